@@ -1,0 +1,26 @@
+"""Interleaved text-and-image data as a training cache that can prove where it came from."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from mm_assets.errors import MMAssetsError
+    from mm_assets.loader.batches import collate
+    from mm_assets.loader.cache import open_cache
+    from mm_assets.loader.sampler import TokenBudgetSampler
+
+__all__ = ["MMAssetsError", "TokenBudgetSampler", "collate", "open_cache"]
+
+# Resolved on first use, because most of them import torch and the command line must not.
+_HOMES = {
+    "MMAssetsError": "errors",
+    "TokenBudgetSampler": "loader.sampler",
+    "collate": "loader.batches",
+    "open_cache": "loader.cache",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

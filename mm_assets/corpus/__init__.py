@@ -1,0 +1,1 @@
+"""Reading a source: shards, the overlay, references, validation and image decoding."""

@@ -1,0 +1,1 @@
+"""Questions about what a store holds: audit, trace, diff, report and garbage collection."""

@@ -1,0 +1,1 @@
+"""Checkpoints, their contracts, and one folder for each model family."""

@@ -1,0 +1,192 @@
+"""The settings: one flat model, put together from the groups that the launchpad shows."""
+
+import re
+from string import Formatter
+from typing import Any, Literal, Self
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+
+CAPS = (960, 896, 832, 768, 704, 640, 576, 512, 448, 384, 320, 256, 224, 192, 160, 128, 96, 64)
+DEFAULT_STORE = ".mm-assets"
+
+
+def is_url(location: str) -> bool:
+    return re.match(r"[A-Za-z][A-Za-z0-9+.-]+://", location) is not None
+
+
+def _setting(default: Any, description: str, **bounds: Any) -> Any:
+    return Field(default, description=description, **bounds)
+
+
+def _require_fields(template: str, allowed: set[str], required: set[str]) -> str:
+    parts = [part for part in Formatter().parse(template) if part[1] is not None]
+    names = {name for _, name, _, _ in parts}
+    if not required <= names <= allowed or any(spec or flag for _, _, spec, flag in parts):
+        fields = ", ".join(f"{{{name}}}" for name in sorted(allowed))
+        raise ValueError(f"{'must' if required else 'may'} hold {fields} and no other field")
+    return template
+
+
+class _Group(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+class SourceSettings(_Group):
+    source: str | None = _setting(None, "Folder, file or URL that holds the shards.")
+    include: list[str] = _setting([], "Globs that pick configs. Empty picks all.")
+    columns: dict[str, str] = _setting(
+        {}, "Maps `question`, `trace`, `answer` or an image key to the source's own column name."
+    )
+    max_source_shards: int | None = _setting(
+        None, "Build only the first N shards, as a trial.", ge=1
+    )
+    overlay: str | None = _setting(None, "Folder or URL that holds the overlay.")
+    overlay_configs: list[str] = _setting(
+        ["Scientific Reasoning - Graph Algorithms"], "Globs for the configs that have an overlay."
+    )
+    overlay_required_columns: list[str] = _setting(
+        [f"reasoning_image_{number}" for number in range(10, 20)],
+        "A shard of those configs needs the overlay if it lacks any of these.",
+    )
+    overlay_columns: str = _setting(
+        "reasoning_image_*", "Glob for the columns that such a shard takes, where it lacks them."
+    )
+    overlay_path: str = _setting(
+        "data/{name}", "A shard's file in the overlay; may use `{name}`, `{config}` and `{path}`."
+    )
+    decode: Literal["visual", "plain"] = _setting(
+        "visual",
+        "`visual` decodes as a person sees a picture; `plain` is Pillow's bare conversion.",
+    )
+    max_text_characters: int = _setting(1_000_000, "A row with more text is rejected.", ge=1)
+    max_references: int = _setting(512, "A row with more image references is rejected.", ge=1)
+    max_image_pixels: int = _setting(
+        200_000_000, "A row with a larger image is rejected.", ge=1, le=2_000_000_000
+    )
+
+    @field_validator("overlay_path")
+    @classmethod
+    def _check_overlay_path(cls, template: str) -> str:
+        return _require_fields(template, {"name", "config", "path"}, set())
+
+
+class ModelSettings(_Group):
+    model: str = _setting(
+        "ShareLab-SII/UniAR-SFT", "Hub id or folder of the checkpoint.", min_length=1
+    )
+    revision: str | None = _setting(None, "Branch, tag or commit of a Hub id.")
+    tower: Literal["root", "bsq_encoder"] = _setting(
+        "root", "Which of a UniAR checkpoint's two copies of the vision tower to read."
+    )
+    precision: Literal["bfloat16", "float32"] = _setting("bfloat16", "Precision of the encoder.")
+    profile: Literal["legacy_cap_qwen", "understanding_input_grid16_target"] = _setting(
+        "legacy_cap_qwen", "How pictures are resized."
+    )
+    max_long_edge: int = _setting(CAPS[0], "The largest cap that is tried.", ge=CAPS[-1])
+    max_sequence_length: int = _setting(32768, "A row that cannot fit is rejected.", ge=1)
+    max_aspect_ratio: float = _setting(200.0, "A row with a thinner image is rejected.", ge=1)
+    min_pixels: int | None = _setting(None, "Replaces the processor's lower pixel bound.", ge=1)
+    max_pixels: int | None = _setting(None, "Replaces the processor's upper pixel bound.", ge=1)
+    target_canvas_size: int = _setting(512, "Side of a generated image's canvas.", ge=1, le=8192)
+    target_background: int = _setting(128, "Grey level of that canvas.", ge=0, le=255)
+    image_splitting: bool = _setting(False, "Cut pictures into tiles (SmolVLM and Idefics3).")
+    marker_format: str = _setting(
+        "<image_gen> generate image {height} {width}", "Comes before each generated image (UniAR)."
+    )
+    answer_format: str = _setting("\nFinal Answer: {answer}", "Follows the trace.")
+    system_prompt: str | None = _setting(None, "Text of a system turn.")
+    strip_thought_prefixes: bool = _setting(False, "Remove `THOUGHT n:` from traces.")
+    teacher_model: str | None = _setting(None, "Hub id or folder that switches `teacher_topk` on.")
+    teacher_revision: str | None = _setting(None, "Branch, tag or commit of the teacher.")
+    teacher_top_k: int = _setting(32, "Tokens kept for each supervised position.", ge=1)
+
+    @field_validator("answer_format")
+    @classmethod
+    def _check_answer_format(cls, template: str) -> str:
+        return _require_fields(template, {"answer"}, {"answer"})
+
+    @field_validator("marker_format")
+    @classmethod
+    def _check_marker_format(cls, template: str) -> str:
+        if template.count("<image_gen>") != 1:
+            raise ValueError("must hold <image_gen> exactly once")
+        return _require_fields(template, {"height", "width"}, set())
+
+
+class StoreSettings(_Group):
+    store: str = _setting(DEFAULT_STORE, "Folder or URL of the store.", min_length=1)
+    split_unit: Literal["group", "images"] = _setting(
+        "group", "`images` keeps rows with the same question images in one split."
+    )
+    test_fraction: float = _setting(0.01, "Share of a config's groups for `test`.", ge=0, lt=1)
+    min_test_groups: int = _setting(1, "Fewest groups of a config in `test`.", ge=0)
+    max_test_groups: int = _setting(500, "Most groups of a config in `test`.", ge=0)
+    validation_fraction: float = _setting(0.0025, "The same for `validation`.", ge=0, lt=1)
+    min_validation_groups: int = _setting(1, "Fewest groups of a config in `validation`.", ge=0)
+    max_validation_groups: int = _setting(100, "Most groups of a config in `validation`.", ge=0)
+    max_reject_fraction: float | None = _setting(
+        None, "A config that rejects a larger share of its rows blocks the release.", ge=0, le=1
+    )
+    lock_timeout: float = _setting(3600.0, "Seconds to wait for another build of the store.", ge=0)
+    rebuild_cron: str = _setting("0 2 * * *", "When the rebuild schedule ticks.")
+    audit_cron: str = _setting("0 6 * * 0", "When the audit schedule ticks.")
+    timezone: str = _setting("UTC", "Time zone of both schedules.")
+    settle_seconds: float = _setting(
+        60.0, "Automation waits until a changed file has been still for this long.", ge=0
+    )
+
+    @field_validator("timezone")
+    @classmethod
+    def _check_timezone(cls, name: str) -> str:
+        try:
+            ZoneInfo(name)
+        except (ZoneInfoNotFoundError, OSError) as error:
+            raise ValueError("is not an IANA time zone such as Europe/Paris") from error
+        return name
+
+    @model_validator(mode="after")
+    def _check_splits(self) -> Self:
+        if self.test_fraction + self.validation_fraction >= 1:
+            raise ValueError("test_fraction and validation_fraction leave nothing for train")
+        for split in ("test", "validation"):
+            if getattr(self, f"min_{split}_groups") > getattr(self, f"max_{split}_groups"):
+                raise ValueError(f"min_{split}_groups is above max_{split}_groups")
+        return self
+
+
+class GpuSettings(_Group):
+    device: str = _setting("auto", "`auto`, `cpu`, `mps`, `cuda` (every GPU) or `cuda:N`.")
+    max_vision_patch_tokens: int = _setting(
+        4096, "Patches in one batch. A larger image goes alone.", ge=1
+    )
+    cpu_workers: int = _setting(1, "Processes that share the cores when encoding on CPU.", ge=1)
+    checkpoint_seconds: float = _setting(30.0, "Encoded images are saved this often.", ge=0)
+    dask_scheduler: str | None = _setting(None, "Address of a Dask scheduler to run shards on.")
+    dask_timeout: float = _setting(60.0, "Seconds to wait for a scheduler or a fit worker.", gt=0)
+
+    @field_validator("device")
+    @classmethod
+    def _check_device(cls, name: str) -> str:
+        if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", name):
+            raise ValueError("must be auto, cpu, mps, cuda or cuda:N")
+        return name
+
+
+class Settings(GpuSettings, StoreSettings, ModelSettings, SourceSettings):
+    @field_validator("*", mode="before")
+    @classmethod
+    def _blank_is_unset(cls, value: Any, info: Any) -> Any:
+        optional = cls.model_fields[info.field_name].default is None
+        return None if optional and isinstance(value, str) and not value.strip() else value
+
+    @field_validator("source", "overlay", "store", "dask_scheduler")
+    @classmethod
+    def _refuse_credentials(cls, location: str | None) -> str | None:
+        # Locations are written to records and logs, so they must not be able to hold a secret.
+        if location and is_url(location) and re.search(r"://[^/]*:.*@|://[^/]*@|\?", location):
+            raise ValueError("holds credentials or a query; give credentials in the environment")
+        return location
+
+    def pick(self, *names: str) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in names}

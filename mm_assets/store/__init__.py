@@ -1,0 +1,1 @@
+"""Layout, formats, receipts and releases: the only code that knows where files lie."""
