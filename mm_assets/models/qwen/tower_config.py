@@ -1,0 +1,135 @@
+"""The shape of a Qwen3-VL vision tower, read from a checkpoint's config. No torch."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Any, Self
+
+from mm_assets.errors import ModelError
+
+Shapes = dict[str, tuple[int, ...]]
+
+# A config may leave out what equals transformers' default, so these must equal theirs.
+_DEFAULT_SIZES = {
+    "depth": 27,
+    "hidden_size": 1152,
+    "intermediate_size": 4304,
+    "num_heads": 16,
+    "in_channels": 3,
+    "patch_size": 16,
+    "spatial_merge_size": 2,
+    "temporal_patch_size": 2,
+    "num_position_embeddings": 2304,
+}
+_GELU_APPROXIMATIONS = {"gelu_pytorch_tanh": "tanh", "gelu_new": "tanh", "gelu": "none"}
+
+
+@dataclass(frozen=True)
+class TowerConfig:
+    """The trunk alone. The sizes of the heads on top of it are those of their weights."""
+
+    depth: int
+    hidden_size: int
+    intermediate_size: int
+    num_heads: int
+    in_channels: int
+    patch_size: int
+    spatial_merge_size: int
+    temporal_patch_size: int
+    num_position_embeddings: int
+    deepstack_visual_indexes: tuple[int, ...]
+    hidden_act: str
+    rope_theta: float
+
+    @classmethod
+    def from_vision_config(cls, vision: Mapping[str, Any]) -> Self:
+        sizes = {name: vision.get(name, default) for name, default in _DEFAULT_SIZES.items()}
+        for name, size in sizes.items():
+            _require(type(size) is int and size > 0, name, size, "a positive integer")
+        taps = vision.get("deepstack_visual_indexes", [8, 16, 24])
+        _require(
+            isinstance(taps, list | tuple)
+            and all(type(tap) is int and 0 <= tap < sizes["depth"] for tap in taps)
+            and list(taps) == sorted(set(taps)),
+            "deepstack_visual_indexes",
+            taps,
+            f"a rising list of block numbers below {sizes['depth']}",
+        )
+        activation = vision.get("hidden_act", "gelu_pytorch_tanh")
+        known = list(_GELU_APPROXIMATIONS)
+        _require(activation in known, "hidden_act", activation, f"one of {', '.join(known)}")
+        _require(sizes["in_channels"] == 3, "in_channels", sizes["in_channels"], "3")
+        width, entries = sizes["hidden_size"], sizes["num_position_embeddings"]
+        _require(
+            width % (4 * sizes["num_heads"]) == 0, "hidden_size", width, "a multiple of 4 num_heads"
+        )
+        _require(
+            math.isqrt(entries) ** 2 == entries, "num_position_embeddings", entries, "a square"
+        )
+        return cls(
+            **sizes,
+            deepstack_visual_indexes=tuple(taps),
+            hidden_act=activation,
+            rope_theta=_rope_theta(vision),
+        )
+
+    @property
+    def head_size(self) -> int:
+        return self.hidden_size // self.num_heads
+
+    @property
+    def gelu_approximation(self) -> str:
+        return _GELU_APPROXIMATIONS[self.hidden_act]
+
+    def identity(self) -> dict[str, Any]:
+        return asdict(self) | {"deepstack_visual_indexes": list(self.deepstack_visual_indexes)}
+
+    def tensor_shapes(self) -> Shapes:
+        width, side = self.hidden_size, self.patch_size
+        shapes: Shapes = {
+            "patch_embed.proj.weight": (width, 3, self.temporal_patch_size, side, side),
+            "patch_embed.proj.bias": (width,),
+            "pos_embed.weight": (self.num_position_embeddings, width),
+        }
+        for block in (f"blocks.{number}" for number in range(self.depth)):
+            shapes |= _layer(f"{block}.norm1", width)
+            shapes |= _layer(f"{block}.attn.qkv", 3 * width, width)
+            shapes |= _layer(f"{block}.attn.proj", width, width)
+            shapes |= _layer(f"{block}.norm2", width)
+            shapes |= _layer(f"{block}.mlp.linear_fc1", self.intermediate_size, width)
+            shapes |= _layer(f"{block}.mlp.linear_fc2", width, self.intermediate_size)
+        return shapes
+
+
+def projection_shapes(name: str, norm: int, inner: int, hidden: int, out: int) -> Shapes:
+    """A head or a merger: a LayerNorm over `norm` values, then `inner` to `hidden` to `out`."""
+    return (
+        _layer(f"{name}.norm", norm)
+        | _layer(f"{name}.linear_fc1", hidden, inner)
+        | _layer(f"{name}.linear_fc2", out, hidden)
+    )
+
+
+def _layer(name: str, *shape: int) -> Shapes:
+    return {f"{name}.weight": shape, f"{name}.bias": shape[:1]}
+
+
+def _rope_theta(vision: Mapping[str, Any]) -> float:
+    rope = vision.get("rope_parameters") or vision.get("rope_scaling") or {}
+    _require(
+        isinstance(rope, Mapping) and rope.get("rope_type", "axial") in ("axial", "default"),
+        "rope_parameters",
+        rope,
+        "plain axial rotation",
+    )
+    theta = rope.get("rope_theta", vision.get("rope_theta", 10_000))
+    _require(type(theta) in (int, float) and theta > 0, "rope_theta", theta, "a positive number")
+    return float(theta)
+
+
+def _require(holds: bool, name: str, value: Any, wanted: str) -> None:
+    if not holds:
+        raise ModelError(
+            f"The vision tower in config.json has {name} = {value!r}, and the encoder needs "
+            f"{wanted}. Choose a checkpoint with a standard Qwen3-VL tower."
+        )
