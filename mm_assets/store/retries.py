@@ -1,0 +1,72 @@
+"""A bounded retry for what object stores and the Hub get wrong for a moment."""
+
+import logging
+import random
+import re
+import time
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+T = TypeVar("T")
+
+PAUSES = (0.25, 0.5, 1.0, 2.0, 4.0, 8.0, 15.0, 30.0)
+"""Seconds between attempts: a minute in all, which outlasts the restart of a server."""
+
+_STATUSES = {408, 425, 429, 500, 502, 503, 504}
+_CODES = {"SlowDown", "RequestTimeout", "Throttling", "ThrottlingException", "InternalError"}
+
+# Known by name, since the clients are optional and slow to import.
+_BROKEN_CONNECTIONS = {
+    *("ConnectionError", "TimeoutError"),  # Python, botocore, requests
+    *("HTTPClientError", "IncompleteReadError"),  # botocore
+    *("ClientConnectionError", "ClientPayloadError"),  # aiohttp
+    *("NetworkError", "TimeoutException", "RemoteProtocolError"),  # httpx
+}
+
+_log = logging.getLogger(__name__)
+
+
+def retrying(action: Callable[[], T], what: str) -> T:
+    """Calls `action`, which must be safe to repeat, until it gets past transient errors.
+
+    Any other error, and the last transient one, is raised as it is. `what` names the action in
+    the log, as in "reading s3://bucket/key".
+    """
+    for pause in PAUSES:
+        try:
+            return action()
+        except Exception as error:
+            if not _is_transient(error):
+                raise
+            _log.warning("Trying again after a failure in %s: %s", what, describe(error))
+            time.sleep(pause * random.uniform(0.8, 1.2))
+    return action()
+
+
+def describe(error: BaseException) -> str:
+    """An error in one line, less the parts of any URL that can hold a credential."""
+    text = " ".join(str(error).split()) or type(error).__name__
+    text = re.sub(r"(?<=://)[^/\s]*@", "", text)
+    return re.sub(r"(://[^\s?]*)\?[^\s'\"]*", r"\1", text)
+
+
+def _is_transient(error: BaseException) -> bool:
+    if isinstance(error, FileNotFoundError | FileExistsError | PermissionError):
+        return False
+    for cause in _causes(error):
+        response = getattr(cause, "response", None)
+        if isinstance(response, dict):
+            status = response.get("ResponseMetadata", {}).get("HTTPStatusCode")
+            return status in _STATUSES or response.get("Error", {}).get("Code") in _CODES
+        status = getattr(response, "status_code", None) or getattr(cause, "status", None)
+        if isinstance(status, int):
+            return status in _STATUSES
+        if any(kind.__name__ in _BROKEN_CONNECTIONS for kind in type(cause).__mro__):
+            return True
+    return False
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__cause__

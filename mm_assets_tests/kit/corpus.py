@@ -1,0 +1,99 @@
+"""Small pictures, rows and shards in the Zebra-CoT layout."""
+
+import io
+import json
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from PIL import Image
+
+QUESTION, TRACE, ANSWER = "Question", "Text Reasoning Trace", "Final Answer"
+GRAPH = "Scientific Reasoning - Graph Algorithms"
+IMAGE_CELL = pa.struct([("bytes", pa.binary()), ("path", pa.string())])
+
+
+def reference(key):
+    return f"<image_start>[{key}]<image_end>"
+
+
+def saved(image, image_format="PNG", **options):
+    buffer = io.BytesIO()
+    image.save(buffer, image_format, **options)
+    return buffer.getvalue()
+
+
+def png(seed=0, size=(64, 64)):
+    """Blocks of colour. The same seed and (width, height) give the same bytes."""
+    blocks = np.random.default_rng(seed).integers(0, 256, (8, 8, 3), dtype=np.uint8)
+    return saved(Image.fromarray(blocks).resize(size, Image.Resampling.NEAREST))
+
+
+def make_row(
+    seed=0, *, problem=1, reasoning=1, size=(64, 64), question=None, trace=None, answer=None
+):
+    """A valid row whose text and pictures no other seed has.
+
+    `problem` and `reasoning` are each a number of pictures, or a list of their bytes.
+    """
+
+    def cells(prefix, pictures, offset):
+        if isinstance(pictures, int):
+            pictures = [png([seed, offset, number], size) for number in range(pictures)]
+        return {
+            f"{prefix}_image_{number}": {"bytes": data, "path": None}
+            for number, data in enumerate(pictures, 1)
+        }
+
+    shown, drawn = cells("problem", problem, 0), cells("reasoning", reasoning, 1)
+    asked = " ".join([f"What is in figure {seed}?", *map(reference, shown)])
+    steps = "".join(f"THOUGHT {n}: Draw it.\n{reference(key)}\n" for n, key in enumerate(drawn))
+    return {
+        QUESTION: asked if question is None else question,
+        TRACE: f"{steps}THOUGHT {len(drawn)}: Done." if trace is None else trace,
+        ANSWER: f"Shape {seed}." if answer is None else answer,
+        **shown,
+        **drawn,
+    }
+
+
+def write_shard(path, rows, row_group_size=None):
+    """Writes every column that any row has; a row that lacks one gets a null."""
+    names = dict.fromkeys([QUESTION, TRACE, ANSWER, *(name for row in rows for name in row)])
+    columns = {}
+    for name in names:
+        values = [row.get(name) for row in rows]
+        if any(isinstance(value, dict) for value in values):
+            columns[name] = pa.array(values, IMAGE_CELL)
+        elif all(value is None for value in values):
+            columns[name] = pa.array(values, IMAGE_CELL if "_image_" in name else pa.string())
+        else:
+            columns[name] = pa.array(values)
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    pq.write_table(pa.table(columns), path, row_group_size=row_group_size)
+    return Path(path)
+
+
+def write_graph_shard(source, overlay, rows, name="train-00000-of-00001.parquet"):
+    """A Graph shard that stops at `reasoning_image_9`, and the overlay file that has all 19."""
+    late = dict.fromkeys(f"reasoning_image_{number}" for number in range(10, 20))
+    write_shard(Path(overlay, "data", name), [late | row for row in rows], row_group_size=3)
+    early = [{key: value for key, value in row.items() if key not in late} for row in rows]
+    return write_shard(Path(source, GRAPH, name), early, row_group_size=2)
+
+
+def write_lines(path, rows):
+    """The rows as JSON Lines, with their pictures as files in `images/` beside it."""
+    path = Path(path)
+    (path.parent / "images").mkdir(parents=True, exist_ok=True)
+    lines = []
+    for number, row in enumerate(rows):
+        line = dict(row)
+        for key, cell in row.items():
+            if isinstance(cell, dict):
+                line[key] = f"images/{path.stem}-{number}-{key}.png"
+                (path.parent / line[key]).write_bytes(cell["bytes"])
+        lines.append(json.dumps(line) + "\n")
+    path.write_text("".join(lines))
+    return path
