@@ -1,0 +1,120 @@
+"""Finding devices, and keeping two workers on a machine off the same GPU."""
+
+import contextlib
+import os
+import platform
+import re
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from mm_assets.errors import WorkerError
+from mm_assets.settings.fields import GpuSettings
+
+
+def resolve_devices(settings: GpuSettings) -> list[str]:
+    """A device for each worker. CUDA numbers count the GPUs that `CUDA_VISIBLE_DEVICES` leaves."""
+    wanted, cpus = settings.device, ["cpu"] * settings.cpu_workers
+    if wanted == "cpu":
+        return cpus
+    import torch
+
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    gpus = [f"cuda:{number}" for number in range(count)]
+    mps = ["mps"] if torch.backends.mps.is_available() else []
+    if wanted == "auto":
+        return gpus or mps or cpus
+    if wanted == "mps":
+        if not mps:
+            raise WorkerError("device is mps, but PyTorch finds no Apple GPU. Set device=cpu.")
+        return mps
+    if wanted != "cuda":
+        gpus = [gpu for gpu in gpus if gpu == f"cuda:{int(wanted.removeprefix('cuda:'))}"]
+    if not gpus:
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        limit = "" if visible is None else f" with CUDA_VISIBLE_DEVICES={visible!r}"
+        raise WorkerError(
+            f"device is {wanted}, but PyTorch {torch.__version__} finds {count or 'no'} CUDA "
+            f"device{'s' * (count != 1)}{limit}. Check the driver and the PyTorch build, or set "
+            "device=auto."
+        )
+    return gpus
+
+
+@contextlib.contextmanager
+def lease(device: str, on_wait: Callable[[str], None]) -> Iterator[None]:
+    """Holds a GPU against every other build on this machine. The kernel frees it on any exit."""
+    if device == "cpu":
+        yield
+        return
+    path = Path(tempfile.gettempdir(), "mm-assets-devices", f"{_physical_name(device)}.lock")
+    lock = FileLock(path, mode=0o666, thread_local=False)
+    try:
+        _make_shared_folder(path.parent)
+        try:
+            lock.acquire(blocking=False)
+        except Timeout:
+            on_wait(f"Waiting for {describe(device)}, which another build holds ({path}).")
+            lock.acquire(poll_interval=0.2)
+    except OSError as error:
+        raise WorkerError(
+            f"Cannot lease {device}: {error}. Make {path.parent} writable for all users."
+        ) from error
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def describe(device: str) -> str:
+    """The device and its make, such as `cuda:0 (NVIDIA H100)`."""
+    if device.startswith("cuda"):
+        import torch
+
+        return f"{device} ({torch.cuda.get_device_name(device)})"
+    return f"{device} ({_processor_name()})"
+
+
+def precision_warning(device: str, precision: str) -> str | None:
+    if precision != "bfloat16" or _has_bfloat16(device):
+        return None
+    return (
+        f"{describe(device)} has no bfloat16 arithmetic, so it is emulated. "
+        "precision=float32 is likely to be faster here, and makes a different cache."
+    )
+
+
+def _has_bfloat16(device: str) -> bool:
+    import torch
+
+    if device.startswith("cuda"):
+        return bool(torch.version.hip) or torch.cuda.get_device_capability(device)[0] >= 8
+    if device == "mps":
+        return torch.backends.mps.is_macos_or_newer(14, 0)
+    capabilities = torch.cpu.get_capabilities()
+    return any(capabilities.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16", "sve_bf16"))
+
+
+def _physical_name(device: str) -> str:
+    """The same for a GPU whatever number `CUDA_VISIBLE_DEVICES` gives it."""
+    if device == "mps":
+        return device
+    import torch
+
+    return f"cuda-{torch.cuda.get_device_properties(device).uuid}"
+
+
+def _make_shared_folder(folder: Path) -> None:
+    # Not sticky: Linux's protected_regular forbids O_CREAT on another user's file in such a folder.
+    with contextlib.suppress(FileExistsError):
+        folder.mkdir()
+        folder.chmod(0o777)
+
+
+def _processor_name() -> str:
+    with contextlib.suppress(OSError):
+        if found := re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text()):
+            return found[1]
+    return platform.machine()
