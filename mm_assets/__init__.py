@@ -5,18 +5,28 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from mm_assets.errors import MMAssetsError
-    from mm_assets.loader.batches import collate
+    from mm_assets.loader.batches import collate, unpack_codes
     from mm_assets.loader.cache import open_cache
+    from mm_assets.loader.extras import TensorWithExtras
     from mm_assets.loader.sampler import TokenBudgetSampler
 
-__all__ = ["MMAssetsError", "TokenBudgetSampler", "collate", "open_cache"]
+__all__ = [
+    "MMAssetsError",
+    "TensorWithExtras",
+    "TokenBudgetSampler",
+    "collate",
+    "open_cache",
+    "unpack_codes",
+]
 
 # Resolved on first use, because most of them import torch and the command line must not.
 _HOMES = {
     "MMAssetsError": "errors",
+    "TensorWithExtras": "loader.extras",
     "TokenBudgetSampler": "loader.sampler",
     "collate": "loader.batches",
     "open_cache": "loader.cache",
+    "unpack_codes": "loader.batches",
 }
 
 
