@@ -43,6 +43,8 @@ class OverlayFacts(_Record):
     sha256: str
     columns: list[str]
     """The columns that the shard takes from it."""
+    pictures_sha256: str | None = None
+    """As in `ShardFacts`."""
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,52 @@
+"""What reading a source asks of the place where it lies: a disk, a bucket or the Hub."""
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+from typing import Protocol
+
+LINES_SUFFIXES = (".jsonl", ".ndjson")
+SHARD_SUFFIXES = (".parquet", *LINES_SUFFIXES)
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A file at one moment."""
+
+    size: int
+    stamp: str
+    """Changes whenever the bytes may have."""
+    changed_at: float
+    sha256: str | None = None
+    """Where the listing already tells it."""
+
+
+class Folder(Protocol):
+    """Paths are relative, with `/`. A failure to reach a file is an `OSError`."""
+
+    @property
+    def location(self) -> str:
+        """Absolute, and free of credentials."""
+
+    @property
+    def only_file(self) -> str | None:
+        """The file's name, where the user named a file rather than its folder."""
+
+    @property
+    def is_remote(self) -> bool: ...
+
+    def shard_sizes(self, leaving_out: Collection[str]) -> dict[str, int]:
+        """Every file that `is_shard` and lies in none of the given locations."""
+
+    def entry(self, path: str) -> Entry | None:
+        """None where there is no such file."""
+
+    def pictures(self, base: str, paths: Iterable[str]) -> dict[str, Entry | None]:
+        """The `entry` of each path under the folder `base`, less any that a link leads out of it."""
+
+    def read(self, path: str, start: int, end: int) -> bytes: ...
+
+
+def is_shard(path: str) -> bool:
+    hidden = any(part.startswith(".") for part in PurePosixPath(path).parts)
+    return not hidden and path.lower().endswith(SHARD_SUFFIXES)

@@ -1,0 +1,64 @@
+"""A seekable file made of range reads."""
+
+import io
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any
+
+BLOCK_BYTES = 8 * 2**20
+
+# Parquet is read with a cursor in each column, and each cursor needs its block kept.
+_BLOCKS_KEPT = 32
+
+
+class RangeFile(io.RawIOBase):
+    """`in_blocks` turns many small reads into few large ones, for a place where each costs."""
+
+    def __init__(self, size: int, fetch: Callable[[int, int], bytes], *, in_blocks: bool) -> None:
+        self._size = size
+        self._fetch = fetch
+        self._in_blocks = in_blocks
+        self._blocks: OrderedDict[int, bytes] = OrderedDict()
+        self._position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._size)[whence]
+        return self._position
+
+    def read(self, size: int = -1) -> bytes:
+        start = self._position
+        end = self._size if size < 0 else min(start + size, self._size)
+        if end <= start:
+            return b""
+        data = self._from_blocks(start, end) if self._in_blocks else self._fetch(start, end)
+        self._position = end
+        return data
+
+    def readinto(self, buffer: Any) -> int:
+        data = self.read(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
+
+    def close(self) -> None:
+        self._blocks.clear()
+        super().close()
+
+    def _from_blocks(self, start: int, end: int) -> bytes:
+        return b"".join(
+            memoryview(self._block(first))[max(start - first, 0) : end - first]
+            for first in range(start - start % BLOCK_BYTES, end, BLOCK_BYTES)
+        )
+
+    def _block(self, first: int) -> bytes:
+        if first not in self._blocks:
+            if len(self._blocks) == _BLOCKS_KEPT:
+                self._blocks.popitem(last=False)
+            self._blocks[first] = self._fetch(first, min(first + BLOCK_BYTES, self._size))
+        self._blocks.move_to_end(first)
+        return self._blocks[first]

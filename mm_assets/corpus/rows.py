@@ -1,0 +1,59 @@
+"""A row on its way from a file to validation or to the encoder."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Fault:
+    """Stands in for a value that cannot be used, and rejects a row that needs it."""
+
+    reason: str
+    detail: str
+
+
+@dataclass(frozen=True)
+class Record:
+    """A row as a file format gives it, under canonical keys. A null is left out."""
+
+    number: int
+    texts: Mapping[str, str | Fault] = field(default_factory=dict)
+    images: Mapping[str, bytes | str | Fault] = field(default_factory=dict)
+    """A `str` is a path, as typed."""
+    fault: Fault | None = None
+    """Set when the row as a whole could not be read."""
+
+
+@dataclass(frozen=True)
+class Outline:
+    """What a file format tells of a file before any row is wanted."""
+
+    rows: int
+    columns: dict[str, str]
+    pictures: list[str]
+    """The distinct paths in its image cells, as typed."""
+
+
+ImageCell = bytes | Callable[[], bytes] | Fault
+
+
+@dataclass(frozen=True)
+class Row:
+    number: int
+    texts: Mapping[str, str | Fault]
+    images: Mapping[str, ImageCell]
+    fault: Fault | None
+
+    def image_fault(self, key: str) -> Fault | None:
+        """Why the row has no bytes for `key`. Opens no file."""
+        cell = self.images.get(key.casefold())
+        if isinstance(cell, Fault):
+            return cell
+        return None if cell else Fault("missing_image", "the column is absent, null or empty")
+
+    def image_bytes(self, key: str) -> bytes | None:
+        """Any thread may call this, also after the stream has ended. Raises `ShardError`."""
+        cell = self.images.get(key.casefold())
+        if not cell or isinstance(cell, Fault):
+            return None
+        return cell if isinstance(cell, bytes) else cell()
