@@ -1,55 +1,34 @@
-"""The trunk of Qwen3-VL's vision tower, for inference alone."""
+"""Qwen3-VL's vision tower, for inference alone: transformers' arithmetic, arranged for speed."""
 
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from functools import partial
 
 import torch
 from PIL import Image
 from torch import Tensor
-from torch.nn import functional
 
 from mm_assets.errors import ModelError
 from mm_assets.models.family import Grid, Step
 from mm_assets.models.pixels import final_pixels
-from mm_assets.models.qwen.layers import Linear, Norm, Placement, pair
+from mm_assets.models.qwen.attention import Attention, attention_for, pair_up
+from mm_assets.models.qwen.crew import Crew
+from mm_assets.models.qwen.layers import Linear, Norm, Placement, Projection, Weights
+from mm_assets.models.qwen.positions import Positions
 from mm_assets.models.qwen.tower_config import TowerConfig
 
-
-class _Block:
-    def __init__(
-        self, config: TowerConfig, weights: Mapping[str, Tensor], name: str, placement: Placement
-    ) -> None:
-        self._config = config
-        self._norm1 = Norm(*pair(weights, f"{name}.norm1"), placement)
-        self._qkv = Linear(*pair(weights, f"{name}.attn.qkv"), placement)
-        self._out = Linear(*pair(weights, f"{name}.attn.proj"), placement)
-        self._norm2 = Norm(*pair(weights, f"{name}.norm2"), placement)
-        self._up = Linear(*pair(weights, f"{name}.mlp.linear_fc1"), placement)
-        self._down = Linear(*pair(weights, f"{name}.mlp.linear_fc2"), placement)
-
-    def __call__(self, rows: Tensor, angles: Tensor, lengths: list[int]) -> Tensor:
-        qkv = self._qkv(self._norm1(rows)).view(len(rows), 3, self._config.num_heads, -1)
-        first, second = qkv[:, :2].float().chunk(2, -1)
-        cos, sin = angles.cos()[:, None, None], angles.sin()[:, None, None]
-        qkv[:, :2] = torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
-        mixed = [
-            functional.scaled_dot_product_attention(*image.permute(1, 2, 0, 3)[:, None])[
-                0
-            ].transpose(0, 1)
-            for image in qkv.split(lengths)
-        ]
-        rows = rows + self._out(torch.cat(mixed).flatten(1))
-        hidden = functional.gelu(
-            self._up(self._norm2(rows)), approximate=self._config.gelu_approximation
-        )
-        return rows + self._down(hidden)
+_TILE_VALUES = 768 * 1152
+"""Rows times width of a CPU tile: enough to pay for reading the weights, and no more."""
+_MID_GREY = 128
 
 
 class Tower:
+    """`heads` names the projection of each level: the last block's, then each deepstack tap's."""
+
     def __init__(
         self,
         config: TowerConfig,
-        weights: Mapping[str, Tensor],
+        weights: Weights,
+        heads: Sequence[str],
         placement: Placement,
         *,
         mean: Sequence[float],
@@ -57,57 +36,112 @@ class Tower:
         rescale: float,
     ) -> None:
         self._config, self._placement = config, placement
-        self._mean = torch.tensor(mean, device=placement.device) / rescale
-        self._std = torch.tensor(std, device=placement.device) / rescale
-        weight, bias = pair(weights, "patch_embed.proj")
-        self._embed = Linear(weight.float().sum(2).permute(0, 2, 3, 1).flatten(1), bias, placement)
-        side = math.isqrt(config.num_position_embeddings)
-        self._table = (
-            weights["pos_embed.weight"]
-            .to(placement.device, torch.float32)
-            .view(1, side, side, -1)
-            .permute(0, 3, 1, 2)
-        )
+        if placement.device.type == "cpu":
+            self._crew = Crew(torch.get_num_threads(), _TILE_VALUES // config.hidden_size)
+        else:
+            self._crew = Crew(1, None)
+        weight, bias = _fold_patch_embedding(weights, mean, std, rescale)
+        self._embed = Linear(weight, None, placement)
+        # Interpolation keeps a constant, so the bias can ride on the table and stay in float32.
+        self._positions = Positions(config, weights["pos_embed.weight"].detach() + bias, placement)
         self._blocks = [
             _Block(config, weights, f"blocks.{number}", placement) for number in range(config.depth)
         ]
+        taps = (config.depth - 1, *config.deepstack_visual_indexes)
+        self._heads = [
+            (tap, Projection(weights, name, placement))
+            for tap, name in zip(taps, heads, strict=True)
+        ]
 
     def prepare(self, image: Image.Image, steps: Sequence[Step]) -> Tensor:
+        """(patches, side * side * 3) uint8, the patches in the image processor's order."""
         pixels = final_pixels(image, steps)
         side, merge = self._config.patch_size, self._config.spatial_merge_size
         blocks = pixels.reshape(-1, merge, side, pixels.shape[1] // side // merge, merge, side * 3)
         return torch.from_numpy(blocks.transpose(0, 3, 1, 4, 2, 5).reshape(-1, side * side * 3))
 
-    def _ordered(self, values: Tensor) -> Tensor:
-        merge = self._config.spatial_merge_size
-        return (
-            values.unflatten(1, (-1, merge)).unflatten(0, (-1, merge)).transpose(1, 2).flatten(0, 3)
+    @torch.inference_mode()
+    def __call__(self, pixels: Tensor, grids: Sequence[Grid]) -> list[Tensor]:
+        """Each level after its head, as (positions, width)."""
+        config, crew = self._config, self._crew
+        lengths = [down * across for _, down, across in grids]
+        if sum(lengths) != len(pixels):
+            raise ValueError(f"{len(pixels)} patches were prepared for the grids {list(grids)}")
+        learned, turns = map(torch.cat, zip(*crew.map(self._positions.of, grids), strict=True))
+        attention = attention_for(config, self._placement, crew, lengths, turns)
+        joined = config.spatial_merge_size**2
+        tiles = crew.tiles(len(pixels), joined)
+
+        states = crew.map(partial(self._enter, pixels, learned, attention), tiles)
+        levels: dict[int, Tensor] = {}
+        for number in range(config.depth):
+            advance = partial(self._advance, number, attention.mix(), attention)
+            states = crew.map(advance, list(zip(tiles, states, strict=True)))
+            for level, (tap, head) in enumerate(self._heads):
+                if tap == number:
+                    levels[level] = torch.cat(crew.map(head, states))
+        outputs = [levels[level].view(len(pixels) // joined, -1) for level in sorted(levels)]
+        _require_finite(outputs)
+        return outputs
+
+    def _enter(self, pixels: Tensor, learned: Tensor, attention: Attention, tile: slice) -> Tensor:
+        # Whole numbers this small are exact in bfloat16.
+        centred = pixels[tile].to(self._placement.device).to(learned.dtype).sub_(_MID_GREY)
+        rows = self._embed.onto(learned[tile], centred)
+        attention.put(tile, self._blocks[0].before_attention(rows))
+        return rows
+
+    def _advance(
+        self, number: int, mixed: Tensor, attention: Attention, state: tuple[slice, Tensor]
+    ) -> Tensor:
+        """From one attention to the next, rows do not depend on each other."""
+        tile, rows = state
+        rows = self._blocks[number].after_attention(rows, mixed[tile])
+        if number + 1 < len(self._blocks):
+            attention.put(tile, self._blocks[number + 1].before_attention(rows))
+        return rows
+
+
+class _Block:
+    def __init__(
+        self, config: TowerConfig, weights: Weights, name: str, placement: Placement
+    ) -> None:
+        self._config = config
+        self._norm1 = Norm(weights, f"{name}.norm1", placement)
+        self._qkv = Linear(
+            pair_up(weights[f"{name}.attn.qkv.weight"], config.num_heads),
+            pair_up(weights[f"{name}.attn.qkv.bias"], config.num_heads),
+            placement,
         )
+        self._out = Linear.read(weights, f"{name}.attn.proj", placement)
+        self._norm2 = Norm(weights, f"{name}.norm2", placement)
+        self._up = Linear.read(weights, f"{name}.mlp.linear_fc1", placement)
+        self._down = Linear.read(weights, f"{name}.mlp.linear_fc2", placement)
 
-    def levels(self, pixels: Tensor, grids: Sequence[Grid]) -> list[Tensor]:
-        config, device = self._config, self._placement.device
-        scaled = (pixels.to(device).view(-1, 3) - self._mean) / self._std
-        rows = self._embed(self._placement.put(scaled).view(len(pixels), -1))
-        quarter = config.head_size // 4
-        rates = config.rope_theta ** -(torch.arange(quarter, device=device) / quarter)
-        learned, angles = [], []
-        for _, down, across in grids:
-            table = functional.interpolate(
-                self._table, (down, across), mode="bilinear", align_corners=True
-            )
-            learned.append(self._ordered(table[0].permute(1, 2, 0)))
-            places = torch.cartesian_prod(torch.arange(down), torch.arange(across)).to(device)
-            angles.append(self._ordered((places[..., None] * rates).view(down, across, -1)))
-        rows += torch.cat(learned)
-        taps = []
-        for number, block in enumerate(self._blocks):
-            rows = block(rows, torch.cat(angles), [down * across for _, down, across in grids])
-            if number in config.deepstack_visual_indexes:
-                taps.append(rows)
-        return [rows, *taps]
+    def before_attention(self, rows: Tensor) -> Tensor:
+        return self._qkv(self._norm1(rows)).view(len(rows), 3, self._config.num_heads, -1)
+
+    def after_attention(self, rows: Tensor, mixed: Tensor) -> Tensor:
+        rows = self._out.onto(rows, mixed)
+        hidden = self._up.then_gelu(self._norm2(rows), self._config.gelu_approximation)
+        return self._down.onto(rows, hidden)
 
 
-def require_finite(outputs: Sequence[Tensor]) -> None:
+def _fold_patch_embedding(
+    weights: Weights, mean: Sequence[float], std: Sequence[float], rescale: float
+) -> tuple[Tensor, Tensor]:
+    """The normalisation, the repeated frame and the convolution as one product, in float32.
+
+    It takes a patch's bytes less mid-grey, channels last.
+    """
+    kernel = weights["patch_embed.proj.weight"].detach().float().sum(2).permute(0, 2, 3, 1)
+    deviation = torch.tensor(std)
+    grey = (_MID_GREY * rescale - torch.tensor(mean)) / deviation
+    bias = weights["patch_embed.proj.bias"].detach() + (kernel * grey).sum((1, 2, 3))
+    return (kernel * (rescale / deviation)).flatten(1), bias
+
+
+def _require_finite(outputs: Sequence[Tensor]) -> None:
     if not torch.stack([output.isfinite().all() for output in outputs]).all():
         raise ModelError(
             "The vision tower gave values that are not finite, so its codes would mean nothing. "
