@@ -19,6 +19,18 @@ Grid = tuple[int, int, int]
 CODES = "codes"
 """The name of an encoder's main output. Its other outputs are extras."""
 
+IGNORED = -100
+"""The label of a position that is not supervised."""
+
+LAYOUT_SETTINGS = (
+    "profile",
+    "max_long_edge",
+    "max_aspect_ratio",
+    "target_canvas_size",
+    "target_background",
+)
+"""What a geometry reads besides the tokenizer contract."""
+
 
 class Step(NamedTuple):
     """One change to a picture, and the size after it."""

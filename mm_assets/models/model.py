@@ -1,0 +1,83 @@
+"""The checkpoints that the settings name: the one door from the stages into this package."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+
+from mm_assets.models import contracts
+from mm_assets.models.base import BaseFamily, tower_subfolder
+from mm_assets.models.checkpoint import Checkpoint, local_folder, open_checkpoint
+from mm_assets.models.family import LAYOUT_SETTINGS, Family
+from mm_assets.models.files import Folder
+from mm_assets.models.once import once
+from mm_assets.models.registry import family_class
+from mm_assets.settings.fields import Settings
+from mm_assets.store.contract import Contract
+from mm_assets.store.digests import Memo
+
+__all__ = ["LAYOUT_SETTINGS", "Model"]
+
+
+class Model:
+    """Reads nothing until asked, then keeps to the files that it first saw. Safe for threads."""
+
+    def __init__(self, settings: Settings, memo: Memo) -> None:
+        self._settings = settings
+        self._memo = memo
+        self._weighed: dict[str, Contract | None] = {}
+        self._weighing = threading.Lock()
+
+    @property
+    def family(self) -> Family:
+        return self._student()
+
+    def pinned(self) -> dict[str, str]:
+        """The settings that make another `Model` read the same commits of the Hub."""
+        checkpoints = {"revision": self._checkpoint()}
+        return {
+            setting: checkpoint.files.revision
+            for setting, checkpoint in checkpoints.items()
+            if not isinstance(checkpoint.files, Folder)
+        }
+
+    def changed_at(self) -> float:
+        """When a local checkpoint's files last changed; 0 if there is none."""
+        settings = self._settings
+        places = [
+            (settings.model, ""),
+            (settings.model, tower_subfolder(settings)),
+            (settings.teacher_model, ""),
+        ]
+        times = [
+            folder.changed_at(subfolder)
+            for location, subfolder in places
+            if location and (folder := local_folder(location))
+        ]
+        return max(times, default=0.0)
+
+    @once
+    def tokenizer_contract(self) -> Contract:
+        return contracts.tokenizer_contract(self._student(), self._memo)
+
+    def encoder_contract(self, fetch: bool = True) -> Contract | None:
+        """None only if `fetch` is off and the tower would have to be downloaded."""
+        return self._weigh(
+            "encoder", lambda: contracts.encoder_contract(self._student(), self._memo, fetch)
+        )
+
+    def _weigh(self, kind: str, make: Callable[[], Contract | None]) -> Contract | None:
+        with self._weighing:
+            if self._weighed.get(kind) is None:
+                self._weighed[kind] = make()
+            return self._weighed[kind]
+
+    @once
+    def _checkpoint(self) -> Checkpoint:
+        return open_checkpoint(self._settings.model, self._settings.revision, self._memo)
+
+    @once
+    def _student(self) -> BaseFamily:
+        checkpoint = self._checkpoint()
+        family = family_class(checkpoint.config.get("model_type"), checkpoint)
+        return family(checkpoint, self._settings)

@@ -1,0 +1,18 @@
+"""The families, by the `model_type` in a checkpoint's config.json."""
+
+from typing import Any
+
+from mm_assets.errors import ModelError
+from mm_assets.models.base import BaseFamily
+from mm_assets.models.uniar.family import UniAR
+
+FAMILIES: dict[str, type[BaseFamily]] = {"uniar": UniAR}
+
+
+def family_class(model_type: Any, model: object) -> type[BaseFamily]:
+    if not isinstance(model_type, str) or model_type not in FAMILIES:
+        raise ModelError(
+            f"{model} has model_type {model_type!r}, which is not supported. The known types "
+            f"are {', '.join(sorted(FAMILIES))}."
+        )
+    return FAMILIES[model_type]

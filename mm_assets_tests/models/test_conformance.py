@@ -1,0 +1,72 @@
+import json
+
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+from safetensors.numpy import load_file
+
+from mm_assets.corpus.images import decode_image
+from mm_assets.corpus.references import referenced_keys, trajectory
+from mm_assets.errors import RowRejected
+from mm_assets.models.model import Model
+from mm_assets.settings.fields import Settings
+from mm_assets.store.digests import Memo
+
+VARIANTS = {
+    "legacy": {},
+    "short": {"max_sequence_length": 1200},
+    "grid16": {"profile": "understanding_input_grid16_target"},
+}
+TEXTS = ("Question", "Text Reasoning Trace", "Final Answer")
+
+
+def fit(family, renderer, settings, row):
+    question, trace, answer = (row[name] for name in TEXTS)
+    turns = trajectory(
+        question, trace, answer, answer_format=settings.answer_format, strip_thought_prefixes=False
+    )
+    images = [
+        (*decode_image(row[key]["bytes"], "visual").size, role)
+        for text, role in ((question, "observation"), (trace, "generated_state"))
+        for key in referenced_keys(text)
+    ]
+    for cap in family.geometry.caps:
+        layouts = [family.geometry.layout(*image, cap) for image in images]
+        rendered = renderer.render(turns, layouts)
+        if len(rendered.input_ids) <= settings.max_sequence_length:
+            return cap, layouts, rendered
+    raise RowRejected("context_overflow", "")
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("corpus", ["edge", pytest.param("real", marks=pytest.mark.slow)])
+def test_caps_grids_ids_and_labels_are_the_expected_ones(conformance, corpus, variant):
+    settings = Settings(model=str(conformance / "model"), **VARIANTS[variant])
+    family = Model(settings, Memo(None)).family
+    renderer = family.renderer()
+    folder = conformance / corpus
+    tensors = load_file(folder / f"expected/{variant}.safetensors")
+    shards = {}
+    compared = 0
+    for line in (folder / f"expected/{variant}.jsonl").read_text().splitlines():
+        expected = json.loads(line)
+        if expected["shard"] not in shards:
+            path = folder / "source" / expected["shard"]
+            rows = pq.read_table(path).to_pylist()
+            if "Graph" in expected["shard"]:
+                rows = pq.read_table(folder / "overlay/data" / path.name).to_pylist()
+            shards[expected["shard"]] = rows
+        row = shards[expected["shard"]][expected["row"]]
+        if expected.get("rejected") in ("extreme_aspect_ratio", "context_overflow"):
+            with pytest.raises(RowRejected, match=expected["rejected"]):
+                fit(family, renderer, settings, row)
+        elif f"{expected['sample_id']}/input_ids" in tensors:
+            cap, layouts, rendered = fit(family, renderer, settings, row)
+            assert cap == expected["selected_cap"]
+            assert [list(layout.grid) for layout in layouts] == expected["image_grid_thw"]
+            assert rendered.prefix_length == expected["prefix_length"]
+            for name in ("input_ids", "labels"):
+                wanted = tensors[f"{expected['sample_id']}/{name}"]
+                np.testing.assert_array_equal(getattr(rendered, name), wanted)
+            compared += 1
+    assert compared > 20
