@@ -5,26 +5,38 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from mm_assets.errors import MMAssetsError
+    from mm_assets.loader.bagel import BagelDataset
     from mm_assets.loader.batches import collate, unpack_codes
     from mm_assets.loader.cache import open_cache
     from mm_assets.loader.extras import TensorWithExtras
+    from mm_assets.loader.naflex import ImageDataset
+    from mm_assets.loader.packing import collate_packed
+    from mm_assets.loader.resumable import ResumableLoader
     from mm_assets.loader.sampler import TokenBudgetSampler
 
 __all__ = [
+    "BagelDataset",
+    "ImageDataset",
     "MMAssetsError",
+    "ResumableLoader",
     "TensorWithExtras",
     "TokenBudgetSampler",
     "collate",
+    "collate_packed",
     "open_cache",
     "unpack_codes",
 ]
 
 # Resolved on first use, because most of them import torch and the command line must not.
 _HOMES = {
+    "BagelDataset": "loader.bagel",
+    "ImageDataset": "loader.naflex",
     "MMAssetsError": "errors",
+    "ResumableLoader": "loader.resumable",
     "TensorWithExtras": "loader.extras",
     "TokenBudgetSampler": "loader.sampler",
     "collate": "loader.batches",
+    "collate_packed": "loader.packing",
     "open_cache": "loader.cache",
     "unpack_codes": "loader.batches",
 }
