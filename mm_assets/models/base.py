@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from mm_assets.errors import ModelError, SettingsError
@@ -14,6 +14,7 @@ from mm_assets.models.once import once
 from mm_assets.models.processor import Normalisation
 from mm_assets.models.weights import LazyWeights, StoredTensor
 from mm_assets.settings.fields import Settings
+from mm_assets.store.digests import digest_bytes
 
 if TYPE_CHECKING:
     import torch
@@ -72,8 +73,8 @@ class BaseFamily(ABC):
             value = getattr(settings, name)
             if name not in self.honours and value != Settings.model_fields[name].default:
                 raise SettingsError(
-                    f"{name} = {value!r} has no meaning for {checkpoint}, which is a {self.title} "
-                    "model. Leave the setting out."
+                    f"{name} = {value!r} has no meaning for {checkpoint}, whose family is "
+                    f"{self.title}. Leave the setting out."
                 )
         self.checkpoint = checkpoint
         self.settings = settings
@@ -83,10 +84,6 @@ class BaseFamily(ABC):
     @abstractmethod
     def tower_of(cls, config: Mapping[str, Any]) -> Tower:
         """The tower of a whole model with this config."""
-
-    @abstractmethod
-    def render_identity(self) -> dict[str, Any]:
-        """What decides a row's tokens besides the vocabulary and the shared settings."""
 
     @abstractmethod
     def make_renderer(self, vocabulary: Vocabulary) -> Renderer: ...
@@ -103,6 +100,13 @@ class BaseFamily(ABC):
         extras: Mapping[str, torch.Tensor],
     ) -> dict[str, Any]:
         """What the model's forward takes in place of pixels."""
+
+    def render_identity(self) -> dict[str, Any]:
+        """What decides a row's tokens besides the vocabulary and the shared settings."""
+        return {"template_sha256": digest_bytes(self.checkpoint.chat_template().encode())}
+
+    def pixel_identity(self) -> dict[str, Any]:
+        return asdict(self.normalisation) | {"resample": self.resampling}
 
     @once
     def vocabulary(self) -> Vocabulary:

@@ -1,6 +1,6 @@
 """The tokenizer and encoder contracts of a checkpoint, remembered between processes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import asdict
 from typing import Any
 
@@ -53,7 +53,7 @@ def encoder_contract(family: BaseFamily, memo: Memo, fetch: bool) -> Contract | 
             "family": checkpoint.config["model_type"],
             "weights": weights.sha256,
             "tower": family.tower.identity,
-            "pixels": asdict(family.normalisation) | {"resample": family.resampling},
+            "pixels": family.pixel_identity(),
             "precision": family.settings.precision,
             "outputs": {
                 name: {"dtype": output.dtype, "shape": list(output.shape)}
@@ -106,6 +106,10 @@ def provenance(family: BaseFamily, memo: Memo) -> dict[str, Any]:
     }
 
 
+def config_vocab_size(config: Mapping[str, Any]) -> int | None:
+    return (config.get("text_config") or {}).get("vocab_size", config.get("vocab_size"))
+
+
 def weights_digest(
     checkpoint: Checkpoint,
     memo: Memo,
@@ -151,7 +155,7 @@ def _embedding_sizes(family: BaseFamily, memo: Memo) -> dict[str, int | None]:
     inputs, outputs = rows_of(family.input_embeddings), rows_of("lm_head.weight")
     tied = checkpoint.config.get("tie_word_embeddings", text.get("tie_word_embeddings"))
     return {
-        "config_vocab_size": text.get("vocab_size", checkpoint.config.get("vocab_size")),
+        "config_vocab_size": config_vocab_size(checkpoint.config),
         "input_embedding_size": inputs,
         "output_embedding_size": inputs if tied and outputs is None else outputs,
     }

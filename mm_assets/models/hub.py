@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub as hub
 import httpx2
+import huggingface_hub as hub
 from huggingface_hub import constants, errors
 
 from mm_assets.errors import ModelError

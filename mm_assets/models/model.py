@@ -1,10 +1,9 @@
 """The checkpoints that the settings name: the one door from the stages into this package."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Callable
 
+from mm_assets.errors import SettingsError
 from mm_assets.models import contracts
 from mm_assets.models.base import BaseFamily, tower_subfolder
 from mm_assets.models.checkpoint import Checkpoint, local_folder, open_checkpoint
@@ -12,6 +11,7 @@ from mm_assets.models.family import LAYOUT_SETTINGS, Family
 from mm_assets.models.files import Folder
 from mm_assets.models.once import once
 from mm_assets.models.registry import family_class
+from mm_assets.models.teacher import Teacher, teacher_contract, teacher_family
 from mm_assets.settings.fields import Settings
 from mm_assets.store.contract import Contract
 from mm_assets.store.digests import Memo
@@ -35,6 +35,8 @@ class Model:
     def pinned(self) -> dict[str, str]:
         """The settings that make another `Model` read the same commits of the Hub."""
         checkpoints = {"revision": self._checkpoint()}
+        if self._settings.teacher_model:
+            checkpoints["teacher_revision"] = self._teacher_checkpoint()
         return {
             setting: checkpoint.files.revision
             for setting, checkpoint in checkpoints.items()
@@ -66,6 +68,20 @@ class Model:
             "encoder", lambda: contracts.encoder_contract(self._student(), self._memo, fetch)
         )
 
+    def teacher_contract(self, fetch: bool = True) -> Contract | None:
+        """None without a teacher, or if `fetch` is off and it would have to be downloaded."""
+        if not self._settings.teacher_model:
+            return None
+        k = self._settings.teacher_top_k
+        return self._weigh(
+            "teacher", lambda: teacher_contract(self._teacher(), k, self._memo, fetch)
+        )
+
+    def load_teacher(self, device: str) -> Teacher:
+        teacher = self._teacher()
+        tokens = contracts.vocabulary_facts(teacher, self._memo)["identity"]["vocab_size"]
+        return Teacher(teacher, self._settings.teacher_top_k, tokens, device)
+
     def _weigh(self, kind: str, make: Callable[[], Contract | None]) -> Contract | None:
         with self._weighing:
             if self._weighed.get(kind) is None:
@@ -81,3 +97,14 @@ class Model:
         checkpoint = self._checkpoint()
         family = family_class(checkpoint.config.get("model_type"), checkpoint)
         return family(checkpoint, self._settings)
+
+    @once
+    def _teacher_checkpoint(self) -> Checkpoint:
+        settings = self._settings
+        if not settings.teacher_model:
+            raise SettingsError("There is no teacher. Set teacher_model to a Hub id or a folder.")
+        return open_checkpoint(settings.teacher_model, settings.teacher_revision, self._memo)
+
+    @once
+    def _teacher(self) -> BaseFamily:
+        return teacher_family(self._teacher_checkpoint(), self._student(), self._memo)

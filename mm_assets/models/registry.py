@@ -4,9 +4,11 @@ from typing import Any
 
 from mm_assets.errors import ModelError
 from mm_assets.models.base import BaseFamily
+from mm_assets.models.idefics3.family import Idefics3
+from mm_assets.models.qwen3_vl.family import Qwen3VL
 from mm_assets.models.uniar.family import UniAR
 
-FAMILIES: dict[str, type[BaseFamily]] = {"uniar": UniAR}
+FAMILIES: dict[str, type[BaseFamily]] = {"idefics3": Idefics3, "qwen3_vl": Qwen3VL, "uniar": UniAR}
 
 
 def family_class(model_type: Any, model: object) -> type[BaseFamily]:

@@ -2,15 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from mm_assets.errors import ModelError, SettingsError
 from mm_assets.models.base import BaseFamily
-from mm_assets.models.checkpoint import Checkpoint
 from mm_assets.models.processor import ProcessorConfig
 from mm_assets.models.qwen.geometry import Processor, QwenGeometry
 from mm_assets.models.qwen.tower_config import TowerConfig
-from mm_assets.settings.fields import Settings
 
 IMAGE_PAD = "<|image_pad|>"
 VISION_START = "<|vision_start|>"
@@ -52,9 +50,8 @@ class QwenFamily(BaseFamily):
     }
     input_embeddings = "model.language_model.embed_tokens.weight"
 
-    def read_processor(
-        self, checkpoint: Checkpoint, settings: Settings, trunk: TowerConfig
-    ) -> None:
+    def read_processor(self, trunk: TowerConfig) -> None:
+        checkpoint, settings = self.checkpoint, self.settings
         config = ProcessorConfig(checkpoint, _PROCESSOR_DEFAULTS)
         for name, size in {
             "patch_size": trunk.patch_size,
@@ -79,3 +76,13 @@ class QwenFamily(BaseFamily):
         self.processor_identity = asdict(processor)
         self.normalisation = config.normalisation()
         self.resampling = config.resampling("bicubic")
+
+
+def grid_inputs(batch: Mapping[str, Any]) -> dict[str, Any]:
+    # A model that is handed positions works out none itself.
+    if "position_ids" in batch and batch["position_ids"].ndim != 3:
+        raise ModelError(
+            "position_ids has no axes for height and width, so this model would read each image "
+            "as a line of text. Pack with collate_packed, or leave position_ids out."
+        )
+    return {"image_grid_thw": batch["image_grid_thw"]}

@@ -10,7 +10,7 @@ from mm_assets.errors import ModelError
 from mm_assets.models.base import Tower, positive, section
 from mm_assets.models.checkpoint import Checkpoint
 from mm_assets.models.family import CODES, Encoder, Output, Renderer
-from mm_assets.models.qwen.family import TOWER_PREFIX, QwenFamily
+from mm_assets.models.qwen.family import TOWER_PREFIX, QwenFamily, grid_inputs
 from mm_assets.models.qwen.tower_config import TowerConfig, projection_shapes
 from mm_assets.settings.fields import Settings
 
@@ -34,7 +34,7 @@ class UniAR(QwenFamily):
             vision = section(checkpoint.config, "vision_config")
         self._trunk = TowerConfig.from_vision_config(vision)
         self.tower = _tower(vision, "" if self.subfolder else TOWER_PREFIX)
-        self.read_processor(checkpoint, settings, self._trunk)
+        self.read_processor(self._trunk)
         levels = 1 + len(self._trunk.deepstack_visual_indexes)
         shape = (levels, self._trunk.spatial_merge_size**2, vision["bsq_dim"])
         self.outputs = {CODES: Output("bits", shape)}
@@ -73,8 +73,6 @@ class UniAR(QwenFamily):
         codes: torch.Tensor,
         extras: Mapping[str, torch.Tensor],
     ) -> dict[str, Any]:
-        from mm_assets.models.qwen.positions import packed_positions
-
         counts = (batch["input_ids"] == model.config.image_token_id).sum(dim=1).tolist()
         if len(set(counts)) > 1:
             raise ModelError(
@@ -82,10 +80,9 @@ class UniAR(QwenFamily):
                 f"batch, and these have {counts}. Use batches of one, and accumulate gradients."
             )
         return {
-            "image_grid_thw": batch["image_grid_thw"],
+            **grid_inputs(batch),
             "is_vistok_pred": True,
             "online_rollout_codes": codes,
-            **packed_positions(model.config, batch),
         }
 
 

@@ -1,0 +1,1 @@
+"""Qwen3-VL: continuous features, with the DeepStack maps as extras."""
