@@ -16,7 +16,8 @@ def collate_packed(
     """Like `collate`, but one row of shape (1, tokens), and no `attention_mask`.
 
     `position_ids` is (4, 1, tokens): the place in the sample, then time, height and width.
-    transformers finds the boundaries in the first of these, but only with `use_cache=False`.
+    For a model with one position a token it is (1, tokens), the place alone.
+    transformers finds the boundaries from the place, but only with `use_cache=False`.
     """
     batch, codes = collate_images(items, rows, unpack)
     for name in ("input_ids", "labels", "generated_sequence_mask"):
@@ -25,8 +26,7 @@ def collate_packed(
     bounds = torch.tensor([0, *lengths]).cumsum(0)
     # Or the end of one sample would be trained to predict the start of the next.
     batch["labels"][0, bounds[:-1]] = IGNORED_LABEL
-    positions = np.concatenate([_positions(item) for item in items], axis=1)
-    batch["position_ids"] = torch.from_numpy(positions)[:, None]
+    batch["position_ids"] = torch.from_numpy(np.concatenate(list(map(_positions, items)), axis=-1))
     batch["cu_seq_lens_q"] = batch["cu_seq_lens_k"] = bounds.int()
     batch["max_length_q"] = batch["max_length_k"] = max(lengths)
     return batch, codes
@@ -34,14 +34,15 @@ def collate_packed(
 
 def _positions(item: Item) -> np.ndarray:
     pads = item["image_pad_mask"].numpy()
+    if item["preprocessing"].get("flat_positions"):
+        return np.arange(len(pads))[None]
     positions = np.tile(np.arange(len(pads)), (4, 1))
-    grids = item["image_grid_thw"].numpy()
     merge = item["preprocessing"]["merge_size"]
     starts = np.flatnonzero(np.diff(pads, prepend=False) & pads)
-    for start, (frames, height, width) in zip(starts, grids, strict=True):
+    for start, (frames, height, width) in zip(starts, item["image_grid_thw"].tolist(), strict=True):
         offsets = np.indices((frames, height // merge, width // merge)).reshape(3, -1)
         stop = start + offsets.shape[1]
         positions[1:, start:stop] = positions[1, start] + offsets
         # Text goes on from the image's largest position, not from its number of pads.
         positions[1:, stop:] -= offsets.shape[1] - offsets.max() - 1
-    return positions
+    return positions[:, None]

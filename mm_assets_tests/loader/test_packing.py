@@ -85,3 +85,9 @@ def test_the_packed_loss_equals_the_padded_loss(model, items, attention):
     bounds = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
     assert loss(packed, "position_ids", *bounds) == pytest.approx(expected, abs=1e-5)
     assert loss(packed) != pytest.approx(expected, abs=1e-3)
+
+
+def test_a_model_with_flat_positions_gets_the_place_in_each_sample(items):
+    flat = [item | {"preprocessing": {"flat_positions": True}} for item in items]
+    places = [place for item in items for place in range(len(item["input_ids"]))]
+    assert collate_packed(flat)[0]["position_ids"].tolist() == [places]
