@@ -4,6 +4,9 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from mm_assets.demo.standin import write_standin
+from mm_assets_tests.kit.project import Project
+
 os.environ["DAGSTER_DISABLE_TELEMETRY"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
@@ -19,3 +22,16 @@ def conformance():
     if not folder:
         pytest.skip("MM_ASSETS_TEST_DATA does not name the conformance set")
     return Path(folder)
+
+
+@pytest.fixture(scope="session")
+def standin(tmp_path_factory):
+    """A checkpoint that all tests share. Copy it before changing it."""
+    return write_standin(tmp_path_factory.mktemp("standin") / "model")
+
+
+@pytest.fixture
+def project(tmp_path, standin, monkeypatch):
+    """Three small shards and no store yet, in the working folder."""
+    monkeypatch.chdir(tmp_path)
+    return Project(tmp_path, standin).with_shards()

@@ -75,6 +75,10 @@ class Memo:
             self.put(key, value)
         return value
 
+    def vouch(self, path: Path, sha256: str) -> None:
+        """Notes the digest of a file that the caller has just written."""
+        self.put(["file", os.path.abspath(path), stamp(path)], sha256)
+
     def file_digest(self, path: Path, *, reread: bool = False) -> str:
         """A local file's SHA-256. `reread` ignores what is remembered, and corrects it."""
         before = settled_stamp(path)

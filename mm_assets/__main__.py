@@ -1,0 +1,3 @@
+from mm_assets.cli import main
+
+main()

@@ -1,0 +1,21 @@
+"""The command line. A command imports what it needs when it runs, so `--help` is quick."""
+
+import typer
+
+from mm_assets.cli import build, demo
+from mm_assets.cli.output import reporting_errors
+
+app = typer.Typer(
+    name="mm-assets",
+    help="Turn interleaved text-and-image data into a training cache, and audit it.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode="markdown",
+)
+for command in (build.build, demo.demo):
+    app.command()(reporting_errors(command))
+
+
+def main() -> None:
+    app(prog_name="mm-assets")

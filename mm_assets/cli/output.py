@@ -1,0 +1,75 @@
+"""Results go to standard output; progress, notes and errors to standard error."""
+
+import functools
+import json
+import re
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import typer
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from mm_assets.errors import MMAssetsError, SettingsError
+
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_UNBOUNDED = 10_000
+
+
+def console(*, stderr: bool = False) -> Console:
+    """Interprets nothing, since names and row text are the user's."""
+    made = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+    if not made.is_terminal:
+        made.width = _UNBOUNDED
+    return made
+
+
+def plain(value: object) -> str:
+    return _CONTROLS.sub(lambda match: repr(match[0])[1:-1], str(value))
+
+
+def say(text: str = "", *, style: str | None = None, stderr: bool = False) -> None:
+    console(stderr=stderr).print(plain(text), style=style, soft_wrap=True)
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(value, indent=2, default=str))
+
+
+def print_table(
+    headers: Sequence[str], rows: Iterable[Sequence[object]], total: Sequence[object] | None = None
+) -> None:
+    """Columns of whole numbers are grouped in thousands and set to the right."""
+    rows = list(rows)
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for column, header in enumerate(headers):
+        numeric = all(isinstance(row[column], int) for row in rows)
+        table.add_column(header, justify="right" if numeric else "left", overflow="fold")
+    for row in [*rows, total] if total else rows:
+        cells = [f"{cell:,}" if isinstance(cell, int) else plain(cell) for cell in row]
+        table.add_row(*cells, style="bold" if row is total else None)
+    console().print(table)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def reporting_errors(command: Callable[..., None]) -> Callable[..., None]:
+    """A user's mistake ends in one message and status 1 or 2. A bug keeps its traceback."""
+
+    @functools.wraps(command)
+    def run(**options: Any) -> None:
+        try:
+            command(**options)
+        except (MMAssetsError, KeyboardInterrupt) as error:
+            interrupted = isinstance(error, KeyboardInterrupt)
+            message = "Interrupted. Finished work is kept." if interrupted else str(error)
+            say(message, style="red", stderr=True)
+            if options.get("as_json"):
+                print_json({"error": message})
+            status = 130 if interrupted else 2 if isinstance(error, SettingsError) else 1
+            raise typer.Exit(status) from None
+
+    return run

@@ -1,0 +1,183 @@
+"""A release as a map-style dataset."""
+
+from __future__ import annotations
+
+import os
+import resource
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property, lru_cache
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from torch.utils.data import Dataset
+
+from mm_assets.corpus.identity import split_score
+from mm_assets.errors import ModelError, SettingsError
+from mm_assets.loader.partition import MappedPartition
+from mm_assets.store.releases import find_id, read_provenance, read_release
+from mm_assets.store.store import Store
+from mm_assets.store.tables import read_table
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from PIL import Image
+
+    from mm_assets.loader.pictures import Pictures
+
+_SPLITS = ("train", "validation", "test")
+
+
+def open_cache(
+    store: str | os.PathLike[str],
+    split: str | None = None,
+    release: str | None = None,
+    *,
+    configs: Iterable[str] | None = None,
+    min_length: int | None = None,
+    max_length: int | None = None,
+    source: str | os.PathLike[str] | None = None,
+    overlay: str | os.PathLike[str] | None = None,
+) -> Cache:
+    """Opens a release, the current one by default, and stays on it.
+
+    `split=None` is every split, held-out ones included. `source` and `overlay` matter only to
+    `images`, and only where they have moved since the build.
+    """
+    if split is not None and split not in _SPLITS:
+        raise SettingsError(f"There is no split {split!r}. Choose from {', '.join(_SPLITS)}.")
+    opened = Store.existing(os.fspath(store))
+    moved = {k: os.fspath(v) for k, v in (("source", source), ("overlay", overlay)) if v}
+    chosen = [configs] if isinstance(configs, str) else configs
+    return Cache(opened, find_id(opened, release), split, chosen, min_length, max_length, moved)
+
+
+class Cache(Dataset[dict[str, Any]]):
+    def __init__(
+        self,
+        store: Store,
+        release: str,
+        split: str | None,
+        configs: Iterable[str] | None,
+        min_length: int | None,
+        max_length: int | None,
+        moved: Mapping[str, str],
+    ) -> None:
+        self.release = release
+        self._store, self._moved = store, moved
+        self._record = read_release(store, release)
+        self._provenance = read_provenance(store, release)
+        columns = ["split", "config", "cache_shard", "cache_index", "sequence_length"]
+        table = read_table(store, self._record.manifest, columns)
+        lengths = table["sequence_length"].to_numpy()
+        splits = pc.index_in(table["split"], pa.array(_SPLITS)).to_numpy().astype(np.uint8)
+        keep = lengths >= (min_length or 0)
+        if max_length is not None:
+            keep &= lengths <= max_length
+        if split is not None:
+            keep &= splits == _SPLITS.index(split)
+        if configs is not None:
+            keep &= pc.is_in(table["config"], self._known(configs)).to_numpy()
+        # Arrays and not Python objects, whose reference counts would copy pages into each worker.
+        self._rows = np.flatnonzero(keep)
+        self._splits = splits[keep]
+        self._shards = table["cache_shard"].to_numpy()[keep]
+        self._indexes = table["cache_index"].to_numpy()[keep]
+        self.lengths: np.ndarray = lengths[keep]
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        item = self._partition(int(self._shards[index])).item(int(self._indexes[index]))
+        item["split"] = _SPLITS[self._splits[index]]
+        item["split_score"] = split_score(item["group_id"])
+        return item
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __getstate__(self) -> dict[str, Any]:
+        cached = {name for name, value in vars(Cache).items() if isinstance(value, cached_property)}
+        return {name: value for name, value in vars(self).items() if name not in cached}
+
+    def by_id(self, sample_id: str) -> dict[str, Any]:
+        index = pc.index(self._sample_ids, sample_id).as_py()
+        if index < 0:
+            raise KeyError(
+                f"{sample_id} is not among the {len(self)} samples opened from release "
+                f'{self.release}. "mm-assets trace {sample_id}" says what became of it.'
+            )
+        return self[index]
+
+    @cached_property
+    def manifest(self) -> pd.DataFrame:
+        """Row `i` describes `cache[i]`."""
+        return read_table(self._store, self._record.manifest).take(self._rows).to_pandas()
+
+    @cached_property
+    def rejects(self) -> pd.DataFrame:
+        """Of the whole release, since a rejected row has no split."""
+        return read_table(self._store, self._record.rejects).to_pandas()
+
+    @property
+    def pad_token_id(self) -> int:
+        return self._provenance.contracts["tokenizer"].identity["special_tokens"]["pad"]
+
+    def verify(self, *, tokenizer: Any = None, model: Any = None) -> None:
+        """Raises unless the cache was made with this tokenizer and this model's tower."""
+        from mm_assets.models.verify import mismatches
+
+        if tokenizer is None and model is None:
+            raise SettingsError("Give verify a tokenizer, a model or both.")
+        made = self._provenance.contracts
+        if found := mismatches(
+            made["tokenizer"], made["encoder"], tokenizer=tokenizer, model=model
+        ):
+            heading = f"Release {self.release} was made for {made['encoder'].details['model']}:"
+            raise ModelError("\n".join([heading, *found]))
+
+    def images(self, item: Mapping[str, Any]) -> list[Image.Image]:
+        """The pictures that went to the image processor, in image order."""
+        return self._read_images(item, range(len(item["image_roles"])))
+
+    def image(self, index: int, image_index: int) -> Image.Image:
+        return self._read_images(self[index], [image_index])[0]
+
+    def _read_images(self, item: Mapping[str, Any], indexes: Sequence[int]) -> list[Image.Image]:
+        source = item["source"]
+        return self._pictures.read(source["shard"], source["row"], item["preprocessing"], indexes)
+
+    @cached_property
+    def _pictures(self) -> Pictures:
+        from mm_assets.loader.pictures import Pictures
+
+        return Pictures(self._store, self._provenance, self._moved)
+
+    @cached_property
+    def _sample_ids(self) -> pa.ChunkedArray:
+        table = read_table(self._store, self._record.manifest, ["sample_id"])
+        return table["sample_id"].take(self._rows)
+
+    @cached_property
+    def _partition(self) -> Callable[[int], MappedPartition]:
+        store, partitions = self._store, self._record.partitions
+        contracts = self._provenance.contracts
+        # Each map keeps a file descriptor, so half of the process's allowance is left to others.
+        allowance = min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] % (1 << 63), 60_000)
+        maps = sum(file.name.endswith(".safetensors") for file in partitions[0].files.values())
+
+        @lru_cache(max(1, allowance // 2 // maps))
+        def mapped(number: int) -> MappedPartition:
+            return MappedPartition(store, partitions[number], contracts)
+
+        return mapped
+
+    def _known(self, configs: Iterable[str]) -> pa.Array:
+        wanted, known = list(configs), sorted({part.config for part in self._record.partitions})
+        if unknown := [config for config in wanted if config not in known]:
+            raise SettingsError(
+                f"Release {self.release} has no config {unknown[0]!r}, only {known}."
+            )
+        return pa.array(wanted, pa.string())

@@ -1,0 +1,47 @@
+"""A sample's pictures, read again from the source and checked against their digests."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from PIL import Image
+
+from mm_assets.corpus.images import decode_image
+from mm_assets.corpus.records import OverlayFacts, ShardFacts
+from mm_assets.corpus.source import Source
+from mm_assets.errors import ShardError
+from mm_assets.models.family import Step
+from mm_assets.models.pixels import apply_steps
+from mm_assets.settings import Settings
+from mm_assets.store.digests import digest_bytes
+from mm_assets.store.releases import Provenance
+from mm_assets.store.store import Store
+
+
+class Pictures:
+    def __init__(self, store: Store, provenance: Provenance, moved: Mapping[str, str]) -> None:
+        """`moved` gives the source and the overlay where they no longer lie as recorded."""
+        self._store, self._receipts = store, provenance.shard_receipts
+        self._source = Source(Settings(**{**provenance.settings, **moved}), store.files.memo)
+
+    def read(
+        self, shard: str, row: int, preprocessing: Mapping[str, Any], indexes: Sequence[int]
+    ) -> list[Image.Image]:
+        facts, overlay = (
+            self._store.receipt(stage, self._receipts[shard][stage]).summary
+            for stage in ("source_shards", "graph_overlay")
+        )
+        rows = self._source.rows(
+            ShardFacts(**facts), OverlayFacts(**overlay) if overlay else None, only=[row]
+        )
+        (found,) = rows
+        pictures = []
+        for image in (preprocessing["images"][index] for index in indexes):
+            data = found.image_bytes(image["key"])
+            if data is None or digest_bytes(data) != image["sha256"]:
+                raise ShardError(
+                    f"{shard}, row {row}: {image['key']} is not the picture that was encoded. "
+                    "Pass the original source to open_cache."
+                )
+            decoded = decode_image(data, preprocessing["decode"])
+            pictures.append(apply_steps(decoded, [Step(*step) for step in image["steps"]]))
+        return pictures

@@ -1,0 +1,153 @@
+"""Layers of values (file, environment, flags) merged into one validated `Settings`."""
+
+import difflib
+import json
+import os
+import tomllib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, get_args, get_origin
+
+from pydantic import ValidationError
+
+from mm_assets.errors import SettingsError
+from mm_assets.settings.fields import Settings, is_url
+
+SETTINGS_FILE = "mm-assets.toml"
+ENVIRONMENT_PREFIX = "MM_ASSETS_"
+
+Origin = Literal["default", "file", "environment", "flag"]
+"""The launchpad counts as a flag."""
+
+
+@dataclass(frozen=True)
+class Layer:
+    origin: Origin
+    values: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Resolved:
+    settings: Settings
+    origins: Mapping[str, Origin]
+    """Where each setting that is not a default came from."""
+    file: Path | None
+
+
+def resolve(flags: Mapping[str, Any]) -> Resolved:
+    """`mm-assets.toml` in the working folder, then `MM_ASSETS_*`, then `flags`."""
+    file = find_file()
+    return merge([file_layer(file), environment_layer(), flag_layer(flags)], file)
+
+
+def merge(layers: Iterable[Layer], file: Path | None) -> Resolved:
+    values: dict[str, Any] = {}
+    origins: dict[str, Origin] = {}
+    for layer in layers:
+        values.update(layer.values)
+        origins.update(dict.fromkeys(layer.values, layer.origin))
+    try:
+        settings = Settings(**values)
+    except ValidationError as error:
+        raise SettingsError(_explain(error, origins)) from None
+    settings = settings.model_copy(update={"store": _locate(settings.store, Path.cwd())})
+    return Resolved(settings, {n: o for n, o in origins.items() if o != "default"}, file)
+
+
+def find_file() -> Path | None:
+    path = Path(SETTINGS_FILE).absolute()
+    return path if path.is_file() else None
+
+
+def file_layer(path: Path | None) -> Layer:
+    if path is None:
+        return Layer("file", {})
+    try:
+        values = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise SettingsError(f"{path} is not readable TOML: {error}") from None
+    return Layer("file", _read(values, str(path), path.parent))
+
+
+def environment_layer() -> Layer:
+    values = {
+        name.removeprefix(ENVIRONMENT_PREFIX).lower(): value
+        for name, value in os.environ.items()
+        if name.startswith(ENVIRONMENT_PREFIX) and not name.startswith("MM_ASSETS_TEST_DATA")
+    }
+    return Layer("environment", _read(values, f"the {ENVIRONMENT_PREFIX}* variables", Path.cwd()))
+
+
+def flag_layer(flags: Mapping[str, Any]) -> Layer:
+    return Layer("flag", _read(flags, "the options", Path.cwd()))
+
+
+def parse_assignments(assignments: Iterable[str]) -> dict[str, str]:
+    values = {}
+    for assignment in assignments:
+        name, equals, value = assignment.partition("=")
+        if not equals:
+            raise SettingsError(f"--set takes KEY=VALUE, but {name!r} has no value.")
+        values[name.strip()] = value
+    return values
+
+
+def _read(values: Mapping[str, Any], where: str, folder: Path) -> dict[str, Any]:
+    """Checks names, parses typed text, and makes paths absolute from `folder`."""
+    read = {}
+    for name, value in values.items():
+        if name not in Settings.model_fields:
+            nearest = difflib.get_close_matches(name.lower(), Settings.model_fields, 1, 0)[0]
+            raise SettingsError(f"Unknown setting {name!r} in {where}. Did you mean {nearest!r}?")
+        read[name] = _parse(name, value, folder) if isinstance(value, str) else value
+    return read
+
+
+def _parse(name: str, text: str, folder: Path) -> Any:
+    field = Settings.model_fields[name]
+    kind = get_origin(field.annotation)
+    if kind in (list, dict):
+        return _parse_collection(name, text, kind is dict)
+    if not text.strip():
+        return text
+    if name in ("source", "overlay", "store"):
+        return _locate(text, folder)
+    if name in ("model", "teacher_model"):
+        is_folder = text.startswith((".", "/", "~")) or (folder / text).is_dir()
+        return _locate(text, folder) if is_folder else text
+    if field.default is None and str not in get_args(field.annotation):
+        return None if text.lower() in ("none", "null") else text
+    return text
+
+
+def _parse_collection(name: str, text: str, mapping: bool) -> Any:
+    if text.lstrip().startswith("{" if mapping else ('["', "[]", "[ ")):
+        try:
+            return json.loads(text)
+        except ValueError as error:
+            raise SettingsError(f"Setting {name} is not valid JSON: {error}.") from None
+    parts = [part.strip() for part in text.split(",") if part.strip()]
+    if mapping and not all("=" in part for part in parts):
+        raise SettingsError(f"Setting {name} takes a=b,c=d or a JSON object, not {text!r}.")
+    return dict(part.split("=", 1) for part in parts) if mapping else parts
+
+
+def _locate(location: str, folder: Path) -> str:
+    location = location.removeprefix("file://")
+    if is_url(location):
+        return location.rstrip("/")
+    return os.path.abspath(folder / os.path.expanduser(location))
+
+
+def _explain(error: ValidationError, origins: Mapping[str, Origin]) -> str:
+    # The value is left out on purpose: a refused location may hold a secret.
+    lines = []
+    for problem in error.errors():
+        cause = problem["msg"].removeprefix("Value error, ").replace("Input should", "should")
+        if problem["loc"]:
+            name = str(problem["loc"][0])
+            lines.append(f"Setting {name} (from the {origins.get(name, 'default')}): {cause}.")
+        else:
+            lines.append(f"The settings disagree: {cause}.")
+    return "\n".join(lines)

@@ -1,0 +1,195 @@
+"""One build: it holds the store's lock, and runs whichever stages it is asked for."""
+
+import errno
+import getpass
+import os
+import socket
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
+from datetime import UTC, datetime
+from functools import cached_property
+from typing import Self
+
+from mm_assets.errors import MMAssetsError, ShardError, StoreError
+from mm_assets.settings.resolution import Resolved
+from mm_assets.stages.cache_release import publish_release
+from mm_assets.stages.contracts import record_contract
+from mm_assets.stages.inputs import Chain, Inputs
+from mm_assets.stages.plan import STAGES, Plan, make_plan, plan_shard, wanted_stages
+from mm_assets.stages.progress import Progress
+from mm_assets.stages.scheduling import Job, Outcome, run_cpu_stage, run_model_stage
+from mm_assets.stages.split_manifest import Manifest, build_manifest
+from mm_assets.stages.stage import CpuStage, ModelStage, Stage
+from mm_assets.stages.workers.local import LocalPool
+from mm_assets.stages.workers.worker import Pool
+from mm_assets.store.last_build import save_last_build
+from mm_assets.store.receipts import Receipt
+from mm_assets.store.releases import Provenance
+
+_SHOWN = 10
+
+
+class Build:
+    def __init__(self, resolved: Resolved, run_id: str, progress: Progress | None = None) -> None:
+        self.inputs = Inputs(resolved.settings)
+        self.run_id = run_id
+        self.progress = progress or Progress()
+        self.failures: dict[str, str] = {}
+        self.built_shards: set[str] = set()
+        self.computed: Counter[str] = Counter()
+        """Entries that went through a model, by stage."""
+        self._resolved = resolved
+        self._chains: dict[str, Chain] = {}
+        self._manifest: Manifest | None = None
+
+    def __enter__(self) -> Self:
+        inputs = self.inputs
+        with ExitStack() as stack, explained_disk_errors(inputs.store.location):
+            # Before anything is written, so that a mistyped path is not what the schedule inherits.
+            self._chains = {shard.path: Chain(shard) for shard in inputs.shards}
+            inputs.contract("tokenizer")
+            stack.enter_context(
+                inputs.store.files.lock(
+                    lock_holder(f"run {self.run_id}"),
+                    inputs.settings.lock_timeout,
+                    lambda holder: self.progress.say(f"Waiting: the store is held by {holder}."),
+                )
+            )
+            inputs.store.mark()
+            save_last_build(inputs.store, self._resolved)
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stack.close()
+
+    def plan(self, until: str | None = None) -> Plan:
+        def advance(count: int) -> None:
+            self.progress.advance(count)
+            self.progress.tick()
+
+        self.progress.start("plan", len(self._chains), "shards")
+        plan = make_plan(self.inputs, until, advance)
+        self._chains = {chain.shard.path: chain for chain in plan.chains}
+        return plan
+
+    def chain(self, shard: str) -> Chain:
+        return self._chains[shard]
+
+    def run_contract(self, kind: str) -> Receipt:
+        return record_contract(self.inputs, kind, self.run_id)
+
+    def run_stage(self, name: str, shards: Sequence[str]) -> Iterator[tuple[str, Receipt]]:
+        """Yields each shard that has the stage's receipt, old or new; the rest are in `failures`.
+
+        Earlier stages that a shard lacks are run first. None of them needs a GPU.
+        """
+        stage = STAGES[name]
+        if stage.after:
+            shards = [shard for shard, _ in self.run_stage(stage.after, shards)]
+        jobs: list[Job] = []
+        for shard in shards:
+            if shard in self.failures or shard not in self._chains:
+                continue
+            planned = plan_shard(self.inputs, [stage], self._chains[shard])
+            self._chains[shard] = chain = planned.chain
+            if planned.problem:
+                self.failures[shard] = planned.problem
+            elif not planned.missing:
+                yield shard, chain.receipts[name]
+            elif work := stage.work(self.inputs, chain):
+                jobs.append((chain, work))
+        for outcome in self._run(stage, jobs) if jobs else ():
+            self.computed[name] += outcome.computed
+            if isinstance(outcome.result, ShardError):
+                self.failures[outcome.shard] = str(outcome.result)
+                continue
+            self._chains[outcome.shard] = self._chains[outcome.shard].extended(outcome.result)
+            self.built_shards.add(outcome.shard)
+            yield outcome.shard, outcome.result
+
+    def raise_failures(self) -> None:
+        if self.failures:
+            causes = [cause for _, cause in sorted(self.failures.items())]
+            count = f"{len(causes)} of {len(self._chains)} shards failed"
+            ending = f"{count}, so no release was published. Work on the others is kept."
+            raise ShardError("\n".join([*dict.fromkeys(causes), ending]))
+
+    def run_manifest(self) -> Manifest:
+        if self._manifest is None:
+            self._manifest = build_manifest(self.inputs, self.complete_chains, self.run_id)
+        return self._manifest
+
+    def run_release(self) -> Provenance:
+        return publish_release(self.inputs, self.complete_chains, self.run_manifest(), self.run_id)
+
+    def run_all(self) -> Provenance:
+        """The whole graph, without Dagster."""
+        for stage in wanted_stages(self.inputs.settings):
+            for _ in self.run_stage(stage.name, list(self._chains)):
+                pass
+        return self.run_release()
+
+    @cached_property
+    def complete_chains(self) -> list[Chain]:
+        """Planned afresh, which catches a shard that changed after its own stages were done."""
+        self.raise_failures()
+        stages = wanted_stages(self.inputs.settings)
+        unbuilt = []
+        for shard, chain in self._chains.items():
+            planned = plan_shard(self.inputs, stages, replace(chain, receipts={}))
+            if planned.problem:
+                self.failures[shard] = planned.problem
+            elif planned.missing and planned.missing[0] in chain.receipts:
+                self.failures[shard] = f"{shard} changed during the build. Build again."
+            elif planned.missing:
+                unbuilt.append(f"{shard} (from {planned.missing[0]} on)")
+            self._chains[shard] = planned.chain
+        self.raise_failures()
+        if unbuilt:
+            more = [f"and {len(unbuilt) - _SHOWN} more"] if len(unbuilt) > _SHOWN else []
+            raise MMAssetsError(
+                f"{len(unbuilt)} shards are not built under the present settings: "
+                f"{', '.join([*unbuilt[:_SHOWN], *more])}. "
+                'Materialize those partitions, or run "mm-assets build".'
+            )
+        return list(self._chains.values())
+
+    def _run(self, stage: Stage, jobs: Sequence[Job]) -> Iterator[Outcome]:
+        with closing(self._open_pool()) as pool:
+            if isinstance(stage, ModelStage):
+                yield from run_model_stage(self.inputs, stage, jobs, pool, self.progress)
+            else:
+                assert isinstance(stage, CpuStage)
+                yield from run_cpu_stage(stage, jobs, pool, self.progress)
+
+    def _open_pool(self) -> Pool:
+        return LocalPool(self.inputs, self.run_id, self.progress)
+
+
+def lock_holder(purpose: str) -> str:
+    try:
+        user = getpass.getuser()
+    except (KeyError, OSError):
+        user = str(os.getuid())
+    since = datetime.now(UTC).strftime("%Y-%m-%d %H:%M:%S UTC")
+    return f"{purpose} (process {os.getpid()} of {user} on {socket.gethostname()}, since {since})"
+
+
+@contextmanager
+def explained_disk_errors(store: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            way_out = 'Free some space ("mm-assets gc" may help) and build again'
+        elif error.errno in (errno.EACCES, errno.EPERM, errno.EROFS):
+            way_out = "Mend the permissions, or choose another store"
+        else:
+            raise
+        raise StoreError(
+            f"{os.strerror(error.errno)}: {error.filename or store}. {way_out}. "
+            "Finished work is kept."
+        ) from error

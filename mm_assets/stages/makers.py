@@ -1,0 +1,35 @@
+"""Who made a receipt."""
+
+import socket
+from datetime import UTC, datetime
+from functools import cache
+from importlib.metadata import version
+from platform import python_version
+
+from mm_assets.store.receipts import Maker
+
+_LIBRARIES = (
+    "mm-assets",
+    "pillow",
+    "pyarrow",
+    "tokenizers",
+    "torch",
+    "torchvision",
+    "transformers",
+)
+
+
+@cache
+def library_versions() -> dict[str, str]:
+    return {"python": python_version(), **{name: version(name) for name in _LIBRARIES}}
+
+
+def maker(run_id: str, seconds: float, device: str = "cpu") -> Maker:
+    return Maker(
+        run_id=run_id,
+        finished_at=datetime.now(UTC),
+        seconds=round(seconds, 3),
+        host=socket.gethostname(),
+        device=device,
+        versions=library_versions(),
+    )

@@ -1,0 +1,62 @@
+"""How far a build is. Workers count from any thread; watchers hear it on the build's own."""
+
+import threading
+import time
+from collections import deque
+from dataclasses import dataclass
+from typing import Protocol
+
+
+@dataclass(frozen=True)
+class Position:
+    stage: str
+    unit: str
+    done: int
+    total: int
+    seconds: float
+
+
+class Watcher(Protocol):
+    def show(self, position: Position) -> None: ...
+
+    def note(self, text: str) -> None: ...
+
+
+class Progress:
+    def __init__(self, *watchers: Watcher) -> None:
+        self.watchers = list(watchers)
+        self._lock = threading.Lock()
+        self._notes: deque[str] = deque()
+        self._task: tuple[str, str, int, float] | None = None
+        self._done = 0
+
+    def start(self, stage: str, total: int, unit: str) -> None:
+        with self._lock:
+            self._task, self._done = (stage, unit, total, time.monotonic()), 0
+        self.tick()
+
+    def advance(self, count: int) -> None:
+        with self._lock:
+            self._done += count
+
+    def note(self, text: str) -> None:
+        self._notes.append(text)
+
+    def say(self, text: str) -> None:
+        """`note`, from the build's own thread, where it can be passed on at once."""
+        self.note(text)
+        self.tick()
+
+    def tick(self) -> None:
+        while self._notes:
+            text = self._notes.popleft()
+            for watcher in self.watchers:
+                watcher.note(text)
+        if self._task:
+            stage, unit, total, started = self._task
+            # A task that is tried again counts some of its work twice.
+            done = min(self._done, total)
+            for watcher in self.watchers:
+                watcher.show(Position(stage, unit, done, total, time.monotonic() - started))
+            if done == total:
+                self._task = None

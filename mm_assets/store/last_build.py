@@ -1,0 +1,91 @@
+"""`last-build.toml`, from which the UI, automation and audit start, so as not to undo a build."""
+
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from mm_assets.errors import StoreError
+from mm_assets.settings.fields import DEFAULT_STORE, Settings
+from mm_assets.settings.resolution import (
+    Layer,
+    Origin,
+    Resolved,
+    environment_layer,
+    file_layer,
+    find_file,
+    flag_layer,
+    merge,
+)
+from mm_assets.store.records import FORMAT, require_known_format
+from mm_assets.store.store import Store
+
+LAST_BUILD = "last-build.toml"
+
+
+def save_last_build(store: Store, resolved: Resolved) -> None:
+    # The store's own location is left out, so that a copy of the store refers to itself.
+    document = {
+        "format": FORMAT,
+        **({"settings_file": str(resolved.file)} if resolved.file else {}),
+        "settings": resolved.settings.model_dump(exclude={"store"}, exclude_none=True),
+        "origins": {name: origin for name, origin in resolved.origins.items() if name != "store"},
+    }
+    data = tomli_w.dumps(document).encode()
+    if store.read(LAST_BUILD) != data:
+        store.files.write(LAST_BUILD, data)
+
+
+def locate_store(flags: Mapping[str, Any]) -> str:
+    """The store that flags, the environment or `mm-assets.toml` name, or the default one."""
+    layers = [file_layer(find_file()), environment_layer(), flag_layer(flags)]
+    named = [layer.values["store"] for layer in layers if "store" in layer.values]
+    return merge([Layer("flag", {"store": [DEFAULT_STORE, *named][-1]})], None).settings.store
+
+
+def resume_settings(flags: Mapping[str, Any]) -> Resolved:
+    """The last build's settings, under `flags`.
+
+    A settings file outranks all that the last build did not take from flags, so an edit to it
+    reaches the next scheduled rebuild.
+    """
+    location = locate_store(flags)
+    saved = _read(Store(location))
+    origins, values = saved.get("origins", {}), saved.get("settings", {})
+
+    def saved_layer(origin: Origin) -> Layer:
+        # TOML has no null: a name with an origin and no value was unset on purpose.
+        names = [n for n in {**values, **origins} if origins.get(n, "default") == origin]
+        return Layer(origin, {n: values.get(n) for n in names if n in Settings.model_fields})
+
+    file = Path(saved["settings_file"]) if "settings_file" in saved else None
+    if file is None or not file.is_file():
+        file = find_file()
+    return merge(
+        [
+            saved_layer("default"),
+            saved_layer("environment"),
+            file_layer(file) if file else saved_layer("file"),
+            environment_layer(),
+            saved_layer("flag"),
+            flag_layer({**flags, "store": location}),
+        ],
+        file,
+    )
+
+
+def _read(store: Store) -> dict[str, Any]:
+    data = store.read(LAST_BUILD)
+    if data is None:
+        return {}
+    try:
+        saved = tomllib.loads(data.decode())
+    except ValueError as error:
+        raise StoreError(
+            f"{store.location}/{LAST_BUILD} is not readable TOML: {error}. "
+            'Mend it, or run "mm-assets build", which writes it anew.'
+        ) from None
+    require_known_format(saved.get("format", FORMAT), LAST_BUILD)
+    return saved

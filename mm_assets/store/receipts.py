@@ -1,0 +1,44 @@
+"""A receipt says that a piece of work is done, what went in, what came out and who did it."""
+
+from datetime import datetime
+from functools import cached_property
+from typing import Any
+
+from mm_assets.store.digests import digest_json
+from mm_assets.store.records import FileRef, Record
+
+
+class Work(Record):
+    """All that decides a stage's output. No location, time or worker count belongs here."""
+
+    stage: str
+    version: int
+    """Of the stage's code. Raise it whenever the same inputs would give another output."""
+    settings: dict[str, Any] = {}  # noqa: RUF012 (pydantic copies defaults)
+    inputs: dict[str, str]
+
+    @cached_property
+    def key(self) -> str:
+        return digest_json([self.stage, self.version, self.settings, self.inputs])
+
+
+class Maker(Record):
+    run_id: str
+    finished_at: datetime
+    seconds: float
+    host: str
+    device: str
+    versions: dict[str, str]
+
+
+class Receipt(Record):
+    work: Work
+    outputs: dict[str, FileRef]
+    summary: dict[str, Any]
+    maker: Maker
+
+    @cached_property
+    def data_version(self) -> str:
+        """Changes when the content does, and not when the same content is made again."""
+        digests = {name: file.sha256 for name, file in self.outputs.items()}
+        return digest_json(digests or self.work.inputs)[:16]

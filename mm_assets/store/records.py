@@ -1,0 +1,72 @@
+"""JSON records that carry their format version and their own digest."""
+
+import json
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from mm_assets.errors import StoreError
+from mm_assets.store.digests import digest_json
+
+FORMAT = 1
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+R = TypeVar("R", bound=Record)
+
+
+class FileRef(Record):
+    """An immutable file of the store."""
+
+    name: str
+    sha256: str
+    size: int
+
+
+class Damaged(StoreError):
+    """A file of the store is missing, or is not what was written."""
+
+    def __init__(self, name: str, fault: str) -> None:
+        super().__init__(name, fault)
+        self.name = name
+        self.fault = fault
+
+    def __str__(self) -> str:
+        return f'{self.name} {self.fault}. Run "mm-assets build" again to repair it.'
+
+
+def require_known_format(version: int, name: str) -> None:
+    if version > FORMAT:
+        raise StoreError(
+            f"{name} is in format {version}, but this mm-assets reads formats up to {FORMAT}. "
+            "Upgrade mm-assets."
+        )
+
+
+def seal(record: Record) -> bytes:
+    body = {"format": FORMAT, **record.model_dump(mode="json")}
+    return _dump({**body, "seal": digest_json(body)})
+
+
+def unseal(kind: type[R], data: bytes, name: str) -> R:
+    """Raises `Damaged` if any byte differs from what `seal` wrote."""
+    try:
+        whole = json.loads(data)
+        body = {key: value for key, value in whole.items() if key != "seal"}
+        intact = whole["seal"] == digest_json(body) and data == _dump(whole)
+    except (ValueError, KeyError, AttributeError):
+        intact = False
+    if not intact:
+        raise Damaged(name, "does not match its own digest")
+    require_known_format(body["format"], name)
+    try:
+        return kind.model_validate(body)
+    except ValidationError:
+        raise Damaged(name, "holds another kind of record") from None
+
+
+def _dump(value: Any) -> bytes:
+    return json.dumps(value, sort_keys=True, separators=(",", ":")).encode() + b"\n"

@@ -1,0 +1,154 @@
+"""Releases, the provenance kept beside each, and the `current` pointer."""
+
+import re
+from datetime import datetime
+from functools import cached_property
+from typing import Any
+
+from mm_assets.errors import StoreError
+from mm_assets.store.contract import Contract
+from mm_assets.store.digests import digest_json
+from mm_assets.store.receipts import Maker, Work
+from mm_assets.store.records import Damaged, FileRef, Record, seal
+from mm_assets.store.store import Store
+
+CURRENT = "current"
+RELEASES = "releases"
+_ID = re.compile(r"[0-9a-f]{16}")
+
+
+class ContractFile(Record):
+    kind: str
+    identity: dict[str, Any]
+
+
+class Partition(Record):
+    shard: str
+    config: str
+    rows: int
+    """In the shard, rejected ones included."""
+    files: dict[str, FileRef]
+
+
+class Release(Record):
+    """Content alone, so that the same content is the same release."""
+
+    partial: bool
+    contracts: dict[str, FileRef]
+    partitions: list[Partition]
+    manifest: FileRef
+    rejects: FileRef
+
+    @cached_property
+    def id(self) -> str:
+        return digest_json(self.model_dump(mode="json"))[:16]
+
+    def files(self) -> list[FileRef]:
+        shard_files = [file for part in self.partitions for file in part.files.values()]
+        return [*self.contracts.values(), self.manifest, self.rejects, *shard_files]
+
+
+class Provenance(Record):
+    """The receipt of a release. Reaching the same content by another way writes it anew."""
+
+    release: str
+    work: Work
+    maker: Maker
+    created_at: datetime
+    """When the release was first published; `maker` has the latest time."""
+    settings: dict[str, Any]
+    """All of them, with Hub locations pinned to the commits that were read."""
+    contracts: dict[str, Contract]
+    store_receipts: dict[str, str]
+    """Stage to key."""
+    shard_receipts: dict[str, dict[str, str]]
+    """Shard to stage to key."""
+    ledger: list[FileRef]
+    summary: dict[str, Any]
+
+
+def release_name(release_id: str) -> str:
+    return f"{RELEASES}/{release_id}.json"
+
+
+def provenance_name(release_id: str) -> str:
+    return f"{RELEASES}/{release_id}.provenance.json"
+
+
+def release_ids(store: Store) -> list[str]:
+    stems = (name.removeprefix(f"{RELEASES}/") for name in store.files.list(RELEASES))
+    return [stem[:16] for stem in stems if _ID.fullmatch(stem.removesuffix(".json"))]
+
+
+def current_id(store: Store) -> str | None:
+    data = store.read(CURRENT)
+    if data is None:
+        return None
+    if not re.fullmatch(rb"[0-9a-f]{16}\n", data):
+        raise Damaged(CURRENT, "does not hold a release id")
+    return data.decode().strip()
+
+
+def find_id(store: Store, wanted: str | None) -> str:
+    """The id that None, `current`, an id or the start of one stands for."""
+    if wanted in (None, CURRENT):
+        if found := current_id(store):
+            return found
+        if release_ids(store):
+            raise Damaged(CURRENT, "is missing")
+        raise StoreError(f'{store.location} has no release yet. Run "mm-assets build".')
+    matches = [known for known in release_ids(store) if wanted and known.startswith(wanted)]
+    if len(matches) != 1:
+        raise StoreError(
+            f"{len(matches) or 'No'} releases of {store.location} match {wanted!r}. "
+            '"mm-assets releases" lists them.'
+        )
+    return matches[0]
+
+
+def read_release(store: Store, release_id: str) -> Release:
+    release = store.read_record(Release, release_name(release_id))
+    if release.id != release_id:
+        raise Damaged(release_name(release_id), f"is the record of release {release.id}")
+    return release
+
+
+def read_provenance(store: Store, release_id: str) -> Provenance:
+    provenance = store.read_record(Provenance, provenance_name(release_id))
+    if provenance.release != release_id:
+        raise Damaged(provenance_name(release_id), f"belongs to release {provenance.release}")
+    return provenance
+
+
+def readable_provenances(store: Store) -> list[Provenance]:
+    """Most recently published first. Damaged ones are left for audit to report."""
+    found = []
+    for release_id in release_ids(store):
+        try:
+            found.append(read_provenance(store, release_id))
+        except Damaged:
+            continue
+    return sorted(found, key=lambda provenance: provenance.maker.finished_at, reverse=True)
+
+
+def readable_current(store: Store) -> tuple[Release, Provenance] | None:
+    try:
+        release_id = current_id(store)
+        if release_id is None:
+            return None
+        return read_release(store, release_id), read_provenance(store, release_id)
+    except Damaged:
+        return None
+
+
+def publish(store: Store, release: Release, provenance: Provenance) -> None:
+    """`current` moves last, so a crash before then leaves readers on the old release."""
+    before = store.read(CURRENT)
+    store.files.write(provenance_name(release.id), seal(provenance))
+    store.files.write(release_name(release.id), seal(release))
+    if release.partial and before is not None:
+        current = readable_current(store)
+        if current is None or not current[0].partial:
+            return
+    if not store.files.swap(CURRENT, before, f"{release.id}\n".encode()):
+        raise StoreError("Another build moved `current` during this one. Build again.")

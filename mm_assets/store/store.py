@@ -1,0 +1,112 @@
+"""A store: immutable files named by their digest, and the receipts that name them."""
+
+import contextlib
+import json
+from contextlib import AbstractContextManager
+from pathlib import Path
+
+from mm_assets.errors import StoreError
+from mm_assets.store.digests import digest_bytes, digest_file
+from mm_assets.store.files import Files
+from mm_assets.store.local import LocalFiles, draft_path
+from mm_assets.store.receipts import Receipt, Work
+from mm_assets.store.records import (
+    FORMAT,
+    Damaged,
+    FileRef,
+    R,
+    require_known_format,
+    seal,
+    unseal,
+)
+
+MARKER = "store.json"
+MARKER_BYTES = json.dumps({"format": FORMAT}).encode() + b"\n"
+DATA = "data"
+RECEIPTS = "receipts"
+
+
+def receipt_name(stage: str, key: str) -> str:
+    return f"{RECEIPTS}/{stage}/{key}.json"
+
+
+class Store:
+    def __init__(self, location: str | Path) -> None:
+        """Creates nothing. Refuses a store in a newer format."""
+        self.location = str(location)
+        self.files: Files = LocalFiles(Path(location).expanduser().absolute())
+        # A marker that cannot be parsed is damage: audit names it, and a build writes it again.
+        with contextlib.suppress(ValueError, KeyError, TypeError):
+            require_known_format(json.loads(self.read(MARKER) or "")["format"], self.location)
+
+    @classmethod
+    def existing(cls, location: str | Path) -> "Store":
+        store = cls(location)
+        if not store.exists():
+            raise StoreError(
+                f'There is no store at {location}. Name one, or make one with "mm-assets build".'
+            )
+        return store
+
+    def exists(self) -> bool:
+        return self.read(MARKER) is not None or bool(self.files.list(RECEIPTS))
+
+    def mark(self) -> None:
+        if self.read(MARKER) != MARKER_BYTES:
+            self.files.write(MARKER, MARKER_BYTES)
+
+    def read(self, name: str) -> bytes | None:
+        try:
+            return self.files.read(name)
+        except FileNotFoundError:
+            return None
+
+    def read_record(self, kind: type[R], name: str) -> R:
+        data = self.read(name)
+        if data is None:
+            raise Damaged(name, "is missing")
+        return unseal(kind, data, name)
+
+    def read_checked(self, file: FileRef) -> bytes:
+        data = self.files.fetch(file).read_bytes()
+        if digest_bytes(data) != file.sha256:
+            self.files.digest(file.name)
+            raise Damaged(file.name, "does not match its digest")
+        return data
+
+    def draft(self) -> AbstractContextManager[Path]:
+        return draft_path(self.files.local_folder)
+
+    def keep(self, stage: str, draft: Path, suffix: str) -> FileRef:
+        """Moves a finished draft in under its digest. This also mends a damaged copy."""
+        sha256 = digest_file(draft)
+        name = f"{DATA}/{stage}/{sha256}{suffix}"
+        file = FileRef(name=name, sha256=sha256, size=draft.stat().st_size)
+        if not self.files.holds(file):
+            self.files.adopt(name, draft, sha256)
+        return file
+
+    def receipt(self, stage: str, key: str) -> Receipt:
+        name = receipt_name(stage, key)
+        receipt = self.read_record(Receipt, name)
+        if receipt.work.key != key:
+            raise Damaged(name, "is the receipt of other work")
+        return receipt
+
+    def done(self, work: Work) -> Receipt | None:
+        """The receipt for this work, if it and all its files are intact."""
+        try:
+            receipt = self.receipt(work.stage, work.key)
+        except Damaged:
+            return None
+        return receipt if all(map(self.files.holds, receipt.outputs.values())) else None
+
+    def commit(self, receipt: Receipt) -> Receipt:
+        """Returns the receipt that stands: the first one wins, unless it is beyond repair."""
+        name, data = receipt_name(receipt.work.stage, receipt.work.key), seal(receipt)
+        if self.files.swap(name, None, data):
+            return receipt
+        if first := self.done(receipt.work):
+            return first
+        self.files.write(name, data)
+        return receipt

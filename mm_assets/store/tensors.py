@@ -1,0 +1,143 @@
+"""Safetensors files that are written as a stream and read through a memory map.
+
+The safetensors library wants every tensor in memory to write a file, and copies what it reads.
+"""
+
+import json
+import math
+import mmap
+import shutil
+import tempfile
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Self
+
+import numpy as np
+
+from mm_assets.store.records import FORMAT
+
+HEADER_BYTES = 2048
+"""Fixed, so that data can be written before the header is known."""
+
+_NUMPY = {"BOOL": "?", "U8": "u1", "I32": "<i4", "I64": "<i8", "F16": "<f2", "F32": "<f4"}
+# NumPy has no bfloat16, so its bits travel as integers.
+_NUMPY["BF16"] = "<i2"
+
+
+@dataclass(frozen=True)
+class RowType:
+    """A tensor's safetensors dtype, and its shape after the first dimension."""
+
+    dtype: str
+    shape: tuple[int, ...] = ()
+
+    @property
+    def numpy(self) -> np.dtype:
+        return np.dtype(_NUMPY[self.dtype])
+
+    @property
+    def size(self) -> int:
+        return self.numpy.itemsize * math.prod(self.shape)
+
+
+@dataclass(frozen=True)
+class Extent:
+    row_type: RowType
+    start: int
+    rows: int
+
+
+class TensorWriter:
+    """Appends rows to several tensors. The first goes straight to the file, so make it the largest."""
+
+    def __init__(
+        self, path: Path, tensors: Mapping[str, RowType], metadata: Mapping[str, str]
+    ) -> None:
+        self._path, self._tensors, self._metadata = path, tensors, metadata
+        self._sizes = dict.fromkeys(tensors, 0)
+
+    def __enter__(self) -> Self:
+        with ExitStack() as stack:
+            self._file = stack.enter_context(self._path.open("wb"))
+            self._file.seek(HEADER_BYTES)
+            first, *others = self._tensors
+            self._sinks: dict[str, IO[bytes]] = {first: self._file}
+            for name in others:
+                self._sinks[name] = stack.enter_context(
+                    tempfile.SpooledTemporaryFile(1 << 20, dir=self._path.parent)
+                )
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stack.close()
+
+    def append(self, name: str, rows: object) -> None:
+        """`rows` are raw bytes, or anything that NumPy can turn into the tensor's dtype."""
+        row_type = self._tensors[name]
+        data = rows if isinstance(rows, bytes) else np.asarray(rows, row_type.numpy).tobytes()
+        assert len(data) % row_type.size == 0, name
+        self._sinks[name].write(data)
+        self._sizes[name] += len(data)
+
+    def finish(self) -> None:
+        header: dict[str, object] = {
+            "__metadata__": {"mm_assets_format": str(FORMAT), **self._metadata}
+        }
+        start = 0
+        for name, row_type in self._tensors.items():
+            sink, size = self._sinks[name], self._sizes[name]
+            if sink is not self._file:
+                sink.seek(0)
+                shutil.copyfileobj(sink, self._file)
+            header[name] = {
+                "dtype": row_type.dtype,
+                "shape": [size // row_type.size, *row_type.shape],
+                "data_offsets": [start, start + size],
+            }
+            start += size
+        text = json.dumps(header, separators=(",", ":")).encode().ljust(HEADER_BYTES - 8)
+        assert len(text) == HEADER_BYTES - 8
+        self._file.seek(0)
+        self._file.write(len(text).to_bytes(8, "little") + text)
+        self._file.close()
+
+
+def parse_header(head: bytes) -> tuple[dict[str, str], dict[str, Extent]]:
+    """Metadata and extents from a file's first `HEADER_BYTES`. Raises `ValueError` on damage."""
+    try:
+        header = json.loads(head[8:HEADER_BYTES])
+        metadata = dict(header.pop("__metadata__"))
+        extents = {
+            name: Extent(
+                RowType(entry["dtype"], tuple(entry["shape"][1:])),
+                HEADER_BYTES + entry["data_offsets"][0],
+                entry["shape"][0],
+            )
+            for name, entry in header.items()
+        }
+        if any(e.row_type.size <= 0 or e.rows < 0 for e in extents.values()):
+            raise ValueError("a tensor has an impossible shape")
+    except (KeyError, TypeError, IndexError, AttributeError) as error:
+        raise ValueError(f"the header lacks {error}") from None
+    return metadata, extents
+
+
+def read_tensor(read: Callable[[int, int], bytes], extent: Extent) -> np.ndarray:
+    data = read(extent.start, extent.rows * extent.row_type.size)
+    return np.frombuffer(data, extent.row_type.numpy).reshape(extent.rows, *extent.row_type.shape)
+
+
+def map_tensors(path: Path) -> dict[str, np.ndarray]:
+    """Read-only views, which keep the file mapped for as long as any of them lives."""
+    with path.open("rb") as file:
+        memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    _, extents = parse_header(memory[:HEADER_BYTES])
+    return {
+        name: np.frombuffer(
+            memory, e.row_type.numpy, e.rows * math.prod(e.row_type.shape), e.start
+        ).reshape(e.rows, *e.row_type.shape)
+        for name, e in extents.items()
+    }
