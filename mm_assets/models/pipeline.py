@@ -18,6 +18,7 @@ from PIL import Image
 
 from mm_assets.errors import WorkerError
 from mm_assets.models.family import Encoder, Grid, Step
+from mm_assets.models.pools import torch_pool
 
 Encoded = tuple[bytes, dict[str, np.ndarray]]
 
@@ -103,7 +104,7 @@ class _Packer:
     ) -> None:
         self.limit = limit
         self._encoder, self._jobs, self._threads = encoder, jobs, threads
-        self._pool = ThreadPoolExecutor(threads, "decode")
+        self._pool = torch_pool(threads, 1, "decode")
         self._window: list[_Started] = []
 
     def take(self) -> list[_Started]:

@@ -6,13 +6,13 @@ in their own cache, and a thread that is held up by a decoder simply takes fewer
 """
 
 import math
-import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 from typing import TypeVar
 
 import torch
+
+from mm_assets.models.pools import torch_pool
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -27,7 +27,9 @@ class Crew:
     def __init__(self, threads: int, tile_rows: int | None) -> None:
         self._size = max(size for size in range(1, _MAX_MEMBERS + 1) if threads % size == 0)
         self._tile_rows = tile_rows
-        self._pool = _start(self._size, threads // self._size) if self._size > 1 else None
+        self._pool = (
+            torch_pool(self._size, threads // self._size, "tower") if self._size > 1 else None
+        )
 
     def tiles(self, rows: int, multiple: int) -> list[slice]:
         """Near-equal runs that cover `rows`, as many for each member, cut only at `multiple`."""
@@ -40,20 +42,3 @@ class Crew:
     def map(self, function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
         task = torch.inference_mode()(function)
         return list(self._pool.map(task, items) if self._pool else map(task, items))
-
-
-def _start(members: int, threads_each: int) -> ThreadPoolExecutor:
-    pool = ThreadPoolExecutor(members, "tower")
-    all_started = threading.Barrier(members)
-
-    def settle(_: int) -> None:
-        # A thread's first question to PyTorch resets its count, so ask before setting it.
-        torch.get_num_threads()
-        torch.set_num_threads(threads_each)
-        all_started.wait()
-
-    before = torch.get_num_threads()
-    list(pool.map(settle, range(members)))
-    # The count is each thread's own, but the last one set is also the default of later threads.
-    torch.set_num_threads(before)
-    return pool
