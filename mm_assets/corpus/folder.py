@@ -42,7 +42,7 @@ class Folder(Protocol):
         """None where there is no such file."""
 
     def pictures(self, base: str, paths: Iterable[str]) -> dict[str, Entry | None]:
-        """The `entry` of each path under the folder `base`, less any that a link leads out of it."""
+        """The `entry` of each path under `base`, less any that a link leads out of `base`."""
 
     def read(self, path: str, start: int, end: int) -> bytes: ...
 

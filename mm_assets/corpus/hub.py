@@ -1,6 +1,5 @@
 """A dataset on the Hugging Face Hub, read in place at one commit."""
 
-import os
 import posixpath
 import re
 import threading
@@ -19,6 +18,7 @@ _URL = re.compile(
     r"(?:@(?P<revision>refs/convert/[\w.-]+|refs/pr/\d+|[^/]+))?(?:/(?P<folder>.*?))?/*"
 )
 _TIMEOUT_SECONDS = 60
+_ACCESS = 'for a private or gated dataset, accept its terms and run "hf auth login" or set HF_TOKEN'
 
 
 class HubFolder:
@@ -96,7 +96,7 @@ class HubFolder:
     def _entries(self) -> dict[str, Entry]:
         with self._lock:
             if self._listing is None:
-                key = ["hub listing", _endpoint(), self._repo, self._resolve()]
+                key = ["hub listing", self._repo, self._resolve()]
                 self._listing = {
                     path: Entry(size, blob, 0.0, sha256)
                     for path, size, blob, sha256 in self._memo.remember(key, self._list)
@@ -104,24 +104,24 @@ class HubFolder:
             return self._listing
 
     def _list(self) -> list[list[Any]]:
-        from huggingface_hub import HfApi, RepoFile
+        from huggingface_hub import RepoFile
+        from huggingface_hub.utils import build_hf_headers, paginate
 
+        url = _hub_url(f"api/datasets/{self._repo}/tree/{self._resolve()}")
         with _as_os_error():
-            tree = HfApi(endpoint=_endpoint()).list_repo_tree(
-                self._repo, recursive=True, revision=self._resolve(), repo_type="dataset"
-            )
-            files = [file for file in tree if isinstance(file, RepoFile)]
+            # `list_repo_tree` asks the same, but with no time limit.
+            tree = paginate(url, {"recursive": True}, build_hf_headers(), _TIMEOUT_SECONDS)
+            files = [RepoFile(**item) for item in tree if item["type"] == "file"]
         digests = [file.lfs.sha256 if file.lfs else None for file in files]
         if not all(digest is None or re.fullmatch(r"[0-9a-f]{64}", digest) for digest in digests):
             raise OSError(f"the Hub hides the digests of its files; {_ACCESS}")
         return [[f.path, f.size, f.blob_id, d] for f, d in zip(files, digests, strict=True)]
 
 
-_ACCESS = 'for a private or gated dataset, accept its terms and run "hf auth login" or set HF_TOKEN'
+def _hub_url(path: str) -> str:
+    from huggingface_hub import constants
 
-
-def _endpoint() -> str:
-    return os.environ.get("HF_ENDPOINT", "https://huggingface.co").rstrip("/")
+    return f"{constants.ENDPOINT}/{path}"
 
 
 def _get(path: str, headers: dict[str, str]) -> Any:
@@ -130,7 +130,7 @@ def _get(path: str, headers: dict[str, str]) -> Any:
     with _as_os_error():
         response = http_backoff(
             "GET",
-            f"{_endpoint()}/{path}",
+            _hub_url(path),
             headers=build_hf_headers() | headers,
             timeout=_TIMEOUT_SECONDS,
         )

@@ -6,6 +6,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import numpy as np
 from PIL import ExifTags, Image, ImageFile, PngImagePlugin, UnidentifiedImageError
 
 from mm_assets.errors import RowRejected
@@ -42,6 +43,8 @@ _UPRIGHT = {
 def decode_image(data: bytes, mode: str) -> Image.Image:
     """`mode` is the setting `decode`. Raises `RowRejected` for bytes that are no whole image."""
     image = _open(data)
+    if mode != "plain":
+        _scale_clear_colour(image)
     with _rejecting_damage():
         image.load()
     if mode == "plain":
@@ -56,7 +59,7 @@ def header_size(data: bytes) -> tuple[int, int]:
     return _open(data).size
 
 
-def _open(data: bytes) -> Image.Image:
+def _open(data: bytes) -> ImageFile.ImageFile:
     # These are global to the process and other libraries change them, so once is not enough.
     Image.MAX_IMAGE_PIXELS = _MOST_PIXELS
     PngImagePlugin.MAX_TEXT_CHUNK = _MOST_PNG_TEXT
@@ -74,10 +77,25 @@ def _rejecting_damage() -> Iterator[None]:
     except UnidentifiedImageError as error:
         # Pillow's own message holds a memory address, and a reject's detail must be repeatable.
         raise RowRejected("undecodable_image", f"not one of {', '.join(FORMATS)}") from error
-    except _DAMAGE as error:
-        if "out of memory" in str(error):
+    except (*_DAMAGE, RuntimeError) as error:
+        if "out of memory" in str(error).lower():
             raise MemoryError(str(error)) from error
+        # Only the AVIF decoder reports damage as a RuntimeError.
+        if isinstance(error, RuntimeError) and not str(error).startswith("Failed to decode"):
+            raise
         raise RowRejected("undecodable_image", str(error) or type(error).__name__) from error
+
+
+def _scale_clear_colour(image: ImageFile.ImageFile) -> None:
+    """Pillow brings a PNG's samples to 8 bits, but not the one colour that stands for clear."""
+    clear = image.info.get("transparency")
+    if clear is None or image.format != "PNG" or not image.tile:
+        return
+    stored = image.tile[0].args
+    if stored == "RGB;16B":
+        image.info["transparency"] = tuple(sample >> 8 for sample in clear)
+    elif stored in ("L;2", "L;4") and clear <= (top := 3 if stored == "L;2" else 15):
+        image.info["transparency"] = clear * 255 // top
 
 
 def _upright_turn(image: Image.Image) -> Image.Transpose | None:
@@ -88,12 +106,21 @@ def _upright_turn(image: Image.Image) -> Image.Transpose | None:
 
 
 def _eight_bit(image: Image.Image) -> Image.Image:
-    if not image.mode.startswith("I"):
+    if not image.mode.startswith(("I", "F")):
         return image
-    import numpy as np
-
-    samples = np.asarray(image)
-    grey = Image.fromarray((samples.clip(0, 65535) >> 8).astype(np.uint8))
+    samples = np.nan_to_num(np.asarray(image))
+    # 32-bit samples have no agreed white, so the brightest tells which scale was meant.
+    if (
+        image.mode.startswith("I;16")
+        or (image.mode, image.format) == ("I", "PPM")
+        or samples.max() > 255
+    ):
+        levels = samples // 256
+    elif image.mode == "F" and samples.max() <= 1:
+        levels = np.rint(samples * 255)
+    else:
+        levels = samples
+    grey = Image.fromarray(levels.clip(0, 255).astype(np.uint8))
     if (clear := image.info.get("transparency")) is not None:
         grey.putalpha(Image.fromarray(samples != clear))
     return grey

@@ -31,7 +31,9 @@ def outline(file: RawIOBase, columns: Columns, *, trust_footer: bool) -> Outline
             _check_type(key, name, kind)
             if key in TEXT_COLUMNS:
                 continue
-            for group in _groups_with_paths(table, name, kind, trust_footer):
+            for group in range(table.num_row_groups):
+                if not _may_name_files(table, group, name, kind, trust_footer):
+                    continue
                 for batch in _batches(table, group, [name]):
                     pictures.update(c for c in _image_cells(batch[name]) if isinstance(c, str))
         types = {field.name: str(field.type) for field in schema}
@@ -169,36 +171,26 @@ def _image_cells(column: pa.Array) -> list[Any]:
     return [None if null else fault for null in column.is_null(nan_is_null=True).to_pylist()]
 
 
-def _groups_with_paths(
-    table: pq.ParquetFile, name: str, kind: pa.DataType, trust_footer: bool
-) -> Iterator[int]:
-    """The row groups in which a cell of the column may be a path with no bytes."""
-    if _is_text(kind):
-        yield from range(table.num_row_groups)
+def _may_name_files(
+    table: pq.ParquetFile, group: int, name: str, kind: pa.DataType, trust_footer: bool
+) -> bool:
+    """Whether a cell of the column in that row group may be a path with no bytes."""
     if not pa.types.is_struct(kind) or "path" not in kind.names:
-        return
-    leaves = {table.schema.column(index).path: index for index in range(len(table.schema))}
-    for group in range(table.num_row_groups):
-        footer = table.metadata.row_group(group)
-        embedded, named = (
-            _filled(footer, leaves.get(f"{name}.{part}")) for part in ("bytes", "path")
-        )
-        if named == 0 or embedded == footer.num_rows:
-            continue
-        if embedded is None or named is None or named > embedded:
-            yield group
-        elif not trust_footer:
-            # The paths alone tell how many cells there are, without reading a picture.
-            cells = table.read_row_group(group, [f"{name}.path"], use_threads=False)[name]
-            if len(cells) - cells.null_count > embedded:
-                yield group
+        return _is_text(kind)
+    if trust_footer:
+        named, embedded = (_filled(table, group, f"{name}.{part}") for part in ("path", "bytes"))
+        if named is not None and embedded is not None:
+            return named > embedded
+    cells = table.read_row_group(group, [f"{name}.path"], use_threads=False)
+    return cells.flatten().column(0).null_count < len(cells)
 
 
-def _filled(footer: pq.RowGroupMetaData, leaf: int | None) -> int | None:
+def _filled(table: pq.ParquetFile, group: int, leaf: str) -> int | None:
     """How many values are not null, if the footer says."""
-    if leaf is None:
-        return 0
-    statistics = footer.column(leaf).statistics
-    if statistics is None or not statistics.has_null_count:
-        return None
-    return footer.num_rows - statistics.null_count
+    footer = table.metadata.row_group(group)
+    for index in range(footer.num_columns):
+        if table.schema.column(index).path == leaf:
+            statistics = footer.column(index).statistics
+            if statistics is not None and statistics.has_null_count:
+                return footer.num_rows - statistics.null_count
+    return None

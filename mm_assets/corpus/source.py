@@ -106,7 +106,7 @@ class Source:
         shard.check_unchanged()
 
     def changed_at(self, path: str) -> float:
-        """When the shard, its overlay file or one of its pictures last changed, in epoch seconds."""
+        """When the shard, its overlay file or one of its pictures last changed: epoch seconds."""
         try:
             entry = self._folder.entry(path)
             if entry is None:

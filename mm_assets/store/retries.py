@@ -1,6 +1,7 @@
 """A bounded retry for what object stores and the Hub get wrong for a moment."""
 
 import logging
+import os
 import random
 import re
 import time
@@ -23,6 +24,8 @@ _BROKEN_CONNECTIONS = {
     *("NetworkError", "TimeoutException", "RemoteProtocolError"),  # httpx
 }
 
+_CREDENTIALS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "HF_TOKEN")
+
 _log = logging.getLogger(__name__)
 
 
@@ -44,8 +47,11 @@ def retrying(action: Callable[[], T], what: str) -> T:
 
 
 def describe(error: BaseException) -> str:
-    """An error in one line, less the parts of any URL that can hold a credential."""
+    """An error in one line, less credentials and the parts of any URL that can hold one."""
     text = " ".join(str(error).split()) or type(error).__name__
+    for name in _CREDENTIALS:
+        if len(value := os.environ.get(name, "")) >= 8:
+            text = text.replace(value, "***")
     text = re.sub(r"(?<=://)[^/\s]*@", "", text)
     return re.sub(r"(://[^\s?]*)\?[^\s'\"]*", r"\1", text)
 

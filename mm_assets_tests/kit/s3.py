@@ -78,9 +78,11 @@ class S3Server:
             *("-s3.config=s3.json", "-s3.port.iceberg=0", "-s3.iam=false"),
             *("-filer.localSocket=filer.sock", "-s3.localSocket=s3.sock"),
         ]
+        # One volume at a time, where the default makes seven.
+        environment = {"HOME": str(self._folder), "WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}
         with (self._folder / "log").open("ab") as log:
             self._process = subprocess.Popen(
-                command, cwd=self._folder, env={"HOME": str(self._folder)}, stdout=log, stderr=log
+                command, cwd=self._folder, env=environment, stdout=log, stderr=log
             )
         self._wait_for_writes()
 
@@ -102,7 +104,9 @@ class S3Server:
                 files = self.files()
                 if not files.exists(BUCKET):
                     files.mkdir(BUCKET)
-                files.pipe(f"{BUCKET}/ready", os.urandom(4096))
+                # The first write makes a volume, after which a young master stalls for a while.
+                for _ in range(2):
+                    files.pipe(f"{BUCKET}/ready", os.urandom(4096))
                 return
             except OSError as error:
                 failure = error
