@@ -7,7 +7,7 @@ import pytest
 
 from mm_assets.errors import ShardError, SourceError
 from mm_assets_tests.kit.corpus import make_row, write_graph_shard, write_lines, write_shard
-from mm_assets_tests.kit.hub import SIGNATURE, hub  # noqa: F401
+from mm_assets_tests.kit.dataset_hub import SIGNATURE, hub  # noqa: F401
 from mm_assets_tests.kit.validation import open_source, results
 
 ROWS = [make_row(seed, reasoning=9 + seed, size=(8, 8)) for seed in range(3)]
