@@ -7,6 +7,7 @@ from typing import Protocol
 
 LINES_SUFFIXES = (".jsonl", ".ndjson")
 SHARD_SUFFIXES = (".parquet", *LINES_SUFFIXES)
+LFS_POINTER = b"version https://git-lfs"
 
 
 @dataclass(frozen=True)

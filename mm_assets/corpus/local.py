@@ -106,6 +106,8 @@ def _walk(folder: str, prefix: str, closed: set[str]) -> Iterator[tuple[str, int
 def _blob_folders(folder: Path) -> Iterator[Path]:
     """Where a Hugging Face cache keeps the bytes of a snapshot that holds `folder`."""
     for parent in folder.parents:
-        if parent.name == "snapshots" and parent.parent.name.startswith("datasets--"):
-            yield parent.parent / "blobs"
-            yield parent.parent.parent / "blobs"  # shared between repositories
+        if parent.name == "snapshots":
+            repository = parent.parent
+            yield repository / "blobs"
+            if repository.name.startswith("datasets--"):
+                yield repository.parent / "blobs"  # shared between repositories

@@ -7,7 +7,7 @@ from dataclasses import asdict
 
 from mm_assets.corpus import jsonl
 from mm_assets.corpus.columns import Columns, Unreadable
-from mm_assets.corpus.folder import LINES_SUFFIXES, Folder
+from mm_assets.corpus.folder import LFS_POINTER, LINES_SUFFIXES, Folder
 from mm_assets.corpus.pictures import Pictures
 from mm_assets.corpus.ranges import BLOCK_BYTES, RangeFile
 from mm_assets.corpus.rows import Outline, Record, Row
@@ -15,7 +15,6 @@ from mm_assets.errors import ShardError
 from mm_assets.store.digests import Memo
 
 _OUTLINE_VERSION = 1
-_LFS_POINTER = b"version https://git-lfs"
 _LARGEST_LFS_POINTER = 1024
 
 
@@ -85,9 +84,8 @@ class ShardFile:
         return digest.hexdigest()
 
     def _outline(self) -> dict[str, object]:
-        if 0 < self.size < _LARGEST_LFS_POINTER and self._read(0, self.size).startswith(
-            _LFS_POINTER
-        ):
+        small = 0 < self.size < _LARGEST_LFS_POINTER
+        if small and self._read(0, self.size).startswith(LFS_POINTER):
             raise Unreadable(
                 f'is a Git LFS pointer, not data. Run "git lfs pull" in {self._folder.location}.'
             )

@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from mm_assets.corpus import identity
 from mm_assets.corpus.columns import TEXT_COLUMNS
+from mm_assets.corpus.folder import LFS_POINTER
 from mm_assets.corpus.records import ImageFacts, OverlayFacts, Reject, Role, ShardFacts, ValidRow
 from mm_assets.corpus.references import IMAGE_PREFIXES, PROBLEM_PREFIX, referenced_keys
 from mm_assets.corpus.rows import Fault, Row
@@ -155,6 +156,8 @@ class _ImageCheck:
         # Imported late, since planning needs `VALIDATION_SETTINGS` and no Pillow.
         from mm_assets.corpus.images import decode_image, header_size
 
+        if data.startswith(LFS_POINTER):
+            raise RowRejected("undecodable_image", 'a Git LFS pointer; run "git lfs pull"')
         width, height = header_size(data)
         if width * height > (limit := self._settings.max_image_pixels):
             raise RowRejected(

@@ -125,6 +125,11 @@ def test_a_path_to_no_file_is_a_missing_image(shard, path):
     assert reasons(found) == [None, "missing_image", None]
 
 
+def test_a_picture_that_is_an_lfs_pointer_says_so(shard):
+    (shard.parent / PICTURE).write_text("version https://git-lfs.github.com/spec/v1\n")
+    assert "git lfs pull" in results(shard)[1].detail
+
+
 def test_a_hugging_face_snapshot_reads_through_its_links(tmp_path, shard):
     source, repo = shard.parent.parent, tmp_path / "hub" / "datasets--lab--mazes"
     expected = results(source)
