@@ -2,7 +2,7 @@
 
 import typer
 
-from mm_assets.cli import build, demo
+from mm_assets.cli import build, demo, init, plan
 from mm_assets.cli.output import reporting_errors
 
 app = typer.Typer(
@@ -13,7 +13,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode="markdown",
 )
-for command in (build.build, demo.demo):
+for command in (demo.demo, init.init, plan.plan, build.build):
     app.command()(reporting_errors(command))
 
 

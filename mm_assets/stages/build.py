@@ -66,12 +66,7 @@ class Build:
         self._stack.close()
 
     def plan(self, until: str | None = None) -> Plan:
-        def advance(count: int) -> None:
-            self.progress.advance(count)
-            self.progress.tick()
-
-        self.progress.start("plan", len(self._chains), "shards")
-        plan = make_plan(self.inputs, until, advance)
+        plan = make_plan(self.inputs, until, self.progress)
         self._chains = {chain.shard.path: chain for chain in plan.chains}
         return plan
 

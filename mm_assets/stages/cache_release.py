@@ -20,7 +20,7 @@ from mm_assets.store.store import Store
 from mm_assets.store.tables import read_table
 
 NAME = "cache_release"
-_LOCATIONS = ("source", "overlay", "model", "revision", "teacher_model", "teacher_revision")
+LOCATIONS = ("source", "overlay", "model", "revision", "teacher_model", "teacher_revision")
 
 
 def release_work(inputs: Inputs, chains: Sequence[Chain]) -> Work:
@@ -55,7 +55,7 @@ def published(inputs: Inputs, chains: Sequence[Chain]) -> Provenance | None:
 def _whole(inputs: Inputs, provenance: Provenance) -> bool:
     store = inputs.store
     contracts = {kind: inputs.contract(kind) for kind in inputs.contract_kinds}
-    locations = inputs.pinned_settings.pick(*_LOCATIONS)
+    locations = inputs.pinned_settings.pick(*LOCATIONS)
     try:
         release = releases.read_release(store, provenance.release)
         store.receipt(split_manifest.NAME, provenance.store_receipts[split_manifest.NAME])

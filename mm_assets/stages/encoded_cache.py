@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Generator, Iterator, Mapping, Set
+from collections.abc import Generator, Iterator, Mapping, Sequence, Set
 from contextlib import closing
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -33,10 +33,10 @@ def reads(inputs: Inputs, chain: Chain) -> dict[str, str]:
 
 
 def outputs(contract: Contract, settings: Settings) -> dict[str, RowType]:
-    return {name: _row_type(**output) for name, output in contract.identity["outputs"].items()}
+    return {name: row_type(**output) for name, output in contract.identity["outputs"].items()}
 
 
-def _row_type(dtype: str, shape: list[int]) -> RowType:
+def row_type(dtype: str, shape: Sequence[int]) -> RowType:
     if dtype == "bits":
         return RowType("U8", (math.prod(shape) // 8,))
     return RowType({"bfloat16": "BF16", "float32": "F32"}[dtype], tuple(shape))

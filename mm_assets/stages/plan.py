@@ -1,6 +1,6 @@
 """The one comparison of wanted keys with receipts, used by every way of starting a build."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -17,6 +17,7 @@ from mm_assets.stages import (
     validated_rows,
 )
 from mm_assets.stages.inputs import Chain, Inputs
+from mm_assets.stages.progress import Progress
 from mm_assets.stages.stage import Stage
 from mm_assets.store.releases import Provenance
 
@@ -79,9 +80,7 @@ def plan_shard(inputs: Inputs, stages: Iterable[Stage], chain: Chain) -> ShardPl
     return ShardPlan(chain, tuple(missing), problem)
 
 
-def make_plan(
-    inputs: Inputs, until: str | None = None, advance: Callable[[int], None] = lambda count: None
-) -> Plan:
+def make_plan(inputs: Inputs, until: str | None = None, progress: Progress | None = None) -> Plan:
     """Hashes new or touched shards, on all cores, and reads no other shard's contents."""
     stages = wanted_stages(inputs.settings, until)
     chains = [Chain(shard) for shard in inputs.shards]
@@ -91,9 +90,12 @@ def make_plan(
             inputs.known_contract(stage.contract)
     threads = core_count()
     shards = []
+    progress = progress or Progress()
+    progress.start("plan", len(chains), "shards")
     for shard in map_ahead(partial(plan_shard, inputs, stages), chains, threads, 4 * threads):
         shards.append(shard)
-        advance(1)
+        progress.advance(1)
+        progress.tick()
     complete = until is None and not any(shard.missing for shard in shards)
     release = cache_release.published(inputs, [s.chain for s in shards]) if complete else None
     return Plan(shards, release)

@@ -31,6 +31,10 @@ class Sample:
         ]
 
     @property
+    def supervised_tokens(self) -> int:
+        return int((self.rendered.labels != -100).sum())
+
+    @property
     def content_key(self) -> str:
         tokens = self.rendered.input_ids.tobytes() + self.rendered.labels.tobytes()
         return digest_json([digest_bytes(tokens), self.image_keys])

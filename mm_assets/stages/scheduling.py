@@ -59,8 +59,6 @@ class Assignment:
     work: Work
     missing: list[bytes] = field(default_factory=list)
     """The entries that this shard computes."""
-    missing_rows: int = 0
-    rows: int = 0
     packs: set[str] = field(default_factory=set)
     """Where the others lie."""
     waits_for: set[str] = field(default_factory=set)
@@ -78,8 +76,8 @@ def assign(inputs: Inputs, stage: ModelStage, jobs: Sequence[Job]) -> dict[str, 
     assignments = {}
     for (chain, work), shard_entries in zip(jobs, entries, strict=True):
         shard = chain.shard.path
-        share = assignments[shard] = Assignment(chain, work, rows=sum(n for _, n in shard_entries))
-        for key, rows in dict(shard_entries).items():
+        share = assignments[shard] = Assignment(chain, work)
+        for key in dict(shard_entries):
             if key in finished:
                 share.packs |= finished.packs_with([key])
             elif owners.setdefault(key, shard) != shard:
@@ -88,7 +86,6 @@ def assign(inputs: Inputs, stage: ModelStage, jobs: Sequence[Job]) -> dict[str, 
                 share.packs |= saved.packs_with([key])
             else:
                 share.missing.append(key)
-                share.missing_rows += rows
     return assignments
 
 

@@ -95,7 +95,7 @@ def _describe(sample: Sample) -> dict[str, Any]:
         "images_group_id": row.images_group_id,
         "content_key": sample.content_key,
         "sequence_length": len(sample.rendered.input_ids),
-        "supervised_tokens": int((sample.rendered.labels != -100).sum()),
+        "supervised_tokens": sample.supervised_tokens,
         "generated_images": sum(image.role == "generated_state" for image in row.images),
         "visual_positions": sum(layout.positions for layout in sample.layouts),
         "selected_cap": sample.cap,

@@ -50,7 +50,7 @@ class Extent:
 
 
 class TensorWriter:
-    """Appends rows to several tensors. The first goes straight to the file, so make it the largest."""
+    """Appends rows to several tensors. Only the first is not spooled, so make it the largest."""
 
     def __init__(
         self, path: Path, tensors: Mapping[str, RowType], metadata: Mapping[str, str]

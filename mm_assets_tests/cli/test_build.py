@@ -1,0 +1,136 @@
+import json
+import os
+import shutil
+import tomllib
+
+import pytest
+import torch
+from typer.testing import CliRunner
+
+from mm_assets import open_cache
+from mm_assets.cli import app
+from mm_assets.settings import Settings
+from mm_assets.settings.resolution import resolve
+from mm_assets_tests.kit.corpus import GRAPH, make_row, write_graph_shard
+from mm_assets_tests.kit.project import CHESS_1, run_command
+
+
+def invoke(*arguments):
+    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+
+
+def heavy_imports(*arguments):
+    done = run_command(*arguments, env={**os.environ, "PYTHONPROFILEIMPORTTIME": "1"})
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "typer" in imported
+    return imported & {"torch", "transformers"}
+
+
+def test_build_prints_a_table_and_losing_dagsters_history_costs_nothing(project):
+    printed = invoke("build", *project.options())
+    table = [line.split() for line in printed.stdout.splitlines()]
+    assert ["Chess", "8", "1", "6", "1", "1"] in table
+    assert "untrained stand-in" in printed.stdout
+    assert "encoded_cache: 24/24 images" in printed.stderr
+
+    shutil.rmtree(project.store / "dagster")
+    again = json.loads(invoke("build", "--json", *project.options()).stdout)
+    wanted = {"rows": 12, "rejected": 1, "shards_built": 0, "shards_reused": 3}
+    assert wanted.items() | {("images_encoded", 0), ("images_reused", 24)} <= {
+        (key, again[key]) for key in again if key != "configs"
+    }
+    assert again["release"] in printed.stdout
+
+
+def test_commands_that_encode_nothing_import_neither_torch_nor_transformers(project):
+    project.build()
+    assert not heavy_imports("--help")
+    assert not heavy_imports("plan", *project.options(answer_format="{answer}"))
+    assert not heavy_imports("build", *project.options())
+
+
+def test_until_tokenized_rows_needs_no_weights_and_its_work_is_reused(project, standin):
+    for weights in project.own_model().rglob("*.safetensors"):
+        weights.unlink()
+    stopped = json.loads(
+        invoke("build", "--until", "tokenized_rows", "--json", *project.options()).stdout
+    )
+    assert (stopped["release"], stopped["rows"], stopped["images_encoded"]) == (None, 12, 0)
+    receipts = {path: path.read_bytes() for path in project.store.glob("receipts/*/*")}
+    project.build(model=standin)
+    assert sorted(project.store.glob("receipts/tokenized_rows/*")) == sorted(
+        path for path in receipts if path.parent.name == "tokenized_rows"
+    )
+
+
+def lfs_pointer(project):
+    (project.source / CHESS_1).write_text(
+        "version https://git-lfs.github.com/spec/v1\noid sha256:0"
+    )
+
+
+def no_overlay(project):
+    write_graph_shard(project.source, project.folder / "overlay", [make_row(1)])
+
+
+def other_overlay(project):
+    write_graph_shard(project.folder / "other", project.folder / "overlay", [make_row(2)])
+    write_graph_shard(project.source, project.folder / "unused", [make_row(1)])
+
+
+@pytest.mark.parametrize(
+    ("spoil", "settings", "status", "words"),
+    [
+        (None, {"source": ""}, 2, ["--source"]),
+        (None, {"source": "nowhere"}, 1, ["nowhere", "does not exist"]),
+        (None, {"model": "./nowhere"}, 1, ["nowhere"]),
+        (None, {"precison": "float32"}, 2, ["Did you mean 'precision'"]),
+        (None, {"store": f"source/{CHESS_1}"}, 1, ["A store is a folder"]),
+        (lfs_pointer, {}, 1, [CHESS_1, "git lfs pull", "1 of 3 shards failed"]),
+        (no_overlay, {}, 1, [GRAPH, "--overlay"]),
+        (other_overlay, {"overlay": "overlay"}, 1, [GRAPH, "row 0", "Question"]),
+        pytest.param(
+            *(None, {"device": "cuda"}, 1, ["CUDA"]),
+            marks=pytest.mark.skipif(torch.cuda.is_available(), reason="CUDA is present"),
+        ),
+    ],
+)
+def test_bad_input_gets_one_message_and_no_release(project, spoil, settings, status, words):
+    if spoil:
+        spoil(project)
+    result = invoke("build", "--json", *project.options(**settings))
+    assert result.exit_code == status
+    message = json.loads(result.stdout)["error"]
+    assert all(word in message for word in words), message
+    assert result.stderr.count(message) == 1
+    assert not (project.store / "current").exists()
+
+
+def test_a_mistyped_source_is_not_what_the_schedule_inherits(project):
+    project.build()
+    saved = (project.store / "last-build.toml").read_text()
+    assert invoke("build", *project.options(source="typo")).exit_code == 1
+    assert (project.store / "last-build.toml").read_text() == saved
+
+
+def test_the_demo_refuses_to_take_over_a_store_of_other_data(project):
+    release = project.build()["release"]
+    assert "a store of its own" in invoke("demo", "--store", project.store).stderr
+    assert open_cache(project.store).release == release
+
+
+def test_init_writes_files_that_build_uses_and_overwrites_none(project):
+    invoke("init", "--source", "source", "--model", project.model, "--set", "include=Chess")
+    file = project.folder / "mm-assets.toml"
+    assert json.loads(invoke("plan", "--json").stdout)["new"] == sorted(project.rows)[:2]
+    assert json.loads(invoke("init", "--json").stdout)["written"] == []
+
+    # Every commented line is a valid setting, and shows the default where there is one.
+    lines = [line.removeprefix("# ") for line in file.read_text().splitlines()]
+    every = [line for line in lines if line.partition(" = ")[0] in Settings.model_fields]
+    file.write_text("\n".join(every))
+    assert tomllib.loads(file.read_text()).keys() == Settings.model_fields.keys()
+    settings = resolve({}).settings
+    for name, field in Settings.model_fields.items():
+        if name not in ("model", "include", "store"):
+            assert (getattr(settings, name) == field.default) == (field.default is not None), name

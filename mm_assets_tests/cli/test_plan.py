@@ -1,0 +1,74 @@
+import json
+
+import pytest
+from typer.testing import CliRunner
+
+from mm_assets.cli import app
+from mm_assets.stages.build import Build
+from mm_assets_tests.kit.corpus import make_row
+from mm_assets_tests.kit.edits import nudge_weight
+from mm_assets_tests.kit.project import CHESS_0, CHESS_1, MAZE
+
+
+def plan(project, *more, **settings):
+    result = CliRunner().invoke(app, ["plan", *more, *project.options(**settings)])
+    assert result.exit_code == 0, result.output
+    return json.loads(result.stdout) if more else result.stdout
+
+
+def reasons(project, shard, **settings):
+    shards = plan(project, "--json", **settings)["shards"]
+    return "\n".join(next(entry for entry in shards if entry["shard"] == shard)["reasons"])
+
+
+def test_plan_sorts_shards_into_new_stale_orphaned_failing_and_fresh(project):
+    release = project.build()["release"]
+    assert f"Nothing to do: release {release}" in plan(project)
+    (project.source / CHESS_1).unlink()
+    project.write(MAZE, [make_row(70)])
+    project.write("[red]New/a.parquet", [make_row(71)])
+    (project.source / "Chess/bad.parquet").write_text("not Parquet")
+    found = plan(project, "--json")
+    assert {
+        status: found[status] for status in ("new", "stale", "orphaned", "failing", "fresh")
+    } == {
+        "new": ["[red]New/a.parquet"],
+        "stale": [MAZE],
+        "orphaned": [CHESS_1],
+        "failing": ["Chess/bad.parquet"],
+        "fresh": [CHESS_0],
+    }
+    assert found["images_to_encode"] is None
+    assert "[red]New/a.parquet" in plan(project)
+
+
+def test_plan_names_the_setting_file_or_contract_with_old_and_new(project):
+    project.own_model()
+    project.build()
+    assert reasons(project, MAZE, max_long_edge=256) == "setting max_long_edge: 960 -> 256"
+    assert r"answer_format: '\nFinal Answer: {answer}' -> '{answer}'" in reasons(
+        project, MAZE, answer_format="{answer}"
+    )
+    assert "test_fraction: 0.01 -> 0.3" in plan(project, test_fraction=0.3)
+    project.write(MAZE, [make_row(70)])
+    nudge_weight(project.model)
+    assert "the shard's SHA-256: " in reasons(project, MAZE)
+    assert reasons(project, CHESS_0).startswith("encoder contract, ")
+
+
+def test_plan_counts_the_images_that_the_build_then_encodes(project):
+    project.build()
+    assert plan(project, "--json", precision="float32")["images_to_encode"] == 24
+    project.write(MAZE, [*project.rows[CHESS_0], make_row(70)])
+    with Build(project.resolved(), "run") as build:
+        list(build.run_stage("tokenized_rows", [MAZE]))
+    assert plan(project, "--json")["images_to_encode"] == project.build()["images_encoded"] == 2
+
+
+def test_plan_estimates_the_size_before_anything_is_built(project):
+    for shard, start in ((CHESS_0, 0), (CHESS_1, 20), (MAZE, 40)):
+        project.write(shard, [make_row(start + seed, size=(320, 320)) for seed in range(8)])
+    estimate = plan(project, "--json")["estimated_bytes"]
+    project.build()
+    size = sum(path.stat().st_size for path in project.store.glob("data/*/*"))
+    assert estimate == pytest.approx(size, rel=0.2)

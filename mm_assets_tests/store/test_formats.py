@@ -1,0 +1,75 @@
+import json
+import os
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from safetensors import safe_open
+
+from mm_assets import open_cache
+from mm_assets.errors import StoreError
+from mm_assets.store.digests import Memo, digest_bytes
+from mm_assets.store.packs import PackKind, open_pack, write_pack
+from mm_assets.store.records import Damaged, FileRef, seal, unseal
+from mm_assets.store.store import Store
+from mm_assets.store.tensors import RowType
+
+
+@given(st.text(), st.integers(0), st.integers(1, 255))
+def test_a_record_with_any_byte_changed_is_refused(name, position, mask):
+    record = FileRef(name=name, sha256="0" * 64, size=1)
+    data = bytearray(seal(record))
+    assert unseal(FileRef, bytes(data), "record") == record
+    data[position % len(data)] ^= mask
+    with pytest.raises(Damaged):
+        unseal(FileRef, bytes(data), "record")
+
+
+def test_a_damaged_pack_never_yields_wrong_bytes(tmp_path):
+    kind = PackKind("contract", "codes", RowType("U8", (4,)))
+    entries = {bytes([n]) * 32: bytes([n + 1]) * 4 * (n + 1) for n in range(3)}
+    path, store = tmp_path / "pack", Store(tmp_path)
+    write_pack(path, kind, entries.items())
+    whole = path.read_bytes()
+    salvaged = 0
+    for position in [*range(450), *range(2040, len(whole))]:
+        for mask in (1, 4, 128):
+            damaged = bytearray(whole)
+            damaged[position] ^= mask
+            path.write_bytes(damaged)
+            pack = open_pack(store, "pack", "contract")
+            for index, key in enumerate(pack.key_list() if pack else []):
+                if (data := pack.read(index)) is not None:
+                    assert data == entries[key]
+                    salvaged += 1
+    assert salvaged > 1000
+
+
+def test_the_safetensors_library_reads_every_tensor_file(project):
+    project.build()
+    paths = sorted(project.store.glob("data/*/*.safetensors"))
+    tensors = [safe_open(path, "np") for path in paths]
+    assert {file.metadata()["mm_assets_format"] for file in tensors} == {"1"}
+    read = [{name: file.get_tensor(name) for name in file.keys()} for file in tensors]  # noqa: SIM118
+    ids = np.concatenate([part["input_ids"] for part in read if "input_ids" in part])
+    assert len(ids) == open_cache(project.store).lengths.sum()
+    assert {part["codes"].shape[1] for part in read if "codes" in part} == {128}
+
+
+def test_a_rewrite_that_keeps_size_and_modification_time_is_noticed(tmp_path):
+    memo, path = Memo(tmp_path / "memo"), tmp_path / "file"
+    for content in (b"one", b"two"):
+        path.write_bytes(content)
+        os.utime(path, (1, 1))
+        assert memo.file_digest(path) == digest_bytes(content)
+
+
+def test_a_store_in_a_newer_format_is_refused_and_left_alone(project):
+    project.build()
+    marker = project.store / "store.json"
+    marker.write_text(json.dumps({"format": 2}))
+    for use in (project.build, lambda: open_cache(project.store)):
+        with pytest.raises(StoreError, match=r"format 2.*Upgrade mm-assets"):
+            use()
+    assert json.loads(marker.read_text()) == {"format": 2}
