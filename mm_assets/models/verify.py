@@ -98,8 +98,9 @@ def _live_model_mismatches(tokenizer: Contract, encoder: Contract, model: Any) -
             f"A {type(model).__name__} cannot be checked as a model. Give a transformers model, "
             "a folder or a Hub id."
         )
-    if hasattr(model, "get_base_model"):
-        model = model.get_base_model()
+    # An adapter library's wrapper hides the names of the weights.
+    if callable(base_model := getattr(model, "get_base_model", None)):
+        model = base_model()
     config = model.config.to_dict()
     if problems := list(_config_mismatches(tokenizer, encoder, config)):
         yield from problems

@@ -1,109 +1,70 @@
-"""A stand-in for the Hugging Face Hub on loopback: revisions, paged listings and range reads."""
+"""A stand-in for the Hugging Face Hub on loopback, serving folders as commits of one model."""
 
 import hashlib
 import json
+import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import parse_qs, unquote, urlsplit
+from pathlib import Path
 
-import pytest
-
-PAGE = 2
-SIGNATURE = "signature-of-a-download"
+REPOSITORY = "someone/model"
 
 
-class StandInHub(ThreadingHTTPServer):
-    """Files over 1,000 bytes are listed as LFS files. `endpoint` is for `HF_ENDPOINT`."""
-
-    def __init__(self):
+class Hub(ThreadingHTTPServer):
+    def __init__(self) -> None:
         super().__init__(("127.0.0.1", 0), _Handler)
-        self.endpoint = f"http://127.0.0.1:{self.server_port}"
-        self.commits = {}
-        self.branches = {}
-        self.requests = []
-        self.bytes_sent = 0
-        self.token = None
-        """When set, every request to the Hub itself must carry it."""
-        self.mishaps = []
-        """Each spoils one download: an HTTP status, or `cut` for a connection that breaks."""
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.commits: dict[str, Path] = {}
+        self.names: dict[str, str] = {}
+        self.requests: list[str] = []
+        self.downloads: list[str] = []
+        """Files that were sent whole."""
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
-    def publish(self, repo, folder, branch="main"):
-        """Commits the folder's files to the dataset, and returns the commit."""
-        paths = sorted(path for path in folder.rglob("*") if path.is_file())
-        commit = hashlib.sha1(f"{repo}:{len(self.commits)}".encode()).hexdigest()
-        self.commits[commit] = {p.relative_to(folder).as_posix(): p.read_bytes() for p in paths}
-        self.branches[repo, branch] = self.branches[repo, commit] = commit
+    def publish(self, folder: Path, name: str = "main") -> str:
+        commit = hashlib.sha1(str(folder).encode()).hexdigest()
+        self.commits[commit], self.names[name] = folder, commit
         return commit
+
+    def close(self) -> None:
+        self.shutdown()
+        self.server_close()
 
 
 class _Handler(BaseHTTPRequestHandler):
-    def do_GET(self):
-        hub, url = self.server, urlsplit(self.path)
-        hub.requests.append(url.path)
-        parts = [unquote(part) for part in url.path.split("/")[1:]]
-        if parts[0] == "download":
-            return self._download(hub.commits[parts[1]]["/".join(parts[2:])])
-        if hub.token and self.headers["Authorization"] != f"Bearer {hub.token}":
-            return self._send(401)
-        owner, name, action, revision = parts[2:6] if parts[0] == "api" else parts[1:5]
-        commit = hub.branches.get((f"{owner}/{name}", revision))
-        if commit is None:
-            return self._send(404)
-        if action == "revision":
-            return self._send(200, json.dumps({"sha": commit}).encode())
-        if action == "tree":
-            return self._tree(hub.commits[commit], url)
-        path = url.path.split("/", 6)[6]
-        return self._send(302, Location=f"/download/{commit}/{path}?Signature={SIGNATURE}")
+    server: Hub
 
-    def _tree(self, files, url):
-        folders = sorted({path.rpartition("/")[0] for path in files} - {""})
-        items = [{"type": "directory", "path": path, "oid": "0" * 40} for path in folders]
-        for path, data in files.items():
-            blob = hashlib.sha1(data).hexdigest()
-            items.append({"type": "file", "path": path, "size": len(data), "oid": blob})
-            if len(data) > 1000:
-                digest = hashlib.sha256(data).hexdigest()
-                items[-1]["lfs"] = {"oid": digest, "size": len(data), "pointerSize": 130}
-        start = int(parse_qs(url.query).get("cursor", [0])[0])
-        link = f'<{self.server.endpoint}{url.path}?cursor={start + PAGE}>; rel="next"'
-        more = {"Link": link} if start + PAGE < len(items) else {}
-        self._send(200, json.dumps(items[start : start + PAGE]).encode(), **more)
+    def do_GET(self) -> None:
+        self.server.requests.append(self.path)
+        route = self.path.partition("?")[0]
+        info = re.fullmatch(f"/api/models/{REPOSITORY}(?:/revision/(.+))?", route)
+        file = re.fullmatch(f"/{REPOSITORY}/resolve/([^/]+)/(.+)", route)
+        if not (match := info or file):
+            return self._send(404, {"X-Error-Code": "RepoNotFound"})
+        commit = self.server.names.get(match[1] or "main", match[1])
+        if (folder := self.server.commits.get(commit)) is None:
+            return self._send(404, {"X-Error-Code": "RevisionNotFound"})
+        if info:
+            files = [{"rfilename": str(path.relative_to(folder))} for path in folder.rglob("*.*")]
+            body = {"id": REPOSITORY, "sha": commit, "siblings": files}
+            return self._send(200, {}, json.dumps(body).encode())
+        data = (folder / match[2]).read_bytes()
+        headers = {"X-Repo-Commit": commit, "ETag": f'"{hashlib.sha256(data).hexdigest()}"'}
+        if span := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
+            return self._send(206, headers, data[int(span[1]) : int(span[2]) + 1])
+        if self.command == "GET":
+            self.server.downloads.append(match[2])
+        return self._send(200, headers, data)
 
-    def _download(self, data):
-        mishap = self.server.mishaps.pop(0) if self.server.mishaps else None
-        if isinstance(mishap, int):
-            return self._send(mishap, RateLimit='"resolvers";r=0;t=7')
-        first, last = map(int, self.headers["Range"].removeprefix("bytes=").split("-"))
-        body = data[first : last + 1]
-        self.server.bytes_sent += len(body)
-        return self._send(206, body, cut=mishap == "cut")
+    do_HEAD = do_GET
 
-    def _send(self, status, body=b"", cut=False, **headers):
+    def _send(self, status: int, headers: dict[str, str], body: bytes = b"") -> None:
         self.send_response(status)
-        for name, value in {"Content-Length": len(body), **headers}.items():
-            self.send_header(name, str(value))
+        for name, value in {**headers, "Content-Length": str(len(body))}.items():
+            self.send_header(name, value)
         self.end_headers()
-        self.wfile.write(body[: len(body) // 2] if cut else body)
+        if self.command == "GET":
+            self.wfile.write(body)
 
-    def log_message(self, *arguments):
-        """Keeps standard error quiet."""
-
-
-@pytest.fixture
-def hub(monkeypatch, tmp_path):
-    """A running stand-in, which this process and its children take for the Hub."""
-    from huggingface_hub import constants
-
-    server = StandInHub()
-    settings = {"ENDPOINT": server.endpoint, "HF_TOKEN_PATH": str(tmp_path / "no-token")}
-    for name, value in {**settings, "HF_HUB_OFFLINE": False}.items():
-        monkeypatch.setattr(constants, name, value)
-    monkeypatch.setenv("HF_ENDPOINT", server.endpoint)
-    monkeypatch.setenv("HF_TOKEN_PATH", settings["HF_TOKEN_PATH"])
-    for name in ("HF_TOKEN", "HF_HUB_OFFLINE"):
-        monkeypatch.delenv(name, raising=False)
-    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-    yield server
-    server.shutdown()
-    server.server_close()
+    def log_message(self, *arguments) -> None:
+        pass

@@ -11,6 +11,7 @@ from mm_assets.errors import RowRejected
 from mm_assets.models.model import Model
 from mm_assets.settings.fields import Settings
 from mm_assets.store.digests import Memo
+from mm_assets_tests.kit.conversations import converse, model_of
 
 VARIANTS = {
     "legacy": {},
@@ -70,3 +71,21 @@ def test_caps_grids_ids_and_labels_are_the_expected_ones(conformance, corpus, va
                 np.testing.assert_array_equal(getattr(rendered, name), wanted)
             compared += 1
     assert compared > 20
+
+
+@pytest.mark.slow
+def test_real_rows_get_the_ids_of_smolvlms_own_processor(conformance):
+    from transformers import AutoProcessor
+
+    name = "HuggingFaceTB/SmolVLM-256M-Instruct"
+    family = model_of(name).family
+    processor = AutoProcessor.from_pretrained(name)
+    paths = (conformance / "real/source").glob("*/*.parquet")
+    rows = [row for path in paths for row in pq.read_table(path, columns=list(TEXTS)).to_pylist()]
+    assert len(rows) == 61
+    for row in rows:
+        turns = trajectory(*row.values(), answer_format="\n{answer}", strip_thought_prefixes=False)
+        count = sum(len(referenced_keys(row[column])) for column in TEXTS[:2])
+        ours = converse(family, turns, [(32, 32)] * count)
+        theirs = ours.processed(processor, do_image_splitting=False, do_resize=False)
+        assert ours.rendered.input_ids.tolist() == theirs["input_ids"][0].tolist()

@@ -5,6 +5,7 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from mm_assets.corpus.records import Picture, Text, Trajectory
 from mm_assets.errors import ModelError, SettingsError
+from mm_assets.models.verify import mismatches
 from mm_assets_tests.kit.checkpoints import edit_json, edit_tensors, write_idefics3, write_qwen3_vl
 from mm_assets_tests.kit.conversations import converse, model_of
 
@@ -109,3 +110,22 @@ def test_a_teacher_never_runs_on_random_weights(idefics3, copy_of, misshapen):
     )
     with pytest.raises(ModelError, match=f"missing or misshapen weights: {name}"):
         taught(idefics3, teacher).load_teacher("cpu")
+
+
+@pytest.mark.slow
+def test_real_smolvlm_teaches_what_a_live_forward_gives():
+    name = "HuggingFaceTB/SmolVLM-256M-Instruct"
+    model = taught(name, name)
+    row = converse(model.family)
+    found = score(model.load_teacher("cpu"), row)
+    processor = AutoProcessor.from_pretrained(name)
+    live = AutoModelForImageTextToText.from_pretrained(name, dtype=torch.float32)
+    with torch.no_grad():
+        logits = live(**row.processed(processor, do_image_splitting=False)).logits[0]
+    logprobs = logits[:-1][row.rendered.labels[1:] != -100].log_softmax(-1)
+    np.testing.assert_allclose(found["teacher_logprobs"], logprobs.topk(32).values, atol=0.01)
+    np.testing.assert_array_equal(found["teacher_ids"][:, 0], logprobs.argmax(-1))
+    mass = np.exp(found["teacher_logprobs"].astype(float)).sum(1)
+    np.testing.assert_allclose(mass + np.exp(found["teacher_other_logprob"]), 1, atol=2e-3)
+    made = model.tokenizer_contract(), model.encoder_contract()
+    assert mismatches(*made, tokenizer=processor, model=live) == []
