@@ -5,12 +5,13 @@ each with its own stream, so one computes while the other copies or waits for it
 """
 
 import math
-import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
+from functools import cache
+from itertools import cycle
 
 import numpy as np
 import torch
@@ -145,25 +146,29 @@ class _Lanes:
         self.device, self.count = device, count
         self._encoder = encoder
         self._pool = ThreadPoolExecutor(count, "encode")
-        self._local = threading.local()
+        self._turns = cycle(range(count))
 
     def submit(self, batch: list[_Started]) -> Future[list[Encoded] | None]:
         """The future gives None if the batch did not fit in memory."""
-        return self._pool.submit(self._run, batch)
+        return self._pool.submit(self._run, batch, next(self._turns))
 
     def narrow(self) -> None:
         self.close()
-        self.count, self._pool = 1, ThreadPoolExecutor(1, "encode")
+        self.count, self._pool, self._turns = 1, ThreadPoolExecutor(1, "encode"), cycle([0])
 
     def close(self) -> None:
         self._pool.shutdown(cancel_futures=True)
 
-    def _run(self, batch: list[_Started]) -> list[Encoded] | None:
+    def _run(self, batch: list[_Started], lane: int) -> list[Encoded] | None:
         parts = [started.pixels.result() for started in batch]
         jobs = [started.job for started in batch]
-        encode = self._encode_on_cuda if self.device.type == "cuda" else self._encode
+        grids = [job.grid for job in jobs]
         try:
-            outputs = encode(parts, [job.grid for job in jobs])
+            if self.device.type == "cuda":
+                outputs = _encode_on_stream(self._encoder, parts, grids, _stream(self.device, lane))
+            else:
+                outputs = self._encoder.encode(torch.cat(parts).to(self.device), grids)
+                outputs = {name: output.cpu() for name, output in outputs.items()}
         except (RuntimeError, MemoryError) as error:
             if _is_out_of_memory(error):
                 return None
@@ -179,28 +184,26 @@ class _Lanes:
             for index, job in enumerate(jobs)
         ]
 
-    def _encode(self, parts: list[torch.Tensor], grids: list[Grid]) -> dict[str, torch.Tensor]:
-        outputs = self._encoder.encode(torch.cat(parts).to(self.device), grids)
-        return {name: output.cpu() for name, output in outputs.items()}
 
-    def _encode_on_cuda(
-        self, parts: list[torch.Tensor], grids: list[Grid]
-    ) -> dict[str, torch.Tensor]:
-        if not hasattr(self._local, "stream"):
-            torch.cuda.set_device(self.device)
-            self._local.stream = torch.cuda.Stream(self.device)
-            # The weights were written on the default stream.
-            self._local.stream.wait_stream(torch.cuda.default_stream(self.device))
+@cache
+def _stream(device: torch.device, lane: int) -> torch.cuda.Stream:
+    """Kept from shard to shard, because each stream holds on to its own freed memory."""
+    return torch.cuda.Stream(device)
+
+
+def _encode_on_stream(
+    encoder: Encoder, parts: list[torch.Tensor], grids: list[Grid], stream: torch.cuda.Stream
+) -> dict[str, torch.Tensor]:
+    with torch.cuda.device(stream.device), torch.cuda.stream(stream):
         shape = (sum(map(len, parts)), *parts[0].shape[1:])
         pinned = torch.cat(parts, out=torch.empty(shape, dtype=parts[0].dtype, pin_memory=True))
-        with torch.cuda.stream(self._local.stream):
-            outputs = self._encoder.encode(pinned.to(self.device, non_blocking=True), grids)
-            # A copy to the host that does not block lands in pinned memory.
-            fetched = {
-                name: output.to("cpu", non_blocking=True) for name, output in outputs.items()
-            }
-        self._local.stream.synchronize()
-        return fetched
+        # The weights were written on the default stream.
+        stream.wait_stream(torch.cuda.default_stream())
+        outputs = encoder.encode(pinned.to(stream.device, non_blocking=True), grids)
+        # A copy to the host that does not block lands in pinned memory.
+        fetched = {name: output.to("cpu", non_blocking=True) for name, output in outputs.items()}
+        stream.synchronize()
+    return fetched
 
 
 def _is_out_of_memory(error: Exception) -> bool:

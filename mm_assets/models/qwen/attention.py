@@ -4,6 +4,7 @@ An object serves one batch through every block. Queries and keys come with the t
 head interleaved (`pair_up`), which makes the rotary embedding one complex product.
 """
 
+import math
 from collections.abc import Sequence
 from functools import cache
 from itertools import accumulate, pairwise
@@ -20,7 +21,8 @@ from mm_assets.models.qwen.tower_config import TowerConfig
 
 _TASK_ROWS = 3072
 """Patches times heads in one CPU task."""
-_TILE_SCORES = 1 << 21
+_TILE_SCORES = 1 << 22
+"""Scores that exist at once in a task, however large the image."""
 _SHIFT = 70
 """exp(-70) is still a normal number, with room below it for every weight that matters."""
 _LARGEST_SUM = 2.0**-10
@@ -120,7 +122,8 @@ class _ByHeads:
         query with a score near 70 shows in its sum, and is done again the plain way.
         """
         heads, patches, size = queries.shape
-        shift, step = self._shift[:patches], max(_TILE_SCORES // patches, 256)
+        shift = self._shift[:patches]
+        step = math.ceil(patches / math.ceil(patches**2 / _TILE_SCORES))
         totals = torch.empty_like(values)
         for head in range(heads):
             for start in range(0, patches, step):
@@ -176,5 +179,5 @@ def _has_varlen(placement: Placement, head_size: int) -> bool:
         return torch.allclose(_varlen(qkv, bounds, 160), wanted, rtol=0.02, atol=0.02)
     except torch.OutOfMemoryError:
         raise
-    except (ImportError, RuntimeError, TypeError):
+    except (ImportError, RuntimeError, TypeError, ValueError):
         return False

@@ -16,7 +16,7 @@ from mm_assets.models.qwen.layers import Linear, Norm, Placement, Projection, We
 from mm_assets.models.qwen.positions import Positions
 from mm_assets.models.qwen.tower_config import TowerConfig
 
-_TILE_VALUES = 768 * 1152
+_TILE_VALUES = 1024 * 1152
 """Rows times width of a CPU tile: enough to pay for reading the weights, and no more."""
 _MID_GREY = 128
 

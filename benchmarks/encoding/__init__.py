@@ -1,0 +1,1 @@
+"""Encoding against the plain way of doing it. `python -m benchmarks.encoding --help`."""
