@@ -9,6 +9,8 @@ import torch
 
 from mm_assets.errors import SettingsError
 from mm_assets.loader.extras import TensorWithExtras, cat_extras
+from mm_assets.loader.fetched import Fetched
+from mm_assets.loader.transit import for_transit
 
 Item = Mapping[str, Any]
 Rows = Literal["all", "generated", "observed", "none"]
@@ -27,6 +29,8 @@ def collate(
     """
     if pad_token_id is None:
         raise SettingsError("pad_token_id is None. Give any text token's id, such as the EOS id.")
+    if isinstance(items, Fetched):
+        items = items.for_collate()
     visual, codes = collate_images(items, rows, unpack)
     lengths = [item["input_ids"].shape[0] for item in items]
     shape = (len(items), max(lengths))
@@ -40,9 +44,10 @@ def collate(
     for row, (item, length) in enumerate(zip(items, lengths, strict=True)):
         attention_mask[row, :length] = 1
         for name, array in padded.items():
-            array[row, :length] = item[name].numpy()
+            array[row, :length] = _array(item[name])
     padded["attention_mask"] = attention_mask
-    return {name: torch.from_numpy(array) for name, array in padded.items()} | visual, codes
+    tensors = {name: torch.from_numpy(array) for name, array in padded.items()}
+    return for_transit(tensors | visual), codes
 
 
 def unpack_codes(
@@ -99,7 +104,11 @@ def collate_images(
 
 
 def join(items: Sequence[Item], name: str) -> torch.Tensor:
-    return torch.from_numpy(np.concatenate([item[name].numpy() for item in items]))
+    return torch.from_numpy(np.concatenate([_array(item[name]) for item in items]))
+
+
+def _array(values: torch.Tensor | np.ndarray) -> np.ndarray:
+    return values if isinstance(values, np.ndarray) else values.numpy()
 
 
 def _kind(item: Item) -> tuple[Any, ...]:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import operator
 import os
 import resource
+from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any
@@ -14,7 +16,8 @@ import pyarrow.compute as pc
 from torch.utils.data import Dataset
 
 from mm_assets.corpus.identity import split_score
-from mm_assets.errors import ModelError, SettingsError
+from mm_assets.errors import ModelError, SettingsError, ShardError
+from mm_assets.loader.fetched import Fetched
 from mm_assets.loader.partition import MappedPartition
 from mm_assets.store.releases import find_id, read_provenance, read_release
 from mm_assets.store.store import Store
@@ -27,6 +30,9 @@ if TYPE_CHECKING:
     from mm_assets.loader.pictures import Pictures
 
 _SPLITS = ("train", "validation", "test")
+_PLACE = ("cache_shard", "cache_index", "generated_images")
+_COLUMNS = ["sample_id", "split", "config", "sequence_length", *_PLACE]
+_ID_DIGITS = 24
 
 
 def open_cache(
@@ -68,8 +74,7 @@ class Cache(Dataset[dict[str, Any]]):
         self._store, self._moved = store, moved
         self._record = read_release(store, release)
         self._provenance = read_provenance(store, release)
-        columns = ["split", "config", "cache_shard", "cache_index", "sequence_length"]
-        table = read_table(store, self._record.manifest, columns)
+        table = read_table(store, self._record.manifest, _COLUMNS)
         lengths = table["sequence_length"].to_numpy()
         splits = pc.index_in(table["split"], pa.array(_SPLITS)).to_numpy().astype(np.uint8)
         keep = lengths >= (min_length or 0)
@@ -82,18 +87,24 @@ class Cache(Dataset[dict[str, Any]]):
         # Arrays and not Python objects, whose reference counts would copy pages into each worker.
         self._rows = np.flatnonzero(keep)
         self._splits = splits[keep]
-        self._shards = table["cache_shard"].to_numpy()[keep]
-        self._indexes = table["cache_index"].to_numpy()[keep]
+        self._places = np.column_stack([table[name] for name in _PLACE])[keep].astype(np.int32)
+        ids = table["sample_id"].cast(pa.binary(_ID_DIGITS)).combine_chunks()
+        self._ids = np.frombuffer(ids.buffers()[1] or b"", f"S{_ID_DIGITS}", len(ids))[keep]
         self.lengths: np.ndarray = lengths[keep]
 
     def __len__(self) -> int:
         return len(self._rows)
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        item = self._partition(int(self._shards[index])).item(int(self._indexes[index]))
+        shard, within, _ = self._places[operator.index(index)].tolist()
+        item = self._partition(shard).item(within)
         item["split"] = _SPLITS[self._splits[index]]
         item["split_score"] = split_score(item["group_id"])
         return item
+
+    def __getitems__(self, indexes: Sequence[int]) -> Fetched:
+        """What a `DataLoader` calls for a batch."""
+        return Fetched(lambda: [self[i] for i in indexes], lambda: list(map(self._arrays, indexes)))
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         return map(self.__getitem__, range(len(self)))
@@ -103,13 +114,14 @@ class Cache(Dataset[dict[str, Any]]):
         return {name: value for name, value in vars(self).items() if name not in cached}
 
     def by_id(self, sample_id: str) -> dict[str, Any]:
-        index = pc.index(self._sample_ids, sample_id).as_py()
-        if index < 0:
+        wanted = sample_id.encode()
+        place = bisect_left(self._id_order, wanted, key=self._ids.__getitem__)
+        if place == len(self) or self._ids[self._id_order[place]] != wanted:
             raise KeyError(
                 f"{sample_id} is not among the {len(self)} samples opened from release "
                 f'{self.release}. "mm-assets trace {sample_id}" says what became of it.'
             )
-        return self[index]
+        return self[self._id_order[place]]
 
     @cached_property
     def manifest(self) -> pd.DataFrame:
@@ -145,9 +157,23 @@ class Cache(Dataset[dict[str, Any]]):
     def image(self, index: int, image_index: int) -> Image.Image:
         return self._read_images(self[index], [image_index])[0]
 
+    def _arrays(self, index: int) -> dict[str, Any]:
+        shard, within, generated_images = self._places[index].tolist()
+        arrays = self._partition(shard).arrays(within, generated_images)
+        arrays["sample_id"] = self._ids[index].decode()
+        return arrays
+
     def _read_images(self, item: Mapping[str, Any], indexes: Sequence[int]) -> list[Image.Image]:
         source = item["source"]
-        return self._pictures.read(source["shard"], source["row"], item["preprocessing"], indexes)
+        try:
+            return self._pictures.read(
+                source["shard"], source["row"], item["preprocessing"], indexes
+            )
+        except ShardError as error:
+            raise ShardError(
+                f"{error} Pictures come from the files that release {self.release} was built "
+                "from; if those lie elsewhere, pass source= and overlay= to open_cache."
+            ) from error
 
     @cached_property
     def _pictures(self) -> Pictures:
@@ -156,9 +182,8 @@ class Cache(Dataset[dict[str, Any]]):
         return Pictures(self._store, self._provenance, self._moved)
 
     @cached_property
-    def _sample_ids(self) -> pa.ChunkedArray:
-        table = read_table(self._store, self._record.manifest, ["sample_id"])
-        return table["sample_id"].take(self._rows)
+    def _id_order(self) -> np.ndarray:
+        return np.argsort(self._ids)
 
     @cached_property
     def _partition(self) -> Callable[[int], MappedPartition]:

@@ -8,6 +8,7 @@ import torch
 
 from mm_assets.loader.batches import IGNORED_LABEL, Item, Rows, collate_images, join
 from mm_assets.loader.extras import TensorWithExtras
+from mm_assets.loader.transit import for_transit
 
 
 def collate_packed(
@@ -29,7 +30,7 @@ def collate_packed(
     batch["position_ids"] = torch.from_numpy(np.concatenate(list(map(_positions, items)), axis=-1))
     batch["cu_seq_lens_q"] = batch["cu_seq_lens_k"] = bounds.int()
     batch["max_length_q"] = batch["max_length_k"] = max(lengths)
-    return batch, codes
+    return for_transit(batch), codes
 
 
 def _positions(item: Item) -> np.ndarray:

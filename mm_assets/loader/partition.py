@@ -30,7 +30,7 @@ class MappedPartition:
         self._outputs = contracts["encoder"].identity["outputs"]
         self._pad_id = contracts["tokenizer"].identity["special_tokens"]["image_pad"]
         self._merged = contracts["tokenizer"].identity["merge_size"] ** 2
-        self.tokens = Tokens(store.files.fetch(partition.files["tokens"]))
+        self._tokens = Tokens(store.files.fetch(partition.files["tokens"]))
         self._by_image = {name: _MappedPack(store, partition, name) for name in self._outputs}
         self._by_sample = {
             name: _MappedPack(store, partition, name)
@@ -38,42 +38,50 @@ class MappedPartition:
             if name.startswith("teacher_")
         }
 
-    def item(self, index: int) -> dict[str, Any]:
-        """Everything but the split. Tensors are copies, so they outlive the map."""
-        tokens = self.tokens
+    def arrays(self, index: int, generated_images: int) -> dict[str, Any]:
+        """What a collator needs of an item, as NumPy arrays. Some are read-only views."""
+        tokens = self._tokens
         among_tokens, among_images = tokens.spans(index)
-        item = tokens.record(index)
         input_ids = tokens.input_ids[among_tokens]
-        pads, generated = input_ids == self._pad_id, tokens.generated_mask[among_tokens].copy()
-        grids = tokens.image_grid_thw[among_images].copy()
-        counts = [
-            math.prod(grid) // self._merged
-            for grid, role in zip(grids.tolist(), item["image_roles"], strict=True)
-            if role == "generated_state"
-        ]
+        pads, generated = input_ids == self._pad_id, tokens.generated_mask[among_tokens]
+        grids = tokens.image_grid_thw[among_images]
+        observed = len(grids) - generated_images
+        counts = [math.prod(grid) // self._merged for grid in grids.tolist()[observed:]]
         entries = tokens.image_entries[among_images].tolist()
         by_image = {name: pack.join(entries) for name, pack in self._by_image.items()}
         codes = by_image.pop("codes")
         extras = {name: self._feature(name, rows) for name, rows in by_image.items()}
         for name, pack in self._by_sample.items():
             extras[name] = torch.from_numpy(pack.join([index]))
-        item.update(
-            config=self._partition.config,
-            source={"shard": self._partition.shard, "row": item.pop("row")},
-            input_ids=torch.from_numpy(input_ids.astype(np.int64)),
-            labels=torch.from_numpy(tokens.labels[among_tokens].astype(np.int64)),
-            image_grid_thw=torch.from_numpy(grids),
-            image_pad_mask=torch.from_numpy(pads),
-            generated_sequence_mask=torch.from_numpy(generated),
-            generated_flat_mask=torch.from_numpy(generated[pads]),
-            generated_image_token_counts=torch.from_numpy(np.array(counts, np.int64)),
-            visual_codes_packed=torch.from_numpy(codes.view(np.uint8)),
-            visual_codes_shape=(len(codes), *self._outputs["codes"]["shape"]),
-            visual_codes_dtype=self._outputs["codes"]["dtype"],
-            extras=extras,
-            position_extras=tuple(by_image),
-        )
+        return {
+            "input_ids": input_ids,
+            "labels": tokens.labels[among_tokens],
+            "image_grid_thw": grids,
+            "image_roles": ["observation"] * observed + ["generated_state"] * generated_images,
+            "image_pad_mask": pads,
+            "generated_sequence_mask": generated,
+            "generated_flat_mask": generated[pads],
+            "generated_image_token_counts": np.array(counts, np.int64),
+            "visual_codes_packed": codes.view(np.uint8),
+            "visual_codes_shape": (len(codes), *self._outputs["codes"]["shape"]),
+            "visual_codes_dtype": self._outputs["codes"]["dtype"],
+            "extras": extras,
+            "position_extras": tuple(by_image),
+        }
+
+    def item(self, index: int) -> dict[str, Any]:
+        """Everything but the split. Tensors are copies, so they outlive the map."""
+        item = self._tokens.record(index)
+        for name, value in self.arrays(index, item["image_roles"].count("generated_state")).items():
+            item[name] = _own_tensor(value) if isinstance(value, np.ndarray) else value
+        item["config"] = self._partition.config
+        item["source"] = {"shard": self._partition.shard, "row": item.pop("row")}
         return item
 
     def _feature(self, name: str, rows: np.ndarray) -> torch.Tensor:
         return torch.from_numpy(rows).view(getattr(torch, self._outputs[name]["dtype"]))
+
+
+def _own_tensor(array: np.ndarray) -> torch.Tensor:
+    dtype = np.int64 if array.dtype == np.int32 else array.dtype
+    return torch.from_numpy(array.astype(dtype, copy=not array.flags.writeable))

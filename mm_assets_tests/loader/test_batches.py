@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import torch
+from torch.utils.data import DataLoader
 
 from mm_assets import collate, unpack_codes
 from mm_assets.errors import SettingsError
@@ -122,3 +123,20 @@ def test_wrong_calls_say_what_to_do(made):
     ]:
         with pytest.raises(SettingsError, match=message):
             call()
+
+
+def test_a_worker_s_batch_arrives_whole_with_whatever_was_added_to_it(made):
+    def collator(items):
+        batch, codes = collate(items, 0)
+        batch["weights"], batch["array"] = torch.ones(3).bfloat16(), np.arange(3)
+        return batch, codes
+
+    options = {"num_workers": 1, "multiprocessing_context": "fork"}
+    ((batch, codes),) = DataLoader(made[0], 3, collate_fn=collator, **options)
+    expected, expected_codes = collator(made[0])
+    assert type(batch) is dict
+    assert not batch["input_ids"].is_shared()
+    for name, value in expected.items():
+        assert type(batch[name]) is type(value)
+        assert np.all(np.asarray(batch[name] == value))
+    torch.testing.assert_close(codes.extras, expected_codes.extras)

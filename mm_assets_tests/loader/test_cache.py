@@ -1,0 +1,234 @@
+import copy
+import pickle
+import resource
+import subprocess
+import sys
+from functools import partial
+
+import numpy as np
+import psutil
+import pytest
+import torch
+from torch.utils.data import DataLoader, Subset
+from transformers import AutoTokenizer
+
+from mm_assets import collate, collate_packed, open_cache
+from mm_assets.demo.standin import write_standin
+from mm_assets.errors import ModelError, SettingsError, StoreError
+from mm_assets.store.releases import read_release
+from mm_assets.store.store import Store
+from mm_assets_tests.kit.corpus import GRAPH, make_row
+from mm_assets_tests.kit.project import CHESS_0, CHESS_1, MAZE
+
+
+def assert_same(actual, expected):
+    if isinstance(expected, torch.Tensor):
+        torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+        assert_same(getattr(actual, "extras", {}), getattr(expected, "extras", {}))
+    elif isinstance(expected, dict):
+        assert actual.keys() == expected.keys()
+        assert_same([actual[name] for name in expected], list(expected.values()))
+    elif isinstance(expected, list | tuple):
+        for pair in zip(actual, expected, strict=True):
+            assert_same(*pair)
+    else:
+        assert actual == expected
+
+
+def mapped_codes(project, cache):
+    release = read_release(Store(project.store), cache.release)
+    names = {str(project.store / part.files["codes"].name) for part in release.partitions}
+    return [region for region in psutil.Process().memory_maps() if region.path in names]
+
+
+def test_items_agree_with_their_manifest_rows(built):
+    cache = open_cache(built.store)
+    assert len(cache) == 11
+    for item, row, length in zip(cache, cache.manifest.itertuples(), cache.lengths, strict=True):
+        for name in ("sample_id", "split", "config", "group_id", "split_score"):
+            assert item[name] == getattr(row, name)
+        assert item["source"] == {"shard": row.shard, "row": row.row}
+        assert len(item["input_ids"]) == length == row.sequence_length
+        assert item["input_ids"].dtype == item["labels"].dtype == torch.int64
+        assert item["visual_codes_packed"].shape == (row.visual_positions, 128)
+        assert item["visual_codes_shape"] == (item["image_pad_mask"].sum(), 4, 4, 64)
+        counts = item["generated_image_token_counts"]
+        assert (len(counts), counts.sum()) == (
+            row.generated_images,
+            item["generated_flat_mask"].sum(),
+        )
+        assert_same(cache.by_id(row.sample_id), item)
+    assert cache.rejects[["shard", "reason"]].to_numpy().tolist() == [[CHESS_1, "empty_text"]]
+
+
+def test_the_stand_in_gives_balanced_bits_that_depend_on_the_picture(built):
+    cache = open_cache(built.store, configs="Chess")
+    assert 0.45 < collate(list(cache), 0)[1].float().mean() < 0.55
+    one, other = (collate([cache[index]], 0, rows="observed")[1] for index in (0, 1))
+    assert (one != other).float().mean() > 0.3
+
+
+@pytest.mark.parametrize(
+    ("filters", "query"),
+    [
+        ({"split": "train"}, "split == 'train'"),
+        ({"split": "test", "configs": [GRAPH]}, f"split == 'test' and config == '{GRAPH}'"),
+        ({"configs": "Chess"}, "config == 'Chess'"),
+    ],
+)
+def test_filters_pick_by_split_and_config(built, filters, query):
+    expected = open_cache(built.store).manifest.query(query)["sample_id"].tolist()
+    cache = open_cache(built.store, **filters)
+    assert 0 < len(expected) < 11
+    assert [item["sample_id"] for item in cache] == list(cache.manifest["sample_id"]) == expected
+
+
+def test_length_filters_include_their_bounds_and_may_leave_nothing(built):
+    lengths = np.unique(open_cache(built.store).lengths)
+    kept = open_cache(built.store, min_length=lengths[1], max_length=lengths[-2])
+    assert set(kept.lengths) == set(lengths[1:-1])
+    nothing = open_cache(built.store, max_length=1)
+    assert (list(nothing), len(nothing.manifest)) == ([], 0)
+    with pytest.raises(KeyError, match="mm-assets trace"):
+        nothing.by_id(kept[0]["sample_id"])
+
+
+def test_wrong_calls_say_what_there_is(built, tmp_path):
+    with pytest.raises(SettingsError, match="train, validation, test"):
+        open_cache(built.store, "val")
+    with pytest.raises(SettingsError, match=r"'chess'.*'Chess'"):
+        open_cache(built.store, configs=["chess"])
+    with pytest.raises(StoreError, match="no store"):
+        open_cache(tmp_path)
+    cache = open_cache(built.store)
+    for sample_id in ("0" * 24, "g", cache[0]["sample_id"][:-1], cache[0]["sample_id"] + "0"):
+        with pytest.raises(KeyError):
+            cache.by_id(sample_id)
+    with pytest.raises(IndexError):
+        cache[11]
+
+
+def test_editing_an_item_or_a_batch_leaves_the_cache_alone(built):
+    cache = open_cache(built.store)
+    before = copy.deepcopy(cache[0])
+    batch, codes = collate(cache.__getitems__([0]), 0, unpack=False)
+    for value in [*cache[0].values(), *batch.values(), codes]:
+        if isinstance(value, torch.Tensor):
+            value.zero_()
+    assert_same(cache[0], before)
+
+
+@pytest.mark.parametrize(
+    "collator",
+    [
+        partial(collate, pad_token_id=7),
+        partial(collate, pad_token_id=7, rows="generated", unpack=False),
+        collate_packed,
+        lambda items: items[::-1] + copy.copy(items),
+    ],
+)
+def test_a_loader_gives_the_batch_that_single_items_give(built, collator):
+    cache = open_cache(built.store)
+    order = [10, 3, 3, 0, 8, 9, 1]
+    (batch,) = DataLoader(Subset(cache, order), batch_size=7, collate_fn=collator)
+    expected = collator([cache[index] for index in order])
+    assert_same(batch, expected)
+
+
+def test_items_edited_in_a_collator_are_collated_as_edited(built):
+    def unsupervised(items):
+        items[0]["labels"].fill_(-100)
+        return collate(items, 0)
+
+    batch, _ = next(iter(DataLoader(open_cache(built.store), 2, collate_fn=unsupervised)))
+    assert (batch["labels"] != -100).any(dim=1).tolist() == [False, True]
+    assert type(pickle.loads(pickle.dumps(open_cache(built.store).__getitems__([0])))) is list
+
+
+@pytest.mark.parametrize("start", ["fork", "spawn"])
+def test_workers_read_what_the_parent_reads(built, start):
+    cache = open_cache(built.store)
+    collator = partial(collate, pad_token_id=cache.pad_token_id)
+    expected = list(DataLoader(cache, 4, collate_fn=collator))
+    loader = DataLoader(cache, 4, collate_fn=collator, num_workers=1, multiprocessing_context=start)
+    assert_same(list(loader), expected)
+
+
+def test_a_spawned_worker_is_sent_only_a_small_index(built):
+    cache = open_cache(built.store)
+    size = len(pickle.dumps(cache))
+    assert cache.images(cache.by_id(cache.manifest["sample_id"][0]))
+    assert len(pickle.dumps(cache)) < 1.02 * size
+    assert size - len(pickle.dumps(open_cache(built.store, max_length=1))) < 64 * len(cache)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_codes_are_mapped_only_once_read_and_never_become_private_memory(project):
+    project.build()
+    cache = open_cache(project.store)
+    assert mapped_codes(project, cache) == []
+    assert len(list(cache)) == 12
+    regions = mapped_codes(project, cache)
+    assert [(region.rss > 0, region.anonymous) for region in regions] == [(True, 0)] * 3
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_few_file_descriptors_limit_the_maps_and_not_the_reading(project, monkeypatch):
+    project.build()
+    expected = list(open_cache(project.store))
+    monkeypatch.setattr(resource, "getrlimit", lambda _: (4, 4))
+    cache = open_cache(project.store)
+    assert_same(list(cache), expected)
+    assert len(mapped_codes(project, cache)) == 1
+
+
+def test_a_cache_and_its_workers_stay_on_their_release(project):
+    first = project.build()["release"]
+    expected = list(open_cache(project.store))
+    unread = open_cache(project.store)
+    project.write(CHESS_0, [make_row(50)])
+    project.build()
+    assert len(open_cache(project.store)) == 9
+    for cache in (
+        pickle.loads(pickle.dumps(unread)),
+        unread,
+        open_cache(project.store, None, first),
+    ):
+        assert cache.release == first
+        assert_same(list(cache), expected)
+        assert len(cache.manifest) == 12
+
+
+def test_a_cut_file_is_named_when_it_is_first_read(project):
+    release = read_release(Store(project.store), project.build()["release"])
+    (file,) = (part.files["codes"] for part in release.partitions if part.shard == MAZE)
+    path = project.store / file.name
+    path.write_bytes(path.read_bytes()[:-1])
+    cache = open_cache(project.store)
+    assert cache[0]["config"] == "Chess"
+    with pytest.raises(StoreError, match=file.name):
+        cache[-1]
+
+
+def test_verify_passes_the_cache_s_own_model_and_says_what_differs_in_another(built, tmp_path):
+    cache = open_cache(built.store, "train")
+    tokenizer = AutoTokenizer.from_pretrained(built.model)
+    cache.verify(tokenizer=tokenizer, model=built.model)
+    assert cache.pad_token_id == tokenizer.pad_token_id
+    with pytest.raises(ModelError, match="weights"):
+        cache.verify(model=write_standin(tmp_path, seed=1))
+    tokenizer.add_tokens(["<new>"])
+    with pytest.raises(ModelError, match="vocab_size"):
+        cache.verify(tokenizer=tokenizer)
+    with pytest.raises(SettingsError, match="a tokenizer, a model or both"):
+        cache.verify()
+
+
+def test_training_imports_neither_dagster_nor_transformers(built):
+    script = (
+        "import sys; from mm_assets import *;"
+        "cache = open_cache(sys.argv[1], 'train'); collate([cache[0]], 0); cache.images(cache[0]);"
+        "print({'dagster', 'transformers'} & set(sys.modules))"
+    )
+    output = subprocess.check_output([sys.executable, "-c", script, built.store], text=True)
+    assert output == "set()\n"
