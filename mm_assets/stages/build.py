@@ -10,9 +10,10 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from datetime import UTC, datetime
 from functools import cached_property
+from importlib.util import find_spec
 from typing import Self
 
-from mm_assets.errors import MMAssetsError, ShardError, StoreError
+from mm_assets.errors import MMAssetsError, SettingsError, ShardError, StoreError
 from mm_assets.settings.resolution import Resolved
 from mm_assets.stages.cache_release import publish_release
 from mm_assets.stages.contracts import record_contract
@@ -161,7 +162,13 @@ class Build:
                 yield from run_cpu_stage(stage, jobs, pool, self.progress)
 
     def _open_pool(self) -> Pool:
-        return LocalPool(self.inputs, self.run_id, self.progress)
+        if self.inputs.settings.dask_scheduler is None:
+            return LocalPool(self.inputs, self.run_id, self.progress)
+        if find_spec("distributed") is None:
+            raise SettingsError('dask_scheduler needs Dask. Install "mm-assets[dask]".')
+        from mm_assets.stages.workers.dask_pool import DaskPool
+
+        return DaskPool(self.inputs, self.run_id, self.progress)
 
 
 def lock_holder(purpose: str) -> str:

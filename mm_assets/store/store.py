@@ -6,9 +6,11 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 
 from mm_assets.errors import StoreError
+from mm_assets.settings import is_url
 from mm_assets.store.digests import digest_bytes, digest_file
 from mm_assets.store.files import Files
 from mm_assets.store.local import LocalFiles, draft_path
+from mm_assets.store.local_copy import LocalCopy
 from mm_assets.store.receipts import Receipt, Work
 from mm_assets.store.records import (
     FORMAT,
@@ -19,6 +21,7 @@ from mm_assets.store.records import (
     seal,
     unseal,
 )
+from mm_assets.store.remote import RemoteFiles
 
 MARKER = "store.json"
 MARKER_BYTES = json.dumps({"format": FORMAT}).encode() + b"\n"
@@ -31,17 +34,22 @@ def receipt_name(stage: str, key: str) -> str:
 
 
 class Store:
-    def __init__(self, location: str | Path) -> None:
-        """Creates nothing. Refuses a store in a newer format."""
-        self.location = str(location)
-        self.files: Files = LocalFiles(Path(location).expanduser().absolute())
+    def __init__(self, location: str | Path, copy: LocalCopy | None = None) -> None:
+        """Creates nothing. Refuses a store in a newer format. Only one at a URL uses `copy`."""
+        self.location = str(location).removeprefix("file://")
+        self.copy = (copy or LocalCopy.at()) if is_url(self.location) else None
+        self.files: Files = (
+            RemoteFiles(self.location, self.copy)
+            if self.copy
+            else LocalFiles(Path(self.location).expanduser().absolute())
+        )
         # A marker that cannot be parsed is damage: audit names it, and a build writes it again.
         with contextlib.suppress(ValueError, KeyError, TypeError):
             require_known_format(json.loads(self.read(MARKER) or "")["format"], self.location)
 
     @classmethod
-    def existing(cls, location: str | Path) -> "Store":
-        store = cls(location)
+    def existing(cls, location: str | Path, copy: LocalCopy | None = None) -> "Store":
+        store = cls(location, copy)
         if not store.exists():
             raise StoreError(
                 f'There is no store at {location}. Name one, or make one with "mm-assets build".'
