@@ -43,9 +43,10 @@ def build(
 
 def run_and_print(resolved: Resolved, until: str | None, as_json: bool) -> None:
     from mm_assets.cli.bars import progress_bars
-    from mm_assets.stages.build import Build, explained_disk_errors
+    from mm_assets.stages.build import Build
     from mm_assets.stages.progress import Progress
     from mm_assets.stages.tally import tally
+    from mm_assets.store.disk import explained_disk_errors
 
     with (
         progress_bars() as bars,

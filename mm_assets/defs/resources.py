@@ -1,47 +1,71 @@
 """The settings as four launchpad resources, and the build that a run's steps share."""
 
+import json
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any, Literal, get_origin
+from contextlib import ExitStack, contextmanager
+from typing import Any, Literal, get_args, get_origin
 
 import dagster as dg
-from pydantic import BaseModel, Field, create_model
+from pydantic import BaseModel
+from pydantic.fields import FieldInfo
 
-from mm_assets.errors import MMAssetsError
+from mm_assets.errors import MMAssetsError, StoreError
 from mm_assets.settings.fields import GpuSettings, ModelSettings, SourceSettings, StoreSettings
-from mm_assets.stages.build import Build, explained_disk_errors
+from mm_assets.settings.resolution import Resolved
+from mm_assets.stages.build import Build
 from mm_assets.stages.progress import Progress
+from mm_assets.store.disk import explained_disk_errors
 from mm_assets.store.last_build import resume_settings
 
+# Resource keys have a prefix so that they merge into any code location.
+SETTINGS = "mm_settings"
 BUILD = "mm_build"
-"""Resource keys have a prefix so that they merge into any code location."""
 
 
-def _launchpad_resource(name: str, group: type[BaseModel]) -> dg.ConfigurableResource:
-    """Every field is optional: one that is left out keeps the value of the last build."""
-    fields: dict[str, Any] = {}
-    for setting, field in group.model_fields.items():
-        kind: Any = str if get_origin(field.annotation) is Literal else field.annotation
-        description = f"{field.description} Default: {field.default!r}."
-        fields[setting] = (kind | None, Field(None, description=description))
-    return create_model(name, __base__=dg.ConfigurableResource, __module__=__name__, **fields)()
+def _launchpad_field(field: FieldInfo) -> dg.Field:
+    """Null keeps the last build's value. The settings judge a value, and word the refusal."""
+    kind: Any = field.annotation
+    hint = f"Default: {json.dumps(field.default)}."
+    if get_origin(kind) is Literal:
+        kind, hint = str, f"One of {', '.join(get_args(kind))}. {hint}"
+    elif get_origin(kind) is list:
+        kind = [str]
+    elif get_origin(kind) is dict:
+        kind = dg.Map(str, str)
+    elif field.default is None:
+        kind, hint = (str if str in get_args(kind) else dg.Any), 'Unset by default, and by "".'
+    return dg.Field(
+        dg.Noneable(kind), default_value=None, description=f"{field.description} {hint}"
+    )
 
 
-_SETTINGS = {
-    "mm_source": _launchpad_resource("SourceResource", SourceSettings),
-    "mm_store": _launchpad_resource("StoreResource", StoreSettings),
-    "mm_model": _launchpad_resource("ModelResource", ModelSettings),
-    "mm_gpu": _launchpad_resource("GpuResource", GpuSettings),
+def _launchpad_resource(group: type[BaseModel], subject: str) -> dg.ResourceDefinition:
+    return dg.ResourceDefinition(
+        lambda context: context.resource_config,
+        {name: _launchpad_field(field) for name, field in group.model_fields.items()},
+        description=f"Settings of {subject}. One that is null keeps the last build's value.",
+    )
+
+
+_LAUNCHPAD = {
+    "mm_source": _launchpad_resource(SourceSettings, "the source and its overlay"),
+    "mm_store": _launchpad_resource(StoreSettings, "the store, its splits and its schedules"),
+    "mm_model": _launchpad_resource(ModelSettings, "the model, its pixels and its tokens"),
+    "mm_gpu": _launchpad_resource(GpuSettings, "the devices that encode"),
 }
 
 
 @contextmanager
-def as_failure(store: str) -> Iterator[None]:
+def as_failure(store: str, log: dg.DagsterLogManager | None = None) -> Iterator[None]:
+    """Give `log` outside a step, where Dagster shows a failure only behind its own words."""
     try:
         with explained_disk_errors(store):
             yield
     except MMAssetsError as error:
-        raise dg.Failure(str(error), allow_retries=False) from error
+        if log:
+            log.error(str(error))
+        # The UI would repeat a cause, with its traceback. The command line finds the context.
+        raise dg.Failure(str(error), allow_retries=False) from None
 
 
 class _LogNotes:
@@ -53,24 +77,41 @@ class _LogNotes:
 
 
 @dg.resource(
-    required_resource_keys=set(_SETTINGS),
-    description="Holds the store's build lock for the run, under the settings of the others.",
+    required_resource_keys=set(_LAUNCHPAD),
+    description="The last build's settings, under those of the launchpad.",
 )
+def _settings(context: dg.InitResourceContext) -> Resolved:
+    given = {
+        name: value
+        for key in _LAUNCHPAD
+        for name, value in getattr(context.resources, key).items()
+        if value is not None
+    }
+    with as_failure("the store", context.log):
+        return resume_settings(given)
+
+
+@dg.resource(required_resource_keys={SETTINGS}, description="Holds the store's build lock.")
 def _build(context: dg.InitResourceContext) -> Iterator[Build]:
     assert context.run
     assert context.log
-    launchpad = {
-        name: value
-        for key in _SETTINGS
-        for name, value in getattr(context.resources, key).model_dump(exclude_none=True).items()
-    }
+    resolved = getattr(context.resources, SETTINGS)
     progress = Progress(_LogNotes(context.log))
-    with (
-        as_failure("the store"),
-        Build(resume_settings(launchpad), context.run.run_id, progress) as build,
-    ):
+    with ExitStack() as stack:
+        with as_failure(resolved.settings.store, context.log):
+            build = _enter(stack, Build(resolved, context.run.run_id, progress))
         progress.watchers.clear()
         yield build
 
 
-RESOURCES = {**_SETTINGS, BUILD: _build}
+def _enter(stack: ExitStack, build: Build) -> Build:
+    """Steps of one run that have a process each take turns, however long one of them encodes."""
+    while True:
+        try:
+            return stack.enter_context(build)
+        except StoreError:
+            if build.run_id not in (build.inputs.store.files.lock_holder() or ""):
+                raise
+
+
+RESOURCES = {**_LAUNCHPAD, SETTINGS: _settings, BUILD: _build}

@@ -1,19 +1,18 @@
 """One build: it holds the store's lock, and runs whichever stages it is asked for."""
 
-import errno
 import getpass
 import os
 import socket
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from datetime import UTC, datetime
 from functools import cached_property
 from importlib.util import find_spec
 from typing import Self
 
-from mm_assets.errors import MMAssetsError, SettingsError, ShardError, StoreError
+from mm_assets.errors import MMAssetsError, SettingsError, ShardError
 from mm_assets.settings.resolution import Resolved
 from mm_assets.stages.cache_release import publish_release
 from mm_assets.stages.contracts import record_contract
@@ -25,6 +24,7 @@ from mm_assets.stages.split_manifest import Manifest, build_manifest
 from mm_assets.stages.stage import CpuStage, ModelStage, Stage
 from mm_assets.stages.workers.local import LocalPool
 from mm_assets.stages.workers.worker import Pool
+from mm_assets.store.disk import explained_disk_errors
 from mm_assets.store.last_build import save_last_build
 from mm_assets.store.receipts import Receipt
 from mm_assets.store.releases import Provenance
@@ -178,20 +178,3 @@ def lock_holder(purpose: str) -> str:
         user = str(os.getuid())
     since = datetime.now(UTC).strftime("%Y-%m-%d %H:%M:%S UTC")
     return f"{purpose} (process {os.getpid()} of {user} on {socket.gethostname()}, since {since})"
-
-
-@contextmanager
-def explained_disk_errors(store: str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            way_out = 'Free some space ("mm-assets gc" may help) and build again'
-        elif error.errno in (errno.EACCES, errno.EPERM, errno.EROFS):
-            way_out = "Mend the permissions, or choose another store"
-        else:
-            raise
-        raise StoreError(
-            f"{os.strerror(error.errno)}: {error.filename or store}. {way_out}. "
-            "Finished work is kept."
-        ) from error

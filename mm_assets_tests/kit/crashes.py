@@ -7,7 +7,7 @@ import os
 import signal
 
 from mm_assets.errors import StoreError
-from mm_assets.stages.build import explained_disk_errors
+from mm_assets.store.disk import explained_disk_errors
 
 DISK_FULL = 28
 

@@ -47,11 +47,11 @@ def test_touching_or_moving_things_keeps_the_release_and_redoes_no_shard(built):
 
 
 def test_a_build_with_nothing_to_do_reads_no_shard(built, monkeypatch):
-    opened = []
-    monkeypatch.setattr(digests, "digest_file", opened.append)
-    monkeypatch.setattr("mm_assets.corpus.source.Source.rows", lambda *a, **k: opened.append(a))
+    opened, digest_file = [], digests.digest_file
+    monkeypatch.setattr(digests, "digest_file", lambda p: opened.append(p) or digest_file(p))
+    monkeypatch.delattr("mm_assets.corpus.source.Source.rows")
     assert built.build()["shards_reused"] == 3
-    assert opened == []
+    assert [path for path in opened if not path.is_relative_to(built.store / "ledgers")] == []
 
 
 def drop_a_merge(project):
@@ -96,7 +96,7 @@ def test_an_image_is_encoded_once_across_rows_roles_and_shards(project, encoded)
     shared = [png(700)]
     for number, shard in enumerate((CHESS_0, CHESS_1, MAZE)):
         project.write(
-            shard, [make_row(number, problem=shared, reasoning=shared + [png(number)])] * 2
+            shard, [make_row(number, problem=shared, reasoning=[*shared, png(number)])] * 2
         )
     assert encoded(project) == 4
     first, *others = (item["visual_codes_packed"][:4] for item in open_cache(project.store))

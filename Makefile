@@ -1,0 +1,40 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test test-slow lint bench bench-reading bench-scaling bench-training
+
+demo: .venv/base
+	$(BIN)/mm-assets demo
+
+test: .venv/dev
+	$(BIN)/pytest -n 2 --dist loadfile
+
+test-slow: .venv/dev
+	$(BIN)/pytest -m slow
+
+lint: .venv/dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Options go in ARGS: make bench ARGS="--source DIR --overlay DIR"
+bench: .venv/bench
+	$(BIN)/python -m benchmarks.encoding $(ARGS)
+
+bench-reading bench-scaling bench-training: bench-%: .venv/bench
+	$(BIN)/python -m benchmarks.$* $(ARGS)
+
+EXTRAS_base :=
+EXTRAS_dev := [dev,dask,s3,postgres]
+EXTRAS_bench := [bench,dask]
+
+# Each of these files says that a set of extras is installed.
+.venv/base .venv/dev .venv/bench: .venv/%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".$(EXTRAS_$*)"
+	@touch $@
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.12 ...")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --upgrade pip
