@@ -30,6 +30,7 @@ OPTIONAL_SETTINGS = (
     "target_canvas_size",
     "target_background",
     "image_splitting",
+    "chat_template",
     "marker_format",
 )
 """Settings that only some families can honour."""

@@ -25,6 +25,9 @@ Event = Text | Picture
 Turns = tuple[tuple[str, tuple[Event, ...]], ...]
 
 _STAND_IN = "\ue000{}\ue001"
+_OWN_TEMPLATE = (
+    "Give a copy of the checkpoint a chat_template.jinja that writes every text and image as it is."
+)
 _AWKWARD = Text(' \n Some <b>"Text"</b> & {more} \n ')
 _PROBES = (
     Trajectory((_AWKWARD, Picture(0), _AWKWARD), (_AWKWARD, Picture(1), _AWKWARD)),
@@ -42,14 +45,17 @@ class TemplateRenderer:
         placeholder: str,
         scaffold: Callable[[Layout], Scaffold],
         system_prompt: str | None,
+        source: str | None = None,
+        way_out: str = _OWN_TEMPLATE,
     ) -> None:
+        self._way_out = way_out
         self._checkpoint = checkpoint
         self._vocabulary = vocabulary
         self._placeholder = placeholder
         self._scaffold = scaffold
         self._system: Turns = (("system", (Text(system_prompt),)),) if system_prompt else ()
         self._slot = re.compile(f"({_STAND_IN.format('[0-9]+')}|{re.escape(placeholder)})")
-        self._template = self._compile(checkpoint.chat_template())
+        self._template = self._compile(source or checkpoint.chat_template())
         self._markup = lru_cache(maxsize=1024)(self._find_markup)
         for probe in _PROBES:
             turns = self._turns(probe)
@@ -136,10 +142,7 @@ class TemplateRenderer:
             self._refuse(f"is not valid Jinja ({error})")
 
     def _refuse(self, fault: str) -> NoReturn:
-        raise ModelError(
-            f"The chat template of {self._checkpoint} {fault}. Give a copy of the checkpoint a "
-            "chat_template.jinja that writes every text and image as it is, and train with that."
-        )
+        raise ModelError(f"The chat template of {self._checkpoint} {fault}. {self._way_out}")
 
 
 class _Generation(Extension):

@@ -91,6 +91,9 @@ class ModelSettings(_Group):
     target_canvas_size: int = _setting(512, "Side of a generated image's canvas.", ge=1, le=8192)
     target_background: int = _setting(128, "Grey level of that canvas.", ge=0, le=255)
     image_splitting: bool = _setting(False, "Cut pictures into tiles (SmolVLM and Idefics3).")
+    chat_template: Literal["checkpoint", "chatml"] = _setting(
+        "checkpoint", "`chatml` replaces a Qwen3-VL template that drops the assistant's images."
+    )
     marker_format: str = _setting(
         "<image_gen> generate image {height} {width}", "Comes before each generated image (UniAR)."
     )

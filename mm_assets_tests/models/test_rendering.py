@@ -1,5 +1,4 @@
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -113,12 +112,15 @@ def test_a_template_that_loses_something_is_refused(qwen3_vl, copy_of, old, new,
         model_of(folder).tokenizer_contract()
 
 
-def test_the_template_in_the_docs_keeps_the_assistants_images(qwen3_vl, copy_of):
-    page = (Path(__file__).parents[2] / "docs/models.md").read_text()
+def test_plain_chatml_replaces_a_template_that_drops_images(qwen3_vl, copy_of):
     folder = copy_of(qwen3_vl)
-    (folder / "chat_template.jinja").write_text(page.split("```jinja\n")[1].split("```")[0])
-    ours, theirs = (converse(model_of(one).family).rendered for one in (folder, qwen3_vl))
+    (folder / "chat_template.jinja").write_text(QWEN_TEMPLATE.replace("== 'image'", "== 'video'"))
+    with pytest.raises(ModelError, match="Set chat_template to chatml"):
+        model_of(folder).tokenizer_contract()
+    model = model_of(folder, chat_template="chatml")
+    ours, theirs = (converse(one.family).rendered for one in (model, model_of(qwen3_vl)))
     assert ours.input_ids.tolist() == theirs.input_ids.tolist()
+    assert model.tokenizer_contract().identity["render"]["template"] == "chatml"
 
 
 def test_a_row_that_the_template_would_alter_is_rejected(qwen3_vl, copy_of):

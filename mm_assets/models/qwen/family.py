@@ -28,6 +28,7 @@ _PROCESSOR_DEFAULTS = {
 
 class QwenFamily(BaseFamily):
     honours: ClassVar[tuple[str, ...]] = (
+        "chat_template",
         "profile",
         "max_long_edge",
         "min_pixels",

@@ -19,6 +19,14 @@ if TYPE_CHECKING:
 
     from mm_assets.models.vocabulary import Vocabulary
 
+_CHATML = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n"
+    "{% for part in message.content %}"
+    "{{ part.text if part.type == 'text' else '" + IMAGE + "' }}"
+    "{% endfor %}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
 
 class Qwen3VL(QwenFamily):
     title = "Qwen3-VL"
@@ -46,6 +54,10 @@ class Qwen3VL(QwenFamily):
             shapes |= projection_shapes(f"deepstack_merger_list.{tap}", merged, merged, merged, out)
         return Tower(trunk.identity() | {"out_hidden_size": out}, shapes, TOWER_PREFIX)
 
+    def render_identity(self) -> dict[str, Any]:
+        plain = self.settings.chat_template == "chatml"
+        return {"template": "chatml"} if plain else super().render_identity()
+
     def make_renderer(self, vocabulary: Vocabulary) -> Renderer:
         from mm_assets.models.draft import Scaffold
         from mm_assets.models.template import TemplateRenderer
@@ -56,6 +68,8 @@ class Qwen3VL(QwenFamily):
             IMAGE,
             lambda layout: Scaffold(IMAGE, IMAGE_PAD, layout.positions),
             self.settings.system_prompt,
+            source=_CHATML if self.settings.chat_template == "chatml" else None,
+            way_out="Set chat_template to chatml, which writes every text and image as it is.",
         )
 
     def make_encoder(self, weights: Mapping[str, torch.Tensor], device: str) -> Encoder:
