@@ -2,6 +2,8 @@
 # `mm-assets build` show there too.
 telemetry:
   enabled: false
+nux:
+  enabled: false
 storage:
   sqlite:
     base_dir: .mm-assets/dagster

@@ -2,7 +2,7 @@
 
 import typer
 
-from mm_assets.cli import build, demo, init, plan
+from mm_assets.cli import audit, build, demo, diff, gc, init, plan, releases, trace, ui
 from mm_assets.cli.output import reporting_errors
 
 app = typer.Typer(
@@ -13,7 +13,18 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode="markdown",
 )
-for command in (demo.demo, init.init, plan.plan, build.build):
+for command in (
+    demo.demo,
+    init.init,
+    plan.plan,
+    build.build,
+    ui.ui,
+    audit.audit,
+    trace.trace,
+    releases.releases,
+    diff.diff,
+    gc.gc,
+):
     app.command()(reporting_errors(command))
 
 

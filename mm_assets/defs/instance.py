@@ -7,7 +7,7 @@ import dagster as dg
 
 from mm_assets.store.store import Store
 
-_CONFIG = "telemetry:\n  enabled: false\n"
+_CONFIG = "telemetry:\n  enabled: false\nnux:\n  enabled: false\n"
 # Capturing a step's output starts a `tail` process and takes the terminal from the progress bars.
 _NO_CAPTURE = {
     "module": "dagster._core.storage.noop_compute_log_manager",

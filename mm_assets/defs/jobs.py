@@ -1,13 +1,15 @@
-"""The build job, and which part of it a plan calls for."""
+"""The jobs that the command line, the schedules and the sensor run."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
 
 import dagster as dg
 
 from mm_assets.defs.assets import GROUP
-from mm_assets.defs.partitions import range_tags
-from mm_assets.settings import Settings
-from mm_assets.stages.plan import Plan, wanted_stages
+from mm_assets.defs.checks import freshness, outcome
+from mm_assets.defs.metadata import table
+from mm_assets.defs.resources import SETTINGS, as_failure
+from mm_assets.lineage.checks import Published
+from mm_assets.store.store import Store
 
 build_cache = dg.define_asset_job(
     "build_cache",
@@ -17,21 +19,48 @@ build_cache = dg.define_asset_job(
 )
 
 
-@dataclass(frozen=True)
-class Launch:
-    assets: list[dg.AssetKey]
-    tags: dict[str, str]
+@dg.op(
+    required_resource_keys={SETTINGS},
+    out=dg.Out(dg.Nothing),
+    config_schema={
+        "release": dg.Field(str, "current", description="A release id, or its start."),
+        "deep": dg.Field(bool, False, description="Also make a sample again from the source."),
+    },
+)
+def audit_release(context: dg.OpExecutionContext) -> Iterator[dg.AssetCheckEvaluation | dg.Output]:
+    """Fails with the name of every file that is not as the release says."""
+    from mm_assets.lineage.audit import audit
+
+    settings = getattr(context.resources, SETTINGS).settings
+    wanted, deep = context.op_config["release"], context.op_config["deep"]
+    with as_failure(settings.store):
+        report = audit(settings.store, wanted, deep=deep)
+    metadata = {
+        "release": report.release or "unreadable",
+        "files_checked": report.files_checked,
+        "source": str(report.source),
+        "model": str(report.model),
+    }
+    if not report.passed:
+        faults = [(fault.name, fault.fault) for fault in report.faults]
+        raise dg.Failure(
+            f"The audit found {len(faults):,} faults, the first being that {' '.join(faults[0])}. "
+            "A build repairs what it can make again.",
+            metadata={**metadata, "faults": table(["name", "fault"], faults)},
+            allow_retries=False,
+        )
+    if wanted == "current" and report.release:
+        # Right after a build a release is fresh, so here is where that check earns its keep.
+        published = Published(Store(settings.store), report.release)
+        yield dg.AssetCheckEvaluation(
+            dg.AssetKey("cache_release"),
+            "release_freshness",
+            **outcome(lambda: freshness(published, settings)),
+        )
+    yield dg.Output(None, metadata=metadata)
 
 
-def launch_for(
-    instance: dg.DagsterInstance, plan: Plan, settings: Settings, until: str | None = None
-) -> Launch | None:
-    """None if there is nothing to do."""
-    if not plan.stale and (plan.release or until):
-        return None
-    stages = wanted_stages(settings, until)
-    names = [f"{s.contract}_contract" for s in stages if s.contract in ("tokenizer", "encoder")]
-    names += [stage.name for stage in stages if plan.stale]
-    names += [] if until else ["split_manifest", "cache_release"]
-    tags = range_tags(instance, set(plan.stale)) if plan.stale else {}
-    return Launch([dg.AssetKey(name) for name in names], tags)
+@dg.job(executor_def=dg.in_process_executor)
+def audit_cache() -> None:
+    """Checks every file of a release against its digest, and its chain back to the source."""
+    audit_release()

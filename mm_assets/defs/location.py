@@ -3,10 +3,19 @@
 import dagster as dg
 
 from mm_assets.defs.assets import ASSETS
-from mm_assets.defs.jobs import build_cache
+from mm_assets.defs.automation import SENSORS, schedules
+from mm_assets.defs.checks import CHECKS
+from mm_assets.defs.jobs import audit_cache, build_cache
 from mm_assets.defs.resources import RESOURCES
 
 
 def cache_definitions() -> dg.Definitions:
     """Names no executor, so that it merges into a code location that has its own."""
-    return dg.Definitions(assets=ASSETS, jobs=[build_cache], resources=RESOURCES)
+    return dg.Definitions(
+        assets=ASSETS,
+        asset_checks=CHECKS,
+        jobs=[build_cache, audit_cache],
+        schedules=schedules(),
+        sensors=SENSORS,
+        resources=RESOURCES,
+    )

@@ -1,6 +1,6 @@
 """One partition for each shard, kept in step with the source."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 import dagster as dg
 
@@ -10,13 +10,18 @@ NAME = "mm_assets_shards"
 SHARDS = dg.DynamicPartitionsDefinition(name=NAME)
 
 
-def sync_keys(instance: dg.DagsterInstance, inputs: Inputs) -> None:
-    """Lists the source and reads none of it. A trial of the first shards removes no key."""
-    known = instance.get_dynamic_partitions(NAME)
-    if new := [shard.path for shard in inputs.shards if shard.path not in known]:
+def add_keys(instance: dg.DagsterInstance, shards: Iterable[str]) -> None:
+    known = set(instance.get_dynamic_partitions(NAME))
+    if new := [shard for shard in shards if shard not in known]:
         instance.add_dynamic_partitions(NAME, new)
-    if inputs.settings.max_source_shards is None:
-        for gone in set(known) - {shard.path for shard in inputs.shards}:
+
+
+def sync_keys(instance: dg.DagsterInstance, inputs: Inputs, *, remove: bool = True) -> None:
+    """Lists the source and reads none of it. A trial of the first shards removes no key."""
+    shards = [shard.path for shard in inputs.shards]
+    add_keys(instance, shards)
+    if remove and inputs.settings.max_source_shards is None:
+        for gone in set(instance.get_dynamic_partitions(NAME)).difference(shards):
             instance.delete_dynamic_partition(NAME, gone)
 
 

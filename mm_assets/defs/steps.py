@@ -1,21 +1,27 @@
 """What every asset body does around its stage: logging, events, and when to fail."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 
 import dagster as dg
 
-from mm_assets.defs.history import materialization
-from mm_assets.defs.metadata import receipt_metadata
+from mm_assets.defs.facts import Fact, chain_facts, contract_fact, manifest_fact, shard_fact
+from mm_assets.defs.graph import ancestors
+from mm_assets.defs.history import event_pointers, materialization, report
+from mm_assets.defs.preview import prepare_preview
 from mm_assets.defs.resources import BUILD, as_failure
+from mm_assets.errors import SourceError
 from mm_assets.stages.build import Build
 from mm_assets.stages.plan import STAGES, wanted_stages
 from mm_assets.stages.progress import Position
+
+Events = Iterator[dg.AssetMaterialization | dg.Output]
 
 _LOG_SECONDS = 15.0
 # An output stands for a run's whole range: Dagster would give every shard in it one data version,
 # and call failed shards materialized. This key makes it record only the events that we yield.
 _OWN_EVENTS_ONLY = {"__source_asset_observation__": True}
+_SWITCHED_OFF = "Nothing was made. Set teacher_model to switch it on."
 
 
 class _LogWatcher:
@@ -33,7 +39,7 @@ class _LogWatcher:
 
 
 @contextmanager
-def step(context: dg.AssetExecutionContext) -> Iterator[Build]:
+def _step(context: dg.AssetExecutionContext) -> Iterator[Build]:
     build: Build = getattr(context.resources, BUILD)
     watcher = _LogWatcher(context.log)
     build.progress.watchers.append(watcher)
@@ -44,38 +50,78 @@ def step(context: dg.AssetExecutionContext) -> Iterator[Build]:
         build.progress.watchers.remove(watcher)
 
 
-def materialize_shards(
-    context: dg.AssetExecutionContext,
-) -> Iterator[dg.AssetMaterialization | dg.Output]:
-    """A bad shard fails only the run's last per-shard step, so that the others can finish."""
-    name = context.asset_key.to_user_string()
-    with step(context) as build:
-        wanted = [stage.name for stage in wanted_stages(build.inputs.settings)]
-        if name not in wanted:
-            yield dg.Output(None, metadata={"switched_off": "Set teacher_model to switch it on."})
-            return
-        known_failures = set(build.failures)
-        with closing(build.run_stage(name, context.partition_keys)) as receipts:
-            for shard, _ in receipts:
-                yield materialization(build.chain(shard), name)
-        for shard in build.failures.keys() - known_failures:
-            context.log.error(build.failures[shard])
-        selected = {
-            key.to_user_string() for key in context.job_def.asset_layer.executable_asset_keys
-        }
-        if not any(STAGES[later].after == name for later in selected.intersection(wanted)):
-            build.raise_failures()
+def materialize_whole(context: dg.AssetExecutionContext, make: Callable[[Build], Fact]) -> Events:
+    """For an asset with no partitions. History first learns of all that it was made from."""
+    with _step(context) as build:
+        fact = make(build)
+        if "encoded_cache" in ancestors(fact.asset):
+            facts = chain_facts(build.inputs, build.complete_chains)
+            _report_upstream(context, [*facts, manifest_fact(build.run_manifest().receipt)])
+    yield materialization(fact, event_pointers(context.instance, fact.asset))
     yield dg.Output(None, metadata=_OWN_EVENTS_ONLY)
 
 
-def materialize_contract(context: dg.AssetExecutionContext, kind: str) -> dg.MaterializeResult:
-    with step(context) as build:
-        receipt, contract = build.run_contract(kind), build.inputs.contract(kind)
-    return dg.MaterializeResult(
-        metadata={
-            **receipt_metadata(receipt.model_copy(update={"summary": contract.details})),
-            "fingerprint": contract.fingerprint,
-            "identity": dg.MetadataValue.json(contract.identity),
-        },
-        data_version=dg.DataVersion(contract.fingerprint[:16]),
-    )
+def materialize_shards(context: dg.AssetExecutionContext) -> Events:
+    """A bad shard fails only the run's last per-shard step, so that the others can finish."""
+    name = context.asset_key.to_user_string()
+    with _step(context) as build:
+        wanted = [stage.name for stage in wanted_stages(build.inputs.settings)]
+        if name in wanted:
+            known_failures = set(build.failures)
+            yield from _run_stage(context, build, _present_shards(context, build))
+            for shard in sorted(build.failures.keys() - known_failures):
+                context.log.error(build.failures[shard])
+            selected = context.job_def.asset_layer.executable_asset_keys
+            if not any(STAGES[s].after == name and dg.AssetKey(s) in selected for s in wanted):
+                build.raise_failures()
+        else:
+            context.log.info(_SWITCHED_OFF)
+            # A backfill starts the manifest only after an event for each partition before it.
+            if "dagster/backfill" in context.run.tags:
+                pointers = event_pointers(context.instance, name)
+                for shard in context.partition_keys:
+                    off = Fact(name, shard, "off", {}, lambda: {"switched_off": _SWITCHED_OFF})
+                    yield materialization(off, pointers)
+    yield dg.Output(None, metadata=_OWN_EVENTS_ONLY)
+
+
+def _present_shards(context: dg.AssetExecutionContext, build: Build) -> list[str]:
+    listed = {shard.path for shard in build.inputs.shards}
+    if not (context.has_partition_key or context.has_partition_key_range):
+        return sorted(listed)
+    keys = context.partition_keys
+    if absent := [key for key in keys if key not in listed]:
+        message = (
+            f"{', '.join(absent)}: no longer in the source, or left out by include or "
+            "max_source_shards."
+        )
+        if len(absent) == len(keys):
+            raise SourceError(f"{message} Choose other partitions, or change those settings.")
+        context.log.warning(message)
+    return [key for key in keys if key in listed]
+
+
+def _run_stage(context: dg.AssetExecutionContext, build: Build, shards: list[str]) -> Events:
+    name, inputs = context.asset_key.to_user_string(), build.inputs
+    stage = STAGES[name]
+    if stage.after:
+        # It runs whichever earlier stages a shard lacks, in a run that selected them or not.
+        shards = [shard for shard, _ in build.run_stage(stage.after, shards)]
+        own = [contract_fact(inputs.contract(stage.contract))] if stage.contract else []
+        facts = chain_facts(inputs, map(build.chain, shards))
+        _report_upstream(context, [*facts, *own])
+    pointers = event_pointers(context.instance, name)
+    with closing(build.run_stage(name, shards)) as receipts:
+        for shard, _ in receipts:
+            chain = build.chain(shard)
+            if name == "tokenized_rows":
+                try:
+                    prepare_preview(inputs, chain)
+                except Exception as error:  # No fault in a preview is worth a build.
+                    context.log.warning(f"{shard} has no preview: {error!r}")
+            yield materialization(shard_fact(inputs.store, shard, chain.receipts, name), pointers)
+
+
+def _report_upstream(context: dg.AssetExecutionContext, facts: list[Fact]) -> None:
+    upstream = ancestors(context.asset_key.to_user_string())
+    report(context.instance, (fact for fact in facts if fact.asset in upstream))
