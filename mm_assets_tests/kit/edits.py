@@ -1,24 +1,13 @@
 """Changes to a checkpoint, and a comparison of two caches."""
 
-import json
-
 import numpy as np
 import torch
-from safetensors.torch import load_file, save_file
 
-
-def edit_json(path, change):
-    content = json.loads(path.read_text())
-    change(content)
-    path.write_text(json.dumps(content))
+from mm_assets_tests.kit.checkpoints import edit_tensors
 
 
 def nudge_weight(model, name="model.visual.blocks.0.norm1.bias"):
-    index = json.loads((model / "model.safetensors.index.json").read_text())
-    path = model / index["weight_map"][name]
-    tensors = {key: tensor.clone() for key, tensor in load_file(path).items()}
-    tensors[name] += 0.5
-    save_file(tensors, path, {"format": "pt"})
+    edit_tensors(model, name, lambda tensors: tensors.update({name: tensors[name] + 0.5}))
 
 
 def assert_same_samples(ours, theirs, *, but=()):

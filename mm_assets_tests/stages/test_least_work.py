@@ -8,8 +8,9 @@ from mm_assets import open_cache
 from mm_assets.errors import ShardError
 from mm_assets.models.uniar.encoder import UniAREncoder
 from mm_assets.store import digests
+from mm_assets_tests.kit.checkpoints import edit_json
 from mm_assets_tests.kit.corpus import ANSWER, QUESTION, make_row, png, write_shard
-from mm_assets_tests.kit.edits import assert_same_samples, edit_json, nudge_weight
+from mm_assets_tests.kit.edits import assert_same_samples, nudge_weight
 from mm_assets_tests.kit.project import CHESS_0, CHESS_1, MAZE
 
 

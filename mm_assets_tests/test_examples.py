@@ -1,0 +1,79 @@
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoModelForImageTextToText, AutoProcessor
+
+from examples import finetune
+from mm_assets import collate, model_inputs, open_cache
+from mm_assets_tests.kit.checkpoints import write_idefics3
+from mm_assets_tests.kit.project import Project
+
+EXAMPLES = Path(finetune.__file__).parent
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+
+
+def losses(project, capsys, **options):
+    options = {"store": project.store, "model": project.model, "device": "cpu", **options}
+    finetune.train(finetune.parse([f"--{name}={value}" for name, value in options.items()]))
+    return [float(loss) for loss in re.findall(r"loss (\S+)", capsys.readouterr().out)]
+
+
+def test_a_resumed_fine_tune_with_distillation_repeats_an_unbroken_one(project, capsys):
+    project.model = write_idefics3(project.folder / "student")
+    teacher = write_idefics3(project.folder / "teacher", seed=1)
+    project.build(teacher_model=teacher, precision="float32")
+    options = {"tokens": 400, "rate": 0.01, "distill": 0.5}
+    whole = losses(project, capsys, steps=7, checkpoint="whole.pt", **options)
+    parts = [losses(project, capsys, steps=steps, **options) for steps in (1, 3, 7)]
+    assert [loss for part in parts for loss in part] == pytest.approx(whole, abs=1e-3)
+    assert whole[-1] < whole[0]
+    assert losses(project, capsys, steps=1, tokens=400, checkpoint="plain.pt")[0] < whole[0]
+
+
+def test_the_uniar_example_prints_the_arguments_of_its_forward(project):
+    project.build()
+    command = [sys.executable, EXAMPLES / "uniar_forward.py", project.store]
+    printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    assert "online_rollout_codes (torch.uint8, (8, 4, 4, 64))" in printed
+
+
+@pytest.mark.slow
+def test_real_smolvlm_on_real_rows_from_the_source_to_a_falling_loss(conformance, tmp_path, capsys):
+    project = Project(tmp_path, SMOLVLM)
+    project.source = conformance / "real/source"
+    project.build_by_command(include="*Visual Search", precision="float32", teacher_model=SMOLVLM)
+    cache = open_cache(project.store, "train")
+    model = AutoModelForImageTextToText.from_pretrained(SMOLVLM, dtype=torch.float32).eval()
+    processor = AutoProcessor.from_pretrained(SMOLVLM, do_image_splitting=False)
+
+    for item in (cache[0], cache[1]):
+        turns = [
+            {"role": role, "content": item["trajectory"][role]} for role in ("user", "assistant")
+        ]
+        live = processor(
+            text=processor.apply_chat_template(turns),
+            images=cache.images(item),
+            return_tensors="pt",
+        )
+        batch, codes = collate([item], cache.pad_token_id)
+        assert live["input_ids"].equal(batch["input_ids"])
+        with torch.no_grad():
+            from_pixels = model(**live, labels=batch["labels"])
+            from_cache = model(**model_inputs(model, batch, codes))
+        assert from_cache.loss.item() == pytest.approx(from_pixels.loss.item(), abs=1e-4)
+
+        top, other = codes.teacher_logprobs.float(), codes.teacher_other_logprob.float()
+        assert torch.allclose(top.exp().sum(1) + other.exp(), torch.ones(len(top)), atol=3e-3)
+        logprobs = from_pixels.logits[:, :-1][batch["labels"][:, 1:] != -100].log_softmax(1)
+        assert torch.allclose(logprobs.gather(1, codes.teacher_ids.long()), top, atol=0.02)
+
+    # Two epochs, so that the first and the last steps see the same samples.
+    options = {"tokens": int(cache.lengths.max()), "checkpoint": tmp_path / "run.pt"}
+    epoch = len(finetune.TokenBudgetSampler(cache.lengths, options["tokens"]))
+    first = losses(project, capsys, steps=epoch, **options)
+    second = losses(project, capsys, steps=2 * epoch, **options)
+    assert sum(second) < 0.8 * sum(first)
