@@ -76,6 +76,15 @@ def resume_settings(flags: Mapping[str, Any]) -> Resolved:
     )
 
 
+def saved_settings(store: Store) -> Settings | None:
+    """Exactly what the last build ran with, whatever has been edited since."""
+    values = _read(store).get("settings")
+    if values is None:
+        return None
+    known = {name: value for name, value in values.items() if name in Settings.model_fields}
+    return merge([Layer("default", {**known, "store": store.location})], None).settings
+
+
 def _read(store: Store) -> dict[str, Any]:
     data = store.read(LAST_BUILD)
     if data is None:

@@ -1,0 +1,52 @@
+"""`mm-assets gc`."""
+
+from dataclasses import asdict
+from typing import Annotated
+
+from rich.filesize import decimal
+from typer import Option
+
+from mm_assets.cli.options import JsonOption, StoreOption, flags
+from mm_assets.cli.output import counted, print_json, say
+
+
+def gc(
+    store: StoreOption = None,
+    keep: Annotated[
+        int, Option(min=0, metavar="N", help="Keep the N newest full releases, and the current.")
+    ] = 3,
+    apply: Annotated[bool, Option("--apply", help="Delete. Without it, a dry run.")] = False,
+    grace_hours: Annotated[
+        float | None,
+        Option(min=0, help="Keep files younger than this.", show_default="24 on a URL, else 0"),
+    ] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Remove old releases, and the files that nothing else needs."""
+    from mm_assets.lineage.gc import collect
+    from mm_assets.store.disk import explained_disk_errors
+    from mm_assets.store.last_build import locate_store
+
+    location = locate_store(flags(store=store))
+    with explained_disk_errors(location):
+        done = collect(location, keep, apply=apply, grace_hours=grace_hours)
+    if as_json:
+        print_json(asdict(done))
+        return
+    for release in done.kept_releases:
+        say(f"keep    {release}")
+    for release in done.removed_releases:
+        say(f"remove  {release}")
+    if done.bytes_unreleased:
+        say(f"Keeping {decimal(done.bytes_unreleased)} that the next build may reuse.")
+        for doubt in done.doubts:
+            say(f"  In doubt, so keeping more: {doubt}", style="yellow")
+    if done.bytes_in_grace:
+        say(f"Keeping {decimal(done.bytes_in_grace)} that is within the grace period.")
+    amount = f"{decimal(done.bytes_freed)} in {counted(len(done.files), 'file')}"
+    if not done.files:
+        say("Nothing to remove.", style="bold")
+    elif apply:
+        say(f"Freed {amount}.", style="bold green")
+    else:
+        say(f"A dry run: --apply would free {amount}.", style="bold")

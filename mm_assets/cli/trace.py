@@ -1,0 +1,101 @@
+"""`mm-assets trace`."""
+
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument
+
+from mm_assets.cli.options import JsonOption, ReleaseOption, StoreOption, flags
+from mm_assets.cli.output import counted, print_json, print_table, say
+
+if TYPE_CHECKING:
+    from mm_assets.lineage.trace import Origin, Placement, Trace, TracedImage
+
+
+def trace(
+    sample_id: Annotated[str, Argument(help="Of a sample or a rejected row. Its start will do.")],
+    store: StoreOption = None,
+    release: ReleaseOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Show where a sample came from, or why a row was rejected."""
+    from mm_assets.lineage.trace import trace
+    from mm_assets.store.last_build import locate_store
+
+    found = trace(locate_store(flags(store=store)), sample_id, release)
+    if as_json:
+        print_json(asdict(found))
+    else:
+        _print(found)
+
+
+def _print(found: "Trace") -> None:
+    if found.absent_from:
+        say(
+            f"{found.sample_id} is not in the current release, {found.absent_from}. "
+            f"The newest that has it is {found.release}.",
+            style="yellow",
+        )
+    kind = "Rejected row" if found.rejected else "Sample"
+    say(f"{kind} {found.sample_id} of release {found.release}", style="bold")
+    if found.rejected:
+        _section("Reason", f"{found.rejected.reason}: {found.rejected.detail}")
+    where = f"{found.source.path}, row {found.row} (config {found.config})"
+    _section("Source", where, *_origin(found.source))
+    if overlay := found.overlay:
+        adds = f"{overlay.path}, which adds {counted(len(overlay.columns), 'column')}"
+        _section("Overlay", adds, *_origin(overlay))
+    else:
+        _section("Overlay", "not needed")
+    for number, image in enumerate(found.images):
+        _section(f"Image {number}", *_image(image))
+    for name, contract in found.contracts.items():
+        made = filter(None, [f"{contract.model} at {contract.revision}", contract.precision])
+        _section(name.capitalize(), ", ".join(made), f"fingerprint {contract.fingerprint}")
+    if found.placement:
+        _print_placement(found.placement)
+    say()
+    print_table(
+        ["stage", "run", "finished (UTC)", "host", "device"],
+        [
+            [run.stage, run.run_id, f"{run.finished_at:%Y-%m-%d %H:%M:%S}", run.host, run.device]
+            for run in found.runs
+        ],
+    )
+
+
+def _print_placement(place: "Placement") -> None:
+    cap = f", cap {place.selected_cap}" if place.selected_cap else ""
+    _section("Tokens", f"{place.sequence_length:,}, {place.supervised_tokens:,} supervised{cap}")
+    _section(
+        "Split",
+        f"{place.split}, score {place.split_score:.6f}",
+        f"group {place.group_id}",
+        *([f"unit {place.unit}"] if place.unit != place.group_id else []),
+        f"placed by {place.ledger_entry}" if place.ledger_entry else "in no ledger entry",
+    )
+    files = [f"{name} {file}" for name, file in place.files.items()]
+    _section("Stored", f"partition {place.cache_shard}, index {place.cache_index}", *files)
+
+
+def _origin(origin: "Origin") -> list[str]:
+    pictures = [f"pictures {origin.pictures_sha256}"] if origin.pictures_sha256 else []
+    return [f"in {origin.location}", f"sha256 {origin.sha256}", *pictures]
+
+
+def _image(image: "TracedImage") -> list[str]:
+    sizes = " -> ".join(f"{stage} {w}x{h}" for stage, (w, h) in image.sizes.items())
+    lines = [
+        f"{image.column}, {image.role}{', from the overlay' if image.from_overlay else ''}",
+        f"sha256 {image.sha256}",
+        sizes,
+    ]
+    if image.grid:
+        grid = "x".join(map(str, image.grid))
+        lines.append(f"grid {grid}, {image.positions} positions, entry {image.entry}")
+    return lines
+
+
+def _section(title: str, *lines: str) -> None:
+    for number, line in enumerate(lines):
+        say(f"{'' if number else title:<11}{line}")

@@ -1,0 +1,275 @@
+"""Follows one row from its source file to its place in a release."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+import pyarrow.compute as pc
+
+from mm_assets.errors import SettingsError, StoreError
+from mm_assets.lineage.catalog import checked_tokens, newest_first
+from mm_assets.stages.plan import STAGES
+from mm_assets.stages.split_manifest import UNIT_COLUMNS
+from mm_assets.store import releases
+from mm_assets.store.ledger import read_placements
+from mm_assets.store.receipts import Maker, Receipt
+from mm_assets.store.records import Damaged
+from mm_assets.store.releases import Partition, Provenance, Release
+from mm_assets.store.store import Store, receipt_name
+from mm_assets.store.tables import read_table
+
+
+@dataclass(frozen=True)
+class Origin:
+    """A file of the source or the overlay."""
+
+    location: str | None
+    path: str
+    sha256: str
+    pictures_sha256: str | None
+    columns: list[str]
+
+
+@dataclass(frozen=True)
+class TracedImage:
+    column: str
+    role: str
+    from_overlay: bool
+    sha256: str
+    sizes: dict[str, list[int]]
+    """Width and height after each stage."""
+    grid: list[int] | None = None
+    positions: int | None = None
+    entry: int | None = None
+    """In the partition's packs. A row that did not fit has none of these three."""
+
+
+@dataclass(frozen=True)
+class Placement:
+    split: str
+    group_id: str
+    split_score: float
+    unit: str
+    ledger_entry: str | None
+    """None in a partial release, whose new placements do not stick."""
+    cache_shard: int
+    cache_index: int
+    sequence_length: int
+    supervised_tokens: int
+    selected_cap: int | None
+    files: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Rejection:
+    reason: str
+    detail: str
+
+
+@dataclass(frozen=True)
+class TracedContract:
+    fingerprint: str
+    model: str
+    revision: str
+    precision: str | None
+
+
+@dataclass(frozen=True)
+class Run:
+    stage: str
+    receipt: str
+    run_id: str
+    finished_at: datetime
+    host: str
+    device: str
+    versions: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Trace:
+    sample_id: str
+    release: str
+    absent_from: str | None
+    """The current release, if the row is only in another one."""
+    config: str
+    row: int
+    source: Origin
+    overlay: Origin | None
+    images: list[TracedImage]
+    placement: Placement | None
+    rejected: Rejection | None
+    contracts: dict[str, TracedContract]
+    runs: list[Run]
+
+
+def trace(store: str, sample_id: str, release: str | None = None) -> Trace:
+    """The start of an id will do. Unless `release` is named, older releases are searched too."""
+    opened, start = Store.existing(store), sample_id.strip().lower()
+    if not start:
+        raise SettingsError("The sample id is empty. Give one from the manifest or the rejects.")
+    wanted = releases.find_id(opened, release)
+    record = releases.read_release(opened, wanted)
+    if row := _find(opened, record, start):
+        return _follow(opened, record, row, None)
+    for other, row in _elsewhere(opened, wanted, start):
+        if release is None:
+            return _follow(opened, other, row, wanted)
+        raise StoreError(
+            f"{sample_id} is not in release {wanted}, but is in {other.id}. "
+            f"Pass --release {other.id}."
+        )
+    raise StoreError(
+        f"No release of {opened.location} has a sample or a rejected row with the id {sample_id}. "
+        'Check the id; if "mm-assets gc" removed its release, nothing is left of it.'
+    )
+
+
+def _elsewhere(store: Store, skipped: str, start: str) -> Iterator[tuple[Release, dict[str, Any]]]:
+    for listed in newest_first(store):
+        if listed.release and listed.id != skipped:
+            try:
+                if row := _find(store, listed.release, start):
+                    yield listed.release, row
+            except Damaged:
+                continue
+
+
+def _find(store: Store, release: Release, start: str) -> dict[str, Any] | None:
+    """A row of the manifest or of the rejects."""
+    tables = (read_table(store, file) for file in (release.manifest, release.rejects))
+    matches = [table.filter(pc.starts_with(table["sample_id"], start)) for table in tables]
+    if (count := sum(map(len, matches))) > 1:
+        raise StoreError(
+            f"{count:,} ids in release {release.id} start with {start!r}. Give more of it."
+        )
+    return next((row for table in matches for row in table.to_pylist()), None)
+
+
+def _follow(store: Store, release: Release, row: dict[str, Any], absent_from: str | None) -> Trace:
+    provenance = releases.read_provenance(store, release.id)
+    partition = next(part for part in release.partitions if part.shard == row["shard"])
+    keys, accepted = provenance.shard_receipts[partition.shard], "split" in row
+    receipts = {stage: store.receipt(stage, keys[stage]) for stage in STAGES if stage in keys}
+    source = _origin(provenance.settings["source"], receipts["source_shards"].summary)
+    added = receipts["graph_overlay"].summary
+    overlay = _origin(provenance.settings["overlay"], added) if added else None
+    borrowed = overlay.columns if overlay else []
+    if accepted:
+        images, kinds = (
+            _images(store, partition, row["cache_index"], borrowed),
+            provenance.contracts,
+        )
+        stored = provenance.store_receipts
+        receipts |= {stage: store.receipt(stage, key) for stage, key in stored.items()}
+    else:
+        images = _unplaced_images(store, partition, row["row"], borrowed)
+        # Only a row that passed validation has images, and only such a row met the tokenizer.
+        reached = list(STAGES).index("tokenized_rows" if images else "validated_rows")
+        receipts = {stage: receipts[stage] for stage in list(STAGES)[: reached + 1]}
+        kinds = {"tokenizer": provenance.contracts["tokenizer"]} if images else {}
+    published = _run("cache_release", releases.provenance_name(release.id), provenance.maker)
+    return Trace(
+        sample_id=row["sample_id"],
+        release=release.id,
+        absent_from=absent_from,
+        config=partition.config,
+        row=row["row"],
+        source=source,
+        overlay=overlay,
+        images=images,
+        placement=_placement(store, provenance, partition, row) if accepted else None,
+        rejected=None if accepted else Rejection(row["reason"], row["detail"]),
+        contracts={
+            kind: TracedContract(
+                made.fingerprint,
+                made.details["model"],
+                made.details["revision"],
+                made.identity.get("precision"),
+            )
+            for kind, made in kinds.items()
+        },
+        runs=[*map(_receipt_run, receipts.values()), published],
+    )
+
+
+def _origin(location: str | None, facts: dict[str, Any]) -> Origin:
+    columns = list(facts["columns"])
+    return Origin(location, facts["path"], facts["sha256"], facts["pictures_sha256"], columns)
+
+
+def _images(
+    store: Store, partition: Partition, index: int, borrowed: list[str]
+) -> list[TracedImage]:
+    tokens = checked_tokens(store, partition)
+    record, (_, span) = tokens.record(index), tokens.spans(index)
+    positions = read_table(store, partition.files["images"], ["positions"])[0].to_pylist()
+    return [
+        TracedImage(
+            column=image["key"],
+            role=role,
+            from_overlay=image["key"] in borrowed,
+            sha256=image["sha256"],
+            sizes=image["sizes"],
+            grid=grid,
+            positions=positions[entry],
+            entry=entry,
+        )
+        for image, role, grid, entry in zip(
+            record["preprocessing"]["images"],
+            record["image_roles"],
+            tokens.image_grid_thw[span].tolist(),
+            tokens.image_entries[span].tolist(),
+            strict=True,
+        )
+    ]
+
+
+def _unplaced_images(
+    store: Store, partition: Partition, number: int, borrowed: list[str]
+) -> list[TracedImage]:
+    table = read_table(store, partition.files["rows"], ["row", "images"])
+    return [
+        TracedImage(
+            column=image["key"],
+            role=image["role"],
+            from_overlay=image["key"] in borrowed,
+            sha256=image["sha256"],
+            sizes={"decoded": [image["width"], image["height"]]},
+        )
+        for row in table.filter(pc.equal(table["row"], number)).to_pylist()
+        for image in row["images"]
+    ]
+
+
+def _placement(
+    store: Store, provenance: Provenance, partition: Partition, row: dict[str, Any]
+) -> Placement:
+    samples = read_table(store, partition.files["samples"])
+    (sample,) = samples.slice(row["cache_index"], 1).to_pylist()
+    unit = sample[UNIT_COLUMNS[provenance.settings["split_unit"]]]
+    copied = ("split", "group_id", "split_score", "cache_shard", "cache_index", "selected_cap")
+    return Placement(
+        **{name: row[name] for name in copied},
+        unit=unit,
+        ledger_entry=next(
+            (
+                file.name
+                for file in provenance.ledger
+                if store.files.holds(file) and unit in read_placements(store.read_checked(file))
+            ),
+            None,
+        ),
+        sequence_length=sample["sequence_length"],
+        supervised_tokens=sample["supervised_tokens"],
+        files={n: f.name for n, f in partition.files.items() if f.name.endswith(".safetensors")},
+    )
+
+
+def _receipt_run(receipt: Receipt) -> Run:
+    stage = receipt.work.stage
+    return _run(stage, receipt_name(stage, receipt.work.key), receipt.maker)
+
+
+def _run(stage: str, name: str, maker: Maker) -> Run:
+    return Run(stage, name, **maker.model_dump(exclude={"seconds"}))

@@ -1,0 +1,194 @@
+"""The work that the last build's settings would reuse, though no kept release may name it.
+
+A build that failed, was killed or stopped early leaves such work, and some of it is GPU hours.
+Whatever cannot be known, because the source or the model is out of reach, counts for keeping.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Set
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import PurePosixPath
+
+from mm_assets.corpus.records import Shard
+from mm_assets.corpus.threads import core_count, map_ahead
+from mm_assets.errors import MMAssetsError
+from mm_assets.lineage.alignment import model_stages
+from mm_assets.lineage.links import handed_on
+from mm_assets.settings import Settings
+from mm_assets.stages import cache_release
+from mm_assets.stages.contracts import contract_work
+from mm_assets.stages.inputs import Chain, Inputs
+from mm_assets.stages.plan import STAGES, ShardPlan, plan_shard, wanted_stages
+from mm_assets.stages.reuse import READ_THREADS
+from mm_assets.stages.stage import ModelStage
+from mm_assets.store.last_build import saved_settings
+from mm_assets.store.packs import CHECKPOINTS, open_pack
+from mm_assets.store.receipts import Receipt
+from mm_assets.store.records import Damaged, FileRef
+from mm_assets.store.store import DATA, RECEIPTS, Store, receipt_name
+
+_KINDS = ("tokenizer", "encoder", "teacher")
+
+
+@dataclass
+class _NextBuild:
+    """As much as can be told of the build that would follow the last one."""
+
+    settings: Settings | None = None
+    inputs: Inputs | None = None
+    fingerprints: dict[str, str | None] = field(default_factory=lambda: dict.fromkeys(_KINDS))
+    """For each kind of contract that it has. None where that is unknown."""
+    shards: list[ShardPlan] = field(default_factory=list)
+    finished: bool = False
+    """Whether the last build's work is all in a full release."""
+    doubts: list[str] = field(default_factory=list)
+
+    def might_use(self, receipt: Receipt) -> bool:
+        work = receipt.work
+        if self.settings and any(
+            getattr(self.settings, name, None) != value for name, value in work.settings.items()
+        ):
+            return False
+        return all(
+            self.fingerprints.get(kind, "") in (None, work.inputs[kind])
+            for kind in _KINDS
+            if kind in work.inputs
+        )
+
+
+def reusable(store: Store, released: Set[str], kept: Set[str]) -> tuple[set[str], list[str]]:
+    """The names to keep besides `kept`, and what could not be found out.
+
+    `released` are the names that any release holds, whether or not it is to be kept.
+    """
+    coming = _next_build(store)
+    if coming.finished:
+        return set(), []
+    receipts = _read_receipts(store)
+    chosen = {name for name, r in receipts.items() if name not in released and coming.might_use(r)}
+    works = [r.work for shard in coming.shards for r in shard.chain.receipts.values()]
+    for kind, fingerprint in coming.fingerprints.items():
+        if coming.inputs and fingerprint:
+            works.append(contract_work(coming.inputs.contract(kind)))
+    chosen |= {receipt_name(work.stage, work.key) for work in works} & receipts.keys()
+    _add_earlier_stages(chosen, receipts, coming)
+    names = chosen | {file.name for name in chosen for file in receipts[name].outputs.values()}
+    tokenized = [r for n in chosen if (r := receipts[n]).work.stage == "tokenized_rows"]
+    for stage in model_stages():
+        if stage.contract not in coming.fingerprints:
+            continue
+        if fingerprint := coming.fingerprints[stage.contract]:
+            contracts = {fingerprint}
+        else:
+            for folder in (f"{DATA}/{stage.name}", CHECKPOINTS):
+                names |= store.files.list(folder).keys() - released
+            done = (r.work for r in receipts.values() if r.work.stage == stage.name)
+            contracts = {work.inputs[stage.contract] for work in done}
+        wanted = _wanted_entries(store, stage, tokenized)
+        for contract in contracts:
+            names |= _packs(store, stage, contract, wanted, released, kept | names)
+    return names, list(dict.fromkeys(coming.doubts))
+
+
+def _next_build(store: Store) -> _NextBuild:
+    coming = _NextBuild()
+    try:
+        coming.settings = saved_settings(store)
+        if coming.settings is None:
+            coming.doubts.append("The store has no record of its last build's settings.")
+            return coming
+        inputs = coming.inputs = Inputs(coming.settings, fetch=False)
+    except (MMAssetsError, OSError) as error:
+        coming.doubts.append(str(error))
+        return coming
+    coming.fingerprints = dict.fromkeys(inputs.contract_kinds)
+    for kind in inputs.contract_kinds:
+        try:
+            contract = inputs.known_contract(kind)
+        except (MMAssetsError, OSError) as error:
+            coming.doubts.append(str(error))
+        else:
+            coming.fingerprints[kind] = contract.fingerprint if contract else None
+    wanted = wanted_stages(inputs.settings)
+    stages = [s for s in wanted if s.contract is None or coming.fingerprints[s.contract]]
+    try:
+        chains = map(Chain, inputs.shards)
+        threads = core_count()
+        coming.shards = list(
+            map_ahead(lambda chain: plan_shard(inputs, stages, chain), chains, threads, 4 * threads)
+        )
+        coming.finished = (
+            stages == wanted
+            and inputs.settings.max_source_shards is None
+            and not any(shard.missing for shard in coming.shards)
+            and cache_release.published(inputs, [s.chain for s in coming.shards]) is not None
+        )
+    except (MMAssetsError, OSError) as error:
+        coming.doubts.append(str(error))
+    return coming
+
+
+def _read_receipts(store: Store) -> dict[str, Receipt]:
+    def read(name: str) -> Receipt | None:
+        path = PurePosixPath(name)
+        with suppress(Damaged):
+            return store.receipt(path.parent.name, path.stem)
+        return None
+
+    names = list(store.files.list(RECEIPTS))
+    found = zip(names, map_ahead(read, names, READ_THREADS, len(names)), strict=True)
+    return {name: receipt for name, receipt in found if receipt}
+
+
+def _add_earlier_stages(
+    chosen: set[str], receipts: Mapping[str, Receipt], coming: _NextBuild
+) -> None:
+    """A build reaches a receipt only by way of those before it."""
+    for stage in reversed(STAGES.values()):
+        later = (receipts[name].work for name in chosen)
+        read = {item for work in later if work.stage == stage.name for item in work.inputs.items()}
+        chosen.update(
+            name
+            for name, receipt in receipts.items()
+            if receipt.work.stage == stage.after
+            and coming.might_use(receipt)
+            and handed_on(receipt, stage.name).items() <= read
+        )
+
+
+def _wanted_entries(store: Store, stage: ModelStage, tokenized: Iterable[Receipt]) -> set[bytes]:
+    wanted: set[bytes] = set()
+    for receipt in tokenized:
+        shard = Shard(path=receipt.work.inputs["path"], config="", size=0)
+        with suppress(Damaged):
+            wanted.update(key for key, _ in stage.entries(store, Chain(shard).extended(receipt)))
+    return wanted
+
+
+def _packs(
+    store: Store,
+    stage: ModelStage,
+    contract: str,
+    wanted: Set[bytes],
+    released: Set[str],
+    kept: Set[str],
+) -> set[str]:
+    """The packs under a contract that are in no release, or that alone hold a wanted entry."""
+    listing = store.files.list(f"{DATA}/{stage.name}")
+    names = [*listing, *store.files.list(CHECKPOINTS)]
+    # Those that stay in any case come first, so that one of the others stays only if it must.
+    names.sort(key=lambda name: name in released and name not in kept)
+    lacking: dict[str, set[bytes]] = defaultdict(lambda: set(wanted))
+    chosen = set()
+    opener = partial(open_pack, store, contract=contract)
+    for pack in filter(None, map_ahead(opener, names, READ_THREADS, READ_THREADS)):
+        useful = lacking[pack.kind.output].intersection(pack.key_list())
+        if useful or pack.name not in released:
+            chosen.add(pack.name)
+        if useful and (entry := listing.get(pack.name)):
+            file = FileRef(name=pack.name, sha256=PurePosixPath(pack.name).stem, size=entry.size)
+            if store.files.holds(file):
+                lacking[pack.kind.output] -= useful
+    return chosen
