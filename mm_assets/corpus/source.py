@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import replace
 
 from mm_assets.corpus import overlay as overlays
-from mm_assets.corpus.columns import Columns, printable
+from mm_assets.corpus.columns import TEXT_COLUMNS, Columns, printable
 from mm_assets.corpus.folder import SHARD_SUFFIXES, Folder
 from mm_assets.corpus.hub import HubFolder
 from mm_assets.corpus.local import LocalFolder, is_local
@@ -104,6 +104,10 @@ class Source:
                 yield replace(row, images={**row.images, **more.images})
             extra.check_unchanged()
         shard.check_unchanged()
+
+    def text_rows(self, facts: ShardFacts, only: Collection[int]) -> Iterator[Row]:
+        """As `rows`, but without the image columns, which hold nearly all of a shard's bytes."""
+        return self._same_shard(facts).rows(TEXT_COLUMNS, sorted(set(only)))
 
     def changed_at(self, path: str) -> float:
         """When the shard, its overlay file or one of its pictures last changed: epoch seconds."""

@@ -7,6 +7,7 @@ from PIL import Image
 
 from mm_assets.corpus.images import decode_image
 from mm_assets.corpus.records import OverlayFacts, ShardFacts
+from mm_assets.corpus.rows import Row
 from mm_assets.corpus.source import Source
 from mm_assets.errors import ShardError
 from mm_assets.models.family import Step
@@ -35,13 +36,22 @@ class Pictures:
         )
         (found,) = rows
         pictures = []
-        for image in (preprocessing["images"][index] for index in indexes):
-            data = found.image_bytes(image["key"])
-            if data is None or digest_bytes(data) != image["sha256"]:
+        for index in indexes:
+            picture = recorded_picture(found, preprocessing, index)
+            if picture is None:
                 raise ShardError(
-                    f"{shard}, row {row}: {image['key']} is not the picture that was encoded. "
-                    "Pass the original source to open_cache."
+                    f"{shard}, row {row}: {preprocessing['images'][index]['key']} is not the "
+                    "picture that was encoded. Pass the original source to open_cache."
                 )
-            decoded = decode_image(data, preprocessing["decode"])
-            pictures.append(apply_steps(decoded, [Step(*step) for step in image["steps"]]))
+            pictures.append(picture)
         return pictures
+
+
+def recorded_picture(row: Row, preprocessing: Mapping[str, Any], index: int) -> Image.Image | None:
+    """What goes to the image processor, or None if the row no longer has the recorded bytes."""
+    image = preprocessing["images"][index]
+    data = row.image_bytes(image["key"])
+    if data is None or digest_bytes(data) != image["sha256"]:
+        return None
+    decoded = decode_image(data, preprocessing["decode"])
+    return apply_steps(decoded, [Step(*step) for step in image["steps"]])

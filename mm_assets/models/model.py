@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from mm_assets.errors import SettingsError
 from mm_assets.models import contracts
@@ -15,6 +16,9 @@ from mm_assets.models.teacher import Teacher, teacher_contract, teacher_family
 from mm_assets.settings.fields import Settings
 from mm_assets.store.contract import Contract
 from mm_assets.store.digests import Memo
+
+if TYPE_CHECKING:
+    from mm_assets.models.vocabulary import Vocabulary
 
 __all__ = ["LAYOUT_SETTINGS", "Model"]
 
@@ -31,6 +35,9 @@ class Model:
     @property
     def family(self) -> Family:
         return self._student()
+
+    def vocabulary(self) -> "Vocabulary":
+        return self._student().vocabulary()
 
     def pinned(self) -> dict[str, str]:
         """The settings that make another `Model` read the same commits of the Hub."""

@@ -63,6 +63,9 @@ class Vocabulary:
         """Text and control tokens by turns, starting and ending with a text that may be empty."""
         return self._control.split(markup)
 
+    def decode(self, ids: np.ndarray) -> str:
+        return self._tokenizer.decode(ids.tolist(), skip_special_tokens=False)
+
     def identity(self) -> dict[str, Any]:
         return tokenizer_identity(self._tokenizer) | {"control_tokens": digest_json(self.controls)}
 

@@ -36,23 +36,15 @@ class Manifest:
 def build_manifest(inputs: Inputs, chains: Sequence[Chain], run_id: str) -> Manifest:
     """Reads the ledger and leaves it as it is: only a release makes a placement stick."""
     started, store, settings = time.monotonic(), inputs.store, inputs.settings
-    split_settings = settings.pick(*SPLIT_SETTINGS)
-    named = [file for earlier in readable_provenances(store) for file in earlier.ledger]
-    ledger = Ledger(store, split_settings, named)
     samples = [read_table(store, chain.file("samples")) for chain in chains]
     units = [table[UNIT_COLUMNS[settings.split_unit]].to_pylist() for table in samples]
-    by_config: dict[str, set[str]] = defaultdict(set)
-    for chain, shard_units in zip(chains, units, strict=True):
-        by_config[chain.shard.config].update(shard_units)
-    placements: dict[str, str] = {}
-    for config_units in by_config.values():
-        placements |= place(config_units, ledger.placements, settings)
+    ledger, placements = place_units(inputs, chains, units)
 
     digests = [[c.shard.path, *(c.file(name).sha256 for name in MANIFEST_INPUTS)] for c in chains]
     work = Work(
         stage=NAME,
         version=VERSION,
-        settings=split_settings,
+        settings=settings.pick(*SPLIT_SETTINGS),
         inputs={"shards": digest_json(digests), "placements": digest_json(placements)},
     )
     receipt = store.done(work)
@@ -67,6 +59,21 @@ def build_manifest(inputs: Inputs, chains: Sequence[Chain], run_id: str) -> Mani
         made = maker(run_id, time.monotonic() - started)
         receipt = store.commit(Receipt(work=work, outputs=outputs, summary=summary, maker=made))
     return Manifest(receipt, ledger, placements)
+
+
+def place_units(
+    inputs: Inputs, chains: Sequence[Chain], units: Sequence[Sequence[str]]
+) -> tuple[Ledger, dict[str, str]]:
+    """The split of each chain's units, in keeping with the ledger, to which nothing is added."""
+    named = [file for earlier in readable_provenances(inputs.store) for file in earlier.ledger]
+    ledger = Ledger(inputs.store, inputs.settings.pick(*SPLIT_SETTINGS), named)
+    by_config: dict[str, set[str]] = defaultdict(set)
+    for chain, shard_units in zip(chains, units, strict=True):
+        by_config[chain.shard.config].update(shard_units)
+    placements: dict[str, str] = {}
+    for config_units in by_config.values():
+        placements |= place(config_units, ledger.placements, inputs.settings)
+    return ledger, placements
 
 
 def merged_rejects(store: Store, chains: Sequence[Chain]) -> pa.Table:
