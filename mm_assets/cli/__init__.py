@@ -2,7 +2,7 @@
 
 import typer
 
-from mm_assets.cli import audit, build, demo, diff, gc, init, plan, releases, trace, ui
+from mm_assets.cli import audit, build, demo, diff, gc, init, plan, releases, report, trace, ui
 from mm_assets.cli.output import reporting_errors
 
 app = typer.Typer(
@@ -18,6 +18,7 @@ for command in (
     init.init,
     plan.plan,
     build.build,
+    report.report,
     ui.ui,
     audit.audit,
     trace.trace,

@@ -1,0 +1,33 @@
+"""Numbers and users' text, in the form that the page shows them."""
+
+import re
+
+# Control characters, marks that reorder what follows, and halves of surrogate pairs.
+_UNSEEN = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def percent(share: float) -> str:
+    return "<0.1%" if 0 < share < 0.0005 else f"{share:.1%}".replace(".0%", "%")
+
+
+def compact(count: int) -> str:
+    for unit, suffix in ((10**9, "B"), (10**6, "M")):
+        if count >= unit:
+            return f"{count / unit:.1f}{suffix}"
+    return f"{count:,}"
+
+
+def visible(text: str) -> str:
+    return _UNSEEN.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def clipped(text: str, limit: int) -> str:
+    """Keeps both ends, since a trace ends in its answer."""
+    if len(text) <= limit + 40:
+        return text
+    tail = limit // 3
+    return f"{text[: limit - tail]} [… {len(text) - limit:,} characters …] {text[-tail:]}"
