@@ -19,6 +19,7 @@ from mm_assets.corpus.identity import split_score
 from mm_assets.errors import ModelError, SettingsError, ShardError
 from mm_assets.loader.fetched import Fetched
 from mm_assets.loader.partition import MappedPartition
+from mm_assets.store.local_copy import DEFAULT_GB, LocalCopy
 from mm_assets.store.releases import find_id, read_provenance, read_release
 from mm_assets.store.store import Store
 from mm_assets.store.tables import read_table
@@ -45,15 +46,18 @@ def open_cache(
     max_length: int | None = None,
     source: str | os.PathLike[str] | None = None,
     overlay: str | os.PathLike[str] | None = None,
+    local_copy: str | os.PathLike[str] | None = None,
+    local_copy_gb: float = DEFAULT_GB,
 ) -> Cache:
     """Opens a release, the current one by default, and stays on it.
 
     `split=None` is every split, held-out ones included. `source` and `overlay` matter only to
-    `images`, and only where they have moved since the build.
+    `images`, and only where they have moved since the build. `local_copy` and `local_copy_gb` are
+    the folder and the bound for what is downloaded from a store at a URL.
     """
     if split is not None and split not in _SPLITS:
         raise SettingsError(f"There is no split {split!r}. Choose from {', '.join(_SPLITS)}.")
-    opened = Store.existing(os.fspath(store))
+    opened = Store.existing(os.fspath(store), LocalCopy.at(local_copy, local_copy_gb))
     moved = {k: os.fspath(v) for k, v in (("source", source), ("overlay", overlay)) if v}
     chosen = [configs] if isinstance(configs, str) else configs
     return Cache(opened, find_id(opened, release), split, chosen, min_length, max_length, moved)
@@ -192,8 +196,9 @@ class Cache(Dataset[dict[str, Any]]):
         # Each map keeps a file descriptor, so half of the process's allowance is left to others.
         allowance = min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] % (1 << 63), 60_000)
         maps = sum(file.name.endswith(".safetensors") for file in partitions[0].files.values())
+        fit = store.copy.room_for(partitions) if store.copy else allowance
 
-        @lru_cache(max(1, allowance // 2 // maps))
+        @lru_cache(max(1, min(fit, allowance // 2 // maps)))
         def mapped(number: int) -> MappedPartition:
             return MappedPartition(store, partitions[number], contracts)
 

@@ -8,23 +8,30 @@ its access time says when it was last asked for.
 import contextlib
 import fcntl
 import hashlib
+import logging
 import os
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from mm_assets.errors import SettingsError, StoreError
 from mm_assets.store.digests import digest_file
 from mm_assets.store.records import FileRef
+
+if TYPE_CHECKING:
+    from mm_assets.store.releases import Partition
 
 DEFAULT_GB = 100.0
 _CHECKED_NS = 1_000_000_000 * 1_000_000_000
 # Evicting a little more than is needed makes a scan of the folder rare.
 _AFTER_EVICTION = 0.9
 _thread = threading.local()
+_log = logging.getLogger(__name__)
 
 
 def user_folder() -> Path:
@@ -73,6 +80,20 @@ class LocalCopy:
                 "another folder (local_copy, XDG_CACHE_HOME), or a lower local_copy_gb."
             ) from error
         return path
+
+    def room_for(self, partitions: "Sequence[Partition]") -> int:
+        """How many a reader may keep mapped, since a mapped file takes room though evicted."""
+        sizes = [
+            sum(file.size for file in part.files.values() if file.name.endswith(".safetensors"))
+            for part in partitions
+        ]
+        if sum(sizes) > self.limit:
+            _log.warning(
+                "The release has %.3g GB to read, but local_copy_gb is %.3g. Shuffled reading "
+                "will download partitions again and again; raise it.",
+                *(sum(sizes) / 1e9, self.limit / 1e9),
+            )
+        return sum(total <= self.limit for total in accumulate(sorted(sizes, reverse=True)))
 
     def doubt(self, sha256: str) -> None:
         """Has a copy hashed again before it is next used."""
