@@ -1,0 +1,90 @@
+"""The manual is run, not only read."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from typer.main import get_command
+
+from mm_assets import open_cache
+from mm_assets.cli import app
+from mm_assets.settings import Settings
+from mm_assets_tests.kit.project import run_command
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def snippets(page, language):
+    """A fence with anything after its language, such as title="not run", is left out."""
+    return re.findall(rf"^```{language}\n(.*?)^```$", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+def pages_with(language):
+    return pytest.mark.parametrize(
+        "page", [page for page in PAGES if snippets(page, language)], ids=lambda page: page.name
+    )
+
+
+@pytest.fixture(scope="module")
+def demo(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("demo")
+    printed = run_command("demo", cwd=folder, env={**os.environ, "HF_HUB_OFFLINE": "1"}).stdout
+    return folder, printed
+
+
+@pytest.fixture
+def folder(demo, tmp_path, monkeypatch):
+    shutil.copytree(demo[0], tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
+
+
+def test_the_demo_builds_offline_and_says_that_its_model_is_untrained(demo):
+    folder, printed = demo
+    cache = open_cache(folder / ".mm-assets", split=None)
+    assert (len(cache), len(cache.rejects)) == (295, 5)
+    assert "untrained stand-in" in printed
+    contracts = "".join(path.read_text() for path in folder.glob("*/receipts/encoder_contract/*"))
+    assert '"untrained":true' in contracts
+
+
+@pages_with("python")
+def test_python_snippets_run(page, folder):
+    namespace = {"__name__": "snippets"}
+    for snippet in snippets(page, "python"):
+        exec(compile(snippet, page.name, "exec"), namespace)
+
+
+@pages_with("sh")
+def test_shell_snippets_run(page, folder):
+    script = "".join(snippets(page, "sh"))
+    done = subprocess.run(["bash", "-ec", script], capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
+
+
+def test_the_reference_has_every_command_and_every_setting_with_its_default():
+    page = (ROOT / "docs/settings.md").read_text()
+    assert [name for name in get_command(app).commands if f"| `{name}" not in page] == []
+    documented = dict(re.findall(r"^\| `(\w+)` \| (`.*?`|unset|see text) \|", page, re.MULTILINE))
+    assert documented.keys() == Settings.model_fields.keys()
+    for name, field in Settings.model_fields.items():
+        if documented[name] != "see text":
+            shown = None if documented[name] == "unset" else documented[name].strip("`")
+            default = field.default
+            assert shown == (None if default is None else json.dumps(default)), name
