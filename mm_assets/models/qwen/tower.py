@@ -16,7 +16,7 @@ from mm_assets.models.qwen.layers import Linear, Norm, Placement, Projection, We
 from mm_assets.models.qwen.positions import Positions
 from mm_assets.models.qwen.tower_config import TowerConfig
 
-_TILE_VALUES = 1024 * 1152
+_TILE_VALUES = 768 * 1152
 """Rows times width of a CPU tile: enough to pay for reading the weights, and no more."""
 _MID_GREY = 128
 
@@ -44,9 +44,10 @@ class Tower:
         self._embed = Linear(weight, None, placement)
         # Interpolation keeps a constant, so the bias can ride on the table and stay in float32.
         self._positions = Positions(config, weights["pos_embed.weight"].detach() + bias, placement)
-        self._blocks = [
-            _Block(config, weights, f"blocks.{number}", placement) for number in range(config.depth)
-        ]
+        self._blocks = self._crew.map(
+            lambda number: _Block(config, weights, f"blocks.{number}", placement),
+            range(config.depth),
+        )
         taps = (config.depth - 1, *config.deepstack_visual_indexes)
         self._heads = [
             (tap, Projection(weights, name, placement))
