@@ -22,7 +22,7 @@ def report(
         ),
     ] = None,
     output: Annotated[Path, Option(metavar="FILE", help="Where to write the page.")] = Path(
-        "mm-assets-report.html"
+        "report.html"
     ),
     as_json: JsonOption = False,
 ) -> None:

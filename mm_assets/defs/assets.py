@@ -4,9 +4,10 @@ from typing import Any
 
 import dagster as dg
 
-from mm_assets.defs.facts import Fact, contract_fact, manifest_fact, release_fact
+from mm_assets.defs.facts import Fact, contract_fact, manifest_fact
 from mm_assets.defs.graph import DEPS, code_version
 from mm_assets.defs.partitions import SHARDS
+from mm_assets.defs.report import reported_release
 from mm_assets.defs.resources import BUILD
 from mm_assets.defs.steps import Events, materialize_shards, materialize_whole
 from mm_assets.stages.build import Build
@@ -98,9 +99,7 @@ def split_manifest(context: dg.AssetExecutionContext) -> Events:
 @dg.asset(**_options("cache_release", "json"))
 def cache_release(context: dg.AssetExecutionContext) -> Events:
     """One immutable record naming every file of the cache by digest. `open_cache` reads it."""
-    yield from materialize_whole(
-        context, lambda build: release_fact(build.inputs.store, build.run_release())
-    )
+    yield from materialize_whole(context, lambda build: reported_release(build, context.log))
 
 
 ASSETS = [

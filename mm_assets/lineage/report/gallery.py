@@ -45,7 +45,7 @@ class Card:
     chain: Chain
     longest: bool
     question: str
-    pieces: Sequence[transcript.Piece]
+    turns: Sequence[Sequence[transcript.Passage]]
     strip: Sequence[transcript.Stretch]
     figures: Mapping[int, Figure]
 
@@ -132,9 +132,11 @@ class _Reader:
         positions = (grids.prod(axis=1) // identity["merge_size"] ** 2).tolist()
         record = tokens.record(facts["index"])
         if self.vocabulary:
-            pieces = transcript.from_ids(ids, labels, pad_id, positions, self.vocabulary)
+            prefix = record["prefix_length"]
+            turns = transcript.from_ids(ids, labels, prefix, pad_id, positions, self.vocabulary)
         else:
-            pieces = transcript.from_record(record, positions)
+            turns = transcript.from_record(record, positions)
+        pieces = (piece for turn in turns for passage in turn for piece in passage)
         shown = [piece.image for piece in pieces if piece.image is not None]
         asked = (event.get("text", "")[:200] for event in record["trajectory"]["user"])
         return Card(
@@ -142,7 +144,7 @@ class _Reader:
             chain=self.subject.chains[facts["chain"]],
             longest=longest,
             question=" ".join(asked)[:200],
-            pieces=pieces,
+            turns=turns,
             strip=transcript.strip(ids == pad_id, tokens.generated_mask[among_tokens], labels),
             figures=figures(record, row, shown, self.extent.pictures, self.picture_bytes),
         )

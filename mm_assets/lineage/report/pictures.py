@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from PIL import Image
+from PIL import Image, ImageOps
 
 from mm_assets.corpus.rows import Row
 from mm_assets.errors import ShardError
@@ -14,6 +14,7 @@ from mm_assets.loader.pictures import recorded_picture
 
 _LARGEST_LOSSLESS = 60_000
 _MOST_PIXELS = 2**23
+_THUMBNAIL = (64, 64)
 _OVER_BUDGET = "left out to keep the page small"
 
 
@@ -27,6 +28,8 @@ class Figure:
     url: str | None
     absence: str | None
     """Why there is no `url`."""
+    thumbnail: str | None
+    """Only a sample's first picture has one."""
 
 
 def figures(
@@ -37,7 +40,7 @@ def figures(
     for number, index in enumerate(shown):
         image = record["preprocessing"]["images"][index]
         decoded, final = image["sizes"]["decoded"], image["sizes"]["final"]
-        url, absence = None, None
+        url = absence = thumbnail = None
         if row is None:
             absence = "source out of reach"
         elif number >= most or budget <= 0 or final[0] * final[1] > _MOST_PIXELS:
@@ -49,8 +52,10 @@ def figures(
             budget -= len(url)
             if budget < 0:
                 url, absence = None, _OVER_BUDGET
+            if number == 0:
+                thumbnail = _data_url(ImageOps.fit(picture, _THUMBNAIL))
         role = record["image_roles"][index]
-        made[index] = Figure(image["key"], role, decoded, final, url, absence)
+        made[index] = Figure(image["key"], role, decoded, final, url, absence, thumbnail)
     return made
 
 

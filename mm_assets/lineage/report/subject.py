@@ -55,7 +55,7 @@ def find_subject(location: str, release: str | None, progress: Progress | None) 
     chains = [shard.chain for shard in shards if not shard.missing]
     lacking = [shard for shard in shards if shard.missing]
     if found := _release_of(inputs, chains, whole=not lacking):
-        caveat = _lacking(lacking, "changed or came after this release was built")
+        caveat = _lacking(lacking, "that a build would now make anew")
         return replace(_released(store, found), caveat=caveat)
     if not chains:
         raise StoreError(

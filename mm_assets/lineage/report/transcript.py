@@ -1,20 +1,20 @@
-"""A sample's stored ids and labels as a short list of pieces to read."""
+"""A sample's stored ids and labels as short passages to read."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from mm_assets.lineage.report.wording import clipped
+from mm_assets.lineage.report.wording import clipped, counted
 from mm_assets.models.family import IGNORED
 
 if TYPE_CHECKING:
     from mm_assets.models.vocabulary import Vocabulary
 
-_FIRST_PIECES, _LAST_PIECES = 200, 40
-_CHARACTERS = 12_000
+_FIRST_PASSAGES, _LAST_PASSAGES = 20, 3
+_TURN_CHARACTERS = 10_000
 _STRIP_CELLS = 160
 
 
@@ -22,10 +22,14 @@ _STRIP_CELLS = 160
 class Piece:
     kind: Literal["text", "control", "pads", "gap"]
     supervised: bool
-    tokens: int
-    text: str = ""
+    text: str
+    pads: int = 0
     image: int | None = None
     """The picture whose first pads these are."""
+
+
+Passage = list[Piece]
+"""A picture and the text that leads up to it, or the text that ends a turn."""
 
 
 @dataclass(frozen=True)
@@ -40,44 +44,56 @@ class Stretch:
 def from_ids(
     ids: np.ndarray,
     labels: np.ndarray,
+    prefix_length: int,
     pad_id: int,
     positions: Sequence[int],
     vocabulary: "Vocabulary",
-) -> list[Piece]:
-    """`positions` is each picture's number of pads, which may lie in several runs."""
+) -> list[list[Passage]]:
+    """The prefix and the target. A picture's `positions` pads may lie in several runs."""
     controls = {id_: token for token, id_ in vocabulary.controls.items()}
     is_control, is_pad, supervised = np.isin(ids, list(controls)), ids == pad_id, labels != IGNORED
-    first_pads = np.flatnonzero(is_pad)[np.cumsum([0, *positions[:-1]])].tolist()
-    images = {start: image for image, start in enumerate(first_pads)}
+    pads, ends = np.flatnonzero(is_pad), np.cumsum(positions)
+    images = {start: image for image, start in enumerate(pads[ends - positions].tolist())}
     joined = (supervised[1:] == supervised[:-1]) & (
         (is_pad[1:] & is_pad[:-1]) | ~(is_control[1:] | is_control[:-1])
     )
-    edges = sorted({0, len(ids), *first_pads, *(np.flatnonzero(~joined) + 1).tolist()})
-
-    def piece(start: int, end: int) -> Piece:
-        marked, count = bool(supervised[start]), end - start
+    # A picture ends with the one control token that follows its last pad.
+    picture_ends = set((pads[ends - 1] + 2).tolist())
+    edges = {0, prefix_length, len(ids), *images, *(np.flatnonzero(~joined) + 1).tolist()}
+    turns: list[list[Passage]] = []
+    for start, end in pairwise(sorted(edges)):
+        marked = bool(supervised[start])
         if is_pad[start]:
-            return Piece("pads", marked, count, controls[pad_id], images.get(start))
-        if is_control[start]:
-            return Piece("control", marked, count, controls[ids[start]])
-        return Piece("text", marked, count, vocabulary.decode(ids[start:end]))
+            piece = Piece("pads", marked, controls[pad_id], end - start, images.get(start))
+        elif is_control[start]:
+            piece = Piece("control", marked, controls[ids[start]])
+        else:
+            piece = Piece("text", marked, vocabulary.decode(ids[start:end]))
+        if start in (0, prefix_length):
+            turns.append([[]])
+        elif start in picture_ends:
+            if piece.text.startswith("\n"):
+                turns[-1][-1].append(replace(piece, text="\n"))
+                piece = replace(piece, text=piece.text[1:])
+            turns[-1].append([])
+        turns[-1][-1].append(piece)
+    return [_shortened(turn) for turn in turns]
 
-    return _shortened([piece(*span) for span in pairwise(edges)])
 
-
-def from_record(record: Mapping[str, Any], positions: Sequence[int]) -> list[Piece]:
+def from_record(record: Mapping[str, Any], positions: Sequence[int]) -> list[list[Passage]]:
     """Without a tokenizer: the two turns as stored, with the assistant's text marked."""
-
-    def pieces() -> Iterator[Piece]:
-        for turn in ("user", "assistant"):
-            yield Piece("gap", False, 0, turn)
-            for event in record["trajectory"][turn]:
-                if event["type"] == "text":
-                    yield Piece("text", turn == "assistant", 0, event["text"])
-                else:
-                    yield Piece("pads", False, positions[event["index"]], "pad", event["index"])
-
-    return _shortened(list(pieces()))
+    turns = []
+    for speaker in ("user", "assistant"):
+        turn: list[Passage] = [[]]
+        for event in record["trajectory"][speaker]:
+            if event["type"] == "text":
+                turn[-1].append(Piece("text", speaker == "assistant", event["text"]))
+            else:
+                index = event["index"]
+                turn[-1].append(Piece("pads", False, "pad", positions[index], index))
+                turn.append([])
+        turns.append(_shortened([passage for passage in turn if passage]))
+    return turns
 
 
 def strip(is_pad: np.ndarray, generated: np.ndarray, labels: np.ndarray) -> list[Stretch]:
@@ -93,15 +109,17 @@ def strip(is_pad: np.ndarray, generated: np.ndarray, labels: np.ndarray) -> list
     ]
 
 
-def _shortened(pieces: list[Piece]) -> list[Piece]:
-    if left_out := pieces[_FIRST_PIECES:-_LAST_PIECES]:
-        pictures = sum(piece.image is not None for piece in left_out)
-        gap = Piece("gap", False, 0, f"not shown: {pictures:,} more pictures and the text between")
-        pieces = [*pieces[:_FIRST_PIECES], gap, *pieces[-_LAST_PIECES:]]
+def _shortened(turn: list[Passage]) -> list[Passage]:
+    if left_out := len(turn[_FIRST_PASSAGES:-_LAST_PASSAGES]):
+        gap = Piece("gap", False, f"Not shown: {counted(left_out, 'picture')}, with their text")
+        turn = [*turn[:_FIRST_PASSAGES], [gap], *turn[-_LAST_PASSAGES:]]
     # Short texts stay whole, and the long ones share what is left.
-    lengths = sorted(len(piece.text) for piece in pieces if piece.kind == "text")
-    spare = limit = _CHARACTERS
+    lengths = sorted(len(p.text) for passage in turn for p in passage if p.kind == "text")
+    spare = limit = _TURN_CHARACTERS
     for number, length in enumerate(lengths):
         limit = spare // (len(lengths) - number)
         spare -= min(length, limit)
-    return [replace(p, text=clipped(p.text, limit)) if p.kind == "text" else p for p in pieces]
+    return [
+        [replace(p, text=clipped(p.text, limit)) if p.kind == "text" else p for p in passage]
+        for passage in turn
+    ]
