@@ -1,0 +1,131 @@
+"""How a build scales with workers and with shards, and what one with nothing to do costs."""
+
+import argparse
+import json
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+
+from mm_assets.corpus.threads import core_count
+from mm_assets.demo.standin import write_standin
+from mm_assets.models.devices import describe
+from mm_assets.stages.build import Build
+from mm_assets_tests.kit.cluster import Cluster
+from mm_assets_tests.kit.corpus import QUESTION, make_row
+from mm_assets_tests.kit.project import Project, run_command
+
+_SECTIONS = ("workers", "shards", "nothing")
+_TOWER = {"depth": 12, "hidden_size": 512, "intermediate_size": 2048, "num_heads": 8}
+_WORKER_SHARDS, _WORKER_ROWS, _PICTURE = 8, 5, (384, 384)
+_SMALL, _LARGE, _CONFIGS = 163, 1630, 15
+# What the manifest and the release leave in a store.
+_PUBLISHED = ("releases", "ledgers", "receipts/split_manifest", "data/split_manifest")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks.scaling", description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=_SECTIONS, default=_SECTIONS)
+    options = parser.parse_args()
+    print(f"{describe('cpu')}, {core_count()} cores", flush=True)
+    with tempfile.TemporaryDirectory(prefix="mm-assets-bench-") as scratch:
+        folder = Path(scratch)
+        if "workers" in options.only:
+            _workers(folder / "workers")
+        project = Project(folder / "shards", write_standin(folder / "model"))
+        if {"shards", "nothing"} & set(options.only):
+            _grow(project, _SMALL)
+        if "nothing" in options.only:
+            _nothing_to_do(project)
+        if "shards" in options.only:
+            _shards(project)
+
+
+def _workers(folder: Path) -> None:
+    project = Project(folder, write_standin(folder / "model", vision=_TOWER))
+    for shard in range(_WORKER_SHARDS):
+        seeds = range(shard * _WORKER_ROWS, (shard + 1) * _WORKER_ROWS)
+        project.write(f"Shapes/{shard}.parquet", [make_row(n, size=_PICTURE) for n in seeds])
+    images = 2 * _WORKER_SHARDS * _WORKER_ROWS
+    with closing(Cluster(folder)) as cluster:
+
+        def build(**changes: int) -> dict:
+            shutil.rmtree(project.store, ignore_errors=True)
+            return project.build(dask_scheduler=cluster.address, precision="float32", **changes)
+
+        def whole() -> None:
+            assert build()["images_encoded"] == images
+
+        cluster.add("a", "b")
+        build(max_source_shards=2)  # Both workers import torch and load the model.
+        two = _best(whole, 2)
+        cluster.kill("b")
+        one = _best(whole, 2)
+    print(f"\nA whole build of {images} images on Dask, best of 2")
+    print(f"  one worker {one:.1f} s, two {two:.1f} s: {one / two:.2f} times (target 1.8 or more)")
+
+
+def _nothing_to_do(project: Project) -> None:
+    def build() -> None:
+        done = run_command("build", "--json", *project.options())
+        assert json.loads(done.stdout)["run_id"] is None
+
+    build()  # Brings Dagster's history up to the store, which was built without it.
+    baseline = partial(subprocess.run, [sys.executable, "-c", "import dagster"], check=True)
+    rounds = [(_best(build), _best(baseline)) for _ in range(5)]
+    ours, theirs = map(min, zip(*rounds, strict=True))
+    print(f"\n`mm-assets build` with nothing to do, {_SMALL} shards, best of 5")
+    print(
+        f"  {ours:.2f} s, `import dagster` {theirs:.2f} s: "
+        f"{ours / theirs:.2f} times (target 4 or less)"
+    )
+
+
+def _shards(project: Project) -> None:
+    small = _store_wide_costs(project)
+    _grow(project, _LARGE)
+    large = _store_wide_costs(project)
+    print(f"\nSeconds, best of 3 {_SMALL:>6} {_LARGE:>6}  times (target 12 or less)")
+    for name in small:
+        growth = large[name] / small[name]
+        print(f"  {name:<16} {small[name]:6.3f} {large[name]:6.3f}  {growth:5.1f}")
+
+
+def _grow(project: Project, shards: int) -> None:
+    for number in range(len(project.rows), shards):
+        row = make_row(number, reasoning=0)
+        rows = [row | {QUESTION: f"{n}. {row[QUESTION]}"} for n in range(4)]
+        project.write(f"Config {number % _CONFIGS}/{number:05}.parquet", rows)
+    project.build()
+
+
+def _store_wide_costs(project: Project) -> dict[str, float]:
+    def once() -> dict[str, float]:
+        with Build(project.resolved(), "benchmark") as build:
+            plan = _best(build.plan)
+            for name in _PUBLISHED:
+                shutil.rmtree(project.store / name)
+            (project.store / "current").unlink()
+            manifest = _best(build.run_manifest)
+            return {"plan": plan, "manifest": manifest, "release": _best(build.run_release)}
+
+    rounds = [once() for _ in range(3)]
+    return {name: min(costs[name] for costs in rounds) for name in rounds[0]}
+
+
+def _best(action: Callable[[], object], repeats: int = 1) -> float:
+    def seconds() -> float:
+        started = time.perf_counter()
+        action()
+        return time.perf_counter() - started
+
+    return min(seconds() for _ in range(repeats))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,33 @@
+import uuid
+
+import pytest
+
+from mm_assets_tests.kit.s3 import s3_server, s3_url  # noqa: F401
+
+
+@pytest.fixture(autouse=True)
+def new_machine(tmp_path, monkeypatch):
+    """Each test starts with an empty user cache folder, and calls this for another."""
+
+    def move():
+        folder = tmp_path / f"cache-{uuid.uuid4().hex[:8]}"
+        monkeypatch.setenv("XDG_CACHE_HOME", str(folder))
+        return folder
+
+    move()
+    return move
+
+
+@pytest.fixture
+def downloads(monkeypatch):
+    """The names of the objects whose contents the store has asked for."""
+    from mm_assets.store.s3 import S3Bucket
+
+    names, get = [], S3Bucket._get
+
+    def noted(self, name, **more):
+        names.append(name)
+        return get(self, name, **more)
+
+    monkeypatch.setattr(S3Bucket, "_get", noted)
+    return names

@@ -1,0 +1,235 @@
+import multiprocessing
+import os
+import pickle
+import socket
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from mm_assets.errors import StoreError
+from mm_assets.store import bucket
+from mm_assets.store.digests import digest_bytes
+from mm_assets.store.records import Damaged
+from mm_assets.store.s3 import S3Bucket
+from mm_assets.store.store import Store
+from mm_assets_tests.kit.s3 import HOST
+
+
+def keep(store, data):
+    with store.draft() as draft:
+        draft.write_bytes(data)
+        return store.keep("stage", draft, ".bin")
+
+
+@pytest.fixture
+def environment(s3_url, monkeypatch):
+    import s3fs
+
+    def change(**values):
+        for name, value in values.items():
+            monkeypatch.setenv(name, value)
+        if "AWS_ENDPOINT_URL" in values:
+            monkeypatch.delenv("AWS_ENDPOINT_URL_S3")
+        s3fs.S3FileSystem.clear_instance_cache()
+
+    return change
+
+
+@pytest.mark.parametrize("remote", [False, True])
+def test_a_bucket_behaves_as_a_folder_does(remote, s3_url, tmp_path):
+    files = Store(s3_url if remote else tmp_path / "store").files
+    for name in ("a/b & c/2", "a/1", "ab/3"):
+        files.write(name, b"hello")
+    files.write("a/empty", b"")
+
+    assert [files.read("a/1", *span) for span in [(), (1,), (1, 2), (3, 9), (9, 2), (2, 0)]] == [
+        *(b"hello", b"ello", b"el", b"lo", b"", b"")
+    ]
+    sizes = {name: entry.size for name, entry in files.list("a").items()}
+    assert list(sizes.items()) == [("a/1", 5), ("a/b & c/2", 5), ("a/empty", 0)]
+    assert files.digest("a/empty") == digest_bytes(b"")
+    files.delete("a/1")
+    files.delete("a/1")
+    assert "a/1" not in files.list("a")
+    assert files.list("none") == {}
+    assert files.digest("a/1") is None
+    with pytest.raises(FileNotFoundError):
+        files.read("a/1")
+    swaps = [(b"x", b"1"), (None, b"1"), (None, b"2"), (b"0", b"2"), (b"1", b"2")]
+    assert [files.swap("current", *swap) for swap in swaps] == [False, True, False, False, True]
+
+
+def test_a_listing_of_many_pages_is_whole(s3_url, monkeypatch):
+
+    files = Store(s3_url).files
+    names = [f"many/{number}" for number in range(5)]
+    for name in names:
+        files.write(name, b"x")
+    client = files._bucket._client
+    listing = client.call_s3
+    monkeypatch.setattr(client, "call_s3", lambda *a, **query: listing(*a, **query, MaxKeys=2))
+    assert list(files.list("many")) == names
+
+
+@pytest.mark.parametrize("expected", [None, b"old"])
+def test_one_of_many_racing_swaps_wins(s3_url, expected):
+    files = Store(s3_url).files
+    if expected:
+        files.write("current", expected)
+    with ThreadPoolExecutor(8) as pool:
+        won = list(pool.map(lambda n: files.swap("current", expected, b"%d" % n), range(8)))
+    assert sum(won) == 1
+    assert files.read("current") == b"%d" % won.index(True)
+
+
+@pytest.mark.parametrize("expected", [None, b"old"])
+def test_a_swap_that_landed_and_lost_its_answer_has_won(s3_url, monkeypatch, expected):
+    files, call, lost = Store(s3_url).files, S3Bucket._call, []
+    if expected:
+        files.write("current", expected)
+
+    def forgetful(self, method, name, **more):
+        answer = call(self, method, name, **more)
+        if (method, name) == ("put_object", "current") and not lost:
+            lost.append(answer)
+            raise ConnectionResetError
+        return answer
+
+    monkeypatch.setattr(S3Bucket, "_call", forgetful)
+    assert files.swap("current", expected, b"new")
+    assert lost
+    assert files.read("current") == b"new"
+
+
+@pytest.mark.parametrize(("status", "said"), [(200, "ignores"), (501, "does not implement")])
+def test_a_server_without_conditional_writes_is_refused(environment, status, said):
+    class Careless(BaseHTTPRequestHandler):
+        protocol_version = "HTTP/1.1"
+
+        def answer(self):
+            self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            self.send_response(status if self.command == "PUT" else 404)
+            self.send_header("Content-Length", "0")
+            self.end_headers()
+
+        def log_message(self, *_):
+            pass
+
+        do_GET = do_HEAD = do_PUT = answer
+
+    with ThreadingHTTPServer((HOST, 0), Careless) as server:
+        server.block_on_close = False
+        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+        environment(AWS_ENDPOINT_URL=f"http://{HOST}:{server.server_port}")
+        with (
+            pytest.raises(StoreError, match=f"not built in: its server {said} If-None-Match"),
+            Store("s3://bucket/store").files.lock("me", 0, print),
+        ):
+            pass
+        server.shutdown()
+
+
+def test_damage_that_one_machine_finds_is_known_to_all_until_it_is_mended(
+    s3_url, s3_server, new_machine, downloads
+):
+    file = keep(Store(s3_url), b"sound")
+    # Rot leaves an object's size and metadata as they were.
+    marks = {"sha256": file.sha256}
+    s3_server.files().pipe_file(f"{s3_url}/{file.name}", b"s0und", Metadata=marks)
+    assert Store(s3_url).files.holds(file)
+    assert file.name not in downloads
+
+    assert Store(s3_url).files.digest(file.name) == digest_bytes(b"s0und")
+    new_machine()
+    downloads.clear()
+    assert not Store(s3_url).files.holds(file)
+    keep(Store(s3_url), b"sound")
+    new_machine()
+    assert Store(s3_url).files.holds(file)
+    assert file.name not in downloads
+
+
+def test_what_another_program_wrote_is_hashed_once_for_all_machines(
+    s3_url, s3_server, new_machine, downloads
+):
+    file = keep(Store(s3_url), b"sound")
+    for data in (b"sound", b"s0und"):
+        s3_server.files().pipe_file(f"{s3_url}/{file.name}", data)
+        downloads.clear()
+        for _ in range(2):
+            new_machine()
+            assert Store(s3_url).files.holds(file) == (data == b"sound")
+        assert downloads.count(file.name) == 1
+
+
+def test_a_download_is_checked_and_made_once(s3_url, s3_server, monkeypatch, downloads):
+    monkeypatch.setattr(bucket, "_CHUNK_BYTES", 100)
+    store, data = Store(s3_url), os.urandom(1000)
+    file, longer, gone = keep(store, data), keep(store, b"abc"), keep(store, b"def")
+    s3_server.files().pipe_file(f"{s3_url}/{longer.name}", b"abcd")
+    store.files.delete(gone.name)
+
+    assert store.read_checked(file) == data
+    downloads.clear()
+    assert store.read_checked(file) == data
+    assert not downloads
+    with pytest.raises(Damaged, match="does not match its digest"):
+        store.files.fetch(longer)
+    with pytest.raises(Damaged, match="is missing"):
+        store.files.fetch(gone)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_store_in_use_survives_pickling_and_a_fork(s3_url):
+    store = Store(s3_url)
+    with store.files.lock("me", 0, print):
+        file = keep(store, b"data")
+        assert pickle.loads(pickle.dumps(store)).files.holds(file)
+        child = multiprocessing.get_context("fork").Process(target=store.read_checked, args=[file])
+        child.start()
+        child.join(60)
+        assert child.exitcode == 0
+        assert store.files.lock_holder() == "me"
+
+
+def test_a_missing_bucket_is_not_an_empty_store(s3_url):
+    with pytest.raises(StoreError, match="The bucket of s3://nowhere/store does not exist"):
+        Store("s3://nowhere/store")
+
+
+@pytest.mark.parametrize("key", ["AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"])
+def test_a_wrong_key_is_named_and_not_shown(s3_url, environment, key):
+    environment(**{key: "mistyped-key"})
+    with pytest.raises(StoreError, match=r"refused reading .* Check AWS_ACCESS_KEY_ID") as error:
+        Store(s3_url)
+    assert "mistyped" not in str(error.value)
+
+
+def test_absent_keys_are_named(s3_url, environment):
+    environment(AWS_ACCESS_KEY_ID="", AWS_SECRET_ACCESS_KEY="")
+    with pytest.raises(StoreError, match="There are no credentials"):
+        Store(s3_url)
+
+
+def test_an_endpoint_that_never_answered_fails_with_one_message(s3_url, environment, caplog):
+    with socket.socket() as closed:
+        closed.bind((HOST, 0))
+        environment(AWS_ENDPOINT_URL=f"http://{HOST}:{closed.getsockname()[1]}")
+        with pytest.raises(StoreError, match=r"does not answer.*Check AWS_ENDPOINT_URL"):
+            Store(s3_url)
+    assert not caplog.records
+
+
+def test_a_missing_extra_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "s3fs", None)
+    with pytest.raises(StoreError, match=r'Install "mm-assets\[s3\]"'):
+        Store("s3://bucket/store")
+
+
+def test_a_url_with_credentials_is_refused_unrepeated():
+    with pytest.raises(StoreError, match="must hold no credentials") as error:
+        Store("memory://user:hunter2@bucket/store")
+    assert "hunter2" not in str(error.value)

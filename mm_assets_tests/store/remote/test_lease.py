@@ -1,0 +1,111 @@
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import pytest
+
+from mm_assets.errors import StoreError
+from mm_assets.store import lease
+from mm_assets.store.bucket import Bucket
+from mm_assets.store.s3 import S3Bucket
+from mm_assets.store.store import Store
+
+
+def lock(url, holder, timeout=0, on_wait=lambda holder: None):
+    return Store(url).files.lock(holder, timeout, on_wait)
+
+
+@pytest.fixture
+def stalled(monkeypatch):
+    """Leases last a second, and no holder's heart beats."""
+    monkeypatch.setattr(lease, "SECONDS", 1.0)
+    monkeypatch.setattr(lease, "_POLL_SECONDS", 0.1)
+    monkeypatch.setattr(lease.Lease, "_beat", lambda self: None)
+
+
+def test_a_lease_names_its_holder_and_is_free_once_given_back(s3_url):
+    files, told = Store(s3_url).files, []
+    assert files.lock_holder() is None
+    with lock(s3_url, "first"):
+        assert files.lock_holder() == "first"
+        with pytest.raises(StoreError, match="held by first"), lock(s3_url, "x", 0, told.append):
+            pass
+    assert told == ["first"]
+    assert files.lock_holder() is None
+    with lock(s3_url, "second"):
+        assert files.lock_holder() == "second"
+
+
+def test_contenders_never_overlap(s3_url, monkeypatch):
+    monkeypatch.setattr(lease, "_POLL_SECONDS", 0.02)
+
+    def add_one(number):
+        store = Store(s3_url)
+        with store.files.lock(str(number), 60, lambda holder: None):
+            store.files.write("count", b"%d" % (int(store.read("count") or 0) + 1))
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(add_one, range(8)))
+    assert Store(s3_url).read("count") == b"8"
+
+
+def test_a_heartbeat_outlasts_the_expiry_whatever_a_waiters_clock_says(s3_url, monkeypatch):
+    monkeypatch.setattr(lease, "SECONDS", 3.0)
+    tomorrow = {**vars(time), "time": lambda: time.time() + 86400}
+    with lock(s3_url, "first"):
+        monkeypatch.setattr(lease, "time", SimpleNamespace(**tomorrow))
+        with pytest.raises(StoreError, match="held by first"), lock(s3_url, "second", 4):
+            pass
+
+
+def test_a_killed_holder_is_waited_out(s3_url):
+    script = f"""
+from mm_assets.store import lease, store
+lease.SECONDS = 2.0
+with store.Store({s3_url!r}).files.lock("doomed", 0, print):
+    print(flush=True)
+    input()
+"""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", script], **pipes) as holder:
+        assert holder.stdout.readline()
+        assert Store(s3_url).files.lock_holder() == "doomed"
+        holder.kill()
+    with lock(s3_url, "next", 3):
+        assert Store(s3_url).files.lock_holder() == "next"
+
+
+def test_a_lease_expires_on_a_server_that_tells_no_time(s3_url, stalled, monkeypatch):
+    monkeypatch.setattr(S3Bucket, "read_with_age", Bucket.read_with_age)
+    with lock(s3_url, "first"), lock(s3_url, "second", 30):
+        assert Store(s3_url).files.lock_holder() == "second"
+
+
+def test_a_holder_that_lost_its_lease_changes_nothing(s3_url, stalled, monkeypatch):
+    first, second = Store(s3_url), Store(s3_url)
+    first.files.write("data/kept", b"")
+    with first.files.lock("first", 0, print):
+        time.sleep(1)
+        monkeypatch.setattr(lease, "SECONDS", 60.0)
+        taken = second.files.lock("second", 30, lambda holder: None)
+        taken.__enter__()
+        for change in (
+            lambda: first.files.delete("data/kept"),
+            lambda: first.files.swap("current", None, b"first"),
+            lambda: first.files.write("releases/first", b""),
+        ):
+            with pytest.raises(StoreError, match="was lost to second"):
+                change()
+    assert second.files.lock_holder() == "second"
+    assert [second.read(n) for n in ("data/kept", "current", "releases/first")] == [b"", None, None]
+    taken.__exit__(None, None, None)
+
+
+def test_an_expired_lease_that_nobody_took_goes_on(s3_url, stalled):
+    files = Store(s3_url).files
+    with files.lock("first", 0, print):
+        while files.lock_holder():
+            time.sleep(0.1)
+        assert files.swap("current", None, b"first")
