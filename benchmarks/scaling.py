@@ -98,10 +98,10 @@ def _shards(project: Project) -> None:
 
 def _grow(project: Project, shards: int) -> None:
     for number in range(len(project.rows), shards):
-        row = make_row(number, reasoning=0)
+        row = make_row(number)
         rows = [row | {QUESTION: f"{n}. {row[QUESTION]}"} for n in range(4)]
         project.write(f"Config {number % _CONFIGS}/{number:05}.parquet", rows)
-    project.build()
+    assert project.build()["rows"] == 4 * shards
 
 
 def _store_wide_costs(project: Project) -> dict[str, float]:

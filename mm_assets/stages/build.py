@@ -17,7 +17,7 @@ from mm_assets.settings.resolution import Resolved
 from mm_assets.stages.cache_release import publish_release
 from mm_assets.stages.contracts import record_contract
 from mm_assets.stages.inputs import Chain, Inputs
-from mm_assets.stages.plan import STAGES, Plan, make_plan, plan_shard, wanted_stages
+from mm_assets.stages.plan import STAGES, Plan, make_plan, plan_shard, plan_shards, wanted_stages
 from mm_assets.stages.progress import Progress
 from mm_assets.stages.scheduling import Job, Outcome, run_cpu_stage, run_model_stage
 from mm_assets.stages.split_manifest import Manifest, build_manifest
@@ -134,8 +134,10 @@ class Build:
         self.raise_failures()
         stages = wanted_stages(self.inputs.settings)
         unbuilt = []
-        for shard, chain in self._chains.items():
-            planned = plan_shard(self.inputs, stages, replace(chain, receipts={}))
+        afresh = [replace(chain, receipts={}) for chain in self._chains.values()]
+        for planned in plan_shards(self.inputs, stages, afresh):
+            shard = planned.chain.shard.path
+            chain = self._chains[shard]
             if planned.problem:
                 self.failures[shard] = planned.problem
             elif planned.missing and planned.missing[0] in chain.receipts:

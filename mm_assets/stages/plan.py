@@ -1,12 +1,12 @@
 """The one comparison of wanted keys with receipts, used by every way of starting a build."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
 from mm_assets.corpus.threads import core_count, map_ahead
 from mm_assets.errors import ShardError
-from mm_assets.settings import Settings
+from mm_assets.settings import Settings, is_url
 from mm_assets.stages import (
     cache_release,
     encoded_cache,
@@ -21,6 +21,7 @@ from mm_assets.stages.progress import Progress
 from mm_assets.stages.stage import Stage
 from mm_assets.store.releases import Provenance
 
+_REMOTE_THREADS = 16
 STAGES: dict[str, Stage] = {
     module.STAGE.name: module.STAGE
     for module in (
@@ -80,6 +81,14 @@ def plan_shard(inputs: Inputs, stages: Iterable[Stage], chain: Chain) -> ShardPl
     return ShardPlan(chain, tuple(missing), problem)
 
 
+def plan_shards(
+    inputs: Inputs, stages: Sequence[Stage], chains: Iterable[Chain]
+) -> Iterator[ShardPlan]:
+    # With a store at a URL, the time goes in waiting for answers.
+    threads = max(core_count(), _REMOTE_THREADS if is_url(inputs.store.location) else 1)
+    return map_ahead(partial(plan_shard, inputs, stages), chains, threads, 4 * threads)
+
+
 def make_plan(inputs: Inputs, until: str | None = None, progress: Progress | None = None) -> Plan:
     """Hashes new or touched shards, on all cores, and reads no other shard's contents."""
     stages = wanted_stages(inputs.settings, until)
@@ -88,11 +97,10 @@ def make_plan(inputs: Inputs, until: str | None = None, progress: Progress | Non
         # Here and not in the threads, so that a bad model fails before 70 GB are hashed.
         if stage.contract:
             inputs.known_contract(stage.contract)
-    threads = core_count()
     shards = []
     progress = progress or Progress()
     progress.start("plan", len(chains), "shards")
-    for shard in map_ahead(partial(plan_shard, inputs, stages), chains, threads, 4 * threads):
+    for shard in plan_shards(inputs, stages, chains):
         shards.append(shard)
         progress.advance(1)
         progress.tick()

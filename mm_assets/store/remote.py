@@ -165,7 +165,8 @@ class _SharedMemo(Memo):
 
     def put(self, key: Any, value: Any) -> None:
         super().put(key, value)
-        if key[0] in _SHARED_KINDS:
+        data = json.dumps([digest_json([key, value]), value]).encode()
+        # An outline repeats the picture paths of a shard, and a signed URL may be among them.
+        if key[0] in _SHARED_KINDS and b"://" not in data:
             with contextlib.suppress(StoreError):
-                data = json.dumps([digest_json([key, value]), value]).encode()
                 self._bucket.write(f"{_MEMO}/{digest_json(key)}", data)

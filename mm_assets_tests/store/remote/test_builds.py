@@ -20,7 +20,7 @@ from mm_assets.store.releases import current_id, read_release
 from mm_assets.store.s3 import S3Bucket
 from mm_assets.store.store import Store
 from mm_assets_tests.kit.cluster import Cluster
-from mm_assets_tests.kit.corpus import make_row
+from mm_assets_tests.kit.corpus import make_row, write_lines
 from mm_assets_tests.kit.project import MAZE, Project, run_command
 from mm_assets_tests.kit.s3 import ACCESS_KEY, SECRET_KEY
 
@@ -165,3 +165,13 @@ def test_a_store_on_another_kind_of_url_is_read_but_not_built_in(local, project,
     assert audit(url).passed
     with pytest.raises(StoreError, match="no conditional write for memory://"):
         project.build(store=url)
+
+
+def test_a_signed_url_in_a_shard_does_not_reach_the_bucket(project, s3_url, s3_server):
+    row = make_row() | {"problem_image_1": "s3://pictures/1.png?Signature=hunter2"}
+    write_lines(project.source / "Links/0.jsonl", [row])
+    with Build(project.resolved(store=s3_url, include=["Links"]), "run") as build:
+        assert list(build.run_stage("validated_rows", ["Links/0.jsonl"]))
+    written = s3_server.files().cat(s3_url, recursive=True, on_error="omit")
+    assert any("scratch/memo" in name for name in written)
+    assert not [name for name, data in written.items() if b"hunter2" in data]
