@@ -5,6 +5,7 @@ from pathlib import Path
 
 import dagster as dg
 
+from mm_assets.errors import StoreError
 from mm_assets.store.store import Store
 
 _CONFIG = "telemetry:\n  enabled: false\nnux:\n  enabled: false\n"
@@ -27,4 +28,17 @@ def dagster_home(store: Store) -> Path:
 
 def open_instance(store: Store) -> dg.DagsterInstance:
     overrides = {"compute_logs": _NO_CAPTURE, "telemetry": {"enabled": False}}
-    return dg.DagsterInstance.local_temp(str(dagster_home(store)), overrides)
+    home = dagster_home(store)
+    try:
+        return dg.DagsterInstance.local_temp(str(home), overrides)
+    except OSError:
+        raise
+    except Exception as error:  # Each kind of storage raises its own, and none of it is our code.
+        cause = str(error).strip().partition("\n")[0].rstrip(".")
+        way_out = (
+            "Check its dagster.yaml, and that its database is up; a PostgreSQL one needs "
+            "mm-assets[postgres] and the scheme postgresql+psycopg2"
+            if os.environ.get("DAGSTER_HOME")
+            else "Delete that folder: it holds only the history of runs"
+        )
+        raise StoreError(f"Dagster cannot open {home}: {cause}. {way_out}.") from error

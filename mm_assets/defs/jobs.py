@@ -38,9 +38,11 @@ def audit_release(context: dg.OpExecutionContext) -> Iterator[dg.AssetCheckEvalu
     metadata = {
         "release": report.release or "unreadable",
         "files_checked": report.files_checked,
-        "source": str(report.source),
-        "model": str(report.model),
+        "source": report.source,
+        "model": report.model,
     }
+    for drift in report.drift:
+        context.log.warning(drift)
     if not report.passed:
         faults = [(fault.name, fault.fault) for fault in report.faults]
         raise dg.Failure(

@@ -3,6 +3,7 @@
 import threading
 import time
 from concurrent.futures import Future
+from dataclasses import dataclass
 from itertools import takewhile
 
 import dagster as dg
@@ -15,6 +16,7 @@ from mm_assets.defs.selection import launch_for
 from mm_assets.settings import Settings
 from mm_assets.stages.inputs import Inputs
 from mm_assets.stages.plan import Plan, make_plan
+from mm_assets.stages.progress import Position, Progress
 from mm_assets.store.digests import digest_json
 from mm_assets.store.releases import CURRENT
 
@@ -58,17 +60,27 @@ def decide(instance: dg.DagsterInstance, settings: Settings) -> dg.RunRequest | 
     return dg.RunRequest(asset_selection=launch.assets, tags=tags)
 
 
+@dataclass(frozen=True)
+class _Deadline:
+    """Watches a plan, and ends it after the shards in hand once nobody waits for it."""
+
+    at: float
+
+    def show(self, position: Position) -> None:
+        if time.monotonic() > self.at:
+            raise TimeoutError
+
+    def note(self, text: str) -> None:
+        """A tick has nobody to tell."""
+
+
 def _plan_by(deadline: float, inputs: Inputs) -> Plan | None:
     """In a thread, since one file can take longer to hash than a tick may."""
     planned: Future[Plan] = Future()
 
-    def stop_if_late(count: int) -> None:
-        if time.monotonic() > deadline:
-            raise TimeoutError
-
     def plan() -> None:
         try:
-            planned.set_result(make_plan(inputs, advance=stop_if_late))
+            planned.set_result(make_plan(inputs, progress=Progress(_Deadline(deadline))))
         except Exception as error:
             planned.set_exception(error)
 

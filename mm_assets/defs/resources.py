@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any, Literal, get_args, get_origin
+from typing import Literal, get_args, get_origin
 
 import dagster as dg
 from pydantic import BaseModel
@@ -20,30 +20,23 @@ from mm_assets.store.last_build import resume_settings
 # Resource keys have a prefix so that they merge into any code location.
 SETTINGS = "mm_settings"
 BUILD = "mm_build"
+KEEP = "(last build)"
+"""Stands for a value, since the launchpad hides a null, and a real one would go out of date."""
 
 
 def _launchpad_field(field: FieldInfo) -> dg.Field:
-    """Null keeps the last build's value. The settings judge a value, and word the refusal."""
-    kind: Any = field.annotation
-    hint = f"Default: {json.dumps(field.default)}."
-    if get_origin(kind) is Literal:
-        kind, hint = str, f"One of {', '.join(get_args(kind))}. {hint}"
-    elif get_origin(kind) is list:
-        kind = [str]
-    elif get_origin(kind) is dict:
-        kind = dg.Map(str, str)
-    elif field.default is None:
-        kind, hint = (str if str in get_args(kind) else dg.Any), 'Unset by default, and by "".'
-    return dg.Field(
-        dg.Noneable(kind), default_value=None, description=f"{field.description} {hint}"
-    )
+    """Of any type, so that the settings judge a value and word the refusal as for a flag."""
+    kind = field.annotation
+    choices = f" One of {', '.join(get_args(kind))}." if get_origin(kind) is Literal else ""
+    description = f"{field.description}{choices} Default: {json.dumps(field.default)}."
+    return dg.Field(dg.Any, default_value=KEEP, description=description)
 
 
 def _launchpad_resource(group: type[BaseModel], subject: str) -> dg.ResourceDefinition:
     return dg.ResourceDefinition(
         lambda context: context.resource_config,
         {name: _launchpad_field(field) for name, field in group.model_fields.items()},
-        description=f"Settings of {subject}. One that is null keeps the last build's value.",
+        description=f"Settings of {subject}. One left out keeps the last build's value.",
     )
 
 
@@ -85,7 +78,7 @@ def _settings(context: dg.InitResourceContext) -> Resolved:
         name: value
         for key in _LAUNCHPAD
         for name, value in getattr(context.resources, key).items()
-        if value is not None
+        if value != KEEP
     }
     with as_failure("the store", context.log):
         return resume_settings(given)

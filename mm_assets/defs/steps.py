@@ -8,6 +8,7 @@ import dagster as dg
 from mm_assets.defs.facts import Fact, chain_facts, contract_fact, manifest_fact, shard_fact
 from mm_assets.defs.graph import ancestors
 from mm_assets.defs.history import event_pointers, materialization, report
+from mm_assets.defs.partitions import add_keys
 from mm_assets.defs.preview import prepare_preview
 from mm_assets.defs.resources import BUILD, as_failure
 from mm_assets.errors import SourceError
@@ -88,6 +89,8 @@ def materialize_shards(context: dg.AssetExecutionContext) -> Events:
 def _present_shards(context: dg.AssetExecutionContext, build: Build) -> list[str]:
     listed = {shard.path for shard in build.inputs.shards}
     if not (context.has_partition_key or context.has_partition_key_range):
+        # The launchpad lets the partition stay empty, as it must be before a source is known.
+        add_keys(context.instance, sorted(listed))
         return sorted(listed)
     keys = context.partition_keys
     if absent := [key for key in keys if key not in listed]:

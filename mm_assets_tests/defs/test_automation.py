@@ -1,0 +1,167 @@
+import threading
+
+import dagster as dg
+import pytest
+from dagster._core.test_utils import create_run_for_test
+
+from mm_assets.corpus.shard_file import ShardFile
+from mm_assets.definitions import defs
+from mm_assets.defs import rebuild, runs
+from mm_assets.defs.instance import open_instance
+from mm_assets.store.last_build import resume_settings
+from mm_assets.store.releases import current_id
+from mm_assets.store.store import Store
+from mm_assets_tests.kit.corpus import make_row
+from mm_assets_tests.kit.orchestration import QUIET, run
+from mm_assets_tests.kit.project import CHESS_0, CHESS_1, MAZE
+
+
+def tick(instance, **settings):
+    return rebuild.decide(instance, resume_settings(settings).settings)
+
+
+def names(request):
+    return [key.to_user_string() for key in request.asset_selection]
+
+
+def shard_range(request):
+    return request.partition_key_range and tuple(request.partition_key_range)
+
+
+def launch(instance, request):
+    return run(instance, names(request), request.tags)
+
+
+def record_run(instance, status, **options):
+    return create_run_for_test(instance, "build_cache", status=status, **options)
+
+
+def test_only_what_is_stale_is_launched_also_when_a_change_is_undone_and_redone(instance, built):
+    store, shard = Store(built.store), built.source / CHESS_1
+    first, original = current_id(store), shard.read_bytes()
+    assert tick(instance).skip_message == f"Nothing is stale: release {first} is up to date."
+
+    built.write(CHESS_1, [make_row(30)])
+    changed, request = shard.read_bytes(), tick(instance)
+    assert shard_range(request) == (CHESS_1, CHESS_1)
+    assert "teacher_topk" not in names(request)
+    assert launch(instance, request).success
+    second = current_id(store)
+    assert second != first
+
+    for data, release in ((original, first), (changed, second)):
+        shard.write_bytes(data)
+        request = tick(instance)
+        assert (names(request), request.run_key) == (["split_manifest", "cache_release"], None)
+        assert launch(instance, request).success
+        assert current_id(store) == release
+    assert "Nothing is stale" in tick(instance).skip_message
+
+
+def test_a_changed_model_makes_every_shard_stale(instance, built):
+    model = built.own_model()
+    built.build(settle_seconds=0)
+    config = model / "preprocessor_config.json"
+    config.write_text(config.read_text().replace("0.5", "0.4"))
+
+    assert tick(instance, settle_seconds=60).skip_message.startswith("The model changed")
+    assert shard_range(tick(instance)) == (CHESS_0, MAZE)
+
+
+def test_a_file_that_is_being_copied_is_waited_for_and_not_read(instance, built):
+    (built.source / "Chess" / "train-2.parquet").write_bytes(b"PAR1")
+    remembered = set((built.store / "scratch" / "memo").iterdir())
+
+    reason = tick(instance, settle_seconds=60).skip_message
+
+    assert reason.startswith("Chess/train-2.parquet changed")
+    assert set((built.store / "scratch" / "memo").iterdir()) == remembered
+
+
+def test_a_held_lock_or_a_waiting_run_skips_and_a_killed_run_does_not(instance, built, monkeypatch):
+    built.write(MAZE, [make_row(30)])
+    with Store(built.store).files.lock("somebody", 0, print):
+        assert tick(instance).skip_message == "The store is held by somebody."
+
+    record_run(instance, dg.DagsterRunStatus.STARTED, tags={runs.COMMAND_LINE_TAG: "store"})
+    assert shard_range(tick(instance)) == (MAZE, MAZE)
+
+    starting = record_run(instance, dg.DagsterRunStatus.STARTING)
+    assert starting.run_id in tick(instance).skip_message
+    monkeypatch.setattr(runs, "_START_UP", 0 * runs._START_UP)
+    assert shard_range(tick(instance)) == (MAZE, MAZE)
+
+
+@pytest.mark.parametrize(
+    ("status", "times", "reason"), [("FAILURE", 3, "3 failed attempts"), ("CANCELED", 1, "cancel")]
+)
+def test_a_build_that_does_not_end_well_waits_for_other_inputs(
+    instance, built, status, times, reason
+):
+    (built.source / MAZE).write_bytes(b"broken")
+    for _ in range(times):
+        record_run(instance, dg.DagsterRunStatus(status), tags=tick(instance).tags)
+
+    assert reason in tick(instance).skip_message
+
+    built.write(MAZE, [make_row(30)])
+    assert shard_range(tick(instance)) == (MAZE, MAZE)
+
+
+def test_a_hash_that_outlasts_the_tick_is_left_to_the_run(instance, built, monkeypatch):
+    built.write(MAZE, [make_row(30)])
+    tick_over, real_hash = threading.Event(), ShardFile._hash
+    monkeypatch.setattr(ShardFile, "_hash", lambda file: tick_over.wait(60) and real_hash(file))
+    monkeypatch.setattr(rebuild, "TICK_SECONDS", 0.2)
+
+    request = tick(instance)
+    assert shard_range(request) == (CHESS_0, MAZE)
+    record_run(instance, dg.DagsterRunStatus.SUCCESS, tags=request.tags)
+    assert "No input has changed" in tick(instance).skip_message
+
+    tick_over.set()
+    assert launch(instance, request).success
+    assert built.build()["shards_built"] == 0
+
+
+def test_each_sensor_and_schedule_answers_dagster_with_a_request_or_a_reason(built):
+    repository = defs.get_repository_def()
+    with open_instance(Store(built.store)) as instance:
+
+        def sensor(name):
+            context = dg.build_sensor_context(instance, repository_def=repository)
+            return defs.resolve_sensor_def(name).evaluate_tick(context)
+
+        def schedule(name):
+            context = dg.build_schedule_context(instance, repository_def=repository)
+            return defs.resolve_schedule_def(name).evaluate_tick(context)
+
+        assert current_id(Store(built.store)) in sensor("sync_shard_keys").cursor
+        assert len(schedule("audit_on_schedule").run_requests) == 1
+        built.write(MAZE, [make_row(30)])
+        for result in (sensor("rebuild_on_change"), schedule("rebuild_on_schedule")):
+            assert list(map(shard_range, result.run_requests)) == [(MAZE, MAZE)]
+
+        built.source.rename("moved")
+        for result in map(sensor, ("sync_shard_keys", "rebuild_on_change")):
+            assert "does not exist" in result.skip_message
+        (built.folder / "mm-assets.toml").write_text("sorce = 'moved'\n")
+        assert "Did you mean 'source'" in schedule("rebuild_on_schedule").skip_message
+
+
+def test_the_audit_job_notices_a_stale_release_and_fails_on_a_flipped_byte(instance, built):
+    def audit():
+        job = defs.resolve_job_def("audit_cache")
+        return job.execute_in_process(QUIET, instance, raise_on_error=False)
+
+    built.write(MAZE, [make_row(30)])
+    result = audit()
+    assert result.success
+    (freshness,) = result.get_asset_check_evaluations()
+    assert not freshness.passed
+
+    file = next(built.store.glob("data/encoded_cache/*"))
+    file.write_bytes(file.read_bytes()[:-1] + bytes([file.read_bytes()[-1] ^ 1]))
+    (failure,) = audit().get_step_failure_events()
+    faults = failure.event_specific_data.user_failure_data.metadata["faults"].records
+    assert any(file.name in fault.data["name"] for fault in faults)

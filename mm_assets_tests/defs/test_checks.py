@@ -1,0 +1,145 @@
+import io
+
+import pyarrow as pa
+import pytest
+from PIL import Image
+
+from mm_assets.corpus.identity import sample_id
+from mm_assets.lineage import checks
+from mm_assets.stages.inputs import Inputs
+from mm_assets.store.releases import current_id
+from mm_assets.store.store import Store
+from mm_assets.store.tables import MANIFEST, keep_table, read_table
+from mm_assets_tests.kit.corpus import make_row, png, saved
+from mm_assets_tests.kit.orchestration import run
+from mm_assets_tests.kit.project import CHESS_0, CHESS_1, MAZE
+
+
+def published(project):
+    store = Store(project.store)
+    return checks.Published(store, current_id(store))
+
+
+def with_manifest(project, edit):
+    """The release, had a bug given it other manifest rows."""
+    made = published(project)
+    rows = edit(read_table(made.store, made.release.manifest).to_pylist())
+    file = keep_table(made.store, "split_manifest", pa.Table.from_pylist(rows, MANIFEST))
+    made.release = made.release.model_copy(update={"manifest": file})
+    return made
+
+
+def ids(finding):
+    return {offender.id for offender in finding.offenders}
+
+
+def evaluations(result):
+    return {check.check_name: check for check in result.get_asset_check_evaluations()}
+
+
+def listed(evaluation):
+    return [record.data["id"] for record in evaluation.metadata["offending_ids"].records]
+
+
+def test_a_sound_release_passes_all_but_the_reject_rate_which_warns(instance, built):
+    result = run(instance, ["split_manifest", "cache_release"])
+
+    found = evaluations(result)
+    assert result.success
+    assert {name for name, check in found.items() if check.passed} == {
+        "row_accounting",
+        "split_integrity",
+        "held_out_leaks",
+        "contract_agreement",
+        "release_freshness",
+    }
+    assert found["reject_rate"].severity.value == "WARN"
+    assert listed(found["reject_rate"]) == [sample_id("Chess", CHESS_1, 4)]
+
+
+def test_a_reject_rate_over_the_limit_is_an_error_and_there_is_no_release(instance, built):
+    before = current_id(Store(built.store))
+
+    result = run(
+        instance, ["split_manifest", "cache_release"], max_reject_fraction=0.1, test_fraction=0
+    )
+
+    assert not result.success
+    assert evaluations(result)["reject_rate"].severity.value == "ERROR"
+    assert current_id(Store(built.store)) == before
+
+
+def test_a_low_reject_rate_passes(instance, built):
+    built.write(CHESS_0, [make_row(0, question=f"Number {n}?") for n in range(20)])
+    built.build()
+
+    assert evaluations(run(instance, ["split_manifest"]))["reject_rate"].passed
+
+
+def test_row_accounting_names_lost_repeated_and_unknown_rows(built):
+    made = with_manifest(built, lambda rows: [*rows[1:], rows[2], {**rows[3], "row": 7}])
+
+    assert ids(checks.row_accounting(made)) == {sample_id("Chess", CHESS_0, n) for n in (0, 2, 7)}
+
+
+def test_split_integrity_names_straddling_groups_and_moved_ones(built):
+    built.write(CHESS_0, [make_row(0), make_row(0, answer="Or so."), make_row(1)])
+    built.build()
+
+    def move(rows):
+        for row in (rows[0], rows[-1]):
+            row["split"] = "test" if row["split"] == "train" else "train"
+        return rows
+
+    assert ids(checks.split_integrity(with_manifest(built, move))) == {
+        sample_id("Chess", CHESS_0, 0),
+        sample_id("Chess", CHESS_0, 1),
+        sample_id("Maze & Co", MAZE, 3),
+    }
+
+
+@pytest.mark.parametrize("same_bytes", [True, False])
+def test_a_picture_on_both_sides_of_a_split_is_a_leak_however_it_was_saved(project, same_bytes):
+    picture = Image.open(io.BytesIO(png(7)))
+    copies = [saved(picture, compress_level=1 if same_bytes else n) for n in (0, 1, 9)]
+    project.write(MAZE, [make_row(20 + n, problem=[data]) for n, data in enumerate(copies)])
+    project.build()
+
+    made = published(project)
+    finding = checks.held_out_leaks(made)
+
+    maze = {sample_id("Maze & Co", MAZE, row) for row in range(3)}
+    assert ids(finding) == {sample for sample in maze if made.splits[sample] != "train"}
+    assert finding.warning
+    assert 'split_unit = "images"' in finding.summary
+    project.build(split_unit="images")
+    assert bool(checks.held_out_leaks(published(project)).offenders) != same_bytes
+
+
+def test_contract_agreement_names_a_shard_tokenized_under_another_contract(built):
+    earlier = published(built).provenance.shard_receipts
+    built.build(system_prompt="Draw.")
+    made = published(built)
+    made.provenance.shard_receipts[MAZE] = earlier[MAZE]
+
+    assert ids(checks.contract_agreement(made)) == {MAZE}
+
+
+def test_freshness_names_new_changed_and_orphaned_shards(built):
+    def freshness(**settings):
+        inputs = Inputs(built.resolved(**settings).settings)
+        finding = checks.release_freshness(published(built), inputs)
+        return {offender.id: offender.why for offender in finding.offenders}
+
+    assert freshness() == {}
+    assert list(freshness(test_fraction=0.5)) == [published(built).release.id]
+    assert freshness(max_long_edge=64)[MAZE] == "is stale from tokenized_rows on"
+
+    built.write("New/train-0.parquet", [make_row(30)])
+    built.write(CHESS_0, [make_row(31)])
+    (built.source / MAZE).unlink()
+    assert freshness() == {
+        "New/train-0.parquet": "is new",
+        CHESS_0: "is stale from source_shards on",
+        MAZE: "is orphaned",
+    }

@@ -1,0 +1,146 @@
+import shutil
+import uuid
+
+import pytest
+
+from mm_assets.defs.instance import open_instance
+from mm_assets.defs.launch import run_build
+from mm_assets.defs.partitions import NAME
+from mm_assets.defs.sync import sync_history, sync_shards
+from mm_assets.errors import ShardError, StoreError
+from mm_assets.stages.build import Build
+from mm_assets.stages.progress import Progress
+from mm_assets.store.last_build import resume_settings
+from mm_assets.store.store import Store
+from mm_assets_tests.kit.corpus import make_row
+from mm_assets_tests.kit.orchestration import (
+    event_count,
+    materialize,
+    partition_states,
+    unsynced,
+    version,
+)
+from mm_assets_tests.kit.project import CHESS_0, CHESS_1, MAZE
+
+
+class Notes(list):
+    note = list.append
+
+    def show(self, position):
+        pass
+
+
+def build_as_the_command_does(project, notes=None, **settings):
+    progress = Progress(Notes() if notes is None else notes)
+    with Build(project.resolved(**settings), str(uuid.uuid4()), progress) as build:
+        return run_build(build, build.plan(), None)
+
+
+def sync(instance, cursor=None, **options):
+    settings = resume_settings({}).settings
+    sync_shards(instance, settings)
+    return sync_history(instance, Store(settings.store), cursor, **options)
+
+
+def reworded(project):
+    project.write(MAZE, [make_row(seed, answer="Another.") for seed in range(8, 12)])
+
+
+def test_the_command_keeps_the_graph_synced_through_edits_failures_and_undoing(built):
+    original = (built.source / MAZE).read_bytes()
+    with open_instance(Store(built.store)) as instance:
+        assert not build_as_the_command_does(built)
+        assert unsynced(instance) == {}
+        events = event_count(instance)
+        assert not build_as_the_command_does(built)
+        assert event_count(instance) == events
+
+        (built.source / MAZE).write_bytes(original[:100])
+        with pytest.raises(ShardError, match="truncated"):
+            build_as_the_command_does(built)
+        assert partition_states(instance, "encoded_cache")[MAZE] == "FAILED"
+        (built.source / MAZE).write_bytes(original)
+        assert not build_as_the_command_does(built)
+        assert partition_states(instance, "encoded_cache")[MAZE] == "MATERIALIZED"
+
+        reworded(built)
+        notes = Notes()
+        assert build_as_the_command_does(built, notes)
+        assert unsynced(instance) == {}
+        assert notes == [
+            "Check reject_rate: Over 5.0% of the rows are rejected in Chess (11.1%). "
+            '"mm-assets report" shows why.'
+        ]
+
+        (built.source / MAZE).write_bytes(original)
+        (built.source / CHESS_1).unlink()
+        assert build_as_the_command_does(built)
+        assert unsynced(instance) == {}
+        assert instance.get_dynamic_partitions(NAME) == [CHESS_0, MAZE]
+
+
+def test_lost_history_comes_back_from_the_store_alone(instance, built):
+    shutil.rmtree(built.source)
+
+    assert sync(instance, deadline=0) is None
+    cursor = sync(instance)
+
+    assert instance.get_dynamic_partitions(NAME) == [CHESS_0, CHESS_1, MAZE]
+    assert unsynced(instance) == {}
+    events = event_count(instance)
+    assert sync(instance) == cursor
+    assert event_count(instance) == events
+
+
+def test_a_release_made_elsewhere_replaces_older_events(instance, built):
+    cursor = sync(instance)
+    release = built.build(answer_format=" So: {answer}")["release"]
+
+    sync(instance, cursor)
+
+    assert version(instance, "cache_release") == release
+    assert unsynced(instance) == {}
+
+
+def test_work_newer_than_the_release_is_not_reverted(instance, built):
+    reworded(built)
+    materialize(instance, built, ["tokenized_rows"], [MAZE])
+    newer = version(instance, "tokenized_rows", MAZE)
+
+    sync(instance)
+
+    assert version(instance, "tokenized_rows", MAZE) == newer
+    assert version(instance, "tokenized_rows", CHESS_0)
+
+
+def test_syncing_keys_reads_no_shard_and_opens_no_model(instance, built):
+    built.write("New/train-0.parquet", [make_row(20)])
+    (built.source / MAZE).unlink()
+    remembered = set((built.store / "scratch" / "memo").iterdir())
+    settings = resume_settings({"model": "./nowhere"}).settings
+
+    assert sync_shards(instance, settings) is None
+
+    assert instance.get_dynamic_partitions(NAME) == [CHESS_0, CHESS_1, "New/train-0.parquet"]
+    assert set((built.store / "scratch" / "memo").iterdir()) == remembered
+
+
+def test_an_orphaned_key_goes_once_no_build_or_trial_could_want_it(instance, built):
+    sync(instance)
+    (built.source / MAZE).unlink()
+
+    with Store(built.store).files.lock("a build", 0, print):
+        sync(instance)
+    sync_shards(instance, resume_settings({"max_source_shards": 1}).settings)
+    assert MAZE in instance.get_dynamic_partitions(NAME)
+
+    sync(instance)
+    assert MAZE not in instance.get_dynamic_partitions(NAME)
+
+
+def test_a_damaged_history_says_how_to_be_rid_of_it(built):
+    (built.store / "dagster" / "history").mkdir(parents=True)
+    (built.store / "dagster" / "history" / "runs.db").write_text("not a database, by any means")
+
+    with pytest.raises(StoreError, match="Delete that folder"):
+        build_as_the_command_does(built)

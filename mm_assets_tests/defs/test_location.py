@@ -1,0 +1,128 @@
+import subprocess
+import sys
+
+import dagster as dg
+import pytest
+from dagster._core.definitions.reconstruct import ReconstructableRepository
+
+from mm_assets.definitions import cache_definitions, defs
+from mm_assets.defs.partitions import add_keys, range_tags
+from mm_assets.settings import Settings
+from mm_assets.store.last_build import resume_settings
+from mm_assets.store.releases import current_id
+from mm_assets.store.store import Store
+from mm_assets_tests.kit.orchestration import launchpad, run, unsynced
+from mm_assets_tests.kit.project import MAZE
+
+TEAM_LOCATION = """
+import dagster as dg
+from mm_assets.definitions import cache_definitions
+
+@dg.asset(deps=["cache_release"])
+def trained_model() -> None: ...
+
+defs = dg.Definitions.merge(cache_definitions(), dg.Definitions(assets=[trained_model]))
+"""
+
+
+def test_loading_imports_no_model_library_and_survives_bad_settings(tmp_path):
+    (tmp_path / "mm-assets.toml").write_text("sorce = 'nowhere'\n")
+    script = (
+        "import sys, dagster; from mm_assets.definitions import defs;"
+        "dagster.Definitions.validate_loadable(defs);"
+        "print({'torch', 'transformers'} & set(sys.modules))"
+    )
+
+    done = subprocess.run(
+        [sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True
+    )
+
+    assert (done.stdout, done.stderr) == ("set()\n", "")
+
+
+def test_the_launchpad_shows_every_setting_with_its_description():
+    job = defs.resolve_job_def("build_cache")
+    resources = job.run_config_schema.config_type.fields["resources"].config_type.fields
+
+    shown = {
+        name: field
+        for key, resource in resources.items()
+        if key.startswith("mm_")
+        for name, field in getattr(
+            resource.config_type.fields["config"].config_type, "fields", {}
+        ).items()
+    }
+
+    assert shown.keys() == Settings.model_fields.keys()
+    for name, field in shown.items():
+        assert field.default_value == "(last build)"
+        assert field.description.startswith(Settings.model_fields[name].description)
+
+
+def test_the_launchpad_keeps_what_it_leaves_out_and_can_unset(instance, built):
+    built.build(max_long_edge=128, max_source_shards=2, system_prompt="Draw.")
+
+    given = {"max_source_shards": None, "test_fraction": 0, "columns": {}, "include": ["Ch*"]}
+    assert run(instance, ["tokenizer_contract"], **given, max_long_edge="(last build)").success
+
+    settings = resume_settings({}).settings
+    assert (settings.max_long_edge, settings.system_prompt) == (128, "Draw.")
+    assert (settings.max_source_shards, settings.test_fraction) == (None, 0)
+    assert settings.include == ["Ch*"]
+
+
+def test_schedules_follow_the_settings_and_only_the_key_sensor_runs_by_default(built):
+    built.build(rebuild_cron="30 4 * * *", timezone="Europe/Paris", audit_cron="whenever")
+
+    definitions = cache_definitions()
+
+    rebuild, audit = definitions.schedules
+    assert (rebuild.cron_schedule, rebuild.execution_timezone) == ("30 4 * * *", "Europe/Paris")
+    assert (
+        "audit_cron is not a cron line"
+        in audit.evaluate_tick(dg.build_schedule_context()).skip_message
+    )
+    automation = [*definitions.schedules, *definitions.sensors]
+    assert [a.name for a in automation if a.default_status.value == "RUNNING"] == [
+        "sync_shard_keys"
+    ]
+
+
+def merged_run(project, assets):
+    """With a process for each step, as a location that names no executor runs them."""
+    (project.folder / "team.py").write_text(TEAM_LOCATION)
+    location = ReconstructableRepository.for_file(str(project.folder / "team.py"), "defs")
+    job = location.get_reconstructable_job("__ASSET_JOB")  # which the UI's buttons launch
+    (project.folder / "home").mkdir()
+    with dg.DagsterInstance.local_temp(str(project.folder / "home")) as instance:
+        add_keys(instance, project.rows)
+        with dg.execute_job(
+            job,
+            instance,
+            run_config=launchpad(**project.settings(lock_timeout=0)),
+            tags=range_tags(instance, project.rows),
+            asset_selection=assets and list(map(dg.AssetKey, assets)),
+        ) as result:
+            assert result.success
+        started = [e for e in result.all_events if e.event_type_value == "STEP_WORKER_STARTED"]
+        assert len({event.pid for event in started}) == len(result.get_step_success_events())
+        assert result.asset_materializations_for_node("trained_model")
+        return unsynced(instance)
+
+
+def test_a_teams_location_with_the_default_executor_publishes_the_release(built):
+    before = current_id(Store(built.store))
+    (built.source / MAZE).unlink()
+    del built.rows[MAZE]
+
+    assert (
+        merged_run(built, ["encoder_contract", "source_shards", "cache_release", "trained_model"])
+        == {}
+    )
+    assert current_id(Store(built.store)) not in (before, None)
+
+
+@pytest.mark.slow
+def test_a_teams_location_with_the_default_executor_builds_an_empty_store(project):
+    assert merged_run(project, None) == {}
+    assert current_id(Store(project.store)) == project.build(store="other")["release"]

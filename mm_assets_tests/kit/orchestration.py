@@ -1,0 +1,91 @@
+"""Running the code location's assets in this process, and asking what the UI would show."""
+
+import dagster as dg
+from dagster._core.definitions.data_version import CachingStaleStatusResolver
+from dagster._core.loader import LoadingContextForTest
+
+from mm_assets.definitions import defs
+from mm_assets.defs.graph import DEPS
+from mm_assets.defs.partitions import NAME, SHARDS, range_tags, sync_keys
+from mm_assets.settings.fields import GpuSettings, ModelSettings, SourceSettings, StoreSettings
+from mm_assets.stages.inputs import Inputs
+from mm_assets.stages.plan import STAGES
+
+QUIET = {"loggers": {"console": {"config": {"log_level": "CRITICAL"}}}}
+GROUPS = {
+    "mm_source": SourceSettings,
+    "mm_store": StoreSettings,
+    "mm_model": ModelSettings,
+    "mm_gpu": GpuSettings,
+}
+
+
+def launchpad(**settings):
+    resources = {
+        key: {"config": {name: v for name, v in settings.items() if name in group.model_fields}}
+        for key, group in GROUPS.items()
+    }
+    return {**QUIET, "resources": resources}
+
+
+def materialize(instance, project, assets=None, shards=None, tags=None, **settings):
+    """As the UI does, with the project's places typed into the launchpad."""
+    sync_keys(instance, Inputs(project.resolved().settings))
+    keys = range_tags(instance, shards or instance.get_dynamic_partitions(NAME))
+    return run(instance, assets, {**keys, **(tags or {})}, **project.settings(**settings))
+
+
+def run(instance, assets=None, tags=None, **settings):
+    return defs.resolve_job_def("build_cache").execute_in_process(
+        launchpad(**settings),
+        instance=instance,
+        asset_selection=assets and list(map(dg.AssetKey, assets)),
+        tags=tags,
+        raise_on_error=False,
+    )
+
+
+def errors(instance, result):
+    """The run's log lines of level ERROR that are ours, and its failed steps' messages."""
+    logged = [
+        entry.user_message
+        for entry in instance.all_logs(result.run_id)
+        if entry.level == 40
+        and not (entry.is_dagster_event or entry.user_message.startswith("Dependencies for step"))
+    ]
+    steps = [event.event_specific_data for event in result.get_step_failure_events()]
+    return logged + [s.user_failure_data.description for s in steps if s.user_failure_data]
+
+
+def latest(instance, asset, shard=None):
+    wanted = dg.AssetRecordsFilter(dg.AssetKey(asset), asset_partitions=shard and [shard])
+    records = instance.fetch_materializations(wanted, 1).records
+    return records[0].asset_materialization if records else None
+
+
+def version(instance, asset, shard=None):
+    return latest(instance, asset, shard).tags["dagster/data_version"]
+
+
+def event_count(instance):
+    return sum(len(instance.fetch_materializations(dg.AssetKey(a), 1000).records) for a in DEPS)
+
+
+def partition_states(instance, asset):
+    keys = instance.get_dynamic_partitions(NAME)
+    states = instance.get_status_by_partition(dg.AssetKey(asset), keys, SHARDS)
+    return {key: state and state.value for key, state in states.items()}
+
+
+def unsynced(instance):
+    """Whatever Dagster calls stale or missing, other than the teacher that is off."""
+    resolver = CachingStaleStatusResolver(
+        instance, defs.resolve_asset_graph(), LoadingContextForTest(instance)
+    )
+    keys = instance.get_dynamic_partitions(NAME)
+    return {
+        (asset, shard): status
+        for asset in DEPS.keys() - {"teacher_topk"}
+        for shard in (keys if asset in STAGES else [None])
+        if (status := resolver.get_status(dg.AssetKey(asset), shard).value) != "FRESH"
+    }
