@@ -191,8 +191,10 @@ def _read_ledger(
     placements: dict[str, str] = {}
     for _, both in sorted(copies.items()):
         good = next(filter(evidence.has, both), None)
-        entry = good and faults.parse(good.name, partial(_read_entry, evidence, good))
-        if good is None or entry is None:
+        if good is None:
+            return None
+        entry = faults.parse(good.name, partial(_read_entry, evidence, good))
+        if entry is None:
             return None
         again = sorted(
             unit for unit, split in entry.items() if placements.get(unit, split) != split

@@ -62,7 +62,9 @@ def _check_packs(evidence: Evidence, partition: Partition, faults: Faults) -> No
         if contract is None or not evidence.has(listing):
             continue
         entries = faults.parse(listing.name, partial(_entries, evidence.store, listing, *columns))
-        for kind in pack_kinds(stage, contract) if entries else ():
+        if entries is None:
+            continue
+        for kind in pack_kinds(stage, contract):
             file = partition.files[kind.output]
             reader = partial(_pack_fault, evidence.store, file, kind, *entries)
             if evidence.has(file) and (fault := faults.parse(file.name, reader)):

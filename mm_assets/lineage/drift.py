@@ -117,5 +117,5 @@ def _compare_contracts(model: Model, made: Mapping[str, Contract]) -> Iterator[D
 def _worst(found: list[Drift]) -> Drift:
     order: tuple[State, ...] = ("drifted", "out of reach", "unknown")
     states = {drift.state for drift in found}
-    state = next((state for state in order if state in states), "unchanged")
+    state: State = next((state for state in order if state in states), "unchanged")
     return Drift(state, tuple(dict.fromkeys(note for drift in found for note in drift.notes)))

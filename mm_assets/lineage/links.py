@@ -110,7 +110,7 @@ def _check_shard(
                 )
                 if stage.after in chain:
                     expected |= handed_on(chain[stage.after], stage.name)
-                if stage.contract in evidence.contracts:
+                if stage.contract and stage.contract in evidence.contracts:
                     expected[stage.contract] = evidence.contracts[stage.contract].fingerprint
                 _check_inputs(receipt, expected, faults)
                 repeated = _OWN_SUMMARY.get(stage.name, {})

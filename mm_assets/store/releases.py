@@ -146,9 +146,15 @@ def publish(store: Store, release: Release, provenance: Provenance) -> None:
     before = store.read(CURRENT)
     store.files.write(provenance_name(release.id), seal(provenance))
     store.files.write(release_name(release.id), seal(release))
-    if release.partial and before is not None:
-        current = readable_current(store)
-        if current is None or not current[0].partial:
-            return
+    if release.partial and before is not None and _may_be_on_a_full_release(store):
+        return
     if not store.files.swap(CURRENT, before, f"{release.id}\n".encode()):
         raise StoreError("Another build moved `current` during this one. Build again.")
+
+
+def _may_be_on_a_full_release(store: Store) -> bool:
+    """Where `current` is damaged, any release that is not known to be partial counts."""
+    if current := readable_current(store):
+        return not current[0].partial
+    partial = {p.release for p in readable_provenances(store) if p.summary["partial"]}
+    return not partial.issuperset(release_ids(store))

@@ -1,0 +1,47 @@
+"""Small built stores to copy, and ways to look into one and to damage it."""
+
+import shutil
+
+from mm_assets.store import releases
+from mm_assets.store.store import Store
+from mm_assets_tests.kit.corpus import make_row
+from mm_assets_tests.kit.project import CHESS_0, MAZE, Project
+
+_DISPOSABLE = ("scratch/", "dagster/", "demo/", "last-build.toml")
+
+
+def small_project(folder, model):
+    """Six samples with two pictures each, and a reject in each of two shards."""
+    project = Project(folder, model)
+    project.write(CHESS_0, [*map(make_row, range(4)), make_row(99, answer="")])
+    project.write(MAZE, [make_row(4), make_row(98, reasoning=0), make_row(5)])
+    return project
+
+
+def copy_of(project, folder):
+    """A copy of the store and of the source, which shares the model."""
+    copy = Project(folder, project.model)
+    copy.rows = {shard: list(rows) for shard, rows in project.rows.items()}
+    shutil.copytree(project.source, copy.source)
+    shutil.copytree(project.store, copy.store)
+    return copy
+
+
+def lasting_files(store):
+    """The bytes of every file that a store cannot do without, by name."""
+    files = {p.relative_to(store).as_posix(): p for p in sorted(store.rglob("*")) if p.is_file()}
+    return {name: p.read_bytes() for name, p in files.items() if not name.startswith(_DISPOSABLE)}
+
+
+def current_records(project):
+    return releases.readable_current(Store(project.store))
+
+
+def file_of(project, output, partition=0):
+    return current_records(project)[0].partitions[partition].files[output]
+
+
+def flip(path, at=0.5):
+    data = bytearray(path.read_bytes())
+    data[int(at * len(data))] ^= 1
+    path.write_bytes(data)

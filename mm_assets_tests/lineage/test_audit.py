@@ -1,0 +1,196 @@
+"""Damage: every file is covered, named, and made again."""
+
+import errno
+import os
+import posixpath
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from mm_assets.errors import StoreError
+from mm_assets.lineage.audit import audit
+from mm_assets.store import digests
+from mm_assets.store.store import Store
+from mm_assets.store.tables import read_table
+from mm_assets.store.tensors import HEADER_BYTES
+from mm_assets_tests.kit.corpus import make_row
+from mm_assets_tests.kit.project import MAZE, Project
+from mm_assets_tests.kit.stores import current_records, file_of, flip, lasting_files
+
+
+def named(project, **options):
+    return {fault.name for fault in audit(str(project.store), drift=False, **options).faults}
+
+
+def flipped(store, name, files):
+    flip(store / name)
+    return {name}
+
+
+def deleted(store, name, files):
+    (store / name).unlink()
+    return {name}
+
+
+def swapped(store, name, files):
+    """With the next file of its folder, or with `store.json` if it is alone there."""
+    folder = [n for n in files if posixpath.dirname(n) == posixpath.dirname(name)]
+    other = folder[folder.index(name) - 1] if len(folder) > 1 else "store.json"
+    (store / name).write_bytes(files[other])
+    (store / other).write_bytes(files[name])
+    return {name, other}
+
+
+def entries_in(project):
+    """For each pack, the figure in a build's result that it bears on, and its number of entries."""
+    store, packs = Store(project.store), {}
+    for partition in current_records(project)[0].partitions:
+        for output, file in partition.files.items():
+            if file.name.startswith(("data/encoded_cache", "data/teacher_topk")):
+                by_sample = output.startswith("teacher_")
+                listing = read_table(store, partition.files["samples" if by_sample else "images"])
+                figure = "teacher_samples_scored" if by_sample else "images_encoded"
+                packs[file.name] = figure, listing.num_rows
+    return packs
+
+
+def damage_each(project, damage, chosen=lambda name: True, **settings):
+    files, packs = lasting_files(project.store), entries_in(project)
+    pristine = shutil.copytree(project.store, project.folder / "pristine")
+    names = list(filter(chosen, files))
+    for name in names:
+        hit = damage(project.store, name, files)
+        assert named(project) == hit
+        result = project.build(**settings)
+        # A flip in a pack's header costs the pack, and any other flip one entry.
+        in_one_entry = damage is flipped and len(files[name]) // 2 >= HEADER_BYTES
+        for figure in ("images_encoded", "teacher_samples_scored"):
+            lost = sum(
+                count for one in hit for its, count in [packs.get(one, ("", 0))] if its == figure
+            )
+            assert result[figure] <= (min(lost, 1) if in_one_entry else lost), name
+        assert named(project) == set(), name
+        if lasting_files(project.store).keys() != files.keys():
+            # A repair that came out with other bytes made a release of its own.
+            shutil.rmtree(project.store)
+            shutil.copytree(pristine, project.store)
+        files = lasting_files(project.store)
+    return names
+
+
+@pytest.mark.parametrize("damage", [flipped, deleted, swapped])
+def test_damage_to_any_file_is_named_and_a_build_repairs_just_that(built, damage):
+    names = damage_each(built, damage)
+    assert len(names) == audit(str(built.store), drift=False).files_checked
+
+
+@pytest.mark.parametrize(
+    "damage", [flipped, *(pytest.param(d, marks=pytest.mark.slow) for d in (deleted, swapped))]
+)
+def test_so_is_damage_to_features_extras_and_a_teachers_files(taught, teaching, damage):
+    taught.source.joinpath(MAZE).unlink()
+    shutil.rmtree(taught.store)
+    taught.build(**teaching)
+    names = damage_each(taught, damage, lambda n: "teacher" in n or "data/encoded" in n, **teaching)
+    assert len(names) >= 8
+
+
+def test_every_fault_is_reported_at_once(built):
+    release, provenance = current_records(built)
+    hit = {
+        "store.json",
+        "current",
+        f"releases/{release.id}.json",
+        f"receipts/validated_rows/{provenance.shard_receipts[MAZE]['validated_rows']}.json",
+        provenance.ledger[0].name,
+        release.manifest.name,
+        file_of(built, "codes").name,
+    }
+    for name in hit:
+        (built.store / name).write_bytes(b"\xff{")
+    assert named(built) == hit
+
+
+def test_a_store_whose_every_file_is_empty_fails_without_a_crash(built):
+    for name in lasting_files(built.store):
+        (built.store / name).write_bytes(b"")
+    report = audit(str(built.store), deep=True)
+    assert (len(report.faults), report.source, report.samples_remade) == (4, "unknown", 0)
+
+
+def test_a_file_that_cannot_be_read_is_a_fault(built, monkeypatch):
+    name, digest_file = file_of(built, "tokens").name, digests.digest_file
+
+    def failing(path):
+        if path == built.store / name:
+            raise OSError(errno.EIO, os.strerror(errno.EIO))
+        return digest_file(path)
+
+    monkeypatch.setattr(digests, "digest_file", failing)
+    (fault,) = audit(str(built.store), drift=False).faults
+    assert (fault.name, fault.fault) == (name, "cannot be read (Input/output error)")
+
+
+def test_rot_that_a_build_cannot_see_is_repaired_once_an_audit_has_seen_it(built):
+    file = file_of(built, "codes")
+    flip(built.store / file.name)
+    # As if the file's inode, size and times had stayed as they were.
+    Store(built.store).files.memo.vouch(built.store / file.name, file.sha256)
+    assert built.build()["shards_built"] == 0
+    assert named(built) == {file.name}
+    assert built.build()["images_encoded"] == 1
+    assert named(built) == set()
+
+
+def test_a_trial_release_is_audited_and_repaired_like_a_full_one(built):
+    shutil.rmtree(built.store)
+    built.build(max_source_shards=1)
+    assert audit(str(built.store)).source == "unchanged"
+    (built.store / "current").write_text("rubbish")
+    assert named(built) == {"current"}
+    built.build(max_source_shards=1)
+    assert named(built) == set()
+
+
+def test_an_older_release_is_audited_by_the_start_of_its_id(built):
+    old, lost = current_records(built)[0].id, file_of(built, "codes", 1).name
+    built.write(MAZE, [make_row(seed) for seed in (20, 21, 22)])
+    built.build()
+    assert named(built, release=old[:6]) == set()
+    (built.store / lost).unlink()
+    assert (named(built), named(built, release=old[:6])) == (set(), {lost})
+    with pytest.raises(StoreError, match="No releases"):
+        named(built, release="zz")
+
+
+def test_a_copy_that_cannot_be_written_to_passes_and_is_left_alone(built):
+    shutil.rmtree(built.store / "scratch")
+    # Unlike permissions, a file in the folder's place also stops the superuser.
+    (built.store / "scratch").touch()
+
+    def state():
+        return {path: path.stat().st_mtime_ns for path in built.folder.rglob("*")}
+
+    before = state()
+    report = audit(str(built.store))
+    assert (report.passed, report.source, report.model) == (True, "unchanged", "unchanged")
+    assert state() == before
+
+
+def test_audit_imports_no_model_library_even_with_nothing_remembered(taught):
+    shutil.rmtree(taught.store / "scratch")
+    script = (
+        "import sys; from mm_assets.lineage.audit import audit; report = audit(sys.argv[1]); "
+        "print(report.passed, report.model, {'torch', 'transformers', 'dagster'} & {*sys.modules})"
+    )
+    output = subprocess.check_output([sys.executable, "-c", script, taught.store], text=True)
+    assert output.strip() == "True unchanged set()"
+
+
+def test_a_missing_store_is_an_error_and_is_not_created(tmp_path):
+    project = Project(tmp_path, None)
+    with pytest.raises(StoreError, match="no store"):
+        named(project)
+    assert not project.store.exists()

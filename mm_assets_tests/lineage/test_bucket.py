@@ -1,0 +1,44 @@
+"""Lineage on a real S3 server."""
+
+import pytest
+
+from mm_assets.corpus.identity import sample_id
+from mm_assets.errors import StoreError
+from mm_assets.lineage.audit import audit
+from mm_assets.lineage.catalog import list_releases
+from mm_assets.lineage.diff import diff
+from mm_assets.lineage.gc import collect
+from mm_assets.lineage.trace import trace
+from mm_assets.stages.build import Build
+from mm_assets_tests.kit.corpus import make_row
+from mm_assets_tests.kit.project import MAZE
+from mm_assets_tests.kit.s3 import s3_server, s3_url  # noqa: F401
+from mm_assets_tests.kit.stores import file_of, small_project
+
+
+def test_a_store_in_a_bucket_is_audited_repaired_traced_and_collected(
+    request, standin, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    project = small_project(tmp_path, standin)
+    url = project.store = request.getfixturevalue("s3_url")
+    old = project.build()["release"]
+    project.write(MAZE, [make_row(20)])
+    new = project.build()["release"]
+    assert audit(url, deep=True, samples=2).passed
+
+    bucket, name = request.getfixturevalue("s3_server").files(), file_of(project, "codes").name
+    data = bytearray(bucket.cat(f"{url}/{name}"))
+    data[len(data) // 2] ^= 1
+    bucket.pipe(f"{url}/{name}", bytes(data))
+    assert [fault.name for fault in audit(url).faults] == [name]
+    assert project.build()["images_encoded"] == 1
+
+    assert trace(url, sample_id("Maze & Co", MAZE, 2)).release == old
+    assert diff(url, old, new).changed[0].aspects == ["text", "images", "tokens"]
+    with Build(project.resolved(), "nightly"), pytest.raises(StoreError, match="run nightly"):
+        collect(url, 0, apply=True)
+    assert collect(url, 0, apply=True).files == []
+    assert old in collect(url, 0, apply=True, grace_hours=0).removed_releases
+    assert len(list_releases(url)) == 1
+    assert audit(url).passed

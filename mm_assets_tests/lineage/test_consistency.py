@@ -1,0 +1,268 @@
+"""Stores that a faulty build wrote: every digest and seal holds, and the content is wrong."""
+
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+import pytest
+
+from mm_assets.lineage.audit import audit
+from mm_assets.stages import split_manifest, tasks
+from mm_assets.store import releases
+from mm_assets.store.ledger import Ledger
+from mm_assets.store.packs import PackKind
+from mm_assets.store.receipts import Receipt
+from mm_assets.store.records import seal
+from mm_assets.store.store import Store, receipt_name
+from mm_assets.store.tables import TableWriter
+from mm_assets.store.tokens import TokensWriter
+from mm_assets_tests.kit.corpus import make_row, png
+from mm_assets_tests.kit.project import CHESS_0, MAZE
+from mm_assets_tests.kit.stores import current_records, file_of
+
+
+def build_anew(project, **settings):
+    """From no receipts. The packs stay, so that no model is loaded."""
+    for folder in ("receipts", "releases", "ledgers"):
+        shutil.rmtree(project.store / folder)
+    project.build(**settings)
+
+
+def assert_found(project, name, words):
+    faults = audit(str(project.store), drift=False).faults
+    assert any(fault.name == name and words in fault.fault for fault in faults), faults
+
+
+def edit_sample(monkeypatch, edit):
+    add = TokensWriter.add
+
+    def faulty(self, ids, labels, mask, grids, keys, record):
+        parts = {"ids": ids.copy(), "labels": labels.copy(), "mask": mask.copy()}
+        parts |= {"grids": grids, "keys": keys, "record": record}
+        add(self, *(parts | edit(**parts)).values())
+
+    monkeypatch.setattr(TokensWriter, "add", faulty)
+
+
+def first_pad_moved(ids, mask, **_):
+    pad = ids[mask][0]
+    ids[np.argmax(ids == pad)] = 0
+    return {}
+
+
+@pytest.mark.parametrize(
+    ("edit", "words"),
+    [
+        (lambda labels, **_: {"labels": np.roll(labels, -1)}, "label rule"),
+        (lambda ids, **_: {"labels": ids}, "label rule"),
+        (lambda labels, **_: {"labels": labels * 0 - 100}, "generation markers"),
+        (lambda mask, **_: {"mask": np.roll(mask, 1)}, "generated mask"),
+        (lambda ids, **_: {"ids": ids + 10**6}, "outside the vocabulary"),
+        (lambda ids, **_: {"ids": np.r_[ids[1], ids[1:]]}, "content key"),
+        (lambda **parts: {k: parts[k][1:] for k in ("ids", "labels", "mask")}, "another length"),
+        (first_pad_moved, "pads that do not match"),
+        (lambda grids, **_: {"grids": [(1, 2 * h, w) for _, h, w in grids]}, "pads that do not"),
+        (lambda keys, **_: {"keys": keys[::-1]}, "not those of the sample's images"),
+        (lambda record, **_: {"record": record | {"row": 77}}, "another sample's record"),
+    ],
+)
+def test_tokens_that_do_not_line_up_fail(built, monkeypatch, edit, words):
+    edit_sample(monkeypatch, edit)
+    build_anew(built)
+    assert_found(built, file_of(built, "tokens").name, words)
+
+
+def shifted(entries, size):
+    (first, a), (second, b), *rest = entries
+    return [(first, a + b[:size]), (second, b[size:]), *rest]
+
+
+@pytest.mark.parametrize(
+    ("edit", "words"),
+    [
+        (lambda kind, entries: (kind, entries[::-1]), "another order"),
+        (lambda kind, entries: (kind, shifted(entries, kind.row_type.size)), "numbers of rows"),
+        (lambda kind, entries: (replace(kind, contract="0" * 64), entries), "release's contract"),
+        (lambda kind, entries: (replace(kind, output="other"), entries), "another output"),
+        (lambda kind, entries: (Unbound(**vars(kind)), entries), "checksums"),
+    ],
+)
+@pytest.mark.parametrize("output", ["codes", "teacher_ids"])
+def test_packs_that_do_not_line_up_fail(taught, teaching, monkeypatch, output, edit, words):
+    write_pack = tasks.write_pack
+
+    def faulty(path, kind, entries):
+        write_pack(path, *(edit(kind, list(entries)) if kind.output == output else (kind, entries)))
+
+    monkeypatch.setattr(tasks, "write_pack", faulty)
+    build_anew(taught, **teaching)
+    assert_found(taught, file_of(taught, output).name, words)
+
+
+class Unbound(PackKind):
+    def checksum(self, key, data):
+        return PackKind("0" * 64, self.output, self.row_type).checksum(key, data)
+
+
+@pytest.mark.parametrize(
+    ("column", "edit", "output", "words"),
+    [
+        ("question", lambda row: row | {"sample_id": "f" * 24}, "rows", "not those of their rows"),
+        ("reason", lambda row: row | {"row": 0}, "rows", "loses rows"),
+        ("reason", lambda row: row | {"row": 0}, "rows", "repeats or invents"),
+        ("content_key", lambda row: row | {"group_id": "f" * 64}, "samples", "other ids or groups"),
+        ("content_key", lambda row: row | {"row": 0}, "samples", "loses rows"),
+    ],
+)
+def test_rows_that_do_not_add_up_fail(built, monkeypatch, column, edit, output, words):
+    add = TableWriter.add
+    monkeypatch.setattr(TableWriter, "add", lambda s, r: add(s, edit(r) if column in r else r))
+    build_anew(built)
+    assert_found(built, file_of(built, output).name, words)
+
+
+def edit_table(monkeypatch, column, edit):
+    keep_table = split_manifest.keep_table
+
+    def faulty(store, stage, table):
+        if column in table.column_names:
+            table = pa.Table.from_pylist(edit(table.to_pylist()), table.schema)
+        return keep_table(store, stage, table)
+
+    monkeypatch.setattr(split_manifest, "keep_table", faulty)
+
+
+@pytest.mark.parametrize(
+    ("edit", "words"),
+    [
+        (lambda rows: rows[1:], "lists 3 samples"),
+        (lambda rows: [row | {"cache_index": 0} for row in rows], "disagrees with the samples"),
+        (lambda rows: [row | {"split": "dev"} for row in rows], "disagrees with the samples"),
+        (lambda rows: [*rows, rows[0] | {"shard": "stray"}], "shards that the release lacks"),
+        (lambda rows: [row | {"split": "train"} for row in rows], "another split than the ledger"),
+    ],
+)
+def test_a_manifest_that_misstates_its_samples_fails(built, monkeypatch, edit, words):
+    edit_table(monkeypatch, "split", edit)
+    build_anew(built)
+    assert_found(built, current_records(built)[0].manifest.name, words)
+
+
+def test_a_reject_that_the_release_leaves_out_fails(built, monkeypatch):
+    edit_table(monkeypatch, "reason", lambda rows: rows[1:])
+    build_anew(built)
+    release = current_records(built)[0]
+    assert_found(built, release.rejects.name, f"does not list the rejects of {CHESS_0}")
+    assert_found(built, releases.provenance_name(release.id), "counts other rows")
+
+
+@pytest.mark.parametrize(("unit", "words"), [("group", "groups in"), ("images", "split units in")])
+def test_a_group_or_unit_in_two_splits_fails(built, monkeypatch, unit, words):
+    same = make_row(4)
+    reworded = same | {"Question": f"Look. {same['Question']}"}
+    built.write(MAZE, [same, same if unit == "group" else reworded])
+    edit_table(monkeypatch, "split", lambda rows: [*rows[:-1], rows[-1] | {"split": "test"}])
+    build_anew(built, split_unit=unit)
+    assert_found(built, current_records(built)[0].manifest.name, f"has {words} more than one split")
+
+
+def test_placements_that_never_reached_the_ledger_fail(built, monkeypatch):
+    monkeypatch.setattr(Ledger, "append", lambda self, placements: None)
+    build_anew(built)
+    assert_found(built, current_records(built)[0].manifest.name, "that the ledger lacks")
+
+
+def test_a_ledger_entry_that_moves_a_placed_unit_fails(built):
+    store, (_, provenance) = Store(built.store), current_records(built)
+    settings = {name: provenance.settings[name] for name in split_manifest.SPLIT_SETTINGS}
+    ledger = Ledger(store, settings, [])
+    moved = dict.fromkeys(ledger.placements, "test")
+    ledger.placements.clear()
+    ledger.append(moved)
+    rewrite_provenance(built, ledger=ledger.files)
+    assert_found(built, ledger.files[2].name, "moves units")
+
+
+def rewrite_provenance(project, **changes):
+    provenance = current_records(project)[1].model_copy(update=changes)
+    name = releases.provenance_name(provenance.release)
+    (project.store / name).write_bytes(seal(provenance))
+    return name
+
+
+def rewrite_receipt(project, stage, edit):
+    """Under its new key, and named by the provenance."""
+    chains = current_records(project)[1].shard_receipts
+    receipt = Store(project.store).receipt(stage, chains[MAZE][stage]).model_dump()
+    edit(receipt)
+    forged = Receipt(**receipt)
+    name = receipt_name(stage, forged.work.key)
+    (project.store / name).write_bytes(seal(forged))
+    rewrite_provenance(
+        project, shard_receipts=chains | {MAZE: chains[MAZE] | {stage: forged.work.key}}
+    )
+    return name
+
+
+@pytest.mark.parametrize(
+    ("stage", "name"),
+    [
+        ("source_shards", "shard"),
+        ("source_shards", "path"),
+        ("graph_overlay", "shard"),
+        ("graph_overlay", "overlay"),
+        ("validated_rows", "shard"),
+        ("tokenized_rows", "rows"),
+        ("tokenized_rows", "tokenizer"),
+        ("encoded_cache", "images"),
+        ("encoded_cache", "encoder"),
+        ("teacher_topk", "samples"),
+        ("teacher_topk", "teacher"),
+    ],
+)
+def test_a_receipt_that_read_something_else_breaks_the_chain(taught, stage, name):
+    forged = rewrite_receipt(taught, stage, lambda r: r["work"]["inputs"].update({name: "0" * 64}))
+    assert_found(taught, forged, f"breaks the chain: its input {name} is 000")
+    provenance = releases.provenance_name(current_records(taught)[0].id)
+    assert_found(taught, provenance, "published from other receipts")
+
+
+def test_a_receipt_under_other_settings_fails(built):
+    def edit(receipt):
+        receipt["work"]["settings"]["max_long_edge"] = 64
+
+    assert_found(built, rewrite_receipt(built, "tokenized_rows", edit), "max_long_edge = 64")
+
+
+def test_a_receipt_that_made_other_files_fails(built):
+    other = {"codes": file_of(built, "codes", 0).model_dump()}
+    forged = rewrite_receipt(built, "encoded_cache", lambda r: r.update(outputs=other))
+    assert_found(built, forged, "made other codes than the release holds")
+
+
+def test_a_provenance_that_misstates_the_release_fails(built):
+    release, provenance = current_records(built)
+    encoder = provenance.contracts["encoder"]
+    other = type(encoder)(**encoder.model_dump() | {"identity": {"weights": "other"}})
+    name = rewrite_provenance(
+        built,
+        contracts=provenance.contracts | {"encoder": other},
+        settings=provenance.settings | {"precision": "float32"},
+        shard_receipts={MAZE: provenance.shard_receipts[MAZE]},
+        ledger=provenance.ledger[:1],
+    )
+    for words in ("another encoder contract", "other shards", "both copies"):
+        assert_found(built, name, words)
+    assert_found(built, release.contracts["encoder"].name, "precision = 'bfloat16'")
+
+
+def test_awkward_stores_that_are_right_pass(built):
+    """Repeated pictures and rows, no question picture, an empty shard and one of rejects alone."""
+    built.write(MAZE, [make_row(1, problem=[png(7), png(7)], reasoning=[png(7)])] * 2)
+    built.write("Maze & Co/train-1.parquet", [make_row(2, problem=0, reasoning=3, size=(40, 90))])
+    built.write("Maze & Co/train-2.parquet", [])
+    built.write("Void/train-0.parquet", [make_row(3, answer=""), make_row(4, size=(2000, 2))])
+    built.build(system_prompt="Be brief.", split_unit="images")
+    report = audit(str(built.store), deep=True)
+    assert (report.faults, report.samples_remade) == ((), 7)
