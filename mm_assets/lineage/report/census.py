@@ -63,6 +63,8 @@ class Census:
     configs: Sequence[Counts]
     reuse: Reuse
     leaks: Sequence[Leak]
+    leaks_by_config: Mapping[str, int]
+    """Most first."""
 
 
 def take_census(subject: Subject) -> Census:
@@ -81,7 +83,13 @@ def take_census(subject: Subject) -> Census:
     splits = dict(zip(samples["sample_id"].to_pylist(), samples["split"].to_pylist(), strict=True))
     leaks = find_leaks(subject.store, [chain.file("rows") for chain in subject.chains], splits)
     total = _count("Total", samples, reasons)
-    return Census(samples, total, configs, _reuse(subject, samples), leaks)
+    leaked = with_ids(samples, [leak.sample_id for leak in leaks])["chain"].to_pylist()
+    by_config = Counter(subject.chains[number].shard.config for number in leaked).most_common()
+    return Census(samples, total, configs, _reuse(subject, samples), leaks, dict(by_config))
+
+
+def with_ids(samples: pa.Table, ids: Sequence[str]) -> pa.Table:
+    return samples.filter(pc.is_in(samples["sample_id"], pa.array(ids, pa.string())))
 
 
 def _samples(subject: Subject) -> pa.Table:

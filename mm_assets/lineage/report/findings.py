@@ -67,11 +67,11 @@ def _of_leaks(census: Census) -> Finding:
     if not census.leaks:
         detail = f"No question picture of the {counted(held_out, 'held-out row')} is one in train."
         return Finding("fine", "No leak found", detail, "leaks")
-    whole = sum(leak.whole_question for leak in census.leaks)
+    where = _some([f"{name} ({rows:,})" for name, rows in census.leaks_by_config.items()])
     return Finding(
         "warning",
         f"Leaks in {len(census.leaks):,} of {counted(held_out, 'held-out row')}",
-        f"A question picture is also one in train; for {whole:,} of them, every one is.",
+        f"A question picture is also one in train: {where}.",
         "leaks",
     )
 

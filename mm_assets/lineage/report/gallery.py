@@ -21,7 +21,7 @@ from mm_assets.store.tokens import Tokens
 if TYPE_CHECKING:
     from mm_assets.models.vocabulary import Vocabulary
 
-_PICTURE_BYTES = 6_000_000
+_PICTURE_BYTES = 8_000_000
 
 
 @dataclass(frozen=True)

@@ -8,13 +8,11 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
-import pyarrow as pa
-import pyarrow.compute as pc
 from markupsafe import Markup
 
 from mm_assets.errors import SettingsError
 from mm_assets.lineage.report import plots, wording
-from mm_assets.lineage.report.census import Census, take_census
+from mm_assets.lineage.report.census import Census, take_census, with_ids
 from mm_assets.lineage.report.findings import HIGH_REJECT_RATE, Finding, findings, largest_cap
 from mm_assets.lineage.report.gallery import Extent, make_gallery
 from mm_assets.lineage.report.provenance import chosen_settings, links
@@ -69,7 +67,7 @@ def _write(subject: Subject, extent: Extent, path: Path) -> Report:
         raise SettingsError(
             f"{path} cannot be written: {error.strerror}. Name another file with --output."
         ) from error
-    release, total = subject.provenance and subject.provenance.release, census.total
+    release, total = subject.provenance.release if subject.provenance else None, census.total
     return Report(
         str(path), len(page), release, total.rows, total.rejected, len(census.leaks), found
     )
@@ -140,9 +138,7 @@ def _leak_places(subject: Subject, census: Census) -> dict[str, str]:
     ids = [
         i for leak in census.leaks[:_LEAKS_SHOWN] for i in (leak.sample_id, leak.train_sample_id)
     ]
-    samples = census.samples.select(["sample_id", "chain", "row"])
-    named = samples.filter(pc.is_in(samples["sample_id"], pa.array(ids, pa.string())))
     return {
         sample["sample_id"]: f"{subject.chains[sample['chain']].shard.path}, row {sample['row']}"
-        for sample in named.to_pylist()
+        for sample in with_ids(census.samples, ids).to_pylist()
     }

@@ -12,7 +12,8 @@ from mm_assets.corpus.rows import Row
 from mm_assets.errors import ShardError
 from mm_assets.loader.pictures import recorded_picture
 
-_LARGEST_LOSSLESS = 60_000
+_LARGEST_LOSSLESS = 80_000
+_JPEGS = ({"quality": 85, "subsampling": 0}, {"quality": 70}, {"quality": 45})
 _MOST_PIXELS = 2**23
 _THUMBNAIL = (64, 64)
 _OVER_BUDGET = "left out to keep the page small"
@@ -48,12 +49,12 @@ def figures(
         elif (picture := _picture(row, record["preprocessing"], index)) is None:
             absence = "no longer in the source"
         else:
-            url = _data_url(picture)
+            url = _data_url(picture, budget // (min(len(shown), most) - number))
             budget -= len(url)
             if budget < 0:
                 url, absence = None, _OVER_BUDGET
             if number == 0:
-                thumbnail = _data_url(ImageOps.fit(picture, _THUMBNAIL))
+                thumbnail = _saved(ImageOps.fit(picture, _THUMBNAIL), "png")
         role = record["image_roles"][index]
         made[index] = Figure(image["key"], role, decoded, final, url, absence, thumbnail)
     return made
@@ -69,18 +70,20 @@ def _picture(row: Row, preprocessing: Mapping[str, Any], index: int) -> Image.Im
     return picture and picture.resize((width, height), Image.Resampling.BICUBIC)
 
 
-def _data_url(picture: Image.Image) -> str:
-    """Drawings are small without loss; a photograph is not, and becomes a JPEG."""
-    kind, data = "png", _saved(picture, "PNG", compress_level=2)
-    if len(data) > _LARGEST_LOSSLESS:
-        lossy = _saved(picture, "JPEG", quality=85, subsampling=0)
-        kind, data = ("jpeg", lossy) if len(lossy) < len(data) else (kind, data)
-    return f"data:image/{kind};base64,{base64.b64encode(data).decode()}"
+def _data_url(picture: Image.Image, share: int) -> str:
+    """Drawings are small without loss. A photograph becomes the best JPEG that fits `share`."""
+    best = _saved(picture, "png", compress_level=2)
+    if len(best) > min(share, _LARGEST_LOSSLESS):
+        for options in _JPEGS:
+            best = min(best, _saved(picture, "jpeg", **options), key=len)
+            if len(best) <= share:
+                break
+    return best
 
 
-def _saved(picture: Image.Image, kind: str, **options: Any) -> bytes:
+def _saved(picture: Image.Image, kind: str, **options: Any) -> str:
     # A colour profile would make a browser show other levels than the model gets.
     picture.info.clear()
     buffer = io.BytesIO()
     picture.save(buffer, kind, **options)
-    return buffer.getvalue()
+    return f"data:image/{kind};base64,{base64.b64encode(buffer.getvalue()).decode()}"

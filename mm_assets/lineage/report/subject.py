@@ -49,8 +49,8 @@ def find_subject(location: str, release: str | None, progress: Progress | None) 
                 f"{location} has no release, and unreleased work is found through its source and "
                 f"its model. {error}"
             ) from error
-        caveat = f"Newer, unreleased work could not be looked for. {error}"
-        return replace(_released(store, releases.find_id(store, None)), caveat=caveat)
+        current = _released(store, releases.find_id(store, None))
+        return replace(current, caveat=f"Newer, unreleased work could not be looked for. {error}")
 
     chains = [shard.chain for shard in shards if not shard.missing]
     lacking = [shard for shard in shards if shard.missing]

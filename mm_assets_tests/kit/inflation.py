@@ -1,0 +1,94 @@
+"""A release of any number of rows, made of synthetic tables around one real shard's samples."""
+
+import os
+
+import numpy as np
+import pyarrow as pa
+
+from mm_assets.store import releases
+from mm_assets.store.store import Store
+from mm_assets.store.tables import keep_table, read_table
+from mm_assets.store.tokens import Tokens, TokensWriter
+
+
+def inflate(project, shards, rows, configs=18):
+    """Publishes `shards` of `rows` samples and `rows // 20` rejects each.
+
+    Its ids and digests are random, so it is fit for a report and for nothing else.
+    """
+    store, random = Store(project.store), np.random.default_rng(0)
+    release, provenance = releases.readable_current(store)
+    first = release.partitions[0]
+    keys = provenance.shard_receipts[first.shard]
+    receipts = {stage: store.receipt(stage, key) for stage, key in keys.items()}
+    counts = {"rows": rows, "samples": rows, "images": 5 * rows, "row_rejects": rows // 20}
+    tables = {name: read_table(store, first.files[name]) for name in counts}
+    tables = {name: t.take(np.arange(counts[name]) % t.num_rows) for name, t in tables.items()}
+    tokens = _repeated_tokens(store, first.files["tokens"], rows)
+
+    def digests(count, digits):
+        return pa.array(
+            np.frombuffer(random.bytes(count * digits // 2).hex().encode(), f"S{digits}")
+        )
+
+    partitions, shard_receipts = [], {}
+    for number in range(shards):
+        config = f"Config {number % configs:02}"
+        shard, ids = f"{config}/train-{number:05}.parquet", digests(rows, 24)
+        (project.source / config).mkdir(exist_ok=True)
+        os.link(project.source / first.shard, project.source / shard)
+        changes = {
+            "rows": {"sample_id": ids, "trace": digests(rows, 400)},
+            "samples": {
+                "sample_id": ids,
+                "image_columns": [["picture"] * 5] * rows,
+                "content_key": digests(rows, 64),
+                "sequence_length": random.lognormal(7.8, 0.7, rows).clip(max=32768).astype(int),
+                "selected_cap": random.choice([960, 768, 512], rows, p=[0.97, 0.02, 0.01]),
+            },
+            "images": {"key": digests(counts["images"], 64)},
+            "row_rejects": {"shard": [shard] * counts["row_rejects"]},
+        }
+        files = {n: keep_table(store, "x", _with(tables[n], c)) for n, c in changes.items()}
+        files["tokens"] = tokens
+        summaries = {
+            "source_shards": {"path": shard, "config": config},
+            "validated_rows": {"rejected": rows // 20, "reasons": {"empty_text": rows // 20}},
+            "tokenized_rows": {"accepted": rows},
+        }
+        shard_receipts[shard] = {}
+        for stage, receipt in receipts.items():
+            work = type(receipt.work)(stage=stage, version=0, inputs={"path": shard})
+            outputs = {name: files.get(name, file) for name, file in receipt.outputs.items()}
+            summary = receipt.summary | summaries.get(stage, {})
+            store.commit(
+                type(receipt)(work=work, outputs=outputs, summary=summary, maker=receipt.maker)
+            )
+            shard_receipts[shard][stage] = work.key
+        partitions.append(first.model_copy(update={"shard": shard, "config": config}))
+
+    splits = random.choice(["train", "validation", "test"], shards * rows, p=[0.98, 0.01, 0.01])
+    manifest = keep_table(store, "x", pa.table({"split": splits}))
+    large = releases.Release(
+        **release.model_dump() | {"partitions": partitions, "manifest": manifest}
+    )
+    changed = {"release": large.id, "shard_receipts": shard_receipts}
+    releases.publish(store, large, provenance.model_copy(update=changed))
+
+
+def _with(table, columns):
+    return pa.table(
+        {name: columns.get(name, table[name]) for name in table.column_names}, table.schema
+    )
+
+
+def _repeated_tokens(store, file, rows):
+    tokens = Tokens(store.files.fetch(file))
+    with store.draft() as draft, TokensWriter(draft) as writer:
+        for index in np.arange(rows) % len(tokens):
+            span, images = tokens.spans(index)
+            arrays = (tokens.input_ids[span], tokens.labels[span], tokens.generated_mask[span])
+            grids = tokens.image_grid_thw[images]
+            writer.add(*arrays, grids, ["key"] * len(grids), tokens.record(index))
+        writer.finish_with(["key"])
+        return store.keep("x", draft, ".safetensors")

@@ -1,0 +1,70 @@
+import os
+import shutil
+
+import pytest
+from playwright.sync_api import sync_playwright
+
+from mm_assets_tests.kit.corpus import make_row, png, reference
+from mm_assets_tests.kit.pages import Page, tokenize
+
+QUIET = [
+    "--disable-gpu",
+    "--disable-quic",
+    "--no-first-run",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+]
+NAME = "\"'><img src=x onerror=alert(1)><b id=injected>{{7*7}}"
+TEXT = f"</mark></style></title><script>alert(1)</script>{NAME}<!-- &amp;"
+
+
+@pytest.fixture
+def browser():
+    program = shutil.which("chromium")
+    if program is None:
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("chromium is not on PATH")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program, args=QUIET)
+
+
+def test_hostile_text_stays_text_and_the_page_stands_alone_at_any_width(project, browser):
+    asked = f"{TEXT}\u202e\x00{'W' * 300}{reference('problem_image_1')}"
+    rows = [make_row(n, problem=[png(0, (900, 90))], question=asked + str(n)) for n in range(3)]
+    rows.append(make_row(3, question=TEXT, trace=reference(f"reasoning_image_{TEXT}")))
+    project.write(f"{NAME}/{NAME}.parquet", rows)
+    tokenize(project, system_prompt=TEXT)
+    url = Page(project).path.as_uri()
+    tab, events = browser.new_page(viewport={"width": 1280, "height": 800}), []
+    tab.on("request", lambda request: request.url == url or events.append(request.url))
+    tab.on("console", lambda message: events.append(message.text))
+    tab.on("dialog", lambda dialog: (events.append(dialog.message), dialog.dismiss()))
+
+    tab.goto(url)
+    tab.evaluate("document.querySelectorAll('details').forEach(card => card.open = true)")
+
+    assert events == []
+    assert tab.locator("script, #injected, [onerror], [src]:not([src^='data:image/'])").count() == 0
+    for section in ("configs", "samples", "rejects", "leaks", "provenance"):
+        assert NAME in tab.inner_text(f"#{section}")
+    assert f"{TEXT}\\u202e\\x00" in tab.inner_text("#samples")
+    assert TEXT in tab.inner_text("#rejects")
+    assert tab.evaluate(
+        "[...document.querySelectorAll('.picture img')].every(i => i.width === i.naturalWidth)"
+    )
+
+    background = "getComputedStyle(document.body).backgroundColor"
+    light = tab.evaluate(background)
+    tab.emulate_media(color_scheme="dark")
+    assert tab.evaluate(background) != light
+    for width in (1280, 360):
+        tab.set_viewport_size({"width": width, "height": 800})
+        assert tab.evaluate("document.documentElement.scrollWidth") == width
+
+    # Were escaping ever to fail, the policy would still keep a script from running.
+    tab.evaluate("""() => {
+        const script = document.createElement('script');
+        script.textContent = 'document.title = "ran"';
+        document.body.append(script);
+    }""")
+    assert tab.title() != "ran"
