@@ -1,11 +1,12 @@
 """Shuffled, collated samples a second beside `datasets` and LitData, and epoch planning.
 
-    python benchmarks/reading.py [--store DIR] [--rounds 5] [--workers 2]
+    python benchmarks/reading.py [--store DIR] [--rounds 5] [--workers 2] [--cpu-time]
 
 Needs the `bench` extra. Without `--store` it first builds one from the demo's puzzles.
 """
 
 import argparse
+import multiprocessing
 import os
 import shutil
 import statistics
@@ -21,6 +22,7 @@ os.environ |= {"HF_HUB_OFFLINE": "1", "LITDATA_DISABLE_VERSION_CHECK": "1"}
 import datasets
 import litdata
 import numpy as np
+import psutil
 import torch
 from litdata.streaming import Cache as LitDataWriter
 from torch.nn.utils.rnn import pad_sequence
@@ -185,14 +187,20 @@ def check(name, loader, cache, unpack):
     assert sorted(seen) == sorted(cache.manifest["sample_id"]), name
 
 
-def medians(tasks, rounds):
+def cpu_seconds():
+    """Of this process and its workers."""
+    workers = [psutil.Process(child.pid) for child in multiprocessing.active_children()]
+    return time.process_time() + sum(sum(worker.cpu_times()[:2]) for worker in workers)
+
+
+def medians(tasks, rounds, clock):
     """Seconds for each task. They take turns, so that a busy moment hits all alike."""
     seconds = {name: [] for name in tasks}
     for _ in range(rounds):
         for name, task in tasks.items():
-            started = time.perf_counter()
+            started = clock()
             task()
-            seconds[name].append(time.perf_counter() - started)
+            seconds[name].append(clock() - started)
     return {name: statistics.median(values) for name, values in seconds.items()}
 
 
@@ -200,7 +208,7 @@ def drain(loader, samples):
     assert sum(len(batch["sample_ids"]) for batch, _ in loader) == samples
 
 
-def compare_reading(cache, folder, rounds, workers):
+def compare_reading(cache, folder, rounds, workers, clock):
     made = readers(cache, folder)
     print(f"\n{len(cache):,} samples of {cache.lengths.mean():,.0f} tokens; samples a second\n")
     print(f"| Codes | Workers | {' | '.join(made)} | Over the faster | With our collate |")
@@ -212,7 +220,9 @@ def compare_reading(cache, folder, rounds, workers):
                 loader = make_loader(dataset(), partial(collator, unpack=unpack), count)
                 check(name, loader, cache, unpack)
                 tasks[name] = partial(drain, loader, len(cache))
-            rates = {name: len(cache) / took for name, took in medians(tasks, rounds).items()}
+            rates = {
+                name: len(cache) / took for name, took in medians(tasks, rounds, clock).items()
+            }
             cells = ["unpacked" if unpack else "packed", str(count)]
             cells += [f"{rate:,.0f}" for rate in rates.values()]
             for suffix in ("", " + our collate"):
@@ -221,7 +231,7 @@ def compare_reading(cache, folder, rounds, workers):
             print(f"| {' | '.join(cells)} |", flush=True)
 
 
-def compare_planning(rounds):
+def compare_planning(rounds, clock):
     lengths = np.random.default_rng(0).lognormal(7.8, 0.8, PLANNED_SAMPLES).astype(np.int64)
     lengths = lengths.clip(64, 32768)
 
@@ -233,7 +243,7 @@ def compare_planning(rounds):
         "padded plan": lambda: list(plan(packed=False)),
         "packed plan": lambda: list(plan(packed=True)),
     }
-    seconds = medians(tasks, rounds)
+    seconds = medians(tasks, rounds, clock)
     print(f"\nAn epoch of {PLANNED_SAMPLES:,} samples, for one of 8 ranks\n")
     print("| Work | Seconds | Over argsort |\n|---|---|---|")
     for name, took in seconds.items():
@@ -246,15 +256,17 @@ def main():
     parser.add_argument("--store", type=Path, help="a UniAR store whose train split to read")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--workers", type=int, default=2)
+    parser.add_argument("--cpu-time", action="store_true", help="steadier on a busy machine")
     arguments = parser.parse_args()
+    clock = cpu_seconds if arguments.cpu_time else time.perf_counter
     datasets.disable_progress_bars()
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as scratch:
         cache = open_cache(arguments.store or build_store(Path(scratch)), split="train")
         if len(cache) > MAX_SAMPLES or cache[0]["visual_codes_shape"][1:] != CODE_SHAPE:
             parser.error(f"give a UniAR store of at most {MAX_SAMPLES} samples: they are copied")
-        compare_reading(cache, Path(scratch), arguments.rounds, arguments.workers)
-    compare_planning(arguments.rounds)
+        compare_reading(cache, Path(scratch), arguments.rounds, arguments.workers, clock)
+    compare_planning(arguments.rounds, clock)
 
 
 if __name__ == "__main__":

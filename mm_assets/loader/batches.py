@@ -63,7 +63,7 @@ def unpack_codes(
             "These codes are not packed. Collate with unpack=False, and keep uint8."
         )
     if isinstance(packed, TensorWithExtras):
-        packed, extras = packed.tensor, packed.extras
+        extras, packed = packed.extras, packed.tensor
     else:
         extras = {name: extra.to(packed.device) for name, extra in owner.get("extras", {}).items()}
     if rows is not None:
@@ -91,7 +91,7 @@ def collate_images(
     batch["image_roles"] = [role for item in items for role in item["image_roles"]]
     batch["sample_ids"] = [item["sample_id"] for item in items]
 
-    packed = join(items, "visual_codes_packed")
+    packed = _join_codes(items)
     extras = cat_extras([item["extras"] for item in items])
     if rows != "all":
         packed, extras = _choose(packed, extras, first, _mask(rows, batch["generated_flat_mask"]))
@@ -105,6 +105,14 @@ def collate_images(
 
 def join(items: Sequence[Item], name: str) -> torch.Tensor:
     return torch.from_numpy(np.concatenate([_array(item[name]) for item in items]))
+
+
+def _join_codes(items: Sequence[Item]) -> torch.Tensor:
+    pieces: list[np.ndarray] = []
+    for item in items:
+        codes = item["visual_codes_packed"]
+        pieces += codes if isinstance(codes, list) else [_array(codes)]
+    return torch.from_numpy(np.concatenate(pieces).view(np.uint8))
 
 
 def _array(values: torch.Tensor | np.ndarray) -> np.ndarray:

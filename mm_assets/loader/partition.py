@@ -19,9 +19,12 @@ class _MappedPack:
         tensors = map_tensors(store.files.fetch(partition.files[output]))
         self._rows, self._offsets = tensors[tensor_name(output)], tensors["offsets"]
 
+    def views(self, entries: list[int]) -> list[np.ndarray]:
+        offset = self._offsets.item
+        return [self._rows[offset(entry) : offset(entry + 1)] for entry in entries]
+
     def join(self, entries: list[int]) -> np.ndarray:
-        offsets = self._offsets
-        return np.concatenate([self._rows[offsets[e] : offsets[e + 1]] for e in entries])
+        return np.concatenate(self.views(entries))
 
 
 class MappedPartition:
@@ -32,6 +35,7 @@ class MappedPartition:
         self._merged = contracts["tokenizer"].identity["merge_size"] ** 2
         self._tokens = Tokens(store.files.fetch(partition.files["tokens"]))
         self._by_image = {name: _MappedPack(store, partition, name) for name in self._outputs}
+        self._codes = self._by_image.pop("codes")
         self._by_sample = {
             name: _MappedPack(store, partition, name)
             for name in partition.files
@@ -39,7 +43,10 @@ class MappedPartition:
         }
 
     def arrays(self, index: int, generated_images: int) -> dict[str, Any]:
-        """What a collator needs of an item, as NumPy arrays. Some are read-only views."""
+        """What a collator needs of an item, as NumPy arrays. Some are read-only views.
+
+        The codes are one view an image, so that a batch copies them only once.
+        """
         tokens = self._tokens
         among_tokens, among_images = tokens.spans(index)
         input_ids = tokens.input_ids[among_tokens]
@@ -48,9 +55,10 @@ class MappedPartition:
         observed = len(grids) - generated_images
         counts = [math.prod(grid) // self._merged for grid in grids.tolist()[observed:]]
         entries = tokens.image_entries[among_images].tolist()
-        by_image = {name: pack.join(entries) for name, pack in self._by_image.items()}
-        codes = by_image.pop("codes")
-        extras = {name: self._feature(name, rows) for name, rows in by_image.items()}
+        codes = self._codes.views(entries)
+        extras = {
+            name: self._feature(name, pack.join(entries)) for name, pack in self._by_image.items()
+        }
         for name, pack in self._by_sample.items():
             extras[name] = torch.from_numpy(pack.join([index]))
         return {
@@ -62,17 +70,19 @@ class MappedPartition:
             "generated_sequence_mask": generated,
             "generated_flat_mask": generated[pads],
             "generated_image_token_counts": np.array(counts, np.int64),
-            "visual_codes_packed": codes.view(np.uint8),
-            "visual_codes_shape": (len(codes), *self._outputs["codes"]["shape"]),
+            "visual_codes_packed": codes,
+            "visual_codes_shape": (sum(map(len, codes)), *self._outputs["codes"]["shape"]),
             "visual_codes_dtype": self._outputs["codes"]["dtype"],
             "extras": extras,
-            "position_extras": tuple(by_image),
+            "position_extras": tuple(self._by_image),
         }
 
     def item(self, index: int) -> dict[str, Any]:
         """Everything but the split. Tensors are copies, so they outlive the map."""
         item = self._tokens.record(index)
-        for name, value in self.arrays(index, item["image_roles"].count("generated_state")).items():
+        arrays = self.arrays(index, item["image_roles"].count("generated_state"))
+        arrays["visual_codes_packed"] = np.concatenate(arrays["visual_codes_packed"]).view(np.uint8)
+        for name, value in arrays.items():
             item[name] = _own_tensor(value) if isinstance(value, np.ndarray) else value
         item["config"] = self._partition.config
         item["source"] = {"shard": self._partition.shard, "row": item.pop("row")}

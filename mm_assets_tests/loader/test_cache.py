@@ -10,13 +10,14 @@ import psutil
 import pytest
 import torch
 from torch.utils.data import DataLoader, Subset
-from transformers import AutoTokenizer
+from transformers import AutoModelForImageTextToText, AutoTokenizer
 
-from mm_assets import collate, collate_packed, open_cache
+from mm_assets import collate, collate_packed, model_inputs, open_cache
 from mm_assets.demo.standin import write_standin
 from mm_assets.errors import ModelError, SettingsError, StoreError
 from mm_assets.store.releases import read_release
 from mm_assets.store.store import Store
+from mm_assets_tests.kit.checkpoints import write_idefics3, write_qwen3_vl
 from mm_assets_tests.kit.corpus import GRAPH, make_row
 from mm_assets_tests.kit.project import CHESS_0, CHESS_1, MAZE
 
@@ -222,6 +223,28 @@ def test_verify_passes_the_cache_s_own_model_and_says_what_differs_in_another(bu
         cache.verify(tokenizer=tokenizer)
     with pytest.raises(SettingsError, match="a tokenizer, a model or both"):
         cache.verify()
+
+
+@pytest.mark.parametrize("write_model", [write_qwen3_vl, write_idefics3])
+def test_features_and_extras_reach_the_model_padded_or_packed(project, write_model):
+    project.model = write_model(project.folder / "model")
+    project.write(CHESS_0, [make_row(n, reasoning=1 + n, size=(64, 96)) for n in range(3)])
+    project.build(include=["Chess"], precision="float32", teacher_model=project.model)
+    cache = open_cache(project.store)
+    batch, codes = collate(cache.__getitems__([2, 0, 5]), cache.pad_token_id)
+    items = [cache[2], cache[0], cache[5]]
+    assert_same((batch, codes), collate(items, cache.pad_token_id))
+
+    model = AutoModelForImageTextToText.from_pretrained(project.model, dtype=torch.float32)
+    with torch.no_grad():
+        padded = model(**model_inputs(model, batch, codes))
+        packed = model(**model_inputs(model, *collate_packed(items)))
+    real = batch["attention_mask"].bool()
+    torch.testing.assert_close(packed.logits[0], padded.logits[real], atol=1e-4, rtol=1e-4)
+    # The student is its own teacher, so the extras must line up with its predictions.
+    predicted = padded.logits[:, :-1][batch["labels"][:, 1:] != -100].log_softmax(-1)
+    chosen = predicted.gather(1, codes.teacher_ids.long())
+    torch.testing.assert_close(chosen, codes.teacher_logprobs.float(), atol=5e-3, rtol=0)
 
 
 def test_training_imports_neither_dagster_nor_transformers(built):

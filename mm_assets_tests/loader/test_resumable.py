@@ -93,6 +93,21 @@ def test_torchdata_goes_from_the_end_of_an_epoch_to_the_next(workers):
     assert list(loader) == list(sampler(1))
 
 
+def test_torchdata_resumes_on_another_number_of_ranks():
+    def loader(rank, size):
+        ranked = TokenBudgetSampler(LENGTHS, 4096, rank, size)
+        return StatefulDataLoader(SAMPLES, batch_sampler=ranked, num_workers=1, collate_fn=list)
+
+    state, batches = {}, []
+    for size, steps in [(2, 4), (3, None)]:
+        loaders = [loader(rank, size) for rank in range(size)]
+        for each in loaders:
+            each.load_state_dict(state)
+            batches += islice(each, steps)
+        state = loaders[0].state_dict()
+    assert sorted(index for batch in batches for index in batch) == list(SAMPLES)
+
+
 def torchrun(folder, processes, workers, steps):
     # The ranks meet through files, because torch's TCP store listens on every interface.
     meeting = folder / f"meeting-{processes}"
