@@ -1,6 +1,7 @@
 import re
 import shutil
 
+import fsspec
 import numpy as np
 import pytest
 from PIL import Image
@@ -152,3 +153,16 @@ def test_photographs_stop_at_the_budget_and_are_never_scaled_down(project, monke
     assert {(picture.format, picture.size) for picture in photographs} == {("JPEG", (224, 224))}
     assert 0 < len(photographs) < 12
     assert text(card).count("left out to keep the page small") == 12 - len(photographs)
+
+
+def test_pictures_and_rejected_text_come_from_a_source_at_a_url(project):
+    files, url = fsspec.filesystem("memory"), f"memory:/{project.source}"
+    for shard in project.rows:
+        files.pipe_file(f"{url}/{shard}", (project.source / shard).read_bytes())
+    shutil.rmtree(project.source)
+    tokenize(project, source=url)
+
+    page = Page(project)
+
+    assert {len(pictures(card)) for card in page.samples.values()} == {2}
+    assert "What is in figure 99?" in words(page.section("rejects"))
