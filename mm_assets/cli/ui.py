@@ -51,7 +51,10 @@ def ui(
                 say(problem, style="yellow", stderr=True)
 
     def announce(log: Path) -> None:
-        say(f"The UI of {opened.location} is at http://{HOST}:{port}", style="bold green")
+        say(
+            f"The UI of {opened.location} is at http://{HOST}:{port}/asset-groups",
+            style="bold green",
+        )
         say(f"Ctrl-C stops it, and any run that it started. Dagster's log is {log}.")
 
     # SIGINT too, which a shell leaves ignored in a background job and all that the job starts.

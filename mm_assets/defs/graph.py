@@ -8,7 +8,7 @@ DEPS: dict[str, tuple[str, ...]] = {
     "encoder_contract": (),
     "source_shards": (),
     "graph_overlay": ("source_shards",),
-    "validated_rows": ("source_shards", "graph_overlay"),
+    "validated_rows": ("graph_overlay",),
     "tokenized_rows": ("validated_rows", "tokenizer_contract"),
     "encoded_cache": ("tokenized_rows", "encoder_contract"),
     "teacher_topk": ("tokenized_rows",),

@@ -13,6 +13,9 @@ from mm_assets.settings.resolution import Resolved
 from mm_assets.stages.build import Build
 from mm_assets.stages.plan import Plan
 
+# Without it the job's own page in the UI lists none of these runs.
+_LOCATION = {".dagster/repository": "__repository__@mm_assets"}
+
 
 def run_build(build: Build, plan: Plan, until: str | None) -> bool:
     """Whether there was anything to run."""
@@ -57,7 +60,7 @@ def _execute(
             instance=instance,
             asset_selection=launch.assets,
             run_id=build.run_id,
-            tags={**launch.tags, COMMAND_LINE_TAG: build.inputs.store.location},
+            tags={**launch.tags, **_LOCATION, COMMAND_LINE_TAG: build.inputs.store.location},
         )
     except dg.DagsterExecutionInterruptedError:
         raise KeyboardInterrupt from None

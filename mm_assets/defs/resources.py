@@ -9,6 +9,7 @@ import dagster as dg
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
+from mm_assets.defs.runs import BACKFILL_TAG
 from mm_assets.errors import MMAssetsError, StoreError
 from mm_assets.settings.fields import GpuSettings, ModelSettings, SourceSettings, StoreSettings
 from mm_assets.settings.resolution import Resolved
@@ -92,18 +93,23 @@ def _build(context: dg.InitResourceContext) -> Iterator[Build]:
     progress = Progress(_LogNotes(context.log))
     with ExitStack() as stack:
         with as_failure(resolved.settings.store, context.log):
-            build = _enter(stack, Build(resolved, context.run.run_id, progress))
+            build = _enter(stack, Build(resolved, context.run.run_id, progress), context)
         progress.watchers.clear()
         yield build
 
 
-def _enter(stack: ExitStack, build: Build) -> Build:
-    """Steps of one run that have a process each take turns, however long one of them encodes."""
+def _enter(stack: ExitStack, build: Build, context: dg.InitResourceContext) -> Build:
+    """Steps of one run, and runs of one backfill, take turns however long each of them needs."""
+    assert context.run
+    assert context.instance
     while True:
         try:
             return stack.enter_context(build)
-        except StoreError:
-            if build.run_id not in (build.inputs.store.files.lock_holder() or ""):
+        except StoreError as held:
+            siblings = [build.run_id]
+            if backfill := context.run.tags.get(BACKFILL_TAG):
+                siblings = list(context.instance.get_run_ids(dg.RunsFilter.for_backfill(backfill)))
+            if not any(f"run {run_id}" in str(held) for run_id in siblings):
                 raise
 
 

@@ -6,6 +6,7 @@ import dagster as dg
 
 from mm_assets.defs.graph import DEPS
 
+BACKFILL_TAG = "dagster/backfill"
 COMMAND_LINE_TAG = "mm_assets/command_line_store"
 
 _Status = dg.DagsterRunStatus

@@ -11,7 +11,8 @@ from mm_assets.defs.history import event_pointers, materialization, report
 from mm_assets.defs.partitions import add_keys
 from mm_assets.defs.preview import prepare_preview
 from mm_assets.defs.resources import BUILD, as_failure
-from mm_assets.errors import SourceError
+from mm_assets.defs.runs import BACKFILL_TAG
+from mm_assets.errors import SettingsError, SourceError
 from mm_assets.stages.build import Build
 from mm_assets.stages.plan import STAGES, wanted_stages
 from mm_assets.stages.progress import Position
@@ -78,7 +79,7 @@ def materialize_shards(context: dg.AssetExecutionContext) -> Events:
         else:
             context.log.info(_SWITCHED_OFF)
             # A backfill starts the manifest only after an event for each partition before it.
-            if "dagster/backfill" in context.run.tags:
+            if BACKFILL_TAG in context.run.tags:
                 pointers = event_pointers(context.instance, name)
                 for shard in context.partition_keys:
                     off = Fact(name, shard, "off", {}, lambda: {"switched_off": _SWITCHED_OFF})
@@ -91,7 +92,10 @@ def _present_shards(context: dg.AssetExecutionContext, build: Build) -> list[str
     if not (context.has_partition_key or context.has_partition_key_range):
         # The launchpad lets the partition stay empty, as it must be before a source is known.
         add_keys(context.instance, sorted(listed))
-        return sorted(listed)
+        raise SettingsError(
+            "This run names no partition. Its settings are saved, and the source's shards are "
+            'now partitions: press "Materialize all" and choose "All".'
+        )
     keys = context.partition_keys
     if absent := [key for key in keys if key not in listed]:
         message = (

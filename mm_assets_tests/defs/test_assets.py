@@ -150,8 +150,8 @@ def test_a_bad_launchpad_value_gets_one_message_and_is_not_inherited(
     assert (built.store / "last-build.toml").read_bytes() == saved
 
 
-def test_a_launchpad_run_with_no_partition_builds_every_shard_of_a_new_source(instance, project):
-    assert run(instance, **project.settings()).success
+def test_a_launchpad_run_with_no_partition_lists_the_shards_and_says_what_next(instance, project):
+    (message,) = errors(instance, run(instance, **project.settings()))
 
+    assert 'press "Materialize all"' in message
     assert set(partition_states(instance, "encoded_cache")) == set(SHARDS)
-    assert unsynced(instance) == {}

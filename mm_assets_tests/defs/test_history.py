@@ -1,6 +1,7 @@
 import shutil
 import uuid
 
+import dagster as dg
 import pytest
 
 from mm_assets.defs.instance import open_instance
@@ -77,6 +78,8 @@ def test_the_command_keeps_the_graph_synced_through_edits_failures_and_undoing(b
         assert build_as_the_command_does(built)
         assert unsynced(instance) == {}
         assert instance.get_dynamic_partitions(NAME) == [CHESS_0, MAZE]
+        on_the_jobs_page = dg.RunsFilter(tags={".dagster/repository": "__repository__@mm_assets"})
+        assert instance.get_runs_count(on_the_jobs_page) == 3
 
 
 def test_lost_history_comes_back_from_the_store_alone(instance, built):

@@ -1,5 +1,7 @@
 import subprocess
 import sys
+import threading
+from contextlib import ExitStack
 
 import dagster as dg
 import pytest
@@ -11,7 +13,7 @@ from mm_assets.settings import Settings
 from mm_assets.store.last_build import resume_settings
 from mm_assets.store.releases import current_id
 from mm_assets.store.store import Store
-from mm_assets_tests.kit.orchestration import launchpad, run, unsynced
+from mm_assets_tests.kit.orchestration import errors, launchpad, run, unsynced
 from mm_assets_tests.kit.project import MAZE
 
 TEAM_LOCATION = """
@@ -99,7 +101,7 @@ def merged_run(project, assets):
         with dg.execute_job(
             job,
             instance,
-            run_config=launchpad(**project.settings(lock_timeout=0)),
+            run_config=launchpad(**project.settings(lock_timeout=1)),
             tags=range_tags(instance, project.rows),
             asset_selection=assets and list(map(dg.AssetKey, assets)),
         ) as result:
@@ -126,3 +128,16 @@ def test_a_teams_location_with_the_default_executor_publishes_the_release(built)
 def test_a_teams_location_with_the_default_executor_builds_an_empty_store(project):
     assert merged_run(project, None) == {}
     assert current_id(Store(project.store)) == project.build(store="other")["release"]
+
+
+def test_a_run_outwaits_its_own_backfill_but_not_a_stranger(instance, built):
+    files, backfill = Store(built.store).files, {"dagster/backfill": "some"}
+    sibling = run(instance, ["tokenizer_contract"], backfill).run_id
+    with files.lock("run other", 0, print):
+        refused = run(instance, ["tokenizer_contract"], backfill, lock_timeout=0)
+    assert "held by run other" in errors(instance, refused)[0]
+
+    with ExitStack() as held:
+        held.enter_context(files.lock(f"run {sibling}", 0, print))
+        threading.Timer(1.5, held.close).start()
+        assert run(instance, ["tokenizer_contract"], backfill, lock_timeout=0).success
