@@ -65,7 +65,7 @@ class TensorWithExtras(Tensor):
     def __deepcopy__(self, memo: dict[int, Any]) -> TensorWithExtras:
         return self.map(lambda tensor: copy.deepcopy(tensor.detach(), memo))
 
-    def __repr__(self, *, tensor_contents: Any = None) -> Any:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"TensorWithExtras({self.tensor!r}, extras={list(self.extras)})"
 
     @classmethod
