@@ -1,9 +1,10 @@
 """Hands a stage's shards to workers, largest first, and yields each as it ends."""
 
 import math
-from collections import defaultdict
+import queue
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, wait
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 from mm_assets.errors import ShardError, StoreError
@@ -38,17 +39,14 @@ def run_cpu_stage(
 ) -> Iterator[Outcome]:
     if stage.size:
         progress.start(stage.name, sum(stage.size(chain) for chain, _ in jobs), "rows")
-    running = {
-        pool.submit(run_stage, stage, chain, work): chain.shard.path
-        for chain, work in _largest_first(jobs)
-    }
-    while running:
-        for future in _finished(running, progress):
-            shard = running.pop(future)
-            try:
-                yield Outcome(shard, future.result())
-            except ShardError as error:
-                yield Outcome(shard, error)
+    running = _Running()
+    for chain, work in _largest_first(jobs):
+        running.add(chain.shard.path, pool.submit(run_stage, stage, chain, work))
+    for shard, future in running.as_they_end(progress):
+        try:
+            yield Outcome(shard, future.result())
+        except ShardError as error:
+            yield Outcome(shard, error)
 
 
 @dataclass
@@ -117,7 +115,7 @@ def _run_round(
     pool: Pool,
     progress: Progress,
 ) -> Iterator[tuple[str, Receipt | ShardError]]:
-    running: dict[Future, str] = {}
+    running = _Running()
     total = sum(len(share.missing) for share in shares.values())
     if total:
         progress.start(stage.name, total, stage.unit)
@@ -127,45 +125,69 @@ def _run_round(
             parts = min(len(share.missing), math.ceil(len(share.missing) * devices / total))
             for part in range(parts):
                 task = (stage, share.chain, share.work, share.missing[part::parts])
-                running[pool.submit(compute_entries, *task, on_device=True)] = shard
+                running.add(shard, pool.submit(compute_entries, *task, on_device=True))
     unassembled = dict(shares)
     failed: set[str] = set()
-    while True:
-        busy = set(running.values())
-        for shard in [s for s, share in unassembled.items() if not (s in busy or share.waits_for)]:
+    waiting: dict[str, list[str]] = defaultdict(list)
+
+    def assemble_if_ready(shard: str) -> None:
+        if shard in unassembled and not (running.tasks[shard] or shares[shard].waits_for):
             share = unassembled.pop(shard)
             assembly = (stage, share.chain, share.work, sorted(share.packs), efforts[shard])
-            running[pool.submit(assemble_partition, *assembly)] = shard
-        if not running:
-            return
-        for future in _finished(running, progress):
-            shard = running.pop(future)
-            try:
-                result = future.result()
-            except EntryLost:
-                continue
-            except ShardError as error:
-                unassembled.pop(shard, None)
-                if shard not in failed:
-                    failed.add(shard)
-                    yield shard, error
-                continue
-            if isinstance(result, Effort):
-                efforts[shard].append(result)
-                continue
-            for share in unassembled.values():
-                if shard in share.waits_for:
-                    share.waits_for.remove(shard)
-                    share.packs.update(file.name for file in result.outputs.values())
-            yield shard, result
+            running.add(shard, pool.submit(assemble_partition, *assembly))
+
+    for shard, share in shares.items():
+        for owner in share.waits_for:
+            waiting[owner].append(shard)
+        assemble_if_ready(shard)
+    for shard, future in running.as_they_end(progress):
+        try:
+            result = future.result()
+        except EntryLost:
+            continue
+        except ShardError as error:
+            unassembled.pop(shard, None)
+            if shard not in failed:
+                failed.add(shard)
+                yield shard, error
+            continue
+        if isinstance(result, Effort):
+            efforts[shard].append(result)
+            assemble_if_ready(shard)
+            continue
+        for other in waiting[shard]:
+            shares[other].waits_for.remove(shard)
+            shares[other].packs.update(file.name for file in result.outputs.values())
+            assemble_if_ready(other)
+        yield shard, result
 
 
 def _largest_first(jobs: Sequence[Job]) -> list[Job]:
     return sorted(jobs, key=lambda job: (-job[0].shard.size, job[0].shard.path))
 
 
-def _finished(running: dict[Future, str], progress: Progress) -> set[Future]:
-    while not (done := wait(running, 0.5, FIRST_COMPLETED).done):
-        progress.tick()
-    progress.tick()
-    return done
+class _Running:
+    """Not `concurrent.futures.wait`, which looks at every future each time that one ends."""
+
+    def __init__(self) -> None:
+        self.tasks: Counter[str] = Counter()
+        """Unfinished ones, by shard."""
+        self._ended: queue.SimpleQueue[tuple[str, Future]] = queue.SimpleQueue()
+
+    def add(self, shard: str, future: Future) -> None:
+        self.tasks[shard] += 1
+        future.add_done_callback(lambda ended: self._ended.put((shard, ended)))
+
+    def as_they_end(self, progress: Progress) -> Iterator[tuple[str, Future]]:
+        """Includes those that are added meanwhile."""
+        while self.tasks:
+            try:
+                shard, future = self._ended.get(timeout=0.5)
+            except queue.Empty:
+                progress.tick()
+                continue
+            self.tasks[shard] -= 1
+            if not self.tasks[shard]:
+                del self.tasks[shard]
+            progress.tick()
+            yield shard, future
