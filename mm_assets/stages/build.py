@@ -4,7 +4,7 @@ import getpass
 import os
 import socket
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -77,7 +77,7 @@ class Build:
     def run_contract(self, kind: str) -> Receipt:
         return record_contract(self.inputs, kind, self.run_id)
 
-    def run_stage(self, name: str, shards: Sequence[str]) -> Iterator[tuple[str, Receipt]]:
+    def run_stage(self, name: str, shards: Sequence[str]) -> Generator[tuple[str, Receipt]]:
         """Yields each shard that has the stage's receipt, old or new; the rest are in `failures`.
 
         Earlier stages that a shard lacks are run first. None of them needs a GPU.
