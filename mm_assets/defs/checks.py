@@ -48,7 +48,10 @@ def manifest_checks(context: dg.AssetCheckExecutionContext) -> Iterator[dg.Asset
 
 # One step for all, since they share the manifest and a step costs more than most of them do.
 @dg.multi_asset_check(
-    specs=[_spec(check, "cache_release") for check in (*_OF_RELEASE, checks.release_freshness)],
+    specs=[
+        *(_spec(check, "cache_release") for check in _OF_RELEASE),
+        _spec(checks.release_freshness, "cache_release"),
+    ],
     required_resource_keys={SETTINGS},
     can_subset=True,
 )

@@ -1,6 +1,7 @@
 """The jobs that the command line, the schedules and the sensor run."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import dagster as dg
 
@@ -35,7 +36,7 @@ def audit_release(context: dg.OpExecutionContext) -> Iterator[dg.AssetCheckEvalu
     wanted, deep = context.op_config["release"], context.op_config["deep"]
     with as_failure(settings.store):
         report = audit(settings.store, wanted, deep=deep)
-    metadata = {
+    metadata: dict[str, Any] = {
         "release": report.release or "unreadable",
         "files_checked": report.files_checked,
         "source": report.source,

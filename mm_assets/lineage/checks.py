@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from mm_assets.corpus.identity import sample_id
+from mm_assets.errors import ModelError
 from mm_assets.lineage.leaks import find_leaks
 from mm_assets.stages.cache_release import reject_rates
 from mm_assets.stages.inputs import Inputs
@@ -176,6 +177,8 @@ def contract_agreement(published: Published) -> Finding:
 
 def release_freshness(published: Published, inputs: Inputs) -> Finding:
     """A build would publish this release again: no shard, model or setting has changed."""
+    if not all(map(inputs.known_contract, inputs.contract_kinds)):
+        raise ModelError("The model's weights are not on this machine. A build fetches them.")
     plan, release_id = make_plan(inputs), published.release.id
     if plan.release and plan.release.release == release_id:
         return Finding(f"Release {release_id} is up to date.")

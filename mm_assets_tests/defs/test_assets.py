@@ -9,6 +9,7 @@ from PIL import Image
 from mm_assets.defs import preview
 from mm_assets.store.releases import current_id
 from mm_assets.store.store import Store
+from mm_assets_tests.kit.checkpoints import write_idefics3
 from mm_assets_tests.kit.corpus import make_row, reference
 from mm_assets_tests.kit.orchestration import (
     errors,
@@ -103,6 +104,15 @@ def test_the_teacher_that_is_off_lets_a_backfill_go_on(instance, built):
     assert set(partition_states(instance, "teacher_topk").values()) == {"MATERIALIZED"}
     assert "teacher_model" in latest(instance, "teacher_topk", MAZE).metadata["switched_off"].value
     assert not (built.store / "receipts" / "teacher_topk").exists()
+
+
+def test_a_teacher_that_is_on_scores_each_shard_before_the_manifest(instance, project):
+    project.model = write_idefics3(project.folder / "model")
+
+    assert materialize(instance, project, teacher_model=project.model).success
+
+    assert latest(instance, "teacher_topk", MAZE).metadata["computed"].value == 4
+    assert unsynced(instance) == {}
 
 
 def test_a_preview_has_small_pictures_and_keeps_row_text_as_text(instance, project):

@@ -1,4 +1,8 @@
+import os
+import subprocess
+import sys
 import threading
+from contextlib import closing
 
 import dagster as dg
 import pytest
@@ -12,6 +16,7 @@ from mm_assets.store.last_build import resume_settings
 from mm_assets.store.releases import current_id
 from mm_assets.store.store import Store
 from mm_assets_tests.kit.corpus import make_row
+from mm_assets_tests.kit.hub import REPOSITORY, Hub
 from mm_assets_tests.kit.orchestration import QUIET, run
 from mm_assets_tests.kit.project import CHESS_0, CHESS_1, MAZE
 
@@ -122,6 +127,28 @@ def test_a_hash_that_outlasts_the_tick_is_left_to_the_run(instance, built, monke
     tick_over.set()
     assert launch(instance, request).success
     assert built.build()["shards_built"] == 0
+
+
+def test_a_tick_leaves_fetching_weights_to_the_run(built):
+    script = (
+        "import dagster; from mm_assets.defs.rebuild import decide;"
+        "from mm_assets.store.last_build import resume_settings;"
+        f"settings = resume_settings({{'model': {REPOSITORY!r}}}).settings;"
+        "print(decide(dagster.DagsterInstance.ephemeral(), settings).asset_selection)"
+    )
+    inherited = {
+        name: value
+        for name, value in os.environ.items()
+        if not name.upper().startswith(("HF_", "HUGGING")) and "PROXY" not in name.upper()
+    }
+    with closing(Hub()) as hub:
+        hub.publish(built.model)
+        own = {"HF_ENDPOINT": hub.url, "HF_HOME": "hub", "HF_HUB_DISABLE_TELEMETRY": "1"}
+        printed = subprocess.check_output([sys.executable, "-c", script], env=inherited | own)
+
+    assert b"encoder_contract" in printed
+    assert "config.json" in hub.downloads
+    assert not [name for name in hub.downloads if name.endswith(".safetensors")]
 
 
 def test_each_sensor_and_schedule_answers_dagster_with_a_request_or_a_reason(built):

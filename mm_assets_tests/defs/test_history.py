@@ -9,6 +9,7 @@ from mm_assets.defs.launch import run_build
 from mm_assets.defs.partitions import NAME
 from mm_assets.defs.sync import sync_history, sync_shards
 from mm_assets.errors import ShardError, StoreError
+from mm_assets.lineage import checks
 from mm_assets.stages.build import Build
 from mm_assets.stages.progress import Progress
 from mm_assets.store.last_build import resume_settings
@@ -147,3 +148,13 @@ def test_a_damaged_history_says_how_to_be_rid_of_it(built):
 
     with pytest.raises(StoreError, match="Delete that folder"):
         build_as_the_command_does(built)
+
+
+def test_a_check_that_finds_the_release_wrong_fails_the_command(built, monkeypatch):
+    monkeypatch.setattr(checks, "read_placements", lambda data: {})
+    notes = Notes()
+
+    with pytest.raises(StoreError, match="failed a check"):
+        build_as_the_command_does(built, notes, test_fraction=0)
+
+    assert "Check split_integrity: 12 rows are not in their group's one split." in notes
