@@ -34,7 +34,7 @@ def gc(
         print_json(asdict(done))
         return
     for release in done.kept_releases:
-        say(f"keep    {release}")
+        say(f"keep    {release}{'  (open in a running process)' * (release in done.in_use)}")
     for release in done.removed_releases:
         say(f"remove  {release}")
     if done.bytes_unreleased:

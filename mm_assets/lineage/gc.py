@@ -18,6 +18,7 @@ from mm_assets.stages.plan import STAGES
 from mm_assets.store import releases
 from mm_assets.store.files import Entry
 from mm_assets.store.packs import CHECKPOINTS
+from mm_assets.store.readers import is_held
 from mm_assets.store.records import Damaged
 from mm_assets.store.store import DATA, RECEIPTS, Store, receipt_name
 
@@ -41,6 +42,8 @@ _DELETE_THREADS = 8
 class Collection:
     applied: bool
     kept_releases: list[str]
+    in_use: list[str]
+    """Of those, the ones that stay only because a process has them open."""
     removed_releases: list[str]
     files: list[str]
     bytes_freed: int
@@ -68,6 +71,8 @@ def collect(
         young = {name for name, entry in entries.items() if grace_hours and entry.modified > since}
         listed = newest_first(opened)
         staying = _staying(opened, listed, keep, young)
+        in_use = [one.id for one in listed if one.id not in staying and is_held(opened, one.id)]
+        staying.update(in_use)
         names = {one.id: _names(opened, one) for one in listed}
         kept = {name for release_id in staying for name in names[release_id]}
         needed, doubts = reusable(opened, set().union(*names.values()), kept)
@@ -77,6 +82,8 @@ def collect(
             some = [name for name in group if name in going]
             for _ in map_ahead(opened.files.delete, some, _DELETE_THREADS, 4 * _DELETE_THREADS):
                 pass
+        for release_id in names.keys() - staying if apply else ():
+            (opened.files.local_folder / releases.report_name(release_id)).unlink(missing_ok=True)
 
     def size(some: set[str]) -> int:
         return sum(entries[name].size for name in some)
@@ -84,6 +91,7 @@ def collect(
     return Collection(
         applied=apply,
         kept_releases=[one.id for one in listed if one.id in staying],
+        in_use=in_use,
         removed_releases=[one.id for one in listed if one.id not in staying],
         files=[name for name in entries if name in going],
         bytes_freed=size(going),

@@ -20,6 +20,7 @@ from mm_assets.errors import ModelError, SettingsError, ShardError
 from mm_assets.loader.fetched import Fetched
 from mm_assets.loader.partition import MappedPartition
 from mm_assets.store.local_copy import DEFAULT_GB, LocalCopy
+from mm_assets.store.readers import hold_release
 from mm_assets.store.releases import find_id, read_provenance, read_release
 from mm_assets.store.store import Store
 from mm_assets.store.tables import read_table
@@ -76,6 +77,7 @@ class Cache(Dataset[dict[str, Any]]):
     ) -> None:
         self.release = release
         self._store, self._moved = store, moved
+        hold_release(store, release, self)
         self._record = read_release(store, release)
         self._provenance = read_provenance(store, release)
         table = read_table(store, self._record.manifest, _COLUMNS)

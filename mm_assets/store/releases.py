@@ -71,6 +71,11 @@ def release_name(release_id: str) -> str:
     return f"{RELEASES}/{release_id}.json"
 
 
+def report_name(release_id: str) -> str:
+    """Within the store's local folder."""
+    return f"scratch/reports/{release_id}.html"
+
+
 def provenance_name(release_id: str) -> str:
     return f"{RELEASES}/{release_id}.provenance.json"
 
@@ -145,7 +150,9 @@ def publish(store: Store, release: Release, provenance: Provenance) -> None:
     """`current` moves last, so a crash before then leaves readers on the old release."""
     before = store.read(CURRENT)
     store.files.write(provenance_name(release.id), seal(provenance))
-    store.files.write(release_name(release.id), seal(release))
+    # An intact record stays, and with it the locks of those who are reading the release.
+    if store.read(release_name(release.id)) != seal(release):
+        store.files.write(release_name(release.id), seal(release))
     if release.partial and before is not None and _may_be_on_a_full_release(store):
         return
     if not store.files.swap(CURRENT, before, f"{release.id}\n".encode()):

@@ -5,6 +5,7 @@ import uuid
 
 import pytest
 
+from mm_assets import open_cache
 from mm_assets.errors import ShardError, StoreError
 from mm_assets.lineage.audit import audit
 from mm_assets.lineage.catalog import list_releases
@@ -250,3 +251,17 @@ def test_a_young_release_keeps_all_its_files_however_old_they_are(built):
     done = gc(built, grace_hours=24)
     assert (done.removed_releases, done.bytes_in_grace) == ([first], os.path.getsize(stray))
     assert passes(built, second)
+
+
+def test_a_release_stays_while_a_trainer_has_it_open(built):
+    reader = open_cache(built.store)
+    old = reader.release
+    report = built.store / f"scratch/reports/{old}.html"
+    report.parent.mkdir(exist_ok=True)
+    report.touch()
+    built.build(max_reject_fraction=1)
+    new = replace_pictures(built)
+    assert gc(built).in_use == [old]
+    assert len(list(reader)) == len(reader)
+    del reader
+    assert (gc(built).removed_releases, listed(built), report.exists()) == ([old], [new], False)

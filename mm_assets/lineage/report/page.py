@@ -21,11 +21,10 @@ from mm_assets.lineage.report.subject import Subject, find_subject
 from mm_assets.settings.fields import CAPS
 from mm_assets.stages.inputs import Chain, Inputs
 from mm_assets.stages.progress import Progress
-from mm_assets.store.releases import Provenance, current_id
+from mm_assets.store.releases import Provenance, current_id, report_name
 
 _FULL = Extent(samples=12, most_samples=24, pictures=24, rejects_per_reason=3, first_rows=False)
 _QUICK = Extent(samples=3, most_samples=3, pictures=4, rejects_per_reason=1, first_rows=True)
-_BUILD_REPORTS = "scratch/reports"
 _TABLE_ROWS = 200
 _LEAKS_SHOWN = 20
 
@@ -51,7 +50,7 @@ def write_report(
 
 def write_build_report(inputs: Inputs, chains: Sequence[Chain], provenance: Provenance) -> Path:
     """Of a release that was just built: the same counts, and a gallery that reads few rows."""
-    path = inputs.store.files.local_folder / _BUILD_REPORTS / f"{provenance.release}.html"
+    path = inputs.store.files.local_folder / report_name(provenance.release)
     _write(Subject(inputs, chains, provenance.contracts, provenance), _QUICK, path)
     return path
 
