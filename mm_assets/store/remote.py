@@ -124,7 +124,9 @@ class RemoteFiles:
         return lease_holder(self._bucket)
 
     def _guard(self, name: str) -> Guard | None:
-        return self._lease and partial(self._lease.require, renew=not name.startswith(_HARMLESS))
+        if self._lease is None:
+            return None
+        return partial(self._lease.require, renew=not name.startswith(_HARMLESS))
 
     def _hash(self, name: str, facts: Facts) -> str:
         """Leaves a finding in the store where the result is news, for every other machine."""

@@ -123,8 +123,10 @@ class S3Bucket(Bucket):
 
         def obeyed() -> bool:
             self._put(_PROBE, b"probe\n", IfNoneMatch="*")
-            conditions = {"IfNoneMatch": "*", "IfMatch": f'"{"0" * 32}"'}
-            return not any(self._put(_PROBE, b"probe\n", **{k: v}) for k, v in conditions.items())
+            return not (
+                self._put(_PROBE, b"probe\n", IfNoneMatch="*")
+                or self._put(_PROBE, b"probe\n", IfMatch=f'"{"0" * 32}"')
+            )
 
         if not self._probed and not self._ask(obeyed, "writing", _PROBE):
             self.refuse("its server ignores If-None-Match or If-Match on a write")

@@ -136,13 +136,14 @@ class DaskPool:
                 jobs = [*self._waiting[False], *self._waiting[True]]
                 for job in [*jobs, *(attempt.job for attempt in self._attempts)]:
                     job.future.set_exception(self._failure)
-                for held in (*self._waiting.values(), self._attempts):
-                    held.clear()
+                self._attempts.clear()
+                for waiting in self._waiting.values():
+                    waiting.clear()
 
     def _look(self) -> None:
         """Notices workers that have come and gone, and work that nobody is there to do."""
         client, timeout = self._client, self._inputs.settings.dask_timeout
-        if client.status != "running":
+        if client.status != "running" or client.scheduler is None:
             raise self._scheduler_lost()
         try:
             found = client.sync(client.scheduler.identity, n_workers=-1, callback_timeout=timeout)
