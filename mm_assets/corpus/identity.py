@@ -23,3 +23,7 @@ def images_group_id(config: str, question: str, image_digests: Iterable[str]) ->
 
 def split_score(group_id: str) -> float:
     return int(group_id[:16], 16) / 2**64
+
+
+def config_of(shard: str) -> str:
+    return shard.partition("/")[0] if "/" in shard else "default"

@@ -8,6 +8,7 @@ from mm_assets.corpus import overlay as overlays
 from mm_assets.corpus.columns import TEXT_COLUMNS, Columns, printable
 from mm_assets.corpus.folder import SHARD_SUFFIXES, Folder
 from mm_assets.corpus.hub import HubFolder
+from mm_assets.corpus.identity import config_of
 from mm_assets.corpus.local import LocalFolder, is_local
 from mm_assets.corpus.pictures import pictures_changed_at
 from mm_assets.corpus.records import OverlayFacts, Shard, ShardFacts
@@ -17,8 +18,6 @@ from mm_assets.corpus.shard_file import ShardFile
 from mm_assets.errors import SettingsError, ShardError, SourceError
 from mm_assets.settings import Settings
 from mm_assets.store.digests import Memo
-
-_DEFAULT_CONFIG = "default"
 
 
 class Source:
@@ -38,7 +37,7 @@ class Source:
     def shards(self) -> list[Shard]:
         """In sorted order, with `include` applied and `max_source_shards` not."""
         sizes = self._shard_sizes()
-        shards = [Shard(path=p, config=_config(p), size=sizes[p]) for p in sorted(sizes)]
+        shards = [Shard(path=p, config=config_of(p), size=sizes[p]) for p in sorted(sizes)]
         globs = self._settings.include
         included = [shard for shard in shards if not globs or overlays.matches(shard.config, globs)]
         if not included:
@@ -55,7 +54,7 @@ class Source:
         file = self._shard_file(path)
         return ShardFacts(
             path=path,
-            config=_config(path),
+            config=config_of(path),
             sha256=file.sha256,
             size=file.size,
             rows=file.outline.rows,
@@ -116,7 +115,7 @@ class Source:
             if entry is None:
                 return time.time()
             times = [entry.changed_at, pictures_changed_at(self._folder, path, self._memo)]
-            if self._overlay and overlays.matches(_config(path), self._settings.overlay_configs):
+            if self._overlay and overlays.matches(config_of(path), self._settings.overlay_configs):
                 extra = self._overlay.entry(self._overlay_path(path))
                 times.append(extra.changed_at if extra else 0.0)
         except OSError as error:
@@ -154,7 +153,7 @@ class Source:
             named = self._overlay.only_file if self._overlay else None
         except OSError as error:
             raise ShardError(f"The overlay of {path} is out of reach: {error}") from error
-        return named or overlays.overlay_path(path, _config(path), self._settings)
+        return named or overlays.overlay_path(path, config_of(path), self._settings)
 
     def _shard_file(self, path: str) -> ShardFile:
         return ShardFile(self._folder, path, path, self._columns, self._memo)
@@ -180,10 +179,6 @@ class Source:
         file.require(overlay.sha256, overlay.pictures_sha256)
         overlays.require_same_length(facts.path, facts.rows, file)
         return file
-
-
-def _config(path: str) -> str:
-    return path.partition("/")[0] if "/" in path else _DEFAULT_CONFIG
 
 
 def _folder(location: str, memo: Memo) -> Folder:

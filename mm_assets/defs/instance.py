@@ -1,11 +1,13 @@
 """The Dagster instance of a store: `DAGSTER_HOME` if that is set, else a folder in the store."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 
 import dagster as dg
 
 from mm_assets.errors import StoreError
+from mm_assets.store.disk import explained_disk_errors
 from mm_assets.store.store import Store
 
 _CONFIG = "telemetry:\n  enabled: false\nnux:\n  enabled: false\n"
@@ -20,18 +22,30 @@ def dagster_home(store: Store) -> Path:
     if home := os.environ.get("DAGSTER_HOME"):
         return Path(home).expanduser()
     folder = store.files.local_folder / "dagster"
-    folder.mkdir(parents=True, exist_ok=True)
+    if not folder.exists():
+        # Made aside, so that a crash or a full disk leaves no half-made database behind.
+        with store.draft() as draft:
+            draft.mkdir()
+            _open(draft).dispose()
+            with suppress(OSError):  # Another process was first.
+                draft.rename(folder)
     if not (folder / "dagster.yaml").exists():
-        (folder / "dagster.yaml").write_text(_CONFIG)
+        with store.draft() as draft:
+            draft.write_text(_CONFIG)
+            draft.replace(folder / "dagster.yaml")
     return folder
 
 
 def open_instance(store: Store) -> dg.DagsterInstance:
+    return _open(dagster_home(store))
+
+
+def _open(home: Path) -> dg.DagsterInstance:
     overrides = {"compute_logs": _NO_CAPTURE, "telemetry": {"enabled": False}}
-    home = dagster_home(store)
     try:
-        return dg.DagsterInstance.local_temp(str(home), overrides)
-    except OSError:
+        with explained_disk_errors(str(home)):
+            return dg.DagsterInstance.local_temp(str(home), overrides)
+    except (OSError, StoreError):
         raise
     except Exception as error:  # Each kind of storage raises its own, and none of it is our code.
         cause = str(error).strip().partition("\n")[0].rstrip(".")

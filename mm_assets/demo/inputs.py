@@ -1,13 +1,11 @@
 """Puts the demo's corpus and stand-in checkpoint beside a store's own files."""
 
 import contextlib
-import shutil
-import tempfile
-from pathlib import Path
 
 from mm_assets.demo.corpus import write_corpus
 from mm_assets.demo.standin import write_standin
 from mm_assets.errors import StoreError
+from mm_assets.store.disk import explained_disk_errors
 from mm_assets.store.releases import release_ids
 from mm_assets.store.store import Store
 
@@ -21,15 +19,10 @@ def demo_inputs(store: Store) -> dict[str, str]:
                 f"{store.location} holds releases of other data, and the demo would become its "
                 "current one. Give the demo a store of its own with --store."
             )
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        draft = Path(tempfile.mkdtemp(prefix=".demo-", dir=folder.parent))
-        try:
-            draft.chmod(0o755)
+        with explained_disk_errors(store.location), store.draft() as draft:
             write_corpus(draft)
             write_standin(draft / "model")
             # Fails only if another demo got there first, with the same bytes.
             with contextlib.suppress(OSError):
                 draft.rename(folder)
-        finally:
-            shutil.rmtree(draft, ignore_errors=True)
     return {name: str(folder / name) for name in ("source", "overlay", "model")}

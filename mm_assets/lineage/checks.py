@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from mm_assets.corpus.identity import sample_id
+from mm_assets.corpus.identity import config_of, sample_id
 from mm_assets.errors import ModelError
 from mm_assets.lineage.leaks import find_leaks
 from mm_assets.stages.cache_release import reject_rates
@@ -70,7 +70,7 @@ def reject_rate(store: Store, manifest: Receipt, limit: float | None) -> Finding
     offenders = [
         Offender(reject["sample_id"], f"{reject['reason']} in {reject['shard']}")
         for reject in rejects.to_pylist()
-        if (reject["shard"].partition("/")[0] if "/" in reject["shard"] else "default") in over
+        if config_of(reject["shard"]) in over
     ]
     worst = [f"{config} ({rate:.1%})" for config, rate in Counter(over).most_common()]
     return Finding(

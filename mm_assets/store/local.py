@@ -148,13 +148,16 @@ class LocalFiles:
 
 @contextlib.contextmanager
 def draft_path(local_folder: Path) -> Iterator[Path]:
-    """A new path to write to. What is still there at the end is removed."""
+    """A new path for a file or a folder. What is still there at the end is removed."""
     path = local_folder / DRAFTS / uuid.uuid4().hex
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
         yield path
     finally:
-        path.unlink(missing_ok=True)
+        if path.is_dir():
+            shutil.rmtree(path)
+        else:
+            path.unlink(missing_ok=True)
 
 
 def _flush(path: Path) -> None:
