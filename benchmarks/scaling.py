@@ -22,7 +22,7 @@ from mm_assets_tests.kit.project import Project, run_command
 
 _SECTIONS = ("workers", "shards", "nothing")
 _TOWER = {"depth": 12, "hidden_size": 512, "intermediate_size": 2048, "num_heads": 8}
-_WORKER_SHARDS, _WORKER_ROWS, _PICTURE = 8, 5, (384, 384)
+_WORKER_SHARDS, _WORKER_ROWS, _PICTURE = 8, 4, (384, 384)
 _SMALL, _LARGE, _CONFIGS = 163, 1630, 15
 # What the manifest and the release leave in a store.
 _PUBLISHED = ("releases", "ledgers", "receipts/split_manifest", "data/split_manifest")
@@ -58,16 +58,27 @@ def _workers(folder: Path) -> None:
             shutil.rmtree(project.store, ignore_errors=True)
             return project.build(dask_scheduler=cluster.address, precision="float32", **changes)
 
-        def whole() -> None:
+        def whole() -> tuple[float, float]:
+            """Its seconds, and the seconds that all workers together spent encoding."""
+            started = time.perf_counter()
             assert build()["images_encoded"] == images
+            seconds = time.perf_counter() - started
+            receipts = project.store.glob("receipts/encoded_cache/*.json")
+            summaries = [json.loads(path.read_bytes())["summary"] for path in receipts]
+            return seconds, sum(summary["model_seconds"] for summary in summaries)
 
         cluster.add("a", "b")
         build(max_source_shards=2)  # Both workers import torch and load the model.
-        two = _best(whole, 2)
+        two = min(whole(), whole())
         cluster.kill("b")
-        one = _best(whole, 2)
+        one = min(whole(), whole())
     print(f"\nA whole build of {images} images on Dask, best of 2")
-    print(f"  one worker {one:.1f} s, two {two:.1f} s: {one / two:.2f} times (target 1.8 or more)")
+    for count, (seconds, encoding) in enumerate((one, two), 1):
+        print(
+            f"  {count} worker{'s' if count > 1 else ' '} {seconds:5.1f} s, encoding for "
+            f"{encoding / count / seconds:.0%} of it, at {encoding / images:.3f} s an image"
+        )
+    print(f"  {one[0] / two[0]:.2f} times (target 1.8 or more)", flush=True)
 
 
 def _nothing_to_do(project: Project) -> None:
