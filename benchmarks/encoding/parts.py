@@ -1,6 +1,7 @@
 """The tower alone and pixel preparation alone, in turns with the baseline so drift hits both."""
 
 import json
+import operator
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -154,16 +155,23 @@ def agreement(codes: np.ndarray, other: np.ndarray) -> float:
 
 
 def _matrix_peak() -> float:
-    """The faster of PyTorch's two ways to a large bfloat16 product, on all cores."""
-    size, repeats = 2048, 8
+    """The fastest way to large bfloat16 products: packed or not, on all cores or one to a core."""
+    size, repeats, cores = 2048, 5, torch.get_num_threads()
     matrix = torch.randn(size, size).to(torch.bfloat16)
     products = [partial(torch.nn.functional.linear, matrix, matrix.clone())]
     if onednn.usable(torch.bfloat16):
         products.append(partial(onednn.linear, matrix, onednn.pack(matrix), None))
-    fastest = min(
-        statistics.median(_timed(product)[0] for _ in range(repeats)) for product in products
-    )
-    return 2 * size**3 / fastest
+    with torch_pool(cores, 1, "peak") as pool:
+
+        def seconds(run: Callable, product: Callable) -> float:
+            return _timed(lambda: list(run(operator.call, [product] * cores)))[0]
+
+        fastest = min(
+            statistics.median(seconds(run, product) for _ in range(repeats))
+            for product in products
+            for run in (map, pool.map)
+        )
+    return cores * 2 * size**3 / fastest
 
 
 def _timed(function: Callable[[], Any]) -> tuple[float, Any]:

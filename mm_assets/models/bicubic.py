@@ -18,7 +18,8 @@ _HIGH_BITS, _LOW_BITS = 14, 8
 _MOST_SHRINK = 24
 """With over 128 lines in a bag, the sum of the low bits would no longer be exact."""
 _SHORTEST_SIDE = 96
-_STRIP_PIXELS = 1 << 16
+_STRIP_PIXELS = 1 << 17
+"""Larger strips leave the cache; smaller ones make threads queue for the interpreter lock."""
 
 
 class _Taps(NamedTuple):
