@@ -80,7 +80,14 @@ def _print(result: Mapping[str, Any]) -> None:
         return
     say(f"Images: {result['images_encoded']:,} encoded, {result['images_reused']:,} reused.")
     if moved := result["groups_left_train"]:
-        say(f"Under the new split settings, {counted(moved, 'group')} left train.", style="yellow")
+        say(
+            f"{counted(moved, 'group')} left train, so a model that was trained on an earlier "
+            "release may have seen held-out rows. Splits stick only between full builds with the "
+            "same split settings.",
+            style="yellow",
+        )
+    if gone := result["shards_removed"]:
+        say(f"This release lacks {counted(gone, 'shard')} of the one before.", style="yellow")
     if result["untrained"]:
         say(
             "The model is an untrained stand-in: its codes are no use for training. "

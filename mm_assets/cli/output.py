@@ -12,6 +12,7 @@ from rich.console import Console
 from rich.table import Table
 
 from mm_assets.errors import MMAssetsError, SettingsError
+from mm_assets.store.disk import explained_disk_errors
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _UNBOUNDED = 10_000
@@ -62,7 +63,8 @@ def reporting_errors(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
     def run(**options: Any) -> None:
         try:
-            command(**options)
+            with explained_disk_errors(options.get("store") or "the store"):
+                command(**options)
         except (MMAssetsError, KeyboardInterrupt) as error:
             interrupted = isinstance(error, KeyboardInterrupt)
             message = "Interrupted. Finished work is kept." if interrupted else str(error)

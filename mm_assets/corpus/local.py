@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import stat
 import time
 from collections.abc import Collection, Iterable, Iterator
@@ -14,6 +15,7 @@ from mm_assets.settings import is_url
 from mm_assets.store.digests import settled_stamp
 
 _NO_SUCH_FILE = {errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP}
+_FILE_NAME = re.compile(r"\.[A-Za-z]\w{0,7}$")
 
 
 def is_local(location: str) -> bool:
@@ -65,6 +67,11 @@ class LocalFolder:
         modified = status.st_mtime if status.st_mtime <= time.time() else 0.0
         return Entry(status.st_size, stamp, max(modified, status.st_ctime))
 
+    def emptied_at(self, path: str) -> float:
+        """When a file that is not there may last have gone: its nearest folder's change time."""
+        folder = next(p for p in Path(self.location, path).parents if p.is_dir())
+        return folder.stat().st_ctime
+
     def pictures(self, base: str, paths: Iterable[str]) -> dict[str, Entry | None]:
         folder = Path(self.location, base).resolve()
         allowed = tuple(os.path.join(home, "") for home in (folder, *_blob_folders(folder)))
@@ -93,6 +100,15 @@ def _walk(folder: str, prefix: str, closed: set[str]) -> Iterator[tuple[str, int
             if child.name.startswith(".") or child.name == "lost+found":
                 continue
             is_folder = child.is_dir()
+            if (
+                child.is_symlink()
+                and not os.path.exists(child)
+                and not _FILE_NAME.search(child.name)
+            ):
+                raise SourceError(
+                    f"{child.path} is a link that leads nowhere, so shards may be missing. "
+                    "Mount what it points to, or remove it."
+                )
             wanted = is_folder or child.name.lower().endswith(SHARD_SUFFIXES)
             if not wanted or os.path.realpath(child) in closed:
                 continue

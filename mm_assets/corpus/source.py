@@ -1,6 +1,5 @@
 """A source and its overlay, wherever they lie: the shards, their digests and their rows."""
 
-import time
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 
@@ -109,11 +108,12 @@ class Source:
         return self._same_shard(facts).rows(TEXT_COLUMNS, sorted(set(only)))
 
     def changed_at(self, path: str) -> float:
-        """When the shard, its overlay file or one of its pictures last changed: epoch seconds."""
+        """When the shard, its overlay file or a picture last changed or went: epoch seconds."""
         try:
             entry = self._folder.entry(path)
             if entry is None:
-                return time.time()
+                folder = self._folder
+                return folder.emptied_at(path) if isinstance(folder, LocalFolder) else 0.0
             times = [entry.changed_at, pictures_changed_at(self._folder, path, self._memo)]
             if self._overlay and overlays.matches(config_of(path), self._settings.overlay_configs):
                 extra = self._overlay.entry(self._overlay_path(path))

@@ -18,7 +18,7 @@ from mm_assets.stages.inputs import Inputs
 from mm_assets.stages.plan import Plan, make_plan
 from mm_assets.stages.progress import Position, Progress
 from mm_assets.store.digests import digest_json
-from mm_assets.store.releases import CURRENT
+from mm_assets.store.releases import CURRENT, readable_current
 
 TICK_SECONDS = 35.0
 """The work that a tick may do. Dagster ends one after 60 seconds."""
@@ -36,7 +36,16 @@ def decide(instance: dg.DagsterInstance, settings: Settings) -> dg.RunRequest | 
         return dg.SkipReason(f"The store is held by {holder}.")
     if run_id := waiting_run(instance):
         return dg.SkipReason(f"Run {run_id} is already queued or starting.")
-    changes = {shard.path: inputs.source.changed_at(shard.path) for shard in inputs.shards}
+    paths = {shard.path for shard in inputs.shards}
+    if current := readable_current(inputs.store):
+        if settings.max_source_shards and not current[0].partial:
+            return dg.SkipReason(
+                "The last build was a trial (max_source_shards), so the current release is not "
+                "being kept up to date. Build once without that setting."
+            )
+        # A shard that has just gone may be on its way back.
+        paths.update(partition.shard for partition in current[0].partitions)
+    changes = {path: inputs.source.changed_at(path) for path in sorted(paths)}
     changes["The model"] = inputs.model.changed_at()
     latest = max(changes, key=changes.__getitem__)
     if (still := abs(time.time() - changes[latest])) < settings.settle_seconds:
@@ -49,8 +58,8 @@ def decide(instance: dg.DagsterInstance, settings: Settings) -> dg.RunRequest | 
     if plan and plan.release:
         report(instance, plan_facts(inputs, plan), deadline=deadline)
         return dg.SkipReason(f"Nothing is stale: release {plan.release.release} is up to date.")
-    current = (inputs.store.read(CURRENT) or b"").hex()
-    state = digest_json([inputs.pinned_settings.model_dump(), changes, current])[:16]
+    pointer = (inputs.store.read(CURRENT) or b"").hex()
+    state = digest_json([inputs.pinned_settings.model_dump(), changes, pointer])[:16]
     if reason := _tried_enough(instance, state, planned=plan is not None):
         return dg.SkipReason(reason)
     # With no plan the run hashes what is new, and skips each shard that turns out fresh.

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Literal, get_args, get_origin
 
 import dagster as dg
@@ -75,17 +76,18 @@ class _LogNotes:
     description="The last build's settings, under those of the launchpad.",
 )
 def _settings(context: dg.InitResourceContext) -> Resolved:
-    given = {
-        name: value
-        for key in _LAUNCHPAD
-        for name, value in getattr(context.resources, key).items()
-        if value != KEEP
-    }
     with as_failure("the store", context.log):
-        return resume_settings(given)
+        return _resume(context)
 
 
-@dg.resource(required_resource_keys={SETTINGS}, description="Holds the store's build lock.")
+def _resume(context: dg.InitResourceContext) -> Resolved:
+    groups = (getattr(context.resources, key) for key in _LAUNCHPAD)
+    return resume_settings({n: v for group in groups for n, v in group.items() if v != KEEP})
+
+
+@dg.resource(
+    required_resource_keys={SETTINGS, *_LAUNCHPAD}, description="Holds the store's build lock."
+)
 def _build(context: dg.InitResourceContext) -> Iterator[Build]:
     assert context.run
     assert context.log
@@ -93,7 +95,8 @@ def _build(context: dg.InitResourceContext) -> Iterator[Build]:
     progress = Progress(_LogNotes(context.log))
     with ExitStack() as stack:
         with as_failure(resolved.settings.store, context.log):
-            build = _enter(stack, Build(resolved, context.run.run_id, progress), context)
+            build = Build(resolved, context.run.run_id, progress, partial(_resume, context))
+            _enter(stack, build, context)
         progress.watchers.clear()
         yield build
 

@@ -6,19 +6,22 @@ from mm_assets.demo.corpus import write_corpus
 from mm_assets.demo.standin import write_standin
 from mm_assets.errors import StoreError
 from mm_assets.store.disk import explained_disk_errors
-from mm_assets.store.releases import release_ids
+from mm_assets.store.last_build import saved_settings
+from mm_assets.store.releases import readable_current
 from mm_assets.store.store import Store
 
 
 def demo_inputs(store: Store) -> dict[str, str]:
     """The settings that name them. They are made once, so a user's edits to them last."""
     folder = store.files.local_folder / "demo"
+    last, current = saved_settings(store), readable_current(store)
+    sources = [last and last.source, current and current[1].settings["source"]]
+    if any(source and not source.endswith("/demo/source") for source in sources):
+        raise StoreError(
+            f"{store.location} holds other data, which the demo would displace. "
+            "Give the demo a store of its own with --store."
+        )
     if not folder.exists():
-        if release_ids(store):
-            raise StoreError(
-                f"{store.location} holds releases of other data, and the demo would become its "
-                "current one. Give the demo a store of its own with --store."
-            )
         with explained_disk_errors(store.location), store.draft() as draft:
             write_corpus(draft)
             write_standin(draft / "model")

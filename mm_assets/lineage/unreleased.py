@@ -42,7 +42,7 @@ class _NextBuild:
     """For each kind of contract that it has. None where that is unknown."""
     shards: list[ShardPlan] = field(default_factory=list)
     finished: bool = False
-    """Whether the last build's work is all in a full release."""
+    """Whether the last build's work is all in a release of the whole source."""
     doubts: list[str] = field(default_factory=list)
 
     def might_use(self, receipt: Receipt) -> bool:
@@ -122,6 +122,7 @@ def _next_build(store: Store) -> _NextBuild:
         coming.finished = (
             stages == wanted
             and inputs.settings.max_source_shards is None
+            and not inputs.settings.include
             and not any(shard.missing for shard in coming.shards)
             and cache_release.published(inputs, [s.chain for s in coming.shards]) is not None
         )

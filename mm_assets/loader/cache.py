@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import operator
 import os
 import resource
@@ -80,6 +81,12 @@ class Cache(Dataset[dict[str, Any]]):
         hold_release(store, release, self)
         self._record = read_release(store, release)
         self._provenance = read_provenance(store, release)
+        if self._provenance.contracts["encoder"].details.get("untrained"):
+            logging.getLogger("mm_assets").warning(
+                "%s was encoded by the demo's untrained stand-in, so its codes are no use for "
+                "training.",
+                store.location,
+            )
         table = read_table(store, self._record.manifest, _COLUMNS)
         lengths = table["sequence_length"].to_numpy()
         splits = pc.index_in(table["split"], pa.array(_SPLITS)).to_numpy().astype(np.uint8)

@@ -1,5 +1,6 @@
 """The settings: one flat model, put together from the groups that the launchpad shows."""
 
+import json
 import re
 from string import Formatter
 from typing import Any, Literal, Self
@@ -190,6 +191,19 @@ class Settings(GpuSettings, StoreSettings, ModelSettings, SourceSettings):
         if location and is_url(location) and re.search(r"://[^/]*:.*@|://[^/]*@|\?", location):
             raise ValueError("holds credentials or a query; give credentials in the environment")
         return location
+
+    @field_validator("*")
+    @classmethod
+    def _require_unicode(cls, value: Any) -> Any:
+        if re.search("[\ud800-\udfff]", json.dumps(value, ensure_ascii=False)):
+            raise ValueError("is not valid UTF-8")
+        return value
+
+    @model_validator(mode="after")
+    def _check_places(self) -> Self:
+        if self.store in (self.source, self.overlay):
+            raise ValueError("the store needs a folder of its own, not the source's or overlay's")
+        return self
 
     def pick(self, *names: str) -> dict[str, Any]:
         return {name: getattr(self, name) for name in names}

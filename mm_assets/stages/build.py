@@ -4,7 +4,7 @@ import getpass
 import os
 import socket
 from collections import Counter
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -25,15 +25,22 @@ from mm_assets.stages.stage import CpuStage, ModelStage, Stage
 from mm_assets.stages.workers.local import LocalPool
 from mm_assets.stages.workers.worker import Pool
 from mm_assets.store.disk import explained_disk_errors
-from mm_assets.store.last_build import save_last_build
+from mm_assets.store.last_build import LAST_BUILD, save_last_build
 from mm_assets.store.receipts import Receipt
-from mm_assets.store.releases import Provenance
+from mm_assets.store.releases import Provenance, current_id
 
 _SHOWN = 10
 
 
 class Build:
-    def __init__(self, resolved: Resolved, run_id: str, progress: Progress | None = None) -> None:
+    def __init__(
+        self,
+        resolved: Resolved,
+        run_id: str,
+        progress: Progress | None = None,
+        resolve_again: Callable[[], Resolved] | None = None,
+    ) -> None:
+        """`resolve_again` is for settings that come from the last build, which a wait outdates."""
         self.inputs = Inputs(resolved.settings)
         self.run_id = run_id
         self.progress = progress or Progress()
@@ -41,34 +48,44 @@ class Build:
         self.built_shards: set[str] = set()
         self.computed: Counter[str] = Counter()
         """Entries that went through a model, by stage."""
-        self._resolved = resolved
+        self._resolved, self._resolve_again = resolved, resolve_again
+        self._waited = False
         self._chains: dict[str, Chain] = {}
         self._manifest: Manifest | None = None
 
     def __enter__(self) -> Self:
-        inputs = self.inputs
-        with ExitStack() as stack, explained_disk_errors(inputs.store.location):
+        store, timeout = self.inputs.store, self.inputs.settings.lock_timeout
+        with ExitStack() as stack, explained_disk_errors(store.location):
             # Before anything is written, so that a mistyped path is not what the schedule inherits.
-            self._chains = {shard.path: Chain(shard) for shard in inputs.shards}
-            inputs.contract("tokenizer")
+            self._look()
             stack.enter_context(
-                inputs.store.files.lock(
-                    lock_holder(f"run {self.run_id}"),
-                    inputs.settings.lock_timeout,
-                    lambda holder: self.progress.say(f"Waiting: the store is held by {holder}."),
-                )
+                store.files.lock(lock_holder(f"run {self.run_id}"), timeout, self._wait)
             )
-            inputs.store.mark()
-            save_last_build(inputs.store, self._resolved)
+            if self._waited:
+                self._resolved = self._resolve_again() if self._resolve_again else self._resolved
+                self.inputs = Inputs(self._resolved.settings, store=store)
+                self._look()
+            store.mark()
+            self._earlier_settings = store.read(LAST_BUILD)
+            save_last_build(store, self._resolved)
             self._stack = stack.pop_all()
         return self
 
     def __exit__(self, *_: object) -> None:
         self._stack.close()
 
+    def _look(self) -> None:
+        self._chains = {shard.path: Chain(shard) for shard in self.inputs.shards}
+        self.inputs.contract("tokenizer")
+
+    def _wait(self, holder: str) -> None:
+        self._waited = True
+        self.progress.say(f"Waiting: the store is held by {holder}.")
+
     def plan(self, until: str | None = None) -> Plan:
         plan = make_plan(self.inputs, until, self.progress)
         self._chains = {chain.shard.path: chain for chain in plan.chains}
+        self._end_trial(plan.release)
         return plan
 
     def chain(self, shard: str) -> Chain:
@@ -119,7 +136,16 @@ class Build:
         return self._manifest
 
     def run_release(self) -> Provenance:
-        return publish_release(self.inputs, self.complete_chains, self.run_manifest(), self.run_id)
+        chains, manifest = self.complete_chains, self.run_manifest()
+        provenance = publish_release(self.inputs, chains, manifest, self.run_id)
+        self._end_trial(provenance)
+        return provenance
+
+    def _end_trial(self, release: Provenance | None) -> None:
+        """A trial beside a full release hands automation back the settings that it found."""
+        store = self.inputs.store
+        if release and self._earlier_settings and release.release != current_id(store):
+            store.files.write(LAST_BUILD, self._earlier_settings)
 
     def run_all(self) -> Provenance:
         """The whole graph, without Dagster."""

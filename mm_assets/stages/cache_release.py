@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from mm_assets.errors import SourceError
@@ -82,6 +83,9 @@ def publish_release(
         return provenance
     started, store = time.monotonic(), inputs.store
     _refuse_many_rejects(manifest, inputs.settings.max_reject_fraction)
+    current = releases.readable_current(store)
+    before = current[1] if current else None
+    _refuse_emptying(manifest, before)
     contracts = {kind: record_contract(inputs, kind, run_id) for kind in inputs.contract_kinds}
     release = Release(
         partial=inputs.settings.max_source_shards is not None,
@@ -97,9 +101,12 @@ def publish_release(
         ],
         **manifest.receipt.outputs,
     )
+    counts = manifest.receipt.summary
+    assert counts["rows"] + counts["rejected"] == sum(part.rows for part in release.partitions)
     if not release.partial:
         manifest.ledger.append(manifest.placements)
-    left_train = _groups_that_left_train(store, release.manifest)
+    left_train = _groups_that_left_train(store, release.manifest, manifest.receipt.work.settings)
+    had = before.shard_receipts.keys() if before and not release.partial else set()
     made = maker(run_id, time.monotonic() - started)
     try:
         created_at = releases.read_provenance(store, release.id).created_at
@@ -119,9 +126,10 @@ def publish_release(
         },
         ledger=manifest.ledger.files,
         summary={
-            **manifest.receipt.summary,
+            **counts,
             "partial": release.partial,
             "groups_left_train": left_train,
+            "shards_removed": len(had - {chain.shard.path for chain in chains}),
         },
     )
     releases.publish(store, release, provenance)
@@ -141,12 +149,35 @@ def _refuse_many_rejects(manifest: Manifest, limit: float | None) -> None:
         raise SourceError("\n".join([*lines, way_out]))
 
 
-def _groups_that_left_train(store: Store, manifest: FileRef) -> int:
-    current = releases.readable_current(store)
-    if current is None or not store.files.holds(current[0].manifest):
+def _refuse_emptying(manifest: Manifest, current: Provenance | None) -> None:
+    summary = manifest.receipt.summary
+    if current and current.summary["rows"] and not summary["rows"]:
+        reasons = sorted({r for counts in summary["configs"].values() for r in counts["reasons"]})
+        raise SourceError(
+            f"No row was accepted ({', '.join(reasons) or 'the shards are empty'}), so release "
+            f"{current.release} stays current. Mend the source or the settings."
+        )
+
+
+def _groups_that_left_train(store: Store, manifest: FileRef, split_settings: dict[str, Any]) -> int:
+    """Held-out groups that were in train in the latest release that had them."""
+    earlier = releases.readable_provenances(store)
+    # A trial that is not current has had no say; under one ledger, no group can move.
+    earlier = [p for p in earlier if not p.summary["partial"]] or earlier
+    if all(split_settings.items() <= p.settings.items() and p.ledger for p in earlier):
         return 0
-    before, after = (
-        dict(zip(*read_table(store, file, ["group_id", "split"]).to_pydict().values(), strict=True))
-        for file in (current[0].manifest, manifest)
-    )
-    return sum(was == "train" != after.get(group, "train") for group, was in before.items())
+    held_out = {group for group, split in _splits(store, manifest).items() if split != "train"}
+    left = 0
+    for provenance in earlier:
+        with suppress(Damaged):
+            before = _splits(store, releases.read_release(store, provenance.release).manifest)
+            left += sum(before.get(group) == "train" for group in held_out)
+            held_out -= before.keys()
+        if not held_out:
+            break
+    return left
+
+
+def _splits(store: Store, manifest: FileRef) -> dict[str, str]:
+    groups, splits = read_table(store, manifest, ["group_id", "split"]).to_pydict().values()
+    return dict(zip(groups, splits, strict=True))

@@ -15,10 +15,12 @@ from mm_assets.store.store import Store
 
 
 class Inputs:
-    def __init__(self, settings: Settings, *, fetch: bool = True) -> None:
+    def __init__(
+        self, settings: Settings, *, fetch: bool = True, store: Store | None = None
+    ) -> None:
         """Without `fetch`, a contract that needs weights from the Hub is left unknown."""
         self.settings = settings
-        self.store = Store(settings.store)
+        self.store = store or Store(settings.store)
         self.source = Source(settings, self.store.files.memo)
         self.model = Model(settings, self.store.files.memo)
         self._fetch = fetch

@@ -23,6 +23,7 @@ def tally(build: Build, release: Provenance | None, ran: bool) -> dict[str, Any]
         "rejected": sum(counts["rejected"] for counts in configs.values()),
         "shards_built": len(build.built_shards),
         "shards_reused": len(shards) - len(build.built_shards),
+        "shards_removed": summary.get("shards_removed", 0) if ran else 0,
         "images_encoded": encoded,
         "images_reused": max(0, summary.get("distinct_images", 0) - encoded),
         "teacher_samples_scored": build.computed["teacher_topk"],

@@ -1,4 +1,4 @@
-"""A full or read-only disk, as a message in place of a traceback."""
+"""A full disk, or a place that cannot be written, as a message in place of a traceback."""
 
 import errno
 import os
@@ -13,6 +13,7 @@ _PERMISSIONS = "Mend the permissions, or choose another place."
 _WAYS_OUT = {
     **dict.fromkeys((errno.ENOSPC, errno.EDQUOT, errno.EFBIG), _FREE_SPACE),
     **dict.fromkeys((errno.EACCES, errno.EPERM, errno.EROFS), _PERMISSIONS),
+    **dict.fromkeys((errno.ENAMETOOLONG, errno.EISDIR, errno.ENOTDIR), "Choose another place."),
 }
 
 

@@ -86,6 +86,9 @@ def other_overlay(project):
         (None, {"model": "./nowhere"}, 1, ["nowhere"]),
         (None, {"precison": "float32"}, 2, ["Did you mean 'precision'"]),
         (None, {"store": f"source/{CHESS_1}"}, 1, ["A store is a folder"]),
+        (None, {"store": "source"}, 2, ["a folder of its own"]),
+        (None, {"store": "s" * 300}, 1, ["too long"]),
+        (None, {"system_prompt": "\udcff"}, 2, ["system_prompt", "UTF-8"]),
         (lfs_pointer, {}, 1, [CHESS_1, "git lfs pull", "1 of 3 shards failed"]),
         (no_overlay, {}, 1, [GRAPH, "--overlay"]),
         (other_overlay, {"overlay": "overlay"}, 1, [GRAPH, "row 0", "Question"]),
@@ -115,6 +118,7 @@ def test_a_mistyped_source_is_not_what_the_schedule_inherits(project):
 
 def test_the_demo_refuses_to_take_over_a_store_of_other_data(project):
     release = project.build()["release"]
+    (project.store / "demo").mkdir()
     assert "a store of its own" in invoke("demo", "--store", project.store).stderr
     assert open_cache(project.store).release == release
 

@@ -2,6 +2,7 @@ import os
 import subprocess
 import sys
 import threading
+import time
 from contextlib import closing
 
 import dagster as dg
@@ -192,3 +193,14 @@ def test_the_audit_job_notices_a_stale_release_and_fails_on_a_flipped_byte(insta
     (failure,) = audit().get_step_failure_events()
     faults = failure.event_specific_data.user_failure_data.metadata["faults"].records
     assert any(file.name in fault.data["name"] for fault in faults)
+
+
+def test_a_shard_that_has_just_gone_is_waited_for(instance, built):
+    time.sleep(1.1)
+    (built.source / MAZE).unlink()
+    assert tick(instance, settle_seconds=1).skip_message.startswith(f"{MAZE} changed")
+    assert names(tick(instance)) == ["split_manifest", "cache_release"]
+
+
+def test_an_unfinished_trial_is_not_taken_for_an_up_to_date_store(instance, built):
+    assert "was a trial" in tick(instance, max_source_shards=1).skip_message

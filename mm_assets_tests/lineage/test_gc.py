@@ -265,3 +265,13 @@ def test_a_release_stays_while_a_trainer_has_it_open(built):
     assert len(list(reader)) == len(reader)
     del reader
     assert (gc(built).removed_releases, listed(built), report.exists()) == ([old], [new], False)
+
+
+def test_building_one_config_does_not_give_up_the_unreleased_codes_of_the_others(project):
+    (project.source / "Chess/bad.parquet").write_text("not Parquet")
+    with pytest.raises(ShardError):
+        project.build()
+    project.build(include=["Maze*"])
+    gc(project)
+    (project.source / "Chess/bad.parquet").unlink()
+    assert project.build()["images_encoded"] == 0

@@ -1,7 +1,7 @@
 import pytest
 
 from mm_assets import open_cache
-from mm_assets.errors import MMAssetsError, ShardError
+from mm_assets.errors import MMAssetsError, ShardError, SourceError
 from mm_assets.models.uniar.encoder import UniAREncoder
 from mm_assets.stages import encoded_cache
 from mm_assets.stages.build import Build
@@ -40,6 +40,9 @@ def test_shards_with_no_rows_or_no_good_rows_are_fine(project):
     project.write(CHESS_1, [make_row(1, answer=" ")])
     assert project.build()["configs"]["Chess"]["rejected"] == 1
     assert len(list(open_cache(project.store))) == 4
+    with pytest.raises(SourceError, match=r"No row was accepted \(context_overflow, empty_text"):
+        project.build(max_sequence_length=5)
+    project.store = project.folder / "first"
     assert project.build(max_sequence_length=5)["rows"] == 0
     assert set(open_cache(project.store).rejects["reason"]) == {"empty_text", "context_overflow"}
     assert len(open_cache(project.store, "train")) == 0
@@ -81,3 +84,9 @@ def test_rot_that_no_file_stamp_shows_is_never_copied_into_a_new_partition(proje
     assert encoded(project) == 3
     found = [item["visual_codes_packed"] for item in open_cache(project.store)]
     assert sum(not a.equal(b) for a, b in zip(found, wanted, strict=True)) == 0
+
+
+def test_a_config_on_a_disk_that_is_not_mounted_does_not_drop_out_unseen(project):
+    (project.source / "2.5D Shapes").symlink_to(project.folder / "unmounted")
+    with pytest.raises(SourceError, match="Shapes is a link that leads nowhere"):
+        project.build()

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import threading
 import time
+from functools import partial
 
 import psutil
 import pytest
@@ -15,6 +16,7 @@ from mm_assets import open_cache
 from mm_assets.errors import StoreError, WorkerError
 from mm_assets.stages.build import Build
 from mm_assets.stages.progress import Progress
+from mm_assets.store.last_build import resume_settings
 from mm_assets.store.packs import open_pack
 from mm_assets.store.store import Store
 from mm_assets_tests.kit.corpus import make_row
@@ -120,7 +122,9 @@ def test_a_second_build_says_who_holds_the_store_and_can_wait_for_it(project):
     notes, releases = Notes(), []
 
     def second():
-        with Build(project.resolved(), "second", Progress(notes)) as build:
+        outdated = project.resolved(answer_format="{answer}")
+        resume = partial(resume_settings, {"store": str(project.store)})
+        with Build(outdated, "second", Progress(notes), resume) as build:
             releases.append(build.run_all().release)
 
     with Build(project.resolved(), "first") as first:

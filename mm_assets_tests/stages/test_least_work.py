@@ -5,9 +5,9 @@ import shutil
 import pytest
 
 from mm_assets import open_cache
+from mm_assets.corpus.local import LocalFolder
 from mm_assets.errors import ShardError
 from mm_assets.models.uniar.encoder import UniAREncoder
-from mm_assets.store import digests
 from mm_assets_tests.kit.checkpoints import edit_json
 from mm_assets_tests.kit.corpus import ANSWER, QUESTION, make_row, png, write_shard
 from mm_assets_tests.kit.edits import assert_same_samples, nudge_weight
@@ -48,11 +48,13 @@ def test_touching_or_moving_things_keeps_the_release_and_redoes_no_shard(built):
 
 
 def test_a_build_with_nothing_to_do_reads_no_shard(built, monkeypatch):
-    opened, digest_file = [], digests.digest_file
-    monkeypatch.setattr(digests, "digest_file", lambda p: opened.append(p) or digest_file(p))
-    monkeypatch.delattr("mm_assets.corpus.source.Source.rows")
+    opened, read = [], LocalFolder.read
+    monkeypatch.setattr(LocalFolder, "read", lambda *call: opened.append(call[1]) or read(*call))
     assert built.build()["shards_reused"] == 3
-    assert [path for path in opened if not path.is_relative_to(built.store / "ledgers")] == []
+    assert opened == []
+    os.utime(built.source / MAZE)
+    built.build()
+    assert set(opened) == {MAZE}
 
 
 def drop_a_merge(project):
@@ -147,6 +149,7 @@ def test_a_removed_shard_leaves_the_manifest_and_can_come_back(built, encoded):
     first = release(built)
     (built.source / CHESS_1).unlink()
     assert encoded(built) == 0
+    assert built.build()["shards_removed"] == 1
     assert set(open_cache(built.store).manifest["shard"]) == {CHESS_0, MAZE}
     built.write(CHESS_1, built.rows[CHESS_1])
     assert encoded(built) == 0

@@ -10,6 +10,7 @@ from mm_assets import open_cache
 from mm_assets.errors import SourceError, StoreError
 from mm_assets.settings import Settings
 from mm_assets.stages.splits import place
+from mm_assets.store.last_build import resume_settings
 from mm_assets_tests.kit.corpus import ANSWER, make_row, png, reference
 from mm_assets_tests.kit.project import CHESS_0, MAZE
 
@@ -78,6 +79,7 @@ def test_a_group_keeps_its_place_through_growth_removal_and_return(project):
 def test_new_split_settings_say_how_many_groups_left_train(project):
     project.build()
     before = splits_by_group(project)
+    project.build(include=["Maze*"])
     result = project.build(test_fraction=0.5)
     after = splits_by_group(project)
     left = [group for group in before if before[group] == "train" != after[group]]
@@ -101,6 +103,7 @@ def test_a_trial_writes_no_ledger_and_never_displaces_a_full_release(project):
     full = project.build()
     again = project.build(max_source_shards=2)
     assert not again["current"]
+    assert resume_settings({"store": str(project.store)}).settings.max_source_shards is None
     assert open_cache(project.store).release == full["release"]
     assert len(open_cache(project.store, release=again["release"])) == 8
 
