@@ -37,13 +37,13 @@ def main() -> None:
         folder = Path(scratch)
         if "workers" in options.only:
             _workers(folder / "workers")
-        project = Project(folder / "shards", write_standin(folder / "model"))
         if {"shards", "nothing"} & set(options.only):
-            _grow(project, _SMALL)
-        if "nothing" in options.only:
-            _nothing_to_do(project)
-        if "shards" in options.only:
-            _shards(project)
+            model = write_standin(folder / "model")
+            small = _built(folder / "small", model, _SMALL)
+            if "nothing" in options.only:
+                _nothing_to_do(small)
+            if "shards" in options.only:
+                _shards(small, _built(folder / "large", model, _LARGE))
 
 
 def _workers(folder: Path) -> None:
@@ -88,7 +88,7 @@ def _nothing_to_do(project: Project) -> None:
 
     build()  # Brings Dagster's history up to the store, which was built without it.
     baseline = partial(subprocess.run, [sys.executable, "-c", "import dagster"], check=True)
-    rounds = [(_best(build), _best(baseline)) for _ in range(5)]
+    rounds = [(_seconds(build), _seconds(baseline)) for _ in range(5)]
     ours, theirs = map(min, zip(*rounds, strict=True))
     print(f"\n`mm-assets build` with nothing to do, {_SMALL} shards, best of 5")
     print(
@@ -97,45 +97,39 @@ def _nothing_to_do(project: Project) -> None:
     )
 
 
-def _shards(project: Project) -> None:
-    small = _store_wide_costs(project)
-    _grow(project, _LARGE)
-    large = _store_wide_costs(project)
-    print(f"\nSeconds, best of 3 {_SMALL:>6} {_LARGE:>6}  times (target 12 or less)")
-    for name in small:
-        growth = large[name] / small[name]
-        print(f"  {name:<16} {small[name]:6.3f} {large[name]:6.3f}  {growth:5.1f}")
+def _shards(*projects: Project) -> None:
+    # In turns, so that a change in the machine's load hits both sizes.
+    rounds = [[_store_wide_costs(project) for project in projects] for _ in range(5)]
+    print(f"\nSeconds, best of 5 {_SMALL:>6} {_LARGE:>6}  times (target 12 or less)")
+    for name in rounds[0][0]:
+        small, large = (min(costs[name] for costs in size) for size in zip(*rounds, strict=True))
+        print(f"  {name:<16} {small:6.3f} {large:6.3f}  {large / small:5.1f}")
 
 
-def _grow(project: Project, shards: int) -> None:
-    for number in range(len(project.rows), shards):
+def _built(folder: Path, model: Path, shards: int) -> Project:
+    project = Project(folder, model)
+    for number in range(shards):
         row = make_row(number)
         rows = [row | {QUESTION: f"{n}. {row[QUESTION]}"} for n in range(4)]
         project.write(f"Config {number % _CONFIGS}/{number:05}.parquet", rows)
     assert project.build()["rows"] == 4 * shards
+    return project
 
 
 def _store_wide_costs(project: Project) -> dict[str, float]:
-    def once() -> dict[str, float]:
-        with Build(project.resolved(), "benchmark") as build:
-            plan = _best(build.plan)
-            for name in _PUBLISHED:
-                shutil.rmtree(project.store / name)
-            (project.store / "current").unlink()
-            manifest = _best(build.run_manifest)
-            return {"plan": plan, "manifest": manifest, "release": _best(build.run_release)}
-
-    rounds = [once() for _ in range(3)]
-    return {name: min(costs[name] for costs in rounds) for name in rounds[0]}
+    with Build(project.resolved(), "benchmark") as build:
+        plan = _seconds(build.plan)
+        for name in _PUBLISHED:
+            shutil.rmtree(project.store / name)
+        (project.store / "current").unlink()
+        manifest = _seconds(build.run_manifest)
+        return {"plan": plan, "manifest": manifest, "release": _seconds(build.run_release)}
 
 
-def _best(action: Callable[[], object], repeats: int = 1) -> float:
-    def seconds() -> float:
-        started = time.perf_counter()
-        action()
-        return time.perf_counter() - started
-
-    return min(seconds() for _ in range(repeats))
+def _seconds(action: Callable[[], object]) -> float:
+    started = time.perf_counter()
+    action()
+    return time.perf_counter() - started
 
 
 if __name__ == "__main__":

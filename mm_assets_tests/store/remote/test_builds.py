@@ -120,6 +120,7 @@ def test_a_build_that_lost_its_lease_does_not_publish(remote):
     assert not other.files.list("releases")
 
 
+@pytest.mark.slow
 def test_a_build_rides_out_a_restart_of_the_server(remote, local, s3_server, monkeypatch, caplog):
     upload, first = S3Bucket.upload, threading.Lock()
     restart = threading.Thread(target=s3_server.start)

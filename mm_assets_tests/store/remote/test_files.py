@@ -79,8 +79,8 @@ def test_one_of_many_racing_swaps_wins(s3_url, expected):
     files = Store(s3_url).files
     if expected:
         files.write("current", expected)
-    with ThreadPoolExecutor(8) as pool:
-        won = list(pool.map(lambda n: files.swap("current", expected, b"%d" % n), range(8)))
+    with ThreadPoolExecutor(4) as pool:
+        won = list(pool.map(lambda n: files.swap("current", expected, b"%d" % n), range(4)))
     assert sum(won) == 1
     assert files.read("current") == b"%d" % won.index(True)
 

@@ -109,3 +109,11 @@ def test_an_expired_lease_that_nobody_took_goes_on(s3_url, stalled):
         while files.lock_holder():
             time.sleep(0.1)
         assert files.swap("current", None, b"first")
+
+
+def test_a_server_that_refuses_every_renewal_is_an_error_and_not_a_loop(s3_url, monkeypatch):
+    files = Store(s3_url).files
+    with files.lock("build", 0, print):
+        monkeypatch.setattr(S3Bucket, "swap", lambda *arguments: False)
+        with pytest.raises(StoreError, match="refused to renew"):
+            files.write("current", b"")
