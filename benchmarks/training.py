@@ -56,9 +56,7 @@ def measure(source: Path, store: Path, splitting: bool) -> None:
         optimizer.step()
         optimizer.zero_grad()
 
-    step(model_inputs(model, *collate([cache[int(cache.lengths.argmin())]], cache.pad_token_id)))
-    seconds = np.zeros(2)
-    for index in range(len(cache)):
+    def both_ways(index: int) -> np.ndarray:
         item = cache[index]
         pictures = cache.images(item)
         turns = [{"role": role, "content": events} for role, events in item["trajectory"].items()]
@@ -68,7 +66,10 @@ def measure(source: Path, store: Path, splitting: bool) -> None:
         text = processor.apply_chat_template(turns)
         live = processor(text=text, images=pictures, return_tensors="pt")
         step({**live, "labels": item["labels"][None]})
-        seconds += np.diff([*times, time.perf_counter()])
+        return np.diff([*times, time.perf_counter()])
+
+    both_ways(int(cache.lengths.argmin()))  # warms both sides up
+    seconds = np.sum([both_ways(index) for index in range(len(cache))], axis=0)
     cached, pixels = seconds / len(cache)
     print(
         f"image_splitting={splitting}: {len(cache)} rows of {cache.lengths.mean():.0f} tokens and "

@@ -1,5 +1,8 @@
 """Failures that a user can mend. Any other exception is a bug, and keeps its traceback."""
 
+CHANGED = "changed during the build. Build again once it is still"
+"""Follows the name of a file that is not what was planned."""
+
 
 class MMAssetsError(Exception):
     """Bad input or state. The message names the cause and the way out, and is all that is shown."""

@@ -11,6 +11,8 @@ from pathlib import Path
 from benchmarks.encoding.rows import Row, distinct_copies, write_source
 
 _SMALL_SHARD_ROWS = 50
+# Importing our tower sets these, and the plain side must not inherit them.
+_OUR_TUNING = ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY")
 
 # A child's peak memory starts from its parent's, so a bare interpreter stands between.
 _METER = """
@@ -58,7 +60,7 @@ def _run(module: str, *arguments: str | Path, folder: Path | None = None) -> Run
     environment = {
         name: value
         for name, value in os.environ.items()
-        if not name.startswith(("MM_ASSETS_", "DAGSTER_HOME"))
+        if not name.startswith(("MM_ASSETS_", "DAGSTER_HOME", *_OUR_TUNING))
     }
     root = str(Path(__file__).parents[2])
     environment |= {"HF_HUB_OFFLINE": "1", "PYTHONPATH": root}

@@ -24,12 +24,9 @@ def gc(
 ) -> None:
     """Remove old releases, and the files that nothing else needs."""
     from mm_assets.lineage.gc import collect
-    from mm_assets.store.disk import explained_disk_errors
     from mm_assets.store.last_build import locate_store
 
-    location = locate_store(flags(store=store))
-    with explained_disk_errors(location):
-        done = collect(location, keep, apply=apply, grace_hours=grace_hours)
+    done = collect(locate_store(flags(store=store)), keep, apply=apply, grace_hours=grace_hours)
     if as_json:
         print_json(asdict(done))
         return

@@ -13,7 +13,7 @@ from mm_assets.lineage.evidence import receipt_keys
 from mm_assets.lineage.unreleased import reusable
 from mm_assets.settings import is_url
 from mm_assets.stages import split_manifest
-from mm_assets.stages.build import lock_holder
+from mm_assets.stages.build import holder_label
 from mm_assets.stages.plan import STAGES
 from mm_assets.store import releases
 from mm_assets.store.files import Entry
@@ -22,7 +22,6 @@ from mm_assets.store.readers import is_held
 from mm_assets.store.records import Damaged
 from mm_assets.store.store import DATA, RECEIPTS, Store, receipt_name
 
-KEEP = 3
 REMOTE_GRACE_HOURS = 24.0
 
 _STAGE = "|".join([*STAGES, split_manifest.NAME, "(?:tokenizer|encoder|teacher)_contract"])
@@ -56,7 +55,7 @@ class Collection:
 
 
 def collect(
-    store: str, keep: int = KEEP, *, apply: bool = False, grace_hours: float | None = None
+    store: str, keep: int, *, apply: bool = False, grace_hours: float | None = None
 ) -> Collection:
     """A dry run, unless `apply`. Keeps the current release and the `keep` newest full ones."""
     if grace_hours is None:
@@ -111,7 +110,7 @@ def _alone(store: Store, locking: bool) -> Iterator[None]:
     if holder:
         raise StoreError(f"{store.location} is held by {holder}. Run gc once that has ended.")
     if locking:
-        with store.files.lock(lock_holder("gc"), 0, lambda holder: None):
+        with store.files.lock(holder_label("gc"), 0, lambda holder: None):
             yield
     else:
         yield

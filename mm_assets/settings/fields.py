@@ -16,6 +16,10 @@ def is_url(location: str) -> bool:
     return re.match(r"[A-Za-z][A-Za-z0-9+.-]+://", location) is not None
 
 
+def holds_credentials(location: str) -> bool:
+    return is_url(location) and re.search(r"://[^/]*:.*@|://[^/]*@|\?", location) is not None
+
+
 def _setting(default: Any, description: str, **bounds: Any) -> Any:
     return Field(default, description=description, **bounds)
 
@@ -184,11 +188,11 @@ class Settings(GpuSettings, StoreSettings, ModelSettings, SourceSettings):
         optional = cls.model_fields[info.field_name].default is None
         return None if optional and isinstance(value, str) and not value.strip() else value
 
-    @field_validator("source", "overlay", "store", "dask_scheduler")
+    @field_validator("source", "overlay", "store", "model", "teacher_model", "dask_scheduler")
     @classmethod
     def _refuse_credentials(cls, location: str | None) -> str | None:
         # Locations are written to records and logs, so they must not be able to hold a secret.
-        if location and is_url(location) and re.search(r"://[^/]*:.*@|://[^/]*@|\?", location):
+        if location and holds_credentials(location):
             raise ValueError("holds credentials or a query; give credentials in the environment")
         return location
 

@@ -3,6 +3,7 @@
 import difflib
 import json
 import os
+import re
 import tomllib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -112,6 +113,11 @@ def _parse(name: str, text: str, folder: Path) -> Any:
     if not text.strip():
         return text
     if name in ("source", "overlay", "store"):
+        if re.match(r"[A-Za-z][\w+.-]+(::|:/(?!/))", text):
+            # It would pass for a folder. The value is left out, as it may hold a secret.
+            raise SettingsError(
+                f"Setting {name} is neither a path nor a plain URL such as s3://bucket/folder."
+            )
         return _locate(text, folder)
     if name in ("model", "teacher_model"):
         is_folder = text.startswith((".", "/", "~")) or (folder / text).is_dir()

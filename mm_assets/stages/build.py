@@ -12,7 +12,8 @@ from functools import cached_property
 from importlib.util import find_spec
 from typing import Self
 
-from mm_assets.errors import MMAssetsError, SettingsError, ShardError
+from mm_assets.errors import CHANGED, MMAssetsError, SettingsError, ShardError
+from mm_assets.models.devices import resolve_devices
 from mm_assets.settings.resolution import Resolved
 from mm_assets.stages.cache_release import publish_release
 from mm_assets.stages.contracts import record_contract
@@ -59,7 +60,7 @@ class Build:
             # Before anything is written, so that a mistyped path is not what the schedule inherits.
             self._look()
             stack.enter_context(
-                store.files.lock(lock_holder(f"run {self.run_id}"), timeout, self._wait)
+                store.files.lock(holder_label(f"run {self.run_id}"), timeout, self._wait)
             )
             if self._waited:
                 self._resolved = self._resolve_again() if self._resolve_again else self._resolved
@@ -86,6 +87,10 @@ class Build:
         plan = make_plan(self.inputs, until, self.progress)
         self._chains = {chain.shard.path: chain for chain in plan.chains}
         self._end_trial(plan.release)
+        settings = self.inputs.settings
+        if plan.stale and not until and not settings.dask_scheduler and settings.device != "auto":
+            # A device that is not there should not take hours of validation to find out.
+            resolve_devices(settings)
         return plan
 
     def chain(self, shard: str) -> Chain:
@@ -167,7 +172,7 @@ class Build:
             if planned.problem:
                 self.failures[shard] = planned.problem
             elif planned.missing and planned.missing[0] in chain.receipts:
-                self.failures[shard] = f"{shard} changed during the build. Build again."
+                self.failures[shard] = f"{shard} {CHANGED}."
             elif planned.missing:
                 unbuilt.append(f"{shard} (from {planned.missing[0]} on)")
             self._chains[shard] = planned.chain
@@ -199,7 +204,7 @@ class Build:
         return DaskPool(self.inputs, self.run_id, self.progress)
 
 
-def lock_holder(purpose: str) -> str:
+def holder_label(purpose: str) -> str:
     try:
         user = getpass.getuser()
     except (KeyError, OSError):

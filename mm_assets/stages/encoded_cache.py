@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from mm_assets.corpus.images import decode_image
-from mm_assets.errors import ShardError
+from mm_assets.errors import CHANGED, ShardError
 from mm_assets.models.family import Step
 from mm_assets.settings import Settings
 from mm_assets.stages.inputs import Chain, Inputs
@@ -93,7 +93,7 @@ def _jobs(inputs: Inputs, chain: Chain, keys: Set[bytes]) -> "Generator[ImageJob
 def decode_checked(data: bytes | None, sha256: str, mode: str, where: str) -> "Image.Image":
     """Codes outlive a failed build, so each picture is checked before it can be filed by key."""
     if data is None or digest_bytes(data) != sha256:
-        raise ShardError(f"{where} changed during the build. Build again once it is still.")
+        raise ShardError(f"{where} {CHANGED}.")
     return decode_image(data, mode)
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from mm_assets.corpus.threads import map_ahead
-from mm_assets.errors import ShardError
+from mm_assets.errors import CHANGED, ShardError
 from mm_assets.models.devices import describe
 from mm_assets.stages.inputs import Chain
 from mm_assets.stages.makers import maker
@@ -39,9 +39,7 @@ def run_stage(worker: Worker, stage: CpuStage, chain: Chain, work: Work) -> Rece
     worker.require_contract(stage.contract, work)
     product = stage.run(worker, chain)
     if stage.work(worker.inputs, chain) != work:
-        raise ShardError(
-            f"{chain.shard.path} changed during the build. Build again once it is still."
-        )
+        raise ShardError(f"{chain.shard.path} {CHANGED}.")
     made = maker(worker.run_id, time.monotonic() - started)
     receipt = Receipt(work=work, outputs=product.outputs, summary=product.summary, maker=made)
     return worker.inputs.store.commit(receipt)

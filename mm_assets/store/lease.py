@@ -21,6 +21,7 @@ SECONDS = 60.0
 """A lease that has not been renewed for this long may be taken."""
 _BEATS = 6
 _POLL_SECONDS = 1.0
+_REWRITE_TRIES = 5
 
 
 class _Claim(BaseModel):
@@ -75,6 +76,7 @@ class Lease:
                     self._heart.start()
                     return
                 if now - started < timeout + _POLL_SECONDS:
+                    time.sleep(_POLL_SECONDS / 10)
                     continue
             holder = other.holder if other and other.holder else "another build"
             if not told:
@@ -113,7 +115,9 @@ class Lease:
     def _rewrite(self, bucket: Bucket, holder: str | None) -> None:
         """Works on an expired lease too: if nobody has taken it, nothing has happened since."""
         with self._renewing:
-            while not self._lost_to:
+            for _ in range(_REWRITE_TRIES):
+                if self._lost_to:
+                    return
                 started = _now()
                 data, other = _look(bucket)
                 if self._claim.token.encode() not in (data or b""):
@@ -124,6 +128,10 @@ class Lease:
                 if bucket.swap(NAME, data, claim.model_dump_json().encode()):
                     self._renewed = started
                     return
+            raise StoreError(
+                f"The server of {bucket.url} refused to renew this build's lease {_REWRITE_TRIES} "
+                "times, though nobody took it. Check its support for If-Match, and build again."
+            )
 
 
 def _now() -> tuple[float, float]:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from mm_assets.errors import StoreError
+from mm_assets.settings.fields import holds_credentials
 from mm_assets.store.bucket import Bucket, Facts, Guard
 from mm_assets.store.digests import Memo, digest_json
 from mm_assets.store.files import Entry
@@ -32,7 +33,7 @@ class RemoteFiles:
     """Remembers no listing. May be pickled, and used on both sides of a fork."""
 
     def __init__(self, url: str, copy: LocalCopy) -> None:
-        if re.search(r"://[^/]*@|\?", url):
+        if holds_credentials(url):
             # Messages and the local folder's name repeat the URL.
             raise StoreError(
                 "A store's URL must hold no credentials; give them in the environment."

@@ -20,6 +20,8 @@ _NO_KEYS = ("NoCredentialsError", "PartialCredentialsError")
 # `retrying` is the one layer that repeats a request. The pool is large so that the lease's
 # heartbeat never queues behind uploads.
 _CONFIG = {"retries": {"total_max_attempts": 1}, "max_pool_connections": 128, "read_timeout": 60}
+# One stalled heartbeat must end in time for the next, or it would outlast the lease.
+_HASTY = {"connect_timeout": 5, "read_timeout": 5}
 
 
 class S3Bucket(Bucket):
@@ -178,7 +180,8 @@ class S3Bucket(Bucket):
         import s3fs
 
         chosen = fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
-        client = s3fs.S3FileSystem(use_listings_cache=False, config_kwargs=_CONFIG | chosen)
+        config = _CONFIG | chosen | ({} if self._patient else _HASTY)
+        client = s3fs.S3FileSystem(use_listings_cache=False, config_kwargs=config)
         client.retries = 1
         return client
 

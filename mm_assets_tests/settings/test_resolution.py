@@ -66,6 +66,9 @@ def test_typed_text_becomes_the_value_that_was_meant(assignment, value):
         ("device=gpu", "must be auto"),
         ("timezone=Mars/Olympus", "IANA"),
         ("columns=prompt", "a=b"),
+        ("store=s3:/bucket", "plain URL"),
+        ("source=simplecache::s3://bucket", "plain URL"),
+        ("model=https://user:hush@host/model", "credentials"),
     ],
 )
 def test_a_bad_setting_is_named_with_the_way_out(assignment, message):

@@ -150,6 +150,7 @@ def worker_processes():
 
 def test_two_workers_share_one_shard_and_one_that_is_killed_is_replaced(project):
     add_a_long_shard(project, rows=20)
+    (project.folder / "tokenizers.py").write_text("raise SystemExit('not the library')")
     killed = []
 
     def kill_one():
@@ -168,6 +169,6 @@ def test_two_workers_share_one_shard_and_one_that_is_killed_is_replaced(project)
 
 def test_workers_that_keep_dying_fail_the_build(project, monkeypatch):
     (project.folder / "sitecustomize.py").write_text("import os; os._exit(7)")
-    monkeypatch.setenv("PYTHONPATH", str(project.folder))
+    monkeypatch.syspath_prepend(project.folder)
     with pytest.raises(WorkerError, match=r"died \(status 7\)"):
         project.build(cpu_workers=2)

@@ -21,7 +21,7 @@ from typing import Any
 
 import distributed
 
-from mm_assets.errors import ShardError, StoreError, WorkerError
+from mm_assets.errors import CHANGED, ShardError, StoreError, WorkerError
 from mm_assets.stages.inputs import Chain, Inputs
 from mm_assets.stages.progress import Progress
 from mm_assets.stages.workers.dask_worker import TOPIC, VERSIONS, Order, serve, source_fault
@@ -47,6 +47,7 @@ class _Attempt:
     job: _Job
     address: str
     remote: distributed.Future
+    sent_at: float
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,8 @@ class DaskPool:
         self._waiting: dict[bool, deque[_Job]] = {False: deque(), True: deque()}
         self._unserved_since: dict[bool, float] = {}
         self._attempts: set[_Attempt] = set()
+        self._started: set[str] = set()
+        self._stalls: Counter[str] = Counter()
         self._refused: dict[str, str] = {}
         self._workers: dict[str, Any] = {}
         self._looked_at = 0.0
@@ -154,6 +157,9 @@ class DaskPool:
         for attempt in [a for a in self._attempts if a.address not in self._workers]:
             attempt.remote.cancel()
             self._bury(attempt)
+        for attempt in [a for a in self._attempts if a.remote.key not in self._started]:
+            if self._looked_at - attempt.sent_at >= timeout:
+                self._take_back(attempt)
         for on_device, waiting in self._waiting.items():
             wanted = waiting or any(a.job.order.on_device == on_device for a in self._attempts)
             if not wanted or self._candidates(on_device):
@@ -163,6 +169,16 @@ class DaskPool:
                 self._progress.note(f"Waiting up to {timeout:g} s for {_wanted(on_device)}.")
             elif self._looked_at - self._unserved_since[on_device] >= timeout:
                 raise self._nobody(on_device)
+
+    def _take_back(self, attempt: _Attempt) -> None:
+        """Its worker has paused, or another client's task holds the thread or the GPU."""
+        attempt.remote.cancel()
+        self._attempts.remove(attempt)
+        self._waiting[attempt.job.order.on_device].appendleft(attempt.job)
+        self._stalls[attempt.address] += 1
+        self._progress.note(
+            f"The worker {attempt.address} is too busy to start a task, which is offered again."
+        )
 
     def _candidates(self, on_device: bool) -> dict[str, Any]:
         return {
@@ -188,7 +204,9 @@ class DaskPool:
         for on_device, waiting in self._waiting.items():
             candidates = self._candidates(on_device) if waiting else {}
             while waiting and (free := [a for a in candidates if room(a, on_device) > 0]):
-                address = min(free, key=lambda a: (busy[a, False], _gpus(candidates[a])))
+                address = min(
+                    free, key=lambda a: (self._stalls[a], busy[a, False], _gpus(candidates[a]))
+                )
                 self._send(waiting[0], address)
                 waiting.popleft()
                 busy[address, on_device] += 1
@@ -204,7 +222,7 @@ class DaskPool:
             # All of them: a process has one model, which another build must not swap meanwhile.
             resources={_RESOURCE: _gpus(self._workers[address])} if on_device else None,
         )
-        attempt = _Attempt(job, address, remote)
+        attempt = _Attempt(job, address, remote, time.monotonic())
         self._attempts.add(attempt)
         threading.Thread(target=self._await, args=(attempt,), daemon=True).start()
 
@@ -263,11 +281,13 @@ class DaskPool:
 
     def _hear(self, event: tuple[float, Any]) -> None:
         key, kind, value = event[1]
-        if self._id in key:
+        if self._id in key and kind == "started":
+            self._inbox.put(partial(self._started.add, key))
+        elif self._id in key:
             (self._progress.advance if kind == "advance" else self._progress.note)(value)
 
     def _other_source(self, fault: str) -> str:
-        seen = fault.replace("changed during the build. Build again once it is still", "differs")
+        seen = fault.replace(CHANGED, "differs")
         return (
             f"does not see the same source as the build: {seen} Use a bucket, or a file system "
             "that every machine mounts at the same path"

@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 
 from distributed import get_worker
 
-from mm_assets.errors import MMAssetsError, ShardError, WorkerError
+from mm_assets.errors import CHANGED, MMAssetsError, ShardError, WorkerError
 from mm_assets.models.devices import lease, resolve_devices
 from mm_assets.settings import Settings
 from mm_assets.stages import graph_overlay, source_shards
@@ -73,7 +73,7 @@ def source_fault(inputs: Inputs, arguments: Sequence[Any]) -> str | None:
     for stage in (source_shards.STAGE, graph_overlay.STAGE):
         try:
             if stage.name in planned and stage.work(inputs, chain) != planned[stage.name]:
-                return f"{chain.shard.path} changed during the build. Build again once it is still."
+                return f"{chain.shard.path} {CHANGED}."
         except ShardError as error:
             return str(error)
     return None
@@ -168,6 +168,7 @@ class _Reporter:
         self._lock = threading.Lock()
         self._unsent = 0
         self._sent_at = 0.0
+        self._worker.log_event(TOPIC, [self._key, "started", None])
 
     def advance(self, count: int) -> None:
         with self._lock:

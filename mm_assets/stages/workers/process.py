@@ -56,9 +56,14 @@ class WorkerProcess:
         worker, (ours, theirs) = self._worker, Pipe()
         with theirs:
             process = subprocess.Popen(
-                [sys.executable, "-m", __name__, str(theirs.fileno())],
+                [sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
                 pass_fds=[theirs.fileno()],
-                env={**os.environ, "OMP_NUM_THREADS": str(worker.threads)},
+                env={
+                    **os.environ,
+                    "OMP_NUM_THREADS": str(worker.threads),
+                    # With -P, it imports what this process does, and not from the working folder.
+                    "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
+                },
                 stdin=subprocess.DEVNULL,
                 stdout=2,
                 start_new_session=True,

@@ -1,23 +1,27 @@
 import shutil
+import signal
 import subprocess
 import sys
 from concurrent.futures import wait
 from contextlib import closing, contextmanager
 
+import dagster as dg
 import numpy as np
 import psutil
 import pytest
 
 from mm_assets import open_cache
+from mm_assets.defs.instance import open_instance
 from mm_assets.demo.standin import write_standin
 from mm_assets.errors import SettingsError, ShardError, WorkerError
 from mm_assets.stages.build import Build
 from mm_assets.stages.inputs import Inputs
 from mm_assets.stages.progress import Progress
+from mm_assets.store.store import Store
 from mm_assets_tests.kit import chores
 from mm_assets_tests.kit.cluster import HOST, Cluster, wait_until
 from mm_assets_tests.kit.corpus import make_row
-from mm_assets_tests.kit.project import CHESS_0, MAZE
+from mm_assets_tests.kit.project import CHESS_0, COMMAND, MAZE
 
 pytest.importorskip("distributed", reason="Dask is not installed; it comes with mm-assets[dask]")
 from mm_assets.stages.workers.dask_pool import DaskPool
@@ -302,3 +306,34 @@ def test_without_dask_the_extra_is_named(project, monkeypatch):
     monkeypatch.setitem(sys.modules, "distributed", None)
     with pytest.raises(SettingsError, match=r"mm-assets\[dask\]"):
         project.build(dask_scheduler=f"tcp://{HOST}:1")
+
+
+def test_a_task_that_a_busy_worker_does_not_start_goes_to_another(cluster, project, tmp_path):
+    with pool_on(cluster, project) as other_build:
+        other_build.submit(chores.until_cancelled, tmp_path, on_device=True)
+        wait_until((tmp_path / "started").exists)
+        project.store = project.folder / "second"
+        with pool_on(cluster, project, dask_timeout=2) as pool:
+            both = [pool.submit(chores.whereabouts, on_device=True) for _ in range(2)]
+            assert len({future.result(60)[0] for future in both}) == 1
+
+
+def test_a_dagster_run_on_dask_has_metadata_and_ends_its_tasks_when_stopped(cluster, project):
+    project.write(MAZE, [make_row(seed, size=(896, 896)) for seed in range(200, 260)])
+    options = project.options(dask_scheduler=cluster.address, checkpoint_seconds=0)
+    with subprocess.Popen(
+        [*COMMAND, "build", *options],
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as command:
+        wait_until(lambda: any(project.store.glob("scratch/checkpoints/*/*")), 120)
+        command.send_signal(signal.SIGINT)
+    assert command.returncode == 130
+    with pool_on(cluster, project) as pool:
+        # Both workers are free again, long before they could have finished.
+        free = [pool.submit(chores.whereabouts, on_device=True) for _ in range(2)]
+        assert len({future.result(60)[0] for future in free}) == 2
+    assert len(list(project.store.glob("scratch/checkpoints/*/*"))) < 60
+    with open_instance(Store(project.store)) as instance:
+        events = instance.fetch_materializations(dg.AssetKey("tokenized_rows"), 9).records
+    shown = {event.partition_key: event.asset_materialization.metadata for event in events}
+    assert (shown[MAZE]["accepted"].value, shown[CHESS_0]["accepted"].value) == (60, 4)
