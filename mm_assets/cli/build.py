@@ -17,7 +17,7 @@ from mm_assets.cli.options import (
     StoreOption,
     flags,
 )
-from mm_assets.cli.output import counted, print_json, print_table, say
+from mm_assets.cli.output import counted, print_json, print_table, say, warn
 from mm_assets.settings.resolution import Resolved, resolve
 
 
@@ -74,6 +74,8 @@ def _print(result: Mapping[str, Any]) -> None:
     say()
     if reasons := sum((Counter(counts["reasons"]) for counts in configs.values()), Counter()):
         say(f"Rejected: {', '.join(f'{n:,} {reason}' for reason, n in reasons.most_common())}.")
+    for warning in result["warnings"]:
+        warn(warning["title"], warning["detail"])
     say(f"Shards: {result['shards_built']:,} built, {result['shards_reused']:,} reused.")
     if not result["release"]:
         say('Stopped before encoding. "mm-assets report" shows what the model would see.')
@@ -97,3 +99,5 @@ def _print(result: Mapping[str, Any]) -> None:
     kind = "Partial release" if result["partial"] else "Release"
     state = "is current" if result["current"] else "lies beside the current, full one"
     say(f"{kind} {result['release']} {state} in {result['store']}.", style="bold green")
+    if not result["current"]:
+        say(f'"mm-assets report --release {result["release"]}" shows it.')

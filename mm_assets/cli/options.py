@@ -10,7 +10,8 @@ SourceOption = Annotated[
     str | None, Option("--source", metavar="DIR", help="Folder, file or URL with the shards.")
 ]
 OverlayOption = Annotated[
-    str | None, Option("--overlay", metavar="DIR", help="Folder or URL with the Graph overlay.")
+    str | None,
+    Option("--overlay", metavar="DIR", help="Folder or URL with image columns that shards lack."),
 ]
 ModelOption = Annotated[
     str | None,

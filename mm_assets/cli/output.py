@@ -13,6 +13,7 @@ from rich.table import Table
 
 from mm_assets.errors import MMAssetsError, SettingsError
 from mm_assets.store.disk import explained_disk_errors
+from mm_assets.wording import counted as counted
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _UNBOUNDED = 10_000
@@ -53,8 +54,8 @@ def print_table(
     console().print(table)
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+def warn(title: str, detail: str) -> None:
+    say(f"{title}. {detail}", style="yellow")
 
 
 def reporting_errors(command: Callable[..., None]) -> Callable[..., None]:

@@ -17,7 +17,7 @@ from mm_assets.cli.options import (
     StoreOption,
     flags,
 )
-from mm_assets.cli.output import counted, print_json, say
+from mm_assets.cli.output import counted, print_json, say, warn
 from mm_assets.settings.resolution import resolve
 
 if TYPE_CHECKING:
@@ -84,6 +84,8 @@ def _print(result: Forecast) -> None:
     else:
         say(f"Images to encode: {known:,}.")
     say(f"Size of the release on disk: about {decimal(result.estimated_bytes)}.")
+    for warning in result.warnings:
+        warn(warning.title, warning.detail)
     for reason in result.release_reasons:
         say(f"The release is out of date: {reason}.", style="yellow")
     if result.release:

@@ -53,6 +53,11 @@ class Columns:
                 matched[key] = found[0]
         return matched
 
+    def describe(self, key: str) -> str:
+        """An image's key for a message, with the column that it was looked for in."""
+        name = self.chosen.get(_plain(key))
+        return key[:100] if name is None else f"{key[:100]} (which columns maps to {name!r})"
+
     def require_text(self, names: Collection[str]) -> None:
         present = {_plain(name) for name in names}
         missing = [key for key in TEXT_COLUMNS if _plain(self._wanted[key]) not in present]

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import Any
 from urllib.parse import quote, unquote
 
-from mm_assets.corpus.folder import Entry, is_shard
+from mm_assets.corpus.folder import Entry, is_data
 from mm_assets.errors import SourceError
 from mm_assets.store.digests import Memo
 from mm_assets.store.retries import describe
@@ -52,7 +52,7 @@ class HubFolder:
     def only_file(self) -> str | None:
         return posixpath.basename(self._named) if self._named in self._entries() else None
 
-    def shard_sizes(self, leaving_out: Collection[str]) -> dict[str, int]:
+    def data_sizes(self, leaving_out: Collection[str]) -> dict[str, int]:
         if self.only_file:
             return {self.only_file: self._entries()[self._named].size}
         root = self._in_repo("")
@@ -63,7 +63,7 @@ class HubFolder:
             path.removeprefix(root): entry.size
             for path, entry in self._entries().items()
             if path.startswith(root)
-            and is_shard(path.removeprefix(root))
+            and is_data(path.removeprefix(root))
             and not f"{path}/".startswith(closed)
         }
 

@@ -1,14 +1,17 @@
-"""JSON Lines shards: an object a line, with images as paths."""
+"""JSON Lines shards: an object a line, with images as paths or in base64."""
 
+import base64
 import codecs
 import io
 import json
 from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
 from mm_assets.corpus.columns import TEXT_COLUMNS, Columns, Unreadable, printable
-from mm_assets.corpus.rows import Fault, Outline, Record
+from mm_assets.corpus.pictures import may_open
+from mm_assets.corpus.rows import Fault, Outline, RawRow
 
 _BUFFER_BYTES = 2**20
 
@@ -62,7 +65,7 @@ def outline(file: io.RawIOBase, columns: Columns) -> Outline:
         cells = (
             _image_cell(values[name]) for key, name in names.items() if key not in TEXT_COLUMNS
         )
-        pictures.update(cell for cell in cells if isinstance(cell, str))
+        pictures.update(filter(may_open, cells))
     if first_fault and not types:
         raise Unreadable(
             f"has no line that can be read: {first_fault.rstrip('.')}. JSON Lines is one whole "
@@ -73,9 +76,9 @@ def outline(file: io.RawIOBase, columns: Columns) -> Outline:
     return Outline(rows, {printable(name): kind for name, kind in types.items()}, sorted(pictures))
 
 
-def records(
+def raw_rows(
     file: io.RawIOBase, columns: Columns, keys: Collection[str] | None, only: Sequence[int] | None
-) -> Iterator[Record]:
+) -> Iterator[RawRow]:
     """The columns `keys` of the rows `only`, which is sorted. None means all."""
     match = lru_cache(columns.match)
     wanted = None if only is None else set(only)
@@ -87,7 +90,7 @@ def records(
         try:
             values, names = _parse(line, match)
         except Unreadable as fault:
-            yield Record(number, fault=Fault("broken_line", f"line {line_number} {fault}"))
+            yield RawRow(number, fault=Fault("broken_line", f"line {line_number} {fault}"))
             continue
         cells = {
             key: values[name]
@@ -96,7 +99,7 @@ def records(
         }
         texts = {key: _text(cell) for key, cell in cells.items() if key in TEXT_COLUMNS}
         images = {key: _image_cell(cell) for key, cell in cells.items() if key not in texts}
-        yield Record(number, texts, images)
+        yield RawRow(number, texts, images)
 
 
 def _lines(file: io.RawIOBase) -> Iterator[tuple[int, str]]:
@@ -139,8 +142,18 @@ def _text(value: Any) -> str | Fault:
     return Fault("invalid_text", f"is a JSON {_TYPES[type(value)]}, not text")
 
 
-def _image_cell(value: Any) -> str | Fault:
+def _image_cell(value: Any) -> bytes | str | Fault:
+    """As in Parquet, an object's `path` is used only where its `bytes` is null."""
+    if isinstance(value, _Object) and value.get("bytes") is not None:
+        return _embedded(value["bytes"])
     path = value.get("path") if isinstance(value, _Object) else value
     if isinstance(path, str):
         return str(path)
     return Fault("missing_image", f"the value is a JSON {_TYPES.get(type(value))}, not a path")
+
+
+def _embedded(value: Any) -> bytes | Fault:
+    if isinstance(value, str):
+        with suppress(ValueError):
+            return base64.b64decode("".join(value.split()), validate=True)
+    return Fault("undecodable_image", '"bytes" is not base64; make it so, or null to use "path"')

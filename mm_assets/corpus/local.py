@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable, Iterator
 from functools import cache, cached_property
 from pathlib import Path
 
-from mm_assets.corpus.folder import SHARD_SUFFIXES, Entry
+from mm_assets.corpus.folder import Entry, is_data
 from mm_assets.errors import SourceError
 from mm_assets.settings import is_url
 from mm_assets.store.digests import settled_stamp
@@ -41,7 +41,7 @@ class LocalFolder:
     def location(self) -> str:
         return str(self._named.parent if self.only_file else self._named)
 
-    def shard_sizes(self, leaving_out: Collection[str]) -> dict[str, int]:
+    def data_sizes(self, leaving_out: Collection[str]) -> dict[str, int]:
         if self.only_file:
             return {self.only_file: self._named.stat().st_size}
         if (self._named / "snapshots").is_dir() and (self._named / "blobs").is_dir():
@@ -109,7 +109,7 @@ def _walk(folder: str, prefix: str, closed: set[str]) -> Iterator[tuple[str, int
                     f"{child.path} is a link that leads nowhere, so shards may be missing. "
                     "Mount what it points to, or remove it."
                 )
-            wanted = is_folder or child.name.lower().endswith(SHARD_SUFFIXES)
+            wanted = is_folder or is_data(child.name)
             if not wanted or os.path.realpath(child) in closed:
                 continue
             if is_folder:

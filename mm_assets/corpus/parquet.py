@@ -4,6 +4,7 @@ import re
 from bisect import bisect_left
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
+from decimal import Decimal
 from io import RawIOBase
 from typing import Any
 
@@ -11,11 +12,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from mm_assets.corpus.columns import TEXT_COLUMNS, Columns, Unreadable
-from mm_assets.corpus.rows import Fault, Outline, Record
+from mm_assets.corpus.pictures import may_open
+from mm_assets.corpus.rows import Fault, Outline, RawRow
 
 _BATCH_BYTES = 8 * 2**20
 _BATCH_ROWS = 32
 _BUFFER_BYTES = 2**18
+_PLAIN_EXPONENTS = range(-9, 21)
 
 
 def outline(file: RawIOBase, columns: Columns, *, trust_footer: bool) -> Outline:
@@ -35,14 +38,14 @@ def outline(file: RawIOBase, columns: Columns, *, trust_footer: bool) -> Outline
                 if not _may_name_files(table, group, name, kind, trust_footer):
                     continue
                 for batch in _batches(table, group, [name]):
-                    pictures.update(c for c in _image_cells(batch[name]) if isinstance(c, str))
+                    pictures.update(filter(may_open, _image_cells(batch[name])))
         types = {field.name: str(field.type) for field in schema}
         return Outline(table.metadata.num_rows, types, sorted(pictures))
 
 
-def records(
+def raw_rows(
     file: RawIOBase, columns: Columns, keys: Collection[str] | None, only: Sequence[int] | None
-) -> Iterator[Record]:
+) -> Iterator[RawRow]:
     """The columns `keys` of the rows `only`, which is sorted. None means all."""
     with _naming_damage():
         table = _open(file)
@@ -56,7 +59,7 @@ def records(
                 continue
             for batch in _batches(table, group, list(dict.fromkeys(names.values()))):
                 if numbers := _between(in_group, start, start + len(batch)):
-                    yield from _batch_records(batch, names, start, numbers)
+                    yield from _batch_rows(batch, names, start, numbers)
                 start += len(batch)
                 if start > in_group[-1]:
                     break
@@ -94,13 +97,13 @@ def _between(numbers: Sequence[int], start: int, end: int) -> Sequence[int]:
     return numbers[bisect_left(numbers, start) : bisect_left(numbers, end)]
 
 
-def _batch_records(
+def _batch_rows(
     batch: pa.RecordBatch, names: dict[str, str], start: int, numbers: Sequence[int]
-) -> Iterator[Record]:
+) -> Iterator[RawRow]:
     texts = {key: _texts(batch[name]) for key, name in names.items() if key in TEXT_COLUMNS}
     images = {key: _image_cells(batch[name]) for key, name in names.items() if key not in texts}
     for number in numbers:
-        yield Record(number, _present(texts, number - start), _present(images, number - start))
+        yield RawRow(number, _present(texts, number - start), _present(images, number - start))
 
 
 def _present(columns: dict[str, list[Any]], index: int) -> dict[str, Any]:
@@ -153,7 +156,22 @@ def _texts(column: pa.Array) -> list[str | None]:
     if _is_bytes(column.type):
         cells = column.to_pylist()
         return [None if cell is None else cell.decode(errors="surrogateescape") for cell in cells]
-    return [None if text == "nan" else text for text in column.cast(pa.string()).to_pylist()]
+    texts = column.cast(pa.string()).to_pylist()
+    exact = pa.types.is_decimal(column.type)
+    if exact or pa.types.is_floating(column.type):
+        return [None if text in (None, "nan") else _number(text, exact) for text in texts]
+    return list(texts)
+
+
+def _number(text: str, exact: bool) -> str:
+    """Arrow gives the right digits, but with exponents and padding that nobody would type."""
+    number = Decimal(text)
+    if not number:
+        return "0"
+    if not exact and number.adjusted() not in _PLAIN_EXPONENTS:
+        return text
+    digits = f"{number:f}"
+    return digits.rstrip("0").removesuffix(".") if "." in digits else digits
 
 
 def _image_cells(column: pa.Array) -> list[Any]:

@@ -4,6 +4,7 @@ import posixpath
 import re
 from collections.abc import Collection
 from functools import partial
+from typing import TypeGuard
 
 from mm_assets.corpus.folder import Entry, Folder
 from mm_assets.corpus.rows import Fault, ImageCell
@@ -21,7 +22,7 @@ def _locate(base: str, typed: str) -> str | Fault:
     path = typed.strip().replace("\\", "/")
     if not path:
         return Fault("missing_image", "the path is empty")
-    if re.match(r"/|[A-Za-z]:/|[A-Za-z][A-Za-z0-9+.-]+:/|data:", path):
+    if "://" in path or re.match(r"/|[A-Za-z]:/|[A-Za-z][A-Za-z0-9+.-]+:/|data:", path):
         return _unsafe(typed, "is a URL or an absolute path")
     if len(path) > _LONGEST_PATH or re.search(r"[\x00-\x1f\ud800-\udfff]", path):
         return _unsafe(typed, "is no file name")
@@ -29,6 +30,11 @@ def _locate(base: str, typed: str) -> str | Fault:
     if path.partition("/")[0] == "..":
         return _unsafe(typed, "leaves the shard's folder")
     return posixpath.join(base, path)
+
+
+def may_open(cell: object) -> TypeGuard[str]:
+    """Only such paths go into an outline, which is stored: any other may be a signed URL."""
+    return isinstance(cell, str) and isinstance(_locate("", cell), str)
 
 
 def _unsafe(typed: str, cause: str) -> Fault:

@@ -6,6 +6,7 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict
 
 Role = Literal["observation", "generated_state"]
+RowDoubt = Literal["unreferenced_picture", "stray_marker"]
 
 
 class _Record(BaseModel):
@@ -72,6 +73,8 @@ class ValidRow:
     images: tuple[ImageFacts, ...]
     """In reference order, the question's first."""
     trace_problem_image_columns: tuple[str, ...]
+    doubts: tuple[RowDoubt, ...] = ()
+    """Counted for the shard, and not stored with the row."""
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,13 @@ def referenced_keys(text: str) -> list[str]:
     return _REFERENCE.findall(text)
 
 
+def has_stray_marker(question: str, trace: str) -> bool:
+    """Whether text tries to place a picture in some way that is not a reference."""
+    if "<image>" in question and not _REFERENCE.search(question):
+        return True
+    return any("<image_start>" in _REFERENCE.sub(" ", text) for text in (question, trace))
+
+
 def trajectory(
     question: str, trace: str, answer: str, *, answer_format: str, strip_thought_prefixes: bool
 ) -> Trajectory:

@@ -6,7 +6,7 @@ from datetime import datetime
 from functools import cached_property
 from typing import Any, TypeVar
 
-from mm_assets.corpus.folder import Entry, is_shard
+from mm_assets.corpus.folder import Entry, is_data, is_shard
 from mm_assets.errors import SourceError
 from mm_assets.store.retries import describe, retrying
 
@@ -33,7 +33,7 @@ class RemoteFolder:
         # Failures name the location, so it must be known without asking the server.
         return self._url
 
-    def shard_sizes(self, leaving_out: Collection[str]) -> dict[str, int]:
+    def data_sizes(self, leaving_out: Collection[str]) -> dict[str, int]:
         if self.only_file:
             entry = self._entry(self._url)
             return {self.only_file: entry.size} if entry else {}
@@ -46,7 +46,7 @@ class RemoteFolder:
         return {
             path: info["size"]
             for path, info in self._listing("").items()
-            if is_shard(path) and not f"{path}/".startswith(closed)
+            if is_data(path) and not f"{path}/".startswith(closed)
         }
 
     def entry(self, path: str) -> Entry | None:

@@ -13,7 +13,7 @@ class Fault:
 
 
 @dataclass(frozen=True)
-class Record:
+class RawRow:
     """A row as a file format gives it, under canonical keys. A null is left out."""
 
     number: int
@@ -31,7 +31,7 @@ class Outline:
     rows: int
     columns: dict[str, str]
     pictures: list[str]
-    """The distinct paths in its image cells, as typed."""
+    """The distinct paths in its image cells that may be opened, as typed."""
 
 
 ImageCell = bytes | Callable[[], bytes] | Fault
@@ -50,6 +50,11 @@ class Row:
         if isinstance(cell, Fault):
             return cell
         return None if cell else Fault("missing_image", "the column is absent, null or empty")
+
+    def has_image(self, key: str) -> bool:
+        """Whether the cell holds or names a picture, usable or not. Opens no file."""
+        fault = self.image_fault(key)
+        return fault is None or fault.reason != "missing_image"
 
     def image_bytes(self, key: str) -> bytes | None:
         """Any thread may call this, also after the stream has ended. Raises `ShardError`."""

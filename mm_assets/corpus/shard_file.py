@@ -10,7 +10,7 @@ from mm_assets.corpus.columns import Columns, Unreadable
 from mm_assets.corpus.folder import LFS_POINTER, LINES_SUFFIXES, Folder
 from mm_assets.corpus.pictures import Pictures
 from mm_assets.corpus.ranges import BLOCK_BYTES, RangeFile
-from mm_assets.corpus.rows import Outline, Record, Row
+from mm_assets.corpus.rows import Outline, RawRow, Row
 from mm_assets.errors import ShardError
 from mm_assets.store.digests import Memo
 
@@ -62,19 +62,19 @@ class ShardFile:
     def rows(self, keys: Collection[str] | None, only: Sequence[int] | None) -> Iterator[Row]:
         """The columns `keys` of the rows `only`, which is sorted. None means all."""
         if self._is_lines:
-            records = jsonl.records
+            raw_rows = jsonl.raw_rows
         else:
-            from mm_assets.corpus.parquet import records
+            from mm_assets.corpus.parquet import raw_rows
 
         with self._naming_failures(), self._open(in_blocks=self._folder.is_remote) as file:
-            yield from map(self._row, records(file, self._columns, keys, only))
+            yield from map(self._row, raw_rows(file, self._columns, keys, only))
 
-    def _row(self, record: Record) -> Row:
+    def _row(self, raw: RawRow) -> Row:
         images = {
             key: self._pictures.cell(cell) if isinstance(cell, str) else cell
-            for key, cell in record.images.items()
+            for key, cell in raw.images.items()
         }
-        return Row(record.number, record.texts, images, record.fault)
+        return Row(raw.number, raw.texts, images, raw.fault)
 
     def _hash(self) -> str:
         digest = hashlib.sha256()

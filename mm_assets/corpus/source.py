@@ -32,17 +32,23 @@ class Source:
         self._columns = Columns(settings.columns)
         self._folder = _folder(settings.source, memo)
         self._overlay = _folder(settings.overlay, memo) if settings.overlay else None
+        self.skipped: list[str] = []
+        """The data files that the latest call of `shards` passed over for their format."""
 
     def shards(self) -> list[Shard]:
         """In sorted order, with `include` applied and `max_source_shards` not."""
-        sizes = self._shard_sizes()
-        shards = [Shard(path=p, config=config_of(p), size=sizes[p]) for p in sorted(sizes)]
-        globs = self._settings.include
-        included = [shard for shard in shards if not globs or overlays.matches(shard.config, globs)]
-        if not included:
-            configs = ", ".join(map(repr, dict.fromkeys(shard.config for shard in shards)))
-            raise SourceError(f"include = {globs} picks no config. The source has {configs}.")
-        return included
+        sizes, globs = self._data_sizes(), self._settings.include
+        paths = sorted(sizes)
+        configs = dict.fromkeys(config_of(path) for path in paths if _is_read(path))
+        for glob in globs:
+            if not any(overlays.matches(config, [glob]) for config in configs):
+                raise SourceError(
+                    f"{glob!r} in the setting include picks no config. "
+                    f"The source has {', '.join(map(repr, configs))}."
+                )
+        paths = [path for path in paths if not globs or overlays.matches(config_of(path), globs)]
+        self.skipped = [printable(path) for path in paths if not _is_read(path)]
+        return [Shard(path=p, config=config_of(p), size=sizes[p]) for p in paths if _is_read(p)]
 
     def pinned(self) -> dict[str, str]:
         """Each setting that names a Hub dataset, as the URL of the commit that is being read."""
@@ -122,11 +128,11 @@ class Source:
             raise ShardError(f"{path} or its overlay is out of reach: {error}") from error
         return max(times)
 
-    def _shard_sizes(self) -> dict[str, int]:
+    def _data_sizes(self) -> dict[str, int]:
         source = self._settings.source
         others = [place for place in (self._settings.overlay, self._settings.store) if place]
         try:
-            sizes = self._folder.shard_sizes(others)
+            sizes = self._folder.data_sizes(others)
         except FileNotFoundError as error:
             raise SourceError(f"The source {source} does not exist. Check --source.") from error
         except OSError as error:
@@ -134,12 +140,12 @@ class Source:
                 f"The source {source} cannot be listed: {str(error).rstrip('.')}. "
                 "Check --source and the access to it."
             ) from error
-        if not any(path.lower().endswith(SHARD_SUFFIXES) for path in sizes):
+        if not any(map(_is_read, sizes)):
             raise SourceError(
                 f"The source {source} holds no shard. Point --source at a .parquet or .jsonl "
                 "file, or at a folder that has some outside hidden folders."
             )
-        for path in sizes:
+        for path in filter(_is_read, sizes):
             if printable(path) != path:
                 raise SourceError(f"The name {printable(path)} is not UTF-8. Rename the file.")
         return sizes
@@ -179,6 +185,10 @@ class Source:
         file.require(overlay.sha256, overlay.pictures_sha256)
         overlays.require_same_length(facts.path, facts.rows, file)
         return file
+
+
+def _is_read(path: str) -> bool:
+    return path.lower().endswith(SHARD_SUFFIXES)
 
 
 def _folder(location: str, memo: Memo) -> Folder:

@@ -3,15 +3,28 @@
 import hashlib
 import threading
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
 from dataclasses import replace
 
 from mm_assets.corpus import identity
-from mm_assets.corpus.columns import TEXT_COLUMNS
+from mm_assets.corpus.columns import TEXT_COLUMNS, Columns
 from mm_assets.corpus.folder import LFS_POINTER
-from mm_assets.corpus.records import ImageFacts, OverlayFacts, Reject, Role, ShardFacts, ValidRow
-from mm_assets.corpus.references import IMAGE_PREFIXES, PROBLEM_PREFIX, referenced_keys
+from mm_assets.corpus.records import (
+    ImageFacts,
+    OverlayFacts,
+    Reject,
+    Role,
+    RowDoubt,
+    ShardFacts,
+    ValidRow,
+)
+from mm_assets.corpus.references import (
+    IMAGE_PREFIXES,
+    PROBLEM_PREFIX,
+    has_stray_marker,
+    referenced_keys,
+)
 from mm_assets.corpus.rows import Fault, Row
 from mm_assets.corpus.source import Source
 from mm_assets.corpus.threads import core_count, map_ahead
@@ -72,7 +85,16 @@ def _accept(
         answer=answer,
         images=images,
         trace_problem_image_columns=tuple(key for key in drawn if key.startswith(PROBLEM_PREFIX)),
+        doubts=tuple(_doubts(row, roles, question, trace)),
     )
+
+
+def _doubts(row: Row, referenced: Iterable[str], question: str, trace: str) -> Iterator[RowDoubt]:
+    unused = row.images.keys() - {key.casefold() for key in referenced}
+    if any(key.startswith(PROBLEM_PREFIX) and row.has_image(key) for key in unused):
+        yield "unreferenced_picture"
+    if has_stray_marker(question, trace):
+        yield "stray_marker"
 
 
 def _texts(row: Row, settings: Settings) -> list[str]:
@@ -126,6 +148,7 @@ class _ImageCheck:
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
+        self._columns = Columns(settings.columns)
         self._seen: dict[tuple[str, Role], ImageFacts] = {}
 
     def facts(self, row: Row, roles: dict[str, Role]) -> tuple[ImageFacts, ...]:
@@ -140,7 +163,8 @@ class _ImageCheck:
         if faults:
             # The order of the reasons decides, not that of the images.
             key = min(faults, key=lambda key: _IMAGE_REASONS.index(faults[key].reason))
-            raise RowRejected(faults[key].reason, f"{key[:100]}: {faults[key].detail}")
+            fault = faults[key]
+            raise RowRejected(fault.reason, f"{self._columns.describe(key)}: {fault.detail}")
         return tuple(images)
 
     def _facts(self, key: str, role: Role, data: bytes) -> ImageFacts:

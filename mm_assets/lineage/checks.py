@@ -21,9 +21,9 @@ from mm_assets.store.ledger import read_placements
 from mm_assets.store.receipts import Receipt
 from mm_assets.store.store import Store
 from mm_assets.store.tables import read_table
+from mm_assets.wording import some
 
 REJECT_RATE_WARNING = 0.05
-_NAMED = 3
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ def reject_rate(store: Store, manifest: Receipt, limit: float | None) -> Finding
     ]
     worst = [f"{config} ({rate:.1%})" for config, rate in Counter(over).most_common()]
     return Finding(
-        f"Over {threshold:.1%} of the rows are rejected in {_some(worst)}. "
+        f"Over {threshold:.1%} of the rows are rejected in {some(worst)}. "
         '"mm-assets report" shows why.',
         offenders,
         warning=limit is None or max(over.values()) <= limit,
@@ -171,7 +171,7 @@ def contract_agreement(published: Published) -> Finding:
                     offenders.append(Offender(shard, f"{stage} has the {kind} {used[:16]}"))
     if offenders:
         names = list(dict.fromkeys(offender.id for offender in offenders))
-        return Finding(f"The release's contracts do not hold for {_some(names)}.", offenders)
+        return Finding(f"The release's contracts do not hold for {some(names)}.", offenders)
     return Finding(f"Every shard was made under the same {' and '.join(contracts)}.")
 
 
@@ -202,8 +202,3 @@ def release_freshness(published: Published, inputs: Inputs) -> Finding:
         offenders or [Offender(release_id, "has other split settings, locations or files")],
         warning=True,
     )
-
-
-def _some(names: Sequence[str]) -> str:
-    more = f" and {len(names) - _NAMED:,} more" if len(names) > _NAMED else ""
-    return ", ".join(names[:_NAMED]) + more

@@ -69,9 +69,13 @@ def _whole(inputs: Inputs, provenance: Provenance) -> bool:
     )
 
 
+def reject_rate(accepted: int, rejected: int) -> float:
+    return rejected / max(1, accepted + rejected)
+
+
 def reject_rates(configs: Mapping[str, Mapping[str, Any]]) -> dict[str, float]:
     return {
-        config: counts["rejected"] / max(1, counts["rows"] + counts["rejected"])
+        config: reject_rate(counts["rows"], counts["rejected"])
         for config, counts in configs.items()
     }
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from mm_assets.stages import encoded_cache
+from mm_assets.stages.doubts import Doubt, doubts
 from mm_assets.stages.inputs import Inputs
 from mm_assets.stages.plan import Plan, ShardPlan
 from mm_assets.stages.reasons import release_reasons, shard_reasons
@@ -31,6 +32,7 @@ class Forecast:
     """The release, if it is up to date."""
     release_reasons: list[str]
     estimated_bytes: int
+    warnings: list[Doubt]
 
 
 def forecast(inputs: Inputs, plan: Plan) -> Forecast:
@@ -45,7 +47,8 @@ def forecast(inputs: Inputs, plan: Plan) -> Forecast:
     if not plan.release and not plan.stale:
         reasons = release_reasons(inputs, plan, before) if before else ["there is none yet"]
     release = plan.release.release if plan.release else None
-    return Forecast(shards, release, reasons, estimate_bytes(inputs, plan.shards))
+    warnings = doubts(plan.chains, inputs.source.skipped)
+    return Forecast(shards, release, reasons, estimate_bytes(inputs, plan.shards), warnings)
 
 
 def _shard(

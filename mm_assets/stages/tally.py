@@ -1,8 +1,10 @@
 """What a build did, as `build --json` reports it."""
 
+from dataclasses import asdict
 from typing import Any
 
 from mm_assets.stages.build import Build
+from mm_assets.stages.doubts import doubts
 from mm_assets.stages.split_manifest import count_by_config
 from mm_assets.store.releases import Provenance, current_id
 
@@ -11,7 +13,8 @@ def tally(build: Build, release: Provenance | None, ran: bool) -> dict[str, Any]
     """`release` is None for a build that stopped short of one."""
     shards, store = build.inputs.shards, build.inputs.store
     summary = release.summary if release else {}
-    configs = summary.get("configs") or count_by_config([build.chain(s.path) for s in shards])
+    chains = [build.chain(shard.path) for shard in shards]
+    configs = summary.get("configs") or count_by_config(chains)
     encoded = build.computed["encoded_cache"]
     return {
         "release": release and release.release,
@@ -30,4 +33,5 @@ def tally(build: Build, release: Provenance | None, ran: bool) -> dict[str, Any]
         "groups_left_train": summary.get("groups_left_train", 0) if ran else 0,
         "untrained": bool(release and release.contracts["encoder"].details.get("untrained")),
         "configs": configs,
+        "warnings": [asdict(doubt) for doubt in doubts(chains, build.inputs.source.skipped)],
     }

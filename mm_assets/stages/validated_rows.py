@@ -24,6 +24,7 @@ def size(chain: Chain) -> int:
 def validate(worker: Worker, chain: Chain) -> Product:
     inputs = worker.inputs
     reasons: Counter[str] = Counter()
+    doubts: dict[str, dict[str, int]] = {}
     with (
         TableWriter(inputs.store, NAME, ROWS) as rows,
         TableWriter(inputs.store, NAME, REJECTS) as rejects,
@@ -34,11 +35,14 @@ def validate(worker: Worker, chain: Chain) -> Product:
                 rejects.add(asdict(row))
             else:
                 rows.add(asdict(row))
+                for kind in row.doubts:
+                    doubts.setdefault(kind, {"rows": 0, "first": row.row})["rows"] += 1
             worker.advance(1)
         assert rows.rows + rejects.rows == chain.facts.rows, chain.shard.path
+        counts = {"accepted": rows.rows, "rejected": rejects.rows, "reasons": dict(reasons)}
         return Product(
             {"rows": rows.keep(), "row_rejects": rejects.keep()},
-            {"accepted": rows.rows, "rejected": rejects.rows, "reasons": dict(reasons)},
+            {**counts, "doubts": doubts} if doubts else counts,
         )
 
 

@@ -1,3 +1,4 @@
+import base64
 import json
 import os
 
@@ -172,3 +173,32 @@ def test_a_picture_that_changes_during_a_build_is_caught(shard):
     for step in (lambda: row.image_bytes(DRAWN), rows.__next__, source.rows(facts, None).__next__):
         with pytest.raises(ShardError, match=r"picture .*changed during the build"):
             step()
+
+
+def test_bytes_in_a_cell_outrank_its_path(shard):
+    expected = results(shard)
+    data = base64.encodebytes((shard.parent / PICTURE).read_bytes()).decode()
+    (shard.parent / PICTURE).write_bytes(png(99))
+    assert results(with_second_line(shard, **{DRAWN: {"bytes": data, "path": PICTURE}})) == expected
+
+
+@pytest.mark.parametrize(
+    ("data", "reason"),
+    [
+        (None, None),
+        ("", "missing_image"),
+        ("\x89PNG", "undecodable_image"),
+        ([137, 80], "undecodable_image"),
+    ],
+)
+def test_a_cells_path_is_used_only_where_its_bytes_are_null(shard, data, reason):
+    found = results(with_second_line(shard, **{DRAWN: {"bytes": data, "path": PICTURE}}))
+    assert reasons(found) == [None, reason, None]
+
+
+def test_a_signed_url_is_not_remembered(tmp_path, shard):
+    with_second_line(shard, **{DRAWN: "s3://pictures/a.png?Signature=hunter2"})
+    open_source(shard, tmp_path / "memo").inspect(shard.name)
+    kept = b"".join(path.read_bytes() for path in (tmp_path / "memo").rglob("*") if path.is_file())
+    assert b"images/1-0-" in kept
+    assert b"hunter2" not in kept

@@ -111,3 +111,34 @@ def test_only_a_path_without_bytes_makes_a_shard_depend_on_files(rewrite):
 
     assert depends(MIXED)
     assert not depends([{"bytes": PICTURES[0], "path": PATHS[0]}, None, None])
+
+
+@pytest.mark.parametrize(
+    ("kind", "typed"),
+    [
+        (pa.float64(), ["12345678901", "0.0000001", "-2.5"]),
+        (pa.float64(), ["0", "6.022e+23", "1e-30"]),
+        (pa.float32(), ["0.1", "100", "16777216"]),
+        (pa.decimal128(38, 18), ["0", "42", "0.000000000000000001"]),
+        (pa.decimal128(38, 0), ["100", "-7", "1" * 37 + "0"]),
+    ],
+)
+def test_a_number_reads_as_a_person_would_type_it(rewrite, kind, typed):
+    found = results(rewrite({ANSWER: pa.array(typed).cast(kind)}))
+    assert [row.answer for row in found] == typed
+
+
+def test_a_missing_image_names_the_column_that_its_key_is_mapped_to(clean):
+    assert results(clean, columns={"problem_image_1": "imgae"})[0].detail == (
+        "problem_image_1 (which columns maps to 'imgae'): the column is absent, null or empty"
+    )
+
+
+@pytest.mark.parametrize("scheme", ["s3", "simplecache::s3"])
+def test_a_signed_url_is_not_remembered(tmp_path, rewrite, scheme):
+    shard = rewrite({DRAWN: pa.array([*PATHS[:2], f"{scheme}://b/a.png?Signature=hunter2"])})
+    assert reasons(results(shard)) == [None, None, "unsafe_image_path"]
+    open_source(shard, tmp_path / "memo").inspect(shard.name)
+    kept = b"".join(path.read_bytes() for path in (tmp_path / "memo").rglob("*") if path.is_file())
+    assert PATHS[0].encode() in kept
+    assert b"hunter2" not in kept

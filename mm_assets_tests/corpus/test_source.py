@@ -4,6 +4,7 @@ import subprocess
 import sys
 import time
 
+import fsspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -229,3 +230,21 @@ def test_a_copy_counts_as_a_change_now_whatever_time_it_keeps(tmp_path, modified
     shard = write_shard(tmp_path / "1.parquet", ROWS)
     os.utime(shard, (modified, modified))
     assert shard.stat().st_ctime == open_source(tmp_path).changed_at("1.parquet") <= time.time()
+
+
+def test_a_glob_that_picks_nothing_is_refused_beside_one_that_does(tmp_path):
+    touch(tmp_path, "Chess/1.parquet", "Maze/1.parquet")
+    with pytest.raises(SourceError, match=r"'Mzae' in the setting include picks no config"):
+        open_source(tmp_path, include=["Chess", "Mzae"]).shards()
+
+
+@pytest.mark.parametrize("scheme", ["", "memory:/"])
+def test_data_files_in_other_formats_are_noted_but_metadata_is_not(tmp_path, scheme):
+    metadata = ["README.md", "dataset_infos.json", "A/state.json", "A/1.png", ".cache/d.json"]
+    touch(tmp_path, "A/a.jsonl", "A/b.jsonl.gz", "c.json", *metadata)
+    if scheme:
+        fsspec.filesystem("memory").put(f"{tmp_path}/", f"{scheme}{tmp_path}", recursive=True)
+    for include, skipped in ([], ["A/b.jsonl.gz", "c.json"]), (["A"], ["A/b.jsonl.gz"]):
+        source = open_source(f"{scheme}{tmp_path}", include=include)
+        assert listed(source) == [("A", "A/a.jsonl")]
+        assert source.skipped == skipped

@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 
 from mm_assets.lineage.leaks import Leak, find_leaks
 from mm_assets.lineage.report.subject import Subject
+from mm_assets.stages.cache_release import reject_rate
 from mm_assets.stages.split_manifest import UNIT_COLUMNS, count_by_config, place_units
 from mm_assets.stages.splits import SPLITS
 from mm_assets.store.releases import read_release
@@ -45,7 +46,7 @@ class Counts:
 
     @property
     def reject_rate(self) -> float:
-        return self.rejected / max(1, self.rows + self.rejected)
+        return reject_rate(self.rows, self.rejected)
 
 
 @dataclass(frozen=True)

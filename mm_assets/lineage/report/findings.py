@@ -1,19 +1,20 @@
 """The few lines at the top of a report that say whether the data looks right."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
 import pyarrow.compute as pc
 
+from mm_assets.lineage.checks import REJECT_RATE_WARNING
 from mm_assets.lineage.report.census import Census
 from mm_assets.lineage.report.subject import Subject
-from mm_assets.lineage.report.wording import counted, percent
+from mm_assets.lineage.report.wording import percent
 from mm_assets.settings.fields import CAPS
+from mm_assets.stages.doubts import doubts
+from mm_assets.wording import counted, some
 
-HIGH_REJECT_RATE = 0.05
 _LEVELS = ("warning", "note", "fine")
-_NAMED = 3
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,8 @@ def findings(subject: Subject, census: Census) -> list[Finding]:
 def _of_build(subject: Subject) -> Iterator[Finding]:
     if subject.caveat:
         yield Finding("warning", "This page may not match the source", subject.caveat)
+    for doubt in doubts(subject.chains, subject.skipped):
+        yield Finding("warning", doubt.title, doubt.detail)
     if subject.inputs.settings.max_source_shards:
         detail = f"max_source_shards limits it to {counted(len(subject.chains), 'shard')}."
         yield Finding("warning", "This is a trial build", detail, "provenance")
@@ -56,10 +59,11 @@ def _of_rejects(census: Census) -> Finding:
         return Finding("fine", "No row was rejected", "Every source row became a sample.")
     title = f"{counted(total.rejected, 'row')} rejected ({percent(total.reject_rate)})"
     worst = sorted(census.configs, key=lambda config: -config.reject_rate)
-    if high := [config for config in worst if config.reject_rate > HIGH_REJECT_RATE]:
-        names = _some([f"{config.name} ({percent(config.reject_rate)})" for config in high])
-        return Finding("warning", title, f"Losing over {HIGH_REJECT_RATE:.0%}: {names}.", "rejects")
-    return Finding("note", title, f"No config loses over {HIGH_REJECT_RATE:.0%}.", "rejects")
+    limit = f"{REJECT_RATE_WARNING:.0%}"
+    if high := [config for config in worst if config.reject_rate > REJECT_RATE_WARNING]:
+        names = some([f"{config.name} ({percent(config.reject_rate)})" for config in high])
+        return Finding("warning", title, f"Losing over {limit}: {names}.", "rejects")
+    return Finding("note", title, f"No config loses over {limit}.", "rejects")
 
 
 def _of_leaks(census: Census) -> Finding:
@@ -67,7 +71,7 @@ def _of_leaks(census: Census) -> Finding:
     if not census.leaks:
         detail = f"No question picture of the {counted(held_out, 'held-out row')} is one in train."
         return Finding("fine", "No leak found", detail, "leaks")
-    where = _some([f"{name} ({rows:,})" for name, rows in census.leaks_by_config.items()])
+    where = some([f"{name} ({rows:,})" for name, rows in census.leaks_by_config.items()])
     return Finding(
         "warning",
         f"Leaks in {len(census.leaks):,} of {counted(held_out, 'held-out row')}",
@@ -83,7 +87,7 @@ def _of_splits(census: Census) -> Iterator[Finding]:
             yield Finding("note", f"The {split} split is empty", "No config has a row in it.")
         elif without:
             title = f"No {split} rows in {counted(len(without), 'config')}"
-            yield Finding("note", title, f"{_some(without)}.", "configs")
+            yield Finding("note", title, f"{some(without)}.", "configs")
 
 
 def _of_samples(subject: Subject, census: Census) -> Iterator[Finding]:
@@ -111,8 +115,3 @@ def _of_samples(subject: Subject, census: Census) -> Iterator[Finding]:
 
 def largest_cap(subject: Subject) -> int:
     return max(cap for cap in CAPS if cap <= subject.inputs.settings.max_long_edge)
-
-
-def _some(names: Sequence[str]) -> str:
-    more = f" and {len(names) - _NAMED:,} more" if len(names) > _NAMED else ""
-    return ", ".join(names[:_NAMED]) + more

@@ -11,9 +11,10 @@ import jinja2
 from markupsafe import Markup
 
 from mm_assets.errors import SettingsError
+from mm_assets.lineage.checks import REJECT_RATE_WARNING
 from mm_assets.lineage.report import plots, wording
 from mm_assets.lineage.report.census import Census, take_census, with_ids
-from mm_assets.lineage.report.findings import HIGH_REJECT_RATE, Finding, findings, largest_cap
+from mm_assets.lineage.report.findings import Finding, findings, largest_cap
 from mm_assets.lineage.report.gallery import Extent, make_gallery
 from mm_assets.lineage.report.provenance import chosen_settings, links
 from mm_assets.lineage.report.rejects import reject_examples
@@ -22,6 +23,7 @@ from mm_assets.settings.fields import CAPS
 from mm_assets.stages.inputs import Chain, Inputs
 from mm_assets.stages.progress import Progress
 from mm_assets.store.releases import Provenance, current_id, report_name
+from mm_assets.wording import counted
 
 _FULL = Extent(samples=12, most_samples=24, pictures=24, rejects_per_reason=3, first_rows=False)
 _QUICK = Extent(samples=3, most_samples=3, pictures=4, rejects_per_reason=1, first_rows=True)
@@ -51,7 +53,8 @@ def write_report(
 def write_build_report(inputs: Inputs, chains: Sequence[Chain], provenance: Provenance) -> Path:
     """Of a release that was just built: the same counts, and a gallery that reads few rows."""
     path = inputs.store.files.local_folder / report_name(provenance.release)
-    _write(Subject(inputs, chains, provenance.contracts, provenance), _QUICK, path)
+    skipped = inputs.source.skipped
+    _write(Subject(inputs, chains, provenance.contracts, provenance, skipped=skipped), _QUICK, path)
     return path
 
 
@@ -85,7 +88,7 @@ def _render(subject: Subject, census: Census, found: Sequence[Finding], extent: 
     environment.filters.update(
         clipped=wording.clipped,
         compact=wording.compact,
-        counted=wording.counted,
+        counted=counted,
         percent=wording.percent,
         grouped="{:,}".format,
         place="{:.2%}".format,
@@ -111,7 +114,7 @@ def _render(subject: Subject, census: Census, found: Sequence[Finding], extent: 
         links=links(subject),
         chosen_settings=chosen_settings(subject.inputs.settings),
         table_rows=_TABLE_ROWS,
-        high_reject_rate=HIGH_REJECT_RATE,
+        high_reject_rate=REJECT_RATE_WARNING,
     )
 
 

@@ -13,7 +13,7 @@ from mm_assets.stages.progress import Progress
 from mm_assets.stages.splits import SPLIT_SETTINGS
 from mm_assets.store import releases
 from mm_assets.store.contract import Contract
-from mm_assets.store.last_build import resume_settings
+from mm_assets.store.last_build import saved_settings
 from mm_assets.store.releases import Provenance
 from mm_assets.store.store import Store
 
@@ -29,6 +29,8 @@ class Subject:
     """None for unreleased work."""
     caveat: str | None = None
     """How this falls short of what the source holds now."""
+    skipped: Sequence[str] = ()
+    """As `Source.skipped`, where the source was listed."""
 
     @property
     def store(self) -> Store:
@@ -41,7 +43,9 @@ def find_subject(location: str, release: str | None, progress: Progress | None) 
     if release is not None:
         return _released(store, releases.find_id(store, release))
     try:
-        inputs = Inputs(resume_settings({"store": location}).settings, fetch=False)
+        if (settings := saved_settings(store)) is None:
+            raise StoreError('No build has left its settings there. Run "mm-assets build".')
+        inputs = Inputs(settings, fetch=False)
         shards = make_plan(inputs, "tokenized_rows", progress).shards
     except MMAssetsError as error:
         if not releases.release_ids(store):
@@ -54,16 +58,18 @@ def find_subject(location: str, release: str | None, progress: Progress | None) 
 
     chains = [shard.chain for shard in shards if not shard.missing]
     lacking = [shard for shard in shards if shard.missing]
+    skipped = inputs.source.skipped
     if found := _release_of(inputs, chains, whole=not lacking):
         caveat = _lacking(lacking, "that a build would now make anew")
-        return replace(_released(store, found), caveat=caveat)
+        return replace(_released(store, found), caveat=caveat, skipped=skipped)
     if not chains:
         raise StoreError(
             f"{location} has no release and no tokenized shard. "
             'Run "mm-assets build", or "mm-assets build --until tokenized_rows".'
         )
     contracts = {"tokenizer": inputs.contract("tokenizer")}
-    return Subject(inputs, chains, contracts, None, _lacking(lacking, "left out, as not tokenized"))
+    caveat = _lacking(lacking, "left out, as not tokenized")
+    return Subject(inputs, chains, contracts, None, caveat, skipped)
 
 
 def _release_of(inputs: Inputs, chains: Sequence[Chain], whole: bool) -> str | None:

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from mm_assets.lineage.report.wording import clipped, counted
+from mm_assets.lineage.report.wording import clipped
 from mm_assets.models.family import IGNORED
+from mm_assets.wording import counted
 
 if TYPE_CHECKING:
     from mm_assets.models.vocabulary import Vocabulary

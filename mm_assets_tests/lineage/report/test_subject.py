@@ -65,11 +65,12 @@ def test_new_split_settings_alone_are_unreleased_work(project):
 
 
 def test_a_trial_beside_a_full_release_is_shown_as_what_it_is(project):
-    project.build()
+    full = project.build()["release"]
     trial = project.build(max_source_shards=1)["release"]
 
-    page = Page(project)
+    page = Page(project, trial)
 
+    assert Page(project).report.release == full
     assert words(page.root.find(".//h1")) == f"Release {trial} not current"
     assert "This is a trial build" in page.findings
 
@@ -94,3 +95,18 @@ def test_a_store_with_nothing_to_show_says_why(project):
     shutil.rmtree(project.source)
     with pytest.raises(StoreError, match=r"has no release.*does not exist"):
         Page(project)
+
+
+def test_an_edit_to_the_settings_file_does_not_change_what_the_last_build_made(
+    project, monkeypatch
+):
+    monkeypatch.chdir(project.folder)
+    file = project.folder / "mm-assets.toml"
+    file.write_text('include = ["Chess"]')
+    tokenize(project)
+    file.write_text('include = ["Maze*"]')
+
+    page = Page(project)
+
+    assert page.report.rows == 8
+    assert BEHIND not in page.findings

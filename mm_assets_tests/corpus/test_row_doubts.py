@@ -1,0 +1,35 @@
+import pytest
+
+from mm_assets_tests.kit.corpus import make_row, reference, write_lines, write_shard
+from mm_assets_tests.kit.validation import results
+
+SHOWN, DRAWN = reference("problem_image_1"), reference("reasoning_image_1")
+UNSEEN, STRAY = "unreferenced_picture", "stray_marker"
+
+
+@pytest.mark.parametrize(
+    ("changes", "expected"),
+    [
+        ({}, ()),
+        ({"question": "<image> What is it?"}, (UNSEEN, STRAY)),
+        ({"question": "<image> What is it?", "problem": 0}, (STRAY,)),
+        ({"question": "<image_start>problem_image_1<image_end>"}, (UNSEEN, STRAY)),
+        ({"question": SHOWN, "problem": [make_row()["problem_image_1"]["bytes"], b"?"]}, (UNSEEN,)),
+        ({"question": "No picture.", "problem": [b""]}, ()),
+        ({"question": f"Is SVG's <image> in {SHOWN}?"}, ()),
+        ({"question": "Look below.", "trace": SHOWN + DRAWN}, ()),
+        ({"trace": f"{DRAWN} <image_start>[reasoning_image_2]"}, (STRAY,)),
+        ({"trace": DRAWN, "reasoning": 2}, ()),
+    ],
+)
+@pytest.mark.parametrize(("write", "name"), [(write_shard, "a.parquet"), (write_lines, "a.jsonl")])
+def test_a_row_whose_picture_misses_its_text_is_accepted_with_a_doubt(
+    tmp_path, write, name, changes, expected
+):
+    (row,) = results(write(tmp_path / name, [make_row(**changes)]))
+    assert row.doubts == expected
+
+
+def test_real_rows_raise_no_doubt(conformance):
+    found = results(conformance / "real/source", overlay=str(conformance / "real/overlay"))
+    assert {getattr(row, "doubts", ()) for row in found} == {()}
