@@ -19,6 +19,7 @@ from mm_assets import (
     TensorWithExtras,
     TokenBudgetSampler,
     collate,
+    freeze_tower,
     model_inputs,
     open_cache,
 )
@@ -41,12 +42,19 @@ def train(options: argparse.Namespace) -> None:
     saved = torch.load(options.checkpoint) if options.checkpoint.exists() else {}
     # A resumed run stays on its release, whatever has been built since.
     cache = open_cache(options.store, "train", saved.get("release"), max_length=options.tokens)
+    everything = len(open_cache(options.store, "train", cache.release))
+    if not len(cache):
+        raise SystemExit(
+            f"None of the {everything} training samples fits --tokens {options.tokens}. Raise it."
+        )
+    if left_out := everything - len(cache):
+        print(f"Leaving out {left_out} of {everything} samples that are longer than --tokens.")
     model = AutoModelForImageTextToText.from_pretrained(options.model, dtype=torch.float32)
     cache.verify(tokenizer=AutoTokenizer.from_pretrained(options.model), model=model)
     if options.distill and "teacher_ids" not in cache[0]["extras"]:
         raise SystemExit("--distill needs a cache that was built with teacher_model.")
     model.to(options.device).train()
-    # The tower never runs, so it gets no gradient and stays as the cache knew it.
+    freeze_tower(model)
     optimizer = torch.optim.AdamW(model.parameters(), options.rate, fused=True)
 
     sampler = TokenBudgetSampler(cache.lengths, options.tokens)

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from mm_assets.loader.packing import collate_packed
     from mm_assets.loader.resumable import ResumableLoader
     from mm_assets.loader.sampler import TokenBudgetSampler
-    from mm_assets.models.inputs import model_inputs
+    from mm_assets.models.inputs import freeze_tower, model_inputs
 
 __all__ = [
     "BagelDataset",
@@ -24,6 +24,7 @@ __all__ = [
     "TokenBudgetSampler",
     "collate",
     "collate_packed",
+    "freeze_tower",
     "model_inputs",
     "open_cache",
     "unpack_codes",
@@ -39,6 +40,7 @@ _HOMES = {
     "TokenBudgetSampler": "loader.sampler",
     "collate": "loader.batches",
     "collate_packed": "loader.packing",
+    "freeze_tower": "models.inputs",
     "model_inputs": "models.inputs",
     "open_cache": "loader.cache",
     "unpack_codes": "loader.batches",

@@ -10,7 +10,8 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 from examples import finetune
 from mm_assets import collate, model_inputs, open_cache
 from mm_assets_tests.kit.checkpoints import write_idefics3
-from mm_assets_tests.kit.project import Project
+from mm_assets_tests.kit.corpus import make_row
+from mm_assets_tests.kit.project import CHESS_0, Project
 
 EXAMPLES = Path(finetune.__file__).parent
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -32,6 +33,19 @@ def test_a_resumed_fine_tune_with_distillation_repeats_an_unbroken_one(project, 
     assert [loss for part in parts for loss in part] == pytest.approx(whole, abs=1e-3)
     assert whole[-1] < whole[0]
     assert losses(project, capsys, steps=1, tokens=400, checkpoint="plain.pt")[0] < whole[0]
+
+
+def test_a_fine_tune_says_what_does_not_fit_and_stops_if_nothing_does(project, capsys):
+    project.model = write_idefics3(project.folder / "student")
+    project.write(CHESS_0, [make_row(n, reasoning=1 + n) for n in range(4)])
+    project.build(precision="float32")
+    lengths = open_cache(project.store, "train").lengths
+    with pytest.raises(SystemExit, match=f"None of the {len(lengths)} training samples fits"):
+        losses(project, capsys, tokens=lengths.min() - 1)
+    places = [f"--store={project.store}", f"--model={project.model}", "--device=cpu"]
+    finetune.train(finetune.parse([*places, "--steps=1", f"--tokens={lengths.min()}"]))
+    longer = (lengths > lengths.min()).sum()
+    assert f"Leaving out {longer} of {len(lengths)} samples" in capsys.readouterr().out
 
 
 def test_the_uniar_example_prints_the_arguments_of_its_forward(project):

@@ -9,7 +9,6 @@ import torch
 
 from mm_assets.errors import SettingsError
 from mm_assets.loader.extras import TensorWithExtras, cat_extras
-from mm_assets.loader.fetched import Fetched
 from mm_assets.loader.transit import for_transit
 
 Item = Mapping[str, Any]
@@ -29,8 +28,6 @@ def collate(
     """
     if pad_token_id is None:
         raise SettingsError("pad_token_id is None. Give any text token's id, such as the EOS id.")
-    if isinstance(items, Fetched):
-        items = items.for_collate()
     visual, codes = collate_images(items, rows, unpack)
     lengths = [item["input_ids"].shape[0] for item in items]
     shape = (len(items), max(lengths))
@@ -91,7 +88,7 @@ def collate_images(
     batch["image_roles"] = [role for item in items for role in item["image_roles"]]
     batch["sample_ids"] = [item["sample_id"] for item in items]
 
-    packed = _join_codes(items)
+    packed = join(items, "visual_codes_packed")
     extras = cat_extras([item["extras"] for item in items])
     if rows != "all":
         packed, extras = _choose(packed, extras, first, _mask(rows, batch["generated_flat_mask"]))
@@ -105,14 +102,6 @@ def collate_images(
 
 def join(items: Sequence[Item], name: str) -> torch.Tensor:
     return torch.from_numpy(np.concatenate([_array(item[name]) for item in items]))
-
-
-def _join_codes(items: Sequence[Item]) -> torch.Tensor:
-    pieces: list[np.ndarray] = []
-    for item in items:
-        codes = item["visual_codes_packed"]
-        pieces += codes if isinstance(codes, list) else [_array(codes)]
-    return torch.from_numpy(np.concatenate(pieces).view(np.uint8))
 
 
 def _array(values: torch.Tensor | np.ndarray) -> np.ndarray:

@@ -5,10 +5,9 @@ from __future__ import annotations
 import logging
 import operator
 import os
-import resource
 from bisect import bisect_left
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import cached_property, lru_cache
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -18,8 +17,7 @@ from torch.utils.data import Dataset
 
 from mm_assets.corpus.identity import split_score
 from mm_assets.errors import ModelError, SettingsError, ShardError
-from mm_assets.loader.fetched import Fetched
-from mm_assets.loader.partition import MappedPartition
+from mm_assets.loader.maps import Maps
 from mm_assets.store.local_copy import DEFAULT_GB, LocalCopy
 from mm_assets.store.readers import hold_release
 from mm_assets.store.releases import find_id, read_provenance, read_release
@@ -33,7 +31,7 @@ if TYPE_CHECKING:
     from mm_assets.loader.pictures import Pictures
 
 _SPLITS = ("train", "validation", "test")
-_PLACE = ("cache_shard", "cache_index", "generated_images")
+_PLACE = ("cache_shard", "cache_index")
 _COLUMNS = ["sample_id", "split", "config", "sequence_length", *_PLACE]
 _ID_DIGITS = 24
 
@@ -108,16 +106,14 @@ class Cache(Dataset[dict[str, Any]]):
     def __len__(self) -> int:
         return len(self._rows)
 
+    # There is no `__getitems__`: a DataLoader would call it in place of the `__getitem__` of a
+    # subclass, or of a wrapper that forwards attributes.
     def __getitem__(self, index: int) -> dict[str, Any]:
-        shard, within, _ = self._places[operator.index(index)].tolist()
-        item = self._partition(shard).item(within)
+        shard, within = self._places[operator.index(index)].tolist()
+        item = self._maps[shard].item(within)
         item["split"] = _SPLITS[self._splits[index]]
         item["split_score"] = split_score(item["group_id"])
         return item
-
-    def __getitems__(self, indexes: Sequence[int]) -> Fetched:
-        """What a `DataLoader` calls for a batch."""
-        return Fetched(lambda: [self[i] for i in indexes], lambda: list(map(self._arrays, indexes)))
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         return map(self.__getitem__, range(len(self)))
@@ -170,12 +166,6 @@ class Cache(Dataset[dict[str, Any]]):
     def image(self, index: int, image_index: int) -> Image.Image:
         return self._read_images(self[index], [image_index])[0]
 
-    def _arrays(self, index: int) -> dict[str, Any]:
-        shard, within, generated_images = self._places[index].tolist()
-        arrays = self._partition(shard).arrays(within, generated_images)
-        arrays["sample_id"] = self._ids[index].decode()
-        return arrays
-
     def _read_images(self, item: Mapping[str, Any], indexes: Sequence[int]) -> list[Image.Image]:
         source = item["source"]
         try:
@@ -199,19 +189,8 @@ class Cache(Dataset[dict[str, Any]]):
         return np.argsort(self._ids)
 
     @cached_property
-    def _partition(self) -> Callable[[int], MappedPartition]:
-        store, partitions = self._store, self._record.partitions
-        contracts = self._provenance.contracts
-        # Each map keeps a file descriptor, so half of the process's allowance is left to others.
-        allowance = min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] % (1 << 63), 60_000)
-        maps = sum(file.name.endswith(".safetensors") for file in partitions[0].files.values())
-        fit = store.copy.room_for(partitions) if store.copy else allowance
-
-        @lru_cache(max(1, min(fit, allowance // 2 // maps)))
-        def mapped(number: int) -> MappedPartition:
-            return MappedPartition(store, partitions[number], contracts)
-
-        return mapped
+    def _maps(self) -> Maps:
+        return Maps(self._store, self._record.partitions, self._provenance.contracts)
 
     def _known(self, configs: Iterable[str]) -> pa.Array:
         wanted, known = list(configs), sorted({part.config for part in self._record.partitions})

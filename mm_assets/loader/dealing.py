@@ -63,18 +63,22 @@ def deal(plan: Plan, rules: Rules, ranks: int, random: np.random.RandomState) ->
     whole, spare = divmod(len(order), ranks)
     repeated = dropped = np.empty(0, np.int64)
     if spare and rules.uneven == "drop":
-        # The batches with the fewest samples, and among those the smallest.
+        # The batches with the fewest samples, and among those any, so that epochs differ.
         sizes = (plan.stops - plan.starts)[order]
-        out = np.argsort(-sizes, kind="stable")[-spare:]
+        out = np.lexsort((random.permutation(len(order)), sizes))[:spare]
         left_out = plan.with_batches(plan.starts[order[out]], plan.stops[order[out]])
         dropped = plan.samples[left_out.positions()]
         order = np.delete(order, out)
-    steps = order[: whole * ranks].reshape(whole, ranks)[random.permutation(whole)]
+    last = np.empty((0, ranks), np.int64)
     if spare and rules.uneven == "repeat":
-        # Every batch is one sample by now. The repeats come last, where no resume can add to them.
-        again = np.resize(order[::-1], ranks - spare)
-        repeated = plan.samples[plan.starts[again]]
-        steps = np.vstack([steps, np.concatenate([order[-spare:], again])])
+        # Every batch is one sample by now. A run of like ones, anywhere, makes the last step.
+        start = random.randint(max(len(order) - ranks, 0) + 1)
+        run = start + random.permutation(min(ranks, len(order)))
+        last = np.resize(order[run], (1, ranks))
+        repeated = plan.samples[plan.starts[last[0, spare:]]]
+        order = np.delete(order, run[:spare])
+    # The repeats come last, where no resume can add to them.
+    steps = np.vstack([order.reshape(whole, ranks)[random.permutation(whole)], last])
     return Deal(plan, steps, repeated, dropped)
 
 
@@ -87,7 +91,7 @@ def _even_out(plan: Plan, rules: Rules, ranks: int) -> Plan:
     if not _can_fill_steps(plan, ranks):
         # Halves that were made for an earlier number of ranks may fit together again.
         positions = plan.positions()
-        plan = cut(plan.samples[positions], plan.lengths[positions], rules)
+        plan = cut(plan.samples[positions], plan.lengths[positions], plan.rounds[positions], rules)
     missing = -len(plan.starts) % ranks
     if not missing or (rules.uneven == "drop" and not _can_fill_steps(plan, ranks)):
         return plan

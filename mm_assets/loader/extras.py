@@ -58,6 +58,23 @@ class TensorWithExtras(Tensor):
             raise AttributeError(f"No attribute or extra {name!r}; the extras are {list(extras)}.")
         return extras[name]
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        member = getattr(type(self), name, None)
+        is_extra = isinstance(value, Tensor) or name in self.__dict__.get("extras", {})
+        # `data`, `grad` and private names are torch's own.
+        if not is_extra or name.startswith("_") or hasattr(member, "__set__"):
+            super().__setattr__(name, value)
+        elif not isinstance(value, Tensor):
+            raise SettingsError(f"The extra {name!r} must be a tensor. To remove it, use del.")
+        elif member is not None or name in self.__dict__:
+            raise SettingsError(f"{name!r} is already an attribute. Set extras[{name!r}] instead.")
+        else:
+            self.extras[name] = value
+
+    def __delattr__(self, name: str) -> None:
+        if self.extras.pop(name, None) is None:
+            super().__delattr__(name)
+
     def __reduce_ex__(self, protocol: Any) -> Any:
         # As plain tensors, which a DataLoader worker hands over in shared memory.
         return TensorWithExtras, (self.tensor, self.extras)

@@ -1,7 +1,8 @@
 """An epoch's samples, cut into batches. Nothing here knows how many ranks there are."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Literal
 
 import numpy as np
@@ -44,12 +45,14 @@ class Plan:
     samples: np.ndarray
     lengths: np.ndarray
     """Of `samples`, in their order."""
+    rounds: np.ndarray
+    """Of `samples`, rising. No round holds a sample twice, and no batch spans two rounds."""
     starts: np.ndarray
     stops: np.ndarray
 
     def with_batches(self, starts: np.ndarray, stops: np.ndarray) -> "Plan":
         order = np.argsort(starts, kind="stable")
-        return Plan(self.samples, self.lengths, starts[order], stops[order])
+        return replace(self, starts=starts[order], stops=stops[order])
 
     def reduce(self, operation: np.ufunc) -> np.ndarray:
         """One value a batch, over its lengths."""
@@ -85,13 +88,29 @@ def plan_epoch(lengths: np.ndarray, shares: Mapping[str, Share], rules: Rules, e
         # Lengths within about 1% stay shuffled, so that a sample meets new partners each epoch.
         order = np.argsort(band(drawn, 6), kind="stable")
         samples, drawn = samples[order], drawn[order]
-    return cut(samples, drawn, rules)
+    if not any(share.count > len(share.members) for share in shares.values()):
+        return cut(samples, drawn, np.zeros(len(samples), np.uint8), rules)
+    rounds = _rounds(samples, rules.random(3, epoch))
+    order = np.argsort(rounds, kind="stable")
+    return cut(samples[order], drawn[order], rounds[order], rules)
 
 
-def cut(samples: np.ndarray, lengths: np.ndarray, rules: Rules) -> Plan:
-    starts = _packed_starts(lengths, rules) if rules.packed else _padded_starts(lengths, rules)
-    bounds = np.append(starts, len(samples))
-    return Plan(samples, lengths, bounds[:-1], bounds[1:])
+def cut(samples: np.ndarray, lengths: np.ndarray, rounds: np.ndarray, rules: Rules) -> Plan:
+    starts_of = _packed_starts if rules.packed else _padded_starts
+    edges = [0, *(np.flatnonzero(rounds[1:] != rounds[:-1]) + 1).tolist(), len(samples)]
+    starts = [first + starts_of(lengths[first:stop], rules) for first, stop in pairwise(edges)]
+    bounds = np.append(np.concatenate(starts), len(samples))
+    return Plan(samples, lengths, rounds, bounds[:-1], bounds[1:])
+
+
+def _rounds(samples: np.ndarray, random: np.random.RandomState) -> np.ndarray:
+    """Gives each copy of a sample another round. All samples spread, so that configs still mix."""
+    copies = np.bincount(samples)
+    first = random.randint(copies.max(), size=len(copies))
+    # In sorted order a sample's copies are neighbours, so their places count up by one.
+    places = np.empty(len(samples), np.int64)
+    places[np.argsort(samples, kind="stable")] = np.arange(len(samples))
+    return (first[samples] + places) % copies.max()
 
 
 def _draw(total: int, shares: Mapping[str, Share], rules: Rules, epoch: int) -> np.ndarray:

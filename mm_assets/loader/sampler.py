@@ -94,6 +94,8 @@ class TokenBudgetSampler:
         }
         self._position = _Position(0)
         self._restored: _Position | None = None
+        self._named_epoch: int | None = None
+        self._spare_pass = False
         self._dealt: tuple[_Position, Deal] | None = None
 
     @property
@@ -104,6 +106,7 @@ class TokenBudgetSampler:
         """Picks the order. Naming the epoch of a loaded state keeps that state's place."""
         if not _is_count(epoch):
             raise SettingsError(f"The epoch must be an integer from 0 up, not {epoch!r}.")
+        self._named_epoch = int(epoch)
         if epoch != self.epoch:
             self._position = self._start(int(epoch))
 
@@ -148,12 +151,14 @@ class TokenBudgetSampler:
         restored = _Position(state.epoch, tuple(state.yielded))
         if state.yielded and state.yielded[-1][0] == self.world_size:
             restored = _Position(state.epoch, restored.earlier[:-1], state.yielded[-1][1])
-        # StatefulDataLoader loads late, after the caller may have moved on from a finished epoch.
-        finished = self._position == _Position(state.epoch + 1) and restored.steps >= len(
-            self._deal(restored).steps
-        )
+        # StatefulDataLoader loads late, after the caller has named this epoch or the next.
+        moved_on = self._position == _Position(state.epoch + 1)
+        named = self._named_epoch == state.epoch
+        finished = (moved_on or named) and restored.steps >= len(self._deal(restored).steps)
+        # Given a state from after the loop, its workers run through one pass that it throws away.
+        self._spare_pass = finished and named
         self._restored = restored
-        self._position = self._start(self.epoch if finished else state.epoch)
+        self._position = self._start(self.epoch if finished and moved_on else state.epoch)
 
     def _start(self, epoch: int) -> _Position:
         restored = self._restored
@@ -170,7 +175,8 @@ class TokenBudgetSampler:
             position.steps += 1
             yield batch
         if position is self._position:
-            self._restored = None
+            self._restored = self._restored if self._spare_pass else None
+            self._spare_pass = False
 
     def _deal(self, position: _Position) -> Deal:
         key = replace(position, steps=0)

@@ -18,7 +18,28 @@ _FLASH_LENGTHS = ("max_length_q", "max_length_k")
 
 def model_inputs(model: Any, batch: Mapping[str, Any], codes: torch.Tensor) -> dict[str, Any]:
     """The keyword arguments of `model`'s forward, on its device, for what `collate` returned."""
+    import torch
+
+    still_bytes = codes.dtype == torch.uint8 and codes.ndim == 2
+    if still_bytes or codes.shape[1:] != tuple(batch.get("visual_codes_shape", codes.shape))[1:]:
+        raise ModelError(
+            "These codes are still packed. Pass unpack_codes(codes, batch), or collate without "
+            "unpack=False."
+        )
     return forward_arguments(unwrapped(model), batch, codes, getattr(codes, "extras", {}))
+
+
+def freeze_tower(model: Any) -> None:
+    """Freezes the weights that the codes stand in for. Call it before wrapping `model`.
+
+    They never get a gradient, and `DistributedDataParallel` would wait for one.
+    """
+    model = without_adapters(unwrapped(model))
+    family = family_class(model.config.model_type, type(model).__name__)
+    tower = family.tower_of(model.config.to_dict())
+    for name in tower.shapes:
+        # The whole layer, with any adapter on it.
+        model.get_submodule((tower.prefix + name).rpartition(".")[0]).requires_grad_(False)
 
 
 def forward_arguments(
@@ -58,3 +79,9 @@ def unwrapped(model: Any) -> Any:
     while (inner := getattr(model, "_orig_mod", getattr(model, "module", None))) is not None:
         model = inner
     return model
+
+
+def without_adapters(model: Any) -> Any:
+    """An adapter library's wrapper hides the names of the weights."""
+    base_model = getattr(model, "get_base_model", None)
+    return base_model() if callable(base_model) else model

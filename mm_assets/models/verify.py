@@ -7,7 +7,7 @@ from typing import Any
 from mm_assets.errors import ModelError
 from mm_assets.models import contracts
 from mm_assets.models.checkpoint import Checkpoint, open_checkpoint
-from mm_assets.models.inputs import unwrapped
+from mm_assets.models.inputs import unwrapped, without_adapters
 from mm_assets.models.registry import FAMILIES
 from mm_assets.models.vocabulary import Vocabulary, tokenizer_identity
 from mm_assets.models.weights import FLOAT_TYPES, digest_live_weights, digest_weights
@@ -98,9 +98,7 @@ def _live_model_mismatches(tokenizer: Contract, encoder: Contract, model: Any) -
             f"A {type(model).__name__} cannot be checked as a model. Give a transformers model, "
             "a folder or a Hub id."
         )
-    # An adapter library's wrapper hides the names of the weights.
-    if callable(base_model := getattr(model, "get_base_model", None)):
-        model = base_model()
+    model = without_adapters(model)
     config = model.config.to_dict()
     if problems := list(_config_mismatches(tokenizer, encoder, config)):
         yield from problems

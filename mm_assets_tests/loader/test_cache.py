@@ -12,7 +12,7 @@ import torch
 from torch.utils.data import DataLoader, Subset
 from transformers import AutoModelForImageTextToText, AutoTokenizer
 
-from mm_assets import collate, collate_packed, model_inputs, open_cache
+from mm_assets import collate, collate_packed, model_inputs, open_cache, unpack_codes
 from mm_assets.demo.standin import write_standin
 from mm_assets.errors import ModelError, SettingsError, StoreError
 from mm_assets.store.releases import read_release
@@ -112,7 +112,7 @@ def test_wrong_calls_say_what_there_is(built, tmp_path):
 def test_editing_an_item_or_a_batch_leaves_the_cache_alone(built):
     cache = open_cache(built.store)
     before = copy.deepcopy(cache[0])
-    batch, codes = collate(cache.__getitems__([0]), 0, unpack=False)
+    batch, codes = collate([cache[0]], 0, unpack=False)
     for value in [*cache[0].values(), *batch.values(), codes]:
         if isinstance(value, torch.Tensor):
             value.zero_()
@@ -143,7 +143,29 @@ def test_items_edited_in_a_collator_are_collated_as_edited(built):
 
     batch, _ = next(iter(DataLoader(open_cache(built.store), 2, collate_fn=unsupervised)))
     assert (batch["labels"] != -100).any(dim=1).tolist() == [False, True]
-    assert type(pickle.loads(pickle.dumps(open_cache(built.store).__getitems__([0])))) is list
+
+
+@pytest.mark.parametrize("kind", ["wrapper", "subclass"])
+def test_a_loader_goes_through_a_dataset_s_own_getitem(built, kind):
+    cache = open_cache(built.store)
+
+    class Wrapper:
+        def __getattr__(self, name):
+            return getattr(cache, name)
+
+        def __getitem__(self, index):
+            return cache[index] | {"labels": cache[index]["labels"].fill_(-100)}
+
+    class Subclass(type(cache)):
+        __getitem__ = Wrapper.__getitem__
+
+    dataset = Wrapper()
+    if kind == "subclass":
+        dataset = copy.copy(cache)
+        dataset.__class__ = Subclass
+    collator = partial(collate, pad_token_id=0)
+    ((batch, _),) = DataLoader(dataset, batch_sampler=[[0, 1]], collate_fn=collator)
+    assert batch["labels"].unique().tolist() == [-100]
 
 
 @pytest.mark.parametrize("start", ["fork", "spawn"])
@@ -181,6 +203,17 @@ def test_few_file_descriptors_limit_the_maps_and_not_the_reading(project, monkey
     cache = open_cache(project.store)
     assert_same(list(cache), expected)
     assert len(mapped_codes(project, cache)) == 1
+
+
+def test_all_caches_of_a_process_share_half_of_its_descriptors(project, monkeypatch):
+    project.build()
+    expected = list(open_cache(project.store))
+    monkeypatch.setattr(resource, "getrlimit", lambda _: (16, 16))
+    caches = [open_cache(project.store) for _ in range(4)]
+    for cache in caches * 2:
+        assert_same(list(cache), expected)
+    files = [file.path for file in psutil.Process().open_files()]
+    assert sum(path.endswith(".safetensors") for path in files) == 8
 
 
 def test_a_cache_and_its_workers_stay_on_their_release(project):
@@ -231,11 +264,15 @@ def test_features_and_extras_reach_the_model_padded_or_packed(project, write_mod
     project.write(CHESS_0, [make_row(n, reasoning=1 + n, size=(64, 96)) for n in range(3)])
     project.build(include=["Chess"], precision="float32", teacher_model=project.model)
     cache = open_cache(project.store)
-    batch, codes = collate(cache.__getitems__([2, 0, 5]), cache.pad_token_id)
     items = [cache[2], cache[0], cache[5]]
-    assert_same((batch, codes), collate(items, cache.pad_token_id))
+    batch, codes = collate(items, cache.pad_token_id)
 
     model = AutoModelForImageTextToText.from_pretrained(project.model, dtype=torch.float32)
+    raw_batch, raw = collate(items, cache.pad_token_id, unpack=False)
+    for still_packed in (raw, raw.float()):
+        with pytest.raises(ModelError, match="still packed"):
+            model_inputs(model, raw_batch, still_packed)
+    assert "mm_encoder_outputs" in model_inputs(model, raw_batch, unpack_codes(raw, raw_batch))
     with torch.no_grad():
         padded = model(**model_inputs(model, batch, codes))
         packed = model(**model_inputs(model, *collate_packed(items)))

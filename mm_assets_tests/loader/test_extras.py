@@ -26,6 +26,21 @@ def test_extras_are_reached_by_name():
         _ = codes.absent
 
 
+def test_a_tensor_set_as_an_attribute_is_an_extra():
+    codes = make()
+    codes.ids, codes.fresh = torch.tensor([5, 6]), torch.tensor([7])
+    del codes.scores
+    for result in (codes, codes.clone(), codes.to(torch.float16)):
+        assert {k: v.tolist() for k, v in result.extras.items()} == {"ids": [5, 6], "fresh": [7]}
+        assert result.fresh is result.get("fresh")
+    codes.grad = torch.zeros(2, 3)
+    assert (codes.grad.shape, codes.get("grad")) == ((2, 3), None)
+    with pytest.raises(SettingsError, match="must be a tensor"):
+        codes.ids = None
+    with pytest.raises(SettingsError, match="already an attribute"):
+        codes.values = torch.ones(2)
+
+
 @pytest.mark.parametrize(
     "operation",
     [

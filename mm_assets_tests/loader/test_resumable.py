@@ -28,9 +28,9 @@ def resumable(workers, **options):
     return ResumableLoader(SAMPLES, sampler(), num_workers=workers, collate_fn=list, **options)
 
 
-def stateful(workers):
+def stateful(workers, **options):
     return StatefulDataLoader(
-        SAMPLES, batch_sampler=sampler(), num_workers=workers, collate_fn=list
+        SAMPLES, batch_sampler=sampler(), num_workers=workers, collate_fn=list, **options
     )
 
 
@@ -91,6 +91,17 @@ def test_torchdata_goes_from_the_end_of_an_epoch_to_the_next(workers):
     loader.load_state_dict(first.state_dict())
     loader.batch_sampler.set_epoch(1)
     assert list(loader) == list(sampler(1))
+
+
+@pytest.mark.parametrize(("workers", "persistent"), [(0, False), (1, False), (1, True)])
+def test_torchdata_does_not_replay_an_epoch_whose_loop_had_ended(workers, persistent):
+    first = stateful(workers, persistent_workers=persistent)
+    list(first)
+    loader = stateful(workers, persistent_workers=persistent)
+    loader.load_state_dict(first.state_dict())
+    for epoch, expected in enumerate([[], list(sampler(1))]):
+        loader.batch_sampler.set_epoch(epoch)
+        assert list(loader) == expected
 
 
 def test_torchdata_resumes_on_another_number_of_ranks():

@@ -207,6 +207,39 @@ def test_weights_hold_in_each_epoch_and_share_turns_fairly_across_epochs():
     assert [total[index] for index in range(80)] == [10, 1, 0, 4] * 20
 
 
+@given(some_lengths.filter(len), some_rules, world_sizes, world_sizes, st.floats(1, 4))
+def test_no_batch_holds_a_sample_twice(lengths, rules, size, next_size, weight):
+    rules = rules | {"configs": np.arange(len(lengths)) % 2, "weights": {0: weight}}
+    ranks = world(lengths, size, **rules)
+    steps = run(ranks, 1)
+    steps += run(world(lengths, next_size, ranks[0].state_dict(), **rules))
+    assert all(len(set(batch)) == len(batch) for step in steps for batch in step)
+
+
+def test_copies_are_kept_apart_with_little_padding_and_among_other_configs():
+    configs = np.where(np.arange(5003) < 250, "a", "b")
+    sampler = TokenBudgetSampler(realistic(5003), 32768, configs=configs, weights={"a": 3})
+    assert seen([sampler]) == Counter([*range(5003), *range(250), *range(250)])
+    assert all(len(set(batch)) == len(batch) for batch in sampler)
+    assert sum(len(batch) for batch in sampler if max(batch) < 250) < 30
+    assert sampler.report().padding < 0.02
+
+
+@pytest.mark.parametrize(("uneven", "count"), [("drop", 3), ("repeat", 5)])
+def test_epochs_drop_or_repeat_other_samples_and_keep_steps_even(uneven, count):
+    lengths, chosen = realistic(5003), []
+    ranks = world(lengths, 8, tokens_per_batch=32768, max_batch_size=1, uneven=uneven)
+    for epoch in range(4):
+        for sampler in ranks:
+            sampler.set_epoch(epoch)
+        chosen += ranks[0].report().dropped + ranks[0].report().repeated
+        costs = lengths[np.array(run(ranks))[..., 0]]
+        assert np.median(costs.max(axis=1) / costs.min(axis=1)) < 1.02
+        assert costs[-1].max() / costs[-1].min() < 1.1
+    assert len(set(chosen)) == len(chosen) == 4 * count
+    assert lengths[chosen].max() > np.median(lengths)
+
+
 def test_a_loaded_place_survives_a_peek_and_lasts_for_one_pass():
     (first,) = world(realistic(100), 1, tokens_per_batch=8192)
     first.set_epoch(4)

@@ -3,12 +3,15 @@
 import numpy as np
 import pytest
 import torch
+from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
+from torch.nn.parallel import DistributedDataParallel
+from torch.testing._internal.distributed.fake_pg import FakeStore
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from mm_assets.corpus.records import Picture, Text, Trajectory
 from mm_assets.errors import ModelError
 from mm_assets.loader.extras import TensorWithExtras
-from mm_assets.models.inputs import model_inputs
+from mm_assets.models.inputs import freeze_tower, model_inputs
 from mm_assets_tests.kit.conversations import TURNS, converse, model_of
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -88,6 +91,62 @@ def test_features_and_loss_equal_those_from_pixels(request, name, splitting):
     assert cached.loss.item() == pytest.approx(live.loss.item(), abs=1e-5)
 
 
+@pytest.mark.parametrize("name", ["qwen3_vl", "idefics3"])
+def test_a_model_with_a_frozen_tower_takes_two_distributed_steps(request, name):
+    folder = request.getfixturevalue(name)
+    family = model_of(folder, precision="float32").family
+    row = converse(family)
+    batch, codes = batch_of(row), codes_of(family.load_encoder("cpu"), row).clone()
+    model = AutoModelForImageTextToText.from_pretrained(folder)
+
+    def two_steps(model):
+        wrapped = DistributedDataParallel(model, init_sync=False)
+        # The fake group cannot reduce. The count of awaited gradients is still the real one.
+        wrapped.register_comm_hook(None, noop_hook)
+        for _ in range(2):
+            wrapped(**model_inputs(wrapped, batch, codes)).loss.backward()
+
+    torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=1)
+    try:
+        with pytest.raises(RuntimeError, match="finished reduction"):
+            two_steps(AutoModelForImageTextToText.from_pretrained(folder))
+        freeze_tower(model)
+        two_steps(model)
+    finally:
+        torch.distributed.destroy_process_group()
+    frozen = {name for name, weight in model.named_parameters() if not weight.requires_grad}
+    assert frozen == {family.tower.prefix + name for name in family.tower.shapes}
+    assert frozen == {name for name, weight in model.named_parameters() if weight.grad is None}
+
+
+def test_idefics3_runs_no_convolution_which_cuda_would_round(idefics3):
+    family = model_of(idefics3, precision="float32").family
+    row, encoder, called = converse(family), family.load_encoder("cpu"), set()
+
+    class Recorder(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            called.add(func.__name__)
+            return func(*args, **kwargs or {})
+
+    with Recorder():
+        row.encode(encoder)
+    assert called & {"linear", "conv2d"} == {"linear"}
+
+
+@pytest.mark.cuda
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
+@pytest.mark.parametrize(("precision", "tolerance"), [("float32", 2e-5), ("bfloat16", 0.1)])
+def test_idefics3_on_cuda_agrees_with_float32_on_the_cpu(idefics3, precision, tolerance):
+    exact, found = (
+        converse(family).encode(family.load_encoder(device))["codes"].float().cpu()
+        for family, device in [
+            (model_of(idefics3, precision="float32").family, "cpu"),
+            (model_of(idefics3, precision=precision).family, "cuda:0"),
+        ]
+    )
+    assert (found - exact).norm() / exact.norm() < tolerance
+
+
 def test_idefics3_in_bfloat16_stays_close_to_float32(idefics3):
     exact, rough = (
         converse(family).encode(family.load_encoder("cpu"))["codes"]
@@ -145,6 +204,9 @@ def test_uniar_gets_codes_only_when_every_sample_has_as_many(uniar):
         positions = sum(layout.positions for one in rows for layout in one.layouts)
         return model_inputs(model, batch_of(*rows), torch.ones(positions, 4, 4, 64))
 
+    packed = torch.ones(sum(layout.positions for layout in row.layouts), 128, dtype=torch.uint8)
+    with pytest.raises(ModelError, match="still packed"):
+        model_inputs(model, batch_of(row), packed)
     given = inputs(row, row)
     assert given.pop("is_vistok_pred") is True
     assert given.pop("online_rollout_codes").shape[1:] == (4, 4, 64)

@@ -48,6 +48,20 @@ def test_top_k_equals_a_live_forward_of_the_teacher(request, tmp_path, name, wri
     assert sum(heights) == len(live) > max(heights)
 
 
+@pytest.mark.cuda
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
+@pytest.mark.parametrize("name", ["qwen3_vl", "idefics3"])
+def test_a_teacher_on_cuda_agrees_with_one_on_the_cpu(request, name):
+    folder = request.getfixturevalue(name)
+    model = taught(folder, folder, teacher_top_k=5)
+    row = converse(model.family, LONG)
+    expected, found = (score(model.load_teacher(device), row) for device in ("cpu", "cuda:0"))
+    # Near ties may swap.
+    assert (found.pop("teacher_ids") == expected["teacher_ids"]).mean() > 0.99
+    for output, values in found.items():
+        np.testing.assert_allclose(values, expected[output], atol=8e-3)
+
+
 @pytest.mark.parametrize("scale", [30.0, 1e6])
 def test_the_other_bucket_stays_finite_for_a_teacher_that_is_sure(idefics3, copy_of, scale):
     sure = copy_of(idefics3)

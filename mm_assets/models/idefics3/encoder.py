@@ -17,6 +17,20 @@ from mm_assets.models.processor import Normalisation
 _TILES_AT_ONCE = 8
 
 
+class _PatchProjection(torch.nn.Module):
+    """The patch convolution as a matrix product: by default cuDNN rounds float32 to TF32."""
+
+    def __init__(self, convolution: torch.nn.Conv2d) -> None:
+        super().__init__()
+        self.weight, self.bias = convolution.weight, convolution.bias
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        side = self.weight.shape[-1]
+        # (tiles, rows, columns, 3 * side * side)
+        patches = pixels.unfold(2, side, side).unfold(3, side, side).movedim(1, 3).flatten(3)
+        return torch.nn.functional.linear(patches, self.weight.flatten(1), self.bias).movedim(3, 1)
+
+
 class Idefics3Encoder:
     def __init__(
         self,
@@ -42,6 +56,8 @@ class Idefics3Encoder:
         parts = torch.nn.ModuleDict({"vision_model": self._vision, "connector": self._connector})
         placed = {name: weights[name].to(self._device, self._dtype) for name in weights}
         parts.load_state_dict(placed, assign=True)
+        embeddings = self._vision.embeddings
+        embeddings.add_module("patch_embedding", _PatchProjection(embeddings.patch_embedding))
         parts.eval()
 
         self._interpolation = InterpolationMode(resampling)

@@ -1,14 +1,21 @@
 """The processor and the control tokens that UniAR and Qwen3-VL have in common."""
 
-from collections.abc import Mapping
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Callable, Mapping
 from dataclasses import asdict
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from mm_assets.errors import ModelError, SettingsError
 from mm_assets.models.base import BaseFamily
+from mm_assets.models.family import Encoder
 from mm_assets.models.processor import ProcessorConfig
 from mm_assets.models.qwen.geometry import Processor, QwenGeometry
 from mm_assets.models.qwen.tower_config import TowerConfig
+
+if TYPE_CHECKING:
+    import torch
 
 IMAGE_PAD = "<|image_pad|>"
 VISION_START = "<|vision_start|>"
@@ -50,6 +57,20 @@ class QwenFamily(BaseFamily):
         "image_gen": "image_gen_token_id",
     }
     input_embeddings = "model.language_model.embed_tokens.weight"
+    _trunk: TowerConfig
+
+    @abstractmethod
+    def encoder_class(self) -> Callable[..., Encoder]:
+        """A method, because an encoder's module imports torch."""
+
+    def make_encoder(self, weights: Mapping[str, torch.Tensor], device: str) -> Encoder:
+        return self.encoder_class()(
+            self._trunk,
+            weights,
+            **asdict(self.normalisation),
+            precision=self.settings.precision,
+            device=device,
+        )
 
     def read_processor(self, trunk: TowerConfig) -> None:
         checkpoint, settings = self.checkpoint, self.settings

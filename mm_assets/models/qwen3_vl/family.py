@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import asdict
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from mm_assets.errors import ModelError
@@ -72,16 +71,10 @@ class Qwen3VL(QwenFamily):
             way_out="Set chat_template to chatml, which writes every text and image as it is.",
         )
 
-    def make_encoder(self, weights: Mapping[str, torch.Tensor], device: str) -> Encoder:
+    def encoder_class(self) -> Callable[..., Encoder]:
         from mm_assets.models.qwen3_vl.encoder import Qwen3VLEncoder
 
-        return Qwen3VLEncoder(
-            self._trunk,
-            weights,
-            **asdict(self.normalisation),
-            precision=self.settings.precision,
-            device=device,
-        )
+        return Qwen3VLEncoder
 
     @staticmethod
     def model_inputs(

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import asdict
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from mm_assets.errors import ModelError
@@ -55,16 +54,10 @@ class UniAR(QwenFamily):
             vocabulary, merge_size, settings.marker_format, settings.system_prompt
         )
 
-    def make_encoder(self, weights: Mapping[str, torch.Tensor], device: str) -> Encoder:
+    def encoder_class(self) -> Callable[..., Encoder]:
         from mm_assets.models.uniar.encoder import UniAREncoder
 
-        return UniAREncoder(
-            self._trunk,
-            weights,
-            **asdict(self.normalisation),
-            precision=self.settings.precision,
-            device=device,
-        )
+        return UniAREncoder
 
     @staticmethod
     def model_inputs(
