@@ -36,9 +36,8 @@ def test_build_prints_a_table_and_losing_dagsters_history_costs_nothing(project)
     shutil.rmtree(project.store / "dagster")
     again = json.loads(invoke("build", "--json", *project.options()).stdout)
     wanted = {"rows": 12, "rejected": 1, "shards_built": 0, "shards_reused": 3}
-    assert wanted.items() | {("images_encoded", 0), ("images_reused", 24)} <= {
-        (key, again[key]) for key in again if key != "configs"
-    }
+    wanted |= {"images_encoded": 0, "images_reused": 24, "warnings": []}
+    assert {key: again[key] for key in wanted} == wanted
     assert again["release"] in printed.stdout
 
 
