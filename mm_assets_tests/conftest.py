@@ -6,6 +6,7 @@ from hypothesis import settings
 
 from mm_assets.demo.standin import write_standin
 from mm_assets_tests.kit.project import Project
+from mm_assets_tests.kit.s3 import s3_server, s3_url  # noqa: F401
 
 os.environ["DAGSTER_DISABLE_TELEMETRY"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"

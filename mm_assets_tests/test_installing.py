@@ -1,17 +1,14 @@
 """The package as a user gets it: installed, and run far from the checkout."""
 
 import json
-import os
-import signal
 import site
-import socket
 import subprocess
 import sys
-import time
-import urllib.request
 from pathlib import Path
 
 import pytest
+
+from mm_assets_tests.kit.servers import free_port, graphql, serving, wait_for
 
 ROOT = Path(__file__).parents[1]
 
@@ -20,18 +17,6 @@ def run(*command, **options):
     done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
-
-
-def ask_for_assets(port):
-    query = json.dumps({"query": "{assetNodes {assetKey {path}}}"}).encode()
-    request = urllib.request.Request(
-        f"http://127.0.0.1:{port}/graphql", query, {"Content-Type": "application/json"}
-    )
-    try:
-        with urllib.request.urlopen(request, timeout=30) as response:
-            return response.read().decode()
-    except OSError:
-        return ""
 
 
 @pytest.mark.slow
@@ -62,15 +47,6 @@ def test_an_installed_copy_works_in_an_empty_folder(tmp_path, origin):
     run(command, "report", "--output", "page.html", cwd=empty)
     assert release in (empty / "page.html").read_text()
 
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    ui = subprocess.Popen([command, "ui", "--port", str(port)], cwd=empty)
-    try:
-        deadline = time.monotonic() + 180
-        while "cache_release" not in ask_for_assets(port):
-            assert ui.poll() is None
-            assert time.monotonic() < deadline
-            time.sleep(1)
-    finally:
-        os.kill(ui.pid, signal.SIGTERM)
-        ui.wait(60)
+    port = free_port()
+    with serving([command, "ui", "--port", port], port, cwd=empty):
+        wait_for(lambda: "cache_release" in str(graphql(port, "{assetNodes {assetKey {path}}}")))

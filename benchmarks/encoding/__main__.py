@@ -13,12 +13,12 @@ from benchmarks.encoding import builds
 from benchmarks.encoding.parts import Parts, Picture, agreement
 from benchmarks.encoding.rows import Row, read_rows, spread, write_source
 from mm_assets import open_cache
-from mm_assets.corpus.threads import core_count
 from mm_assets.demo.corpus import write_corpus
 from mm_assets.demo.standin import write_standin
 from mm_assets.errors import MMAssetsError
 from mm_assets.models.devices import describe, precision_warning
 from mm_assets.settings import Settings
+from mm_assets.threads import core_count
 
 _RELEASED_TOWER = {
     "depth": 27,

@@ -8,9 +8,9 @@ from typing import TypeGuard
 
 from mm_assets.corpus.folder import Entry, Folder
 from mm_assets.corpus.rows import Fault, ImageCell
-from mm_assets.corpus.threads import core_count, map_ahead
 from mm_assets.errors import ShardError
 from mm_assets.store.digests import Memo, digest_bytes, digest_json
+from mm_assets.threads import core_count, map_ahead
 
 _LONGEST_PATH = 1024
 _LARGEST_FILE = 2**30

@@ -27,10 +27,10 @@ from mm_assets.corpus.references import (
 )
 from mm_assets.corpus.rows import Fault, Row
 from mm_assets.corpus.source import Source
-from mm_assets.corpus.threads import core_count, map_ahead
 from mm_assets.errors import RowRejected
 from mm_assets.settings import Settings
 from mm_assets.store.digests import digest_bytes
+from mm_assets.threads import core_count, map_ahead
 
 VALIDATION_SETTINGS = (
     "columns",

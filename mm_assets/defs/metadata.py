@@ -8,6 +8,7 @@ import dagster as dg
 import pyarrow as pa
 
 from mm_assets.defs.preview import remembered_preview
+from mm_assets.stages.cache_release import reject_rate
 from mm_assets.stages.splits import SPLITS
 from mm_assets.store import tables
 from mm_assets.store.contract import Contract
@@ -30,7 +31,7 @@ def shard(store: Store, receipt: Receipt) -> dict[str, Any]:
         reasons, rows = shown.pop("reasons"), shown["accepted"] + shown["rejected"]
         shown |= {
             _SHARD_ROWS: shown["accepted"],
-            "reject_rate": shown["rejected"] / max(rows, 1),
+            "reject_rate": reject_rate(shown["accepted"], shown["rejected"]),
             "rejects_by_reason": _reasons(reasons),
             "rows_per_second": _rate(rows, receipt.maker.seconds),
             "preview": (text := remembered_preview(store, receipt)) and dg.MetadataValue.md(text),

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from mm_assets.corpus.threads import core_count, map_ahead
 from mm_assets.lineage.evidence import Evidence
 from mm_assets.lineage.faults import Faults
 from mm_assets.models.family import IGNORED
@@ -24,6 +23,7 @@ from mm_assets.store.releases import Partition, release_name
 from mm_assets.store.store import Store
 from mm_assets.store.tables import read_table
 from mm_assets.store.tokens import Tokens
+from mm_assets.threads import core_count, map_ahead
 
 _ENTRIES = {
     "encoder": ("images", "key", "positions"),

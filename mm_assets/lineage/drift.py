@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from mm_assets.corpus.source import Source
-from mm_assets.corpus.threads import core_count, map_ahead
 from mm_assets.errors import MMAssetsError
 from mm_assets.lineage.evidence import Evidence
 from mm_assets.models.model import Model
@@ -16,6 +15,7 @@ from mm_assets.store.contract import Contract, differences
 from mm_assets.store.last_build import LAST_BUILD, resume_settings
 from mm_assets.store.releases import Provenance
 from mm_assets.store.store import Store
+from mm_assets.threads import core_count, map_ahead
 
 State = Literal["unchanged", "drifted", "out of reach", "unknown", "not checked"]
 

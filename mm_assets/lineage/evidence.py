@@ -4,7 +4,6 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 
-from mm_assets.corpus.threads import core_count, map_ahead
 from mm_assets.lineage.catalog import newest_first
 from mm_assets.lineage.faults import Faults
 from mm_assets.stages.progress import Progress
@@ -14,6 +13,7 @@ from mm_assets.store.receipts import Receipt
 from mm_assets.store.records import FileRef
 from mm_assets.store.releases import CURRENT, ContractFile, Provenance, Release
 from mm_assets.store.store import MARKER, MARKER_BYTES, Store, receipt_name
+from mm_assets.threads import core_count, map_ahead
 
 
 @dataclass(frozen=True)

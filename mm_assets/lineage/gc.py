@@ -6,7 +6,6 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
-from mm_assets.corpus.threads import map_ahead
 from mm_assets.errors import SettingsError, StoreError
 from mm_assets.lineage.catalog import Listed, newest_first
 from mm_assets.lineage.evidence import receipt_keys
@@ -21,6 +20,7 @@ from mm_assets.store.packs import CHECKPOINTS
 from mm_assets.store.readers import is_held
 from mm_assets.store.records import Damaged
 from mm_assets.store.store import DATA, RECEIPTS, Store, receipt_name
+from mm_assets.threads import map_ahead
 
 REMOTE_GRACE_HOURS = 24.0
 

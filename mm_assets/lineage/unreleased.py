@@ -12,7 +12,6 @@ from functools import partial
 from pathlib import PurePosixPath
 
 from mm_assets.corpus.records import Shard
-from mm_assets.corpus.threads import core_count, map_ahead
 from mm_assets.errors import MMAssetsError
 from mm_assets.lineage.alignment import model_stages
 from mm_assets.lineage.links import handed_on
@@ -28,6 +27,7 @@ from mm_assets.store.packs import CHECKPOINTS, open_pack
 from mm_assets.store.receipts import Receipt
 from mm_assets.store.records import Damaged, FileRef
 from mm_assets.store.store import DATA, RECEIPTS, Store, receipt_name
+from mm_assets.threads import core_count, map_ahead
 
 _KINDS = ("tokenizer", "encoder", "teacher")
 

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from mm_assets.corpus.threads import core_count, map_ahead
 from mm_assets.errors import ModelError
 from mm_assets.store.digests import digest_json
+from mm_assets.threads import core_count, map_ahead
 
 if TYPE_CHECKING:
     import torch

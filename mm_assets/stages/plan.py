@@ -4,7 +4,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from mm_assets.corpus.threads import core_count, map_ahead
 from mm_assets.errors import ShardError
 from mm_assets.settings import Settings, is_url
 from mm_assets.stages import (
@@ -20,6 +19,7 @@ from mm_assets.stages.inputs import Chain, Inputs
 from mm_assets.stages.progress import Progress
 from mm_assets.stages.stage import Stage
 from mm_assets.store.releases import Provenance
+from mm_assets.threads import core_count, map_ahead
 
 _REMOTE_THREADS = 16
 STAGES: dict[str, Stage] = {

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import PurePosixPath
 
-from mm_assets.corpus.threads import map_ahead
 from mm_assets.store.packs import CHECKPOINTS, Pack, PackKind, open_pack
 from mm_assets.store.records import FileRef
 from mm_assets.store.store import DATA, Store
+from mm_assets.threads import map_ahead
 
 READ_THREADS = 8
 

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mm_assets.corpus.threads import map_ahead
 from mm_assets.errors import CHANGED, ShardError
 from mm_assets.models.devices import describe
 from mm_assets.stages.inputs import Chain
@@ -19,6 +18,7 @@ from mm_assets.stages.workers.worker import Worker
 from mm_assets.store.packs import CHECKPOINTS, Pack, PackKind, write_pack
 from mm_assets.store.receipts import Receipt, Work
 from mm_assets.store.store import Store
+from mm_assets.threads import map_ahead
 
 _CHECKPOINT_BYTES = 64 << 20
 

@@ -169,7 +169,6 @@ class _SharedMemo(Memo):
     def put(self, key: Any, value: Any) -> None:
         super().put(key, value)
         data = json.dumps([digest_json([key, value]), value]).encode()
-        # An outline repeats the picture paths of a shard, and a signed URL may be among them.
-        if key[0] in _SHARED_KINDS and b"://" not in data:
+        if key[0] in _SHARED_KINDS:
             with contextlib.suppress(StoreError):
                 self._bucket.write(f"{_MEMO}/{digest_json(key)}", data)

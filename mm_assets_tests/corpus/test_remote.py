@@ -1,4 +1,3 @@
-# ruff: noqa: F811
 import threading
 import time
 import traceback
@@ -10,7 +9,7 @@ import pytest
 from mm_assets.corpus.remote import RemoteFolder
 from mm_assets.errors import ShardError, SourceError
 from mm_assets_tests.kit.corpus import make_row, png, write_graph_shard, write_lines, write_shard
-from mm_assets_tests.kit.s3 import ACCESS_KEY, s3_server, s3_url  # noqa: F401
+from mm_assets_tests.kit.s3 import ACCESS_KEY
 from mm_assets_tests.kit.validation import open_source, results
 
 ROWS = [make_row(seed, reasoning=9 + seed, size=(8, 8)) for seed in range(3)]

@@ -11,33 +11,24 @@ from urllib.parse import quote
 import dagster as dg
 import psutil
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from mm_assets.defs.instance import open_instance
 from mm_assets.store.releases import current_id
 from mm_assets.store.store import Store
+from mm_assets_tests.kit.browser import find_chromium, launched
 from mm_assets_tests.kit.corpus import make_row
 from mm_assets_tests.kit.orchestration import latest, unsynced
 from mm_assets_tests.kit.project import COMMAND, MAZE, run_command
-from mm_assets_tests.kit.servers import HOST, free_port, graphql, require, serving, wait_for
+from mm_assets_tests.kit.servers import HOST, free_port, graphql, serving, wait_for
 
 CHECKOUT = Path(__file__).parents[2]
 LOCATION = 'repositoryLocationName: "mm_assets", repositoryName: "__repository__"'
-OFFLINE = [
-    "--disable-gpu",
-    "--disable-quic",
-    "--no-first-run",
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-sync",
-    f"--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE {HOST}",
-]
 
 
 @contextlib.contextmanager
 def browser_page(chromium, port):
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium, args=OFFLINE)
+    with launched(chromium) as browser:
         page = browser.new_page(base_url=f"http://{HOST}:{port}")
         page.set_default_timeout(180_000)
         yield page
@@ -50,7 +41,7 @@ def finished_runs(instance, **tags):
 
 
 def test_the_ui_builds_an_empty_store_as_the_command_does_and_its_sensor_rebuilds(project):
-    chromium = require(shutil.which("chromium"), "chromium")
+    chromium = find_chromium()
     port, store = free_port(), Store(project.store)
     command = [*COMMAND, "ui", "--port", port, *project.options(settle_seconds=0)]
     with serving(command, port) as ui, open_instance(store) as instance:

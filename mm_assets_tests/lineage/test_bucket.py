@@ -12,22 +12,21 @@ from mm_assets.lineage.trace import trace
 from mm_assets.stages.build import Build
 from mm_assets_tests.kit.corpus import make_row
 from mm_assets_tests.kit.project import MAZE
-from mm_assets_tests.kit.s3 import s3_server, s3_url  # noqa: F401
 from mm_assets_tests.kit.stores import file_of, small_project
 
 
 def test_a_store_in_a_bucket_is_audited_repaired_traced_and_collected(
-    request, standin, tmp_path, monkeypatch
+    s3_url, s3_server, standin, tmp_path, monkeypatch
 ):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     project = small_project(tmp_path, standin)
-    url = project.store = request.getfixturevalue("s3_url")
+    url = project.store = s3_url
     old = project.build()["release"]
     project.write(MAZE, [make_row(20)])
     new = project.build()["release"]
     assert audit(url, deep=True, samples=2).passed
 
-    bucket, name = request.getfixturevalue("s3_server").files(), file_of(project, "codes").name
+    bucket, name = s3_server.files(), file_of(project, "codes").name
     data = bytearray(bucket.cat(f"{url}/{name}"))
     data[len(data) // 2] ^= 1
     bucket.pipe(f"{url}/{name}", bytes(data))

@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from mm_assets.corpus.records import Shard
-from mm_assets.corpus.threads import map_ahead
 from mm_assets.errors import MMAssetsError, StoreError
 from mm_assets.settings import Settings
 from mm_assets.stages.inputs import Chain, Inputs
@@ -16,6 +15,7 @@ from mm_assets.store.contract import Contract
 from mm_assets.store.last_build import saved_settings
 from mm_assets.store.releases import Provenance
 from mm_assets.store.store import Store
+from mm_assets.threads import map_ahead
 
 _RECEIPT_READERS = 8
 

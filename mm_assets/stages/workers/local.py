@@ -9,12 +9,12 @@ from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
-from mm_assets.corpus.threads import core_count
 from mm_assets.models.devices import lease, resolve_devices
 from mm_assets.stages.inputs import Inputs
 from mm_assets.stages.progress import Progress
 from mm_assets.stages.workers.process import WorkerProcess
 from mm_assets.stages.workers.worker import Cancelled, Worker
+from mm_assets.threads import core_count
 
 # Each task spreads its rows over all cores; several at once only hide their serial parts.
 _SHARDS_AT_ONCE = 4

@@ -5,11 +5,11 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
-from mm_assets.corpus.threads import core_count
 from mm_assets.errors import WorkerError
 from mm_assets.models.devices import precision_warning
 from mm_assets.stages.inputs import Inputs
 from mm_assets.store.receipts import Work
+from mm_assets.threads import core_count
 
 Loaded = TypeVar("Loaded")
 

@@ -1,31 +1,17 @@
-import os
-import shutil
-
 import pytest
-from playwright.sync_api import sync_playwright
 
+from mm_assets_tests.kit.browser import find_chromium, launched
 from mm_assets_tests.kit.corpus import make_row, png, reference
 from mm_assets_tests.kit.pages import Page, tokenize
 
-QUIET = [
-    "--disable-gpu",
-    "--disable-quic",
-    "--no-first-run",
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-sync",
-]
 NAME = "\"'><img src=x onerror=alert(1)><b id=injected>{{7*7}}"
 TEXT = f"</mark></style></title><script>alert(1)</script>{NAME}<!-- &amp;"
 
 
 @pytest.fixture
 def browser():
-    program = shutil.which("chromium")
-    if program is None:
-        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("chromium is not on PATH")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=QUIET)
+    with launched(find_chromium()) as running:
+        yield running
 
 
 def test_hostile_text_stays_text_and_the_page_stands_alone_at_any_width(project, browser):

@@ -2,8 +2,6 @@ import uuid
 
 import pytest
 
-from mm_assets_tests.kit.s3 import s3_server, s3_url  # noqa: F401
-
 
 @pytest.fixture(autouse=True)
 def new_machine(tmp_path, monkeypatch):
