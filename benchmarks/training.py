@@ -81,8 +81,8 @@ def measure(source: Path, store: Path, splitting: bool) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description="A training step from the cache and from pixels.")
     parser.add_argument("--source", type=Path, help="Zebra-CoT's folder; the demo's by default")
-    parser.add_argument("--rows", type=int, default=6)
-    parser.add_argument("--split-rows", type=int, default=2, help="rows with image_splitting")
+    parser.add_argument("--rows", type=int, default=5)
+    parser.add_argument("--split-rows", type=int, default=0, help="rows with image_splitting: slow")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)

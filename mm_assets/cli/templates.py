@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import tomli_w
+from pydantic import BaseModel
 
 from mm_assets.settings.fields import (
     GpuSettings,
@@ -18,7 +19,7 @@ from mm_assets.settings.resolution import SETTINGS_FILE, flag_layer, merge
 from mm_assets.store.last_build import locate_store
 from mm_assets.store.store import Store
 
-_GROUPS = {
+_GROUPS: dict[str, type[BaseModel]] = {
     "Source": SourceSettings,
     "Model": ModelSettings,
     "Store, splits and automation": StoreSettings,

@@ -3,7 +3,7 @@
 import hashlib
 import threading
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import nullcontext
 from dataclasses import replace
 
@@ -50,7 +50,7 @@ _huge_turn = threading.Semaphore(2)
 
 def validate_rows(
     source: Source, facts: ShardFacts, overlay: OverlayFacts | None, settings: Settings
-) -> Iterator[ValidRow | Reject]:
+) -> Generator[ValidRow | Reject]:
     """One result for every row, in order. Pillow and hashlib free the GIL, so threads scale."""
     images = _ImageCheck(settings)
 

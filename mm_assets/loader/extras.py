@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from mm_assets.errors import SettingsError, StoreError
+from mm_assets.loader.transit import bits_for_transit
 
 _MAIN = "tensor"
 _EXTRA_PREFIX = "dto."
@@ -77,7 +78,10 @@ class TensorWithExtras(Tensor):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         # As plain tensors, which a DataLoader worker hands over in shared memory.
-        return TensorWithExtras, (self.tensor, self.extras)
+        return TensorWithExtras, (bits_for_transit(self.tensor), self.extras)
+
+    def __copy__(self) -> TensorWithExtras:
+        return TensorWithExtras(self)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> TensorWithExtras:
         return self.map(lambda tensor: copy.deepcopy(tensor.detach(), memo))

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils.data import get_worker_info
 
@@ -30,3 +31,24 @@ class _Outgoing(dict[str, Any]):
 
 def _arrive(batch: dict[str, Any], inline: list[str]) -> dict[str, Any]:
     return batch | {name: torch.from_numpy(batch[name]) for name in inline}
+
+
+def bits_for_transit(tensor: torch.Tensor) -> Any:
+    """Something that pickles to an equal tensor. Zeros and ones leave a worker eight to a byte."""
+    is_bytes = tensor.dtype == torch.uint8 and tensor.is_cpu and tensor.numel()
+    # The values are looked at now, since a collate_fn may have changed them.
+    if get_worker_info() and is_bytes and tensor.numpy().max() <= 1:
+        return _Bits(tensor)
+    return tensor
+
+
+class _Bits:
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._packed, self._shape = np.packbits(tensor.numpy()), tensor.shape
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _spread, (torch.from_numpy(self._packed), self._shape)
+
+
+def _spread(packed: torch.Tensor, shape: torch.Size) -> torch.Tensor:
+    return torch.from_numpy(np.unpackbits(packed.numpy(), count=shape.numel())).view(shape)

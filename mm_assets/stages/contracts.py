@@ -11,7 +11,7 @@ from mm_assets.store.releases import ContractFile
 
 
 def contract_work(contract: Contract) -> Work:
-    inputs = {contract.kind: contract.fingerprint}
+    inputs: dict[str, str] = {contract.kind: contract.fingerprint}
     return Work(stage=f"{contract.kind}_contract", version=1, inputs=inputs)
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from pydantic_core import from_json
 
 from mm_assets.store.tensors import RowType, TensorWriter, map_tensors
 
@@ -78,4 +79,4 @@ class Tokens:
 
     def record(self, index: int) -> dict[str, Any]:
         first, last = self._starts[index : index + 2, 2].tolist()
-        return json.loads(self._records[first:last].tobytes())
+        return from_json(self._records[first:last].tobytes(), cache_strings="keys")

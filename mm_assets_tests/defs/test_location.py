@@ -62,14 +62,14 @@ def test_the_launchpad_shows_every_setting_with_its_description():
 
 
 def test_the_launchpad_keeps_what_it_leaves_out_and_can_unset(instance, built):
-    built.build(max_long_edge=128, max_source_shards=2, system_prompt="Draw.")
+    built.build(max_long_edge=128, max_reject_fraction=0.9, system_prompt="Draw.")
 
-    given = {"max_source_shards": None, "test_fraction": 0, "columns": {}, "include": ["Ch*"]}
+    given = {"max_reject_fraction": None, "test_fraction": 0, "columns": {}, "include": ["Ch*"]}
     assert run(instance, ["tokenizer_contract"], **given, max_long_edge="(last build)").success
 
     settings = resume_settings({}).settings
     assert (settings.max_long_edge, settings.system_prompt) == (128, "Draw.")
-    assert (settings.max_source_shards, settings.test_fraction) == (None, 0)
+    assert (settings.max_reject_fraction, settings.test_fraction) == (None, 0)
     assert settings.include == ["Ch*"]
 
 

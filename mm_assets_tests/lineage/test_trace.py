@@ -57,6 +57,7 @@ def test_images_from_the_overlay_are_marked(built):
 
 
 def test_a_rejected_row_shows_why_and_how_far_it_came(built):
+    built.store = built.folder / "all-rejected"
     built.build(max_sequence_length=10)
     blank, long = (trace(str(built.store), sample_id("Chess", CHESS_0, row)) for row in (4, 0))
     assert (blank.rejected.reason, blank.placement, blank.images) == ("empty_text", None, [])

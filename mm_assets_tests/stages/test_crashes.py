@@ -95,6 +95,7 @@ def test_a_command_stopped_within_a_shard_keeps_what_it_encoded(project, stop, s
     assert len(list(reader)) == 12
 
 
+@pytest.mark.slow
 def test_a_disk_that_really_fills_gives_one_message_and_a_later_build_finishes(project):
     if not shutil.which("unshare") or subprocess.run(["unshare", "-rm", "true"]).returncode:
         pytest.skip("needs a private mount namespace, for a tiny file system")

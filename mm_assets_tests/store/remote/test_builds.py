@@ -139,6 +139,7 @@ def test_a_build_rides_out_a_restart_of_the_server(remote, local, s3_server, mon
     assert audit(remote.store).passed
 
 
+@pytest.mark.slow
 def test_the_command_on_a_cluster_and_a_bucket_writes_no_key_anywhere(
     remote, s3_url, s3_server, new_machine, tmp_path
 ):
