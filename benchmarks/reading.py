@@ -1,6 +1,6 @@
 """Shuffled, collated samples a second beside `datasets` and LitData, and epoch planning.
 
-    python benchmarks/reading.py [--store DIR] [--rounds 5] [--workers 2] [--cpu-time]
+    python -m benchmarks.reading [--store DIR] [--rounds 5] [--workers 2] [--cpu-time]
 
 Needs the `bench` extra. Without `--store` it first builds one from the demo's puzzles.
 """
