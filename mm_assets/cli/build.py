@@ -79,6 +79,7 @@ def _print(result: Mapping[str, Any]) -> None:
     say(f"Shards: {result['shards_built']:,} built, {result['shards_reused']:,} reused.")
     if not result["release"]:
         say('Stopped before encoding. "mm-assets report" shows what the model would see.')
+        say("The UI, and a schedule that is switched on, now go on from these settings.")
         return
     say(f"Images: {result['images_encoded']:,} encoded, {result['images_reused']:,} reused.")
     if moved := result["groups_left_train"]:
