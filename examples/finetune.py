@@ -1,6 +1,7 @@
 """Fine-tunes the language model of SmolVLM (or Qwen3-VL) from a cache, and can be resumed.
 
-    mm-assets demo --store smol --model HuggingFaceTB/SmolVLM-256M-Instruct
+    mm-assets demo --store smol --model HuggingFaceTB/SmolVLM-256M-Instruct \\
+        --set max_source_shards=1    # one shard of six, which takes minutes on a CPU
     python examples/finetune.py --store smol --steps 20
 
 Run it again with more --steps to go on from its checkpoint. If the cache was built with
