@@ -7,7 +7,8 @@ import typer
 from typer import Option
 
 from mm_assets.cli.options import JsonOption, ReleaseOption, StoreOption, flags
-from mm_assets.cli.output import counted, print_json, say
+from mm_assets.cli.output import print_json, say
+from mm_assets.wording import counted
 
 if TYPE_CHECKING:
     from mm_assets.lineage.audit import AuditReport

@@ -17,8 +17,9 @@ from mm_assets.cli.options import (
     StoreOption,
     flags,
 )
-from mm_assets.cli.output import counted, print_json, print_table, say, warn
+from mm_assets.cli.output import print_json, print_table, say, warn
 from mm_assets.settings.resolution import Resolved, resolve
+from mm_assets.wording import counted
 
 
 class Until(StrEnum):

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument
 
 from mm_assets.cli.options import JsonOption, StoreOption, flags
-from mm_assets.cli.output import counted, print_json, say
+from mm_assets.cli.output import print_json, say
+from mm_assets.wording import counted
 
 if TYPE_CHECKING:
     from mm_assets.lineage.diff import Change, Difference, Move, Presence

@@ -13,7 +13,6 @@ from rich.table import Table
 
 from mm_assets.errors import MMAssetsError, SettingsError
 from mm_assets.store.disk import explained_disk_errors
-from mm_assets.wording import counted as counted
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _UNBOUNDED = 10_000

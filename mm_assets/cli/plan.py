@@ -17,8 +17,9 @@ from mm_assets.cli.options import (
     StoreOption,
     flags,
 )
-from mm_assets.cli.output import counted, print_json, say, warn
+from mm_assets.cli.output import print_json, say, warn
 from mm_assets.settings.resolution import resolve
+from mm_assets.wording import counted
 
 if TYPE_CHECKING:
     from mm_assets.stages.forecast import Forecast, ShardForecast

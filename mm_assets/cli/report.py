@@ -8,7 +8,8 @@ from rich.filesize import decimal
 from typer import Option
 
 from mm_assets.cli.options import JsonOption, StoreOption, flags
-from mm_assets.cli.output import counted, print_json, say
+from mm_assets.cli.output import print_json, say
+from mm_assets.wording import counted
 
 
 def report(

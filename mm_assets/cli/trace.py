@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument
 
 from mm_assets.cli.options import JsonOption, ReleaseOption, StoreOption, flags
-from mm_assets.cli.output import counted, print_json, print_table, say
+from mm_assets.cli.output import print_json, print_table, say
+from mm_assets.wording import counted
 
 if TYPE_CHECKING:
     from mm_assets.lineage.trace import Origin, Placement, Trace, TracedImage

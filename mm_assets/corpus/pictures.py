@@ -8,7 +8,7 @@ from typing import TypeGuard
 
 from mm_assets.corpus.folder import Entry, Folder
 from mm_assets.corpus.rows import Fault, ImageCell
-from mm_assets.errors import ShardError
+from mm_assets.errors import CHANGED, ShardError
 from mm_assets.store.digests import Memo, digest_bytes, digest_json
 from mm_assets.threads import core_count, map_ahead
 
@@ -131,7 +131,4 @@ class Pictures:
         return data
 
     def _changed(self, path: str) -> ShardError:
-        return ShardError(
-            f"{path}, a picture of {self._shard}, changed during the build. "
-            "Build again once it is still."
-        )
+        return ShardError(f"{path}, a picture of {self._shard}, {CHANGED}.")

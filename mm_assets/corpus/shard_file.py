@@ -11,7 +11,7 @@ from mm_assets.corpus.folder import LFS_POINTER, LINES_SUFFIXES, Folder
 from mm_assets.corpus.pictures import Pictures
 from mm_assets.corpus.ranges import BLOCK_BYTES, RangeFile
 from mm_assets.corpus.rows import Outline, RawRow, Row
-from mm_assets.errors import ShardError
+from mm_assets.errors import CHANGED, ShardError
 from mm_assets.store.digests import Memo
 
 _OUTLINE_VERSION = 1
@@ -120,7 +120,7 @@ class ShardFile:
             raise self._changed()
 
     def _changed(self) -> ShardError:
-        return ShardError(f"{self.name} changed during the build. Build again once it is still.")
+        return ShardError(f"{self.name} {CHANGED}.")
 
     @contextmanager
     def _naming_failures(self) -> Iterator[None]:

@@ -9,12 +9,12 @@ import pyarrow as pa
 
 from mm_assets.defs.preview import remembered_preview
 from mm_assets.stages.cache_release import reject_rate
-from mm_assets.stages.splits import SPLITS
 from mm_assets.store import tables
 from mm_assets.store.contract import Contract
 from mm_assets.store.receipts import Receipt
 from mm_assets.store.releases import Provenance
 from mm_assets.store.store import Store
+from mm_assets.store.tables import SPLITS
 
 _SCHEMA = "dagster/column_schema"
 _SHARD_ROWS = "dagster/partition_row_count"

@@ -11,12 +11,12 @@ from mm_assets.corpus import identity
 from mm_assets.lineage.evidence import Evidence
 from mm_assets.lineage.faults import Faults
 from mm_assets.stages import split_manifest
-from mm_assets.stages.splits import SPLIT_SETTINGS, SPLITS
+from mm_assets.stages.splits import SPLIT_SETTINGS
 from mm_assets.store.digests import digest_json
 from mm_assets.store.ledger import read_placements
 from mm_assets.store.records import FileRef
 from mm_assets.store.releases import Partition, Provenance, Release, provenance_name
-from mm_assets.store.tables import MANIFEST, REJECTS, SAMPLES, read_table
+from mm_assets.store.tables import MANIFEST, REJECTS, SAMPLES, SPLITS, read_table
 
 Rows = list[dict[str, Any]]
 

@@ -10,11 +10,11 @@ import torch
 from mm_assets.errors import SettingsError
 from mm_assets.loader.extras import TensorWithExtras, cat_extras
 from mm_assets.loader.transit import for_transit
+from mm_assets.models.family import IGNORED
 
 Item = Mapping[str, Any]
 Rows = Literal["all", "generated", "observed", "none"]
 
-IGNORED_LABEL = -100
 _FEATURE_TYPES = {"bfloat16": torch.bfloat16, "float32": torch.float32}
 
 
@@ -34,7 +34,7 @@ def collate(
     # NumPy, because its slices cost a tenth of torch's and start no threads.
     padded = {
         "input_ids": np.full(shape, pad_token_id, np.int64),
-        "labels": np.full(shape, IGNORED_LABEL, np.int64),
+        "labels": np.full(shape, IGNORED, np.int64),
         "generated_sequence_mask": np.zeros(shape, np.bool_),
     }
     attention_mask = np.zeros(shape, np.int64)

@@ -22,7 +22,7 @@ from mm_assets.store.local_copy import DEFAULT_GB, LocalCopy
 from mm_assets.store.readers import hold_release
 from mm_assets.store.releases import find_id, read_provenance, read_release
 from mm_assets.store.store import Store
-from mm_assets.store.tables import read_table
+from mm_assets.store.tables import SPLITS, read_table
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -30,7 +30,6 @@ if TYPE_CHECKING:
 
     from mm_assets.loader.pictures import Pictures
 
-_SPLITS = ("train", "validation", "test")
 _PLACE = ("cache_shard", "cache_index")
 _COLUMNS = ["sample_id", "split", "config", "sequence_length", *_PLACE]
 _ID_DIGITS = 24
@@ -55,8 +54,8 @@ def open_cache(
     `images`, and only where they have moved since the build. `local_copy` and `local_copy_gb` are
     the folder and the bound for what is downloaded from a store at a URL.
     """
-    if split is not None and split not in _SPLITS:
-        raise SettingsError(f"There is no split {split!r}. Choose from {', '.join(_SPLITS)}.")
+    if split is not None and split not in SPLITS:
+        raise SettingsError(f"There is no split {split!r}. Choose from {', '.join(SPLITS)}.")
     opened = Store.existing(os.fspath(store), LocalCopy.at(local_copy, local_copy_gb))
     moved = {k: os.fspath(v) for k, v in (("source", source), ("overlay", overlay)) if v}
     chosen = [configs] if isinstance(configs, str) else configs
@@ -87,12 +86,12 @@ class Cache(Dataset[dict[str, Any]]):
             )
         table = read_table(store, self._record.manifest, _COLUMNS)
         lengths = table["sequence_length"].to_numpy()
-        splits = pc.index_in(table["split"], pa.array(_SPLITS)).to_numpy().astype(np.uint8)
+        splits = pc.index_in(table["split"], pa.array(SPLITS)).to_numpy().astype(np.uint8)
         keep = lengths >= (min_length or 0)
         if max_length is not None:
             keep &= lengths <= max_length
         if split is not None:
-            keep &= splits == _SPLITS.index(split)
+            keep &= splits == SPLITS.index(split)
         if configs is not None:
             keep &= pc.is_in(table["config"], self._known(configs)).to_numpy()
         # Arrays and not Python objects, whose reference counts would copy pages into each worker.
@@ -111,7 +110,7 @@ class Cache(Dataset[dict[str, Any]]):
     def __getitem__(self, index: int) -> dict[str, Any]:
         shard, within = self._places[operator.index(index)].tolist()
         item = self._maps[shard].item(within)
-        item["split"] = _SPLITS[self._splits[index]]
+        item["split"] = SPLITS[self._splits[index]]
         item["split_score"] = split_score(item["group_id"])
         return item
 

@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from mm_assets.loader.batches import IGNORED_LABEL, Item, Rows, collate_images, join
+from mm_assets.loader.batches import Item, Rows, collate_images, join
 from mm_assets.loader.extras import TensorWithExtras
 from mm_assets.loader.transit import for_transit
+from mm_assets.models.family import IGNORED
 
 
 def collate_packed(
@@ -26,7 +27,7 @@ def collate_packed(
     lengths = [item["input_ids"].shape[0] for item in items]
     bounds = torch.tensor([0, *lengths]).cumsum(0)
     # Or the end of one sample would be trained to predict the start of the next.
-    batch["labels"][0, bounds[:-1]] = IGNORED_LABEL
+    batch["labels"][0, bounds[:-1]] = IGNORED
     batch["position_ids"] = torch.from_numpy(np.concatenate(list(map(_positions, items)), axis=-1))
     batch["cu_seq_lens_q"] = batch["cu_seq_lens_k"] = bounds.int()
     batch["max_length_q"] = batch["max_length_k"] = max(lengths)

@@ -8,7 +8,7 @@ from typing import Any
 from mm_assets.corpus.records import ImageFacts, Picture, Text, Trajectory, ValidRow
 from mm_assets.corpus.references import trajectory
 from mm_assets.errors import RowRejected
-from mm_assets.models.family import Layout, Rendered
+from mm_assets.models.family import IGNORED, Layout, Rendered
 from mm_assets.stages.inputs import Inputs
 from mm_assets.store.digests import digest_bytes, digest_json
 
@@ -32,7 +32,7 @@ class Sample:
 
     @property
     def supervised_tokens(self) -> int:
-        return int((self.rendered.labels != -100).sum())
+        return int((self.rendered.labels != IGNORED).sum())
 
     @property
     def content_key(self) -> str:

@@ -12,13 +12,13 @@ import pyarrow.compute as pc
 from mm_assets.corpus.identity import split_score
 from mm_assets.stages.inputs import Chain, Inputs
 from mm_assets.stages.makers import maker
-from mm_assets.stages.splits import SPLIT_SETTINGS, SPLITS, place
+from mm_assets.stages.splits import SPLIT_SETTINGS, place
 from mm_assets.store.digests import digest_json
 from mm_assets.store.ledger import Ledger
 from mm_assets.store.receipts import Receipt, Work
 from mm_assets.store.releases import readable_provenances
 from mm_assets.store.store import Store
-from mm_assets.store.tables import MANIFEST, REJECTS, keep_table, read_table
+from mm_assets.store.tables import MANIFEST, REJECTS, SPLITS, keep_table, read_table
 
 NAME = "split_manifest"
 VERSION = 1

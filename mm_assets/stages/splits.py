@@ -5,7 +5,6 @@ from collections.abc import Collection, Mapping
 
 from mm_assets.settings import Settings
 
-SPLITS = ("train", "validation", "test")
 SPLIT_SETTINGS = (
     "split_unit",
     "test_fraction",

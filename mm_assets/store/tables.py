@@ -10,6 +10,8 @@ import pyarrow.parquet as pq
 from mm_assets.store.records import FORMAT, FileRef
 from mm_assets.store.store import Store
 
+SPLITS = ("train", "validation", "test")
+
 _BATCH_ROWS = 256
 _TEXT, _COUNT, _TEXTS = pa.string(), pa.int64(), pa.list_(pa.string())
 

@@ -12,9 +12,8 @@ from mm_assets.lineage.leaks import Leak, find_leaks
 from mm_assets.lineage.report.subject import Subject
 from mm_assets.stages.cache_release import reject_rate
 from mm_assets.stages.split_manifest import UNIT_COLUMNS, count_by_config, place_units
-from mm_assets.stages.splits import SPLITS
 from mm_assets.store.releases import read_release
-from mm_assets.store.tables import read_table
+from mm_assets.store.tables import SPLITS, read_table
 
 _COLUMNS = [
     "sample_id",
