@@ -13,8 +13,8 @@ from functools import partial
 from pathlib import Path
 
 from mm_assets.demo.standin import write_standin
-from mm_assets.models.devices import describe
-from mm_assets.stages.build import Build
+from mm_assets.encoders.running.devices import describe
+from mm_assets.pipeline.build import Build
 from mm_assets.threads import core_count
 from mm_assets_tests.kit.cluster import Cluster
 from mm_assets_tests.kit.corpus import QUESTION, make_row

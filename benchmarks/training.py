@@ -21,8 +21,8 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from mm_assets import collate, model_inputs, open_cache
 from mm_assets.demo.corpus import write_corpus
+from mm_assets.pipeline.build import Build
 from mm_assets.settings.resolution import flag_layer, merge
-from mm_assets.stages.build import Build
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 

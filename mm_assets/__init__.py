@@ -5,15 +5,15 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from mm_assets.errors import MMAssetsError
-    from mm_assets.loader.bagel import BagelDataset
-    from mm_assets.loader.batches import collate, unpack_codes
-    from mm_assets.loader.cache import open_cache
-    from mm_assets.loader.extras import TensorWithExtras
-    from mm_assets.loader.naflex import ImageDataset
-    from mm_assets.loader.packing import collate_packed
-    from mm_assets.loader.resumable import ResumableLoader
-    from mm_assets.loader.sampler import TokenBudgetSampler
-    from mm_assets.models.inputs import freeze_tower, model_inputs
+    from mm_assets.reader.batches import collate, unpack_codes
+    from mm_assets.reader.cache import open_cache
+    from mm_assets.reader.extras import TensorWithExtras
+    from mm_assets.reader.packing import collate_packed
+    from mm_assets.reader.sampling.resumable import ResumableLoader
+    from mm_assets.reader.sampling.sampler import TokenBudgetSampler
+    from mm_assets.training.bagel import BagelDataset
+    from mm_assets.training.inputs import freeze_tower, model_inputs
+    from mm_assets.training.naflex import ImageDataset
 
 __all__ = [
     "BagelDataset",
@@ -32,18 +32,18 @@ __all__ = [
 
 # Resolved on first use, because most of them import torch and the command line must not.
 _HOMES = {
-    "BagelDataset": "loader.bagel",
-    "ImageDataset": "loader.naflex",
+    "BagelDataset": "training.bagel",
+    "ImageDataset": "training.naflex",
     "MMAssetsError": "errors",
-    "ResumableLoader": "loader.resumable",
-    "TensorWithExtras": "loader.extras",
-    "TokenBudgetSampler": "loader.sampler",
-    "collate": "loader.batches",
-    "collate_packed": "loader.packing",
-    "freeze_tower": "models.inputs",
-    "model_inputs": "models.inputs",
-    "open_cache": "loader.cache",
-    "unpack_codes": "loader.batches",
+    "ResumableLoader": "reader.sampling.resumable",
+    "TensorWithExtras": "reader.extras",
+    "TokenBudgetSampler": "reader.sampling.sampler",
+    "collate": "reader.batches",
+    "collate_packed": "reader.packing",
+    "freeze_tower": "training.inputs",
+    "model_inputs": "training.inputs",
+    "open_cache": "reader.cache",
+    "unpack_codes": "reader.batches",
 }
 
 

@@ -5,6 +5,7 @@ import pytest
 from hypothesis import settings
 
 from mm_assets.demo.standin import write_standin
+from mm_assets_tests.kit.built import built, built_once, taught, taught_once, teaching  # noqa: F401
 from mm_assets_tests.kit.project import Project
 from mm_assets_tests.kit.s3 import s3_server, s3_url  # noqa: F401
 

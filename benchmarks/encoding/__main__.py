@@ -15,8 +15,8 @@ from benchmarks.encoding.rows import Row, read_rows, spread, write_source
 from mm_assets import open_cache
 from mm_assets.demo.corpus import write_corpus
 from mm_assets.demo.standin import write_standin
+from mm_assets.encoders.running.devices import describe, precision_warning
 from mm_assets.errors import MMAssetsError
-from mm_assets.models.devices import describe, precision_warning
 from mm_assets.settings import Settings
 from mm_assets.threads import core_count
 

@@ -15,14 +15,14 @@ import torch
 
 from benchmarks.encoding import plain
 from benchmarks.encoding.rows import Row
-from mm_assets.corpus.images import decode_image
-from mm_assets.models import bicubic
-from mm_assets.models.family import CODES, Layout
-from mm_assets.models.model import Model
-from mm_assets.models.pools import torch_pool
-from mm_assets.models.qwen import onednn
+from mm_assets.encoders.interface import CODES, Sizing
+from mm_assets.encoders.model import Model
+from mm_assets.encoders.pixels import bicubic
+from mm_assets.encoders.qwen.tower import onednn
+from mm_assets.encoders.running.pools import torch_pool
+from mm_assets.io.digests import Memo
 from mm_assets.settings import Settings
-from mm_assets.store.digests import Memo
+from mm_assets.sources.pictures.decoding import decode_image
 
 _PIXEL_ROUNDS = 3
 _IMAGES_A_CALL = 3
@@ -31,7 +31,7 @@ _IMAGES_A_CALL = 3
 @dataclass(frozen=True)
 class Picture:
     data: bytes
-    layout: Layout
+    layout: Sizing
 
     @property
     def patches(self) -> int:
@@ -73,7 +73,7 @@ class Parts:
     def pictures(self, row: Row) -> list[Picture]:
         geometry = self._family.geometry
         return [
-            Picture(data, geometry.layout(image.width, image.height, image.role, geometry.caps[0]))
+            Picture(data, geometry.sizing(image.width, image.height, image.role, geometry.caps[0]))
             for image, data in zip(row.valid.images, row.files, strict=True)
         ]
 

@@ -9,11 +9,11 @@ from typing import TypeVar
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from mm_assets.corpus.records import ValidRow
-from mm_assets.corpus.source import Source
-from mm_assets.corpus.validation import validate_rows
+from mm_assets.io.digests import Memo
 from mm_assets.settings import Settings
-from mm_assets.store.digests import Memo
+from mm_assets.sources.records import ValidRow
+from mm_assets.sources.source import Source
+from mm_assets.sources.validation import validate_rows
 
 Item = TypeVar("Item")
 

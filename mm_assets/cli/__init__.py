@@ -2,7 +2,19 @@
 
 import typer
 
-from mm_assets.cli import audit, build, demo, diff, gc, init, plan, releases, report, trace, ui
+from mm_assets.cli.commands import (
+    audit,
+    build,
+    demo,
+    diff,
+    gc,
+    init,
+    plan,
+    releases,
+    report,
+    trace,
+    ui,
+)
 from mm_assets.cli.output import reporting_errors
 
 app = typer.Typer(

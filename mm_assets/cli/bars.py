@@ -7,7 +7,7 @@ from datetime import timedelta
 from rich.progress import BarColumn, Progress, TaskID, TextColumn
 
 from mm_assets.cli.output import console, plain
-from mm_assets.stages.progress import Position
+from mm_assets.pipeline.progress import Position
 
 _LINE_SECONDS = 30.0
 

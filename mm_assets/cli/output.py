@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.table import Table
 
 from mm_assets.errors import MMAssetsError, SettingsError
-from mm_assets.store.disk import explained_disk_errors
+from mm_assets.io.disk import explained_disk_errors
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _UNBOUNDED = 10_000

@@ -4,13 +4,13 @@ from typing import Any
 
 import dagster as dg
 
-from mm_assets.defs.facts import Fact, contract_fact, manifest_fact
 from mm_assets.defs.graph import DEPS, code_version
+from mm_assets.defs.history.facts import Fact, contract_fact, manifest_fact
 from mm_assets.defs.partitions import SHARDS
 from mm_assets.defs.report import reported_release
 from mm_assets.defs.resources import BUILD
 from mm_assets.defs.steps import Events, materialize_shards, materialize_whole
-from mm_assets.stages.build import Build
+from mm_assets.pipeline.build import Build
 
 GROUP = "mm_assets"
 

@@ -6,18 +6,18 @@ from typing import Any
 
 import dagster as dg
 
-from mm_assets.defs.metadata import table
+from mm_assets.defs.history.metadata import table
 from mm_assets.defs.resources import SETTINGS
 from mm_assets.errors import MMAssetsError, StoreError
 from mm_assets.lineage import checks
-from mm_assets.lineage.checks import Finding, Offender, Published
+from mm_assets.lineage.checks import Offender, Published, Verdict
+from mm_assets.pipeline.inputs import Inputs
 from mm_assets.settings import Settings
-from mm_assets.stages.inputs import Inputs
 from mm_assets.store.releases import find_id
 from mm_assets.store.store import Store
 
 _LISTED = 200
-_OF_RELEASE: list[Callable[[Published], Finding]] = [
+_OF_RELEASE: list[Callable[[Published], Verdict]] = [
     checks.row_accounting,
     checks.split_integrity,
     checks.held_out_leaks,
@@ -25,7 +25,7 @@ _OF_RELEASE: list[Callable[[Published], Finding]] = [
 ]
 
 
-def _spec(check: Callable[..., Finding], asset: str) -> dg.AssetCheckSpec:
+def _spec(check: Callable[..., Verdict], asset: str) -> dg.AssetCheckSpec:
     return dg.AssetCheckSpec(check.__name__, asset=asset, description=check.__doc__)
 
 
@@ -35,7 +35,7 @@ def _spec(check: Callable[..., Finding], asset: str) -> dg.AssetCheckSpec:
 def manifest_checks(context: dg.AssetCheckExecutionContext) -> Iterator[dg.AssetCheckResult]:
     settings = _settings(context)
 
-    def find() -> Finding:
+    def find() -> Verdict:
         key = _last_metadata(context.instance, "split_manifest", "receipt")
         if key is None:
             raise StoreError("There is no manifest yet. Materialize split_manifest.")
@@ -74,27 +74,27 @@ def release_checks(context: dg.AssetCheckExecutionContext) -> Iterator[dg.AssetC
         yield dg.AssetCheckResult(check_name=key.name, **found)
 
 
-def freshness(published: Published, settings: Settings) -> Finding:
+def freshness(published: Published, settings: Settings) -> Verdict:
     try:
         return checks.release_freshness(published, Inputs(settings, fetch=False))
     except MMAssetsError as error:
         unknown = Offender(published.release.id, "cannot be compared with its source and model")
-        return Finding(f"Freshness is unknown. {error}", [unknown], warning=True)
+        return Verdict(f"Freshness is unknown. {error}", [unknown], warning=True)
 
 
-def outcome(find: Callable[[], Finding]) -> dict[str, Any]:
+def outcome(find: Callable[[], Verdict]) -> dict[str, Any]:
     """The fields that a check's result and its evaluation share."""
     try:
-        finding = find()
+        verdict = find()
     except StoreError as error:
         return {"passed": False, "description": str(error), "metadata": {}}
-    listed = [(offender.id, offender.why) for offender in finding.offenders[:_LISTED]]
+    listed = [(offender.id, offender.why) for offender in verdict.offenders[:_LISTED]]
     return {
-        "passed": not finding.offenders,
-        "description": finding.summary,
-        "severity": dg.AssetCheckSeverity.WARN if finding.warning else dg.AssetCheckSeverity.ERROR,
+        "passed": not verdict.offenders,
+        "description": verdict.summary,
+        "severity": dg.AssetCheckSeverity.WARN if verdict.warning else dg.AssetCheckSeverity.ERROR,
         "metadata": {
-            "offending": dg.MetadataValue.int(len(finding.offenders)),
+            "offending": dg.MetadataValue.int(len(verdict.offenders)),
             **({"offending_ids": table(["id", "why"], listed)} if listed else {}),
         },
     }

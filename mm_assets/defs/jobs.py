@@ -7,7 +7,7 @@ import dagster as dg
 
 from mm_assets.defs.assets import GROUP
 from mm_assets.defs.checks import freshness, outcome
-from mm_assets.defs.metadata import table
+from mm_assets.defs.history.metadata import table
 from mm_assets.defs.resources import SETTINGS, as_failure
 from mm_assets.lineage.checks import Published
 from mm_assets.store.store import Store

@@ -3,7 +3,7 @@
 import dagster as dg
 
 from mm_assets.defs.assets import ASSETS
-from mm_assets.defs.automation import SENSORS, schedules
+from mm_assets.defs.automation.ticks import SENSORS, schedules
 from mm_assets.defs.checks import CHECKS
 from mm_assets.defs.jobs import audit_cache, build_cache
 from mm_assets.defs.resources import RESOURCES

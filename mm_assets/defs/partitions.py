@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable
 
 import dagster as dg
 
-from mm_assets.stages.inputs import Inputs
+from mm_assets.pipeline.inputs import Inputs
 
 NAME = "mm_assets_shards"
 SHARDS = dg.DynamicPartitionsDefinition(name=NAME)

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import dagster as dg
 
-from mm_assets.defs.facts import Fact, release_fact
-from mm_assets.stages.build import Build
+from mm_assets.defs.history.facts import Fact, release_fact
+from mm_assets.pipeline.build import Build
 
 
 def reported_release(build: Build, log: dg.DagsterLogManager) -> Fact:
@@ -13,7 +13,7 @@ def reported_release(build: Build, log: dg.DagsterLogManager) -> Fact:
     fact = release_fact(build.inputs.store, provenance)
     try:
         # Imported late, so that loading the code location does not pay for it.
-        from mm_assets.lineage.report import write_build_report
+        from mm_assets.report import write_build_report
 
         path = write_build_report(build.inputs, build.complete_chains, provenance)
     except Exception as error:  # No fault in a report is worth a build.

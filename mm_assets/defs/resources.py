@@ -10,13 +10,13 @@ import dagster as dg
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
-from mm_assets.defs.runs import BACKFILL_TAG
+from mm_assets.defs.automation.runs import BACKFILL_TAG
 from mm_assets.errors import MMAssetsError, StoreError
+from mm_assets.io.disk import explained_disk_errors
+from mm_assets.pipeline.build import Build
+from mm_assets.pipeline.progress import Progress
 from mm_assets.settings.fields import GpuSettings, ModelSettings, SourceSettings, StoreSettings
 from mm_assets.settings.resolution import Resolved
-from mm_assets.stages.build import Build
-from mm_assets.stages.progress import Progress
-from mm_assets.store.disk import explained_disk_errors
 from mm_assets.store.last_build import resume_settings
 
 # Resource keys have a prefix so that they merge into any code location.

@@ -5,17 +5,17 @@ from contextlib import closing, contextmanager
 
 import dagster as dg
 
-from mm_assets.defs.facts import Fact, chain_facts, contract_fact, manifest_fact, shard_fact
+from mm_assets.defs.automation.runs import BACKFILL_TAG
 from mm_assets.defs.graph import ancestors
-from mm_assets.defs.history import event_pointers, materialization, report
+from mm_assets.defs.history.events import event_pointers, materialization, report
+from mm_assets.defs.history.facts import Fact, chain_facts, contract_fact, manifest_fact, shard_fact
+from mm_assets.defs.history.preview import prepare_preview
 from mm_assets.defs.partitions import add_keys
-from mm_assets.defs.preview import prepare_preview
 from mm_assets.defs.resources import BUILD, as_failure
-from mm_assets.defs.runs import BACKFILL_TAG
 from mm_assets.errors import SettingsError, SourceError
-from mm_assets.stages.build import Build
-from mm_assets.stages.plan import STAGES, wanted_stages
-from mm_assets.stages.progress import Position
+from mm_assets.pipeline.build import Build
+from mm_assets.pipeline.planning.plan import STAGES, wanted_stages
+from mm_assets.pipeline.progress import Position
 
 Events = Iterator[dg.AssetMaterialization | dg.Output]
 

@@ -5,7 +5,7 @@ import contextlib
 from mm_assets.demo.corpus import write_corpus
 from mm_assets.demo.standin import write_standin
 from mm_assets.errors import StoreError
-from mm_assets.store.disk import explained_disk_errors
+from mm_assets.io.disk import explained_disk_errors
 from mm_assets.store.last_build import saved_settings
 from mm_assets.store.releases import readable_current
 from mm_assets.store.store import Store
@@ -22,7 +22,7 @@ def demo_inputs(store: Store) -> dict[str, str]:
             "Give the demo a store of its own with --store."
         )
     if not folder.exists():
-        with explained_disk_errors(store.location), store.draft() as draft:
+        with explained_disk_errors(store.location), store.temporary() as draft:
             write_corpus(draft)
             write_standin(draft / "model")
             # Fails only if another demo got there first, with the same bytes.

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 
 from mm_assets.store import releases
+from mm_assets.store.formats.tokens import Tokens
 from mm_assets.store.records import Damaged
 from mm_assets.store.releases import Partition, Provenance, Release
 from mm_assets.store.store import Store
-from mm_assets.store.tokens import Tokens
 
 
 @dataclass(frozen=True)

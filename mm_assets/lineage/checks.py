@@ -9,18 +9,18 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from mm_assets.corpus.identity import config_of, sample_id
 from mm_assets.errors import ModelError
 from mm_assets.lineage.leaks import find_leaks
-from mm_assets.stages.cache_release import reject_rates
-from mm_assets.stages.inputs import Inputs
-from mm_assets.stages.plan import STAGES, make_plan
-from mm_assets.stages.split_manifest import UNIT_COLUMNS
+from mm_assets.pipeline.inputs import Inputs
+from mm_assets.pipeline.planning.plan import STAGES, make_plan
+from mm_assets.pipeline.steps.cache_release import reject_rates
+from mm_assets.pipeline.steps.split_manifest import UNIT_COLUMNS
+from mm_assets.sources.identity import config_of, sample_id
 from mm_assets.store import releases
+from mm_assets.store.formats.tables import read_table
 from mm_assets.store.ledger import read_placements
 from mm_assets.store.receipts import Receipt
 from mm_assets.store.store import Store
-from mm_assets.store.tables import read_table
 from mm_assets.wording import some
 
 REJECT_RATE_WARNING = 0.05
@@ -34,7 +34,7 @@ class Offender:
 
 
 @dataclass(frozen=True)
-class Finding:
+class Verdict:
     summary: str
     offenders: Sequence[Offender] = ()
     warning: bool = False
@@ -59,13 +59,13 @@ class Published:
         return dict(zip(ids, splits, strict=True))
 
 
-def reject_rate(store: Store, manifest: Receipt, limit: float | None) -> Finding:
+def reject_rate(store: Store, manifest: Receipt, limit: float | None) -> Verdict:
     """No config rejects over 5% of its rows. Over `max_reject_fraction` there is no release."""
     rates = reject_rates(manifest.summary["configs"])
     threshold = REJECT_RATE_WARNING if limit is None else min(limit, REJECT_RATE_WARNING)
     over = {config: rate for config, rate in rates.items() if rate > threshold}
     if not over:
-        return Finding(f"The highest reject rate of a config is {max(rates.values()):.1%}.")
+        return Verdict(f"The highest reject rate of a config is {max(rates.values()):.1%}.")
     rejects = read_table(store, manifest.outputs["rejects"], ["sample_id", "shard", "reason"])
     offenders = [
         Offender(reject["sample_id"], f"{reject['reason']} in {reject['shard']}")
@@ -73,7 +73,7 @@ def reject_rate(store: Store, manifest: Receipt, limit: float | None) -> Finding
         if config_of(reject["shard"]) in over
     ]
     worst = [f"{config} ({rate:.1%})" for config, rate in Counter(over).most_common()]
-    return Finding(
+    return Verdict(
         f"Over {threshold:.1%} of the rows are rejected in {some(worst)}. "
         '"mm-assets report" shows why.',
         offenders,
@@ -81,7 +81,7 @@ def reject_rate(store: Store, manifest: Receipt, limit: float | None) -> Finding
     )
 
 
-def row_accounting(published: Published) -> Finding:
+def row_accounting(published: Published) -> Verdict:
     """Every source row is in the manifest or among the rejects, exactly once."""
     columns = ["shard", "row"]
     rejects = read_table(published.store, published.release.rejects, columns)
@@ -97,13 +97,13 @@ def row_accounting(published: Published) -> Finding:
             offenders.append(Offender(sample_id(part.config, part.shard, row), why))
     offenders += [Offender(shard, "has rows but no partition") for shard in numbers]
     if offenders:
-        return Finding(f"{len(offenders):,} rows are lost, repeated or unknown.", offenders)
-    return Finding(
+        return Verdict(f"{len(offenders):,} rows are lost, repeated or unknown.", offenders)
+    return Verdict(
         f"{len(published.manifest):,} accepted and {len(rejects):,} rejected rows add up."
     )
 
 
-def split_integrity(published: Published) -> Finding:
+def split_integrity(published: Published) -> Verdict:
     """No group straddles splits, and each is where the ledger placed it."""
     store, provenance = published.store, published.provenance
     placed: dict[str, str] = {}
@@ -128,22 +128,22 @@ def split_integrity(published: Published) -> Finding:
             continue
         offenders += [Offender(sample, why) for sample in samples]
     if offenders:
-        return Finding(f"{len(offenders):,} rows are not in their group's one split.", offenders)
-    return Finding(f"Each of {len(members):,} groups is in one split.")
+        return Verdict(f"{len(offenders):,} rows are not in their group's one split.", offenders)
+    return Verdict(f"Each of {len(members):,} groups is in one split.")
 
 
-def held_out_leaks(published: Published) -> Finding:
+def held_out_leaks(published: Published) -> Verdict:
     """No question picture of a held-out row is also one in `train`, by decoded pixels."""
     files = [part.files["rows"] for part in published.release.partitions]
     leaks = find_leaks(published.store, files, published.splits)
     held_out = pc.sum(pc.not_equal(published.manifest["split"], "train")).as_py() or 0
     if not leaks:
-        return Finding(f"None of {held_out:,} held-out rows has a question picture in train.")
+        return Verdict(f"None of {held_out:,} held-out rows has a question picture in train.")
     if published.provenance.settings["split_unit"] == "images":
         way_out = "split_unit keeps together only rows of one config whose picture files all match."
     else:
         way_out = 'split_unit = "images" keeps rows with the same question pictures together.'
-    return Finding(
+    return Verdict(
         f"{len(leaks):,} of {held_out:,} held-out rows have a question picture that is also in "
         f"train. {way_out}",
         [
@@ -154,7 +154,7 @@ def held_out_leaks(published: Published) -> Finding:
     )
 
 
-def contract_agreement(published: Published) -> Finding:
+def contract_agreement(published: Published) -> Verdict:
     """Every shard was made under the release's contracts, and they are of one model family."""
     contracts = published.provenance.contracts
     offenders = []
@@ -171,17 +171,17 @@ def contract_agreement(published: Published) -> Finding:
                     offenders.append(Offender(shard, f"{stage} has the {kind} {used[:16]}"))
     if offenders:
         names = list(dict.fromkeys(offender.id for offender in offenders))
-        return Finding(f"The release's contracts do not hold for {some(names)}.", offenders)
-    return Finding(f"Every shard was made under the same {' and '.join(contracts)}.")
+        return Verdict(f"The release's contracts do not hold for {some(names)}.", offenders)
+    return Verdict(f"Every shard was made under the same {' and '.join(contracts)}.")
 
 
-def release_freshness(published: Published, inputs: Inputs) -> Finding:
+def release_freshness(published: Published, inputs: Inputs) -> Verdict:
     """A build would publish this release again: no shard, model or setting has changed."""
     if not all(map(inputs.known_contract, inputs.contract_kinds)):
         raise ModelError("The model's weights are not on this machine. A build fetches them.")
     plan, release_id = make_plan(inputs), published.release.id
     if plan.release and plan.release.release == release_id:
-        return Finding(f"Release {release_id} is up to date.")
+        return Verdict(f"Release {release_id} is up to date.")
     released = published.provenance.shard_receipts
     offenders = []
     for shard in plan.shards:
@@ -197,7 +197,7 @@ def release_freshness(published: Published, inputs: Inputs) -> Finding:
             offenders.append(Offender(path, shard.problem or f"is stale from {changed[0]} on"))
     listed = {chain.shard.path for chain in plan.chains}
     offenders += [Offender(path, "is orphaned") for path in released if path not in listed]
-    return Finding(
+    return Verdict(
         f'Release {release_id} is stale. "mm-assets plan" says why.',
         offenders or [Offender(release_id, "has other split settings, locations or files")],
         warning=True,

@@ -4,15 +4,15 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from mm_assets.io.digests import digest_bytes, digest_json
 from mm_assets.lineage.catalog import checked_tokens
 from mm_assets.store import releases
 from mm_assets.store.contract import Contract, differences
-from mm_assets.store.digests import digest_bytes, digest_json
-from mm_assets.store.packs import open_pack
+from mm_assets.store.formats.packs import open_pack
+from mm_assets.store.formats.tables import read_table, stream_rows
 from mm_assets.store.records import FileRef
 from mm_assets.store.releases import Partition
 from mm_assets.store.store import Store
-from mm_assets.store.tables import read_table, stream_rows
 
 _MODEL_ASPECTS = {"encoder": "codes", "teacher": "teacher"}
 

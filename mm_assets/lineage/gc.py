@@ -7,17 +7,17 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 from mm_assets.errors import SettingsError, StoreError
+from mm_assets.io.folder import Entry
+from mm_assets.lineage.audit.evidence import receipt_keys
 from mm_assets.lineage.catalog import Listed, newest_first
-from mm_assets.lineage.evidence import receipt_keys
 from mm_assets.lineage.unreleased import reusable
+from mm_assets.pipeline.build import holder_label
+from mm_assets.pipeline.planning.plan import STAGES
+from mm_assets.pipeline.steps import split_manifest
 from mm_assets.settings import is_url
-from mm_assets.stages import split_manifest
-from mm_assets.stages.build import holder_label
-from mm_assets.stages.plan import STAGES
 from mm_assets.store import releases
-from mm_assets.store.files import Entry
-from mm_assets.store.packs import CHECKPOINTS
-from mm_assets.store.readers import is_held
+from mm_assets.store.files.readers import is_held
+from mm_assets.store.formats.packs import CHECKPOINTS
 from mm_assets.store.records import Damaged
 from mm_assets.store.store import DATA, RECEIPTS, Store, receipt_name
 from mm_assets.threads import map_ahead

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import pyarrow.compute as pc
 
+from mm_assets.store.formats.tables import read_table
 from mm_assets.store.records import FileRef
 from mm_assets.store.store import Store
-from mm_assets.store.tables import read_table
 
 
 @dataclass(frozen=True)

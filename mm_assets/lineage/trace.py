@@ -9,15 +9,15 @@ import pyarrow.compute as pc
 
 from mm_assets.errors import SettingsError, StoreError
 from mm_assets.lineage.catalog import checked_tokens, newest_first
-from mm_assets.stages.plan import STAGES
-from mm_assets.stages.split_manifest import UNIT_COLUMNS
+from mm_assets.pipeline.planning.plan import STAGES
+from mm_assets.pipeline.steps.split_manifest import UNIT_COLUMNS
 from mm_assets.store import releases
+from mm_assets.store.formats.tables import read_table
 from mm_assets.store.ledger import read_placements
 from mm_assets.store.receipts import Maker, Receipt
 from mm_assets.store.records import Damaged
 from mm_assets.store.releases import Partition, Provenance, Release
 from mm_assets.store.store import Store, receipt_name
-from mm_assets.store.tables import read_table
 
 
 @dataclass(frozen=True)

@@ -11,19 +11,19 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import PurePosixPath
 
-from mm_assets.corpus.records import Shard
 from mm_assets.errors import MMAssetsError
-from mm_assets.lineage.alignment import model_stages
-from mm_assets.lineage.links import handed_on
+from mm_assets.lineage.audit.alignment import model_stages
+from mm_assets.lineage.audit.links import handed_on
+from mm_assets.pipeline.executors.reuse import READ_THREADS
+from mm_assets.pipeline.inputs import Chain, Inputs
+from mm_assets.pipeline.planning.plan import STAGES, ShardPlan, plan_shard, wanted_stages
+from mm_assets.pipeline.steps import cache_release
+from mm_assets.pipeline.steps.contracts import contract_work
+from mm_assets.pipeline.steps.stage import ModelStage
 from mm_assets.settings import Settings
-from mm_assets.stages import cache_release
-from mm_assets.stages.contracts import contract_work
-from mm_assets.stages.inputs import Chain, Inputs
-from mm_assets.stages.plan import STAGES, ShardPlan, plan_shard, wanted_stages
-from mm_assets.stages.reuse import READ_THREADS
-from mm_assets.stages.stage import ModelStage
+from mm_assets.sources.records import Shard
+from mm_assets.store.formats.packs import CHECKPOINTS, open_pack
 from mm_assets.store.last_build import saved_settings
-from mm_assets.store.packs import CHECKPOINTS, open_pack
 from mm_assets.store.receipts import Receipt
 from mm_assets.store.records import Damaged, FileRef
 from mm_assets.store.store import DATA, RECEIPTS, Store, receipt_name

@@ -1,1 +1,1 @@
-"""Checkpoints, their contracts, and one folder for each model family."""
+"""Kept so that `mm_assets.models.inputs` can still be imported."""

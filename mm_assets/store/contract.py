@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
-from mm_assets.store.digests import digest_json
+from mm_assets.io.digests import digest_json
 
 
 class Contract(BaseModel):

@@ -11,10 +11,10 @@ from typing import Any
 import pyarrow as pa
 
 from mm_assets.errors import StoreError
-from mm_assets.store.digests import digest_bytes, digest_json
+from mm_assets.io.digests import digest_bytes, digest_json
+from mm_assets.store.formats.tables import PLACEMENTS, table_bytes, table_from_bytes
 from mm_assets.store.records import FileRef
 from mm_assets.store.store import Store
-from mm_assets.store.tables import PLACEMENTS, table_bytes, table_from_bytes
 
 _COPIES = ("entries", "copies")
 

@@ -4,7 +4,7 @@ from datetime import datetime
 from functools import cached_property
 from typing import Any
 
-from mm_assets.store.digests import digest_json
+from mm_assets.io.digests import digest_json
 from mm_assets.store.records import FileRef, Record
 
 

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from mm_assets.errors import StoreError
-from mm_assets.store.digests import digest_json
+from mm_assets.io.digests import digest_json
 
 FORMAT = 1
 

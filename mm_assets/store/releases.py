@@ -6,8 +6,8 @@ from functools import cached_property
 from typing import Any
 
 from mm_assets.errors import StoreError
+from mm_assets.io.digests import digest_json
 from mm_assets.store.contract import Contract
-from mm_assets.store.digests import digest_json
 from mm_assets.store.receipts import Maker, Work
 from mm_assets.store.records import Damaged, FileRef, Record, seal
 from mm_assets.store.store import Store

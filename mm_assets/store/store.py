@@ -6,11 +6,12 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 
 from mm_assets.errors import StoreError
+from mm_assets.io.digests import digest_bytes, digest_file
 from mm_assets.settings import is_url
-from mm_assets.store.digests import digest_bytes, digest_file
-from mm_assets.store.files import Files
-from mm_assets.store.local import LocalFiles, draft_path
-from mm_assets.store.local_copy import LocalCopy
+from mm_assets.store.files.interface import Files
+from mm_assets.store.files.local import LocalFiles, temporary_path
+from mm_assets.store.files.local_copy import LocalCopy
+from mm_assets.store.files.remote import RemoteFiles
 from mm_assets.store.receipts import Receipt, Work
 from mm_assets.store.records import (
     FORMAT,
@@ -21,7 +22,6 @@ from mm_assets.store.records import (
     seal,
     unseal,
 )
-from mm_assets.store.remote import RemoteFiles
 
 MARKER = "store.json"
 MARKER_BYTES = json.dumps({"format": FORMAT}).encode() + b"\n"
@@ -82,8 +82,8 @@ class Store:
             raise Damaged(file.name, "does not match its digest")
         return data
 
-    def draft(self) -> AbstractContextManager[Path]:
-        return draft_path(self.files.local_folder)
+    def temporary(self) -> AbstractContextManager[Path]:
+        return temporary_path(self.files.local_folder)
 
     def keep(self, stage: str, draft: Path, suffix: str) -> FileRef:
         """Moves a finished draft in under its digest. This also mends a damaged copy."""

@@ -4,7 +4,7 @@ import pytest
 from typer.testing import CliRunner
 
 from mm_assets.cli import app
-from mm_assets.stages.build import Build
+from mm_assets.pipeline.build import Build
 from mm_assets_tests.kit.corpus import make_row
 from mm_assets_tests.kit.edits import nudge_weight
 from mm_assets_tests.kit.project import CHESS_0, CHESS_1, MAZE

@@ -6,7 +6,7 @@ import pytest
 from markdown_it import MarkdownIt
 from PIL import Image
 
-from mm_assets.defs import preview
+from mm_assets.defs.history import preview
 from mm_assets.store.releases import current_id
 from mm_assets.store.store import Store
 from mm_assets_tests.kit.checkpoints import write_idefics3

@@ -9,10 +9,10 @@ import dagster as dg
 import pytest
 from dagster._core.test_utils import create_run_for_test
 
-from mm_assets.corpus.shard_file import ShardFile
 from mm_assets.definitions import defs
-from mm_assets.defs import rebuild, runs
-from mm_assets.defs.instance import open_instance
+from mm_assets.defs.automation import rebuild, runs
+from mm_assets.defs.launching.instance import open_instance
+from mm_assets.sources.shard_file import ShardFile
 from mm_assets.store.last_build import resume_settings
 from mm_assets.store.releases import current_id
 from mm_assets.store.store import Store
@@ -132,7 +132,7 @@ def test_a_hash_that_outlasts_the_tick_is_left_to_the_run(instance, built, monke
 
 def test_a_tick_leaves_fetching_weights_to_the_run(built):
     script = (
-        "import dagster; from mm_assets.defs.rebuild import decide;"
+        "import dagster; from mm_assets.defs.automation.rebuild import decide;"
         "from mm_assets.store.last_build import resume_settings;"
         f"settings = resume_settings({{'model': {REPOSITORY!r}}}).settings;"
         "print(decide(dagster.DagsterInstance.ephemeral(), settings).asset_selection)"

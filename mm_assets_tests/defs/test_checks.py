@@ -4,12 +4,12 @@ import pyarrow as pa
 import pytest
 from PIL import Image
 
-from mm_assets.corpus.identity import sample_id
 from mm_assets.lineage import checks
-from mm_assets.stages.inputs import Inputs
+from mm_assets.pipeline.inputs import Inputs
+from mm_assets.sources.identity import sample_id
+from mm_assets.store.formats.tables import MANIFEST, keep_table, read_table
 from mm_assets.store.releases import current_id
 from mm_assets.store.store import Store
-from mm_assets.store.tables import MANIFEST, keep_table, read_table
 from mm_assets_tests.kit.corpus import make_row, png, saved
 from mm_assets_tests.kit.orchestration import run
 from mm_assets_tests.kit.project import CHESS_0, CHESS_1, MAZE
@@ -29,8 +29,8 @@ def with_manifest(project, edit):
     return made
 
 
-def ids(finding):
-    return {offender.id for offender in finding.offenders}
+def ids(verdict):
+    return {offender.id for offender in verdict.offenders}
 
 
 def evaluations(result):
@@ -106,12 +106,12 @@ def test_a_picture_on_both_sides_of_a_split_is_a_leak_however_it_was_saved(proje
     project.build()
 
     made = published(project)
-    finding = checks.held_out_leaks(made)
+    verdict = checks.held_out_leaks(made)
 
     maze = {sample_id("Maze & Co", MAZE, row) for row in range(3)}
-    assert ids(finding) == {sample for sample in maze if made.splits[sample] != "train"}
-    assert finding.warning
-    assert 'split_unit = "images"' in finding.summary
+    assert ids(verdict) == {sample for sample in maze if made.splits[sample] != "train"}
+    assert verdict.warning
+    assert 'split_unit = "images"' in verdict.summary
     project.build(split_unit="images")
     assert bool(checks.held_out_leaks(published(project)).offenders) != same_bytes
 
@@ -128,8 +128,8 @@ def test_contract_agreement_names_a_shard_tokenized_under_another_contract(built
 def test_freshness_names_new_changed_and_orphaned_shards(built):
     def freshness(**settings):
         inputs = Inputs(built.resolved(**settings).settings)
-        finding = checks.release_freshness(published(built), inputs)
-        return {offender.id: offender.why for offender in finding.offenders}
+        verdict = checks.release_freshness(published(built), inputs)
+        return {offender.id: offender.why for offender in verdict.offenders}
 
     assert freshness() == {}
     assert list(freshness(test_fraction=0.5)) == [published(built).release.id]

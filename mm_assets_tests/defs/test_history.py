@@ -4,14 +4,14 @@ import uuid
 import dagster as dg
 import pytest
 
-from mm_assets.defs.instance import open_instance
-from mm_assets.defs.launch import run_build
+from mm_assets.defs.history.sync import sync_history, sync_shards
+from mm_assets.defs.launching.instance import open_instance
+from mm_assets.defs.launching.launch import run_build
 from mm_assets.defs.partitions import NAME
-from mm_assets.defs.sync import sync_history, sync_shards
 from mm_assets.errors import ShardError, StoreError
 from mm_assets.lineage import checks
-from mm_assets.stages.build import Build
-from mm_assets.stages.progress import Progress
+from mm_assets.pipeline.build import Build
+from mm_assets.pipeline.progress import Progress
 from mm_assets.store.last_build import resume_settings
 from mm_assets.store.store import Store
 from mm_assets_tests.kit.corpus import make_row

@@ -5,7 +5,7 @@ import signal
 import time
 from pathlib import Path
 
-from mm_assets.stages.workers.worker import Cancelled
+from mm_assets.pipeline.executors.worker import Cancelled
 
 
 def whereabouts(worker, seconds=0.0):
@@ -46,7 +46,7 @@ def die(worker):
 
 def die_after_images(count, mark):
     """Makes this worker, unless another was first, die once it has encoded `count` images."""
-    from mm_assets.models import pipeline
+    from mm_assets.encoders.running import batching as pipeline
 
     real = pipeline.encode_images
 

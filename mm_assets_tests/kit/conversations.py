@@ -5,12 +5,12 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image
 
-from mm_assets.corpus.records import Picture, Text, Trajectory
-from mm_assets.models.family import Layout, Rendered
-from mm_assets.models.model import Model
-from mm_assets.models.pixels import apply_steps
+from mm_assets.encoders.interface import Rendered, Sizing
+from mm_assets.encoders.model import Model
+from mm_assets.encoders.pixels.recipes import apply_steps
+from mm_assets.io.digests import Memo
 from mm_assets.settings.fields import Settings
-from mm_assets.store.digests import Memo
+from mm_assets.sources.records import Picture, Text, Trajectory
 
 TURNS = Trajectory(
     user=(Text("What is in "), Picture(0), Text(" the picture?")),
@@ -31,7 +31,7 @@ def noise_picture(width: int, height: int, seed: int = 0) -> Image.Image:
 class Conversation:
     turns: Trajectory
     pictures: list[Image.Image]
-    layouts: list[Layout]
+    layouts: list[Sizing]
     rendered: Rendered
 
     def encode(self, encoder):
@@ -69,7 +69,7 @@ class Conversation:
 def converse(family, turns=TURNS, sizes=((150, 70), (60, 100))) -> Conversation:
     asked = sum(isinstance(event, Picture) for event in turns.user)
     layouts = [
-        family.geometry.layout(
+        family.geometry.sizing(
             *size, "observation" if index < asked else "generated_state", family.geometry.caps[0]
         )
         for index, size in enumerate(sizes)

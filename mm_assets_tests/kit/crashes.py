@@ -7,14 +7,14 @@ import os
 import signal
 
 from mm_assets.errors import StoreError
-from mm_assets.store.disk import explained_disk_errors
+from mm_assets.io.disk import explained_disk_errors
 
 DISK_FULL = 28
 
 # Forked from a server that has done the imports, a process starts in milliseconds.
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
-    [__name__, "mm_assets_tests.kit.project", "mm_assets.models.uniar.encoder"]
+    [__name__, "mm_assets_tests.kit.project", "mm_assets.encoders.uniar.encoder"]
 )
 
 

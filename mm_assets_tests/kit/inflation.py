@@ -6,9 +6,9 @@ import numpy as np
 import pyarrow as pa
 
 from mm_assets.store import releases
+from mm_assets.store.formats.tables import keep_table, read_table
+from mm_assets.store.formats.tokens import Tokens, TokensWriter
 from mm_assets.store.store import Store
-from mm_assets.store.tables import keep_table, read_table
-from mm_assets.store.tokens import Tokens, TokensWriter
 
 
 def inflate(project, shards, rows, configs=18):
@@ -84,7 +84,7 @@ def _with(table, columns):
 
 def _repeated_tokens(store, file, rows):
     tokens = Tokens(store.files.fetch(file))
-    with store.draft() as draft, TokensWriter(draft) as writer:
+    with store.temporary() as draft, TokensWriter(draft) as writer:
         for index in np.arange(rows) % len(tokens):
             span, images = tokens.spans(index)
             arrays = (tokens.input_ids[span], tokens.labels[span], tokens.generated_mask[span])

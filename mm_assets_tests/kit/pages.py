@@ -7,8 +7,8 @@ from xml.etree.ElementTree import TreeBuilder
 
 from PIL import Image
 
-from mm_assets.lineage.report import write_report
-from mm_assets.stages.build import Build
+from mm_assets.pipeline.build import Build
+from mm_assets.report import write_report
 
 _UNCLOSED = {"br", "img", "input", "link", "meta"}
 

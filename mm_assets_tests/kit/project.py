@@ -7,9 +7,9 @@ import sys
 import uuid
 from pathlib import Path
 
+from mm_assets.pipeline.build import Build
+from mm_assets.pipeline.summary import summarise
 from mm_assets.settings.resolution import resolve
-from mm_assets.stages.build import Build
-from mm_assets.stages.tally import tally
 from mm_assets_tests.kit.corpus import make_row, write_shard
 
 COMMAND = [sys.executable, "-m", "mm_assets"]
@@ -62,7 +62,7 @@ class Project:
     def build(self, **changes):
         """In this process and without Dagster, so it is quick. Returns what `--json` prints."""
         with Build(self.resolved(**changes), str(uuid.uuid4())) as build:
-            return tally(build, build.run_all(), ran=True)
+            return summarise(build, build.run_all(), ran=True)
 
     def options(self, **changes):
         return [f"--set={name}={value}" for name, value in self.settings(**changes).items()]

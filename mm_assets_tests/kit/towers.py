@@ -8,8 +8,8 @@ import torch
 from PIL import Image
 from transformers import Qwen2VLImageProcessor, Qwen3VLVisionConfig, Qwen3VLVisionModel
 
-from mm_assets.models.qwen.tower_config import TowerConfig, projection_shapes
-from mm_assets.models.qwen3_vl.encoder import Qwen3VLEncoder
+from mm_assets.encoders.qwen.qwen3_vl_encoder import Qwen3VLEncoder
+from mm_assets.encoders.qwen.tower_config import TowerConfig, projection_shapes
 
 MEAN, STD = (0.48, 0.41, 0.55), (0.27, 0.31, 0.22)
 HEADS = ("bsq_input_proj", "bsq_input_proj_list_0", "bsq_input_proj_list_1")

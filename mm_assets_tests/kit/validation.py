@@ -1,10 +1,10 @@
 """A source opened and validated as the stages do it, without a store."""
 
-from mm_assets.corpus.records import Reject
-from mm_assets.corpus.source import Source
-from mm_assets.corpus.validation import validate_rows
+from mm_assets.io.digests import Memo
 from mm_assets.settings import Settings
-from mm_assets.store.digests import Memo
+from mm_assets.sources.records import Reject
+from mm_assets.sources.source import Source
+from mm_assets.sources.validation import validate_rows
 
 
 def open_source(location, memo=None, **settings):

@@ -10,11 +10,11 @@ import sys
 import pytest
 
 from mm_assets.errors import StoreError
+from mm_assets.io import digests
 from mm_assets.lineage.audit import audit
-from mm_assets.store import digests
+from mm_assets.store.formats.tables import read_table
+from mm_assets.store.formats.tensors import HEADER_BYTES
 from mm_assets.store.store import Store
-from mm_assets.store.tables import read_table
-from mm_assets.store.tensors import HEADER_BYTES
 from mm_assets_tests.kit.corpus import make_row
 from mm_assets_tests.kit.project import MAZE, Project
 from mm_assets_tests.kit.stores import current_records, file_of, flip, lasting_files

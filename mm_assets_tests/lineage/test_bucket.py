@@ -2,14 +2,14 @@
 
 import pytest
 
-from mm_assets.corpus.identity import sample_id
 from mm_assets.errors import StoreError
 from mm_assets.lineage.audit import audit
 from mm_assets.lineage.catalog import list_releases
 from mm_assets.lineage.diff import diff
 from mm_assets.lineage.gc import collect
 from mm_assets.lineage.trace import trace
-from mm_assets.stages.build import Build
+from mm_assets.pipeline.build import Build
+from mm_assets.sources.identity import sample_id
 from mm_assets_tests.kit.corpus import make_row
 from mm_assets_tests.kit.project import MAZE
 from mm_assets_tests.kit.stores import file_of, small_project

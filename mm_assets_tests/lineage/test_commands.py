@@ -6,7 +6,7 @@ import pytest
 from typer.testing import CliRunner
 
 from mm_assets.cli import app
-from mm_assets.corpus.identity import sample_id
+from mm_assets.sources.identity import sample_id
 from mm_assets_tests.kit.corpus import make_row
 from mm_assets_tests.kit.project import CHESS_0, MAZE
 from mm_assets_tests.kit.stores import current_records, file_of, flip

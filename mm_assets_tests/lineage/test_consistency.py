@@ -8,15 +8,16 @@ import pyarrow as pa
 import pytest
 
 from mm_assets.lineage.audit import audit
-from mm_assets.stages import split_manifest, tasks
+from mm_assets.pipeline.executors import tasks
+from mm_assets.pipeline.steps import split_manifest
 from mm_assets.store import releases
+from mm_assets.store.formats.packs import PackKind
+from mm_assets.store.formats.tables import TableWriter
+from mm_assets.store.formats.tokens import TokensWriter
 from mm_assets.store.ledger import Ledger
-from mm_assets.store.packs import PackKind
 from mm_assets.store.receipts import Receipt
 from mm_assets.store.records import seal
 from mm_assets.store.store import Store, receipt_name
-from mm_assets.store.tables import TableWriter
-from mm_assets.store.tokens import TokensWriter
 from mm_assets_tests.kit.corpus import make_row, png
 from mm_assets_tests.kit.project import CHESS_0, MAZE
 from mm_assets_tests.kit.stores import current_records, file_of

@@ -4,11 +4,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from mm_assets.lineage import tolerance
-from mm_assets.lineage.audit import DEEP, audit
-from mm_assets.models.draft import Draft
-from mm_assets.stages import tasks
-from mm_assets.store.tables import TableWriter
+from mm_assets.chat.labels import Draft
+from mm_assets.lineage.audit import DEEP, audit, tolerance
+from mm_assets.pipeline.executors import tasks
+from mm_assets.store.formats.tables import TableWriter
 from mm_assets_tests.kit.checkpoints import edit_json, write_idefics3
 from mm_assets_tests.kit.corpus import make_row
 from mm_assets_tests.kit.project import CHESS_0, MAZE

@@ -1,9 +1,9 @@
 import pytest
 
-from mm_assets.corpus.identity import sample_id
 from mm_assets.errors import StoreError
 from mm_assets.lineage.diff import Difference, diff
-from mm_assets.stages import tasks
+from mm_assets.pipeline.executors import tasks
+from mm_assets.sources.identity import sample_id
 from mm_assets_tests.kit.corpus import make_row, png
 from mm_assets_tests.kit.project import CHESS_0, MAZE
 from mm_assets_tests.kit.stores import current_records, file_of

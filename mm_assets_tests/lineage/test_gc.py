@@ -10,9 +10,9 @@ from mm_assets.errors import ShardError, StoreError
 from mm_assets.lineage.audit import audit
 from mm_assets.lineage.catalog import list_releases
 from mm_assets.lineage.gc import collect
-from mm_assets.stages import tasks
-from mm_assets.stages.build import Build
-from mm_assets.store.local import LocalFiles
+from mm_assets.pipeline.build import Build
+from mm_assets.pipeline.executors import tasks
+from mm_assets.store.files.local import LocalFiles
 from mm_assets.store.store import Store
 from mm_assets_tests.kit.corpus import make_row
 from mm_assets_tests.kit.project import CHESS_0, CHESS_1, MAZE

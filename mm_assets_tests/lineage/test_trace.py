@@ -1,9 +1,9 @@
 import pytest
 
-from mm_assets.corpus.identity import sample_id
 from mm_assets.errors import StoreError
+from mm_assets.io.digests import digest_bytes, digest_file
 from mm_assets.lineage.trace import trace
-from mm_assets.store.digests import digest_bytes, digest_file
+from mm_assets.sources.identity import sample_id
 from mm_assets.store.ledger import read_placements
 from mm_assets_tests.kit.corpus import GRAPH, make_row, write_graph_shard
 from mm_assets_tests.kit.project import CHESS_0, MAZE

@@ -9,11 +9,11 @@ from safetensors import safe_open
 
 from mm_assets import open_cache
 from mm_assets.errors import StoreError
-from mm_assets.store.digests import Memo, digest_bytes
-from mm_assets.store.packs import PackKind, open_pack, write_pack
+from mm_assets.io.digests import Memo, digest_bytes
+from mm_assets.store.formats.packs import PackKind, open_pack, write_pack
+from mm_assets.store.formats.tensors import RowType
 from mm_assets.store.records import Damaged, FileRef, seal, unseal
 from mm_assets.store.store import Store
-from mm_assets.store.tensors import RowType
 
 
 @given(st.text(), st.integers(0), st.integers(1, 255))

@@ -4,7 +4,7 @@ import time
 import httpx2
 import pytest
 
-from mm_assets.store.retries import PAUSES, describe, retrying
+from mm_assets.io.retries import PAUSES, describe, retrying
 
 
 @pytest.fixture(autouse=True)

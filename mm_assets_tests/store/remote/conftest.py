@@ -19,7 +19,7 @@ def new_machine(tmp_path, monkeypatch):
 @pytest.fixture
 def downloads(monkeypatch):
     """The names of the objects whose contents the store has asked for."""
-    from mm_assets.store.s3 import S3Bucket
+    from mm_assets.io.s3 import S3Bucket
 
     names, get = [], S3Bucket._get
 

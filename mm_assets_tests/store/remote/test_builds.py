@@ -9,15 +9,15 @@ import pytest
 from torch.utils.data import DataLoader
 
 from mm_assets import open_cache
-from mm_assets.corpus.remote import RemoteFolder
 from mm_assets.errors import StoreError
+from mm_assets.io.remote import RemoteFolder
+from mm_assets.io.s3 import S3Bucket
 from mm_assets.lineage.audit import audit
 from mm_assets.lineage.gc import collect
 from mm_assets.lineage.trace import trace
-from mm_assets.stages.build import Build
-from mm_assets.store import lease
+from mm_assets.pipeline.build import Build
+from mm_assets.store.files import lease
 from mm_assets.store.releases import current_id, read_release
-from mm_assets.store.s3 import S3Bucket
 from mm_assets.store.store import Store
 from mm_assets_tests.kit.cluster import Cluster
 from mm_assets_tests.kit.corpus import make_row, write_lines

@@ -10,16 +10,16 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from mm_assets.errors import StoreError
-from mm_assets.store import bucket
-from mm_assets.store.digests import digest_bytes
+from mm_assets.io import bucket
+from mm_assets.io.digests import digest_bytes
+from mm_assets.io.s3 import S3Bucket
 from mm_assets.store.records import Damaged
-from mm_assets.store.s3 import S3Bucket
 from mm_assets.store.store import Store
 from mm_assets_tests.kit.s3 import HOST
 
 
 def keep(store, data):
-    with store.draft() as draft:
+    with store.temporary() as draft:
         draft.write_bytes(data)
         return store.keep("stage", draft, ".bin")
 

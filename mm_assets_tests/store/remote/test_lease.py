@@ -7,9 +7,9 @@ from types import SimpleNamespace
 import pytest
 
 from mm_assets.errors import StoreError
-from mm_assets.store import lease
-from mm_assets.store.bucket import Bucket
-from mm_assets.store.s3 import S3Bucket
+from mm_assets.io.bucket import Bucket
+from mm_assets.io.s3 import S3Bucket
+from mm_assets.store.files import lease
 from mm_assets.store.store import Store
 
 
@@ -62,7 +62,8 @@ def test_a_heartbeat_outlasts_the_expiry_whatever_a_waiters_clock_says(s3_url, m
 
 def test_a_killed_holder_is_waited_out(s3_url):
     script = f"""
-from mm_assets.store import lease, store
+from mm_assets.store.files import lease
+from mm_assets.store import store
 lease.SECONDS = 2.0
 with store.Store({s3_url!r}).files.lock("doomed", 0, print):
     print(flush=True)

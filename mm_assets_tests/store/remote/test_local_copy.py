@@ -6,8 +6,8 @@ import threading
 import pytest
 
 from mm_assets.errors import SettingsError, StoreError
-from mm_assets.store.digests import digest_bytes
-from mm_assets.store.local_copy import LocalCopy
+from mm_assets.io.digests import digest_bytes
+from mm_assets.store.files.local_copy import LocalCopy
 from mm_assets.store.records import FileRef
 
 

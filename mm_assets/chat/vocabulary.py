@@ -1,0 +1,182 @@
+"""A checkpoint's tokenizer, set up so that only a template can produce a control token."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from tokenizers import AddedToken, Tokenizer, pre_tokenizers
+
+from mm_assets.checkpoints.checkpoint import Checkpoint
+from mm_assets.checkpoints.files import TEXT_FILES
+from mm_assets.errors import ModelError
+from mm_assets.io.digests import digest_json
+
+_MATCHING_FLAGS = ("single_word", "lstrip", "rstrip", "normalized")
+
+
+class Vocabulary:
+    """Control tokens are the tokenizer's special tokens and those in `structural`."""
+
+    def __init__(self, checkpoint: Checkpoint, structural: Iterable[str] = ()) -> None:
+        config = checkpoint.optional_json("tokenizer_config.json")
+        declared = checkpoint.optional_json("special_tokens_map.json") | config
+        self.class_name = str(config.get("tokenizer_class") or "PreTrainedTokenizerFast")
+        self.named = {
+            name: _content(token)
+            for name, token in declared.items()
+            if name.endswith("_token") and isinstance(token, str | dict)
+        }
+        """`pad_token`, `bos_token` and the like."""
+
+        self._tokenizer = _load(checkpoint, config)
+        _add_declared_tokens(self._tokenizer, checkpoint, config)
+        special = {*structural, *self.named.values(), *_listed_special_tokens(declared)}
+        added = self._tokenizer.get_added_tokens_decoder()
+        self._tokenizer.add_special_tokens(
+            [
+                AddedToken(token.content, special=True, **_flags(token))
+                for token in added.values()
+                if token.content in special and not token.special
+            ]
+        )
+        self.controls = {
+            token.content: id_
+            for id_, token in added.items()
+            if token.special or token.content in special
+        }
+        longest_first = sorted(self.controls, key=len, reverse=True)
+        self._control = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+        # Despite its name, this makes special tokens in a text come out as ordinary characters.
+        self._tokenizer.encode_special_tokens = True
+        self._tokenizer.no_padding()
+        self._tokenizer.no_truncation()
+        # A row is rendered once for each cap that is tried, mostly from the same runs of text.
+        self.encode = lru_cache(maxsize=256)(self._encode)
+
+    def token_id(self, token: str) -> int | None:
+        return self._tokenizer.token_to_id(token)
+
+    def split(self, markup: str) -> list[str]:
+        """Text and control tokens by turns, starting and ending with a text that may be empty."""
+        return self._control.split(markup)
+
+    def decode(self, ids: np.ndarray) -> str:
+        return self._tokenizer.decode(ids.tolist(), skip_special_tokens=False)
+
+    def identity(self) -> dict[str, Any]:
+        return tokenizer_identity(self._tokenizer) | {"control_tokens": digest_json(self.controls)}
+
+    def _encode(self, text: str) -> np.ndarray:
+        # The batch call, unlike the single one, lets other threads run.
+        (encoding,) = self._tokenizer.encode_batch_fast([text], add_special_tokens=False)
+        return np.array(encoding.ids, dtype=np.int32)
+
+
+def tokenizer_identity(tokenizer: Tokenizer) -> dict[str, Any]:
+    """What decides a text's ids, spelled the same whichever library version saved the file."""
+    saved = json.loads(tokenizer.to_str())
+    vocabulary = tokenizer.get_vocab(with_added_tokens=True)
+    model = saved["model"]
+    # Only a unigram model's entries hold more than the map does: their scores.
+    rules = [model.pop("merges", None), model["vocab"] if model["type"] == "Unigram" else None]
+    matching = {
+        token["content"]: [token[flag] for flag in _MATCHING_FLAGS]
+        for token in saved["added_tokens"]
+    }
+    return {
+        "vocab_size": max(vocabulary.values(), default=-1) + 1,
+        "vocab_fingerprint": digest_json(vocabulary),
+        "text": {
+            "model": {name: value for name, value in model.items() if value and name != "vocab"},
+            "merges": digest_json(rules),
+            "added_tokens": digest_json(matching),
+            "normalizer": saved["normalizer"],
+            "pre_tokenizer": _without_offsets(saved["pre_tokenizer"]),
+        },
+    }
+
+
+def _load(checkpoint: Checkpoint, config: Mapping[str, Any]) -> Tokenizer:
+    if not checkpoint.files.has("tokenizer.json"):
+        return _convert_with_transformers(checkpoint)
+    text = checkpoint.text("tokenizer.json")
+    try:
+        tokenizer = Tokenizer.from_str(text)
+    except Exception as error:  # The library raises nothing narrower.
+        raise ModelError(
+            f"{checkpoint}/tokenizer.json is truncated, or not a tokenizer ({error}). "
+            "Download it again."
+        ) from error
+    if config.get("tokenizer_class") in ("GPT2Tokenizer", "GPT2TokenizerFast"):
+        # transformers 5 puts this in place of the file's pre-tokeniser (SmolVLM's also splits
+        # digits off), and a cache must hold the ids that the model will be prompted with.
+        prefix_space = bool(config.get("add_prefix_space"))
+        tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=prefix_space)
+    return tokenizer
+
+
+def _convert_with_transformers(checkpoint: Checkpoint) -> Tokenizer:
+    files = checkpoint.files
+    if not (files.has("tokenizer.model") or (files.has("vocab.json") and files.has("merges.txt"))):
+        raise ModelError(f"{checkpoint} has no tokenizer.json. Copy the model's tokenizer into it.")
+    from transformers import AutoTokenizer, PreTrainedConfig
+
+    paths = [files.path(name) for name in TEXT_FILES if files.has(name)]
+    try:
+        # A blank config keeps transformers from looking up a model type that it may not know.
+        loaded = AutoTokenizer.from_pretrained(
+            paths[0].parent, config=PreTrainedConfig(), trust_remote_code=False
+        )
+    except Exception as error:  # Each tokenizer class fails in its own way.
+        raise ModelError(
+            f"{checkpoint} has no tokenizer.json, and transformers cannot make one ({error}). "
+            "Copy the model's tokenizer.json into it."
+        ) from error
+    return loaded.backend_tokenizer
+
+
+def _add_declared_tokens(
+    tokenizer: Tokenizer, checkpoint: Checkpoint, config: Mapping[str, Any]
+) -> None:
+    """Adds the tokens that only tokenizer_config.json or added_tokens.json knows."""
+    declared = {
+        int(id_): {"content": content}
+        for content, id_ in checkpoint.optional_json("added_tokens.json").items()
+    } | {int(id_): entry for id_, entry in config.get("added_tokens_decoder", {}).items()}
+    known = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
+    for id_, entry in sorted(declared.items()):
+        content = entry["content"]
+        if content not in known:
+            flags = {flag: entry[flag] for flag in (*_MATCHING_FLAGS, "special") if flag in entry}
+            tokenizer.add_tokens([AddedToken(content, **flags)])
+        if tokenizer.token_to_id(content) != id_:
+            raise ModelError(
+                f"The tokenizer files of {checkpoint} disagree: {content} has the ids {id_} and "
+                f"{tokenizer.token_to_id(content)}. Save the tokenizer again."
+            )
+
+
+def _listed_special_tokens(config: Mapping[str, Any]) -> Iterator[str]:
+    for name in ("additional_special_tokens", "extra_special_tokens"):
+        tokens = config.get(name) or []
+        yield from map(_content, tokens.values() if isinstance(tokens, dict) else tokens)
+    for entry in config.get("added_tokens_decoder", {}).values():
+        if entry.get("special"):
+            yield entry["content"]
+
+
+def _content(token: str | Mapping[str, Any]) -> str:
+    return token if isinstance(token, str) else token["content"]
+
+
+def _flags(token: AddedToken) -> dict[str, bool]:
+    return {flag: getattr(token, flag) for flag in _MATCHING_FLAGS}
+
+
+def _without_offsets(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_offsets(item) for key, item in value.items() if key != "trim_offsets"}
+    return [_without_offsets(item) for item in value] if isinstance(value, list) else value

@@ -1,0 +1,158 @@
+"""A checkpoint in transformers' layout: its JSON files, its chat template and its tensors."""
+
+import json
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from mm_assets.checkpoints.files import CheckpointFiles, CheckpointFolder
+from mm_assets.checkpoints.weights import FLOAT_TYPES, StoredTensor, read_header, refuse_lfs_pointer
+from mm_assets.errors import ModelError, SettingsError
+from mm_assets.io.digests import Memo
+
+_INDEX = "model.safetensors.index.json"
+_SINGLE = "model.safetensors"
+
+
+def local_folder(location: str) -> CheckpointFolder | None:
+    path = Path(location).expanduser()
+    return CheckpointFolder(path) if path.is_dir() else None
+
+
+def open_checkpoint(location: str, revision: str | None, memo: Memo) -> "Checkpoint":
+    """A folder if there is one by that name, and otherwise a Hub id."""
+    if folder := local_folder(location):
+        if revision not in (None, folder.revision):
+            raise SettingsError(
+                f"The revision {revision} was given for {location}, which is a folder. Leave the "
+                "revision out, or give a Hub id."
+            )
+        return Checkpoint(folder)
+    if location.startswith((".", "/", "~")) or location.count("/") > 1 or Path(location).exists():
+        raise ModelError(
+            f"{location} is not a folder. Give the folder that holds config.json, or a Hub id."
+        )
+    from mm_assets.checkpoints.hub import HubRepository
+
+    return Checkpoint(HubRepository(location, revision, memo))
+
+
+class Checkpoint:
+    def __init__(self, files: CheckpointFiles) -> None:
+        self.files = files
+
+    def __str__(self) -> str:
+        return self.files.location
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        return self.json("config.json")
+
+    def text(self, name: str) -> str:
+        path = self._required(name)
+        try:
+            data = path.read_bytes()
+            refuse_lfs_pointer(path, data)
+            return data.decode()
+        except (OSError, UnicodeDecodeError) as error:
+            raise ModelError(f"{path} cannot be read ({error}). Download it again.") from error
+
+    def json(self, name: str) -> dict[str, Any]:
+        try:
+            value = json.loads(self.text(name))
+        except ValueError:
+            value = None
+        if not isinstance(value, dict):
+            raise ModelError(f"{self}/{name} is truncated, or not JSON. Download it again.")
+        return value
+
+    def optional_json(self, name: str) -> dict[str, Any]:
+        return self.json(name) if self.files.has(name) else {}
+
+    def chat_template(self) -> str:
+        """Looked for in the order that a transformers processor follows."""
+        if self.files.has("chat_template.jinja"):
+            return self.text("chat_template.jinja")
+        for name in ("chat_template.json", "processor_config.json", "tokenizer_config.json"):
+            if isinstance(template := self.optional_json(name).get("chat_template"), str):
+                return template
+        raise ModelError(f"{self} has no chat template. Add a chat_template.jinja to its folder.")
+
+    def weight_files(self, subfolder: str = "", names: Iterable[str] | None = None) -> list[str]:
+        """The files that hold the named tensors, or all tensors."""
+        index = self._index(subfolder)
+        if index is None:
+            return [_join(subfolder, _SINGLE)]
+        return sorted(
+            {index[name] for name in (index if names is None else names) if name in index}
+        )
+
+    def tensors(self, files: Iterable[str]) -> dict[str, StoredTensor]:
+        return {
+            name: tensor
+            for file in files
+            for name, tensor in read_header(self._required(file)).items()
+        }
+
+    def checked_tensors(
+        self, subfolder: str, prefix: str, shapes: Mapping[str, tuple[int, ...]]
+    ) -> dict[str, StoredTensor]:
+        """The tensors in `shapes`, under their names without `prefix`."""
+        wanted = {prefix + name: shape for name, shape in shapes.items()}
+        index = self._index(subfolder)
+        if index is not None:
+            # Known before a download of gigabytes.
+            self._require_tensors(wanted, index)
+        found = self.tensors(self.weight_files(subfolder, wanted))
+        self._require_tensors(wanted, found)
+        for name, shape in wanted.items():
+            tensor = found[name]
+            if tensor.shape != shape:
+                raise ModelError(
+                    f"{name} in {tensor.path} has shape {tensor.shape}, and config.json calls for "
+                    f"{shape}. Use the config that was saved with these weights."
+                )
+            if tensor.dtype not in FLOAT_TYPES:
+                raise ModelError(
+                    f"{name} in {tensor.path} is stored as {tensor.dtype}. Use a checkpoint whose "
+                    "vision tower is bfloat16, float16 or float32."
+                )
+        return {name: found[prefix + name] for name in shapes}
+
+    def rows_of(self, name: str) -> int | None:
+        """A tensor's first dimension, from a header alone. None if the checkpoint lacks it."""
+        for file in filter(self.files.has, self.weight_files("", [name])):
+            if shape := self.files.tensor_shapes(file).get(name):
+                return shape[0]
+        return None
+
+    def _index(self, subfolder: str) -> dict[str, str] | None:
+        name = _join(subfolder, _INDEX)
+        # transformers, too, prefers a single file to an index left beside it.
+        if self.files.has(_join(subfolder, _SINGLE)) or not self.files.has(name):
+            return None
+        index = self.json(name).get("weight_map")
+        if not isinstance(index, dict):
+            raise ModelError(f"{self}/{name} has no weight_map. Download it again.")
+        return {tensor: _join(subfolder, str(file)) for tensor, file in index.items()}
+
+    def _require_tensors(self, wanted: Iterable[str], present: Mapping[str, Any]) -> None:
+        if missing := [name for name in wanted if name not in present]:
+            more = f" and {len(missing) - 3} more" if len(missing) > 3 else ""
+            raise ModelError(
+                f"{self} lacks weights of its vision tower: {', '.join(missing[:3])}{more}. "
+                "Use a complete checkpoint."
+            )
+
+    def _required(self, name: str) -> Path:
+        if not self.files.has(name):
+            raise ModelError(
+                f"{self} has no {name}. Give a complete checkpoint in transformers' layout, with "
+                "its weights as safetensors."
+            )
+        return self.files.path(name)
+
+
+def _join(subfolder: str, name: str) -> str:
+    return f"{subfolder}/{name}" if subfolder else name

@@ -1,0 +1,142 @@
+"""One commit of a Hub repository. Files are fetched one by one into the usual Hub cache."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import httpx2
+import huggingface_hub as hub
+from huggingface_hub import constants, errors
+
+from mm_assets.checkpoints.files import COMMIT, is_read
+from mm_assets.checkpoints.weights import shapes_in
+from mm_assets.errors import ModelError
+from mm_assets.io.digests import Memo
+
+_FAILURES = (OSError, httpx2.HTTPError, errors.EntryNotFoundError)
+_LONGEST_WAIT = 60
+
+
+class HubRepository:
+    def __init__(self, repository: str, revision: str | None, memo: Memo) -> None:
+        self.location = repository
+        self._memo = memo
+        self._timeout = min(constants.HF_HUB_ETAG_TIMEOUT, _LONGEST_WAIT)
+        self._outage: str | None = None
+        self.revision, self._names = self._resolve(revision or constants.DEFAULT_REVISION)
+
+    def has(self, name: str) -> bool:
+        return name in self._names
+
+    def is_on_disk(self, name: str) -> bool:
+        return self._cached(name, self.revision) is not None
+
+    def path(self, name: str) -> Path:
+        if path := self._cached(name, self.revision):
+            return path
+        with self._fetching(name):
+            # A download retries for half a minute; this one request fails at once.
+            url = hub.hf_hub_url(self.location, name, revision=self.revision)
+            hub.get_hf_file_metadata(url)
+            return Path(hub.hf_hub_download(self.location, name, revision=self.revision))
+
+    def tensor_shapes(self, name: str) -> dict[str, tuple[int, ...]]:
+        if path := self._cached(name, self.revision):
+            return shapes_in(path)
+        with self._fetching(name):
+            header = hub.HfApi().parse_safetensors_file_metadata(
+                self.location, name, revision=self.revision, timeout=self._timeout
+            )
+        return {tensor: tuple(entry.shape) for tensor, entry in header.tensors.items()}
+
+    def state(self, subfolder: str = "") -> Any:
+        # The names count, since a listing made offline may lack files that the commit has.
+        return [self.location, self.revision, subfolder, self._names]
+
+    def require_unchanged(self) -> None:
+        """A commit cannot change."""
+
+    def _resolve(self, revision: str) -> tuple[str, list[str]]:
+        if COMMIT.fullmatch(revision) and (names := self._memo.get(self._listing_key(revision))):
+            return revision, names
+        api = hub.HfApi()
+        try:
+            found = api.model_info(self.location, revision=revision, timeout=self._timeout)
+        except errors.HFValidationError as error:
+            raise ModelError(
+                f"{self.location} is neither a folder nor a Hub id. Check the path."
+            ) from error
+        except _FAILURES as error:
+            status = getattr(getattr(error, "response", None), "status_code", None)
+            if status in (400, 401, 403, 404):
+                raise ModelError(self._refusal(error, revision)) from error
+            self._outage = _first_line(error)
+            return self._resolve_offline(revision)
+        commit = str(found.sha)
+        names = sorted(file.rfilename for file in found.siblings or [] if is_read(file.rfilename))
+        self._memo.put(self._listing_key(commit), names)
+        if self._cached_commit(revision) != commit:
+            # Records the name in the Hub cache, which a download by commit does not do.
+            with contextlib.suppress(*_FAILURES):
+                api.resolve_revision(self.location, revision=revision)
+        return commit, names
+
+    def _resolve_offline(self, revision: str) -> tuple[str, list[str]]:
+        config = self._cached("config.json", revision)
+        if config is None:
+            raise ModelError(
+                f"{self.location} is not a folder, the Hub cannot be reached ({self._outage}), and "
+                f"revision {revision} is not in the local Hub cache. Check the connection, "
+                "HF_ENDPOINT and HF_HUB_OFFLINE, or give the folder of a copy."
+            )
+        snapshot = config.parent
+        names = self._memo.get(self._listing_key(snapshot.name))
+        if names is None:
+            present = (path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*"))
+            names = sorted(filter(is_read, present))
+        return snapshot.name, names
+
+    def _refusal(self, error: Exception, revision: str) -> str:
+        if isinstance(error, errors.RevisionNotFoundError):
+            return f"{self.location} has no revision {revision}. Give a branch, tag or commit."
+        return (
+            f"{self.location} is not a folder, and the Hub has no such model that you may read. "
+            'Check the name; for a private or gated model, get access and run "hf auth login".'
+        )
+
+    @contextlib.contextmanager
+    def _fetching(self, name: str) -> Iterator[None]:
+        def failure(cause: str) -> ModelError:
+            return ModelError(
+                f"{name} of {self.location} is not in the local Hub cache and cannot be fetched "
+                f"({cause}). Check the connection, the free disk space and your access to the "
+                "model, or give the folder of a copy."
+            )
+
+        if self._outage:
+            raise failure(self._outage)
+        try:
+            yield
+        except (*_FAILURES, errors.SafetensorsParsingError) as error:
+            raise failure(_first_line(error)) from error
+
+    def _cached(self, name: str, revision: str) -> Path | None:
+        path = hub.try_to_load_from_cache(self.location, name, revision=revision)
+        return Path(path) if isinstance(path, str) else None
+
+    def _cached_commit(self, revision: str) -> str | None:
+        try:
+            api = hub.HfApi()
+            return api.resolve_revision(
+                self.location, revision=revision, local_files_only=True
+            ).resolved
+        except errors.RevisionResolutionError:
+            return None
+
+    def _listing_key(self, commit: str) -> list[str]:
+        return ["hub listing", self.location, commit]
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__

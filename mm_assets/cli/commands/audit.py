@@ -1,0 +1,90 @@
+"""`mm-assets audit`."""
+
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from typer import Option
+
+from mm_assets.cli.options import JsonOption, ReleaseOption, StoreOption, flags
+from mm_assets.cli.output import print_json, say
+from mm_assets.wording import counted
+
+if TYPE_CHECKING:
+    from mm_assets.lineage.audit import AuditReport
+
+_NOTES_SHOWN = 10
+
+
+def _moved(what: str) -> typer.models.OptionInfo:
+    return Option(
+        metavar="PLACE", help=f"Where the {what} is now.", show_default="the last build's"
+    )
+
+
+def audit(
+    store: StoreOption = None,
+    release: ReleaseOption = None,
+    deep: Annotated[
+        bool, Option("--deep", help="Also make a sample again from the source, and compare.")
+    ] = False,
+    samples: Annotated[int, Option(min=1, help="How many samples --deep makes.")] = 32,
+    seed: Annotated[int, Option(help="Chooses those samples.")] = 0,
+    drift: Annotated[bool, Option(help="Look at whether source and model have changed.")] = True,
+    source: Annotated[str | None, _moved("source")] = None,
+    overlay: Annotated[str | None, _moved("overlay")] = None,
+    model: Annotated[str | None, _moved("model")] = None,
+    teacher_model: Annotated[str | None, _moved("teacher")] = None,
+    device: Annotated[
+        str | None, Option(help="For --deep.", show_default="the last build's")
+    ] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Check every file of a release, and the chain back to its source and model."""
+    from mm_assets.cli.bars import progress_bars
+    from mm_assets.lineage.audit import audit
+    from mm_assets.pipeline.progress import Progress
+    from mm_assets.store.last_build import locate_store
+
+    places = flags(
+        source=source, overlay=overlay, model=model, teacher_model=teacher_model, device=device
+    )
+    with progress_bars() as bars:
+        report = audit(
+            locate_store(flags(store=store)),
+            release,
+            deep=deep,
+            samples=samples,
+            seed=seed,
+            drift=drift,
+            flags=places,
+            progress=Progress(bars),
+        )
+    if as_json:
+        print_json({"passed": report.passed, **asdict(report)})
+    else:
+        _print(report, deep)
+    if not report.passed:
+        raise typer.Exit(1)
+
+
+def _print(report: "AuditReport", deep: bool) -> None:
+    for fault in report.faults:
+        say(f"{fault.name} {fault.fault}.", style="red")
+    say(f"Source: {report.source}. Model: {report.model}.")
+    for note in report.drift[:_NOTES_SHOWN]:
+        say(f"  {note}", style="yellow")
+    if len(report.drift) > _NOTES_SHOWN:
+        say(f"  And {len(report.drift) - _NOTES_SHOWN:,} more, which --json lists.", style="yellow")
+    checked = f"{counted(report.files_checked, 'file')} checked"
+    if deep:
+        checked += f", {counted(report.samples_remade, 'sample')} made again"
+    subject = f"Release {report.release}" if report.release else "The store"
+    if report.passed:
+        say(f"{subject} passed: {checked}.", style="bold green")
+        return
+    say(
+        f"{subject} failed with {counted(len(report.faults), 'fault')}: {checked}.",
+        style="bold red",
+    )
+    say('A file that is missing or fails its digest is made again by "mm-assets build".')

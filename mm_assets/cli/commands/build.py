@@ -1,0 +1,105 @@
+"""`mm-assets build`."""
+
+import uuid
+from collections import Counter
+from collections.abc import Mapping
+from enum import StrEnum
+from typing import Annotated, Any
+
+from typer import Option
+
+from mm_assets.cli.options import (
+    JsonOption,
+    ModelOption,
+    OverlayOption,
+    SetOption,
+    SourceOption,
+    StoreOption,
+    flags,
+)
+from mm_assets.cli.output import print_json, print_table, say, warn
+from mm_assets.settings.resolution import Resolved, resolve
+from mm_assets.wording import counted
+
+
+class Until(StrEnum):
+    tokenized_rows = "tokenized_rows"
+
+
+def build(
+    source: SourceOption = None,
+    overlay: OverlayOption = None,
+    model: ModelOption = None,
+    store: StoreOption = None,
+    assignments: SetOption = None,
+    until: Annotated[
+        Until | None, Option(help="Stop short of the GPU: no weights are fetched.")
+    ] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Build what is stale, and publish a release."""
+    resolved = resolve(flags(assignments, source=source, overlay=overlay, model=model, store=store))
+    run_and_print(resolved, until and until.value, as_json)
+
+
+def run_and_print(resolved: Resolved, until: str | None, as_json: bool) -> None:
+    from mm_assets.cli.bars import progress_bars
+    from mm_assets.io.disk import explained_disk_errors
+    from mm_assets.pipeline.build import Build
+    from mm_assets.pipeline.progress import Progress
+    from mm_assets.pipeline.summary import summarise
+
+    with (
+        progress_bars() as bars,
+        explained_disk_errors(resolved.settings.store),
+        Build(resolved, str(uuid.uuid4()), Progress(bars)) as started,
+    ):
+        plan = started.plan(until)
+        from mm_assets.defs.launching.launch import run_build
+
+        ran = run_build(started, plan, until)
+        result = summarise(started, None if until else plan.release or started.run_release(), ran)
+    if as_json:
+        print_json(result)
+    else:
+        _print(result)
+
+
+def _print(result: Mapping[str, Any]) -> None:
+    configs = result["configs"]
+    columns = ["rows", "rejected", *(["train", "validation", "test"] if result["release"] else [])]
+    rows = [[config, *(counts[name] for name in columns)] for config, counts in configs.items()]
+    total = ["total", *(sum(counts[name] for counts in configs.values()) for name in columns)]
+    say()
+    print_table(["config", *columns], rows, total)
+    say()
+    if reasons := sum((Counter(counts["reasons"]) for counts in configs.values()), Counter()):
+        say(f"Rejected: {', '.join(f'{n:,} {reason}' for reason, n in reasons.most_common())}.")
+    for warning in result["warnings"]:
+        warn(warning["title"], warning["detail"])
+    say(f"Shards: {result['shards_built']:,} built, {result['shards_reused']:,} reused.")
+    if not result["release"]:
+        say('Stopped before encoding. "mm-assets report" shows what the model would see.')
+        say("The UI, and a schedule that is switched on, now go on from these settings.")
+        return
+    say(f"Images: {result['images_encoded']:,} encoded, {result['images_reused']:,} reused.")
+    if moved := result["groups_left_train"]:
+        say(
+            f"{counted(moved, 'group')} left train, so a model that was trained on an earlier "
+            "release may have seen held-out rows. Splits stick only between full builds with the "
+            "same split settings.",
+            style="yellow",
+        )
+    if gone := result["shards_removed"]:
+        say(f"This release lacks {counted(gone, 'shard')} of the one before.", style="yellow")
+    if result["untrained"]:
+        say(
+            "The model is an untrained stand-in: its codes are no use for training. "
+            "--model swaps a real one in.",
+            style="yellow",
+        )
+    kind = "Partial release" if result["partial"] else "Release"
+    state = "is current" if result["current"] else "lies beside the current, full one"
+    say(f"{kind} {result['release']} {state} in {result['store']}.", style="bold green")
+    if not result["current"]:
+        say(f'"mm-assets report --release {result["release"]}" shows it.')

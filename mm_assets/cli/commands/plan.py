@@ -1,0 +1,93 @@
+"""`mm-assets plan`."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import asdict
+from typing import TYPE_CHECKING
+
+from rich.filesize import decimal
+
+from mm_assets.cli.options import (
+    JsonOption,
+    ModelOption,
+    OverlayOption,
+    SetOption,
+    SourceOption,
+    StoreOption,
+    flags,
+)
+from mm_assets.cli.output import print_json, say, warn
+from mm_assets.settings.resolution import resolve
+from mm_assets.wording import counted
+
+if TYPE_CHECKING:
+    from mm_assets.pipeline.planning.forecast import Forecast, ShardForecast
+
+_STYLES = {"failing": "red", "new": "green", "stale": "yellow", "orphaned": "magenta", "fresh": ""}
+
+
+def plan(
+    source: SourceOption = None,
+    overlay: OverlayOption = None,
+    model: ModelOption = None,
+    store: StoreOption = None,
+    assignments: SetOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Show what `build` would do with the same options, and why."""
+    from mm_assets.cli.bars import progress_bars
+    from mm_assets.pipeline.inputs import Inputs
+    from mm_assets.pipeline.planning.forecast import forecast
+    from mm_assets.pipeline.planning.plan import make_plan
+    from mm_assets.pipeline.progress import Progress
+
+    resolved = resolve(flags(assignments, source=source, overlay=overlay, model=model, store=store))
+    inputs = Inputs(resolved.settings, fetch=False)
+    with progress_bars() as bars:
+        result = forecast(inputs, make_plan(inputs, progress=Progress(bars)))
+    if as_json:
+        by_status = {s: [f.shard for f in result.shards if f.status == s] for s in _STYLES}
+        known, unknown = _images(result)
+        print_json({**by_status, "images_to_encode": None if unknown else known, **asdict(result)})
+    else:
+        _print(result)
+
+
+def _images(result: Forecast) -> tuple[int, int]:
+    """The images known to need encoding, and the shards for which that is unknown."""
+    counts = [shard.images_to_encode for shard in result.shards]
+    return sum(count or 0 for count in counts), counts.count(None)
+
+
+def _print(result: Forecast) -> None:
+    for status, style in _STYLES.items():
+        alike: dict[tuple[str, ...], list[ShardForecast]] = defaultdict(list)
+        for shard in result.shards:
+            if shard.status == status:
+                alike[shard.reasons].append(shard)
+        for reasons, shards in alike.items():
+            say(f"{counted(len(shards), 'shard')} {status}", style=f"bold {style}")
+            for reason in reasons:
+                say(f"  {reason}" if status == "failing" else f"  why: {reason}")
+            for shard in shards if status in ("new", "stale", "orphaned") else ():
+                start = f"  from {shard.stages[0]}" if shard.stages else ""
+                count = shard.images_to_encode
+                cost = f", {counted(count, 'image')} to encode" if count else ""
+                say(f"    {shard.shard}{start}{cost}")
+    known, unknown = _images(result)
+    if unknown:
+        say(
+            f"Images to encode: not known yet for {counted(unknown, 'shard')}"
+            f"{f', and {known:,} for the others' if known else ''}. It is known once a shard is "
+            'tokenized ("mm-assets build --until tokenized_rows") and the weights are at hand.'
+        )
+    else:
+        say(f"Images to encode: {known:,}.")
+    say(f"Size of the release on disk: about {decimal(result.estimated_bytes)}.")
+    for warning in result.warnings:
+        warn(warning.title, warning.detail)
+    for reason in result.release_reasons:
+        say(f"The release is out of date: {reason}.", style="yellow")
+    if result.release:
+        say(f"Nothing to do: release {result.release} is up to date.", style="bold green")

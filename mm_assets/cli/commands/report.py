@@ -1,0 +1,46 @@
+"""`mm-assets report`."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+from rich.filesize import decimal
+from typer import Option
+
+from mm_assets.cli.options import JsonOption, StoreOption, flags
+from mm_assets.cli.output import print_json, say
+from mm_assets.wording import counted
+
+
+def report(
+    store: StoreOption = None,
+    release: Annotated[
+        str | None,
+        Option(
+            metavar="ID",
+            help="A release id, its start, or `current`.",
+            show_default="what the last build made",
+        ),
+    ] = None,
+    output: Annotated[Path, Option(metavar="FILE", help="Where to write the page.")] = Path(
+        "report.html"
+    ),
+    as_json: JsonOption = False,
+) -> None:
+    """Write one HTML page that shows what the model would be trained on."""
+    from mm_assets.cli.bars import progress_bars
+    from mm_assets.pipeline.progress import Progress
+    from mm_assets.report import write_report
+    from mm_assets.store.last_build import locate_store
+
+    with progress_bars() as bars:
+        written = write_report(locate_store(flags(store=store)), output, release, Progress(bars))
+    if as_json:
+        print_json(asdict(written))
+        return
+    subject = f"Release {written.release}" if written.release else "Unreleased work"
+    say(f"{subject}: {counted(written.rows, 'sample')}, {written.rejected:,} rejected.")
+    for finding in written.findings:
+        if finding.level == "warning":
+            say(f"{finding.title}. {finding.detail}", style="yellow")
+    say(f"Wrote {written.path} ({decimal(written.bytes)}).", style="bold green")

@@ -1,0 +1,115 @@
+"""Whether a tick should start a build, and of what."""
+
+import threading
+import time
+from concurrent.futures import Future
+from dataclasses import dataclass
+from itertools import takewhile
+
+import dagster as dg
+
+from mm_assets.defs.automation.runs import waiting_run
+from mm_assets.defs.automation.selection import launch_for
+from mm_assets.defs.history.events import report
+from mm_assets.defs.history.facts import plan_facts
+from mm_assets.defs.partitions import sync_keys
+from mm_assets.io.digests import digest_json
+from mm_assets.pipeline.inputs import Inputs
+from mm_assets.pipeline.planning.plan import Plan, make_plan
+from mm_assets.pipeline.progress import Position, Progress
+from mm_assets.settings import Settings
+from mm_assets.store.releases import CURRENT, readable_current
+
+TICK_SECONDS = 35.0
+"""The work that a tick may do. Dagster ends one after 60 seconds."""
+
+_AUTOMATIC = {"mm_assets/automatic": "true"}
+_INPUTS_TAG = "mm_assets/inputs"
+_ATTEMPTS = 3
+
+
+def decide(instance: dg.DagsterInstance, settings: Settings) -> dg.RunRequest | dg.SkipReason:
+    """Asks the plan rather than a run key, so a change that is undone and redone is rebuilt."""
+    deadline = time.monotonic() + TICK_SECONDS
+    inputs = Inputs(settings, fetch=False)
+    if holder := inputs.store.files.lock_holder():
+        return dg.SkipReason(f"The store is held by {holder}.")
+    if run_id := waiting_run(instance):
+        return dg.SkipReason(f"Run {run_id} is already queued or starting.")
+    paths = {shard.path for shard in inputs.shards}
+    if current := readable_current(inputs.store):
+        if settings.max_source_shards and not current[0].partial:
+            return dg.SkipReason(
+                "The last build was a trial (max_source_shards), so the current release is not "
+                "being kept up to date. Build once without that setting."
+            )
+        # A shard that has just gone may be on its way back.
+        paths.update(partition.shard for partition in current[0].partitions)
+    changes = {path: inputs.source.changed_at(path) for path in sorted(paths)}
+    changes["The model"] = inputs.model.changed_at()
+    latest = max(changes, key=changes.__getitem__)
+    if (still := abs(time.time() - changes[latest])) < settings.settle_seconds:
+        return dg.SkipReason(
+            f"{latest} changed {still:.0f} s ago and may still be being copied "
+            f"(settle_seconds is {settings.settle_seconds:g})."
+        )
+    sync_keys(instance, inputs)
+    plan = _plan_by(deadline, inputs)
+    if plan and plan.release:
+        report(instance, plan_facts(inputs, plan), deadline=deadline)
+        return dg.SkipReason(f"Nothing is stale: release {plan.release.release} is up to date.")
+    pointer = (inputs.store.read(CURRENT) or b"").hex()
+    state = digest_json([inputs.pinned_settings.model_dump(), changes, pointer])[:16]
+    if reason := _tried_enough(instance, state, planned=plan is not None):
+        return dg.SkipReason(reason)
+    # With no plan the run hashes what is new, and skips each shard that turns out fresh.
+    stale = plan.stale if plan else [shard.path for shard in inputs.shards]
+    launch = launch_for(instance, stale, settings)
+    tags = {**launch.tags, **_AUTOMATIC, _INPUTS_TAG: state}
+    return dg.RunRequest(asset_selection=launch.assets, tags=tags)
+
+
+@dataclass(frozen=True)
+class _Deadline:
+    """Watches a plan, and ends it after the shards in hand once nobody waits for it."""
+
+    at: float
+
+    def show(self, position: Position) -> None:
+        if time.monotonic() > self.at:
+            raise TimeoutError
+
+    def note(self, text: str) -> None:
+        """A tick has nobody to tell."""
+
+
+def _plan_by(deadline: float, inputs: Inputs) -> Plan | None:
+    """In a thread, since one file can take longer to hash than a tick may."""
+    planned: Future[Plan] = Future()
+
+    def plan() -> None:
+        try:
+            planned.set_result(make_plan(inputs, progress=Progress(_Deadline(deadline))))
+        except Exception as error:
+            planned.set_exception(error)
+
+    threading.Thread(target=plan, daemon=True).start()
+    try:
+        return planned.result(max(0, deadline - time.monotonic()))
+    except TimeoutError:
+        return None
+
+
+def _tried_enough(instance: dg.DagsterInstance, state: str, *, planned: bool) -> str | None:
+    recent = instance.get_runs(dg.RunsFilter(tags=_AUTOMATIC), limit=_ATTEMPTS)
+    same = list(takewhile(lambda run: run.tags.get(_INPUTS_TAG) == state, recent))
+    if not same:
+        return None
+    last, way_out = same[0], "Change a shard, the model or a setting, or build by hand."
+    if last.is_success and not planned:
+        return f"No input has changed since run {last.run_id}."
+    if last.status == dg.DagsterRunStatus.CANCELED:
+        return f"Run {last.run_id} was cancelled, and no input has changed since. {way_out}"
+    if len(same) == _ATTEMPTS and not last.is_success:
+        return f"Run {last.run_id} ended {_ATTEMPTS} failed attempts on these inputs. {way_out}"
+    return None

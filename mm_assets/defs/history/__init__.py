@@ -1,0 +1,1 @@
+"""Dagster's events, made from what the store holds."""

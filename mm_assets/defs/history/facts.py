@@ -1,0 +1,87 @@
+"""What the store holds of each asset, in the terms of a Dagster event."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from mm_assets.defs.graph import CONTRACTS
+from mm_assets.defs.history import metadata
+from mm_assets.pipeline.inputs import Chain, Inputs
+from mm_assets.pipeline.planning.plan import STAGES, Plan
+from mm_assets.store.contract import Contract
+from mm_assets.store.receipts import Receipt
+from mm_assets.store.releases import Provenance
+from mm_assets.store.store import Store
+
+_DIGITS = 16
+
+
+@dataclass(frozen=True)
+class Fact:
+    asset: str
+    partition: str | None
+    version: str
+    reads: Mapping[str, str]
+    """The version of each upstream asset, where one version says it all."""
+    metadata: Callable[[], Mapping[str, Any]]
+    """Called only for a fact that becomes an event, which few do."""
+
+
+def shard_fact(store: Store, shard: str, receipts: Mapping[str, Receipt], stage: str) -> Fact:
+    receipt = receipts[stage]
+    reads = {name: earlier.data_version for name, earlier in receipts.items()}
+    if kind := STAGES[stage].contract:
+        reads[f"{kind}_contract"] = receipt.work.inputs[kind][:_DIGITS]
+    return Fact(stage, shard, receipt.data_version, reads, partial(metadata.shard, store, receipt))
+
+
+def contract_fact(contract: Contract) -> Fact:
+    version = contract.fingerprint[:_DIGITS]
+    return Fact(
+        f"{contract.kind}_contract", None, version, {}, partial(metadata.contract, contract)
+    )
+
+
+def manifest_fact(receipt: Receipt) -> Fact:
+    shown = partial(metadata.manifest, receipt)
+    return Fact("split_manifest", None, receipt.data_version, {}, shown)
+
+
+def release_fact(store: Store, provenance: Provenance) -> Fact:
+    reads = {"split_manifest": _manifest_receipt(store, provenance).data_version}
+    shown = partial(metadata.release, store, provenance)
+    return Fact("cache_release", None, provenance.release, reads, shown)
+
+
+def chain_facts(inputs: Inputs, chains: Iterable[Chain]) -> list[Fact]:
+    """Every receipt of these chains, and the contracts that they were made under."""
+    facts = [
+        shard_fact(inputs.store, chain.shard.path, chain.receipts, stage)
+        for chain in chains
+        for stage in chain.receipts
+    ]
+    kinds = {STAGES[fact.asset].contract for fact in facts}
+    return [*facts, *(contract_fact(inputs.contract(k)) for k in CONTRACTS.values() if k in kinds)]
+
+
+def plan_facts(inputs: Inputs, plan: Plan) -> list[Fact]:
+    closing = _closing_facts(inputs.store, plan.release) if plan.release else []
+    return [*chain_facts(inputs, plan.chains), *closing]
+
+
+def recorded_facts(store: Store, provenance: Provenance) -> Iterator[Fact]:
+    """All that a release was made from, read from the store alone."""
+    yield from (contract_fact(provenance.contracts[kind]) for kind in CONTRACTS.values())
+    for shard, keys in provenance.shard_receipts.items():
+        receipts = {stage: store.receipt(stage, key) for stage, key in keys.items()}
+        yield from (shard_fact(store, shard, receipts, stage) for stage in receipts)
+    yield from _closing_facts(store, provenance)
+
+
+def _closing_facts(store: Store, provenance: Provenance) -> list[Fact]:
+    return [manifest_fact(_manifest_receipt(store, provenance)), release_fact(store, provenance)]
+
+
+def _manifest_receipt(store: Store, provenance: Provenance) -> Receipt:
+    return store.receipt("split_manifest", provenance.store_receipts["split_manifest"])

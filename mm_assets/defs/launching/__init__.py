@@ -1,0 +1,1 @@
+"""Opening a Dagster instance, and starting a run or the UI on it."""

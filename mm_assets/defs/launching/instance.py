@@ -1,0 +1,58 @@
+"""The Dagster instance of a store: `DAGSTER_HOME` if that is set, else a folder in the store."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+import dagster as dg
+
+from mm_assets.errors import StoreError
+from mm_assets.io.disk import explained_disk_errors
+from mm_assets.store.store import Store
+
+_CONFIG = "telemetry:\n  enabled: false\nnux:\n  enabled: false\n"
+# Capturing a step's output starts a `tail` process and takes the terminal from the progress bars.
+_NO_CAPTURE = {
+    "module": "dagster._core.storage.noop_compute_log_manager",
+    "class": "NoOpComputeLogManager",
+}
+
+
+def dagster_home(store: Store) -> Path:
+    if home := os.environ.get("DAGSTER_HOME"):
+        return Path(home).expanduser()
+    folder = store.files.local_folder / "dagster"
+    if not folder.exists():
+        # Made aside, so that a crash or a full disk leaves no half-made database behind.
+        with store.temporary() as draft:
+            draft.mkdir()
+            _open(draft).dispose()
+            with suppress(OSError):  # Another process was first.
+                draft.rename(folder)
+    if not (folder / "dagster.yaml").exists():
+        with store.temporary() as draft:
+            draft.write_text(_CONFIG)
+            draft.replace(folder / "dagster.yaml")
+    return folder
+
+
+def open_instance(store: Store) -> dg.DagsterInstance:
+    return _open(dagster_home(store))
+
+
+def _open(home: Path) -> dg.DagsterInstance:
+    overrides = {"compute_logs": _NO_CAPTURE, "telemetry": {"enabled": False}}
+    try:
+        with explained_disk_errors(str(home)):
+            return dg.DagsterInstance.local_temp(str(home), overrides)
+    except (OSError, StoreError):
+        raise
+    except Exception as error:  # Each kind of storage raises its own, and none of it is our code.
+        cause = str(error).strip().partition("\n")[0].rstrip(".")
+        way_out = (
+            "Check its dagster.yaml, and that its database is up; a PostgreSQL one needs "
+            "mm-assets[postgres] and the scheme postgresql+psycopg2"
+            if os.environ.get("DAGSTER_HOME")
+            else "Delete that folder: it holds only the history of runs"
+        )
+        raise StoreError(f"Dagster cannot open {home}: {cause}. {way_out}.") from error

@@ -1,0 +1,97 @@
+"""Dagster's webserver and daemon on one store, as a process group that ends with its owner."""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from mm_assets.defs.launching.instance import dagster_home
+from mm_assets.errors import MMAssetsError, SettingsError
+from mm_assets.store.store import Store
+
+HOST = "127.0.0.1"
+_GRACE_SECONDS = 20.0
+_POLL_SECONDS = 0.2
+_LOG_LINES = 15
+# The name is that of the checkout's workspace.yaml, so both see the same state of each sensor.
+_WORKSPACE = {
+    "load_from": [
+        {"python_module": {"module_name": "mm_assets.definitions", "location_name": "mm_assets"}}
+    ]
+}
+
+
+def require_free(port: int) -> None:
+    try:
+        socket.create_server((HOST, port)).close()
+    except OSError as error:
+        cause = os.strerror(error.errno or 0)
+        raise SettingsError(f"Port {port} cannot be used: {cause}. Pass another --port.") from None
+
+
+def serve(store: Store, port: int, on_ready: Callable[[Path], None]) -> None:
+    """Until `KeyboardInterrupt`. `on_ready` is given the servers' log file."""
+    log = store.files.local_folder / "scratch" / f"ui-{port}.log"
+    log.parent.mkdir(parents=True, exist_ok=True)
+    with _dagster_dev(store, port, log) as process:
+        while process.poll() is None and not _answers(port):
+            time.sleep(_POLL_SECONDS)
+        if process.poll() is None:
+            on_ready(log)
+            process.wait()
+    ending = log.read_text(errors="replace").splitlines()[-_LOG_LINES:]
+    raise MMAssetsError("\n".join([*ending, f"Dagster stopped by itself. Its log is {log}."]))
+
+
+@contextlib.contextmanager
+def _dagster_dev(store: Store, port: int, log: Path) -> Iterator[subprocess.Popen]:
+    environment = {
+        **os.environ,
+        "DAGSTER_HOME": str(dagster_home(store).absolute()),
+        "DAGSTER_DISABLE_TELEMETRY": "1",
+        "MM_ASSETS_STORE": store.location,
+    }
+    with tempfile.TemporaryDirectory() as folder, log.open("wb") as output:
+        workspace = Path(folder, "workspace.yaml")
+        workspace.write_text(json.dumps(_WORKSPACE))
+        options = ["--host", HOST, "--port", str(port), "--workspace", str(workspace)]
+        process = subprocess.Popen(
+            [sys.executable, "-m", "dagster", "dev", *options],
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        )
+        try:
+            yield process
+        finally:
+            _end_group(process)
+
+
+def _end_group(process: subprocess.Popen) -> None:
+    """As Ctrl-C in its own terminal would, so that runs record their end. A second one kills."""
+    deadline = time.monotonic() + _GRACE_SECONDS
+    # The group is gone when it cannot be signalled; macOS says so with a PermissionError.
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        try:
+            os.killpg(process.pid, signal.SIGINT)
+            while time.monotonic() < deadline:
+                process.poll()
+                os.killpg(process.pid, 0)
+                time.sleep(_POLL_SECONDS)
+        finally:
+            os.killpg(process.pid, signal.SIGKILL)
+    process.wait()
+
+
+def _answers(port: int) -> bool:
+    with socket.socket() as client:
+        return client.connect_ex((HOST, port)) == 0

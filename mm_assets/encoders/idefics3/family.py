@@ -1,0 +1,143 @@
+"""Idefics3 and SmolVLM behind the family interface."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from mm_assets.checkpoints.checkpoint import Checkpoint
+from mm_assets.checkpoints.processor import ProcessorConfig
+from mm_assets.encoders.family import BaseFamily, TowerSpec, positive, section
+from mm_assets.encoders.idefics3.geometry import BORDER, IMAGE, Idefics3Geometry, TileProcessor
+from mm_assets.encoders.interface import CODES, Encoder, Output, Renderer
+from mm_assets.settings.fields import Settings
+
+if TYPE_CHECKING:
+    import torch
+
+    from mm_assets.chat.vocabulary import Vocabulary
+
+# A config may leave out what equals transformers' default, so these must equal theirs.
+_PROCESSOR_DEFAULTS = {
+    "size": {"longest_edge": 4 * 364},
+    "max_image_size": {"longest_edge": 364},
+    "resample": 1,
+    "image_mean": 0.5,
+    "image_std": 0.5,
+}
+_TOWER_DEFAULTS = {
+    "hidden_size": 1152,
+    "intermediate_size": 3072,
+    "num_hidden_layers": 12,
+    "num_attention_heads": 16,
+    "image_size": 224,
+    "patch_size": 32,
+}
+
+
+class Idefics3(BaseFamily):
+    title = "Idefics3"
+    honours = ("image_splitting",)
+    tokens: ClassVar[Mapping[str, str]] = {"image_pad": IMAGE, "image_border": BORDER}
+    token_settings: ClassVar[Mapping[str, str]] = {"image_pad": "image_token_id"}
+    input_embeddings = "model.text_model.embed_tokens.weight"
+    tower_modules = ("model.vision_model", "model.connector")
+    geometry: Idefics3Geometry
+
+    def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
+        super().__init__(checkpoint, settings)
+        self.tower = self.tower_of(checkpoint.config)
+        sizes = self.tower.identity
+        config = ProcessorConfig(checkpoint, _PROCESSOR_DEFAULTS)
+        tile = config.size("max_image_size.longest_edge")
+        config.require("max_image_size", tile == sizes["image_size"], "the tower's image_size")
+        self._pads = (tile // sizes["patch_size"]) ** 2 // sizes["scale_factor"] ** 2
+        declared = checkpoint.optional_json("processor_config.json").get("image_seq_len")
+        config.require("image_seq_len", declared in (None, self._pads), f"the tower's {self._pads}")
+        processor = TileProcessor(
+            patch_size=sizes["patch_size"],
+            merge_size=sizes["scale_factor"],
+            tile_size=tile,
+            longest_edge=config.size("size.longest_edge"),
+            image_splitting=settings.image_splitting,
+        )
+        self.geometry = Idefics3Geometry(processor, settings.max_aspect_ratio)
+        self.processor_identity = asdict(processor)
+        self.normalisation = config.normalisation()
+        self.resampling = config.resampling("lanczos", "bicubic", "bilinear")
+        self.outputs = {CODES: Output(settings.precision, (sizes["out_hidden_size"],))}
+
+    @classmethod
+    def tower_of(cls, config: Mapping[str, Any]) -> TowerSpec:
+        vision = section(config, "vision_config")
+        sizes = {name: positive(vision, name, size) for name, size in _TOWER_DEFAULTS.items()}
+        sizes["scale_factor"] = positive(config, "scale_factor", 2)
+        sizes["out_hidden_size"] = positive(section(config, "text_config"), "hidden_size", 4096)
+        identity = sizes | {
+            "hidden_act": vision.get("hidden_act", "gelu_pytorch_tanh"),
+            "layer_norm_eps": vision.get("layer_norm_eps", 1e-6),
+        }
+        return TowerSpec(identity, _shapes(sizes), prefix="model.")
+
+    def make_renderer(self, vocabulary: Vocabulary) -> Renderer:
+        from mm_assets.chat.labels import Scaffold
+        from mm_assets.chat.template import TemplateRenderer
+
+        return TemplateRenderer(
+            self.checkpoint,
+            vocabulary,
+            IMAGE,
+            lambda sizing: Scaffold(self.geometry.markup(sizing), IMAGE, self._pads),
+            self.settings.system_prompt,
+        )
+
+    def make_encoder(self, weights: Mapping[str, torch.Tensor], device: str) -> Encoder:
+        from mm_assets.encoders.idefics3.encoder import Idefics3Encoder
+
+        return Idefics3Encoder(
+            self.tower.identity,
+            weights,
+            normalisation=self.normalisation,
+            resampling=self.resampling,
+            precision=self.settings.precision,
+            device=device,
+        )
+
+    @staticmethod
+    def model_inputs(
+        model: Any,
+        batch: Mapping[str, Any],
+        codes: torch.Tensor,
+        extras: Mapping[str, torch.Tensor],
+    ) -> dict[str, Any]:
+        from transformers.modeling_outputs import BaseModelOutputWithPooling
+
+        # The forward also accepts `image_hidden_states`, and ignores it.
+        features = BaseModelOutputWithPooling(pooler_output=[codes])
+        inputs = {"mm_encoder_outputs": {"image": features}}
+        if "position_ids" in batch and batch["position_ids"].ndim == 3:
+            # Of a packed batch's four axes, this language model knows only the place in the sample.
+            inputs["position_ids"] = batch["position_ids"][0]
+        return inputs
+
+
+def _shapes(sizes: Mapping[str, int]) -> dict[str, tuple[int, ...]]:
+    width, inner, patch = sizes["hidden_size"], sizes["intermediate_size"], sizes["patch_size"]
+    layers: dict[str, tuple[int, ...]] = {
+        "embeddings.patch_embedding": (width, 3, patch, patch),
+        "post_layernorm": (width,),
+    }
+    for block in (f"encoder.layers.{number}" for number in range(sizes["num_hidden_layers"])):
+        layers |= {f"{block}.self_attn.{x}_proj": (width, width) for x in ("q", "k", "v", "out")}
+        layers |= {f"{block}.layer_norm1": (width,), f"{block}.layer_norm2": (width,)}
+        layers |= {f"{block}.mlp.fc1": (inner, width), f"{block}.mlp.fc2": (width, inner)}
+    places = (sizes["image_size"] // patch) ** 2
+    merged = width * sizes["scale_factor"] ** 2
+    shapes: dict[str, tuple[int, ...]] = {
+        "vision_model.embeddings.position_embedding.weight": (places, width),
+        "connector.modality_projection.proj.weight": (sizes["out_hidden_size"], merged),
+    }
+    for name, shape in layers.items():
+        shapes |= {f"vision_model.{name}.weight": shape, f"vision_model.{name}.bias": shape[:1]}
+    return shapes

@@ -1,0 +1,117 @@
+"""The checkpoints that the settings name: the one door from the stages into this package."""
+
+import threading
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from mm_assets.checkpoints.checkpoint import Checkpoint, local_folder, open_checkpoint
+from mm_assets.checkpoints.files import CheckpointFolder
+from mm_assets.encoders import contracts
+from mm_assets.encoders.family import BaseFamily, tower_subfolder
+from mm_assets.encoders.interface import SIZING_SETTINGS, Family
+from mm_assets.encoders.once import once
+from mm_assets.encoders.registry import family_class
+from mm_assets.encoders.teacher import Teacher, teacher_contract, teacher_family
+from mm_assets.errors import SettingsError
+from mm_assets.io.digests import Memo
+from mm_assets.settings.fields import Settings
+from mm_assets.store.contract import Contract
+
+if TYPE_CHECKING:
+    from mm_assets.chat.vocabulary import Vocabulary
+
+__all__ = ["SIZING_SETTINGS", "Model"]
+
+
+class Model:
+    """Reads nothing until asked, then keeps to the files that it first saw. Safe for threads."""
+
+    def __init__(self, settings: Settings, memo: Memo) -> None:
+        self._settings = settings
+        self._memo = memo
+        self._weighed: dict[str, Contract | None] = {}
+        self._weighing = threading.Lock()
+
+    @property
+    def family(self) -> Family:
+        return self._student()
+
+    def vocabulary(self) -> "Vocabulary":
+        return self._student().vocabulary()
+
+    def pinned(self) -> dict[str, str]:
+        """The settings that make another `Model` read the same commits of the Hub."""
+        checkpoints = {"revision": self._checkpoint()}
+        if self._settings.teacher_model:
+            checkpoints["teacher_revision"] = self._teacher_checkpoint()
+        return {
+            setting: checkpoint.files.revision
+            for setting, checkpoint in checkpoints.items()
+            if not isinstance(checkpoint.files, CheckpointFolder)
+        }
+
+    def changed_at(self) -> float:
+        """When a local checkpoint's files last changed; 0 if there is none."""
+        settings = self._settings
+        places = [
+            (settings.model, ""),
+            (settings.model, tower_subfolder(settings)),
+            (settings.teacher_model, ""),
+        ]
+        times = [
+            folder.changed_at(subfolder)
+            for location, subfolder in places
+            if location and (folder := local_folder(location))
+        ]
+        return max(times, default=0.0)
+
+    @once
+    def tokenizer_contract(self) -> Contract:
+        return contracts.tokenizer_contract(self._student(), self._memo)
+
+    def encoder_contract(self, fetch: bool = True) -> Contract | None:
+        """None only if `fetch` is off and the tower would have to be downloaded."""
+        return self._weigh(
+            "encoder", lambda: contracts.encoder_contract(self._student(), self._memo, fetch)
+        )
+
+    def teacher_contract(self, fetch: bool = True) -> Contract | None:
+        """None without a teacher, or if `fetch` is off and it would have to be downloaded."""
+        if not self._settings.teacher_model:
+            return None
+        k = self._settings.teacher_top_k
+        return self._weigh(
+            "teacher", lambda: teacher_contract(self._teacher(), k, self._memo, fetch)
+        )
+
+    def load_teacher(self, device: str) -> Teacher:
+        teacher = self._teacher()
+        tokens = contracts.vocabulary_facts(teacher, self._memo)["identity"]["vocab_size"]
+        return Teacher(teacher, self._settings.teacher_top_k, tokens, device)
+
+    def _weigh(self, kind: str, make: Callable[[], Contract | None]) -> Contract | None:
+        with self._weighing:
+            if self._weighed.get(kind) is None:
+                self._weighed[kind] = make()
+            return self._weighed[kind]
+
+    @once
+    def _checkpoint(self) -> Checkpoint:
+        return open_checkpoint(self._settings.model, self._settings.revision, self._memo)
+
+    @once
+    def _student(self) -> BaseFamily:
+        checkpoint = self._checkpoint()
+        family = family_class(checkpoint.config.get("model_type"), checkpoint)
+        return family(checkpoint, self._settings)
+
+    @once
+    def _teacher_checkpoint(self) -> Checkpoint:
+        settings = self._settings
+        if not settings.teacher_model:
+            raise SettingsError("There is no teacher. Set teacher_model to a Hub id or a folder.")
+        return open_checkpoint(settings.teacher_model, settings.teacher_revision, self._memo)
+
+    @once
+    def _teacher(self) -> BaseFamily:
+        return teacher_family(self._teacher_checkpoint(), self._student(), self._memo)

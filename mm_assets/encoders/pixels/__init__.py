@@ -1,0 +1,1 @@
+"""Pixel recipes: working them out from a size, and applying them."""

@@ -1,0 +1,1 @@
+"""Our own forward pass of the Qwen3-VL vision tower."""

@@ -1,0 +1,150 @@
+"""Qwen3-VL's vision tower, for inference alone: transformers' arithmetic, arranged for speed."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+from PIL import Image
+from torch import Tensor
+
+from mm_assets.encoders.interface import Grid, Step
+from mm_assets.encoders.pixels.recipes import final_pixels
+from mm_assets.encoders.qwen.tower.attention import Attention, attention_for, pair_up
+from mm_assets.encoders.qwen.tower.layers import Linear, Norm, Placement, Projection, Weights
+from mm_assets.encoders.qwen.tower.positions import Positions
+from mm_assets.encoders.qwen.tower.tile_threads import TileThreads
+from mm_assets.encoders.qwen.tower_config import TowerConfig
+from mm_assets.errors import ModelError
+
+_TILE_VALUES = 768 * 1152
+"""Rows times width of a CPU tile: enough to pay for reading the weights, and no more."""
+_MID_GREY = 128
+
+
+class Tower:
+    """`heads` names the projection of each level: the last block's, then each deepstack tap's."""
+
+    def __init__(
+        self,
+        config: TowerConfig,
+        weights: Weights,
+        heads: Sequence[str],
+        placement: Placement,
+        *,
+        mean: Sequence[float],
+        std: Sequence[float],
+        rescale: float,
+    ) -> None:
+        self._config, self._placement = config, placement
+        if placement.device.type == "cpu":
+            self._pool = TileThreads(torch.get_num_threads(), _TILE_VALUES // config.hidden_size)
+        else:
+            self._pool = TileThreads(1, None)
+        weight, bias = _fold_patch_embedding(weights, mean, std, rescale)
+        self._embed = Linear(weight, None, placement)
+        # Interpolation keeps a constant, so the bias can ride on the table and stay in float32.
+        self._positions = Positions(config, weights["pos_embed.weight"].detach() + bias, placement)
+        self._blocks = self._pool.map(
+            lambda number: _Block(config, weights, f"blocks.{number}", placement),
+            range(config.depth),
+        )
+        taps = (config.depth - 1, *config.deepstack_visual_indexes)
+        self._heads = [
+            (tap, Projection(weights, name, placement))
+            for tap, name in zip(taps, heads, strict=True)
+        ]
+
+    def prepare(self, image: Image.Image, steps: Sequence[Step]) -> Tensor:
+        """(patches, side * side * 3) uint8, the patches in the image processor's order."""
+        pixels = final_pixels(image, steps)
+        side, merge = self._config.patch_size, self._config.spatial_merge_size
+        blocks = pixels.reshape(-1, merge, side, pixels.shape[1] // side // merge, merge, side * 3)
+        return torch.from_numpy(blocks.transpose(0, 3, 1, 4, 2, 5).reshape(-1, side * side * 3))
+
+    @torch.inference_mode()
+    def __call__(self, pixels: Tensor, grids: Sequence[Grid]) -> list[Tensor]:
+        """Each level after its head, as (positions, width)."""
+        config, pool = self._config, self._pool
+        lengths = [down * across for _, down, across in grids]
+        if sum(lengths) != len(pixels):
+            raise ValueError(f"{len(pixels)} patches were prepared for the grids {list(grids)}")
+        learned, turns = map(torch.cat, zip(*pool.map(self._positions.of, grids), strict=True))
+        attention = attention_for(config, self._placement, pool, lengths, turns)
+        joined = config.spatial_merge_size**2
+        tiles = pool.tiles(len(pixels), joined)
+
+        states = pool.map(partial(self._enter, pixels, learned, attention), tiles)
+        levels: dict[int, Tensor] = {}
+        for number in range(config.depth):
+            advance = partial(self._advance, number, attention.mix(), attention)
+            states = pool.map(advance, list(zip(tiles, states, strict=True)))
+            for level, (tap, head) in enumerate(self._heads):
+                if tap == number:
+                    levels[level] = torch.cat(pool.map(head, states))
+        outputs = [levels[level].view(len(pixels) // joined, -1) for level in sorted(levels)]
+        _require_finite(outputs)
+        return outputs
+
+    def _enter(self, pixels: Tensor, learned: Tensor, attention: Attention, tile: slice) -> Tensor:
+        # Whole numbers this small are exact in bfloat16.
+        centred = pixels[tile].to(self._placement.device).to(learned.dtype).sub_(_MID_GREY)
+        rows = self._embed.onto(learned[tile], centred)
+        attention.put(tile, self._blocks[0].before_attention(rows))
+        return rows
+
+    def _advance(
+        self, number: int, mixed: Tensor, attention: Attention, state: tuple[slice, Tensor]
+    ) -> Tensor:
+        """From one attention to the next, rows do not depend on each other."""
+        tile, rows = state
+        rows = self._blocks[number].after_attention(rows, mixed[tile])
+        if number + 1 < len(self._blocks):
+            attention.put(tile, self._blocks[number + 1].before_attention(rows))
+        return rows
+
+
+class _Block:
+    def __init__(
+        self, config: TowerConfig, weights: Weights, name: str, placement: Placement
+    ) -> None:
+        self._config = config
+        self._norm1 = Norm(weights, f"{name}.norm1", placement)
+        self._qkv = Linear(
+            pair_up(weights[f"{name}.attn.qkv.weight"], config.num_heads),
+            pair_up(weights[f"{name}.attn.qkv.bias"], config.num_heads),
+            placement,
+        )
+        self._out = Linear.read(weights, f"{name}.attn.proj", placement)
+        self._norm2 = Norm(weights, f"{name}.norm2", placement)
+        self._up = Linear.read(weights, f"{name}.mlp.linear_fc1", placement)
+        self._down = Linear.read(weights, f"{name}.mlp.linear_fc2", placement)
+
+    def before_attention(self, rows: Tensor) -> Tensor:
+        return self._qkv(self._norm1(rows)).view(len(rows), 3, self._config.num_heads, -1)
+
+    def after_attention(self, rows: Tensor, mixed: Tensor) -> Tensor:
+        rows = self._out.onto(rows, mixed)
+        hidden = self._up.then_gelu(self._norm2(rows), self._config.gelu_approximation)
+        return self._down.onto(rows, hidden)
+
+
+def _fold_patch_embedding(
+    weights: Weights, mean: Sequence[float], std: Sequence[float], rescale: float
+) -> tuple[Tensor, Tensor]:
+    """The normalisation, the repeated frame and the convolution as one product, in float32.
+
+    It takes a patch's bytes less mid-grey, channels last.
+    """
+    kernel = weights["patch_embed.proj.weight"].detach().float().sum(2).permute(0, 2, 3, 1)
+    deviation = torch.tensor(std)
+    grey = (_MID_GREY * rescale - torch.tensor(mean)) / deviation
+    bias = weights["patch_embed.proj.bias"].detach() + (kernel * grey).sum((1, 2, 3))
+    return (kernel * (rescale / deviation)).flatten(1), bias
+
+
+def _require_finite(outputs: Sequence[Tensor]) -> None:
+    if not torch.stack([output.isfinite().all() for output in outputs]).all():
+        raise ModelError(
+            "The vision tower gave values that are not finite, so its codes would mean nothing. "
+            "The checkpoint's weights may be damaged: fetch them again, or try precision=float32."
+        )

@@ -1,0 +1,61 @@
+"""What a patch's place in its picture adds: a learned vector, and a rotation in attention."""
+
+import math
+from functools import lru_cache
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from mm_assets.encoders.interface import Grid
+from mm_assets.encoders.qwen.tower.layers import Placement
+from mm_assets.encoders.qwen.tower_config import TowerConfig
+
+_CACHED_GRIDS = 16
+_LARGEST_CACHED = 4096
+
+
+class Places(NamedTuple):
+    learned: Tensor  # (patches, width)
+    turns: Tensor  # (patches, head size / 2) complex64
+    """Each also scales by the fourth root of 1 / head size, so that scores need no scaling."""
+
+
+class Positions:
+    def __init__(self, config: TowerConfig, table: Tensor, placement: Placement) -> None:
+        self._config, self._placement = config, placement
+        side, rates = math.isqrt(len(table)), config.head_size // 4
+        square = table.to(placement.device, torch.float32).view(1, side, side, -1)
+        self._table = square.permute(0, 3, 1, 2)
+        self._rates = (1 / config.rope_theta ** (torch.arange(rates) / rates)).to(placement.device)
+        self._cached = lru_cache(_CACHED_GRIDS)(lambda grid, stream: self._compute(grid))
+
+    def of(self, grid: Grid) -> Places:
+        if math.prod(grid) > _LARGEST_CACHED:
+            return self._compute(grid)
+        # A tensor is safe only on the CUDA stream that made it.
+        device = self._placement.device
+        stream = torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else None
+        return self._cached(tuple(grid), stream)
+
+    def _compute(self, grid: Grid) -> Places:
+        _, down, across = grid
+        device = self._placement.device
+        learned = functional.interpolate(
+            self._table, (down, across), mode="bilinear", align_corners=True
+        )
+        axes = [torch.arange(size, device=device) for size in (down, across)]
+        places = torch.stack(torch.meshgrid(axes, indexing="ij"), dim=-1)
+        angles = self._in_patch_order((places[..., None] * self._rates).flatten(2))
+        turns = torch.stack([angles.cos(), angles.sin()], dim=-1) * self._config.head_size**-0.25
+        return Places(
+            self._in_patch_order(learned[0].permute(1, 2, 0).to(self._placement.dtype)),
+            torch.view_as_complex(turns),
+        )
+
+    def _in_patch_order(self, values: Tensor) -> Tensor:
+        """(down, across, n) to (patches, n), with the patches of each position together."""
+        merge = self._config.spatial_merge_size
+        blocks = values.unflatten(1, (-1, merge)).unflatten(0, (-1, merge))
+        return blocks.transpose(1, 2).flatten(0, 3)

@@ -1,0 +1,1 @@
+"""Keeping a device busy: leases, batches and threads."""

@@ -1,0 +1,220 @@
+"""Keeping an encoder busy: threads decode, batches are packed across rows, lanes run them.
+
+A lane is a thread that takes a batch to the device, through the encoder and back. CUDA has two,
+each with its own stream, so one computes while the other copies or waits for its result.
+"""
+
+import math
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import dataclass
+from functools import cache
+from itertools import cycle
+
+import numpy as np
+import torch
+from PIL import Image
+
+from mm_assets.encoders.interface import Encoder, Grid, Step
+from mm_assets.encoders.running.pools import torch_pool
+from mm_assets.errors import WorkerError
+
+Encoded = tuple[bytes, dict[str, np.ndarray]]
+
+_LANES = {"cuda": 2}
+_WINDOW_BATCHES = 4
+"""How many batches' worth of images are decoded ahead, and searched for one that fills a gap."""
+
+
+@dataclass(frozen=True)
+class ImageJob:
+    key: bytes
+    load: Callable[[], Image.Image]
+    """Decodes the picture to RGB. It is called once, on another thread."""
+    steps: Sequence[Step]
+    grid: Grid
+    positions: int
+
+    @property
+    def patches(self) -> int:
+        return math.prod(self.grid)
+
+
+@dataclass(frozen=True)
+class _Started:
+    job: ImageJob
+    pixels: Future[torch.Tensor]
+
+
+def encode_images(
+    encoder: Encoder, jobs: Iterable[ImageJob], *, device: str, max_patches: int, threads: int
+) -> Generator[Encoded, None, None]:
+    """Each job's key and outputs, as uint8 (positions, bytes of a position), in any order.
+
+    `jobs` is read on the caller's thread, a bounded way ahead. Batches depend on the jobs alone,
+    never on timing. No thread outlives the generator.
+    """
+    lanes = _LANES.get(torch.device(device).type, 1)
+    running: deque[tuple[list[_Started], Future[list[Encoded] | None]]] = deque()
+    with (
+        closing(_Packer(encoder, iter(jobs), max_patches, threads)) as packer,
+        closing(_Lanes(encoder, torch.device(device), lanes)) as pool,
+    ):
+        while True:
+            # One batch more than there are lanes keeps them busy while the caller stores results.
+            while len(running) <= pool.count and (batch := packer.take()):
+                running.append((batch, pool.submit(batch)))
+            if not running:
+                return
+            batch, outcome = running.popleft()
+            if (encoded := outcome.result()) is not None:
+                yield from encoded
+                continue
+            while running:
+                later, outcome = running.pop()
+                if outcome.cancel() or (encoded := outcome.result()) is None:
+                    packer.put_back(later)
+                else:
+                    yield from encoded
+            _back_off(batch, packer, pool)
+
+
+def _back_off(batch: list[_Started], packer: "_Packer", pool: "_Lanes") -> None:
+    patches = sum(started.job.patches for started in batch)
+    if len(batch) > 1:
+        packer.limit = patches // 2
+    elif pool.count > 1:
+        pool.narrow()
+    else:
+        raise WorkerError(
+            f"One image of {patches:,} patches does not fit in the memory of {pool.device}. Free "
+            "the device, or make images smaller with max_long_edge or max_pixels."
+        )
+    packer.put_back(batch)
+    if pool.device.type != "cpu":
+        torch.get_device_module(pool.device).empty_cache()
+
+
+class _Packer:
+    """Decodes a window of jobs on threads, and cuts batches from it, oldest image first."""
+
+    def __init__(
+        self, encoder: Encoder, jobs: Iterator[ImageJob], limit: int, threads: int
+    ) -> None:
+        self.limit = limit
+        self._encoder, self._jobs, self._threads = encoder, jobs, threads
+        self._pool = torch_pool(threads, 1, "decode")
+        self._window: list[_Started] = []
+
+    def take(self) -> list[_Started]:
+        self._fill()
+        batch: list[_Started] = []
+        left: list[_Started] = []
+        room = self.limit
+        for started in self._window:
+            if started.job.patches <= room or not batch:
+                batch.append(started)
+                room -= started.job.patches
+            else:
+                left.append(started)
+        self._window = left
+        return batch
+
+    def put_back(self, batch: list[_Started]) -> None:
+        self._window[:0] = batch
+
+    def close(self) -> None:
+        self._pool.shutdown(cancel_futures=True)
+
+    def _fill(self) -> None:
+        patches = sum(started.job.patches for started in self._window)
+        while patches < _WINDOW_BATCHES * self.limit or len(self._window) < 2 * self._threads:
+            job = next(self._jobs, None)
+            if job is None:
+                return
+            self._window.append(_Started(job, self._pool.submit(self._prepare, job)))
+            patches += job.patches
+
+    def _prepare(self, job: ImageJob) -> torch.Tensor:
+        return self._encoder.prepare(job.load(), job.steps)
+
+
+class _Lanes:
+    def __init__(self, encoder: Encoder, device: torch.device, count: int) -> None:
+        self.device, self.count = device, count
+        self._encoder = encoder
+        self._pool = ThreadPoolExecutor(count, "encode")
+        self._turns = cycle(range(count))
+
+    def submit(self, batch: list[_Started]) -> Future[list[Encoded] | None]:
+        """The future gives None if the batch did not fit in memory."""
+        return self._pool.submit(self._run, batch, next(self._turns))
+
+    def narrow(self) -> None:
+        self.close()
+        self.count, self._pool, self._turns = 1, ThreadPoolExecutor(1, "encode"), cycle([0])
+
+    def close(self) -> None:
+        self._pool.shutdown(cancel_futures=True)
+
+    def _run(self, batch: list[_Started], lane: int) -> list[Encoded] | None:
+        parts = [started.pixels.result() for started in batch]
+        jobs = [started.job for started in batch]
+        grids = [job.grid for job in jobs]
+        try:
+            if self.device.type == "cuda":
+                outputs = _encode_on_stream(self._encoder, parts, grids, _stream(self.device, lane))
+            else:
+                outputs = self._encoder.encode(torch.cat(parts).to(self.device), grids)
+                outputs = {name: output.cpu() for name, output in outputs.items()}
+        except (RuntimeError, MemoryError) as error:
+            if _is_out_of_memory(error):
+                return None
+            raise
+        sizes = [job.positions for job in jobs]
+        pieces = {
+            name: output.contiguous().view(torch.uint8).split(sizes)
+            for name, output in outputs.items()
+        }
+        # Copies, so that a kept image holds neither its batch nor pinned memory.
+        return [
+            (job.key, {name: piece[index].numpy().copy() for name, piece in pieces.items()})
+            for index, job in enumerate(jobs)
+        ]
+
+
+@cache
+def _stream(device: torch.device, lane: int) -> torch.cuda.Stream:
+    """Kept from shard to shard, because each stream holds on to its own freed memory."""
+    return torch.cuda.Stream(device)
+
+
+def _encode_on_stream(
+    encoder: Encoder, parts: list[torch.Tensor], grids: list[Grid], stream: torch.cuda.Stream
+) -> dict[str, torch.Tensor]:
+    with torch.cuda.device(stream.device), torch.cuda.stream(stream):
+        shape = (sum(map(len, parts)), *parts[0].shape[1:])
+        pinned = torch.cat(parts, out=torch.empty(shape, dtype=parts[0].dtype, pin_memory=True))
+        # The weights were written on the default stream.
+        stream.wait_stream(torch.cuda.default_stream())
+        outputs = encoder.encode(pinned.to(stream.device, non_blocking=True), grids)
+        # A copy to the host that does not block lands in pinned memory.
+        fetched = {name: output.to("cpu", non_blocking=True) for name, output in outputs.items()}
+        stream.synchronize()
+    return fetched
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    # Only CUDA's allocator has an exception of its own; MPS, cuBLAS and the CPU say it in words.
+    phrases = (
+        "out of memory",
+        "ALLOC_FAILED",
+        "allocate memory",
+        "not enough memory",
+        "Invalid buffer size",
+    )
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(
+        phrase in str(error) for phrase in phrases
+    )

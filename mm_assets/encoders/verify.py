@@ -1,0 +1,163 @@
+"""Whether a trainer's tokenizer and model are the ones that a cache was made for."""
+
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from mm_assets.chat.vocabulary import Vocabulary, tokenizer_identity
+from mm_assets.checkpoints.checkpoint import Checkpoint, open_checkpoint
+from mm_assets.checkpoints.weights import FLOAT_TYPES, digest_live_weights, digest_weights
+from mm_assets.encoders import contracts
+from mm_assets.encoders.forward import unwrapped, without_adapters
+from mm_assets.encoders.registry import FAMILIES
+from mm_assets.errors import ModelError
+from mm_assets.io.digests import Memo, digest_bytes
+from mm_assets.settings.fields import Settings
+from mm_assets.store.contract import Contract, differences
+
+_OTHER_WEIGHTS = "model: the vision tower's weights are not the ones that made the cache's codes"
+
+
+def mismatches(
+    tokenizer_contract: Contract,
+    encoder_contract: Contract,
+    *,
+    tokenizer: Any = None,
+    model: Any = None,
+) -> list[str]:
+    """One sentence for each difference. Either argument is a live object, a folder or a Hub id.
+
+    What a build's settings may decide (precision, formats, pixel bounds) is not compared.
+    """
+    found: list[str] = []
+    if tokenizer is not None:
+        found += _tokenizer_mismatches(tokenizer_contract, tokenizer)
+    if isinstance(model, str | os.PathLike):
+        found += _checkpoint_mismatches(tokenizer_contract, encoder_contract, _open(model))
+    elif model is not None:
+        found += _live_model_mismatches(tokenizer_contract, encoder_contract, unwrapped(model))
+    return found
+
+
+def _open(location: str | os.PathLike[str]) -> Checkpoint:
+    return open_checkpoint(os.fspath(location), None, Memo(None))
+
+
+def _tokenizer_mismatches(contract: Contract, tokenizer: Any) -> Iterator[str]:
+    if isinstance(tokenizer, str | os.PathLike):
+        checkpoint = _open(tokenizer)
+        structural = FAMILIES[contract.identity["family"]].tokens.values()
+        actual = Vocabulary(checkpoint, structural).identity()
+        try:
+            template = checkpoint.chat_template()
+        except ModelError:
+            template = None
+    else:
+        backend = getattr(getattr(tokenizer, "tokenizer", tokenizer), "backend_tokenizer", None)
+        if backend is None:
+            raise ModelError(
+                f"A {type(tokenizer).__name__} cannot be checked as a tokenizer. Give a "
+                "transformers tokenizer or processor, a folder or a Hub id."
+            )
+        actual = tokenizer_identity(backend)
+        # A bare tokenizer may carry a text-only template beside the processor's.
+        template = tokenizer.chat_template if hasattr(tokenizer, "tokenizer") else None
+    actual.pop("control_tokens", None)
+    yield from _differing("tokenizer", {name: contract.identity[name] for name in actual}, actual)
+    cached = contract.identity["render"].get("template_sha256")
+    if cached and isinstance(template, str) and cached != digest_bytes(template.encode()):
+        yield "tokenizer: the chat template is not the one that the cache was rendered with"
+
+
+def _checkpoint_mismatches(
+    tokenizer: Contract, encoder: Contract, checkpoint: Checkpoint
+) -> Iterator[str]:
+    if problems := list(_config_mismatches(tokenizer, encoder, checkpoint.config)):
+        yield from problems
+        return
+    tower = encoder.details["tower"]
+    # A checkpoint saved by a trainer has only the root's copy of the tower.
+    has_copy = checkpoint.files.has(f"{tower}/config.json")
+    settings = Settings.model_validate({"tower": tower if has_copy else "root"})
+    family = FAMILIES[encoder.identity["family"]](checkpoint, settings)
+    yield from _differing("model: pixels", encoder.identity["pixels"], family.pixel_identity())
+    weights = digest_weights(family.tower_tensors())
+    if weights.sha256 == encoder.identity["weights"]:
+        return
+    # The same tower, saved again in another type.
+    retyped = weights.dtypes != encoder.details["weight_dtypes"]
+    if not (retyped and weights.rounded_sha256 == encoder.details["weights_as_bfloat16"]):
+        yield _OTHER_WEIGHTS
+
+
+def _live_model_mismatches(tokenizer: Contract, encoder: Contract, model: Any) -> Iterator[str]:
+    import torch
+
+    if not (isinstance(model, torch.nn.Module) and hasattr(model, "config")):
+        raise ModelError(
+            f"A {type(model).__name__} cannot be checked as a model. Give a transformers model, "
+            "a folder or a Hub id."
+        )
+    model = without_adapters(model)
+    config = model.config.to_dict()
+    if problems := list(_config_mismatches(tokenizer, encoder, config)):
+        yield from problems
+        return
+    tower = FAMILIES[encoder.identity["family"]].tower_of(config)
+    state = model.state_dict()
+    tensors = {name: state.get(tower.prefix + name) for name in tower.shapes}
+    for name, tensor in tensors.items():
+        if tensor is None or tensor.is_meta or tuple(tensor.shape) != tower.shapes[name]:
+            yield (
+                f"model: the tower cannot be compared, as {tower.prefix}{name} is absent, wrapped "
+                "or sharded; give the checkpoint's folder instead"
+            )
+            return
+    types = {tensor.dtype for tensor in tensors.values()}
+    stored, *others = encoder.details["weight_dtypes"]
+    stored_type = getattr(torch, FLOAT_TYPES[stored][0])
+    if not others and types <= {stored_type, torch.float32}:
+        # Loading lost nothing, so the values must go back to the stored ones without rounding.
+        same = digest_live_weights(tensors, stored) == encoder.identity["weights"] and all(
+            torch.equal(tensor.to(stored_type).to(tensor.dtype), tensor)
+            for tensor in tensors.values()
+        )
+    elif types <= {torch.bfloat16, torch.float32}:
+        same = digest_live_weights(tensors, "BF16") == encoder.details["weights_as_bfloat16"]
+    else:
+        names = " and ".join(sorted(map(str, types)))
+        yield f"model: a tower in {names} cannot be compared; give the checkpoint's folder instead"
+        return
+    if not same:
+        yield _OTHER_WEIGHTS
+
+
+def _config_mismatches(
+    tokenizer: Contract, encoder: Contract, config: Mapping[str, Any]
+) -> Iterator[str]:
+    model_type = encoder.identity["family"]
+    if config.get("model_type") != model_type:
+        yield from _differing("model", {"type": model_type}, {"type": config.get("model_type")})
+        return
+    family = FAMILIES[model_type]
+    yield from _differing(
+        "model: tower", encoder.identity["tower"], family.tower_of(config).identity
+    )
+    for name, id_ in tokenizer.identity["special_tokens"].items():
+        setting = family.token_settings.get(name, "")
+        if config.get(setting) is not None:
+            yield from _differing("model", {setting: id_}, {setting: config[setting]})
+    rows, tokens = contracts.config_vocab_size(config), tokenizer.identity["vocab_size"]
+    if rows is not None and rows < tokens:
+        yield f"model: vocab_size is {rows}, too few for the cache's {tokens} tokens"
+
+
+def _differing(subject: str, cached: Mapping[str, Any], given: Mapping[str, Any]) -> Iterator[str]:
+    separator = "." if ":" in subject else ": "
+    for name, old, new in differences(cached, given):
+        yield f"{subject}{separator}{name} is {_short(new)}, and the cache has {_short(old)}"
+
+
+def _short(value: Any) -> str:
+    text = repr(value)
+    return text if len(text) <= 40 else f"{text[:37]}..."

@@ -1,0 +1,1 @@
+"""Files on a disk, in a bucket or on the Hub, their digests, and the retries."""

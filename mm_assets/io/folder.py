@@ -1,0 +1,55 @@
+"""What reading a source asks of the place where it lies: a disk, a bucket or the Hub."""
+
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass
+from typing import Protocol
+
+LFS_POINTER = b"version https://git-lfs"
+
+
+@dataclass(frozen=True)
+class FileState:
+    """A file at one moment."""
+
+    size: int
+    stamp: str
+    """Changes whenever the bytes may have."""
+    changed_at: float
+    sha256: str | None = None
+    """Where the listing already tells it."""
+
+
+@dataclass(frozen=True)
+class Entry:
+    size: int
+    modified: float
+
+
+class Folder(Protocol):
+    """Paths are relative, with `/`. A failure to reach a file is an `OSError`."""
+
+    @property
+    def location(self) -> str:
+        """Absolute, and free of credentials."""
+
+    @property
+    def only_file(self) -> str | None:
+        """The file's name, where the user named a file rather than its folder."""
+
+    @property
+    def is_remote(self) -> bool: ...
+
+    def sizes(self, wanted: Callable[[str], bool], leaving_out: Collection[str]) -> dict[str, int]:
+        """Every file with a `wanted` name that is not hidden, nor in one of the locations."""
+
+    def entry(self, path: str) -> FileState | None:
+        """None where there is no such file."""
+
+    def pictures(self, base: str, paths: Iterable[str]) -> dict[str, FileState | None]:
+        """The `entry` of each path under `base`, less any that a link leads out of `base`."""
+
+    def read(self, path: str, start: int, end: int) -> bytes: ...
+
+
+def is_hidden(path: str) -> bool:
+    return any(part.startswith(".") for part in path.split("/"))

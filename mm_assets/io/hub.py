@@ -1,0 +1,155 @@
+"""A dataset on the Hugging Face Hub, read in place at one commit."""
+
+import posixpath
+import re
+import threading
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+from urllib.parse import quote, unquote
+
+from mm_assets.errors import SourceError
+from mm_assets.io.digests import Memo
+from mm_assets.io.folder import FileState, is_hidden
+from mm_assets.io.retries import describe
+
+_URL = re.compile(
+    r"hf://datasets/(?P<repo>[\w.-]+/[\w.-]+)"
+    r"(?:@(?P<revision>refs/convert/[\w.-]+|refs/pr/\d+|[^/]+))?(?:/(?P<folder>.*?))?/*"
+)
+_TIMEOUT_SECONDS = 60
+_ACCESS = 'for a private or gated dataset, accept its terms and run "hf auth login" or set HF_TOKEN'
+
+
+class HubFolder:
+    """huggingface_hub follows the pages, waits out rate limits and bounds the retries."""
+
+    is_remote = True
+
+    def __init__(self, url: str, memo: Memo) -> None:
+        parts = _URL.fullmatch(url)
+        if parts is None:
+            raise SourceError(
+                f"{url} names no dataset. Write hf://datasets/OWNER/NAME, then @REVISION and "
+                "/FOLDER if you need them."
+            )
+        self.location = url
+        self._repo = parts["repo"]
+        self._revision = unquote(parts["revision"] or "main")
+        self._named = parts["folder"] or ""
+        self._memo = memo
+        self._lock = threading.RLock()
+        self._commit = self._revision if re.fullmatch(r"[0-9a-f]{40}", self._revision) else None
+        self._listing: dict[str, FileState] | None = None
+
+    def pinned(self) -> str:
+        try:
+            return f"hf://datasets/{self._repo}@{self._resolve()}/{self._named}".rstrip("/")
+        except OSError as error:
+            raise SourceError(f"{self.location} is out of reach: {error}.") from error
+
+    @property
+    def only_file(self) -> str | None:
+        return posixpath.basename(self._named) if self._named in self._entries() else None
+
+    def sizes(self, wanted: Callable[[str], bool], leaving_out: Collection[str]) -> dict[str, int]:
+        if self.only_file:
+            return {self.only_file: self._entries()[self._named].size}
+        root = self._in_repo("")
+        others = (parts for parts in map(_URL.fullmatch, leaving_out) if parts)
+        folders = (f"{parts['folder']}/" for parts in others if parts["repo"] == self._repo)
+        closed = tuple(folder for folder in folders if folder.startswith(root) and folder != root)
+        return {
+            path.removeprefix(root): entry.size
+            for path, entry in self._entries().items()
+            if path.startswith(root)
+            and wanted(path)
+            and not is_hidden(path.removeprefix(root))
+            and not f"{path}/".startswith(closed)
+        }
+
+    def entry(self, path: str) -> FileState | None:
+        return self._entries().get(self._in_repo(path))
+
+    def pictures(self, base: str, paths: Iterable[str]) -> dict[str, FileState | None]:
+        return {path: self.entry(path) for path in paths}
+
+    def read(self, path: str, start: int, end: int) -> bytes:
+        url = f"datasets/{self._repo}/resolve/{self._resolve()}/{quote(self._in_repo(path))}"
+        # A range counts stored bytes, so the answer must not be compressed on its way.
+        response = _get(url, {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"})
+        return response.content if response.status_code == 206 else response.content[start:end]
+
+    def _in_repo(self, path: str) -> str:
+        return posixpath.join(
+            posixpath.dirname(self._named) if self.only_file else self._named, path
+        )
+
+    def _resolve(self) -> str:
+        with self._lock:
+            if self._commit is None:
+                revision = quote(self._revision, safe="")
+                response = _get(f"api/datasets/{self._repo}/revision/{revision}?expand=sha", {})
+                with _as_os_error():
+                    self._commit = str(response.json()["sha"])
+            return self._commit
+
+    def _entries(self) -> dict[str, FileState]:
+        with self._lock:
+            if self._listing is None:
+                key = ["hub listing", self._repo, self._resolve()]
+                self._listing = {
+                    path: FileState(size, blob, 0.0, sha256)
+                    for path, size, blob, sha256 in self._memo.remember(key, self._list)
+                }
+            return self._listing
+
+    def _list(self) -> list[list[Any]]:
+        from huggingface_hub import RepoFile
+        from huggingface_hub.utils import build_hf_headers, paginate
+
+        url = _hub_url(f"api/datasets/{self._repo}/tree/{self._resolve()}")
+        with _as_os_error():
+            # `list_repo_tree` asks the same, but with no time limit.
+            tree = paginate(url, {"recursive": True}, build_hf_headers(), _TIMEOUT_SECONDS)
+            files = [RepoFile(**item) for item in tree if item["type"] == "file"]
+        digests = [file.lfs.sha256 if file.lfs else None for file in files]
+        if not all(digest is None or re.fullmatch(r"[0-9a-f]{64}", digest) for digest in digests):
+            raise OSError(f"the Hub hides the digests of its files; {_ACCESS}")
+        return [[f.path, f.size, f.blob_id, d] for f, d in zip(files, digests, strict=True)]
+
+
+def _hub_url(path: str) -> str:
+    from huggingface_hub import constants
+
+    return f"{constants.ENDPOINT}/{path}"
+
+
+def _get(path: str, headers: dict[str, str]) -> Any:
+    from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_backoff
+
+    with _as_os_error():
+        response = http_backoff(
+            "GET",
+            _hub_url(path),
+            headers=build_hf_headers() | headers,
+            timeout=_TIMEOUT_SECONDS,
+        )
+        hf_raise_for_status(response)
+        return response
+
+
+@contextmanager
+def _as_os_error() -> Iterator[None]:
+    try:
+        yield
+    except (TypeError, AttributeError, MemoryError):
+        raise
+    except Exception as error:
+        # The chain is dropped, since a download is redirected to a signed URL.
+        status = getattr(getattr(error, "response", None), "status_code", None)
+        if status in (401, 403, 404):
+            raise OSError(
+                f"the Hub answered {status}; check the name and the revision, and {_ACCESS}"
+            ) from None
+        raise OSError(describe(error)) from None

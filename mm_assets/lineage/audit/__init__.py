@@ -1,0 +1,93 @@
+"""Proves that a release is whole and consistent, and says whether its inputs have moved on."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from mm_assets.errors import MMAssetsError, SettingsError
+from mm_assets.lineage.audit.accounting import check_accounting
+from mm_assets.lineage.audit.alignment import check_alignment
+from mm_assets.lineage.audit.drift import State, model_drift, settings_today, source_drift
+from mm_assets.lineage.audit.evidence import Evidence, choose_release, gather
+from mm_assets.lineage.audit.faults import Fault, Faults
+from mm_assets.lineage.audit.links import check_links
+from mm_assets.pipeline.progress import Progress
+from mm_assets.settings import Settings
+from mm_assets.store.releases import release_name
+from mm_assets.store.store import Store
+
+DEEP = "deep audit"
+"""The name of the fault that says why no sample could be made again."""
+DEEP_SAMPLES = 32
+
+
+@dataclass(frozen=True)
+class AuditReport:
+    release: str | None
+    """None if the store is too damaged to name one."""
+    faults: tuple[Fault, ...]
+    files_checked: int
+    source: State = "not checked"
+    model: State = "not checked"
+    drift: tuple[str, ...] = ()
+    """What has changed in the source or the model, or why one is out of reach."""
+    samples_remade: int = 0
+
+    @property
+    def passed(self) -> bool:
+        return not self.faults
+
+
+def audit(
+    store: str,
+    release: str | None = None,
+    *,
+    deep: bool = False,
+    samples: int = DEEP_SAMPLES,
+    seed: int = 0,
+    drift: bool = True,
+    flags: Mapping[str, Any] | None = None,
+    progress: Progress | None = None,
+) -> AuditReport:
+    """Damage is in the report. Raises `StoreError` only if there is no such store or release.
+
+    `flags` are settings that say where things are now: `source`, `overlay`, `model`,
+    `teacher_model` and `device`.
+    """
+    if samples < 1:
+        raise SettingsError(f"A deep audit needs at least 1 sample, not {samples}.")
+    opened, faults, progress = Store.existing(store), Faults(), progress or Progress()
+    release_id = choose_release(opened, release, faults)
+    if release_id is None:
+        return AuditReport(None, faults.sorted(), files_checked=2)
+    evidence = gather(opened, release_id, faults, progress)
+    with faults.parsing(release_name(release_id)):
+        check_accounting(evidence, faults)
+    check_links(evidence, faults)
+    check_alignment(evidence, faults)
+    report = AuditReport(release_id, faults.sorted(), evidence.files_checked)
+    provenance = evidence.provenance
+    if provenance is None:
+        return replace(report, source="unknown", model="unknown")
+    today = settings_today(opened, provenance, flags or {})
+    if drift:
+        source = source_drift(evidence, provenance, today)
+        model = model_drift(opened, provenance, today)
+        notes = source.notes + model.notes
+        report = replace(report, source=source.state, model=model.state, drift=notes)
+    if deep and report.passed:
+        remade = _remake(evidence, today, samples, seed, faults, progress)
+        report = replace(report, faults=faults.sorted(), samples_remade=remade)
+    return report
+
+
+def _remake(
+    evidence: Evidence, today: Settings, samples: int, seed: int, faults: Faults, progress: Progress
+) -> int:
+    from mm_assets.lineage.audit.deep import remake
+
+    try:
+        return remake(evidence, today, samples, seed, faults, progress.say)
+    except MMAssetsError as error:
+        faults.add(DEEP, f"could not be run: {str(error).rstrip('.')}")
+        return 0

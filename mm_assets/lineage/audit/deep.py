@@ -1,0 +1,262 @@
+"""Makes a seeded sample of a release again from its source, and compares it with what is stored."""
+
+import json
+import random
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import asdict
+from itertools import chain, islice, zip_longest
+from typing import Any
+
+import numpy as np
+
+from mm_assets.encoders.running.devices import lease, resolve_devices
+from mm_assets.errors import MMAssetsError, ModelError, RowRejected, SourceError
+from mm_assets.lineage.audit import tolerance
+from mm_assets.lineage.audit.alignment import model_stages, pack_kinds
+from mm_assets.lineage.audit.drift import MODEL_PLACES, SOURCE_PLACES, recorded_settings
+from mm_assets.lineage.audit.evidence import Evidence
+from mm_assets.lineage.audit.faults import Faults
+from mm_assets.pipeline.executors.worker import Worker
+from mm_assets.pipeline.inputs import Chain, Inputs
+from mm_assets.pipeline.samples import Sample, SampleMaker, valid_row
+from mm_assets.pipeline.steps.stage import ModelStage
+from mm_assets.settings import Settings
+from mm_assets.sources.records import OverlayFacts, Reject, Shard, ShardFacts, ValidRow
+from mm_assets.sources.rows import Row
+from mm_assets.sources.source import Source
+from mm_assets.sources.validation import validate_rows
+from mm_assets.store.contract import differences
+from mm_assets.store.formats.packs import Pack, open_pack
+from mm_assets.store.formats.tables import read_table, stream_rows
+from mm_assets.store.formats.tokens import Tokens
+from mm_assets.store.releases import Provenance, Release
+
+Chosen = dict[str, dict[int, int]]
+"""Shard, to the number of a row in it, to that sample's index in the partition."""
+
+
+def remake(
+    evidence: Evidence,
+    today: Settings,
+    samples: int,
+    seed: int,
+    faults: Faults,
+    note: Callable[[str], None],
+) -> int:
+    """Needs a release with no other fault. Returns how many samples it made.
+
+    Raises `MMAssetsError` if the release's own source, model or a device is not to be had.
+    """
+    release, provenance = evidence.release, evidence.provenance
+    assert release
+    assert provenance
+    chosen = _choose(evidence, release, samples, seed)
+    chains = [_chain(evidence, provenance, shard) for shard in chosen]
+    inputs = _find_inputs(evidence, provenance, today, chains)
+    maker = SampleMaker(inputs)
+    made = [_remake_tokens(inputs, maker, c, chosen[c.shard.path], faults) for c in chains]
+    device = resolve_devices(inputs.settings)[0]
+    with lease(device, note):
+        worker = Worker(inputs, "audit", note=note, device=device)
+        for stage in model_stages():
+            if stage.contract in provenance.contracts:
+                comparison = _Comparison(stage, inputs, faults)
+                for one, its_samples in zip(chains, made, strict=True):
+                    comparison.compare(worker, one, its_samples)
+                comparison.finish()
+    return sum(map(len, chosen.values()))
+
+
+def _choose(evidence: Evidence, release: Release, samples: int, seed: int) -> Chosen:
+    """Takes from each config in turn, so that a small one is not passed over."""
+    columns = ["config", "shard", "row", "cache_index"]
+    rows = read_table(evidence.store, release.manifest, columns).to_pylist()
+    random.Random(seed).shuffle(rows)
+    by_config = defaultdict(list)
+    for row in rows:
+        by_config[row["config"]].append(row)
+    chosen: Chosen = defaultdict(dict)
+    for row in islice(filter(None, chain(*zip_longest(*by_config.values()))), samples):
+        chosen[row["shard"]][row["row"]] = row["cache_index"]
+    return dict(sorted(chosen.items()))
+
+
+def _chain(evidence: Evidence, provenance: Provenance, shard: str) -> Chain:
+    keys = provenance.shard_receipts[shard]
+    receipts = {stage: evidence.receipts[stage, key] for stage, key in keys.items()}
+    return Chain(Shard(**receipts["source_shards"].summary), receipts)
+
+
+def _find_inputs(
+    evidence: Evidence, provenance: Provenance, today: Settings, chains: list[Chain]
+) -> Inputs:
+    """Tries today's locations, then the recorded ones, which pin a Hub name to its commit."""
+    recorded = recorded_settings(evidence.store, provenance)
+
+    def require_source(inputs: Inputs) -> None:
+        for one in chains:
+            overlay = one.overlay
+            if inputs.source.inspect(one.shard.path) != one.facts or (
+                overlay and inputs.source.overlay_for(one.facts) != overlay
+            ):
+                raise SourceError(
+                    f"{one.shard.path} or its overlay has changed since the release. Name a copy "
+                    "of what it was made from with --source and --overlay, or build again."
+                )
+
+    def require_model(inputs: Inputs) -> None:
+        for kind, old in provenance.contracts.items():
+            if changed := list(differences(old.identity, inputs.contract(kind).identity)):
+                raise ModelError(
+                    f"The {kind} contract has changed since the release, in {changed[0][0]}. Name "
+                    "a copy of what it was made with by --model or --teacher-model, or build again."
+                )
+
+    settings = today
+    for places, require in ((SOURCE_PLACES, require_source), (MODEL_PLACES, require_model)):
+        try:
+            require(Inputs(settings))
+        except MMAssetsError as error:
+            settings = settings.model_copy(update=recorded.pick(*places))
+            with suppress(MMAssetsError):
+                require(Inputs(settings))
+                continue
+            raise error
+    return Inputs(settings)
+
+
+class _SomeRows(Source):
+    """Gives validation, which asks for every row of a shard, the chosen ones alone."""
+
+    def __init__(self, inputs: Inputs, numbers: Collection[int]) -> None:
+        super().__init__(inputs.settings, inputs.store.files.memo)
+        self._numbers = numbers
+
+    def rows(
+        self, facts: ShardFacts, overlay: OverlayFacts | None, only: Collection[int] | None = None
+    ) -> Iterator[Row]:
+        return super().rows(facts, overlay, self._numbers)
+
+
+def _remake_tokens(
+    inputs: Inputs, maker: SampleMaker, one: Chain, indexes: Mapping[int, int], faults: Faults
+) -> list[Sample]:
+    """Returns the samples that came out as they are stored."""
+    store, rows_file, tokens_file = inputs.store, one.file("rows"), one.file("tokens")
+    stored = {r["row"]: valid_row(r) for r in stream_rows(store, rows_file) if r["row"] in indexes}
+    tokens = Tokens(store.files.fetch(tokens_file))
+    same, other_rows, other_tokens = [], [], []
+    for row in validate_rows(_SomeRows(inputs, indexes), one.facts, one.overlay, inputs.settings):
+        if isinstance(row, Reject) or _as_json(asdict(row)) != _as_json(asdict(stored[row.row])):
+            other_rows.append(row.sample_id)
+        elif sample := _same_sample(maker, row, tokens, indexes[row.row]):
+            same.append(sample)
+        else:
+            other_tokens.append(row.sample_id)
+    faults.add_each(rows_file.name, "has rows that the source does not give", other_rows)
+    faults.add_each(tokens_file.name, "has tokens that the rows do not give", other_tokens)
+    return same
+
+
+def _same_sample(maker: SampleMaker, row: ValidRow, tokens: Tokens, index: int) -> Sample | None:
+    try:
+        sample = maker.make(row)
+    except RowRejected:
+        return None
+    among_tokens, among_images = tokens.spans(index)
+    same = (
+        np.array_equal(sample.rendered.input_ids, tokens.input_ids[among_tokens])
+        and np.array_equal(sample.rendered.labels, tokens.labels[among_tokens])
+        and np.array_equal(
+            [one.grid for one in sample.sizings], tokens.image_grid_thw[among_images]
+        )
+        and _as_json(sample.record(maker.geometry.describe())) == tokens.record(index)
+    )
+    return sample if same else None
+
+
+def _as_json(value: Any) -> Any:
+    return json.loads(json.dumps(value))
+
+
+class _Comparison:
+    """Puts entries through one stage's model, shard by shard."""
+
+    def __init__(self, stage: ModelStage, inputs: Inputs, faults: Faults) -> None:
+        self._stage, self._store, self._faults = stage, inputs.store, faults
+        self._kinds = pack_kinds(stage, inputs.contract(stage.contract))
+        self._limits = tolerance.TOLERANCES[inputs.settings.precision]
+        self._bits: Counter[str] = Counter()
+        self._wrong_bits: Counter[str] = Counter()
+        """Both by file, over the images that are within the tolerance on their own."""
+
+    def compare(self, worker: Worker, one: Chain, samples: list[Sample]) -> None:
+        is_teacher = self._stage.contract == "teacher"
+        owners = {
+            bytes.fromhex(key): sample.row.sample_id
+            for sample in samples
+            for key in ([sample.content_key] if is_teacher else sample.image_keys)
+        }
+        if not owners:
+            return
+        packs = {kind.output: self._open(one, kind.output, kind.contract) for kind in self._kinds}
+        entries = {key: i for i, key in enumerate(next(iter(packs.values())).key_list())}
+        for key, outputs in self._stage.compute(worker, one, owners.keys()):
+            stored, remade = {}, {}
+            for name, pack in packs.items():
+                if (data := pack.read(entries[key])) is None:
+                    self._faults.add(pack.name, f"fails the checksum of sample {owners[key]}")
+                    continue
+                stored[name] = tolerance.as_numbers(data, pack.kind.row_type)
+                remade[name] = tolerance.as_numbers(outputs[name].tobytes(), pack.kind.row_type)
+            if not is_teacher:
+                for name in stored:
+                    self._compare_image(packs[name].name, owners[key], stored[name], remade[name])
+            elif len(stored) == len(packs):
+                error, limit = tolerance.teacher_error(stored, remade), self._limits.teacher
+                self._faults.require(
+                    error <= limit,
+                    packs["teacher_logprobs"].name,
+                    f"is {error:.3f} nats from the teacher for sample {owners[key]}; "
+                    f"{limit} is allowed",
+                )
+
+    def finish(self) -> None:
+        bits, wrong, limit = self._bits.total(), self._wrong_bits.total(), self._limits.bits_overall
+        if wrong > tolerance.allowed_bits(bits, limit):
+            worst = max(self._bits, key=lambda name: self._wrong_bits[name] / self._bits[name])
+            self._faults.add(
+                worst,
+                f"is the worst of a sample in which {wrong / bits:.2%} of all bits differ from "
+                f"the encoder's; {limit:.1%} is allowed",
+            )
+
+    def _open(self, one: Chain, output: str, contract: str) -> Pack:
+        pack = open_pack(self._store, one.file(output).name, contract)
+        if pack is None:
+            raise MMAssetsError(f"{one.file(output).name} went during the audit. Audit again.")
+        return pack
+
+    def _compare_image(
+        self, name: str, sample: str, stored: np.ndarray, remade: np.ndarray
+    ) -> None:
+        if stored.dtype != np.uint8:
+            error, limit = tolerance.feature_error(stored, remade), self._limits.features
+            self._faults.require(
+                error <= limit,
+                name,
+                f"is {error:.1%} from the encoder's features for an image of sample {sample}; "
+                f"{limit:.0%} is allowed",
+            )
+            return
+        bits, wrong = 8 * stored.size, tolerance.differing_bits(stored, remade)
+        if self._faults.require(
+            wrong <= tolerance.allowed_bits(bits, self._limits.bits),
+            name,
+            f"differs from the encoder in {wrong / bits:.2%} of the bits of an image of sample "
+            f"{sample}; {self._limits.bits:.1%} is allowed",
+        ):
+            self._bits[name] += bits
+            self._wrong_bits[name] += wrong

@@ -1,0 +1,121 @@
+"""Whether the source and the model are still what a release was made from."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from mm_assets.encoders.model import Model
+from mm_assets.errors import MMAssetsError
+from mm_assets.lineage.audit.evidence import Evidence
+from mm_assets.settings import Settings
+from mm_assets.settings.resolution import flag_layer, merge
+from mm_assets.sources.source import Source
+from mm_assets.store.contract import Contract, differences
+from mm_assets.store.last_build import LAST_BUILD, resume_settings
+from mm_assets.store.releases import Provenance
+from mm_assets.store.store import Store
+from mm_assets.threads import core_count, map_ahead
+
+State = Literal["unchanged", "drifted", "out of reach", "unknown", "not checked"]
+
+SOURCE_PLACES = ("source", "overlay")
+MODEL_PLACES = ("model", "revision", "teacher_model", "teacher_revision")
+_REVISIONS = {"model": "revision", "teacher_model": "teacher_revision"}
+
+
+@dataclass(frozen=True)
+class Drift:
+    state: State
+    notes: tuple[str, ...] = ()
+
+
+def recorded_settings(store: Store, provenance: Provenance) -> Settings:
+    known = {n: v for n, v in provenance.settings.items() if n in Settings.model_fields}
+    return Settings(**known, store=store.location)
+
+
+def settings_today(store: Store, provenance: Provenance, flags: Mapping[str, Any]) -> Settings:
+    """The release's own settings, with the locations and device of `flags` or the last build."""
+    recorded = recorded_settings(store, provenance)
+    today: dict[str, Any] = {}
+    # The last build's settings are a convenience, and an audit does not depend on them.
+    with suppress(MMAssetsError, OSError):
+        if store.read(LAST_BUILD) is not None:
+            last = resume_settings({"store": store.location}).settings
+            today = last.pick("device", *(n for n in SOURCE_PLACES if getattr(last, n)))
+            for model, revision in _REVISIONS.items():
+                if getattr(last, model) and getattr(recorded, model):
+                    today |= last.pick(model, revision)
+    given = merge([flag_layer(flags)], None).settings.pick(*flags)
+    unpinned = {revision: None for model, revision in _REVISIONS.items() if model in given}
+    return recorded.model_copy(update=today | unpinned | given)
+
+
+def source_drift(evidence: Evidence, provenance: Provenance, settings: Settings) -> Drift:
+    """Reads only shards that this store has not seen as they are now."""
+    made = provenance.shard_receipts
+    try:
+        source = Source(settings, evidence.store.files.memo)
+        listed = [shard.path for shard in source.shards()]
+    except (MMAssetsError, OSError) as error:
+        return Drift("out of reach", (str(error),))
+
+    def compare(shard: str) -> Drift:
+        key = made[shard].get("graph_overlay", "")
+        if (receipt := evidence.receipts.get(("graph_overlay", key))) is None:
+            return Drift("unknown", (f"{shard} has no receipt to be compared with.",))
+        read = receipt.work.inputs
+        try:
+            facts = source.inspect(shard)
+            if (facts.sha256, facts.pictures_sha256) != (read.get("shard"), read.get("pictures")):
+                return Drift("drifted", (f"{shard} has changed.",))
+            overlay = source.overlay_for(facts)
+        except (MMAssetsError, OSError) as error:
+            return Drift("out of reach", (str(error),))
+        now = (overlay.sha256, overlay.pictures_sha256) if overlay else (None, None)
+        if now != (read.get("overlay"), read.get("overlay_pictures")):
+            return Drift("drifted", (f"The overlay of {shard} has changed.",))
+        return Drift("unchanged")
+
+    kept, present = [shard for shard in listed if shard in made], set(listed)
+    notes = [f"{shard} is gone." for shard in made if shard not in present]
+    notes += [f"{s} is new." for s in listed[: settings.max_source_shards] if s not in made]
+    compared = map_ahead(compare, kept, core_count(), 4 * core_count())
+    return _worst([Drift("drifted" if notes else "unchanged", tuple(notes)), *compared])
+
+
+def model_drift(store: Store, provenance: Provenance, settings: Settings) -> Drift:
+    """Fetches no weights."""
+    model = Model(settings, store.files.memo)
+    return _worst(list(_compare_contracts(model, provenance.contracts)))
+
+
+def _compare_contracts(model: Model, made: Mapping[str, Contract]) -> Iterator[Drift]:
+    readers = {
+        "tokenizer": model.tokenizer_contract,
+        "encoder": lambda: model.encoder_contract(fetch=False),
+        "teacher": lambda: model.teacher_contract(fetch=False),
+    }
+    for kind, old in made.items():
+        try:
+            new = readers[kind]()
+        except (MMAssetsError, OSError) as error:
+            yield Drift("out of reach", (str(error),))
+            continue
+        if new is None:
+            revision = model.pinned().get("teacher_revision" if kind == "teacher" else "revision")
+            if revision != old.details["revision"]:
+                yield Drift(
+                    "unknown",
+                    (f"The {kind} is now at commit {revision}, whose weights were not fetched.",),
+                )
+        elif changed := [name for name, _, _ in differences(old.identity, new.identity)]:
+            yield Drift("drifted", (f"The {kind} contract differs in {', '.join(changed)}.",))
+
+
+def _worst(found: list[Drift]) -> Drift:
+    order: tuple[State, ...] = ("drifted", "out of reach", "unknown")
+    states = {drift.state for drift in found}
+    state: State = next((state for state in order if state in states), "unchanged")
+    return Drift(state, tuple(dict.fromkeys(note for drift in found for note in drift.notes)))

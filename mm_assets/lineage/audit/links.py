@@ -1,0 +1,192 @@
+"""Checks that receipts form a chain from each shard's digest and the contracts to the release."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from mm_assets.io.digests import digest_json
+from mm_assets.lineage.audit.evidence import Evidence
+from mm_assets.lineage.audit.faults import Faults
+from mm_assets.pipeline.planning.plan import STAGES
+from mm_assets.pipeline.steps import split_manifest
+from mm_assets.store.receipts import Receipt
+from mm_assets.store.releases import Partition, Provenance, Release, provenance_name
+from mm_assets.store.store import receipt_name
+
+_FILE_READ = {"tokenized_rows": "rows", "encoded_cache": "images", "teacher_topk": "samples"}
+_OWN_SUMMARY = {
+    "source_shards": {"path": "path", "shard": "sha256", "pictures": "pictures_sha256"},
+    "graph_overlay": {
+        "overlay": "sha256",
+        "overlay_path": "path",
+        "overlay_pictures": "pictures_sha256",
+    },
+}
+"""The inputs that come from the source, and where the same receipt's summary repeats each."""
+_SETTINGS_IN_CONTRACTS = {
+    "encoder": {"precision": "precision"},
+    "teacher": {"precision": "precision", "teacher_top_k": "k"},
+}
+
+
+def handed_on(earlier: Receipt, stage: str) -> dict[str, str]:
+    """The inputs that `stage` takes from the receipt of the stage before it."""
+    if name := _FILE_READ.get(stage):
+        return {name: earlier.outputs[name].sha256}
+    return earlier.work.inputs
+
+
+def check_links(evidence: Evidence, faults: Faults) -> None:
+    release, provenance = evidence.release, evidence.provenance
+    if release is None or provenance is None:
+        return
+    name = provenance_name(evidence.release_id)
+    with faults.parsing(name):
+        _check_contracts(evidence, release, provenance, faults)
+        shards = [partition.shard for partition in release.partitions]
+        if faults.require(
+            sorted(shards) == sorted(provenance.shard_receipts),
+            name,
+            "lists other shards than the release",
+        ):
+            for partition in release.partitions:
+                _check_shard(evidence, provenance, partition, faults)
+            _check_manifest(evidence, release, provenance, faults)
+            _check_release_work(evidence, provenance, faults)
+
+
+def _check_contracts(
+    evidence: Evidence, release: Release, provenance: Provenance, faults: Faults
+) -> None:
+    name = provenance_name(evidence.release_id)
+    kinds = {"tokenizer", "encoder", *(["teacher"] if provenance.settings["teacher_model"] else [])}
+    faults.require(
+        kinds == release.contracts.keys() == provenance.contracts.keys(),
+        name,
+        "names other kinds of contract than the release or its settings",
+    )
+    for kind, contract in evidence.contracts.items():
+        faults.require(
+            provenance.contracts[kind].fingerprint == contract.fingerprint,
+            name,
+            f"has another {kind} contract than the release",
+        )
+        held = {
+            s: contract.identity[key] for s, key in _SETTINGS_IN_CONTRACTS.get(kind, {}).items()
+        }
+        _check_settings(release.contracts[kind].name, held, provenance, faults)
+        stage = f"{kind}_contract"
+        if receipt := evidence.receipts.get((stage, provenance.store_receipts[stage])):
+            _check_inputs(receipt, {kind: contract.fingerprint}, faults)
+            faults.require(
+                receipt.outputs == {"contract": release.contracts[kind]},
+                _name(receipt),
+                "names another contract file than the release",
+            )
+    if {"teacher", "tokenizer"} <= evidence.contracts.keys():
+        theirs, ours = (evidence.contracts[kind].identity for kind in ("teacher", "tokenizer"))
+        faults.require(
+            theirs["vocab_fingerprint"] == ours["vocab_fingerprint"],
+            release.contracts["teacher"].name,
+            "has another vocabulary than the tokenizer contract",
+        )
+
+
+def _check_shard(
+    evidence: Evidence, provenance: Provenance, partition: Partition, faults: Faults
+) -> None:
+    shard, keys = partition.shard, provenance.shard_receipts[partition.shard]
+    wanted = [s for s in STAGES.values() if s.contract in (None, *provenance.contracts)]
+    faults.require(
+        keys.keys() == {stage.name for stage in wanted},
+        provenance_name(evidence.release_id),
+        f"does not name one receipt for each stage of {shard}",
+    )
+    chain = {s: r for s, key in keys.items() if (r := evidence.receipts.get((s, key)))}
+    for stage in wanted:
+        if receipt := chain.get(stage.name):
+            with faults.parsing(_name(receipt)):
+                expected: dict[str, str | None] = (
+                    {"path": shard} if "path" in receipt.work.inputs else {}
+                )
+                if stage.after in chain:
+                    expected |= handed_on(chain[stage.after], stage.name)
+                if stage.contract and stage.contract in evidence.contracts:
+                    expected[stage.contract] = evidence.contracts[stage.contract].fingerprint
+                _check_inputs(receipt, expected, faults)
+                repeated = _OWN_SUMMARY.get(stage.name, {})
+                _check_inputs(
+                    receipt, {i: receipt.summary.get(s) for i, s in repeated.items()}, faults
+                )
+            _check_settings(_name(receipt), receipt.work.settings, provenance, faults)
+            for output, file in receipt.outputs.items():
+                faults.require(
+                    partition.files.get(output) == file,
+                    _name(receipt),
+                    f"made other {output} than the release holds for {shard}",
+                )
+    if len(chain) == len(keys):
+        made = {output for receipt in chain.values() for output in receipt.outputs}
+        for output in partition.files.keys() - made:
+            faults.add(partition.files[output].name, f"is in no receipt of {shard}")
+    if source := chain.get("source_shards"):
+        faults.require(
+            (source.summary["config"], source.summary["rows"])
+            == (partition.config, partition.rows),
+            _name(source),
+            f"gives {shard} another config or number of rows than the release",
+        )
+
+
+def _check_manifest(
+    evidence: Evidence, release: Release, provenance: Provenance, faults: Faults
+) -> None:
+    stage = split_manifest.NAME
+    if receipt := evidence.receipts.get((stage, provenance.store_receipts[stage])):
+        digests = [
+            [part.shard, *(part.files[name].sha256 for name in split_manifest.MANIFEST_INPUTS)]
+            for part in release.partitions
+        ]
+        _check_inputs(receipt, {"shards": digest_json(digests)}, faults)
+        _check_settings(_name(receipt), receipt.work.settings, provenance, faults)
+        faults.require(
+            receipt.outputs == {"manifest": release.manifest, "rejects": release.rejects},
+            _name(receipt),
+            "made another manifest or other rejects than the release holds",
+        )
+
+
+def _check_release_work(evidence: Evidence, provenance: Provenance, faults: Faults) -> None:
+    name, chains = provenance_name(evidence.release_id), provenance.shard_receipts
+    expected = {kind: contract.fingerprint for kind, contract in evidence.contracts.items()}
+    if all(pair in evidence.receipts for keys in chains.values() for pair in keys.items()):
+        versions = {
+            shard: {s: [key, evidence.receipts[s, key].data_version] for s, key in keys.items()}
+            for shard, keys in chains.items()
+        }
+        expected["shards"] = digest_json(versions)
+    faults.require(
+        expected.items() <= provenance.work.inputs.items(),
+        name,
+        "was published from other receipts or contracts than it names",
+    )
+    _check_settings(name, provenance.work.settings, provenance, faults)
+
+
+def _check_inputs(receipt: Receipt, expected: Mapping[str, str | None], faults: Faults) -> None:
+    for name, digest in expected.items():
+        if (read := receipt.work.inputs.get(name)) != digest:
+            faults.add(
+                _name(receipt), f"breaks the chain: its input {name} is {read}, not {digest}"
+            )
+
+
+def _check_settings(
+    name: str, settings: Mapping[str, Any], provenance: Provenance, faults: Faults
+) -> None:
+    for setting, value in settings.items():
+        if (recorded := provenance.settings.get(setting)) != value:
+            faults.add(name, f"was made with {setting} = {value!r}; the release says {recorded!r}")
+
+
+def _name(receipt: Receipt) -> str:
+    return receipt_name(receipt.work.stage, receipt.work.key)

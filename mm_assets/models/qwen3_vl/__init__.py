@@ -1,1 +1,0 @@
-"""Qwen3-VL: continuous features, with the DeepStack maps as extras."""

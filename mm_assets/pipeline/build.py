@@ -1,0 +1,220 @@
+"""One build: it holds the store's lock, and runs whichever stages it is asked for."""
+
+import getpass
+import os
+import socket
+from collections import Counter
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from datetime import UTC, datetime
+from functools import cached_property
+from importlib.util import find_spec
+from typing import Self
+
+from mm_assets.encoders.running.devices import resolve_devices
+from mm_assets.errors import CHANGED, MMAssetsError, SettingsError, ShardError
+from mm_assets.io.disk import explained_disk_errors
+from mm_assets.pipeline.executors.local import LocalPool
+from mm_assets.pipeline.executors.scheduling import Job, Outcome, run_cpu_stage, run_model_stage
+from mm_assets.pipeline.executors.worker import Pool
+from mm_assets.pipeline.inputs import Chain, Inputs
+from mm_assets.pipeline.planning.plan import (
+    STAGES,
+    Plan,
+    make_plan,
+    plan_shard,
+    plan_shards,
+    wanted_stages,
+)
+from mm_assets.pipeline.progress import Progress
+from mm_assets.pipeline.steps.cache_release import publish_release
+from mm_assets.pipeline.steps.contracts import record_contract
+from mm_assets.pipeline.steps.split_manifest import Manifest, build_manifest
+from mm_assets.pipeline.steps.stage import CpuStage, ModelStage, Stage
+from mm_assets.settings.resolution import Resolved
+from mm_assets.store.last_build import LAST_BUILD, save_last_build
+from mm_assets.store.receipts import Receipt
+from mm_assets.store.releases import Provenance, current_id
+
+_SHOWN = 10
+
+
+class Build:
+    def __init__(
+        self,
+        resolved: Resolved,
+        run_id: str,
+        progress: Progress | None = None,
+        resolve_again: Callable[[], Resolved] | None = None,
+    ) -> None:
+        """`resolve_again` is for settings that come from the last build, which a wait outdates."""
+        self.inputs = Inputs(resolved.settings)
+        self.run_id = run_id
+        self.progress = progress or Progress()
+        self.failures: dict[str, str] = {}
+        self.built_shards: set[str] = set()
+        self.computed: Counter[str] = Counter()
+        """Entries that went through a model, by stage."""
+        self._resolved, self._resolve_again = resolved, resolve_again
+        self._waited = False
+        self._chains: dict[str, Chain] = {}
+        self._manifest: Manifest | None = None
+
+    def __enter__(self) -> Self:
+        store, timeout = self.inputs.store, self.inputs.settings.lock_timeout
+        with ExitStack() as stack, explained_disk_errors(store.location):
+            # Before anything is written, so that a mistyped path is not what the schedule inherits.
+            self._look()
+            stack.enter_context(
+                store.files.lock(holder_label(f"run {self.run_id}"), timeout, self._wait)
+            )
+            if self._waited:
+                self._resolved = self._resolve_again() if self._resolve_again else self._resolved
+                self.inputs = Inputs(self._resolved.settings, store=store)
+                self._look()
+            store.mark()
+            self._earlier_settings = store.read(LAST_BUILD)
+            save_last_build(store, self._resolved)
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stack.close()
+
+    def _look(self) -> None:
+        self._chains = {shard.path: Chain(shard) for shard in self.inputs.shards}
+        self.inputs.contract("tokenizer")
+
+    def _wait(self, holder: str) -> None:
+        self._waited = True
+        self.progress.say(f"Waiting: the store is held by {holder}.")
+
+    def plan(self, until: str | None = None) -> Plan:
+        plan = make_plan(self.inputs, until, self.progress)
+        self._chains = {chain.shard.path: chain for chain in plan.chains}
+        self._end_trial(plan.release)
+        settings = self.inputs.settings
+        if plan.stale and not until and not settings.dask_scheduler and settings.device != "auto":
+            # A device that is not there should not take hours of validation to find out.
+            resolve_devices(settings)
+        return plan
+
+    def chain(self, shard: str) -> Chain:
+        return self._chains[shard]
+
+    def run_contract(self, kind: str) -> Receipt:
+        return record_contract(self.inputs, kind, self.run_id)
+
+    def run_stage(self, name: str, shards: Sequence[str]) -> Generator[tuple[str, Receipt]]:
+        """Yields each shard that has the stage's receipt, old or new; the rest are in `failures`.
+
+        Earlier stages that a shard lacks are run first. None of them needs a GPU.
+        """
+        stage = STAGES[name]
+        if stage.after:
+            shards = [shard for shard, _ in self.run_stage(stage.after, shards)]
+        jobs: list[Job] = []
+        for shard in shards:
+            if shard in self.failures or shard not in self._chains:
+                continue
+            planned = plan_shard(self.inputs, [stage], self._chains[shard])
+            self._chains[shard] = chain = planned.chain
+            if planned.problem:
+                self.failures[shard] = planned.problem
+            elif not planned.missing:
+                yield shard, chain.receipts[name]
+            elif work := stage.work(self.inputs, chain):
+                jobs.append((chain, work))
+        for outcome in self._run(stage, jobs) if jobs else ():
+            self.computed[name] += outcome.computed
+            if isinstance(outcome.result, ShardError):
+                self.failures[outcome.shard] = str(outcome.result)
+                continue
+            self._chains[outcome.shard] = self._chains[outcome.shard].extended(outcome.result)
+            self.built_shards.add(outcome.shard)
+            yield outcome.shard, outcome.result
+
+    def raise_failures(self) -> None:
+        if self.failures:
+            causes = [cause for _, cause in sorted(self.failures.items())]
+            count = f"{len(causes)} of {len(self._chains)} shards failed"
+            ending = f"{count}, so no release was published. Work on the others is kept."
+            raise ShardError("\n".join([*dict.fromkeys(causes), ending]))
+
+    def run_manifest(self) -> Manifest:
+        if self._manifest is None:
+            self._manifest = build_manifest(self.inputs, self.complete_chains, self.run_id)
+        return self._manifest
+
+    def run_release(self) -> Provenance:
+        chains, manifest = self.complete_chains, self.run_manifest()
+        provenance = publish_release(self.inputs, chains, manifest, self.run_id)
+        self._end_trial(provenance)
+        return provenance
+
+    def _end_trial(self, release: Provenance | None) -> None:
+        """A trial beside a full release hands automation back the settings that it found."""
+        store = self.inputs.store
+        if release and self._earlier_settings and release.release != current_id(store):
+            store.files.write(LAST_BUILD, self._earlier_settings)
+
+    def run_all(self) -> Provenance:
+        """The whole graph, without Dagster."""
+        for stage in wanted_stages(self.inputs.settings):
+            for _ in self.run_stage(stage.name, list(self._chains)):
+                pass
+        return self.run_release()
+
+    @cached_property
+    def complete_chains(self) -> list[Chain]:
+        """Planned afresh, which catches a shard that changed after its own stages were done."""
+        self.raise_failures()
+        stages = wanted_stages(self.inputs.settings)
+        unbuilt = []
+        afresh = [replace(chain, receipts={}) for chain in self._chains.values()]
+        for planned in plan_shards(self.inputs, stages, afresh):
+            shard = planned.chain.shard.path
+            chain = self._chains[shard]
+            if planned.problem:
+                self.failures[shard] = planned.problem
+            elif planned.missing and planned.missing[0] in chain.receipts:
+                self.failures[shard] = f"{shard} {CHANGED}."
+            elif planned.missing:
+                unbuilt.append(f"{shard} (from {planned.missing[0]} on)")
+            self._chains[shard] = planned.chain
+        self.raise_failures()
+        if unbuilt:
+            more = [f"and {len(unbuilt) - _SHOWN} more"] if len(unbuilt) > _SHOWN else []
+            raise MMAssetsError(
+                f"{len(unbuilt)} shards are not built under the present settings: "
+                f"{', '.join([*unbuilt[:_SHOWN], *more])}. "
+                'Materialize those partitions, or run "mm-assets build".'
+            )
+        return list(self._chains.values())
+
+    def _run(self, stage: Stage, jobs: Sequence[Job]) -> Iterator[Outcome]:
+        with closing(self._open_pool()) as pool:
+            if isinstance(stage, ModelStage):
+                yield from run_model_stage(self.inputs, stage, jobs, pool, self.progress)
+            else:
+                assert isinstance(stage, CpuStage)
+                yield from run_cpu_stage(stage, jobs, pool, self.progress)
+
+    def _open_pool(self) -> Pool:
+        if self.inputs.settings.dask_scheduler is None:
+            return LocalPool(self.inputs, self.run_id, self.progress)
+        if find_spec("distributed") is None:
+            raise SettingsError('dask_scheduler needs Dask. Install "mm-assets[dask]".')
+        from mm_assets.pipeline.executors.dask_pool import DaskPool
+
+        return DaskPool(self.inputs, self.run_id, self.progress)
+
+
+def holder_label(purpose: str) -> str:
+    try:
+        user = getpass.getuser()
+    except (KeyError, OSError):
+        user = str(os.getuid())
+    since = datetime.now(UTC).strftime("%Y-%m-%d %H:%M:%S UTC")
+    return f"{purpose} (process {os.getpid()} of {user} on {socket.gethostname()}, since {since})"

@@ -1,0 +1,59 @@
+"""What a task is given, and what a pool of workers offers."""
+
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import Any, Protocol, TypeVar
+
+from mm_assets.encoders.running.devices import precision_warning
+from mm_assets.errors import WorkerError
+from mm_assets.pipeline.inputs import Inputs
+from mm_assets.store.receipts import Work
+from mm_assets.threads import core_count
+
+Loaded = TypeVar("Loaded")
+
+
+class Cancelled(Exception):
+    """Raised inside a task, by `advance`, once its build has ended."""
+
+
+@dataclass(frozen=True)
+class Worker:
+    inputs: Inputs
+    run_id: str
+    advance: Callable[[int], None] = lambda count: None
+    note: Callable[[str], None] = lambda text: None
+    device: str = "cpu"
+    threads: int = field(default_factory=core_count)
+    models: dict[str, Any] = field(default_factory=dict)
+    """The model on the device, by fingerprint. A pool passes the same dict to task after task."""
+
+    def run(self, task: Callable[..., Any], *arguments: Any) -> Any:
+        return task(self, *arguments)
+
+    def require_contract(self, kind: str | None, work: Work) -> None:
+        if kind and (found := self.inputs.contract(kind).fingerprint) != work.inputs[kind]:
+            raise WorkerError(
+                f"A worker's {kind} has fingerprint {found[:12]}, but the build's has "
+                f"{work.inputs[kind][:12]}. Give every worker the same checkpoint."
+            )
+
+    def warm(self, kind: str, load: Callable[[str], Loaded]) -> Loaded:
+        fingerprint = self.inputs.contract(kind).fingerprint
+        if fingerprint not in self.models:
+            self.models.clear()
+            if warning := precision_warning(self.device, self.inputs.settings.precision):
+                self.note(warning)
+            self.models[fingerprint] = load(self.device)
+        return self.models[fingerprint]
+
+
+class Pool(Protocol):
+    def submit(self, task: Callable[..., Any], *arguments: Any, on_device: bool = False) -> Future:
+        """Runs `task(worker, *arguments)`. Tasks start in the order that they were given."""
+
+    def device_count(self) -> int: ...
+
+    def close(self) -> None:
+        """Cancels what has not finished."""

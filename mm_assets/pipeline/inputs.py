@@ -1,0 +1,86 @@
+"""What a build reads: its settings, its store, its source and its model."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from mm_assets.encoders.model import Model
+from mm_assets.settings import Settings
+from mm_assets.sources.records import OverlayFacts, Shard, ShardFacts
+from mm_assets.sources.source import Source
+from mm_assets.store.contract import Contract
+from mm_assets.store.receipts import Receipt
+from mm_assets.store.records import FileRef
+from mm_assets.store.store import Store
+
+
+class Inputs:
+    def __init__(
+        self, settings: Settings, *, fetch: bool = True, store: Store | None = None
+    ) -> None:
+        """Without `fetch`, a contract that needs weights from the Hub is left unknown."""
+        self.settings = settings
+        self.store = store or Store(settings.store)
+        self.source = Source(settings, self.store.files.memo)
+        self.model = Model(settings, self.store.files.memo)
+        self._fetch = fetch
+        self._contracts: dict[str, Contract | None] = {}
+
+    @cached_property
+    def listed_shards(self) -> list[Shard]:
+        return self.source.shards()
+
+    @property
+    def shards(self) -> list[Shard]:
+        return self.listed_shards[: self.settings.max_source_shards]
+
+    @cached_property
+    def pinned_settings(self) -> Settings:
+        """With Hub names tied to commits, so that another process reads the same bytes."""
+        return self.settings.model_copy(update=self.source.pinned() | self.model.pinned())
+
+    @property
+    def contract_kinds(self) -> tuple[str, ...]:
+        return ("tokenizer", "encoder", *(["teacher"] if self.settings.teacher_model else []))
+
+    def known_contract(self, kind: str) -> Contract | None:
+        if kind not in self._contracts:
+            if kind == "tokenizer":
+                self._contracts[kind] = self.model.tokenizer_contract()
+            elif kind == "encoder":
+                self._contracts[kind] = self.model.encoder_contract(self._fetch)
+            else:
+                self._contracts[kind] = self.model.teacher_contract(self._fetch)
+        return self._contracts[kind]
+
+    def contract(self, kind: str) -> Contract:
+        contract = self.known_contract(kind)
+        assert contract is not None, f"the {kind} contract needs weights that were not fetched"
+        return contract
+
+
+@dataclass(frozen=True)
+class Chain:
+    """The receipts that one shard has so far, by stage."""
+
+    shard: Shard
+    receipts: Mapping[str, Receipt] = field(default_factory=dict)
+
+    def extended(self, receipt: Receipt) -> "Chain":
+        return Chain(self.shard, {**self.receipts, receipt.work.stage: receipt})
+
+    @property
+    def facts(self) -> ShardFacts:
+        return ShardFacts(**self.receipts["source_shards"].summary)
+
+    @property
+    def overlay(self) -> OverlayFacts | None:
+        summary = self.receipts["graph_overlay"].summary
+        return OverlayFacts(**summary) if summary else None
+
+    def files(self) -> Iterator[tuple[str, FileRef]]:
+        for receipt in self.receipts.values():
+            yield from receipt.outputs.items()
+
+    def file(self, name: str) -> FileRef:
+        return dict(self.files())[name]

@@ -1,0 +1,1 @@
+"""What a build has to do, why, and at what cost."""

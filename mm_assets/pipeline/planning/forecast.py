@@ -1,0 +1,74 @@
+"""A plan as `mm-assets plan` shows it: what is new, stale and orphaned, why, and at what cost."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from mm_assets.pipeline.executors.scheduling import assign
+from mm_assets.pipeline.inputs import Inputs
+from mm_assets.pipeline.planning.plan import Plan, ShardPlan
+from mm_assets.pipeline.planning.reasons import release_reasons, shard_reasons
+from mm_assets.pipeline.planning.sizes import estimate_bytes
+from mm_assets.pipeline.steps import encoded_cache
+from mm_assets.pipeline.warnings import Doubt, doubts
+from mm_assets.store.releases import Provenance, readable_current
+
+Status = Literal["new", "stale", "fresh", "orphaned", "failing"]
+
+
+@dataclass(frozen=True)
+class ShardForecast:
+    shard: str
+    status: Status
+    stages: tuple[str, ...] = ()
+    reasons: tuple[str, ...] = ()
+    images_to_encode: int | None = 0
+    """None until the shard is tokenized and the encoder's weights are at hand."""
+
+
+@dataclass(frozen=True)
+class Forecast:
+    shards: list[ShardForecast]
+    release: str | None
+    """The release, if it is up to date."""
+    release_reasons: list[str]
+    estimated_bytes: int
+    warnings: list[Doubt]
+
+
+def forecast(inputs: Inputs, plan: Plan) -> Forecast:
+    current = readable_current(inputs.store)
+    before = current[1] if current else None
+    images = _images_to_encode(inputs, plan)
+    shards = [_shard(inputs, shard, before, images) for shard in plan.shards]
+    if before and inputs.settings.max_source_shards is None:
+        orphans = before.shard_receipts.keys() - {shard.path for shard in inputs.shards}
+        shards += [ShardForecast(shard, "orphaned") for shard in sorted(orphans)]
+    reasons = []
+    if not plan.release and not plan.stale:
+        reasons = release_reasons(inputs, plan, before) if before else ["there is none yet"]
+    release = plan.release.release if plan.release else None
+    warnings = doubts(plan.chains, inputs.source.skipped)
+    return Forecast(shards, release, reasons, estimate_bytes(inputs, plan.shards), warnings)
+
+
+def _shard(
+    inputs: Inputs, planned: ShardPlan, before: Provenance | None, images: dict[str, int]
+) -> ShardForecast:
+    path = planned.chain.shard.path
+    count = images.get(path) if encoded_cache.STAGE.name in planned.missing else 0
+    if planned.problem:
+        return ShardForecast(path, "failing", planned.missing, (planned.problem,), count)
+    if not planned.missing:
+        return ShardForecast(path, "fresh")
+    if before is None or path not in before.shard_receipts:
+        return ShardForecast(path, "new", planned.missing, (), count)
+    reasons = tuple(shard_reasons(inputs, planned, before))
+    return ShardForecast(path, "stale", planned.missing, reasons, count)
+
+
+def _images_to_encode(inputs: Inputs, plan: Plan) -> dict[str, int]:
+    stage = encoded_cache.STAGE
+    chains = [shard.chain for shard in plan.shards if stage.name in shard.missing]
+    jobs = [(chain, work) for chain in chains if (work := stage.work(inputs, chain))]
+    shares = assign(inputs, stage, jobs) if jobs else {}
+    return {shard: len(share.missing) for shard, share in shares.items()}

@@ -1,0 +1,95 @@
+"""Why a plan has work to do: what differs from the current release, old and new."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from mm_assets.errors import ShardError
+from mm_assets.pipeline.inputs import Inputs
+from mm_assets.pipeline.planning.plan import STAGES, Plan, ShardPlan
+from mm_assets.pipeline.steps import cache_release
+from mm_assets.store.contract import differences
+from mm_assets.store.records import Damaged
+from mm_assets.store.releases import Provenance
+
+_FILES = {
+    "shard": "the shard's SHA-256",
+    "pictures": "the digest of its picture files",
+    "overlay": "the overlay file's SHA-256",
+    "overlay_pictures": "the digest of the overlay's picture files",
+    "overlay_path": "the overlay file",
+    "overlay_columns": "the overlay's columns",
+}
+
+
+def shard_reasons(inputs: Inputs, planned: ShardPlan, before: Provenance) -> list[str]:
+    keys = before.shard_receipts[planned.chain.shard.path]
+    reasons: list[str] = []
+    for name in planned.missing:
+        if name in keys:
+            reasons += _stage_reasons(inputs, planned, name, keys[name], before)
+        else:
+            reasons.append(f"{name} has been switched on")
+    return list(dict.fromkeys(reasons))
+
+
+def release_reasons(inputs: Inputs, plan: Plan, before: Provenance) -> list[str]:
+    """For a plan with no stale shard, whose release is still to be published."""
+    names = [name for stage in STAGES.values() for name in stage.settings]
+    names += [*before.work.settings, *cache_release.LOCATIONS]
+    reasons = list(_settings(before.settings, inputs.pinned_settings.pick(*names)))
+    for kind in inputs.contract_kinds:
+        reasons += _contract(inputs, kind, before)
+    if cache_release.release_work(inputs, plan.chains).key == before.work.key:
+        return reasons or ["one of its files is missing or damaged"]
+    return reasons or ["its shards are not those of the source"]
+
+
+def _stage_reasons(
+    inputs: Inputs, planned: ShardPlan, name: str, key: str, before: Provenance
+) -> Iterator[str]:
+    stage = STAGES[name]
+    yield from _settings(before.settings, inputs.settings.pick(*stage.settings))
+    if stage.contract:
+        yield from _contract(inputs, stage.contract, before)
+    try:
+        old = inputs.store.receipt(name, key)
+        new = stage.work(inputs, planned.chain)
+    except Damaged as damage:
+        yield f"{damage.name} {damage.fault}"
+        return
+    except ShardError:
+        return
+    if old.work.version != stage.version:
+        yield _change(f"the code of {name}", old.work.version, stage.version)
+    if new and new.key == key:
+        for file in old.outputs.values():
+            if not inputs.store.files.holds(file):
+                yield f"{file.name} is missing or damaged"
+    elif new:
+        for part, was, now in differences(old.work.inputs, new.inputs):
+            if part != stage.contract:
+                yield _change(_FILES.get(part, f"the digest of its {part}"), was, now)
+
+
+def _settings(old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[str]:
+    for name, was, now in differences({name: old.get(name) for name in new}, new):
+        yield _change(f"setting {name}", was, now)
+
+
+def _contract(inputs: Inputs, kind: str, before: Provenance) -> Iterator[str]:
+    contract = inputs.known_contract(kind)
+    if contract is None:
+        yield f"the {kind} contract is unknown until its weights are fetched"
+    elif kind in before.contracts:
+        for name, was, now in differences(before.contracts[kind].identity, contract.identity):
+            yield _change(f"{kind} contract, {name}", was, now)
+
+
+def _change(what: str, old: Any, new: Any) -> str:
+    return f"{what}: {_short(old)} -> {_short(new)}"
+
+
+def _short(value: Any) -> str:
+    is_digest = isinstance(value, str) and re.fullmatch(r"[0-9a-f]{64}", value)
+    return value[:12] if is_digest else repr(value)

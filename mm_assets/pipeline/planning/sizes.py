@@ -1,0 +1,58 @@
+"""Estimates how much disk a release will take."""
+
+from collections.abc import Sequence
+from contextlib import closing, suppress
+from dataclasses import asdict
+from itertools import islice
+
+from mm_assets.errors import RowRejected, ShardError
+from mm_assets.pipeline.inputs import Inputs
+from mm_assets.pipeline.planning.plan import ShardPlan
+from mm_assets.pipeline.samples import SampleMaker
+from mm_assets.pipeline.steps.encoded_cache import row_type
+from mm_assets.sources.records import ShardFacts, ValidRow
+from mm_assets.sources.validation import validate_rows
+from mm_assets.store.formats.tables import read_table
+
+_SAMPLED_ROWS = 16
+# An id, a label and a mask, and about as much again for the text in records and tables.
+_TOKEN_BYTES = 18
+
+
+def estimate_bytes(inputs: Inputs, shards: Sequence[ShardPlan]) -> int:
+    """A shard that is not tokenized yet is judged by the first rows of its config."""
+    outputs = inputs.model.family.outputs.values()
+    position = sum(row_type(**asdict(output)).size for output in outputs)
+    supervised = 6 * inputs.settings.teacher_top_k + 2 if inputs.settings.teacher_model else 0
+    per_row: dict[str, float] = {}
+    total = 0.0
+    for chain in (shard.chain for shard in shards if not shard.problem):
+        if "tokenized_rows" in chain.receipts:
+            images = read_table(inputs.store, chain.file("images"), ["positions"])
+            samples = read_table(inputs.store, chain.file("samples"), ["supervised_tokens"])
+            total += position * sum(images[0].to_pylist()) + supervised * sum(
+                samples[0].to_pylist()
+            )
+            total += sum(f.size for name, f in chain.files() if f.name.endswith(".parquet"))
+            total += chain.file("tokens").size
+            continue
+        with suppress(ShardError):
+            facts = inputs.source.inspect(chain.shard.path)
+            if facts.rows and facts.config not in per_row:
+                per_row[facts.config] = _sampled_row_bytes(inputs, facts, position, supervised)
+            total += facts.rows * per_row.get(facts.config, 0)
+    return round(total)
+
+
+def _sampled_row_bytes(inputs: Inputs, facts: ShardFacts, position: int, supervised: int) -> float:
+    maker, source = SampleMaker(inputs), inputs.source
+    with closing(validate_rows(source, facts, source.overlay_for(facts), inputs.settings)) as rows:
+        sampled = list(islice(rows, _SAMPLED_ROWS))
+    total = 0
+    for row in (row for row in sampled if isinstance(row, ValidRow)):
+        with suppress(RowRejected):
+            sample = maker.make(row)
+            total += position * sum(layout.positions for layout in sample.sizings)
+            total += supervised * sample.supervised_tokens
+            total += _TOKEN_BYTES * len(sample.rendered.input_ids)
+    return total / len(sampled)

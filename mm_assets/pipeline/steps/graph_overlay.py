@@ -1,0 +1,35 @@
+"""Checks a shard against the overlay file that completes it, if it needs one."""
+
+from mm_assets.pipeline.executors.worker import Worker
+from mm_assets.pipeline.inputs import Chain, Inputs
+from mm_assets.pipeline.steps.stage import CpuStage, Product
+
+
+def reads(inputs: Inputs, chain: Chain) -> dict[str, str]:
+    digests = dict(chain.receipts["source_shards"].work.inputs)
+    if overlay := inputs.source.overlay_for(chain.facts):
+        digests["overlay"] = overlay.sha256
+        digests["overlay_path"] = overlay.path
+        digests["overlay_columns"] = ", ".join(overlay.columns)
+        if overlay.pictures_sha256:
+            digests["overlay_pictures"] = overlay.pictures_sha256
+    return digests
+
+
+def verify_overlay(worker: Worker, chain: Chain) -> Product:
+    source = worker.inputs.source
+    overlay = source.overlay_for(chain.facts)
+    if overlay is None:
+        return Product({}, {})
+    source.verify_overlay(chain.facts, overlay)
+    return Product({}, overlay.model_dump())
+
+
+STAGE = CpuStage(
+    name="graph_overlay",
+    version=1,
+    after="source_shards",
+    settings=("columns",),
+    reads=reads,
+    run=verify_overlay,
+)

@@ -1,0 +1,75 @@
+"""The two shapes of a per-shard stage."""
+
+from collections.abc import Callable, Iterator, Mapping, Set
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from mm_assets.pipeline.executors.worker import Worker
+from mm_assets.pipeline.inputs import Chain, Inputs
+from mm_assets.settings import Settings
+from mm_assets.store.contract import Contract
+from mm_assets.store.formats.packs import PackKind
+from mm_assets.store.formats.tensors import RowType
+from mm_assets.store.receipts import Work
+from mm_assets.store.records import FileRef
+from mm_assets.store.store import Store
+
+
+@dataclass(frozen=True)
+class Product:
+    outputs: dict[str, FileRef]
+    summary: dict[str, Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stage:
+    name: str
+    version: int
+    after: str | None
+    """The stage whose receipt this one needs."""
+    settings: tuple[str, ...] = ()
+    contract: str | None = None
+    reads: Callable[[Inputs, Chain], dict[str, str]]
+    """The digests of its inputs other than the contract."""
+
+    def work(self, inputs: Inputs, chain: Chain) -> Work | None:
+        """None while an earlier stage or the contract is missing, so that no key can be known."""
+        if self.after and self.after not in chain.receipts:
+            return None
+        digests = self.reads(inputs, chain)
+        if self.contract:
+            contract = inputs.known_contract(self.contract)
+            if contract is None:
+                return None
+            digests[self.contract] = contract.fingerprint
+        settings = inputs.settings.pick(*self.settings)
+        return Work(stage=self.name, version=self.version, settings=settings, inputs=digests)
+
+
+@dataclass(frozen=True, kw_only=True)
+class CpuStage(Stage):
+    run: Callable[[Worker, Chain], Product]
+    """Reports each row that it reads to the worker."""
+    size: Callable[[Chain], int] | None = None
+    """How many rows that will be."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelStage(Stage):
+    """Puts keyed entries through a model, each at most once in the life of a store."""
+
+    contract: str
+    unit: str
+    outputs: Callable[[Contract, Settings], dict[str, RowType]]
+    entries: Callable[[Store, Chain], list[tuple[bytes, int]]]
+    """The key and the number of rows of each entry, in the order of the partition."""
+    compute: Callable[[Worker, Chain, Set[bytes]], Iterator[tuple[bytes, Mapping[str, np.ndarray]]]]
+
+    def pack_kinds(self, inputs: Inputs) -> list[PackKind]:
+        contract = inputs.contract(self.contract)
+        return [
+            PackKind(contract.fingerprint, name, row_type)
+            for name, row_type in sorted(self.outputs(contract, inputs.settings).items())
+        ]

@@ -1,0 +1,37 @@
+"""What a build did, as `build --json` reports it."""
+
+from dataclasses import asdict
+from typing import Any
+
+from mm_assets.pipeline.build import Build
+from mm_assets.pipeline.steps.split_manifest import count_by_config
+from mm_assets.pipeline.warnings import doubts
+from mm_assets.store.releases import Provenance, current_id
+
+
+def summarise(build: Build, release: Provenance | None, ran: bool) -> dict[str, Any]:
+    """`release` is None for a build that stopped short of one."""
+    shards, store = build.inputs.shards, build.inputs.store
+    summary = release.summary if release else {}
+    chains = [build.chain(shard.path) for shard in shards]
+    configs = summary.get("configs") or count_by_config(chains)
+    encoded = build.computed["encoded_cache"]
+    return {
+        "release": release and release.release,
+        "current": release is not None and release.release == current_id(store),
+        "partial": build.inputs.settings.max_source_shards is not None,
+        "store": store.location,
+        "run_id": build.run_id if ran else None,
+        "rows": sum(counts["rows"] for counts in configs.values()),
+        "rejected": sum(counts["rejected"] for counts in configs.values()),
+        "shards_built": len(build.built_shards),
+        "shards_reused": len(shards) - len(build.built_shards),
+        "shards_removed": summary.get("shards_removed", 0) if ran else 0,
+        "images_encoded": encoded,
+        "images_reused": max(0, summary.get("distinct_images", 0) - encoded),
+        "teacher_samples_scored": build.computed["teacher_topk"],
+        "groups_left_train": summary.get("groups_left_train", 0) if ran else 0,
+        "untrained": bool(release and release.contracts["encoder"].details.get("untrained")),
+        "configs": configs,
+        "warnings": [asdict(doubt) for doubt in doubts(chains, build.inputs.source.skipped)],
+    }

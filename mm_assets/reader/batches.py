@@ -1,0 +1,152 @@
+"""Items to a padded batch, and packed codes to the shape that a model takes."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+import numpy as np
+import torch
+
+from mm_assets.encoders.interface import IGNORED
+from mm_assets.errors import SettingsError
+from mm_assets.reader.extras import TensorWithExtras, cat_extras
+from mm_assets.reader.worker_transfer import for_transfer
+
+Item = Mapping[str, Any]
+Rows = Literal["all", "generated", "observed", "none"]
+
+_FEATURE_TYPES = {"bfloat16": torch.bfloat16, "float32": torch.float32}
+
+
+def collate(
+    items: Sequence[Item], pad_token_id: int, *, rows: Rows = "all", unpack: bool = True
+) -> tuple[dict[str, Any], TensorWithExtras]:
+    """A batch padded on the right, and its codes in image order.
+
+    `rows` picks the visual positions whose codes are wanted. With `unpack=False` they stay packed
+    for `unpack_codes`, which can run on the GPU.
+    """
+    if pad_token_id is None:
+        raise SettingsError("pad_token_id is None. Give any text token's id, such as the EOS id.")
+    visual, codes = collate_images(items, rows, unpack)
+    lengths = [item["input_ids"].shape[0] for item in items]
+    shape = (len(items), max(lengths))
+    # NumPy, because its slices cost a tenth of torch's and start no threads.
+    padded = {
+        "input_ids": np.full(shape, pad_token_id, np.int64),
+        "labels": np.full(shape, IGNORED, np.int64),
+        "generated_sequence_mask": np.zeros(shape, np.bool_),
+    }
+    attention_mask = np.zeros(shape, np.int64)
+    for row, (item, length) in enumerate(zip(items, lengths, strict=True)):
+        attention_mask[row, :length] = 1
+        for name, array in padded.items():
+            array[row, :length] = _array(item[name])
+    padded["attention_mask"] = attention_mask
+    tensors = {name: torch.from_numpy(array) for name, array in padded.items()}
+    return for_transfer(tensors | visual), codes
+
+
+def unpack_codes(
+    packed: torch.Tensor, owner: Item, rows: torch.Tensor | None = None
+) -> TensorWithExtras:
+    """Codes as the model takes them, on the device of `packed`. Bits become uint8 0 and 1.
+
+    `owner` is the item that `packed` came from, or the batch collated with `unpack=False`.
+    `rows` is a mask or an index over the rows of `packed`, and also cuts per-position extras.
+    """
+    if "visual_codes_shape" not in owner or packed.dtype != torch.uint8 or packed.ndim != 2:
+        raise SettingsError(
+            "These codes are not packed. Collate with unpack=False, and keep uint8."
+        )
+    if isinstance(packed, TensorWithExtras):
+        extras, packed = packed.extras, packed.tensor
+    else:
+        extras = {name: extra.to(packed.device) for name, extra in owner.get("extras", {}).items()}
+    if rows is not None:
+        packed, extras = _choose(packed, extras, owner, rows.to(packed.device))
+    return TensorWithExtras(_unpack(packed, owner), extras)
+
+
+def collate_images(
+    items: Sequence[Item], rows: Rows, unpack: bool
+) -> tuple[dict[str, Any], TensorWithExtras]:
+    """The codes, and the fields of a batch that do not depend on how its tokens are laid out."""
+    if not items:
+        raise SettingsError("There are no items to collate.")
+    first = items[0]
+    for item in items:
+        if _kind(item) != _kind(first):
+            raise SettingsError(
+                f"Samples {first['sample_id']} and {item['sample_id']} hold different codes, "
+                f"{_kind(first)} and {_kind(item)}. Collate items of one model's cache."
+            )
+    batch: dict[str, Any] = {
+        name: join(items, name)
+        for name in ("image_grid_thw", "generated_flat_mask", "generated_image_token_counts")
+    }
+    batch["image_roles"] = [role for item in items for role in item["image_roles"]]
+    batch["sample_ids"] = [item["sample_id"] for item in items]
+
+    packed = join(items, "visual_codes_packed")
+    extras = cat_extras([item["extras"] for item in items])
+    if rows != "all":
+        packed, extras = _choose(packed, extras, first, _mask(rows, batch["generated_flat_mask"]))
+    if unpack:
+        return batch, TensorWithExtras(_unpack(packed, first), extras)
+    batch["visual_codes_shape"] = (len(packed), *first["visual_codes_shape"][1:])
+    batch["visual_codes_dtype"] = first["visual_codes_dtype"]
+    batch["position_extras"] = first["position_extras"]
+    return batch, TensorWithExtras(packed, extras)
+
+
+def join(items: Sequence[Item], name: str) -> torch.Tensor:
+    return torch.from_numpy(np.concatenate([_array(item[name]) for item in items]))
+
+
+def _array(values: torch.Tensor | np.ndarray) -> np.ndarray:
+    return values if isinstance(values, np.ndarray) else values.numpy()
+
+
+def _kind(item: Item) -> tuple[Any, ...]:
+    return item["visual_codes_dtype"], *item["visual_codes_shape"][1:]
+
+
+def _mask(rows: str, generated: torch.Tensor) -> torch.Tensor:
+    masks = {"generated": generated, "observed": ~generated, "none": torch.zeros_like(generated)}
+    if not isinstance(rows, str) or rows not in masks:
+        raise SettingsError(f"rows must be all, generated, observed or none, not {rows!r}.")
+    return masks[rows]
+
+
+def _choose(
+    packed: torch.Tensor, extras: Mapping[str, torch.Tensor], owner: Item, rows: torch.Tensor
+) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
+    if rows.dtype == torch.bool:
+        if rows.shape != packed.shape[:1]:
+            raise SettingsError(
+                f"The mask has shape {tuple(rows.shape)}, but there are {len(packed)} rows of "
+                "codes. Use a mask over visual positions, such as generated_flat_mask."
+            )
+        rows = rows.nonzero()[:, 0]
+    return packed.index_select(0, rows), {
+        name: extra.index_select(0, rows) if name in owner["position_extras"] else extra
+        for name, extra in extras.items()
+    }
+
+
+def _unpack(packed: torch.Tensor, owner: Item) -> torch.Tensor:
+    dtype, *shape = _kind(owner)
+    if dtype != "bits":
+        values = packed.contiguous().view(_FEATURE_TYPES[dtype])
+    elif packed.device.type == "cpu":
+        values = torch.from_numpy(np.unpackbits(packed.numpy(), axis=1, count=math.prod(shape)))
+    else:
+        values = shift_out_bits(packed)[:, : math.prod(shape)]
+    return values.reshape(len(packed), *shape)
+
+
+def shift_out_bits(packed: torch.Tensor) -> torch.Tensor:
+    """(rows, bytes) to (rows, bits), most significant first, on any device."""
+    shifts = torch.arange(7, -1, -1, dtype=torch.uint8, device=packed.device)
+    return (packed.unsqueeze(-1) >> shifts).bitwise_and_(1).flatten(1)

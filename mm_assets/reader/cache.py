@@ -1,0 +1,200 @@
+"""A release as a map-style dataset."""
+
+from __future__ import annotations
+
+import logging
+import operator
+import os
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from torch.utils.data import Dataset
+
+from mm_assets.errors import ModelError, SettingsError, ShardError
+from mm_assets.reader.maps import Maps
+from mm_assets.sources.identity import split_score
+from mm_assets.store.files.local_copy import DEFAULT_GB, LocalCopy
+from mm_assets.store.files.readers import hold_release
+from mm_assets.store.formats.tables import SPLITS, read_table
+from mm_assets.store.releases import find_id, read_provenance, read_release
+from mm_assets.store.store import Store
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from PIL import Image
+
+    from mm_assets.reader.pictures import Pictures
+
+_PLACE = ("cache_shard", "cache_index")
+_COLUMNS = ["sample_id", "split", "config", "sequence_length", *_PLACE]
+_ID_DIGITS = 24
+
+
+def open_cache(
+    store: str | os.PathLike[str],
+    split: str | None = None,
+    release: str | None = None,
+    *,
+    configs: Iterable[str] | None = None,
+    min_length: int | None = None,
+    max_length: int | None = None,
+    source: str | os.PathLike[str] | None = None,
+    overlay: str | os.PathLike[str] | None = None,
+    local_copy: str | os.PathLike[str] | None = None,
+    local_copy_gb: float = DEFAULT_GB,
+) -> Cache:
+    """Opens a release, the current one by default, and stays on it.
+
+    `split=None` is every split, held-out ones included. `source` and `overlay` matter only to
+    `images`, and only where they have moved since the build. `local_copy` and `local_copy_gb` are
+    the folder and the bound for what is downloaded from a store at a URL.
+    """
+    if split is not None and split not in SPLITS:
+        raise SettingsError(f"There is no split {split!r}. Choose from {', '.join(SPLITS)}.")
+    opened = Store.existing(os.fspath(store), LocalCopy.at(local_copy, local_copy_gb))
+    moved = {k: os.fspath(v) for k, v in (("source", source), ("overlay", overlay)) if v}
+    chosen = [configs] if isinstance(configs, str) else configs
+    return Cache(opened, find_id(opened, release), split, chosen, min_length, max_length, moved)
+
+
+class Cache(Dataset[dict[str, Any]]):
+    def __init__(
+        self,
+        store: Store,
+        release: str,
+        split: str | None,
+        configs: Iterable[str] | None,
+        min_length: int | None,
+        max_length: int | None,
+        moved: Mapping[str, str],
+    ) -> None:
+        self.release = release
+        self._store, self._moved = store, moved
+        hold_release(store, release, self)
+        self._record = read_release(store, release)
+        self._provenance = read_provenance(store, release)
+        if self._provenance.contracts["encoder"].details.get("untrained"):
+            logging.getLogger("mm_assets").warning(
+                "%s was encoded by the demo's untrained stand-in, so its codes are no use for "
+                "training.",
+                store.location,
+            )
+        table = read_table(store, self._record.manifest, _COLUMNS)
+        lengths = table["sequence_length"].to_numpy()
+        splits = pc.index_in(table["split"], pa.array(SPLITS)).to_numpy().astype(np.uint8)
+        keep = lengths >= (min_length or 0)
+        if max_length is not None:
+            keep &= lengths <= max_length
+        if split is not None:
+            keep &= splits == SPLITS.index(split)
+        if configs is not None:
+            keep &= pc.is_in(table["config"], self._known(configs)).to_numpy()
+        # Arrays and not Python objects, whose reference counts would copy pages into each worker.
+        self._rows = np.flatnonzero(keep)
+        self._splits = splits[keep]
+        self._places = np.column_stack([table[name] for name in _PLACE])[keep].astype(np.int32)
+        ids = table["sample_id"].cast(pa.binary(_ID_DIGITS)).combine_chunks()
+        self._ids = np.frombuffer(ids.buffers()[1] or b"", f"S{_ID_DIGITS}", len(ids))[keep]
+        self.lengths: np.ndarray = lengths[keep]
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    # There is no `__getitems__`: a DataLoader would call it in place of the `__getitem__` of a
+    # subclass, or of a wrapper that forwards attributes.
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        shard, within = self._places[operator.index(index)].tolist()
+        item = self._maps[shard].item(within)
+        item["split"] = SPLITS[self._splits[index]]
+        item["split_score"] = split_score(item["group_id"])
+        return item
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __getstate__(self) -> dict[str, Any]:
+        cached = {name for name, value in vars(Cache).items() if isinstance(value, cached_property)}
+        return {name: value for name, value in vars(self).items() if name not in cached}
+
+    def by_id(self, sample_id: str) -> dict[str, Any]:
+        wanted = sample_id.encode()
+        place = bisect_left(self._id_order, wanted, key=self._ids.__getitem__)
+        if place == len(self) or self._ids[self._id_order[place]] != wanted:
+            raise KeyError(
+                f"{sample_id} is not among the {len(self)} samples opened from release "
+                f'{self.release}. "mm-assets trace {sample_id}" says what became of it.'
+            )
+        return self[self._id_order[place]]
+
+    @cached_property
+    def manifest(self) -> pd.DataFrame:
+        """Row `i` describes `cache[i]`."""
+        return read_table(self._store, self._record.manifest).take(self._rows).to_pandas()
+
+    @cached_property
+    def rejects(self) -> pd.DataFrame:
+        """Of the whole release, since a rejected row has no split."""
+        return read_table(self._store, self._record.rejects).to_pandas()
+
+    @property
+    def pad_token_id(self) -> int:
+        return self._provenance.contracts["tokenizer"].identity["special_tokens"]["pad"]
+
+    def verify(self, *, tokenizer: Any = None, model: Any = None) -> None:
+        """Raises unless the cache was made with this tokenizer and this model's tower."""
+        from mm_assets.encoders.verify import mismatches
+
+        if tokenizer is None and model is None:
+            raise SettingsError("Give verify a tokenizer, a model or both.")
+        made = self._provenance.contracts
+        if found := mismatches(
+            made["tokenizer"], made["encoder"], tokenizer=tokenizer, model=model
+        ):
+            heading = f"Release {self.release} was made for {made['encoder'].details['model']}:"
+            raise ModelError("\n".join([heading, *found]))
+
+    def images(self, item: Mapping[str, Any]) -> list[Image.Image]:
+        """The pictures that went to the image processor, in image order."""
+        return self._read_images(item, range(len(item["image_roles"])))
+
+    def image(self, index: int, image_index: int) -> Image.Image:
+        return self._read_images(self[index], [image_index])[0]
+
+    def _read_images(self, item: Mapping[str, Any], indexes: Sequence[int]) -> list[Image.Image]:
+        source = item["source"]
+        try:
+            return self._pictures.read(
+                source["shard"], source["row"], item["preprocessing"], indexes
+            )
+        except ShardError as error:
+            raise ShardError(
+                f"{error} Pictures come from the files that release {self.release} was built "
+                "from; if those lie elsewhere, pass source= and overlay= to open_cache."
+            ) from error
+
+    @cached_property
+    def _pictures(self) -> Pictures:
+        from mm_assets.reader.pictures import Pictures
+
+        return Pictures(self._store, self._provenance, self._moved)
+
+    @cached_property
+    def _id_order(self) -> np.ndarray:
+        return np.argsort(self._ids)
+
+    @cached_property
+    def _maps(self) -> Maps:
+        return Maps(self._store, self._record.partitions, self._provenance.contracts)
+
+    def _known(self, configs: Iterable[str]) -> pa.Array:
+        wanted, known = list(configs), sorted({part.config for part in self._record.partitions})
+        if unknown := [config for config in wanted if config not in known]:
+            raise SettingsError(
+                f"Release {self.release} has no config {unknown[0]!r}, only {known}."
+            )
+        return pa.array(wanted, pa.string())

@@ -1,0 +1,1 @@
+"""Batches under a token budget, shared among ranks and resumable."""

@@ -1,0 +1,5 @@
+"""One self-contained HTML page that shows what a model would be trained on."""
+
+from mm_assets.report.page import Report, write_build_report, write_report
+
+__all__ = ["Report", "write_build_report", "write_report"]

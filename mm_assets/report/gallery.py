@@ -1,0 +1,150 @@
+"""Chooses a few samples, and reads each as the model sees it."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import zip_longest
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyarrow.compute as pc
+
+from mm_assets.errors import MMAssetsError
+from mm_assets.pipeline.inputs import Chain
+from mm_assets.report import transcript
+from mm_assets.report.census import Census
+from mm_assets.report.pictures import Figure, figures
+from mm_assets.report.subject import Subject
+from mm_assets.sources.rows import Row
+from mm_assets.store.formats.tokens import Tokens
+
+if TYPE_CHECKING:
+    from mm_assets.chat.vocabulary import Vocabulary
+
+_PICTURE_BYTES = 8_000_000
+
+
+@dataclass(frozen=True)
+class Scope:
+    """How much of the source a report may read."""
+
+    samples: int
+    most_samples: int
+    """With more configs than `samples`, each gets one, up to this many."""
+    pictures: int
+    """For each sample."""
+    rejects_per_reason: int
+    first_rows: bool
+    """Keeps to the start of shards, since a row is reached by reading through its row group."""
+
+
+@dataclass(frozen=True)
+class Card:
+    facts: Mapping[str, Any]
+    """The sample's row of the census."""
+    chain: Chain
+    longest: bool
+    question: str
+    turns: Sequence[Sequence[transcript.Passage]]
+    strip: Sequence[transcript.Stretch]
+    figures: Mapping[int, Figure]
+
+
+@dataclass(frozen=True)
+class Gallery:
+    cards: Sequence[Card]
+    model_problem: str | None
+    source_problem: str | None
+
+
+def make_gallery(subject: Subject, census: Census, scope: Scope) -> Gallery:
+    if not census.total.rows:
+        return Gallery([], None, None)
+    chosen = _choose(subject, census, scope)
+    vocabulary, model_problem = _vocabulary(subject)
+    by_chain = defaultdict(list)
+    for facts in chosen:
+        by_chain[facts["chain"]].append(facts)
+    cards, source_problem = {}, None
+    for number, samples in by_chain.items():
+        chain = subject.chains[number]
+        tokens = Tokens(subject.store.files.fetch(chain.file("tokens")))
+        try:
+            wanted = [facts["row"] for facts in samples]
+            rows = {
+                r.number: r for r in subject.inputs.source.rows(chain.facts, chain.overlay, wanted)
+            }
+        except MMAssetsError:
+            rows, source_problem = {}, source_problem or chain.shard.path
+        reader = _Reader(subject, tokens, vocabulary, scope, _PICTURE_BYTES // len(chosen))
+        for facts in samples:
+            longest = facts["sequence_length"] == census.total.longest
+            cards[facts["sample_id"]] = reader.card(facts, rows.get(facts["row"]), longest)
+    return Gallery([cards[facts["sample_id"]] for facts in chosen], model_problem, source_problem)
+
+
+def _choose(subject: Subject, census: Census, scope: Scope) -> list[dict[str, Any]]:
+    """Configs take turns. A sample id is a hash, so the lowest are a draw that outlasts rebuilds.
+
+    Each config's samples come from one shard, which spares a remote source and a remote store.
+    """
+    samples = census.samples
+    order = np.arange(samples.num_rows)
+    if not scope.first_rows:
+        order = pc.sort_indices(samples["sample_id"]).to_numpy()
+    chains = samples["chain"].to_numpy()[order]
+    drawn: dict[str, list[int]] = {}
+    for number in dict.fromkeys(chains.tolist()):
+        config = subject.chains[number].shard.config
+        if config not in drawn and len(drawn) < scope.most_samples:
+            drawn[config] = order[chains == number][: scope.samples].tolist()
+    turns = zip_longest(*(drawn[config] for config in sorted(drawn)))
+    places = [place for turn in turns for place in turn if place is not None]
+    places = places[: max(scope.samples, len(drawn))]
+    if not scope.first_rows:
+        places.append(int(samples["sequence_length"].to_numpy().argmax()))
+    return [samples.slice(place, 1).to_pylist()[0] for place in dict.fromkeys(places)]
+
+
+def _vocabulary(subject: Subject) -> tuple["Vocabulary | None", str | None]:
+    model = subject.inputs.model
+    try:
+        if model.tokenizer_contract().fingerprint != subject.contracts["tokenizer"].fingerprint:
+            return None, "The model's tokenizer is no longer the one that made these ids."
+        return model.vocabulary(), None
+    except MMAssetsError as error:
+        return None, f"The model is out of reach: {error}"
+
+
+@dataclass(frozen=True)
+class _Reader:
+    subject: Subject
+    tokens: Tokens
+    vocabulary: "Vocabulary | None"
+    scope: Scope
+    picture_bytes: int
+
+    def card(self, facts: Mapping[str, Any], row: Row | None, longest: bool) -> Card:
+        tokens, identity = self.tokens, self.subject.contracts["tokenizer"].identity
+        among_tokens, among_images = tokens.spans(facts["index"])
+        ids, labels = tokens.input_ids[among_tokens], tokens.labels[among_tokens]
+        grids, pad_id = tokens.image_grid_thw[among_images], identity["special_tokens"]["image_pad"]
+        positions = (grids.prod(axis=1) // identity["merge_size"] ** 2).tolist()
+        record = tokens.record(facts["index"])
+        if self.vocabulary:
+            prefix = record["prefix_length"]
+            turns = transcript.from_ids(ids, labels, prefix, pad_id, positions, self.vocabulary)
+        else:
+            turns = transcript.from_record(record, positions)
+        pieces = (piece for turn in turns for passage in turn for piece in passage)
+        shown = [piece.image for piece in pieces if piece.image is not None]
+        asked = (event.get("text", "")[:200] for event in record["trajectory"]["user"])
+        return Card(
+            facts=facts,
+            chain=self.subject.chains[facts["chain"]],
+            longest=longest,
+            question=" ".join(asked)[:200],
+            turns=turns,
+            strip=transcript.strip(ids == pad_id, tokens.generated_mask[among_tokens], labels),
+            figures=figures(record, row, shown, self.scope.pictures, self.picture_bytes),
+        )

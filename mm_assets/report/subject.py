@@ -1,0 +1,118 @@
+"""What a report is about: a release, or tokenized work that no release holds."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from mm_assets.errors import MMAssetsError, StoreError
+from mm_assets.pipeline.inputs import Chain, Inputs
+from mm_assets.pipeline.planning.plan import STAGES, ShardPlan, make_plan
+from mm_assets.pipeline.progress import Progress
+from mm_assets.pipeline.splits import SPLIT_SETTINGS
+from mm_assets.settings import Settings
+from mm_assets.sources.records import Shard
+from mm_assets.store import releases
+from mm_assets.store.contract import Contract
+from mm_assets.store.last_build import saved_settings
+from mm_assets.store.releases import Provenance
+from mm_assets.store.store import Store
+from mm_assets.threads import map_ahead
+
+_RECEIPT_READERS = 8
+
+
+@dataclass(frozen=True)
+class Subject:
+    inputs: Inputs
+    chains: Sequence[Chain]
+    contracts: Mapping[str, Contract]
+    provenance: Provenance | None
+    """None for unreleased work."""
+    caveat: str | None = None
+    """How this falls short of what the source holds now."""
+    skipped: Sequence[str] = ()
+    """As `Source.skipped`, where the source was listed."""
+
+    @property
+    def store(self) -> Store:
+        return self.inputs.store
+
+
+def find_subject(location: str, release: str | None, progress: Progress | None) -> Subject:
+    """The named release, or else what the last build made."""
+    store = Store.existing(location)
+    if release is not None:
+        return _released(store, releases.find_id(store, release))
+    try:
+        if (settings := saved_settings(store)) is None:
+            raise StoreError('No build has left its settings there. Run "mm-assets build".')
+        inputs = Inputs(settings, fetch=False)
+        shards = make_plan(inputs, "tokenized_rows", progress).shards
+    except MMAssetsError as error:
+        if not releases.release_ids(store):
+            raise StoreError(
+                f"{location} has no release, and unreleased work is found through its source and "
+                f"its model. {error}"
+            ) from error
+        current = _released(store, releases.find_id(store, None))
+        return replace(current, caveat=f"Newer, unreleased work could not be looked for. {error}")
+
+    chains = [shard.chain for shard in shards if not shard.missing]
+    lacking = [shard for shard in shards if shard.missing]
+    skipped = inputs.source.skipped
+    if found := _release_of(inputs, chains, whole=not lacking):
+        caveat = _lacking(lacking, "that a build would now make anew")
+        return replace(_released(store, found), caveat=caveat, skipped=skipped)
+    if not chains:
+        raise StoreError(
+            f"{location} has no release and no tokenized shard. "
+            'Run "mm-assets build", or "mm-assets build --until tokenized_rows".'
+        )
+    contracts = {"tokenizer": inputs.contract("tokenizer")}
+    caveat = _lacking(lacking, "left out, as not tokenized")
+    return Subject(inputs, chains, contracts, None, caveat, skipped)
+
+
+def _release_of(inputs: Inputs, chains: Sequence[Chain], whole: bool) -> str | None:
+    """The release that holds these chains. Unless they are the `whole` plan, it may hold more."""
+    if not chains:
+        has_release = bool(releases.release_ids(inputs.store))
+        return releases.find_id(inputs.store, None) if has_release else None
+    current = releases.current_id(inputs.store)
+    split_settings = inputs.settings.pick(*SPLIT_SETTINGS).items()
+    matches = [
+        provenance.release
+        for provenance in releases.readable_provenances(inputs.store)
+        if split_settings <= provenance.settings.items()
+        and (not whole or len(provenance.shard_receipts) == len(chains))
+        and all(
+            provenance.shard_receipts.get(chain.shard.path, {}).get(stage) == receipt.work.key
+            for chain in chains
+            for stage, receipt in chain.receipts.items()
+        )
+    ]
+    return current if current in matches else next(iter(matches), None)
+
+
+def _released(store: Store, release_id: str) -> Subject:
+    provenance = releases.read_provenance(store, release_id)
+
+    def chain(keys: Mapping[str, str]) -> Chain:
+        receipts = {stage: store.receipt(stage, keys[stage]) for stage in STAGES if stage in keys}
+        facts = receipts["source_shards"].summary
+        return Chain(Shard(**{name: facts[name] for name in Shard.model_fields}), receipts)
+
+    partitions = releases.read_release(store, release_id).partitions
+    keys = [provenance.shard_receipts[partition.shard] for partition in partitions]
+    chains = list(map_ahead(chain, keys, _RECEIPT_READERS, 4 * _RECEIPT_READERS))
+    known = {n: value for n, value in provenance.settings.items() if n in Settings.model_fields}
+    inputs = Inputs(Settings(**known, store=store.location), fetch=False)
+    return Subject(inputs, chains, provenance.contracts, provenance)
+
+
+def _lacking(shards: Sequence[ShardPlan], state: str) -> str | None:
+    if not shards:
+        return None
+    problem = next((shard.problem for shard in shards if shard.problem), None)
+    more = f" and {len(shards) - 1:,} more" if len(shards) > 1 else ""
+    way_out = problem or 'Run "mm-assets build".'
+    return f"Shards {state}: {shards[0].chain.shard.path}{more}. {way_out}"

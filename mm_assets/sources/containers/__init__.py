@@ -1,0 +1,1 @@
+"""File formats. Each streams records, and knows nothing of what their fields mean."""

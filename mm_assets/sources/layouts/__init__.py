@@ -1,0 +1,1 @@
+"""Layouts. Each turns a record into a conversation."""

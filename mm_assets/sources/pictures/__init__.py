@@ -1,0 +1,1 @@
+"""Finding the picture files that rows name, and decoding pictures."""

@@ -1,0 +1,168 @@
+"""A store's files in a local or network folder."""
+
+import contextlib
+import os
+import shutil
+import uuid
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from mm_assets.errors import StoreError
+from mm_assets.io.digests import Memo
+from mm_assets.io.folder import Entry
+from mm_assets.store.records import Damaged, FileRef
+
+DRAFTS = "scratch/drafts"
+_LOCK = "scratch/locks/build"
+_HOLDER = "scratch/locks/build-holder"
+# Longer than `lock_holder` keeps the lock to see whether it is free.
+_GLANCE_SECONDS = 0.2
+
+
+class LocalFiles:
+    def __init__(self, folder: Path) -> None:
+        self.local_folder = folder
+        self.memo = Memo(folder / "scratch" / "memo")
+
+    def read(self, name: str, start: int = 0, length: int | None = None) -> bytes:
+        try:
+            with (self.local_folder / name).open("rb") as file:
+                file.seek(start)
+                return file.read(-1 if length is None else length)
+        except NotADirectoryError:
+            raise StoreError(f"{self.local_folder} is a file. A store is a folder.") from None
+
+    def write(self, name: str, data: bytes) -> None:
+        with self._drafted(data) as draft:
+            self.adopt(name, draft)
+
+    def swap(self, name: str, expected: bytes | None, data: bytes) -> bool:
+        path = self.local_folder / name
+        if expected is None:
+            # Workers race for a receipt, and a hard link lets exactly one of them win.
+            with self._drafted(data) as draft:
+                _flush(draft)
+                path.parent.mkdir(parents=True, exist_ok=True)
+                with contextlib.suppress(OSError):
+                    os.link(draft, path)
+                    _flush(path.parent)
+                    return True
+        if (path.read_bytes() if path.exists() else None) != expected:
+            return False
+        self.write(name, data)
+        return True
+
+    def adopt(self, name: str, draft: Path, sha256: str | None = None) -> None:
+        path = self.local_folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        _flush(draft)
+        os.replace(draft, path)
+        _flush(path.parent)
+        if sha256:
+            self.memo.vouch(path, sha256)
+
+    def delete(self, name: str) -> None:
+        path = self.local_folder / name
+        path.unlink(missing_ok=True)
+        if name.count("/") > 2:
+            with contextlib.suppress(OSError):
+                path.parent.rmdir()
+
+    def list(self, folder: str) -> dict[str, Entry]:
+        entries = {}
+        for parent, _, names in os.walk(self.local_folder / folder):
+            prefix = Path(parent).relative_to(self.local_folder).as_posix()
+            for name in names:
+                with contextlib.suppress(FileNotFoundError):
+                    status = os.stat(os.path.join(parent, name))
+                    entries[f"{prefix}/{name}"] = Entry(status.st_size, status.st_mtime)
+        return dict(sorted(entries.items()))
+
+    def digest(self, name: str) -> str | None:
+        try:
+            return self.memo.file_digest(self.local_folder / name, reread=True)
+        except FileNotFoundError:
+            return None
+
+    def holds(self, file: FileRef) -> bool:
+        try:
+            return self.memo.file_digest(self.local_folder / file.name) == file.sha256
+        except FileNotFoundError:
+            return False
+
+    def fetch(self, file: FileRef) -> Path:
+        path = self.local_folder / file.name
+        try:
+            size = path.stat().st_size
+        except FileNotFoundError:
+            raise Damaged(file.name, "is missing") from None
+        if size != file.size:
+            raise Damaged(file.name, f"has {size} bytes, not {file.size}")
+        return path
+
+    @contextlib.contextmanager
+    def lock(self, holder: str, timeout: float, on_wait: Callable[[str], None]) -> Iterator[None]:
+        lock = FileLock(self.local_folder / _LOCK, thread_local=False)
+        try:
+            try:
+                lock.acquire(timeout=_GLANCE_SECONDS)
+            except Timeout:
+                on_wait(self._holder())
+                lock.acquire(timeout=timeout)
+        except Timeout:
+            raise StoreError(
+                f"{self.local_folder} is held by {self._holder()}. "
+                "Wait for it to end, or raise lock_timeout."
+            ) from None
+        try:
+            # Only a build that died leaves drafts, and they may be what fills the disk.
+            shutil.rmtree(self.local_folder / DRAFTS, ignore_errors=True)
+            self.write(_HOLDER, holder.encode())
+            yield
+        finally:
+            lock.release()
+
+    def lock_holder(self) -> str | None:
+        if not (self.local_folder / _LOCK).parent.exists():
+            return None
+        try:
+            with FileLock(self.local_folder / _LOCK, timeout=0):
+                return None
+        except Timeout:
+            return self._holder()
+
+    def _holder(self) -> str:
+        try:
+            return self.read(_HOLDER).decode()
+        except FileNotFoundError:
+            return "another build"
+
+    @contextlib.contextmanager
+    def _drafted(self, data: bytes) -> Iterator[Path]:
+        with temporary_path(self.local_folder) as draft:
+            draft.write_bytes(data)
+            yield draft
+
+
+@contextlib.contextmanager
+def temporary_path(local_folder: Path) -> Iterator[Path]:
+    """A new path for a file or a folder. What is still there at the end is removed."""
+    path = local_folder / DRAFTS / uuid.uuid4().hex
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        yield path
+    finally:
+        if path.is_dir():
+            shutil.rmtree(path)
+        else:
+            path.unlink(missing_ok=True)
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

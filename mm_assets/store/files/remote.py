@@ -1,0 +1,174 @@
+"""A store's files at a URL, such as s3://bucket/prefix."""
+
+import contextlib
+import hashlib
+import json
+import re
+import shutil
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from mm_assets.errors import StoreError
+from mm_assets.io.bucket import Bucket, Facts, Guard
+from mm_assets.io.digests import Memo, digest_json
+from mm_assets.io.folder import Entry
+from mm_assets.io.s3 import S3Bucket
+from mm_assets.settings.fields import holds_credentials
+from mm_assets.store.files.lease import Lease, lease_holder
+from mm_assets.store.files.local import DRAFTS
+from mm_assets.store.files.local_copy import LocalCopy, user_folder
+from mm_assets.store.records import Damaged, FileRef
+
+_FINDINGS = "scratch/findings"
+_MEMO = "scratch/memo"
+# What cannot be learnt about a source without downloading it.
+_SHARED_KINDS = ("shard", "outline", "pictures")
+# Any build may add to these at any time, since the same name means the same thing.
+_HARMLESS = ("data/", "receipts/", "scratch/")
+
+
+class RemoteFiles:
+    """Remembers no listing. May be pickled, and used on both sides of a fork."""
+
+    def __init__(self, url: str, copy: LocalCopy) -> None:
+        if holds_credentials(url):
+            # Messages and the local folder's name repeat the URL.
+            raise StoreError(
+                "A store's URL must hold no credentials; give them in the environment."
+            )
+        self._bucket = (S3Bucket if url.startswith(("s3://", "s3a://")) else Bucket)(url)
+        self._copy = copy
+        self._lease: Lease | None = None
+        url = self._bucket.url
+        readable = re.sub(r"[^\w.-]+", "-", url)[:80]
+        self.local_folder = user_folder() / "stores" / f"{readable}-{digest_json(url)[:12]}"
+        self.memo = _SharedMemo(self.local_folder / _MEMO, self._bucket)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_lease": None}
+
+    def read(self, name: str, start: int = 0, length: int | None = None) -> bytes:
+        return self._bucket.read(name, start, length)
+
+    def write(self, name: str, data: bytes) -> None:
+        self._bucket.write(name, data, self._guard(name))
+
+    def swap(self, name: str, expected: bytes | None, data: bytes) -> bool:
+        return self._bucket.swap(name, expected, data, self._guard(name))
+
+    def adopt(self, name: str, draft: Path, sha256: str | None = None) -> None:
+        self._bucket.upload(name, draft, sha256, self._guard(name))
+        draft.unlink()
+
+    def delete(self, name: str) -> None:
+        self._bucket.delete(name, self._guard(name))
+        if not name.startswith("scratch/"):
+            self._bucket.delete(f"{_FINDINGS}/{name}")
+
+    def list(self, folder: str) -> dict[str, Entry]:
+        return self._bucket.list(folder)
+
+    def digest(self, name: str) -> str | None:
+        try:
+            facts = self._bucket.facts(name)
+            sha256 = self._hash(name, facts)
+        except FileNotFoundError:
+            return None
+        self._copy.doubt(sha256)
+        return sha256
+
+    def holds(self, file: FileRef) -> bool:
+        """Two small requests. An object that another program wrote is hashed, once."""
+        try:
+            facts = self._bucket.facts(file.name)
+            if facts.size != file.size:
+                return False
+            return file.sha256 == (
+                self._known_digest(file.name, facts)
+                or self.memo.remember(
+                    ["object", file.name, facts.version], partial(self._hash, file.name, facts)
+                )
+            )
+        except FileNotFoundError:
+            return False
+
+    def fetch(self, file: FileRef) -> Path:
+        def download() -> Iterator[bytes]:
+            try:
+                yield from self._bucket.chunks(file.name, file.size)
+            except FileNotFoundError:
+                raise Damaged(file.name, "is missing") from None
+
+        path = self._copy.fetch(file, download)
+        # The fault may have been the network's; if it is the object's, the next build must know.
+        if path is None and self.digest(file.name) == file.sha256:
+            path = self._copy.fetch(file, download)
+        if path is None:
+            raise Damaged(file.name, "does not match its digest")
+        return path
+
+    @contextlib.contextmanager
+    def lock(self, holder: str, timeout: float, on_wait: Callable[[str], None]) -> Iterator[None]:
+        lease = Lease(self._bucket, holder)
+        lease.acquire(timeout, on_wait)
+        self._lease = lease
+        try:
+            shutil.rmtree(self.local_folder / DRAFTS, ignore_errors=True)
+            yield
+        finally:
+            self._lease = None
+            lease.release()
+
+    def lock_holder(self) -> str | None:
+        return lease_holder(self._bucket)
+
+    def _guard(self, name: str) -> Guard | None:
+        if self._lease is None:
+            return None
+        return partial(self._lease.require, renew=not name.startswith(_HARMLESS))
+
+    def _hash(self, name: str, facts: Facts) -> str:
+        """Leaves a finding in the store where the result is news, for every other machine."""
+        digest = hashlib.sha256()
+        for chunk in self._bucket.chunks(name, facts.size):
+            digest.update(chunk)
+        sha256 = digest.hexdigest()
+        if sha256 != self._known_digest(name, facts):
+            with contextlib.suppress(StoreError):  # A reader's keys may not write.
+                finding = json.dumps([facts.version, sha256]).encode()
+                self._bucket.write(f"{_FINDINGS}/{name}", finding)
+        return sha256
+
+    def _known_digest(self, name: str, facts: Facts) -> str | None:
+        with contextlib.suppress(FileNotFoundError, ValueError, TypeError):
+            version, sha256 = json.loads(self._bucket.read(f"{_FINDINGS}/{name}"))
+            if version == facts.version:
+                return str(sha256)
+        return facts.sha256
+
+
+class _SharedMemo(Memo):
+    """Keeps what is known of the source in the store as well, so one machine hashes for all."""
+
+    def __init__(self, folder: Path, bucket: Bucket) -> None:
+        super().__init__(folder)
+        self._bucket = bucket
+
+    def get(self, key: Any) -> Any:
+        value = super().get(key)
+        if value is None and key[0] in _SHARED_KINDS:
+            with contextlib.suppress(FileNotFoundError, ValueError, TypeError):
+                seal, shared = json.loads(self._bucket.read(f"{_MEMO}/{digest_json(key)}"))
+                if seal == digest_json([key, shared]):
+                    super().put(key, shared)
+                    return shared
+        return value
+
+    def put(self, key: Any, value: Any) -> None:
+        super().put(key, value)
+        data = json.dumps([digest_json([key, value]), value]).encode()
+        if key[0] in _SHARED_KINDS:
+            with contextlib.suppress(StoreError):
+                self._bucket.write(f"{_MEMO}/{digest_json(key)}", data)

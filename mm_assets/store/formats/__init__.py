@@ -1,0 +1,1 @@
+"""The files of a partition: tables, tokens and packs of features."""

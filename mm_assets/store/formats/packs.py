@@ -1,0 +1,112 @@
+"""A pack holds one output of a model for a list of keyed entries (images, or a teacher's samples).
+
+It describes itself, and each entry has a checksum over the contract, the key and the bytes. So a
+later build can reuse any pack that it finds, finished or left by a crash, without a receipt, and
+a damaged pack loses only the entries that were hit.
+"""
+
+import zlib
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from mm_assets.store.formats.tensors import (
+    HEADER_BYTES,
+    RowType,
+    TensorWriter,
+    parse_header,
+    read_tensor,
+)
+from mm_assets.store.store import Store
+
+CHECKPOINTS = "scratch/checkpoints"
+
+
+def tensor_name(output: str) -> str:
+    return output if output == "codes" else f"dto.{output}"
+
+
+@dataclass(frozen=True)
+class PackKind:
+    contract: str
+    """The fingerprint of the model that made it."""
+    output: str
+    row_type: RowType
+
+    def checksum(self, key: bytes, data: bytes) -> int:
+        return zlib.crc32(data, zlib.crc32(f"{self.contract}{self.output}".encode() + key))
+
+
+def write_pack(path: Path, kind: PackKind, entries: Iterable[tuple[bytes, bytes]]) -> None:
+    name = tensor_name(kind.output)
+    tensors = {
+        name: kind.row_type,
+        "offsets": RowType("I64"),
+        "checksums": RowType("I64"),
+        "keys": RowType("U8", (32,)),
+    }
+    with TensorWriter(path, tensors, {"contract": kind.contract, "output": kind.output}) as writer:
+        rows = 0
+        writer.append("offsets", rows)
+        for key, data in entries:
+            rows += len(data) // kind.row_type.size
+            writer.append(name, data)
+            writer.append("offsets", rows)
+            writer.append("checksums", kind.checksum(key, data))
+            writer.append("keys", key)
+        writer.finish()
+
+
+@dataclass(frozen=True)
+class Pack:
+    """A pack's index. Entries are read by range, so a remote pack is never fetched whole."""
+
+    store: Store
+    name: str
+    kind: PackKind
+    start: int
+    rows: int
+    keys: np.ndarray  # (entries, 32) uint8
+    offsets: np.ndarray  # (entries + 1,)
+    checksums: np.ndarray  # (entries,)
+
+    def key_list(self) -> list[bytes]:
+        raw = self.keys.tobytes()
+        return [raw[start : start + 32] for start in range(0, len(raw), 32)]
+
+    def read(self, index: int) -> bytes | None:
+        """None if the entry is damaged or the file has gone."""
+        first, last = int(self.offsets[index]), int(self.offsets[index + 1])
+        if not 0 <= first <= last <= self.rows:
+            return None
+        size = self.kind.row_type.size
+        try:
+            data = self.store.files.read(
+                self.name, self.start + first * size, (last - first) * size
+            )
+        except FileNotFoundError:
+            return None
+        intact = self.kind.checksum(self.keys[index].tobytes(), data) == self.checksums[index]
+        return data if intact else None
+
+
+def open_pack(store: Store, name: str, contract: str) -> Pack | None:
+    """None if the file has gone, cannot be parsed, or was made under another contract."""
+    read = partial(store.files.read, name)
+    try:
+        metadata, extents = parse_header(read(0, HEADER_BYTES))
+        if metadata["contract"] != contract:
+            return None
+        data = extents[tensor_name(metadata["output"])]
+        keys, offsets, checksums = (
+            read_tensor(read, extents[part]) for part in ("keys", "offsets", "checksums")
+        )
+    except (FileNotFoundError, ValueError, KeyError):
+        return None
+    if not len(keys) == len(checksums) == len(offsets) - 1:
+        return None
+    kind = PackKind(contract, metadata["output"], data.row_type)
+    return Pack(store, name, kind, data.start, data.rows, keys, offsets, checksums)

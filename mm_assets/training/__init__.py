@@ -1,0 +1,1 @@
+"""Handing a cache to a model: transformers' inputs, BAGEL and NaFlex."""

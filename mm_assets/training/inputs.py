@@ -1,0 +1,39 @@
+"""Handing a batch from the cache to a model in place of pixels."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from mm_assets.encoders.forward import forward_arguments, unwrapped, without_adapters
+from mm_assets.encoders.registry import family_class
+from mm_assets.errors import ModelError
+
+if TYPE_CHECKING:
+    import torch
+
+
+def model_inputs(model: Any, batch: Mapping[str, Any], codes: torch.Tensor) -> dict[str, Any]:
+    """The keyword arguments of `model`'s forward, on its device, for what `collate` returned."""
+    import torch
+
+    still_bytes = codes.dtype == torch.uint8 and codes.ndim == 2
+    if still_bytes or codes.shape[1:] != tuple(batch.get("visual_codes_shape", codes.shape))[1:]:
+        raise ModelError(
+            "These codes are still packed. Pass unpack_codes(codes, batch), or collate without "
+            "unpack=False."
+        )
+    return forward_arguments(unwrapped(model), batch, codes, getattr(codes, "extras", {}))
+
+
+def freeze_tower(model: Any) -> None:
+    """Freezes the weights that the codes stand in for. Call it before wrapping `model`.
+
+    They never get a gradient, and `DistributedDataParallel` would wait for one.
+    """
+    model = without_adapters(unwrapped(model))
+    family = family_class(model.config.model_type, type(model).__name__)
+    tower = family.tower_of(model.config.to_dict())
+    for name in tower.shapes:
+        # The whole layer, with any adapter on it.
+        model.get_submodule((tower.prefix + name).rpartition(".")[0]).requires_grad_(False)

@@ -1,0 +1,194 @@
+import threading
+from contextlib import closing
+from itertools import count
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from PIL import Image
+
+from mm_assets.encoders.running import batching as pipeline
+from mm_assets.encoders.running.batching import ImageJob, encode_images
+from mm_assets.errors import ModelError, ShardError, WorkerError
+from mm_assets_tests.kit.towers import encode, error, grid_of, noise, reference
+
+few_examples = settings(
+    max_examples=25, suppress_health_check=[HealthCheck.function_scoped_fixture]
+)
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
+
+
+class Echo:
+    """An encoder whose codes are its pixels, on a device with room for `memory` patches."""
+
+    def __init__(self, memory=10**9, failure=None):
+        self.memory, self.batches = memory, []
+        self.failure = failure or torch.OutOfMemoryError("CUDA out of memory")
+
+    def prepare(self, image, steps):
+        return torch.from_numpy(np.array(image)[0])
+
+    def encode(self, pixels, grids):
+        if len(pixels) > self.memory:
+            raise self.failure
+        self.batches.append([across for _, _, across in grids])
+        return {"codes": pixels}
+
+
+def job(number, patches, load=None):
+    def flat():
+        return Image.new("RGB", (patches, 1), (number % 256, 0, 0))
+
+    return ImageJob(b"%d" % number, load or flat, (), (1, 1, patches), patches)
+
+
+def run(encoder, jobs, max_patches=100):
+    return encode_images(encoder, jobs, device="cpu", max_patches=max_patches, threads=2)
+
+
+def assert_each_came_back_once(encoder, sizes, max_patches=100):
+    results = list(run(encoder, map(job, count(), sizes), max_patches))
+    assert sorted(int(key) for key, _ in results) == list(range(len(sizes)))
+    for key, outputs in results:
+        assert outputs["codes"].tolist() == [[int(key), 0, 0]] * sizes[int(key)]
+
+
+@pytest.fixture(autouse=True)
+def leaves_no_thread():
+    before = set(threading.enumerate())
+    yield
+    left = [thread.name for thread in set(threading.enumerate()) - before]
+    assert not [name for name in left if name.startswith(("decode", "encode"))]
+
+
+@pytest.fixture(params=[1, 2], ids=["one lane", "two lanes as on CUDA"])
+def lanes(request, monkeypatch):
+    monkeypatch.setitem(pipeline._LANES, "cpu", request.param)
+    return request.param
+
+
+@few_examples
+@given(sizes=st.lists(st.integers(1, 150), max_size=40))
+def test_batches_keep_under_the_limit_and_a_larger_image_goes_alone(lanes, sizes):
+    encoder = Echo()
+    assert_each_came_back_once(encoder, sizes)
+    assert all(sum(batch) <= 100 or len(batch) == 1 for batch in encoder.batches)
+
+
+def test_later_images_fill_the_gaps():
+    encoder = Echo()
+    assert_each_came_back_once(encoder, [70, 60, 80, 40, 30, 20])
+    assert encoder.batches == [[70, 30], [60, 40], [80, 20]]
+
+
+@few_examples
+@given(sizes=st.lists(st.integers(1, 30), max_size=40), memory=st.integers(30, 99))
+def test_batches_shrink_until_they_fit_and_no_image_is_lost_or_repeated(lanes, sizes, memory):
+    encoder = Echo(memory)
+    assert_each_came_back_once(encoder, sizes)
+    assert sum(map(len, encoder.batches)) == len(sizes)
+
+
+def _cpu_allocator_error():
+    with pytest.raises(RuntimeError) as caught:
+        torch.empty(2**60, dtype=torch.uint8)
+    return caught.value
+
+
+@pytest.mark.parametrize(
+    "failure",
+    [
+        _cpu_allocator_error,
+        MemoryError,
+        lambda: RuntimeError("MPS backend out of memory (MPS allocated: 9 GB)"),
+        lambda: RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED"),
+    ],
+)
+def test_every_kind_of_out_of_memory_is_survived(failure):
+    assert_each_came_back_once(Echo(25, failure()), [10] * 12)
+
+
+def test_an_image_that_fits_only_alone_on_the_device_is_given_the_device(monkeypatch):
+    monkeypatch.setitem(pipeline._LANES, "cpu", 2)
+    both, calls = threading.Barrier(2, timeout=30), count()
+
+    class Crowded(Echo):
+        def encode(self, pixels, grids):
+            if next(calls) < 2:
+                both.wait()
+                raise self.failure
+            return super().encode(pixels, grids)
+
+    assert_each_came_back_once(Crowded(), [100] * 5)
+
+
+def test_an_image_that_never_fits_is_a_worker_error(lanes):
+    with pytest.raises(WorkerError, match=r"90 patches does not fit .* max_long_edge"):
+        list(run(Echo(50), [job(0, 10), job(1, 90), job(2, 10)]))
+
+
+@pytest.mark.parametrize("failure", [RuntimeError("shapes differ"), ModelError("not finite")])
+def test_any_other_failure_of_the_encoder_is_passed_on(lanes, failure):
+    with pytest.raises(type(failure), match=str(failure)):
+        list(run(Echo(0, failure), [job(number, 10) for number in range(50)]))
+
+
+def test_a_failure_to_decode_is_passed_on(lanes):
+    def load():
+        raise ShardError("row 1 changed")
+
+    with pytest.raises(ShardError, match="row 1 changed"):
+        list(run(Echo(), [job(0, 10), job(1, 10, load)]))
+
+
+def test_a_failure_of_the_jobs_is_passed_on(lanes):
+    def jobs():
+        yield from (job(number, 30) for number in range(40))
+        raise ShardError("cut short")
+
+    with pytest.raises(ShardError, match="cut short"):
+        list(run(Echo(), jobs()))
+
+
+def test_endless_jobs_are_read_a_bounded_way_ahead_and_can_be_abandoned(lanes):
+    numbers = count()
+    with closing(run(Echo(), (job(number, 50) for number in numbers))) as results:
+        for _ in range(30):
+            next(results)
+    assert next(numbers) <= 30 + 2 * (4 + lanes + 1)
+
+
+def test_the_next_batch_runs_while_the_caller_holds_a_result():
+    second = threading.Event()
+
+    class Telling(Echo):
+        def encode(self, pixels, grids):
+            if self.batches:
+                second.set()
+            return super().encode(pixels, grids)
+
+    with closing(run(Telling(), [job(0, 100), job(1, 100)])) as results:
+        next(results)
+        assert second.wait(30)
+
+
+@pytest.mark.parametrize(
+    "device", ["cpu", pytest.param("cuda:0", marks=[pytest.mark.cuda, needs_cuda])]
+)
+def test_a_real_encoders_outputs_come_back_as_their_raw_bytes(lanes, device):
+    encoder = reference().encoder(precision="bfloat16", device=device)
+    images = [noise(32 * (1 + number % 4), 64, number) for number in range(12)]
+    jobs = [
+        ImageJob(bytes([number]), image.copy, (), grid_of(image), image.width // 16)
+        for number, image in enumerate(images)
+    ]
+
+    results = dict(encode_images(encoder, jobs, device=device, max_patches=48, threads=2))
+
+    for number, image in enumerate(images):
+        outputs = results[bytes([number])]
+        assert list(outputs) == ["codes", "deepstack_0", "deepstack_1"]
+        values = torch.from_numpy(np.hstack(list(outputs.values()))).view(torch.bfloat16)
+        assert error(values, encode(encoder, [image]).float()) < 0.01

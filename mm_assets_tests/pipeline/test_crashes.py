@@ -1,0 +1,175 @@
+import itertools
+import json
+import os
+import shlex
+import shutil
+import signal
+import subprocess
+import threading
+import time
+from functools import partial
+
+import psutil
+import pytest
+
+from mm_assets import open_cache
+from mm_assets.errors import StoreError, WorkerError
+from mm_assets.pipeline.build import Build
+from mm_assets.pipeline.progress import Progress
+from mm_assets.store.formats.packs import open_pack
+from mm_assets.store.last_build import resume_settings
+from mm_assets.store.store import Store
+from mm_assets_tests.kit.corpus import make_row
+from mm_assets_tests.kit.crashes import DISK_FULL, build_with_fault
+from mm_assets_tests.kit.edits import assert_same_samples
+from mm_assets_tests.kit.project import COMMAND, MAZE
+
+
+def checkpoints(project):
+    return list(project.store.glob("scratch/checkpoints/*/*"))
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 120
+    while not (found := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+    return found
+
+
+def add_a_long_shard(project, rows=60):
+    project.write(MAZE, [make_row(seed, size=(448, 448)) for seed in range(200, 200 + rows)])
+
+
+@pytest.mark.parametrize(
+    ("fault", "status", "stride"), [("kill", -signal.SIGKILL, 2), ("full", DISK_FULL, 5)]
+)
+def test_a_fault_at_any_write_leaves_a_release_that_reads_and_a_store_that_builds(
+    project, fault, status, stride
+):
+    old = project.build()["release"]
+    before = shutil.copytree(project.store, project.folder / "before")
+    project.write(MAZE, [*project.rows[MAZE], make_row(40)])
+    project.build()
+    wanted = open_cache(shutil.copytree(project.store, project.folder / "after"))
+
+    for at in itertools.count(1, stride):
+        shutil.rmtree(project.store)
+        shutil.copytree(before, project.store)
+        ending = build_with_fault(project, fault, at)
+        survivor = open_cache(project.store)
+        assert (survivor.release, len(list(survivor))) in ((old, 12), (wanted.release, 13))
+        assert project.build(lock_timeout=0)["images_encoded"] <= 2
+        assert_same_samples(open_cache(project.store), wanted)
+        assert not list(project.store.glob("scratch/drafts/*"))
+        if ending == 0:
+            break
+        assert ending == status
+    assert at > 30
+
+
+@pytest.mark.parametrize(("stop", "status"), [(signal.SIGKILL, -9), (signal.SIGINT, 130)])
+def test_a_command_stopped_within_a_shard_keeps_what_it_encoded(project, stop, status):
+    project.build()
+    reader = open_cache(project.store)
+    add_a_long_shard(project)
+    process = subprocess.Popen(
+        [*COMMAND, "build", *project.options(checkpoint_seconds=0)],
+        stderr=subprocess.PIPE,
+        text=True,
+        # A test run in the background would otherwise pass on its deafness to Ctrl-C.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
+    wait_for(lambda: len(checkpoints(project)) >= 3)
+    process.send_signal(stop)
+    errors = process.communicate(timeout=120)[1]
+    assert (process.returncode, "Traceback" in errors) == (status, False), errors
+
+    store = Store(project.store)
+    contract = Build(project.resolved(), "").inputs.contract("encoder").fingerprint
+    packs = [open_pack(store, name, contract) for name in store.files.list("scratch/checkpoints")]
+    saved = sum(len(pack.keys) for pack in packs)
+    assert 3 <= saved < 120
+    assert project.build(lock_timeout=0)["images_encoded"] == 120 - saved
+    assert checkpoints(project) == []
+    assert len(list(reader)) == 12
+
+
+@pytest.mark.slow
+def test_a_disk_that_really_fills_gives_one_message_and_a_later_build_finishes(project):
+    if not shutil.which("unshare") or subprocess.run(["unshare", "-rm", "true"]).returncode:
+        pytest.skip("needs a private mount namespace, for a tiny file system")
+    add_a_long_shard(project, rows=30)
+    project.store.mkdir()
+    store, build = shlex.quote(str(project.store)), shlex.join([*COMMAND, "build", "--json"])
+    build += " " + shlex.join(project.options(checkpoint_seconds=0))
+    script = (
+        f"mount -t tmpfs -o size=2500k none {store} && {build} > full.json; "
+        f"mount -o remount,size=50m {store} && {build} > roomy.json"
+    )
+    done = subprocess.run(["unshare", "-rm", "sh", "-c", script], capture_output=True, text=True)
+    assert (done.returncode, "Traceback" in done.stderr) == (0, False), done.stderr
+    assert "Free some space" in json.loads((project.folder / "full.json").read_text())["error"]
+    assert json.loads((project.folder / "roomy.json").read_text())["images_encoded"] < 76
+
+
+def test_a_second_build_says_who_holds_the_store_and_can_wait_for_it(project):
+    class Notes(list):
+        note = list.append
+
+        def show(self, position):
+            pass
+
+    notes, releases = Notes(), []
+
+    def second():
+        outdated = project.resolved(answer_format="{answer}")
+        resume = partial(resume_settings, {"store": str(project.store)})
+        with Build(outdated, "second", Progress(notes), resume) as build:
+            releases.append(build.run_all().release)
+
+    with Build(project.resolved(), "first") as first:
+        with pytest.raises(StoreError, match=rf"held by run first \(process {os.getpid()} "):
+            project.build(lock_timeout=0)
+        waiter = threading.Thread(target=second)
+        waiter.start()
+        assert "held by run first" in wait_for(lambda: notes)[0]
+        releases.append(first.run_all().release)
+    waiter.join()
+    assert releases[0] == releases[1]
+
+
+def worker_processes():
+    found = []
+    for child in psutil.Process().children():
+        try:
+            found += [child] * ("mm_assets.pipeline.executors.process" in child.cmdline())
+        except psutil.Error:
+            continue
+    return found
+
+
+def test_two_workers_share_one_shard_and_one_that_is_killed_is_replaced(project):
+    add_a_long_shard(project, rows=20)
+    (project.folder / "tokenizers.py").write_text("raise SystemExit('not the library')")
+    killed = []
+
+    def kill_one():
+        wait_for(lambda: len(worker_processes()) == 2 and checkpoints(project))
+        killed.append(worker_processes()[0])
+        killed[0].kill()
+
+    killer = threading.Thread(target=kill_one)
+    killer.start()
+    result = project.build(cpu_workers=2, checkpoint_seconds=0, precision="float32")
+    killer.join()
+    assert (result["images_encoded"], len(killed), worker_processes()) == (56, 1, [])
+    project.build(store=project.folder / "alone", precision="float32")
+    assert_same_samples(open_cache(project.store), open_cache(project.folder / "alone"))
+
+
+def test_workers_that_keep_dying_fail_the_build(project, monkeypatch):
+    (project.folder / "sitecustomize.py").write_text("import os; os._exit(7)")
+    monkeypatch.syspath_prepend(project.folder)
+    with pytest.raises(WorkerError, match=r"died \(status 7\)"):
+        project.build(cpu_workers=2)
