@@ -1,16 +1,15 @@
-"""Requests to the place that a store's URL names. Each is retried, and fails with one message."""
+"""Requests to the URL of a source or a store. Each is retried, and fails with one message."""
 
 import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
-from mm_assets.errors import MMAssetsError, StoreError
-from mm_assets.io.folder import Entry
-from mm_assets.io.retries import describe, retrying
+from mm_assets.errors import MMAssetsError, SourceError, StoreError
+from mm_assets.io.folder import FileState
+from mm_assets.io.retries import BUGS, describe, retrying, s3_answer
 
 T = TypeVar("T")
 Guard = Callable[[], None]
@@ -18,26 +17,22 @@ Guard = Callable[[], None]
 
 _CHUNK_BYTES = 16 << 20
 _CHUNKS_AT_ONCE = 4
+# What the file systems of fsspec call these in a listing, the most telling first.
+_VERSION_FIELDS = ("ETag", "etag", "generation", "md5Hash")
 _TIME_FIELDS = ("LastModified", "last_modified", "mtime", "updated", "created")
-_NOT_THE_SERVERS = (MMAssetsError, FileNotFoundError, TypeError, AttributeError, MemoryError)
-
-
-@dataclass(frozen=True)
-class Facts:
-    size: int
-    version: str
-    """Changes whenever the object is written."""
-    sha256: str | None
-    """What mm-assets hashed when it wrote the object; None if another program wrote it."""
 
 
 class Bucket:
     """Reads from any fsspec URL. Writing takes a subclass that has a conditional write."""
 
-    def __init__(self, url: str, *, patient: bool = True) -> None:
-        """One that is not `patient` tries each request once."""
+    def __init__(self, url: str, *, is_source: bool = False, patient: bool = True) -> None:
+        """One that is not `patient` tries each request once.
+
+        A source's request fails with an `OSError`, which its reader explains for the shard.
+        """
         self.url = url.rstrip("/")
         self._protocol = url.partition("://")[0]
+        self._is_source = is_source
         self._patient = patient
         # By process. A forked child keeps its parent's client unused: closing it would close
         # the parent's connections.
@@ -61,18 +56,24 @@ class Bucket:
             for first in range(0, len(starts), _CHUNKS_AT_ONCE):
                 yield from pool.map(read, starts[first : first + _CHUNKS_AT_ONCE])
 
-    def facts(self, name: str) -> Facts:
+    def state(self, name: str) -> FileState:
         info = self._ask(lambda: self._client.info(self._url_of(name)), "looking at", name)
-        return Facts(info["size"], f"{info['size']}:{_modified(info)}", None)
+        if info["type"] != "file":
+            raise FileNotFoundError(self._url_of(name))
+        return as_state(info["size"], info)
 
-    def list(self, folder: str) -> dict[str, Entry]:
+    def marked_state(self, name: str) -> FileState:
+        """With the digest that mm-assets noted, if it wrote the object."""
+        return self.state(name)
+
+    def list(self, folder: str) -> dict[str, FileState]:
         url = self._url_of(folder)
         found = self._ask(lambda: self._client.find(url, detail=True), "listing", folder)
         root = self._client._strip_protocol(self.url).rstrip("/") + "/"
         return {
-            name.removeprefix(root): Entry(info["size"], _modified(info))
+            name.removeprefix(root): as_state(info["size"], info)
             for name, info in sorted(found.items())
-            if name.startswith(f"{root}{folder.rstrip('/')}/") and info["type"] == "file"
+            if name.startswith(f"{root}{folder}".rstrip("/") + "/") and info["type"] == "file"
         }
 
     def write(self, name: str, data: bytes, guard: Guard | None = None) -> None:
@@ -108,12 +109,14 @@ class Bucket:
             except (ImportError, ValueError) as error:
                 s3 = self._protocol.startswith("s3")
                 way_out = 'Install "mm-assets[s3]".' if s3 else f"{describe(error)}."
-                raise StoreError(f"Nothing installed can open {self.url}. {way_out}") from None
+                kind = SourceError if self._is_source else StoreError
+                raise kind(f"Nothing installed can read {self.url}. {way_out}") from None
         return self._clients[os.getpid()]
 
     def _connect(self) -> Any:
         import fsspec
 
+        # A remembered listing would hide a file that has changed.
         return fsspec.filesystem(self._protocol, use_listings_cache=False)
 
     def _url_of(self, name: str) -> str:
@@ -124,12 +127,19 @@ class Bucket:
         try:
             if not self._patient:
                 return request()
-            self._reach()
+            if not self._is_source:
+                self._reach()
             return retrying(request, what)
-        except _NOT_THE_SERVERS:
+        except (MMAssetsError, *BUGS):
             raise
         except Exception as error:
+            # s3fs calls a missing bucket a missing file, which would pass for an empty store.
+            no_store = not self._is_source and s3_answer(error)[1] == "NoSuchBucket"
+            if isinstance(error, FileNotFoundError) and not no_store:
+                raise
             # Each client has exceptions of its own, and their chain can hold a signed URL.
+            if self._is_source:
+                raise OSError(describe(error)) from None
             raise StoreError(self._explain(error, what)) from None
 
     def _reach(self) -> None:
@@ -139,8 +149,11 @@ class Bucket:
         return f"Failed in {what}: {describe(error).rstrip('.')}. Check the URL and the access."
 
 
-def _modified(info: dict[str, Any]) -> float:
-    moment = next((info[name] for name in _TIME_FIELDS if info.get(name)), 0)
+def as_state(size: int, info: dict[str, Any]) -> FileState:
+    """The stamp is empty where the file system tells too little for one."""
+    version = next(filter(None, map(info.get, _VERSION_FIELDS + _TIME_FIELDS)), None)
+    moment = next(filter(None, map(info.get, _TIME_FIELDS)), 0)
     if isinstance(moment, str):
         moment = datetime.fromisoformat(moment)
-    return moment.timestamp() if isinstance(moment, datetime) else float(moment)
+    seconds = moment.timestamp() if isinstance(moment, datetime) else float(moment)
+    return FileState(size, f"{size}:{version}" if version and size is not None else "", seconds)

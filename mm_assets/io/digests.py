@@ -64,9 +64,9 @@ class Memo:
         # A read-only or full disk costs only the saving.
         with contextlib.suppress(OSError):
             self._folder.mkdir(parents=True, exist_ok=True)
-            draft = self._folder / f"{uuid.uuid4().hex}.tmp"
-            draft.write_text(json.dumps([digest_json([key, value]), value]))
-            os.replace(draft, self._folder / digest_json(key))
+            temporary = self._folder / f"{uuid.uuid4().hex}.tmp"
+            temporary.write_text(json.dumps([digest_json([key, value]), value]))
+            os.replace(temporary, self._folder / digest_json(key))
 
     def remember(self, key: Any, compute: Callable[[], Any]) -> Any:
         value = self.get(key)

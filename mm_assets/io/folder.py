@@ -1,6 +1,6 @@
 """What reading a source asks of the place where it lies: a disk, a bucket or the Hub."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -51,5 +51,17 @@ class Folder(Protocol):
     def read(self, path: str, start: int, end: int) -> bytes: ...
 
 
-def is_hidden(path: str) -> bool:
-    return any(part.startswith(".") for part in path.split("/"))
+def wanted_sizes(
+    listing: Mapping[str, FileState],
+    wanted: Callable[[str], bool],
+    url: str,
+    leaving_out: Iterable[str],
+) -> dict[str, int]:
+    """`Folder.sizes`, from a listing of all that lies below `url`."""
+    others = (other.rstrip("/") for other in leaving_out)
+    closed = tuple(f"{other}/" for other in others if other.startswith(f"{url}/"))
+    return {
+        path: state.size
+        for path, state in listing.items()
+        if wanted(path) and "/." not in f"/{path}" and not f"{url}/{path}/".startswith(closed)
+    }

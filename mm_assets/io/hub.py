@@ -10,8 +10,8 @@ from urllib.parse import quote, unquote
 
 from mm_assets.errors import SourceError
 from mm_assets.io.digests import Memo
-from mm_assets.io.folder import FileState, is_hidden
-from mm_assets.io.retries import describe
+from mm_assets.io.folder import FileState, wanted_sizes
+from mm_assets.io.retries import BUGS, describe
 
 _URL = re.compile(
     r"hf://datasets/(?P<repo>[\w.-]+/[\w.-]+)"
@@ -22,7 +22,11 @@ _ACCESS = 'for a private or gated dataset, accept its terms and run "hf auth log
 
 
 class HubFolder:
-    """huggingface_hub follows the pages, waits out rate limits and bounds the retries."""
+    """huggingface_hub follows the pages, waits out rate limits and bounds the retries.
+
+    Its `HfFileSystem` lists with no time limit, and takes a whole file for the range that it asked
+    of a mirror that ignores ranges.
+    """
 
     is_remote = True
 
@@ -56,17 +60,10 @@ class HubFolder:
         if self.only_file:
             return {self.only_file: self._entries()[self._named].size}
         root = self._in_repo("")
-        others = (parts for parts in map(_URL.fullmatch, leaving_out) if parts)
-        folders = (f"{parts['folder']}/" for parts in others if parts["repo"] == self._repo)
-        closed = tuple(folder for folder in folders if folder.startswith(root) and folder != root)
-        return {
-            path.removeprefix(root): entry.size
-            for path, entry in self._entries().items()
-            if path.startswith(root)
-            and wanted(path)
-            and not is_hidden(path.removeprefix(root))
-            and not f"{path}/".startswith(closed)
-        }
+        inside = {p.removeprefix(root): e for p, e in self._entries().items() if p.startswith(root)}
+        # Whatever revision each names.
+        others = [f"{o['repo']}/{o['folder']}" for o in map(_URL.fullmatch, leaving_out) if o]
+        return wanted_sizes(inside, wanted, f"{self._repo}/{root}".rstrip("/"), others)
 
     def entry(self, path: str) -> FileState | None:
         return self._entries().get(self._in_repo(path))
@@ -110,7 +107,6 @@ class HubFolder:
 
         url = _hub_url(f"api/datasets/{self._repo}/tree/{self._resolve()}")
         with _as_os_error():
-            # `list_repo_tree` asks the same, but with no time limit.
             tree = paginate(url, {"recursive": True}, build_hf_headers(), _TIMEOUT_SECONDS)
             files = [RepoFile(**item) for item in tree if item["type"] == "file"]
         digests = [file.lfs.sha256 if file.lfs else None for file in files]
@@ -143,7 +139,7 @@ def _get(path: str, headers: dict[str, str]) -> Any:
 def _as_os_error() -> Iterator[None]:
     try:
         yield
-    except (TypeError, AttributeError, MemoryError):
+    except BUGS:
         raise
     except Exception as error:
         # The chain is dropped, since a download is redirected to a signed URL.

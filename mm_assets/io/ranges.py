@@ -1,8 +1,12 @@
-"""A seekable file made of range reads."""
+"""A seekable file made of range reads.
+
+fsspec's file and block cache would do, but a look at a known shard must not import fsspec, and
+that cache keeps its blocks after `close`, until a garbage collection.
+"""
 
 import io
-from collections import OrderedDict
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 BLOCK_BYTES = 8 * 2**20
@@ -18,7 +22,7 @@ class RangeFile(io.RawIOBase):
         self._size = size
         self._fetch = fetch
         self._in_blocks = in_blocks
-        self._blocks: OrderedDict[int, bytes] = OrderedDict()
+        self._block = lru_cache(_BLOCKS_KEPT)(lambda at: fetch(at, min(at + BLOCK_BYTES, size)))
         self._position = 0
 
     def readable(self) -> bool:
@@ -46,7 +50,7 @@ class RangeFile(io.RawIOBase):
         return len(data)
 
     def close(self) -> None:
-        self._blocks.clear()
+        self._block.cache_clear()
         super().close()
 
     def _from_blocks(self, start: int, end: int) -> bytes:
@@ -54,11 +58,3 @@ class RangeFile(io.RawIOBase):
             memoryview(self._block(first))[max(start - first, 0) : end - first]
             for first in range(start - start % BLOCK_BYTES, end, BLOCK_BYTES)
         )
-
-    def _block(self, first: int) -> bytes:
-        if first not in self._blocks:
-            if len(self._blocks) == _BLOCKS_KEPT:
-                self._blocks.popitem(last=False)
-            self._blocks[first] = self._fetch(first, min(first + BLOCK_BYTES, self._size))
-        self._blocks.move_to_end(first)
-        return self._blocks[first]

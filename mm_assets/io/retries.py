@@ -5,7 +5,7 @@ import os
 import random
 import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -13,13 +13,16 @@ T = TypeVar("T")
 PAUSES = (0.25, 0.5, 1.0, 2.0, 4.0, 8.0, 15.0, 30.0)
 """Seconds between attempts: a minute in all, which outlasts the restart of a server."""
 
+BUGS = (TypeError, AttributeError, MemoryError)
+"""Never a server's doing, so they keep their traceback."""
+
 _STATUSES = {408, 425, 429, 500, 502, 503, 504}
 _CODES = {"SlowDown", "RequestTimeout", "Throttling", "ThrottlingException", "InternalError"}
 
 # Known by name, since the clients are optional and slow to import.
 _BROKEN_CONNECTIONS = {
     *("ConnectionError", "TimeoutError"),  # Python, botocore, requests
-    *("HTTPClientError", "IncompleteReadError"),  # botocore
+    *("HTTPClientError", "IncompleteReadError", "ResponseParserError"),  # botocore
     *("ClientConnectionError", "ClientPayloadError"),  # aiohttp
     *("NetworkError", "TimeoutException", "RemoteProtocolError"),  # httpx
 }
@@ -56,23 +59,23 @@ def describe(error: BaseException) -> str:
     return re.sub(r"(://[^\s?]*)\?[^\s'\"]*", r"\1", text)
 
 
+def s3_answer(error: BaseException) -> tuple[int | None, str | None]:
+    """The HTTP status and the S3 code behind an error of s3fs."""
+    response = getattr(error.__cause__ or error, "response", None)
+    if not isinstance(response, dict):
+        return None, None
+    status = response.get("ResponseMetadata", {}).get("HTTPStatusCode")
+    return status, response.get("Error", {}).get("Code")
+
+
 def _is_transient(error: BaseException) -> bool:
     if isinstance(error, FileNotFoundError | FileExistsError | PermissionError):
         return False
-    for cause in _causes(error):
-        response = getattr(cause, "response", None)
-        if isinstance(response, dict):
-            status = response.get("ResponseMetadata", {}).get("HTTPStatusCode")
-            return status in _STATUSES or response.get("Error", {}).get("Code") in _CODES
-        status = getattr(response, "status_code", None) or getattr(cause, "status", None)
-        if isinstance(status, int):
-            return status in _STATUSES
-        if any(kind.__name__ in _BROKEN_CONNECTIONS for kind in type(cause).__mro__):
-            return True
-    return False
-
-
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    while error is not None:
-        yield error
-        error = error.__cause__
+    status, code = s3_answer(error)
+    response = getattr(error, "response", None)
+    status = status or getattr(response, "status_code", None) or getattr(error, "status", None)
+    if code or isinstance(status, int):
+        return status in _STATUSES or code in _CODES
+    if any(kind.__name__ in _BROKEN_CONNECTIONS for kind in type(error).__mro__):
+        return True
+    return error.__cause__ is not None and _is_transient(error.__cause__)

@@ -1,17 +1,16 @@
-"""A store's requests to an S3 server, conditional writes among them."""
+"""Requests to an S3 server, conditional writes among them."""
 
 import contextlib
 import time
 import uuid
-from collections.abc import Iterator
 from email.utils import parsedate_to_datetime
 from pathlib import Path
 from typing import Any
 
-from mm_assets.io.bucket import Bucket, Facts, Guard
+from mm_assets.io.bucket import Bucket, Guard, as_state
 from mm_assets.io.digests import digest_bytes
-from mm_assets.io.folder import Entry
-from mm_assets.io.retries import describe
+from mm_assets.io.folder import FileState
+from mm_assets.io.retries import describe, s3_answer
 
 _PROBE = "scratch/locks/probe"
 _FIRST_PAUSES = (0.2, 0.6, None)
@@ -30,7 +29,7 @@ class S3Bucket(Bucket):
 
     def read(self, name: str, start: int = 0, length: int | None = None) -> bytes:
         if length == 0:
-            self.facts(name)
+            self.marked_state(name)
             return b""
         last = "" if length is None else start + length - 1
         span = {"Range": f"bytes={start}-{last}"} if start or length else {}
@@ -39,7 +38,7 @@ class S3Bucket(Bucket):
             try:
                 return self._get(name, **span)["Body"]
             except OSError as error:
-                if _answer(error)[0] == 416:
+                if s3_answer(error)[0] == 416:
                     return b""
                 raise
 
@@ -51,13 +50,15 @@ class S3Bucket(Bucket):
         age = (parsedate_to_datetime(now) - found["LastModified"]).total_seconds() if now else None
         return found["Body"], age
 
-    def facts(self, name: str) -> Facts:
+    def marked_state(self, name: str) -> FileState:
         head = self._ask(lambda: self._call("head_object", name), "looking at", name)
         marks = {key.lower(): value for key, value in head["Metadata"].items()}
-        version = f"{head['ETag']}:{head['LastModified'].timestamp()}:{marks.get('write')}"
-        return Facts(head["ContentLength"], version, marks.get("sha256"))
+        written = head["LastModified"].timestamp()
+        stamp = f"{head['ETag']}:{written}:{marks.get('write')}"
+        return FileState(head["ContentLength"], stamp, written, marks.get("sha256"))
 
-    def list(self, folder: str) -> dict[str, Entry]:
+    def list(self, folder: str) -> dict[str, FileState]:
+        """Not by `find`, so that a failure repeats one page and not all before it."""
         bucket, root = self._split("")
         prefix = root + f"{folder.strip('/')}/".lstrip("/")
         query = {"Bucket": bucket, "Prefix": prefix}
@@ -68,8 +69,7 @@ class S3Bucket(Bucket):
             )
             for item in page.get("Contents", ()):
                 if not item["Key"].endswith("/"):
-                    entry = Entry(item["Size"], item["LastModified"].timestamp())
-                    entries[item["Key"].removeprefix(root)] = entry
+                    entries[item["Key"].removeprefix(root)] = as_state(item["Size"], item)
             if not page.get("IsTruncated"):
                 return dict(sorted(entries.items()))
             query["ContinuationToken"] = page["NextContinuationToken"]
@@ -145,8 +145,7 @@ class S3Bucket(Bucket):
             with contextlib.closing(answer["Body"]) as body:
                 return {**answer, "Body": await body.read()}
 
-        with _naming_a_missing_bucket():
-            return sync(client.loop, get)
+        return sync(client.loop, get)
 
     def _put(self, name: str, data: bytes, guard: Guard | None = None, **condition: str) -> bool:
         """False if the condition does not hold."""
@@ -156,7 +155,7 @@ class S3Bucket(Bucket):
         try:
             self._call("put_object", name, Body=data, Metadata=marks, **condition)
         except OSError as error:
-            status, code = _answer(error)
+            status, code = s3_answer(error)
             if condition and (status == 412 or code == "NoSuchKey"):
                 return False
             if condition and status == 501:
@@ -168,8 +167,7 @@ class S3Bucket(Bucket):
 
     def _call(self, method: str, name: str, **more: Any) -> dict[str, Any]:
         bucket, key = self._split(name)
-        with _naming_a_missing_bucket():
-            return self._client.call_s3(method, Bucket=bucket, Key=key, **more)
+        return self._client.call_s3(method, Bucket=bucket, Key=key, **more)
 
     def _split(self, name: str) -> tuple[str, str]:
         bucket, _, key = self._url_of(name).partition("://")[2].partition("/")
@@ -200,7 +198,7 @@ class S3Bucket(Bucket):
         self._reached = True
 
     def _explain(self, error: Exception, what: str) -> str:
-        status, code = _answer(error)
+        status, code = s3_answer(error)
         if code == "NoSuchBucket":
             return f"The bucket of {self.url} does not exist. Create it, or check the name."
         if type(error).__name__ in _NO_KEYS:
@@ -226,21 +224,5 @@ def _marks(sha256: str | None) -> dict[str, str]:
     return {"write": uuid.uuid4().hex, **({"sha256": sha256} if sha256 else {})}
 
 
-def _answer(error: BaseException) -> tuple[int | None, str | None]:
-    """The HTTP status and the S3 code behind an error of s3fs."""
-    response = getattr(error.__cause__, "response", None)
-    if not isinstance(response, dict):
-        return None, None
-    status = response.get("ResponseMetadata", {}).get("HTTPStatusCode")
-    return status, response.get("Error", {}).get("Code")
-
-
-@contextlib.contextmanager
-def _naming_a_missing_bucket() -> Iterator[None]:
-    """s3fs calls it a missing file, which would pass for an empty store."""
-    try:
-        yield
-    except FileNotFoundError as error:
-        if _answer(error)[1] == "NoSuchBucket":
-            raise OSError("no such bucket") from error.__cause__
-        raise
+def open_bucket(url: str, *, is_source: bool = False) -> Bucket:
+    return (S3Bucket if url.startswith(("s3://", "s3a://")) else Bucket)(url, is_source=is_source)

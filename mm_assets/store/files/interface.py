@@ -28,7 +28,7 @@ class Files(Protocol):
     def swap(self, name: str, expected: bytes | None, data: bytes) -> bool:
         """Writes only if the file holds `expected`, where None stands for no file."""
 
-    def adopt(self, name: str, draft: Path, sha256: str | None = None) -> None:
+    def adopt(self, name: str, temporary: Path, sha256: str | None = None) -> None:
         """Moves a finished local file in."""
 
     def delete(self, name: str) -> None: ...

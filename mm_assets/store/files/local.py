@@ -14,7 +14,7 @@ from mm_assets.io.digests import Memo
 from mm_assets.io.folder import Entry
 from mm_assets.store.records import Damaged, FileRef
 
-DRAFTS = "scratch/drafts"
+TEMPORARY = "scratch/drafts"
 _LOCK = "scratch/locks/build"
 _HOLDER = "scratch/locks/build-holder"
 # Longer than `lock_holder` keeps the lock to see whether it is free.
@@ -35,18 +35,18 @@ class LocalFiles:
             raise StoreError(f"{self.local_folder} is a file. A store is a folder.") from None
 
     def write(self, name: str, data: bytes) -> None:
-        with self._drafted(data) as draft:
-            self.adopt(name, draft)
+        with self._written(data) as temporary:
+            self.adopt(name, temporary)
 
     def swap(self, name: str, expected: bytes | None, data: bytes) -> bool:
         path = self.local_folder / name
         if expected is None:
             # Workers race for a receipt, and a hard link lets exactly one of them win.
-            with self._drafted(data) as draft:
-                _flush(draft)
+            with self._written(data) as temporary:
+                _flush(temporary)
                 path.parent.mkdir(parents=True, exist_ok=True)
                 with contextlib.suppress(OSError):
-                    os.link(draft, path)
+                    os.link(temporary, path)
                     _flush(path.parent)
                     return True
         if (path.read_bytes() if path.exists() else None) != expected:
@@ -54,11 +54,11 @@ class LocalFiles:
         self.write(name, data)
         return True
 
-    def adopt(self, name: str, draft: Path, sha256: str | None = None) -> None:
+    def adopt(self, name: str, temporary: Path, sha256: str | None = None) -> None:
         path = self.local_folder / name
         path.parent.mkdir(parents=True, exist_ok=True)
-        _flush(draft)
-        os.replace(draft, path)
+        _flush(temporary)
+        os.replace(temporary, path)
         _flush(path.parent)
         if sha256:
             self.memo.vouch(path, sha256)
@@ -117,8 +117,8 @@ class LocalFiles:
                 "Wait for it to end, or raise lock_timeout."
             ) from None
         try:
-            # Only a build that died leaves drafts, and they may be what fills the disk.
-            shutil.rmtree(self.local_folder / DRAFTS, ignore_errors=True)
+            # Only a build that died leaves temporary files, and they may be what fills the disk.
+            shutil.rmtree(self.local_folder / TEMPORARY, ignore_errors=True)
             self.write(_HOLDER, holder.encode())
             yield
         finally:
@@ -140,16 +140,16 @@ class LocalFiles:
             return "another build"
 
     @contextlib.contextmanager
-    def _drafted(self, data: bytes) -> Iterator[Path]:
-        with temporary_path(self.local_folder) as draft:
-            draft.write_bytes(data)
-            yield draft
+    def _written(self, data: bytes) -> Iterator[Path]:
+        with temporary_path(self.local_folder) as temporary:
+            temporary.write_bytes(data)
+            yield temporary
 
 
 @contextlib.contextmanager
 def temporary_path(local_folder: Path) -> Iterator[Path]:
     """A new path for a file or a folder. What is still there at the end is removed."""
-    path = local_folder / DRAFTS / uuid.uuid4().hex
+    path = local_folder / TEMPORARY / uuid.uuid4().hex
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
         yield path

@@ -11,13 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from mm_assets.errors import StoreError
-from mm_assets.io.bucket import Bucket, Facts, Guard
+from mm_assets.io.bucket import Bucket, Guard
 from mm_assets.io.digests import Memo, digest_json
-from mm_assets.io.folder import Entry
-from mm_assets.io.s3 import S3Bucket
+from mm_assets.io.folder import Entry, FileState
+from mm_assets.io.s3 import open_bucket
 from mm_assets.settings.fields import holds_credentials
 from mm_assets.store.files.lease import Lease, lease_holder
-from mm_assets.store.files.local import DRAFTS
+from mm_assets.store.files.local import TEMPORARY
 from mm_assets.store.files.local_copy import LocalCopy, user_folder
 from mm_assets.store.records import Damaged, FileRef
 
@@ -38,7 +38,7 @@ class RemoteFiles:
             raise StoreError(
                 "A store's URL must hold no credentials; give them in the environment."
             )
-        self._bucket = (S3Bucket if url.startswith(("s3://", "s3a://")) else Bucket)(url)
+        self._bucket = open_bucket(url)
         self._copy = copy
         self._lease: Lease | None = None
         url = self._bucket.url
@@ -58,9 +58,9 @@ class RemoteFiles:
     def swap(self, name: str, expected: bytes | None, data: bytes) -> bool:
         return self._bucket.swap(name, expected, data, self._guard(name))
 
-    def adopt(self, name: str, draft: Path, sha256: str | None = None) -> None:
-        self._bucket.upload(name, draft, sha256, self._guard(name))
-        draft.unlink()
+    def adopt(self, name: str, temporary: Path, sha256: str | None = None) -> None:
+        self._bucket.upload(name, temporary, sha256, self._guard(name))
+        temporary.unlink()
 
     def delete(self, name: str) -> None:
         self._bucket.delete(name, self._guard(name))
@@ -68,12 +68,11 @@ class RemoteFiles:
             self._bucket.delete(f"{_FINDINGS}/{name}")
 
     def list(self, folder: str) -> dict[str, Entry]:
-        return self._bucket.list(folder)
+        return {name: Entry(s.size, s.changed_at) for name, s in self._bucket.list(folder).items()}
 
     def digest(self, name: str) -> str | None:
         try:
-            facts = self._bucket.facts(name)
-            sha256 = self._hash(name, facts)
+            sha256 = self._hash(name, self._bucket.marked_state(name))
         except FileNotFoundError:
             return None
         self._copy.doubt(sha256)
@@ -82,13 +81,13 @@ class RemoteFiles:
     def holds(self, file: FileRef) -> bool:
         """Two small requests. An object that another program wrote is hashed, once."""
         try:
-            facts = self._bucket.facts(file.name)
-            if facts.size != file.size:
+            state = self._bucket.marked_state(file.name)
+            if state.size != file.size:
                 return False
             return file.sha256 == (
-                self._known_digest(file.name, facts)
+                self._known_digest(file.name, state)
                 or self.memo.remember(
-                    ["object", file.name, facts.version], partial(self._hash, file.name, facts)
+                    ["object", file.name, state.stamp], partial(self._hash, file.name, state)
                 )
             )
         except FileNotFoundError:
@@ -115,7 +114,7 @@ class RemoteFiles:
         lease.acquire(timeout, on_wait)
         self._lease = lease
         try:
-            shutil.rmtree(self.local_folder / DRAFTS, ignore_errors=True)
+            shutil.rmtree(self.local_folder / TEMPORARY, ignore_errors=True)
             yield
         finally:
             self._lease = None
@@ -129,24 +128,24 @@ class RemoteFiles:
             return None
         return partial(self._lease.require, renew=not name.startswith(_HARMLESS))
 
-    def _hash(self, name: str, facts: Facts) -> str:
+    def _hash(self, name: str, state: FileState) -> str:
         """Leaves a finding in the store where the result is news, for every other machine."""
         digest = hashlib.sha256()
-        for chunk in self._bucket.chunks(name, facts.size):
+        for chunk in self._bucket.chunks(name, state.size):
             digest.update(chunk)
         sha256 = digest.hexdigest()
-        if sha256 != self._known_digest(name, facts):
+        if sha256 != self._known_digest(name, state):
             with contextlib.suppress(StoreError):  # A reader's keys may not write.
-                finding = json.dumps([facts.version, sha256]).encode()
+                finding = json.dumps([state.stamp, sha256]).encode()
                 self._bucket.write(f"{_FINDINGS}/{name}", finding)
         return sha256
 
-    def _known_digest(self, name: str, facts: Facts) -> str | None:
+    def _known_digest(self, name: str, state: FileState) -> str | None:
         with contextlib.suppress(FileNotFoundError, ValueError, TypeError):
-            version, sha256 = json.loads(self._bucket.read(f"{_FINDINGS}/{name}"))
-            if version == facts.version:
+            stamp, sha256 = json.loads(self._bucket.read(f"{_FINDINGS}/{name}"))
+            if stamp == state.stamp:
                 return str(sha256)
-        return facts.sha256
+        return state.sha256
 
 
 class _SharedMemo(Memo):

@@ -12,6 +12,7 @@ import pytest
 from mm_assets.errors import StoreError
 from mm_assets.io import bucket
 from mm_assets.io.digests import digest_bytes
+from mm_assets.io.remote import RemoteFolder
 from mm_assets.io.s3 import S3Bucket
 from mm_assets.store.records import Damaged
 from mm_assets.store.store import Store
@@ -19,9 +20,9 @@ from mm_assets_tests.kit.s3 import HOST
 
 
 def keep(store, data):
-    with store.temporary() as draft:
-        draft.write_bytes(data)
-        return store.keep("stage", draft, ".bin")
+    with store.temporary() as temporary:
+        temporary.write_bytes(data)
+        return store.keep("stage", temporary, ".bin")
 
 
 @pytest.fixture
@@ -72,6 +73,16 @@ def test_a_listing_of_many_pages_is_whole(s3_url, monkeypatch):
     listing = client.call_s3
     monkeypatch.setattr(client, "call_s3", lambda *a, **query: listing(*a, **query, MaxKeys=2))
     assert list(files.list("many")) == names
+
+
+def test_a_source_lists_only_the_folder_that_its_pictures_share(s3_url, s3_server, monkeypatch):
+    s3_server.files().pipe({f"{s3_url}/{path}": b"x" for path in ("a/b/1", "a/bc/2", "d/3")})
+    source, listed, listing = RemoteFolder(s3_url), [], S3Bucket.list
+    monkeypatch.setattr(S3Bucket, "list", lambda self, at: listed.append(at) or listing(self, at))
+
+    for paths in ([], ["a/b/1"], ["a/b/1", "a/bc/2", "a/b/absent"], ["a/b/1", "d/3"]):
+        assert source.pictures("", iter(paths)) == {path: source.entry(path) for path in paths}
+    assert listed == ["a/b", "a", ""]
 
 
 @pytest.mark.parametrize("expected", [None, b"old"])
