@@ -316,6 +316,8 @@ def test_a_task_that_a_busy_worker_does_not_start_goes_to_another(cluster, proje
         with pool_on(cluster, project, dask_timeout=2) as pool:
             both = [pool.submit(chores.whereabouts, on_device=True) for _ in range(2)]
             assert len({future.result(60)[0] for future in both}) == 1
+            # A task that was taken back must not also run once its first worker is free.
+            wait_until(lambda: sum(map(len, cluster.client.processing().values())) == 1, 20)
 
 
 def test_a_dagster_run_on_dask_has_metadata_and_ends_its_tasks_when_stopped(cluster, project):
