@@ -1,5 +1,8 @@
 """Failures that a user can mend. Any other exception is a bug, and keeps its traceback."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 CHANGED = "changed during the build. Build again once it is still"
 """Follows the name of a file that is not what was planned."""
 
@@ -18,6 +21,13 @@ class SourceError(MMAssetsError):
 
 class ShardError(MMAssetsError):
     """One shard cannot be used. The other shards still build."""
+
+
+class ShardChanged(ShardError):
+    """A file of the source no longer has the bytes that were recorded for it."""
+
+    def __str__(self) -> str:
+        return f"{self.args[0]} {CHANGED}."
 
 
 class ModelError(MMAssetsError):
@@ -39,3 +49,21 @@ class RowRejected(Exception):
         super().__init__(reason, detail)
         self.reason = reason
         self.detail = detail
+
+
+@contextmanager
+def working_on(place: str) -> Iterator[None]:
+    """Makes a crash name the shard or row that it happened at. The innermost place is kept."""
+    try:
+        yield
+    except (MMAssetsError, RowRejected):
+        raise
+    except MemoryError as error:
+        raise ShardError(
+            f"Memory ran out at {place}. Give the build more, or lower max_image_pixels or "
+            "max_text_characters so that such a row is rejected."
+        ) from error
+    except Exception as error:
+        if not any(note.startswith("At ") for note in getattr(error, "__notes__", ())):
+            error.add_note(f"At {place}.")
+        raise

@@ -1,6 +1,8 @@
-"""Spreading a stream of work over threads without reading ahead of a bound."""
+"""A bounded map over threads, and lazy values that several threads may ask for."""
 
+import functools
 import os
+import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -29,3 +31,18 @@ def map_ahead(
             yield started.popleft().result()
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def once(method: Callable[[Item], Result]) -> Callable[[Item], Result]:
+    """Runs a method once for each object; other callers wait for it. A failure is not kept."""
+    name = f"_{method.__name__}_value"
+
+    @functools.wraps(method)
+    def remembered(owner: Item) -> Result:
+        attributes = vars(owner)
+        with attributes.setdefault(f"{name}_lock", threading.Lock()):
+            if name not in attributes:
+                attributes[name] = method(owner)
+            return attributes[name]
+
+    return remembered

@@ -12,3 +12,8 @@ def counted(count: int, noun: str) -> str:
 def some(names: Sequence[str]) -> str:
     more = f" and {len(names) - _NAMED:,} more" if len(names) > _NAMED else ""
     return ", ".join(names[:_NAMED]) + more
+
+
+def printable(text: str) -> str:
+    """Text that can be written as UTF-8, even if it holds half a surrogate pair."""
+    return text.encode(errors="backslashreplace").decode()

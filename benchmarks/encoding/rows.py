@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 
 from mm_assets.io.digests import Memo
 from mm_assets.settings import Settings
-from mm_assets.sources.records import ValidRow
+from mm_assets.sources.facts import ValidRow
 from mm_assets.sources.source import Source
 from mm_assets.sources.validation import validate_rows
 

@@ -1,181 +1,194 @@
-"""Rows under a checkpoint's own Jinja chat template.
+"""Conversations under a Jinja chat template, with labels on the taught replies.
 
-The template is first run on numbered stand-ins for the row's texts. That tells its own words, in
-which control tokens count, from the row's, in which they do not.
+Nothing here knows a template's syntax for turns. To find a reply, the conversation is rendered
+once more with a stand-in in its place: the reply is what differs.
 """
 
-import json
+import os
 import re
-from collections.abc import Callable, Sequence
-from functools import lru_cache
-from typing import Any, NoReturn
+from collections.abc import Collection, Sequence
+from itertools import pairwise
+from typing import Any
 
 import jinja2
-from jinja2.ext import Extension
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from mm_assets.chat.labels import Draft, Scaffold
+from mm_assets.chat.jinja import compile_template
+from mm_assets.chat.labels import Labeller, Rendered, Scaffold
+from mm_assets.chat.typed_tokens import TypedTokens
 from mm_assets.chat.vocabulary import Vocabulary
-from mm_assets.checkpoints.checkpoint import Checkpoint
-from mm_assets.encoders.interface import Rendered, Sizing
-from mm_assets.errors import ModelError, RowRejected
-from mm_assets.sources.records import Picture, Text, Trajectory
+from mm_assets.conversation import Conversation, Message, Picture
+from mm_assets.errors import ModelError, RowRejected, SettingsError
 
-Event = Text | Picture
-Turns = tuple[tuple[str, tuple[Event, ...]], ...]
+Chat = list[dict[str, Any]]
 
-_STAND_IN = "\ue000{}\ue001"
-_OWN_TEMPLATE = (
-    "Give a copy of the checkpoint a chat_template.jinja that writes every text and image as it is."
-)
-_AWKWARD = Text(' \n Some <b>"Text"</b> & {more} \n ')
-_PROBES = (
-    Trajectory((_AWKWARD, Picture(0), _AWKWARD), (_AWKWARD, Picture(1), _AWKWARD)),
-    Trajectory((Picture(0), Picture(1)), (Picture(2), Picture(3), _AWKWARD)),
+_STAND_IN = "\udfff"
+_FRAMES_PICTURES = re.compile(r"vision|image|img|video|row_\d")
+_PROBE = Conversation(
+    (Message("user", (0, "What is it?")), Message("assistant", ("A disc.",), True)), (Picture(""),)
 )
 
 
-class TemplateRenderer:
-    """`placeholder` is what the template writes for an image, and `scaffold` what replaces it."""
-
+class ChatTemplate:
     def __init__(
         self,
-        checkpoint: Checkpoint,
+        name: str,
+        source: str,
         vocabulary: Vocabulary,
         placeholder: str,
-        scaffold: Callable[[Sizing], Scaffold],
         system_prompt: str | None,
-        source: str | None = None,
-        way_out: str = _OWN_TEMPLATE,
+        allowed: Collection[str],
     ) -> None:
-        self._way_out = way_out
-        self._checkpoint = checkpoint
-        self._vocabulary = vocabulary
-        self._placeholder = placeholder
-        self._scaffold = scaffold
-        self._system: Turns = (("system", (Text(system_prompt),)),) if system_prompt else ()
-        self._slot = re.compile(f"({_STAND_IN.format('[0-9]+')}|{re.escape(placeholder)})")
-        self._template = self._compile(source or checkpoint.chat_template())
-        self._markup = lru_cache(maxsize=1024)(self._find_markup)
-        for probe in _PROBES:
-            turns = self._turns(probe)
-            if not self._keeps_text(turns, self._markup(_outline(turns))[0]):
-                self._refuse("changes the text of a message, for instance by trimming it")
+        """`placeholder` is what the template writes for an image. `name` is for messages."""
+        self._vocabulary, self._placeholder = vocabulary, placeholder
+        self._system = (Message("system", (system_prompt,)),) if system_prompt else ()
+        self._typed = TypedTokens(vocabulary, allowed)
+        controls = sorted([placeholder, *vocabulary.controls], key=len, reverse=True)
+        self._control = re.compile("|".join(map(re.escape, controls)))
+        self._turn_end = re.compile(rf"\s*(?:{self._control.pattern})")
+        for token in allowed:
+            if vocabulary.token_id(token) is None:
+                raise SettingsError(f"{token} in allowed_special_tokens is no token of {name}.")
+            if token in (*vocabulary.named.values(), *self._control.findall(source)) or (
+                _FRAMES_PICTURES.search(token)
+            ):
+                raise SettingsError(
+                    f"{token} frames turns or pictures, so a row must not be able to write it. "
+                    "Take it out of allowed_special_tokens."
+                )
+        try:
+            self._template = compile_template(source)
+            question = self._chat(_PROBE.messages[:1])
+            self._prompt_ends_in_space = self._run(question, (), prompt=True).endswith(" ")
+            self.render(_PROBE, [Scaffold(placeholder, placeholder, 1)])
+        except (jinja2.TemplateError, RowRejected) as error:
+            fault = getattr(error, "detail", f"it is not valid Jinja ({error})")
+            raise ModelError(
+                f"The chat template of {name} cannot write a question about a picture and its "
+                f"answer: {fault}. Give a copy of the checkpoint another chat_template.jinja, or "
+                "for Qwen3-VL set chat_template to chatml."
+            ) from None
 
-    def render(self, trajectory: Trajectory, sizings: Sequence[Sizing]) -> Rendered:
-        turns = self._turns(trajectory)
-        markup, prompt_tail = self._markup(_outline(turns))
-        if not self._keeps_text(turns, markup):
+    def render(
+        self, conversation: Conversation, scaffolds: Sequence[Scaffold], *, rejected: bool = False
+    ) -> Rendered:
+        """Of the conversation, or of its `rejected` side. Raises `RowRejected`."""
+        own = conversation.rejected_side if rejected else conversation.messages
+        messages = own if own[0].role == "system" else (*self._system, *own)
+        chat, tools = self._chat(messages), self._typed.hide(conversation.tools)
+        whole = self._run(chat, tools)
+        if (written := whole.count(self._placeholder)) != len(scaffolds):
             raise RowRejected(
-                "template_alters_text", "the checkpoint's chat template changes this row's text"
+                "template_drops_picture", f"it writes {written} of {len(scaffolds)} pictures"
             )
-        events = _events(turns)
-        first_target = len(events) - len(trajectory.assistant)
-        draft = Draft(self._vocabulary)
-        for position, event in enumerate(events):
-            words = markup[position]
-            if position == first_target:
-                draft.markup(words[:prompt_tail])
-                draft.end_prefix()
-                words = words[prompt_tail:]
-            draft.markup(words)
-            if isinstance(event, Text):
-                draft.text(event.text)
-            else:
-                draft.image(self._scaffold(sizings[event.index]))
-        draft.markup(markup[-1])
-        return draft.finish()
+        warnings = set(self._losses(chat, tools, whole))
+        typed = [conversation.tools, *([message.texts, message.extra] for message in own)]
+        warnings.update(["special_token_as_text"] if self._typed.occur_in(typed) else [])
+        if conversation.reply_apart:
+            prompt = self._run(chat[:-1], tools, prompt=True)
+            if not whole.startswith(prompt) or "template_rewrites_turns" in warnings:
+                raise RowRejected("template_alters_text", "it changes this row's text")
+            replies = [(len(prompt), len(whole))]
+        else:
+            taught = (number for number, message in enumerate(messages) if message.taught)
+            replies = [self._reply(chat, number, tools, whole) for number in taught]
+        if re.search(r"<think>\s*</think>", whole) and "<think>" not in str(chat):
+            warnings.add("template_adds_thinking")
+        labeller = self._label(whole, replies, scaffolds, conversation.reply_apart)
+        rendered = labeller.finish(tuple(sorted(warnings)))
+        if not rendered.reply_spans or rendered.reply_spans[0][0] == 0:
+            raise RowRejected("template_drops_reply", "it gives a reply no token to follow")
+        return rendered
 
-    def _turns(self, trajectory: Trajectory) -> Turns:
-        return (*self._system, ("user", trajectory.user), ("assistant", trajectory.assistant))
-
-    def _find_markup(self, outline: Turns) -> tuple[list[str], int]:
-        """The template's words before each event and after the last, and how many characters of
-        those before the assistant's first event belong to the prompt."""
-        whole, prompt = self._run(outline), self._run(outline[:-1], prompt=True)
-        parts, prompt_parts = self._slot.split(whole), self._slot.split(prompt)
-        for count, (role, _) in enumerate(outline, 1):
-            expected = [self._spell(event) for event in _events(outline[:count])]
-            if parts[1::2][: len(expected)] != expected:
-                texts_kept = all(slot in parts for slot in expected if slot != self._placeholder)
-                lost = "images" if texts_kept else "text"
-                self._refuse(f"drops or moves the {role}'s {lost}")
-        if len(parts[1::2]) != len(expected):
-            self._refuse("repeats a message or adds an image")
-        asked = len(_events(outline[:-1]))
-        if not whole.startswith(prompt) or len(prompt_parts[1::2]) != asked:
-            self._refuse("does not start a conversation with its own generation prompt")
-        return parts[::2], len(prompt_parts[-1])
-
-    def _keeps_text(self, turns: Turns, markup: Sequence[str]) -> bool:
-        slots = [*map(self._spell, _events(turns)), ""]
-        return self._run(turns) == "".join(a + b for a, b in zip(markup, slots, strict=True))
-
-    def _spell(self, event: Event) -> str:
-        return event.text if isinstance(event, Text) else self._placeholder
-
-    def _run(self, turns: Turns, *, prompt: bool = False) -> str:
-        messages = [
-            {"role": role, "content": [_content(event) for event in events]}
-            for role, events in turns
+    def _chat(self, messages: Sequence[Message]) -> Chat:
+        hide = self._typed.hide
+        return [
+            {
+                "role": message.role,
+                "content": [
+                    {"type": "text", "text": hide(p)} if isinstance(p, str) else {"type": "image"}
+                    for p in message.parts
+                ],
+                **hide(dict(message.extra)),
+            }
+            for message in messages
         ]
+
+    def _run(self, chat: Chat, tools: Sequence[Any], *, prompt: bool = False) -> str:
+        named = self._vocabulary.named
         try:
             return self._template.render(
-                messages=messages, add_generation_prompt=prompt, **self._vocabulary.named
+                messages=chat, tools=tools or None, add_generation_prompt=prompt, **named
             )
+        except MemoryError:
+            raise
         except Exception as error:  # A template is a program, and may raise anything.
-            self._refuse(f"fails on a conversation with images ({error})")
+            cause = ascii(str(error)[:200])
+            raise RowRejected("template_refuses_row", f"it fails with {cause}") from None
 
-    def _compile(self, source: str) -> jinja2.Template:
-        # The options and names that transformers gives a template. Its clock is left out, since
-        # the same row must always give the same tokens.
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True,
-            lstrip_blocks=True,
-            extensions=[_Generation, "jinja2.ext.loopcontrols"],
+    def _losses(self, chat: Chat, tools: Sequence[Any], whole: str) -> list[str]:
+        """What the template leaves out or rewrites, beyond trimming."""
+        texts = [part.get("text", "") for message in chat for part in message["content"]]
+        texts += [str(message.get("reasoning_content", "")) for message in chat]
+        rewritten = any(text.strip() not in whole for text in texts)
+        ignored = tools and self._run(chat, ()) == whole
+        return ["template_rewrites_turns"] * rewritten + ["template_drops_tools"] * bool(ignored)
+
+    def _reply(self, chat: Chat, number: int, tools: Sequence[Any], whole: str) -> tuple[int, int]:
+        """Where in `whole` a message's content lies, with the token that ends its turn."""
+
+        def with_content(content: Chat) -> str:
+            changed = {"role": "assistant", "content": content}
+            return self._run([*chat[:number], changed, *chat[number + 1 :]], tools)
+
+        if "tool_calls" in chat[number] and with_content(chat[number]["content"]) == whole:
+            raise RowRejected("template_drops_reply", f"it leaves out turn {number}'s tool calls")
+        before, found, after = with_content([{"type": "text", "text": _STAND_IN}]).partition(
+            _STAND_IN
         )
-        environment.globals["raise_exception"] = _raise
-        environment.filters["tojson"] = _to_json
-        try:
-            return environment.from_string(source)
-        except jinja2.TemplateError as error:
-            self._refuse(f"is not valid Jinja ({error})")
+        start = _shared(before, whole)
+        tail = _shared(after[::-1], whole[start:][::-1])
+        end = len(whole) - tail
+        if not found or not whole[start:end].strip():
+            raise RowRejected("template_drops_reply", f"it leaves out turn {number}")
+        if self._control.search(before[start:] + after[: len(after) - tail]):
+            raise RowRejected(
+                "template_alters_text", f"it writes other turns by what {number} says"
+            )
+        # A space after `Assistant:` is the first thing that the model must write.
+        if whole[start - 1 : start] == " " and not self._prompt_ends_in_space:
+            start -= 1
+        ending = self._turn_end.match(whole, end)
+        return start, ending.end() if ending else end
 
-    def _refuse(self, fault: str) -> NoReturn:
-        raise ModelError(f"The chat template of {self._checkpoint} {fault}. {self._way_out}")
+    def _label(
+        self,
+        whole: str,
+        replies: Sequence[tuple[int, int]],
+        scaffolds: Sequence[Scaffold],
+        apart: bool,
+    ) -> Labeller:
+        labeller, images = Labeller(self._vocabulary), iter(scaffolds)
+        in_reply = bytearray(len(whole))
+        for start, end in replies:
+            in_reply[start:end] = b"\1" * (end - start)
+        controls = {found.start(): found[0] for found in self._control.finditer(whole)}
+        ends = (start + len(token) for start, token in controls.items())
+        edges = {0, len(whole), *controls, *ends, *(edge for reply in replies for edge in reply)}
+        done = 0
+        for start, end in pairwise(sorted(edges)):
+            if apart and start == replies[0][0]:
+                labeller.cut()
+            if token := controls.get(start):
+                done = start + len(token)
+                if token == self._placeholder:
+                    labeller.image(next(images), bool(in_reply[done - 1]))
+                else:
+                    labeller.control(token, bool(in_reply[done - 1]))
+            elif start >= done:
+                labeller.text(self._typed.reveal(whole[start:end]), bool(in_reply[start]))
+        return labeller
 
 
-class _Generation(Extension):
-    """Accepts the block with which some templates mark the assistant's words."""
-
-    tags = {"generation"}  # noqa: RUF012
-
-    def parse(self, parser: Any) -> Any:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-
-def _outline(turns: Turns) -> Turns:
-    """The same for all rows whose texts and images come in the same order."""
-    numbers = iter(range(len(_events(turns))))
-
-    def stand_in(event: Event) -> Event:
-        return Text(_STAND_IN.format(next(numbers))) if isinstance(event, Text) else Picture(0)
-
-    return tuple((role, tuple(map(stand_in, events))) for role, events in turns)
-
-
-def _events(turns: Turns) -> list[Event]:
-    return [event for _, events in turns for event in events]
-
-
-def _content(event: Event) -> dict[str, str]:
-    return {"type": "text", "text": event.text} if isinstance(event, Text) else {"type": "image"}
-
-
-def _raise(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
-
-
-def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+def _shared(start: str, whole: str) -> int:
+    """How many characters the two have in common from their beginning."""
+    return len(start if whole.startswith(start) else os.path.commonprefix([start, whole]))  # noqa: RUF071

@@ -51,6 +51,8 @@ class Vocabulary:
         self._control = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
         # Despite its name, this makes special tokens in a text come out as ordinary characters.
         self._tokenizer.encode_special_tokens = True
+        # It adds no token here, and would trim the offsets that labels are placed by.
+        self._tokenizer.post_processor = None
         self._tokenizer.no_padding()
         self._tokenizer.no_truncation()
         # A row is rendered once for each cap that is tried, mostly from the same runs of text.
@@ -62,6 +64,11 @@ class Vocabulary:
     def split(self, markup: str) -> list[str]:
         """Text and control tokens by turns, starting and ending with a text that may be empty."""
         return self._control.split(markup)
+
+    def encode_with_offsets(self, text: str) -> tuple[np.ndarray, np.ndarray]:
+        """Ids, and each one's first and last character plus one, as (tokens, 2)."""
+        (encoding,) = self._tokenizer.encode_batch([text], add_special_tokens=False)
+        return np.array(encoding.ids, np.int32), np.array(encoding.offsets, np.int64).reshape(-1, 2)
 
     def decode(self, ids: np.ndarray) -> str:
         return self._tokenizer.decode(ids.tolist(), skip_special_tokens=False)

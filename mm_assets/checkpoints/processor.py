@@ -41,6 +41,9 @@ class ProcessorConfig:
         self.require(name, type(value) is int and value > 0, "a positive integer")
         return int(value)  # type: ignore[arg-type]
 
+    def flag(self, name: str) -> bool:
+        return bool(self._values[name])
+
     def resampling(self, *supported: str) -> str:
         method = RESAMPLING.get(self._values["resample"], "")
         self.require("resample", method in supported, " or ".join(supported))

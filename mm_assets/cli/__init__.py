@@ -1,5 +1,8 @@
 """The command line. A command imports what it needs when it runs, so `--help` is quick."""
 
+from importlib.metadata import version
+from typing import Annotated
+
 import typer
 
 from mm_assets.cli.commands import (
@@ -12,14 +15,16 @@ from mm_assets.cli.commands import (
     plan,
     releases,
     report,
+    show,
     trace,
     ui,
 )
+from mm_assets.cli.options import OneValueEach
 from mm_assets.cli.output import reporting_errors
 
 app = typer.Typer(
     name="mm-assets",
-    help="Turn interleaved text-and-image data into a training cache, and audit it.",
+    help="Turn image-and-text data into a training cache, and audit it.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -33,12 +38,28 @@ for command in (
     report.report,
     ui.ui,
     audit.audit,
+    show.show,
     trace.trace,
     releases.releases,
     diff.diff,
     gc.gc,
 ):
-    app.command()(reporting_errors(command))
+    app.command(cls=OneValueEach)(reporting_errors(command))
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"mm-assets {version('mm-assets')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

@@ -1,13 +1,17 @@
 """The options that several commands share."""
 
+from copy import copy
 from typing import Annotated, Any
 
 from typer import Option
+from typer.core import TyperCommand
 
+from mm_assets.cli.output import fail
+from mm_assets.errors import SettingsError
 from mm_assets.settings.resolution import parse_assignments
 
 SourceOption = Annotated[
-    str | None, Option("--source", metavar="DIR", help="Folder, file or URL with the shards.")
+    str | None, Option("--source", metavar="DIR", help="Folder, file or URL with the data.")
 ]
 OverlayOption = Annotated[
     str | None,
@@ -29,8 +33,45 @@ ReleaseOption = Annotated[
     str | None,
     Option("--release", metavar="ID", help="A release id, or its start.", show_default="current"),
 ]
+LastBuildOption = Annotated[
+    str | None,
+    Option(
+        "--release",
+        metavar="ID",
+        help="A release id, its start, or `current`.",
+        show_default="what the last build made",
+    ),
+]
+
+
+class OneValueEach(TyperCommand):
+    """Refuses an option that is given two values, of which the parser would keep the last."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        parser = self.make_parser(ctx)
+        for option in map(copy, self.params):
+            if option.param_type_name == "option" and not getattr(option, "is_flag", False):
+                option.multiple = True
+                option.add_to_parser(parser, ctx)
+        given, _, _ = parser.parse_args(list(args))
+        rest = super().parse_args(ctx, args)
+        for option in self.params:
+            values = given.get(option.name or "")
+            if not option.multiple and isinstance(values, list) and len(set(values)) > 1:
+                more = " Give a folder that holds both, or links to both." * (
+                    option.name == "source"
+                )
+                message = (
+                    f"{option.opts[0]} is given {len(values)} times, and takes one value.{more}"
+                )
+                fail(SettingsError(message), ctx.params.get("as_json", False))
+        return rest
 
 
 def flags(assignments: list[str] | None = None, **named: str | None) -> dict[str, Any]:
     given = {name: value for name, value in named.items() if value is not None}
-    return {**parse_assignments(assignments or []), **given}
+    assigned = parse_assignments(assignments or [])
+    for name in given.keys() & assigned.keys():
+        if given[name] != assigned[name]:
+            raise SettingsError(f"--{name} and --set give {name} two values. Give it one.")
+    return {**assigned, **given}

@@ -4,7 +4,8 @@ import functools
 import json
 import re
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from traceback import format_exception_only
+from typing import Any, NoReturn
 
 import typer
 from rich import box
@@ -14,7 +15,7 @@ from rich.table import Table
 from mm_assets.errors import MMAssetsError, SettingsError
 from mm_assets.io.disk import explained_disk_errors
 
-_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _UNBOUNDED = 10_000
 
 
@@ -27,7 +28,7 @@ def console(*, stderr: bool = False) -> Console:
 
 
 def plain(value: object) -> str:
-    return _CONTROLS.sub(lambda match: repr(match[0])[1:-1], str(value))
+    return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], str(value))
 
 
 def say(text: str = "", *, style: str | None = None, stderr: bool = False) -> None:
@@ -66,12 +67,19 @@ def reporting_errors(command: Callable[..., None]) -> Callable[..., None]:
             with explained_disk_errors(options.get("store") or "the store"):
                 command(**options)
         except (MMAssetsError, KeyboardInterrupt) as error:
-            interrupted = isinstance(error, KeyboardInterrupt)
-            message = "Interrupted. Finished work is kept." if interrupted else str(error)
-            say(message, style="red", stderr=True)
-            if options.get("as_json"):
-                print_json({"error": message})
-            status = 130 if interrupted else 2 if isinstance(error, SettingsError) else 1
-            raise typer.Exit(status) from None
+            fail(error, options.get("as_json", False))
+        except Exception as error:
+            if options.get("as_json") and not isinstance(error, typer.Exit):
+                print_json({"error": " ".join("".join(format_exception_only(error)).split())})
+            raise
 
     return run
+
+
+def fail(error: MMAssetsError | KeyboardInterrupt, as_json: bool) -> NoReturn:
+    interrupted = isinstance(error, KeyboardInterrupt)
+    message = "Interrupted. Finished work is kept." if interrupted else str(error)
+    say(message, style="red", stderr=True)
+    if as_json:
+        print_json({"error": message})
+    raise typer.Exit(130 if interrupted else 2 if isinstance(error, SettingsError) else 1) from None

@@ -10,6 +10,7 @@ import tomli_w
 from pydantic import BaseModel
 
 from mm_assets.settings.fields import (
+    PLACES,
     GpuSettings,
     ModelSettings,
     SourceSettings,
@@ -26,7 +27,13 @@ _GROUPS: dict[str, type[BaseModel]] = {
     "Devices": GpuSettings,
 }
 _EXAMPLES = {
-    "source": "Zebra-CoT",
+    "source": "data/train.json",
+    "layout": "messages",
+    "image_root": "images",
+    "keep_columns": ["id", "source"],
+    "source_splits": False,
+    "profile": "checkpoint",
+    "image_splitting": True,
     "overlay": "Graph-Algorithms",
     "max_source_shards": 2,
     "revision": "main",
@@ -88,7 +95,7 @@ def _settings_file(chosen: Mapping[str, Any]) -> str:
             unset = " Unset by default." if field.default is None else ""
             lines += ["", f"# {field.description}{unset}"]
             if (value := chosen.get(name)) is not None:
-                place = name in ("source", "overlay", "store", "model", "teacher_model")
+                place = name in (*PLACES, "model", "teacher_model")
                 lines.append(f"{name} = {_toml(_near(value) if place else value)}")
             else:
                 shown = _EXAMPLES.get(name, "") if unset else field.default

@@ -1,4 +1,4 @@
-"""The assets. Each has a module of the same name in `stages/`."""
+"""The assets. Each has a module of the same name in `pipeline/steps/`."""
 
 from typing import Any
 
@@ -44,17 +44,17 @@ def _per_shard(name: str, kinds: list[str], description: str) -> dg.AssetsDefini
 source_shards = _per_shard(
     "source_shards",
     ["parquet"],
-    "One record per shard: its SHA-256, size, rows and schema. The shard is not copied.",
+    "One record per partition: digest, rows, fields, layout and picture root. Nothing is copied.",
 )
 graph_overlay = _per_shard(
     "graph_overlay",
     ["parquet"],
-    "One record per shard: the overlay file that completes it, checked row by row, if any.",
+    "One record per partition: the overlay that completes a Zebra-CoT shard, checked row by row.",
 )
 validated_rows = _per_shard(
     "validated_rows",
     ["parquet"],
-    "One row per accepted source row, with its identity and its images' digests; and rejects.",
+    "One conversation per accepted row, with its ids and its pictures' digests; and rejects.",
 )
 tokenized_rows = _per_shard(
     "tokenized_rows",
@@ -64,7 +64,7 @@ tokenized_rows = _per_shard(
 encoded_cache = _per_shard(
     "encoded_cache",
     ["pytorch", "gpu"],
-    "One entry per distinct image of a shard: its codes. No image is encoded twice.",
+    "One entry per distinct image of a partition: its features. No image is encoded twice.",
 )
 teacher_topk = _per_shard(
     "teacher_topk",

@@ -1,7 +1,7 @@
 """Which asset is made from which, in an order that puts each after all that it needs."""
 
-from mm_assets.pipeline.planning.plan import STAGES
 from mm_assets.pipeline.steps import split_manifest
+from mm_assets.pipeline.steps.order import STAGES
 
 DEPS: dict[str, tuple[str, ...]] = {
     "tokenizer_contract": (),

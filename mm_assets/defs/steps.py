@@ -10,12 +10,13 @@ from mm_assets.defs.graph import ancestors
 from mm_assets.defs.history.events import event_pointers, materialization, report
 from mm_assets.defs.history.facts import Fact, chain_facts, contract_fact, manifest_fact, shard_fact
 from mm_assets.defs.history.preview import prepare_preview
-from mm_assets.defs.partitions import add_keys
+from mm_assets.defs.partitions import NAME, add_keys
 from mm_assets.defs.resources import BUILD, as_failure
 from mm_assets.errors import SettingsError, SourceError
 from mm_assets.pipeline.build import Build
-from mm_assets.pipeline.planning.plan import STAGES, wanted_stages
 from mm_assets.pipeline.progress import Position
+from mm_assets.pipeline.steps.order import STAGES, wanted_stages
+from mm_assets.sources.identity import parse_partition_key
 
 Events = Iterator[dg.AssetMaterialization | dg.Output]
 
@@ -88,10 +89,10 @@ def materialize_shards(context: dg.AssetExecutionContext) -> Events:
 
 
 def _present_shards(context: dg.AssetExecutionContext, build: Build) -> list[str]:
-    listed = {shard.path for shard in build.inputs.shards}
+    listed = dict.fromkeys(chain.key for chain in build.inputs.partitions)
     if not (context.has_partition_key or context.has_partition_key_range):
         # The launchpad lets the partition stay empty, as it must be before a source is known.
-        add_keys(context.instance, sorted(listed))
+        add_keys(context.instance, listed)
         raise SettingsError(
             "This run names no partition. Its settings are saved, and the source's shards are "
             'now partitions: press "Materialize all" and choose "All".'
@@ -105,7 +106,13 @@ def _present_shards(context: dg.AssetExecutionContext, build: Build) -> list[str
         if len(absent) == len(keys):
             raise SourceError(f"{message} Choose other partitions, or change those settings.")
         context.log.warning(message)
-    return [key for key in keys if key in listed]
+    # The run is the first to learn into how many partitions a new shard is cut.
+    known = set(context.instance.get_dynamic_partitions(NAME))
+    named = {parse_partition_key(key)[0] for key in keys}
+    build.discovered |= {k for k in listed if k not in known and parse_partition_key(k)[0] in named}
+    wanted = build.discovered.union(keys)
+    add_keys(context.instance, (key for key in listed if key in wanted))
+    return [key for key in listed if key in wanted]
 
 
 def _run_stage(context: dg.AssetExecutionContext, build: Build, shards: list[str]) -> Events:
@@ -113,7 +120,7 @@ def _run_stage(context: dg.AssetExecutionContext, build: Build, shards: list[str
     stage = STAGES[name]
     if stage.after:
         # It runs whichever earlier stages a shard lacks, in a run that selected them or not.
-        shards = [shard for shard, _ in build.run_stage(stage.after, shards)]
+        shards = build.prepare_for(name, shards)
         own = [contract_fact(inputs.contract(stage.contract))] if stage.contract else []
         facts = chain_facts(inputs, map(build.chain, shards))
         _report_upstream(context, [*facts, *own])

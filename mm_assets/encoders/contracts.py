@@ -6,7 +6,7 @@ from typing import Any
 
 from mm_assets.checkpoints.checkpoint import Checkpoint
 from mm_assets.checkpoints.weights import StoredTensor, WeightsDigest, digest_weights
-from mm_assets.encoders.family import BaseFamily
+from mm_assets.encoders.family import Family
 from mm_assets.errors import ModelError
 from mm_assets.io.digests import Memo
 from mm_assets.store.contract import Contract
@@ -17,11 +17,13 @@ _MEMO_VERSION = 1
 _RENDER_SETTINGS = ("answer_format", "system_prompt", "strip_thought_prefixes")
 
 
-def tokenizer_contract(family: BaseFamily, memo: Memo) -> Contract:
+def tokenizer_contract(family: Family, memo: Memo) -> Contract:
     facts = vocabulary_facts(family, memo)
     render = family.render_identity() | family.settings.pick(*_RENDER_SETTINGS)
-    # Making a renderer tries the chat template, so that a bad one fails before any row is read.
-    remember(family.checkpoint, memo, ["template", render], lambda: bool(family.renderer()))
+    if allowed := family.settings.allowed_special_tokens:
+        render["allowed_special_tokens"] = sorted(set(allowed))
+    # Making the template tries it, so that a bad one fails before any row is read.
+    remember(family.checkpoint, memo, ["template", render], lambda: bool(family.template()))
     processor = dict(family.processor_identity)
     return Contract(
         kind="tokenizer",
@@ -36,7 +38,7 @@ def tokenizer_contract(family: BaseFamily, memo: Memo) -> Contract:
     )
 
 
-def encoder_contract(family: BaseFamily, memo: Memo, fetch: bool) -> Contract | None:
+def encoder_contract(family: Family, memo: Memo, fetch: bool) -> Contract | None:
     checkpoint = family.checkpoint
     weights = weights_digest(
         checkpoint,
@@ -69,7 +71,7 @@ def encoder_contract(family: BaseFamily, memo: Memo, fetch: bool) -> Contract | 
     )
 
 
-def vocabulary_facts(family: BaseFamily, memo: Memo) -> dict[str, Any]:
+def vocabulary_facts(family: Family, memo: Memo) -> dict[str, Any]:
     """The tokenizer's class name, and its share of the contract's identity."""
     checkpoint = family.checkpoint
 
@@ -96,7 +98,7 @@ def vocabulary_facts(family: BaseFamily, memo: Memo) -> dict[str, Any]:
     return facts
 
 
-def provenance(family: BaseFamily, memo: Memo) -> dict[str, Any]:
+def provenance(family: Family, memo: Memo) -> dict[str, Any]:
     checkpoint = family.checkpoint
     return {
         "model": checkpoint.files.location,
@@ -141,7 +143,7 @@ def _key(checkpoint: Checkpoint, what: Any) -> list[Any]:
     return ["checkpoint", _MEMO_VERSION, checkpoint.files.state(), what]
 
 
-def _embedding_sizes(family: BaseFamily, memo: Memo) -> dict[str, int | None]:
+def _embedding_sizes(family: Family, memo: Memo) -> dict[str, int | None]:
     checkpoint = family.checkpoint
 
     def rows_of(tensor: str) -> int | None:

@@ -1,4 +1,4 @@
-"""What a family tells the rest of this package, and the parts that all families share."""
+"""A model family: its chat side, its encoder, and the parts that all families share."""
 
 from __future__ import annotations
 
@@ -10,15 +10,17 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from mm_assets.checkpoints.checkpoint import Checkpoint
 from mm_assets.checkpoints.processor import Normalisation
 from mm_assets.checkpoints.weights import LazyWeights, StoredTensor
-from mm_assets.encoders.interface import Encoder, Geometry, Output, Renderer
-from mm_assets.encoders.once import once
+from mm_assets.encoders.interface import Encoder, Geometry, Output, Sizing
 from mm_assets.errors import ModelError, SettingsError
 from mm_assets.io.digests import digest_bytes
 from mm_assets.settings.fields import Settings
+from mm_assets.threads import once
 
 if TYPE_CHECKING:
     import torch
 
+    from mm_assets.chat.labels import Scaffold
+    from mm_assets.chat.template import ChatTemplate
     from mm_assets.chat.vocabulary import Vocabulary
 
 OPTIONAL_SETTINGS = (
@@ -34,6 +36,8 @@ OPTIONAL_SETTINGS = (
     "marker_format",
 )
 """Settings that only some families can honour."""
+FIRST_DEFAULTS = {"profile": "legacy_cap_qwen", "image_splitting": False}
+"""What a source of Zebra-CoT shards alone gets, so that its existing caches stay valid."""
 
 
 @dataclass(frozen=True)
@@ -46,8 +50,8 @@ class TowerSpec:
     prefix: str
 
 
-class BaseFamily(ABC):
-    """A `Family` for one checkpoint. Making one reads config files only."""
+class Family(ABC):
+    """For one checkpoint. Making one reads config files only."""
 
     title: ClassVar[str]
     honours: ClassVar[tuple[str, ...]]
@@ -56,6 +60,8 @@ class BaseFamily(ABC):
     """Structural control tokens, by the name that the tokenizer contract gives them."""
     token_settings: ClassVar[Mapping[str, str]]
     """The entries of config.json that must agree with those names."""
+    placeholder: ClassVar[str]
+    """What the chat template writes for an image."""
     input_embeddings: ClassVar[str]
     tower_modules: ClassVar[tuple[str, ...] | None]
     """The tower's place in transformers' model. None if transformers cannot run the family."""
@@ -72,13 +78,15 @@ class BaseFamily(ABC):
     def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
         for name in OPTIONAL_SETTINGS:
             value = getattr(settings, name)
-            if name not in self.honours and value != Settings.model_fields[name].default:
+            neutral = (Settings.model_fields[name].default, FIRST_DEFAULTS.get(name), "checkpoint")
+            if name not in self.honours and value not in neutral:
                 raise SettingsError(
                     f"{name} = {value!r} has no meaning for {checkpoint}, whose family is "
                     f"{self.title}. Leave the setting out."
                 )
         self.checkpoint = checkpoint
-        self.settings = settings
+        unset = {n: v for n, v in self.defaults().items() if getattr(settings, n) is None}
+        self.settings = settings.model_copy(update=unset)
         self.subfolder = tower_subfolder(settings)
 
     @classmethod
@@ -87,7 +95,8 @@ class BaseFamily(ABC):
         """The tower of a whole model with this config."""
 
     @abstractmethod
-    def make_renderer(self, vocabulary: Vocabulary) -> Renderer: ...
+    def scaffold(self, sizing: Sizing, role: str) -> Scaffold:
+        """What stands for an image in a turn of `role`."""
 
     @abstractmethod
     def make_encoder(self, weights: Mapping[str, torch.Tensor], device: str) -> Encoder: ...
@@ -101,6 +110,13 @@ class BaseFamily(ABC):
         extras: Mapping[str, torch.Tensor],
     ) -> dict[str, Any]:
         """What the model's forward takes in place of pixels."""
+
+    def defaults(self) -> dict[str, Any]:
+        """For the names of `FIRST_DEFAULTS`: what the model's own inference does."""
+        return {"profile": "checkpoint", "image_splitting": False}
+
+    def template_source(self) -> str:
+        return self.checkpoint.chat_template()
 
     def render_identity(self) -> dict[str, Any]:
         """What decides a row's tokens besides the vocabulary and the shared settings."""
@@ -130,11 +146,20 @@ class BaseFamily(ABC):
                 )
         return vocabulary
 
-    def renderer(self) -> Renderer:
+    def template(self) -> ChatTemplate:
+        from mm_assets.chat.template import ChatTemplate
+
         self.checkpoint.files.require_unchanged()
-        renderer = self.make_renderer(self.vocabulary())
+        template = ChatTemplate(
+            str(self.checkpoint),
+            self.template_source(),
+            self.vocabulary(),
+            self.placeholder,
+            self.settings.system_prompt,
+            self.settings.allowed_special_tokens,
+        )
         self.checkpoint.files.require_unchanged()
-        return renderer
+        return template
 
     def tower_files(self) -> list[str]:
         names = [self.tower.prefix + name for name in self.tower.shapes]

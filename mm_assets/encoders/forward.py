@@ -45,6 +45,8 @@ def forward_arguments(
         inputs["use_cache"] = False
         inputs |= {name: placed(batch[name]) for name in _FLASH_TENSORS if name in batch}
         inputs |= {name: batch[name] for name in _FLASH_LENGTHS if name in batch}
+    if not pads:
+        return inputs
     return inputs | family.model_inputs(model, tensors, placed(codes), extras)
 
 

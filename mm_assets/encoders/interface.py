@@ -1,4 +1,4 @@
-"""The interface of a model family. Nothing here, or in building a family, imports torch."""
+"""What a geometry and an encoder offer. Nothing here, or in making a family, imports torch."""
 
 from __future__ import annotations
 
@@ -7,20 +7,16 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 if TYPE_CHECKING:
-    import numpy as np
     import torch
     from PIL import Image
 
-    from mm_assets.sources.records import Role, Trajectory
+    from mm_assets.conversation import ImageRole
 
 Grid = tuple[int, int, int]
 """Frames or tiles, then patches down and across."""
 
 CODES = "codes"
 """The name of an encoder's main output. Its other outputs are extras."""
-
-IGNORED = -100
-"""The label of a position that is not supervised."""
 
 SIZING_SETTINGS = (
     "profile",
@@ -56,15 +52,6 @@ class Sizing:
 
 
 @dataclass(frozen=True)
-class Rendered:
-    input_ids: np.ndarray  # (tokens,) int32
-    labels: np.ndarray  # (tokens,) int32
-    generated_mask: np.ndarray  # (tokens,) bool: the pads of generated images
-    prefix_length: int
-    target_render: str
-
-
-@dataclass(frozen=True)
 class Output:
     """What one visual position holds. Bits are stored eight to a byte, most significant first."""
 
@@ -77,15 +64,11 @@ class Geometry(Protocol):
     def caps(self) -> Sequence[int | None]:
         """The caps to try for a row, in order."""
 
-    def sizing(self, width: int, height: int, role: Role, cap: int | None) -> Sizing:
+    def sizing(self, width: int, height: int, role: ImageRole, cap: int | None) -> Sizing:
         """Raises `RowRejected` for an image that the processor cannot take."""
 
     def describe(self) -> dict[str, Any]:
         """The part of an item's `preprocessing` that all rows share."""
-
-
-class Renderer(Protocol):
-    def render(self, trajectory: Trajectory, sizings: Sequence[Sizing]) -> Rendered: ...
 
 
 class Encoder(Protocol):
@@ -94,15 +77,3 @@ class Encoder(Protocol):
 
     def encode(self, pixels: torch.Tensor, grids: Sequence[Grid]) -> dict[str, torch.Tensor]:
         """Each output, as (positions, width) on the device, for prepared rows joined in order."""
-
-
-class Family(Protocol):
-    @property
-    def geometry(self) -> Geometry: ...
-
-    @property
-    def outputs(self) -> Mapping[str, Output]: ...
-
-    def renderer(self) -> Renderer: ...
-
-    def load_encoder(self, device: str) -> Encoder: ...

@@ -2,31 +2,32 @@
 
 import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from mm_assets.checkpoints.checkpoint import Checkpoint, local_folder, open_checkpoint
 from mm_assets.checkpoints.files import CheckpointFolder
 from mm_assets.encoders import contracts
-from mm_assets.encoders.family import BaseFamily, tower_subfolder
-from mm_assets.encoders.interface import SIZING_SETTINGS, Family
-from mm_assets.encoders.once import once
+from mm_assets.encoders.family import FIRST_DEFAULTS, Family, tower_subfolder
 from mm_assets.encoders.registry import family_class
 from mm_assets.encoders.teacher import Teacher, teacher_contract, teacher_family
 from mm_assets.errors import SettingsError
 from mm_assets.io.digests import Memo
 from mm_assets.settings.fields import Settings
 from mm_assets.store.contract import Contract
+from mm_assets.threads import once
 
 if TYPE_CHECKING:
     from mm_assets.chat.vocabulary import Vocabulary
-
-__all__ = ["SIZING_SETTINGS", "Model"]
 
 
 class Model:
     """Reads nothing until asked, then keeps to the files that it first saw. Safe for threads."""
 
-    def __init__(self, settings: Settings, memo: Memo) -> None:
+    def __init__(
+        self, settings: Settings, memo: Memo, zebra_alone: Callable[[], bool] = lambda: False
+    ) -> None:
+        """`zebra_alone` says whether the source gets `FIRST_DEFAULTS`."""
+        self._zebra_alone = zebra_alone
         self._settings = settings
         self._memo = memo
         self._weighed: dict[str, Contract | None] = {}
@@ -39,12 +40,23 @@ class Model:
     def vocabulary(self) -> "Vocabulary":
         return self._student().vocabulary()
 
-    def pinned(self) -> dict[str, str]:
-        """The settings that make another `Model` read the same commits of the Hub."""
+    def inherited_defaults(self) -> dict[str, Any]:
+        """The checkpoint's own value of each setting that `FIRST_DEFAULTS` has made differ."""
+        family = self._student()
+        return {
+            name: own
+            for name, own in family.defaults().items()
+            if name in family.honours
+            and getattr(self._settings, name) is None
+            and getattr(family.settings, name) != own
+        }
+
+    def pinned(self) -> dict[str, Any]:
+        """The settings that make another `Model` read the same commits, with the same defaults."""
         checkpoints = {"revision": self._checkpoint()}
         if self._settings.teacher_model:
             checkpoints["teacher_revision"] = self._teacher_checkpoint()
-        return {
+        return self._student().settings.pick(*FIRST_DEFAULTS) | {
             setting: checkpoint.files.revision
             for setting, checkpoint in checkpoints.items()
             if not isinstance(checkpoint.files, CheckpointFolder)
@@ -100,10 +112,14 @@ class Model:
         return open_checkpoint(self._settings.model, self._settings.revision, self._memo)
 
     @once
-    def _student(self) -> BaseFamily:
+    def _student(self) -> Family:
         checkpoint = self._checkpoint()
         family = family_class(checkpoint.config.get("model_type"), checkpoint)
-        return family(checkpoint, self._settings)
+        settings = self._settings
+        unset = {n: value for n, value in FIRST_DEFAULTS.items() if getattr(settings, n) is None}
+        if unset and settings.profile != "checkpoint" and self._zebra_alone():
+            settings = settings.model_copy(update=unset)
+        return family(checkpoint, settings)
 
     @once
     def _teacher_checkpoint(self) -> Checkpoint:
@@ -113,5 +129,5 @@ class Model:
         return open_checkpoint(settings.teacher_model, settings.teacher_revision, self._memo)
 
     @once
-    def _teacher(self) -> BaseFamily:
+    def _teacher(self) -> Family:
         return teacher_family(self._teacher_checkpoint(), self._student(), self._memo)

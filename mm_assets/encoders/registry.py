@@ -2,16 +2,16 @@
 
 from typing import Any
 
-from mm_assets.encoders.family import BaseFamily
+from mm_assets.encoders.family import Family
 from mm_assets.encoders.idefics3.family import Idefics3
 from mm_assets.encoders.qwen.qwen3_vl import Qwen3VL
 from mm_assets.encoders.uniar.family import UniAR
 from mm_assets.errors import ModelError
 
-FAMILIES: dict[str, type[BaseFamily]] = {"idefics3": Idefics3, "qwen3_vl": Qwen3VL, "uniar": UniAR}
+FAMILIES: dict[str, type[Family]] = {"idefics3": Idefics3, "qwen3_vl": Qwen3VL, "uniar": UniAR}
 
 
-def family_class(model_type: Any, model: object) -> type[BaseFamily]:
+def family_class(model_type: Any, model: object) -> type[Family]:
     if not isinstance(model_type, str) or model_type not in FAMILIES:
         raise ModelError(
             f"{model} has model_type {model_type!r}, which is not supported. The known types "

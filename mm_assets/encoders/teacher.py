@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from mm_assets.checkpoints.checkpoint import Checkpoint
+from mm_assets.conversation import IGNORED
 from mm_assets.encoders import contracts
-from mm_assets.encoders.family import BaseFamily
+from mm_assets.encoders.family import Family
 from mm_assets.encoders.forward import forward_arguments
-from mm_assets.encoders.interface import CODES, IGNORED, Grid, Step
+from mm_assets.encoders.interface import CODES, Grid, Step
 from mm_assets.encoders.registry import FAMILIES, family_class
 from mm_assets.errors import ModelError, SettingsError
 from mm_assets.io.digests import Memo, digest_json
@@ -27,7 +28,7 @@ _BOOKKEEPING = ("transformers_version", "_name_or_path")
 _LOWEST_FLOAT16 = -65504.0
 
 
-def teacher_family(checkpoint: Checkpoint, student: BaseFamily, memo: Memo) -> BaseFamily:
+def teacher_family(checkpoint: Checkpoint, student: Family, memo: Memo) -> Family:
     """Refuses a teacher that cannot read the student's rows. Needs no weights."""
     kind = family_class(checkpoint.config.get("model_type"), checkpoint)
     if kind.tower_modules is None:
@@ -62,7 +63,7 @@ def teacher_family(checkpoint: Checkpoint, student: BaseFamily, memo: Memo) -> B
     return teacher
 
 
-def teacher_contract(teacher: BaseFamily, k: int, memo: Memo, fetch: bool) -> Contract | None:
+def teacher_contract(teacher: Family, k: int, memo: Memo, fetch: bool) -> Contract | None:
     checkpoint = teacher.checkpoint
 
     def tensors() -> dict[str, Any]:
@@ -90,7 +91,7 @@ def teacher_contract(teacher: BaseFamily, k: int, memo: Memo, fetch: bool) -> Co
 
 
 class Teacher:
-    def __init__(self, family: BaseFamily, k: int, vocab_size: int, device: str) -> None:
+    def __init__(self, family: Family, k: int, vocab_size: int, device: str) -> None:
         self._k = k
         self._vocab_size = vocab_size
         self._encoder = family.load_encoder(device)
@@ -143,12 +144,15 @@ class Teacher:
             self._encoder.encode(self._encoder.prepare(image, recipe), [grid])
             for image, recipe, grid in zip(images, steps, grids, strict=True)
         ]
-        features = {name: torch.cat([one[name] for one in encoded]) for name in encoded[0]}
+        names = encoded[0] if encoded else ()
+        features = {name: torch.cat([one[name] for one in encoded]) for name in names}
         batch = {
             "input_ids": torch.from_numpy(input_ids)[None],
             "image_grid_thw": torch.tensor([list(grid) for grid in grids]),
         }
-        inputs = forward_arguments(self._model, batch, features.pop(CODES), features)
+        inputs = forward_arguments(
+            self._model, batch, features.pop(CODES, torch.empty(0)), features
+        )
         # The model without its head, which would make logits for the whole sequence.
         return self._model.model(**inputs, use_cache=False).last_hidden_state[0]
 
@@ -163,7 +167,7 @@ class Teacher:
         return ids.int(), top.clamp(min=_LOWEST_FLOAT16).half(), other.clamp(_LOWEST_FLOAT16).half()
 
 
-def _load_language_model(family: BaseFamily) -> Any:
+def _load_language_model(family: Family) -> Any:
     import torch
     from transformers import AutoModelForImageTextToText
     from transformers.utils import logging

@@ -5,9 +5,8 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 
 from mm_assets.store import releases
-from mm_assets.store.formats.tokens import Tokens
 from mm_assets.store.records import Damaged
-from mm_assets.store.releases import Partition, Provenance, Release
+from mm_assets.store.releases import Provenance, Release
 from mm_assets.store.store import Store
 
 
@@ -80,15 +79,7 @@ def _summarise(listed: Listed, current: bool) -> ReleaseSummary:
         published_at=listed.published_at,
         rows=summary.get("rows"),
         rejected=summary.get("rejected"),
-        shards=len(release.partitions) if release else None,
+        shards=len({one.shard for one in release.partitions}) if release else None,
         bytes=sum(file.size for file in set(release.files())) if release else None,
         model=provenance.settings["model"] if provenance else None,
     )
-
-
-def checked_tokens(store: Store, partition: Partition) -> Tokens:
-    """`fetch` alone would map a damaged file of the right size."""
-    file = partition.files["tokens"]
-    if not store.files.holds(file):
-        raise Damaged(file.name, "is missing, or does not match its digest")
-    return Tokens(store.files.fetch(file))

@@ -1,17 +1,22 @@
-"""What differs between two releases: samples, splits, contracts and settings."""
+"""What differs between two releases: samples, splits, contracts and settings.
 
-from collections.abc import Iterator, Mapping
+Samples are matched by content, and not by where they lie.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
+from functools import lru_cache
+from itertools import product
 from typing import Any
 
-from mm_assets.io.digests import digest_bytes, digest_json
-from mm_assets.lineage.catalog import checked_tokens
+from mm_assets.io.digests import digest_json
+from mm_assets.settings import Settings
 from mm_assets.store import releases
-from mm_assets.store.contract import Contract, differences
+from mm_assets.store.contents import Contents
+from mm_assets.store.contract import differences
 from mm_assets.store.formats.packs import open_pack
-from mm_assets.store.formats.tables import read_table, stream_rows
-from mm_assets.store.records import FileRef
-from mm_assets.store.releases import Partition
+from mm_assets.store.formats.tables import stream_rows
 from mm_assets.store.store import Store
 
 _MODEL_ASPECTS = {"encoder": "codes", "teacher": "teacher"}
@@ -68,55 +73,106 @@ class Diff:
     settings: list[Difference]
 
 
+@dataclass(frozen=True, eq=False)
+class _Listed:
+    sample_id: str
+    row: int
+    content_id: str
+    prompt_id: str
+    content_key: str
+    image_keys: list[str]
+    split: str
+    partition: int
+    index: int
+
+
 class _Side:
     def __init__(self, store: Store, wanted: str) -> None:
-        self.id = releases.find_id(store, wanted)
-        release = releases.read_release(store, self.id)
-        self.provenance = releases.read_provenance(store, self.id)
-        self.partitions = {partition.shard: partition for partition in release.partitions}
-        rows = stream_rows(store, release.manifest, ["sample_id", "shard", "row", "split"])
-        self.samples = {row["sample_id"]: row for row in rows}
-        rejects = stream_rows(store, release.rejects, ["sample_id", "reason"])
-        self.reasons = {reject["sample_id"]: reject["reason"] for reject in rejects}
-
-    def missing_from(self, other: "_Side") -> list[Presence]:
-        return [
-            Presence(**row, rejected=other.reasons.get(sample_id))
-            for sample_id, row in self.samples.items()
-            if sample_id not in other.samples
+        self.contents = contents = Contents(store, releases.find_id(store, wanted))
+        self.partitions, self.contracts = contents.release.partitions, contents.provenance.contracts
+        columns = ["sample_id", "row", "content_id", "prompt_id", "content_key", "image_keys"]
+        splits = iter(contents.manifest(["split"])[0].to_pylist())
+        self.samples = [
+            _Listed(**row, split=next(splits), partition=number, index=index)
+            for number, partition in enumerate(self.partitions)
+            for index, row in enumerate(contents.samples(partition, columns).to_pylist())
         ]
+        rejects = stream_rows(store, contents.release.rejects, ["sample_id", "reason"])
+        self.reasons = {reject["sample_id"]: reject["reason"] for reject in rejects}
+        self.rows = {one.shard: one.first_row + one.rows for one in self.partitions}
+        self._tokens = lru_cache(16)(lambda number: contents.tokens(self.partitions[number]))
+        self._pack = lru_cache(64)(self._checksums)
+
+    def where(self, sample: _Listed) -> tuple[str, str, int]:
+        return sample.sample_id, self.partitions[sample.partition].shard, sample.row
+
+    def text(self, sample: _Listed) -> str:
+        record = self._tokens(sample.partition).record(sample.index)
+        return digest_json([record["messages"], record["rejected_messages"], record["tools"]])
+
+    def images(self, sample: _Listed) -> str:
+        record = self._tokens(sample.partition).record(sample.index)
+        return " ".join(image["sha256"] for image in record["preprocessing"]["images"])
+
+    def tokens(self, sample: _Listed) -> list[bytes]:
+        tokens = self._tokens(sample.partition)
+        span, _ = tokens.spans(sample.index)
+        arrays = (tokens.input_ids[span], tokens.labels[span], *tokens.rejected(sample.index))
+        return [array.tobytes() for array in arrays]
+
+    def features(self, sample: _Listed, name: str) -> list[int | None]:
+        """The checksums of its entries in a feature set."""
+        features = self.contents.release.description.feature_sets[name]
+        keys = sample.image_keys if features.table == "images" else [sample.content_key]
+        packs = (
+            self._pack(sample.partition, one, features.contract) for one in sorted(features.outputs)
+        )
+        return [pack.get(bytes.fromhex(key)) for pack in packs for key in keys]
+
+    def _checksums(self, partition: int, output: str, contract: str) -> dict[bytes, int]:
+        """Empty for a pack that is lost, as the one before a repair is."""
+        name = self.partitions[partition].files[output].name
+        pack = open_pack(self.contents.store, name, self.contracts[contract].fingerprint)
+        return dict(zip(pack.key_list(), pack.checksums.tolist(), strict=True)) if pack else {}
 
 
 def diff(store: str, old: str, new: str) -> Diff:
     """`old` and `new` are each `current`, a release id, or the start of one."""
     opened = Store.existing(store)
-    before, after = _Side(opened, old), _Side(opened, new)
-    contracts = before.provenance.contracts, after.provenance.contracts
-    fingerprints = [{kind: c.fingerprint for kind, c in side.items()} for side in contracts]
+    sides = before, after = _Side(opened, old), _Side(opened, new)
+    fingerprints = [{kind: c.fingerprint for kind, c in side.contracts.items()} for side in sides]
     replaced = {kind for kind, _, _ in differences(*fingerprints)}
     everywhere = [aspect for kind, aspect in _MODEL_ASPECTS.items() if kind in replaced]
-    own: dict[str, list[str]] = {}
-    for shard in before.partitions.keys() & after.partitions.keys():
-        pair = before.partitions[shard], after.partitions[shard]
-        shared = {kind: c for kind, c in contracts[0].items() if kind not in replaced}
-        own.update(_compare_partitions(opened, *pair, shared))
-    changed, moved, unchanged = [], [], 0
-    for sample_id, row in after.samples.items():
-        if (was := before.samples.get(sample_id)) is None:
-            continue
-        where = sample_id, row["shard"], row["row"]
-        if aspects := own.get(sample_id, []) + everywhere:
+    feature_sets = after.contents.release.description.feature_sets
+    comparable = [name for name, one in feature_sets.items() if one.contract not in replaced]
+    earlier = _match(before, after)
+
+    changed, moved, unchanged, shifted = [], [], 0, set()
+    for sample in (sample for sample in after.samples if sample in earlier):
+        was, where = earlier[sample], after.where(sample)
+        if aspects := _aspects(before, was, after, sample, comparable) + everywhere:
             changed.append(Change(*where, aspects))
-        if was["split"] != row["split"]:
-            moved.append(Move(*where, was["split"], row["split"]))
-        unchanged += not aspects and was["split"] == row["split"]
-    identities = [{kind: c.identity for kind, c in side.items()} for side in contracts]
-    settings = before.provenance.settings, after.provenance.settings
+        if was.split != sample.split:
+            moved.append(Move(*where, was.split, sample.split))
+        unchanged += not aspects and was.split == sample.split
+        if was.sample_id != sample.sample_id:
+            shifted |= {where[1], before.where(was)[1]}
+
+    def only_in(side: _Side, other: _Side, matched: Collection[_Listed]) -> Iterator[Presence]:
+        for sample in (sample for sample in side.samples if sample not in matched):
+            _, shard, _ = where = side.where(sample)
+            # A reject has no content id, so it is the same row only where no row has shifted.
+            still = shard not in shifted and side.rows[shard] == other.rows.get(shard)
+            yield Presence(*where, sample.split, other.reasons.get(where[0]) if still else None)
+
+    identities = [{kind: c.identity for kind, c in side.contracts.items()} for side in sides]
+    defaults = Settings().model_dump(exclude={"store"})
+    settings = [defaults | side.contents.provenance.settings for side in sides]
     return Diff(
-        old=before.id,
-        new=after.id,
-        added=after.missing_from(before),
-        removed=before.missing_from(after),
+        old=before.contents.release.id,
+        new=after.contents.release.id,
+        added=list(only_in(after, before, earlier)),
+        removed=list(only_in(before, after, set(earlier.values()))),
         changed=changed,
         moved=moved,
         unchanged=unchanged,
@@ -130,62 +186,48 @@ def diff(store: str, old: str, new: str) -> Diff:
     )
 
 
-def _compare_partitions(
-    store: Store, old: Partition, new: Partition, contracts: Mapping[str, Contract]
-) -> Iterator[tuple[str, list[str]]]:
-    """Reads only the files that differ. `contracts` are those that the two releases share."""
-    differing = {name for name, file in old.files.items() if new.files.get(name, file) != file}
-    if not differing:
-        return
-    before, after = (_aspects(store, one, differing, contracts) for one in (old, new))
-    for sample_id in before.keys() & after.keys():
-        aspects = [name for name, was in before[sample_id].items() if after[sample_id][name] != was]
-        # Each of these follows from those before it, and is news only without them.
-        if "images" in aspects and "pixels" in aspects:
-            aspects.remove("pixels")
-        if len(aspects) > 1 and "recomputed" in aspects:
-            aspects.remove("recomputed")
-        yield sample_id, aspects
+def _match(before: _Side, after: _Side) -> dict[_Listed, _Listed]:
+    """Each newer sample's older self: one with its content, or else one that it is an edit of.
+
+    An edit keeps the prompt, the pictures or the text, and either keeps its address too or is the
+    only candidate.
+    """
+    earlier: dict[_Listed, _Listed] = {}
+    likenesses: list[Callable[[_Side, _Listed], str]] = [
+        lambda side, sample: sample.content_id,
+        lambda side, sample: sample.prompt_id,
+        _Side.images,
+        _Side.text,
+    ]
+    for likeness, by_address in product(likenesses, (True, False)):
+        taken = {*earlier, *earlier.values()}
+        alike: dict[tuple[str, str], tuple[list, list]] = defaultdict(lambda: ([], []))
+        for number, side in enumerate((before, after)):
+            for sample in side.samples:
+                if sample not in taken and (like := likeness(side, sample)):
+                    alike[like, sample.sample_id * by_address][number].append(sample)
+        for older, newer in alike.values():
+            if likeness is likenesses[0] or len(older) == len(newer) == 1:
+                earlier.update(zip(newer, older, strict=False))
+    return earlier
 
 
 def _aspects(
-    store: Store, partition: Partition, differing: set[str], contracts: Mapping[str, Contract]
-) -> dict[str, dict[str, Any]]:
-    """For each sample, a value for each aspect that is equal whenever the aspect is."""
-    files = partition.files
-    samples = read_table(store, files["samples"], ["sample_id", "image_keys"]).to_pylist()
-    aspects: dict[str, dict[str, Any]] = {sample["sample_id"]: {} for sample in samples}
-    for row in stream_rows(store, files["rows"]) if "rows" in differing else ():
-        if row["sample_id"] in aspects:
-            aspects[row["sample_id"]] = {
-                "text": digest_json([row["question"], row["trace"], row["answer"]]),
-                "images": [image["sha256"] for image in row["images"]],
-            }
-    tokens = checked_tokens(store, partition)
-    outputs = contracts["encoder"].identity["outputs"] if "encoder" in contracts else {}
-    by_image = [
-        _checksums(store, files[n], contracts["encoder"]) for n in outputs if n in differing
-    ]
-    by_sample = [
-        _checksums(store, files[name], contracts["teacher"])
-        for name in sorted(differing)
-        if name.startswith("teacher_") and "teacher" in contracts
-    ]
-    for index, sample in enumerate(samples):
-        among_tokens, among_images = tokens.spans(index)
-        own, entries = aspects[sample["sample_id"]], tokens.image_entries[among_images].tolist()
-        own["pixels"] = sample["image_keys"]
-        if "tokens" in differing:
-            ids, labels = tokens.input_ids[among_tokens], tokens.labels[among_tokens]
-            own["tokens"] = digest_bytes(ids.tobytes() + labels.tobytes())
-        own["recomputed"] = [
-            *(checksums and checksums[entry] for checksums in by_image for entry in entries),
-            *(checksums and checksums[index] for checksums in by_sample),
-        ]
-    return aspects
-
-
-def _checksums(store: Store, file: FileRef, contract: Contract) -> list[int] | None:
-    """None for a pack that is lost, as the one before a repair is."""
-    pack = open_pack(store, file.name, contract.fingerprint)
-    return pack.checksums.tolist() if pack else None
+    before: _Side, was: _Listed, after: _Side, now: _Listed, feature_sets: Iterable[str]
+) -> list[str]:
+    if before.partitions[was.partition].files == after.partitions[now.partition].files:
+        return []
+    edited = was.content_id != now.content_id
+    images = edited and before.images(was) != after.images(now)
+    found = {
+        "text": edited and before.text(was) != after.text(now),
+        "images": images,
+        # Each of these follows from those before it, and is news only without them.
+        "pixels": not images and was.image_keys != now.image_keys,
+        "tokens": before.tokens(was) != after.tokens(now),
+    }
+    if not any(found.values()):
+        found["recomputed"] = any(
+            before.features(was, n) != after.features(now, n) for n in feature_sets
+        )
+    return [aspect for aspect, differs in found.items() if differs]

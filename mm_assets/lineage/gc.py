@@ -12,8 +12,8 @@ from mm_assets.lineage.audit.evidence import receipt_keys
 from mm_assets.lineage.catalog import Listed, newest_first
 from mm_assets.lineage.unreleased import reusable
 from mm_assets.pipeline.build import holder_label
-from mm_assets.pipeline.planning.plan import STAGES
 from mm_assets.pipeline.steps import split_manifest
+from mm_assets.pipeline.steps.order import STAGES
 from mm_assets.settings import is_url
 from mm_assets.store import releases
 from mm_assets.store.files.readers import is_held

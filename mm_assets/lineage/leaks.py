@@ -1,8 +1,11 @@
 """Held-out rows whose question pictures are also question pictures in `train`."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import groupby
+from operator import itemgetter
 
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from mm_assets.store.formats.tables import read_table
@@ -22,36 +25,33 @@ class Leak:
     """Whether `train` has every picture of the question, rather than only some."""
 
 
-def find_leaks(
-    store: Store, rows_files: Iterable[FileRef], splits: Mapping[str, str]
-) -> list[Leak]:
+def find_leaks(store: Store, rows_files: Sequence[FileRef], splits: pa.Table) -> list[Leak]:
     """Compares decoded pixels, across configs, so saving a picture anew does not hide it.
 
-    `rows_files` are the partitions' `rows` files, and `splits` maps a sample id to its split.
+    `rows_files` are the partitions' `rows` files, and `splits` has `sample_id` and `split`.
     """
-    in_train: dict[str, str] = {}
-    held_out: dict[str, dict[str, str]] = {}
-    for file in rows_files:
-        for sample_id, image, pixels in _question_pictures(store, file):
-            split = splits.get(sample_id)
-            if split == "train":
-                in_train.setdefault(pixels, sample_id)
-            elif split:
-                held_out.setdefault(sample_id, {})[image] = pixels
+    shown = pa.concat_tables(_question_pictures(store, file) for file in rows_files)
+    split = splits["split"].take(pc.index_in(shown["sample_id"], splits["sample_id"]))
+    shown = shown.append_column("split", split)
+    held_out = shown.filter(pc.field("split") != "train")
+    in_train = shown.filter(pc.field("split") == "train")
+    in_train = in_train.filter(pc.is_in(in_train["pixels"], held_out["pixels"]))
+    twins = in_train["sample_id"].take(pc.index_in(held_out["pixels"], in_train["pixels"]))
     leaks = []
-    for sample_id, pictures in held_out.items():
-        if seen := [image for image, pixels in pictures.items() if pixels in in_train]:
-            twin, whole = in_train[pictures[seen[0]]], len(seen) == len(pictures)
-            leaks.append(Leak(sample_id, splits[sample_id], seen[0], twin, whole))
+    rows = held_out.append_column("twin", twins).to_pylist()
+    for sample_id, group in groupby(rows, itemgetter("sample_id")):
+        pictures = list(group)
+        if seen := [picture for picture in pictures if picture["twin"]]:
+            first, whole = seen[0], len(seen) == len(pictures)
+            leaks.append(Leak(sample_id, first["split"], first["key"], first["twin"], whole))
     return leaks
 
 
-def _question_pictures(store: Store, file: FileRef) -> Iterable[tuple[str, str, str]]:
+def _question_pictures(store: Store, file: FileRef) -> pa.Table:
     leaves = [f"images.list.element.{name}" for name in ("key", "pixels_sha256")]
     rows = read_table(store, file, ["sample_id", *leaves])
     cells = rows["images"].combine_chunks()
-    images = cells.flatten()
-    shown = images.field("pixels_sha256").is_valid()
-    owners = rows["sample_id"].take(pc.list_parent_indices(cells))
-    columns = (owners, images.field("key"), images.field("pixels_sha256"))
-    return zip(*(column.filter(shown).to_pylist() for column in columns), strict=True)
+    images, owners = cells.flatten(), rows["sample_id"].take(pc.list_parent_indices(cells))
+    pixels = images.field("pixels_sha256")
+    table = pa.table({"sample_id": owners, "key": images.field("key"), "pixels": pixels})
+    return table.filter(pixels.is_valid())

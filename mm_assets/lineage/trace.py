@@ -8,15 +8,15 @@ from typing import Any
 import pyarrow.compute as pc
 
 from mm_assets.errors import SettingsError, StoreError
-from mm_assets.lineage.catalog import checked_tokens, newest_first
-from mm_assets.pipeline.planning.plan import STAGES
-from mm_assets.pipeline.steps.split_manifest import UNIT_COLUMNS
+from mm_assets.lineage.catalog import newest_first
+from mm_assets.pipeline.splits import NAMED, UNIT_COLUMNS
 from mm_assets.store import releases
+from mm_assets.store.contents import Contents
 from mm_assets.store.formats.tables import read_table
-from mm_assets.store.ledger import read_placements
+from mm_assets.store.formats.tokens import position_counts
 from mm_assets.store.receipts import Maker, Receipt
 from mm_assets.store.records import Damaged
-from mm_assets.store.releases import Partition, Provenance, Release
+from mm_assets.store.releases import Partition, Release
 from mm_assets.store.store import Store, receipt_name
 
 
@@ -46,7 +46,8 @@ class TracedImage:
 
 
 @dataclass(frozen=True)
-class Placement:
+class TracedSample:
+    content_id: str
     split: str
     group_id: str
     split_score: float
@@ -94,10 +95,11 @@ class Trace:
     """The current release, if the row is only in another one."""
     config: str
     row: int
+    layout: str | None
     source: Origin
     overlay: Origin | None
     images: list[TracedImage]
-    placement: Placement | None
+    placement: TracedSample | None
     rejected: Rejection | None
     contracts: dict[str, TracedContract]
     runs: list[Run]
@@ -147,17 +149,21 @@ def _find(store: Store, release: Release, start: str) -> dict[str, Any] | None:
 
 
 def _follow(store: Store, release: Release, row: dict[str, Any], absent_from: str | None) -> Trace:
-    provenance = releases.read_provenance(store, release.id)
-    partition = next(part for part in release.partitions if part.shard == row["shard"])
-    keys, accepted = provenance.shard_receipts[partition.shard], "split" in row
-    receipts = {stage: store.receipt(stage, keys[stage]) for stage in STAGES if stage in keys}
-    source = _origin(provenance.settings["source"], receipts["source_shards"].summary)
+    contents = Contents(store, release.id)
+    provenance, stages = contents.provenance, [stage.name for stage in release.description.stages]
+    own = (part for part in release.partitions if part.shard == row["shard"])
+    partition = next(part for part in own if row["row"] < part.first_row + part.rows)
+    keys, accepted = provenance.shard_receipts[partition.key], "split" in row
+    receipts = {stage: store.receipt(stage, keys[stage]) for stage in stages}
+    facts = receipts["source_shards"].summary
+    sha256 = provenance.shard_digests.get(partition.shard, facts["sha256"])
+    source = _origin(provenance.settings["source"], {**facts, "sha256": sha256})
     added = receipts["graph_overlay"].summary
     overlay = _origin(provenance.settings["overlay"], added) if added else None
     borrowed = overlay.columns if overlay else []
     if accepted:
         images, kinds = (
-            _images(store, partition, row["cache_index"], borrowed),
+            _images(contents, partition, row["cache_index"], borrowed),
             provenance.contracts,
         )
         stored = provenance.store_receipts
@@ -165,8 +171,8 @@ def _follow(store: Store, release: Release, row: dict[str, Any], absent_from: st
     else:
         images = _unplaced_images(store, partition, row["row"], borrowed)
         # Only a row that passed validation has images, and only such a row met the tokenizer.
-        reached = list(STAGES).index("tokenized_rows" if images else "validated_rows")
-        receipts = {stage: receipts[stage] for stage in list(STAGES)[: reached + 1]}
+        reached = stages.index("tokenized_rows" if images else "validated_rows")
+        receipts = {stage: receipts[stage] for stage in stages[: reached + 1]}
         kinds = {"tokenizer": provenance.contracts["tokenizer"]} if images else {}
     published = _run("cache_release", releases.provenance_name(release.id), provenance.maker)
     return Trace(
@@ -175,10 +181,11 @@ def _follow(store: Store, release: Release, row: dict[str, Any], absent_from: st
         absent_from=absent_from,
         config=partition.config,
         row=row["row"],
+        layout=partition.layout,
         source=source,
         overlay=overlay,
         images=images,
-        placement=_placement(store, provenance, partition, row) if accepted else None,
+        placement=_placement(contents, partition, row) if accepted else None,
         rejected=None if accepted else Rejection(row["reason"], row["detail"]),
         contracts={
             kind: TracedContract(
@@ -199,11 +206,10 @@ def _origin(location: str | None, facts: dict[str, Any]) -> Origin:
 
 
 def _images(
-    store: Store, partition: Partition, index: int, borrowed: list[str]
+    contents: Contents, partition: Partition, index: int, borrowed: list[str]
 ) -> list[TracedImage]:
-    tokens = checked_tokens(store, partition)
+    tokens = contents.tokens(partition)
     record, (_, span) = tokens.record(index), tokens.spans(index)
-    positions = read_table(store, partition.files["images"], ["positions"])[0].to_pylist()
     return [
         TracedImage(
             column=image["key"],
@@ -212,12 +218,13 @@ def _images(
             sha256=image["sha256"],
             sizes=image["sizes"],
             grid=grid,
-            positions=positions[entry],
+            positions=positions,
             entry=entry,
         )
-        for image, role, grid, entry in zip(
+        for image, role, positions, grid, entry in zip(
             record["preprocessing"]["images"],
             record["image_roles"],
+            position_counts(record),
             tokens.image_grid_thw[span].tolist(),
             tokens.image_entries[span].tolist(),
             strict=True,
@@ -228,35 +235,40 @@ def _images(
 def _unplaced_images(
     store: Store, partition: Partition, number: int, borrowed: list[str]
 ) -> list[TracedImage]:
-    table = read_table(store, partition.files["rows"], ["row", "images"])
+    table = read_table(store, partition.files["rows"])
+    rows = table.filter(pc.equal(table["row"], number)).to_pylist()
     return [
         TracedImage(
             column=image["key"],
-            role=image["role"],
+            role="observation" if image["pixels_sha256"] else "generated_state",
             from_overlay=image["key"] in borrowed,
             sha256=image["sha256"],
             sizes={"decoded": [image["width"], image["height"]]},
         )
-        for row in table.filter(pc.equal(table["row"], number)).to_pylist()
+        for row in rows
         for image in row["images"]
     ]
 
 
-def _placement(
-    store: Store, provenance: Provenance, partition: Partition, row: dict[str, Any]
-) -> Placement:
-    samples = read_table(store, partition.files["samples"])
-    (sample,) = samples.slice(row["cache_index"], 1).to_pylist()
-    unit = sample[UNIT_COLUMNS[provenance.settings["split_unit"]]]
+def _placement(contents: Contents, partition: Partition, row: dict[str, Any]) -> TracedSample:
+    store, provenance = contents.store, contents.provenance
+    columns = UNIT_COLUMNS[provenance.settings["split_unit"]]
+    wanted = [*columns, "content_id", "sequence_length", "supervised_tokens"]
+    (sample,) = contents.samples(partition, wanted).slice(row["cache_index"], 1).to_pylist()
+    unit = sample[columns[0]]
+    placing = pc.field("unit").isin([unit, NAMED + sample[columns[1]]]) & (
+        pc.field("split") == row["split"]
+    )
     copied = ("split", "group_id", "split_score", "cache_shard", "cache_index", "selected_cap")
-    return Placement(
+    return TracedSample(
+        content_id=sample["content_id"],
         **{name: row[name] for name in copied},
         unit=unit,
         ledger_entry=next(
             (
                 file.name
                 for file in provenance.ledger
-                if store.files.holds(file) and unit in read_placements(store.read_checked(file))
+                if store.files.holds(file) and read_table(store, file).filter(placing).num_rows
             ),
             None,
         ),

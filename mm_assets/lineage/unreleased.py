@@ -11,17 +11,18 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import PurePosixPath
 
+from mm_assets.encoders.family import FIRST_DEFAULTS
 from mm_assets.errors import MMAssetsError
-from mm_assets.lineage.audit.alignment import model_stages
 from mm_assets.lineage.audit.links import handed_on
 from mm_assets.pipeline.executors.reuse import READ_THREADS
 from mm_assets.pipeline.inputs import Chain, Inputs
-from mm_assets.pipeline.planning.plan import STAGES, ShardPlan, plan_shard, wanted_stages
+from mm_assets.pipeline.planning.plan import PartitionPlan, plan_partition
 from mm_assets.pipeline.steps import cache_release
 from mm_assets.pipeline.steps.contracts import contract_work
+from mm_assets.pipeline.steps.order import MODEL_STAGES, STAGES, wanted_stages
 from mm_assets.pipeline.steps.stage import ModelStage
 from mm_assets.settings import Settings
-from mm_assets.sources.records import Shard
+from mm_assets.sources.facts import Shard
 from mm_assets.store.formats.packs import CHECKPOINTS, open_pack
 from mm_assets.store.last_build import saved_settings
 from mm_assets.store.receipts import Receipt
@@ -40,7 +41,7 @@ class _NextBuild:
     inputs: Inputs | None = None
     fingerprints: dict[str, str | None] = field(default_factory=lambda: dict.fromkeys(_KINDS))
     """For each kind of contract that it has. None where that is unknown."""
-    shards: list[ShardPlan] = field(default_factory=list)
+    shards: list[PartitionPlan] = field(default_factory=list)
     finished: bool = False
     """Whether the last build's work is all in a release of the whole source."""
     doubts: list[str] = field(default_factory=list)
@@ -48,7 +49,9 @@ class _NextBuild:
     def might_use(self, receipt: Receipt) -> bool:
         work = receipt.work
         if self.settings and any(
-            getattr(self.settings, name, None) != value for name, value in work.settings.items()
+            getattr(self.settings, name, None)
+            not in (value, None if name in FIRST_DEFAULTS else value)
+            for name, value in work.settings.items()
         ):
             return False
         return all(
@@ -76,7 +79,7 @@ def reusable(store: Store, released: Set[str], kept: Set[str]) -> tuple[set[str]
     _add_earlier_stages(chosen, receipts, coming)
     names = chosen | {file.name for name in chosen for file in receipts[name].outputs.values()}
     tokenized = [r for n in chosen if (r := receipts[n]).work.stage == "tokenized_rows"]
-    for stage in model_stages():
+    for stage in MODEL_STAGES:
         if stage.contract not in coming.fingerprints:
             continue
         if fingerprint := coming.fingerprints[stage.contract]:
@@ -114,10 +117,12 @@ def _next_build(store: Store) -> _NextBuild:
     wanted = wanted_stages(inputs.settings)
     stages = [s for s in wanted if s.contract is None or coming.fingerprints[s.contract]]
     try:
-        chains = map(Chain, inputs.shards)
+        chains = inputs.partitions
         threads = core_count()
         coming.shards = list(
-            map_ahead(lambda chain: plan_shard(inputs, stages, chain), chains, threads, 4 * threads)
+            map_ahead(
+                lambda chain: plan_partition(inputs, stages, chain), chains, threads, 4 * threads
+            )
         )
         coming.finished = (
             stages == wanted
@@ -155,7 +160,7 @@ def _add_earlier_stages(
             for name, receipt in receipts.items()
             if receipt.work.stage == stage.after
             and coming.might_use(receipt)
-            and handed_on(receipt, stage.name).items() <= read
+            and handed_on(receipt, stage.takes).items() <= read
         )
 
 

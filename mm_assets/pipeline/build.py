@@ -19,17 +19,11 @@ from mm_assets.pipeline.executors.local import LocalPool
 from mm_assets.pipeline.executors.scheduling import Job, Outcome, run_cpu_stage, run_model_stage
 from mm_assets.pipeline.executors.worker import Pool
 from mm_assets.pipeline.inputs import Chain, Inputs
-from mm_assets.pipeline.planning.plan import (
-    STAGES,
-    Plan,
-    make_plan,
-    plan_shard,
-    plan_shards,
-    wanted_stages,
-)
+from mm_assets.pipeline.planning.plan import Plan, make_plan, plan_partition, plan_partitions
 from mm_assets.pipeline.progress import Progress
 from mm_assets.pipeline.steps.cache_release import publish_release
 from mm_assets.pipeline.steps.contracts import record_contract
+from mm_assets.pipeline.steps.order import STAGES, wanted_stages
 from mm_assets.pipeline.steps.split_manifest import Manifest, build_manifest
 from mm_assets.pipeline.steps.stage import CpuStage, ModelStage, Stage
 from mm_assets.settings.resolution import Resolved
@@ -54,6 +48,8 @@ class Build:
         self.progress = progress or Progress()
         self.failures: dict[str, str] = {}
         self.built_shards: set[str] = set()
+        self.discovered: set[str] = set()
+        """Partitions that Dagster did not know when the run was launched."""
         self.computed: Counter[str] = Counter()
         """Entries that went through a model, by stage."""
         self._resolved, self._resolve_again = resolved, resolve_again
@@ -83,8 +79,10 @@ class Build:
         self._stack.close()
 
     def _look(self) -> None:
-        self._chains = {shard.path: Chain(shard) for shard in self.inputs.shards}
+        # In the order of their cost, so that a mistake shows before a large shard is read.
+        _ = self.inputs.shards
         self.inputs.contract("tokenizer")
+        self._chains = {chain.key: chain for chain in self.inputs.partitions}
 
     def _wait(self, holder: str) -> None:
         self._waited = True
@@ -92,7 +90,7 @@ class Build:
 
     def plan(self, until: str | None = None) -> Plan:
         plan = make_plan(self.inputs, until, self.progress)
-        self._chains = {chain.shard.path: chain for chain in plan.chains}
+        self._chains = {chain.key: chain for chain in plan.chains}
         self._end_trial(plan.release)
         settings = self.inputs.settings
         if plan.stale and not until and not settings.dask_scheduler and settings.device != "auto":
@@ -106,19 +104,24 @@ class Build:
     def run_contract(self, kind: str) -> Receipt:
         return record_contract(self.inputs, kind, self.run_id)
 
-    def run_stage(self, name: str, shards: Sequence[str]) -> Generator[tuple[str, Receipt]]:
-        """Yields each shard that has the stage's receipt, old or new; the rest are in `failures`.
+    def prepare_for(self, name: str, keys: Sequence[str]) -> list[str]:
+        """Runs the earlier stages that these partitions lack, and returns those that are ready."""
+        keys, after = [key for key in keys if key in self._chains], STAGES[name].after
+        if after and (lacking := [key for key in keys if after not in self._chains[key].receipts]):
+            for _ in self.run_stage(after, lacking):
+                pass
+        return [key for key in keys if key not in self.failures]
 
-        Earlier stages that a shard lacks are run first. None of them needs a GPU.
+    def run_stage(self, name: str, shards: Sequence[str]) -> Generator[tuple[str, Receipt]]:
+        """Yields each partition with the stage's receipt, old or new; the rest are in `failures`.
+
+        Earlier stages that one lacks are run first. None of them needs a GPU.
         """
         stage = STAGES[name]
-        if stage.after:
-            shards = [shard for shard, _ in self.run_stage(stage.after, shards)]
+        shards = self.prepare_for(name, shards)
         jobs: list[Job] = []
         for shard in shards:
-            if shard in self.failures or shard not in self._chains:
-                continue
-            planned = plan_shard(self.inputs, [stage], self._chains[shard])
+            planned = plan_partition(self.inputs, [stage], self._chains[shard])
             self._chains[shard] = chain = planned.chain
             if planned.problem:
                 self.failures[shard] = planned.problem
@@ -135,10 +138,14 @@ class Build:
             self.built_shards.add(outcome.shard)
             yield outcome.shard, outcome.result
 
+    @property
+    def _noun(self) -> str:
+        return "partitions" if len(self._chains) > len(self.inputs.shards) else "shards"
+
     def raise_failures(self) -> None:
         if self.failures:
             causes = [cause for _, cause in sorted(self.failures.items())]
-            count = f"{len(causes)} of {len(self._chains)} shards failed"
+            count = f"{len(causes)} of {len(self._chains)} {self._noun} failed"
             ending = f"{count}, so no release was published. Work on the others is kept."
             raise ShardError("\n".join([*dict.fromkeys(causes), ending]))
 
@@ -173,8 +180,8 @@ class Build:
         stages = wanted_stages(self.inputs.settings)
         unbuilt = []
         afresh = [replace(chain, receipts={}) for chain in self._chains.values()]
-        for planned in plan_shards(self.inputs, stages, afresh):
-            shard = planned.chain.shard.path
+        for planned in plan_partitions(self.inputs, stages, afresh):
+            shard = planned.chain.key
             chain = self._chains[shard]
             if planned.problem:
                 self.failures[shard] = planned.problem
@@ -187,7 +194,7 @@ class Build:
         if unbuilt:
             more = [f"and {len(unbuilt) - _SHOWN} more"] if len(unbuilt) > _SHOWN else []
             raise MMAssetsError(
-                f"{len(unbuilt)} shards are not built under the present settings: "
+                f"{len(unbuilt)} {self._noun} are not built under the present settings: "
                 f"{', '.join([*unbuilt[:_SHOWN], *more])}. "
                 'Materialize those partitions, or run "mm-assets build".'
             )

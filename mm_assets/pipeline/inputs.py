@@ -1,17 +1,22 @@
 """What a build reads: its settings, its store, its source and its model."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
 from mm_assets.encoders.model import Model
 from mm_assets.settings import Settings
-from mm_assets.sources.records import OverlayFacts, Shard, ShardFacts
+from mm_assets.sources.facts import OverlayFacts, PartitionFacts, Shard
+from mm_assets.sources.identity import parse_partition_key, partition_key
+from mm_assets.sources.rows import Row
 from mm_assets.sources.source import Source
 from mm_assets.store.contract import Contract
 from mm_assets.store.receipts import Receipt
 from mm_assets.store.records import FileRef
 from mm_assets.store.store import Store
+from mm_assets.threads import core_count, map_ahead
+
+_READERS = 8
 
 
 class Inputs:
@@ -22,7 +27,7 @@ class Inputs:
         self.settings = settings
         self.store = store or Store(settings.store)
         self.source = Source(settings, self.store.files.memo)
-        self.model = Model(settings, self.store.files.memo)
+        self.model = Model(settings, self.store.files.memo, self._zebra_alone)
         self._fetch = fetch
         self._contracts: dict[str, Contract | None] = {}
 
@@ -35,8 +40,24 @@ class Inputs:
         return self.listed_shards[: self.settings.max_source_shards]
 
     @cached_property
+    def partitions(self) -> list["Chain"]:
+        """An empty chain for each. A shard that may be cut is read through, unless it is known."""
+
+        def chains(shard: Shard) -> list[Chain]:
+            return [
+                Chain(shard, n) for n in range(len(self.source.partition_keys(shard.path) or ()))
+            ]
+
+        found = map_ahead(chains, self.shards, core_count(), 4 * core_count())
+        return [chain for some in found for chain in some]
+
+    def _zebra_alone(self) -> bool:
+        paths = (shard.path for shard in self.listed_shards)
+        return False not in map_ahead(self.source.is_first_release, paths, _READERS, _READERS)
+
+    @cached_property
     def pinned_settings(self) -> Settings:
-        """With Hub names tied to commits, so that another process reads the same bytes."""
+        """With Hub names tied to commits and defaults worked out, for another process."""
         return self.settings.model_copy(update=self.source.pinned() | self.model.pinned())
 
     @property
@@ -61,17 +82,29 @@ class Inputs:
 
 @dataclass(frozen=True)
 class Chain:
-    """The receipts that one shard has so far, by stage."""
+    """The receipts that one partition has so far, by stage."""
 
     shard: Shard
+    number: int = 0
+    """Among the shard's partitions."""
     receipts: Mapping[str, Receipt] = field(default_factory=dict)
 
-    def extended(self, receipt: Receipt) -> "Chain":
-        return Chain(self.shard, {**self.receipts, receipt.work.stage: receipt})
+    @classmethod
+    def recorded(cls, key: str, receipts: Mapping[str, Receipt]) -> "Chain":
+        return cls(
+            Shard(**receipts["source_shards"].summary), parse_partition_key(key)[1], receipts
+        )
 
     @property
-    def facts(self) -> ShardFacts:
-        return ShardFacts(**self.receipts["source_shards"].summary)
+    def key(self) -> str:
+        return partition_key(self.shard.path, self.number)
+
+    def extended(self, receipt: Receipt) -> "Chain":
+        return Chain(self.shard, self.number, {**self.receipts, receipt.work.stage: receipt})
+
+    @property
+    def facts(self) -> PartitionFacts:
+        return PartitionFacts(**self.receipts["source_shards"].summary)
 
     @property
     def overlay(self) -> OverlayFacts | None:
@@ -81,6 +114,9 @@ class Chain:
     def files(self) -> Iterator[tuple[str, FileRef]]:
         for receipt in self.receipts.values():
             yield from receipt.outputs.items()
+
+    def rows(self, source: Source, only: Collection[int] | None = None) -> Iterator[Row]:
+        return source.rows(self.facts, self.overlay, only)
 
     def file(self, name: str) -> FileRef:
         return dict(self.files())[name]

@@ -1,64 +1,75 @@
-"""Turns one accepted row into a sample, from its text and its images' sizes alone."""
+"""Turns one conversation into a sample, from its text and its pictures' sizes alone."""
 
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from mm_assets.encoders.interface import IGNORED, Rendered, Sizing
+import numpy as np
+
+from mm_assets.conversation import IGNORED, ImageRole, Picture
+from mm_assets.encoders.interface import Sizing
 from mm_assets.errors import RowRejected
 from mm_assets.io.digests import digest_bytes, digest_json
 from mm_assets.pipeline.inputs import Inputs
-from mm_assets.sources.records import ImageFacts, Picture, Text, Trajectory, ValidRow
-from mm_assets.sources.layouts.zebra import trajectory
+from mm_assets.sources.validation import ValidRow
+
+if TYPE_CHECKING:
+    from mm_assets.chat.labels import Rendered
 
 
 @dataclass(frozen=True)
 class Sample:
     row: ValidRow
-    trajectory: Trajectory
     cap: int | None
     sizings: list[Sizing]
-    rendered: Rendered
+    rendered: "Rendered"
+    rejected: "Rendered | None"
+    """The other side of a preference pair, which shows the same pictures."""
     decode: str
 
     @cached_property
     def image_keys(self) -> list[str]:
-        """With the encoder contract, a key decides an image's codes. Cap and role play no part."""
-        return [
-            digest_json([image.sha256, self.decode, sizing.steps, sizing.grid])
-            for image, sizing in zip(self.row.images, self.sizings, strict=True)
-        ]
-
-    @property
-    def supervised_tokens(self) -> int:
-        return int((self.rendered.labels != IGNORED).sum())
+        """With the encoder contract, a key decides an image's features."""
+        return [digest_json([p.sha256, self.decode, s.steps, s.grid]) for p, s in self._pictures]
 
     @property
     def content_key(self) -> str:
         tokens = self.rendered.input_ids.tobytes() + self.rendered.labels.tobytes()
         return digest_json([digest_bytes(tokens), self.image_keys])
 
+    def tensors(self) -> dict[str, Any]:
+        """As `TokensWriter.add` takes them."""
+        rendered, other = self.rendered, self.rejected
+        generated = np.zeros(len(rendered.input_ids), np.bool_)
+        for role, spans in zip(
+            self.row.conversation.image_roles, rendered.image_spans, strict=True
+        ):
+            for start, stop in spans:
+                generated[start:stop] = role == "generated_state"
+        return {
+            "input_ids": rendered.input_ids,
+            "labels": rendered.labels,
+            "generated_mask": generated,
+            "grids": [sizing.grid for sizing in self.sizings],
+            "image_keys": self.image_keys,
+            "rejected": (other.input_ids, other.labels) if other else ((), ()),
+        }
+
     def record(self, geometry: Mapping[str, Any]) -> dict[str, Any]:
         """The part of an item that is not a tensor."""
         images = [
-            {"key": image.key, "sha256": image.sha256, "sizes": sizing.sizes, "steps": sizing.steps}
-            for image, sizing in zip(self.row.images, self.sizings, strict=True)
+            {"key": picture.key, "sha256": picture.sha256, "sizes": one.sizes, "steps": one.steps}
+            for picture, one in self._pictures
         ]
         return {
-            "sample_id": self.row.sample_id,
-            "row": self.row.row,
-            "group_id": self.row.group_id,
-            "source_anomalies": {
-                "trace_problem_image_columns": self.row.trace_problem_image_columns
-            },
-            "trajectory": {
-                "user": [self._event(event) for event in self.trajectory.user],
-                "assistant": [self._event(event) for event in self.trajectory.assistant],
-            },
+            **{name: self.row.ids[name] for name in ("sample_id", "row", "group_id", "content_id")},
+            **self.row.conversation.as_json(),
             "target_render": self.rendered.target_render,
-            "prefix_length": self.rendered.prefix_length,
-            "image_roles": [image.role for image in self.row.images],
+            "reply_spans": self.rendered.reply_spans,
+            "image_spans": self.rendered.image_spans,
+            "image_roles": self.row.conversation.image_roles,
             "preprocessing": {
                 **geometry,
                 "decode": self.decode,
@@ -67,48 +78,69 @@ class Sample:
             },
         }
 
-    def _event(self, event: Text | Picture) -> dict[str, Any]:
-        if isinstance(event, Text):
-            return {"type": "text", "text": event.text}
-        image = self.row.images[event.index]
-        return {"type": "image", "index": event.index, "key": image.key, "role": image.role}
+    def table_row(self) -> dict[str, Any]:
+        conversation = self.row.conversation
+        return {
+            **self.row.ids,
+            "content_key": self.content_key,
+            "sequence_length": len(self.rendered.input_ids),
+            "supervised_tokens": int((self.rendered.labels != IGNORED).sum()),
+            "generated_images": conversation.image_roles.count("generated_state"),
+            "visual_positions": sum(sizing.positions for sizing in self.sizings),
+            "selected_cap": self.cap,
+            "trace_problem_image_columns": conversation.misplaced_images,
+            "image_columns": [picture.key for picture in conversation.images],
+            "image_keys": self.image_keys,
+            "metadata": json.dumps(conversation.metadata, ensure_ascii=False),
+        }
 
+    def image_rows(self) -> dict[str, dict[str, Any]]:
+        return {
+            key: {
+                "key": key,
+                "sha256": picture.sha256,
+                "steps": [tuple(step) for step in sizing.steps],
+                "grid": sizing.grid,
+                "positions": sizing.positions,
+            }
+            for key, (picture, sizing) in zip(self.image_keys, self._pictures, strict=True)
+        }
 
-def valid_row(stored: Mapping[str, Any]) -> ValidRow:
-    return ValidRow(**{**stored, "images": tuple(ImageFacts(**i) for i in stored["images"])})
+    @property
+    def _pictures(self) -> list[tuple[Picture, Sizing]]:
+        return list(zip(self.row.conversation.images, self.sizings, strict=True))
 
 
 class SampleMaker:
     def __init__(self, inputs: Inputs) -> None:
-        self._settings = inputs.settings
-        self.geometry = inputs.model.family.geometry
-        self._renderer = inputs.model.family.renderer()
+        self._family = inputs.model.family
+        self._template = self._family.template()
+        self.geometry = self._family.geometry
 
     def make(self, row: ValidRow) -> Sample:
         """Uses the first cap that fits. Raises `RowRejected`; nothing is ever truncated."""
-        settings, limit = self._settings, self._settings.max_sequence_length
-        turns = trajectory(
-            row.question,
-            row.trace,
-            row.answer,
-            answer_format=settings.answer_format,
-            strip_thought_prefixes=settings.strip_thought_prefixes,
-        )
-        for cap in self.geometry.caps:
-            sizings = [self._layout(image, cap) for image in row.images]
+        conversation, settings = row.conversation, self._family.settings
+        pictures = list(zip(conversation.images, conversation.image_roles, strict=True))
+        speakers = [message.role for message in conversation.messages for _ in message.images]
+        limit = settings.max_sequence_length
+        for cap in self.geometry.caps if pictures else (None,):
+            sizings = [self._sizing(picture, role, cap) for picture, role in pictures]
             length = sum(sizing.positions for sizing in sizings)
             if length > limit:
                 continue
-            rendered = self._renderer.render(turns, sizings)
-            length = len(rendered.input_ids)
+            scaffolds = list(map(self._family.scaffold, sizings, speakers))
+            rendered, other = self._template.render(conversation, scaffolds), None
+            if conversation.rejected:
+                other = self._template.render(conversation, scaffolds, rejected=True)
+            length = max(len(side.input_ids) for side in (rendered, other) if side)
             if length <= limit:
-                return Sample(row, turns, cap, sizings, rendered, settings.decode)
+                return Sample(row, cap, sizings, rendered, other, settings.decode)
         raise RowRejected(
             "context_overflow", f"needs at least {length} tokens; max_sequence_length is {limit}"
         )
 
-    def _layout(self, image: ImageFacts, cap: int | None) -> Sizing:
+    def _sizing(self, picture: Picture, role: ImageRole, cap: int | None) -> Sizing:
         try:
-            return self.geometry.sizing(image.width, image.height, image.role, cap)
+            return self.geometry.sizing(picture.width, picture.height, role, cap)
         except RowRejected as rejected:
-            raise RowRejected(rejected.reason, f"{image.key}: {rejected.detail}") from None
+            raise RowRejected(rejected.reason, f"{picture.key}: {rejected.detail}") from None

@@ -1,9 +1,23 @@
-"""Places the units of one config in splits."""
+"""Places samples in splits.
 
-from collections import Counter
-from collections.abc import Collection, Mapping
+A *unit* is what is counted and ordered within a config: a group, or its pictures alone. A *prompt*
+is the same thing by content alone. The two differ only for Zebra-CoT, whose groups name their
+config. The ledger holds both, so a placement survives the renaming of a config.
+"""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from mm_assets.settings import Settings
+from mm_assets.sources.facts import PartitionFacts
+from mm_assets.sources.identity import held_out_split
+from mm_assets.sources.layouts.zebra import Zebra
+from mm_assets.store.formats.tables import PLACEMENTS, SPLITS
+from mm_assets.store.ledger import split_of
 
 SPLIT_SETTINGS = (
     "split_unit",
@@ -14,22 +28,106 @@ SPLIT_SETTINGS = (
     "min_validation_groups",
     "max_validation_groups",
 )
+"""Their values name the ledger. Adding one would start a new ledger in every store."""
+
+UNIT_COLUMNS = {
+    "group": ("group_id", "prompt_id"),
+    "images": ("images_group_id", "images_prompt_id"),
+}
+NAMED = "named:"
+_NAMES = pa.array(SPLITS)
 
 
-def place(units: Collection[str], placed: Mapping[str, str], settings: Settings) -> dict[str, str]:
-    """A unit in `placed` stays. New ones fill what `test`, then `validation`, are short of."""
-    result = {unit: placed[unit] for unit in units if unit in placed}
-    held = Counter(result.values())
+def follows_names(facts: PartitionFacts, settings: Settings) -> bool:
+    """Whether a name in the source can put a partition's rows in a split."""
+    chosen = settings.source_splits
+    return facts.layout not in (Zebra.name, None) if chosen is None else chosen
+
+
+def source_split(facts: PartitionFacts, settings: Settings) -> str | None:
+    return held_out_split(facts.path) if follows_names(facts, settings) else None
+
+
+def as_units(samples: pa.Table, config: int, follows: bool, named: str | None) -> pa.Table:
+    """`samples` has a partition's `UNIT_COLUMNS`. `named` is its `source_split`."""
+    count = samples.num_rows
+    return pa.table(
+        {
+            "unit": samples[0],
+            "prompt": samples[1],
+            "config": np.full(count, config, np.int32),
+            "follows": np.full(count, follows),
+            "named": pa.repeat(pa.scalar(named, pa.string()), count),
+        }
+    )
+
+
+def by_name(units: pa.Table) -> Any:
+    """The split of each row whose prompt lies under a held-out name; `test` if under both."""
+    named = units.filter(units["named"].is_valid()).sort_by("named")
+    return split_of(units["prompt"], pa.table({"unit": named["prompt"], "split": named["named"]}))
+
+
+def name_keys(prompts: Any) -> Any:
+    """A name's split has entries of its own, which `source_splits = false` passes over."""
+    return pc.binary_join_element_wise(NAMED, prompts, "")
+
+
+def place(units: pa.Table, ledger: pa.Table, settings: Settings) -> tuple[pa.Array, pa.Table]:
+    """Each row's split, and the entries that make it stick."""
+    given = by_name(units)
+    if pc.any(pc.starts_with(ledger["unit"], NAMED)).as_py():
+        earlier = split_of(name_keys(units["prompt"]), ledger)
+        given = pc.coalesce(given, pc.if_else(units["follows"], earlier, None))
+    known = pc.coalesce(given, *(split_of(units[name], ledger) for name in ("unit", "prompt")))
+    codes = pc.index_in(known, _NAMES).fill_null(-1).to_numpy().copy()
+    _draw(units, codes, pc.unique(units["named"]).to_pylist(), settings)
+    splits = _NAMES.take(codes)
+    drawn = given.is_null()
+    differs = pc.and_(drawn, pc.not_equal(units["unit"], units["prompt"]))
+    table = units.append_column("split", splits)
+    named, own, other = (table.filter(mask) for mask in (given.is_valid(), drawn, differs))
+    entries = [
+        (name_keys(named["prompt"]), named["split"]),
+        (own["unit"], own["split"]),
+        (other["prompt"], other["split"]),
+    ]
+    return splits, one_split_each([pa.table(list(pair), schema=PLACEMENTS) for pair in entries])
+
+
+def one_split_each(placements: Sequence[pa.Table]) -> pa.Table:
+    """Where they disagree on a unit, it counts as trained on."""
+    whole = pa.concat_tables(placements)
+    coded = pa.table({"unit": whole["unit"], "code": pc.index_in(whole["split"], _NAMES)})
+    first = coded.group_by("unit", use_threads=False).aggregate([("code", "min")])
+    return pa.table([first["unit"], _NAMES.take(first["code_min"])], schema=PLACEMENTS)
+
+
+def _draw(
+    units: pa.Table, codes: np.ndarray, provided: Collection[str], settings: Settings
+) -> None:
+    """Fills in `codes`: in each config, new units make up what `test`, then `validation`, lack."""
     # A unit is a hex digest that starts with its score, so this is score order.
-    new = sorted(unit for unit in units if unit not in placed)
-    spare = max(0, len(new) - (held["train"] == 0))
-    taken = 0
-    for split in ("test", "validation"):
-        count = min(max(0, _target(split, len(units), settings) - held[split]), spare - taken)
-        result.update(dict.fromkeys(new[taken : taken + count], split))
-        taken += count
-    result.update(dict.fromkeys(new[taken:], "train"))
-    return result
+    order = pc.sort_indices(units, [("config", "ascending"), ("unit", "ascending")]).to_numpy()
+    unit, prompt = (
+        units[name].combine_chunks().dictionary_encode().indices.to_numpy()
+        for name in ("unit", "prompt")
+    )
+    drawn = np.full(len(codes), -1)
+    for rows in np.split(order, np.flatnonzero(np.diff(units["config"].to_numpy()[order])) + 1):
+        codes[rows] = np.where(codes[rows] < 0, drawn[prompt[rows]], codes[rows])
+        groups = rows[np.flatnonzero(np.diff(unit[rows], prepend=-1))]
+        held = np.bincount(codes[groups] + 1, minlength=len(SPLITS) + 1)[1:]
+        new = prompt[groups[codes[groups] < 0]]
+        new = new[np.sort(np.unique(new, return_index=True)[1])]
+        drawn[new], spare, taken = 0, max(0, len(new) - (held[0] == 0)), 0
+        for split in ("test", "validation"):
+            code = SPLITS.index(split)
+            wanted = 0 if split in provided else _target(split, len(groups), settings)
+            count = min(max(0, wanted - held[code]), spare - taken)
+            drawn[new[taken : taken + count]] = code
+            taken += count
+        codes[rows] = np.where(codes[rows] < 0, drawn[prompt[rows]], codes[rows])
 
 
 def _target(split: str, units: int, settings: Settings) -> int:

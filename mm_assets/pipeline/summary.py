@@ -4,8 +4,8 @@ from dataclasses import asdict
 from typing import Any
 
 from mm_assets.pipeline.build import Build
-from mm_assets.pipeline.steps.split_manifest import count_by_config
-from mm_assets.pipeline.warnings import doubts
+from mm_assets.pipeline.rejects import count_by_config, require_samples
+from mm_assets.pipeline.warnings import build_warnings, split_warnings
 from mm_assets.store.releases import Provenance, current_id
 
 
@@ -13,7 +13,10 @@ def summarise(build: Build, release: Provenance | None, ran: bool) -> dict[str, 
     """`release` is None for a build that stopped short of one."""
     shards, store = build.inputs.shards, build.inputs.store
     summary = release.summary if release else {}
-    chains = [build.chain(shard.path) for shard in shards]
+    chains = [build.chain(one.key) for one in build.inputs.partitions]
+    require_samples(store, chains)
+    built = {chain.shard.path for chain in chains if chain.key in build.built_shards}
+    warnings = [*build_warnings(build.inputs, chains), *split_warnings(summary)]
     configs = summary.get("configs") or count_by_config(chains)
     encoded = build.computed["encoded_cache"]
     return {
@@ -24,14 +27,16 @@ def summarise(build: Build, release: Provenance | None, ran: bool) -> dict[str, 
         "run_id": build.run_id if ran else None,
         "rows": sum(counts["rows"] for counts in configs.values()),
         "rejected": sum(counts["rejected"] for counts in configs.values()),
-        "shards_built": len(build.built_shards),
-        "shards_reused": len(shards) - len(build.built_shards),
+        "shards_built": len(built),
+        "shards_reused": len(shards) - len(built),
         "shards_removed": summary.get("shards_removed", 0) if ran else 0,
+        "partitions": len(chains),
+        "partitions_built": len(build.built_shards),
         "images_encoded": encoded,
         "images_reused": max(0, summary.get("distinct_images", 0) - encoded),
         "teacher_samples_scored": build.computed["teacher_topk"],
         "groups_left_train": summary.get("groups_left_train", 0) if ran else 0,
         "untrained": bool(release and release.contracts["encoder"].details.get("untrained")),
         "configs": configs,
-        "warnings": [asdict(doubt) for doubt in doubts(chains, build.inputs.source.skipped)],
+        "warnings": list(map(asdict, warnings)),
     }

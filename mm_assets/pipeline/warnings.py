@@ -1,28 +1,57 @@
-"""What a build accepts, though its owner may not have meant it. Opens no file."""
+"""What a build accepts, though its owner may not have meant it."""
 
-import re
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from mm_assets.pipeline.inputs import Chain
-from mm_assets.sources.records import RowDoubt
+from mm_assets.pipeline.inputs import Chain, Inputs
+from mm_assets.settings import Settings
+from mm_assets.sources.identity import held_out_split
+from mm_assets.sources.layouts.zebra import Zebra
+from mm_assets.sources.source import Source
 from mm_assets.wording import counted, some
 
-_HELD_OUT_NAMES = {"test", "validation", "val", "dev"}
-_OF_ROWS: dict[RowDoubt, tuple[str, str]] = {
+_REFERENCE = "A reference is written <image_start>[problem_image_1]<image_end>."
+_OF_ROWS = {
     "unreferenced_picture": (
         "a question picture that nothing refers to",
-        "The model is not shown that picture.",
+        f"The model is not shown that picture. {_REFERENCE}",
     ),
     "stray_marker": (
         "an <image_start> or <image> that is no reference",
-        "The marker is trained on as text, and no picture takes its place.",
+        f"The marker is trained on as text, and no picture takes its place. {_REFERENCE}",
+    ),
+    "unknown_placeholder": (
+        "{0} once for each picture",
+        "It is trained on as text. If it marks a picture's place, set image_placeholder={0}",
+    ),
+    "unused_picture_field": (
+        "no picture, but what looks like one in the field {0!r}",
+        "The model is not shown it. If it should be, set columns=image={0}",
+    ),
+    "special_token_as_text": (
+        "a special token typed in the text",
+        "It stays ordinary text. Name it in allowed_special_tokens to keep it as one token.",
+    ),
+    "template_rewrites_turns": (
+        "text that the chat template rewrites or leaves out",
+        'The cache holds what the template writes; "mm-assets show" prints that.',
+    ),
+    "template_adds_thinking": (
+        "an empty thinking block that the chat template adds",
+        "The model is trained to answer without thinking first.",
+    ),
+    "template_drops_tools": (
+        "tools that the chat template leaves out",
+        "The model is not told of them. Describe them in the system turn, or use another template.",
     ),
 }
+_SKIPS_SHOWN = 3
+_COMMON = 0.25
 
 
 @dataclass(frozen=True)
-class Doubt:
+class BuildWarning:
     kind: str
     count: int
     """Of rows, shards or files, as the title says."""
@@ -30,44 +59,83 @@ class Doubt:
     detail: str
 
 
-def doubts(chains: Sequence[Chain], skipped: Sequence[str]) -> list[Doubt]:
-    """`skipped` is `Source.skipped`. Rows count once their shard is validated."""
-    found = list(_of_rows(chains))
-    if named := [chain.shard.path for chain in chains if _named_held_out(chain.shard.path)]:
-        title = f"{counted(len(named), 'shard')} named like held-out data"
+def build_warnings(inputs: Inputs, chains: Sequence[Chain]) -> list[BuildWarning]:
+    found = source_warnings(inputs.settings, chains, inputs.source.skipped, inputs.source)
+    for name, own in inputs.model.inherited_defaults().items():
+        used = getattr(inputs.model.family.settings, name)
         detail = (
-            f"A source's own splits are ignored, so train draws on {some(named)} like any other "
-            "shard. To keep such rows out, move the files or pick configs with the setting include."
+            f"A source of Zebra-CoT shards alone keeps {name}={str(used).lower()}, so the model "
+            f"sees other pixels than at inference. Set {name}={str(own).lower()} to follow the "
+            "checkpoint, which encodes pictures again; or set the present value to keep it."
         )
-        found.append(Doubt("held_out_name", len(named), title, detail))
-    if skipped:
-        title = f"{counted(len(skipped), 'data file')} skipped"
-        detail = (
-            f"Only .parquet, .jsonl and .ndjson files are read, and not {some(skipped)}. "
-            "Unpack or convert what holds rows, and move the rest out of the source."
-        )
-        found.append(Doubt("skipped_file", len(skipped), title, detail))
+        title = "Pictures are not resized as the checkpoint's processor does it"
+        found.append(BuildWarning("pixels_differ_from_processor", 1, title, detail))
     return found
 
 
-def _of_rows(chains: Sequence[Chain]) -> Iterator[Doubt]:
-    by_shard = {
-        chain.shard.path: receipt.summary.get("doubts", {})
-        for chain in chains
-        if (receipt := chain.receipts.get("validated_rows"))
-    }
-    for kind, (what, effect) in _OF_ROWS.items():
-        shards = {path: found[kind] for path, found in by_shard.items() if kind in found}
-        if count := sum(found["rows"] for found in shards.values()):
-            places = some([f"{path} (row {found['first']})" for path, found in shards.items()])
-            detail = (
-                f"{effect} A reference is written <image_start>[problem_image_1]<image_end>. "
-                f"See {places}."
-            )
-            yield Doubt(kind, count, f"{counted(count, 'row')} with {what}", detail)
+def source_warnings(
+    settings: Settings,
+    chains: Sequence[Chain],
+    skipped: Mapping[str, str],
+    source: Source | None = None,
+) -> list[BuildWarning]:
+    """`skipped` is `Source.skipped`. Rows count once their partition has been through a stage."""
+    found = list(_of_rows(chains))
+    named = (chain for chain in chains if held_out_split(chain.shard.path))
+    ignored = dict.fromkeys(
+        chain.shard.path
+        for chain in (named if settings.source_splits is None else ())
+        if (
+            chain.facts.layout == Zebra.name
+            if chain.receipts
+            else source and source.is_first_release(chain.shard.path)
+        )
+    )
+    if ignored:
+        detail = (
+            f"Zebra-CoT shards' names are ignored, so train draws on {some(list(ignored))} like "
+            "any other shard. Set source_splits=true to hold those rows out."
+        )
+        title = f"{counted(len(ignored), 'shard')} named like held-out data"
+        found.append(BuildWarning("held_out_name", len(ignored), title, detail))
+    if skipped:
+        causes = [f"{path} {why}" for path, why in list(skipped.items())[:_SKIPS_SHOWN]]
+        rest = list(skipped)[_SKIPS_SHOWN:]
+        detail = " ".join([*causes, *([f"Also skipped: {some(rest)}."] if rest else [])])
+        title = f"{counted(len(skipped), 'data file')} skipped"
+        found.append(BuildWarning("skipped_file", len(skipped), title, detail))
+    return found
 
 
-def _named_held_out(path: str) -> bool:
-    """A folder's whole name counts, since a config may well be called "Unit test repair"."""
-    *folders, name = path.casefold().split("/")
-    return not _HELD_OUT_NAMES.isdisjoint([*folders, *re.findall(r"[^\W\d_]+", name)])
+def split_warnings(summary: Mapping) -> Iterator[BuildWarning]:
+    """Of a release's summary."""
+    if count := summary.get("rows_following_names"):
+        detail = (
+            "Each has the same first user turn and pictures as a row in a held-out file, and a "
+            "group is never split. They are held out with it."
+        )
+        title = f"{counted(count, 'row')} in another split than their file's name says"
+        yield BuildWarning("group_in_held_out_file", count, title, detail)
+    if summary and not any(counts["train"] for counts in summary["configs"].values()):
+        detail = "Every row is held out. If a file's name did that, set source_splits=false."
+        yield BuildWarning("empty_train", 1, "The train split is empty", detail)
+
+
+def _of_rows(chains: Sequence[Chain]) -> Iterator[BuildWarning]:
+    places: dict[str, dict[str, int]] = defaultdict(dict)
+    counts: dict[str, int] = defaultdict(int)
+    for chain in chains:
+        for summary in (receipt.summary for receipt in chain.receipts.values()):
+            # Format 1 called them doubts.
+            for name, found in (summary.get("warnings") or summary.get("doubts") or {}).items():
+                rare = found["rows"] < max(2, _COMMON * summary["accepted"])
+                if not (rare and name.startswith("unknown_placeholder")):
+                    counts[name] += found["rows"]
+                    places[name].setdefault(chain.shard.path, found["first"])
+    for name, count in counts.items():
+        kind, _, subject = name.partition(":")
+        what, effect = (text.format(subject) for text in _OF_ROWS[kind])
+        see = some([f"{path} (row {row})" for path, row in places[name].items()])
+        yield BuildWarning(
+            kind, count, f"{counted(count, 'row')} with {what}", f"See {see}. {effect}"
+        )

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
-from mm_assets.encoders.interface import IGNORED
+from mm_assets.conversation import IGNORED
 from mm_assets.errors import SettingsError
 from mm_assets.reader.extras import TensorWithExtras, cat_extras
 from mm_assets.reader.worker_transfer import for_transfer
@@ -29,22 +29,29 @@ def collate(
     if pad_token_id is None:
         raise SettingsError("pad_token_id is None. Give any text token's id, such as the EOS id.")
     visual, codes = collate_images(items, rows, unpack)
-    lengths = [item["input_ids"].shape[0] for item in items]
+    fills = {"input_ids": pad_token_id, "labels": IGNORED, "generated_sequence_mask": False}
+    padded = _padded(items, fills)
+    if all("rejected_labels" in item for item in items):
+        fills = {"rejected_input_ids": pad_token_id, "rejected_labels": IGNORED}
+        padded |= _padded(items, fills, "rejected_attention_mask")
+    return for_transfer(padded | visual), codes
+
+
+def _padded(
+    items: Sequence[Item], fills: Mapping[str, int], mask: str = "attention_mask"
+) -> dict[str, torch.Tensor]:
+    lengths = [len(item[next(iter(fills))]) for item in items]
     shape = (len(items), max(lengths))
     # NumPy, because its slices cost a tenth of torch's and start no threads.
-    padded = {
-        "input_ids": np.full(shape, pad_token_id, np.int64),
-        "labels": np.full(shape, IGNORED, np.int64),
-        "generated_sequence_mask": np.zeros(shape, np.bool_),
+    arrays: dict[str, np.ndarray] = {
+        n: np.full(shape, f, np.bool_ if f is False else np.int64) for n, f in fills.items()
     }
-    attention_mask = np.zeros(shape, np.int64)
+    attended = np.zeros(shape, np.int64)
     for row, (item, length) in enumerate(zip(items, lengths, strict=True)):
-        attention_mask[row, :length] = 1
-        for name, array in padded.items():
-            array[row, :length] = _array(item[name])
-    padded["attention_mask"] = attention_mask
-    tensors = {name: torch.from_numpy(array) for name, array in padded.items()}
-    return for_transfer(tensors | visual), codes
+        attended[row, :length] = 1
+        for name, array in arrays.items():
+            array[row, :length] = item[name].numpy()
+    return {name: torch.from_numpy(array) for name, array in {**arrays, mask: attended}.items()}
 
 
 def unpack_codes(
@@ -101,11 +108,7 @@ def collate_images(
 
 
 def join(items: Sequence[Item], name: str) -> torch.Tensor:
-    return torch.from_numpy(np.concatenate([_array(item[name]) for item in items]))
-
-
-def _array(values: torch.Tensor | np.ndarray) -> np.ndarray:
-    return values if isinstance(values, np.ndarray) else values.numpy()
+    return torch.from_numpy(np.concatenate([item[name].numpy() for item in items]))
 
 
 def _kind(item: Item) -> tuple[Any, ...]:
@@ -138,7 +141,9 @@ def _choose(
 def _unpack(packed: torch.Tensor, owner: Item) -> torch.Tensor:
     dtype, *shape = _kind(owner)
     if dtype != "bits":
-        values = packed.contiguous().view(_FEATURE_TYPES[dtype])
+        # An empty array has no strides to view by.
+        kind = _FEATURE_TYPES[dtype]
+        values = packed.contiguous().view(kind) if len(packed) else packed[:, 0].to(kind)
     elif packed.device.type == "cpu":
         values = torch.from_numpy(np.unpackbits(packed.numpy(), axis=1, count=math.prod(shape)))
     else:

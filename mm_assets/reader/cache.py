@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import logging
 import operator
 import os
@@ -15,9 +16,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from torch.utils.data import Dataset
 
-from mm_assets.errors import ModelError, SettingsError, ShardError
+from mm_assets.errors import ModelError, SettingsError, ShardChanged, ShardError
 from mm_assets.reader.maps import Maps
 from mm_assets.sources.identity import split_score
+from mm_assets.store.contents import Contents
 from mm_assets.store.files.local_copy import DEFAULT_GB, LocalCopy
 from mm_assets.store.files.readers import hold_release
 from mm_assets.store.formats.tables import SPLITS, read_table
@@ -28,7 +30,7 @@ if TYPE_CHECKING:
     import pandas as pd
     from PIL import Image
 
-    from mm_assets.reader.pictures import Pictures
+    from mm_assets.reader.pictures import SourcePictures
 
 _PLACE = ("cache_shard", "cache_index")
 _COLUMNS = ["sample_id", "split", "config", "sequence_length", *_PLACE]
@@ -45,19 +47,21 @@ def open_cache(
     max_length: int | None = None,
     source: str | os.PathLike[str] | None = None,
     overlay: str | os.PathLike[str] | None = None,
+    image_root: str | os.PathLike[str] | None = None,
     local_copy: str | os.PathLike[str] | None = None,
     local_copy_gb: float = DEFAULT_GB,
 ) -> Cache:
     """Opens a release, the current one by default, and stays on it.
 
-    `split=None` is every split, held-out ones included. `source` and `overlay` matter only to
-    `images`, and only where they have moved since the build. `local_copy` and `local_copy_gb` are
-    the folder and the bound for what is downloaded from a store at a URL.
+    `split=None` is every split, held-out ones included. `source`, `overlay` and `image_root`
+    matter only to `images`, and only where they have moved since the build. `local_copy` and
+    `local_copy_gb` are the folder and the bound for what is downloaded from a store at a URL.
     """
     if split is not None and split not in SPLITS:
         raise SettingsError(f"There is no split {split!r}. Choose from {', '.join(SPLITS)}.")
     opened = Store.existing(os.fspath(store), LocalCopy.at(local_copy, local_copy_gb))
-    moved = {k: os.fspath(v) for k, v in (("source", source), ("overlay", overlay)) if v}
+    places = {"source": source, "overlay": overlay, "image_root": image_root}
+    moved = {name: os.fspath(place) for name, place in places.items() if place}
     chosen = [configs] if isinstance(configs, str) else configs
     return Cache(opened, find_id(opened, release), split, chosen, min_length, max_length, moved)
 
@@ -133,8 +137,14 @@ class Cache(Dataset[dict[str, Any]]):
 
     @cached_property
     def manifest(self) -> pd.DataFrame:
-        """Row `i` describes `cache[i]`."""
-        return read_table(self._store, self._record.manifest).take(self._rows).to_pandas()
+        """Row `i` describes `cache[i]`. A kept column whose name is taken is `metadata.NAME`."""
+        import pandas as pd
+
+        frame = Contents(self._store, self.release).manifest().take(self._rows).to_pandas()
+        # As objects at first, or a gap would turn long whole numbers into floats.
+        kept = pd.DataFrame(list(map(json.loads, frame.pop("metadata"))), frame.index, dtype=object)
+        kept = kept.rename(columns=lambda name: f"metadata.{name}" if name in frame else name)
+        return frame.join(kept.convert_dtypes())
 
     @cached_property
     def rejects(self) -> pd.DataFrame:
@@ -172,16 +182,20 @@ class Cache(Dataset[dict[str, Any]]):
                 source["shard"], source["row"], item["preprocessing"], indexes
             )
         except ShardError as error:
+            changed = isinstance(error, ShardChanged)
+            cause = (
+                f"{error.args[0]} has changed since the release was built." if changed else error
+            )
             raise ShardError(
-                f"{error} Pictures come from the files that release {self.release} was built "
-                "from; if those lie elsewhere, pass source= and overlay= to open_cache."
+                f"{cause} Pictures come from the files that release {self.release} was built "
+                "from; if those lie elsewhere, pass source=, overlay= or image_root= to open_cache."
             ) from error
 
     @cached_property
-    def _pictures(self) -> Pictures:
-        from mm_assets.reader.pictures import Pictures
+    def _pictures(self) -> SourcePictures:
+        from mm_assets.reader.pictures import SourcePictures
 
-        return Pictures(self._store, self._provenance, self._moved)
+        return SourcePictures(self._store, self._record, self._provenance, self._moved)
 
     @cached_property
     def _id_order(self) -> np.ndarray:
@@ -189,7 +203,7 @@ class Cache(Dataset[dict[str, Any]]):
 
     @cached_property
     def _maps(self) -> Maps:
-        return Maps(self._store, self._record.partitions, self._provenance.contracts)
+        return Maps(self._store, self._record, self._provenance.contracts)
 
     def _known(self, configs: Iterable[str]) -> pa.Array:
         wanted, known = list(configs), sorted({part.config for part in self._record.partitions})

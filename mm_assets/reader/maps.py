@@ -4,11 +4,11 @@ import os
 import resource
 import threading
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 from mm_assets.reader.partition import MappedPartition
 from mm_assets.store.contract import Contract
-from mm_assets.store.releases import Partition
+from mm_assets.store.releases import Release
 from mm_assets.store.store import Store
 
 _MOST_MAPS = 30_000
@@ -24,9 +24,8 @@ os.register_at_fork(
 class Maps:
     """One cache's partitions by number. Dropping it closes them."""
 
-    def __init__(
-        self, store: Store, partitions: Sequence[Partition], contracts: Mapping[str, Contract]
-    ) -> None:
+    def __init__(self, store: Store, release: Release, contracts: Mapping[str, Contract]) -> None:
+        partitions, self._description = release.partitions, release.description
         self._store, self._partitions, self._contracts = store, partitions, contracts
         self._files = sum(f.name.endswith(".safetensors") for f in partitions[0].files.values())
         self._room = store.copy.room_for(partitions) if store.copy else len(partitions)
@@ -35,7 +34,9 @@ class Maps:
     def __getitem__(self, number: int) -> MappedPartition:
         mapped = self._open.get(number)
         if mapped is None:
-            mapped = MappedPartition(self._store, self._partitions[number], self._contracts)
+            mapped = MappedPartition(
+                self._store, self._partitions[number], self._description, self._contracts
+            )
             with _lock:
                 _everyones.add(self)
                 self._make_room()

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from mm_assets.encoders.interface import IGNORED
+from mm_assets.conversation import IGNORED
 from mm_assets.reader.batches import Item, Rows, collate_images, join
 from mm_assets.reader.extras import TensorWithExtras
 from mm_assets.reader.worker_transfer import for_transfer

@@ -1,6 +1,5 @@
-"""One shard's part of a release, mapped into memory."""
+"""One partition of a release, mapped into memory."""
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,9 +7,10 @@ import numpy as np
 import torch
 
 from mm_assets.store.contract import Contract
+from mm_assets.store.description import Description
 from mm_assets.store.formats.packs import tensor_name
 from mm_assets.store.formats.tensors import map_tensors
-from mm_assets.store.formats.tokens import Tokens
+from mm_assets.store.formats.tokens import Tokens, position_counts
 from mm_assets.store.releases import Partition
 from mm_assets.store.store import Store
 
@@ -22,36 +22,38 @@ class _MappedPack:
 
     def join(self, entries: list[int]) -> np.ndarray:
         offset = self._offsets.item
-        return np.concatenate([self._rows[offset(entry) : offset(entry + 1)] for entry in entries])
+        parts = [self._rows[offset(entry) : offset(entry + 1)] for entry in entries]
+        return np.concatenate(parts or [self._rows[:0]])
 
 
 class MappedPartition:
     def __init__(
-        self, store: Store, partition: Partition, contracts: Mapping[str, Contract]
+        self,
+        store: Store,
+        partition: Partition,
+        description: Description,
+        contracts: Mapping[str, Contract],
     ) -> None:
         self._partition = partition
         self._outputs = contracts["encoder"].identity["outputs"]
-        self._pad_id = contracts["tokenizer"].identity["special_tokens"]["image_pad"]
-        self._merged = contracts["tokenizer"].identity["merge_size"] ** 2
-        self._tokens = Tokens(store.files.fetch(partition.files["tokens"]))
-        self._by_image = {name: _MappedPack(store, partition, name) for name in self._outputs}
+        tokenizer = contracts["tokenizer"].identity
+        self._tokens = Tokens(store.files.fetch(partition.files["tokens"]), tokenizer)
+        self._by_image, self._by_sample = (
+            {name: _MappedPack(store, partition, name) for name in description.outputs(table)}
+            for table in ("images", "samples")
+        )
         self._codes = self._by_image.pop("codes")
-        self._by_sample = {
-            name: _MappedPack(store, partition, name)
-            for name in partition.files
-            if name.startswith("teacher_")
-        }
 
     def item(self, index: int) -> dict[str, Any]:
         """Everything but the split. Tensors are copies, so they outlive the map."""
         tokens = self._tokens
         item = tokens.record(index)
         among_tokens, among_images = tokens.spans(index)
-        input_ids = tokens.input_ids[among_tokens]
-        pads, generated = input_ids == self._pad_id, tokens.generated_mask[among_tokens]
-        grids = tokens.image_grid_thw[among_images]
-        observed = item["image_roles"].count("observation")
-        counts = [math.prod(grid) // self._merged for grid in grids.tolist()[observed:]]
+        generated = tokens.generated_mask[among_tokens]
+        pads = np.zeros(len(generated), np.bool_)
+        for start, stop in (span for spans in item["image_spans"] for span in spans):
+            pads[start:stop] = True
+        counts = zip(position_counts(item), item["image_roles"], strict=True)
         entries = tokens.image_entries[among_images].tolist()
         codes = self._codes.join(entries)
         extras = {
@@ -60,23 +62,42 @@ class MappedPartition:
         for name, pack in self._by_sample.items():
             extras[name] = torch.from_numpy(pack.join([index]))
         arrays = {
-            "input_ids": input_ids.astype(np.int64),
+            "input_ids": tokens.input_ids[among_tokens].astype(np.int64),
             "labels": tokens.labels[among_tokens].astype(np.int64),
-            "image_grid_thw": grids.copy(),
+            "image_grid_thw": tokens.image_grid_thw[among_images].copy(),
             "image_pad_mask": pads,
             "generated_sequence_mask": generated.copy(),
             "generated_flat_mask": generated[pads],
-            "generated_image_token_counts": np.array(counts, np.int64),
+            "generated_image_token_counts": np.array(
+                [count for count, role in counts if role == "generated_state"], np.int64
+            ),
             "visual_codes_packed": codes.view(np.uint8),
         }
+        if item["rejected_messages"]:
+            other = (array.astype(np.int64) for array in tokens.rejected(index))
+            arrays.update(zip(("rejected_input_ids", "rejected_labels"), other, strict=True))
         for name, array in arrays.items():
             item[name] = torch.from_numpy(array)
         item["visual_codes_shape"] = (len(codes), *self._outputs["codes"]["shape"])
         item["visual_codes_dtype"] = self._outputs["codes"]["dtype"]
         item["extras"], item["position_extras"] = extras, tuple(self._by_image)
-        item["config"] = self._partition.config
+        item["config"], item["dataset"] = self._partition.config, self._partition.dataset
         item["source"] = {"shard": self._partition.shard, "row": item.pop("row")}
+        item["prefix_length"], item["trajectory"] = item["reply_spans"][0][0], _trajectory(item)
+        del item["reply_apart"]
         return item
 
     def _feature(self, name: str, rows: np.ndarray) -> torch.Tensor:
         return torch.from_numpy(rows).view(getattr(torch, self._outputs[name]["dtype"]))
+
+
+def _trajectory(item: Mapping[str, Any]) -> dict[str, list[dict[str, Any]]]:
+    """The parts of all the user's turns, and of all the assistant's."""
+    images, roles = item["preprocessing"]["images"], item["image_roles"]
+    trajectory: dict[str, list[dict[str, Any]]] = {"user": [], "assistant": []}
+    for message in item["messages"]:
+        for part in message["content"] if message["role"] in trajectory else ():
+            index = part.get("index")
+            more = {} if index is None else {"key": images[index]["key"], "role": roles[index]}
+            trajectory[message["role"]].append({**part, **more})
+    return trajectory

@@ -1,5 +1,6 @@
 """A sample's pictures, read again from the source and checked against their digests."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,38 +11,46 @@ from mm_assets.encoders.pixels.recipes import apply_steps
 from mm_assets.errors import ShardError
 from mm_assets.io.digests import digest_bytes
 from mm_assets.settings import Settings
+from mm_assets.sources.facts import OverlayFacts, PartitionFacts
 from mm_assets.sources.pictures.decoding import decode_image
-from mm_assets.sources.records import OverlayFacts, ShardFacts
 from mm_assets.sources.rows import Row
 from mm_assets.sources.source import Source
-from mm_assets.store.releases import Provenance
+from mm_assets.store.releases import Provenance, Release
 from mm_assets.store.store import Store
 
 
-class Pictures:
-    def __init__(self, store: Store, provenance: Provenance, moved: Mapping[str, str]) -> None:
-        """`moved` gives the source and the overlay where they no longer lie as recorded."""
-        self._store, self._receipts = store, provenance.shard_receipts
+class SourcePictures:
+    def __init__(
+        self, store: Store, release: Release, provenance: Provenance, moved: Mapping[str, str]
+    ) -> None:
+        """`moved` gives the places of the source that no longer lie as recorded."""
+        self._store, self._provenance = store, provenance
         self._source = Source(Settings(**{**provenance.settings, **moved}), store.files.memo)
+        self._partitions = defaultdict(list)
+        for partition in release.partitions:
+            self._partitions[partition.shard].append(partition)
+        self._facts: dict[str, tuple[PartitionFacts, OverlayFacts | None]] = {}
 
     def read(
         self, shard: str, row: int, preprocessing: Mapping[str, Any], indexes: Sequence[int]
     ) -> list[Image.Image]:
-        facts, overlay = (
-            self._store.receipt(stage, self._receipts[shard][stage]).summary
-            for stage in ("source_shards", "graph_overlay")
-        )
-        rows = self._source.rows(
-            ShardFacts(**facts), OverlayFacts(**overlay) if overlay else None, only=[row]
-        )
-        (found,) = rows
+        if not indexes:
+            return []
+        key = next(one.key for one in self._partitions[shard] if row < one.first_row + one.rows)
+        if key not in self._facts:
+            facts, overlay = (
+                self._store.receipt(stage, self._provenance.shard_receipts[key][stage]).summary
+                for stage in ("source_shards", "graph_overlay")
+            )
+            self._facts[key] = PartitionFacts(**facts), OverlayFacts(**overlay) if overlay else None
+        (found,) = self._source.rows(*self._facts[key], only=[row], all_pictures=False)
         pictures = []
         for index in indexes:
             picture = recorded_picture(found, preprocessing, index)
             if picture is None:
                 raise ShardError(
-                    f"{shard}, row {row}: {preprocessing['images'][index]['key']} is not the "
-                    "picture that was encoded. Pass the original source to open_cache."
+                    f"{shard}, row {row}: {preprocessing['images'][index]['key']} is missing, or "
+                    "is not the picture that was encoded."
                 )
             pictures.append(picture)
         return pictures

@@ -9,8 +9,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from mm_assets.lineage.leaks import Leak, find_leaks
-from mm_assets.pipeline.steps.cache_release import reject_rate
-from mm_assets.pipeline.steps.split_manifest import UNIT_COLUMNS, count_by_config, place_units
+from mm_assets.pipeline.rejects import count_by_config, reject_rate
+from mm_assets.pipeline.steps.split_manifest import place_samples
 from mm_assets.report.subject import Subject
 from mm_assets.store.formats.tables import SPLITS, read_table
 from mm_assets.store.releases import read_release
@@ -80,8 +80,7 @@ def take_census(subject: Subject) -> Census:
         for name, tables in parts.items()
     ]
     reasons = sum((Counter(config.reasons) for config in configs), Counter())
-    splits = dict(zip(samples["sample_id"].to_pylist(), samples["split"].to_pylist(), strict=True))
-    leaks = find_leaks(subject.store, [chain.file("rows") for chain in subject.chains], splits)
+    leaks = find_leaks(subject.store, [chain.file("rows") for chain in subject.chains], samples)
     total = _count("Total", samples, reasons)
     leaked = with_ids(samples, [leak.sample_id for leak in leaks])["chain"].to_pylist()
     by_config = Counter(subject.chains[number].shard.config for number in leaked).most_common()
@@ -93,16 +92,13 @@ def with_ids(samples: pa.Table, ids: Sequence[str]) -> pa.Table:
 
 
 def _samples(subject: Subject) -> pa.Table:
-    unit = UNIT_COLUMNS[subject.inputs.settings.split_unit]
     store = subject.store
-    tables = [read_table(store, c.file("samples"), [*_COLUMNS, unit]) for c in subject.chains]
+    tables = [read_table(store, c.file("samples"), _COLUMNS) for c in subject.chains]
     if subject.provenance:
         manifest = read_release(store, subject.provenance.release).manifest
         splits = read_table(store, manifest, ["split"])["split"]
     else:
-        units = [table[unit].to_pylist() for table in tables]
-        _, placements = place_units(subject.inputs, subject.chains, units)
-        splits = pa.array([placements[unit] for some in units for unit in some], pa.string())
+        splits = place_samples(subject.inputs, subject.chains).splits
     samples, sizes = pa.concat_tables(tables), [table.num_rows for table in tables]
     return pa.table(
         {
@@ -117,7 +113,9 @@ def _samples(subject: Subject) -> pa.Table:
 
 def _count(name: str, samples: pa.Table, reasons: Mapping[str, int]) -> Counts:
     lengths = samples["sequence_length"].to_numpy()
-    splits = Counter(samples["split"].to_pylist())
+    splits = Counter(
+        {one["values"]: one["counts"] for one in samples["split"].value_counts().to_pylist()}
+    )
     return Counts(
         name=name,
         rows=samples.num_rows,

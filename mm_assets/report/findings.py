@@ -7,7 +7,7 @@ from typing import Literal
 import pyarrow.compute as pc
 
 from mm_assets.lineage.checks import REJECT_RATE_WARNING
-from mm_assets.pipeline.warnings import doubts
+from mm_assets.pipeline.warnings import source_warnings, split_warnings
 from mm_assets.report.census import Census
 from mm_assets.report.subject import Subject
 from mm_assets.report.wording import percent
@@ -37,16 +37,18 @@ def findings(subject: Subject, census: Census) -> list[Finding]:
 def _of_build(subject: Subject) -> Iterator[Finding]:
     if subject.caveat:
         yield Finding("warning", "This page may not match the source", subject.caveat)
-    for doubt in doubts(subject.chains, subject.skipped):
-        yield Finding("warning", doubt.title, doubt.detail)
+    summary = subject.provenance.summary if subject.provenance else {}
+    warnings = source_warnings(subject.inputs.settings, subject.chains, subject.skipped)
+    for warning in (*warnings, *split_warnings(summary)):
+        yield Finding("warning", warning.title, warning.detail)
     if subject.inputs.settings.max_source_shards:
-        detail = f"max_source_shards limits it to {counted(len(subject.chains), 'shard')}."
+        detail = f"max_source_shards limits it to {counted(subject.shards, 'shard')}."
         yield Finding("warning", "This is a trial build", detail, "provenance")
     if subject.contracts["tokenizer"].details.get("untrained"):
         detail = "Its codes are no use for training. --model swaps a real one in."
         yield Finding("warning", "The model is an untrained stand-in", detail, "provenance")
     if subject.provenance and (moved := subject.provenance.summary["groups_left_train"]):
-        detail = "The split settings changed, so an earlier model may have trained on them."
+        detail = "A setting or a file's name moved them. An earlier model may have seen them."
         yield Finding("warning", f"{counted(moved, 'group')} left train", detail)
 
 

@@ -46,6 +46,8 @@ class Card:
     longest: bool
     question: str
     turns: Sequence[Sequence[transcript.Passage]]
+    rejected: Sequence[Sequence[transcript.Passage]]
+    """The other reply of a preference pair."""
     strip: Sequence[transcript.Stretch]
     figures: Mapping[int, Figure]
 
@@ -61,19 +63,17 @@ def make_gallery(subject: Subject, census: Census, scope: Scope) -> Gallery:
     if not census.total.rows:
         return Gallery([], None, None)
     chosen = _choose(subject, census, scope)
-    vocabulary, model_problem = _vocabulary(subject)
+    vocabulary, model_problem = subject.vocabulary()
     by_chain = defaultdict(list)
     for facts in chosen:
         by_chain[facts["chain"]].append(facts)
     cards, source_problem = {}, None
     for number, samples in by_chain.items():
         chain = subject.chains[number]
-        tokens = Tokens(subject.store.files.fetch(chain.file("tokens")))
+        tokens = subject.tokens(chain)
         try:
             wanted = [facts["row"] for facts in samples]
-            rows = {
-                r.number: r for r in subject.inputs.source.rows(chain.facts, chain.overlay, wanted)
-            }
+            rows = {r.number: r for r in chain.rows(subject.inputs.source, wanted)}
         except MMAssetsError:
             rows, source_problem = {}, source_problem or chain.shard.path
         reader = _Reader(subject, tokens, vocabulary, scope, _PICTURE_BYTES // len(chosen))
@@ -106,16 +106,6 @@ def _choose(subject: Subject, census: Census, scope: Scope) -> list[dict[str, An
     return [samples.slice(place, 1).to_pylist()[0] for place in dict.fromkeys(places)]
 
 
-def _vocabulary(subject: Subject) -> tuple["Vocabulary | None", str | None]:
-    model = subject.inputs.model
-    try:
-        if model.tokenizer_contract().fingerprint != subject.contracts["tokenizer"].fingerprint:
-            return None, "The model's tokenizer is no longer the one that made these ids."
-        return model.vocabulary(), None
-    except MMAssetsError as error:
-        return None, f"The model is out of reach: {error}"
-
-
 @dataclass(frozen=True)
 class _Reader:
     subject: Subject
@@ -125,26 +115,25 @@ class _Reader:
     picture_bytes: int
 
     def card(self, facts: Mapping[str, Any], row: Row | None, longest: bool) -> Card:
-        tokens, identity = self.tokens, self.subject.contracts["tokenizer"].identity
-        among_tokens, among_images = tokens.spans(facts["index"])
-        ids, labels = tokens.input_ids[among_tokens], tokens.labels[among_tokens]
-        grids, pad_id = tokens.image_grid_thw[among_images], identity["special_tokens"]["image_pad"]
-        positions = (grids.prod(axis=1) // identity["merge_size"] ** 2).tolist()
-        record = tokens.record(facts["index"])
-        if self.vocabulary:
-            prefix = record["prefix_length"]
-            turns = transcript.from_ids(ids, labels, prefix, pad_id, positions, self.vocabulary)
-        else:
-            turns = transcript.from_record(record, positions)
+        tokens, index = self.tokens, facts["index"]
+        (span, _), record = tokens.spans(index), tokens.record(index)
+        chosen, rejected = transcript.read(tokens, index, self.vocabulary)
+        turns = transcript.in_passages(chosen)
         pieces = (piece for turn in turns for passage in turn for piece in passage)
         shown = [piece.image for piece in pieces if piece.image is not None]
-        asked = (event.get("text", "")[:200] for event in record["trajectory"]["user"])
+        first = next(message for message in record["messages"] if message["role"] == "user")
+        asked = (part.get("text", "")[:200] for part in first["content"])
+        pads = (
+            tokens.input_ids[span]
+            == self.subject.contracts["tokenizer"].identity["special_tokens"]["image_pad"]
+        )
         return Card(
             facts=facts,
             chain=self.subject.chains[facts["chain"]],
             longest=longest,
             question=" ".join(asked)[:200],
             turns=turns,
-            strip=transcript.strip(ids == pad_id, tokens.generated_mask[among_tokens], labels),
+            rejected=transcript.in_passages(rejected),
+            strip=transcript.strip(pads, tokens.generated_mask[span], tokens.labels[span]),
             figures=figures(record, row, shown, self.scope.pictures, self.picture_bytes),
         )

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
-from mm_assets.pipeline.planning.plan import STAGES
 from mm_assets.pipeline.steps import cache_release, split_manifest
 from mm_assets.report.subject import Subject
 from mm_assets.settings import Settings
@@ -27,8 +26,7 @@ def links(subject: Subject) -> list[Link]:
     """In the order of the asset graph. A stage that has not run has none."""
     by_stage = {
         stage: [chain.receipts[stage] for chain in subject.chains]
-        for stage in STAGES
-        if stage in subject.chains[0].receipts
+        for stage in subject.chains[0].receipts
     }
     provenance, name = subject.provenance, split_manifest.NAME
     if provenance:

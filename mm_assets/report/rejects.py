@@ -1,20 +1,22 @@
 """A few rejected rows for each reason, with their text."""
 
+import json
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from mm_assets.errors import MMAssetsError
-from mm_assets.pipeline.steps.split_manifest import merged_rejects
+from mm_assets.pipeline.rejects import merged_rejects
 from mm_assets.report.gallery import Scope
 from mm_assets.report.subject import Subject
 from mm_assets.report.wording import clipped
-from mm_assets.sources.columns import TEXT_COLUMNS
-from mm_assets.sources.records import Reject
-from mm_assets.sources.rows import Row, Unusable
+from mm_assets.sources.layouts.base import as_json
+from mm_assets.sources.rows import Row
+from mm_assets.sources.validation import Reject
 
 _CHARACTERS = 900
 _FIRST_ROWS = 1000
@@ -24,7 +26,7 @@ _FIRST_ROWS = 1000
 class Example:
     reject: Reject
     texts: Mapping[str, str | None]
-    """Question, trace and answer. None is a missing one."""
+    """The fields that its layout reads. None is a missing one."""
     absence: str | None
     """Why there are no `texts`."""
 
@@ -38,8 +40,9 @@ def reject_examples(subject: Subject, scope: Scope) -> dict[str, list[Example]]:
             by_shard[reject.shard].append(reject)
     examples = defaultdict(list)
     for chain in subject.chains:
-        rejects = by_shard[chain.shard.path]
-        wanted = [r.row for r in rejects if not scope.first_rows or r.row < _FIRST_ROWS]
+        first = chain.facts.first_row
+        rejects = [r for r in by_shard[chain.shard.path] if 0 <= r.row - first < chain.facts.rows]
+        wanted = [r.row for r in rejects if not scope.first_rows or r.row - first < _FIRST_ROWS]
         rows, absence = {}, 'Its text is far into the shard. "mm-assets report" reads it.'
         try:
             if wanted:
@@ -59,8 +62,14 @@ def _choose(alike: pa.Table, scope: Scope) -> Sequence[Reject]:
 
 
 def _example(reject: Reject, row: Row) -> Example:
-    if row.fault:
+    if row.record.fault or reject.reason == "broken_line":
         return Example(reject, {}, "The row cannot be parsed, so it has no text.")
-    cells = {key: row.texts.get(key) for key in TEXT_COLUMNS}
-    texts = {key: f"[{c.detail}]" if isinstance(c, Unusable) else c for key, c in cells.items()}
-    return Example(reject, {k: t and clipped(t, _CHARACTERS) for k, t in texts.items()}, None)
+    values = row.layout.shown(row.record).items()
+    return Example(reject, {name: _spelled(value) for name, value in values}, None)
+
+
+def _spelled(value: Any) -> str | None:
+    if value is None:
+        return None
+    text = str(value) if isinstance(value, str) else json.dumps(as_json(value), ensure_ascii=False)
+    return clipped(text, _CHARACTERS)

@@ -1,21 +1,25 @@
 """What a report is about: a release, or tokenized work that no release holds."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
 
 from mm_assets.errors import MMAssetsError, StoreError
 from mm_assets.pipeline.inputs import Chain, Inputs
-from mm_assets.pipeline.planning.plan import STAGES, ShardPlan, make_plan
+from mm_assets.pipeline.planning.plan import PartitionPlan, make_plan
 from mm_assets.pipeline.progress import Progress
 from mm_assets.pipeline.splits import SPLIT_SETTINGS
 from mm_assets.settings import Settings
-from mm_assets.sources.records import Shard
 from mm_assets.store import releases
 from mm_assets.store.contract import Contract
+from mm_assets.store.formats.tokens import Tokens
 from mm_assets.store.last_build import saved_settings
 from mm_assets.store.releases import Provenance
 from mm_assets.store.store import Store
 from mm_assets.threads import map_ahead
+
+if TYPE_CHECKING:
+    from mm_assets.chat.vocabulary import Vocabulary
 
 _RECEIPT_READERS = 8
 
@@ -29,12 +33,30 @@ class Subject:
     """None for unreleased work."""
     caveat: str | None = None
     """How this falls short of what the source holds now."""
-    skipped: Sequence[str] = ()
+    skipped: Mapping[str, str] = field(default_factory=dict)
     """As `Source.skipped`, where the source was listed."""
 
     @property
     def store(self) -> Store:
         return self.inputs.store
+
+    @property
+    def shards(self) -> int:
+        return len({chain.shard.path for chain in self.chains})
+
+    def tokens(self, chain: Chain) -> Tokens:
+        file = self.store.files.fetch(chain.file("tokens"))
+        return Tokens(file, self.contracts["tokenizer"].identity)
+
+    def vocabulary(self) -> tuple["Vocabulary | None", str | None]:
+        """The one that made the ids, or else why it is not to be had."""
+        model = self.inputs.model
+        try:
+            if model.tokenizer_contract().fingerprint != self.contracts["tokenizer"].fingerprint:
+                return None, "The model's tokenizer is no longer the one that made these ids."
+            return model.vocabulary(), None
+        except MMAssetsError as error:
+            return None, f"The model is out of reach: {error}"
 
 
 def find_subject(location: str, release: str | None, progress: Progress | None) -> Subject:
@@ -85,7 +107,7 @@ def _release_of(inputs: Inputs, chains: Sequence[Chain], whole: bool) -> str | N
         if split_settings <= provenance.settings.items()
         and (not whole or len(provenance.shard_receipts) == len(chains))
         and all(
-            provenance.shard_receipts.get(chain.shard.path, {}).get(stage) == receipt.work.key
+            provenance.shard_receipts.get(chain.key, {}).get(stage) == receipt.work.key
             for chain in chains
             for stage, receipt in chain.receipts.items()
         )
@@ -96,23 +118,23 @@ def _release_of(inputs: Inputs, chains: Sequence[Chain], whole: bool) -> str | N
 def _released(store: Store, release_id: str) -> Subject:
     provenance = releases.read_provenance(store, release_id)
 
-    def chain(keys: Mapping[str, str]) -> Chain:
-        receipts = {stage: store.receipt(stage, keys[stage]) for stage in STAGES if stage in keys}
-        facts = receipts["source_shards"].summary
-        return Chain(Shard(**{name: facts[name] for name in Shard.model_fields}), receipts)
+    release = releases.read_release(store, release_id)
 
-    partitions = releases.read_release(store, release_id).partitions
-    keys = [provenance.shard_receipts[partition.shard] for partition in partitions]
+    def chain(key: str) -> Chain:
+        keys, stages = provenance.shard_receipts[key], release.description.stages
+        return Chain.recorded(key, {s.name: store.receipt(s.name, keys[s.name]) for s in stages})
+
+    keys = (partition.key for partition in release.partitions)
     chains = list(map_ahead(chain, keys, _RECEIPT_READERS, 4 * _RECEIPT_READERS))
     known = {n: value for n, value in provenance.settings.items() if n in Settings.model_fields}
     inputs = Inputs(Settings(**known, store=store.location), fetch=False)
     return Subject(inputs, chains, provenance.contracts, provenance)
 
 
-def _lacking(shards: Sequence[ShardPlan], state: str) -> str | None:
+def _lacking(shards: Sequence[PartitionPlan], state: str) -> str | None:
     if not shards:
         return None
     problem = next((shard.problem for shard in shards if shard.problem), None)
     more = f" and {len(shards) - 1:,} more" if len(shards) > 1 else ""
     way_out = problem or 'Run "mm-assets build".'
-    return f"Shards {state}: {shards[0].chain.shard.path}{more}. {way_out}"
+    return f"Shards {state}: {shards[0].chain.key}{more}. {way_out}"

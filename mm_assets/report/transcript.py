@@ -1,4 +1,4 @@
-"""A sample's stored ids and labels as short passages to read."""
+"""A sample's stored ids and labels as text to read."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from mm_assets.encoders.interface import IGNORED
+from mm_assets.conversation import IGNORED
 from mm_assets.report.wording import clipped
+from mm_assets.store.formats.tokens import Tokens, position_counts
 from mm_assets.wording import counted
 
 if TYPE_CHECKING:
@@ -27,6 +28,7 @@ class Piece:
     pads: int = 0
     image: int | None = None
     """The picture whose first pads these are."""
+    after_picture: bool = False
 
 
 Passage = list[Piece]
@@ -42,59 +44,85 @@ class Stretch:
     length: float
 
 
-def from_ids(
+def read(
+    tokens: Tokens, index: int, vocabulary: "Vocabulary | None"
+) -> tuple[list[list[Piece]], list[list[Piece]]]:
+    """A sample's turns, and those of its rejected reply. Without a vocabulary, as typed."""
+    record, (span, _) = tokens.record(index), tokens.spans(index)
+    if vocabulary is None:
+        positions = position_counts(record)
+        chosen, rejected = (
+            [_typed(message, positions) for message in record[side]]
+            for side in ("messages", "rejected_messages")
+        )
+        return chosen, rejected
+    ids, labels = tokens.input_ids[span], tokens.labels[span]
+    other_ids, other_labels = tokens.rejected(index)
+    # A line break after the last turn is not a turn of its own.
+    turns = {edge for reply in record["reply_spans"] for edge in reply if edge < len(ids) - 1}
+    reply = int(np.argmax(other_labels != IGNORED)) if len(other_ids) else 0
+    return (
+        _decoded(ids, labels, turns, record["image_spans"], vocabulary),
+        _decoded(other_ids[reply:], other_labels[reply:], set(), [], vocabulary),
+    )
+
+
+def in_passages(turns: Sequence[Sequence[Piece]]) -> list[list[Passage]]:
+    """Cut after each picture, and shortened to fit a page."""
+    if left_out := len(turns[_FIRST_PASSAGES:-_LAST_PASSAGES]):
+        gap = Piece("gap", False, f"Not shown: {counted(left_out, 'turn')}")
+        turns = [*turns[:_FIRST_PASSAGES], [gap], *turns[-_LAST_PASSAGES:]]
+    result = []
+    for turn in turns:
+        passages: list[Passage] = [[]]
+        for piece in turn:
+            if piece.after_picture and passages[-1]:
+                if piece.text.startswith("\n"):
+                    passages[-1].append(replace(piece, text="\n"))
+                    piece = replace(piece, text=piece.text[1:])
+                passages.append([])
+            passages[-1].append(piece)
+        result.append(_shortened(passages))
+    return result
+
+
+def _decoded(
     ids: np.ndarray,
     labels: np.ndarray,
-    prefix_length: int,
-    pad_id: int,
-    positions: Sequence[int],
+    turn_starts: set[int],
+    image_spans: Sequence[Sequence[Sequence[int]]],
     vocabulary: "Vocabulary",
-) -> list[list[Passage]]:
-    """The prefix and the target. A picture's `positions` pads may lie in several runs."""
+) -> list[list[Piece]]:
     controls = {id_: token for token, id_ in vocabulary.controls.items()}
-    is_control, is_pad, supervised = np.isin(ids, list(controls)), ids == pad_id, labels != IGNORED
-    pads, ends = np.flatnonzero(is_pad), np.cumsum(positions)
-    images = {start: image for image, start in enumerate(pads[ends - positions].tolist())}
-    joined = (supervised[1:] == supervised[:-1]) & (
-        (is_pad[1:] & is_pad[:-1]) | ~(is_control[1:] | is_control[:-1])
-    )
+    is_control, supervised = np.isin(ids, list(controls)), labels != IGNORED
+    pads = {start: stop for spans in image_spans for start, stop in spans}
+    images = {spans[0][0]: image for image, spans in enumerate(image_spans)}
     # A picture ends with the one control token that follows its last pad.
-    picture_ends = set((pads[ends - 1] + 2).tolist())
-    edges = {0, prefix_length, len(ids), *images, *(np.flatnonzero(~joined) + 1).tolist()}
-    turns: list[list[Passage]] = []
+    picture_ends = {spans[-1][1] + 1 for spans in image_spans}
+    joined = (supervised[1:] == supervised[:-1]) & ~(is_control[1:] | is_control[:-1])
+    for start, stop in pads.items():
+        joined[start : stop - 1] = True
+    edges = {0, len(ids), *turn_starts, *(np.flatnonzero(~joined) + 1).tolist()}
+    turns: list[list[Piece]] = []
     for start, end in pairwise(sorted(edges)):
-        marked = bool(supervised[start])
-        if is_pad[start]:
-            piece = Piece("pads", marked, controls[pad_id], end - start, images.get(start))
-        elif is_control[start]:
-            piece = Piece("control", marked, controls[ids[start]])
-        else:
-            piece = Piece("text", marked, vocabulary.decode(ids[start:end]))
-        if start in (0, prefix_length):
-            turns.append([[]])
-        elif start in picture_ends:
-            if piece.text.startswith("\n"):
-                turns[-1][-1].append(replace(piece, text="\n"))
-                piece = replace(piece, text=piece.text[1:])
-            turns[-1].append([])
-        turns[-1][-1].append(piece)
-    return [_shortened(turn) for turn in turns]
-
-
-def from_record(record: Mapping[str, Any], positions: Sequence[int]) -> list[list[Passage]]:
-    """Without a tokenizer: the two turns as stored, with the assistant's text marked."""
-    turns = []
-    for speaker in ("user", "assistant"):
-        turn: list[Passage] = [[]]
-        for event in record["trajectory"][speaker]:
-            if event["type"] == "text":
-                turn[-1].append(Piece("text", speaker == "assistant", event["text"]))
-            else:
-                index = event["index"]
-                turn[-1].append(Piece("pads", False, "pad", positions[index], index))
-                turn.append([])
-        turns.append(_shortened([passage for passage in turn if passage]))
+        kind: Any = "pads" if start in pads else "control" if is_control[start] else "text"
+        text = vocabulary.decode(ids[start:end]) if kind == "text" else controls[ids[start]]
+        count, marked = (end - start) * (start in pads), bool(supervised[start])
+        if start == 0 or start in turn_starts:
+            turns.append([])
+        turns[-1].append(Piece(kind, marked, text, count, images.get(start), start in picture_ends))
     return turns
+
+
+def _typed(message: Mapping[str, Any], positions: Sequence[int]) -> list[Piece]:
+    pieces = [Piece("control", False, f"{message['role']}: ")]
+    for part in message["content"]:
+        after, index = pieces[-1].kind == "pads", part.get("index")
+        if index is None:
+            pieces.append(Piece("text", message["taught"], part["text"], after_picture=after))
+        else:
+            pieces.append(Piece("pads", False, "pad", positions[index], index, after))
+    return pieces
 
 
 def strip(is_pad: np.ndarray, generated: np.ndarray, labels: np.ndarray) -> list[Stretch]:

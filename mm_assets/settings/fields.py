@@ -10,6 +10,8 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator, model_valida
 
 CAPS = (960, 896, 832, 768, 704, 640, 576, 512, 448, 384, 320, 256, 224, 192, 160, 128, 96, 64)
 DEFAULT_STORE = ".mm-assets"
+SOURCE_PLACES = ("source", "overlay", "image_root")
+PLACES = (*SOURCE_PLACES, "store")
 
 
 def is_url(location: str) -> bool:
@@ -40,9 +42,33 @@ class _Group(BaseModel):
 class SourceSettings(_Group):
     source: str | None = _setting(None, "Folder, file or URL that holds the shards.")
     include: list[str] = _setting([], "Globs that pick configs. Empty picks all.")
-    columns: dict[str, str] = _setting(
-        {}, "Maps `question`, `trace`, `answer` or an image key to the source's own column name."
+    layout: str | None = _setting(
+        None,
+        "`messages`, `pairs`, `prompt`, `preference`, `caption` or `zebra`. Unset, each shard's "
+        "is recognised from its fields.",
     )
+    columns: dict[str, str] = _setting({}, "Maps a layout's field to the source's own name for it.")
+    image_root: str | None = _setting(
+        None, "Folder or URL that picture paths count from. Unset, it is looked for in the source."
+    )
+    image_placeholder: str = _setting(
+        "<image>", "Stands for the row's next picture in a text.", min_length=1
+    )
+    caption_prompt: str = _setting(
+        "Describe this image.", "The user's turn in the `caption` layout. It may be empty."
+    )
+    taught_turns: Literal["all", "last"] = _setting(
+        "all", "Which of the assistant's turns have labels."
+    )
+    keep_columns: list[str] | None = _setting(
+        None, "Globs for the fields to keep as metadata. Unset, the scalars that no layout uses."
+    )
+    source_splits: bool | None = _setting(
+        None,
+        "Rows under a `test`, `validation`, `val` or `dev` name go to that split. Unset, they do "
+        "in every layout but `zebra`.",
+    )
+    partition_rows: int = _setting(4096, "Mean rows of a partition, where a shard is cut.", ge=1)
     max_source_shards: int | None = _setting(
         None, "Build only the first N shards, as a trial.", ge=1
     )
@@ -65,7 +91,7 @@ class SourceSettings(_Group):
         "`visual` decodes as a person sees a picture; `plain` is Pillow's bare conversion.",
     )
     max_text_characters: int = _setting(1_000_000, "A row with more text is rejected.", ge=1)
-    max_references: int = _setting(512, "A row with more image references is rejected.", ge=1)
+    max_references: int = _setting(512, "A row with more pictures is rejected.", ge=1)
     max_image_pixels: int = _setting(
         200_000_000, "A row with a larger image is rejected.", ge=1, le=2_000_000_000
     )
@@ -85,8 +111,12 @@ class ModelSettings(_Group):
         "root", "Which of a UniAR checkpoint's two copies of the vision tower to read."
     )
     precision: Literal["bfloat16", "float32"] = _setting("bfloat16", "Precision of the encoder.")
-    profile: Literal["legacy_cap_qwen", "understanding_input_grid16_target"] = _setting(
-        "legacy_cap_qwen", "How pictures are resized."
+    profile: (
+        Literal["checkpoint", "legacy_cap_qwen", "understanding_input_grid16_target"] | None
+    ) = _setting(
+        None,
+        "How pictures are resized. Unset, `checkpoint`; but `legacy_cap_qwen` for UniAR, and "
+        "for a source of Zebra-CoT shards alone.",
     )
     max_long_edge: int = _setting(CAPS[0], "The largest cap that is tried.", ge=CAPS[-1])
     max_sequence_length: int = _setting(32768, "A row that cannot fit is rejected.", ge=1)
@@ -95,16 +125,23 @@ class ModelSettings(_Group):
     max_pixels: int | None = _setting(None, "Replaces the processor's upper pixel bound.", ge=1)
     target_canvas_size: int = _setting(512, "Side of a generated image's canvas.", ge=1, le=8192)
     target_background: int = _setting(128, "Grey level of that canvas.", ge=0, le=255)
-    image_splitting: bool = _setting(False, "Cut pictures into tiles (SmolVLM and Idefics3).")
+    image_splitting: bool | None = _setting(
+        None,
+        "Cut pictures into tiles (SmolVLM and Idefics3). Unset, as the checkpoint does; but off "
+        "for a source of Zebra-CoT shards alone.",
+    )
+    allowed_special_tokens: list[str] = _setting(
+        [], "Special tokens that count as such when a row holds them. Others stay text."
+    )
     chat_template: Literal["checkpoint", "chatml"] = _setting(
         "checkpoint", "`chatml` replaces a Qwen3-VL template that drops the assistant's images."
     )
     marker_format: str = _setting(
         "<image_gen> generate image {height} {width}", "Comes before each generated image (UniAR)."
     )
-    answer_format: str = _setting("\nFinal Answer: {answer}", "Follows the trace.")
-    system_prompt: str | None = _setting(None, "Text of a system turn.")
-    strip_thought_prefixes: bool = _setting(False, "Remove `THOUGHT n:` from traces.")
+    answer_format: str = _setting("\nFinal Answer: {answer}", "Follows a Zebra-CoT trace.")
+    system_prompt: str | None = _setting(None, "A system turn for each row that has none.")
+    strip_thought_prefixes: bool = _setting(False, "Remove `THOUGHT n:` from Zebra-CoT traces.")
     teacher_model: str | None = _setting(None, "Hub id or folder that switches `teacher_topk` on.")
     teacher_revision: str | None = _setting(None, "Branch, tag or commit of the teacher.")
     teacher_top_k: int = _setting(32, "Tokens kept for each supervised position.", ge=1)
@@ -125,7 +162,7 @@ class ModelSettings(_Group):
 class StoreSettings(_Group):
     store: str = _setting(DEFAULT_STORE, "Folder or URL of the store.", min_length=1)
     split_unit: Literal["group", "images"] = _setting(
-        "group", "`images` keeps rows with the same question images in one split."
+        "group", "`images` keeps rows whose first user turn has the same pictures in one split."
     )
     test_fraction: float = _setting(0.01, "Share of a config's groups for `test`.", ge=0, lt=1)
     min_test_groups: int = _setting(1, "Fewest groups of a config in `test`.", ge=0)
@@ -188,7 +225,7 @@ class Settings(GpuSettings, StoreSettings, ModelSettings, SourceSettings):
         optional = cls.model_fields[info.field_name].default is None
         return None if optional and isinstance(value, str) and not value.strip() else value
 
-    @field_validator("source", "overlay", "store", "model", "teacher_model", "dask_scheduler")
+    @field_validator(*PLACES, "model", "teacher_model", "dask_scheduler")
     @classmethod
     def _refuse_credentials(cls, location: str | None) -> str | None:
         # Locations are written to records and logs, so they must not be able to hold a secret.

@@ -13,7 +13,7 @@ from typing import Any, Literal, get_args, get_origin
 from pydantic import ValidationError
 
 from mm_assets.errors import SettingsError
-from mm_assets.settings.fields import Settings, is_url
+from mm_assets.settings.fields import PLACES, Settings, is_url
 
 SETTINGS_FILE = "mm-assets.toml"
 ENVIRONMENT_PREFIX = "MM_ASSETS_"
@@ -85,12 +85,13 @@ def flag_layer(flags: Mapping[str, Any]) -> Layer:
 
 
 def parse_assignments(assignments: Iterable[str]) -> dict[str, str]:
-    values = {}
+    values: dict[str, str] = {}
     for assignment in assignments:
         name, equals, value = assignment.partition("=")
         if not equals:
             raise SettingsError(f"--set takes KEY=VALUE, but {name!r} has no value.")
-        values[name.strip()] = value
+        if values.setdefault(name.strip(), value) != value:
+            raise SettingsError(f"--set gives {name.strip()} twice. Give it one value.")
     return values
 
 
@@ -107,12 +108,12 @@ def _read(values: Mapping[str, Any], where: str, folder: Path) -> dict[str, Any]
 
 def _parse(name: str, text: str, folder: Path) -> Any:
     field = Settings.model_fields[name]
-    kind = get_origin(field.annotation)
-    if kind in (list, dict):
-        return _parse_collection(name, text, kind is dict)
+    kinds = set(map(get_origin, (field.annotation, *get_args(field.annotation))))
+    if kinds & {list, dict}:
+        return _parse_collection(name, text, dict in kinds)
     if not text.strip():
         return text
-    if name in ("source", "overlay", "store"):
+    if name in PLACES:
         if re.match(r"[A-Za-z][\w+.-]+(::|:/(?!/))", text):
             # It would pass for a folder. The value is left out, as it may hold a secret.
             raise SettingsError(

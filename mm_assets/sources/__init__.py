@@ -1,1 +1,1 @@
-"""Reading a source: shards, the overlay, references, validation and image decoding."""
+"""Reading a source: from files to validated conversations."""

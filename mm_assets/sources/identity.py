@@ -1,24 +1,17 @@
-"""The ids of samples and groups, which depend on neither the machine nor the settings."""
+"""What a shard's path says: its config, its split, and the addresses of its rows and partitions."""
 
 import hashlib
-from collections.abc import Iterable
+import re
+
+_SPLIT_NAMES = {
+    "train": "train",
+    "test": "test",
+    **dict.fromkeys(("validation", "val", "dev"), "validation"),
+}
 
 
 def sample_id(config: str, shard: str, row: int) -> str:
     return hashlib.sha256(f"{config}\0{shard}\0{row}".encode()).hexdigest()[:24]
-
-
-def group_id(config: str, question: str, image_digests: Iterable[str]) -> str:
-    """`image_digests` are the hex SHA-256 of the question's images, in reference order."""
-    wording = " ".join(question.split()).casefold()
-    parts = [config.encode(), wording.encode(), *map(bytes.fromhex, image_digests)]
-    return hashlib.sha256(b"\0".join(parts)).hexdigest()
-
-
-def images_group_id(config: str, question: str, image_digests: Iterable[str]) -> str:
-    """The group that ignores wording, unless wording is all that the question has."""
-    digests = list(image_digests)
-    return group_id(config, "" if digests else question, digests)
 
 
 def split_score(group_id: str) -> float:
@@ -27,3 +20,26 @@ def split_score(group_id: str) -> float:
 
 def config_of(shard: str) -> str:
     return shard.partition("/")[0] if "/" in shard else "default"
+
+
+def partition_key(shard: str, number: int) -> str:
+    return f"{shard}#{number}" if number else shard
+
+
+def parse_partition_key(key: str) -> tuple[str, int]:
+    """A shard's name ends in a suffix, so never in what a key adds."""
+    found = re.fullmatch(r"(.*)#(\d+)", key, re.DOTALL)
+    return (found[1], int(found[2])) if found else (key, 0)
+
+
+def held_out_split(shard: str) -> str | None:
+    """The held-out split that the nearest name in its path says it is, if any.
+
+    A word of the file's name counts, but only a folder's whole name, since a config may well be
+    called "Unit test repair". A file such as `train_val.json` holds rows to train on.
+    """
+    *folders, name = shard.casefold().split("/")
+    words = re.findall(r"[^\W\d_]+", name)
+    nearest_first = ["train"] if "train" in words else [*words[::-1], *folders[::-1]]
+    split = next((_SPLIT_NAMES[word] for word in nearest_first if word in _SPLIT_NAMES), None)
+    return None if split == "train" else split

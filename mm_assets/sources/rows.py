@@ -1,64 +1,53 @@
-"""A row on its way from a file to validation or to the encoder."""
+"""A record together with the layout that reads it and the files that it names."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
+from mm_assets.conversation import Conversation, Picture
+from mm_assets.errors import RowRejected
+from mm_assets.sources.containers.base import Record
+from mm_assets.sources.layouts.base import Layout
 
-@dataclass(frozen=True)
-class Unusable:
-    """Stands in for a value that cannot be used, and rejects a row that needs it."""
-
-    reason: str
-    detail: str
-
-
-@dataclass(frozen=True)
-class RawRow:
-    """A row as a file format gives it, under canonical keys. A null is left out."""
-
-    number: int
-    texts: Mapping[str, str | Unusable] = field(default_factory=dict)
-    images: Mapping[str, bytes | str | Unusable] = field(default_factory=dict)
-    """A `str` is a path, as typed."""
-    fault: Unusable | None = None
-    """Set when the row as a whole could not be read."""
+ReadFile = Callable[[str], bytes]
 
 
-@dataclass(frozen=True)
-class Outline:
-    """What a file format tells of a file before any row is wanted."""
-
-    rows: int
-    columns: dict[str, str]
-    pictures: list[str]
-    """The distinct paths in its image cells that may be opened, as typed."""
-
-
-ImageCell = bytes | Callable[[], bytes] | Unusable
-
-
-@dataclass(frozen=True)
+@dataclass
 class Row:
-    number: int
-    texts: Mapping[str, str | Unusable]
-    images: Mapping[str, ImageCell]
-    fault: Unusable | None
+    """Any thread may use it, also after its stream has ended."""
 
-    def image_fault(self, key: str) -> Unusable | None:
-        """Why the row has no bytes for `key`. Opens no file."""
-        cell = self.images.get(key.casefold())
-        if isinstance(cell, Unusable):
-            return cell
-        return None if cell else Unusable("missing_image", "the column is absent, null or empty")
+    record: Record
+    layout: Layout
+    read_file: ReadFile
+    borrowed: Mapping[str, ReadFile] = field(default_factory=dict)
+    """For the pictures that come from an overlay, by key."""
+    _conversation: Conversation | None = None
 
-    def has_image(self, key: str) -> bool:
-        """Whether the cell holds or names a picture, usable or not. Opens no file."""
-        fault = self.image_fault(key)
-        return fault is None or fault.reason != "missing_image"
+    @property
+    def number(self) -> int:
+        return self.record.number
+
+    def conversation(self) -> Conversation:
+        """Raises `RowRejected`."""
+        if self.record.fault:
+            raise self.record.fault
+        self._conversation = self._conversation or self.layout.read(self.record)
+        return self._conversation
+
+    def picture_bytes(self, picture: Picture) -> bytes:
+        """Raises `RowRejected`."""
+        content = picture.content
+        if isinstance(content, RowRejected):
+            raise content
+        if isinstance(content, str):
+            return self.borrowed.get(picture.key.casefold(), self.read_file)(content)
+        if not content:
+            raise RowRejected("missing_image", "the column is absent, null or empty")
+        return content
 
     def image_bytes(self, key: str) -> bytes | None:
-        """Any thread may call this, also after the stream has ended. Raises `ShardError`."""
-        cell = self.images.get(key.casefold())
-        if not cell or isinstance(cell, Unusable):
+        """None if the row has no such picture."""
+        try:
+            named = (picture for picture in self.conversation().images if picture.key == key)
+            return next(map(self.picture_bytes, named), None)
+        except RowRejected:
             return None
-        return cell if isinstance(cell, bytes) else cell()

@@ -1,126 +1,217 @@
 """One file of a source or an overlay, held to the bytes that it had when it was opened."""
 
+import gzip
 import hashlib
-from collections.abc import Collection, Iterator, Sequence
+import io
+import zlib
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
+from operator import itemgetter
+from typing import Any
 
-from mm_assets.errors import CHANGED, ShardError
+from mm_assets.errors import ShardChanged, ShardError, working_on
 from mm_assets.io.digests import Memo
 from mm_assets.io.folder import LFS_POINTER, Folder
 from mm_assets.io.ranges import BLOCK_BYTES, RangeFile
-from mm_assets.sources.columns import Columns, Unreadable
-from mm_assets.sources.containers import json_lines as jsonl
+from mm_assets.settings import Settings
+from mm_assets.sources import outline as outlines
+from mm_assets.sources.containers import container_of, is_always_a_shard
+from mm_assets.sources.containers.base import Container, Record, Unreadable, between
+from mm_assets.sources.identity import partition_key
+from mm_assets.sources.layouts import LAYOUT_SETTINGS, Layouts
+from mm_assets.sources.layouts.base import Layout
+from mm_assets.sources.outline import Outline
 from mm_assets.sources.pictures.files import PictureFiles
-from mm_assets.sources.rows import Outline, RawRow, Row
+from mm_assets.sources.pictures.roots import PictureRoot, find_root, own_folder
+from mm_assets.threads import once
 
-_OUTLINE_VERSION = 1
+_OUTLINE_VERSION = 2
 _LARGEST_LFS_POINTER = 1024
+_BUFFER_BYTES = 2**16
 
 
 class ShardFile:
-    """Opening one that the memo knows reads none of it. Every failure is a `ShardError`."""
+    """What the memo knows of it is not read again. Every failure is a `ShardError`."""
 
-    def __init__(self, folder: Folder, path: str, name: str, columns: Columns, memo: Memo) -> None:
+    def __init__(
+        self,
+        folder: Folder,
+        path: str,
+        name: str,
+        settings: Settings,
+        layouts: Layouts,
+        image_root: Folder | None,
+        memo: Memo,
+    ) -> None:
         """`name` is what messages call the file."""
         self.name = name
-        self._folder = folder
-        self._path = path
-        self._columns = columns
-        self._is_lines = path.lower().endswith((".jsonl", ".ndjson"))
+        self._folder, self._path, self._memo = folder, path, memo
+        self._settings, self._layouts, self._image_root = settings, layouts, image_root
         with self._naming_failures():
-            entry = folder.entry(path)
-            if entry is None:
+            state = folder.entry(path)
+            if state is None:
                 raise Unreadable(
                     f"is missing from {folder.location}, or is a broken link. "
                     "Download or copy it there."
                 )
-            self._entry = entry
-            self.size = entry.size
-            self.sha256: str = entry.sha256 or memo.remember(
-                ["shard", folder.location, path, entry.stamp], self._hash
-            )
-            key = [_OUTLINE_VERSION, self.sha256, self._is_lines, folder.is_remote, columns.chosen]
-            self.outline = Outline(**memo.remember(["outline", *key], self._outline))
-            self._pictures = PictureFiles(folder, path, self.outline.pictures, memo)
-        self.pictures_sha256 = self._pictures.sha256
+        self._state, self.size = state, state.size
+        self._identity = [folder.location, path, state.stamp]
 
-    def require(self, sha256: str, pictures_sha256: str | None) -> None:
-        if sha256 != self.sha256:
-            raise self._changed()
-        if pictures_sha256 != self.pictures_sha256:
-            raise ShardError(
-                f"A picture file of {self.name} changed during the build. "
-                "Build again once the files are still."
+    @once
+    def first_columns(self) -> dict[str, str] | str | None:
+        """As in `outline.py`, or else what is wrong with the file."""
+
+        def look() -> list[Any]:
+            folder = self._folder.location
+            small = 0 < self.size < _LARGEST_LFS_POINTER
+            if small and self._read(0, self.size).startswith(LFS_POINTER):
+                return [f'is a Git LFS pointer, not data. Run "git lfs pull" in {folder}.']
+            try:
+                with self._container(in_blocks=False) as container:
+                    patient = is_always_a_shard(self._path)
+                    return [outlines.first_columns(container, self._layouts, patient)]
+            except Unreadable as fault:
+                return [str(fault)]
+
+        chosen = self._settings.pick("layout", "columns")
+        return self._memo.remember(["outline", _OUTLINE_VERSION, *self._identity, chosen], look)[0]
+
+    @once
+    def layout(self) -> Layout | None:
+        """None for a file with no rows."""
+        with self._naming_failures():
+            columns = self.first_columns()
+            if isinstance(columns, str):
+                raise Unreadable(columns)
+            return None if columns is None else self._layouts.recognise(columns)
+
+    @once
+    def sha256(self) -> str:
+        def read_through() -> str:
+            digest = hashlib.sha256()
+            step = 4 * BLOCK_BYTES if self._folder.is_remote else 2**20
+            for start in range(0, self.size, step):
+                digest.update(self._read(start, min(start + step, self.size)))
+            return digest.hexdigest()
+
+        return self._state.sha256 or self._memo.remember(["shard", *self._identity], read_through)
+
+    @once
+    def outline(self) -> Outline:
+        if (layout := self.layout()) is None:
+            return Outline({}, [[0, 0, None]])
+
+        def keep_paths(rows: list[Any], paths: list[str]) -> None:
+            if paths:
+                self._memo.put(self._outline_key(rows), paths)
+
+        def scan() -> dict[str, Any]:
+            remote = self._folder.is_remote
+            with self._container(in_blocks=remote and self._is_streamed) as container:
+                made = outlines.make_outline(container, layout, remote, keep_paths)
+            layout.check(made.columns)
+            return asdict(made)
+
+        with self._naming_failures(), working_on(self.name):
+            return Outline(**self._memo.remember(self._outline_key(), scan))
+
+    def is_outlined(self) -> bool:
+        """Whether `outline` would read nothing."""
+        hashed = self._state.sha256 or self._memo.get(["shard", *self._identity])
+        return bool(hashed and self.layout() and self._memo.get(self._outline_key()))
+
+    @once
+    def root(self) -> PictureRoot:
+        layout, outline = self.layout(), self.outline()
+        confined = layout is None or layout.first_release
+        if confined and not self._image_root:
+            return own_folder(self._folder, self._path)
+        with self._naming_failures():
+            required = not (confined or outline.embeds)
+            return find_root(
+                self._folder, self._path, self._image_root, outline.some_paths, required
             )
+
+    def pictures(self, number: int) -> PictureFiles:
+        """Of the partition `number`."""
+        layout, outline = self.layout(), self.outline()
+        first, count, _ = rows = outline.ranges[number]
+        paths = []
+        if layout and outline.some_paths:
+            paths = self._memo.remember(
+                self._outline_key(rows),
+                lambda: outlines.paths_of(self.records(range(first, first + count)), layout),
+            )
+        with self._naming_failures():
+            return PictureFiles(self.root(), partition_key(self._path, number), paths, self._memo)
+
+    def records(self, wanted: Sequence[int], skipped: Sequence[str] = ()) -> Iterator[Record]:
+        """`wanted` is sorted."""
+        layout, outline = self.layout(), self.outline()
+        if not wanted or layout is None:
+            return
+        before = bisect_right(outline.marks, wanted[0], key=itemgetter(0))
+        mark = outline.marks[before - 1] if before else None
+        skipped = [*skipped, *outlines.unread_columns(outline.columns, layout)]
+        with self._naming_failures(), self._container(self._folder.is_remote) as container:
+            records, number = container.records(wanted, mark, skipped), wanted[0]
+            while number <= wanted[-1]:
+                with working_on(f"{self.name}, row {number}"):
+                    record = next(records)
+                if between(wanted, record.number, record.number + 1):
+                    yield record
+                number = max(number, record.number + 1)
+
+    def is_unchanged(self) -> bool:
+        with self._naming_failures():
+            now = self._folder.entry(self._path)
+        return now is not None and now.stamp == self._state.stamp
 
     def check_unchanged(self) -> None:
-        with self._naming_failures():
-            self._check_stamp()
-            self._pictures.check_unchanged()
+        if not self.is_unchanged():
+            raise ShardChanged(self.name)
 
-    def rows(self, keys: Collection[str] | None, only: Sequence[int] | None) -> Iterator[Row]:
-        """The columns `keys` of the rows `only`, which is sorted. None means all."""
-        if self._is_lines:
-            raw_rows = jsonl.raw_rows
-        else:
-            from mm_assets.sources.containers.parquet import raw_rows
+    @property
+    def _is_streamed(self) -> bool:
+        return not self._path.lower().endswith((".parquet", ".pq"))
 
-        with self._naming_failures(), self._open(in_blocks=self._folder.is_remote) as file:
-            yield from map(self._row, raw_rows(file, self._columns, keys, only))
+    def _outline_key(self, *more: Any) -> list[Any]:
+        layout, chosen = self.layout(), self._settings.pick(*LAYOUT_SETTINGS, "partition_rows")
+        assert layout
+        # Which paths a Zebra-CoT shard names depends on nothing but its columns.
+        reading = [layout.name, chosen["columns"] if layout.first_release else chosen]
+        container = [self._path.partition(".")[2], self._folder.is_remote]
+        return ["outline", _OUTLINE_VERSION, self.sha256(), container, reading, *more]
 
-    def _row(self, raw: RawRow) -> Row:
-        images = {
-            key: self._pictures.cell(cell) if isinstance(cell, str) else cell
-            for key, cell in raw.images.items()
-        }
-        return Row(raw.number, raw.texts, images, raw.fault)
-
-    def _hash(self) -> str:
-        digest = hashlib.sha256()
-        step = 4 * BLOCK_BYTES if self._folder.is_remote else 2**20
-        for start in range(0, self.size, step):
-            digest.update(self._read(start, min(start + step, self.size)))
-        return digest.hexdigest()
-
-    def _outline(self) -> dict[str, object]:
-        small = 0 < self.size < _LARGEST_LFS_POINTER
-        if small and self._read(0, self.size).startswith(LFS_POINTER):
-            raise Unreadable(
-                f'is a Git LFS pointer, not data. Run "git lfs pull" in {self._folder.location}.'
-            )
-        remote = self._folder.is_remote
-        with self._open(in_blocks=remote and self._is_lines) as file:
-            if self._is_lines:
-                return asdict(jsonl.outline(file, self._columns))
-            # Imported late, so that a build with nothing to do never loads Arrow.
-            from mm_assets.sources.containers import parquet
-
-            return asdict(parquet.outline(file, self._columns, trust_footer=remote))
-
-    def _open(self, *, in_blocks: bool) -> RangeFile:
-        return RangeFile(self.size, self._read, in_blocks=in_blocks)
+    @contextmanager
+    def _container(self, in_blocks: bool) -> Iterator[Container]:
+        kind = container_of(self._path)
+        assert kind
+        raw = RangeFile(self.size, self._read, in_blocks=in_blocks)
+        with io.BufferedReader(raw, _BUFFER_BYTES) as file:
+            try:
+                yield kind(
+                    gzip.GzipFile(fileobj=file) if self._path.lower().endswith(".gz") else file
+                )
+            except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+                raise Unreadable(
+                    f"is damaged gzip ({error}). Download or copy it again."
+                ) from error
+            except UnicodeError as error:
+                raise Unreadable("is damaged text. Save it again as UTF-8.") from error
 
     def _read(self, start: int, end: int) -> bytes:
         """Checks after each read, so that no byte of a newer file ever reaches a row."""
         with self._naming_failures():
             try:
                 data = self._folder.read(self._path, start, end)
-            except OSError:
-                self._check_stamp()
-                raise
-            self._check_stamp()
+            finally:
+                self.check_unchanged()
             if len(data) != end - start:
                 raise OSError(f"{len(data):,} bytes came where {end - start:,} were asked for")
             return data
-
-    def _check_stamp(self) -> None:
-        now = self._folder.entry(self._path)
-        if now is None or now.stamp != self._entry.stamp:
-            raise self._changed()
-
-    def _changed(self) -> ShardError:
-        return ShardError(f"{self.name} {CHANGED}.")
 
     @contextmanager
     def _naming_failures(self) -> Iterator[None]:
@@ -131,5 +222,5 @@ class ShardFile:
         except OSError as error:
             raise ShardError(
                 f"{self.name} cannot be read: {str(error).rstrip('.')}. Check the access to "
-                f"{self._folder.location}, and build again."
+                f"{self._folder.location}, and try again."
             ) from error

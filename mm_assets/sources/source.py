@@ -1,23 +1,28 @@
-"""A source and its overlay, wherever they lie: the shards, their digests and their rows."""
+"""A source and its overlay, wherever they lie: the shards, their partitions and their rows."""
 
+import threading
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from dataclasses import replace
+from typing import cast
 
-from mm_assets.errors import SettingsError, ShardError, SourceError
+from mm_assets.errors import SettingsError, ShardChanged, ShardError
 from mm_assets.io.digests import Memo
+from mm_assets.io.folder import Folder
 from mm_assets.io.hub import HubFolder
 from mm_assets.io.local import LocalFolder
 from mm_assets.io.locations import open_folder
 from mm_assets.settings import Settings
+from mm_assets.sources import listing
 from mm_assets.sources import overlay as overlays
-from mm_assets.sources.columns import TEXT_COLUMNS, Columns, printable
-from mm_assets.sources.identity import config_of
-from mm_assets.sources.pictures.files import pictures_changed_at
-from mm_assets.sources.records import OverlayFacts, Shard, ShardFacts
-from mm_assets.sources.rows import Row
+from mm_assets.sources.facts import OverlayFacts, PartitionFacts, Shard
+from mm_assets.sources.identity import config_of, parse_partition_key, partition_key
+from mm_assets.sources.layouts import Layouts
+from mm_assets.sources.layouts.zebra import Zebra
+from mm_assets.sources.pictures.files import PictureFiles, pictures_changed_at, read_picture
+from mm_assets.sources.rows import ReadFile, Row
 from mm_assets.sources.shard_file import ShardFile
-
-SHARD_SUFFIXES = (".parquet", ".jsonl", ".ndjson")
+from mm_assets.wording import printable
 
 
 class Source:
@@ -28,132 +33,166 @@ class Source:
             raise SettingsError(
                 "No source is set. Pass --source, or set source in mm-assets.toml or the launchpad."
             )
-        self._settings = settings
-        self._memo = memo
-        self._columns = Columns(settings.columns)
+        self._settings, self._memo = settings, memo
+        self._layouts = Layouts(settings)
+        self._zebra = cast(Zebra, self._layouts[Zebra.name])
         self._folder = open_folder(settings.source, memo)
-        self._overlay = open_folder(settings.overlay, memo) if settings.overlay else None
-        self.skipped: list[str] = []
-        """The data files that the latest call of `shards` passed over for their format."""
+        self._overlay, self._image_root = (
+            open_folder(place, memo) if place else None
+            for place in (settings.overlay, settings.image_root)
+        )
+        self._files: dict[tuple[Folder, str], ShardFile] = {}
+        self._opening = threading.Lock()
+        self.skipped: dict[str, str] = {}
+        """The files that the latest call of `shards` passed over, each with the reason."""
 
     def shards(self) -> list[Shard]:
         """In sorted order, with `include` applied and `max_source_shards` not."""
-        sizes, globs = self._data_sizes(), self._settings.include
-        paths = sorted(sizes)
-        configs = dict.fromkeys(config_of(path) for path in paths if _is_read(path))
-        for glob in globs:
-            if not any(overlays.matches(config, [glob]) for config in configs):
-                raise SourceError(
-                    f"{glob!r} in the setting include picks no config. "
-                    f"The source has {', '.join(map(repr, configs))}."
-                )
-        paths = [path for path in paths if not globs or overlays.matches(config_of(path), globs)]
-        self.skipped = [printable(path) for path in paths if not _is_read(path)]
-        return [Shard(path=p, config=config_of(p), size=sizes[p]) for p in paths if _is_read(p)]
+        sizes = listing.data_sizes(self._folder, self._settings)
+        strays = listing.strays(sizes, self._settings, self._layouts, self._shard_file)
+        self.skipped = {printable(path): why for path, why in strays.items()}
+        if len(strays) == len(sizes):
+            raise listing.nothing_to_read(self._settings.source, self.skipped)
+        return [Shard(path=p, config=config_of(p), size=sizes[p]) for p in sizes if p not in strays]
+
+    def is_first_release(self, path: str) -> bool | None:
+        """Whether a shard has the one layout that format 1 knew. None where that cannot be told."""
+        return listing.is_first_release(self._shard_file, path)
+
+    def partition_keys(self, path: str, *, read: bool = True) -> list[str] | None:
+        """Without `read`, None for a shard that would have to be read through.
+
+        A shard that cannot be read has one key, under which the plan reports it.
+        """
+        with suppress(ShardError):
+            file = self._shard_file(path)
+            if (layout := file.layout()) and not layout.first_release:
+                if not (read or file.is_outlined()):
+                    return None
+                return [partition_key(path, n) for n in range(len(file.outline().ranges))]
+        return [path]
 
     def pinned(self) -> dict[str, str]:
         """Each setting that names a Hub dataset, as the URL of the commit that is being read."""
-        folders = {"source": self._folder, "overlay": self._overlay}
+        folders = {"source": self._folder, "overlay": self._overlay, "image_root": self._image_root}
         return {name: f.pinned() for name, f in folders.items() if isinstance(f, HubFolder)}
 
-    def inspect(self, path: str) -> ShardFacts:
+    def file_digest(self, path: str) -> str:
+        return self._shard_file(path).sha256()
+
+    def inspect(self, key: str) -> PartitionFacts:
+        path, number = parse_partition_key(key)
         file = self._shard_file(path)
-        return ShardFacts(
+        layout, outline = file.layout(), file.outline()
+        if number >= len(outline.ranges):
+            raise ShardChanged(path)
+        first_row, rows, _ = outline.ranges[number]
+        pictures = file.pictures(number).sha256
+        return PartitionFacts(
             path=path,
             config=config_of(path),
-            sha256=file.sha256,
             size=file.size,
-            rows=file.outline.rows,
-            columns=file.outline.columns,
-            pictures_sha256=file.pictures_sha256,
+            sha256=_digest(file, number),
+            first_row=first_row,
+            rows=rows,
+            columns=outline.columns,
+            layout=layout.name if layout else None,
+            picture_root=file.root().name if pictures else None,
+            pictures_sha256=pictures,
         )
 
-    def overlay_for(self, facts: ShardFacts) -> OverlayFacts | None:
+    def overlay_for(self, facts: PartitionFacts) -> OverlayFacts | None:
         """None for a shard that needs no overlay."""
-        if not overlays.matches(facts.config, self._settings.overlay_configs):
+        if facts.layout != Zebra.name or not self._may_have_overlay(facts.path):
             return None
-        own = self._keys(facts.columns)
+        own = self._zebra.keys(facts.columns)
         if not (lacking := overlays.lacking(own, self._settings)):
             return None
         path = self._overlay_path(facts.path)
         file = self._overlay_file(path, facts)
-        overlays.require_same_length(facts.path, facts.rows, file)
-        taken = overlays.taken_columns(own, self._keys(file.outline.columns), self._settings)
-        if not taken:
+        offered = self._zebra.keys(file.outline().columns)
+        if not (taken := overlays.taken_columns(own, offered, self._settings)):
             raise ShardError(
                 f"{file.name} adds no column to {facts.path}, which lacks {lacking[0]}. "
                 "Check the settings overlay and overlay_columns."
             )
+        pictures = file.pictures(0).sha256
         return OverlayFacts(
-            path=path, sha256=file.sha256, columns=taken, pictures_sha256=file.pictures_sha256
+            path=path, sha256=file.sha256(), columns=taken, pictures_sha256=pictures
         )
 
-    def verify_overlay(self, facts: ShardFacts, overlay: OverlayFacts) -> None:
+    def verify_overlay(self, facts: PartitionFacts, overlay: OverlayFacts) -> None:
         """Raises `ShardError` unless the two files agree in all three texts on every row."""
-        overlays.require_same_text(self._same_shard(facts), self._same_overlay(facts, overlay))
+        shard, extra = self._same_shard(facts)[0], self._same_overlay(facts, overlay)
+        overlays.require_same_text(shard, extra, facts.rows, self._zebra)
 
     def rows(
-        self, facts: ShardFacts, overlay: OverlayFacts | None, only: Collection[int] | None = None
+        self,
+        facts: PartitionFacts,
+        overlay: OverlayFacts | None,
+        only: Collection[int] | None = None,
+        *,
+        all_pictures: bool = True,
     ) -> Iterator[Row]:
-        """Rows in order, all from the very bytes that `facts` and `overlay` describe."""
-        numbers = None if only is None else sorted(set(only))
-        shard = self._same_shard(facts)
+        """Rows in order, all from the very bytes that `facts` and `overlay` describe.
+
+        Without `all_pictures`, picture files are neither listed nor checked. That is for a caller
+        who wants few of them, and has their digests.
+        """
+        end = facts.first_row + facts.rows
+        numbers = range(facts.first_row, end) if only is None else sorted(set(only))
+        shard, number = self._same_shard(facts)
+        checked: list[ShardFile | PictureFiles] = [shard]
+
+        def reader(file: ShardFile, number: int, recorded: str | None) -> ReadFile:
+            if not all_pictures:
+                root = file.root()
+                return lambda typed: read_picture(root, typed, root.look([typed])[typed], file.name)
+            pictures = file.pictures(number)
+            if pictures.sha256 != recorded:
+                raise ShardChanged(f"A picture file of {file.name}")
+            checked.append(pictures)
+            return pictures.read
+
+        layout, read = shard.layout() or self._zebra, reader(shard, number, facts.pictures_sha256)
         if overlay is None:
-            yield from shard.rows(None, numbers)
+            yield from (Row(record, layout, read) for record in shard.records(numbers))
         else:
-            extra = self._same_overlay(facts, overlay)
-            pairs = zip(
-                shard.rows(None, numbers), extra.rows(overlay.columns, numbers), strict=True
-            )
-            for row, more in pairs:
-                yield replace(row, images={**row.images, **more.images})
-            extra.check_unchanged()
-        shard.check_unchanged()
+            checked.append(extra := self._same_overlay(facts, overlay))
+            borrowed = dict.fromkeys(overlay.columns, reader(extra, 0, overlay.pictures_sha256))
+            for ours, theirs in zip(shard.records(numbers), extra.records(numbers), strict=True):
+                taken = (n for n in theirs.fields if self._zebra.keys([n]) & borrowed.keys())
+                added = {name: theirs.fields[name] for name in taken}
+                yield Row(replace(ours, fields={**ours.fields, **added}), layout, read, borrowed)
+        for one in checked:
+            one.check_unchanged()
 
-    def text_rows(self, facts: ShardFacts, only: Collection[int]) -> Iterator[Row]:
-        """As `rows`, but without the image columns, which hold nearly all of a shard's bytes."""
-        return self._same_shard(facts).rows(TEXT_COLUMNS, sorted(set(only)))
+    def text_rows(self, facts: PartitionFacts, only: Collection[int]) -> Iterator[Row]:
+        """As `rows`, but without the columns of bytes, which hold nearly all of a shard."""
+        shard, _ = self._same_shard(facts)
+        skipped = [name for name, kind in facts.columns.items() if "binary" in kind]
+        records = shard.records(sorted(set(only)), skipped)
+        return (Row(record, shard.layout() or self._zebra, lambda path: b"") for record in records)
 
-    def changed_at(self, path: str) -> float:
-        """When the shard, its overlay file or a picture last changed or went: epoch seconds."""
+    def changed_at(self, key: str) -> float:
+        """When a partition's shard, overlay or a picture last changed or went: epoch seconds."""
+        path, _ = parse_partition_key(key)
         try:
-            entry = self._folder.entry(path)
-            if entry is None:
+            state = self._folder.entry(path)
+            if state is None:
                 folder = self._folder
                 return folder.emptied_at(path) if isinstance(folder, LocalFolder) else 0.0
-            times = [entry.changed_at, pictures_changed_at(self._folder, path, self._memo)]
-            if self._overlay and overlays.matches(config_of(path), self._settings.overlay_configs):
+            homes = filter(None, [self._folder, self._image_root])
+            times = [state.changed_at, *(pictures_changed_at(f, key, self._memo) for f in homes)]
+            if self._overlay and self._may_have_overlay(path):
                 extra = self._overlay.entry(self._overlay_path(path))
                 times.append(extra.changed_at if extra else 0.0)
         except OSError as error:
             raise ShardError(f"{path} or its overlay is out of reach: {error}") from error
         return max(times)
 
-    def _data_sizes(self) -> dict[str, int]:
-        source = self._settings.source
-        others = [place for place in (self._settings.overlay, self._settings.store) if place]
-        try:
-            sizes = self._folder.sizes(is_data, others)
-        except FileNotFoundError as error:
-            raise SourceError(f"The source {source} does not exist. Check --source.") from error
-        except OSError as error:
-            raise SourceError(
-                f"The source {source} cannot be listed: {str(error).rstrip('.')}. "
-                "Check --source and the access to it."
-            ) from error
-        if not any(map(_is_read, sizes)):
-            raise SourceError(
-                f"The source {source} holds no shard. Point --source at a .parquet or .jsonl "
-                "file, or at a folder that has some outside hidden folders."
-            )
-        for path in filter(_is_read, sizes):
-            if printable(path) != path:
-                raise SourceError(f"The name {printable(path)} is not UTF-8. Rename the file.")
-        return sizes
-
-    def _keys(self, names: Collection[str]) -> set[str]:
-        # One at a time, since lines of JSON may spell one column in several ways.
-        return {key for name in names for key in self._columns.match([name])}
+    def _may_have_overlay(self, path: str) -> bool:
+        return overlays.matches(config_of(path), self._settings.overlay_configs)
 
     def _overlay_path(self, path: str) -> str:
         try:
@@ -162,10 +201,21 @@ class Source:
             raise ShardError(f"The overlay of {path} is out of reach: {error}") from error
         return named or overlays.overlay_path(path, config_of(path), self._settings)
 
-    def _shard_file(self, path: str) -> ShardFile:
-        return ShardFile(self._folder, path, path, self._columns, self._memo)
+    def _open(self, folder: Folder, path: str, name: str, image_root: Folder | None) -> ShardFile:
+        """The same object while the file stays the same, so that it is looked at only once."""
+        known = self._files.get((folder, path))
+        if known and known.is_unchanged():
+            return known
+        file = ShardFile(folder, path, name, self._settings, self._layouts, image_root, self._memo)
+        with self._opening:
+            if self._files.get((folder, path)) is known:
+                self._files[folder, path] = file
+            return self._files[folder, path]
 
-    def _overlay_file(self, path: str, facts: ShardFacts) -> ShardFile:
+    def _shard_file(self, path: str) -> ShardFile:
+        return self._open(self._folder, path, path, self._image_root)
+
+    def _overlay_file(self, path: str, facts: PartitionFacts) -> ShardFile:
         if self._overlay is None:
             raise ShardError(
                 f"{facts.path} lacks image columns that it must take from an overlay, and none is "
@@ -173,24 +223,25 @@ class Source:
                 "hf://datasets/multimodal-reasoning-lab/Graph-Algorithms), or take the config out "
                 "of the setting overlay_configs."
             )
-        name = f"The overlay file {path}"
-        return ShardFile(self._overlay, path, name, self._columns, self._memo)
-
-    def _same_shard(self, facts: ShardFacts) -> ShardFile:
-        file = self._shard_file(facts.path)
-        file.require(facts.sha256, facts.pictures_sha256)
-        return file
-
-    def _same_overlay(self, facts: ShardFacts, overlay: OverlayFacts) -> ShardFile:
-        file = self._overlay_file(overlay.path, facts)
-        file.require(overlay.sha256, overlay.pictures_sha256)
+        file = self._open(self._overlay, path, f"The overlay file {path}", None)
         overlays.require_same_length(facts.path, facts.rows, file)
         return file
 
+    def _same_shard(self, facts: PartitionFacts) -> tuple[ShardFile, int]:
+        """The file, and the number that the partition has in it now."""
+        file = self._shard_file(facts.path)
+        for number, (first_row, _, _) in enumerate(file.outline().ranges):
+            if first_row == facts.first_row and _digest(file, number) == facts.sha256:
+                return file, number
+        raise ShardChanged(facts.path)
 
-def _is_read(path: str) -> bool:
-    return path.lower().endswith(SHARD_SUFFIXES)
+    def _same_overlay(self, facts: PartitionFacts, overlay: OverlayFacts) -> ShardFile:
+        file = self._overlay_file(overlay.path, facts)
+        if file.sha256() != overlay.sha256:
+            raise ShardChanged(file.name)
+        return file
 
 
-def is_data(path: str) -> bool:
-    return path.lower().endswith((*SHARD_SUFFIXES, ".json", ".csv", ".gz"))
+def _digest(file: ShardFile, number: int) -> str:
+    ranges = file.outline().ranges
+    return ranges[number][2] if len(ranges) > 1 else file.sha256()

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any
 
 from pydantic import BaseModel, ConfigDict
 
@@ -12,7 +12,8 @@ from mm_assets.io.digests import digest_json
 class Contract(BaseModel):
     model_config = ConfigDict(frozen=True)
 
-    kind: Literal["tokenizer", "encoder", "teacher"]
+    kind: str
+    """Such as `tokenizer`, `encoder` or `teacher`."""
     identity: dict[str, Any]
     """All that decides the bytes of the cache, and nothing else. Plain JSON."""
     details: dict[str, Any]

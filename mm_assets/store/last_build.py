@@ -58,7 +58,10 @@ def resume_settings(flags: Mapping[str, Any]) -> Resolved:
     def saved_layer(origin: Origin) -> Layer:
         # TOML has no null: a name with an origin and no value was unset on purpose.
         names = [n for n in {**values, **origins} if origins.get(n, "default") == origin]
-        return Layer(origin, {n: values.get(n) for n in names if n in Settings.model_fields})
+        known = {n: field for n, field in Settings.model_fields.items() if n in names}
+        # What an earlier format saved as the default of such a setting is now worked out.
+        kept = [n for n, field in known.items() if origin != "default" or field.default is not None]
+        return Layer(origin, {n: values.get(n) for n in kept})
 
     file = Path(saved["settings_file"]) if "settings_file" in saved else None
     if file is None or not file.is_file():

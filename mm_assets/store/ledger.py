@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from mm_assets.errors import StoreError
 from mm_assets.io.digests import digest_bytes, digest_json
@@ -25,41 +26,44 @@ class Ledger:
     ) -> None:
         """`expected` are ledger files that releases name, so that a lost entry is noticed."""
         self._store = store
-        self._folder = f"ledgers/{digest_json(split_settings)[:16]}"
+        self.folder = ledger_folder(split_settings)
         self.files: list[FileRef] = []
-        self.placements: dict[str, str] = {}
-        names = [*store.files.list(self._folder), *(file.name for file in expected)]
-        pattern = re.compile(rf"{self._folder}/\w+/(\d+-([0-9a-f]{{64}})\.parquet)")
+        self.placements = PLACEMENTS.empty_table()
+        """Where a unit is in it twice, the first counts."""
+        names = [*store.files.list(self.folder), *(file.name for file in expected)]
+        pattern = re.compile(rf"{self.folder}/\w+/(\d+-([0-9a-f]{{64}})\.parquet)")
         entries = {match.groups() for name in names if (match := pattern.fullmatch(name))}
         for entry, sha256 in sorted(entries):
-            copies = [store.read(f"{self._folder}/{copy}/{entry}") for copy in _COPIES]
+            copies = [store.read(f"{self.folder}/{copy}/{entry}") for copy in _COPIES]
             good = [data for data in copies if data and digest_bytes(data) == sha256]
             if not good:
                 raise StoreError(
-                    f"Both copies of the ledger entry {self._folder}/entries/{entry} are missing "
+                    f"Both copies of the ledger entry {self.folder}/entries/{entry} are missing "
                     "or damaged, so trained-on groups could move to a held-out split. "
                     "Restore one from a backup, or build into a new store."
                 )
             self._take(entry, good[0])
 
-    def append(self, placements: Mapping[str, str]) -> None:
-        """Records the units that have no place yet."""
-        new = sorted(item for item in placements.items() if item[0] not in self.placements)
-        if new:
-            rows = [{"unit": unit, "split": split} for unit, split in new]
-            data = table_bytes(pa.Table.from_pylist(rows, PLACEMENTS))
+    def append(self, placements: pa.Table) -> None:
+        """Records the units that have no place yet. No unit is in `placements` twice."""
+        new = placements.filter(pc.is_null(split_of(placements["unit"], self.placements)))
+        if new.num_rows:
+            data = table_bytes(new.sort_by("unit").cast(PLACEMENTS))
             self._take(f"{len(self.files) // len(_COPIES):06}-{digest_bytes(data)}.parquet", data)
 
     def _take(self, entry: str, data: bytes) -> None:
         for copy in _COPIES:
-            name = f"{self._folder}/{copy}/{entry}"
+            name = f"{self.folder}/{copy}/{entry}"
             if self._store.read(name) != data:
                 self._store.files.write(name, data)
             self.files.append(FileRef(name=name, sha256=digest_bytes(data), size=len(data)))
-        for unit, split in read_placements(data).items():
-            self.placements.setdefault(unit, split)
+        self.placements = pa.concat_tables([self.placements, table_from_bytes(data)])
 
 
-def read_placements(data: bytes) -> dict[str, str]:
-    table = table_from_bytes(data)
-    return dict(zip(table["unit"].to_pylist(), table["split"].to_pylist(), strict=True))
+def ledger_folder(split_settings: Mapping[str, Any]) -> str:
+    return f"ledgers/{digest_json(split_settings)[:16]}"
+
+
+def split_of(units: pa.ChunkedArray | pa.Array, placements: pa.Table) -> pa.ChunkedArray:
+    """The first placement of each unit, or null."""
+    return placements["split"].take(pc.index_in(units, placements["unit"]))

@@ -1,6 +1,7 @@
 """JSON records that carry their format version and their own digest."""
 
 import json
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
@@ -8,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from mm_assets.errors import StoreError
 from mm_assets.io.digests import digest_json
 
-FORMAT = 1
+FORMAT = 2
 
 
 class Record(BaseModel):
@@ -51,7 +52,9 @@ def seal(record: Record) -> bytes:
     return _dump({**body, "seal": digest_json(body)})
 
 
-def unseal(kind: type[R], data: bytes, name: str) -> R:
+def unseal(
+    kind: type[R], data: bytes, name: str, upgrade: Callable[[dict[str, Any]], Any] | None = None
+) -> R:
     """Raises `Damaged` if any byte differs from what `seal` wrote."""
     try:
         whole = json.loads(data)
@@ -63,8 +66,8 @@ def unseal(kind: type[R], data: bytes, name: str) -> R:
         raise Damaged(name, "does not match its own digest")
     require_known_format(body["format"], name)
     try:
-        return kind.model_validate(body)
-    except ValidationError:
+        return kind.model_validate(upgrade(body) if upgrade else body)
+    except (ValidationError, KeyError):
         raise Damaged(name, "holds another kind of record") from None
 
 

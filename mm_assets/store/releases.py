@@ -1,16 +1,21 @@
 """Releases, the provenance kept beside each, and the `current` pointer."""
 
 import re
+from collections.abc import Mapping
+from contextlib import suppress
 from datetime import datetime
-from functools import cached_property
 from typing import Any
+
+from pydantic import Field
 
 from mm_assets.errors import StoreError
 from mm_assets.io.digests import digest_json
 from mm_assets.store.contract import Contract
+from mm_assets.store.description import Description
 from mm_assets.store.receipts import Maker, Work
-from mm_assets.store.records import Damaged, FileRef, Record, seal
+from mm_assets.store.records import FORMAT, Damaged, FileRef, Record, seal
 from mm_assets.store.store import Store
+from mm_assets.store.upgrade import upgrade_release
 
 CURRENT = "current"
 RELEASES = "releases"
@@ -22,30 +27,45 @@ class ContractFile(Record):
     identity: dict[str, Any]
 
 
+DATASET = "default"
+
+
 class Partition(Record):
+    key: str
     shard: str
     config: str
+    dataset: str = DATASET
+    layout: str | None
+    first_row: int = 0
     rows: int
-    """In the shard, rejected ones included."""
+    """Rejected ones included."""
+    source_split: str | None = None
+    """The held-out split that its shard's name puts it in."""
     files: dict[str, FileRef]
 
 
 class Release(Record):
     """Content alone, so that the same content is the same release."""
 
+    id: str = Field(default="", exclude=True)
+    format: int = Field(default=FORMAT, exclude=True)
+    """That it was written in. It is read as the newest."""
     partial: bool
+    description: Description
     contracts: dict[str, FileRef]
     partitions: list[Partition]
     manifest: FileRef
     rejects: FileRef
+    attachments: dict[str, FileRef] = {}  # noqa: RUF012 (pydantic copies defaults)
+    """Further files of the whole release, which the audit hashes and `gc` keeps."""
 
-    @cached_property
-    def id(self) -> str:
-        return digest_json(self.model_dump(mode="json"))[:16]
+    def identified(self) -> "Release":
+        return self.model_copy(update={"id": _id_of(self.model_dump(mode="json"))})
 
     def files(self) -> list[FileRef]:
         shard_files = [file for part in self.partitions for file in part.files.values()]
-        return [*self.contracts.values(), self.manifest, self.rejects, *shard_files]
+        whole = [self.manifest, self.rejects, *self.attachments.values()]
+        return [*self.contracts.values(), *whole, *shard_files]
 
 
 class Provenance(Record):
@@ -62,9 +82,16 @@ class Provenance(Record):
     store_receipts: dict[str, str]
     """Stage to key."""
     shard_receipts: dict[str, dict[str, str]]
-    """Shard to stage to key."""
+    """Partition to stage to key."""
+    shard_digests: dict[str, str] = {}  # noqa: RUF012 (pydantic copies defaults)
+    """The SHA-256 of each shard that is cut. A partition's receipts hold its rows' digest."""
     ledger: list[FileRef]
     summary: dict[str, Any]
+
+
+def _id_of(body: Mapping[str, Any]) -> str:
+    """Over the fields that were written, which need not be those that this version knows."""
+    return digest_json({name: value for name, value in body.items() if name != "format"})[:16]
 
 
 def release_name(release_id: str) -> str:
@@ -112,7 +139,20 @@ def find_id(store: Store, wanted: str | None) -> str:
 
 
 def read_release(store: Store, release_id: str) -> Release:
-    release = store.read_record(Release, release_name(release_id))
+    def identity_of(file: Mapping[str, Any]) -> Mapping[str, Any]:
+        # A damaged contract is the audit's to name, and no reason not to read the release.
+        with suppress(Damaged):
+            return store.read_record(ContractFile, file["name"]).identity
+        with suppress(Damaged):
+            contracts = read_provenance(store, release_id).contracts
+            return contracts[file["name"].split("/")[1].removesuffix("_contract")].identity
+        return {}
+
+    def as_newest(body: dict[str, Any]) -> dict[str, Any]:
+        written = {**body, "id": _id_of(body)}
+        return upgrade_release(written, identity_of) if body["format"] == 1 else written
+
+    release = store.read_record(Release, release_name(release_id), as_newest)
     if release.id != release_id:
         raise Damaged(release_name(release_id), f"is the record of release {release.id}")
     return release

@@ -2,8 +2,10 @@
 
 import contextlib
 import json
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
+from typing import Any
 
 from mm_assets.errors import StoreError
 from mm_assets.io.digests import digest_bytes, digest_file
@@ -24,9 +26,12 @@ from mm_assets.store.records import (
 )
 
 MARKER = "store.json"
-MARKER_BYTES = json.dumps({"format": FORMAT}).encode() + b"\n"
 DATA = "data"
 RECEIPTS = "receipts"
+
+
+def marker_bytes(version: int = FORMAT) -> bytes:
+    return json.dumps({"format": version}).encode() + b"\n"
 
 
 def receipt_name(stage: str, key: str) -> str:
@@ -60,8 +65,8 @@ class Store:
         return self.read(MARKER) is not None or bool(self.files.list(RECEIPTS))
 
     def mark(self) -> None:
-        if self.read(MARKER) != MARKER_BYTES:
-            self.files.write(MARKER, MARKER_BYTES)
+        if self.read(MARKER) != marker_bytes():
+            self.files.write(MARKER, marker_bytes())
 
     def read(self, name: str) -> bytes | None:
         try:
@@ -69,11 +74,13 @@ class Store:
         except FileNotFoundError:
             return None
 
-    def read_record(self, kind: type[R], name: str) -> R:
+    def read_record(
+        self, kind: type[R], name: str, upgrade: Callable[[dict[str, Any]], Any] | None = None
+    ) -> R:
         data = self.read(name)
         if data is None:
             raise Damaged(name, "is missing")
-        return unseal(kind, data, name)
+        return unseal(kind, data, name, upgrade)
 
     def read_checked(self, file: FileRef) -> bytes:
         data = self.files.fetch(file).read_bytes()
@@ -85,13 +92,13 @@ class Store:
     def temporary(self) -> AbstractContextManager[Path]:
         return temporary_path(self.files.local_folder)
 
-    def keep(self, stage: str, draft: Path, suffix: str) -> FileRef:
+    def keep(self, stage: str, temporary: Path, suffix: str) -> FileRef:
         """Moves a finished draft in under its digest. This also mends a damaged copy."""
-        sha256 = digest_file(draft)
+        sha256 = digest_file(temporary)
         name = f"{DATA}/{stage}/{sha256}{suffix}"
-        file = FileRef(name=name, sha256=sha256, size=draft.stat().st_size)
+        file = FileRef(name=name, sha256=sha256, size=temporary.stat().st_size)
         if not self.files.holds(file):
-            self.files.adopt(name, draft, sha256)
+            self.files.adopt(name, temporary, sha256)
         return file
 
     def receipt(self, stage: str, key: str) -> Receipt:

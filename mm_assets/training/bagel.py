@@ -82,15 +82,16 @@ class BagelDataset(Dataset):
         item = self._cache[index]
         images = self._cache.images(item)
         sample = _Sample()
-        for turn in ("user", "assistant"):
-            for run in _runs(item["trajectory"][turn], images):
+        for message in item["messages"]:
+            taught = message["taught"]
+            for run in _runs(message["content"], images):
                 if isinstance(run, str):
-                    sample.add_text(self._encode(run), loss=turn == "assistant")
-                elif turn == "assistant" and self._clips and len(run) > 1:
+                    sample.add_text(self._encode(run), loss=taught)
+                elif taught and self._clips and len(run) > 1:
                     self._add_clip(sample, run)
                 else:
                     for image in run:
-                        self._add_still(sample, image, generated=turn == "assistant")
+                        self._add_still(sample, image, generated=taught)
         return vars(sample)
 
     def _encode(self, text: str) -> list[int]:

@@ -10,7 +10,7 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from mm_assets.errors import ModelError
 from mm_assets.reader.extras import TensorWithExtras
-from mm_assets.sources.records import Picture, Text, Trajectory
+from mm_assets.sources.facts import Picture, Text, Trajectory
 from mm_assets.training.inputs import freeze_tower, model_inputs
 from mm_assets_tests.kit.conversations import TURNS, converse, model_of
 

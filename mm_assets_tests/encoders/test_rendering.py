@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer
 
 from mm_assets.errors import ModelError, RowRejected
-from mm_assets.sources.records import Picture, Text, Trajectory
+from mm_assets.sources.facts import Picture, Text, Trajectory
 from mm_assets_tests.kit.checkpoints import QWEN_TEMPLATE, edit_json
 from mm_assets_tests.kit.conversations import TURNS, converse, model_of
 

@@ -5,7 +5,7 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from mm_assets.encoders.verify import mismatches
 from mm_assets.errors import ModelError, SettingsError
-from mm_assets.sources.records import Picture, Text, Trajectory
+from mm_assets.sources.facts import Picture, Text, Trajectory
 from mm_assets_tests.kit.checkpoints import edit_json, edit_tensors, write_idefics3, write_qwen3_vl
 from mm_assets_tests.kit.conversations import converse, model_of
 

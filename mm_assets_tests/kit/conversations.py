@@ -10,7 +10,7 @@ from mm_assets.encoders.model import Model
 from mm_assets.encoders.pixels.recipes import apply_steps
 from mm_assets.io.digests import Memo
 from mm_assets.settings.fields import Settings
-from mm_assets.sources.records import Picture, Text, Trajectory
+from mm_assets.sources.facts import Picture, Text, Trajectory
 
 TURNS = Trajectory(
     user=(Text("What is in "), Picture(0), Text(" the picture?")),

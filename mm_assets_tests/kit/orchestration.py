@@ -8,7 +8,7 @@ from mm_assets.definitions import defs
 from mm_assets.defs.graph import DEPS
 from mm_assets.defs.partitions import NAME, SHARDS, range_tags, sync_keys
 from mm_assets.pipeline.inputs import Inputs
-from mm_assets.pipeline.planning.plan import STAGES
+from mm_assets.pipeline.steps.order import STAGES
 from mm_assets.settings.fields import GpuSettings, ModelSettings, SourceSettings, StoreSettings
 
 QUIET = {"loggers": {"console": {"config": {"log_level": "CRITICAL"}}}}

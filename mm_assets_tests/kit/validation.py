@@ -2,7 +2,7 @@
 
 from mm_assets.io.digests import Memo
 from mm_assets.settings import Settings
-from mm_assets.sources.records import Reject
+from mm_assets.sources.facts import Reject
 from mm_assets.sources.source import Source
 from mm_assets.sources.validation import validate_rows
 

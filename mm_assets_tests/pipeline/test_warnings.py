@@ -6,7 +6,7 @@ from typer.testing import CliRunner
 from mm_assets.cli import app
 from mm_assets.pipeline.inputs import Chain
 from mm_assets.pipeline.warnings import doubts
-from mm_assets.sources.records import Shard
+from mm_assets.sources.facts import Shard
 from mm_assets_tests.kit.corpus import make_row
 from mm_assets_tests.kit.pages import Page, tokenize, words
 from mm_assets_tests.kit.project import MAZE

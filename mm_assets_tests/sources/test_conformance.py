@@ -3,7 +3,7 @@ import json
 import pytest
 
 from mm_assets.sources.identity import split_score
-from mm_assets.sources.records import Reject
+from mm_assets.sources.facts import Reject
 from mm_assets_tests.kit.validation import results
 
 FROM_LATER_STAGES = {"extreme_aspect_ratio", "context_overflow"}

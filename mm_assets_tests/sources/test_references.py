@@ -2,7 +2,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mm_assets.sources.layouts.zebra import referenced_keys, trajectory
-from mm_assets.sources.records import Picture, Text
+from mm_assets.sources.facts import Picture, Text
 from mm_assets_tests.kit.corpus import reference
 
 SHOWN, DRAWN = reference("problem_image_1"), reference("reasoning_image_1")

@@ -33,6 +33,7 @@ def audit(
     drift: Annotated[bool, Option(help="Look at whether source and model have changed.")] = True,
     source: Annotated[str | None, _moved("source")] = None,
     overlay: Annotated[str | None, _moved("overlay")] = None,
+    image_root: Annotated[str | None, _moved("picture root")] = None,
     model: Annotated[str | None, _moved("model")] = None,
     teacher_model: Annotated[str | None, _moved("teacher")] = None,
     device: Annotated[
@@ -47,7 +48,12 @@ def audit(
     from mm_assets.store.last_build import locate_store
 
     places = flags(
-        source=source, overlay=overlay, model=model, teacher_model=teacher_model, device=device
+        source=source,
+        overlay=overlay,
+        image_root=image_root,
+        model=model,
+        teacher_model=teacher_model,
+        device=device,
     )
     with progress_bars() as bars:
         report = audit(

@@ -1,7 +1,6 @@
 """`mm-assets build`."""
 
 import uuid
-from collections import Counter
 from collections.abc import Mapping
 from enum import StrEnum
 from typing import Annotated, Any
@@ -66,6 +65,8 @@ def run_and_print(resolved: Resolved, until: str | None, as_json: bool) -> None:
 
 
 def _print(result: Mapping[str, Any]) -> None:
+    from mm_assets.pipeline.rejects import WAYS_OUT, all_reasons
+
     configs = result["configs"]
     columns = ["rows", "rejected", *(["train", "validation", "test"] if result["release"] else [])]
     rows = [[config, *(counts[name] for name in columns)] for config, counts in configs.items()]
@@ -73,11 +74,14 @@ def _print(result: Mapping[str, Any]) -> None:
     say()
     print_table(["config", *columns], rows, total)
     say()
-    if reasons := sum((Counter(counts["reasons"]) for counts in configs.values()), Counter()):
-        say(f"Rejected: {', '.join(f'{n:,} {reason}' for reason, n in reasons.most_common())}.")
+    if reasons := all_reasons(configs).most_common():
+        say(f"Rejected: {', '.join(f'{n:,} {reason}' for reason, n in reasons)}.")
+        say(f"  {reasons[0][0]}: {WAYS_OUT[reasons[0][0]]}")
     for warning in result["warnings"]:
         warn(warning["title"], warning["detail"])
     say(f"Shards: {result['shards_built']:,} built, {result['shards_reused']:,} reused.")
+    if result["partitions"] > result["shards_built"] + result["shards_reused"]:
+        say(f"Partitions: {result['partitions_built']:,} of {result['partitions']:,} built.")
     if not result["release"]:
         say('Stopped before encoding. "mm-assets report" shows what the model would see.')
         say("The UI, and a schedule that is switched on, now go on from these settings.")
@@ -86,8 +90,8 @@ def _print(result: Mapping[str, Any]) -> None:
     if moved := result["groups_left_train"]:
         say(
             f"{counted(moved, 'group')} left train, so a model that was trained on an earlier "
-            "release may have seen held-out rows. Splits stick only between full builds with the "
-            "same split settings.",
+            "release may have seen held-out rows. Splits stick between full builds with the same "
+            "split settings, unless a file's name holds a row out.",
             style="yellow",
         )
     if gone := result["shards_removed"]:

@@ -17,7 +17,7 @@ from mm_assets.cli.options import (
     StoreOption,
     flags,
 )
-from mm_assets.cli.output import print_json, say, warn
+from mm_assets.cli.output import print_json, print_table, say, warn
 from mm_assets.settings.resolution import resolve
 from mm_assets.wording import counted
 
@@ -61,13 +61,28 @@ def _images(result: Forecast) -> tuple[int, int]:
 
 
 def _print(result: Forecast) -> None:
+    if result.files:
+        rows = [
+            [
+                f.shard,
+                f.layout or "",
+                f.picture_root or "none needed",
+                f.rows,
+                f.partitions,
+                f.source_split or "",
+            ]
+            for f in result.files
+        ]
+        print_table(["file", "layout", "picture root", "rows", "partitions", "held out as"], rows)
+        say()
+    noun = "partition" if any(file.partitions > 1 for file in result.files) else "shard"
     for status, style in _STYLES.items():
         alike: dict[tuple[str, ...], list[ShardForecast]] = defaultdict(list)
         for shard in result.shards:
             if shard.status == status:
                 alike[shard.reasons].append(shard)
         for reasons, shards in alike.items():
-            say(f"{counted(len(shards), 'shard')} {status}", style=f"bold {style}")
+            say(f"{counted(len(shards), noun)} {status}", style=f"bold {style}")
             for reason in reasons:
                 say(f"  {reason}" if status == "failing" else f"  why: {reason}")
             for shard in shards if status in ("new", "stale", "orphaned") else ():
@@ -78,7 +93,7 @@ def _print(result: Forecast) -> None:
     known, unknown = _images(result)
     if unknown:
         say(
-            f"Images to encode: not known yet for {counted(unknown, 'shard')}"
+            f"Images to encode: not known yet for {counted(unknown, noun)}"
             f"{f', and {known:,} for the others' if known else ''}. It is known once a shard is "
             'tokenized ("mm-assets build --until tokenized_rows") and the weights are at hand.'
         )

@@ -7,21 +7,14 @@ from typing import Annotated
 from rich.filesize import decimal
 from typer import Option
 
-from mm_assets.cli.options import JsonOption, StoreOption, flags
+from mm_assets.cli.options import JsonOption, LastBuildOption, StoreOption, flags
 from mm_assets.cli.output import print_json, say
 from mm_assets.wording import counted
 
 
 def report(
     store: StoreOption = None,
-    release: Annotated[
-        str | None,
-        Option(
-            metavar="ID",
-            help="A release id, its start, or `current`.",
-            show_default="what the last build made",
-        ),
-    ] = None,
+    release: LastBuildOption = None,
     output: Annotated[Path, Option(metavar="FILE", help="Where to write the page.")] = Path(
         "report.html"
     ),

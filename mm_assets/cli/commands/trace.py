@@ -10,7 +10,7 @@ from mm_assets.cli.output import print_json, print_table, say
 from mm_assets.wording import counted
 
 if TYPE_CHECKING:
-    from mm_assets.lineage.trace import Origin, Placement, Trace, TracedImage
+    from mm_assets.lineage.trace import Origin, Trace, TracedImage, TracedSample
 
 
 def trace(
@@ -41,12 +41,12 @@ def _print(found: "Trace") -> None:
     say(f"{kind} {found.sample_id} of release {found.release}", style="bold")
     if found.rejected:
         _section("Reason", f"{found.rejected.reason}: {found.rejected.detail}")
-    where = f"{found.source.path}, row {found.row} (config {found.config})"
+    where = f"{found.source.path}, row {found.row} (config {found.config}, layout {found.layout})"
     _section("Source", where, *_origin(found.source))
     if overlay := found.overlay:
         adds = f"{overlay.path}, which adds {counted(len(overlay.columns), 'column')}"
         _section("Overlay", adds, *_origin(overlay))
-    else:
+    elif found.layout == "zebra":
         _section("Overlay", "not needed")
     for number, image in enumerate(found.images):
         _section(f"Image {number}", *_image(image))
@@ -65,8 +65,9 @@ def _print(found: "Trace") -> None:
     )
 
 
-def _print_placement(place: "Placement") -> None:
+def _print_placement(place: "TracedSample") -> None:
     cap = f", cap {place.selected_cap}" if place.selected_cap else ""
+    _section("Content", place.content_id)
     _section("Tokens", f"{place.sequence_length:,}, {place.supervised_tokens:,} supervised{cap}")
     _section(
         "Split",

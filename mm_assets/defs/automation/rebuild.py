@@ -12,7 +12,7 @@ from mm_assets.defs.automation.runs import waiting_run
 from mm_assets.defs.automation.selection import launch_for
 from mm_assets.defs.history.events import report
 from mm_assets.defs.history.facts import plan_facts
-from mm_assets.defs.partitions import sync_keys
+from mm_assets.defs.partitions import NAME, add_keys, sync_keys
 from mm_assets.io.digests import digest_json
 from mm_assets.pipeline.inputs import Inputs
 from mm_assets.pipeline.planning.plan import Plan, make_plan
@@ -44,7 +44,7 @@ def decide(instance: dg.DagsterInstance, settings: Settings) -> dg.RunRequest | 
                 "being kept up to date. Build once without that setting."
             )
         # A shard that has just gone may be on its way back.
-        paths.update(partition.shard for partition in current[0].partitions)
+        paths.update(partition.key for partition in current[0].partitions)
     changes = {path: inputs.source.changed_at(path) for path in sorted(paths)}
     changes["The model"] = inputs.model.changed_at()
     latest = max(changes, key=changes.__getitem__)
@@ -63,7 +63,8 @@ def decide(instance: dg.DagsterInstance, settings: Settings) -> dg.RunRequest | 
     if reason := _tried_enough(instance, state, planned=plan is not None):
         return dg.SkipReason(reason)
     # With no plan the run hashes what is new, and skips each shard that turns out fresh.
-    stale = plan.stale if plan else [shard.path for shard in inputs.shards]
+    stale = plan.stale if plan else instance.get_dynamic_partitions(NAME)
+    add_keys(instance, stale)
     launch = launch_for(instance, stale, settings)
     tags = {**launch.tags, **_AUTOMATIC, _INPUTS_TAG: state}
     return dg.RunRequest(asset_selection=launch.assets, tags=tags)

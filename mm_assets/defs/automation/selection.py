@@ -7,7 +7,7 @@ import dagster as dg
 
 from mm_assets.defs.graph import CONTRACTS
 from mm_assets.defs.partitions import range_tags
-from mm_assets.pipeline.planning.plan import wanted_stages
+from mm_assets.pipeline.steps.order import wanted_stages
 from mm_assets.settings import Settings
 
 

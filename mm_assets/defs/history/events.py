@@ -12,7 +12,7 @@ import dagster as dg
 
 from mm_assets.defs.graph import DEPS, code_version
 from mm_assets.defs.history.facts import Fact
-from mm_assets.pipeline.planning.plan import STAGES
+from mm_assets.pipeline.steps.order import STAGES
 
 _DATA_VERSION = "dagster/data_version"
 _MATERIALIZED = dg.DagsterEventType.ASSET_MATERIALIZATION

@@ -8,7 +8,8 @@ from typing import Any
 from mm_assets.defs.graph import CONTRACTS
 from mm_assets.defs.history import metadata
 from mm_assets.pipeline.inputs import Chain, Inputs
-from mm_assets.pipeline.planning.plan import STAGES, Plan
+from mm_assets.pipeline.planning.plan import Plan
+from mm_assets.pipeline.steps.order import STAGES
 from mm_assets.store.contract import Contract
 from mm_assets.store.receipts import Receipt
 from mm_assets.store.releases import Provenance
@@ -57,7 +58,7 @@ def release_fact(store: Store, provenance: Provenance) -> Fact:
 def chain_facts(inputs: Inputs, chains: Iterable[Chain]) -> list[Fact]:
     """Every receipt of these chains, and the contracts that they were made under."""
     facts = [
-        shard_fact(inputs.store, chain.shard.path, chain.receipts, stage)
+        shard_fact(inputs.store, chain.key, chain.receipts, stage)
         for chain in chains
         for stage in chain.receipts
     ]
@@ -74,7 +75,9 @@ def recorded_facts(store: Store, provenance: Provenance) -> Iterator[Fact]:
     """All that a release was made from, read from the store alone."""
     yield from (contract_fact(provenance.contracts[kind]) for kind in CONTRACTS.values())
     for shard, keys in provenance.shard_receipts.items():
-        receipts = {stage: store.receipt(stage, key) for stage, key in keys.items()}
+        receipts = {
+            stage: store.receipt(stage, key) for stage, key in keys.items() if stage in STAGES
+        }
         yield from (shard_fact(store, shard, receipts, stage) for stage in receipts)
     yield from _closing_facts(store, provenance)
 

@@ -8,7 +8,8 @@ import dagster as dg
 import pyarrow as pa
 
 from mm_assets.defs.history.preview import remembered_preview
-from mm_assets.pipeline.steps.cache_release import reject_rate
+from mm_assets.pipeline.rejects import all_reasons, reject_rate
+from mm_assets.sources.identity import parse_partition_key
 from mm_assets.store.contract import Contract
 from mm_assets.store.formats import tables
 from mm_assets.store.formats.tables import SPLITS
@@ -28,6 +29,8 @@ def shard(store: Store, receipt: Receipt) -> dict[str, Any]:
     elif stage == "graph_overlay":
         shown = shown or {"overlay": "not needed"}
     elif stage in _TABLES:
+        # Their names may quote a row.
+        shown.pop("warnings", None)
         reasons, rows = shown.pop("reasons"), shown["accepted"] + shown["rejected"]
         shown |= {
             _SHARD_ROWS: shown["accepted"],
@@ -64,7 +67,7 @@ def release(store: Store, provenance: Provenance) -> dict[str, Any]:
         {
             "release": provenance.release,
             "store": store.location,
-            "shards": len(provenance.shard_receipts),
+            "shards": len({parse_partition_key(key)[0] for key in provenance.shard_receipts}),
             **_totals(provenance.summary),
             "made_by_run": provenance.maker.run_id,
             "settings": provenance.settings,
@@ -91,9 +94,7 @@ def _totals(summary: Mapping[str, Any]) -> dict[str, Any]:
             ["config", *columns],
             [[config, *(counts[name] for name in columns)] for config, counts in configs.items()],
         ),
-        "rejects_by_reason": _reasons(
-            sum((Counter(counts["reasons"]) for counts in configs.values()), Counter())
-        ),
+        "rejects_by_reason": _reasons(all_reasons(configs)),
     }
 
 

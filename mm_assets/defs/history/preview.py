@@ -8,12 +8,13 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from mm_assets.pipeline.inputs import Chain, Inputs
-from mm_assets.pipeline.steps.encoded_cache import decode_checked
+from mm_assets.pipeline.steps.encoded_cache import checked
 from mm_assets.sources.rows import Row
 from mm_assets.store.formats.tokens import Tokens
 from mm_assets.store.receipts import Receipt
 from mm_assets.store.store import Store
 
+_TURNS = 6
 _EVENTS_A_TURN = 7
 _CHARACTERS = 500
 _LINE = 90
@@ -38,13 +39,16 @@ def _key(receipt: Receipt) -> list[str]:
 
 
 def _blocks(inputs: Inputs, chain: Chain) -> Iterator[str]:
-    tokens = Tokens(inputs.store.files.fetch(chain.file("tokens")))
+    tokens = Tokens(
+        inputs.store.files.fetch(chain.file("tokens")), inputs.contract("tokenizer").identity
+    )
     record = tokens.record(0)
-    (row,) = inputs.source.rows(chain.facts, chain.overlay, only=[record["row"]])
+    (row,) = inputs.source.rows(chain.facts, chain.overlay, [record["row"]], all_pictures=False)
     length = tokens.spans(0)[0].stop
     yield f"Sample `{record['sample_id']}`: row {record['row']}, {length:,} tokens"
-    for turn, events in record["trajectory"].items():
-        yield f"**{turn.title()}**"
+    for message in record["messages"][:_TURNS]:
+        events = message["content"]
+        yield f"**{message['role'].title()}**"
         cut = len(events) - _EVENTS_A_TURN
         for event in [*events[: _EVENTS_A_TURN - 1], None, events[-1]] if cut > 0 else events:
             if event is None:
@@ -64,14 +68,14 @@ def _fenced(text: str) -> str:
 
 
 def _thumbnail(row: Row, preprocessing: Mapping[str, Any], index: int) -> str:
-    from mm_assets.sources.pictures.decoding import header_size
+    from mm_assets.sources.pictures.decoding import decode_image, header_size
 
     image = preprocessing["images"][index]
     data = row.image_bytes(image["key"]) or b""
     width, height = header_size(data)
     if width * height > _MOST_PIXELS:
         return f"*A picture of {width:,} x {height:,} pixels*"
-    picture = decode_checked(data, image["sha256"], preprocessing["decode"], image["key"])
+    picture = decode_image(checked(data, image["sha256"], image["key"]), preprocessing["decode"])
     picture.thumbnail(_THUMBNAIL)
     saved = io.BytesIO()
     picture.save(saved, "JPEG", quality=70)

@@ -24,15 +24,15 @@ def dagster_home(store: Store) -> Path:
     folder = store.files.local_folder / "dagster"
     if not folder.exists():
         # Made aside, so that a crash or a full disk leaves no half-made database behind.
-        with store.temporary() as draft:
-            draft.mkdir()
-            _open(draft).dispose()
+        with store.temporary() as temporary:
+            temporary.mkdir()
+            _open(temporary).dispose()
             with suppress(OSError):  # Another process was first.
-                draft.rename(folder)
+                temporary.rename(folder)
     if not (folder / "dagster.yaml").exists():
-        with store.temporary() as draft:
-            draft.write_text(_CONFIG)
-            draft.replace(folder / "dagster.yaml")
+        with store.temporary() as temporary:
+            temporary.write_text(_CONFIG)
+            temporary.replace(folder / "dagster.yaml")
     return folder
 
 

@@ -12,6 +12,7 @@ from transformers.models.idefics3 import modeling_idefics3
 
 from mm_assets.checkpoints.processor import Normalisation
 from mm_assets.encoders.interface import CODES, Grid, Step
+from mm_assets.encoders.pixels.recipes import processor_steps
 from mm_assets.errors import ModelError
 
 _TILES_AT_ONCE = 8
@@ -70,9 +71,7 @@ class Idefics3Encoder:
         )
 
     def prepare(self, image: Image.Image, steps: Sequence[Step]) -> Tensor:
-        pixels = functional.pil_to_tensor(image)
-        for step in steps:
-            pixels = self._resize(pixels, step.height, step.width)
+        pixels = processor_steps(image, steps, self._resize)
         tile = self._tile
         tiles = [piece for row in pixels.split(tile, dim=1) for piece in row.split(tile, dim=2)]
         if len(tiles) > 1:

@@ -8,20 +8,21 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from mm_assets.checkpoints.checkpoint import Checkpoint
 from mm_assets.checkpoints.processor import ProcessorConfig
-from mm_assets.encoders.family import BaseFamily, TowerSpec, positive, section
+from mm_assets.encoders.family import Family, TowerSpec, positive, section
 from mm_assets.encoders.idefics3.geometry import BORDER, IMAGE, Idefics3Geometry, TileProcessor
-from mm_assets.encoders.interface import CODES, Encoder, Output, Renderer
+from mm_assets.encoders.interface import CODES, Encoder, Output, Sizing
 from mm_assets.settings.fields import Settings
 
 if TYPE_CHECKING:
     import torch
 
-    from mm_assets.chat.vocabulary import Vocabulary
+    from mm_assets.chat.labels import Scaffold
 
 # A config may leave out what equals transformers' default, so these must equal theirs.
 _PROCESSOR_DEFAULTS = {
     "size": {"longest_edge": 4 * 364},
     "max_image_size": {"longest_edge": 364},
+    "do_image_splitting": True,
     "resample": 1,
     "image_mean": 0.5,
     "image_std": 0.5,
@@ -36,11 +37,12 @@ _TOWER_DEFAULTS = {
 }
 
 
-class Idefics3(BaseFamily):
+class Idefics3(Family):
     title = "Idefics3"
     honours = ("image_splitting",)
     tokens: ClassVar[Mapping[str, str]] = {"image_pad": IMAGE, "image_border": BORDER}
     token_settings: ClassVar[Mapping[str, str]] = {"image_pad": "image_token_id"}
+    placeholder = IMAGE
     input_embeddings = "model.text_model.embed_tokens.weight"
     tower_modules = ("model.vision_model", "model.connector")
     geometry: Idefics3Geometry
@@ -60,7 +62,7 @@ class Idefics3(BaseFamily):
             merge_size=sizes["scale_factor"],
             tile_size=tile,
             longest_edge=config.size("size.longest_edge"),
-            image_splitting=settings.image_splitting,
+            image_splitting=bool(self.settings.image_splitting),
         )
         self.geometry = Idefics3Geometry(processor, settings.max_aspect_ratio)
         self.processor_identity = asdict(processor)
@@ -80,17 +82,14 @@ class Idefics3(BaseFamily):
         }
         return TowerSpec(identity, _shapes(sizes), prefix="model.")
 
-    def make_renderer(self, vocabulary: Vocabulary) -> Renderer:
-        from mm_assets.chat.labels import Scaffold
-        from mm_assets.chat.template import TemplateRenderer
+    def defaults(self) -> dict[str, Any]:
+        config = ProcessorConfig(self.checkpoint, _PROCESSOR_DEFAULTS)
+        return super().defaults() | {"image_splitting": config.flag("do_image_splitting")}
 
-        return TemplateRenderer(
-            self.checkpoint,
-            vocabulary,
-            IMAGE,
-            lambda sizing: Scaffold(self.geometry.markup(sizing), IMAGE, self._pads),
-            self.settings.system_prompt,
-        )
+    def scaffold(self, sizing: Sizing, role: str) -> Scaffold:
+        from mm_assets.chat.labels import Scaffold
+
+        return Scaffold(self.geometry.markup(sizing), IMAGE, self._pads)
 
     def make_encoder(self, weights: Mapping[str, torch.Tensor], device: str) -> Encoder:
         from mm_assets.encoders.idefics3.encoder import Idefics3Encoder

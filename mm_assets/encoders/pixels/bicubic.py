@@ -14,6 +14,8 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from mm_assets.sources.pictures.decoding import is_huge
+
 _HIGH_BITS, _LOW_BITS = 14, 8
 _MOST_SHRINK = 24
 """With over 128 lines in a bag, the sum of the low bits would no longer be exact."""
@@ -35,6 +37,7 @@ def resize(image: Image.Image, size: tuple[int, int]) -> Image.Image:
     width, height = image.size
     if (
         min(width, height, *size) >= _SHORTEST_SIDE
+        and not is_huge(image.size)
         and max(width / size[0], height / size[1]) <= _MOST_SHRINK
         and _agrees_with_pillow()
     ):

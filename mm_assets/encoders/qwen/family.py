@@ -8,14 +8,17 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from mm_assets.checkpoints.processor import ProcessorConfig
-from mm_assets.encoders.family import BaseFamily
-from mm_assets.encoders.interface import Encoder
+from mm_assets.encoders.family import Family
+from mm_assets.encoders.interface import Encoder, Sizing
 from mm_assets.encoders.qwen.geometry import Processor, QwenGeometry
 from mm_assets.encoders.qwen.tower_config import TowerConfig
 from mm_assets.errors import ModelError, SettingsError
+from mm_assets.settings.fields import CAPS
 
 if TYPE_CHECKING:
     import torch
+
+    from mm_assets.chat.labels import Scaffold
 
 IMAGE_PAD = "<|image_pad|>"
 VISION_START = "<|vision_start|>"
@@ -33,7 +36,7 @@ _PROCESSOR_DEFAULTS = {
 }
 
 
-class QwenFamily(BaseFamily):
+class QwenFamily(Family):
     honours: ClassVar[tuple[str, ...]] = (
         "chat_template",
         "profile",
@@ -56,12 +59,24 @@ class QwenFamily(BaseFamily):
         "image_pad": "image_token_id",
         "image_gen": "image_gen_token_id",
     }
+    placeholder = IMAGE
     input_embeddings = "model.language_model.embed_tokens.weight"
     _trunk: TowerConfig
 
     @abstractmethod
     def encoder_class(self) -> Callable[..., Encoder]:
         """A method, because an encoder's module imports torch."""
+
+    def scaffold(self, sizing: Sizing, role: str) -> Scaffold:
+        from mm_assets.chat.labels import Scaffold
+
+        return Scaffold(IMAGE, IMAGE_PAD, sizing.positions)
+
+    def template_source(self) -> str:
+        from mm_assets.chat.jinja import CHATML
+
+        plain = self.render_identity().get("template") == "chatml"
+        return CHATML if plain else super().template_source()
 
     def make_encoder(self, weights: Mapping[str, torch.Tensor], device: str) -> Encoder:
         return self.encoder_class()(
@@ -92,6 +107,11 @@ class QwenFamily(BaseFamily):
             raise error(
                 f"The lower pixel bound for {checkpoint}, {least}, is above the upper one, {most}. "
                 "Set min_pixels and max_pixels so that it is not."
+            )
+        if settings.profile == "checkpoint" and settings.max_long_edge != CAPS[0]:
+            raise SettingsError(
+                "max_long_edge belongs to the profile legacy_cap_qwen, and this build's is "
+                "checkpoint. Set that profile, or bound pictures with max_pixels."
             )
         processor = Processor(trunk.patch_size, trunk.spatial_merge_size, least, most)
         self.geometry = QwenGeometry(processor, settings)

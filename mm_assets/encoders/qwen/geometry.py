@@ -4,10 +4,10 @@ import math
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from mm_assets.conversation import ImageRole
 from mm_assets.encoders.interface import Sizing
 from mm_assets.encoders.pixels.sizes import Size, Sizes
 from mm_assets.settings.fields import CAPS, Settings
-from mm_assets.sources.records import Role
 
 # The defaults of qwen-vl-utils, which UniAR's inference applies before the processor.
 _LEGACY_GRID = 28
@@ -28,17 +28,18 @@ class QwenGeometry:
         self._processor = processor
         self._settings = settings
         self._capped = settings.profile == "legacy_cap_qwen"
+        self._on_canvas = settings.profile == "understanding_input_grid16_target"
         allowed = tuple(cap for cap in CAPS if cap <= settings.max_long_edge)
         self.caps: tuple[int | None, ...] = allowed if self._capped else (None,)
 
-    def sizing(self, width: int, height: int, role: Role, cap: int | None) -> Sizing:
+    def sizing(self, width: int, height: int, role: ImageRole, cap: int | None) -> Sizing:
         settings, processor = self._settings, self._processor
         sizes = Sizes(width, height)
         if cap is not None:
             sizes.add("capped", "pillow", _scaled(sizes.current, min(cap, max(width, height))))
             sizes.require_ratio(settings.max_aspect_ratio)
             sizes.add("qwen", "pillow", _legacy_size(sizes.current))
-        elif role == "generated_state":
+        elif role == "generated_state" and self._on_canvas:
             side = settings.target_canvas_size
             sizes.add("scaled", "pillow", _scaled(sizes.current, side))
             sizes.add("canvas", "canvas", (side, side), settings.target_background)
@@ -52,7 +53,7 @@ class QwenGeometry:
         return {
             "profile": self._settings.profile,
             **asdict(self._processor),
-            **(dict.fromkeys(canvas) if self._capped else canvas),
+            **(canvas if self._on_canvas else dict.fromkeys(canvas)),
         }
 
 

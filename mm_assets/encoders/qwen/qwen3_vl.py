@@ -7,24 +7,14 @@ from typing import TYPE_CHECKING, Any
 
 from mm_assets.checkpoints.checkpoint import Checkpoint
 from mm_assets.encoders.family import TowerSpec, positive, section
-from mm_assets.encoders.interface import CODES, Encoder, Output, Renderer
-from mm_assets.encoders.qwen.family import IMAGE, IMAGE_PAD, TOWER_PREFIX, QwenFamily, grid_inputs
+from mm_assets.encoders.interface import CODES, Encoder, Output
+from mm_assets.encoders.qwen.family import TOWER_PREFIX, QwenFamily, grid_inputs
 from mm_assets.encoders.qwen.tower_config import TowerConfig, projection_shapes
 from mm_assets.errors import ModelError
 from mm_assets.settings.fields import Settings
 
 if TYPE_CHECKING:
     import torch
-
-    from mm_assets.chat.vocabulary import Vocabulary
-
-_CHATML = (
-    "{% for message in messages %}<|im_start|>{{ message.role }}\n"
-    "{% for part in message.content %}"
-    "{{ part.text if part.type == 'text' else '" + IMAGE + "' }}"
-    "{% endfor %}<|im_end|>\n{% endfor %}"
-    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
-)
 
 
 class Qwen3VL(QwenFamily):
@@ -56,20 +46,6 @@ class Qwen3VL(QwenFamily):
     def render_identity(self) -> dict[str, Any]:
         plain = self.settings.chat_template == "chatml"
         return {"template": "chatml"} if plain else super().render_identity()
-
-    def make_renderer(self, vocabulary: Vocabulary) -> Renderer:
-        from mm_assets.chat.labels import Scaffold
-        from mm_assets.chat.template import TemplateRenderer
-
-        return TemplateRenderer(
-            self.checkpoint,
-            vocabulary,
-            IMAGE,
-            lambda sizing: Scaffold(IMAGE, IMAGE_PAD, sizing.positions),
-            self.settings.system_prompt,
-            source=_CHATML if self.settings.chat_template == "chatml" else None,
-            way_out="Set chat_template to chatml, which writes every text and image as it is.",
-        )
 
     def encoder_class(self) -> Callable[..., Encoder]:
         from mm_assets.encoders.qwen.qwen3_vl_encoder import Qwen3VLEncoder

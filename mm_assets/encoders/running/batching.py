@@ -19,7 +19,8 @@ from PIL import Image
 
 from mm_assets.encoders.interface import Encoder, Grid, Step
 from mm_assets.encoders.running.pools import torch_pool
-from mm_assets.errors import WorkerError
+from mm_assets.errors import WorkerError, working_on
+from mm_assets.sources.pictures.decoding import memory_turn
 
 Encoded = tuple[bytes, dict[str, np.ndarray]]
 
@@ -36,6 +37,10 @@ class ImageJob:
     steps: Sequence[Step]
     grid: Grid
     positions: int
+    size: tuple[int, int] = (0, 0)
+    """Before any step."""
+    place: str = "an image"
+    """For a message."""
 
     @property
     def patches(self) -> int:
@@ -89,8 +94,8 @@ def _back_off(batch: list[_Started], packer: "_Packer", pool: "_Lanes") -> None:
         pool.narrow()
     else:
         raise WorkerError(
-            f"One image of {patches:,} patches does not fit in the memory of {pool.device}. Free "
-            "the device, or make images smaller with max_long_edge or max_pixels."
+            f"One image of {patches:,} patches ({batch[0].job.place}) does not fit in the memory "
+            f"of {pool.device}. Free the device, or make images smaller with max_pixels."
         )
     packer.put_back(batch)
     if pool.device.type != "cpu":
@@ -138,7 +143,8 @@ class _Packer:
             patches += job.patches
 
     def _prepare(self, job: ImageJob) -> torch.Tensor:
-        return self._encoder.prepare(job.load(), job.steps)
+        with working_on(job.place), memory_turn(job.size):
+            return self._encoder.prepare(job.load(), job.steps)
 
 
 class _Lanes:
@@ -169,9 +175,10 @@ class _Lanes:
             else:
                 outputs = self._encoder.encode(torch.cat(parts).to(self.device), grids)
                 outputs = {name: output.cpu() for name, output in outputs.items()}
-        except (RuntimeError, MemoryError) as error:
+        except Exception as error:
             if _is_out_of_memory(error):
                 return None
+            error.add_note(f"At one of: {'; '.join(job.place for job in jobs)}.")
             raise
         sizes = [job.positions for job in jobs]
         pieces = {

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from mm_assets.checkpoints.checkpoint import Checkpoint
-from mm_assets.encoders.family import TowerSpec, positive, section
-from mm_assets.encoders.interface import CODES, Encoder, Output, Renderer
-from mm_assets.encoders.qwen.family import TOWER_PREFIX, QwenFamily, grid_inputs
+from mm_assets.encoders.family import FIRST_DEFAULTS, TowerSpec, positive, section
+from mm_assets.encoders.interface import CODES, Encoder, Output, Sizing
+from mm_assets.encoders.qwen.family import TOWER_PREFIX, VISION_START, QwenFamily, grid_inputs
 from mm_assets.encoders.qwen.tower_config import TowerConfig, projection_shapes
 from mm_assets.errors import ModelError
 from mm_assets.settings.fields import Settings
@@ -16,13 +17,15 @@ from mm_assets.settings.fields import Settings
 if TYPE_CHECKING:
     import torch
 
-    from mm_assets.chat.vocabulary import Vocabulary
+    from mm_assets.chat.labels import Scaffold
+
+_IMAGE_GEN = "<image_gen>"
 
 
 class UniAR(QwenFamily):
     title = "UniAR"
     honours = (*QwenFamily.honours, "tower", "marker_format")
-    tokens: ClassVar[Mapping[str, str]] = {**QwenFamily.tokens, "image_gen": "<image_gen>"}
+    tokens: ClassVar[Mapping[str, str]] = {**QwenFamily.tokens, "image_gen": _IMAGE_GEN}
     tower_modules = None
 
     def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
@@ -42,17 +45,20 @@ class UniAR(QwenFamily):
     def tower_of(cls, config: Mapping[str, Any]) -> TowerSpec:
         return _tower(section(config, "vision_config"), TOWER_PREFIX)
 
+    def defaults(self) -> dict[str, Any]:
+        return dict(FIRST_DEFAULTS)
+
     def render_identity(self) -> dict[str, Any]:
+        # Its inference uses plain ChatML, whatever template the checkpoint has.
         return {"template": "chatml", "marker_format": self.settings.marker_format}
 
-    def make_renderer(self, vocabulary: Vocabulary) -> Renderer:
-        from mm_assets.encoders.uniar.renderer import ChatMLRenderer
-
-        settings = self.settings
-        merge_size = self._trunk.spatial_merge_size
-        return ChatMLRenderer(
-            vocabulary, merge_size, settings.marker_format, settings.system_prompt
-        )
+    def scaffold(self, sizing: Sizing, role: str) -> Scaffold:
+        plain = super().scaffold(sizing, role)
+        if role != "assistant":
+            return plain
+        height, width = (side // self._trunk.spatial_merge_size for side in sizing.grid[1:])
+        marker = self.settings.marker_format.format(height=height, width=width)
+        return replace(plain, taught=(VISION_START,), announcement=marker.partition(_IMAGE_GEN))
 
     def encoder_class(self) -> Callable[..., Encoder]:
         from mm_assets.encoders.uniar.encoder import UniAREncoder

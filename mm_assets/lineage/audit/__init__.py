@@ -11,6 +11,7 @@ from mm_assets.lineage.audit.drift import State, model_drift, settings_today, so
 from mm_assets.lineage.audit.evidence import Evidence, choose_release, gather
 from mm_assets.lineage.audit.faults import Fault, Faults
 from mm_assets.lineage.audit.links import check_links
+from mm_assets.lineage.audit.placements import check_placements
 from mm_assets.pipeline.progress import Progress
 from mm_assets.settings import Settings
 from mm_assets.store.releases import release_name
@@ -51,8 +52,8 @@ def audit(
 ) -> AuditReport:
     """Damage is in the report. Raises `StoreError` only if there is no such store or release.
 
-    `flags` are settings that say where things are now: `source`, `overlay`, `model`,
-    `teacher_model` and `device`.
+    `flags` are settings that say where things are now: `source`, `overlay`, `image_root`,
+    `model`, `teacher_model` and `device`.
     """
     if samples < 1:
         raise SettingsError(f"A deep audit needs at least 1 sample, not {samples}.")
@@ -63,6 +64,7 @@ def audit(
     evidence = gather(opened, release_id, faults, progress)
     with faults.parsing(release_name(release_id)):
         check_accounting(evidence, faults)
+        check_placements(evidence, faults)
     check_links(evidence, faults)
     check_alignment(evidence, faults)
     report = AuditReport(release_id, faults.sorted(), evidence.files_checked)

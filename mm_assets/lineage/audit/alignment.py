@@ -1,35 +1,29 @@
 """Checks that a partition's tokens, labels, masks, grids and packs describe the same samples."""
 
-import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
-from mm_assets.encoders.interface import IGNORED
+from mm_assets.conversation import IGNORED, Conversation, Picture
 from mm_assets.io.digests import digest_bytes, digest_json
 from mm_assets.lineage.audit.evidence import Evidence
 from mm_assets.lineage.audit.faults import Faults
-from mm_assets.pipeline.planning.plan import STAGES
-from mm_assets.pipeline.steps.stage import ModelStage
-from mm_assets.settings import Settings
-from mm_assets.store.contract import Contract
+from mm_assets.store.description import FeatureSet
 from mm_assets.store.formats.packs import PackKind, open_pack
 from mm_assets.store.formats.tables import read_table
-from mm_assets.store.formats.tokens import Tokens
+from mm_assets.store.formats.tensors import RowType
+from mm_assets.store.formats.tokens import Tokens, position_counts
 from mm_assets.store.records import FileRef
 from mm_assets.store.releases import Partition, release_name
 from mm_assets.store.store import Store
 from mm_assets.threads import core_count, map_ahead
 
-_ENTRIES = {
-    "encoder": ("images", "key", "positions"),
-    "teacher": ("samples", "content_key", "supervised_tokens"),
-}
-"""For each model: the table that lists a pack's entries, and its columns of keys and of rows."""
+_SHARED = ("sample_id", "row", "group_id", "content_id")
 
 
 def check_alignment(evidence: Evidence, faults: Faults) -> None:
@@ -37,38 +31,32 @@ def check_alignment(evidence: Evidence, faults: Faults) -> None:
         # A partition that lacks one of its files is the fault of the release's record.
         with faults.parsing(release_name(evidence.release_id)):
             _check_tokens(evidence, partition, faults)
-            _check_packs(evidence, partition, faults)
+            for features in feature_sets:
+                _check_packs(evidence, partition, features, faults)
 
-    partitions = evidence.release.partitions if evidence.release else []
-    for _ in map_ahead(check, partitions, core_count(), len(partitions)):
+    if (release := evidence.release) is None:
+        return
+    feature_sets = release.description.feature_sets.values()
+    for _ in map_ahead(check, release.partitions, core_count(), len(release.partitions)):
         pass
 
 
-def pack_kinds(stage: ModelStage, contract: Contract) -> list[PackKind]:
-    """The packs that each partition has under a contract."""
-    top_k = {"teacher_top_k": contract.identity["k"]} if contract.kind == "teacher" else {}
-    outputs = stage.outputs(contract, Settings(**top_k))
-    return [PackKind(contract.fingerprint, name, row_type) for name, row_type in outputs.items()]
-
-
-def model_stages() -> list[ModelStage]:
-    return [stage for stage in STAGES.values() if isinstance(stage, ModelStage)]
-
-
-def _check_packs(evidence: Evidence, partition: Partition, faults: Faults) -> None:
-    for stage in model_stages():
-        table, *columns = _ENTRIES[stage.contract]
-        listing, contract = partition.files[table], evidence.contracts.get(stage.contract)
-        if contract is None or not evidence.has(listing):
-            continue
-        entries = faults.parse(listing.name, partial(_entries, evidence.store, listing, *columns))
-        if entries is None:
-            continue
-        for kind in pack_kinds(stage, contract):
-            file = partition.files[kind.output]
-            reader = partial(_pack_fault, evidence.store, file, kind, *entries)
-            if evidence.has(file) and (fault := faults.parse(file.name, reader)):
-                faults.add(file.name, f"{fault} ({kind.output} of {partition.shard})")
+def _check_packs(
+    evidence: Evidence, partition: Partition, features: FeatureSet, faults: Faults
+) -> None:
+    listing, contract = partition.files[features.table], evidence.contracts.get(features.contract)
+    if contract is None or not evidence.has(listing):
+        return
+    columns = (features.key_column, features.rows_column)
+    entries = faults.parse(listing.name, partial(_entries, evidence.store, listing, *columns))
+    for output, (dtype, shape) in features.outputs.items() if entries else ():
+        file, kind = (
+            partition.files[output],
+            PackKind(contract.fingerprint, output, RowType(dtype, tuple(shape))),
+        )
+        reader = partial(_pack_fault, evidence.store, file, kind, *entries or ())
+        if evidence.has(file) and (fault := faults.parse(file.name, reader)):
+            faults.add(file.name, f"{fault} ({output} of {partition.key})")
 
 
 def _entries(store: Store, file: FileRef, key: str, rows: str) -> tuple[list[bytes], list[int]]:
@@ -101,16 +89,14 @@ def _check_tokens(evidence: Evidence, partition: Partition, faults: Faults) -> N
     if contract is None or not evidence.has(*files):
         return
     name = files[0].name
-    tokens = faults.parse(name, lambda: Tokens(store.files.fetch(files[0])))
+    tokens = faults.parse(name, lambda: Tokens(store.files.fetch(files[0]), contract.identity))
     samples = faults.parse(files[1].name, lambda: read_table(store, files[1]).to_pylist())
     images = faults.parse(files[2].name, lambda: read_table(store, files[2]).to_pylist())
     if tokens is None or samples is None or images is None:
         return
     with faults.parsing(name):
         if len(tokens) != len(samples):
-            faults.add(
-                name, f"holds {len(tokens)} samples of {partition.shard}, not {len(samples)}"
-            )
+            faults.add(name, f"holds {len(tokens)} samples of {partition.key}, not {len(samples)}")
             return
         checker = _SampleChecker(tokens, images, contract.identity)
         offenders = defaultdict(list)
@@ -135,8 +121,11 @@ class _SampleChecker:
         if not len(ids) == len(labels) == len(generated) == sample["sequence_length"] > 0:
             yield "has ids, labels or masks of another length than the sample's"
             return
-        if any(record[name] != sample[name] for name in ("sample_id", "row", "group_id")):
+        pictures = [Picture("", sha256=one["sha256"]) for one in record["preprocessing"]["images"]]
+        if any(record[name] != sample[name] for name in _SHARED if name in sample):
             yield "holds another sample's record"
+        if Conversation.from_json(record, pictures).content_id != record["content_id"]:
+            yield "has messages that do not give the sample's content id"
         if ids.min() < 0 or ids.max() >= self.identity["vocab_size"]:
             yield "has ids outside the vocabulary"
         content = digest_json(
@@ -145,30 +134,38 @@ class _SampleChecker:
         if content != sample["content_key"]:
             yield "has tokens that do not give the sample's content key"
 
-        special, prefix = self.identity["special_tokens"], record["prefix_length"]
+        special, roles = self.identity["special_tokens"], record["image_roles"]
         pads, supervised = ids == special["image_pad"], labels != IGNORED
-        if (
-            (supervised & (pads | (labels != ids))).any()
-            or supervised[:prefix].any()
-            or supervised.sum() != sample["supervised_tokens"]
-        ):
+        in_reply = _covered(len(ids), record["reply_spans"])
+        if (supervised & (pads | ~in_reply | (labels != ids))).any() or supervised.sum() != sample[
+            "supervised_tokens"
+        ]:
             yield "has labels that break the label rule"
-        if generated[:prefix].any() or not np.array_equal(generated[prefix:], pads[prefix:]):
-            yield "has a generated mask that is not the pads of the assistant's turn"
+        if not np.array_equal(generated, pads & in_reply):
+            yield "has a generated mask that is not the pads of the taught replies"
         drawn = sample["generated_images"]
         if "image_gen" in special and (labels == special["image_gen"]).sum() != drawn:
             yield "has other supervised generation markers than generated images"
+        spans, counts = record["image_spans"], position_counts(record)
+        if (
+            not np.array_equal(pads, _covered(len(ids), chain(*spans)))
+            or sum(counts) != sample["visual_positions"]
+            or roles.count("generated_state") != drawn
+            or [role == "generated_state" for role in roles] != [in_reply[s[0][0]] for s in spans]
+        ):
+            yield "has pads that do not match the spans and roles of the images"
+        other_ids, other_labels = tokens.rejected(index)
+        other_pads, other_taught = other_ids == special["image_pad"], other_labels != IGNORED
+        if other_taught.any() != bool(record["rejected_messages"]) or (
+            len(other_ids)
+            and (
+                other_pads.sum() != sum(counts)
+                or (other_taught & (other_pads | (other_labels != other_ids))).any()
+            )
+        ):
+            yield "has a rejected side that does not match its pair"
 
         grids = tokens.image_grid_thw[among_images].tolist()
-        counts = [math.prod(grid) // self.identity["merge_size"] ** 2 for grid in grids]
-        observed = len(grids) - drawn
-        if (
-            record["image_roles"] != ["observation"] * observed + ["generated_state"] * drawn
-            or sum(counts) != sample["visual_positions"]
-            or pads[:prefix].sum() != sum(counts[:observed])
-            or not _ends_between_images(pads, counts)
-        ):
-            yield "has pads that do not match the grids and roles of the images"
         entries = tokens.image_entries[among_images].tolist()
         if not self._are_own_images(entries, grids, counts, sample, record["preprocessing"]):
             yield "points to entries that are not those of the sample's images"
@@ -198,10 +195,8 @@ class _SampleChecker:
         return True
 
 
-def _ends_between_images(pads: np.ndarray, counts: list[int]) -> bool:
-    """Whether each image ends where a run of pads does. An image in tiles has several runs."""
-    places = np.flatnonzero(pads)
-    if len(places) != sum(counts):
-        return False
-    ends = np.cumsum(counts[:-1], dtype=np.int64)
-    return bool((places[ends] - places[ends - 1] > 1).all())
+def _covered(length: int, spans: Iterable[Sequence[int]]) -> np.ndarray:
+    mask = np.zeros(length, np.bool_)
+    for start, stop in spans:
+        mask[start:stop] = True
+    return mask

@@ -3,9 +3,9 @@
 import json
 import random
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import replace
 from itertools import chain, islice, zip_longest
 from typing import Any
 
@@ -14,19 +14,17 @@ import numpy as np
 from mm_assets.encoders.running.devices import lease, resolve_devices
 from mm_assets.errors import MMAssetsError, ModelError, RowRejected, SourceError
 from mm_assets.lineage.audit import tolerance
-from mm_assets.lineage.audit.alignment import model_stages, pack_kinds
-from mm_assets.lineage.audit.drift import MODEL_PLACES, SOURCE_PLACES, recorded_settings
+from mm_assets.lineage.audit.drift import MODEL_PLACES, recorded_settings
 from mm_assets.lineage.audit.evidence import Evidence
 from mm_assets.lineage.audit.faults import Faults
 from mm_assets.pipeline.executors.worker import Worker
 from mm_assets.pipeline.inputs import Chain, Inputs
-from mm_assets.pipeline.samples import Sample, SampleMaker, valid_row
+from mm_assets.pipeline.samples import Sample, SampleMaker
+from mm_assets.pipeline.steps.order import MODEL_STAGES
 from mm_assets.pipeline.steps.stage import ModelStage
 from mm_assets.settings import Settings
-from mm_assets.sources.records import OverlayFacts, Reject, Shard, ShardFacts, ValidRow
-from mm_assets.sources.rows import Row
-from mm_assets.sources.source import Source
-from mm_assets.sources.validation import validate_rows
+from mm_assets.settings.fields import SOURCE_PLACES
+from mm_assets.sources.validation import Reject, ValidRow, validate_rows
 from mm_assets.store.contract import differences
 from mm_assets.store.formats.packs import Pack, open_pack
 from mm_assets.store.formats.tables import read_table, stream_rows
@@ -34,7 +32,7 @@ from mm_assets.store.formats.tokens import Tokens
 from mm_assets.store.releases import Provenance, Release
 
 Chosen = dict[str, dict[int, int]]
-"""Shard, to the number of a row in it, to that sample's index in the partition."""
+"""A partition's key, to the number of a row, to that sample's index in the partition."""
 
 
 def remake(
@@ -56,11 +54,11 @@ def remake(
     chains = [_chain(evidence, provenance, shard) for shard in chosen]
     inputs = _find_inputs(evidence, provenance, today, chains)
     maker = SampleMaker(inputs)
-    made = [_remake_tokens(inputs, maker, c, chosen[c.shard.path], faults) for c in chains]
+    made = [_remake_tokens(inputs, maker, c, chosen[c.key], release.format, faults) for c in chains]
     device = resolve_devices(inputs.settings)[0]
     with lease(device, note):
         worker = Worker(inputs, "audit", note=note, device=device)
-        for stage in model_stages():
+        for stage in MODEL_STAGES:
             if stage.contract in provenance.contracts:
                 comparison = _Comparison(stage, inputs, faults)
                 for one, its_samples in zip(chains, made, strict=True):
@@ -71,7 +69,7 @@ def remake(
 
 def _choose(evidence: Evidence, release: Release, samples: int, seed: int) -> Chosen:
     """Takes from each config in turn, so that a small one is not passed over."""
-    columns = ["config", "shard", "row", "cache_index"]
+    columns = ["config", "cache_shard", "row", "cache_index"]
     rows = read_table(evidence.store, release.manifest, columns).to_pylist()
     random.Random(seed).shuffle(rows)
     by_config = defaultdict(list)
@@ -79,14 +77,14 @@ def _choose(evidence: Evidence, release: Release, samples: int, seed: int) -> Ch
         by_config[row["config"]].append(row)
     chosen: Chosen = defaultdict(dict)
     for row in islice(filter(None, chain(*zip_longest(*by_config.values()))), samples):
-        chosen[row["shard"]][row["row"]] = row["cache_index"]
+        chosen[release.partitions[row["cache_shard"]].key][row["row"]] = row["cache_index"]
     return dict(sorted(chosen.items()))
 
 
 def _chain(evidence: Evidence, provenance: Provenance, shard: str) -> Chain:
     keys = provenance.shard_receipts[shard]
     receipts = {stage: evidence.receipts[stage, key] for stage, key in keys.items()}
-    return Chain(Shard(**receipts["source_shards"].summary), receipts)
+    return Chain.recorded(shard, receipts)
 
 
 def _find_inputs(
@@ -98,7 +96,7 @@ def _find_inputs(
     def require_source(inputs: Inputs) -> None:
         for one in chains:
             overlay = one.overlay
-            if inputs.source.inspect(one.shard.path) != one.facts or (
+            if inputs.source.inspect(one.key).digests != one.facts.digests or (
                 overlay and inputs.source.overlay_for(one.facts) != overlay
             ):
                 raise SourceError(
@@ -127,31 +125,26 @@ def _find_inputs(
     return Inputs(settings)
 
 
-class _SomeRows(Source):
-    """Gives validation, which asks for every row of a shard, the chosen ones alone."""
-
-    def __init__(self, inputs: Inputs, numbers: Collection[int]) -> None:
-        super().__init__(inputs.settings, inputs.store.files.memo)
-        self._numbers = numbers
-
-    def rows(
-        self, facts: ShardFacts, overlay: OverlayFacts | None, only: Collection[int] | None = None
-    ) -> Iterator[Row]:
-        return super().rows(facts, overlay, self._numbers)
-
-
 def _remake_tokens(
-    inputs: Inputs, maker: SampleMaker, one: Chain, indexes: Mapping[int, int], faults: Faults
+    inputs: Inputs,
+    maker: SampleMaker,
+    one: Chain,
+    indexes: Mapping[int, int],
+    written_in: int,
+    faults: Faults,
 ) -> list[Sample]:
     """Returns the samples that came out as they are stored."""
     store, rows_file, tokens_file = inputs.store, one.file("rows"), one.file("tokens")
-    stored = {r["row"]: valid_row(r) for r in stream_rows(store, rows_file) if r["row"] in indexes}
-    tokens = Tokens(store.files.fetch(tokens_file))
+    stored = {row["row"]: row for row in stream_rows(store, rows_file) if row["row"] in indexes}
+    tokens = Tokens(store.files.fetch(tokens_file), inputs.contract("tokenizer").identity)
     same, other_rows, other_tokens = [], [], []
-    for row in validate_rows(_SomeRows(inputs, indexes), one.facts, one.overlay, inputs.settings):
-        if isinstance(row, Reject) or _as_json(asdict(row)) != _as_json(asdict(stored[row.row])):
+    for row in validate_rows(one.rows(inputs.source, indexes), one.facts, inputs.settings):
+        if isinstance(row, Reject) or not _agree(_as_json(row.stored()), stored[row.row]):
             other_rows.append(row.sample_id)
-        elif sample := _same_sample(maker, row, tokens, indexes[row.row]):
+            continue
+        if written_in == 1:  # It kept no metadata.
+            row = replace(row, conversation=replace(row.conversation, metadata={}))
+        if sample := _same_sample(maker, row, tokens, indexes[row.row]):
             same.append(sample)
         else:
             other_tokens.append(row.sample_id)
@@ -165,16 +158,25 @@ def _same_sample(maker: SampleMaker, row: ValidRow, tokens: Tokens, index: int) 
         sample = maker.make(row)
     except RowRejected:
         return None
-    among_tokens, among_images = tokens.spans(index)
+    (among_tokens, among_images), made = tokens.spans(index), sample.tensors()
     same = (
-        np.array_equal(sample.rendered.input_ids, tokens.input_ids[among_tokens])
-        and np.array_equal(sample.rendered.labels, tokens.labels[among_tokens])
-        and np.array_equal(
-            [one.grid for one in sample.sizings], tokens.image_grid_thw[among_images]
-        )
-        and _as_json(sample.record(maker.geometry.describe())) == tokens.record(index)
+        np.array_equal(made["input_ids"], tokens.input_ids[among_tokens])
+        and np.array_equal(made["labels"], tokens.labels[among_tokens])
+        and np.array_equal(made["rejected"], tokens.rejected(index))
+        and _as_json(made["grids"]) == tokens.image_grid_thw[among_images].tolist()
+        and _agree(_as_json(sample.record(maker.geometry.describe())), tokens.record(index))
     )
     return sample if same else None
+
+
+def _agree(made: Mapping[str, Any], stored: Mapping[str, Any]) -> bool:
+    """In all that both have, since formats differ in what they keep."""
+    ours, theirs = made.get("images", []), stored.get("images", [])
+    return (
+        all(made[name] == stored[name] for name in made.keys() & stored.keys() - {"images"})
+        and len(ours) == len(theirs)
+        and all(map(_agree, ours, theirs))
+    )
 
 
 def _as_json(value: Any) -> Any:
@@ -186,7 +188,7 @@ class _Comparison:
 
     def __init__(self, stage: ModelStage, inputs: Inputs, faults: Faults) -> None:
         self._stage, self._store, self._faults = stage, inputs.store, faults
-        self._kinds = pack_kinds(stage, inputs.contract(stage.contract))
+        self._kinds = stage.pack_kinds(inputs)
         self._limits = tolerance.TOLERANCES[inputs.settings.precision]
         self._bits: Counter[str] = Counter()
         self._wrong_bits: Counter[str] = Counter()

@@ -6,10 +6,12 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from mm_assets.encoders.model import Model
-from mm_assets.errors import MMAssetsError
+from mm_assets.errors import MMAssetsError, ShardChanged
 from mm_assets.lineage.audit.evidence import Evidence
 from mm_assets.settings import Settings
+from mm_assets.settings.fields import SOURCE_PLACES
 from mm_assets.settings.resolution import flag_layer, merge
+from mm_assets.sources.identity import parse_partition_key
 from mm_assets.sources.source import Source
 from mm_assets.store.contract import Contract, differences
 from mm_assets.store.last_build import LAST_BUILD, resume_settings
@@ -19,7 +21,6 @@ from mm_assets.threads import core_count, map_ahead
 
 State = Literal["unchanged", "drifted", "out of reach", "unknown", "not checked"]
 
-SOURCE_PLACES = ("source", "overlay")
 MODEL_PLACES = ("model", "revision", "teacher_model", "teacher_revision")
 _REVISIONS = {"model": "revision", "teacher_model": "teacher_revision"}
 
@@ -68,9 +69,13 @@ def source_drift(evidence: Evidence, provenance: Provenance, settings: Settings)
         read = receipt.work.inputs
         try:
             facts = source.inspect(shard)
-            if (facts.sha256, facts.pictures_sha256) != (read.get("shard"), read.get("pictures")):
-                return Drift("drifted", (f"{shard} has changed.",))
+            file = provenance.shard_digests.get(facts.path)
+            recorded = (read.get("shard"), int(read.get("first_row", 0)), read.get("pictures"))
+            if facts.digests != recorded or file not in (None, source.file_digest(facts.path)):
+                return Drift("drifted", (f"{facts.path} has changed.",))
             overlay = source.overlay_for(facts)
+        except ShardChanged as changed:
+            return Drift("drifted", (f"{changed.args[0]} has changed.",))
         except (MMAssetsError, OSError) as error:
             return Drift("out of reach", (str(error),))
         now = (overlay.sha256, overlay.pictures_sha256) if overlay else (None, None)
@@ -78,8 +83,9 @@ def source_drift(evidence: Evidence, provenance: Provenance, settings: Settings)
             return Drift("drifted", (f"The overlay of {shard} has changed.",))
         return Drift("unchanged")
 
-    kept, present = [shard for shard in listed if shard in made], set(listed)
-    notes = [f"{shard} is gone." for shard in made if shard not in present]
+    paths, present = {key: parse_partition_key(key)[0] for key in made}, set(listed)
+    kept = [key for key, path in paths.items() if path in present]
+    notes = [f"{path} is gone." for path in paths.values() if path not in present]
     notes += [f"{s} is new." for s in listed[: settings.max_source_shards] if s not in made]
     compared = map_ahead(compare, kept, core_count(), 4 * core_count())
     return _worst([Drift("drifted" if notes else "unchanged", tuple(notes)), *compared])
@@ -98,6 +104,9 @@ def _compare_contracts(model: Model, made: Mapping[str, Contract]) -> Iterator[D
         "teacher": lambda: model.teacher_contract(fetch=False),
     }
     for kind, old in made.items():
+        if kind not in readers:
+            yield Drift("unknown", (f"This mm-assets cannot make a {kind} contract.",))
+            continue
         try:
             new = readers[kind]()
         except (MMAssetsError, OSError) as error:

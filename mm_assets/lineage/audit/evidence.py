@@ -10,9 +10,9 @@ from mm_assets.pipeline.progress import Progress
 from mm_assets.store import releases
 from mm_assets.store.contract import Contract
 from mm_assets.store.receipts import Receipt
-from mm_assets.store.records import FileRef
+from mm_assets.store.records import FORMAT, FileRef
 from mm_assets.store.releases import CURRENT, ContractFile, Provenance, Release
-from mm_assets.store.store import MARKER, MARKER_BYTES, Store, receipt_name
+from mm_assets.store.store import MARKER, Store, marker_bytes, receipt_name
 from mm_assets.threads import core_count, map_ahead
 
 
@@ -41,7 +41,8 @@ def receipt_keys(provenance: Provenance) -> list[tuple[str, str]]:
 
 def choose_release(store: Store, wanted: str | None, faults: Faults) -> str | None:
     """Checks `store.json` and `current` on the way. Without `current`, takes the newest release."""
-    if (marker := faults.read(MARKER, lambda: [store.read(MARKER)])) and marker != [MARKER_BYTES]:
+    written = [[marker_bytes(version)] for version in range(1, FORMAT + 1)]
+    if (marker := faults.read(MARKER, lambda: [store.read(MARKER)])) and marker not in written:
         faults.add(MARKER, "is missing" if marker == [None] else "is not what a build writes")
     current = faults.read(CURRENT, partial(releases.find_id, store, CURRENT))
     if current:
@@ -54,7 +55,8 @@ def choose_release(store: Store, wanted: str | None, faults: Faults) -> str | No
     return releases.find_id(store, wanted)
 
 
-def gather(store: Store, release_id: str, faults: Faults, progress: Progress) -> Evidence:
+def gather(store: Store, release_id: str, faults: Faults, progress: Progress | None) -> Evidence:
+    """Without `progress` it hashes nothing, and a file is checked only when it is read."""
     release = faults.read(
         releases.release_name(release_id), partial(releases.read_release, store, release_id)
     )
@@ -70,7 +72,7 @@ def gather(store: Store, release_id: str, faults: Faults, progress: Progress) ->
     receipts = {pair: receipt for pair, receipt in read if receipt}
     made = [file for receipt in receipts.values() for file in receipt.outputs.values()]
     files = {*(release.files() if release else made), *(provenance.ledger if provenance else ())}
-    intact = _hash_files(store, files, faults, progress)
+    intact = _hash_files(store, files, faults, progress) if progress else frozenset(files)
     contracts = {}
     for kind, file in release.contracts.items() if release else ():
         reader = partial(store.read_record, ContractFile, file.name)

@@ -8,10 +8,9 @@ from typing import TypeVar
 import pyarrow as pa
 
 from mm_assets.store.records import Damaged
+from mm_assets.wording import some
 
 T = TypeVar("T")
-
-_SHOWN = 3
 
 
 @dataclass(frozen=True)
@@ -27,9 +26,12 @@ class Faults:
 
     def __init__(self) -> None:
         self._found: list[Fault] = []
+        self.offenders: dict[str, str] = {}
+        """Each sample, shard or file at fault, and its first fault."""
 
     def add(self, name: str, fault: str) -> None:
         self._found.append(Fault(name, fault))
+        self.offenders.setdefault(name, fault)
 
     def require(self, holds: object, name: str, fault: str) -> bool:
         if not holds:
@@ -39,8 +41,8 @@ class Faults:
     def add_each(self, name: str, fault: str, offenders: list[str]) -> None:
         """One fault for all the samples or groups that share it, if there are any."""
         if offenders:
-            more = f" and {len(offenders) - _SHOWN:,} more" if len(offenders) > _SHOWN else ""
-            self.add(name, f"{fault}: {', '.join(offenders[:_SHOWN])}{more}")
+            self._found.append(Fault(name, f"{fault}: {some(offenders)}"))
+            self.offenders = dict.fromkeys(offenders, f"{name} {fault}") | self.offenders
 
     def read(self, name: str, reader: Callable[[], T]) -> T | None:
         """What `reader` gives, or None if the file cannot be read."""

@@ -1,18 +1,16 @@
 """Checks that receipts form a chain from each shard's digest and the contracts to the release."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from mm_assets.io.digests import digest_json
 from mm_assets.lineage.audit.evidence import Evidence
 from mm_assets.lineage.audit.faults import Faults
-from mm_assets.pipeline.planning.plan import STAGES
 from mm_assets.pipeline.steps import split_manifest
 from mm_assets.store.receipts import Receipt
 from mm_assets.store.releases import Partition, Provenance, Release, provenance_name
 from mm_assets.store.store import receipt_name
 
-_FILE_READ = {"tokenized_rows": "rows", "encoded_cache": "images", "teacher_topk": "samples"}
 _OWN_SUMMARY = {
     "source_shards": {"path": "path", "shard": "sha256", "pictures": "pictures_sha256"},
     "graph_overlay": {
@@ -28,11 +26,9 @@ _SETTINGS_IN_CONTRACTS = {
 }
 
 
-def handed_on(earlier: Receipt, stage: str) -> dict[str, str]:
-    """The inputs that `stage` takes from the receipt of the stage before it."""
-    if name := _FILE_READ.get(stage):
-        return {name: earlier.outputs[name].sha256}
-    return earlier.work.inputs
+def handed_on(earlier: Receipt, takes: Sequence[str]) -> dict[str, str]:
+    """The inputs that a stage has from the receipt of the stage before it."""
+    return {name: earlier.outputs[name].sha256 for name in takes} or earlier.work.inputs
 
 
 def check_links(evidence: Evidence, faults: Faults) -> None:
@@ -42,14 +38,14 @@ def check_links(evidence: Evidence, faults: Faults) -> None:
     name = provenance_name(evidence.release_id)
     with faults.parsing(name):
         _check_contracts(evidence, release, provenance, faults)
-        shards = [partition.shard for partition in release.partitions]
+        shards = [partition.key for partition in release.partitions]
         if faults.require(
             sorted(shards) == sorted(provenance.shard_receipts),
             name,
             "lists other shards than the release",
         ):
             for partition in release.partitions:
-                _check_shard(evidence, provenance, partition, faults)
+                _check_partition(evidence, release, provenance, partition, faults)
             _check_manifest(evidence, release, provenance, faults)
             _check_release_work(evidence, provenance, faults)
 
@@ -58,11 +54,11 @@ def _check_contracts(
     evidence: Evidence, release: Release, provenance: Provenance, faults: Faults
 ) -> None:
     name = provenance_name(evidence.release_id)
-    kinds = {"tokenizer", "encoder", *(["teacher"] if provenance.settings["teacher_model"] else [])}
+    kinds = {stage.contract for stage in release.description.stages if stage.contract}
     faults.require(
         kinds == release.contracts.keys() == provenance.contracts.keys(),
         name,
-        "names other kinds of contract than the release or its settings",
+        "names other kinds of contract than the release",
     )
     for kind, contract in evidence.contracts.items():
         faults.require(
@@ -91,11 +87,15 @@ def _check_contracts(
         )
 
 
-def _check_shard(
-    evidence: Evidence, provenance: Provenance, partition: Partition, faults: Faults
+def _check_partition(
+    evidence: Evidence,
+    release: Release,
+    provenance: Provenance,
+    partition: Partition,
+    faults: Faults,
 ) -> None:
-    shard, keys = partition.shard, provenance.shard_receipts[partition.shard]
-    wanted = [s for s in STAGES.values() if s.contract in (None, *provenance.contracts)]
+    shard, keys = partition.key, provenance.shard_receipts[partition.key]
+    wanted = release.description.stages
     faults.require(
         keys.keys() == {stage.name for stage in wanted},
         provenance_name(evidence.release_id),
@@ -106,10 +106,10 @@ def _check_shard(
         if receipt := chain.get(stage.name):
             with faults.parsing(_name(receipt)):
                 expected: dict[str, str | None] = (
-                    {"path": shard} if "path" in receipt.work.inputs else {}
+                    {"path": partition.shard} if "path" in receipt.work.inputs else {}
                 )
                 if stage.after in chain:
-                    expected |= handed_on(chain[stage.after], stage.name)
+                    expected |= handed_on(chain[stage.after], stage.takes)
                 if stage.contract and stage.contract in evidence.contracts:
                     expected[stage.contract] = evidence.contracts[stage.contract].fingerprint
                 _check_inputs(receipt, expected, faults)
@@ -130,10 +130,10 @@ def _check_shard(
             faults.add(partition.files[output].name, f"is in no receipt of {shard}")
     if source := chain.get("source_shards"):
         faults.require(
-            (source.summary["config"], source.summary["rows"])
-            == (partition.config, partition.rows),
+            (source.summary["config"], source.summary.get("first_row", 0), source.summary["rows"])
+            == (partition.config, partition.first_row, partition.rows),
             _name(source),
-            f"gives {shard} another config or number of rows than the release",
+            f"gives {shard} another config or other rows than the release",
         )
 
 
@@ -143,7 +143,7 @@ def _check_manifest(
     stage = split_manifest.NAME
     if receipt := evidence.receipts.get((stage, provenance.store_receipts[stage])):
         digests = [
-            [part.shard, *(part.files[name].sha256 for name in split_manifest.MANIFEST_INPUTS)]
+            [part.key, *(part.files[name].sha256 for name in release.description.manifest_reads)]
             for part in release.partitions
         ]
         _check_inputs(receipt, {"shards": digest_json(digests)}, faults)

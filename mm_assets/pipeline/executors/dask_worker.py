@@ -17,8 +17,8 @@ from mm_assets.encoders.running.devices import lease, resolve_devices
 from mm_assets.errors import CHANGED, MMAssetsError, ShardError, WorkerError
 from mm_assets.pipeline.executors.worker import Cancelled, Worker
 from mm_assets.pipeline.inputs import Chain, Inputs
-from mm_assets.pipeline.planning.plan import STAGES
 from mm_assets.pipeline.steps import graph_overlay, source_shards
+from mm_assets.pipeline.steps.order import STAGES
 from mm_assets.pipeline.steps.stage import Stage
 from mm_assets.settings import Settings
 from mm_assets.store.receipts import Work

@@ -41,7 +41,7 @@ def run_cpu_stage(
         progress.start(stage.name, sum(stage.size(chain) for chain, _ in jobs), "rows")
     running = _Running()
     for chain, work in _largest_first(jobs):
-        running.add(chain.shard.path, pool.submit(run_stage, stage, chain, work))
+        running.add(chain.key, pool.submit(run_stage, stage, chain, work))
     for shard, future in running.as_they_end(progress):
         try:
             yield Outcome(shard, future.result())
@@ -73,7 +73,7 @@ def assign(inputs: Inputs, stage: ModelStage, jobs: Sequence[Job]) -> dict[str, 
     owners: dict[bytes, str] = {}
     assignments = {}
     for (chain, work), shard_entries in zip(jobs, entries, strict=True):
-        shard = chain.shard.path
+        shard = chain.key
         share = assignments[shard] = Assignment(chain, work)
         for key in dict(shard_entries):
             if key in finished:
@@ -91,7 +91,7 @@ def run_model_stage(
     inputs: Inputs, stage: ModelStage, jobs: Sequence[Job], pool: Pool, progress: Progress
 ) -> Iterator[Outcome]:
     """Goes round again for shards whose entries' owner failed, or whose entries were lost."""
-    left = {chain.shard.path: (chain, work) for chain, work in jobs}
+    left = {chain.key: (chain, work) for chain, work in jobs}
     efforts: dict[str, list[Effort]] = defaultdict(list)
     fruitless = 0
     while left:
@@ -163,7 +163,7 @@ def _run_round(
 
 
 def _largest_first(jobs: Sequence[Job]) -> list[Job]:
-    return sorted(jobs, key=lambda job: (-job[0].shard.size, job[0].shard.path))
+    return sorted(jobs, key=lambda job: (-job[0].shard.size, job[0].shard.path, job[0].number))
 
 
 class _Running:

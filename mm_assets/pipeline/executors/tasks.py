@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from mm_assets.encoders.running.devices import describe
-from mm_assets.errors import CHANGED, ShardError
+from mm_assets.errors import ShardChanged, working_on
 from mm_assets.pipeline.authorship import maker
 from mm_assets.pipeline.executors.reuse import READ_THREADS, in_checkpoints, open_packs
 from mm_assets.pipeline.executors.worker import Worker
@@ -37,9 +37,10 @@ class Effort:
 def run_stage(worker: Worker, stage: CpuStage, chain: Chain, work: Work) -> Receipt:
     started = time.monotonic()
     worker.require_contract(stage.contract, work)
-    product = stage.run(worker, chain)
+    with working_on(chain.key):
+        product = stage.run(worker, chain)
     if stage.work(worker.inputs, chain) != work:
-        raise ShardError(f"{chain.shard.path} {CHANGED}.")
+        raise ShardChanged(chain.shard.path)
     made = maker(worker.run_id, time.monotonic() - started)
     receipt = Receipt(work=work, outputs=product.outputs, summary=product.summary, maker=made)
     return worker.inputs.store.commit(receipt)
@@ -57,14 +58,15 @@ def compute_entries(
     unsaved: dict[bytes, Mapping[str, np.ndarray]] = {}
     size = 0
     try:
-        for key, outputs in stage.compute(worker, chain, missing) if missing else ():
-            unsaved[key] = outputs
-            size += sum(output.nbytes for output in outputs.values())
-            due = time.monotonic() - saved_at >= worker.inputs.settings.checkpoint_seconds
-            if due or size >= _CHECKPOINT_BYTES:
-                _save(store, work, kinds, unsaved)
-                unsaved, size, saved_at = {}, 0, time.monotonic()
-            worker.advance(1)
+        with working_on(chain.key):
+            for key, outputs in stage.compute(worker, chain, missing) if missing else ():
+                unsaved[key] = outputs
+                size += sum(output.nbytes for output in outputs.values())
+                due = time.monotonic() - saved_at >= worker.inputs.settings.checkpoint_seconds
+                if due or size >= _CHECKPOINT_BYTES:
+                    _save(store, work, kinds, unsaved)
+                    unsaved, size, saved_at = {}, 0, time.monotonic()
+                worker.advance(1)
     finally:
         _save(store, work, kinds, unsaved)
     return Effort(len(keys), time.monotonic() - started, describe(worker.device))
@@ -87,9 +89,11 @@ def assemble_partition(
     opened = list(open_packs(store, dict.fromkeys([*packs, *checkpoints]), kinds))
     outputs = {}
     for kind in kinds:
-        with store.temporary() as draft:
-            write_pack(draft, kind, _gather([p for p in opened if p.kind == kind], entries, worker))
-            outputs[kind.output] = store.keep(stage.name, draft, ".safetensors")
+        with working_on(chain.key), store.temporary() as temporary:
+            write_pack(
+                temporary, kind, _gather([p for p in opened if p.kind == kind], entries, worker)
+            )
+            outputs[kind.output] = store.keep(stage.name, temporary, ".safetensors")
     computed = sum(effort.entries for effort in efforts)
     model_seconds = sum(effort.seconds for effort in efforts)
     summary = {
@@ -119,9 +123,9 @@ def _save(
     entries: Mapping[bytes, Mapping[str, np.ndarray]],
 ) -> None:
     for kind in kinds if entries else ():
-        with store.temporary() as draft:
-            write_pack(draft, kind, ((k, v[kind.output].tobytes()) for k, v in entries.items()))
-            store.files.adopt(f"{_checkpoints(work)}/{uuid.uuid4().hex}.safetensors", draft)
+        with store.temporary() as temporary:
+            write_pack(temporary, kind, ((k, v[kind.output].tobytes()) for k, v in entries.items()))
+            store.files.adopt(f"{_checkpoints(work)}/{uuid.uuid4().hex}.safetensors", temporary)
 
 
 def _gather(

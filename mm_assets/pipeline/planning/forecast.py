@@ -1,15 +1,20 @@
 """A plan as `mm-assets plan` shows it: what is new, stale and orphaned, why, and at what cost."""
 
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Literal
 
+from mm_assets.errors import ShardError
 from mm_assets.pipeline.executors.scheduling import assign
 from mm_assets.pipeline.inputs import Inputs
-from mm_assets.pipeline.planning.plan import Plan, ShardPlan
+from mm_assets.pipeline.planning.plan import PartitionPlan, Plan
 from mm_assets.pipeline.planning.reasons import release_reasons, shard_reasons
 from mm_assets.pipeline.planning.sizes import estimate_bytes
+from mm_assets.pipeline.splits import source_split
 from mm_assets.pipeline.steps import encoded_cache
-from mm_assets.pipeline.warnings import Doubt, doubts
+from mm_assets.pipeline.warnings import BuildWarning, build_warnings
+from mm_assets.sources.pictures.roots import IMAGE_ROOT
 from mm_assets.store.releases import Provenance, readable_current
 
 Status = Literal["new", "stale", "fresh", "orphaned", "failing"]
@@ -26,13 +31,25 @@ class ShardForecast:
 
 
 @dataclass(frozen=True)
+class FileForecast:
+    shard: str
+    layout: str | None
+    picture_root: str | None
+    """None where no row names a picture file."""
+    rows: int
+    partitions: int
+    source_split: str | None
+
+
+@dataclass(frozen=True)
 class Forecast:
+    files: list[FileForecast]
     shards: list[ShardForecast]
     release: str | None
     """The release, if it is up to date."""
     release_reasons: list[str]
     estimated_bytes: int
-    warnings: list[Doubt]
+    warnings: list[BuildWarning]
 
 
 def forecast(inputs: Inputs, plan: Plan) -> Forecast:
@@ -41,20 +58,42 @@ def forecast(inputs: Inputs, plan: Plan) -> Forecast:
     images = _images_to_encode(inputs, plan)
     shards = [_shard(inputs, shard, before, images) for shard in plan.shards]
     if before and inputs.settings.max_source_shards is None:
-        orphans = before.shard_receipts.keys() - {shard.path for shard in inputs.shards}
+        orphans = before.shard_receipts.keys() - {chain.key for chain in plan.chains}
         shards += [ShardForecast(shard, "orphaned") for shard in sorted(orphans)]
     reasons = []
     if not plan.release and not plan.stale:
         reasons = release_reasons(inputs, plan, before) if before else ["there is none yet"]
     release = plan.release.release if plan.release else None
-    warnings = doubts(plan.chains, inputs.source.skipped)
-    return Forecast(shards, release, reasons, estimate_bytes(inputs, plan.shards), warnings)
+    warnings = build_warnings(inputs, plan.chains)
+    return Forecast(
+        _files(inputs, plan),
+        shards,
+        release,
+        reasons,
+        estimate_bytes(inputs, plan.shards),
+        warnings,
+    )
+
+
+def _files(inputs: Inputs, plan: Plan) -> list[FileForecast]:
+    files = []
+    for path, chains in groupby(
+        (s.chain for s in plan.shards if not s.problem), lambda c: c.shard.path
+    ):
+        with suppress(ShardError):
+            parts = [c.facts if c.receipts else inputs.source.inspect(c.key) for c in chains]
+            root = next((part.picture_root for part in parts if part.picture_root), None)
+            root = inputs.settings.image_root if root == IMAGE_ROOT else root
+            split = source_split(parts[0], inputs.settings)
+            rows = sum(part.rows for part in parts)
+            files.append(FileForecast(path, parts[0].layout, root, rows, len(parts), split))
+    return files
 
 
 def _shard(
-    inputs: Inputs, planned: ShardPlan, before: Provenance | None, images: dict[str, int]
+    inputs: Inputs, planned: PartitionPlan, before: Provenance | None, images: dict[str, int]
 ) -> ShardForecast:
-    path = planned.chain.shard.path
+    path = planned.chain.key
     count = images.get(path) if encoded_cache.STAGE.name in planned.missing else 0
     if planned.problem:
         return ShardForecast(path, "failing", planned.missing, (planned.problem,), count)

@@ -9,40 +9,18 @@ from mm_assets.pipeline.inputs import Chain, Inputs
 from mm_assets.pipeline.progress import Progress
 from mm_assets.pipeline.steps import (
     cache_release,
-    encoded_cache,
-    graph_overlay,
-    source_shards,
-    teacher_topk,
-    tokenized_rows,
-    validated_rows,
 )
+from mm_assets.pipeline.steps.order import wanted_stages
 from mm_assets.pipeline.steps.stage import Stage
-from mm_assets.settings import Settings, is_url
+from mm_assets.settings import is_url
 from mm_assets.store.releases import Provenance
 from mm_assets.threads import core_count, map_ahead
 
 _REMOTE_THREADS = 16
-STAGES: dict[str, Stage] = {
-    module.STAGE.name: module.STAGE
-    for module in (
-        source_shards,
-        graph_overlay,
-        validated_rows,
-        tokenized_rows,
-        encoded_cache,
-        teacher_topk,
-    )
-}
-
-
-def wanted_stages(settings: Settings, until: str | None = None) -> list[Stage]:
-    stages = [s for s in STAGES.values() if s is not teacher_topk.STAGE or settings.teacher_model]
-    names = list(STAGES)
-    return [s for s in stages if until is None or names.index(s.name) <= names.index(until)]
 
 
 @dataclass(frozen=True)
-class ShardPlan:
+class PartitionPlan:
     chain: Chain
     missing: tuple[str, ...]
     """The stages with no receipt. Those after the first may turn out to need no work."""
@@ -51,20 +29,20 @@ class ShardPlan:
 
 @dataclass(frozen=True)
 class Plan:
-    shards: Sequence[ShardPlan]
+    shards: Sequence[PartitionPlan]
     release: Provenance | None
     """The release, if there is nothing left to do."""
 
     @property
     def stale(self) -> list[str]:
-        return [shard.chain.shard.path for shard in self.shards if shard.missing]
+        return [shard.chain.key for shard in self.shards if shard.missing]
 
     @property
     def chains(self) -> list[Chain]:
         return [shard.chain for shard in self.shards]
 
 
-def plan_shard(inputs: Inputs, stages: Iterable[Stage], chain: Chain) -> ShardPlan:
+def plan_partition(inputs: Inputs, stages: Iterable[Stage], chain: Chain) -> PartitionPlan:
     """Extends a chain by the receipts that the store already has."""
     missing, problem = [], None
     for stage in stages:
@@ -78,29 +56,28 @@ def plan_shard(inputs: Inputs, stages: Iterable[Stage], chain: Chain) -> ShardPl
             chain = chain.extended(receipt)
         else:
             missing.append(stage.name)
-    return ShardPlan(chain, tuple(missing), problem)
+    return PartitionPlan(chain, tuple(missing), problem)
 
 
-def plan_shards(
+def plan_partitions(
     inputs: Inputs, stages: Sequence[Stage], chains: Iterable[Chain]
-) -> Iterator[ShardPlan]:
+) -> Iterator[PartitionPlan]:
     # With a store at a URL, the time goes in waiting for answers.
     threads = max(core_count(), _REMOTE_THREADS if is_url(inputs.store.location) else 1)
-    return map_ahead(partial(plan_shard, inputs, stages), chains, threads, 4 * threads)
+    return map_ahead(partial(plan_partition, inputs, stages), chains, threads, 4 * threads)
 
 
 def make_plan(inputs: Inputs, until: str | None = None, progress: Progress | None = None) -> Plan:
     """Hashes new or touched shards, on all cores, and reads no other shard's contents."""
     stages = wanted_stages(inputs.settings, until)
-    chains = [Chain(shard) for shard in inputs.shards]
     for stage in stages:
         # Here and not in the threads, so that a bad model fails before 70 GB are hashed.
         if stage.contract:
             inputs.known_contract(stage.contract)
-    shards = []
+    shards, chains = [], inputs.partitions
     progress = progress or Progress()
-    progress.start("plan", len(chains), "shards")
-    for shard in plan_shards(inputs, stages, chains):
+    progress.start("plan", len(chains), "partitions")
+    for shard in plan_partitions(inputs, stages, chains):
         shards.append(shard)
         progress.advance(1)
         progress.tick()

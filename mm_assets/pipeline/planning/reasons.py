@@ -6,14 +6,19 @@ from typing import Any
 
 from mm_assets.errors import ShardError
 from mm_assets.pipeline.inputs import Inputs
-from mm_assets.pipeline.planning.plan import STAGES, Plan, ShardPlan
+from mm_assets.pipeline.planning.plan import PartitionPlan, Plan
 from mm_assets.pipeline.steps import cache_release
+from mm_assets.pipeline.steps.order import STAGES
+from mm_assets.settings import Settings
 from mm_assets.store.contract import differences
 from mm_assets.store.records import Damaged
 from mm_assets.store.releases import Provenance
 
 _FILES = {
     "shard": "the shard's SHA-256",
+    "first_row": "its first row",
+    "layout": "its layout",
+    "picture_root": "its picture root",
     "pictures": "the digest of its picture files",
     "overlay": "the overlay file's SHA-256",
     "overlay_pictures": "the digest of the overlay's picture files",
@@ -22,8 +27,8 @@ _FILES = {
 }
 
 
-def shard_reasons(inputs: Inputs, planned: ShardPlan, before: Provenance) -> list[str]:
-    keys = before.shard_receipts[planned.chain.shard.path]
+def shard_reasons(inputs: Inputs, planned: PartitionPlan, before: Provenance) -> list[str]:
+    keys = before.shard_receipts[planned.chain.key]
     reasons: list[str] = []
     for name in planned.missing:
         if name in keys:
@@ -46,10 +51,10 @@ def release_reasons(inputs: Inputs, plan: Plan, before: Provenance) -> list[str]
 
 
 def _stage_reasons(
-    inputs: Inputs, planned: ShardPlan, name: str, key: str, before: Provenance
+    inputs: Inputs, planned: PartitionPlan, name: str, key: str, before: Provenance
 ) -> Iterator[str]:
     stage = STAGES[name]
-    yield from _settings(before.settings, inputs.settings.pick(*stage.settings))
+    yield from _settings(before.settings, inputs.pinned_settings.pick(*stage.settings))
     if stage.contract:
         yield from _contract(inputs, stage.contract, before)
     try:
@@ -73,7 +78,9 @@ def _stage_reasons(
 
 
 def _settings(old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[str]:
-    for name, was, now in differences({name: old.get(name) for name in new}, new):
+    for name, was, now in differences(
+        {n: old.get(n, Settings.model_fields[n].default) for n in new}, new
+    ):
         yield _change(f"setting {name}", was, now)
 
 

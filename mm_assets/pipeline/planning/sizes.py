@@ -1,17 +1,16 @@
 """Estimates how much disk a release will take."""
 
 from collections.abc import Sequence
-from contextlib import closing, suppress
+from contextlib import suppress
 from dataclasses import asdict
-from itertools import islice
 
 from mm_assets.errors import RowRejected, ShardError
 from mm_assets.pipeline.inputs import Inputs
-from mm_assets.pipeline.planning.plan import ShardPlan
+from mm_assets.pipeline.planning.plan import PartitionPlan
 from mm_assets.pipeline.samples import SampleMaker
 from mm_assets.pipeline.steps.encoded_cache import row_type
-from mm_assets.sources.records import ShardFacts, ValidRow
-from mm_assets.sources.validation import validate_rows
+from mm_assets.sources.facts import PartitionFacts
+from mm_assets.sources.validation import ValidRow, validate_rows
 from mm_assets.store.formats.tables import read_table
 
 _SAMPLED_ROWS = 16
@@ -19,7 +18,7 @@ _SAMPLED_ROWS = 16
 _TOKEN_BYTES = 18
 
 
-def estimate_bytes(inputs: Inputs, shards: Sequence[ShardPlan]) -> int:
+def estimate_bytes(inputs: Inputs, shards: Sequence[PartitionPlan]) -> int:
     """A shard that is not tokenized yet is judged by the first rows of its config."""
     outputs = inputs.model.family.outputs.values()
     position = sum(row_type(**asdict(output)).size for output in outputs)
@@ -37,22 +36,26 @@ def estimate_bytes(inputs: Inputs, shards: Sequence[ShardPlan]) -> int:
             total += chain.file("tokens").size
             continue
         with suppress(ShardError):
-            facts = inputs.source.inspect(chain.shard.path)
+            facts = inputs.source.inspect(chain.key)
             if facts.rows and facts.config not in per_row:
                 per_row[facts.config] = _sampled_row_bytes(inputs, facts, position, supervised)
             total += facts.rows * per_row.get(facts.config, 0)
     return round(total)
 
 
-def _sampled_row_bytes(inputs: Inputs, facts: ShardFacts, position: int, supervised: int) -> float:
+def _sampled_row_bytes(
+    inputs: Inputs, facts: PartitionFacts, position: int, supervised: int
+) -> float:
     maker, source = SampleMaker(inputs), inputs.source
-    with closing(validate_rows(source, facts, source.overlay_for(facts), inputs.settings)) as rows:
-        sampled = list(islice(rows, _SAMPLED_ROWS))
+    first = range(facts.first_row, facts.first_row + min(facts.rows, _SAMPLED_ROWS))
+    rows = source.rows(facts, source.overlay_for(facts), first)
+    sampled = list(validate_rows(rows, facts, inputs.settings))
     total = 0
     for row in (row for row in sampled if isinstance(row, ValidRow)):
         with suppress(RowRejected):
-            sample = maker.make(row)
-            total += position * sum(layout.positions for layout in sample.sizings)
-            total += supervised * sample.supervised_tokens
-            total += _TOKEN_BYTES * len(sample.rendered.input_ids)
+            sample = maker.make(row).table_row()
+            total += (
+                position * sample["visual_positions"] + supervised * sample["supervised_tokens"]
+            )
+            total += _TOKEN_BYTES * sample["sequence_length"]
     return total / len(sampled)

@@ -1,42 +1,59 @@
 """Publishes an immutable record of every file of the cache, and moves `current` to it."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
 
-from mm_assets.errors import SourceError
+import pyarrow as pa
+import pyarrow.compute as pc
+
 from mm_assets.io.digests import digest_json
 from mm_assets.pipeline.authorship import maker
 from mm_assets.pipeline.inputs import Chain, Inputs
-from mm_assets.pipeline.splits import SPLIT_SETTINGS
+from mm_assets.pipeline.rejects import refuse_many_rejects
+from mm_assets.pipeline.splits import NAMED, SPLIT_SETTINGS, source_split
 from mm_assets.pipeline.steps import split_manifest
 from mm_assets.pipeline.steps.contracts import contract_work, record_contract
-from mm_assets.pipeline.steps.split_manifest import Manifest
+from mm_assets.pipeline.steps.order import wanted_stages
+from mm_assets.pipeline.steps.split_manifest import Manifest, Placed
+from mm_assets.pipeline.steps.stage import ModelStage
+from mm_assets.settings.fields import SOURCE_PLACES
 from mm_assets.store import releases
-from mm_assets.store.formats.tables import read_table
+from mm_assets.store.contents import Contents
+from mm_assets.store.description import ID_SCHEME, Description, FeatureSet, StageSpec
+from mm_assets.store.formats.tables import TABLES, read_table
 from mm_assets.store.receipts import Work
-from mm_assets.store.records import Damaged, FileRef
+from mm_assets.store.records import Damaged
 from mm_assets.store.releases import Partition, Provenance, Release
 from mm_assets.store.store import Store
 
 NAME = "cache_release"
-LOCATIONS = ("source", "overlay", "model", "revision", "teacher_model", "teacher_revision")
+LOCATIONS = (*SOURCE_PLACES, "model", "revision", "teacher_model", "teacher_revision")
 
 
 def release_work(inputs: Inputs, chains: Sequence[Chain]) -> Work:
     """Every key comes from one `Inputs`, so shards made under other settings cannot get in."""
     shards = {
-        chain.shard.path: {s: [r.work.key, r.data_version] for s, r in chain.receipts.items()}
+        chain.key: {s: [r.work.key, r.data_version] for s, r in chain.receipts.items()}
         for chain in chains
     }
     contracts = {kind: inputs.contract(kind).fingerprint for kind in inputs.contract_kinds}
     return Work(
         stage=NAME,
         version=split_manifest.VERSION,
-        settings=inputs.settings.pick(*SPLIT_SETTINGS, "max_reject_fraction", "max_source_shards"),
-        inputs={"shards": digest_json(shards), **contracts},
+        settings=inputs.settings.pick(
+            *SPLIT_SETTINGS, "source_splits", "max_reject_fraction", "max_source_shards"
+        ),
+        inputs={
+            "shards": digest_json(shards),
+            "files": digest_json(_cut_shards(inputs, chains)),
+            **contracts,
+        },
     )
+
+
+def _cut_shards(inputs: Inputs, chains: Sequence[Chain]) -> dict[str, str]:
+    return {c.shard.path: inputs.source.file_digest(c.shard.path) for c in chains if c.number == 1}
 
 
 def published(inputs: Inputs, chains: Sequence[Chain]) -> Provenance | None:
@@ -69,48 +86,41 @@ def _whole(inputs: Inputs, provenance: Provenance) -> bool:
     )
 
 
-def reject_rate(accepted: int, rejected: int) -> float:
-    return rejected / max(1, accepted + rejected)
-
-
-def reject_rates(configs: Mapping[str, Mapping[str, Any]]) -> dict[str, float]:
-    return {
-        config: reject_rate(counts["rows"], counts["rejected"])
-        for config, counts in configs.items()
-    }
-
-
 def publish_release(
     inputs: Inputs, chains: Sequence[Chain], manifest: Manifest, run_id: str
 ) -> Provenance:
     if provenance := published(inputs, chains):
         return provenance
     started, store = time.monotonic(), inputs.store
-    _refuse_many_rejects(manifest, inputs.settings.max_reject_fraction)
+    refuse_many_rejects(manifest.receipt.summary["configs"], inputs.settings.max_reject_fraction)
     current = releases.readable_current(store)
-    before = current[1] if current else None
-    _refuse_emptying(manifest, before)
     contracts = {kind: record_contract(inputs, kind, run_id) for kind in inputs.contract_kinds}
     release = Release(
         partial=inputs.settings.max_source_shards is not None,
+        description=_describe(inputs),
         contracts={kind: receipt.outputs["contract"] for kind, receipt in contracts.items()},
         partitions=[
             Partition(
+                key=chain.key,
                 shard=chain.shard.path,
                 config=chain.shard.config,
+                layout=chain.facts.layout,
+                first_row=chain.facts.first_row,
                 rows=chain.facts.rows,
+                source_split=source_split(chain.facts, inputs.settings),
                 files=dict(chain.files()),
             )
             for chain in chains
         ],
-        **manifest.receipt.outputs,
-    )
+        manifest=manifest.receipt.outputs["manifest"],
+        rejects=manifest.receipt.outputs["rejects"],
+    ).identified()
     counts = manifest.receipt.summary
     assert counts["rows"] + counts["rejected"] == sum(part.rows for part in release.partitions)
     if not release.partial:
-        manifest.ledger.append(manifest.placements)
-    left_train = _groups_that_left_train(store, release.manifest, manifest.receipt.work.settings)
-    had = before.shard_receipts.keys() if before and not release.partial else set()
+        manifest.placed.ledger.append(manifest.placed.entries)
+    left_train = _groups_that_left_train(store, release, manifest.placed)
+    had = {one.shard for one in current[0].partitions} if current and not release.partial else set()
     made = maker(run_id, time.monotonic() - started)
     try:
         created_at = releases.read_provenance(store, release.id).created_at
@@ -125,10 +135,11 @@ def publish_release(
         contracts={kind: inputs.contract(kind) for kind in contracts},
         store_receipts={r.work.stage: r.work.key for r in [*contracts.values(), manifest.receipt]},
         shard_receipts={
-            chain.shard.path: {stage: r.work.key for stage, r in chain.receipts.items()}
+            chain.key: {stage: r.work.key for stage, r in chain.receipts.items()}
             for chain in chains
         },
-        ledger=manifest.ledger.files,
+        shard_digests=_cut_shards(inputs, chains),
+        ledger=manifest.placed.ledger.files,
         summary={
             **counts,
             "partial": release.partial,
@@ -140,48 +151,56 @@ def publish_release(
     return provenance
 
 
-def _refuse_many_rejects(manifest: Manifest, limit: float | None) -> None:
-    configs = manifest.receipt.summary["configs"]
-    lines = [
-        f"{config} rejects {rate:.1%} of its rows "
-        f"({', '.join(f'{n} {reason}' for reason, n in configs[config]['reasons'].items())})."
-        for config, rate in reject_rates(configs).items()
-        if limit is not None and rate > limit
-    ]
-    if lines:
-        way_out = f"No release: max_reject_fraction is {limit}. Mend the rows, or raise it."
-        raise SourceError("\n".join([*lines, way_out]))
+def _describe(inputs: Inputs) -> Description:
+    stages = wanted_stages(inputs.settings)
+    return Description(
+        stages=[
+            StageSpec(name=s.name, after=s.after, contract=s.contract, takes=list(s.takes))
+            for s in stages
+        ],
+        tables={name: schema.names for name, schema in TABLES.items()},
+        id_scheme=ID_SCHEME,
+        feature_sets={
+            stage.contract: FeatureSet(
+                stage=stage.name,
+                contract=stage.contract,
+                table=stage.takes[0],
+                key_column=stage.key_column,
+                rows_column=stage.rows_column,
+                outputs={
+                    kind.output: (kind.row_type.dtype, list(kind.row_type.shape))
+                    for kind in stage.pack_kinds(inputs)
+                },
+            )
+            for stage in stages
+            if isinstance(stage, ModelStage)
+        },
+        manifest_reads=list(split_manifest.MANIFEST_INPUTS),
+        ledger_settings=list(SPLIT_SETTINGS),
+    )
 
 
-def _refuse_emptying(manifest: Manifest, current: Provenance | None) -> None:
-    summary = manifest.receipt.summary
-    if current and current.summary["rows"] and not summary["rows"]:
-        reasons = sorted({r for counts in summary["configs"].values() for r in counts["reasons"]})
-        raise SourceError(
-            f"No row was accepted ({', '.join(reasons) or 'the shards are empty'}), so release "
-            f"{current.release} stays current. Mend the source or the settings."
-        )
-
-
-def _groups_that_left_train(store: Store, manifest: FileRef, split_settings: dict[str, Any]) -> int:
-    """Held-out groups that were in train in the latest release that had them."""
+def _groups_that_left_train(store: Store, release: Release, placed: Placed) -> int:
+    """Held-out groups that were only in train in the latest release that had them."""
     earlier = releases.readable_provenances(store)
-    # A trial that is not current has had no say; under one ledger, no group can move.
+    # A trial that is not current has had no say.
     earlier = [p for p in earlier if not p.summary["partial"]] or earlier
-    if all(split_settings.items() <= p.settings.items() and p.ledger for p in earlier):
+    one_ledger = all(
+        p.ledger and p.ledger[0].name.startswith(placed.ledger.folder) for p in earlier
+    )
+    by_name = pc.any(pc.starts_with(placed.entries["unit"], NAMED)).as_py()
+    if not earlier or (one_ledger and not by_name):
         return 0
-    held_out = {group for group, split in _splits(store, manifest).items() if split != "train"}
+    tables = (read_table(store, one.files["samples"], ["prompt_id"]) for one in release.partitions)
+    held_out = pa.concat_tables(tables)[0].filter(pc.not_equal(placed.splits, "train")).unique()
     left = 0
     for provenance in earlier:
         with suppress(Damaged):
-            before = _splits(store, releases.read_release(store, provenance.release).manifest)
-            left += sum(before.get(group) == "train" for group in held_out)
-            held_out -= before.keys()
-        if not held_out:
+            before = split_manifest.placements_of(Contents(store, provenance.release), "prompt_id")
+            had = pc.is_in(held_out, before["unit"])
+            held = pc.is_in(held_out, before.filter(pc.field("split") != "train")["unit"])
+            left += pc.sum(pc.and_not(had, held)).as_py() or 0
+            held_out = held_out.filter(pc.invert(had))
+        if not len(held_out):
             break
     return left
-
-
-def _splits(store: Store, manifest: FileRef) -> dict[str, str]:
-    groups, splits = read_table(store, manifest, ["group_id", "split"]).to_pydict().values()
-    return dict(zip(groups, splits, strict=True))

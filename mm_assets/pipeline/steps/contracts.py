@@ -21,8 +21,8 @@ def record_contract(inputs: Inputs, kind: str, run_id: str) -> Receipt:
     work = contract_work(contract)
     if receipt := store.done(work):
         return receipt
-    with store.temporary() as draft:
-        draft.write_bytes(seal(ContractFile(kind=kind, identity=contract.identity)))
-        outputs = {"contract": store.keep(work.stage, draft, ".json")}
+    with store.temporary() as temporary:
+        temporary.write_bytes(seal(ContractFile(kind=kind, identity=contract.identity)))
+        outputs = {"contract": store.keep(work.stage, temporary, ".json")}
     made = maker(run_id, time.monotonic() - started)
     return store.commit(Receipt(work=work, outputs=outputs, summary=contract.details, maker=made))

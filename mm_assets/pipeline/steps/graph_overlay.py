@@ -6,7 +6,7 @@ from mm_assets.pipeline.steps.stage import CpuStage, Product
 
 
 def reads(inputs: Inputs, chain: Chain) -> dict[str, str]:
-    digests = dict(chain.receipts["source_shards"].work.inputs)
+    digests = {}
     if overlay := inputs.source.overlay_for(chain.facts):
         digests["overlay"] = overlay.sha256
         digests["overlay_path"] = overlay.path
@@ -27,7 +27,7 @@ def verify_overlay(worker: Worker, chain: Chain) -> Product:
 
 STAGE = CpuStage(
     name="graph_overlay",
-    version=1,
+    version=2,
     after="source_shards",
     settings=("columns",),
     reads=reads,

@@ -1,4 +1,4 @@
-"""Records what a shard is. The shard itself is never copied."""
+"""Records what a partition's rows are, and where. The shard itself is never copied."""
 
 from mm_assets.pipeline.executors.worker import Worker
 from mm_assets.pipeline.inputs import Chain, Inputs
@@ -6,13 +6,20 @@ from mm_assets.pipeline.steps.stage import CpuStage, Product
 
 
 def reads(inputs: Inputs, chain: Chain) -> dict[str, str]:
-    facts = inputs.source.inspect(chain.shard.path)
-    pictures = {"pictures": facts.pictures_sha256} if facts.pictures_sha256 else {}
-    return {"path": facts.path, "shard": facts.sha256, **pictures}
+    facts = inputs.source.inspect(chain.key)
+    found = {
+        "path": facts.path,
+        "shard": facts.sha256,
+        "first_row": facts.first_row,
+        "layout": facts.layout,
+        "picture_root": facts.picture_root,
+        "pictures": facts.pictures_sha256,
+    }
+    return {name: str(value) for name, value in found.items() if value}
 
 
-def record_shard(worker: Worker, chain: Chain) -> Product:
-    return Product({}, worker.inputs.source.inspect(chain.shard.path).model_dump())
+def record_partition(worker: Worker, chain: Chain) -> Product:
+    return Product({}, worker.inputs.source.inspect(chain.key).model_dump())
 
 
-STAGE = CpuStage(name="source_shards", version=1, after=None, reads=reads, run=record_shard)
+STAGE = CpuStage(name="source_shards", version=2, after=None, reads=reads, run=record_partition)

@@ -1,4 +1,4 @@
-"""The two shapes of a per-shard stage."""
+"""The two shapes of a per-partition stage."""
 
 from collections.abc import Callable, Iterator, Mapping, Set
 from dataclasses import dataclass
@@ -8,9 +8,9 @@ import numpy as np
 
 from mm_assets.pipeline.executors.worker import Worker
 from mm_assets.pipeline.inputs import Chain, Inputs
-from mm_assets.settings import Settings
 from mm_assets.store.contract import Contract
 from mm_assets.store.formats.packs import PackKind
+from mm_assets.store.formats.tables import read_table
 from mm_assets.store.formats.tensors import RowType
 from mm_assets.store.receipts import Work
 from mm_assets.store.records import FileRef
@@ -31,20 +31,26 @@ class Stage:
     """The stage whose receipt this one needs."""
     settings: tuple[str, ...] = ()
     contract: str | None = None
-    reads: Callable[[Inputs, Chain], dict[str, str]]
-    """The digests of its inputs other than the contract."""
+    takes: tuple[str, ...] = ()
+    """The files of `after` that it reads. With none, it takes over all of that one's inputs."""
+    reads: Callable[[Inputs, Chain], dict[str, str]] | None = None
+    """The digests of any further inputs, other than the contract."""
 
     def work(self, inputs: Inputs, chain: Chain) -> Work | None:
         """None while an earlier stage or the contract is missing, so that no key can be known."""
         if self.after and self.after not in chain.receipts:
             return None
-        digests = self.reads(inputs, chain)
+        digests = {name: chain.file(name).sha256 for name in self.takes}
+        if self.after and not self.takes:
+            digests |= chain.receipts[self.after].work.inputs
+        digests |= self.reads(inputs, chain) if self.reads else {}
         if self.contract:
             contract = inputs.known_contract(self.contract)
             if contract is None:
                 return None
             digests[self.contract] = contract.fingerprint
-        settings = inputs.settings.pick(*self.settings)
+        # The model has a say in the defaults of its own settings.
+        settings = (inputs.model.family if self.contract else inputs).settings.pick(*self.settings)
         return Work(stage=self.name, version=self.version, settings=settings, inputs=digests)
 
 
@@ -62,14 +68,21 @@ class ModelStage(Stage):
 
     contract: str
     unit: str
-    outputs: Callable[[Contract, Settings], dict[str, RowType]]
-    entries: Callable[[Store, Chain], list[tuple[bytes, int]]]
-    """The key and the number of rows of each entry, in the order of the partition."""
+    outputs: Callable[[Contract], dict[str, RowType]]
+    key_column: str
+    rows_column: str
+    """Of the table that it takes."""
     compute: Callable[[Worker, Chain, Set[bytes]], Iterator[tuple[bytes, Mapping[str, np.ndarray]]]]
+
+    def entries(self, store: Store, chain: Chain) -> list[tuple[bytes, int]]:
+        """The key and the number of rows of each entry, in the order of the partition."""
+        columns = [self.key_column, self.rows_column]
+        keys, rows = read_table(store, chain.file(self.takes[0]), columns).to_pydict().values()
+        return list(zip(map(bytes.fromhex, keys), rows, strict=True))
 
     def pack_kinds(self, inputs: Inputs) -> list[PackKind]:
         contract = inputs.contract(self.contract)
         return [
             PackKind(contract.fingerprint, name, row_type)
-            for name, row_type in sorted(self.outputs(contract, inputs.settings).items())
+            for name, row_type in sorted(self.outputs(contract).items())
         ]

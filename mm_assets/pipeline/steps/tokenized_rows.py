@@ -1,16 +1,16 @@
-"""Writes a shard's samples, and the list of distinct images that they need codes for."""
+"""Writes a partition's samples, and the list of distinct images that they need features for."""
 
 from collections import Counter
-from dataclasses import asdict
 from typing import Any
 
-from mm_assets.encoders.model import SIZING_SETTINGS
-from mm_assets.errors import RowRejected
+from mm_assets.encoders.interface import SIZING_SETTINGS
+from mm_assets.errors import RowRejected, working_on
 from mm_assets.pipeline.executors.worker import Worker
 from mm_assets.pipeline.inputs import Chain, Inputs
-from mm_assets.pipeline.samples import Sample, SampleMaker, valid_row
+from mm_assets.pipeline.row_counts import RowCounts
+from mm_assets.pipeline.samples import SampleMaker
 from mm_assets.pipeline.steps.stage import CpuStage, Product
-from mm_assets.sources.records import Reject
+from mm_assets.sources.validation import Reject, ValidRow
 from mm_assets.store.formats.tables import IMAGES, REJECTS, SAMPLES, TableWriter, stream_rows
 from mm_assets.store.formats.tokens import TokensWriter
 
@@ -18,7 +18,7 @@ NAME = "tokenized_rows"
 
 
 def reads(inputs: Inputs, chain: Chain) -> dict[str, str]:
-    return {"path": chain.shard.path, "rows": chain.file("rows").sha256}
+    return {"path": chain.shard.path}
 
 
 def size(chain: Chain) -> int:
@@ -26,42 +26,35 @@ def size(chain: Chain) -> int:
 
 
 def tokenize(worker: Worker, chain: Chain) -> Product:
-    store = worker.inputs.store
+    store, shard = worker.inputs.store, chain.shard.path
     maker = SampleMaker(worker.inputs)
     geometry = maker.geometry.describe()
     distinct: dict[str, dict[str, Any]] = {}
-    reasons: Counter[str] = Counter()
     totals = Counter(tokens=0, image_uses=0, visual_positions=0)
     with (
-        store.temporary() as draft,
-        TokensWriter(draft) as tokens,
+        store.temporary() as path,
+        TokensWriter(path) as tokens,
         TableWriter(store, NAME, SAMPLES) as samples,
         TableWriter(store, NAME, REJECTS) as rejects,
         TableWriter(store, NAME, IMAGES) as images,
     ):
-        for row in map(valid_row, stream_rows(store, chain.file("rows"))):
+        counts = RowCounts(rejects)
+        for row in map(ValidRow.from_stored, stream_rows(store, chain.file("rows"))):
             worker.advance(1)
             try:
-                sample = maker.make(row)
+                with working_on(f"{shard}, row {row.row}"):
+                    sample = maker.make(row)
             except RowRejected as why:
-                reject = Reject(row.sample_id, chain.shard.path, row.row, why.reason, why.detail)
-                rejects.add(asdict(reject))
-                reasons[why.reason] += 1
+                counts.reject(Reject(row.sample_id, shard, row.row, why.reason, why.detail))
                 continue
-            rendered, described = sample.rendered, _describe(sample)
-            tokens.add(
-                rendered.input_ids,
-                rendered.labels,
-                rendered.generated_mask,
-                [sizing.grid for sizing in sample.sizings],
-                sample.image_keys,
-                sample.record(geometry),
-            )
-            samples.add(described)
-            distinct.update(_images(sample))
+            other = sample.rejected.warnings if sample.rejected else ()
+            counts.accept(row.row, [*sample.rendered.warnings, *other])
+            tokens.add(**sample.tensors(), record=sample.record(geometry))
+            samples.add(described := sample.table_row())
+            distinct.update(sample.image_rows())
             totals.update(
                 tokens=described["sequence_length"],
-                image_uses=len(row.images),
+                image_uses=len(sample.sizings),
                 visual_positions=described["visual_positions"],
             )
         # Sorted, so that neither the order of rows nor their text can change the list.
@@ -69,63 +62,22 @@ def tokenize(worker: Worker, chain: Chain) -> Product:
         for key in keys:
             images.add(distinct[key])
         tokens.finish_with(keys)
-        return Product(
-            {
-                "tokens": store.keep(NAME, draft, ".safetensors"),
-                "samples": samples.keep(),
-                "images": images.keep(),
-                "token_rejects": rejects.keep(),
-            },
-            {
-                "accepted": samples.rows,
-                "rejected": rejects.rows,
-                "reasons": dict(reasons),
-                "distinct_images": len(keys),
-                **totals,
-            },
-        )
-
-
-def _describe(sample: Sample) -> dict[str, Any]:
-    row = sample.row
-    return {
-        "sample_id": row.sample_id,
-        "row": row.row,
-        "group_id": row.group_id,
-        "images_group_id": row.images_group_id,
-        "content_key": sample.content_key,
-        "sequence_length": len(sample.rendered.input_ids),
-        "supervised_tokens": sample.supervised_tokens,
-        "generated_images": sum(image.role == "generated_state" for image in row.images),
-        "visual_positions": sum(sizing.positions for sizing in sample.sizings),
-        "selected_cap": sample.cap,
-        "trace_problem_image_columns": row.trace_problem_image_columns,
-        "image_columns": [image.key for image in row.images],
-        "image_keys": sample.image_keys,
-    }
-
-
-def _images(sample: Sample) -> dict[str, dict[str, Any]]:
-    return {
-        key: {
-            "key": key,
-            "sha256": image.sha256,
-            "steps": [tuple(step) for step in sizing.steps],
-            "grid": sizing.grid,
-            "positions": sizing.positions,
+        outputs = {
+            "tokens": store.keep(NAME, path, ".safetensors"),
+            "samples": samples.keep(),
+            "images": images.keep(),
+            "token_rejects": rejects.keep(),
         }
-        for key, image, sizing in zip(
-            sample.image_keys, sample.row.images, sample.sizings, strict=True
-        )
-    }
+        return Product(outputs, {**counts.summary(), "distinct_images": len(keys), **totals})
 
 
 STAGE = CpuStage(
     name=NAME,
-    version=1,
+    version=2,
     after="validated_rows",
     settings=tuple(sorted({"decode", "max_sequence_length", *SIZING_SETTINGS})),
     contract="tokenizer",
+    takes=("rows",),
     reads=reads,
     run=tokenize,
     size=size,

@@ -1,20 +1,13 @@
-"""Sorts a shard's rows into accepted ones, with their identity and images' facts, and rejects."""
-
-from collections import Counter
-from dataclasses import asdict
+"""Sorts a partition's rows into conversations, with their ids and pictures' facts, and rejects."""
 
 from mm_assets.pipeline.executors.worker import Worker
-from mm_assets.pipeline.inputs import Chain, Inputs
+from mm_assets.pipeline.inputs import Chain
+from mm_assets.pipeline.row_counts import RowCounts
 from mm_assets.pipeline.steps.stage import CpuStage, Product
-from mm_assets.sources.records import Reject
-from mm_assets.sources.validation import VALIDATION_SETTINGS, validate_rows
+from mm_assets.sources.validation import VALIDATION_SETTINGS, Reject, validate_rows
 from mm_assets.store.formats.tables import REJECTS, ROWS, TableWriter
 
 NAME = "validated_rows"
-
-
-def reads(inputs: Inputs, chain: Chain) -> dict[str, str]:
-    return dict(chain.receipts["graph_overlay"].work.inputs)
 
 
 def size(chain: Chain) -> int:
@@ -23,35 +16,27 @@ def size(chain: Chain) -> int:
 
 def validate(worker: Worker, chain: Chain) -> Product:
     inputs = worker.inputs
-    reasons: Counter[str] = Counter()
-    doubts: dict[str, dict[str, int]] = {}
     with (
         TableWriter(inputs.store, NAME, ROWS) as rows,
         TableWriter(inputs.store, NAME, REJECTS) as rejects,
     ):
-        for row in validate_rows(inputs.source, chain.facts, chain.overlay, inputs.settings):
+        counts = RowCounts(rejects)
+        for row in validate_rows(chain.rows(inputs.source), chain.facts, inputs.settings):
             if isinstance(row, Reject):
-                reasons[row.reason] += 1
-                rejects.add(asdict(row))
+                counts.reject(row)
             else:
-                rows.add(asdict(row))
-                for kind in row.doubts:
-                    doubts.setdefault(kind, {"rows": 0, "first": row.row})["rows"] += 1
+                rows.add(row.stored())
+                counts.accept(row.row, row.conversation.warnings)
             worker.advance(1)
-        assert rows.rows + rejects.rows == chain.facts.rows, chain.shard.path
-        counts = {"accepted": rows.rows, "rejected": rejects.rows, "reasons": dict(reasons)}
-        return Product(
-            {"rows": rows.keep(), "row_rejects": rejects.keep()},
-            {**counts, "doubts": doubts} if doubts else counts,
-        )
+        assert rows.rows + rejects.rows == chain.facts.rows, chain.key
+        return Product({"rows": rows.keep(), "row_rejects": rejects.keep()}, counts.summary())
 
 
 STAGE = CpuStage(
     name=NAME,
-    version=1,
+    version=2,
     after="graph_overlay",
     settings=VALIDATION_SETTINGS,
-    reads=reads,
     run=validate,
     size=size,
 )

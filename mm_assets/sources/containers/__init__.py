@@ -1,1 +1,35 @@
 """File formats. Each streams records, and knows nothing of what their fields mean."""
+
+import re
+from importlib import import_module
+
+from mm_assets.sources.containers.base import Container
+
+# By name, so that a build with nothing to do loads no parser.
+_CONTAINERS = {
+    r"parquet|pq": "parquet.Parquet",
+    r"arrow|feather": "arrow.Arrow",
+    r"(jsonl|ndjson)(\.gz)?": "json_lines.JsonLines",
+    r"json(\.gz)?": "json_array.JsonArray",
+    r"(csv|tsv)(\.gz)?": "delimited.Delimited",
+    r"tar(\.gz)?": "webdataset.WebDataset",
+}
+_DATA = re.compile(rf"\.({'|'.join(_CONTAINERS)})(\.(gz|bz2|xz|zst|zstd|lz4|zip))?$", re.I)
+
+
+def is_data(path: str) -> bool:
+    """Whether its name says that a file may hold rows, in a compression that is read or not."""
+    return _DATA.search(path) is not None
+
+
+def is_always_a_shard(path: str) -> bool:
+    """Such a file fails the build if it cannot be read. Any other may be skipped as a stray."""
+    return path.lower().endswith((".parquet", ".jsonl", ".ndjson"))
+
+
+def container_of(path: str) -> type[Container] | None:
+    for suffixes, home in _CONTAINERS.items():
+        if re.search(rf"\.({suffixes})$", path, re.I):
+            module, name = home.split(".")
+            return getattr(import_module(f"{__name__}.{module}"), name)
+    return None

@@ -2,9 +2,11 @@
 
 import io
 import struct
+import threading
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
 
 import numpy as np
 from PIL import ExifTags, Image, ImageFile, PngImagePlugin, UnidentifiedImageError
@@ -15,6 +17,12 @@ from mm_assets.errors import RowRejected
 FORMATS = ("PNG", "JPEG", "GIF", "BMP", "PPM", "WEBP", "TIFF", "AVIF", "JPEG2000")
 
 _MOST_PIXELS = 2_000_000_000  # the upper bound of the setting `max_image_pixels`
+LONGEST_SIDE = 1_000_000
+"""Pillow takes memory for a whole line, and for each line, before it reads any."""
+_HUGE_PIXELS = 2**25
+_STRIP_PIXELS = 2**22
+_huge_turn = threading.Lock()
+_HEIC_BRANDS = (b"heic", b"heix", b"hevc", b"heim", b"heis", b"mif1", b"msf1")
 _MOST_PNG_TEXT = 64 * 2**20
 
 # What Pillow's parsers raise on damaged bytes.
@@ -42,7 +50,7 @@ _UPRIGHT = {
 
 def decode_image(data: bytes, mode: str) -> Image.Image:
     """`mode` is the setting `decode`. Raises `RowRejected` for bytes that are no whole image."""
-    image = _open(data)
+    image: Image.Image = _open(data)
     if mode != "plain":
         _scale_clear_colour(image)
     with _rejecting_damage():
@@ -50,8 +58,29 @@ def decode_image(data: bytes, mode: str) -> Image.Image:
     if mode == "plain":
         return _rgb(image)
     turn = _upright_turn(image)
-    visible = _on_white(_eight_bit(image))
-    return visible if turn is None else visible.transpose(turn)
+    # One name for each stage, so that no more than two copies of a huge picture exist at once.
+    image = _eight_bit(image)
+    image = _on_white(image)
+    return image if turn is None else image.transpose(turn)
+
+
+def is_huge(size: tuple[int, int]) -> bool:
+    return size[0] * size[1] > _HUGE_PIXELS
+
+
+def memory_turn(size: tuple[int, int]) -> AbstractContextManager[object]:
+    """Huge pictures take turns, or memory would grow with the number of cores."""
+    return _huge_turn if is_huge(size) else nullcontext()
+
+
+def strips(image: Image.Image) -> Iterator[tuple[int, Image.Image]]:
+    """Bands of whole lines, each with its top, for work that would copy the whole picture."""
+    lines = max(1, _STRIP_PIXELS // image.width)
+    if image.height <= lines:
+        yield 0, image
+        return
+    for top in range(0, image.height, lines):
+        yield top, image.crop((0, top, image.width, min(top + lines, image.height)))
 
 
 def header_size(data: bytes) -> tuple[int, int]:
@@ -64,6 +93,8 @@ def _open(data: bytes) -> ImageFile.ImageFile:
     Image.MAX_IMAGE_PIXELS = _MOST_PIXELS
     PngImagePlugin.MAX_TEXT_CHUNK = _MOST_PNG_TEXT
     ImageFile.LOAD_TRUNCATED_IMAGES = False
+    if data[4:8] == b"ftyp" and data[8:12] in _HEIC_BRANDS and b"avif" not in data[:64]:
+        raise RowRejected("undecodable_image", "it is HEIC, which is not read; save it as JPEG")
     with _rejecting_damage():
         return Image.open(io.BytesIO(data), formats=FORMATS)
 
@@ -86,7 +117,7 @@ def _rejecting_damage() -> Iterator[None]:
         raise RowRejected("undecodable_image", str(error) or type(error).__name__) from error
 
 
-def _scale_clear_colour(image: ImageFile.ImageFile) -> None:
+def _scale_clear_colour(image: Any) -> None:
     """Pillow brings a PNG's samples to 8 bits, but not the one colour that stands for clear."""
     clear = image.info.get("transparency")
     if clear is None or image.format != "PNG" or not image.tile:
@@ -108,30 +139,31 @@ def _upright_turn(image: Image.Image) -> Image.Transpose | None:
 def _eight_bit(image: Image.Image) -> Image.Image:
     if not image.mode.startswith(("I", "F")):
         return image
-    samples = np.nan_to_num(np.asarray(image))
     # 32-bit samples have no agreed white, so the brightest tells which scale was meant.
-    if (
-        image.mode.startswith("I;16")
-        or (image.mode, image.format) == ("I", "PPM")
-        or samples.max() > 255
-    ):
-        levels = samples // 256
-    elif image.mode == "F" and samples.max() <= 1:
-        levels = np.rint(samples * 255)
-    else:
-        levels = samples
-    grey = Image.fromarray(levels.clip(0, 255).astype(np.uint8))
-    if (clear := image.info.get("transparency")) is not None:
-        grey.putalpha(Image.fromarray(samples != clear))
-    return grey
+    brightest = max(np.nan_to_num(np.asarray(strip)).max() for _, strip in strips(image))
+    deep = image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM")
+    clear = image.info.get("transparency")
+    whole = Image.new("L" if clear is None else "LA", image.size)
+    for top, strip in strips(image):
+        levels = samples = np.nan_to_num(np.asarray(strip))
+        if deep or brightest > 255:
+            levels = samples // 256
+        elif image.mode == "F" and brightest <= 1:
+            levels = np.rint(samples * 255)
+        grey = Image.fromarray(levels.clip(0, 255).astype(np.uint8))
+        if clear is not None:
+            grey.putalpha(Image.fromarray(samples != clear))
+        whole.paste(grey, (0, top))
+    return whole
 
 
 def _on_white(image: Image.Image) -> Image.Image:
     if not image.has_transparency_data:
         return _rgb(image)
-    layer = image if image.mode == "RGBA" else image.convert("RGBA")
     white = Image.new("RGB", image.size, "white")
-    white.paste(layer, mask=layer)
+    for top, strip in strips(image):
+        layer = strip if strip.mode == "RGBA" else strip.convert("RGBA")
+        white.paste(layer, (0, top), layer)
     return white
 
 

@@ -1,136 +1,102 @@
-"""The picture files that a shard names by path."""
+"""The picture files that a partition's rows name by path."""
 
-import posixpath
-import re
-from collections.abc import Collection
-from functools import partial
-from typing import TypeGuard
+from collections.abc import Collection, Iterable
 
-from mm_assets.errors import CHANGED, ShardError
+from mm_assets.errors import RowRejected, ShardChanged, ShardError
 from mm_assets.io.digests import Memo, digest_bytes, digest_json
-from mm_assets.io.folder import FileState, Folder
-from mm_assets.sources.rows import ImageCell, Unusable
+from mm_assets.io.folder import Folder
+from mm_assets.sources.pictures.roots import PictureFile, PictureRoot
 from mm_assets.threads import core_count, map_ahead
 
-_LONGEST_PATH = 1024
 _LARGEST_FILE = 2**30
 _REMOTE_READERS = 16
 
 
-def _locate(base: str, typed: str) -> str | Unusable:
-    """The path in the source of a picture that a shard in the folder `base` names."""
-    path = typed.strip().replace("\\", "/")
-    if not path:
-        return Unusable("missing_image", "the path is empty")
-    if "://" in path or re.match(r"/|[A-Za-z]:/|[A-Za-z][A-Za-z0-9+.-]+:/|data:", path):
-        return _unsafe(typed, "is a URL or an absolute path")
-    if len(path) > _LONGEST_PATH or re.search(r"[\x00-\x1f\ud800-\udfff]", path):
-        return _unsafe(typed, "is no file name")
-    path = posixpath.normpath(path)
-    if path.partition("/")[0] == "..":
-        return _unsafe(typed, "leaves the shard's folder")
-    return posixpath.join(base, path)
-
-
-def may_open(cell: object) -> TypeGuard[str]:
-    """Only such paths go into an outline, which is stored: any other may be a signed URL."""
-    return isinstance(cell, str) and isinstance(_locate("", cell), str)
-
-
-def _unsafe(typed: str, cause: str) -> Unusable:
-    # A signed URL must not carry its secret into the store.
-    shown = re.sub(r"(?<=://)[^/]*@|\?.*", "", typed, flags=re.DOTALL)[:200]
-    return Unusable(
-        "unsafe_image_path", f"{shown!r} {cause}; give a path inside the shard's folder"
-    )
-
-
-def pictures_changed_at(folder: Folder, shard: str, memo: Memo) -> float:
-    """The latest change among the picture files that the shard had when it was last looked at."""
-    paths = memo.get(_memo_key(folder, shard))
-    entries = folder.pictures(posixpath.dirname(shard), paths).values() if paths else []
-    return max((entry.changed_at for entry in entries if entry), default=0.0)
-
-
-def _memo_key(folder: Folder, shard: str) -> list[str]:
-    return ["pictures", folder.location, shard]
-
-
 class PictureFiles:
-    """A shard's picture files as they are now. Only a file with a new stamp is hashed."""
+    """As they are now. Only a file with a new stamp is hashed."""
 
-    def __init__(self, folder: Folder, shard: str, typed: Collection[str], memo: Memo) -> None:
-        self._folder = folder
-        self._shard = shard
-        self._base = posixpath.dirname(shard)
-        located = (_locate(self._base, path) for path in typed)
-        self._paths = {path for path in located if isinstance(path, str)}
-        self._entries = self._look()
-        self._digests = self._hash(memo) if self._paths else {}
+    def __init__(self, root: PictureRoot, key: str, typed: Collection[str], memo: Memo) -> None:
+        """`key` is the partition's."""
+        self._root, self._key = root, key
+        self._found = root.look(typed)
+        files = [file for file in self._found.values() if isinstance(file, PictureFile)]
+        self._digests: dict[PictureFile, str] = {}
+        for home in root.homes:
+            self._hash(home.folder, [file for file in files if file.home is home], memo)
         # A file that is absent, too large or behind a link counts too: each has its own reject.
-        states = {path: self._digests.get(path, bool(e)) for path, e in self._entries.items()}
-        self.sha256 = digest_json(states) if self._paths else None
+        states = {f.path: self._digests.get(f, bool(f.state)) for f in files if not f.behind_link}
+        self.sha256 = digest_json(states) if files else None
 
-    def cell(self, typed: str) -> ImageCell:
-        path = _locate(self._base, typed)
-        if isinstance(path, Unusable):
-            return path
-        if path not in self._paths:
+    def read(self, typed: str) -> bytes:
+        """Any thread may call this. Raises `RowRejected`."""
+        file = self._found.get(typed) or self._root.look([typed])[typed]
+        if typed not in self._found and isinstance(file, PictureFile):
             raise ShardError(
-                f"{self._shard} mixes embedded images with paths in a way that its footer does "
-                "not show. Copy the source to a local folder, or embed every image."
+                f"{self._key} mixes embedded images with paths in a way that its footer does not "
+                "show. Embed every image, or give every one as a path."
             )
-        if path not in self._entries:
-            return _unsafe(typed, "leads through a link out of the shard's folder")
-        entry = self._entries[path]
-        if entry is None or not entry.size:
-            return Unusable("missing_image", f"the file {path!r} is absent or empty")
-        if entry.size > _LARGEST_FILE:
-            return Unusable("image_too_large", f"the file {path!r} has {entry.size:,} bytes")
-        return partial(self._verified, path, entry)
-
-    def check_unchanged(self) -> None:
-        now = self._look()
-        for path in sorted(self._paths):
-            if now.get(path) != self._entries.get(path):
-                raise self._changed(path)
-
-    def _look(self) -> dict[str, FileState | None]:
-        return self._folder.pictures(self._base, self._paths) if self._paths else {}
-
-    def _hash(self, memo: Memo) -> dict[str, str]:
-        key = _memo_key(self._folder, self._shard)
-        known = memo.get(key) or {}
-        files = {p: e for p, e in self._entries.items() if e and e.size <= _LARGEST_FILE}
-        table = {p: known[p] for p, e in files.items() if p in known and known[p][0] == e.stamp}
-        if new := [path for path in files if path not in table]:
-
-            def stamped_digest(path: str) -> list[str]:
-                entry = files[path]
-                return [entry.stamp, entry.sha256 or digest_bytes(self._read(path, entry))]
-
-            threads = _REMOTE_READERS if self._folder.is_remote else core_count()
-            table.update(
-                zip(new, map_ahead(stamped_digest, new, threads, 4 * threads), strict=True)
-            )
-            self.check_unchanged()
-            memo.put(key, table)
-        return {path: digest for path, (_, digest) in table.items()}
-
-    def _read(self, path: str, entry: FileState) -> bytes:
-        try:
-            return self._folder.read(path, 0, entry.size) if entry.size else b""
-        except OSError as error:
-            raise ShardError(
-                f"{path}, a picture of {self._shard}, cannot be read: {error}. "
-                "Restore the file or the access to it, and build again."
-            ) from error
-
-    def _verified(self, path: str, entry: FileState) -> bytes:
-        data = self._read(path, entry)
-        if digest_bytes(data) != self._digests[path]:
-            raise self._changed(path)
+        data = read_picture(self._root, typed, file, self._key)
+        assert isinstance(file, PictureFile)
+        if digest_bytes(data) != self._digests[file]:
+            raise self._changed(file)
         return data
 
-    def _changed(self, path: str) -> ShardError:
-        return ShardError(f"{path}, a picture of {self._shard}, {CHANGED}.")
+    def check_unchanged(self) -> None:
+        for typed, now in self._root.look(self._found).items():
+            if isinstance(now, PictureFile) and now != self._found[typed]:
+                raise self._changed(now)
+
+    def _hash(self, folder: Folder, files: Iterable[PictureFile], memo: Memo) -> None:
+        def stamped_digest(file: PictureFile) -> list[str]:
+            assert file.state
+            return [file.state.stamp, file.state.sha256 or digest_bytes(_read(file, self._key))]
+
+        present = {f.path: (f, f.state) for f in files if f.state and f.state.size <= _LARGEST_FILE}
+        known = (memo.get(_memo_key(folder, self._key)) or {}) if present else {}
+        table = {p: known[p] for p, (_, s) in present.items() if known.get(p, [0])[0] == s.stamp}
+        if new := [file for path, (file, _) in present.items() if path not in table]:
+            threads = _REMOTE_READERS if folder.is_remote else core_count()
+            digests = map_ahead(stamped_digest, new, threads, 4 * threads)
+            table.update(zip((file.path for file in new), digests, strict=True))
+            self.check_unchanged()
+            memo.put(_memo_key(folder, self._key), table)
+        self._digests.update((file, table[path][1]) for path, (file, _) in present.items())
+
+    def _changed(self, file: PictureFile) -> ShardChanged:
+        return ShardChanged(f"{file.path}, a picture of {self._key},")
+
+
+def read_picture(root: PictureRoot, typed: str, file: PictureFile | RowRejected, key: str) -> bytes:
+    if isinstance(file, RowRejected):
+        raise RowRejected(file.reason, file.detail)
+    if file.behind_link:
+        raise root.outside(typed, "leads through a link")
+    if file.state is None or not file.state.size:
+        raise RowRejected("missing_image", f"the file {file.path!r} is absent or empty")
+    if file.state.size > _LARGEST_FILE:
+        raise RowRejected(
+            "image_too_large", f"the file {file.path!r} has {file.state.size:,} bytes"
+        )
+    return _read(file, key)
+
+
+def pictures_changed_at(folder: Folder, key: str, memo: Memo) -> float:
+    """The latest change among the picture files that a partition had when last looked at."""
+    paths = memo.get(_memo_key(folder, key))
+    states = folder.pictures("", paths).values() if paths else []
+    return max((state.changed_at for state in states if state), default=0.0)
+
+
+def _memo_key(folder: Folder, key: str) -> list[str]:
+    return ["pictures", folder.location, key]
+
+
+def _read(file: PictureFile, key: str) -> bytes:
+    try:
+        size = file.state.size if file.state else 0
+        return file.home.folder.read(file.path, 0, size) if size else b""
+    except OSError as error:
+        raise ShardError(
+            f"{file.path}, a picture of {key}, cannot be read: {error}. "
+            "Restore the file or the access to it, and try again."
+        ) from error

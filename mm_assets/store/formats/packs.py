@@ -48,7 +48,8 @@ def write_pack(path: Path, kind: PackKind, entries: Iterable[tuple[bytes, bytes]
         "checksums": RowType("I64"),
         "keys": RowType("U8", (32,)),
     }
-    with TensorWriter(path, tensors, {"contract": kind.contract, "output": kind.output}) as writer:
+    metadata = {"mm_assets_format": "1", "contract": kind.contract, "output": kind.output}
+    with TensorWriter(path, tensors, metadata) as writer:
         rows = 0
         writer.append("offsets", rows)
         for key, data in entries:

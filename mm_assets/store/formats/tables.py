@@ -7,39 +7,40 @@ from typing import Any, Self
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from mm_assets.store.records import FORMAT, FileRef
+from mm_assets.store.records import FileRef
 from mm_assets.store.store import Store
 
 SPLITS = ("train", "validation", "test")
 
 _BATCH_ROWS = 256
+_BATCH_CHARACTERS = 2**22
 _TEXT, _COUNT, _TEXTS = pa.string(), pa.int64(), pa.list_(pa.string())
 
 
-def _schema(**columns: pa.DataType) -> pa.Schema:
-    return pa.schema(columns.items(), metadata={"mm_assets_format": str(FORMAT)})
+def _schema(format: int = 1, **columns: pa.DataType) -> pa.Schema:
+    """`format` is that of the table's last change, so an upgrade keeps the others' bytes."""
+    return pa.schema(columns.items(), metadata={"mm_assets_format": str(format)})
 
 
-_IMAGE_FACTS = pa.struct(
-    _schema(key=_TEXT, role=_TEXT, sha256=_TEXT, width=_COUNT, height=_COUNT, pixels_sha256=_TEXT)
+IDS = {
+    "sample_id": _TEXT,
+    "row": _COUNT,
+    "content_id": _TEXT,
+    # What is counted and ordered for splits, under either `split_unit`.
+    "group_id": _TEXT,
+    "images_group_id": _TEXT,
+    # The same two by content alone, which is what a placement follows.
+    "prompt_id": _TEXT,
+    "images_prompt_id": _TEXT,
+}
+_PICTURE = pa.struct(
+    _schema(key=_TEXT, sha256=_TEXT, width=_COUNT, height=_COUNT, pixels_sha256=_TEXT)
 )
-ROWS = _schema(
-    sample_id=_TEXT,
-    row=_COUNT,
-    group_id=_TEXT,
-    images_group_id=_TEXT,
-    question=_TEXT,
-    trace=_TEXT,
-    answer=_TEXT,
-    images=pa.list_(_IMAGE_FACTS),
-    trace_problem_image_columns=_TEXTS,
-)
+ROWS = _schema(2, **IDS, conversation=_TEXT, images=pa.list_(_PICTURE))
 REJECTS = _schema(sample_id=_TEXT, shard=_TEXT, row=_COUNT, reason=_TEXT, detail=_TEXT)
 SAMPLES = _schema(
-    sample_id=_TEXT,
-    row=_COUNT,
-    group_id=_TEXT,
-    images_group_id=_TEXT,
+    2,
+    **IDS,
     content_key=_TEXT,  # covers ids, labels and image keys: all that a model sees
     sequence_length=_COUNT,
     supervised_tokens=_COUNT,
@@ -49,6 +50,7 @@ SAMPLES = _schema(
     trace_problem_image_columns=_TEXTS,
     image_columns=_TEXTS,
     image_keys=_TEXTS,
+    metadata=_TEXT,  # JSON, since a field's type may differ from row to row
 )
 IMAGES = _schema(
     key=_TEXT,
@@ -58,6 +60,7 @@ IMAGES = _schema(
     positions=_COUNT,
 )
 MANIFEST = _schema(
+    2,
     sample_id=_TEXT,
     split=_TEXT,
     group_id=_TEXT,
@@ -73,8 +76,18 @@ MANIFEST = _schema(
     visual_positions=_COUNT,
     selected_cap=_COUNT,
     trace_problem_image_columns=_TEXTS,
+    content_id=_TEXT,
+    dataset=_TEXT,
+    metadata=_TEXT,
 )
 PLACEMENTS = _schema(unit=_TEXT, split=_TEXT)
+TABLES = {
+    "rows": ROWS,
+    "samples": SAMPLES,
+    "images": IMAGES,
+    "manifest": MANIFEST,
+    **dict.fromkeys(("row_rejects", "token_rejects", "rejects"), REJECTS),
+}
 
 
 class TableWriter:
@@ -83,7 +96,7 @@ class TableWriter:
     def __init__(self, store: Store, stage: str, schema: pa.Schema) -> None:
         self._store, self._stage, self._schema = store, stage, schema
         self._pending: list[Mapping[str, Any]] = []
-        self.rows = 0
+        self.rows = self._characters = 0
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:
@@ -99,8 +112,14 @@ class TableWriter:
     def add(self, row: Mapping[str, Any]) -> None:
         self._pending.append(row)
         self.rows += 1
-        if len(self._pending) == _BATCH_ROWS:
+        self._characters += sum(len(value) for value in row.values() if isinstance(value, str))
+        if len(self._pending) == _BATCH_ROWS or self._characters > _BATCH_CHARACTERS:
             self._flush()
+
+    def add_table(self, table: pa.Table) -> None:
+        self._flush()
+        self._writer.write_table(table)
+        self.rows += table.num_rows
 
     def keep(self) -> FileRef:
         self._flush()
@@ -110,7 +129,7 @@ class TableWriter:
     def _flush(self) -> None:
         if self._pending:
             self._writer.write_table(pa.Table.from_pylist(self._pending, self._schema))
-            self._pending = []
+            self._pending, self._characters = [], 0
 
 
 def table_bytes(table: pa.Table) -> bytes:
@@ -124,9 +143,9 @@ def table_from_bytes(data: bytes, columns: Sequence[str] | None = None) -> pa.Ta
 
 
 def keep_table(store: Store, stage: str, table: pa.Table) -> FileRef:
-    with store.temporary() as draft:
-        draft.write_bytes(table_bytes(table))
-        return store.keep(stage, draft, ".parquet")
+    with store.temporary() as temporary:
+        temporary.write_bytes(table_bytes(table))
+        return store.keep(stage, temporary, ".parquet")
 
 
 def read_table(store: Store, file: FileRef, columns: Sequence[str] | None = None) -> pa.Table:
@@ -139,5 +158,6 @@ def stream_rows(
 ) -> Iterator[dict[str, Any]]:
     """Checked against its digest. Only the compressed bytes are held whole."""
     table = pq.ParquetFile(pa.BufferReader(store.read_checked(file)))
-    for batch in table.iter_batches(_BATCH_ROWS, columns=columns, use_threads=False):
-        yield from batch.to_pylist()
+    for group in range(table.num_row_groups):
+        for batch in table.iter_batches(_BATCH_ROWS, [group], columns, use_threads=False):
+            yield from batch.to_pylist()

@@ -16,8 +16,6 @@ from typing import IO, Self
 
 import numpy as np
 
-from mm_assets.store.records import FORMAT
-
 HEADER_BYTES = 2048
 """Fixed, so that data can be written before the header is known."""
 
@@ -55,6 +53,7 @@ class TensorWriter:
     def __init__(
         self, path: Path, tensors: Mapping[str, RowType], metadata: Mapping[str, str]
     ) -> None:
+        """`metadata` has the format in which this kind of file last changed."""
         self._path, self._tensors, self._metadata = path, tensors, metadata
         self._sizes = dict.fromkeys(tensors, 0)
 
@@ -83,9 +82,7 @@ class TensorWriter:
         self._sizes[name] += len(data)
 
     def finish(self) -> None:
-        header: dict[str, object] = {
-            "__metadata__": {"mm_assets_format": str(FORMAT), **self._metadata}
-        }
+        header: dict[str, object] = {"__metadata__": dict(self._metadata)}
         start = 0
         for name, row_type in self._tensors.items():
             sink, size = self._sinks[name], self._sizes[name]

@@ -9,13 +9,17 @@ import numpy as np
 from pydantic_core import from_json
 
 from mm_assets.store.formats.tensors import RowType, TensorWriter, map_tensors
+from mm_assets.store.upgrade import upgrade_sample
 
 # Ids and labels are equally long, so the 64-bit tensors after them are aligned.
 _TENSORS = {
     "input_ids": RowType("I32"),
     "labels": RowType("I32"),
-    # Where each sample starts among the tokens, the images and the bytes of `records`.
-    "starts": RowType("I64", (3,)),
+    "rejected_input_ids": RowType("I32"),
+    "rejected_labels": RowType("I32"),
+    # Where each sample starts among the tokens, the images, the bytes of `records` and the
+    # tokens of rejected sides.
+    "starts": RowType("I64", (4,)),
     "image_grid_thw": RowType("I64", (3,)),
     # Each image's entry in the partition's packs.
     "image_entries": RowType("I64"),
@@ -26,8 +30,8 @@ _TENSORS = {
 
 class TokensWriter(TensorWriter):
     def __init__(self, path: Path) -> None:
-        super().__init__(path, _TENSORS, {})
-        self._ends = np.zeros(3, np.int64)
+        super().__init__(path, _TENSORS, {"mm_assets_format": "2"})
+        self._ends = np.zeros(4, np.int64)
         self._image_keys: list[str] = []
 
     def add(
@@ -38,16 +42,19 @@ class TokensWriter(TensorWriter):
         grids: Sequence[Sequence[int]],
         image_keys: Sequence[str],
         record: Mapping[str, Any],
+        rejected: tuple[Sequence[int], Sequence[int]] | tuple[np.ndarray, np.ndarray] = ((), ()),
     ) -> None:
         text = json.dumps(record, ensure_ascii=False, separators=(",", ":")).encode()
         self.append("starts", self._ends)
         self.append("input_ids", input_ids)
         self.append("labels", labels)
+        self.append("rejected_input_ids", rejected[0])
+        self.append("rejected_labels", rejected[1])
         self.append("generated_mask", generated_mask)
         self.append("image_grid_thw", grids)
         self.append("records", text)
         self._image_keys += image_keys
-        self._ends += (len(input_ids), len(grids), len(text))
+        self._ends += (len(input_ids), len(grids), len(text), len(rejected[0]))
 
     def finish_with(self, distinct_image_keys: Sequence[str]) -> None:
         entries = {key: entry for entry, key in enumerate(distinct_image_keys)}
@@ -57,17 +64,18 @@ class TokensWriter(TensorWriter):
 
 
 class Tokens:
-    """A mapped tokens file."""
+    """A mapped tokens file, of either format."""
 
-    def __init__(self, path: Path) -> None:
-        tensors = map_tensors(path)
+    def __init__(self, path: Path, tokenizer: Mapping[str, Any]) -> None:
+        """`tokenizer` is the identity of its contract."""
+        self._tensors = tensors = map_tensors(path)
+        self._tokenizer = tokenizer
         self.input_ids = tensors["input_ids"]
         self.labels = tensors["labels"]
         self.generated_mask = tensors["generated_mask"]
         self.image_grid_thw = tensors["image_grid_thw"]
         self.image_entries = tensors["image_entries"]
         self._starts = tensors["starts"]
-        self._records = tensors["records"]
 
     def __len__(self) -> int:
         return len(self._starts) - 1
@@ -77,6 +85,25 @@ class Tokens:
         first, last = self._starts[index : index + 2].tolist()
         return slice(first[0], last[0]), slice(first[1], last[1])
 
+    def rejected(self, index: int) -> tuple[np.ndarray, np.ndarray]:
+        """The ids and labels of a preference pair's other side. Empty for other samples."""
+        if "rejected_labels" not in self._tensors:
+            return self.input_ids[:0], self.labels[:0]
+        span = slice(*self._starts[index : index + 2, 3].tolist())
+        return self._tensors["rejected_input_ids"][span], self._tensors["rejected_labels"][span]
+
     def record(self, index: int) -> dict[str, Any]:
         first, last = self._starts[index : index + 2, 2].tolist()
-        return from_json(self._records[first:last].tobytes(), cache_strings="keys")
+        record = from_json(self._tensors["records"][first:last].tobytes(), cache_strings="keys")
+        if "messages" in record:
+            return record
+        among_tokens, among_images = self.spans(index)
+        pads = self.input_ids[among_tokens] == self._tokenizer["special_tokens"]["image_pad"]
+        runs = np.flatnonzero(np.diff(pads, prepend=False, append=False)).reshape(-1, 2)
+        positions = self.image_grid_thw[among_images].prod(1) // self._tokenizer["merge_size"] ** 2
+        return upgrade_sample(record, len(pads), runs.tolist(), positions.tolist())
+
+
+def position_counts(record: Mapping[str, Any]) -> list[int]:
+    """How many positions each image of a sample fills."""
+    return [sum(stop - start for start, stop in spans) for spans in record["image_spans"]]

@@ -1,0 +1,43 @@
+"""Keeps a special token that a row holds from being taken for one that the template wrote.
+
+Its first character is swapped for half a surrogate pair, which no valid text has, and swapped back
+once the template's own tokens have been found.
+"""
+
+import re
+from collections.abc import Collection
+from typing import Any
+
+from mm_assets.chat.vocabulary import Vocabulary
+
+
+class TypedTokens:
+    def __init__(self, vocabulary: Vocabulary, allowed: Collection[str]) -> None:
+        tokens = sorted(vocabulary.controls.keys() - set(allowed))
+        self._masks = {c: chr(0xD800 + n) for n, c in enumerate(sorted({t[0] for t in tokens}))}
+        self._token = re.compile("|".join(map(re.escape, tokens)))
+        self._starts = {token[:length] for token in tokens for length in range(1, len(token))}
+
+    def occur_in(self, value: Any) -> bool:
+        return self._token.search(str(value)) is not None
+
+    def hide(self, value: Any) -> Any:
+        """In a text, or in every text of a JSON value."""
+        if isinstance(value, dict):
+            return {self.hide(key): self.hide(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return list(map(self.hide, value))
+        if not isinstance(value, str):
+            return value
+        text = self._token.sub(lambda token: self._masks[token[0][0]] + token[0][1:], value)
+        # A template that moves pictures may join a token's two halves.
+        for first, mask in self._masks.items():
+            head, found, tail = text.rpartition(first)
+            if found and first + tail.rstrip() in self._starts:
+                text = head + mask + tail
+        return text
+
+    def reveal(self, text: str) -> str:
+        for first, mask in self._masks.items():
+            text = text.replace(mask, first)
+        return text

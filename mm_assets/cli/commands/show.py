@@ -1,0 +1,57 @@
+"""`mm-assets show`."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict
+from itertools import chain, groupby
+from typing import TYPE_CHECKING, Annotated
+
+from rich.text import Text
+from typer import Argument
+
+from mm_assets.cli.options import JsonOption, LastBuildOption, StoreOption, flags
+from mm_assets.cli.output import console, plain, print_json, say
+from mm_assets.wording import counted
+
+if TYPE_CHECKING:
+    from mm_assets.report.transcript import Piece
+
+_OPEN, _CLOSE = "⟦", "⟧"
+
+
+def show(
+    sample_id: Annotated[str, Argument(help="Its start will do.")],
+    store: StoreOption = None,
+    release: LastBuildOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Print a sample as the model sees it, with its taught tokens marked."""
+    from mm_assets.pipeline.progress import Progress
+    from mm_assets.report.sample import find_sample
+    from mm_assets.store.last_build import locate_store
+
+    shown = find_sample(locate_store(flags(store=store)), sample_id, release, Progress())
+    if as_json:
+        print_json(asdict(shown))
+        return
+    say(f"Sample {shown.sample_id}: {shown.shard}, row {shown.row}", style="bold")
+    taught = f"{shown.taught_tokens:,} taught and marked {_OPEN}so{_CLOSE}"
+    say(f"{counted(shown.tokens, 'token')}, {taught}. Content {shown.content_id[:16]}.")
+    if shown.metadata:
+        say(f"Metadata: {json.dumps(shown.metadata, ensure_ascii=False)}")
+    if shown.note:
+        say(f"{shown.note} So this is the stored text, without the template.", style="yellow")
+    _print(shown.turns, "\n" if shown.note else "")
+    if shown.rejected:
+        say("Rejected reply:", style="bold")
+        _print(shown.rejected, "\n" if shown.note else "")
+
+
+def _print(turns: Sequence[Sequence["Piece"]], between: str) -> None:
+    text = Text("\n")
+    for turn in turns if between else [list(chain(*turns))]:
+        for taught, pieces in groupby(turn, lambda piece: piece.supervised):
+            run = plain("".join(f"{p.text}*{p.pads}" if p.pads else p.text for p in pieces))
+            text.append(f"{_OPEN}{run}{_CLOSE}" if taught else run, "green" if taught else "dim")
+        text.append(between)
+    console().print(text, soft_wrap=True)

@@ -1,0 +1,152 @@
+"""The data model. A layout turns a row into a `Conversation`, and nothing later knows layouts."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, Self
+
+from mm_assets.errors import RowRejected
+
+IGNORED = -100
+"""The label of a position that is not taught."""
+
+ImageRole = Literal["observation", "generated_state"]
+Part = str | int
+"""A text, or an index into the conversation's images."""
+PictureContent = bytes | str | RowRejected
+"""The bytes, a path as it was typed, or the reason why there is neither."""
+
+
+@dataclass(frozen=True)
+class Message:
+    role: str
+    parts: tuple[Part, ...]
+    """No text is empty, and no two texts are neighbours."""
+    taught: bool = False
+    extra: Mapping[str, Any] = field(default_factory=dict)
+    """Further fields for the chat template, such as `tool_calls`."""
+
+    @property
+    def texts(self) -> list[str]:
+        return [part for part in self.parts if isinstance(part, str)]
+
+    @property
+    def images(self) -> list[int]:
+        return [part for part in self.parts if isinstance(part, int)]
+
+    def as_chat(self) -> dict[str, Any]:
+        """In transformers' chat format."""
+        content = [
+            {"type": "text", "text": p} if isinstance(p, str) else {"type": "image", "index": p}
+            for p in self.parts
+        ]
+        return {"role": self.role, "content": content, "taught": self.taught, **self.extra}
+
+    @classmethod
+    def from_chat(cls, chat: Mapping[str, Any]) -> Self:
+        parts = tuple(part.get("text", part.get("index")) for part in chat["content"])
+        extra = {k: v for k, v in chat.items() if k not in ("role", "content", "taught")}
+        return cls(chat["role"], parts, chat["taught"], extra)
+
+
+@dataclass(frozen=True)
+class Picture:
+    """One use of a picture. A layout gives its content, and validation swaps that for facts."""
+
+    key: str
+    """Its name within the row."""
+    content: PictureContent | None = None
+    sha256: str = ""
+    width: int = 0
+    height: int = 0
+    """Width and height after decoding, so after any EXIF rotation."""
+    pixels_sha256: str | None = None
+    """Of the decoded pixels. Only observations have it, for the leak check."""
+
+
+@dataclass(frozen=True)
+class Conversation:
+    messages: tuple[Message, ...]
+    images: tuple[Picture, ...] = ()
+    """In the order in which the messages show them."""
+    rejected: tuple[Message, ...] = ()
+    """The other reply of a preference pair. It replaces all from the first taught turn on."""
+    tools: Sequence[Any] = ()
+    metadata: Mapping[str, Any] = field(default_factory=dict)
+    reply_apart: bool = False
+    """Tokenise the last turn apart from its prompt, and teach it to the template's very end."""
+    misplaced_images: tuple[str, ...] = ()
+    """Keys of the pictures that stand in another turn than their names suggest."""
+    warnings: tuple[str, ...] = ()
+    """Each a kind, or `kind:subject`. They are counted for the partition, and not stored."""
+
+    @property
+    def image_roles(self) -> list[ImageRole]:
+        return [
+            "generated_state" if message.taught else "observation"
+            for message in self.messages
+            for _ in message.images
+        ]
+
+    @property
+    def rejected_side(self) -> tuple[Message, ...]:
+        reply = next(number for number, message in enumerate(self.messages) if message.taught)
+        return (*self.messages[:reply], *self.rejected)
+
+    @property
+    def content_id(self) -> str:
+        """Of the conversation alone, so it is the same in any layout, file or dataset."""
+
+        def spelled(message: Message) -> list[Any]:
+            parts = [p if isinstance(p, str) else [self.images[p].sha256] for p in message.parts]
+            return [message.role, parts, message.taught, message.extra]
+
+        whole = [list(map(spelled, self.messages)), list(map(spelled, self.rejected)), self.tools]
+        text = json.dumps(whole, sort_keys=True, separators=(",", ":"))
+        return hashlib.sha256(text.encode()).hexdigest()
+
+    def prompt_ids(self, scope: str = "", wording: str | None = None) -> tuple[str, str]:
+        """Of the first user turn with its pictures, and of those pictures alone if it has any."""
+        first = next(message for message in self.messages if message.role == "user")
+        digests = [bytes.fromhex(self.images[index].sha256) for index in first.images]
+        words = " ".join((wording or " ".join(first.texts)).split()).casefold()
+        whole, pictures = (
+            hashlib.sha256(b"\0".join([scope.encode(), text.encode(), *digests])).hexdigest()
+            for text in (words, "" if digests else words)
+        )
+        return whole, pictures
+
+    def as_json(self) -> dict[str, Any]:
+        """All but the pictures and the warnings."""
+        return {
+            "messages": [message.as_chat() for message in self.messages],
+            "rejected_messages": [message.as_chat() for message in self.rejected],
+            "tools": list(self.tools),
+            "metadata": self.metadata,
+            "reply_apart": self.reply_apart,
+            "source_anomalies": {"trace_problem_image_columns": list(self.misplaced_images)},
+        }
+
+    @classmethod
+    def from_json(cls, value: Mapping[str, Any], images: Iterable[Picture]) -> Self:
+        return cls(
+            tuple(map(Message.from_chat, value["messages"])),
+            tuple(images),
+            tuple(map(Message.from_chat, value["rejected_messages"])),
+            value["tools"],
+            value["metadata"],
+            value["reply_apart"],
+            tuple(value["source_anomalies"]["trace_problem_image_columns"]),
+        )
+
+
+def joined(parts: Iterable[Part]) -> tuple[Part, ...]:
+    """With empty texts left out, and neighbouring texts made one."""
+    result: list[Part] = []
+    for part in parts:
+        if isinstance(part, str) and result and isinstance(result[-1], str):
+            result[-1] += part
+        elif part != "":
+            result.append(part)
+    return tuple(result)

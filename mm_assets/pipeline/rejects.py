@@ -1,0 +1,109 @@
+"""A build's rejected rows, and the way out of each reason."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from mm_assets.errors import SourceError
+from mm_assets.pipeline.inputs import Chain
+from mm_assets.store.formats.tables import REJECTS, read_table
+from mm_assets.store.store import Store
+from mm_assets.wording import counted, some
+
+_CHATML = "Use another chat template; for Qwen3-VL, set chat_template=chatml."
+_REFERENCES = "Write each picture once, as <image_start>[reasoning_image_1]<image_end>."
+WAYS_OUT = {
+    "broken_line": "Mend those lines, and save the file as UTF-8.",
+    "empty_text": "Fill the text in, or name the field that holds it in the setting columns.",
+    "invalid_text": "Give each text as one string in UTF-8, or name another field in columns.",
+    "ambiguous_field": "Name the right field in the setting columns.",
+    "invalid_message": "Give a list of messages, each with a role and its content.",
+    "unknown_role": "Use the roles system, user, assistant and tool.",
+    "unsupported_media": "Turn video into pictures, or leave those rows out.",
+    "placeholder_mismatch": "Check image_placeholder, and name the pictures' field in columns.",
+    "nothing_to_learn": "Give each row an assistant's turn that is not switched off.",
+    "row_too_large": "Raise max_text_characters or max_references.",
+    "missing_reasoning_reference": _REFERENCES,
+    "question_role_anomaly": "A question may refer only to problem_image_N.",
+    "unknown_trace_image_role": _REFERENCES,
+    "duplicate_reference": _REFERENCES,
+    "web_address": "Download the pictures, and give their paths.",
+    "unsafe_image_path": "Set image_root to a folder that holds the pictures.",
+    "missing_image": "Check the paths, and the settings image_root and columns.",
+    "image_too_large": "Make the pictures smaller, or raise max_image_pixels.",
+    "undecodable_image": "Copy the pictures again, or save them as PNG or JPEG.",
+    "extreme_aspect_ratio": "Crop the pictures, or raise max_aspect_ratio.",
+    "context_overflow": "Raise max_sequence_length, or lower max_pixels or image_splitting.",
+    "template_drops_picture": _CHATML,
+    "template_drops_reply": _CHATML,
+    "template_alters_text": _CHATML,
+    "template_refuses_row": _CHATML,
+}
+
+
+def merged_rejects(store: Store, chains: Sequence[Chain]) -> pa.Table:
+    tables = [
+        read_table(store, chain.file(name)).cast(REJECTS)
+        for chain in chains
+        for name in ("row_rejects", "token_rejects")
+    ]
+    return pa.concat_tables(tables).sort_by([("shard", "ascending"), ("row", "ascending")])
+
+
+def count_by_config(chains: Sequence[Chain]) -> dict[str, dict[str, Any]]:
+    """Accepted and rejected rows, and the reasons, of partitions that are tokenized."""
+    configs: dict[str, dict[str, Any]] = {}
+    for chain in chains:
+        counts = configs.setdefault(chain.shard.config, {"rows": 0, "rejected": 0, "reasons": {}})
+        counts["rows"] += chain.receipts["tokenized_rows"].summary["accepted"]
+        for stage in ("validated_rows", "tokenized_rows"):
+            summary = chain.receipts[stage].summary
+            counts["rejected"] += summary["rejected"]
+            counts["reasons"] = dict(Counter(counts["reasons"]) + Counter(summary["reasons"]))
+    return configs
+
+
+def all_reasons(configs: Mapping[str, Mapping[str, Any]]) -> Counter[str]:
+    return sum((Counter(counts["reasons"]) for counts in configs.values()), Counter())
+
+
+def reject_rate(accepted: int, rejected: int) -> float:
+    return rejected / max(1, accepted + rejected)
+
+
+def reject_rates(configs: Mapping[str, Mapping[str, Any]]) -> dict[str, float]:
+    return {name: reject_rate(one["rows"], one["rejected"]) for name, one in configs.items()}
+
+
+def require_samples(store: Store, chains: Sequence[Chain]) -> None:
+    configs = count_by_config(chains)
+    if any(counts["rows"] for counts in configs.values()):
+        return
+    ending = "No row was accepted, so no release was published."
+    if not (reasons := all_reasons(configs)):
+        shards = some(list(dict.fromkeys(chain.shard.path for chain in chains)))
+        raise SourceError(f"The source has no rows in {shards}. Check --source.\n{ending}")
+    (reason, count), *others = reasons.most_common()
+    rejects = merged_rejects(store, chains)
+    (first,) = rejects.filter(pc.equal(rejects["reason"], reason)).slice(0, 1).to_pylist()
+    lines = [
+        f"{reason} rejects {count:,} of {counted(reasons.total(), 'row')}. {WAYS_OUT[reason]}",
+        f"The first is {first['shard']}, row {first['row']}: {first['detail'].rstrip('.')}.",
+        *([f"The others: {', '.join(f'{n:,} {other}' for other, n in others)}."] if others else []),
+    ]
+    raise SourceError("\n".join([*lines, ending]))
+
+
+def refuse_many_rejects(configs: Mapping[str, Mapping[str, Any]], limit: float | None) -> None:
+    lines = [
+        f"{config} rejects {rate:.1%} of its rows "
+        f"({', '.join(f'{n} {reason}' for reason, n in configs[config]['reasons'].items())})."
+        for config, rate in reject_rates(configs).items()
+        if limit is not None and rate > limit
+    ]
+    if lines:
+        way_out = f"No release: max_reject_fraction is {limit}. Mend the rows, or raise it."
+        raise SourceError("\n".join([*lines, way_out]))

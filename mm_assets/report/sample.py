@@ -1,0 +1,70 @@
+"""One sample as the model sees it, for `mm-assets show`."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow.compute as pc
+
+from mm_assets.errors import SettingsError, StoreError
+from mm_assets.pipeline.progress import Progress
+from mm_assets.pipeline.rejects import merged_rejects
+from mm_assets.report import transcript
+from mm_assets.report.subject import find_subject
+from mm_assets.report.transcript import Piece
+from mm_assets.store.formats.tables import read_table
+
+
+@dataclass(frozen=True)
+class Shown:
+    sample_id: str
+    content_id: str
+    release: str | None
+    """None for unreleased work."""
+    shard: str
+    row: int
+    tokens: int
+    taught_tokens: int
+    metadata: dict[str, Any]
+    turns: list[list[Piece]]
+    rejected: list[list[Piece]]
+    """The other reply of a preference pair."""
+    note: str | None
+    """Why the turns are the stored text, and not the decoded ids."""
+
+
+def find_sample(store: str, sample_id: str, release: str | None, progress: Progress) -> Shown:
+    """The start of an id will do. Without `release`, it looks in what the last build made."""
+    if not (start := sample_id.strip().lower()):
+        raise SettingsError("The sample id is empty. Give one from the manifest or the report.")
+    subject = find_subject(store, release, progress)
+    columns = ["sample_id", "sequence_length", "supervised_tokens"]
+    matches = []
+    for chain in subject.chains:
+        table = read_table(subject.store, chain.file("samples"), columns)
+        found = pc.indices_nonzero(pc.starts_with(table[0], start).combine_chunks()).to_pylist()
+        matches += [(chain, index, table.slice(index, 1).to_pylist()[0]) for index in found]
+    if len(matches) > 1:
+        raise StoreError(f"{len(matches):,} ids start with {start!r}. Give more of it.")
+    if not matches:
+        rejects = merged_rejects(subject.store, subject.chains)
+        for row in rejects.filter(pc.starts_with(rejects["sample_id"], start)).to_pylist()[:1]:
+            where = f"{row['shard']}, row {row['row']}"
+            raise StoreError(f"{where} was rejected as {row['reason']}: {row['detail']}")
+        raise StoreError(
+            f'No sample has the id {sample_id}. "mm-assets trace" also searches older releases.'
+        )
+    ((chain, index, facts),) = matches
+    tokens, (vocabulary, problem) = subject.tokens(chain), subject.vocabulary()
+    record = tokens.record(index)
+    return Shown(
+        facts["sample_id"],
+        record["content_id"],
+        subject.provenance.release if subject.provenance else None,
+        chain.shard.path,
+        record["row"],
+        facts["sequence_length"],
+        facts["supervised_tokens"],
+        record["metadata"],
+        *transcript.read(tokens, index, vocabulary),
+        note=problem,
+    )

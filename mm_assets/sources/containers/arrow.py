@@ -1,0 +1,132 @@
+"""Arrow files and streams, and Arrow's values as those of a record."""
+
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from decimal import Decimal
+from typing import Any
+
+import pyarrow as pa
+
+from mm_assets.errors import RowRejected
+from mm_assets.sources.containers.base import (
+    Container,
+    Fields,
+    Mark,
+    Number,
+    Record,
+    Unreadable,
+    between,
+)
+
+_PLAIN_EXPONENTS = range(-9, 21)
+
+
+class Arrow(Container):
+    def schema(self) -> dict[str, str]:
+        with naming_damage("Arrow"):
+            return types_of(self._open().schema)
+
+    def records(
+        self, wanted: Sequence[int] | None, mark: Mark | None, skipped: Collection[str]
+    ) -> Iterator[Record]:
+        start, position = mark or (0, 0)
+        with naming_damage("Arrow"):
+            for here, batch in self._batches(position):
+                kept = batch.select(
+                    [n for n, f in enumerate(batch.schema) if f.name not in skipped]
+                )
+                yield from batch_records(
+                    kept, start, wanted, None if here is None else [start, here]
+                )
+                start += len(batch)
+
+    def _open(self) -> Any:
+        self.file.seek(0)
+        is_file = self.file.read(6) == b"ARROW1"
+        self.file.seek(0)
+        return (pa.ipc.open_file if is_file else pa.ipc.open_stream)(self.file)
+
+    def _batches(self, position: int) -> Iterator[tuple[int | None, pa.RecordBatch]]:
+        reader = self._open()
+        if isinstance(reader, pa.ipc.RecordBatchFileReader):
+            for number in range(position, reader.num_record_batches):
+                yield number, reader.get_batch(number)
+            return
+        # A stream's dictionaries lie among its batches, so with them it has no place to resume.
+        resumable = "dictionary" not in str(reader.schema)
+        self.file.seek(position := position or self.file.tell())
+        for batch in reader:
+            yield position if resumable else None, batch
+            position = self.file.tell()
+
+
+@contextmanager
+def naming_damage(kind: str) -> Iterator[None]:
+    try:
+        yield
+    except MemoryError:
+        raise
+    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+        cause = " ".join(str(error).split()).rstrip(".")
+        raise Unreadable(
+            f"is truncated, damaged or not {kind} ({cause}). Download or copy it again."
+        ) from error
+
+
+def types_of(schema: pa.Schema) -> dict[str, str]:
+    return {field.name: str(field.type) for field in schema}
+
+
+def batch_records(
+    batch: pa.RecordBatch, start: int, wanted: Sequence[int] | None, mark: Mark | None = None
+) -> Iterator[Record]:
+    """A row at a time, since a dictionary's one large value may stand in every row."""
+    end = start + len(batch)
+    columns = list(zip(batch.schema.names, batch.columns, strict=True))
+    for number in range(start, end) if wanted is None else between(wanted, start, end):
+        pairs = [(name, _cell(column[number - start])) for name, column in columns]
+        here = mark if number == start else None
+        yield Record(number, Fields(pairs), mark=here, place=f"row {number}")
+
+
+def _cell(cell: pa.Scalar) -> Any:
+    if not cell.is_valid:
+        return None
+    if isinstance(cell, pa.ExtensionScalar | pa.DictionaryScalar):
+        return _cell(cell.value)
+    if isinstance(cell, pa.StringScalar):
+        return cell.as_buffer().to_pybytes().decode(errors="surrogateescape")
+    if isinstance(cell, pa.BinaryScalar | pa.BooleanScalar):
+        return cell.as_py()
+    if pa.types.is_integer(cell.type):
+        return Number(cell.as_py())
+    if pa.types.is_nested(cell.type):
+        try:
+            return _without_null_keys(cell.as_py())
+        except UnicodeDecodeError:
+            return RowRejected("invalid_text", "holds text that is not UTF-8")
+    text = cell.cast(pa.string()).as_py()
+    exact = pa.types.is_decimal(cell.type)
+    if exact or pa.types.is_floating(cell.type):
+        return None if text == "nan" else Number(_as_typed(text, exact))
+    return text
+
+
+def _without_null_keys(value: Any) -> Any:
+    """Arrow gives each struct of a column every key that any of them has."""
+    if isinstance(value, dict):
+        return {key: _without_null_keys(item) for key, item in value.items() if item is not None}
+    if isinstance(value, list):
+        return list(map(_without_null_keys, value))
+    return None if isinstance(value, float) and value != value else value
+
+
+def _as_typed(text: str, exact: bool) -> str:
+    """Arrow gives the right digits, but with exponents and padding that nobody would type."""
+    number = Decimal(text)
+    if not number:
+        return "0"
+    if not exact and (number.is_infinite() or number.adjusted() not in _PLAIN_EXPONENTS):
+        return text
+    digits = f"{number:f}"
+    return digits.rstrip("0").removesuffix(".") if "." in digits else digits

@@ -1,0 +1,111 @@
+"""What every file format offers, and the records that it gives."""
+
+import io
+import json
+from abc import ABC, abstractmethod
+from bisect import bisect_left
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from mm_assets.errors import RowRejected
+
+Mark = Sequence[int]
+"""The number of a row, then whatever its container needs to start reading there."""
+
+ROWS_PER_MARK = 16
+LONGEST_ROW = 2**27
+"""In characters. Parsing a row takes several times its size."""
+
+
+class Unreadable(Exception):
+    """What is wrong with a file or a line, worded to follow its name."""
+
+
+class Number(str):
+    """A number, as it was typed."""
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+@dataclass(frozen=True)
+class Record:
+    """A row as its file holds it."""
+
+    number: int
+    fields: Mapping[str, Any] = field(default_factory=dict)
+    """JSON's types, with `Number` and bytes. NaN is None."""
+    fault: RowRejected | None = None
+    """Set if the row as a whole cannot be read."""
+    mark: Mark | None = None
+    place: str = ""
+    """Where an editor shows it, such as `line 3`."""
+    members: Mapping[str, bytes] = field(default_factory=dict)
+    """Files that come with the row, by name."""
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """With a name that the row gives twice in it twice."""
+        return getattr(self.fields, "names", None) or tuple(self.fields)
+
+
+class Fields(dict[str, Any]):
+    """Remembers a name that it was given twice."""
+
+    def __init__(self, pairs: Sequence[tuple[str, Any]]) -> None:
+        super().__init__(pairs)
+        self.names = tuple(name for name, _ in pairs) if len(pairs) > len(self) else None
+
+
+DECODER = json.JSONDecoder(
+    object_pairs_hook=Fields,
+    parse_int=Number,
+    parse_float=Number,
+    parse_constant=lambda word: None if word == "NaN" else Number(word),
+    strict=False,
+)
+_TYPES = {Number: "number", str: "string", bool: "boolean", list: "array", dict: "object"}
+
+
+def type_name(value: Any) -> str:
+    known = (name for kind, name in _TYPES.items() if isinstance(value, kind))
+    return next(known, "null" if value is None else type(value).__name__)
+
+
+class Container(ABC):
+    """One open file. A method raises `Unreadable` for damage that spoils more than a row."""
+
+    def __init__(self, file: Any) -> None:
+        self.file = file
+
+    @abstractmethod
+    def records(
+        self, wanted: Sequence[int] | None, mark: Mark | None, skipped: Collection[str]
+    ) -> Iterator[Record]:
+        """From `mark` on. It may leave out rows that are not `wanted`, and the `skipped` fields."""
+
+    def schema(self) -> dict[str, str] | None:
+        """The type of each field, where the format states it."""
+        return None
+
+    def count_if_no_paths(self, fields: Collection[str], trust_footer: bool) -> int | None:
+        """The number of rows, if it is known without reading them that `fields` name no file."""
+        return None
+
+
+class TextContainer(Container):
+    def __init__(self, file: Any) -> None:
+        super().__init__(file)
+        encoding = json.detect_encoding(file.peek(4)[:4])
+        # A stray byte becomes a lone surrogate, which rejects its row alone.
+        errors = "surrogateescape" if encoding.startswith("utf-8") else "surrogatepass"
+        self.text = io.TextIOWrapper(file, encoding, errors)
+
+
+def broken(number: int, place: str, cause: str, mark: Mark | None) -> Record:
+    return Record(number, fault=RowRejected("broken_line", f"{place} {cause}"), mark=mark)
+
+
+def between(numbers: Sequence[int], start: int, end: int) -> Sequence[int]:
+    return numbers[bisect_left(numbers, start) : bisect_left(numbers, end)]

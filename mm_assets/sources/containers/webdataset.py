@@ -1,0 +1,83 @@
+"""WebDataset: a tar in which neighbouring files with one stem make a sample."""
+
+import posixpath
+import tarfile
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
+from itertools import groupby
+
+from mm_assets.sources.containers.base import (
+    LONGEST_ROW,
+    Container,
+    Mark,
+    Record,
+    Unreadable,
+    between,
+    broken,
+)
+from mm_assets.sources.containers.json_lines import parse_object
+from mm_assets.sources.pictures.values import is_picture_name
+
+_MEDIA = {"video": ("mp4", "webm", "mkv", "avi", "mov"), "audio": ("wav", "mp3", "flac", "ogg")}
+
+
+class WebDataset(Container):
+    def records(
+        self, wanted: Sequence[int] | None, mark: Mark | None, skipped: Collection[str]
+    ) -> Iterator[Record]:
+        first, offset = mark or (0, 0)
+        self.file.seek(offset)
+        try:
+            with tarfile.open(fileobj=self.file, mode="r:") as tar:
+                for number, (stem, files) in enumerate(groupby(_files(tar), _stem), first):
+                    if wanted is None or between(wanted, number, number + 1):
+                        yield _sample(tar, number, stem, list(files))
+                # tarfile takes a damaged header for the end of the archive.
+                self.file.seek(tar.offset)
+                if any(self.file.read(2 * tarfile.RECORDSIZE)):
+                    raise tarfile.ReadError(f"there is no header at byte {tar.offset:,}")
+        except tarfile.TarError as error:
+            raise Unreadable(
+                f"is truncated, damaged or not a tar ({error}). Download or copy it again."
+            ) from error
+
+
+def _files(tar: tarfile.TarFile) -> Iterator[tarfile.TarInfo]:
+    while member := tar.next():
+        tar.members.clear()  # type: ignore[attr-defined]
+        if member.isfile() and not posixpath.basename(member.name).startswith("."):
+            yield member
+
+
+def _stem(member: tarfile.TarInfo) -> str:
+    folder, name = posixpath.split(member.name)
+    return posixpath.join(folder, name.partition(".")[0])
+
+
+def _sample(tar: tarfile.TarFile, number: int, stem: str, files: list[tarfile.TarInfo]) -> Record:
+    mark, place = [number, files[0].offset], f"the sample {stem[:100]!r}"
+    if sum(member.size for member in files) > LONGEST_ROW:
+        return broken(number, place, f"has over {LONGEST_ROW:,} bytes", mark)
+    record = Record(number, mark=mark, place=place)
+    fields: dict[str, object] = {}
+    members: dict[str, bytes] = {}
+    pictures = []
+    for member in files:
+        suffix = member.name[len(stem) + 1 :]
+        data = tar.extractfile(member).read()  # type: ignore[union-attr]
+        if is_picture_name(member.name):
+            members |= dict.fromkeys([posixpath.basename(member.name), suffix], data)
+            pictures.append(data)
+        elif suffix.lower() == "json":
+            record = parse_object(number, place, data.decode("utf-8-sig", "surrogateescape"), mark)
+        elif suffix.lower() in ("txt", "text", "caption"):
+            fields[suffix] = data.decode("utf-8-sig", "surrogateescape").rstrip("\r\n")
+        else:
+            fields |= {kind: suffix for kind, known in _MEDIA.items() if suffix.lower() in known}
+    fields = {**record.fields, **fields}
+    named = fields.get("images") or fields.get("image") or [None]
+    names = named if isinstance(named, list) else [named]
+    if pictures and not all(posixpath.basename(str(name)) in members for name in names):
+        # Whatever the JSON names is where the picture came from, and not where it is.
+        fields |= {"image": None, "images": pictures}
+    return replace(record, fields=fields, members=members)

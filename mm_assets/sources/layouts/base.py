@@ -1,0 +1,159 @@
+"""What all layouts share: finding fields by name, keeping metadata, and the limits of a row."""
+
+import json
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from fnmatch import fnmatchcase
+from functools import lru_cache
+from typing import Any, ClassVar
+
+from mm_assets.conversation import Conversation, PictureContent
+from mm_assets.errors import RowRejected
+from mm_assets.settings import Settings
+from mm_assets.sources.containers.base import Number, Record, type_name
+from mm_assets.wording import printable
+
+Field = tuple[str, ...]
+"""The names that one field goes by. Each is also a key of the setting `columns`."""
+
+_LONGEST_METADATA = 10_000
+
+
+class Layout(ABC):
+    name: ClassVar[str]
+    needs: ClassVar[str]
+    """For a message."""
+    required: ClassVar[tuple[Field, ...]]
+    fields: ClassVar[tuple[Field, ...]]
+    """All that it reads. The row's other fields are metadata."""
+    outranks: ClassVar[tuple[str, ...]] = ()
+    """Layouts that also fit its rows, and would lose part of them."""
+    first_release: ClassVar[bool] = False
+    """Such a shard is never cut, its paths stay in its own folder, and its name sets no split."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.chosen = {plain_name(key): name for key, name in settings.columns.items()}
+        self.find = lru_cache(1024)(self._find)
+        self.unused = lru_cache(256)(self._unused)
+
+    @abstractmethod
+    def read(self, record: Record) -> Conversation:
+        """Raises `RowRejected`. Opens no picture."""
+
+    @abstractmethod
+    def picture_fields(self, names: tuple[str, ...]) -> list[str]:
+        """Those of a shard's fields that its pictures come from."""
+
+    def fits(self, names: tuple[str, ...]) -> bool:
+        return all(self.find(names, field) for field in self.required)
+
+    def check(self, types: Mapping[str, str]) -> None:  # noqa: B027
+        """May raise `Unreadable` for a shard whose every row would be misread."""
+
+    def picture_contents(self, record: Record) -> Iterator[PictureContent | None]:
+        try:
+            yield from (picture.content for picture in self.read(record).images)
+        except RowRejected:
+            return
+
+    def group_ids(self, record: Record, config: str, checked: Conversation) -> tuple[str, str]:
+        return checked.prompt_ids()
+
+    def describe(self, key: str) -> str:
+        """A picture's key, for a message."""
+        return key[:100]
+
+    def shown(self, record: Record) -> dict[str, Any]:
+        """What a report shows of a rejected row."""
+        return {n: v for n, v in record.fields.items() if n not in self.unused(record.names)}
+
+    def get(self, record: Record, field: Field) -> Any:
+        """None where the row lacks the field."""
+        names = [n for n in self.find(record.names, field) if record.fields[n] not in (None, [])]
+        if len(names) > len(set(names)) or any(
+            record.fields[name] != record.fields[names[0]] for name in names[1:]
+        ):
+            raise RowRejected(
+                "ambiguous_field", f"{' and '.join(map(repr, names))} could each be its {field[0]}"
+            )
+        return record.fields[names[0]] if names else None
+
+    def metadata(self, record: Record) -> dict[str, Any]:
+        if (globs := self.settings.keep_columns) is None:
+            unused = ((name, record.fields[name]) for name in self.unused(record.names))
+            kept = {
+                name: value
+                for name, value in unused
+                if isinstance(value, bool)
+                or (isinstance(value, str) and len(value) <= _LONGEST_METADATA)
+            }
+        else:
+            kept = {
+                name: value
+                for name, value in record.fields.items()
+                if value is not None and any(name == g or fnmatchcase(name, g) for g in globs)
+            }
+        return as_json(kept)
+
+    def require_size(self, characters: int, pictures: int) -> None:
+        for count, unit, setting in (
+            (characters, "characters", "max_text_characters"),
+            (pictures, "references", "max_references"),
+        ):
+            if count > (limit := getattr(self.settings, setting)):
+                raise RowRejected("row_too_large", f"{count:,} {unit}; {setting} is {limit:,}")
+
+    def _find(self, names: tuple[str, ...], field: Field) -> list[str]:
+        for wanted in (self.chosen[key] for key in field if key in self.chosen):
+            if found := [name for name in names if plain_name(name) == plain_name(wanted)]:
+                return [wanted] if wanted in found else found
+        claimed = set(map(plain_name, self.chosen.values()))
+        return [n for n in names if plain_name(n) in field and plain_name(n) not in claimed]
+
+    def _unused(self, names: tuple[str, ...]) -> list[str]:
+        used = {name for field in self.fields for name in self.find(names, field)}
+        return [name for name in names if name not in used]
+
+
+def plain_name(name: str) -> str:
+    """Letter case and spacing do not count in a field's name."""
+    return " ".join(name.replace("\ufeff", "").split()).casefold()
+
+
+def as_text(value: Any, what: str) -> str:
+    """A number or a truth value is its text, and null is empty. Raises `RowRejected`."""
+    if value is None or isinstance(value, bool):
+        return "" if value is None else json.dumps(value)
+    if isinstance(value, RowRejected):
+        raise RowRejected(value.reason, f"{what} {value.detail}")
+    if isinstance(value, list | dict):
+        raise RowRejected("invalid_text", f"{what} is a JSON {type_name(value)}, not text")
+    text = value.decode(errors="surrogateescape") if isinstance(value, bytes) else str(value)
+    try:
+        text.isascii() or text.encode()
+    except UnicodeEncodeError as error:
+        raise RowRejected(
+            "invalid_text",
+            f"{what} has a byte that is not UTF-8, or half a surrogate pair, at character "
+            f"{error.start + 1}",
+        ) from error
+    return text
+
+
+def as_json(value: Any) -> Any:
+    """A record's value in JSON's own types. Bytes are left out."""
+    if isinstance(value, dict):
+        return {printable(str(key)): as_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(as_json, value))
+    if isinstance(value, Number):
+        if value.lstrip("-").isdigit():
+            return int(value) if len(value) < 40 else str(value)
+        value = float(value)
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if value is None or isinstance(value, int):
+        return value
+    return None if isinstance(value, bytes | RowRejected) else printable(str(value))

@@ -1,0 +1,18 @@
+"""A list of messages, as LLaVA, LLaMA-Factory, TRL and OpenAI write it."""
+
+from mm_assets.conversation import Conversation
+from mm_assets.sources.containers.base import Record
+from mm_assets.sources.layouts.chat import SHARED, ChatLayout
+from mm_assets.sources.layouts.turns import messages
+
+MESSAGES = ("messages", "conversations")
+
+
+class Messages(ChatLayout):
+    name = "messages"
+    needs = "messages or conversations"
+    required = (MESSAGES,)
+    fields = (*required, *SHARED)
+
+    def read(self, record: Record) -> Conversation:
+        return self.conversation(record, messages(self.get(record, MESSAGES)))

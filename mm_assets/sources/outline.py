@@ -1,0 +1,134 @@
+"""One pass over a shard: its fields, where to start reading, and where it is cut into partitions.
+
+A cut falls after a row whose own hash says so. An edit, even one that adds or removes rows, thus
+leaves the other partitions with the rows, and so the pictures, that they had.
+"""
+
+import hashlib
+import heapq
+import zlib
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from mm_assets.sources.containers.base import Container, Mark, Record, Unreadable, type_name
+from mm_assets.sources.layouts import Layouts
+from mm_assets.sources.layouts.base import Layout
+from mm_assets.sources.pictures.roots import may_open
+from mm_assets.wording import printable
+
+PARTITION_BYTES = 2**27
+_FEWEST_LOOKED_AT, _MOST_LOOKED_AT = 100, 1000
+_PATHS_SAMPLED = 64
+
+
+@dataclass(frozen=True)
+class Outline:
+    columns: dict[str, str]
+    ranges: list[Any]
+    """The first row, the number of rows and their digest, for each partition."""
+    marks: list[Mark] = field(default_factory=list)
+    some_paths: list[str] = field(default_factory=list)
+    """Enough of its picture paths to find their root by."""
+    embeds: bool = False
+    """Whether a row holds a picture's bytes."""
+
+
+def first_columns(container: Container, layouts: Layouts, patient: bool) -> dict[str, str] | None:
+    """The fields of as many rows as it takes to tell the layout. None for a file with no rows."""
+    if (schema := container.schema()) is not None:
+        return schema
+    columns: dict[str, str] = {}
+    first = None
+    try:
+        for record in container.records(None, None, ()):
+            first = first or record
+            _add_types(columns, record)
+            if record.number >= _FEWEST_LOOKED_AT and layouts.fitting(columns):
+                break
+            if record.number >= _MOST_LOOKED_AT and not patient:
+                break
+    except Unreadable:
+        # A shard that is damaged further on must fail, and not pass for a stray file.
+        if not layouts.fitting(columns):
+            raise
+    if first and first.fault and not columns:
+        raise Unreadable(
+            f"has no row that can be read: {first.fault.detail.rstrip('.')}. JSON is a list of "
+            "objects, or one whole object on each line, in UTF-8."
+        )
+    return columns if first else None
+
+
+def make_outline(
+    container: Container,
+    layout: Layout,
+    trust_footer: bool,
+    keep_paths: Callable[[list[Any], list[str]], None],
+) -> Outline:
+    """`keep_paths` is given each range with its picture paths, which are too many to return."""
+    schema = container.schema()
+    columns = schema or {}
+    pictures = layout.picture_fields(tuple(columns))
+    # Parquet with embedded pictures comes in shards already, and reading it through is dear.
+    whole = layout.first_release or any("binary" in columns[name] for name in pictures)
+    if whole and (rows := container.count_if_no_paths(pictures, trust_footer)) is not None:
+        return Outline(columns, [[0, rows, None]], embeds=True)
+
+    ranges: list[Any] = []
+    marks, some_paths, embeds = [], list[str](), False
+    first = rows = 0
+    digest, paths, filled = hashlib.sha256(), set[str](), 0.0
+
+    def close_range() -> None:
+        nonlocal first, digest, paths, filled, some_paths
+        ranges.append([first, rows - first, digest.hexdigest()])
+        keep_paths(ranges[-1], sorted(paths))
+        some_paths = heapq.nsmallest(_PATHS_SAMPLED, {*some_paths, *paths}, key=_shuffled)
+        first, digest, paths, filled = rows, hashlib.sha256(), set(), 0.0
+
+    for record in container.records(None, None, unread_columns(columns, layout)):
+        rows += 1
+        if record.mark:
+            marks.append(record.mark)
+        if schema is None:
+            _add_types(columns, record)
+        for content in layout.picture_contents(record):
+            embeds = embeds or isinstance(content, bytes)
+            paths.update([str(content)] if may_open(content) else [])
+        if not whole:
+            spelled = repr([record.fields, record.fault, record.members]).encode(errors="replace")
+            row_digest = hashlib.sha256(spelled).digest()
+            digest.update(row_digest)
+            share = max(1 / layout.settings.partition_rows, len(spelled) / PARTITION_BYTES)
+            filled += share
+            # None in the first half and one in each further half, so the mean is one whole.
+            draw = int.from_bytes(row_digest[:8]) / 2**64
+            if filled >= 4 or (filled >= 0.5 and draw < 2 * share):
+                close_range()
+    if rows > first or not ranges:
+        close_range()
+    return Outline(columns, ranges, marks, some_paths, embeds)
+
+
+def unread_columns(columns: dict[str, str], layout: Layout) -> list[str]:
+    """Bytes that the layout has no use for, unless they may be the pictures that it lacks."""
+    names = tuple(columns)
+    pictures = layout.picture_fields(names)
+    has_pictures = layout.first_release or len(pictures) + len(layout.unused(names)) != len(names)
+    return [n for n in layout.unused(names) if has_pictures and "binary" in columns[n]]
+
+
+def paths_of(records: Iterable[Record], layout: Layout) -> list[str]:
+    contents = (content for record in records for content in layout.picture_contents(record))
+    return sorted({str(content) for content in contents if may_open(content)})
+
+
+def _add_types(columns: dict[str, str], record: Record) -> None:
+    for name, value in record.fields.items():
+        if columns.get(name := printable(name), "null") == "null":
+            columns[name] = type_name(value)
+
+
+def _shuffled(path: str) -> tuple[int, str]:
+    return zlib.crc32(path.encode()), path

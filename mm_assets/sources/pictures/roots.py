@@ -1,0 +1,175 @@
+"""Where a shard's picture paths count from, and where they may lead."""
+
+import os
+import posixpath
+import re
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+from mm_assets.errors import RowRejected
+from mm_assets.io.folder import FileState, Folder
+from mm_assets.io.local import LocalFolder
+from mm_assets.sources.containers.base import Unreadable
+
+IMAGE_ROOT = "image_root"
+_LONGEST_PATH = 1024
+_FOLDERS_SEARCHED = 2000
+_LEVELS_ABOVE = 4
+
+
+@dataclass(frozen=True)
+class Home:
+    """Where a picture may lie: under `base` in `folder`."""
+
+    folder: Folder
+    base: str = ""
+
+    @property
+    def top(self) -> str:
+        """The folder as an absolute path. A URL becomes one that only it can lead into."""
+        location, remote = self.folder.location, self.folder.is_remote
+        named_a_file = remote and self.folder.only_file
+        location = posixpath.dirname(location) if named_a_file else location
+        return posixpath.normpath(f"/{location}" if remote else location)
+
+
+@dataclass(frozen=True)
+class PictureFile:
+    home: Home
+    path: str
+    state: FileState | None
+    """None if there is no such file."""
+    behind_link: bool = False
+
+
+def may_open(content: object) -> bool:
+    """Only such paths are remembered: any other may be a signed URL."""
+    return isinstance(content, str) and isinstance(_cleaned(content), str)
+
+
+class PictureRoot:
+    def __init__(self, homes: Sequence[Home], start: str, beside: str | None, name: str) -> None:
+        """A path counts from `start`. One that climbs, and is not found, is tried from `beside`.
+
+        Without `beside`, a path must be relative and stay below `start`.
+        """
+        self.homes, self.name = homes, name
+        self._start, self._beside = start, beside
+        self._tops = [(home, posixpath.join(home.top, "")) for home in homes]
+
+    def look(self, typed: Collection[str]) -> dict[str, PictureFile | RowRejected]:
+        """Opens no file."""
+        places = {path: self._places(path) for path in typed}
+        listed = [place for some in places.values() if isinstance(some, list) for place in some]
+        states = {
+            home: _states(home, {path for its, path in listed if its is home})
+            for home in self.homes
+        }
+
+        def best(some: list[tuple[Home, str]]) -> PictureFile:
+            files = [PictureFile(h, p, states[h].get(p), p not in states[h]) for h, p in some]
+            return next((file for file in files if file.state), files[0])
+
+        return {p: best(some) if isinstance(some, list) else some for p, some in places.items()}
+
+    def count_found(self, typed: Collection[str]) -> int:
+        return sum(bool(getattr(file, "state", None)) for file in self.look(typed).values())
+
+    def outside(self, typed: str, how: str = "leads") -> RowRejected:
+        bounds = "the source and image_root" if self._beside else "the shard's folder"
+        return _unsafe(typed, f"{how} out of {bounds}")
+
+    def _places(self, typed: str) -> list[tuple[Home, str]] | RowRejected:
+        path = _cleaned(typed)
+        if not isinstance(path, str):
+            return path
+        if self._beside is None and path.startswith(("/", "../")):
+            return self.outside(typed)
+        starts = [self._start, *([self._beside] if self._beside and path.startswith("../") else [])]
+        ends = [posixpath.normpath(posixpath.join(start, path)) for start in starts]
+        places = [
+            (home, end.removeprefix(top))
+            for end in ends
+            for home, top in self._tops
+            if end.startswith(top)
+        ]
+        return places or self.outside(typed)
+
+
+def own_folder(source: Folder, shard: str) -> PictureRoot:
+    home = Home(source, posixpath.dirname(shard))
+    return PictureRoot([home], posixpath.join(home.top, home.base), None, home.base or ".")
+
+
+def find_root(
+    source: Folder, shard: str, image_root: Folder | None, typed: Collection[str], required: bool
+) -> PictureRoot:
+    """Of the folders from the shard's up to the source's, the nearest that has most of `typed`."""
+    root = _best_root(source, shard, image_root, typed)
+    if required and typed and not root.count_found(typed):
+        where = image_root.location if image_root else "its folder or one above it in the source"
+        found = next(_roots_that_work(source, shard, typed), None)
+        way_out = f"They lie under {found}: set {IMAGE_ROOT}={found}" if found else None
+        raise Unreadable(
+            f"names pictures, such as {min(typed)[:200]!r}, and none is found from {where}. "
+            f"{way_out or f'Set {IMAGE_ROOT} to the folder that its paths count from'}."
+        )
+    return root
+
+
+def _best_root(
+    source: Folder, shard: str, image_root: Folder | None, typed: Collection[str]
+) -> PictureRoot:
+    home, folder = Home(source), Path(shard).parent
+    beside = posixpath.join(home.top, folder)
+    if image_root:
+        named = Home(image_root)
+        return PictureRoot([named, home], named.top, beside, IMAGE_ROOT)
+    roots = (
+        PictureRoot([home], posixpath.join(home.top, start), beside, str(start))
+        for start in (folder, *folder.parents)
+    )
+    return max(roots, key=lambda root: root.count_found(typed))
+
+
+def _roots_that_work(source: Folder, shard: str, typed: Collection[str]) -> Iterator[str]:
+    """For a suggestion. It looks at names alone, in the source and a little above it."""
+    if source.is_remote:
+        return
+    few = sorted(typed)[:8]
+    above = list(Path(source.location).parents)[:_LEVELS_ABOVE]
+    absolute = [posixpath.dirname(path) for path in few if path.startswith("/")]
+    inside = (folder for folder, _, _ in os.walk(source.location))
+    beside = (folder for folder in above[0].iterdir() if folder.is_dir()) if above else ()
+    candidates = [*islice(inside, _FOLDERS_SEARCHED), *above, *islice(beside, _FOLDERS_SEARCHED)]
+    counts = Counter[str]()
+    for folder in map(str, [os.path.commonpath(absolute)] if absolute else candidates):
+        if os.access(folder, os.X_OK):
+            counts[folder] = _best_root(source, shard, LocalFolder(folder), few).count_found(few)
+    yield from (folder for folder, count in counts.most_common() if count)
+
+
+def _states(home: Home, paths: set[str]) -> dict[str, FileState | None]:
+    if home.folder.is_remote and len(paths) <= 2:
+        return {path: home.folder.entry(path) for path in paths}  # Cheaper than a listing.
+    return home.folder.pictures(home.base, paths) if paths else {}
+
+
+def _cleaned(typed: str) -> str | RowRejected:
+    path = typed.strip().replace("\\", "/")
+    if not path:
+        return RowRejected("missing_image", "the path is empty")
+    if "://" in path or re.match(r"[A-Za-z][A-Za-z0-9+.-]*:/|data:", path):
+        return _unsafe(typed, "is a URL, or a path on a Windows drive")
+    if len(path) > _LONGEST_PATH or re.search(r"[\x00-\x1f\ud800-\udfff]", path):
+        return _unsafe(typed, "is no file name")
+    return posixpath.normpath(path)
+
+
+def _unsafe(typed: str, cause: str) -> RowRejected:
+    # A signed URL must not carry its secret into the store.
+    shown = re.sub(r"(?<=://)[^/]*@|\?.*", "", typed, flags=re.DOTALL)[:200]
+    return RowRejected("unsafe_image_path", f"{shown!r} {cause}")

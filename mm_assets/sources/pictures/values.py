@@ -1,0 +1,65 @@
+"""What a row holds in a picture's place: bytes, base64, a path or a web address."""
+
+import base64
+import re
+from contextlib import suppress
+from typing import Any
+
+from mm_assets.conversation import PictureContent
+from mm_assets.errors import RowRejected
+from mm_assets.sources.containers.base import type_name
+
+_NAME = re.compile(r"\.(jpe?g|jfif|png|gif|webp|bmp|tiff?|avif|hei[cf]|jp2|p[bgp]m)$", re.I)
+# The first bytes of PNG, JPEG, GIF, WebP, BMP, TIFF, and AVIF or HEIC, in base64.
+_BASE64 = re.compile(r"(iVBORw0K|/9j/|R0lGOD|UklGR|Qk|SUkqA|TU0AK|AAAA..Z0eX)[\w+/=\s-]{40,}")
+_HOLDERS = ("image", "image_url", "url", "path", "base64", "value")
+
+
+def is_picture_name(name: str) -> bool:
+    return _NAME.search(name[-8:]) is not None
+
+
+def cell_content(value: Any) -> PictureContent:
+    """Bytes, a path, or an object whose `path` is used only where its `bytes` is null."""
+    if isinstance(value, dict):
+        data = value.get("bytes")
+        if data is not None:
+            return data if isinstance(data, bytes) else _decoded(data, '"bytes"')
+        value = value.get("path")
+    if isinstance(value, str | bytes | RowRejected):
+        return str(value) if isinstance(value, str) else value
+    if value is None:
+        return RowRejected("missing_image", "the column is absent, null or empty")
+    return RowRejected("missing_image", f"it holds a value of type {type_name(value)}, not a path")
+
+
+def held_picture(value: Any) -> Any:
+    """What an object holds under one of the usual names, however deep. None if it holds nothing."""
+    while isinstance(value, dict) and value.get("bytes") is None:
+        if value.get("base64"):
+            return _decoded(str(value["base64"]).rpartition(",")[2], '"base64"')
+        if value.get("type") == "base64" and value.get("data"):
+            return _decoded(value["data"], '"data"')
+        value = next((value[name] for name in (*_HOLDERS, "source") if value.get(name)), None)
+    return value
+
+
+def picture_content(value: Any) -> PictureContent:
+    content = cell_content(held_picture(value))
+    if not isinstance(content, str):
+        return content
+    if content[:5].lower() == "data:":
+        return _decoded(content.partition(",")[2], "the data: URI")
+    if _BASE64.fullmatch(content):
+        return _decoded(content, "the value")
+    if content[:8].lower().startswith(("http://", "https://")):
+        return RowRejected("web_address", "it is a web address, which is never fetched")
+    return content.removeprefix("file://")
+
+
+def _decoded(text: Any, what: str) -> PictureContent:
+    if isinstance(text, str):
+        packed = "".join(text.split()).rstrip("=")
+        with suppress(ValueError):
+            return base64.b64decode(packed + "=" * (-len(packed) % 4), b"-_", validate=True)
+    return RowRejected("undecodable_image", f"{what} is not base64")

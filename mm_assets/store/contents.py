@@ -1,0 +1,57 @@
+"""A release's samples and manifest with every column of the newest format, whichever it is in."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import pyarrow as pa
+
+from mm_assets.conversation import Conversation, Picture
+from mm_assets.store.formats.tables import MANIFEST, SAMPLES, read_table
+from mm_assets.store.formats.tokens import Tokens
+from mm_assets.store.records import Damaged
+from mm_assets.store.releases import Partition, Provenance, read_provenance, read_release
+from mm_assets.store.store import Store
+
+
+class Contents:
+    def __init__(self, store: Store, release_id: str) -> None:
+        self.store = store
+        self.release = read_release(store, release_id)
+
+    @cached_property
+    def provenance(self) -> Provenance:
+        return read_provenance(self.store, self.release.id)
+
+    def tokens(self, partition: Partition) -> Tokens:
+        file = partition.files["tokens"]
+        # `fetch` alone would map a damaged file of the right size.
+        if not self.store.files.holds(file):
+            raise Damaged(file.name, "is missing, or does not match its digest")
+        return Tokens(self.store.files.fetch(file), self.provenance.contracts["tokenizer"].identity)
+
+    def samples(self, partition: Partition, columns: Sequence[str]) -> pa.Table:
+        stored = [name for name in columns if name in self.release.description.tables["samples"]]
+        table = read_table(self.store, partition.files["samples"], stored)
+        if len(stored) == len(columns):
+            return table
+        tokens = self.tokens(partition)
+        rows = []
+        for record in map(tokens.record, range(len(tokens))):
+            pictures = (Picture("", sha256=i["sha256"]) for i in record["preprocessing"]["images"])
+            ids = Conversation.from_json(record, pictures).prompt_ids()
+            prompts = dict(zip(("prompt_id", "images_prompt_id"), ids, strict=True))
+            rows.append({"content_id": record["content_id"], "metadata": "{}", **prompts})
+        added = pa.Table.from_pylist(rows, SAMPLES)
+        return pa.table({name: (table if name in stored else added)[name] for name in columns})
+
+    def manifest(self, columns: Sequence[str] = tuple(MANIFEST.names)) -> pa.Table:
+        stored = [name for name in columns if name in self.release.description.tables["manifest"]]
+        table = read_table(self.store, self.release.manifest, stored)
+        if missing := [name for name in columns if name not in stored and name != "dataset"]:
+            added = pa.concat_tables(self.samples(one, missing) for one in self.release.partitions)
+            for name in missing:
+                table = table.append_column(name, added[name])
+        if "dataset" in columns and "dataset" not in stored:
+            dataset = self.release.partitions[0].dataset
+            table = table.append_column("dataset", pa.repeat(dataset, table.num_rows))
+        return table.select(columns)

@@ -1,0 +1,43 @@
+"""What a release says of itself. The reader and the audit follow this, and not today's code."""
+
+from mm_assets.store.records import Record
+
+
+class StageSpec(Record):
+    name: str
+    after: str | None = None
+    contract: str | None = None
+    takes: list[str] = []  # noqa: RUF012 (pydantic copies defaults)
+    """The outputs of `after` that it reads. With none, it takes over all of that one's inputs."""
+
+
+class FeatureSet(Record):
+    """What one model made for each row of a table, as a pack for each output."""
+
+    stage: str
+    contract: str
+    table: str
+    key_column: str
+    rows_column: str
+    outputs: dict[str, tuple[str, list[int]]]
+    """The safetensors type and the shape of one row."""
+
+
+class Description(Record):
+    stages: list[StageSpec]
+    """That each partition has been through, in order."""
+    tables: dict[str, list[str]]
+    """The columns of each table."""
+    id_scheme: str
+    feature_sets: dict[str, FeatureSet]
+    manifest_reads: list[str]
+    """The tables of each partition that the manifest was made from."""
+    ledger_settings: list[str]
+    """The settings whose values name its ledger."""
+
+    def outputs(self, table: str) -> list[str]:
+        """The packs that have an entry for each row of `table`."""
+        return [n for one in self.feature_sets.values() if one.table == table for n in one.outputs]
+
+
+ID_SCHEME = "sha256-of-config-shard-row"
