@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-slow lint bench bench-reading bench-scaling bench-training
+.PHONY: demo test test-slow lint bench bench-memory bench-reading bench-scaling bench-training
 
 demo: .venv/base
 	$(BIN)/mm-assets demo
@@ -22,7 +22,7 @@ lint: .venv/dev
 bench: .venv/bench
 	$(BIN)/python -m benchmarks.encoding $(ARGS)
 
-bench-reading bench-scaling bench-training: bench-%: .venv/bench
+bench-memory bench-reading bench-scaling bench-training: bench-%: .venv/bench
 	$(BIN)/python -m benchmarks.$* $(ARGS)
 
 EXTRAS_base :=

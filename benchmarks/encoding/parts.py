@@ -31,11 +31,11 @@ _IMAGES_A_CALL = 3
 @dataclass(frozen=True)
 class Picture:
     data: bytes
-    layout: Sizing
+    sizing: Sizing
 
     @property
     def patches(self) -> int:
-        return self.layout.grid[1] * self.layout.grid[2]
+        return self.sizing.grid[1] * self.sizing.grid[2]
 
 
 @dataclass(frozen=True)
@@ -71,10 +71,11 @@ class Parts:
         self._plain_pixels = plain.Pixels(model)
 
     def pictures(self, row: Row) -> list[Picture]:
-        geometry = self._family.geometry
+        geometry, conversation = self._family.geometry, row.valid.conversation
+        uses = zip(conversation.images, conversation.image_roles, row.files, strict=True)
         return [
-            Picture(data, geometry.sizing(image.width, image.height, image.role, geometry.caps[0]))
-            for image, data in zip(row.valid.images, row.files, strict=True)
+            Picture(data, geometry.sizing(image.width, image.height, role, geometry.caps[0]))
+            for image, role, data in uses
         ]
 
     def flops(self, picture: Picture) -> float:
@@ -136,14 +137,14 @@ class Parts:
         return PixelFigures(plain_rate, our_rate, by_threads)
 
     def _prepare(self, picture: Picture) -> torch.Tensor:
-        return self._encoder.prepare(decode_image(picture.data, "visual"), picture.layout.steps)
+        return self._encoder.prepare(decode_image(picture.data, "visual"), picture.sizing.steps)
 
     def _tower_calls(
         self, stock: plain.Tower, pictures: Sequence[Picture]
     ) -> list[Callable[[], np.ndarray]]:
         """The stock tower and ours, each with its pixels ready."""
         ours = torch.cat([self._prepare(picture) for picture in pictures])
-        grids = [picture.layout.grid for picture in pictures]
+        grids = [picture.sizing.grid for picture in pictures]
         return [
             partial(stock, *self._plain_pixels([picture.data for picture in pictures])),
             lambda: self._encoder.encode(ours, grids)[CODES].numpy(),

@@ -11,9 +11,8 @@ import pyarrow.parquet as pq
 
 from mm_assets.io.digests import Memo
 from mm_assets.settings import Settings
-from mm_assets.sources.facts import ValidRow
 from mm_assets.sources.source import Source
-from mm_assets.sources.validation import validate_rows
+from mm_assets.sources.validation import ValidRow, validate_rows
 
 Item = TypeVar("Item")
 
@@ -25,8 +24,10 @@ _IMAGE = pa.struct([("bytes", pa.binary()), ("path", pa.string())])
 @dataclass(frozen=True)
 class Row:
     valid: ValidRow
+    texts: tuple[str, ...]
+    """Question, trace and answer."""
     files: tuple[bytes, ...]
-    """The bytes of `valid.images`."""
+    """The bytes of the conversation's images."""
 
 
 def spread(items: Sequence[Item], count: int) -> list[Item]:
@@ -42,11 +43,16 @@ def read_rows(settings: Settings, count: int) -> list[Row]:
     for shard in spread(source.shards(), _MOST_SHARDS):
         facts = source.inspect(shard.path)
         overlay = source.overlay_for(facts)
-        judged = islice(validate_rows(source, facts, overlay, settings), _ROWS_OF_A_SHARD)
+        judged = islice(
+            validate_rows(source.rows(facts, overlay), facts, settings), _ROWS_OF_A_SHARD
+        )
         valid = {row.row: row for row in judged if isinstance(row, ValidRow)}
         for row in source.rows(facts, overlay, only=valid.keys()):
-            images = valid[row.number].images
-            rows.append(Row(valid[row.number], tuple(row.image_bytes(i.key) for i in images)))
+            images = valid[row.number].conversation.images
+            texts = tuple(row.layout.shown(row.record).values())
+            rows.append(
+                Row(valid[row.number], texts, tuple(row.image_bytes(i.key) for i in images))
+            )
     return spread(rows, count)
 
 
@@ -60,13 +66,13 @@ def distinct_copies(rows: Sequence[Row], count: int) -> list[Row]:
 
 def write_source(rows: Sequence[Row], folder: Path, group_rows: int = 50) -> Path:
     """Writes a source of one shard, which needs no overlay, and returns the shard."""
-    keys = sorted({image.key for row in rows for image in row.valid.images})
+    keys = sorted({image.key for row in rows for image in row.valid.conversation.images})
     texts = ["Question", "Text Reasoning Trace", "Final Answer"]
     schema = pa.schema([(name, pa.string()) for name in texts] + [(key, _IMAGE) for key in keys])
 
     def cells(row: Row) -> Iterator[tuple[str, object]]:
-        yield from zip(texts, (row.valid.question, row.valid.trace, row.valid.answer), strict=True)
-        for image, data in zip(row.valid.images, row.files, strict=True):
+        yield from zip(texts, row.texts, strict=True)
+        for image, data in zip(row.valid.conversation.images, row.files, strict=True):
             yield image.key, {"bytes": data}
 
     shard = folder / "benchmark" / "train.parquet"

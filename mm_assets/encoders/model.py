@@ -51,12 +51,12 @@ class Model:
             and getattr(family.settings, name) != own
         }
 
-    def pinned(self) -> dict[str, Any]:
-        """The settings that make another `Model` read the same commits, with the same defaults."""
+    def pinned(self) -> dict[str, str]:
+        """The settings that make another `Model` read the same commits of the Hub."""
         checkpoints = {"revision": self._checkpoint()}
         if self._settings.teacher_model:
             checkpoints["teacher_revision"] = self._teacher_checkpoint()
-        return self._student().settings.pick(*FIRST_DEFAULTS) | {
+        return {
             setting: checkpoint.files.revision
             for setting, checkpoint in checkpoints.items()
             if not isinstance(checkpoint.files, CheckpointFolder)

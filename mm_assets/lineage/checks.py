@@ -2,7 +2,8 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from copy import deepcopy
+from dataclasses import dataclass
 from functools import cached_property
 
 import pyarrow.compute as pc
@@ -48,16 +49,17 @@ class Published(Contents):
 
     def audited(self, check: Callable[[Evidence, Faults], None], passed: str) -> Verdict:
         """By one part of the audit, without its hashing of every file."""
-        faults = Faults()
-        check(replace(self._evidence, release=self.release, provenance=self.provenance), faults)
+        evidence, unreadable = self._gathered
+        check(evidence, faults := deepcopy(unreadable))
         if not (found := faults.sorted()):
             return Verdict(passed)
         offenders = [Offender(*offender) for offender in faults.offenders.items()]
         return Verdict(f"{found[0].name} {found[0].fault}.", offenders)
 
     @cached_property
-    def _evidence(self) -> Evidence:
-        return gather(self.store, self.release.id, Faults(), None)
+    def _gathered(self) -> tuple[Evidence, Faults]:
+        faults = Faults()
+        return gather(self.store, self.release.id, faults, None), faults
 
 
 def reject_rate(store: Store, manifest: Receipt, limit: float | None) -> Verdict:

@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from mm_assets.encoders.family import FIRST_DEFAULTS
 from mm_assets.encoders.model import Model
 from mm_assets.settings import Settings
 from mm_assets.sources.facts import OverlayFacts, PartitionFacts, Shard
@@ -58,7 +59,10 @@ class Inputs:
     @cached_property
     def pinned_settings(self) -> Settings:
         """With Hub names tied to commits and defaults worked out, for another process."""
-        return self.settings.model_copy(update=self.source.pinned() | self.model.pinned())
+        defaults = self.model.family.settings.pick(*FIRST_DEFAULTS)
+        return self.settings.model_copy(
+            update=self.source.pinned() | self.model.pinned() | defaults
+        )
 
     @property
     def contract_kinds(self) -> tuple[str, ...]:

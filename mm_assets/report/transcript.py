@@ -115,7 +115,7 @@ def _decoded(
 
 
 def _typed(message: Mapping[str, Any], positions: Sequence[int]) -> list[Piece]:
-    pieces = [Piece("control", False, f"{message['role']}: ")]
+    pieces = [Piece("gap", False, f"{message['role']}: ")]
     for part in message["content"]:
         after, index = pieces[-1].kind == "pads", part.get("index")
         if index is None:

@@ -1,9 +1,9 @@
 """What a release says of itself. The reader and the audit follow this, and not today's code."""
 
-from mm_assets.store.records import Record
+from mm_assets.store.records import StoreRecord
 
 
-class StageSpec(Record):
+class StageSpec(StoreRecord):
     name: str
     after: str | None = None
     contract: str | None = None
@@ -11,7 +11,7 @@ class StageSpec(Record):
     """The outputs of `after` that it reads. With none, it takes over all of that one's inputs."""
 
 
-class FeatureSet(Record):
+class FeatureSet(StoreRecord):
     """What one model made for each row of a table, as a pack for each output."""
 
     stage: str
@@ -23,7 +23,7 @@ class FeatureSet(Record):
     """The safetensors type and the shape of one row."""
 
 
-class Description(Record):
+class Description(StoreRecord):
     stages: list[StageSpec]
     """That each partition has been through, in order."""
     tables: dict[str, list[str]]

@@ -5,10 +5,10 @@ from functools import cached_property
 from typing import Any
 
 from mm_assets.io.digests import digest_json
-from mm_assets.store.records import FileRef, Record
+from mm_assets.store.records import FileRef, StoreRecord
 
 
-class Work(Record):
+class Work(StoreRecord):
     """All that decides a stage's output. No location, time or worker count belongs here."""
 
     stage: str
@@ -22,7 +22,7 @@ class Work(Record):
         return digest_json([self.stage, self.version, self.settings, self.inputs])
 
 
-class Maker(Record):
+class Maker(StoreRecord):
     run_id: str
     finished_at: datetime
     seconds: float
@@ -31,7 +31,7 @@ class Maker(Record):
     versions: dict[str, str]
 
 
-class Receipt(Record):
+class Receipt(StoreRecord):
     work: Work
     outputs: dict[str, FileRef]
     summary: dict[str, Any]

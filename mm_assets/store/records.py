@@ -12,14 +12,14 @@ from mm_assets.io.digests import digest_json
 FORMAT = 2
 
 
-class Record(BaseModel):
+class StoreRecord(BaseModel):
     model_config = ConfigDict(frozen=True)
 
 
-R = TypeVar("R", bound=Record)
+R = TypeVar("R", bound=StoreRecord)
 
 
-class FileRef(Record):
+class FileRef(StoreRecord):
     """An immutable file of the store."""
 
     name: str
@@ -47,7 +47,7 @@ def require_known_format(version: int, name: str) -> None:
         )
 
 
-def seal(record: Record) -> bytes:
+def seal(record: StoreRecord) -> bytes:
     body = {"format": FORMAT, **record.model_dump(mode="json")}
     return _dump({**body, "seal": digest_json(body)})
 

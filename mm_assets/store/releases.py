@@ -13,7 +13,7 @@ from mm_assets.io.digests import digest_json
 from mm_assets.store.contract import Contract
 from mm_assets.store.description import Description
 from mm_assets.store.receipts import Maker, Work
-from mm_assets.store.records import FORMAT, Damaged, FileRef, Record, seal
+from mm_assets.store.records import FORMAT, Damaged, FileRef, StoreRecord, seal
 from mm_assets.store.store import Store
 from mm_assets.store.upgrade import upgrade_release
 
@@ -22,7 +22,7 @@ RELEASES = "releases"
 _ID = re.compile(r"[0-9a-f]{16}")
 
 
-class ContractFile(Record):
+class ContractFile(StoreRecord):
     kind: str
     identity: dict[str, Any]
 
@@ -30,7 +30,7 @@ class ContractFile(Record):
 DATASET = "default"
 
 
-class Partition(Record):
+class Partition(StoreRecord):
     key: str
     shard: str
     config: str
@@ -44,7 +44,7 @@ class Partition(Record):
     files: dict[str, FileRef]
 
 
-class Release(Record):
+class Release(StoreRecord):
     """Content alone, so that the same content is the same release."""
 
     id: str = Field(default="", exclude=True)
@@ -68,7 +68,7 @@ class Release(Record):
         return [*self.contracts.values(), *whole, *shard_files]
 
 
-class Provenance(Record):
+class Provenance(StoreRecord):
     """The receipt of a release. Reaching the same content by another way writes it anew."""
 
     release: str

@@ -116,8 +116,8 @@ def test_a_build_that_does_not_end_well_waits_for_other_inputs(
 
 def test_a_hash_that_outlasts_the_tick_is_left_to_the_run(instance, built, monkeypatch):
     built.write(MAZE, [make_row(30)])
-    tick_over, real_hash = threading.Event(), ShardFile._hash
-    monkeypatch.setattr(ShardFile, "_hash", lambda file: tick_over.wait(60) and real_hash(file))
+    tick_over, real_hash = threading.Event(), ShardFile.sha256
+    monkeypatch.setattr(ShardFile, "sha256", lambda file: tick_over.wait(60) and real_hash(file))
     monkeypatch.setattr(rebuild, "TICK_SECONDS", 0.2)
 
     request = tick(instance)

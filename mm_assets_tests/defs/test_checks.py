@@ -8,7 +8,7 @@ from mm_assets.lineage import checks
 from mm_assets.pipeline.inputs import Inputs
 from mm_assets.sources.identity import sample_id
 from mm_assets.store.formats.tables import MANIFEST, keep_table, read_table
-from mm_assets.store.releases import current_id
+from mm_assets.store.releases import current_id, provenance_name, publish
 from mm_assets.store.store import Store
 from mm_assets_tests.kit.corpus import make_row, png, saved
 from mm_assets_tests.kit.orchestration import run
@@ -25,8 +25,9 @@ def with_manifest(project, edit):
     made = published(project)
     rows = edit(read_table(made.store, made.release.manifest).to_pylist())
     file = keep_table(made.store, "split_manifest", pa.Table.from_pylist(rows, MANIFEST))
-    made.release = made.release.model_copy(update={"manifest": file})
-    return made
+    release = made.release.model_copy(update={"manifest": file}).identified()
+    publish(made.store, release, made.provenance.model_copy(update={"release": release.id}))
+    return published(project)
 
 
 def ids(verdict):
@@ -79,7 +80,9 @@ def test_a_low_reject_rate_passes(instance, built):
 def test_row_accounting_names_lost_repeated_and_unknown_rows(built):
     made = with_manifest(built, lambda rows: [*rows[1:], rows[2], {**rows[3], "row": 7}])
 
-    assert ids(checks.row_accounting(made)) == {sample_id("Chess", CHESS_0, n) for n in (0, 2, 7)}
+    miscounted = provenance_name(made.release.id)
+    lost = {sample_id("Chess", CHESS_0, n) for n in (0, 2, 7)}
+    assert ids(checks.row_accounting(made)) == {*lost, miscounted}
 
 
 def test_split_integrity_names_straddling_groups_and_moved_ones(built):
@@ -109,7 +112,8 @@ def test_a_picture_on_both_sides_of_a_split_is_a_leak_however_it_was_saved(proje
     verdict = checks.held_out_leaks(made)
 
     maze = {sample_id("Maze & Co", MAZE, row) for row in range(3)}
-    assert ids(verdict) == {sample for sample in maze if made.splits[sample] != "train"}
+    splits = dict(zip(*made.manifest(["sample_id", "split"]).to_pydict().values(), strict=True))
+    assert ids(verdict) == {sample for sample in maze if splits[sample] != "train"}
     assert verdict.warning
     assert 'split_unit = "images"' in verdict.summary
     project.build(split_unit="images")
@@ -122,7 +126,13 @@ def test_contract_agreement_names_a_shard_tokenized_under_another_contract(built
     made = published(built)
     made.provenance.shard_receipts[MAZE] = earlier[MAZE]
 
-    assert ids(checks.contract_agreement(made)) == {MAZE}
+    publish(made.store, made.release, made.provenance)
+    offenders = checks.contract_agreement(published(built)).offenders
+    why = {offender.id: offender.why for offender in offenders}
+    assert (
+        "its input tokenizer"
+        in why[f"receipts/tokenized_rows/{earlier[MAZE]['tokenized_rows']}.json"]
+    )
 
 
 def test_freshness_names_new_changed_and_orphaned_shards(built):

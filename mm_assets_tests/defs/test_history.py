@@ -1,3 +1,4 @@
+import re
 import shutil
 import uuid
 
@@ -9,10 +10,10 @@ from mm_assets.defs.launching.instance import open_instance
 from mm_assets.defs.launching.launch import run_build
 from mm_assets.defs.partitions import NAME
 from mm_assets.errors import ShardError, StoreError
-from mm_assets.lineage import checks
 from mm_assets.pipeline.build import Build
 from mm_assets.pipeline.progress import Progress
 from mm_assets.store.last_build import resume_settings
+from mm_assets.store.ledger import Ledger
 from mm_assets.store.store import Store
 from mm_assets_tests.kit.corpus import make_row
 from mm_assets_tests.kit.orchestration import (
@@ -151,10 +152,10 @@ def test_a_damaged_history_says_how_to_be_rid_of_it(built):
 
 
 def test_a_check_that_finds_the_release_wrong_fails_the_command(built, monkeypatch):
-    monkeypatch.setattr(checks, "read_placements", lambda data: {})
+    monkeypatch.setattr(Ledger, "append", lambda ledger, placements: None)
     notes = Notes()
 
     with pytest.raises(StoreError, match="failed a check"):
         build_as_the_command_does(built, notes, test_fraction=0)
 
-    assert "Check split_integrity: 12 rows are not in their group's one split." in notes
+    assert any(re.match("Check split_integrity: .* units that the ledger lacks", n) for n in notes)

@@ -9,9 +9,10 @@ from mm_assets.encoders.model import Model
 from mm_assets.errors import RowRejected
 from mm_assets.io.digests import Memo
 from mm_assets.settings.fields import Settings
-from mm_assets.sources.layouts.zebra import referenced_keys, trajectory
+from mm_assets.sources.containers.base import Record
+from mm_assets.sources.layouts.zebra import Zebra
 from mm_assets.sources.pictures.decoding import decode_image
-from mm_assets_tests.kit.conversations import converse, model_of
+from mm_assets_tests.kit.conversations import converse, model_of, render
 
 VARIANTS = {
     "legacy": {},
@@ -22,20 +23,16 @@ TEXTS = ("Question", "Text Reasoning Trace", "Final Answer")
 
 
 def fit(family, renderer, settings, row):
-    question, trace, answer = (row[name] for name in TEXTS)
-    turns = trajectory(
-        question, trace, answer, answer_format=settings.answer_format, strip_thought_prefixes=False
-    )
+    turns = Zebra(settings).read(Record(0, row))
     images = [
-        (*decode_image(row[key]["bytes"], "visual").size, role)
-        for text, role in ((question, "observation"), (trace, "generated_state"))
-        for key in referenced_keys(text)
+        (*decode_image(picture.content, "visual").size, role)
+        for picture, role in zip(turns.images, turns.image_roles, strict=True)
     ]
     for cap in family.geometry.caps:
-        layouts = [family.geometry.sizing(*image, cap) for image in images]
-        rendered = renderer.render(turns, layouts)
+        sizings = [family.geometry.sizing(*image, cap) for image in images]
+        rendered = render(family, turns, sizings, renderer)
         if len(rendered.input_ids) <= settings.max_sequence_length:
-            return cap, layouts, rendered
+            return cap, sizings, rendered
     raise RowRejected("context_overflow", "")
 
 
@@ -44,7 +41,7 @@ def fit(family, renderer, settings, row):
 def test_caps_grids_ids_and_labels_are_the_expected_ones(conformance, corpus, variant):
     settings = Settings(model=str(conformance / "model"), **VARIANTS[variant])
     family = Model(settings, Memo(None)).family
-    renderer = family.renderer()
+    renderer = family.template()
     folder = conformance / corpus
     tensors = load_file(folder / f"expected/{variant}.safetensors")
     shards = {}
@@ -62,10 +59,10 @@ def test_caps_grids_ids_and_labels_are_the_expected_ones(conformance, corpus, va
             with pytest.raises(RowRejected, match=expected["rejected"]):
                 fit(family, renderer, settings, row)
         elif f"{expected['sample_id']}/input_ids" in tensors:
-            cap, layouts, rendered = fit(family, renderer, settings, row)
+            cap, sizings, rendered = fit(family, renderer, settings, row)
             assert cap == expected["selected_cap"]
-            assert [list(layout.grid) for layout in layouts] == expected["image_grid_thw"]
-            assert rendered.prefix_length == expected["prefix_length"]
+            assert [list(sizing.grid) for sizing in sizings] == expected["image_grid_thw"]
+            assert rendered.reply_spans[0][0] == expected["prefix_length"]
             for name in ("input_ids", "labels"):
                 wanted = tensors[f"{expected['sample_id']}/{name}"]
                 np.testing.assert_array_equal(getattr(rendered, name), wanted)
@@ -84,8 +81,7 @@ def test_real_rows_get_the_ids_of_smolvlms_own_processor(conformance):
     rows = [row for path in paths for row in pq.read_table(path, columns=list(TEXTS)).to_pylist()]
     assert len(rows) == 61
     for row in rows:
-        turns = trajectory(*row.values(), answer_format="\n{answer}", strip_thought_prefixes=False)
-        count = sum(len(referenced_keys(row[column])) for column in TEXTS[:2])
-        ours = converse(family, turns, [(32, 32)] * count)
+        turns = Zebra(Settings(answer_format="\n{answer}")).read(Record(0, row))
+        ours = converse(family, turns, [(32, 32)] * len(turns.images))
         theirs = ours.processed(processor, do_image_splitting=False, do_resize=False)
         assert ours.rendered.input_ids.tolist() == theirs["input_ids"][0].tolist()

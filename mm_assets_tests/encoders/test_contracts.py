@@ -192,7 +192,7 @@ def test_a_checkpoint_that_changes_after_its_contract_is_refused(uniar, copy_of,
     path.write_bytes(path.read_bytes()[:-2] + b"\1\1")
     os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
     assert model.changed_at() > before
-    for use in (model.family.renderer, lambda: model.family.load_encoder("cpu")):
+    for use in (model.family.template, lambda: model.family.load_encoder("cpu")):
         with pytest.raises(ModelError, match=f"{path.name} changed while"):
             use()
 

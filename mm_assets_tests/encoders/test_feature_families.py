@@ -10,13 +10,12 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from mm_assets.errors import ModelError
 from mm_assets.reader.extras import TensorWithExtras
-from mm_assets.sources.facts import Picture, Text, Trajectory
 from mm_assets.training.inputs import freeze_tower, model_inputs
-from mm_assets_tests.kit.conversations import TURNS, converse, model_of
+from mm_assets_tests.kit.conversations import TURNS, converse, exchange, model_of
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 CASES = [("qwen3_vl", False), ("idefics3", False), ("idefics3", True)]
-PICTURES_FIRST = Trajectory((Picture(0),), (Picture(1), Text("so")))
+PICTURES_FIRST = exchange((0,), (1, "so"))
 
 
 def options(name, splitting):
@@ -33,7 +32,7 @@ def batch_of(*conversations):
         "input_ids": padded([row.input_ids for row in rows], 0),
         "attention_mask": padded([np.ones_like(row.input_ids) for row in rows], 0),
         "labels": padded([row.labels for row in rows], -100),
-        "image_grid_thw": torch.tensor([x.grid for one in conversations for x in one.layouts]),
+        "image_grid_thw": torch.tensor([x.grid for one in conversations for x in one.sizings]),
     }
 
 
@@ -66,9 +65,10 @@ def test_only_the_assistants_words_and_the_end_of_its_turn_are_supervised(reques
         "idefics3": ("\nAssistant:", f" {words}<end_of_utterance>\n"),
     }[name]
     assert tokenizer.decode(rendered.labels[rendered.labels != -100]) == target
-    assert tokenizer.decode(rendered.input_ids[: rendered.prefix_length]).endswith(prompt_end)
+    assert tokenizer.decode(rendered.input_ids[: rendered.reply_spans[0][0]]).endswith(prompt_end)
     pad = model.tokenizer_contract().identity["special_tokens"]["image_pad"]
-    assert rendered.input_ids[rendered.generated_mask].tolist() == [pad] * row.layouts[1].positions
+    drawn = [rendered.input_ids[slice(*span)] for span in rendered.image_spans[1]]
+    assert np.concatenate(drawn).tolist() == [pad] * row.sizings[1].positions
 
 
 @pytest.mark.parametrize(("name", "splitting"), CASES)
@@ -201,10 +201,10 @@ def test_uniar_gets_codes_only_when_every_sample_has_as_many(uniar):
     row, larger = converse(family), converse(family, sizes=[(300, 300), (64, 64)])
 
     def inputs(*rows):
-        positions = sum(layout.positions for one in rows for layout in one.layouts)
+        positions = sum(sizing.positions for one in rows for sizing in one.sizings)
         return model_inputs(model, batch_of(*rows), torch.ones(positions, 4, 4, 64))
 
-    packed = torch.ones(sum(layout.positions for layout in row.layouts), 128, dtype=torch.uint8)
+    packed = torch.ones(sum(sizing.positions for sizing in row.sizings), 128, dtype=torch.uint8)
     with pytest.raises(ModelError, match="still packed"):
         model_inputs(model, batch_of(row), packed)
     given = inputs(row, row)

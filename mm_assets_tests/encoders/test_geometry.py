@@ -10,7 +10,7 @@ from transformers.models.idefics3.image_processing_idefics3 import get_resize_ou
 from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
 
 from mm_assets.encoders.idefics3 import geometry as idefics3
-from mm_assets.encoders.interface import LAYOUT_SETTINGS, Step
+from mm_assets.encoders.interface import SIZING_SETTINGS, Step
 from mm_assets.encoders.qwen.geometry import Processor, QwenGeometry
 from mm_assets.errors import RowRejected
 from mm_assets.settings.fields import CAPS, Settings
@@ -21,7 +21,9 @@ bounds = st.sampled_from([(4096, 16777216), (65536, 16777216), (1024, 50_000), (
 
 
 def qwen(least=4096, most=16777216, **changes):
-    return QwenGeometry(Processor(16, 2, least, most), Settings(**changes))
+    return QwenGeometry(
+        Processor(16, 2, least, most), Settings(**{"profile": "legacy_cap_qwen", **changes})
+    )
 
 
 @settings(max_examples=400)
@@ -38,17 +40,17 @@ def test_the_legacy_profile_resizes_as_qwen_vl_utils_and_then_the_processor(
         final = smart_resize(*middle, 32, *limits)
     except ValueError:
         with pytest.raises(RowRejected, match="extreme_aspect_ratio"):
-            qwen(*limits).layout(width, height, "observation", cap)
+            qwen(*limits).sizing(width, height, "observation", cap)
         return
-    layout = qwen(*limits).layout(width, height, "generated_state", cap)
-    assert [size[::-1] for size in layout.sizes.values()] == [
+    sizing = qwen(*limits).sizing(width, height, "generated_state", cap)
+    assert [size[::-1] for size in sizing.sizes.values()] == [
         (height, width),
         capped,
         middle,
         final,
     ]
-    assert layout.grid == (1, final[0] // 16, final[1] // 16)
-    assert layout.positions == final[0] * final[1] // 32**2
+    assert sizing.grid == (1, final[0] // 16, final[1] // 16)
+    assert sizing.positions == final[0] * final[1] // 32**2
 
 
 @settings(max_examples=400)
@@ -81,9 +83,9 @@ def test_caps_start_at_the_largest_that_is_allowed():
 
 
 def test_the_aspect_ratio_limit_is_a_setting():
-    assert qwen(max_aspect_ratio=500).layout(900, 2, "observation", 960).positions == 28
+    assert qwen(max_aspect_ratio=500).sizing(900, 2, "observation", 960).positions == 28
     with pytest.raises(RowRejected, match=r"300x100 reaches a ratio of 3\.0"):
-        qwen(max_aspect_ratio=2).layout(300, 100, "observation", 960)
+        qwen(max_aspect_ratio=2).sizing(300, 100, "observation", 960)
 
 
 @pytest.mark.parametrize("profile", ["legacy_cap_qwen", GRID16])
@@ -101,7 +103,7 @@ def test_geometry_reads_no_setting_but_the_layout_settings(profile):
     geometry = QwenGeometry(Processor(16, 2, 4096, 10**6), watched)
     geometry.sizing(100, 50, "generated_state", geometry.caps[0])
     geometry.describe()
-    assert read == set(LAYOUT_SETTINGS)
+    assert read == set(SIZING_SETTINGS)
 
 
 @settings(max_examples=300)
@@ -110,8 +112,8 @@ def test_geometry_reads_no_setting_but_the_layout_settings(profile):
 )
 def test_idefics3_cuts_as_many_tiles_as_its_processor(width, height, sizes):
     tile, longest = sizes
-    geometry = idefics3.Idefics3Geometry(idefics3.Processor(16, 2, tile, longest, True), 10**6)
-    layout = geometry.sizing(width, height, "observation", None)
+    geometry = idefics3.Idefics3Geometry(idefics3.TileProcessor(16, 2, tile, longest, True), 10**6)
+    sizing = geometry.sizing(width, height, "observation", None)
 
     class SizesOnly(Idefics3ImageProcessor):
         def resize(self, image, size, **options):
@@ -119,7 +121,7 @@ def test_idefics3_cuts_as_many_tiles_as_its_processor(width, height, sizes):
 
     scaled = get_resize_output_image_size(torch.empty(height, width, device="meta"), longest)
     final = SizesOnly().resize_for_vision_encoder(torch.empty(scaled, device="meta"), tile)
-    assert layout.sizes["scaled"] == scaled[::-1]
-    assert layout.sizes["final"] == final
+    assert sizing.sizes["scaled"] == scaled[::-1]
+    assert sizing.sizes["final"] == final
     pieces = final[0] * final[1] // tile**2
-    assert layout.grid[0] == (1 if pieces == 1 else pieces + 1)
+    assert sizing.grid[0] == (1 if pieces == 1 else pieces + 1)

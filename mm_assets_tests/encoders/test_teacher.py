@@ -5,11 +5,10 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from mm_assets.encoders.verify import mismatches
 from mm_assets.errors import ModelError, SettingsError
-from mm_assets.sources.facts import Picture, Text, Trajectory
 from mm_assets_tests.kit.checkpoints import edit_json, edit_tensors, write_idefics3, write_qwen3_vl
-from mm_assets_tests.kit.conversations import converse, model_of
+from mm_assets_tests.kit.conversations import converse, exchange, model_of
 
-LONG = Trajectory((Picture(0), Text("Why?")), (Text("Because 1234. " * 12), Picture(1), Text("So")))
+LONG = exchange((0, "Why?"), ("Because 1234. " * 12, 1, "So"))
 
 
 def taught(student, teacher, **settings):
@@ -17,7 +16,7 @@ def taught(student, teacher, **settings):
 
 
 def score(teacher, row):
-    steps, grids = zip(*((layout.steps, layout.grid) for layout in row.layouts), strict=True)
+    steps, grids = zip(*((sizing.steps, sizing.grid) for sizing in row.sizings), strict=True)
     return teacher.top_k(row.rendered.input_ids, row.rendered.labels, row.pictures, steps, grids)
 
 

@@ -5,21 +5,35 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image
 
-from mm_assets.encoders.interface import Rendered, Sizing
+from mm_assets.chat.labels import Rendered
+from mm_assets.conversation import Conversation, Message, Picture
+from mm_assets.encoders.interface import Sizing
 from mm_assets.encoders.model import Model
 from mm_assets.encoders.pixels.recipes import apply_steps
 from mm_assets.io.digests import Memo
 from mm_assets.settings.fields import Settings
-from mm_assets.sources.facts import Picture, Text, Trajectory
 
-TURNS = Trajectory(
-    user=(Text("What is in "), Picture(0), Text(" the picture?")),
-    assistant=(Text("It is  12 the maze.\n\n3"), Picture(1), Text("\nFinal Answer: yes")),
+
+def exchange(user, assistant):
+    """As Zebra-CoT gives it. A number is a picture."""
+    messages = (Message("user", user), Message("assistant", assistant, taught=True))
+    pictures = tuple(Picture("") for message in messages for _ in message.images)
+    return Conversation(messages, pictures, reply_apart=True)
+
+
+TURNS = exchange(
+    ("What is in ", 0, " the picture?"), ("It is  12 the maze.\n\n3", 1, "\nFinal Answer: yes")
 )
 
 
 def model_of(location, memo=None, **settings) -> Model:
-    return Model(Settings(model=str(location), **settings), Memo(memo))
+    """With the defaults of a Zebra-CoT source."""
+    return Model(Settings(model=str(location), **settings), Memo(memo), lambda: True)
+
+
+def render(family, turns, sizings, template=None):
+    roles = [message.role for message in turns.messages for _ in message.images]
+    return (template or family.template()).render(turns, list(map(family.scaffold, sizings, roles)))
 
 
 def noise_picture(width: int, height: int, seed: int = 0) -> Image.Image:
@@ -28,51 +42,33 @@ def noise_picture(width: int, height: int, seed: int = 0) -> Image.Image:
 
 
 @dataclass(frozen=True)
-class Conversation:
-    turns: Trajectory
+class Example:
+    turns: Conversation
     pictures: list[Image.Image]
-    layouts: list[Sizing]
+    sizings: list[Sizing]
     rendered: Rendered
 
     def encode(self, encoder):
         import torch
 
-        pairs = zip(self.pictures, self.layouts, strict=True)
-        pixels = torch.cat([encoder.prepare(picture, layout.steps) for picture, layout in pairs])
-        return encoder.encode(pixels, [layout.grid for layout in self.layouts])
+        pairs = zip(self.pictures, self.sizings, strict=True)
+        pixels = torch.cat([encoder.prepare(picture, sizing.steps) for picture, sizing in pairs])
+        return encoder.encode(pixels, [sizing.grid for sizing in self.sizings])
 
     def processed(self, processor, system_prompt=None, **options):
         """What a user of transformers alone would feed the model."""
-        messages = [
-            {
-                "role": role,
-                "content": [
-                    {"type": "text", "text": event.text}
-                    if isinstance(event, Text)
-                    else {"type": "image"}
-                    for event in events
-                ],
-            }
-            for role, events in (
-                ("system", [Text(system_prompt)] if system_prompt else []),
-                ("user", self.turns.user),
-                ("assistant", self.turns.assistant),
-            )
-            if events
-        ]
-        pairs = zip(self.pictures, self.layouts, strict=True)
-        images = [apply_steps(picture, layout.steps) for picture, layout in pairs]
+        system = [Message("system", (system_prompt,))] if system_prompt else []
+        messages = [message.as_chat() for message in (*system, *self.turns.messages)]
+        pairs = zip(self.pictures, self.sizings, strict=True)
+        images = [apply_steps(picture, sizing.steps) for picture, sizing in pairs]
         text = processor.apply_chat_template(messages)
         return processor(text=[text], images=[images], return_tensors="pt", **options)
 
 
-def converse(family, turns=TURNS, sizes=((150, 70), (60, 100))) -> Conversation:
-    asked = sum(isinstance(event, Picture) for event in turns.user)
-    layouts = [
-        family.geometry.sizing(
-            *size, "observation" if index < asked else "generated_state", family.geometry.caps[0]
-        )
-        for index, size in enumerate(sizes)
+def converse(family, turns=TURNS, sizes=((150, 70), (60, 100))) -> Example:
+    sizings = [
+        family.geometry.sizing(*size, role, family.geometry.caps[0])
+        for size, role in zip(sizes, turns.image_roles, strict=True)
     ]
     pictures = [noise_picture(*size, seed) for seed, size in enumerate(sizes)]
-    return Conversation(turns, pictures, layouts, family.renderer().render(turns, layouts))
+    return Example(turns, pictures, sizings, render(family, turns, sizings))

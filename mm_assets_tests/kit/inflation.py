@@ -38,7 +38,7 @@ def inflate(project, shards, rows, configs=18):
         (project.source / config).mkdir(exist_ok=True)
         os.link(project.source / first.shard, project.source / shard)
         changes = {
-            "rows": {"sample_id": ids, "trace": digests(rows, 400)},
+            "rows": {"sample_id": ids, "conversation": digests(rows, 400)},
             "samples": {
                 "sample_id": ids,
                 "image_columns": [["picture"] * 5] * rows,
@@ -65,13 +65,13 @@ def inflate(project, shards, rows, configs=18):
                 type(receipt)(work=work, outputs=outputs, summary=summary, maker=receipt.maker)
             )
             shard_receipts[shard][stage] = work.key
-        partitions.append(first.model_copy(update={"shard": shard, "config": config}))
+        partitions.append(first.model_copy(update={"key": shard, "shard": shard, "config": config}))
 
     splits = random.choice(["train", "validation", "test"], shards * rows, p=[0.98, 0.01, 0.01])
     manifest = keep_table(store, "x", pa.table({"split": splits}))
     large = releases.Release(
         **release.model_dump() | {"partitions": partitions, "manifest": manifest}
-    )
+    ).identified()
     changed = {"release": large.id, "shard_receipts": shard_receipts}
     releases.publish(store, large, provenance.model_copy(update=changed))
 
@@ -83,7 +83,7 @@ def _with(table, columns):
 
 
 def _repeated_tokens(store, file, rows):
-    tokens = Tokens(store.files.fetch(file))
+    tokens = Tokens(store.files.fetch(file), {})
     with store.temporary() as draft, TokensWriter(draft) as writer:
         for index in np.arange(rows) % len(tokens):
             span, images = tokens.spans(index)

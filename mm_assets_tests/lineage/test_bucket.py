@@ -34,7 +34,8 @@ def test_a_store_in_a_bucket_is_audited_repaired_traced_and_collected(
     assert project.build()["images_encoded"] == 1
 
     assert trace(url, sample_id("Maze & Co", MAZE, 2)).release == old
-    assert diff(url, old, new).changed[0].aspects == ["text", "images", "tokens"]
+    found = diff(url, old, new)
+    assert (len(found.added), len(found.removed), found.changed) == (1, 2, [])
     with Build(project.resolved(), "nightly"), pytest.raises(StoreError, match="run nightly"):
         collect(url, 0, apply=True)
     assert collect(url, 0, apply=True).files == []

@@ -38,9 +38,9 @@ def assert_found(project, name, words):
 def edit_sample(monkeypatch, edit):
     add = TokensWriter.add
 
-    def faulty(self, ids, labels, mask, grids, keys, record):
-        parts = {"ids": ids.copy(), "labels": labels.copy(), "mask": mask.copy()}
-        parts |= {"grids": grids, "keys": keys, "record": record}
+    def faulty(self, input_ids, labels, generated_mask, grids, image_keys, record, rejected):
+        parts = {"ids": input_ids.copy(), "labels": labels.copy(), "mask": generated_mask.copy()}
+        parts |= {"grids": grids, "keys": image_keys, "record": record, "rejected": rejected}
         add(self, *(parts | edit(**parts)).values())
 
     monkeypatch.setattr(TokensWriter, "add", faulty)
@@ -63,7 +63,9 @@ def first_pad_moved(ids, mask, **_):
         (lambda ids, **_: {"ids": np.r_[ids[1], ids[1:]]}, "content key"),
         (lambda **parts: {k: parts[k][1:] for k in ("ids", "labels", "mask")}, "another length"),
         (first_pad_moved, "pads that do not match"),
-        (lambda grids, **_: {"grids": [(1, 2 * h, w) for _, h, w in grids]}, "pads that do not"),
+        (lambda grids, **_: {"grids": [(1, 2 * h, w) for _, h, w in grids]}, "not those of the"),
+        (lambda ids, **_: {"rejected": (ids, ids)}, "rejected side"),
+        (lambda record, **_: {"record": record | {"tools": [{}]}}, "content id"),
         (lambda keys, **_: {"keys": keys[::-1]}, "not those of the sample's images"),
         (lambda record, **_: {"record": record | {"row": 77}}, "another sample's record"),
     ],
@@ -109,10 +111,20 @@ class Unbound(PackKind):
 @pytest.mark.parametrize(
     ("column", "edit", "output", "words"),
     [
-        ("question", lambda row: row | {"sample_id": "f" * 24}, "rows", "not those of their rows"),
+        (
+            "conversation",
+            lambda row: row | {"sample_id": "f" * 24},
+            "rows",
+            "not those of their rows",
+        ),
         ("reason", lambda row: row | {"row": 0}, "rows", "loses rows"),
         ("reason", lambda row: row | {"row": 0}, "rows", "repeats or invents"),
-        ("content_key", lambda row: row | {"group_id": "f" * 64}, "samples", "other ids or groups"),
+        (
+            "content_key",
+            lambda row: row | {"content_id": "f" * 64},
+            "samples",
+            "other ids or groups",
+        ),
         ("content_key", lambda row: row | {"row": 0}, "samples", "loses rows"),
     ],
 )
@@ -125,19 +137,21 @@ def test_rows_that_do_not_add_up_fail(built, monkeypatch, column, edit, output, 
 
 def edit_table(monkeypatch, column, edit):
     keep_table = split_manifest.keep_table
+    manifest_rows = split_manifest._manifest_rows
 
-    def faulty(store, stage, table):
-        if column in table.column_names:
-            table = pa.Table.from_pylist(edit(table.to_pylist()), table.schema)
-        return keep_table(store, stage, table)
+    def edited(table):
+        if column not in table.column_names:
+            return table
+        return pa.Table.from_pylist(edit(table.to_pylist()), table.schema)
 
-    monkeypatch.setattr(split_manifest, "keep_table", faulty)
+    monkeypatch.setattr(split_manifest, "keep_table", lambda s, n, t: keep_table(s, n, edited(t)))
+    monkeypatch.setattr(split_manifest, "_manifest_rows", lambda *a: edited(manifest_rows(*a)))
 
 
 @pytest.mark.parametrize(
     ("edit", "words"),
     [
-        (lambda rows: rows[1:], "lists 3 samples"),
+        (lambda rows: rows[1:], "loses rows"),
         (lambda rows: [row | {"cache_index": 0} for row in rows], "disagrees with the samples"),
         (lambda rows: [row | {"split": "dev"} for row in rows], "disagrees with the samples"),
         (lambda rows: [*rows, rows[0] | {"shard": "stray"}], "shards that the release lacks"),
@@ -178,8 +192,8 @@ def test_a_ledger_entry_that_moves_a_placed_unit_fails(built):
     store, (_, provenance) = Store(built.store), current_records(built)
     settings = {name: provenance.settings[name] for name in split_manifest.SPLIT_SETTINGS}
     ledger = Ledger(store, settings, [])
-    moved = dict.fromkeys(ledger.placements, "test")
-    ledger.placements.clear()
+    moved = ledger.placements.set_column(1, "split", pa.repeat("test", len(ledger.placements)))
+    ledger.placements = moved.slice(0, 0)
     ledger.append(moved)
     rewrite_provenance(built, ledger=ledger.files)
     assert_found(built, ledger.files[2].name, "moves units")

@@ -4,10 +4,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from mm_assets.chat.labels import Draft
+from mm_assets.chat.labels import Labeller
 from mm_assets.lineage.audit import DEEP, audit, tolerance
 from mm_assets.pipeline.executors import tasks
-from mm_assets.store.formats.tables import TableWriter
+from mm_assets.sources.layouts.zebra import Zebra
 from mm_assets_tests.kit.checkpoints import edit_json, write_idefics3
 from mm_assets_tests.kit.corpus import make_row
 from mm_assets_tests.kit.project import CHESS_0, MAZE
@@ -88,23 +88,23 @@ def test_wrong_features_extras_or_teacher_outputs_fail(taught, teaching, output,
 
 
 def test_one_wrong_id_fails(built):
-    finish = Draft.finish
+    finish = Labeller.finish
 
-    def faulty(self):
-        rendered = finish(self)
+    def faulty(self, warnings):
+        rendered = finish(self, warnings)
         return replace(rendered, input_ids=np.r_[rendered.input_ids[1], rendered.input_ids[1:]])
 
-    faults = build_wrongly(built, Draft, "finish", faulty)
+    faults = build_wrongly(built, Labeller, "finish", faulty)
     assert "tokens that the rows do not give" in faults[file_of(built, "tokens").name]
 
 
 def test_text_that_is_not_the_sources_fails(built):
-    add = TableWriter.add
+    read = Zebra.read
 
-    def faulty(self, row):
-        add(self, row | {"answer": "Wrong."} if "answer" in row else row)
+    def faulty(self, record):
+        return read(self, replace(record, fields=record.fields | {"Final Answer": "Wrong."}))
 
-    faults = build_wrongly(built, TableWriter, "add", faulty)
+    faults = build_wrongly(built, Zebra, "read", faulty)
     assert "rows that the source does not give" in faults[file_of(built, "rows").name]
 
 

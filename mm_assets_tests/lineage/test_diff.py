@@ -40,7 +40,7 @@ def test_each_edit_of_the_source_shows_as_what_it_is(built):
 @pytest.mark.parametrize(
     ("setting", "value", "expected", "contract"),
     [
-        ("answer_format", " So: {answer}", ["tokens"], "tokenizer.render.answer_format"),
+        ("answer_format", " So: {answer}", ["text", "tokens"], "tokenizer.render.answer_format"),
         ("precision", "float32", ["codes"], "encoder.precision"),
         ("decode", "plain", ["pixels"], None),
     ],

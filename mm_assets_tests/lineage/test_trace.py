@@ -1,11 +1,11 @@
+import pyarrow.parquet as pq
 import pytest
 
 from mm_assets.errors import StoreError
 from mm_assets.io.digests import digest_bytes, digest_file
 from mm_assets.lineage.trace import trace
 from mm_assets.sources.identity import sample_id
-from mm_assets.store.ledger import read_placements
-from mm_assets_tests.kit.corpus import GRAPH, make_row, write_graph_shard
+from mm_assets_tests.kit.corpus import GRAPH, make_row, reference, write_graph_shard
 from mm_assets_tests.kit.project import CHESS_0, MAZE
 from mm_assets_tests.kit.stores import current_records, file_of, flip
 
@@ -28,7 +28,11 @@ def test_a_sample_is_followed_from_its_file_to_its_split(taught_once):
     assert [image.grid for image in found.images] == item["image_grid_thw"].tolist()
     place = found.placement
     assert (place.split, place.sequence_length) == (item["split"], len(item["input_ids"]))
-    ledger = read_placements((taught_once.store / place.ledger_entry).read_bytes())
+    ledger = dict(
+        zip(
+            *pq.read_table(taught_once.store / place.ledger_entry).to_pydict().values(), strict=True
+        )
+    )
     assert ledger[item["group_id"]] == item["split"]
     assert place.files["teacher_ids"] == file_of(taught_once, "teacher_ids", 1).name
     made = current_records(taught_once)[1].contracts
@@ -41,7 +45,7 @@ def test_a_sample_is_followed_from_its_file_to_its_split(taught_once):
 
 def test_each_stage_names_the_run_that_did_it(built):
     first = current_records(built)[1].maker.run_id
-    second = built.build(answer_format=" So: {answer}")["run_id"]
+    second = built.build(system_prompt="Draw.")["run_id"]
     runs = {run.stage: run.run_id for run in trace(str(built.store), IN_MAZE).runs}
     stages = ("validated_rows", "tokenized_rows", "encoded_cache", "cache_release")
     assert [runs[stage] for stage in stages] == [first, second, first, second]
@@ -57,8 +61,8 @@ def test_images_from_the_overlay_are_marked(built):
 
 
 def test_a_rejected_row_shows_why_and_how_far_it_came(built):
-    built.store = built.folder / "all-rejected"
-    built.build(max_sequence_length=10)
+    built.write(MAZE, [make_row(4, problem=0, question="?", trace=reference("reasoning_image_1"))])
+    built.build(max_sequence_length=60)
     blank, long = (trace(str(built.store), sample_id("Chess", CHESS_0, row)) for row in (4, 0))
     assert (blank.rejected.reason, blank.placement, blank.images) == ("empty_text", None, [])
     assert (blank.runs[-2].stage, long.runs[-2].stage) == ("validated_rows", "tokenized_rows")

@@ -22,14 +22,14 @@ def test_images_that_a_failed_shard_owned_are_encoded_for_the_others(project, mo
     shared = make_row(0, reasoning=[png(300)])
     project.write(CHESS_1, [shared, *map(make_row, range(20, 30))])
     project.write(MAZE, [shared])
-    decode = encoded_cache.decode_checked
+    check = encoded_cache.checked
 
-    def unreadable_in_one_shard(data, sha256, mode, where):
+    def unreadable_in_one_shard(data, sha256, where):
         if where.startswith(CHESS_1):
             raise ShardError(f"{where} cannot be read.")
-        return decode(data, sha256, mode, where)
+        return check(data, sha256, where)
 
-    monkeypatch.setattr(encoded_cache, "decode_checked", unreadable_in_one_shard)
+    monkeypatch.setattr(encoded_cache, "checked", unreadable_in_one_shard)
     with Build(project.resolved(), "run") as build:
         finished = dict(build.run_stage("encoded_cache", [CHESS_0, CHESS_1, MAZE]))
     assert (finished.keys(), build.failures.keys()) == ({CHESS_0, MAZE}, {CHESS_1})
@@ -40,17 +40,17 @@ def test_shards_with_no_rows_or_no_good_rows_are_fine(project):
     project.write(CHESS_1, [make_row(1, answer=" ")])
     assert project.build()["configs"]["Chess"]["rejected"] == 1
     assert len(list(open_cache(project.store))) == 4
-    with pytest.raises(SourceError, match=r"No row was accepted \(context_overflow, empty_text"):
+    with pytest.raises(SourceError, match=r"^context_overflow rejects 4 of 5 rows"):
         project.build(max_sequence_length=5)
-    project.store = project.folder / "first"
-    assert project.build(max_sequence_length=5)["rows"] == 0
-    assert set(open_cache(project.store).rejects["reason"]) == {"empty_text", "context_overflow"}
-    assert len(open_cache(project.store, "train")) == 0
+    assert len(open_cache(project.store)) == 4
 
 
 @pytest.mark.parametrize(
     "place",
-    ["mm_assets.pipeline.samples.trajectory", f"{UniAREncoder.__module__}.UniAREncoder.encode"],
+    [
+        "mm_assets.pipeline.samples.SampleMaker.make",
+        f"{UniAREncoder.__module__}.UniAREncoder.encode",
+    ],
 )
 def test_a_bug_stops_the_build_and_rejects_no_row(project, monkeypatch, place):
     with monkeypatch.context() as patch:
@@ -62,7 +62,7 @@ def test_a_bug_stops_the_build_and_rejects_no_row(project, monkeypatch, place):
 
 def test_a_manifest_refuses_shards_built_under_other_settings(project):
     project.build()
-    with Build(project.resolved(answer_format=" {answer}"), "run") as build:
+    with Build(project.resolved(system_prompt="Draw."), "run") as build:
         assert len(list(build.run_stage("encoded_cache", [MAZE]))) == 1
         with pytest.raises(MMAssetsError, match=rf"2 shards are not built.*{CHESS_0} \(from token"):
             build.run_manifest()

@@ -2,14 +2,16 @@ import hashlib
 import shutil
 from collections import Counter
 
+import pyarrow as pa
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from mm_assets import open_cache
 from mm_assets.errors import SourceError, StoreError
-from mm_assets.pipeline.splits import place
+from mm_assets.pipeline.splits import as_units, place
 from mm_assets.settings import Settings
+from mm_assets.store.formats.tables import PLACEMENTS
 from mm_assets.store.last_build import resume_settings
 from mm_assets_tests.kit.corpus import ANSWER, make_row, png, reference
 from mm_assets_tests.kit.project import CHESS_0, MAZE
@@ -17,6 +19,17 @@ from mm_assets_tests.kit.project import CHESS_0, MAZE
 
 def units(numbers):
     return [hashlib.sha256(str(number).encode()).hexdigest() for number in numbers]
+
+
+def placed_by(names, ledger, settings):
+    column = pa.array(names, pa.string())
+    table = as_units(pa.table([column, column], ["unit", "prompt"]), 0, True, None)
+    splits, entries = place(
+        table, pa.table([list(ledger), list(ledger.values())], schema=PLACEMENTS), settings
+    )
+    placed = dict(zip(names, splits.to_pylist(), strict=True))
+    assert dict(zip(*entries.to_pydict().values(), strict=True)) == placed
+    return placed
 
 
 def splits_by_group(project):
@@ -41,7 +54,7 @@ def splits_by_group(project):
 def test_held_out_splits_take_the_lowest_scores_within_their_bounds(
     groups, settings, test, validation
 ):
-    placed = place(units(range(groups)), {}, Settings(**settings))
+    placed = placed_by(units(range(groups)), {}, Settings(**settings))
     train = groups - test - validation
     in_score_order = [placed[unit] for unit in sorted(placed, key=lambda u: int(u[:16], 16))]
     assert in_score_order == ["test"] * test + ["validation"] * validation + ["train"] * train
@@ -51,7 +64,7 @@ def test_held_out_splits_take_the_lowest_scores_within_their_bounds(
 def test_no_history_moves_a_unit_or_overfills_a_split(history, fraction):
     settings, ledger = Settings(test_fraction=fraction, validation_fraction=fraction), {}
     for numbers in history:
-        placed = place(units(numbers), ledger, settings)
+        placed = placed_by(units(numbers), ledger, settings)
         assert placed.keys() == set(units(numbers))
         assert all(ledger.get(unit, split) == split for unit, split in placed.items())
         new = Counter(split for unit, split in placed.items() if unit not in ledger)

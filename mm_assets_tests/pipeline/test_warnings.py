@@ -4,9 +4,7 @@ import pytest
 from typer.testing import CliRunner
 
 from mm_assets.cli import app
-from mm_assets.pipeline.inputs import Chain
-from mm_assets.pipeline.warnings import doubts
-from mm_assets.sources.facts import Shard
+from mm_assets.sources.identity import held_out_split
 from mm_assets_tests.kit.corpus import make_row
 from mm_assets_tests.kit.pages import Page, tokenize, words
 from mm_assets_tests.kit.project import MAZE
@@ -67,17 +65,18 @@ def test_a_build_with_nothing_to_do_and_its_report_still_warn(doubtful, until):
 
 
 @pytest.mark.parametrize(
-    ("path", "warned"),
+    ("path", "split"),
     [
-        ("test.jsonl", True),
-        ("data/test-00000-of-00001.parquet", True),
-        ("Validation/0.parquet", True),
-        ("Chess/dev/0.parquet", True),
-        ("coco_val2017.jsonl", True),
-        ("Unit test repair/train-0.parquet", False),
-        ("latest_values.jsonl", False),
+        ("test.jsonl", "test"),
+        ("data/test-00000-of-00001.parquet", "test"),
+        ("Validation/0.parquet", "validation"),
+        ("Chess/dev/0.parquet", "validation"),
+        ("coco_val2017.jsonl", "validation"),
+        ("Unit test repair/0.parquet", None),
+        ("latest_values.jsonl", None),
+        ("train_val.json", None),
+        ("dev/train/0.json", None),
     ],
 )
-def test_only_a_name_that_says_held_out_is_warned_of(path, warned):
-    found = doubts([Chain(Shard(path=path, config="any", size=1))], [])
-    assert [doubt.kind for doubt in found] == ["held_out_name"] * warned
+def test_only_a_name_that_says_held_out_counts_as_one(path, split):
+    assert held_out_split(path) == split

@@ -4,6 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mm_assets import open_cache
+from mm_assets.errors import SourceError
 from mm_assets.report.plots import histogram
 from mm_assets_tests.kit.corpus import make_row, png, write_lines
 from mm_assets_tests.kit.inflation import inflate
@@ -81,11 +82,12 @@ def test_each_reason_is_shown_with_its_detail_and_text_however_rare(project):
     assert sum("cannot be parsed, so it has no text" in card for card in shown.values()) == 1
 
 
-def test_a_release_with_no_samples_says_so(project):
+def test_a_failed_build_with_no_samples_can_be_looked_into(project):
     for shard in (CHESS_0, CHESS_1):
         project.write(shard, [make_row(0, answer="")])
     project.write(MAZE, [])
-    project.build()
+    with pytest.raises(SourceError):
+        project.build()
 
     page = Page(project)
 

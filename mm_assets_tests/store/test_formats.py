@@ -1,15 +1,22 @@
 import json
 import os
+from dataclasses import replace
 
 import numpy as np
+import pyarrow as pa
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from pydantic import RootModel
 from safetensors import safe_open
 
 from mm_assets import open_cache
 from mm_assets.errors import StoreError
-from mm_assets.io.digests import Memo, digest_bytes
+from mm_assets.io.digests import Memo, digest_bytes, digest_json
+from mm_assets.lineage.audit import audit
+from mm_assets.pipeline.steps import order
+from mm_assets.store import releases
+from mm_assets.store.formats import tables
 from mm_assets.store.formats.packs import PackKind, open_pack, write_pack
 from mm_assets.store.formats.tensors import RowType
 from mm_assets.store.records import Damaged, FileRef, seal, unseal
@@ -50,7 +57,7 @@ def test_the_safetensors_library_reads_every_tensor_file(project):
     project.build()
     paths = sorted(project.store.glob("data/*/*.safetensors"))
     tensors = [safe_open(path, "np") for path in paths]
-    assert {file.metadata()["mm_assets_format"] for file in tensors} == {"1"}
+    assert {file.metadata()["mm_assets_format"] for file in tensors} == {"1", "2"}
     read = [{name: file.get_tensor(name) for name in file.keys()} for file in tensors]  # noqa: SIM118
     ids = np.concatenate([part["input_ids"] for part in read if "input_ids" in part])
     assert len(ids) == open_cache(project.store).lengths.sum()
@@ -68,8 +75,28 @@ def test_a_rewrite_that_keeps_size_and_modification_time_is_noticed(tmp_path):
 def test_a_store_in_a_newer_format_is_refused_and_left_alone(project):
     project.build()
     marker = project.store / "store.json"
-    marker.write_text(json.dumps({"format": 2}))
+    marker.write_text(json.dumps({"format": 3}))
     for use in (project.build, lambda: open_cache(project.store)):
-        with pytest.raises(StoreError, match=r"format 2.*Upgrade mm-assets"):
+        with pytest.raises(StoreError, match=r"format 3.*Upgrade mm-assets"):
             use()
-    assert json.loads(marker.read_text()) == {"format": 2}
+    assert json.loads(marker.read_text()) == {"format": 3}
+
+
+def test_a_release_is_audited_by_its_own_description_and_not_by_todays_code(project, monkeypatch):
+    project.build()
+    newer = replace(order.STAGES["graph_overlay"], name="new_stage")
+    monkeypatch.setitem(order.STAGES, newer.name, newer)
+    monkeypatch.setitem(tables.TABLES, "samples", tables.SAMPLES.append(pa.field("new", pa.int8())))
+    assert audit(str(project.store), drift=False).faults == ()
+
+    # The other way round: a release with a field and a file that today's builds never write.
+    store = Store(project.store)
+    release, provenance = releases.readable_current(store)
+    body = {**release.model_dump(mode="json"), "pins": ["paper"]}
+    body["attachments"] = {"exclusions": body["rejects"]}
+    later = digest_json(body)[:16]
+    (project.store / releases.release_name(later)).write_bytes(seal(RootModel[dict](body)))
+    provenance = provenance.model_copy(update={"release": later})
+    (project.store / releases.provenance_name(later)).write_bytes(seal(provenance))
+    assert audit(str(project.store), later, drift=False).faults == ()
+    assert len(open_cache(project.store, release=later)) == 12

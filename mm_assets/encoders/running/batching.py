@@ -94,8 +94,9 @@ def _back_off(batch: list[_Started], packer: "_Packer", pool: "_Lanes") -> None:
         pool.narrow()
     else:
         raise WorkerError(
-            f"One image of {patches:,} patches ({batch[0].job.place}) does not fit in the memory "
-            f"of {pool.device}. Free the device, or make images smaller with max_pixels."
+            f"One image of {patches:,} patches does not fit in the memory of {pool.device}: "
+            f"{batch[0].job.place}. Free the device, or make images smaller with max_long_edge or "
+            "max_pixels."
         )
     packer.put_back(batch)
     if pool.device.type != "cpu":

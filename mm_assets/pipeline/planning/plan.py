@@ -70,8 +70,9 @@ def plan_partitions(
 def make_plan(inputs: Inputs, until: str | None = None, progress: Progress | None = None) -> Plan:
     """Hashes new or touched shards, on all cores, and reads no other shard's contents."""
     stages = wanted_stages(inputs.settings, until)
+    # A bad source, then a bad model, fails before 70 GB are hashed.
+    _ = inputs.shards
     for stage in stages:
-        # Here and not in the threads, so that a bad model fails before 70 GB are hashed.
         if stage.contract:
             inputs.known_contract(stage.contract)
     shards, chains = [], inputs.partitions

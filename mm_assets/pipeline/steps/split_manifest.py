@@ -86,7 +86,7 @@ def build_manifest(inputs: Inputs, chains: Sequence[Chain], run_id: str) -> Mani
         outputs = {"manifest": manifest.keep(), "rejects": rejects}
     uses = pa.chunked_array(image_keys, pa.string())
     summary = {
-        "rows": manifest.rows,
+        "rows": len(placed.splits),
         "rejected": sum(counts["rejected"] for counts in configs.values()),
         "image_uses": len(uses),
         "distinct_images": pc.count_distinct(uses).as_py(),

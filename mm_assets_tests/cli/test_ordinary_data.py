@@ -1,0 +1,97 @@
+"""What the commands print of ordinary data, and how they end when it cannot be built."""
+
+import json
+from importlib.metadata import version
+
+import pytest
+from typer.testing import CliRunner
+
+from mm_assets import open_cache
+from mm_assets.cli import app
+from mm_assets.sources.pictures import decoding
+from mm_assets_tests.kit.chats import Chats, said
+from mm_assets_tests.kit.pages import Page, words
+
+
+def run(*arguments, status=0):
+    result = CliRunner().invoke(app, list(map(str, arguments)))
+    assert result.exit_code == status, result.output
+    return result
+
+
+@pytest.fixture
+def chats(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    rows = [said("<image>Who [red]?", "Kane.", "Sure?", "Yes.", image="2.png"), said("Hi", "")]
+    pair = {"prompt": "Which?", "chosen": "This.", "rejected": "That."}
+    return Chats(tmp_path).write("data/a.json", rows).write("val.jsonl", [pair])
+
+
+def test_version():
+    assert run("--version").stdout == f"mm-assets {version('mm-assets')}\n"
+
+
+def test_plan_names_each_files_layout_and_picture_root(chats):
+    (chats.source / "dataset_info.json").write_text('{"demo": {"file_name": "a.json"}}')
+    lines = [" ".join(line.split()) for line in run("plan", *chats.options()).stdout.splitlines()]
+    assert "data/a.json messages . 2 1" in lines
+    assert "val.jsonl preference none needed 1 1 validation" in lines
+    assert any(line.startswith("1 data file skipped. dataset_info.json has") for line in lines)
+    files = json.loads(run("plan", "--json", *chats.options()).stdout)["files"]
+    assert [(file["layout"], file["picture_root"]) for file in files] == [
+        ("messages", "."),
+        ("preference", None),
+    ]
+
+
+def test_show_and_the_report_mark_the_taught_tokens_of_whole_conversations(chats):
+    chats.build()
+    cache = open_cache(chats.store)
+    talk, pair = (
+        run("show", item["sample_id"][:8], "--store", chats.store).stdout for item in cache
+    )
+    assert (
+        "<|im_start|>user\n<|vision_start|><|image_pad|>*4<|vision_end|>Who [red]?<|im_end|>\n"
+        "<|im_start|>assistant\n⟦Kane.<|im_end|>⟧\n<|im_start|>user\nSure?<|im_end|>\n"
+        "<|im_start|>assistant\n⟦Yes.<|im_end|>⟧\n"
+    ) in talk
+    assert "⟦This.<|im_end|>⟧" in pair
+    assert "Rejected reply:\n\n⟦That.<|im_end|>⟧" in pair
+    failed = run("show", cache.rejects["sample_id"][0], "--store", chats.store, status=1)
+    assert "data/a.json, row 1 was rejected as empty_text" in failed.stderr
+
+    marked = [words(mark) for mark in Page(chats).root.iter("mark") if mark.get("class") == "text"]
+    assert sorted(marked) == ["Kane.", "That.", "This.", "Yes."]
+
+
+@pytest.mark.parametrize("more", [[], ["--until", "tokenized_rows"]])
+def test_a_source_of_rejects_alone_ends_in_failure_every_time(chats, more):
+    chats.write("data/a.json", [said("Hi", "")]).write("val.jsonl", [])
+    for _ in range(2):
+        printed = run("build", "--json", *chats.options(), *more, status=1).stdout
+        assert json.loads(printed)["error"].startswith("empty_text rejects 1 of 1 row. Fill")
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["build", "--source", "a", "--source", "b"],
+        ["plan", "--model=a", "--model=b"],
+        ["build", "--set", "source=a", "--set", "source=b"],
+        ["build", "--source", "a", "--set", "source=b"],
+        ["audit", "--store", "a", "--store", "b"],
+    ],
+)
+def test_two_values_for_one_option_are_refused(chats, arguments):
+    error = json.loads(run(*arguments, "--json", status=2).stdout)["error"]
+    assert "one value" in error or "two values" in error
+
+
+@pytest.mark.parametrize("error", [MemoryError(), ZeroDivisionError("a bug")])
+def test_a_crash_names_its_shard_and_row_and_json_still_has_it(chats, monkeypatch, error):
+    def crash(*_):
+        raise error
+
+    monkeypatch.setattr(decoding, "decode_image", crash)
+    printed = run("build", "--json", *chats.options(), status=1).stdout
+    assert "data/a.json, row 0" in json.loads(printed)["error"]
