@@ -5,7 +5,9 @@ from collections.abc import Callable, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 
+import numpy as np
 import pyarrow.compute as pc
 
 from mm_assets.errors import ModelError
@@ -98,9 +100,11 @@ def split_integrity(published: Published) -> Verdict:
 
 def held_out_leaks(published: Published) -> Verdict:
     """No question picture of a held-out row is also one in `train`, by decoded pixels."""
-    files = [part.files["rows"] for part in published.release.partitions]
-    splits = published.manifest(["sample_id", "split"])
-    leaks = find_leaks(published.store, files, splits)
+    splits = published.manifest(["sample_id", "split", "cache_shard"])
+    parts = published.release.partitions
+    edges = np.searchsorted(splits["cache_shard"], range(len(parts) + 1)).tolist()
+    own = (splits[start:stop] for start, stop in pairwise(edges))
+    leaks = find_leaks(published.store, [(p.files["rows"], next(own)) for p in parts])
     held_out = pc.sum(pc.not_equal(splits["split"], "train")).as_py() or 0
     if not leaks:
         return Verdict(f"None of {held_out:,} held-out rows has a question picture in train.")

@@ -1,6 +1,6 @@
 """Held-out rows whose question pictures are also question pictures in `train`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from operator import itemgetter
@@ -25,25 +25,34 @@ class Leak:
     """Whether `train` has every picture of the question, rather than only some."""
 
 
-def find_leaks(store: Store, rows_files: Sequence[FileRef], splits: pa.Table) -> list[Leak]:
+def find_leaks(store: Store, partitions: Sequence[tuple[FileRef, pa.Table]]) -> list[Leak]:
     """Compares decoded pixels, across configs, so saving a picture anew does not hide it.
 
-    `rows_files` are the partitions' `rows` files, and `splits` has `sample_id` and `split`.
+    Each partition is its `rows` file, and a table with the `sample_id` and `split` of its samples.
     """
-    shown = pa.concat_tables(_question_pictures(store, file) for file in rows_files)
-    split = splits["split"].take(pc.index_in(shown["sample_id"], splits["sample_id"]))
-    shown = shown.append_column("split", split)
-    held_out = shown.filter(pc.field("split") != "train")
-    in_train = shown.filter(pc.field("split") == "train")
-    in_train = in_train.filter(pc.is_in(in_train["pixels"], held_out["pixels"]))
-    twins = in_train["sample_id"].take(pc.index_in(held_out["pixels"], in_train["pixels"]))
+
+    def shown(where: pc.Expression) -> Iterator[pa.Table]:
+        for file, samples in partitions:
+            if (chosen := samples.select(["sample_id", "split"]).filter(where)).num_rows:
+                pictures = _question_pictures(store, file)
+                places = pc.index_in(pictures["sample_id"], chosen["sample_id"])
+                split = chosen["split"].take(places)
+                yield pictures.append_column("split", split).filter(places.is_valid())
+
+    rows = [row for table in shown(pc.field("split") != "train") for row in table.to_pylist()]
+    twins: dict[str, str] = {}
+    wanted = pa.array({row["pixels"] for row in rows}, pa.string())
+    for table in shown(pc.field("split") == "train") if rows else ():
+        for row in table.filter(pc.is_in(table["pixels"], wanted)).to_pylist():
+            twins.setdefault(row["pixels"], row["sample_id"])
     leaks = []
-    rows = held_out.append_column("twin", twins).to_pylist()
     for sample_id, group in groupby(rows, itemgetter("sample_id")):
         pictures = list(group)
-        if seen := [picture for picture in pictures if picture["twin"]]:
+        if seen := [picture for picture in pictures if picture["pixels"] in twins]:
             first, whole = seen[0], len(seen) == len(pictures)
-            leaks.append(Leak(sample_id, first["split"], first["key"], first["twin"], whole))
+            leaks.append(
+                Leak(sample_id, first["split"], first["key"], twins[first["pixels"]], whole)
+            )
     return leaks
 
 

@@ -35,6 +35,7 @@ UNIT_COLUMNS = {
     "images": ("images_group_id", "images_prompt_id"),
 }
 NAMED = "named:"
+"""Starts the ledger's entry for a split that a name gave, which `source_splits = false` ignores."""
 _NAMES = pa.array(SPLITS)
 
 
@@ -54,7 +55,8 @@ def as_units(samples: pa.Table, config: int, follows: bool, named: str | None) -
     return pa.table(
         {
             "unit": samples[0],
-            "prompt": samples[1],
+            # One copy, where the two are the same.
+            "prompt": samples[0] if samples[0] == samples[1] else samples[1],
             "config": np.full(count, config, np.int32),
             "follows": np.full(count, follows),
             "named": pa.repeat(pa.scalar(named, pa.string()), count),
@@ -68,27 +70,29 @@ def by_name(units: pa.Table) -> Any:
     return split_of(units["prompt"], pa.table({"unit": named["prompt"], "split": named["named"]}))
 
 
-def name_keys(prompts: Any) -> Any:
-    """A name's split has entries of its own, which `source_splits = false` passes over."""
-    return pc.binary_join_element_wise(NAMED, prompts, "")
+def by_earlier_name(units: pa.Table, ledger: pa.Table) -> Any:
+    """The split that a name once gave each row's prompt."""
+    named = ledger.filter(pc.starts_with(ledger["unit"], NAMED))
+    prompts = pc.utf8_slice_codeunits(named["unit"], len(NAMED))
+    return split_of(units["prompt"], pa.table({"unit": prompts, "split": named["split"]}))
 
 
 def place(units: pa.Table, ledger: pa.Table, settings: Settings) -> tuple[pa.Array, pa.Table]:
     """Each row's split, and the entries that make it stick."""
-    given = by_name(units)
-    if pc.any(pc.starts_with(ledger["unit"], NAMED)).as_py():
-        earlier = split_of(name_keys(units["prompt"]), ledger)
-        given = pc.coalesce(given, pc.if_else(units["follows"], earlier, None))
+    given = pc.coalesce(
+        by_name(units), pc.if_else(units["follows"], by_earlier_name(units, ledger), None)
+    )
     known = pc.coalesce(given, *(split_of(units[name], ledger) for name in ("unit", "prompt")))
     codes = pc.index_in(known, _NAMES).fill_null(-1).to_numpy().copy()
     _draw(units, codes, pc.unique(units["named"]).to_pylist(), settings)
     splits = _NAMES.take(codes)
     drawn = given.is_null()
     differs = pc.and_(drawn, pc.not_equal(units["unit"], units["prompt"]))
-    table = units.append_column("split", splits)
-    named, own, other = (table.filter(mask) for mask in (given.is_valid(), drawn, differs))
+    table = units.select(["unit", "prompt"]).append_column("split", splits)
+    named, other = table.filter(given.is_valid()), table.filter(differs)
+    own = table.select(["unit", "split"]).filter(drawn)
     entries = [
-        (name_keys(named["prompt"]), named["split"]),
+        (pc.binary_join_element_wise(NAMED, named["prompt"], ""), named["split"]),
         (own["unit"], own["split"]),
         (other["prompt"], other["split"]),
     ]
@@ -96,24 +100,24 @@ def place(units: pa.Table, ledger: pa.Table, settings: Settings) -> tuple[pa.Arr
 
 
 def one_split_each(placements: Sequence[pa.Table]) -> pa.Table:
-    """Where they disagree on a unit, it counts as trained on."""
+    """Sorted. Where they disagree on a unit, it counts as trained on."""
     whole = pa.concat_tables(placements)
-    coded = pa.table({"unit": whole["unit"], "code": pc.index_in(whole["split"], _NAMES)})
-    first = coded.group_by("unit", use_threads=False).aggregate([("code", "min")])
-    return pa.table([first["unit"], _NAMES.take(first["code_min"])], schema=PLACEMENTS)
+    # Sorting, since a hash table would hold another copy of every unit.
+    rank = pc.rank(whole["unit"], tiebreaker="min").to_numpy()
+    order = np.lexsort((pc.index_in(whole["split"], _NAMES), rank))
+    return whole.take(order[np.flatnonzero(np.diff(rank[order], prepend=0))])
 
 
 def _draw(
     units: pa.Table, codes: np.ndarray, provided: Collection[str], settings: Settings
 ) -> None:
     """Fills in `codes`: in each config, new units make up what `test`, then `validation`, lack."""
-    # A unit is a hex digest that starts with its score, so this is score order.
-    order = pc.sort_indices(units, [("config", "ascending"), ("unit", "ascending")]).to_numpy()
     unit, prompt = (
-        units[name].combine_chunks().dictionary_encode().indices.to_numpy()
-        for name in ("unit", "prompt")
+        pc.rank(units[n], tiebreaker="min").to_numpy().astype(np.int64) - 1
+        for n in ("unit", "prompt")
     )
-    drawn = np.full(len(codes), -1)
+    # A unit is a hex digest that starts with its score, so this is score order.
+    order, drawn = np.lexsort((unit, units["config"])), np.full(len(codes), -1)
     for rows in np.split(order, np.flatnonzero(np.diff(units["config"].to_numpy()[order])) + 1):
         codes[rows] = np.where(codes[rows] < 0, drawn[prompt[rows]], codes[rows])
         groups = rows[np.flatnonzero(np.diff(unit[rows], prepend=-1))]

@@ -58,7 +58,7 @@ class Reuse:
 @dataclass(frozen=True)
 class Census:
     samples: pa.Table
-    """`_COLUMNS`, and each sample's `split`, `images`, `chain` and `index` within that chain."""
+    """Lengths and counts, and each sample's `split`, `chain` and `index` within that chain."""
     total: Counts
     configs: Sequence[Counts]
     reuse: Reuse
@@ -70,17 +70,18 @@ class Census:
 def take_census(subject: Subject) -> Census:
     samples = _samples(subject)
     counted = count_by_config(subject.chains)
-    parts, start = defaultdict(list), 0
+    parts, partitions, start = defaultdict(list), [], 0
     for chain in subject.chains:
         rows = chain.receipts["tokenized_rows"].summary["accepted"]
         parts[chain.shard.config].append(samples.slice(start, rows))
+        partitions.append((chain.file("rows"), samples.slice(start, rows)))
         start += rows
     configs = [
         _count(name, pa.concat_tables(tables), counted[name]["reasons"])
         for name, tables in parts.items()
     ]
     reasons = sum((Counter(config.reasons) for config in configs), Counter())
-    leaks = find_leaks(subject.store, [chain.file("rows") for chain in subject.chains], samples)
+    leaks = find_leaks(subject.store, partitions)
     total = _count("Total", samples, reasons)
     leaked = with_ids(samples, [leak.sample_id for leak in leaks])["chain"].to_pylist()
     by_config = Counter(subject.chains[number].shard.config for number in leaked).most_common()
@@ -93,7 +94,17 @@ def with_ids(samples: pa.Table, ids: Sequence[str]) -> pa.Table:
 
 def _samples(subject: Subject) -> pa.Table:
     store = subject.store
-    tables = [read_table(store, c.file("samples"), _COLUMNS) for c in subject.chains]
+
+    def slim(table: pa.Table) -> pa.Table:
+        # Enough of the key to count repeats by, and lists as their lengths.
+        changes = {
+            "content_key": pc.utf8_slice_codeunits(table["content_key"], 0, 16),
+            "images": pc.list_value_length(table["image_columns"]),
+            "misplaced": pc.list_value_length(table["trace_problem_image_columns"]),
+        }
+        return pa.table({name: table[name] for name in _COLUMNS[:-2]} | changes)
+
+    tables = [slim(read_table(store, chain.file("samples"), _COLUMNS)) for chain in subject.chains]
     if subject.provenance:
         manifest = read_release(store, subject.provenance.release).manifest
         splits = read_table(store, manifest, ["split"])["split"]
@@ -102,9 +113,8 @@ def _samples(subject: Subject) -> pa.Table:
     samples, sizes = pa.concat_tables(tables), [table.num_rows for table in tables]
     return pa.table(
         {
-            **{name: samples[name] for name in _COLUMNS},
+            **{name: samples[name] for name in samples.column_names},
             "split": splits,
-            "images": pc.list_value_length(samples["image_columns"]),
             "chain": np.repeat(np.arange(len(sizes)), sizes),
             "index": np.concatenate([np.arange(size) for size in sizes]),
         }

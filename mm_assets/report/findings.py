@@ -109,7 +109,7 @@ def _of_samples(subject: Subject, census: Census) -> Iterator[Finding]:
         detail = f"The longest has {census.total.longest:,} tokens; {limit}."
         yield Finding("fine", "No sample was shrunk to fit", detail, "shapes")
 
-    anomalies = pc.list_value_length(samples["trace_problem_image_columns"]).to_numpy()
+    anomalies = samples["misplaced"].to_numpy()
     if count := int((anomalies > 0).sum()):
         title = f"{counted(count, 'trace')} with a problem_image column"
         yield Finding("note", title, "Role follows position, so these count as generated pictures.")

@@ -45,10 +45,11 @@ class Ledger:
             self._take(entry, good[0])
 
     def append(self, placements: pa.Table) -> None:
-        """Records the units that have no place yet. No unit is in `placements` twice."""
-        new = placements.filter(pc.is_null(split_of(placements["unit"], self.placements)))
+        """Records the units that have no place yet. `placements` has no unit twice."""
+        placed = pc.is_in(placements["unit"], self.placements["unit"])
+        new = placements.filter(pc.invert(placed)) if pc.any(placed).as_py() else placements
         if new.num_rows:
-            data = table_bytes(new.sort_by("unit").cast(PLACEMENTS))
+            data = table_bytes(new.cast(PLACEMENTS))
             self._take(f"{len(self.files) // len(_COPIES):06}-{digest_bytes(data)}.parquet", data)
 
     def _take(self, entry: str, data: bytes) -> None:

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from mm_assets.lineage.audit.evidence import Evidence
 from mm_assets.lineage.audit.faults import Faults
 from mm_assets.sources import identity
 from mm_assets.store.description import ID_SCHEME
-from mm_assets.store.formats.tables import SPLITS, read_table
+from mm_assets.store.formats.tables import SPLITS, read_table, stream_rows
 from mm_assets.store.records import FileRef
 from mm_assets.store.releases import Partition, Release, provenance_name, release_name
 
@@ -24,12 +25,11 @@ def check_accounting(evidence: Evidence, faults: Faults) -> None:
     if release is None:
         return
     tables = release.description.tables
-    manifest = checked_table(evidence, release.manifest, tables["manifest"], faults)
+    manifest = checked_table(evidence, release.manifest, ["cache_shard", "shard"], faults)
     rejects = checked_table(evidence, release.rejects, tables["rejects"], faults)
     if manifest is not None:
-        numbers = manifest["cache_shard"].to_numpy()
-        order = np.argsort(numbers, kind="stable")
-        listed = np.split(order, np.searchsorted(numbers[order], range(1, len(release.partitions))))
+        counts = np.bincount(manifest["cache_shard"], minlength=len(release.partitions))
+        listed = stream_rows(evidence.store, release.manifest, tables["manifest"])
     ends: dict[str, int] = defaultdict(int)
     for number, partition in enumerate(release.partitions):
         faults.require(
@@ -39,8 +39,8 @@ def check_accounting(evidence: Evidence, faults: Faults) -> None:
         )
         ends[partition.shard] = partition.first_row + partition.rows
         samples, own_rejects = _check_rows(evidence, release, partition, faults)
+        rows = [] if manifest is None else list(islice(listed, counts[number]))
         if samples is not None and manifest is not None:
-            rows = manifest.take(listed[number]).to_pylist()
             _check_listing(release.manifest.name, number, partition, samples, rows, faults)
         if own_rejects is not None and rejects is not None:
             row = pc.field("row")
@@ -51,6 +51,8 @@ def check_accounting(evidence: Evidence, faults: Faults) -> None:
                 release.rejects.name,
                 f"does not list the rejects of {partition.key}",
             )
+    if manifest is not None and next(listed, None):
+        faults.add(release.manifest.name, "has samples of partitions that the release lacks")
     for file, table in ((release.manifest, manifest), (release.rejects, rejects)):
         named = set(map(str, table["shard"].unique().to_pylist())) if table is not None else set()
         faults.add_each(file.name, "has shards that the release lacks", sorted(named - ends.keys()))

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from mm_assets.lineage.audit.accounting import checked_table
 from mm_assets.lineage.audit.evidence import Evidence
 from mm_assets.lineage.audit.faults import Faults
-from mm_assets.pipeline.splits import UNIT_COLUMNS, as_units, by_name, name_keys
+from mm_assets.pipeline.splits import UNIT_COLUMNS, as_units, by_earlier_name, by_name
 from mm_assets.store.formats.tables import PLACEMENTS, read_table
 from mm_assets.store.ledger import ledger_folder, split_of
 from mm_assets.store.records import FileRef
@@ -37,14 +37,17 @@ def check_placements(evidence: Evidence, faults: Faults) -> None:
     if manifest is None or not parts:
         return
     units = pa.concat_tables(parts)
-    split = manifest["split"].take(pc.index_in(units["sample_id"], manifest["sample_id"]))
+    split = manifest["split"]
+    if units["sample_id"] != manifest["sample_id"]:
+        split = split.take(pc.index_in(units["sample_id"], manifest["sample_id"]))
 
     def require(holds: Any, fault: str) -> None:
         faults.add_each(name, fault, units["sample_id"].filter(pc.invert(holds)).to_pylist())
 
-    placed = pa.table([units["unit"], split], schema=PLACEMENTS)
-    straddling = units["unit"].filter(pc.not_equal(split, split_of(units["unit"], placed)))
-    whole = pc.invert(pc.is_in(units["unit"], straddling))
+    # Ranks, since a hash table would hold another copy of every unit.
+    rank = pc.rank(units["unit"], tiebreaker="min")
+    placed = pa.table({"unit": rank, "split": split})
+    whole = pc.invert(pc.is_in(rank, pc.filter(rank, pc.not_equal(split, split_of(rank, placed)))))
     require(
         whole, f"has {'groups' if unit == 'group_id' else 'split units'} in more than one split"
     )
@@ -54,7 +57,7 @@ def check_placements(evidence: Evidence, faults: Faults) -> None:
         return
     drawn, once_named = (
         split_of(units["unit"], ledger),
-        split_of(name_keys(units["prompt"]), ledger),
+        by_earlier_name(units, ledger),
     )
     by_a_name = pc.or_(named.is_valid(), pc.equal(split, once_named).fill_null(False))
     require(

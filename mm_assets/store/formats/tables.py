@@ -150,6 +150,8 @@ def keep_table(store: Store, stage: str, table: pa.Table) -> FileRef:
 
 def read_table(store: Store, file: FileRef, columns: Sequence[str] | None = None) -> pa.Table:
     """Checked against its digest."""
+    # Arrow keeps what it has freed, so each step of a build would add to the last one's memory.
+    pa.default_memory_pool().release_unused()
     return table_from_bytes(store.read_checked(file), columns)
 
 
