@@ -13,7 +13,10 @@ from typer.main import get_command
 
 from mm_assets import open_cache
 from mm_assets.cli import app
+from mm_assets.pipeline import warnings
+from mm_assets.pipeline.rejects import WAYS_OUT
 from mm_assets.settings import Settings
+from mm_assets.store.formats.tables import MANIFEST
 from mm_assets_tests.kit.project import run_command
 
 ROOT = Path(__file__).parents[1]
@@ -23,6 +26,13 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 def snippets(page, language):
     """A fence with anything after its language, such as title="not run", is left out."""
     return re.findall(rf"^```{language}\n(.*?)^```$", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+def first_column(page, heading):
+    """The names in the first column of the tables under a heading."""
+    section = (ROOT / "docs" / page).read_text().split(f"\n## {heading}\n")[1].split("\n## ")[0]
+    cells = re.findall(r"^\| (`.*?) \|", section, re.MULTILINE)
+    return set(re.findall(r"`(\w+)`", " ".join(cells)))
 
 
 def pages_with(language):
@@ -88,3 +98,24 @@ def test_the_reference_has_every_command_and_every_setting_with_its_default():
             shown = None if documented[name] == "unset" else documented[name].strip("`")
             default = field.default
             assert shown == (None if default is None else json.dumps(default)), name
+
+
+def test_every_reject_reason_is_explained():
+    assert first_column("rejects.md", "Rejected rows") - {"reason"} == WAYS_OUT.keys()
+
+
+def test_every_kind_of_warning_is_explained():
+    of_builds = re.findall(r'BuildWarning\(\s*"(\w+)"', Path(warnings.__file__).read_text())
+    assert first_column("rejects.md", "Warnings") - {"kind"} == {*warnings._OF_ROWS, *of_builds}
+
+
+def test_every_item_key_and_manifest_column_is_explained(demo):
+    item = open_cache(demo[0] / ".mm-assets")[0]
+    of_preferences = {"rejected_input_ids", "rejected_labels"}
+    assert first_column("training.md", "Opening a cache") == item.keys() | of_preferences
+    assert first_column("store.md", "The manifest") == set(MANIFEST.names)
+
+
+def test_the_readme_links_to_every_page():
+    readme = PAGES[0].read_text()
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
