@@ -84,6 +84,9 @@ class MappedPartition:
         item["config"], item["dataset"] = self._partition.config, self._partition.dataset
         item["source"] = {"shard": self._partition.shard, "row": item.pop("row")}
         item["prefix_length"], item["trajectory"] = item["reply_spans"][0][0], _trajectory(item)
+        item["taught_messages"] = [message.pop("taught") for message in item["messages"]]
+        for message in item["rejected_messages"]:
+            del message["taught"]
         del item["reply_apart"]
         return item
 

@@ -6,6 +6,7 @@ from functools import cached_property
 import pyarrow as pa
 
 from mm_assets.conversation import Conversation, Picture
+from mm_assets.io.digests import digest_file
 from mm_assets.store.formats.tables import MANIFEST, SAMPLES, read_table
 from mm_assets.store.formats.tokens import Tokens
 from mm_assets.store.records import Damaged
@@ -24,10 +25,10 @@ class Contents:
 
     def tokens(self, partition: Partition) -> Tokens:
         file = partition.files["tokens"]
-        # `fetch` alone would map a damaged file of the right size.
-        if not self.store.files.holds(file):
-            raise Damaged(file.name, "is missing, or does not match its digest")
-        return Tokens(self.store.files.fetch(file), self.provenance.contracts["tokenizer"].identity)
+        # `fetch` alone would map a damaged file of the right size, and `holds` writes a memo.
+        if digest_file(path := self.store.files.fetch(file)) != file.sha256:
+            raise Damaged(file.name, "does not match its digest")
+        return Tokens(path, self.provenance.contracts["tokenizer"].identity)
 
     def samples(self, partition: Partition, columns: Sequence[str]) -> pa.Table:
         stored = [name for name in columns if name in self.release.description.tables["samples"]]

@@ -82,8 +82,7 @@ class BagelDataset(Dataset):
         item = self._cache[index]
         images = self._cache.images(item)
         sample = _Sample()
-        for message in item["messages"]:
-            taught = message["taught"]
+        for message, taught in zip(item["messages"], item["taught_messages"], strict=True):
             for run in _runs(message["content"], images):
                 if isinstance(run, str):
                     sample.add_text(self._encode(run), loss=taught)

@@ -48,10 +48,14 @@ def test_one_conversation_in_each_layout_is_one_content_and_one_encoding(chats):
     assert len(cache) == 4
     assert len({(i["content_id"], tuple(i["input_ids"].tolist()), i["split"]) for i in cache}) == 1
     assert chats.result["images_encoded"] == 1
-    assert cache[0]["messages"][0]["content"] == [
-        {"type": "image", "index": 0},
-        {"type": "text", "text": asked},
+    assert cache[0]["messages"] == [
+        {
+            "role": "user",
+            "content": [{"type": "image", "index": 0}, {"type": "text", "text": asked}],
+        },
+        {"role": "assistant", "content": [{"type": "text", "text": told}]},
     ]
+    assert cache[0]["taught_messages"] == [False, True]
 
 
 def test_metadata_reaches_items_and_the_manifest(chats):
