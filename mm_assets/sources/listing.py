@@ -79,9 +79,9 @@ def _why_stray(path: str, layouts: Layouts, open_file: Callable[[str], ShardFile
     if container_of(path) is None:
         return "is not in a format that is read. Unpack or convert it."
     try:
-        columns = open_file(path).first_columns()
+        head = open_file(path).head()
     except ShardError:
         return None  # It cannot be reached, which must fail the build and not shrink the cache.
-    if not isinstance(columns, dict):
-        return columns or "has no rows."
-    return None if layouts.fitting(columns) else layouts.misfit(columns)
+    if head.columns is None:
+        return head.fault or "has no rows."
+    return None if layouts.fitting(head.columns) else layouts.misfit(head.columns)

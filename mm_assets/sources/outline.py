@@ -7,10 +7,12 @@ leaves the other partitions with the rows, and so the pictures, that they had.
 import hashlib
 import heapq
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import count
 from typing import Any
 
+from mm_assets.errors import working_on
 from mm_assets.sources.containers.base import Container, Mark, Record, Unreadable, type_name
 from mm_assets.sources.layouts import Layouts
 from mm_assets.sources.layouts.base import Layout
@@ -34,14 +36,31 @@ class Outline:
     """Whether a row holds a picture's bytes."""
 
 
-def first_columns(container: Container, layouts: Layouts, patient: bool) -> dict[str, str] | None:
-    """The fields of as many rows as it takes to tell the layout. None for a file with no rows."""
+@dataclass(frozen=True)
+class Head:
+    """What a file's footer or its first rows tell."""
+
+    columns: dict[str, str] | None = None
+    """Of as many rows as it takes to tell the layout. None for a file with no rows."""
+    rows: int | None = None
+    """Their number, for a shard that need not be read through."""
+    fault: str | None = None
+    """What is wrong with the file, worded to follow its name."""
+
+
+def read_head(
+    container: Container, name: str, layouts: Layouts, *, patient: bool, trust_footer: bool
+) -> Head:
     if (schema := container.schema()) is not None:
-        return schema
+        fitting = layouts.fitting(schema)
+        if len(fitting) != 1 or not _stays_whole(schema, fitting[0]):
+            return Head(schema)
+        pictures = fitting[0].picture_fields(tuple(schema))
+        return Head(schema, container.count_if_no_paths(pictures, trust_footer))
     columns: dict[str, str] = {}
     first = None
     try:
-        for record in container.records(None, None, ()):
+        for record in _every_record(container, name, []):
             first = first or record
             _add_types(columns, record)
             if record.number >= _FEWEST_LOOKED_AT and layouts.fitting(columns):
@@ -57,24 +76,19 @@ def first_columns(container: Container, layouts: Layouts, patient: bool) -> dict
             f"has no row that can be read: {first.fault.detail.rstrip('.')}. JSON is a list of "
             "objects, or one whole object on each line, in UTF-8."
         )
-    return columns if first else None
+    return Head(columns if first else None)
 
 
 def make_outline(
     container: Container,
+    name: str,
     layout: Layout,
-    trust_footer: bool,
     keep_paths: Callable[[list[Any], list[str]], None],
 ) -> Outline:
     """`keep_paths` is given each range with its picture paths, which are too many to return."""
     schema = container.schema()
     columns = schema or {}
-    pictures = layout.picture_fields(tuple(columns))
-    # Parquet with embedded pictures comes in shards already, and reading it through is dear.
-    whole = layout.first_release or any("binary" in columns[name] for name in pictures)
-    if whole and (rows := container.count_if_no_paths(pictures, trust_footer)) is not None:
-        return Outline(columns, [[0, rows, None]], embeds=True)
-
+    whole = _stays_whole(columns, layout)
     ranges: list[Any] = []
     marks, some_paths, embeds = [], list[str](), False
     first = rows = 0
@@ -87,16 +101,18 @@ def make_outline(
         some_paths = heapq.nsmallest(_PATHS_SAMPLED, {*some_paths, *paths}, key=_shuffled)
         first, digest, paths, filled = rows, hashlib.sha256(), set(), 0.0
 
-    for record in container.records(None, None, unread_columns(columns, layout)):
+    for record in _every_record(container, name, unread_columns(columns, layout)):
         rows += 1
         if record.mark:
             marks.append(record.mark)
         if schema is None:
             _add_types(columns, record)
-        for content in layout.picture_contents(record):
-            embeds = embeds or isinstance(content, bytes)
-            paths.update([str(content)] if may_open(content) else [])
-        if not whole:
+        with working_on(f"{name}, row {record.number}"):
+            for content in layout.picture_contents(record):
+                embeds = embeds or isinstance(content, bytes)
+                paths.update([str(content)] if may_open(content) else [])
+            if whole:
+                continue
             spelled = repr([record.fields, record.fault, record.members]).encode(errors="replace")
             row_digest = hashlib.sha256(spelled).digest()
             digest.update(row_digest)
@@ -104,10 +120,11 @@ def make_outline(
             filled += share
             # None in the first half and one in each further half, so the mean is one whole.
             draw = int.from_bytes(row_digest[:8]) / 2**64
-            if filled >= 4 or (filled >= 0.5 and draw < 2 * share):
-                close_range()
+        if filled >= 4 or (filled >= 0.5 and draw < 2 * share):
+            close_range()
     if rows > first or not ranges:
         close_range()
+    layout.check(columns, in_every_row=schema is not None)
     return Outline(columns, ranges, marks, some_paths, embeds)
 
 
@@ -122,6 +139,22 @@ def unread_columns(columns: dict[str, str], layout: Layout) -> list[str]:
 def paths_of(records: Iterable[Record], layout: Layout) -> list[str]:
     contents = (content for record in records for content in layout.picture_contents(record))
     return sorted({str(content) for content in contents if may_open(content)})
+
+
+def _stays_whole(columns: dict[str, str], layout: Layout) -> bool:
+    """Parquet with embedded pictures comes in shards already, and reading it through is dear."""
+    pictures = layout.picture_fields(tuple(columns))
+    return layout.first_release or any("binary" in columns[name] for name in pictures)
+
+
+def _every_record(container: Container, name: str, skipped: list[str]) -> Iterator[Record]:
+    records = container.records(None, None, skipped)
+    for number in count():
+        with working_on(f"{name}, row {number}"):
+            record = next(records, None)
+        if record is None:
+            return
+        yield record
 
 
 def _add_types(columns: dict[str, str], record: Record) -> None:

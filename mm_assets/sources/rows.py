@@ -44,6 +44,17 @@ class Row:
             raise RowRejected("missing_image", "the column is absent, null or empty")
         return content
 
+    def warnings(self) -> tuple[str, ...]:
+        conversation = self.conversation()
+        spare = any(map(self._is_there, self.layout.spare_pictures(self.record, conversation)))
+        return (*(["unreferenced_picture"] if spare else []), *conversation.warnings)
+
+    def _is_there(self, picture: Picture) -> bool:
+        try:
+            return bool(self.picture_bytes(picture))
+        except RowRejected as rejected:
+            return rejected.reason != "missing_image"
+
     def image_bytes(self, key: str) -> bytes | None:
         """None if the row has no such picture."""
         try:

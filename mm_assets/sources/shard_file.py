@@ -18,16 +18,16 @@ from mm_assets.io.ranges import BLOCK_BYTES, RangeFile
 from mm_assets.settings import Settings
 from mm_assets.sources import outline as outlines
 from mm_assets.sources.containers import container_of, is_always_a_shard
-from mm_assets.sources.containers.base import Container, Record, Unreadable, between
+from mm_assets.sources.containers.base import Container, Record, Unreadable
 from mm_assets.sources.identity import partition_key
 from mm_assets.sources.layouts import LAYOUT_SETTINGS, Layouts
 from mm_assets.sources.layouts.base import Layout
-from mm_assets.sources.outline import Outline
+from mm_assets.sources.outline import Head, Outline
 from mm_assets.sources.pictures.files import PictureFiles
 from mm_assets.sources.pictures.roots import PictureRoot, find_root, own_folder
 from mm_assets.threads import once
 
-_OUTLINE_VERSION = 2
+_OUTLINE_VERSION = 3
 _LARGEST_LFS_POINTER = 1024
 _BUFFER_BYTES = 2**16
 
@@ -58,34 +58,44 @@ class ShardFile:
                 )
         self._state, self.size = state, state.size
         self._identity = [folder.location, path, state.stamp]
+        chosen = settings.pick("layout", "columns")
+        content = [path, state.sha256] if state.sha256 else self._identity
+        self._head_key = ["head", _OUTLINE_VERSION, *content, chosen]
 
     @once
-    def first_columns(self) -> dict[str, str] | str | None:
-        """As in `outline.py`, or else what is wrong with the file."""
-
-        def look() -> list[Any]:
+    def head(self) -> Head:
+        def look() -> Head:
             folder = self._folder.location
             small = 0 < self.size < _LARGEST_LFS_POINTER
             if small and self._read(0, self.size).startswith(LFS_POINTER):
-                return [f'is a Git LFS pointer, not data. Run "git lfs pull" in {folder}.']
+                return Head(
+                    fault=f'is a Git LFS pointer, not data. Run "git lfs pull" in {folder}.'
+                )
             try:
-                with self._container(in_blocks=False) as container:
-                    patient = is_always_a_shard(self._path)
-                    return [outlines.first_columns(container, self._layouts, patient)]
+                with working_on(self.name), self._container(in_blocks=False) as container:
+                    return outlines.read_head(
+                        container,
+                        self.name,
+                        self._layouts,
+                        patient=is_always_a_shard(self._path),
+                        trust_footer=self._folder.is_remote,
+                    )
             except Unreadable as fault:
-                return [str(fault)]
+                return Head(fault=str(fault))
 
-        chosen = self._settings.pick("layout", "columns")
-        return self._memo.remember(["outline", _OUTLINE_VERSION, *self._identity, chosen], look)[0]
+        return Head(**self._memo.remember(self._head_key, lambda: asdict(look())))
+
+    def has_head(self) -> bool:
+        """Whether `head` and `layout` would read nothing."""
+        return self._memo.get(self._head_key) is not None
 
     @once
     def layout(self) -> Layout | None:
         """None for a file with no rows."""
         with self._naming_failures():
-            columns = self.first_columns()
-            if isinstance(columns, str):
-                raise Unreadable(columns)
-            return None if columns is None else self._layouts.recognise(columns)
+            if (head := self.head()).fault:
+                raise Unreadable(head.fault)
+            return None if head.columns is None else self._layouts.recognise(head.columns)
 
     @once
     def sha256(self) -> str:
@@ -102,23 +112,26 @@ class ShardFile:
     def outline(self) -> Outline:
         if (layout := self.layout()) is None:
             return Outline({}, [[0, 0, None]])
+        if (head := self.head()).columns and head.rows is not None:
+            with self._naming_failures():
+                layout.check(head.columns, in_every_row=True)
+            return Outline(head.columns, [[0, head.rows, None]], embeds=True)
 
         def keep_paths(rows: list[Any], paths: list[str]) -> None:
             if paths:
                 self._memo.put(self._outline_key(rows), paths)
 
         def scan() -> dict[str, Any]:
-            remote = self._folder.is_remote
-            with self._container(in_blocks=remote and self._is_streamed) as container:
-                made = outlines.make_outline(container, layout, remote, keep_paths)
-            layout.check(made.columns)
-            return asdict(made)
+            with self._container(self._folder.is_remote and self._is_streamed) as container:
+                return asdict(outlines.make_outline(container, self.name, layout, keep_paths))
 
         with self._naming_failures(), working_on(self.name):
             return Outline(**self._memo.remember(self._outline_key(), scan))
 
     def is_outlined(self) -> bool:
-        """Whether `outline` would read nothing."""
+        """Whether `outline` would read nothing, given that `head` would not."""
+        if self.head().rows is not None:
+            return True
         hashed = self._state.sha256 or self._memo.get(["shard", *self._identity])
         return bool(hashed and self.layout() and self._memo.get(self._outline_key()))
 
@@ -148,7 +161,7 @@ class ShardFile:
             return PictureFiles(self.root(), partition_key(self._path, number), paths, self._memo)
 
     def records(self, wanted: Sequence[int], skipped: Sequence[str] = ()) -> Iterator[Record]:
-        """`wanted` is sorted."""
+        """`wanted` is sorted, and has no number twice."""
         layout, outline = self.layout(), self.outline()
         if not wanted or layout is None:
             return
@@ -156,13 +169,11 @@ class ShardFile:
         mark = outline.marks[before - 1] if before else None
         skipped = [*skipped, *outlines.unread_columns(outline.columns, layout)]
         with self._naming_failures(), self._container(self._folder.is_remote) as container:
-            records, number = container.records(wanted, mark, skipped), wanted[0]
-            while number <= wanted[-1]:
+            records = container.records(wanted, mark, skipped)
+            for number in wanted:
                 with working_on(f"{self.name}, row {number}"):
-                    record = next(records)
-                if between(wanted, record.number, record.number + 1):
-                    yield record
-                number = max(number, record.number + 1)
+                    record = next(one for one in records if one.number == number)
+                yield record
 
     def is_unchanged(self) -> bool:
         with self._naming_failures():

@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Collection, Iterator
-from contextlib import suppress
 from dataclasses import replace
 from typing import cast
 
@@ -43,6 +42,7 @@ class Source:
         )
         self._files: dict[tuple[Folder, str], ShardFile] = {}
         self._opening = threading.Lock()
+        self._failures: dict[str, ShardError] = {}
         self.skipped: dict[str, str] = {}
         """The files that the latest call of `shards` passed over, each with the reason."""
 
@@ -60,16 +60,22 @@ class Source:
         return listing.is_first_release(self._shard_file, path)
 
     def partition_keys(self, path: str, *, read: bool = True) -> list[str] | None:
-        """Without `read`, None for a shard that would have to be read through.
+        """Without `read`, None for a shard of which any byte would have to be read.
 
-        A shard that cannot be read has one key, under which the plan reports it.
+        A shard that cannot be read has one key, under which `inspect` reports it.
         """
-        with suppress(ShardError):
+        self._failures.pop(path, None)
+        try:
             file = self._shard_file(path)
+            if not (read or file.has_head()):
+                return None
             if (layout := file.layout()) and not layout.first_release:
                 if not (read or file.is_outlined()):
                     return None
                 return [partition_key(path, n) for n in range(len(file.outline().ranges))]
+        except ShardError as error:
+            # Were it read on a second try, its first partition would pass for all of it.
+            self._failures[path] = error
         return [path]
 
     def pinned(self) -> dict[str, str]:
@@ -82,6 +88,8 @@ class Source:
 
     def inspect(self, key: str) -> PartitionFacts:
         path, number = parse_partition_key(key)
+        if failure := self._failures.get(path):
+            raise failure
         file = self._shard_file(path)
         layout, outline = file.layout(), file.outline()
         if number >= len(outline.ranges):

@@ -80,7 +80,8 @@ def validate_rows(
         address = sample_id(facts.config, facts.path, row.number)
         try:
             with working_on(f"{facts.path}, row {row.number}"):
-                conversation = replace(row.conversation(), images=check.pictures(row))
+                images = check.pictures(row)
+                conversation = replace(row.conversation(), images=images, warnings=row.warnings())
                 groups = row.layout.group_ids(row.record, facts.config, conversation)
         except RowRejected as rejected:
             return Reject(address, facts.path, row.number, rejected.reason, rejected.detail)

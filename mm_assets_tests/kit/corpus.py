@@ -1,7 +1,10 @@
-"""Small pictures, rows and shards in the Zebra-CoT layout."""
+"""Small pictures, rows in the Zebra-CoT layout, and shards in every container."""
 
+import csv
+import gzip
 import io
 import json
+import tarfile
 from pathlib import Path
 
 import numpy as np
@@ -96,4 +99,52 @@ def write_lines(path, rows):
                 (path.parent / line[key]).write_bytes(cell["bytes"])
         lines.append(json.dumps(line) + "\n")
     path.write_text("".join(lines))
+    return path
+
+
+def questions(count):
+    return [{"question": f"Question {n}?", "answer": f"Answer {n}."} for n in range(count)]
+
+
+def tar_of(members):
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode="w") as tar:
+        for name, data in members.items():
+            header = tarfile.TarInfo(name)
+            header.size = len(data)
+            tar.addfile(header, io.BytesIO(data))
+    return buffer.getvalue()
+
+
+def write_rows(path, rows):
+    """Any rows, in the container that the suffix names. `.arrow` is a stream, as in `datasets`."""
+    path = Path(path)
+    kind, buffer = path.name.removesuffix(".gz").rpartition(".")[2], io.BytesIO()
+    names = list(dict.fromkeys(name for row in rows for name in row))
+    if kind in ("parquet", "arrow", "feather"):
+        table = pa.table({name: [row.get(name) for row in rows] for name in names})
+        if kind == "parquet":
+            pq.write_table(table, buffer, row_group_size=7)
+        else:
+            new = pa.ipc.new_stream if kind == "arrow" else pa.ipc.new_file
+            with new(buffer, table.schema) as writer:
+                writer.write_table(table, max_chunksize=7)
+    elif kind in ("csv", "tsv"):
+        text = io.StringIO()
+        writer = csv.DictWriter(text, names, dialect="excel" if kind == "csv" else "excel-tab")
+        writer.writeheader()
+        for row in rows:
+            lists = {n: json.dumps(v) for n, v in row.items() if isinstance(v, list | dict)}
+            writer.writerow(row | lists)
+        buffer.write(text.getvalue().encode())
+    elif kind == "tar":
+        buffer.write(tar_of({f"{n}.json": json.dumps(row).encode() for n, row in enumerate(rows)}))
+    elif kind == "json":
+        buffer.write(json.dumps(rows, indent=1, ensure_ascii=False).encode())
+    else:
+        buffer.write("".join(f"{json.dumps(row, ensure_ascii=False)}\n" for row in rows).encode())
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(
+        gzip.compress(buffer.getvalue()) if path.suffix == ".gz" else buffer.getvalue()
+    )
     return path

@@ -2,24 +2,27 @@
 
 from mm_assets.io.digests import Memo
 from mm_assets.settings import Settings
-from mm_assets.sources.facts import Reject
 from mm_assets.sources.source import Source
-from mm_assets.sources.validation import validate_rows
+from mm_assets.sources.validation import Reject, validate_rows
 
 
 def open_source(location, memo=None, **settings):
     return Source(Settings(source=str(location), **settings), Memo(memo))
 
 
+def partitions(source):
+    keys = (key for shard in source.shards() for key in source.partition_keys(shard.path))
+    return list(map(source.inspect, keys))
+
+
 def results(location, **settings):
     """Every row of every shard, accepted or rejected."""
     source = open_source(location, **settings)
     found = []
-    for shard in source.shards():
-        facts = source.inspect(shard.path)
+    for facts in partitions(source):
         if overlay := source.overlay_for(facts):
             source.verify_overlay(facts, overlay)
-        found += validate_rows(source, facts, overlay, Settings(**settings))
+        found += validate_rows(source.rows(facts, overlay), facts, Settings(**settings))
     return found
 
 
@@ -29,4 +32,4 @@ def reasons(found):
 
 def samples(found):
     """What the rows hold, apart from where they lie."""
-    return [(row.question, row.trace, row.answer, row.images) for row in found]
+    return [(row.conversation.messages, row.conversation.images) for row in found]

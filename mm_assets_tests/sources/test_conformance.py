@@ -3,7 +3,7 @@ import json
 import pytest
 
 from mm_assets.sources.identity import split_score
-from mm_assets.sources.facts import Reject
+from mm_assets.sources.validation import Reject
 from mm_assets_tests.kit.validation import results
 
 FROM_LATER_STAGES = {"extreme_aspect_ratio", "context_overflow"}
@@ -24,7 +24,7 @@ def test_ids_groups_roles_and_rejects_are_the_expected_ones(conformance, corpus)
         elif "rejected" in row:
             assert result.reason == row["rejected"]
         else:
-            assert result.group_id == row["group_id"]
-            assert split_score(result.group_id) == row["split_score"]
-            assert [image.role for image in result.images] == row["image_roles"]
-            assert list(result.trace_problem_image_columns) == row["trace_problem_image_columns"]
+            assert result.ids["group_id"] == row["group_id"]
+            assert split_score(result.ids["group_id"]) == row["split_score"]
+            assert result.conversation.image_roles == row["image_roles"]
+            assert list(result.conversation.misplaced_images) == row["trace_problem_image_columns"]

@@ -88,8 +88,8 @@ def test_two_columns_for_one_key_are_ambiguous_until_one_is_named(clean, rewrite
 
 
 def test_a_mapping_the_wrong_way_round_is_refused(clean):
-    with pytest.raises(SettingsError, match="has the key 'prompt'"):
-        open_source(clean, columns={"prompt": "question"})
+    with pytest.raises(SettingsError, match="has the key 'problem'"):
+        open_source(clean, columns={"problem": "question"})
 
 
 @pytest.mark.parametrize("column", [ANSWER, DRAWN])
@@ -125,7 +125,9 @@ def test_only_a_path_without_bytes_makes_a_shard_depend_on_files(rewrite):
 )
 def test_a_number_reads_as_a_person_would_type_it(rewrite, kind, typed):
     found = results(rewrite({ANSWER: pa.array(typed).cast(kind)}))
-    assert [row.answer for row in found] == typed
+    assert [
+        row.conversation.messages[1].parts[-1].rpartition("Answer: ")[2] for row in found
+    ] == typed
 
 
 def test_a_missing_image_names_the_column_that_its_key_is_mapped_to(clean):

@@ -1,5 +1,6 @@
 import pytest
 
+from mm_assets.sources.validation import ValidRow
 from mm_assets_tests.kit.corpus import make_row, reference, write_lines, write_shard
 from mm_assets_tests.kit.validation import results
 
@@ -23,13 +24,13 @@ UNSEEN, STRAY = "unreferenced_picture", "stray_marker"
     ],
 )
 @pytest.mark.parametrize(("write", "name"), [(write_shard, "a.parquet"), (write_lines, "a.jsonl")])
-def test_a_row_whose_picture_misses_its_text_is_accepted_with_a_doubt(
+def test_a_row_whose_picture_misses_its_text_is_accepted_with_a_warning(
     tmp_path, write, name, changes, expected
 ):
     (row,) = results(write(tmp_path / name, [make_row(**changes)]))
-    assert row.doubts == expected
+    assert row.conversation.warnings == expected
 
 
-def test_real_rows_raise_no_doubt(conformance):
+def test_real_rows_raise_no_warning(conformance):
     found = results(conformance / "real/source", overlay=str(conformance / "real/overlay"))
-    assert {getattr(row, "doubts", ()) for row in found} == {()}
+    assert {row.conversation.warnings for row in found if isinstance(row, ValidRow)} == {()}

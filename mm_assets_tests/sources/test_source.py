@@ -14,9 +14,18 @@ from mm_assets.errors import SettingsError, ShardError, SourceError
 from mm_assets.io.digests import Memo
 from mm_assets.io.local import LocalFolder
 from mm_assets.settings import Settings
+from mm_assets.sources.containers import json_lines
+from mm_assets.sources.layouts import chat
 from mm_assets.sources.source import Source
-from mm_assets_tests.kit.corpus import QUESTION, make_row, write_lines, write_shard
-from mm_assets_tests.kit.validation import open_source
+from mm_assets_tests.kit.corpus import (
+    QUESTION,
+    make_row,
+    questions,
+    write_lines,
+    write_rows,
+    write_shard,
+)
+from mm_assets_tests.kit.validation import open_source, partitions
 
 ROWS = [make_row(seed) for seed in range(10)]
 
@@ -132,7 +141,7 @@ def test_a_damaged_page_fails_the_shard_while_it_streams(tmp_path):
 
 
 def test_a_known_shard_is_not_read_again_and_a_touched_one_keeps_its_facts(tmp_path, reads):
-    shard = write_shard(tmp_path / "source" / "1.parquet", ROWS)
+    shard = write_shard(tmp_path / "source" / "1.parquet", noise_rows(10, 50_000))
     write_lines(tmp_path / "source" / "2.jsonl", ROWS)
 
     def inspect():
@@ -146,7 +155,53 @@ def test_a_known_shard_is_not_read_again_and_a_touched_one_keeps_its_facts(tmp_p
     assert reads == []
     shard.touch()
     assert inspect() == facts
-    assert sum(reads) == facts[0].size
+    # Arrow's read of the footer, which tells the layout, and one pass for the digest.
+    assert reads == [2**16, facts[0].size]
+
+
+@pytest.mark.parametrize("name", ["zebra.parquet", "chats.jsonl"])
+def test_keys_without_reading_are_unknown_until_the_shard_has_been_read(tmp_path, reads, name):
+    write_shard(tmp_path / "source" / "zebra.parquet", ROWS)
+    write_rows(tmp_path / "source" / "chats.jsonl", questions(100))
+
+    def keys(**options):
+        source = open_source(tmp_path / "source", tmp_path / "memo", partition_rows=10)
+        return source.partition_keys(name, **options)
+
+    assert (keys(read=False), reads) == (None, [])
+    known = keys()
+    assert known[:2] == ([name] if name == "zebra.parquet" else [name, f"{name}#1"])
+    reads.clear()
+    assert (keys(read=False), reads) == (known, [])
+
+
+def test_a_shard_that_was_out_of_reach_when_cut_is_not_built_from_its_first_partition(tmp_path):
+    shard = write_rows(tmp_path / "source" / "a.jsonl", questions(100))
+    source = open_source(shard.parent, partition_rows=10)
+    away = shard.rename(tmp_path / "away")
+    assert source.partition_keys("a.jsonl") == ["a.jsonl"]
+    away.rename(shard)
+    with pytest.raises(ShardError, match=r"^a\.jsonl is missing"):
+        source.inspect("a.jsonl")
+    assert sum(facts.rows for facts in partitions(source)) == 100
+
+
+@pytest.mark.parametrize("row", [3, 150])
+@pytest.mark.parametrize(("module", "step"), [(json_lines, "parse_object"), (chat, "place")])
+@pytest.mark.parametrize("crash", [MemoryError, ZeroDivisionError])
+def test_a_crash_while_a_shard_is_scanned_names_it_and_the_row(
+    tmp_path, monkeypatch, crash, module, step, row
+):
+    def failing(*arguments, sound=getattr(module, step)):
+        if f"Question {row}?" in repr(arguments):
+            raise crash
+        return sound(*arguments)
+
+    write_rows(tmp_path / "A" / "a.jsonl", questions(200))
+    monkeypatch.setattr(module, step, failing)
+    seen = ShardError if crash is MemoryError else crash
+    with pytest.raises(seen, match=rf"[Aa]t A/a\.jsonl, row {row}\."):
+        open_source(tmp_path).inspect("A/a.jsonl")
 
 
 def test_looking_at_a_known_shard_imports_no_reader(tmp_path):
@@ -154,7 +209,8 @@ def test_looking_at_a_known_shard_imports_no_reader(tmp_path):
     open_source(tmp_path / "source", tmp_path / "memo").inspect("1.parquet")
     script = """if True:
         import pathlib, sys
-        from mm_assets.sources.validation import Settings, Source
+        from mm_assets.sources.source import Source
+        from mm_assets.sources.validation import Settings
         from mm_assets.io.digests import Memo
         source = Source(Settings(source=sys.argv[1]), Memo(pathlib.Path(sys.argv[2])))
         print(source.inspect("1.parquet").rows)
@@ -239,12 +295,12 @@ def test_a_glob_that_picks_nothing_is_refused_beside_one_that_does(tmp_path):
 
 
 @pytest.mark.parametrize("scheme", ["", "memory:/"])
-def test_data_files_in_other_formats_are_noted_but_metadata_is_not(tmp_path, scheme):
-    metadata = ["README.md", "dataset_infos.json", "A/state.json", "A/1.png", ".cache/d.json"]
-    touch(tmp_path, "A/a.jsonl", "A/b.jsonl.gz", "c.json", *metadata)
+def test_every_skipped_data_file_is_noted_and_no_other_file_is(tmp_path, scheme):
+    strays = ["A/b.jsonl.gz", "A/state.json", "c.json", "dataset_infos.json"]
+    touch(tmp_path, "A/a.jsonl", *strays, "README.md", "A/1.png", ".cache/d.json")
     if scheme:
         fsspec.filesystem("memory").put(f"{tmp_path}/", f"{scheme}{tmp_path}", recursive=True)
-    for include, skipped in ([], ["A/b.jsonl.gz", "c.json"]), (["A"], ["A/b.jsonl.gz"]):
+    for include, skipped in ([], strays), (["A"], strays[:2]):
         source = open_source(f"{scheme}{tmp_path}", include=include)
         assert listed(source) == [("A", "A/a.jsonl")]
-        assert source.skipped == skipped
+        assert list(source.skipped) == skipped

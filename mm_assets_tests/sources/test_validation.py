@@ -49,32 +49,33 @@ def test_ids_follow_the_contract(tmp_path):
     picture = b"\0" + hashlib.sha256(shown).digest()
     wording = f"grosse frage {SHOWN}".encode()
     assert row.sample_id == hashlib.sha256(b"Maze\0Maze/a.parquet\0" + b"0").hexdigest()[:24]
-    assert row.group_id == hashlib.sha256(b"Maze\0" + wording + picture).hexdigest()
-    assert row.images_group_id == hashlib.sha256(b"Maze\0" + picture).hexdigest()
+    assert row.ids["group_id"] == hashlib.sha256(b"Maze\0" + wording + picture).hexdigest()
+    assert row.ids["images_group_id"] == hashlib.sha256(b"Maze\0" + picture).hexdigest()
 
 
 def test_a_question_without_pictures_is_its_own_unit(tmp_path):
     first, second = judged(tmp_path, make_row(1, problem=0), make_row(2, problem=0))
-    assert first.images_group_id == first.group_id != second.images_group_id
+    assert first.ids["images_group_id"] == first.ids["group_id"] != second.ids["images_group_id"]
 
 
 def test_role_and_order_follow_the_text_not_the_columns(tmp_path):
     same = png(size=(30, 20))
     trace = DRAWN + reference("problem_image_2")
     (row,) = judged(tmp_path, make_row(problem=[same, same], question=SHOWN, trace=trace))
-    assert [(image.key, image.role, image.width, image.height) for image in row.images] == [
+    pairs = zip(row.conversation.images, row.conversation.image_roles, strict=True)
+    assert [(image.key, role, image.width, image.height) for image, role in pairs] == [
         ("problem_image_1", "observation", 30, 20),
         ("reasoning_image_1", "generated_state", 64, 64),
         ("problem_image_2", "generated_state", 30, 20),
     ]
-    assert [bool(image.pixels_sha256) for image in row.images] == [True, False, False]
-    assert row.trace_problem_image_columns == ("problem_image_2",)
+    assert [bool(image.pixels_sha256) for image in row.conversation.images] == [True, False, False]
+    assert row.conversation.misplaced_images == ("problem_image_2",)
 
 
 def test_one_picture_in_two_formats_has_one_pixel_digest(tmp_path):
     again = saved(Image.open(io.BytesIO(png(1))), "BMP")
     (row,) = judged(tmp_path, make_row(problem=[png(1), again, png(2)]))
-    first, second, third, _ = row.images
+    first, second, third, _ = row.conversation.images
     assert first.sha256 != second.sha256
     assert first.pixels_sha256 == second.pixels_sha256 != third.pixels_sha256
 

@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 from functools import lru_cache
 from typing import Any, ClassVar
 
-from mm_assets.conversation import Conversation, PictureContent
+from mm_assets.conversation import Conversation, Picture, PictureContent
 from mm_assets.errors import RowRejected
 from mm_assets.settings import Settings
 from mm_assets.sources.containers.base import Number, Record, type_name
@@ -49,8 +49,12 @@ class Layout(ABC):
     def fits(self, names: tuple[str, ...]) -> bool:
         return all(self.find(names, field) for field in self.required)
 
-    def check(self, types: Mapping[str, str]) -> None:  # noqa: B027
+    def check(self, types: Mapping[str, str], *, in_every_row: bool) -> None:  # noqa: B027
         """May raise `Unreadable` for a shard whose every row would be misread."""
+
+    def spare_pictures(self, record: Record, conversation: Conversation) -> list[Picture]:
+        """Those that the row seems to mean for the user's turn, and that nothing refers to."""
+        return []
 
     def picture_contents(self, record: Record) -> Iterator[PictureContent | None]:
         try:

@@ -55,7 +55,9 @@ class Zebra(Layout):
         # One at a time, since lines of JSON may spell one column in several ways.
         return {key for name in names for key in self._match((name,))}
 
-    def check(self, types: Mapping[str, str]) -> None:
+    def check(self, types: Mapping[str, str], *, in_every_row: bool) -> None:
+        if in_every_row:
+            self.match(tuple(types))
         if missing := [key for key in TEXT_COLUMNS if key not in self.keys(types)]:
             key = missing[0]
             close = get_close_matches(self._wanted[key], types) or get_close_matches(key, types)
@@ -84,6 +86,11 @@ class Zebra(Layout):
             cells = self.cells(record)
             yield from (cell_content(cells[key]) for key in cells if key not in TEXT_COLUMNS)
 
+    def spare_pictures(self, record: Record, conversation: Conversation) -> list[Picture]:
+        cells = self.cells(record)
+        spare = cells.keys() - {picture.key.casefold() for picture in conversation.images}
+        return [Picture(k, cell_content(cells[k])) for k in spare if k.startswith(PROBLEM_PREFIX)]
+
     def cells(self, record: Record) -> dict[str, Any]:
         """By key."""
         try:
@@ -104,7 +111,7 @@ class Zebra(Layout):
         shown, drawn = asked[1::2], reasoned[1::2]
         self.require_size(0, len(shown) + len(drawn))
         _check_references(shown, drawn)
-        warnings = tuple(_warnings(cells, shown + drawn, asked, reasoned))
+        warnings = ("stray_marker",) if _has_stray_marker(asked, reasoned) else ()
         if settings.strip_thought_prefixes:
             reasoned[::2] = [_THOUGHT_PREFIX.sub("", text) for text in reasoned[::2]]
         reasoned[-1] += settings.answer_format.format(answer=answer)
@@ -169,16 +176,9 @@ def _check_references(shown: list[str], drawn: list[str]) -> None:
             raise RowRejected("duplicate_reference", f"{key[:100]!r} is referred to {times} times")
 
 
-def _warnings(
-    cells: Mapping[str, Any], referenced: list[str], asked: list[str], reasoned: list[str]
-) -> Iterator[str]:
-    unused = cells.keys() - {key.casefold() for key in referenced}
-    contents = (cell_content(cells[key]) for key in unused if key.startswith(PROBLEM_PREFIX))
-    if any(content and getattr(content, "reason", "") != "missing_image" for content in contents):
-        yield "unreferenced_picture"
+def _has_stray_marker(asked: list[str], reasoned: list[str]) -> bool:
     bare = len(asked) == 1 and "<image>" in asked[0]
-    if bare or any("<image_start>" in text for text in (*asked[::2], *reasoned[::2])):
-        yield "stray_marker"
+    return bare or any("<image_start>" in text for text in (*asked[::2], *reasoned[::2]))
 
 
 def _listed(names: Iterable[str]) -> str:
