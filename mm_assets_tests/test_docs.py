@@ -35,6 +35,12 @@ def first_column(page, heading):
     return set(re.findall(r"`(\w+)`", " ".join(cells)))
 
 
+def named_in_code(call):
+    """The first argument of each such call, where it is a literal."""
+    code = "".join(path.read_text() for path in ROOT.glob("mm_assets/**/*.py"))
+    return set(re.findall(rf'\b{call}\(\s*"(\w+)"', code))
+
+
 def pages_with(language):
     return pytest.mark.parametrize(
         "page", [page for page in PAGES if snippets(page, language)], ids=lambda page: page.name
@@ -101,12 +107,13 @@ def test_the_reference_has_every_command_and_every_setting_with_its_default():
 
 
 def test_every_reject_reason_is_explained():
-    assert first_column("rejects.md", "Rejected rows") - {"reason"} == WAYS_OUT.keys()
+    documented = first_column("rejects.md", "Rejected rows") - {"reason"}
+    assert documented == named_in_code("RowRejected") == WAYS_OUT.keys()
 
 
 def test_every_kind_of_warning_is_explained():
-    of_builds = re.findall(r'BuildWarning\(\s*"(\w+)"', Path(warnings.__file__).read_text())
-    assert first_column("rejects.md", "Warnings") - {"kind"} == {*warnings._OF_ROWS, *of_builds}
+    documented = first_column("rejects.md", "Warnings") - {"kind"}
+    assert documented == {*warnings._OF_ROWS, *named_in_code("BuildWarning")}
 
 
 def test_every_item_key_and_manifest_column_is_explained(demo):
