@@ -13,7 +13,14 @@ from itertools import count
 from typing import Any
 
 from mm_assets.errors import working_on
-from mm_assets.sources.containers.base import Container, Mark, Record, Unreadable, type_name
+from mm_assets.sources.containers.base import (
+    GZIP_DAMAGE,
+    Container,
+    Mark,
+    Record,
+    Unreadable,
+    type_name,
+)
 from mm_assets.sources.layouts import Layouts
 from mm_assets.sources.layouts.base import Layout
 from mm_assets.sources.pictures.roots import may_open
@@ -67,15 +74,13 @@ def read_head(
                 break
             if record.number >= _MOST_LOOKED_AT and not patient:
                 break
-    except Unreadable:
+    except (Unreadable, UnicodeError, *GZIP_DAMAGE):
         # A shard that is damaged further on must fail, and not pass for a stray file.
         if not layouts.fitting(columns):
             raise
     if first and first.fault and not columns:
-        raise Unreadable(
-            f"has no row that can be read: {first.fault.detail.rstrip('.')}. JSON is a list of "
-            "objects, or one whole object on each line, in UTF-8."
-        )
+        cause = first.fault.detail.rstrip(".")
+        raise Unreadable(f"has no row that can be read: {cause}. {container.shape}")
     return Head(columns if first else None)
 
 

@@ -3,7 +3,6 @@
 import gzip
 import hashlib
 import io
-import zlib
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -18,7 +17,7 @@ from mm_assets.io.ranges import BLOCK_BYTES, RangeFile
 from mm_assets.settings import Settings
 from mm_assets.sources import outline as outlines
 from mm_assets.sources.containers import container_of, is_always_a_shard
-from mm_assets.sources.containers.base import Container, Record, Unreadable
+from mm_assets.sources.containers.base import GZIP_DAMAGE, Container, Record, Unreadable
 from mm_assets.sources.identity import partition_key
 from mm_assets.sources.layouts import LAYOUT_SETTINGS, Layouts
 from mm_assets.sources.layouts.base import Layout
@@ -206,7 +205,7 @@ class ShardFile:
                 yield kind(
                     gzip.GzipFile(fileobj=file) if self._path.lower().endswith(".gz") else file
                 )
-            except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+            except GZIP_DAMAGE as error:
                 raise Unreadable(
                     f"is damaged gzip ({error}). Download or copy it again."
                 ) from error

@@ -33,3 +33,18 @@ def reasons(found):
 def samples(found):
     """What the rows hold, apart from where they lie."""
     return [(row.conversation.messages, row.conversation.images) for row in found]
+
+
+def spoken(found):
+    """Each row as (role, part, ...) for each turn, or as its reason for rejection."""
+    return [
+        row.reason
+        if isinstance(row, Reject)
+        else [(message.role, *message.parts) for message in row.conversation.messages]
+        for row in found
+    ]
+
+
+def answered(count):
+    """`spoken`, of `corpus.questions`."""
+    return [[("user", f"Question {n}?"), ("assistant", f"Answer {n}.")] for n in range(count)]

@@ -192,7 +192,9 @@ def test_a_shard_that_was_out_of_reach_when_cut_is_not_built_from_its_first_part
 def test_a_crash_while_a_shard_is_scanned_names_it_and_the_row(
     tmp_path, monkeypatch, crash, module, step, row
 ):
-    def failing(*arguments, sound=getattr(module, step)):
+    sound = getattr(module, step)
+
+    def failing(*arguments):
         if f"Question {row}?" in repr(arguments):
             raise crash
         return sound(*arguments)

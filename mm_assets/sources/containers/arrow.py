@@ -32,6 +32,8 @@ class Arrow(Container):
         start, position = mark or (0, 0)
         with naming_damage("Arrow"):
             for here, batch in self._batches(position):
+                # Arrow trusts a file's offsets, and a damaged one would end the process.
+                batch.validate(full=True)
                 kept = batch.select(
                     [n for n, f in enumerate(batch.schema) if f.name not in skipped]
                 )
@@ -100,12 +102,15 @@ def _cell(cell: pa.Scalar) -> Any:
         return cell.as_py()
     if pa.types.is_integer(cell.type):
         return Number(cell.as_py())
-    if pa.types.is_nested(cell.type):
-        try:
-            return _without_null_keys(cell.as_py())
-        except UnicodeDecodeError:
-            return RowRejected("invalid_text", "holds text that is not UTF-8")
-    text = cell.cast(pa.string()).as_py()
+    # A value that cannot be converted rejects its row only if the layout asks for it.
+    try:
+        if pa.types.is_nested(cell.type):
+            return _without_null_keys(cell.as_py(maps_as_pydicts="strict"))
+        text = cell.cast(pa.string()).as_py()
+    except UnicodeDecodeError:
+        return RowRejected("invalid_text", "holds text that is not UTF-8")
+    except (ValueError, KeyError, OverflowError, NotImplementedError):
+        return RowRejected("invalid_text", f"holds a {cell.type} that cannot be read")
     exact = pa.types.is_decimal(cell.type)
     if exact or pa.types.is_floating(cell.type):
         return None if text == "nan" else Number(_as_typed(text, exact))

@@ -1,12 +1,14 @@
 """What every file format offers, and the records that it gives."""
 
+import gzip
 import io
 import json
+import zlib
 from abc import ABC, abstractmethod
 from bisect import bisect_left
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 from mm_assets.errors import RowRejected
 
@@ -16,6 +18,7 @@ Mark = Sequence[int]
 ROWS_PER_MARK = 16
 LONGEST_ROW = 2**27
 """In characters. Parsing a row takes several times its size."""
+GZIP_DAMAGE = (EOFError, gzip.BadGzipFile, zlib.error)
 
 
 class Unreadable(Exception):
@@ -27,6 +30,10 @@ class Number(str):
 
     def __repr__(self) -> str:
         return str(self)
+
+
+class Cell(str):
+    """Text from a format that has no lists, and so may spell one as JSON."""
 
 
 @dataclass(frozen=True)
@@ -75,6 +82,9 @@ def type_name(value: Any) -> str:
 
 class Container(ABC):
     """One open file. A method raises `Unreadable` for damage that spoils more than a row."""
+
+    shape: ClassVar[str] = "Write it again."
+    """What to tell someone whose file has no row that can be read."""
 
     def __init__(self, file: Any) -> None:
         self.file = file

@@ -1,12 +1,14 @@
-"""CSV and TSV, with a header line. An empty cell is null."""
+"""CSV and TSV, with a header line. An empty cell is null, as is NaN."""
 
 import csv
+import re
 from collections.abc import Collection, Iterator, Sequence
 from functools import partial
 
 from mm_assets.sources.containers.base import (
     LONGEST_ROW,
     ROWS_PER_MARK,
+    Cell,
     Fields,
     Mark,
     Record,
@@ -15,8 +17,13 @@ from mm_assets.sources.containers.base import (
     broken,
 )
 
+_DELIMITERS = ",\t;|"
+_NULLS = ("", "NaN", "nan")
+
 
 class Delimited(TextContainer):
+    shape = "CSV has a header line, and quotes around any cell that holds its separator."
+
     def records(
         self, wanted: Sequence[int] | None, mark: Mark | None, skipped: Collection[str]
     ) -> Iterator[Record]:
@@ -24,13 +31,15 @@ class Delimited(TextContainer):
         # By `readline`, since iterating over a text file turns its `tell` off.
         lines = iter(partial(self.text.readline, LONGEST_ROW), "")
         header_line, header = next(
-            ((n, line) for n, line in enumerate(lines, 1) if line.strip(",;\t| \n")), (0, "")
+            ((n, line) for n, line in enumerate(lines, 1) if _may_be_header(line)), (0, "")
         )
-        delimiter = max(",\t;|", key=header.count)
+        delimiter = max(_DELIMITERS, key=header.count)
+        # A space that starts a cell is text, unless the header has one after each separator too.
+        spaced = 0 < header.count(f"{delimiter} ") == header.count(delimiter)
         names = next(csv.reader([header], delimiter=delimiter, skipinitialspace=True))
         number, lines_before, position = mark or (0, header_line, self.text.tell())
         self.text.seek(position)
-        reader = csv.reader(lines, delimiter=delimiter, strict=True)
+        reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=True)
         while True:
             done = lines_before + reader.line_num
             here = None if number % ROWS_PER_MARK else [number, done, self.text.tell()]
@@ -54,6 +63,13 @@ class Delimited(TextContainer):
                     yield broken(number, place, cause, here)
                 else:
                     cells += [""] * len(names)
-                    pairs = [(n, cell or None) for n, cell in zip(names, cells, strict=False) if n]
+                    values = (None if cell in _NULLS else Cell(cell) for cell in cells)
+                    pairs = [pair for pair in zip(names, values, strict=False) if pair[0]]
                     yield Record(number, Fields(pairs), mark=here, place=place)
             number += 1
+
+
+def _may_be_header(line: str) -> bool:
+    """Several names or a single word, unlike a title or Excel's `sep=;`."""
+    names = [name for cell in re.split(f"[{_DELIMITERS}]", line) if (name := cell.strip('" \n'))]
+    return len(names) > 1 or any(map(str.isidentifier, names))

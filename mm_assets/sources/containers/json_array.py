@@ -27,6 +27,8 @@ _CONTROLS_TO_SPACES = bytes.maketrans(bytes(range(32)), b" " * 32)
 
 
 class JsonArray(JsonLines):
+    shape = "JSON is a list of objects, or one whole object on each line, in UTF-8."
+
     def records(
         self, wanted: Sequence[int] | None, mark: Mark | None, skipped: Collection[str]
     ) -> Iterator[Record]:

@@ -17,6 +17,8 @@ from mm_assets.sources.containers.base import (
 
 
 class JsonLines(TextContainer):
+    shape = "JSON Lines is one whole object on each line, in UTF-8. A list must be named .json."
+
     def records(
         self, wanted: Sequence[int] | None, mark: Mark | None, skipped: Collection[str]
     ) -> Iterator[Record]:

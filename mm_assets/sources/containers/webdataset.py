@@ -4,7 +4,7 @@ import posixpath
 import tarfile
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
-from itertools import groupby
+from itertools import chain, groupby
 
 from mm_assets.sources.containers.base import (
     LONGEST_ROW,
@@ -31,10 +31,10 @@ class WebDataset(Container):
             with tarfile.open(fileobj=self.file, mode="r:") as tar:
                 for number, (stem, files) in enumerate(groupby(_files(tar), _stem), first):
                     if wanted is None or between(wanted, number, number + 1):
-                        yield _sample(tar, number, stem, list(files))
-                # tarfile takes a damaged header for the end of the archive.
+                        yield _sample(tar, number, stem, files)
+                # tarfile takes a damaged or absent header for the zeros that end an archive.
                 self.file.seek(tar.offset)
-                if any(self.file.read(2 * tarfile.RECORDSIZE)):
+                if set(self.file.read(2 * tarfile.RECORDSIZE)) != {0}:
                     raise tarfile.ReadError(f"there is no header at byte {tar.offset:,}")
         except tarfile.TarError as error:
             raise Unreadable(
@@ -54,15 +54,19 @@ def _stem(member: tarfile.TarInfo) -> str:
     return posixpath.join(folder, name.partition(".")[0])
 
 
-def _sample(tar: tarfile.TarFile, number: int, stem: str, files: list[tarfile.TarInfo]) -> Record:
-    mark, place = [number, files[0].offset], f"the sample {stem[:100]!r}"
-    if sum(member.size for member in files) > LONGEST_ROW:
-        return broken(number, place, f"has over {LONGEST_ROW:,} bytes", mark)
+def _sample(
+    tar: tarfile.TarFile, number: int, stem: str, files: Iterator[tarfile.TarInfo]
+) -> Record:
+    """Reads each file before the next header, since gzip goes back only by starting over."""
+    first, size = next(files), 0
+    mark, place = [number, first.offset], f"the sample {stem[:100]!r}"
     record = Record(number, mark=mark, place=place)
     fields: dict[str, object] = {}
     members: dict[str, bytes] = {}
     pictures = []
-    for member in files:
+    for member in chain([first], files):
+        if (size := size + member.size) > LONGEST_ROW:
+            return broken(number, place, f"has over {LONGEST_ROW:,} bytes", mark)
         suffix = member.name[len(stem) + 1 :]
         data = tar.extractfile(member).read()  # type: ignore[union-attr]
         if is_picture_name(member.name):

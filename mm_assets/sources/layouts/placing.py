@@ -61,6 +61,11 @@ def mismatch(places: str, pictures: int) -> RowRejected:
 
 def _values(parts: Sequence[PicturePart], listed: Sequence[Any]) -> list[Any]:
     bare = [part for part in parts if part.value is None]
+    if wrong := [p.index for p in bare if p.index is not None and not 0 <= p.index < len(listed)]:
+        raise RowRejected(
+            "placeholder_mismatch",
+            f"a part's index is {wrong[0]}, and the row has {counted(len(listed), 'picture')}",
+        )
     following = iter(range(len(bare)))
     indexes = [next(following) if part.index is None else part.index for part in bare]
     # Parts that name their own pictures may be listed in the row's field as well.

@@ -13,22 +13,24 @@ from mm_assets.sources.layouts.turns import messages, turns
 
 CHOSEN = ("chosen",)
 REJECTED = ("rejected", "rejected_response")
+RESPONSE = ("response",)
 
 
 class Preference(ChatLayout):
     name = "preference"
     needs = "a prompt or messages, with chosen and rejected"
     required = (CHOSEN, REJECTED)
-    fields = (*required, MESSAGES, PROMPT, HISTORY, *SHARED)
+    fields = (*required, MESSAGES, PROMPT, RESPONSE, HISTORY, *SHARED)
     outranks = ("messages", "prompt")
 
     def fits(self, names: tuple[str, ...]) -> bool:
-        # ms-swift ends `messages` with the chosen reply, and has no field for it.
-        swift = self.find(names, MESSAGES) and self.find(names, REJECTED[1:])
+        # ms-swift has no `chosen`: that reply is `response`, or the last of `messages`.
+        swift = self.find(names, MESSAGES + RESPONSE) and self.find(names, REJECTED[1:])
         return bool(swift) or super().fits(names)
 
     def read(self, record: Record) -> Conversation:
-        chosen, rejected = (turns(self.get(record, f), "assistant") for f in (CHOSEN, REJECTED))
+        better = self.get(record, CHOSEN if self.find(record.names, CHOSEN) else RESPONSE)
+        chosen, rejected = (turns(one, "assistant") for one in (better, self.get(record, REJECTED)))
         listed = self.get(record, MESSAGES)
         if chosen[0].role != "assistant":
             # Each side is a whole conversation, and the prompt is what they share.
@@ -39,7 +41,7 @@ class Preference(ChatLayout):
             prompt = prompt_turns(self, record)
         else:
             prompt = messages(listed)
-            if prompt and prompt[-1].role == "assistant" and self.get(record, CHOSEN) is None:
+            if prompt and prompt[-1].role == "assistant" and better is None:
                 chosen = [prompt.pop()]
             elif prompt[-len(chosen) :] == chosen:
                 del prompt[-len(chosen) :]

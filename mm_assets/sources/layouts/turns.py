@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from mm_assets.errors import RowRejected
-from mm_assets.sources.containers.base import DECODER, type_name
+from mm_assets.sources.containers.base import DECODER, Cell, type_name
 from mm_assets.sources.layouts.base import as_json, as_text
 from mm_assets.sources.pictures.values import held_picture
 
@@ -36,14 +36,19 @@ class Turn:
 
 
 def turn(role: str, content: Any) -> Turn:
+    if content is None and role == "user":
+        # Or else the row's pictures would fill the turn, and hide that its question is lost.
+        raise RowRejected("empty_text", "a turn of the user is missing, null or blank")
     listed = content if isinstance(content, list) else [content]
     return Turn(role, [_part(role, part) for part in listed], role == "assistant")
 
 
 def turns(value: Any, role: str) -> list[Turn]:
     """Of a field that holds messages, one message, or the content of a turn by `role`."""
+    if isinstance(value, Cell) and _are_messages(spelled := nested(value), "content", "value"):
+        value = spelled
     listed = value if isinstance(value, list) else [value]
-    if listed and all(isinstance(item, dict) and {"role", "from"} & item.keys() for item in listed):
+    if _are_messages(listed):
         return list(map(_message, listed))
     if not all(isinstance(item, dict) for item in listed) and len(listed) > 1:
         raise RowRejected("invalid_text", f"the {role}'s text is a list of {len(listed)} values")
@@ -77,6 +82,14 @@ def nested(value: Any) -> Any:
         with suppress(ValueError, RecursionError):
             return DECODER.decode(value)
     return value
+
+
+def _are_messages(value: Any, *and_one_of: str) -> bool:
+    listed = value if isinstance(value, list) else [value]
+    wanted = [names for names in (("role", "from"), and_one_of) if names]
+    return bool(listed) and all(
+        isinstance(item, dict) and item.keys() & names for item in listed for names in wanted
+    )
 
 
 def _message(message: dict[str, Any]) -> Turn:

@@ -11,7 +11,7 @@ from mm_assets.sources.containers.base import type_name
 
 _NAME = re.compile(r"\.(jpe?g|jfif|png|gif|webp|bmp|tiff?|avif|hei[cf]|jp2|p[bgp]m)$", re.I)
 # The first bytes of PNG, JPEG, GIF, WebP, BMP, TIFF, and AVIF or HEIC, in base64.
-_BASE64 = re.compile(r"(iVBORw0K|/9j/|R0lGOD|UklGR|Qk|SUkqA|TU0AK|AAAA..Z0eX)[\w+/=\s-]{40,}")
+_BASE64 = re.compile(r"(iVBORw0K|[/_]9j[/_]|R0lGOD|UklGR|Qk|SUkqA|TU0AK|AAAA..Z0eX)[\w+/=\s-]{40,}")
 _HOLDERS = ("image", "image_url", "url", "path", "base64", "value")
 
 

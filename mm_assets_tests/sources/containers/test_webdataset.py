@@ -1,0 +1,89 @@
+import gzip
+import json
+import random
+
+import pytest
+
+from mm_assets.errors import ShardError
+from mm_assets.io.local import LocalFolder
+from mm_assets_tests.kit.corpus import png, tar_of
+from mm_assets_tests.kit.validation import results, spoken
+
+NARROW, WIDE = png(size=(1, 8)), png(size=(2, 8))
+
+
+def read(tmp_path, members):
+    (tmp_path / "a.tar").write_bytes(tar_of(members))
+    return results(tmp_path, caption_prompt="Say.")
+
+
+def captioned(text):
+    return [("user", 0, "Say."), ("assistant", text)]
+
+
+def widths(found):
+    return [[image.width for image in row.conversation.images] for row in found]
+
+
+def test_neighbours_with_one_stem_make_a_row(tmp_path):
+    origin = {"caption": "One.", "image": "crawl/photo.jpg", "width": 640}
+    members = {
+        "./v1.0/a.json": json.dumps(origin).encode(),
+        "./v1.0/._a.png": b"a resource fork",
+        "./v1.0/a.png": NARROW,
+        "./v1.0/a.txt": b"One.\n",
+        f"{'long' * 40}/a.JPG": WIDE,
+        f"{'long' * 40}/a.txt": "\ufeffTwö.\r\n".encode(),
+    }
+    found = read(tmp_path, members)
+    assert spoken(found) == [captioned("One."), captioned("Twö.")]
+    assert widths(found) == [[1], [2]]
+    assert found[0].conversation.metadata == {"width": 640}
+
+
+def test_the_json_orders_the_pictures_that_it_names(tmp_path):
+    row = {"question": "q", "answer": "a", "images": ["0.right.png", "left.png"]}
+    members = {"0.left.png": NARROW, "0.right.png": WIDE, "0.json": json.dumps(row).encode()}
+    assert widths(read(tmp_path, members)) == [[2, 1]]
+
+
+def test_a_bad_sample_is_rejected_alone(tmp_path):
+    members = {
+        "0.txt": b"No picture.",
+        "1.png": WIDE,
+        "1.txt": b"Broken.",
+        "1.json": b"{",
+        "2.png": WIDE,
+        "2.txt": b"A film.",
+        "2.mp4": b"?",
+        "3.png": WIDE,
+        "4.png": WIDE,
+        "4.txt": b"Sound.",
+    }
+    rejects = ["missing_image", "broken_line", "unsupported_media", "empty_text"]
+    assert spoken(read(tmp_path, members)) == [*rejects, captioned("Sound.")]
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [lambda data: data[:4096], lambda data: data[:4096] + b"junk" * 128 + data[4608:]],
+    ids=["cut between two files", "damaged header"],
+)
+def test_a_tar_that_seems_to_end_early_fails(tmp_path, spoil):
+    # Each file takes a block of 512 bytes, after one for its header.
+    whole = tar_of({f"{n}.{kind}": NARROW[:500] for n in range(4) for kind in ("png", "txt")})
+    (tmp_path / "a.tar").write_bytes(spoil(whole))
+    with pytest.raises(ShardError, match=r"^a\.tar is truncated, damaged"):
+        results(tmp_path)
+
+
+def test_a_gzipped_tar_is_not_unpacked_again_for_each_sample(tmp_path, monkeypatch):
+    noise = random.Random(0)
+    members = {f"{n}.{kind}": noise.randbytes(20_000) for n in range(50) for kind in ("png", "txt")}
+    size = (tmp_path / "a.tar.gz").write_bytes(gzip.compress(tar_of(members), 1))
+    read, lengths = LocalFolder.read, []
+    monkeypatch.setattr(
+        LocalFolder, "read", lambda s, p, a, b: lengths.append(b - a) or read(s, p, a, b)
+    )
+    assert len(results(tmp_path)) == 50
+    assert sum(lengths) < 8 * size

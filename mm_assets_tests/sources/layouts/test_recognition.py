@@ -1,0 +1,85 @@
+import pytest
+
+from mm_assets.errors import SettingsError, ShardError
+from mm_assets_tests.kit.chats import said
+from mm_assets_tests.kit.validation import spoken
+
+ASKED, TOLD = {"role": "user", "content": "q"}, {"role": "assistant", "content": "a"}
+PLAIN = [("user", "q"), ("assistant", "a")]
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.parquet"])
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"messages": [ASKED, TOLD], "image": "1.png"},
+        {
+            "conversations": [{"from": "human", "value": "q"}, {"from": "gpt", "value": "a"}],
+            "images": ["1.png"],
+        },
+        {"messages": {"role": ["user", "assistant"], "content": ["q", "a"]}, "image": "1.png"},
+        {"texts": [{"user": "q", "assistant": "a", "source": "s"}], "images": ["1.png"]},
+        {"prompt": "q", "completion": "a", "image": "1.png"},
+        {"Question": "q", " Answer": "a", "IMAGE": "1.png"},
+        {"query": "q", "response": "a", "images": "1.png"},
+        {"prompt": [ASKED], "completion": [TOLD], "images": ["1.png"]},
+        {"image": "1.png", "text": "a"},
+        {"image": "1.png", "caption": "<image>\na"},
+        {"file_name": "1.png", "txt": "a"},
+    ],
+    ids=",".join,
+)
+def test_every_spelling_of_a_layout_gives_the_conversation(read, name, row):
+    found = read(row, name=name, caption_prompt="q")
+    assert spoken(found) == [[("user", 0, "q"), ("assistant", "a")]]
+    assert found[0].conversation.metadata == {}
+
+
+def test_pairs_and_a_history_are_turns(read):
+    pairs = {"texts": [{"user": "1", "assistant": "2"}, {"user": "q", "assistant": "a"}]}
+    history = {"history": [["1", "2"]], "query": "q", "response": "a"}
+    expected = [[("user", "1"), ("assistant", "2"), *PLAIN]]
+    assert spoken(read(pairs)) == spoken(read(history)) == expected
+
+
+def test_two_layouts_that_fit_are_both_named_until_one_is_set(read):
+    row = said("q", "a", image="1.png", caption="c")
+    with pytest.raises(ShardError, match=r"^a\.jsonl fits the layouts messages and caption\."):
+        read(row)
+    assert spoken(read(row, layout="messages")) == [[("user", 0, "q"), ("assistant", "a")]]
+    assert spoken(read(row, layout="caption"))[0][1] == ("assistant", "c")
+
+
+def test_fields_that_fit_no_layout_are_listed_until_columns_renames_them(read):
+    row = {"instruction": "q", "output": "a"}
+    with pytest.raises(ShardError, match=r"^a\.jsonl has the fields 'instruction', 'output'.*col"):
+        read(row)
+    assert spoken(read(row, columns={"prompt": "instruction", "completion": "output"})) == [PLAIN]
+
+
+def test_an_unknown_layout_is_a_wrong_setting(read):
+    with pytest.raises(SettingsError, match="layout"):
+        read(said("q", "a"), layout="alpaca")
+
+
+def test_two_names_for_one_field_must_agree_until_one_is_chosen(read):
+    rows = [{"prompt": prompt, "question": "q", "answer": "a"} for prompt in ("q", None, "other")]
+    assert spoken(read(*rows)) == [PLAIN, PLAIN, "ambiguous_field"]
+    assert spoken(read(*rows, columns={"prompt": "question"})) == [PLAIN] * 3
+
+
+def test_a_picture_field_that_first_occurs_late_is_read(read):
+    found = read(*[said("q", "a")] * 150, said("q", "a", image="2.png"))
+    assert [image.width for image in found[-1].conversation.images] == [2]
+
+
+def test_a_picture_in_an_unused_field_is_warned_of(read):
+    (row,) = read(said("q", "a", photo="1.png"))
+    assert row.conversation.warnings == ("unused_picture_field:photo",)
+
+
+def test_unused_scalars_are_metadata_unless_keep_columns_chooses(read):
+    row = said("q", "a", id=7, score=0.5, ok=True, lang="en", tags=["x"], gap=float("nan"))
+    assert read(row)[0].conversation.metadata == {"id": 7, "score": 0.5, "ok": True, "lang": "en"}
+    chosen = read(row, keep_columns=["t*", "id"])[0]
+    assert chosen.conversation.metadata == {"id": 7, "tags": ["x"]}

@@ -1,0 +1,72 @@
+import re
+
+import pytest
+
+from mm_assets.errors import ShardError
+from mm_assets_tests.kit.chats import said
+from mm_assets_tests.kit.corpus import png, write_rows
+from mm_assets_tests.kit.validation import open_source, results
+
+SHARD = "set/labels/a.json"
+
+
+@pytest.fixture
+def source(tmp_path):
+    return tmp_path / "source"
+
+
+def put(folder, widths):
+    for path, width in widths.items():
+        (folder / path).parent.mkdir(parents=True, exist_ok=True)
+        (folder / path).write_bytes(png(size=(width, 8)))
+
+
+def found(source, *paths, **settings):
+    """The width of each path's picture, or why there is none."""
+    write_rows(source / SHARD, [said("q", "a", image=str(path)) for path in paths])
+    rows = results(source, **settings)
+    return [getattr(row, "reason", None) or row.conversation.images[0].width for row in rows]
+
+
+@pytest.mark.parametrize(("root", "width"), [(".", 1), ("set", 2), ("set/labels", 3)])
+def test_the_nearest_folder_that_has_the_pictures_is_the_root(source, root, width):
+    copies = ["img/p.png", "set/img/p.png", "set/labels/img/p.png"][:width]
+    put(source, {path: number for number, path in enumerate(copies, 1)})
+    assert found(source, "img/p.png") == [width]
+    assert open_source(source).inspect(SHARD).picture_root == root
+
+
+def test_a_shard_has_one_root_for_all_its_rows(source):
+    put(source, {"a.png": 1, "b.png": 2, "c.png": 3, "set/labels/a.png": 4, "set/d.png": 5})
+    assert found(source, "a.png", "b.png", "c.png", "d.png") == [1, 2, 3, "missing_image"]
+
+
+def test_image_root_outranks_the_shards_folder(tmp_path, source):
+    put(tmp_path, {"elsewhere/p.png": 1, "source/set/labels/p.png": 2})
+    root = tmp_path / "elsewhere"
+    assert found(source, "p.png", root / "p.png", image_root=str(root)) == [1, 1]
+
+
+def test_any_path_may_end_inside_the_source_and_none_outside(tmp_path, source):
+    put(tmp_path, {"source/set/p.png": 1, "p.png": 2, "source-2/p.png": 3})
+    (source / "link.png").symlink_to(tmp_path / "p.png")
+    picture = source / "set/p.png"
+    inside = ["../p.png", "..\\p.png", picture, f"file://{picture}"]
+    outside = ["../../../p.png", tmp_path / "source-2/p.png", source / "link.png"]
+    assert found(source, *inside, *outside) == [1] * 4 + ["unsafe_image_path"] * 3
+
+
+@pytest.mark.parametrize("folder", ["source/set/images", "images", "."])
+def test_pictures_that_are_not_found_fail_the_shard_with_a_root_that_works(
+    tmp_path, source, folder
+):
+    put(tmp_path / folder, {"coco/only-here.png": 1})
+    with pytest.raises(ShardError, match=rf"^{SHARD} names pictures, such as 'coco/") as failure:
+        found(source, "coco/only-here.png")
+    suggested = re.search(r"set image_root=(.*)\.$", str(failure.value))[1]
+    assert found(source, "coco/only-here.png", image_root=suggested) == [1]
+
+
+def test_pictures_that_lie_nowhere_fail_the_shard(source):
+    with pytest.raises(ShardError, match="Set image_root to the folder that its paths count from"):
+        found(source, "nowhere/at-all.png")

@@ -1,0 +1,75 @@
+import pytest
+
+from mm_assets.errors import ShardError, SourceError
+from mm_assets.sources.identity import held_out_split
+from mm_assets_tests.kit.corpus import make_row, questions, write_rows, write_shard
+from mm_assets_tests.kit.validation import answered, open_source, results, spoken
+
+STRAYS = {
+    "dataset_info.json": (b'{\n  "demo": {"file_name": "a.json"}\n}', "has no row that can be"),
+    "state.json": (b'{"_fingerprint": "f"}', "has the fields '_fingerprint', which fit no"),
+    "labels.json": (b'["cat", "dog"]', "row 0 is a JSON string"),
+    "scores.csv": (b"model,score\na,1\n", "has the fields 'model', 'score', which fit no"),
+    "empty.tsv": (b"", "has no rows"),
+    "pointer.tar": (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+    "page.arrow": (b"<html>Not found</html>", "not Arrow"),
+    "plain.csv.gz": (b"question,answer\n", "damaged gzip"),
+    "rows.jsonl.zst": (b"(\xb5/\xfd", "Unpack or convert it"),
+}
+
+
+@pytest.fixture
+def strays(tmp_path):
+    for name, (data, _) in STRAYS.items():
+        (tmp_path / name).write_bytes(data)
+    return tmp_path
+
+
+def test_a_stray_file_is_skipped_with_its_reason(strays):
+    write_rows(strays / "a.json", questions(2))
+    source = open_source(strays)
+    assert [shard.path for shard in source.shards()] == ["a.json"]
+    assert source.skipped.keys() == STRAYS.keys()
+    assert [name for name, (_, why) in STRAYS.items() if why not in source.skipped[name]] == []
+
+
+def test_a_source_of_strays_alone_lists_them_and_why(strays):
+    with pytest.raises(SourceError, match="holds no shard") as failure:
+        open_source(strays).shards()
+    lines = str(failure.value).splitlines()[1:]
+    for line, (name, (_, why)) in zip(lines, sorted(STRAYS.items()), strict=True):
+        assert (line.split()[0], why in line) == (name, True)
+
+
+@pytest.mark.parametrize("name", ["b.jsonl", "b.parquet"])
+def test_a_kind_that_was_always_read_is_never_a_stray(tmp_path, name):
+    write_rows(tmp_path / "a.json", questions(2))
+    write_rows(tmp_path / name, [{"score": 1}])
+    with pytest.raises(ShardError, match=f"^{name} has the fields 'score'"):
+        results(tmp_path)
+
+
+def test_a_newly_read_kind_beside_zebra_shards_is_skipped_unless_a_layout_is_set(tmp_path):
+    shard = write_shard(tmp_path / "a.parquet", [make_row()])
+    write_rows(tmp_path / "b.csv", questions(2))
+    for settings, paths in ({}, ["a.parquet"]), ({"layout": "prompt"}, ["a.parquet", "b.csv"]):
+        assert [one.path for one in open_source(tmp_path, **settings).shards()] == paths
+    shard.unlink()
+    assert spoken(results(tmp_path)) == answered(2)
+
+
+@pytest.mark.parametrize(
+    ("shard", "split"),
+    [
+        ("data/test-00000-of-00002.parquet", "test"),
+        ("Validation/0.tar", "validation"),
+        ("captions_val2017.json", "validation"),
+        ("dev.jsonl.gz", "validation"),
+        ("test/train.json", None),
+        ("train_val.json", None),
+        ("latest/contest.json", None),
+        ("Unit test repair/0.parquet", None),
+    ],
+)
+def test_a_shards_name_may_say_that_it_is_held_out(shard, split):
+    assert held_out_split(shard) == split
