@@ -1,8 +1,8 @@
 """Tiny random checkpoints of image-text model types, made with transformers alone."""
 
+from copy import deepcopy
 from pathlib import Path
 
-from .configs import merge, set_ids, shrink
 from .recipes import RECIPES
 from .templates import DATED_TEMPLATE, THINKING_TEMPLATE
 
@@ -18,23 +18,16 @@ def write_tiny(
     import torch
     import transformers
 
-    from .processors import build_processor, token_id
+    from .parts import build_config, build_processor
 
     if model_type not in RECIPES:
         raise ValueError(f"There is no recipe for a tiny {model_type}.")
-    recipe = RECIPES[model_type]
+    recipe = deepcopy(RECIPES[model_type])
     processor = build_processor(model_type, recipe, template)
-    default = transformers.AutoConfig.for_model(model_type)
-    parts = {"text_config": recipe.text, "vision_config": recipe.vision}
-    fields = merge(shrink(default.to_dict()), {name: part for name, part in parts.items() if part})
-    fields = merge(fields, recipe.config)
-    set_ids(fields, lambda role: token_id(processor, role))
-    fields.get("text_config", fields)["vocab_size"] = len(processor.tokenizer) + 7
+    config = build_config(model_type, recipe, processor)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
-        model = transformers.AutoModelForImageTextToText.from_config(
-            type(default).from_dict(fields), dtype=torch.float32
-        )
+        model = transformers.AutoModelForImageTextToText.from_config(config, dtype=torch.float32)
         # Larger than the usual initial weights, under which a wrong input barely moves the loss.
         for name, parameter in model.named_parameters():
             noise = torch.randn(parameter.shape)
