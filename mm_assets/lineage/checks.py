@@ -109,7 +109,7 @@ def held_out_leaks(published: Published) -> Verdict:
     if not leaks:
         return Verdict(f"None of {held_out:,} held-out rows has a question picture in train.")
     if published.provenance.settings["split_unit"] == "images":
-        way_out = "split_unit keeps together only rows of one config whose picture files all match."
+        way_out = "split_unit keeps together only rows whose picture files all match."
     else:
         way_out = 'split_unit = "images" keeps rows with the same question pictures together.'
     return Verdict(

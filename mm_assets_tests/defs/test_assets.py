@@ -7,8 +7,11 @@ from markdown_it import MarkdownIt
 from PIL import Image
 
 from mm_assets.defs.history import preview
+from mm_assets.defs.partitions import NAME, range_tags, sync_keys
+from mm_assets.pipeline.inputs import Inputs
 from mm_assets.store.releases import current_id
 from mm_assets.store.store import Store
+from mm_assets_tests.kit.chats import Chats, said
 from mm_assets_tests.kit.checkpoints import write_idefics3
 from mm_assets_tests.kit.corpus import make_row, reference
 from mm_assets_tests.kit.orchestration import (
@@ -46,6 +49,23 @@ def test_one_run_gives_each_shard_one_event_with_its_own_version_and_numbers(ins
     assert "group_id" in [c.name for c in validated["dagster/column_schema"].schema.columns]
     assert latest(instance, "encoded_cache", MAZE).metadata["images_per_second"].value > 0
     assert latest(instance, "cache_release").metadata["dagster/row_count"].value == 12
+
+
+def test_a_file_that_is_cut_has_an_event_for_each_partition(instance, project, tmp_path):
+    rows = [said(f"What is {n} and {n}?", str(2 * n)) for n in range(40)]
+    chats = Chats(tmp_path / "chats", project.model).write("sums.json", rows)
+    sync_keys(instance, Inputs(chats.resolved(partition_rows=8).settings))
+    keys = instance.get_dynamic_partitions(NAME)
+
+    result = run(instance, tags=range_tags(instance, keys), **chats.settings(partition_rows=8))
+
+    assert result.success
+    keys = instance.get_dynamic_partitions(NAME)
+    assert len(keys) > 1
+    assert set(keys) == {"sums.json", *(f"sums.json#{n}" for n in range(1, len(keys)))}
+    counts = [latest(instance, "validated_rows", key).metadata["accepted"].value for key in keys]
+    assert sum(counts) == 40
+    assert unsynced(instance) == {}
 
 
 def test_a_bad_shard_is_failed_and_the_others_materialized(instance, project):

@@ -30,6 +30,9 @@ def check_accounting(evidence: Evidence, faults: Faults) -> None:
     if manifest is not None:
         counts = np.bincount(manifest["cache_shard"], minlength=len(release.partitions))
         listed = stream_rows(evidence.store, release.manifest, tables["manifest"])
+        if (np.diff(manifest["cache_shard"]) < 0).any():
+            # Or one misplaced row would put the blame on all that follow it.
+            listed = iter(sorted(listed, key=lambda row: row["cache_shard"]))
     ends: dict[str, int] = defaultdict(int)
     for number, partition in enumerate(release.partitions):
         faults.require(
