@@ -19,6 +19,7 @@ from mm_assets.sources.identity import config_of, parse_partition_key, partition
 from mm_assets.sources.layouts import Layouts
 from mm_assets.sources.layouts.zebra import Zebra
 from mm_assets.sources.pictures.files import PictureFiles, pictures_changed_at, read_picture
+from mm_assets.sources.pictures.roots import homes_of
 from mm_assets.sources.rows import ReadFile, Row
 from mm_assets.sources.shard_file import ShardFile
 from mm_assets.wording import printable
@@ -190,7 +191,9 @@ class Source:
             if state is None:
                 folder = self._folder
                 return folder.emptied_at(path) if isinstance(folder, LocalFolder) else 0.0
-            homes = filter(None, [self._folder, self._image_root])
+            homes = filter(
+                None, {self._image_root, *(h.folder for h in homes_of(self._folder, path))}
+            )
             times = [state.changed_at, *(pictures_changed_at(f, key, self._memo) for f in homes)]
             if self._overlay and self._may_have_overlay(path):
                 extra = self._overlay.entry(self._overlay_path(path))

@@ -21,8 +21,8 @@ class PictureFiles:
         self._found = root.look(typed)
         files = [file for file in self._found.values() if isinstance(file, PictureFile)]
         self._digests: dict[PictureFile, str] = {}
-        for home in root.homes:
-            self._hash(home.folder, [file for file in files if file.home is home], memo)
+        for folder in {home.folder for home in root.homes}:
+            self._hash(folder, [file for file in files if file.home.folder is folder], memo)
         # A file that is absent, too large or behind a link counts too: each has its own reject.
         states = {f.path: self._digests.get(f, bool(f.state)) for f in files if not f.behind_link}
         self.sha256 = digest_json(states) if files else None
@@ -82,8 +82,9 @@ def read_picture(root: PictureRoot, typed: str, file: PictureFile | RowRejected,
 
 def pictures_changed_at(folder: Folder, key: str, memo: Memo) -> float:
     """The latest change among the picture files that a partition had when last looked at."""
-    paths = memo.get(_memo_key(folder, key))
-    states = folder.pictures("", paths).values() if paths else []
+    paths = memo.get(_memo_key(folder, key)) or ()
+    listed = paths and folder.is_remote
+    states = folder.pictures("", paths).values() if listed else map(folder.entry, paths)
     return max((state.changed_at for state in states if state), default=0.0)
 
 

@@ -3,7 +3,6 @@
 import os
 import posixpath
 import re
-from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -12,11 +11,13 @@ from pathlib import Path
 from mm_assets.errors import RowRejected
 from mm_assets.io.folder import FileState, Folder
 from mm_assets.io.local import LocalFolder
+from mm_assets.sources.containers import is_data
 from mm_assets.sources.containers.base import Unreadable
 
 IMAGE_ROOT = "image_root"
 _LONGEST_PATH = 1024
 _FOLDERS_SEARCHED = 2000
+_NEIGHBOURS_FOLDERS = 8
 _LEVELS_ABOVE = 4
 
 
@@ -71,7 +72,8 @@ class PictureRoot:
 
         def best(some: list[tuple[Home, str]]) -> PictureFile:
             files = [PictureFile(h, p, states[h].get(p), p not in states[h]) for h, p in some]
-            return next((file for file in files if file.state), files[0])
+            first = files[0].path
+            return min(files, key=lambda f: (f.state is None, f.path != first, f.behind_link))
 
         return {p: best(some) if isinstance(some, list) else some for p, some in places.items()}
 
@@ -99,6 +101,15 @@ class PictureRoot:
         return places or self.outside(typed)
 
 
+def homes_of(source: Folder, shard: str) -> list[Home]:
+    """The source, and each linked folder that holds the shard, by its link and by its real path."""
+    homes = [Home(source)]
+    for folder in () if source.is_remote else Path(shard).parents[:-1]:
+        if (link := Path(source.location, folder)).is_symlink():
+            homes += [Home(source, str(folder)), Home(LocalFolder(str(link.resolve())))]
+    return homes
+
+
 def own_folder(source: Folder, shard: str) -> PictureRoot:
     home = Home(source, posixpath.dirname(shard))
     return PictureRoot([home], posixpath.join(home.top, home.base), None, home.base or ".")
@@ -111,8 +122,8 @@ def find_root(
     root = _best_root(source, shard, image_root, typed)
     if required and typed and not root.count_found(typed):
         where = image_root.location if image_root else "its folder or one above it in the source"
-        found = next(_roots_that_work(source, shard, typed), None)
-        way_out = f"They lie under {found}: set {IMAGE_ROOT}={found}" if found else None
+        found = None if source.is_remote else _suggested_root(source, shard, typed)
+        way_out = found and f"They lie under {found}. If every shard's do, set {IMAGE_ROOT}={found}"
         raise Unreadable(
             f"names pictures, such as {min(typed)[:200]!r}, and none is found from {where}. "
             f"{way_out or f'Set {IMAGE_ROOT} to the folder that its paths count from'}."
@@ -123,33 +134,43 @@ def find_root(
 def _best_root(
     source: Folder, shard: str, image_root: Folder | None, typed: Collection[str]
 ) -> PictureRoot:
-    home, folder = Home(source), Path(shard).parent
-    beside = posixpath.join(home.top, folder)
+    homes, folder = homes_of(source, shard), Path(shard).parent
+    beside = posixpath.join(homes[0].top, folder)
     if image_root:
         named = Home(image_root)
-        return PictureRoot([named, home], named.top, beside, IMAGE_ROOT)
+        return PictureRoot([named, *homes], named.top, beside, IMAGE_ROOT)
     roots = (
-        PictureRoot([home], posixpath.join(home.top, start), beside, str(start))
+        PictureRoot(homes, posixpath.join(homes[0].top, start), beside, str(start))
         for start in (folder, *folder.parents)
     )
     return max(roots, key=lambda root: root.count_found(typed))
 
 
-def _roots_that_work(source: Folder, shard: str, typed: Collection[str]) -> Iterator[str]:
-    """For a suggestion. It looks at names alone, in the source and a little above it."""
-    if source.is_remote:
-        return
+def _suggested_root(source: Folder, shard: str, typed: Collection[str]) -> str | None:
+    """The nearest folder that has most of the pictures. It looks at names alone."""
     few = sorted(typed)[:8]
-    above = list(Path(source.location).parents)[:_LEVELS_ABOVE]
     absolute = [posixpath.dirname(path) for path in few if path.startswith("/")]
-    inside = (folder for folder, _, _ in os.walk(source.location))
-    beside = (folder for folder in above[0].iterdir() if folder.is_dir()) if above else ()
-    candidates = [*islice(inside, _FOLDERS_SEARCHED), *above, *islice(beside, _FOLDERS_SEARCHED)]
-    counts = Counter[str]()
-    for folder in map(str, [os.path.commonpath(absolute)] if absolute else candidates):
-        if os.access(folder, os.X_OK):
-            counts[folder] = _best_root(source, shard, LocalFolder(folder), few).count_found(few)
-    yield from (folder for folder, count in counts.most_common() if count)
+    near = [os.path.commonpath(absolute)] if absolute else _surroundings(source, shard)
+    counts = {
+        folder: _best_root(source, shard, LocalFolder(folder), few).count_found(few)
+        for folder in islice(near, 2 * _FOLDERS_SEARCHED)
+        if os.access(folder, os.X_OK)
+    }
+    return max(filter(counts.get, counts), key=counts.__getitem__, default=None)
+
+
+def _surroundings(source: Folder, shard: str) -> Iterator[str]:
+    """Where the shard really lies, and around it, but not in another dataset's folder."""
+    own, depth = Path(source.location, shard).parent.resolve(), len(Path(shard).parents)
+    yield from (folder for folder, _, _ in islice(os.walk(own), _FOLDERS_SEARCHED))
+    for level, above in enumerate(own.parents[: depth - 1 + _LEVELS_ABOVE]):
+        yield str(above)
+        for name in sorted(next(os.walk(above), ("", [], []))[1]) if level < depth else ():
+            # Outside the source, a neighbour may be of any size.
+            limit = _FOLDERS_SEARCHED if level < depth - 1 else _NEIGHBOURS_FOLDERS
+            tree = list(islice(os.walk(above / name), limit))
+            if not any(is_data(file) for _, _, files in tree for file in files):
+                yield from (folder for folder, _, _ in tree)
 
 
 def _states(home: Home, paths: set[str]) -> dict[str, FileState | None]:

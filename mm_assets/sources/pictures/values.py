@@ -19,6 +19,10 @@ def is_picture_name(name: str) -> bool:
     return _NAME.search(name[-8:]) is not None
 
 
+def is_picture_data(data: bytes) -> bool:
+    return _BASE64.match(base64.b64encode(data[:48]).decode()) is not None
+
+
 def cell_content(value: Any) -> PictureContent:
     """Bytes, a path, or an object whose `path` is used only where its `bytes` is null."""
     if isinstance(value, dict):

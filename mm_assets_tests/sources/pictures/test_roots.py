@@ -70,3 +70,43 @@ def test_pictures_that_are_not_found_fail_the_shard_with_a_root_that_works(
 def test_pictures_that_lie_nowhere_fail_the_shard(source):
     with pytest.raises(ShardError, match="Set image_root to the folder that its paths count from"):
         found(source, "nowhere/at-all.png")
+
+
+def test_each_linked_dataset_has_its_own_pictures_and_no_others(tmp_path, source):
+    put(tmp_path, {"one/img/p.png": 1, "two/img/p.png": 2, "p.png": 3})
+    source.mkdir()
+    for name, other in ("one", "two"), ("two", "one"):
+        real = tmp_path / name
+        (source / name.upper()).symlink_to(real)
+        (real / "out.png").symlink_to(tmp_path / "p.png")
+        paths = [
+            "img/p.png",
+            real / "img/p.png",
+            "absent.png",
+            "out.png",
+            f"../{other.upper()}/img/p.png",
+        ]
+        write_rows(real / "labels/a.json", [said("q", "a", image=str(path)) for path in paths])
+    widths = [getattr(r, "reason", None) or r.conversation.images[0].width for r in results(source)]
+    refused = ["missing_image", "unsafe_image_path", "unsafe_image_path"]
+    assert widths == [1, 1, *refused, 2, 2, *refused]
+
+
+def test_a_linked_datasets_picture_counts_as_a_change(tmp_path, source):
+    put(tmp_path, {"real/p.png": 1})
+    source.mkdir()
+    (source / "set").symlink_to(tmp_path / "real")
+    write_rows(source / SHARD, [said("q", "a", image="p.png")])
+    opened = open_source(source, tmp_path / "memo")
+    before = opened.inspect(SHARD).pictures_sha256
+    put(tmp_path, {"real/p.png": 2})
+    assert opened.changed_at(SHARD) == (tmp_path / "real/p.png").stat().st_ctime
+    assert opened.inspect(SHARD).pictures_sha256 != before
+
+
+@pytest.mark.parametrize("other", ["source/other", "other"])
+def test_another_datasets_pictures_are_never_suggested(tmp_path, source, other):
+    put(tmp_path / other, {"img/theirs.png": 1})
+    write_rows(tmp_path / other / "labels/a.json", [said("q", "a", image="img/theirs.png")])
+    with pytest.raises(ShardError, match="Set image_root to the folder that its paths count from"):
+        found(source, "img/theirs.png")
