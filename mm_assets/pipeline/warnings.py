@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from mm_assets.pipeline.inputs import Chain, Inputs
 from mm_assets.settings import Settings
-from mm_assets.sources.identity import held_out_split
+from mm_assets.sources.identity import has_split_word_inside, held_out_split
 from mm_assets.sources.layouts.zebra import Zebra
 from mm_assets.sources.source import Source
 from mm_assets.wording import counted, some
@@ -26,8 +26,13 @@ _OF_ROWS = {
         "It is trained on as text. If it marks a picture's place, set image_placeholder={0}",
     ),
     "unused_picture_field": (
-        "no picture, but what looks like one in the field {0!r}",
-        "The model is not shown it. If it should be, set columns=image={0}",
+        "what looks like a picture in the unused field {0!r}",
+        "The model is not shown it. If it should be, list all of a row's pictures in images, or "
+        "for the only one set columns=image={0}",
+    ),
+    "merged_lines": (
+        "a quoted cell over several lines that each look like a row",
+        "They are read as one row. If the quotes are text, double them and quote their cells.",
     ),
     "special_token_as_text": (
         "a special token typed in the text",
@@ -61,7 +66,10 @@ class BuildWarning:
 
 def build_warnings(inputs: Inputs, chains: Sequence[Chain]) -> list[BuildWarning]:
     found = source_warnings(inputs.settings, chains, inputs.source.skipped, inputs.source)
-    for name, own in inputs.model.inherited_defaults().items():
+    inherited = inputs.model.inherited_defaults()
+    # Shards that cannot be read get Zebra-CoT's defaults too, and need not be Zebra-CoT.
+    zebra = (inputs.source.is_first_release(shard.path) for shard in inputs.listed_shards)
+    for name, own in inherited.items() if inherited and any(zebra) else ():
         used = getattr(inputs.model.family.settings, name)
         detail = (
             f"A source of Zebra-CoT shards alone keeps {name}={str(used).lower()}, so the model "
@@ -81,10 +89,10 @@ def source_warnings(
 ) -> list[BuildWarning]:
     """`skipped` is `Source.skipped`. Rows count once their partition has been through a stage."""
     found = list(_of_rows(chains))
-    named = (chain for chain in chains if held_out_split(chain.shard.path))
+    named = [c for c in chains if settings.source_splits is None and held_out_split(c.shard.path)]
     ignored = dict.fromkeys(
         chain.shard.path
-        for chain in (named if settings.source_splits is None else ())
+        for chain in named
         if (
             chain.facts.layout == Zebra.name
             if chain.receipts
@@ -98,6 +106,15 @@ def source_warnings(
         )
         title = f"{counted(len(ignored), 'shard')} named like held-out data"
         found.append(BuildWarning("held_out_name", len(ignored), title, detail))
+    followed = dict.fromkeys(chain.shard.path for chain in named if chain.shard.path not in ignored)
+    if unsure := list(filter(has_split_word_inside, followed)):
+        places = some([f"{path} to {held_out_split(path)}" for path in unsure])
+        detail = (
+            f"That word sends every row of {places}. Set source_splits=false to ignore names, or "
+            "source_splits=true if it is meant."
+        )
+        title = f"{counted(len(unsure), 'shard')} held out by a word in the middle of the name"
+        found.append(BuildWarning("held_out_by_word", len(unsure), title, detail))
     if skipped:
         causes = [f"{path} {why}" for path, why in list(skipped.items())[:_SKIPS_SHOWN]]
         rest = list(skipped)[_SKIPS_SHOWN:]

@@ -3,6 +3,7 @@
 import hashlib
 import re
 
+_WORD = re.compile(r"[^\W\d_]+")
 _SPLIT_NAMES = {
     "train": "train",
     "test": "test",
@@ -32,6 +33,13 @@ def parse_partition_key(key: str) -> tuple[str, int]:
     return (found[1], int(found[2])) if found else (key, 0)
 
 
+def has_split_word_inside(shard: str) -> bool:
+    """Whether only a middle word of a file's name is a split's, as in `blood_test_reports.csv`."""
+    stem = re.sub(r"\d-of-\d|\.\w+(\.gz)?$", "", shard.casefold().rpartition("/")[2])
+    named = [word in _SPLIT_NAMES for word in _WORD.findall(stem)]
+    return any(named) and not (named[0] or named[-1])
+
+
 def held_out_split(shard: str) -> str | None:
     """The held-out split that the nearest name in its path says it is, if any.
 
@@ -39,7 +47,7 @@ def held_out_split(shard: str) -> str | None:
     called "Unit test repair". A file such as `train_val.json` holds rows to train on.
     """
     *folders, name = shard.casefold().split("/")
-    words = re.findall(r"[^\W\d_]+", name)
+    words = _WORD.findall(name)
     nearest_first = ["train"] if "train" in words else [*words[::-1], *folders[::-1]]
     split = next((_SPLIT_NAMES[word] for word in nearest_first if word in _SPLIT_NAMES), None)
     return None if split == "train" else split

@@ -83,5 +83,5 @@ def _why_stray(path: str, layouts: Layouts, open_file: Callable[[str], ShardFile
     except ShardError:
         return None  # It cannot be reached, which must fail the build and not shrink the cache.
     if head.columns is None:
-        return head.fault or "has no rows."
+        return None if head.damaged else head.fault or "has no rows."
     return None if layouts.fitting(head.columns) else layouts.misfit(head.columns)

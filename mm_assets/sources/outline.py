@@ -53,6 +53,7 @@ class Head:
     """Their number, for a shard that need not be read through."""
     fault: str | None = None
     """What is wrong with the file, worded to follow its name."""
+    damaged: bool = False
 
 
 def read_head(
@@ -60,10 +61,11 @@ def read_head(
 ) -> Head:
     if (schema := container.schema()) is not None:
         fitting = layouts.fitting(schema)
-        if len(fitting) != 1 or not _stays_whole(schema, fitting[0]):
-            return Head(schema)
+        # Only the outline sees a name that the schema has twice.
+        if len(fitting) != 1 or schema.names or not _stays_whole(schema, fitting[0]):
+            return Head(dict(schema))
         pictures = fitting[0].picture_fields(tuple(schema))
-        return Head(schema, container.count_if_no_paths(pictures, trust_footer))
+        return Head(dict(schema), container.count_if_no_paths(pictures, trust_footer))
     columns: dict[str, str] = {}
     first = None
     try:
@@ -92,7 +94,7 @@ def make_outline(
 ) -> Outline:
     """`keep_paths` is given each range with its picture paths, which are too many to return."""
     schema = container.schema()
-    columns = schema or {}
+    columns: dict[str, str] = schema or {}
     whole = _stays_whole(columns, layout)
     ranges: list[Any] = []
     marks, some_paths, embeds = [], list[str](), False
@@ -130,7 +132,7 @@ def make_outline(
     if rows > first or not ranges:
         close_range()
     layout.check(columns, in_every_row=schema is not None)
-    return Outline(columns, ranges, marks, some_paths, embeds)
+    return Outline(dict(columns), ranges, marks, some_paths, embeds)
 
 
 def unread_columns(columns: dict[str, str], layout: Layout) -> list[str]:

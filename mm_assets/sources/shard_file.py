@@ -17,7 +17,7 @@ from mm_assets.io.ranges import BLOCK_BYTES, RangeFile
 from mm_assets.settings import Settings
 from mm_assets.sources import outline as outlines
 from mm_assets.sources.containers import container_of, is_always_a_shard
-from mm_assets.sources.containers.base import GZIP_DAMAGE, Container, Record, Unreadable
+from mm_assets.sources.containers.base import GZIP_DAMAGE, Container, Damaged, Record, Unreadable
 from mm_assets.sources.identity import partition_key
 from mm_assets.sources.layouts import LAYOUT_SETTINGS, Layouts
 from mm_assets.sources.layouts.base import Layout
@@ -26,7 +26,7 @@ from mm_assets.sources.pictures.files import PictureFiles
 from mm_assets.sources.pictures.roots import PictureRoot, find_root, own_folder
 from mm_assets.threads import once
 
-_OUTLINE_VERSION = 3
+_OUTLINE_VERSION = 4
 _LARGEST_LFS_POINTER = 1024
 _BUFFER_BYTES = 2**16
 
@@ -67,9 +67,8 @@ class ShardFile:
             folder = self._folder.location
             small = 0 < self.size < _LARGEST_LFS_POINTER
             if small and self._read(0, self.size).startswith(LFS_POINTER):
-                return Head(
-                    fault=f'is a Git LFS pointer, not data. Run "git lfs pull" in {folder}.'
-                )
+                pointer = f'is a Git LFS pointer, not data. Run "git lfs pull" in {folder}.'
+                return Head(fault=pointer, damaged=True)
             try:
                 with working_on(self.name), self._container(in_blocks=False) as container:
                     return outlines.read_head(
@@ -80,7 +79,7 @@ class ShardFile:
                         trust_footer=self._folder.is_remote,
                     )
             except Unreadable as fault:
-                return Head(fault=str(fault))
+                return Head(fault=str(fault), damaged=isinstance(fault, Damaged))
 
         return Head(**self._memo.remember(self._head_key, lambda: asdict(look())))
 
@@ -166,7 +165,8 @@ class ShardFile:
             return
         before = bisect_right(outline.marks, wanted[0], key=itemgetter(0))
         mark = outline.marks[before - 1] if before else None
-        skipped = [*skipped, *outlines.unread_columns(outline.columns, layout)]
+        if layout.first_release:  # Any other warns of pictures in the columns that it leaves.
+            skipped = [*skipped, *outlines.unread_columns(outline.columns, layout)]
         with self._naming_failures(), self._container(self._folder.is_remote) as container:
             records = container.records(wanted, mark, skipped)
             for number in wanted:
@@ -206,9 +206,7 @@ class ShardFile:
                     gzip.GzipFile(fileobj=file) if self._path.lower().endswith(".gz") else file
                 )
             except GZIP_DAMAGE as error:
-                raise Unreadable(
-                    f"is damaged gzip ({error}). Download or copy it again."
-                ) from error
+                raise Damaged(f"is damaged gzip ({error}). Download or copy it again.") from error
             except UnicodeError as error:
                 raise Unreadable("is damaged text. Save it again as UTF-8.") from error
 

@@ -2,7 +2,7 @@ import pytest
 
 from mm_assets.errors import ShardError, SourceError
 from mm_assets.sources.identity import held_out_split
-from mm_assets_tests.kit.corpus import make_row, questions, write_rows, write_shard
+from mm_assets_tests.kit.corpus import make_row, questions, tar_of, write_rows, write_shard
 from mm_assets_tests.kit.validation import answered, open_source, results, spoken
 
 STRAYS = {
@@ -11,9 +11,7 @@ STRAYS = {
     "labels.json": (b'["cat", "dog"]', "row 0 is a JSON string"),
     "scores.csv": (b"model,score\na,1\n", "has the fields 'model', 'score', which fit no"),
     "empty.tsv": (b"", "has no rows"),
-    "pointer.tar": (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
-    "page.arrow": (b"<html>Not found</html>", "not Arrow"),
-    "plain.csv.gz": (b"question,answer\n", "damaged gzip"),
+    "code.tar": (tar_of({"a.c": b"", "b.c": b"", "a.h": b""}), "out of order"),
     "rows.jsonl.zst": (b"(\xb5/\xfd", "Unpack or convert it"),
 }
 
@@ -73,3 +71,24 @@ def test_a_newly_read_kind_beside_zebra_shards_is_skipped_unless_a_layout_is_set
 )
 def test_a_shards_name_may_say_that_it_is_held_out(shard, split):
     assert held_out_split(shard) == split
+
+
+@pytest.mark.parametrize(
+    ("name", "spoil", "why"),
+    [
+        ("b.tar", lambda data: b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+        ("b.tar", lambda data: data[:520], "truncated"),
+        ("b.arrow", lambda data: data[:40], "truncated"),
+        ("b.feather", lambda data: data[:-20], "truncated"),
+        ("b.json", lambda data: data.replace(b":", b"", 1), "JSON array at row 0"),
+        ("b.csv.gz", lambda data: data[:20], "damaged gzip"),
+    ],
+)
+def test_damaged_data_fails_unless_it_lies_beside_zebra_shards(tmp_path, name, spoil, why):
+    write_rows(tmp_path / "a.json", questions(2))
+    path = write_rows(tmp_path / name, questions(2))
+    path.write_bytes(spoil(path.read_bytes()))
+    with pytest.raises(ShardError, match=f"^{name} .*{why}"):
+        results(tmp_path)
+    write_shard(tmp_path / "c.parquet", [make_row()])
+    assert [shard.path for shard in open_source(tmp_path).shards()] == ["c.parquet"]

@@ -10,11 +10,11 @@ import pyarrow as pa
 from mm_assets.errors import RowRejected
 from mm_assets.sources.containers.base import (
     Container,
+    Damaged,
     Fields,
     Mark,
     Number,
     Record,
-    Unreadable,
     between,
 )
 
@@ -22,7 +22,7 @@ _PLAIN_EXPONENTS = range(-9, 21)
 
 
 class Arrow(Container):
-    def schema(self) -> dict[str, str]:
+    def schema(self) -> Fields:
         with naming_damage("Arrow"):
             return types_of(self._open().schema)
 
@@ -70,13 +70,13 @@ def naming_damage(kind: str) -> Iterator[None]:
         raise
     except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
         cause = " ".join(str(error).split()).rstrip(".")
-        raise Unreadable(
+        raise Damaged(
             f"is truncated, damaged or not {kind} ({cause}). Download or copy it again."
         ) from error
 
 
-def types_of(schema: pa.Schema) -> dict[str, str]:
-    return {field.name: str(field.type) for field in schema}
+def types_of(schema: pa.Schema) -> Fields:
+    return Fields([(field.name, str(field.type)) for field in schema])
 
 
 def batch_records(

@@ -25,6 +25,10 @@ class Unreadable(Exception):
     """What is wrong with a file or a line, worded to follow its name."""
 
 
+class Damaged(Unreadable):
+    """The file was evidently meant to hold data, so it is never skipped as a stray."""
+
+
 class Number(str):
     """A number, as it was typed."""
 
@@ -50,6 +54,7 @@ class Record:
     """Where an editor shows it, such as `line 3`."""
     members: Mapping[str, bytes] = field(default_factory=dict)
     """Files that come with the row, by name."""
+    warnings: tuple[str, ...] = ()
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -95,7 +100,7 @@ class Container(ABC):
     ) -> Iterator[Record]:
         """From `mark` on. It may leave out rows that are not `wanted`, and the `skipped` fields."""
 
-    def schema(self) -> dict[str, str] | None:
+    def schema(self) -> Fields | None:
         """The type of each field, where the format states it."""
         return None
 

@@ -62,11 +62,18 @@ class Delimited(TextContainer):
                     cause = f"has {len(cells)} cells, and the header has {len(names)}"
                     yield broken(number, place, cause, here)
                 else:
+                    merged = ("merged_lines",) * _are_rows(cells, delimiter, len(names))
                     cells += [""] * len(names)
                     values = (None if cell in _NULLS else Cell(cell) for cell in cells)
                     pairs = [pair for pair in zip(names, values, strict=False) if pair[0]]
-                    yield Record(number, Fields(pairs), mark=here, place=place)
+                    yield Record(number, Fields(pairs), mark=here, place=place, warnings=merged)
             number += 1
+
+
+def _are_rows(cells: list[str], delimiter: str, width: int) -> bool:
+    """Whether a row spans lines that would each be a whole row, were its quotes plain text."""
+    lines = re.findall(r"[^\n]+", delimiter.join(cells))
+    return len(lines) > 1 and all(0 < line.count(delimiter) == width - 1 for line in lines)
 
 
 def _may_be_header(line: str) -> bool:

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from mm_assets.sources.containers.arrow import batch_records, naming_damage, types_of
-from mm_assets.sources.containers.base import Container, Mark, Record, between
+from mm_assets.sources.containers.base import Container, Fields, Mark, Record, between
 
 _BATCH_ROWS = 32
 _BATCH_BYTES = 8 * 2**20
@@ -27,7 +27,7 @@ class Parquet(Container):
                 page_checksum_verification=True,
             )
 
-    def schema(self) -> dict[str, str]:
+    def schema(self) -> Fields:
         return types_of(self._table.schema_arrow)
 
     def records(

@@ -9,6 +9,7 @@ from itertools import chain, groupby
 from mm_assets.sources.containers.base import (
     LONGEST_ROW,
     Container,
+    Damaged,
     Mark,
     Record,
     Unreadable,
@@ -27,9 +28,11 @@ class WebDataset(Container):
     ) -> Iterator[Record]:
         first, offset = mark or (0, 0)
         self.file.seek(offset)
+        misplaced: list[str] = []
         try:
             with tarfile.open(fileobj=self.file, mode="r:") as tar:
-                for number, (stem, files) in enumerate(groupby(_files(tar), _stem), first):
+                samples = groupby(_files(tar, misplaced), _stem)
+                for number, (stem, files) in enumerate(samples, first):
                     if wanted is None or between(wanted, number, number + 1):
                         yield _sample(tar, number, stem, files)
                 # tarfile takes a damaged or absent header for the zeros that end an archive.
@@ -37,15 +40,28 @@ class WebDataset(Container):
                 if set(self.file.read(2 * tarfile.RECORDSIZE)) != {0}:
                     raise tarfile.ReadError(f"there is no header at byte {tar.offset:,}")
         except tarfile.TarError as error:
-            raise Unreadable(
+            raise Damaged(
                 f"is truncated, damaged or not a tar ({error}). Download or copy it again."
             ) from error
+        # Only now, so that the rows have shown whether it is a shard or some other archive.
+        if misplaced:
+            raise Unreadable(
+                f"has its files out of order: {misplaced[0][:200]!r} is repeated, or lies apart "
+                'from the others of its stem. Pack each file once, with "tar --sort=name".'
+            )
 
 
-def _files(tar: tarfile.TarFile) -> Iterator[tarfile.TarInfo]:
+def _files(tar: tarfile.TarFile, misplaced: list[str]) -> Iterator[tarfile.TarInfo]:
+    stems, latest, neighbours = set[str](), "", set[str]()
     while member := tar.next():
         tar.members.clear()  # type: ignore[attr-defined]
         if member.isfile() and not posixpath.basename(member.name).startswith("."):
+            if (stem := _stem(member)) not in stems:
+                latest, neighbours = stem, set()
+            elif stem != latest or member.name in neighbours:
+                misplaced.append(member.name)
+            stems.add(stem)
+            neighbours.add(member.name)
             yield member
 
 

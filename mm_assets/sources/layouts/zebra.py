@@ -57,7 +57,7 @@ class Zebra(Layout):
 
     def check(self, types: Mapping[str, str], *, in_every_row: bool) -> None:
         if in_every_row:
-            self.match(tuple(types))
+            self.match(getattr(types, "names", None) or tuple(types))
         if missing := [key for key in TEXT_COLUMNS if key not in self.keys(types)]:
             key = missing[0]
             close = get_close_matches(self._wanted[key], types) or get_close_matches(key, types)
@@ -65,7 +65,8 @@ class Zebra(Layout):
                 f"has no column {_listed(self._wanted[key] for key in missing)}; it has "
                 f"{_listed(list(types)[:30]) or 'none'}. Name yours in the setting columns, as in "
                 f'columns = {{{key} = "{printable(close[0] if close else "NAME")}"}}, or move the '
-                "file out of the source."
+                "file out of the source. If it is not Zebra-CoT data, choose with the setting "
+                "layout."
             )
         for name, kind in types.items():
             for key in self._match((name,)) if _NESTED.match(kind) else ():

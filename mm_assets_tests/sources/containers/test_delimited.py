@@ -72,3 +72,13 @@ def test_a_prompt_may_spell_messages_only_where_the_format_has_no_lists(tmp_path
     ]:
         found = results(write_rows(tmp_path / name, [questions(1)[0] | {"answer": text}]))
         assert spoken(found) == [[("user", "Question 0?"), ("assistant", text)]]
+
+
+def test_stray_quotes_that_merge_rows_are_warned_of(tmp_path):
+    found = read(tmp_path, 'query\tanswer\n"Open\ta1\nq2\ta2\nq3 5"\ta3\n"two\nlines"\ta\n')
+    assert [row.conversation.warnings for row in found] == [("merged_lines",), ()]
+
+
+def test_every_line_ending_within_quotes_is_a_line_feed(tmp_path):
+    found = read(tmp_path, 'query,answer\r\nq,"a\r\nb\rc\nd"\r\n')
+    assert spoken(found) == [[("user", "q"), ("assistant", "a\nb\nc\nd")]]

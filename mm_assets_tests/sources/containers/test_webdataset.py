@@ -1,6 +1,8 @@
 import gzip
+import io
 import json
 import random
+import tarfile
 
 import pytest
 
@@ -87,3 +89,16 @@ def test_a_gzipped_tar_is_not_unpacked_again_for_each_sample(tmp_path, monkeypat
     )
     assert len(results(tmp_path)) == 50
     assert sum(lengths) < 8 * size
+
+
+@pytest.mark.parametrize(
+    "names", ["a.png b.txt b.png a.txt", "a.png b.png a.txt b.txt", "a.png a.txt a.png a.txt"]
+)
+def test_files_that_lie_apart_from_their_stem_or_are_repeated_fail_the_shard(tmp_path, names):
+    with tarfile.open(tmp_path / "a.tar", "w") as tar:
+        for name in names.split():
+            header = tarfile.TarInfo(name)
+            header.size = len(WIDE)
+            tar.addfile(header, io.BytesIO(WIDE))
+    with pytest.raises(ShardError, match=r"^a\.tar has its files out of order: 'a\..*--sort=name"):
+        results(tmp_path)
