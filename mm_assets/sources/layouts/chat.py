@@ -9,11 +9,16 @@ from typing import Any
 
 from mm_assets.conversation import Conversation, Message, Picture, joined
 from mm_assets.errors import RowRejected
-from mm_assets.sources.containers.base import Record
+from mm_assets.sources.containers.base import Cell, Record
 from mm_assets.sources.layouts.base import Layout, as_json
 from mm_assets.sources.layouts.placing import place
-from mm_assets.sources.layouts.turns import PicturePart, Turn, nested, objects, turn
-from mm_assets.sources.pictures.values import held_picture, is_picture_name, picture_content
+from mm_assets.sources.layouts.turns import PicturePart, Turn, as_list, nested, objects, turn
+from mm_assets.sources.pictures.values import (
+    held_picture,
+    is_picture_data,
+    is_picture_name,
+    picture_content,
+)
 from mm_assets.wording import printable
 
 IMAGES = ("images", "image", "jpg", "jpeg", "png", "webp")
@@ -22,6 +27,7 @@ FILE_NAME = ("file_name", "file_names")
 SYSTEM = ("system", "system_prompt")
 TOOLS = ("tools",)
 MEDIA = ("video", "videos", "audio", "audios")
+LABEL = ("label",)
 SHARED = (IMAGES, EMBEDDED, SYSTEM, TOOLS, MEDIA)
 
 
@@ -32,20 +38,21 @@ class ChatLayout(Layout):
 
     def pictures(self, record: Record) -> list[Any]:
         """Embedded bytes outrank paths. A `file_name` counts only if it names a picture."""
-        listed = _listed(self.get(record, EMBEDDED) or self.get(record, IMAGES))
+        listed = as_list(self.get(record, EMBEDDED) or self.get(record, IMAGES))
         if listed:
             return listed
-        names = _listed(self.get(record, FILE_NAME))
+        names = as_list(self.get(record, FILE_NAME))
         return names if all(isinstance(n, str) and is_picture_name(n) for n in names) else []
 
     def conversation(
         self, record: Record, turns: Sequence[Turn], rejected: Sequence[Turn] = ()
     ) -> Conversation:
-        if media := [n for n in self.find(record.names, MEDIA) if _listed(record.fields[n])]:
+        if media := [n for n in self.find(record.names, MEDIA) if as_list(record.fields[n])]:
             raise RowRejected("unsupported_media", f"it has {media[0]!r}; only pictures are read")
         if not any(one.role == "user" for one in turns):
             raise RowRejected("invalid_message", "no message is the user's")
-        if turns[0].role != "system":
+        first = turns[0]
+        if first.role != "system" or not any(str(part).strip() for part in first.parts):
             turns = [turn("system", self.get(record, SYSTEM)), *turns]
         turns, markers = place(turns, self.pictures(record), self.settings.image_placeholder)
         values = [p.value for one in turns for p in one.parts if isinstance(p, PicturePart)]
@@ -65,33 +72,48 @@ class ChatLayout(Layout):
             characters + sum(len(json.dumps(s)) for s in structured if s), len(values)
         )
         warnings = [f"unknown_placeholder:{marker}" for marker in markers]
-        if not values:
-            warnings += self._unused_pictures(record)
+        contents = [_content(record, value) for value in values]
+        warnings += self._unused_pictures(record, contents)
         return Conversation(
             tuple(messages),
-            tuple(Picture(f"image_{n}", _content(record, v)) for n, v in enumerate(values)),
+            tuple(Picture(f"image_{n}", content) for n, content in enumerate(contents)),
             tuple(other),
             tools,
             self.metadata(record),
             warnings=tuple(warnings),
         )
 
-    def _unused_pictures(self, record: Record) -> Iterator[str]:
+    def refuse_undesirable(self, record: Record) -> None:
+        """Unpaired preference data marks a bad reply so."""
+        labels = (record.fields[name] for name in self.find(record.names, LABEL))
+        if any(v is False or (isinstance(v, Cell) and v.lower() == "false") for v in labels):
+            raise RowRejected(
+                "nothing_to_learn",
+                "its label is false, which marks a reply to avoid; rename that field if it "
+                "means something else",
+            )
+
+    def _unused_pictures(self, record: Record, used: Sequence[Any]) -> Iterator[str]:
         for name in self.unused(record.names):
-            value = record.fields[name]
-            value = held_picture(value[0] if isinstance(value, list) and value else value)
-            if isinstance(value, bytes | dict) or (
-                isinstance(value, str)
-                and (is_picture_name(value) or value.startswith("data:image"))
-            ):
+            if any(_is_another(record, value, used) for value in as_list(record.fields[name])):
                 yield f"unused_picture_field:{printable(name)[:100]}"
 
 
-def _listed(value: Any) -> list[Any]:
-    value = nested(value)
-    if value is None or (isinstance(value, str) and not value.strip()):
-        return []
-    return value if isinstance(value, list) else [value]
+def _is_another(record: Record, value: Any, used: Sequence[Any]) -> bool:
+    """Whether a value looks like a picture, and is not one of those `used` or its origin."""
+    content = _content(record, value)
+    if isinstance(content, bytes):
+        return is_picture_data(content) and content not in used
+    if not isinstance(content, str):
+        return (
+            not used
+            and content.reason == "web_address"
+            and is_picture_name(str(held_picture(value)))
+        )
+    return is_picture_name(content) and not any(
+        isinstance(one, bytes) or f"/{one}".endswith(f"/{content}") or content.endswith(f"/{one}")
+        for one in used
+    )
 
 
 def _content(record: Record, value: Any) -> Any:

@@ -15,4 +15,5 @@ class Messages(ChatLayout):
     fields = (*required, *SHARED)
 
     def read(self, record: Record) -> Conversation:
+        self.refuse_undesirable(record)
         return self.conversation(record, messages(self.get(record, MESSAGES)))

@@ -1,5 +1,7 @@
 """A message as fine-tuning tools write it, before its pictures have their places."""
 
+import re
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,6 +20,7 @@ _ROLES = {
 }
 _SWITCHES = ("loss", "weight", "loss_weight", "train")
 _FOR_THE_TEMPLATE = ("tool_calls", "tool_call_id", "name", "reasoning_content")
+_MEDIA_KEY = re.compile(r"(image|video|audio)(s|_url)?")
 
 
 @dataclass(frozen=True)
@@ -40,7 +43,9 @@ def turn(role: str, content: Any) -> Turn:
         # Or else the row's pictures would fill the turn, and hide that its question is lost.
         raise RowRejected("empty_text", "a turn of the user is missing, null or blank")
     listed = content if isinstance(content, list) else [content]
-    return Turn(role, [_part(role, part) for part in listed], role == "assistant")
+    return Turn(
+        role, [_part(role, one) for part in listed for one in _apart(part)], role == "assistant"
+    )
 
 
 def turns(value: Any, role: str) -> list[Turn]:
@@ -50,7 +55,10 @@ def turns(value: Any, role: str) -> list[Turn]:
     listed = value if isinstance(value, list) else [value]
     if _are_messages(listed):
         return list(map(_message, listed))
-    if not all(isinstance(item, dict) for item in listed) and len(listed) > 1:
+    parts = [item for item in listed if isinstance(item, dict)]
+    # Several annotators' answers look like this, and must not be joined.
+    answers = role == "assistant" and all("text" in p and not p.get("type") for p in parts)
+    if len(listed) > 1 and (answers or len(parts) < len(listed)):
         raise RowRejected("invalid_text", f"the {role}'s text is a list of {len(listed)} values")
     return [turn(role, value)]
 
@@ -84,6 +92,13 @@ def nested(value: Any) -> Any:
     return value
 
 
+def as_list(value: Any) -> list[Any]:
+    value = nested(value)
+    if value is None or (isinstance(value, str) and not value.strip()):
+        return []
+    return value if isinstance(value, list) else [value]
+
+
 def _are_messages(value: Any, *and_one_of: str) -> bool:
     listed = value if isinstance(value, list) else [value]
     wanted = [names for names in (("role", "from"), and_one_of) if names]
@@ -103,7 +118,23 @@ def _message(message: dict[str, Any]) -> Turn:
     extra = {name: message[name] for name in _FOR_THE_TEMPLATE if message.get(name)}
     if "tool_calls" in extra:
         extra["tool_calls"] = objects(extra["tool_calls"], "tool calls")
-    return Turn(role, made.parts, made.taught and not switched_off, as_json(extra))
+    elif call := nested(message.get("function_call")):
+        calls = objects([call], "function calls")
+        extra["tool_calls"] = [{"type": "function", "function": one} for one in calls]
+    own = (
+        PicturePart(held_picture(v)) for v in as_list(message.get("images") or message.get("image"))
+    )
+    parts = [*(picture for picture in own if picture not in made.parts), *made.parts]
+    return Turn(role, parts, made.taught and not switched_off, as_json(extra))
+
+
+def _apart(part: Any) -> Iterator[Any]:
+    """A part with no type may hold a picture as well as a text. The picture comes first."""
+    untyped = isinstance(part, dict) and not part.get("type") and part.get("text") is not None
+    if untyped and (media := list(filter(_MEDIA_KEY.fullmatch, part))):
+        yield from ({key: part[key]} for key in media if part[key])
+        part = {"text": part["text"]}
+    yield part
 
 
 def _part(role: str, part: Any) -> str | PicturePart:

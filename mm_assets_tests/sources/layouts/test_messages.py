@@ -119,3 +119,41 @@ def test_a_group_is_the_first_user_turn_with_its_pictures(read):
     for name, firsts in ("group_id", [0, 0, 0, 3, 4]), ("content_id", [0, 0, 2, 3, 4]):
         ids = [row.ids[name] for row in found]
         assert list(map(ids.index, ids)) == firsts
+
+
+def test_a_blank_system_turn_does_not_hide_the_field(read):
+    rows = [by(("system", blank), *PLAIN, system="s") for blank in ("", " ", None)]
+    assert spoken(read(*rows)) == [[("system", "s"), *PLAIN]] * 3
+
+
+def test_a_messages_own_pictures_go_to_its_start(read):
+    row = said("q", "a", "more", "b")
+    row["messages"][0]["images"], row["messages"][2]["images"] = ["2.png"], ["3.png", "1.png"]
+    (found,) = read(row)
+    assert spoken([found])[0][::2] == [("user", 0, "q"), ("user", 1, 2, "more")]
+    assert [image.width for image in found.conversation.images] == [2, 3, 1]
+
+
+def test_an_untyped_part_keeps_both_its_picture_and_its_text(read):
+    parts = [
+        {"text": "q", "image": "1.png"},
+        {"image": "1.png", "text": "q"},
+        {"text": "q", "video": "a.mp4"},
+    ]
+    found = spoken(read(*(said([part], "a") for part in parts)))
+    assert found == [[("user", 0, "q"), PLAIN[1]]] * 2 + ["unsupported_media"]
+
+
+def test_a_function_call_is_a_tool_call(read):
+    row, call = said("q", "a"), {"name": "add", "arguments": "{}"}
+    row["messages"][1]["function_call"] = call
+    extra = read(row)[0].conversation.messages[1].extra
+    assert extra == {"tool_calls": [{"type": "function", "function": call}]}
+
+
+def test_several_answers_are_not_joined_though_typed_parts_are(read):
+    rows = [
+        {"question": "q", "answer": [{"text": text, **kind} for text in "ab"]}
+        for kind in ({}, {"type": "text"})
+    ]
+    assert spoken(read(*rows)) == ["invalid_text", [PLAIN[0], ("assistant", "ab")]]

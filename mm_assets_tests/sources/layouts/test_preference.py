@@ -53,3 +53,27 @@ def test_earlier_replies_are_not_taught_and_the_rejected_one_is_content(read):
 )
 def test_a_malformed_pair_is_rejected(read, changes, reason):
     assert spoken(read({"prompt": "q", "chosen": "good", "rejected": "bad"} | changes)) == [reason]
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.csv", "a.parquet"])
+@pytest.mark.parametrize(
+    "row", [{"messages": [ASKED, GOOD]}, {"prompt": "q", "completion": "good"}]
+)
+def test_an_unpaired_reply_with_a_false_label_is_not_taught(read, name, row):
+    liked, disliked = read(row | {"label": True}, row | {"label": False}, name=name)
+    assert spoken([liked, disliked]) == [[("user", "q"), ("assistant", "good")], "nothing_to_learn"]
+    assert "label is false" in disliked.detail
+
+
+def test_a_false_label_beside_an_answer_is_metadata(read):
+    (found,) = read({"question": "q", "answer": "no", "label": False})
+    assert found.conversation.metadata == {"label": False}
+
+
+@pytest.mark.parametrize(
+    "row", [{"messages": [ASKED, GOOD]}, {"prompt": "q", "completion": "good"}]
+)
+def test_a_row_with_neither_reply_among_pairs_is_an_ordinary_row(read, row):
+    found = read(row, {"messages": [ASKED], "chosen": "good", "rejected": "bad"})
+    assert spoken(found) == [[("user", "q"), ("assistant", "good")]] * 2
+    assert [len(one.conversation.rejected) for one in found] == [0, 1]

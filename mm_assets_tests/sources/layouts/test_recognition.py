@@ -1,8 +1,13 @@
+from itertools import count
+
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from mm_assets.errors import SettingsError, ShardError
 from mm_assets_tests.kit.chats import said
-from mm_assets_tests.kit.validation import spoken
+from mm_assets_tests.kit.corpus import png
+from mm_assets_tests.kit.validation import results, spoken
 
 ASKED, TOLD = {"role": "user", "content": "q"}, {"role": "assistant", "content": "a"}
 PLAIN = [("user", "q"), ("assistant", "a")]
@@ -83,3 +88,49 @@ def test_unused_scalars_are_metadata_unless_keep_columns_chooses(read):
     assert read(row)[0].conversation.metadata == {"id": 7, "score": 0.5, "ok": True, "lang": "en"}
     chosen = read(row, keep_columns=["t*", "id"])[0]
     assert chosen.conversation.metadata == {"id": 7, "tags": ["x"]}
+
+
+@pytest.mark.parametrize(
+    ("fields", "warned"),
+    [
+        ({"image": "1.png", "other": "2.png"}, True),
+        ({"image": "1.png", "other": "right/2.png"}, True),
+        ({"image": png(1), "other": png(2)}, True),
+        ({"image": None, "other": png(2)}, True),
+        ({"image": None, "other": {"bytes": png(2), "path": "2.png"}}, True),
+        ({"image": png(1), "other": png(1)}, False),
+        ({"image": png(1), "other": "origin/photo.jpg"}, False),
+        ({"image": png(1), "other": bytes(100)}, False),
+        ({"image": "./1.png", "other": "1.png"}, False),
+        ({"image": "1.png", "other": "https://example.com/photo.jpg"}, False),
+    ],
+    ids=count(),
+)
+def test_an_unused_picture_is_warned_of_unless_it_repeats_one_in_use(read, fields, warned):
+    (row,) = read(said("q", "a", **fields), name="a.parquet")
+    assert row.conversation.warnings == ("unused_picture_field:other",) * warned
+
+
+def test_alpacas_input_follows_its_instruction(read):
+    rows = [{"instruction": "q", "input": more, "output": "a"} for more in ("1 + 1", "", None)]
+    found = read(*rows, columns={"prompt": "instruction", "completion": "output"})
+    assert spoken(found) == [[("user", "q\n1 + 1"), PLAIN[1]], PLAIN, PLAIN]
+    assert found[0].conversation.metadata == {}
+    (other,) = read({"question": "q", "input": "x", "answer": "a"})
+    assert (spoken([other]), other.conversation.metadata) == ([PLAIN], {"input": "x"})
+
+
+def test_a_file_mistaken_for_zebra_cot_is_told_of_the_setting_layout(read):
+    row = {"question": "q", "answer": "a", "problem_image_1": "1.png"}
+    with pytest.raises(ShardError, match="the setting layout"):
+        read(row)
+    assert spoken(read(row, layout="prompt", columns={"image": "problem_image_1"})) == [
+        [("user", 0, "q"), PLAIN[1]]
+    ]
+
+
+def test_a_zebra_cot_column_that_occurs_twice_fails_the_shard(tmp_path):
+    names = ["Question", "Question", "Text Reasoning Trace", "Final Answer"]
+    pq.write_table(pa.table([["text"]] * 4, names=names), tmp_path / "a.parquet")
+    with pytest.raises(ShardError, match=r"^a\.parquet has the columns 'Question', 'Question'"):
+        results(tmp_path)
