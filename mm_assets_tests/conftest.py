@@ -1,4 +1,5 @@
 import os
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -8,9 +9,11 @@ from mm_assets.demo.standin import write_standin
 from mm_assets_tests.kit.built import built, built_once, taught, taught_once, teaching  # noqa: F401
 from mm_assets_tests.kit.project import Project
 from mm_assets_tests.kit.s3 import s3_server, s3_url  # noqa: F401
+from mm_assets_tests.kit.tiny import write_tiny
 
 os.environ["DAGSTER_DISABLE_TELEMETRY"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ["USE_HUB_KERNELS"] = "0"
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ.pop("DAGSTER_HOME", None)
 
@@ -30,6 +33,17 @@ def conformance():
 def standin(tmp_path_factory):
     """A checkpoint that all tests share. Copy it before changing it."""
     return write_standin(tmp_path_factory.mktemp("standin") / "model")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """Gives a checkpoint of a model type, which all tests share. Copy it before changing it."""
+
+    @cache
+    def write(model_type, **options):
+        return write_tiny(model_type, tmp_path_factory.mktemp(model_type), **options)
+
+    return write
 
 
 @pytest.fixture

@@ -10,6 +10,7 @@ from mm_assets import collate, open_cache
 from mm_assets.errors import ShardError
 from mm_assets_tests.kit.chats import MODELS, stock, taught_runs, warnings_of
 from mm_assets_tests.kit.project import Project, run_command
+from mm_assets_tests.kit.trial import ROWS, Trial
 
 LLAVA_PICTURES = "llava-lmms-finetune/example_data/images"
 SIDES = {"chosen": "better_response", "rejected": "worse_response"}
@@ -126,6 +127,21 @@ def test_grounding_tokens_warn_and_can_be_allowed(build, conformance):
         )
         assert [name for name in names if added[name] in cache[0]["labels"]] == allowed
         assert warnings_of(result) == ({} if allowed else {"special_token_as_text": 1})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "cut"),
+    [
+        ("HuggingFaceTB/SmolVLM2-256M-Video-Instruct", "projector"),
+        ("HuggingFaceTB/SmolVLM2-256M-Video-Instruct", "tower"),
+        ("HuggingFaceTB/SmolVLM-500M-Instruct", "projector"),
+        ("ibm-granite/granite-docling-258M", "projector"),
+    ],
+)
+def test_released_weights_give_the_loss_of_pixels(tmp_path, name, cut):
+    options = {"do_image_splitting": False}
+    Trial(tmp_path, name, ROWS[:3], options, image_splitting=False, cut=cut).require_equal()
 
 
 @pytest.mark.slow

@@ -15,7 +15,7 @@ from benchmarks.encoding.rows import Row, read_rows, spread, write_source
 from mm_assets import open_cache
 from mm_assets.demo.corpus import write_corpus
 from mm_assets.demo.standin import write_standin
-from mm_assets.encoders.running.devices import describe, precision_warning
+from mm_assets.encoders.running.devices import describe, working_precision
 from mm_assets.errors import MMAssetsError
 from mm_assets.settings import Settings
 from mm_assets.threads import core_count
@@ -64,8 +64,8 @@ def _measure(options: argparse.Namespace, folder: Path) -> None:
 
     libraries = ", ".join(f"{name} {version(name)}" for name in ("torch", "transformers", "pillow"))
     print(f"{describe('cpu')}, {core_count()} cores; {libraries}")
-    if warning := precision_warning("cpu", "bfloat16"):
-        print(warning)
+    if working_precision("cpu", "bfloat16") != "bfloat16":
+        print("This CPU has no bfloat16: mm-assets computes in float32, and the others emulate it.")
     print(
         f"{len(rows)} rows, {len(pictures)} images; an image has "
         f"{np.mean([picture.patches for picture in pictures]):.0f} patches and costs "

@@ -13,6 +13,8 @@ CHATML = (
     "{% if tools and messages[0].role != 'system' %}"
     "<|im_start|>system\n{{ offer }}<|im_end|>\n{% endif %}"
     "{% for message in messages %}<|im_start|>{{ message.role }}\n"
+    "{% if message.reasoning_content %}"
+    "<think>\n{{ message.reasoning_content | trim }}\n</think>\n\n{% endif %}"
     "{% for part in message.content %}"
     "{{ part.text if part.type == 'text' else '<|vision_start|><|image_pad|><|vision_end|>' }}"
     "{% endfor %}"
@@ -25,7 +27,6 @@ CHATML = (
 
 
 def compile_template(source: str) -> jinja2.Template:
-    # transformers' clock is left out, since the same row must always give the same tokens.
     environment = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, "jinja2.ext.loopcontrols"]
     )

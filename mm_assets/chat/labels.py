@@ -1,6 +1,7 @@
 """A conversation's ids and labels, put together piece by piece."""
 
 from dataclasses import dataclass
+from itertools import cycle
 
 import numpy as np
 
@@ -13,12 +14,12 @@ Span = list[int]
 
 @dataclass(frozen=True)
 class Scaffold:
-    """What stands for an image. Its markup starts and ends with a control token."""
+    """What stands for an image."""
 
     markup: str
     pad: str
-    repeat: int
-    """Each `pad` in the markup stands for this many."""
+    repeats: tuple[int, ...]
+    """How many each `pad` in the markup stands for. It starts again when it runs out."""
     taught: tuple[str, ...] = ()
     """The control tokens that have a label when the image is part of a taught reply."""
     announcement: tuple[str, str, str] | None = None
@@ -43,23 +44,30 @@ class Labeller:
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
-        self._run: list[tuple[str, bool]] = []
+        self._run: list[tuple[str, bool, bool]] = []
+        self._last_control: str | None = None
         self._ids: list[np.ndarray] = []
         self._in_reply: list[np.ndarray] = []
-        self._labelled: list[bool] = []
+        self._labelled: list[np.ndarray] = []
         self._length = 0
         self._images: list[list[Span]] = []
         self._target: list[str] = []
 
-    def text(self, text: str, in_reply: bool) -> None:
+    def open(self) -> None:
+        """Adds what the tokenizer itself puts before a text."""
+        self._add(np.array(self._vocabulary.opening, np.int32), False, False)
+
+    def text(self, text: str, in_reply: bool, labelled: bool = True) -> None:
         if text:
-            self._run.append((text, in_reply))
+            self._run.append((text, in_reply, in_reply and labelled))
             self._note(text, in_reply)
 
     def control(self, token: str, in_reply: bool, labelled: bool = True, count: int = 1) -> None:
-        self.cut()
+        self.cut(token)
         self._note(token, in_reply)
-        self._add(np.full(count, self._vocabulary.controls[token], np.int32), in_reply, labelled)
+        ids = np.full(count, self._vocabulary.controls[token], np.int32)
+        self._add(ids, in_reply, in_reply and labelled)
+        self._last_control = token
 
     def image(self, scaffold: Scaffold, in_reply: bool) -> None:
         if scaffold.announcement:
@@ -68,33 +76,35 @@ class Labeller:
             self.control(token, in_reply)
             self.text(after, in_reply)
         self._images.append(spans := [])
+        repeats = cycle(scaffold.repeats)
         for position, part in enumerate(self._vocabulary.split(scaffold.markup)):
-            if part == scaffold.pad:
-                self.control(part, in_reply, False, scaffold.repeat)
-                spans.append([self._length - scaffold.repeat, self._length])
-            elif position % 2:
+            if not position % 2:
+                self.text(part, in_reply, False)
+            elif part == scaffold.pad:
+                self.control(part, in_reply, False, count := next(repeats))
+                spans.append([self._length - count, self._length])
+            else:
                 self.control(part, in_reply, part in scaffold.taught)
-            elif part:
-                self._note(part, in_reply)
-                self._add(self._vocabulary.encode(part), in_reply, False)
 
-    def cut(self) -> None:
+    def cut(self, next_control: str | None = None) -> None:
         """No token spans this place. One that spans a reply's edge belongs to the reply."""
         if not self._run:
             return
-        texts, flags = zip(*self._run, strict=True)
+        texts, *flags = zip(*self._run, strict=True)
         self._run.clear()
-        if len(set(flags)) == 1:
-            self._add(self._vocabulary.encode("".join(texts)), flags[0], True)
+        between = ("".join(texts), self._last_control, next_control)
+        self._last_control = None
+        if all(len(set(some)) == 1 for some in flags):
+            self._add(self._vocabulary.encode(*between), flags[0][0], flags[1][0])
             return
-        ids, offsets = self._vocabulary.encode_with_offsets("".join(texts))
-        before = np.append(0, np.repeat(flags, list(map(len, texts))).cumsum())
-        self._add(ids, before[offsets[:, 1]] > before[offsets[:, 0]], True)
+        ids, offsets = self._vocabulary.encode_with_offsets(*between)
+        sums = (np.append(0, np.repeat(some, list(map(len, texts))).cumsum()) for some in flags)
+        self._add(ids, *(before[offsets[:, 1]] > before[offsets[:, 0]] for before in sums))
 
     def finish(self, warnings: tuple[str, ...]) -> Rendered:
         self.cut()
         input_ids, in_reply = np.concatenate(self._ids), np.concatenate(self._in_reply)
-        labelled = in_reply & np.repeat(self._labelled, list(map(len, self._ids)))
+        labelled = np.concatenate(self._labelled)
         edges = np.flatnonzero(np.diff(in_reply, prepend=False, append=False))
         return Rendered(
             input_ids=input_ids,
@@ -109,8 +119,10 @@ class Labeller:
         if in_reply or self._target:
             self._target.append(text)
 
-    def _add(self, ids: np.ndarray, in_reply: bool | np.ndarray, labelled: bool) -> None:
+    def _add(
+        self, ids: np.ndarray, in_reply: bool | np.ndarray, labelled: bool | np.ndarray
+    ) -> None:
         self._ids.append(ids)
         self._in_reply.append(np.full(len(ids), in_reply))
-        self._labelled.append(labelled)
+        self._labelled.append(np.full(len(ids), labelled))
         self._length += len(ids)

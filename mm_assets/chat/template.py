@@ -6,7 +6,8 @@ once more with a stand-in in its place: the reply is what differs.
 
 import os
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping, Sequence
+from datetime import date
 from itertools import pairwise
 from typing import Any
 
@@ -18,10 +19,12 @@ from mm_assets.chat.typed_tokens import TypedTokens
 from mm_assets.chat.vocabulary import Vocabulary
 from mm_assets.conversation import Conversation, Message, Picture
 from mm_assets.errors import ModelError, RowRejected, SettingsError
+from mm_assets.settings.fields import Settings
 
 Chat = list[dict[str, Any]]
 
 _STAND_IN = "\udfff"
+_OTHER_DAY = date(1999, 12, 28)
 _FRAMES_PICTURES = re.compile(r"vision|image|img|video|row_\d")
 _PROBE = Conversation(
     (Message("user", (0, "What is it?")), Message("assistant", ("A disc.",), True)), (Picture(""),)
@@ -35,14 +38,17 @@ class ChatTemplate:
         source: str,
         vocabulary: Vocabulary,
         placeholder: str,
-        system_prompt: str | None,
-        allowed: Collection[str],
+        settings: Settings,
     ) -> None:
         """`placeholder` is what the template writes for an image. `name` is for messages."""
         self._vocabulary, self._placeholder = vocabulary, placeholder
-        self._system = (Message("system", (system_prompt,)),) if system_prompt else ()
-        self._typed = TypedTokens(vocabulary, allowed)
+        system, allowed = settings.system_prompt, settings.allowed_special_tokens
+        self._system = (Message("system", (system,)),) if system else ()
+        # A fixed day, since the same row must always give the same tokens.
+        self._clock = date.fromisoformat(settings.template_date).strftime
+        self._dated = "strftime_now" in source
         controls = sorted([placeholder, *vocabulary.controls], key=len, reverse=True)
+        self._typed = TypedTokens(controls, allowed)
         self._control = re.compile("|".join(map(re.escape, controls)))
         self._turn_end = re.compile(rf"\s*(?:{self._control.pattern})")
         for token in allowed:
@@ -59,13 +65,13 @@ class ChatTemplate:
             self._template = compile_template(source)
             question = self._chat(_PROBE.messages[:1])
             self._prompt_ends_in_space = self._run(question, (), prompt=True).endswith(" ")
-            self.render(_PROBE, [Scaffold(placeholder, placeholder, 1)])
+            self.render(_PROBE, [Scaffold("", "", (1,))])
         except (jinja2.TemplateError, RowRejected) as error:
             fault = getattr(error, "detail", f"it is not valid Jinja ({error})")
             raise ModelError(
                 f"The chat template of {name} cannot write a question about a picture and its "
                 f"answer: {fault}. Give a copy of the checkpoint another chat_template.jinja, or "
-                "for Qwen3-VL set chat_template to chatml."
+                "for a Qwen model set chat_template to chatml."
             ) from None
 
     def render(
@@ -91,6 +97,8 @@ class ChatTemplate:
         else:
             taught = (number for number, message in enumerate(messages) if message.taught)
             replies = [self._reply(chat, number, tools, whole) for number in taught]
+        if not self._control.search(whole, *replies[-1]):
+            warnings.add("template_never_ends_reply")
         if re.search(r"<think>\s*</think>", whole) and "<think>" not in str(chat):
             warnings.add("template_adds_thinking")
         labeller = self._label(whole, replies, scaffolds, conversation.reply_apart)
@@ -108,13 +116,13 @@ class ChatTemplate:
                     {"type": "text", "text": hide(p)} if isinstance(p, str) else {"type": "image"}
                     for p in message.parts
                 ],
-                **hide(dict(message.extra)),
+                **hide(_with_aliases(message.extra)),
             }
             for message in messages
         ]
 
-    def _run(self, chat: Chat, tools: Sequence[Any], *, prompt: bool = False) -> str:
-        named = self._vocabulary.named
+    def _run(self, chat: Chat, tools: Sequence[Any], *, prompt: bool = False, **more: Any) -> str:
+        named = {**self._vocabulary.named, "strftime_now": self._clock, **more}
         try:
             return self._template.render(
                 messages=chat, tools=tools or None, add_generation_prompt=prompt, **named
@@ -131,7 +139,9 @@ class ChatTemplate:
         texts += [str(message.get("reasoning_content", "")) for message in chat]
         rewritten = any(text.strip() not in whole for text in texts)
         ignored = tools and self._run(chat, ()) == whole
-        return ["template_rewrites_turns"] * rewritten + ["template_drops_tools"] * bool(ignored)
+        dated = self._dated and self._run(chat, tools, strftime_now=_OTHER_DAY.strftime) != whole
+        found = {"rewrites_turns": rewritten, "drops_tools": ignored, "writes_date": dated}
+        return [f"template_{kind}" for kind, holds in found.items() if holds]
 
     def _reply(self, chat: Chat, number: int, tools: Sequence[Any], whole: str) -> tuple[int, int]:
         """Where in `whole` a message's content lies, with the token that ends its turn."""
@@ -168,6 +178,8 @@ class ChatTemplate:
         apart: bool,
     ) -> Labeller:
         labeller, images = Labeller(self._vocabulary), iter(scaffolds)
+        if not whole.startswith(self._vocabulary.named.get("bos_token") or _STAND_IN):
+            labeller.open()
         in_reply = bytearray(len(whole))
         for start, end in replies:
             in_reply[start:end] = b"\1" * (end - start)
@@ -187,6 +199,12 @@ class ChatTemplate:
             elif start >= done:
                 labeller.text(self._typed.reveal(whole[start:end]), bool(in_reply[start]))
         return labeller
+
+
+def _with_aliases(extra: Mapping[str, Any]) -> dict[str, Any]:
+    """transformers offers a template the reasoning under two names."""
+    reasoning = extra.get("reasoning_content")
+    return {**extra, **({"thinking": reasoning} if reasoning else {})}
 
 
 def _shared(start: str, whole: str) -> int:

@@ -8,12 +8,10 @@ import re
 from collections.abc import Collection
 from typing import Any
 
-from mm_assets.chat.vocabulary import Vocabulary
-
 
 class TypedTokens:
-    def __init__(self, vocabulary: Vocabulary, allowed: Collection[str]) -> None:
-        tokens = sorted(vocabulary.controls.keys() - set(allowed))
+    def __init__(self, controls: Collection[str], allowed: Collection[str]) -> None:
+        tokens = sorted(set(controls) - set(allowed))
         self._masks = {c: chr(0xD800 + n) for n, c in enumerate(sorted({t[0] for t in tokens}))}
         self._token = re.compile("|".join(map(re.escape, tokens)))
         self._starts = {token[:length] for token in tokens for length in range(1, len(token))}

@@ -2,7 +2,8 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping
+import uuid
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -20,19 +21,31 @@ _MATCHING_FLAGS = ("single_word", "lstrip", "rstrip", "normalized")
 class Vocabulary:
     """Control tokens are the tokenizer's special tokens and those in `structural`."""
 
-    def __init__(self, checkpoint: Checkpoint, structural: Iterable[str] = ()) -> None:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        structural: Iterable[str] = (),
+        loaded: Any = None,
+        opening: Sequence[int] = (),
+    ) -> None:
+        """`loaded` is transformers' tokenizer, and `opening` what it puts before a text."""
         config = checkpoint.optional_json("tokenizer_config.json")
         declared = checkpoint.optional_json("special_tokens_map.json") | config
         self.class_name = str(config.get("tokenizer_class") or "PreTrainedTokenizerFast")
+        self.opening = list(opening)
         self.named = {
             name: _content(token)
-            for name, token in declared.items()
+            for name, token in (loaded.special_tokens_map if loaded else declared).items()
             if name.endswith("_token") and isinstance(token, str | dict)
         }
         """`pad_token`, `bos_token` and the like."""
 
-        self._tokenizer = _load(checkpoint, config)
-        _add_declared_tokens(self._tokenizer, checkpoint, config)
+        if loaded:
+            self._tokenizer = Tokenizer.from_str(loaded.backend_tokenizer.to_str())
+            self.named.setdefault("pad_token", self.named.get("eos_token", ""))
+        else:
+            self._tokenizer = _load(checkpoint, config)
+            _add_declared_tokens(self._tokenizer, checkpoint, config)
         special = {*structural, *self.named.values(), *_listed_special_tokens(declared)}
         added = self._tokenizer.get_added_tokens_decoder()
         self._tokenizer.add_special_tokens(
@@ -55,6 +68,13 @@ class Vocabulary:
         self._tokenizer.post_processor = None
         self._tokenizer.no_padding()
         self._tokenizer.no_truncation()
+        self._saved = self._tokenizer.to_str()
+        self._flags = {token.content: _flags(token) for token in added.values()}
+        # A text after a token may be split otherwise than one at the start, as under Metaspace.
+        # These stand in for that token, and no text can hold them.
+        self._leads = {normalized: uuid.uuid4().hex for normalized in (False, True)}
+        used = {self._flags[token]["normalized"] for token in self.controls}
+        self._tokenizer.add_tokens([AddedToken(self._leads[n], normalized=n) for n in used])
         # A row is rendered once for each cap that is tried, mostly from the same runs of text.
         self.encode = lru_cache(maxsize=256)(self._encode)
 
@@ -65,21 +85,41 @@ class Vocabulary:
         """Text and control tokens by turns, starting and ending with a text that may be empty."""
         return self._control.split(markup)
 
-    def encode_with_offsets(self, text: str) -> tuple[np.ndarray, np.ndarray]:
-        """Ids, and each one's first and last character plus one, as (tokens, 2)."""
-        (encoding,) = self._tokenizer.encode_batch([text], add_special_tokens=False)
-        return np.array(encoding.ids, np.int32), np.array(encoding.offsets, np.int64).reshape(-1, 2)
+    def encode_with_offsets(
+        self, text: str, after: str | None = None, before: str | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Ids, and each one's first and last character plus one, as (tokens, 2).
+
+        They are those that the text has between these control tokens, within a longer one.
+        """
+        whole, shift = self._in_context(text, after, before)
+        (encoding,) = self._tokenizer.encode_batch([whole], add_special_tokens=False)
+        offsets = np.array(encoding.offsets, np.int64).reshape(-1, 2)[bool(after) :] + shift
+        return np.array(encoding.ids[bool(after) :], np.int32), offsets.clip(0)
 
     def decode(self, ids: np.ndarray) -> str:
         return self._tokenizer.decode(ids.tolist(), skip_special_tokens=False)
 
     def identity(self) -> dict[str, Any]:
-        return tokenizer_identity(self._tokenizer) | {"control_tokens": digest_json(self.controls)}
+        identity = tokenizer_identity(Tokenizer.from_str(self._saved))
+        opening = {"opening": self.opening} if self.opening else {}
+        return identity | {"control_tokens": digest_json(self.controls), **opening}
 
-    def _encode(self, text: str) -> np.ndarray:
+    def _encode(self, text: str, after: str | None = None, before: str | None = None) -> np.ndarray:
+        whole, _ = self._in_context(text, after, before)
         # The batch call, unlike the single one, lets other threads run.
-        (encoding,) = self._tokenizer.encode_batch_fast([text], add_special_tokens=False)
-        return np.array(encoding.ids, dtype=np.int32)
+        (encoding,) = self._tokenizer.encode_batch_fast([whole], add_special_tokens=False)
+        return np.array(encoding.ids[bool(after) :], dtype=np.int32)
+
+    def _in_context(self, text: str, after: str | None, before: str | None) -> tuple[str, int]:
+        """What to tokenise, and what turns a place in that into one in `text`."""
+        if before and self._flags[before]["lstrip"]:
+            text = text.rstrip()
+        if not after:
+            return text, 0
+        flags = self._flags[after]
+        whole = self._leads[flags["normalized"]] + (text.lstrip() if flags["rstrip"] else text)
+        return whole, len(text) - len(whole)
 
 
 def tokenizer_identity(tokenizer: Tokenizer) -> dict[str, Any]:

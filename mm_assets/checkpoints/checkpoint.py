@@ -88,6 +88,11 @@ class Checkpoint:
             {index[name] for name in (index if names is None else names) if name in index}
         )
 
+    def indexed_tensors(self) -> list[str] | None:
+        """The names of all tensors, if an index gives them without any weights being fetched."""
+        index = self._index("")
+        return None if index is None else list(index)
+
     def tensors(self, files: Iterable[str]) -> dict[str, StoredTensor]:
         return {
             name: tensor

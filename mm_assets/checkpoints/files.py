@@ -17,6 +17,7 @@ TEXT_FILES = (
     "config.json",
     "preprocessor_config.json",
     "processor_config.json",
+    "video_preprocessor_config.json",
     "chat_template.jinja",
     "chat_template.json",
     "tokenizer.json",

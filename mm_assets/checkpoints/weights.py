@@ -10,8 +10,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from mm_assets.errors import ModelError
 from mm_assets.io.digests import digest_json
+from mm_assets.store.formats.features import to_bfloat16
 from mm_assets.threads import core_count, map_ahead
 
 if TYPE_CHECKING:
@@ -157,11 +160,8 @@ def _digest_tensor(tensor: StoredTensor) -> tuple[str, str]:
 
 
 def _to_bfloat16(data: bytes, dtype: str) -> bytes:
-    import numpy as np
-
-    bits = np.frombuffer(data, FLOAT_TYPES[dtype][0]).astype("<f4", copy=False).view("<u4")
-    # To the nearest, and ties to even, as torch rounds.
-    return ((bits + (0x7FFF + ((bits >> 16) & 1))) >> 16).astype("<u2").tobytes()
+    values = np.frombuffer(data, FLOAT_TYPES[dtype][0]).astype("<f4", copy=False)
+    return to_bfloat16(values).tobytes()
 
 
 def _truncated(path: Path) -> ModelError:

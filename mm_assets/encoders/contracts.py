@@ -2,28 +2,26 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import asdict
+from importlib.metadata import version
 from typing import Any
 
-from mm_assets.checkpoints.checkpoint import Checkpoint
-from mm_assets.checkpoints.weights import StoredTensor, WeightsDigest, digest_weights
+from mm_assets.checkpoints.memo import is_remembered, remember
+from mm_assets.checkpoints.weights import WeightsDigest
 from mm_assets.encoders.family import Family
+from mm_assets.encoders.special import SpecialFamily
 from mm_assets.errors import ModelError
-from mm_assets.io.digests import Memo
 from mm_assets.store.contract import Contract
-
-_MEMO_VERSION = 1
-"""Raise it when anything that is remembered here would come out differently."""
 
 _RENDER_SETTINGS = ("answer_format", "system_prompt", "strip_thought_prefixes")
 
 
-def tokenizer_contract(family: Family, memo: Memo) -> Contract:
-    facts = vocabulary_facts(family, memo)
+def tokenizer_contract(family: Family) -> Contract:
+    facts = vocabulary_facts(family)
     render = family.render_identity() | family.settings.pick(*_RENDER_SETTINGS)
     if allowed := family.settings.allowed_special_tokens:
         render["allowed_special_tokens"] = sorted(set(allowed))
     # Making the template tries it, so that a bad one fails before any row is read.
-    remember(family.checkpoint, memo, ["template", render], lambda: bool(family.template()))
+    remember(family.checkpoint, family.memo, ["template", render], lambda: bool(family.template()))
     processor = dict(family.processor_identity)
     return Contract(
         kind="tokenizer",
@@ -34,44 +32,41 @@ def tokenizer_contract(family: Family, memo: Memo) -> Contract:
             "processor": processor,
             "render": render,
         },
-        details=provenance(family, memo) | {"tokenizer_class": facts["class"]},
+        details=provenance(family) | {"tokenizer_class": facts["class"]},
     )
 
 
-def encoder_contract(family: Family, memo: Memo, fetch: bool) -> Contract | None:
-    checkpoint = family.checkpoint
-    weights = weights_digest(
-        checkpoint,
-        memo,
-        ["tower", checkpoint.files.state(family.subfolder)],
-        files=None if fetch else family.tower_files,
-        tensors=family.tower_tensors,
-    )
+def encoder_contract(family: Family, fetch: bool) -> Contract | None:
+    outputs, settings, recipe = family.stored_outputs(), family.settings, family.recipe()
+    files = None if fetch else family.tower_files
+    weights = weights_digest(family, family.weights_key(), files, family.weigh_tower)
     if weights is None:
         return None
     return Contract(
         kind="encoder",
         identity={
-            "family": checkpoint.config["model_type"],
+            "family": family.checkpoint.config["model_type"],
             "weights": weights.sha256,
-            "tower": family.tower.identity,
+            "tower": family.tower_identity(),
             "pixels": family.pixel_identity(),
-            "precision": family.settings.precision,
+            "precision": settings.precision,
             "outputs": {
                 name: {"dtype": output.dtype, "shape": list(output.shape)}
-                for name, output in family.outputs.items()
+                for name, output in outputs.items()
             },
+            **({"cut": settings.cut} if recipe else {}),
         },
-        details=provenance(family, memo)
-        | {
-            "tower": family.settings.tower,
+        details={
+            **provenance(family),
+            "tower": settings.tower,
             "weight_dtypes": weights.dtypes,
             "weights_as_bfloat16": weights.rounded_sha256,
+            **({"recipe": recipe} if recipe else {}),
         },
     )
 
 
-def vocabulary_facts(family: Family, memo: Memo) -> dict[str, Any]:
+def vocabulary_facts(family: Family) -> dict[str, Any]:
     """The tokenizer's class name, and its share of the contract's identity."""
     checkpoint = family.checkpoint
 
@@ -87,9 +82,10 @@ def vocabulary_facts(family: Family, memo: Memo) -> dict[str, Any]:
         identity = vocabulary.identity() | {"special_tokens": ids | {"pad": pad}}
         return {"identity": identity, "class": vocabulary.class_name}
 
-    facts = remember(checkpoint, memo, "vocabulary", read)
-    tokens = facts["identity"]["vocab_size"]
-    for name, size in _embedding_sizes(family, memo).items():
+    reader = None if isinstance(family, SpecialFamily) else version("transformers")
+    facts = remember(checkpoint, family.memo, ["vocabulary", reader], read)
+    tokens = embedded_tokens(facts["identity"])
+    for name, size in _embedding_sizes(family).items():
         if size is not None and size < tokens:
             raise ModelError(
                 f"The tokenizer of {checkpoint} has {tokens} tokens, and the model's {name} is "
@@ -98,13 +94,19 @@ def vocabulary_facts(family: Family, memo: Memo) -> dict[str, Any]:
     return facts
 
 
-def provenance(family: Family, memo: Memo) -> dict[str, Any]:
+def embedded_tokens(identity: Mapping[str, Any]) -> int:
+    """Some models leave the image pad out of their table, since features take its place."""
+    count = identity["vocab_size"]
+    return count - (identity["special_tokens"]["image_pad"] == count - 1)
+
+
+def provenance(family: Family) -> dict[str, Any]:
     checkpoint = family.checkpoint
     return {
         "model": checkpoint.files.location,
         "revision": checkpoint.files.revision,
         "untrained": checkpoint.config.get("mm_assets_stand_in") is True,
-        **_embedding_sizes(family, memo),
+        **_embedding_sizes(family),
     }
 
 
@@ -113,51 +115,39 @@ def config_vocab_size(config: Mapping[str, Any]) -> int | None:
 
 
 def weights_digest(
-    checkpoint: Checkpoint,
-    memo: Memo,
+    family: Family,
     what: Any,
     files: Callable[[], list[str]] | None,
-    tensors: Callable[[], dict[str, StoredTensor]],
+    weigh: Callable[[], WeightsDigest],
 ) -> WeightsDigest | None:
     """None if `files` is given and one of them would have to be fetched."""
-    if files is not None and memo.get(_key(checkpoint, what)) is None:
+    checkpoint = family.checkpoint
+    if files is not None and not is_remembered(checkpoint, family.memo, what):
         store = checkpoint.files
         if any(store.has(name) and not store.is_on_disk(name) for name in files()):
             return None
-    return WeightsDigest(
-        **remember(checkpoint, memo, what, lambda: asdict(digest_weights(tensors())))
-    )
+    return WeightsDigest(**remember(checkpoint, family.memo, what, lambda: asdict(weigh())))
 
 
-def remember(checkpoint: Checkpoint, memo: Memo, what: Any, compute: Callable[[], Any]) -> Any:
-    def checked() -> Any:
-        checkpoint.files.require_unchanged()
-        value = compute()
-        checkpoint.files.require_unchanged()
-        return value
-
-    return memo.remember(_key(checkpoint, what), checked)
-
-
-def _key(checkpoint: Checkpoint, what: Any) -> list[Any]:
-    return ["checkpoint", _MEMO_VERSION, checkpoint.files.state(), what]
-
-
-def _embedding_sizes(family: Family, memo: Memo) -> dict[str, int | None]:
+def _embedding_sizes(family: Family) -> dict[str, int | None]:
     checkpoint = family.checkpoint
 
     def rows_of(tensor: str) -> int | None:
         try:
-            return remember(checkpoint, memo, tensor, lambda: [checkpoint.rows_of(tensor)])[0]
+            return remember(checkpoint, family.memo, tensor, lambda: [checkpoint.rows_of(tensor)])[
+                0
+            ]
         except ModelError:
             # The language model's files are not needed, so one that cannot be read stops nothing.
             return None
 
+    sizes = {"config_vocab_size": config_vocab_size(checkpoint.config)}
+    if not family.input_embeddings:
+        return sizes
     text = checkpoint.config.get("text_config") or {}
     inputs, outputs = rows_of(family.input_embeddings), rows_of("lm_head.weight")
     tied = checkpoint.config.get("tie_word_embeddings", text.get("tie_word_embeddings"))
-    return {
-        "config_vocab_size": config_vocab_size(checkpoint.config),
+    return sizes | {
         "input_embedding_size": inputs,
         "output_embedding_size": inputs if tied and outputs is None else outputs,
     }

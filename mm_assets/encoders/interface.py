@@ -18,6 +18,12 @@ Grid = tuple[int, int, int]
 CODES = "codes"
 """The name of an encoder's main output. Its other outputs are extras."""
 
+RECIPE, PICTURES = "forward_recipe", "tower_inputs"
+"""Keys of an item and a batch, whose values are JSON: how the model takes features, and with
+`cut = "tower"` what each picture's pixels looked like."""
+AMONG_OTHERS = "processor_among_others"
+"""The step of a processor that treats a picture otherwise when its row has another."""
+
 SIZING_SETTINGS = (
     "profile",
     "max_long_edge",
@@ -38,6 +44,13 @@ class Step(NamedTuple):
     fill: int = 0
 
 
+class Place(NamedTuple):
+    """A picture's number among those of its row."""
+
+    index: int = 0  # type: ignore[assignment]
+    among: int = 1
+
+
 @dataclass(frozen=True)
 class Sizing:
     """What becomes of one image, worked out from its size alone."""
@@ -48,14 +61,18 @@ class Sizing:
     """Width and height after each named stage, from `decoded` to `final`."""
     grid: Grid
     positions: int
-    """Pad tokens in the sequence, and rows of codes."""
+    """Pad tokens in the sequence."""
+    markup: str = ""
+    """What the checkpoint's processor writes for it, where that was run."""
+    inputs: Mapping[str, Any] | None = None
+    """With `cut = "tower"`, an outline of the processor's output."""
 
 
 @dataclass(frozen=True)
 class Output:
     """What one visual position holds. Bits are stored eight to a byte, most significant first."""
 
-    dtype: Literal["bits", "bfloat16", "float32"]
+    dtype: Literal["bits", "bfloat16", "float32", "int8"]
     shape: tuple[int, ...]
 
 
@@ -64,7 +81,9 @@ class Geometry(Protocol):
     def caps(self) -> Sequence[int | None]:
         """The caps to try for a row, in order."""
 
-    def sizing(self, width: int, height: int, role: ImageRole, cap: int | None) -> Sizing:
+    def sizing(
+        self, width: int, height: int, role: ImageRole, cap: int | None, place: Place = ...
+    ) -> Sizing:
         """Raises `RowRejected` for an image that the processor cannot take."""
 
     def describe(self) -> dict[str, Any]:
@@ -72,8 +91,11 @@ class Geometry(Protocol):
 
 
 class Encoder(Protocol):
-    def prepare(self, image: Image.Image, steps: Sequence[Step]) -> torch.Tensor:
-        """A decoded RGB picture as uint8 rows on the CPU. Several threads call this at once."""
+    joins_pictures: bool
+    """Whether `prepare` gives uint8 rows, of which `encode` takes several pictures' end to end."""
 
-    def encode(self, pixels: torch.Tensor, grids: Sequence[Grid]) -> dict[str, torch.Tensor]:
-        """Each output, as (positions, width) on the device, for prepared rows joined in order."""
+    def prepare(self, image: Image.Image, steps: Sequence[Step]) -> Any:
+        """A decoded RGB picture, ready on the CPU. Several threads call this at once."""
+
+    def encode(self, pixels: Any, grids: Sequence[Grid]) -> dict[str, torch.Tensor]:
+        """Each output, as (rows, width) on the device, in the type that it was computed in."""

@@ -7,9 +7,11 @@ from typing import TYPE_CHECKING, Any
 from mm_assets.checkpoints.checkpoint import Checkpoint, local_folder, open_checkpoint
 from mm_assets.checkpoints.files import CheckpointFolder
 from mm_assets.encoders import contracts
-from mm_assets.encoders.family import FIRST_DEFAULTS, Family, tower_subfolder
-from mm_assets.encoders.registry import family_class
-from mm_assets.encoders.teacher import Teacher, teacher_contract, teacher_family
+from mm_assets.encoders.family import FIRST_DEFAULTS, Family
+from mm_assets.encoders.registry import FIRST_TYPES, family_class
+from mm_assets.encoders.special import tower_subfolder
+from mm_assets.encoders.teacher.contract import teacher_contract, teacher_family
+from mm_assets.encoders.teacher.scoring import Teacher
 from mm_assets.errors import SettingsError
 from mm_assets.io.digests import Memo
 from mm_assets.settings.fields import Settings
@@ -79,26 +81,31 @@ class Model:
 
     @once
     def tokenizer_contract(self) -> Contract:
-        return contracts.tokenizer_contract(self._student(), self._memo)
+        return contracts.tokenizer_contract(self._student())
 
     def encoder_contract(self, fetch: bool = True) -> Contract | None:
         """None only if `fetch` is off and the tower would have to be downloaded."""
-        return self._weigh(
-            "encoder", lambda: contracts.encoder_contract(self._student(), self._memo, fetch)
-        )
+        return self._weigh("encoder", lambda: contracts.encoder_contract(self._student(), fetch))
 
     def teacher_contract(self, fetch: bool = True) -> Contract | None:
         """None without a teacher, or if `fetch` is off and it would have to be downloaded."""
         if not self._settings.teacher_model:
             return None
         k = self._settings.teacher_top_k
-        return self._weigh(
-            "teacher", lambda: teacher_contract(self._teacher(), k, self._memo, fetch)
-        )
+        return self._weigh("teacher", lambda: teacher_contract(self._teacher(), k, fetch))
+
+    def proof(self) -> dict[str, Any]:
+        """`passed` is None, with a `reason`, if there is nothing to hold the cache against."""
+        family = self._student()
+        if not family.in_transformers:
+            return {"passed": None, "reason": f"transformers cannot run {family.title}"}
+        from mm_assets.encoders.proof import prove
+
+        return prove(family)
 
     def load_teacher(self, device: str) -> Teacher:
         teacher = self._teacher()
-        tokens = contracts.vocabulary_facts(teacher, self._memo)["identity"]["vocab_size"]
+        tokens = contracts.vocabulary_facts(teacher)["identity"]["vocab_size"]
         return Teacher(teacher, self._settings.teacher_top_k, tokens, device)
 
     def _weigh(self, kind: str, make: Callable[[], Contract | None]) -> Contract | None:
@@ -114,12 +121,12 @@ class Model:
     @once
     def _student(self) -> Family:
         checkpoint = self._checkpoint()
-        family = family_class(checkpoint.config.get("model_type"), checkpoint)
-        settings = self._settings
+        settings, model_type = self._settings, checkpoint.config.get("model_type")
         unset = {n: value for n, value in FIRST_DEFAULTS.items() if getattr(settings, n) is None}
-        if unset and settings.profile != "checkpoint" and self._zebra_alone():
+        as_first = model_type in FIRST_TYPES and settings.cut == "projector"
+        if as_first and unset and settings.profile != "checkpoint" and self._zebra_alone():
             settings = settings.model_copy(update=unset)
-        return family(checkpoint, settings)
+        return family_class(model_type, settings.cut)(checkpoint, settings, self._memo)
 
     @once
     def _teacher_checkpoint(self) -> Checkpoint:
@@ -130,4 +137,4 @@ class Model:
 
     @once
     def _teacher(self) -> Family:
-        return teacher_family(self._teacher_checkpoint(), self._student(), self._memo)
+        return teacher_family(self._teacher_checkpoint(), self._student())

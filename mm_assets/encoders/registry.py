@@ -1,20 +1,24 @@
-"""The families, by the `model_type` in a checkpoint's config.json."""
+"""The special cases, by the `model_type` in config.json. Any other takes the general path."""
 
 from typing import Any
 
 from mm_assets.encoders.family import Family
 from mm_assets.encoders.idefics3.family import Idefics3
 from mm_assets.encoders.qwen.qwen3_vl import Qwen3VL
+from mm_assets.encoders.special import SpecialFamily
+from mm_assets.encoders.transformers.family import AnyModel
 from mm_assets.encoders.uniar.family import UniAR
-from mm_assets.errors import ModelError
 
-FAMILIES: dict[str, type[Family]] = {"idefics3": Idefics3, "qwen3_vl": Qwen3VL, "uniar": UniAR}
+SPECIAL: dict[str, type[SpecialFamily]] = {
+    "idefics3": Idefics3,
+    "qwen3_vl": Qwen3VL,
+    "qwen3_vl_moe": Qwen3VL,
+    "uniar": UniAR,
+}
+FIRST_TYPES = ("idefics3", "qwen3_vl", "uniar")
+"""Those that can have caches made under `FIRST_DEFAULTS`."""
 
 
-def family_class(model_type: Any, model: object) -> type[Family]:
-    if not isinstance(model_type, str) or model_type not in FAMILIES:
-        raise ModelError(
-            f"{model} has model_type {model_type!r}, which is not supported. The known types "
-            f"are {', '.join(sorted(FAMILIES))}."
-        )
-    return FAMILIES[model_type]
+def family_class(model_type: Any, cut: str = "projector") -> type[Family]:
+    special = SPECIAL.get(str(model_type))
+    return special if special and (cut != "tower" or not special.in_transformers) else AnyModel

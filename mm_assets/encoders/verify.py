@@ -6,15 +6,19 @@ from typing import Any
 
 from mm_assets.chat.vocabulary import Vocabulary, tokenizer_identity
 from mm_assets.checkpoints.checkpoint import Checkpoint, open_checkpoint
-from mm_assets.checkpoints.weights import FLOAT_TYPES, digest_live_weights, digest_weights
+from mm_assets.checkpoints.weights import FLOAT_TYPES, digest_live_weights
 from mm_assets.encoders import contracts
-from mm_assets.encoders.forward import unwrapped, without_adapters
-from mm_assets.encoders.registry import FAMILIES
+from mm_assets.encoders.forward.arguments import unwrapped, without_adapters
+from mm_assets.encoders.registry import SPECIAL
+from mm_assets.encoders.special import SpecialFamily
+from mm_assets.encoders.transformers.family import AnyModel
 from mm_assets.errors import ModelError
 from mm_assets.io.digests import Memo, digest_bytes
 from mm_assets.settings.fields import Settings
 from mm_assets.store.contract import Contract, differences
 
+_BY_SETTINGS = ("size", "min_pixels", "max_pixels", "do_image_splitting")
+_TOKEN_SETTINGS = {"image_pad": "image_token_id"}
 _OTHER_WEIGHTS = "model: the vision tower's weights are not the ones that made the cache's codes"
 
 
@@ -31,7 +35,7 @@ def mismatches(
     """
     found: list[str] = []
     if tokenizer is not None:
-        found += _tokenizer_mismatches(tokenizer_contract, tokenizer)
+        found += _tokenizer_mismatches(tokenizer_contract, encoder_contract, tokenizer)
     if isinstance(model, str | os.PathLike):
         found += _checkpoint_mismatches(tokenizer_contract, encoder_contract, _open(model))
     elif model is not None:
@@ -39,15 +43,23 @@ def mismatches(
     return found
 
 
+def _special(encoder: Contract) -> type[SpecialFamily] | None:
+    return None if "cut" in encoder.identity else SPECIAL[encoder.identity["family"]]
+
+
 def _open(location: str | os.PathLike[str]) -> Checkpoint:
     return open_checkpoint(os.fspath(location), None, Memo(None))
 
 
-def _tokenizer_mismatches(contract: Contract, tokenizer: Any) -> Iterator[str]:
+def _tokenizer_mismatches(contract: Contract, encoder: Contract, tokenizer: Any) -> Iterator[str]:
     if isinstance(tokenizer, str | os.PathLike):
         checkpoint = _open(tokenizer)
-        structural = FAMILIES[contract.identity["family"]].tokens.values()
-        actual = Vocabulary(checkpoint, structural).identity()
+        if special := _special(encoder):
+            actual = Vocabulary(checkpoint, special.tokens.values()).identity()
+        else:
+            from mm_assets.encoders.transformers.loading import load_tokenizer
+
+            actual = tokenizer_identity(load_tokenizer(checkpoint).backend_tokenizer)
         try:
             template = checkpoint.chat_template()
         except ModelError:
@@ -75,13 +87,20 @@ def _checkpoint_mismatches(
     if problems := list(_config_mismatches(tokenizer, encoder, checkpoint.config)):
         yield from problems
         return
-    tower = encoder.details["tower"]
+    tower, special = encoder.details["tower"], _special(encoder)
     # A checkpoint saved by a trainer has only the root's copy of the tower.
     has_copy = checkpoint.files.has(f"{tower}/config.json")
-    settings = Settings.model_validate({"tower": tower if has_copy else "root"})
-    family = FAMILIES[encoder.identity["family"]](checkpoint, settings)
-    yield from _differing("model: pixels", encoder.identity["pixels"], family.pixel_identity())
-    weights = digest_weights(family.tower_tensors())
+    chosen = {"tower": tower if has_copy else "root", "cut": encoder.identity.get("cut")}
+    settings = Settings.model_validate({name: value for name, value in chosen.items() if value})
+    family = (special or AnyModel)(checkpoint, settings, Memo(None))
+    if not special:
+        yield from _differing("model: tower", encoder.identity["tower"], family.tower_identity())
+    cached, given = (
+        {name: value for name, value in pixels.items() if name not in _BY_SETTINGS}
+        for pixels in (encoder.identity["pixels"], family.pixel_identity())
+    )
+    yield from _differing("model: pixels", cached, given)
+    weights = family.weigh_tower()
     if weights.sha256 == encoder.identity["weights"]:
         return
     # The same tower, saved again in another type.
@@ -103,13 +122,22 @@ def _live_model_mismatches(tokenizer: Contract, encoder: Contract, model: Any) -
     if problems := list(_config_mismatches(tokenizer, encoder, config)):
         yield from problems
         return
-    tower = FAMILIES[encoder.identity["family"]].tower_of(config)
-    state = model.state_dict()
-    tensors = {name: state.get(tower.prefix + name) for name in tower.shapes}
+    if special := _special(encoder):
+        tower, state = special.tower_of(config), model.state_dict()
+        tensors = {name: state.get(tower.prefix + name) for name in tower.shapes}
+        shapes: Mapping[str, Any] = tower.shapes
+    else:
+        from mm_assets.encoders.transformers import identity, parts
+
+        given = identity.tower_identity(model.config)
+        yield from _differing("model: tower", encoder.identity["tower"], given)
+        tensors = parts.tower_weights(model, encoder.identity["cut"])
+        tensors = {name: one for name, one in tensors.items() if one.is_floating_point()}
+        shapes = {n: one.shape for n, one in tensors.items() if one.numel() and "lora_" not in n}
     for name, tensor in tensors.items():
-        if tensor is None or tensor.is_meta or tuple(tensor.shape) != tower.shapes[name]:
+        if tensor is None or tensor.is_meta or tuple(tensor.shape) != shapes.get(name):
             yield (
-                f"model: the tower cannot be compared, as {tower.prefix}{name} is absent, wrapped "
+                f"model: the tower cannot be compared, as {name} is absent, wrapped "
                 "or sharded; give the checkpoint's folder instead"
             )
             return
@@ -139,15 +167,16 @@ def _config_mismatches(
     if config.get("model_type") != model_type:
         yield from _differing("model", {"type": model_type}, {"type": config.get("model_type")})
         return
-    family = FAMILIES[model_type]
-    yield from _differing(
-        "model: tower", encoder.identity["tower"], family.tower_of(config).identity
-    )
+    special = _special(encoder)
+    if special:
+        given = special.tower_of(config).identity
+        yield from _differing("model: tower", encoder.identity["tower"], given)
     for name, id_ in tokenizer.identity["special_tokens"].items():
-        setting = family.token_settings.get(name, "")
+        setting = (special.token_settings if special else _TOKEN_SETTINGS).get(name, "")
         if config.get(setting) is not None:
             yield from _differing("model", {setting: id_}, {setting: config[setting]})
-    rows, tokens = contracts.config_vocab_size(config), tokenizer.identity["vocab_size"]
+    rows = contracts.config_vocab_size(config)
+    tokens = contracts.embedded_tokens(tokenizer.identity)
     if rows is not None and rows < tokens:
         yield f"model: vocab_size is {rows}, too few for the cache's {tokens} tokens"
 

@@ -17,7 +17,7 @@ from mm_assets.lineage.audit.links import handed_on
 from mm_assets.pipeline.executors.reuse import READ_THREADS
 from mm_assets.pipeline.inputs import Chain, Inputs
 from mm_assets.pipeline.planning.plan import PartitionPlan, plan_partition
-from mm_assets.pipeline.steps import cache_release
+from mm_assets.pipeline.steps import cache_release, proof
 from mm_assets.pipeline.steps.contracts import contract_work
 from mm_assets.pipeline.steps.order import MODEL_STAGES, STAGES, wanted_stages
 from mm_assets.pipeline.steps.stage import ModelStage
@@ -75,6 +75,8 @@ def reusable(store: Store, released: Set[str], kept: Set[str]) -> tuple[set[str]
     for kind, fingerprint in coming.fingerprints.items():
         if coming.inputs and fingerprint:
             works.append(contract_work(coming.inputs.contract(kind)))
+    if coming.inputs and all(coming.fingerprints.get(kind) for kind in proof.CONTRACTS):
+        works.append(proof.proof_work(coming.inputs))
     chosen |= {receipt_name(work.stage, work.key) for work in works} & receipts.keys()
     _add_earlier_stages(chosen, receipts, coming)
     names = chosen | {file.name for name in chosen for file in receipts[name].outputs.values()}

@@ -24,6 +24,7 @@ from mm_assets.pipeline.progress import Progress
 from mm_assets.pipeline.steps.cache_release import publish_release
 from mm_assets.pipeline.steps.contracts import record_contract
 from mm_assets.pipeline.steps.order import STAGES, wanted_stages
+from mm_assets.pipeline.steps.proof import proof_work, record_proof
 from mm_assets.pipeline.steps.split_manifest import Manifest, build_manifest
 from mm_assets.pipeline.steps.stage import CpuStage, ModelStage, Stage
 from mm_assets.settings.resolution import Resolved
@@ -102,6 +103,8 @@ class Build:
         return self._chains[shard]
 
     def run_contract(self, kind: str) -> Receipt:
+        if kind == "encoder":
+            self._prove()
         return record_contract(self.inputs, kind, self.run_id)
 
     def prepare_for(self, name: str, keys: Sequence[str]) -> list[str]:
@@ -201,12 +204,20 @@ class Build:
         return list(self._chains.values())
 
     def _run(self, stage: Stage, jobs: Sequence[Job]) -> Iterator[Outcome]:
+        if stage.contract == "encoder":
+            self._prove()
         with closing(self._open_pool()) as pool:
             if isinstance(stage, ModelStage):
                 yield from run_model_stage(self.inputs, stage, jobs, pool, self.progress)
             else:
                 assert isinstance(stage, CpuStage)
                 yield from run_cpu_stage(stage, jobs, pool, self.progress)
+
+    def _prove(self) -> None:
+        inputs = self.inputs
+        if inputs.model.family.in_transformers and not inputs.store.done(proof_work(inputs)):
+            self.progress.say("Proving that the model gets the same from features as from pixels.")
+        record_proof(inputs, self.run_id)
 
     def _open_pool(self) -> Pool:
         if self.inputs.settings.dask_scheduler is None:

@@ -13,7 +13,7 @@ from mm_assets.store.formats.tables import REJECTS, read_table
 from mm_assets.store.store import Store
 from mm_assets.wording import counted, some
 
-_CHATML = "Use another chat template; for Qwen3-VL, set chat_template=chatml."
+_CHATML = "Use another chat template; for a Qwen model, set chat_template=chatml."
 _REFERENCES = "Write each picture once, as <image_start>[reasoning_image_1]<image_end>."
 WAYS_OUT = {
     "broken_line": "Mend those lines, and save the file as UTF-8.",
@@ -36,6 +36,7 @@ WAYS_OUT = {
     "image_too_large": "Make the pictures smaller, or raise max_image_pixels.",
     "undecodable_image": "Copy the pictures again, or save them as PNG or JPEG.",
     "extreme_aspect_ratio": "Crop the pictures, or raise max_aspect_ratio.",
+    "processor_refuses_picture": "Crop or resize the pictures.",
     "context_overflow": "Raise max_sequence_length, or lower max_pixels or image_splitting.",
     "template_drops_picture": _CHATML,
     "template_drops_reply": _CHATML,

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from mm_assets.conversation import IGNORED, ImageRole, Picture
+from mm_assets.conversation import IGNORED, Picture
 from mm_assets.encoders.interface import Sizing
 from mm_assets.errors import RowRejected
 from mm_assets.io.digests import digest_bytes, digest_json
@@ -61,6 +61,7 @@ class Sample:
         """The part of an item that is not a tensor."""
         images = [
             {"key": picture.key, "sha256": picture.sha256, "sizes": one.sizes, "steps": one.steps}
+            | ({"inputs": one.inputs} if one.inputs else {})
             for picture, one in self._pictures
         ]
         return {
@@ -120,11 +121,10 @@ class SampleMaker:
     def make(self, row: ValidRow) -> Sample:
         """Uses the first cap that fits. Raises `RowRejected`; nothing is ever truncated."""
         conversation, settings = row.conversation, self._family.settings
-        pictures = list(zip(conversation.images, conversation.image_roles, strict=True))
         speakers = [message.role for message in conversation.messages for _ in message.images]
         limit = settings.max_sequence_length
-        for cap in self.geometry.caps if pictures else (None,):
-            sizings = [self._sizing(picture, role, cap) for picture, role in pictures]
+        for cap in self.geometry.caps if conversation.images else (None,):
+            sizings = self._family.sizings(conversation, cap)
             length = sum(sizing.positions for sizing in sizings)
             if length > limit:
                 continue
@@ -138,9 +138,3 @@ class SampleMaker:
         raise RowRejected(
             "context_overflow", f"needs at least {length} tokens; max_sequence_length is {limit}"
         )
-
-    def _sizing(self, picture: Picture, role: ImageRole, cap: int | None) -> Sizing:
-        try:
-            return self.geometry.sizing(picture.width, picture.height, role, cap)
-        except RowRejected as rejected:
-            raise RowRejected(rejected.reason, f"{picture.key}: {rejected.detail}") from None

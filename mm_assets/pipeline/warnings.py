@@ -44,7 +44,16 @@ _OF_ROWS = {
     ),
     "template_adds_thinking": (
         "an empty thinking block that the chat template adds",
-        "The model is trained to answer without thinking first.",
+        "The model is trained to answer without thinking first. To put reasoning inside the block, "
+        "give it as reasoning_content (columns can name a field), or set trace_format.",
+    ),
+    "template_never_ends_reply": (
+        "a last reply that the chat template ends with no special token",
+        "The model is not taught where to stop. Add one to the checkpoint's chat template.",
+    ),
+    "template_writes_date": (
+        "a date that the chat template writes",
+        "It is template_date, and not today's, so that the cache stays the same from day to day.",
     ),
     "template_drops_tools": (
         "tools that the chat template leaves out",

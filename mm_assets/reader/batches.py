@@ -1,5 +1,6 @@
 """Items to a padded batch, and packed codes to the shape that a model takes."""
 
+import json
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
@@ -8,9 +9,12 @@ import numpy as np
 import torch
 
 from mm_assets.conversation import IGNORED
+from mm_assets.encoders.interface import PICTURES, RECIPE
 from mm_assets.errors import SettingsError
 from mm_assets.reader.extras import TensorWithExtras, cat_extras
 from mm_assets.reader.worker_transfer import for_transfer
+from mm_assets.store.formats.features import GROUP
+from mm_assets.store.formats.tokens import position_counts
 
 Item = Mapping[str, Any]
 Rows = Literal["all", "generated", "observed", "none"]
@@ -83,7 +87,7 @@ def collate_images(
         raise SettingsError("There are no items to collate.")
     first = items[0]
     for item in items:
-        if _kind(item) != _kind(first):
+        if _kind(item) != _kind(first) or item.get(RECIPE) != first.get(RECIPE):
             raise SettingsError(
                 f"Samples {first['sample_id']} and {item['sample_id']} hold different codes, "
                 f"{_kind(first)} and {_kind(item)}. Collate items of one model's cache."
@@ -94,6 +98,12 @@ def collate_images(
     }
     batch["image_roles"] = [role for item in items for role in item["image_roles"]]
     batch["sample_ids"] = [item["sample_id"] for item in items]
+    if RECIPE in first:
+        batch[RECIPE] = first[RECIPE]
+    if pictures := [picture for item in items for picture in _tower_inputs(item)]:
+        if rows != "all":
+            raise SettingsError('With cut = "tower" a row is no position, so rows must be all.')
+        batch[PICTURES] = json.dumps(pictures)
 
     packed = join(items, "visual_codes_packed")
     extras = cat_extras([item["extras"] for item in items])
@@ -109,6 +119,13 @@ def collate_images(
 
 def join(items: Sequence[Item], name: str) -> torch.Tensor:
     return torch.from_numpy(np.concatenate([item[name].numpy() for item in items]))
+
+
+def _tower_inputs(item: Item) -> list[dict[str, Any]]:
+    if RECIPE not in item:
+        return []
+    pictures = zip(item["preprocessing"]["images"], position_counts(item), strict=True)
+    return [{"inputs": one["inputs"], "positions": n} for one, n in pictures if "inputs" in one]
 
 
 def _kind(item: Item) -> tuple[Any, ...]:
@@ -141,14 +158,24 @@ def _choose(
 def _unpack(packed: torch.Tensor, owner: Item) -> torch.Tensor:
     dtype, *shape = _kind(owner)
     if dtype != "bits":
-        # An empty array has no strides to view by.
-        kind = _FEATURE_TYPES[dtype]
-        values = packed.contiguous().view(kind) if len(packed) else packed[:, 0].to(kind)
-    elif packed.device.type == "cpu":
+        return as_features(packed, dtype, shape)
+    if packed.device.type == "cpu":
         values = torch.from_numpy(np.unpackbits(packed.numpy(), axis=1, count=math.prod(shape)))
     else:
         values = shift_out_bits(packed)[:, : math.prod(shape)]
     return values.reshape(len(packed), *shape)
+
+
+def as_features(packed: torch.Tensor, dtype: str, shape: Sequence[int]) -> torch.Tensor:
+    """From (rows, bytes), on any device. int8 comes out as bfloat16."""
+    kind, width = _FEATURE_TYPES.get(dtype, torch.bfloat16), math.prod(shape)
+    if not len(packed):
+        # An empty array has no strides to view by.
+        return packed.new_empty((0, *shape), dtype=kind)
+    if dtype != "int8":
+        return packed.contiguous().view(kind).reshape(len(packed), *shape)
+    scales = packed[:, width:].flatten().clone().view(kind).view(len(packed), -1)
+    return packed[:, :width].view(torch.int8) * scales.repeat_interleave(GROUP, dim=1)[:, :width]
 
 
 def shift_out_bits(packed: torch.Tensor) -> torch.Tensor:

@@ -7,6 +7,8 @@ import numpy as np
 import torch
 
 from mm_assets.conversation import IGNORED
+from mm_assets.encoders.interface import RECIPE
+from mm_assets.errors import SettingsError
 from mm_assets.reader.batches import Item, Rows, collate_images, join
 from mm_assets.reader.extras import TensorWithExtras
 from mm_assets.reader.worker_transfer import for_transfer
@@ -22,6 +24,10 @@ def collate_packed(
     transformers finds the boundaries from the place, but only with `use_cache=False`.
     """
     batch, codes = collate_images(items, rows, unpack)
+    if RECIPE in batch:
+        raise SettingsError(
+            "Packing has not been shown to keep this model's samples apart. Use collate."
+        )
     for name in ("input_ids", "labels", "generated_sequence_mask"):
         batch[name] = join(items, name)[None]
     lengths = [item["input_ids"].shape[0] for item in items]

@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from mm_assets.encoders.interface import RECIPE
+from mm_assets.reader.batches import as_features
 from mm_assets.store.contract import Contract
 from mm_assets.store.description import Description
 from mm_assets.store.formats.packs import tensor_name
@@ -36,6 +38,7 @@ class MappedPartition:
     ) -> None:
         self._partition = partition
         self._outputs = contracts["encoder"].identity["outputs"]
+        self._recipe = contracts["encoder"].details.get("recipe")
         tokenizer = contracts["tokenizer"].identity
         self._tokens = Tokens(store.files.fetch(partition.files["tokens"]), tokenizer)
         self._by_image, self._by_sample = (
@@ -81,6 +84,8 @@ class MappedPartition:
         item["visual_codes_shape"] = (len(codes), *self._outputs["codes"]["shape"])
         item["visual_codes_dtype"] = self._outputs["codes"]["dtype"]
         item["extras"], item["position_extras"] = extras, tuple(self._by_image)
+        if self._recipe:
+            item[RECIPE] = self._recipe
         item["config"], item["dataset"] = self._partition.config, self._partition.dataset
         item["source"] = {"shard": self._partition.shard, "row": item.pop("row")}
         item["prefix_length"], item["trajectory"] = item["reply_spans"][0][0], _trajectory(item)
@@ -91,7 +96,7 @@ class MappedPartition:
         return item
 
     def _feature(self, name: str, rows: np.ndarray) -> torch.Tensor:
-        return torch.from_numpy(rows).view(getattr(torch, self._outputs[name]["dtype"]))
+        return as_features(torch.from_numpy(rows.view(np.uint8)), **self._outputs[name])
 
 
 def _trajectory(item: Mapping[str, Any]) -> dict[str, list[dict[str, Any]]]:

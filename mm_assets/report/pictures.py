@@ -40,7 +40,7 @@ def figures(
     made = {}
     for number, index in enumerate(shown):
         image = record["preprocessing"]["images"][index]
-        decoded, final = image["sizes"]["decoded"], image["sizes"]["final"]
+        decoded, final = image["sizes"]["decoded"], _final(image)
         url = absence = thumbnail = None
         if row is None:
             absence = "source out of reach"
@@ -66,8 +66,15 @@ def _picture(row: Row, preprocessing: Mapping[str, Any], index: int) -> Image.Im
     except ShardError:
         return None
     # The processor's own kernel needs torch. Pillow's gives its size, and nearly its levels.
-    width, height = preprocessing["images"][index]["sizes"]["final"]
-    return picture and picture.resize((width, height), Image.Resampling.BICUBIC)
+    size = _final(preprocessing["images"][index])
+    return picture and picture.resize(size, Image.Resampling.BICUBIC)
+
+
+def _final(image: Mapping[str, Any]) -> tuple[int, int]:
+    """A checkpoint's own processor does not say; such a picture is shown as it goes in."""
+    width, height = image["sizes"].get("final") or image["sizes"]["decoded"]
+    shrink = 1 if "final" in image["sizes"] else max(1, max(width, height) / 2048)
+    return max(1, round(width / shrink)), max(1, round(height / shrink))
 
 
 def _data_url(picture: Image.Image, share: int) -> str:

@@ -2,6 +2,7 @@
 
 import json
 import re
+from datetime import date
 from string import Formatter
 from typing import Any, Literal, Self
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
@@ -111,6 +112,12 @@ class ModelSettings(_Group):
         "root", "Which of a UniAR checkpoint's two copies of the vision tower to read."
     )
     precision: Literal["bfloat16", "float32"] = _setting("bfloat16", "Precision of the encoder.")
+    cut: Literal["projector", "tower"] = _setting(
+        "projector", "Whose output is stored. With `tower`, the projector can still be trained."
+    )
+    feature_dtype: Literal["bfloat16", "float32", "int8"] | None = _setting(
+        None, "Type that features are stored in. Unset, `precision`."
+    )
     profile: (
         Literal["checkpoint", "legacy_cap_qwen", "understanding_input_grid16_target"] | None
     ) = _setting(
@@ -134,11 +141,13 @@ class ModelSettings(_Group):
         [], "Special tokens that count as such when a row holds them. Others stay text."
     )
     chat_template: Literal["checkpoint", "chatml"] = _setting(
-        "checkpoint", "`chatml` replaces a Qwen3-VL template that drops the assistant's images."
+        "checkpoint", "`chatml` replaces a Qwen template that drops the assistant's images."
     )
+    template_date: str = _setting("2025-01-01", "What a chat template is told of today's date.")
     marker_format: str = _setting(
         "<image_gen> generate image {height} {width}", "Comes before each generated image (UniAR)."
     )
+    trace_format: str = _setting("{trace}", "Wraps a Zebra-CoT trace, as in thinking tags.")
     answer_format: str = _setting("\nFinal Answer: {answer}", "Follows a Zebra-CoT trace.")
     system_prompt: str | None = _setting(None, "A system turn for each row that has none.")
     strip_thought_prefixes: bool = _setting(False, "Remove `THOUGHT n:` from Zebra-CoT traces.")
@@ -146,10 +155,22 @@ class ModelSettings(_Group):
     teacher_revision: str | None = _setting(None, "Branch, tag or commit of the teacher.")
     teacher_top_k: int = _setting(32, "Tokens kept for each supervised position.", ge=1)
 
+    @field_validator("trace_format")
+    @classmethod
+    def _check_trace_format(cls, template: str) -> str:
+        if template.count("{trace}") != 1:
+            raise ValueError("must hold {trace} exactly once")
+        return template
+
     @field_validator("answer_format")
     @classmethod
     def _check_answer_format(cls, template: str) -> str:
         return _require_fields(template, {"answer"}, {"answer"})
+
+    @field_validator("template_date", mode="before")
+    @classmethod
+    def _check_template_date(cls, day: Any) -> str:
+        return date.fromisoformat(str(day)).isoformat()
 
     @field_validator("marker_format")
     @classmethod

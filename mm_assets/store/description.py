@@ -21,6 +21,8 @@ class FeatureSet(StoreRecord):
     rows_column: str
     outputs: dict[str, tuple[str, list[int]]]
     """The safetensors type and the shape of one row."""
+    ragged: bool = False
+    """Whether an entry may have other rows than `rows_column` says."""
 
 
 class Description(StoreRecord):

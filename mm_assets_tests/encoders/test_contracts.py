@@ -8,7 +8,6 @@ import torch
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer
 
-from mm_assets.encoders import contracts
 from mm_assets.errors import ModelError, SettingsError
 from mm_assets.store.contract import differences
 from mm_assets_tests.kit.checkpoints import edit_json, edit_tensors
@@ -177,7 +176,7 @@ print(*{"torch", "transformers", "huggingface_hub", "tokenizers"} & sys.modules.
 
 def test_remembered_weights_are_not_hashed_again(uniar, tmp_path, monkeypatch):
     first = model_of(uniar, tmp_path).encoder_contract()
-    monkeypatch.delattr(contracts, "digest_weights")
+    monkeypatch.delattr("mm_assets.encoders.special.digest_weights")
     assert model_of(uniar, tmp_path).encoder_contract(fetch=False) == first
 
 
@@ -223,8 +222,8 @@ def drop_marker(folder):
         (tensor_edit(HEAD, lambda t: t.update({HEAD: t[HEAD][:3]})), rf"{HEAD} .* shape \(3, 64\)"),
         (tensor_edit(HEAD, lambda t: t.update({HEAD: t[HEAD].char()})), "stored as I8"),
         (
-            json_edit("config.json", lambda c: c.update(model_type="llava")),
-            "idefics3, qwen3_vl, un",
+            json_edit("config.json", lambda c: c.update(model_type="bert")),
+            "'bert' is no image-text model",
         ),
         (json_edit("config.json", lambda c: c.update(image_token_id=5)), "image_token_id .* is 5"),
         (json_edit("config.json", lambda c: c.pop("vision_config")), "has no vision_config"),

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from mm_assets.encoders.running.devices import describe, lease, precision_warning, resolve_devices
+from mm_assets.encoders.running.devices import lease, resolve_devices, working_precision
 from mm_assets.errors import WorkerError
 from mm_assets.settings import Settings
 
@@ -117,16 +117,17 @@ def test_a_lock_folder_that_cannot_be_used_is_a_worker_error(machine, tmp_path):
         pass
 
 
-def test_emulated_bfloat16_is_warned_of(machine, monkeypatch):
+def test_emulated_bfloat16_gives_way_to_float32(machine, monkeypatch):
     machine("a", generation=7)
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx2": True, "avx512_bf16": False})
-    for device in ("cpu", "cuda:0"):
-        assert precision_warning(device, "bfloat16").startswith(f"{describe(device)} has no")
-        assert precision_warning(device, "float32") is None
+    assert {working_precision(device, "bfloat16") for device in ("cpu", "cuda:0")} == {"float32"}
 
 
-def test_native_bfloat16_is_not_warned_of(machine, monkeypatch):
+def test_native_bfloat16_is_used_if_it_is_asked_for(machine, monkeypatch):
     machine("a", generation=8)
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": True})
-    assert precision_warning("cpu", "bfloat16") is None
-    assert precision_warning("cuda:0", "bfloat16") is None
+    for device in ("cpu", "cuda:0"):
+        assert [working_precision(device, p) for p in ("bfloat16", "float32")] == [
+            "bfloat16",
+            "float32",
+        ]

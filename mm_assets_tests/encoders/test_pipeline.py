@@ -23,6 +23,8 @@ needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA d
 class Echo:
     """An encoder whose codes are its pixels, on a device with room for `memory` patches."""
 
+    joins_pictures = True
+
     def __init__(self, memory=10**9, failure=None):
         self.memory, self.batches = memory, []
         self.failure = failure or torch.OutOfMemoryError("CUDA out of memory")

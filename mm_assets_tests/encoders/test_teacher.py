@@ -44,7 +44,7 @@ def test_top_k_equals_a_live_forward_of_the_teacher(request, tmp_path, name, wri
     np.testing.assert_allclose(found["teacher_logprobs"], top, atol=4e-3)
     mass = np.exp(found["teacher_logprobs"].astype(float)).sum(1)
     np.testing.assert_allclose(mass + np.exp(found["teacher_other_logprob"]), 1, atol=2e-3)
-    assert sum(heights) == len(live) > max(heights)
+    assert max(heights) < len(live) <= sum(heights)
 
 
 @pytest.mark.cuda

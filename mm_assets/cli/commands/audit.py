@@ -1,7 +1,8 @@
 """`mm-assets audit`."""
 
+from collections.abc import Mapping
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer import Option
@@ -74,9 +75,22 @@ def audit(
         raise typer.Exit(1)
 
 
+def _proof(proof: Mapping[str, Any] | None) -> str:
+    if proof is None:
+        return "none recorded"
+    if not proof["passed"]:
+        return f"not run, as {proof['reason']}"
+    gradients = f", gradients {proof['gradient_error']:.1g}" if "gradient_error" in proof else ""
+    return (
+        f"passed under transformers {proof['transformers']} (error {proof['error']:.1g}"
+        f"{gradients}; with wrong features {proof['error_of_wrong_features']:.2g})"
+    )
+
+
 def _print(report: "AuditReport", deep: bool) -> None:
     for fault in report.faults:
         say(f"{fault.name} {fault.fault}.", style="red")
+    say(f"Proof that features equal pixels: {_proof(report.proof)}.")
     say(f"Source: {report.source}. Model: {report.model}.")
     for note in report.drift[:_NOTES_SHOWN]:
         say(f"  {note}", style="yellow")

@@ -13,7 +13,6 @@ from transformers.models.idefics3 import modeling_idefics3
 from mm_assets.checkpoints.processor import Normalisation
 from mm_assets.encoders.interface import CODES, Grid, Step
 from mm_assets.encoders.pixels.recipes import processor_steps
-from mm_assets.errors import ModelError
 
 _TILES_AT_ONCE = 8
 
@@ -33,6 +32,8 @@ class _PatchProjection(torch.nn.Module):
 
 
 class Idefics3Encoder:
+    joins_pictures = True
+
     def __init__(
         self,
         tower: Mapping[str, Any],
@@ -83,11 +84,6 @@ class Idefics3Encoder:
     def encode(self, pixels: Tensor, grids: Sequence[Grid]) -> dict[str, Tensor]:
         tiles = pixels.to(self._device, non_blocking=True).view(-1, 3, self._seen, self._seen)
         features = torch.cat([self._features(some) for some in tiles.split(_TILES_AT_ONCE)])
-        if not features.isfinite().all():
-            raise ModelError(
-                "The vision tower gave values that are not finite. Check the checkpoint's weights, "
-                "or set precision to float32."
-            )
         return {CODES: features.flatten(0, 1)}
 
     def _features(self, tiles: Tensor) -> Tensor:

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import asdict
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from mm_assets.checkpoints.checkpoint import Checkpoint
 from mm_assets.checkpoints.processor import ProcessorConfig
-from mm_assets.encoders.family import Family, TowerSpec, positive, section
 from mm_assets.encoders.idefics3.geometry import BORDER, IMAGE, Idefics3Geometry, TileProcessor
 from mm_assets.encoders.interface import CODES, Encoder, Output, Sizing
+from mm_assets.encoders.special import SpecialFamily, TowerSpec, positive, section
+from mm_assets.io.digests import Memo
 from mm_assets.settings.fields import Settings
 
 if TYPE_CHECKING:
@@ -37,18 +39,17 @@ _TOWER_DEFAULTS = {
 }
 
 
-class Idefics3(Family):
+class Idefics3(SpecialFamily):
     title = "Idefics3"
-    honours = ("image_splitting",)
-    tokens: ClassVar[Mapping[str, str]] = {"image_pad": IMAGE, "image_border": BORDER}
+    honours = ("image_splitting", "feature_dtype")
+    tokens = MappingProxyType({"image_pad": IMAGE, "image_border": BORDER})
     token_settings: ClassVar[Mapping[str, str]] = {"image_pad": "image_token_id"}
     placeholder = IMAGE
     input_embeddings = "model.text_model.embed_tokens.weight"
-    tower_modules = ("model.vision_model", "model.connector")
     geometry: Idefics3Geometry
 
-    def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
-        super().__init__(checkpoint, settings)
+    def __init__(self, checkpoint: Checkpoint, settings: Settings, memo: Memo) -> None:
+        super().__init__(checkpoint, settings, memo)
         self.tower = self.tower_of(checkpoint.config)
         sizes = self.tower.identity
         config = ProcessorConfig(checkpoint, _PROCESSOR_DEFAULTS)
@@ -89,9 +90,11 @@ class Idefics3(Family):
     def scaffold(self, sizing: Sizing, role: str) -> Scaffold:
         from mm_assets.chat.labels import Scaffold
 
-        return Scaffold(self.geometry.markup(sizing), IMAGE, self._pads)
+        return Scaffold(self.geometry.markup(sizing), IMAGE, (self._pads,))
 
-    def make_encoder(self, weights: Mapping[str, torch.Tensor], device: str) -> Encoder:
+    def make_encoder(
+        self, weights: Mapping[str, torch.Tensor], device: str, precision: str
+    ) -> Encoder:
         from mm_assets.encoders.idefics3.encoder import Idefics3Encoder
 
         return Idefics3Encoder(
@@ -99,7 +102,7 @@ class Idefics3(Family):
             weights,
             normalisation=self.normalisation,
             resampling=self.resampling,
-            precision=self.settings.precision,
+            precision=precision,
             device=device,
         )
 

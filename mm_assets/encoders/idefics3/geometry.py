@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from mm_assets.conversation import ImageRole
-from mm_assets.encoders.interface import Sizing
+from mm_assets.encoders.interface import Place, Sizing
 from mm_assets.encoders.pixels.sizes import Size, Sizes
 
 IMAGE = "<image>"
@@ -31,7 +31,9 @@ class Idefics3Geometry:
         self._processor = processor
         self._max_aspect_ratio = max_aspect_ratio
 
-    def sizing(self, width: int, height: int, role: ImageRole, cap: int | None) -> Sizing:
+    def sizing(
+        self, width: int, height: int, role: ImageRole, cap: int | None, place: Place = Place()
+    ) -> Sizing:
         processor, tile = self._processor, self._processor.tile_size
         sizes = Sizes(width, height)
         sizes.require_ratio(self._max_aspect_ratio)

@@ -65,7 +65,7 @@ def processor_steps(
 
 
 def _before_processor(steps: Sequence[Step]) -> list[Step]:
-    return list(takewhile(lambda step: step.method != "processor", steps))
+    return list(takewhile(lambda step: not step.method.startswith("processor"), steps))
 
 
 def _apply(image: Image.Image, steps: Sequence[Step], resize: _Resize) -> Image.Image:

@@ -5,13 +5,14 @@ from __future__ import annotations
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import asdict
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from mm_assets.checkpoints.processor import ProcessorConfig
-from mm_assets.encoders.family import Family
 from mm_assets.encoders.interface import Encoder, Sizing
 from mm_assets.encoders.qwen.geometry import Processor, QwenGeometry
 from mm_assets.encoders.qwen.tower_config import TowerConfig
+from mm_assets.encoders.special import SpecialFamily
 from mm_assets.errors import ModelError, SettingsError
 from mm_assets.settings.fields import CAPS
 
@@ -36,7 +37,7 @@ _PROCESSOR_DEFAULTS = {
 }
 
 
-class QwenFamily(Family):
+class QwenFamily(SpecialFamily):
     honours: ClassVar[tuple[str, ...]] = (
         "chat_template",
         "profile",
@@ -46,13 +47,15 @@ class QwenFamily(Family):
         "target_canvas_size",
         "target_background",
     )
-    tokens: ClassVar[Mapping[str, str]] = {
-        "im_start": "<|im_start|>",
-        "im_end": "<|im_end|>",
-        "vision_start": VISION_START,
-        "vision_end": "<|vision_end|>",
-        "image_pad": IMAGE_PAD,
-    }
+    tokens: Mapping[str, str] = MappingProxyType(
+        {
+            "im_start": "<|im_start|>",
+            "im_end": "<|im_end|>",
+            "vision_start": VISION_START,
+            "vision_end": "<|vision_end|>",
+            "image_pad": IMAGE_PAD,
+        }
+    )
     token_settings: ClassVar[Mapping[str, str]] = {
         "vision_start": "vision_start_token_id",
         "vision_end": "vision_end_token_id",
@@ -70,20 +73,16 @@ class QwenFamily(Family):
     def scaffold(self, sizing: Sizing, role: str) -> Scaffold:
         from mm_assets.chat.labels import Scaffold
 
-        return Scaffold(IMAGE, IMAGE_PAD, sizing.positions)
+        return Scaffold(IMAGE, IMAGE_PAD, (sizing.positions,))
 
-    def template_source(self) -> str:
-        from mm_assets.chat.jinja import CHATML
-
-        plain = self.render_identity().get("template") == "chatml"
-        return CHATML if plain else super().template_source()
-
-    def make_encoder(self, weights: Mapping[str, torch.Tensor], device: str) -> Encoder:
+    def make_encoder(
+        self, weights: Mapping[str, torch.Tensor], device: str, precision: str
+    ) -> Encoder:
         return self.encoder_class()(
             self._trunk,
             weights,
             **asdict(self.normalisation),
-            precision=self.settings.precision,
+            precision=precision,
             device=device,
         )
 

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from mm_assets.conversation import ImageRole
-from mm_assets.encoders.interface import Sizing
+from mm_assets.encoders.interface import Place, Sizing
 from mm_assets.encoders.pixels.sizes import Size, Sizes
 from mm_assets.settings.fields import CAPS, Settings
 
@@ -32,7 +32,9 @@ class QwenGeometry:
         allowed = tuple(cap for cap in CAPS if cap <= settings.max_long_edge)
         self.caps: tuple[int | None, ...] = allowed if self._capped else (None,)
 
-    def sizing(self, width: int, height: int, role: ImageRole, cap: int | None) -> Sizing:
+    def sizing(
+        self, width: int, height: int, role: ImageRole, cap: int | None, place: Place = Place()
+    ) -> Sizing:
         settings, processor = self._settings, self._processor
         sizes = Sizes(width, height)
         if cap is not None:

@@ -6,11 +6,12 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from mm_assets.checkpoints.checkpoint import Checkpoint
-from mm_assets.encoders.family import TowerSpec, positive, section
 from mm_assets.encoders.interface import CODES, Encoder, Output
 from mm_assets.encoders.qwen.family import TOWER_PREFIX, QwenFamily, grid_inputs
 from mm_assets.encoders.qwen.tower_config import TowerConfig, projection_shapes
+from mm_assets.encoders.special import TowerSpec, positive, section
 from mm_assets.errors import ModelError
+from mm_assets.io.digests import Memo
 from mm_assets.settings.fields import Settings
 
 if TYPE_CHECKING:
@@ -19,10 +20,10 @@ if TYPE_CHECKING:
 
 class Qwen3VL(QwenFamily):
     title = "Qwen3-VL"
-    tower_modules = ("model.visual",)
+    honours = (*QwenFamily.honours, "feature_dtype")
 
-    def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
-        super().__init__(checkpoint, settings)
+    def __init__(self, checkpoint: Checkpoint, settings: Settings, memo: Memo) -> None:
+        super().__init__(checkpoint, settings, memo)
         self._trunk = TowerConfig.from_vision_config(section(checkpoint.config, "vision_config"))
         self.tower = self.tower_of(checkpoint.config)
         self.read_processor(self._trunk)
@@ -43,10 +44,6 @@ class Qwen3VL(QwenFamily):
             shapes |= projection_shapes(f"deepstack_merger_list.{tap}", merged, merged, merged, out)
         return TowerSpec(trunk.identity() | {"out_hidden_size": out}, shapes, TOWER_PREFIX)
 
-    def render_identity(self) -> dict[str, Any]:
-        plain = self.settings.chat_template == "chatml"
-        return {"template": "chatml"} if plain else super().render_identity()
-
     def encoder_class(self) -> Callable[..., Encoder]:
         from mm_assets.encoders.qwen.qwen3_vl_encoder import Qwen3VLEncoder
 
@@ -59,9 +56,7 @@ class Qwen3VL(QwenFamily):
         codes: torch.Tensor,
         extras: Mapping[str, torch.Tensor],
     ) -> dict[str, Any]:
-        from transformers.models.qwen3_vl.modeling_qwen3_vl import (
-            BaseModelOutputWithDeepstackFeatures,
-        )
+        from mm_assets.encoders.transformers.features import as_output
 
         names = _deepstack_names(model.config.vision_config.deepstack_visual_indexes)
         if missing := [name for name in names if name not in extras]:
@@ -69,9 +64,9 @@ class Qwen3VL(QwenFamily):
                 f"The codes lack the extras {', '.join(missing)}, without which Qwen3-VL reads "
                 "images badly. Pass the codes just as collate returned them."
             )
-        features = BaseModelOutputWithDeepstackFeatures(
-            pooler_output=(codes,), deepstack_features=[(extras[name],) for name in names]
-        )
+        form = {"class": "BaseModelOutputWithDeepstackFeatures", "pooler": (True, 2)}
+        levels = {"levels": [form["pooler"]] * len(names)}
+        features = as_output(model, form | levels, {**extras, CODES: codes})
         return {
             **grid_inputs(batch),
             "mm_token_type_ids": (batch["input_ids"] == model.config.image_token_id).int(),

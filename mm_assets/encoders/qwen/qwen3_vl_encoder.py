@@ -12,6 +12,8 @@ from mm_assets.encoders.qwen.tower_config import TowerConfig
 
 
 class Qwen3VLEncoder:
+    joins_pictures = True
+
     def __init__(
         self,
         config: TowerConfig,

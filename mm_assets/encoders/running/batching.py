@@ -12,6 +12,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from functools import cache
 from itertools import cycle
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,7 +20,7 @@ from PIL import Image
 
 from mm_assets.encoders.interface import Encoder, Grid, Step
 from mm_assets.encoders.running.pools import torch_pool
-from mm_assets.errors import WorkerError, working_on
+from mm_assets.errors import ModelError, WorkerError, working_on
 from mm_assets.sources.pictures.decoding import memory_turn
 
 Encoded = tuple[bytes, dict[str, np.ndarray]]
@@ -36,7 +37,8 @@ class ImageJob:
     """Decodes the picture to RGB. It is called once, on another thread."""
     steps: Sequence[Step]
     grid: Grid
-    positions: int
+    positions: int | None
+    """The rows of each output. None if they are not known beforehand."""
     size: tuple[int, int] = (0, 0)
     """Before any step."""
     place: str = "an image"
@@ -50,22 +52,31 @@ class ImageJob:
 @dataclass(frozen=True)
 class _Started:
     job: ImageJob
-    pixels: Future[torch.Tensor]
+    pixels: Future[Any]
 
 
 def encode_images(
-    encoder: Encoder, jobs: Iterable[ImageJob], *, device: str, max_patches: int, threads: int
+    encoder: Encoder,
+    jobs: Iterable[ImageJob],
+    *,
+    device: str,
+    max_patches: int,
+    threads: int,
+    precision: str | None = None,
 ) -> Generator[Encoded, None, None]:
-    """Each job's key and outputs, as uint8 (positions, bytes of a position), in any order.
+    """Each job's key and outputs, as uint8 (rows, bytes of a row), in any order.
 
+    Features are rounded to `precision`.
     `jobs` is read on the caller's thread, a bounded way ahead. Batches depend on the jobs alone,
     never on timing. No thread outlives the generator.
     """
     lanes = _LANES.get(torch.device(device).type, 1)
     running: deque[tuple[list[_Started], Future[list[Encoded] | None]]] = deque()
+    max_patches = max_patches if encoder.joins_pictures else 1
+    dtype = getattr(torch, precision) if precision else None
     with (
         closing(_Packer(encoder, iter(jobs), max_patches, threads)) as packer,
-        closing(_Lanes(encoder, torch.device(device), lanes)) as pool,
+        closing(_Lanes(encoder, torch.device(device), lanes, dtype)) as pool,
     ):
         while True:
             # One batch more than there are lanes keeps them busy while the caller stores results.
@@ -143,15 +154,17 @@ class _Packer:
             self._window.append(_Started(job, self._pool.submit(self._prepare, job)))
             patches += job.patches
 
-    def _prepare(self, job: ImageJob) -> torch.Tensor:
+    def _prepare(self, job: ImageJob) -> Any:
         with working_on(job.place), memory_turn(job.size):
             return self._encoder.prepare(job.load(), job.steps)
 
 
 class _Lanes:
-    def __init__(self, encoder: Encoder, device: torch.device, count: int) -> None:
+    def __init__(
+        self, encoder: Encoder, device: torch.device, count: int, dtype: torch.dtype | None
+    ) -> None:
         self.device, self.count = device, count
-        self._encoder = encoder
+        self._encoder, self._dtype = encoder, dtype
         self._pool = ThreadPoolExecutor(count, "encode")
         self._turns = cycle(range(count))
 
@@ -172,46 +185,71 @@ class _Lanes:
         grids = [job.grid for job in jobs]
         try:
             if self.device.type == "cuda":
-                outputs = _encode_on_stream(self._encoder, parts, grids, _stream(self.device, lane))
+                outputs = self._encode_on_stream(parts, grids, _stream(self.device, lane))
             else:
-                outputs = self._encoder.encode(torch.cat(parts).to(self.device), grids)
+                joined = self._encoder.joins_pictures
+                outputs = self._encode(
+                    torch.cat(parts).to(self.device) if joined else parts[0], grids
+                )
                 outputs = {name: output.cpu() for name, output in outputs.items()}
         except Exception as error:
             if _is_out_of_memory(error):
                 return None
             error.add_note(f"At one of: {'; '.join(job.place for job in jobs)}.")
             raise
-        sizes = [job.positions for job in jobs]
-        pieces = {
-            name: output.contiguous().view(torch.uint8).split(sizes)
-            for name, output in outputs.items()
-        }
+        pieces = {}
+        for name, output in outputs.items():
+            sizes = [job.positions or len(output) for job in jobs]
+            _require_sound(output, sum(sizes), jobs)
+            pieces[name] = output.contiguous().view(torch.uint8).split(sizes)
         # Copies, so that a kept image holds neither its batch nor pinned memory.
         return [
             (job.key, {name: piece[index].numpy().copy() for name, piece in pieces.items()})
             for index, job in enumerate(jobs)
         ]
 
+    def _encode(self, pixels: Any, grids: list[Grid]) -> dict[str, torch.Tensor]:
+        return {
+            name: output.to(self._dtype) if output.is_floating_point() else output
+            for name, output in self._encoder.encode(pixels, grids).items()
+        }
+
+    def _encode_on_stream(
+        self, parts: list[Any], grids: list[Grid], stream: torch.cuda.Stream
+    ) -> dict[str, torch.Tensor]:
+        with torch.cuda.device(stream.device), torch.cuda.stream(stream):
+            pixels = parts[0]
+            if self._encoder.joins_pictures:
+                shape = (sum(map(len, parts)), *pixels.shape[1:])
+                pinned = torch.empty(shape, dtype=pixels.dtype, pin_memory=True)
+                pixels = torch.cat(parts, out=pinned).to(stream.device, non_blocking=True)
+            # The weights were written on the default stream.
+            stream.wait_stream(torch.cuda.default_stream())
+            outputs = self._encode(pixels, grids)
+            # A copy to the host that does not block lands in pinned memory.
+            fetched = {name: rows.to("cpu", non_blocking=True) for name, rows in outputs.items()}
+            stream.synchronize()
+        return fetched
+
+
+def _require_sound(output: torch.Tensor, rows: int, jobs: Sequence[ImageJob]) -> None:
+    where = f"{'one of ' * (len(jobs) > 1)}{'; '.join(job.place for job in jobs)}"
+    if len(output) != rows:
+        raise ModelError(
+            f"The vision tower gave {len(output)} rows for {where}, whose size calls for {rows}. "
+            "A model that lays a picture out by its pixels cannot be cached."
+        )
+    if output.is_floating_point() and not output.isfinite().all():
+        raise ModelError(
+            f"The vision tower gave values that are not finite for {where}. Check the checkpoint's "
+            "weights, or set precision to float32."
+        )
+
 
 @cache
 def _stream(device: torch.device, lane: int) -> torch.cuda.Stream:
     """Kept from shard to shard, because each stream holds on to its own freed memory."""
     return torch.cuda.Stream(device)
-
-
-def _encode_on_stream(
-    encoder: Encoder, parts: list[torch.Tensor], grids: list[Grid], stream: torch.cuda.Stream
-) -> dict[str, torch.Tensor]:
-    with torch.cuda.device(stream.device), torch.cuda.stream(stream):
-        shape = (sum(map(len, parts)), *parts[0].shape[1:])
-        pinned = torch.cat(parts, out=torch.empty(shape, dtype=parts[0].dtype, pin_memory=True))
-        # The weights were written on the default stream.
-        stream.wait_stream(torch.cuda.default_stream())
-        outputs = encoder.encode(pinned.to(stream.device, non_blocking=True), grids)
-        # A copy to the host that does not block lands in pinned memory.
-        fetched = {name: output.to("cpu", non_blocking=True) for name, output in outputs.items()}
-        stream.synchronize()
-    return fetched
 
 
 def _is_out_of_memory(error: Exception) -> bool:

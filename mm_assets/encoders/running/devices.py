@@ -77,13 +77,9 @@ def describe(device: str) -> str:
     return f"{device} ({_processor_name()})"
 
 
-def precision_warning(device: str, precision: str) -> str | None:
-    if precision != "bfloat16" or _has_bfloat16(device):
-        return None
-    return (
-        f"{describe(device)} has no bfloat16 arithmetic, so it is emulated. "
-        "precision=float32 is likely to be faster here, and makes a different cache."
-    )
+def working_precision(device: str, precision: str) -> str:
+    """Emulated bfloat16 is several times slower than float32, and further from the truth."""
+    return precision if _has_bfloat16(device) else "float32"
 
 
 def _has_bfloat16(device: str) -> bool:

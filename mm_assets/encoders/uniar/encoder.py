@@ -13,6 +13,8 @@ from mm_assets.encoders.qwen.tower_config import TowerConfig
 
 
 class UniAREncoder:
+    joins_pictures = True
+
     def __init__(
         self,
         config: TowerConfig,

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, ClassVar
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any
 
 from mm_assets.checkpoints.checkpoint import Checkpoint
-from mm_assets.encoders.family import FIRST_DEFAULTS, TowerSpec, positive, section
+from mm_assets.encoders.family import FIRST_DEFAULTS
 from mm_assets.encoders.interface import CODES, Encoder, Output, Sizing
 from mm_assets.encoders.qwen.family import TOWER_PREFIX, VISION_START, QwenFamily, grid_inputs
 from mm_assets.encoders.qwen.tower_config import TowerConfig, projection_shapes
+from mm_assets.encoders.special import TowerSpec, positive, section
 from mm_assets.errors import ModelError
+from mm_assets.io.digests import Memo
 from mm_assets.settings.fields import Settings
 
 if TYPE_CHECKING:
@@ -25,11 +28,11 @@ _IMAGE_GEN = "<image_gen>"
 class UniAR(QwenFamily):
     title = "UniAR"
     honours = (*QwenFamily.honours, "tower", "marker_format")
-    tokens: ClassVar[Mapping[str, str]] = {**QwenFamily.tokens, "image_gen": _IMAGE_GEN}
-    tower_modules = None
+    tokens = MappingProxyType({**QwenFamily.tokens, "image_gen": _IMAGE_GEN})
+    in_transformers = False
 
-    def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
-        super().__init__(checkpoint, settings)
+    def __init__(self, checkpoint: Checkpoint, settings: Settings, memo: Memo) -> None:
+        super().__init__(checkpoint, settings, memo)
         if self.subfolder:
             vision: Mapping[str, Any] = checkpoint.json(f"{self.subfolder}/config.json")
         else:

@@ -33,6 +33,8 @@ class AuditReport:
     drift: tuple[str, ...] = ()
     """What has changed in the source or the model, or why one is out of reach."""
     samples_remade: int = 0
+    proof: Mapping[str, Any] | None = None
+    """What was measured before the first picture was encoded. None if the release has no proof."""
 
     @property
     def passed(self) -> bool:
@@ -68,6 +70,9 @@ def audit(
     check_links(evidence, faults)
     check_alignment(evidence, faults)
     report = AuditReport(release_id, faults.sorted(), evidence.files_checked)
+    if proof := evidence.proof:
+        proven = {**proof.summary, "transformers": proof.work.inputs.get("transformers")}
+        report = replace(report, proof=proven)
     provenance = evidence.provenance
     if provenance is None:
         return replace(report, source="unknown", model="unknown")

@@ -52,7 +52,7 @@ def _check_packs(
     for output, (dtype, shape) in features.outputs.items() if entries else ():
         file, kind = (
             partition.files[output],
-            PackKind(contract.fingerprint, output, RowType(dtype, tuple(shape))),
+            PackKind(contract.fingerprint, output, RowType(dtype, tuple(shape)), features.ragged),
         )
         reader = partial(_pack_fault, evidence.store, file, kind, *entries or ())
         if evidence.has(file) and (fault := faults.parse(file.name, reader)):
@@ -74,6 +74,8 @@ def _pack_fault(
         return "holds another output, type or shape than the contract"
     if pack.key_list() != keys:
         return "has other entries than the partition, or has them in another order"
+    if kind.ragged:
+        rows = np.diff(pack.offsets).clip(1).tolist()
     if pack.offsets.tolist() != np.cumsum([0, *rows]).tolist() or pack.rows != sum(rows):
         return "gives entries other numbers of rows than their tokens call for"
     # The digest has covered every byte, so a few entries show what the checksums are tied to.

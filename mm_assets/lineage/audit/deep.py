@@ -189,6 +189,7 @@ class _Comparison:
     def __init__(self, stage: ModelStage, inputs: Inputs, faults: Faults) -> None:
         self._stage, self._store, self._faults = stage, inputs.store, faults
         self._kinds = stage.pack_kinds(inputs)
+        self._outputs = inputs.contract(stage.contract).identity.get("outputs", {})
         self._limits = tolerance.TOLERANCES[inputs.settings.precision]
         self._bits: Counter[str] = Counter()
         self._wrong_bits: Counter[str] = Counter()
@@ -211,8 +212,9 @@ class _Comparison:
                 if (data := pack.read(entries[key])) is None:
                     self._faults.add(pack.name, f"fails the checksum of sample {owners[key]}")
                     continue
-                stored[name] = tolerance.as_numbers(data, pack.kind.row_type)
-                remade[name] = tolerance.as_numbers(outputs[name].tobytes(), pack.kind.row_type)
+                kind = (pack.kind.row_type, self._outputs.get(name))
+                stored[name] = tolerance.as_numbers(data, *kind)
+                remade[name] = tolerance.as_numbers(outputs[name].tobytes(), *kind)
             if not is_teacher:
                 for name in stored:
                     self._compare_image(packs[name].name, owners[key], stored[name], remade[name])

@@ -7,6 +7,7 @@ from functools import partial
 from mm_assets.lineage.audit.faults import Faults
 from mm_assets.lineage.catalog import newest_first
 from mm_assets.pipeline.progress import Progress
+from mm_assets.pipeline.steps import proof
 from mm_assets.store import releases
 from mm_assets.store.contract import Contract
 from mm_assets.store.receipts import Receipt
@@ -29,6 +30,11 @@ class Evidence:
     contracts: Mapping[str, Contract]
     intact: frozenset[FileRef]
     files_checked: int
+
+    @property
+    def proof(self) -> Receipt | None:
+        """Format 1 has none."""
+        return next((one for (stage, _), one in self.receipts.items() if stage == proof.NAME), None)
 
     def has(self, *files: FileRef) -> bool:
         return self.intact.issuperset(files)

@@ -6,7 +6,7 @@ from typing import Any
 from mm_assets.io.digests import digest_json
 from mm_assets.lineage.audit.evidence import Evidence
 from mm_assets.lineage.audit.faults import Faults
-from mm_assets.pipeline.steps import split_manifest
+from mm_assets.pipeline.steps import proof, split_manifest
 from mm_assets.store.receipts import Receipt
 from mm_assets.store.releases import Partition, Provenance, Release, provenance_name
 from mm_assets.store.store import receipt_name
@@ -78,6 +78,9 @@ def _check_contracts(
                 _name(receipt),
                 "names another contract file than the release",
             )
+    if proven := evidence.proof:
+        held = {k: one.fingerprint for k, one in evidence.contracts.items() if k in proof.CONTRACTS}
+        _check_inputs(proven, held, faults)
     if {"teacher", "tokenizer"} <= evidence.contracts.keys():
         theirs, ours = (evidence.contracts[kind].identity for kind in ("teacher", "tokenizer"))
         faults.require(

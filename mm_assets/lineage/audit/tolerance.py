@@ -6,9 +6,11 @@ The contract holds bfloat16 bits to 0.5% of float32's, so two bfloat16 runs may 
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
+from mm_assets.store.formats.features import as_float32
 from mm_assets.store.formats.tensors import RowType
 
 
@@ -30,10 +32,11 @@ TOLERANCES = {
 }
 
 
-def as_numbers(data: bytes, row_type: RowType) -> np.ndarray:
-    """(rows, width), with bfloat16 widened to float32."""
-    array = np.frombuffer(data, row_type.numpy).reshape(-1, math.prod(row_type.shape))
-    return (array.astype(np.int32) << 16).view(np.float32) if row_type.dtype == "BF16" else array
+def as_numbers(data: bytes, row_type: RowType, output: Mapping[str, Any] | None) -> np.ndarray:
+    """(rows, width). Features, of which the contract has `output`, are widened to float32."""
+    if output and output["dtype"] != "bits":
+        return as_float32(data, output["dtype"], math.prod(output["shape"]))
+    return np.frombuffer(data, row_type.numpy).reshape(-1, math.prod(row_type.shape))
 
 
 def differing_bits(stored: np.ndarray, remade: np.ndarray) -> int:
@@ -47,6 +50,8 @@ def allowed_bits(bits: int, share: float) -> float:
 
 def feature_error(stored: np.ndarray, remade: np.ndarray) -> float:
     """Not a number if either holds one, so compare with `not error <= limit`."""
+    if stored.shape != remade.shape:
+        return math.inf
     stored, remade = stored.astype(np.float64), remade.astype(np.float64)
     return float(np.linalg.norm(stored - remade) / (np.linalg.norm(remade) or 1.0))
 

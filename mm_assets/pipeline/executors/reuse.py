@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass
-from functools import partial
 from pathlib import PurePosixPath
 
 from mm_assets.store.formats.packs import CHECKPOINTS, Pack, PackKind, open_pack
@@ -27,9 +26,15 @@ class Holdings:
 
 
 def open_packs(store: Store, names: Iterable[str], kinds: Sequence[PackKind]) -> Iterator[Pack]:
-    opener = partial(open_pack, store, contract=kinds[0].contract)
-    packs = map_ahead(opener, names, READ_THREADS, READ_THREADS)
-    return (pack for pack in packs if pack and pack.kind in kinds)
+    """Those of these kinds, and those from which they can be derived."""
+    wanted = [*kinds, *(kind.origin.kind for kind in kinds if kind.origin)]
+    contracts = dict.fromkeys(kind.contract for kind in wanted)
+
+    def opened(name: str) -> Pack | None:
+        return next(filter(None, (open_pack(store, name, one) for one in contracts)), None)
+
+    packs = map_ahead(opened, names, READ_THREADS, READ_THREADS)
+    return (pack for pack in packs if pack and pack.kind in wanted)
 
 
 def in_partitions(

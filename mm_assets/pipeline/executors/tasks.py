@@ -90,9 +90,8 @@ def assemble_partition(
     outputs = {}
     for kind in kinds:
         with working_on(chain.key), store.temporary() as temporary:
-            write_pack(
-                temporary, kind, _gather([p for p in opened if p.kind == kind], entries, worker)
-            )
+            own = [pack for pack in opened if pack.kind.output == kind.output]
+            write_pack(temporary, kind, _gather(kind, own, entries, worker))
             outputs[kind.output] = store.keep(stage.name, temporary, ".safetensors")
     computed = sum(effort.entries for effort in efforts)
     model_seconds = sum(effort.seconds for effort in efforts)
@@ -129,7 +128,7 @@ def _save(
 
 
 def _gather(
-    packs: Sequence[Pack], entries: Sequence[tuple[bytes, int]], worker: Worker
+    kind: PackKind, packs: Sequence[Pack], entries: Sequence[tuple[bytes, int]], worker: Worker
 ) -> Iterator[tuple[bytes, bytes]]:
     wanted = {key for key, _ in entries}
     places: dict[bytes, list[tuple[Pack, int]]] = defaultdict(list)
@@ -143,7 +142,10 @@ def _gather(
         worker.advance(0)
         for pack, index in places[key]:
             if (data := pack.read(index)) is not None:
-                assert len(data) == rows * pack.kind.row_type.size, f"{pack.name}: {key.hex()}"
+                if kind.origin and pack.kind != kind:
+                    data = kind.origin.convert(data)
+                fits = kind.ragged or len(data) == rows * kind.row_type.size
+                assert fits, f"{pack.name}: {key.hex()}"
                 return key, data
         # Makes the next survey see the damage.
         for pack, _ in places[key]:

@@ -5,7 +5,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
-from mm_assets.encoders.running.devices import precision_warning
+from mm_assets.encoders.running.devices import describe, working_precision
 from mm_assets.errors import WorkerError
 from mm_assets.pipeline.inputs import Inputs
 from mm_assets.store.receipts import Work
@@ -43,8 +43,12 @@ class Worker:
         fingerprint = self.inputs.contract(kind).fingerprint
         if fingerprint not in self.models:
             self.models.clear()
-            if warning := precision_warning(self.device, self.inputs.settings.precision):
-                self.note(warning)
+            precision = self.inputs.settings.precision
+            if working_precision(self.device, precision) != precision:
+                self.note(
+                    f"{describe(self.device)} has no {precision} arithmetic, so it computes in "
+                    "float32. What is stored has the same type and fingerprint."
+                )
             self.models[fingerprint] = load(self.device)
         return self.models[fingerprint]
 

@@ -2,15 +2,14 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import asdict
 
 from mm_assets.errors import RowRejected, ShardError
 from mm_assets.pipeline.inputs import Inputs
 from mm_assets.pipeline.planning.plan import PartitionPlan
 from mm_assets.pipeline.samples import SampleMaker
-from mm_assets.pipeline.steps.encoded_cache import row_type
 from mm_assets.sources.facts import PartitionFacts
 from mm_assets.sources.validation import ValidRow, validate_rows
+from mm_assets.store.formats.features import row_type
 from mm_assets.store.formats.tables import read_table
 
 _SAMPLED_ROWS = 16
@@ -20,8 +19,11 @@ _TOKEN_BYTES = 18
 
 def estimate_bytes(inputs: Inputs, shards: Sequence[PartitionPlan]) -> int:
     """A shard that is not tokenized yet is judged by the first rows of its config."""
-    outputs = inputs.model.family.outputs.values()
-    position = sum(row_type(**asdict(output)).size for output in outputs)
+    family = inputs.model.family
+    position = sum(
+        row_type(output.dtype, output.shape).size * family.rows_for_position(name)
+        for name, output in family.stored_outputs().items()
+    )
     supervised = 6 * inputs.settings.teacher_top_k + 2 if inputs.settings.teacher_model else 0
     per_row: dict[str, float] = {}
     total = 0.0
@@ -44,13 +46,13 @@ def estimate_bytes(inputs: Inputs, shards: Sequence[PartitionPlan]) -> int:
 
 
 def _sampled_row_bytes(
-    inputs: Inputs, facts: PartitionFacts, position: int, supervised: int
+    inputs: Inputs, facts: PartitionFacts, position: float, supervised: int
 ) -> float:
     maker, source = SampleMaker(inputs), inputs.source
     first = range(facts.first_row, facts.first_row + min(facts.rows, _SAMPLED_ROWS))
     rows = source.rows(facts, source.overlay_for(facts), first)
     sampled = list(validate_rows(rows, facts, inputs.settings))
-    total = 0
+    total = 0.0
     for row in (row for row in sampled if isinstance(row, ValidRow)):
         with suppress(RowRejected):
             sample = maker.make(row).table_row()

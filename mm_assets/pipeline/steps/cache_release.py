@@ -12,7 +12,7 @@ from mm_assets.pipeline.authorship import maker
 from mm_assets.pipeline.inputs import Chain, Inputs
 from mm_assets.pipeline.rejects import refuse_many_rejects
 from mm_assets.pipeline.splits import NAMED, SPLIT_SETTINGS, source_split
-from mm_assets.pipeline.steps import split_manifest
+from mm_assets.pipeline.steps import proof, split_manifest
 from mm_assets.pipeline.steps.contracts import contract_work, record_contract
 from mm_assets.pipeline.steps.order import wanted_stages
 from mm_assets.pipeline.steps.split_manifest import Manifest, Placed
@@ -76,7 +76,8 @@ def _whole(inputs: Inputs, provenance: Provenance) -> bool:
     locations = inputs.pinned_settings.pick(*LOCATIONS)
     try:
         release = releases.read_release(store, provenance.release)
-        store.receipt(split_manifest.NAME, provenance.store_receipts[split_manifest.NAME])
+        for stage in provenance.store_receipts.keys() & {split_manifest.NAME, proof.NAME}:
+            store.receipt(stage, provenance.store_receipts[stage])
     except Damaged:
         return False
     return (
@@ -95,6 +96,7 @@ def publish_release(
     refuse_many_rejects(manifest.receipt.summary["configs"], inputs.settings.max_reject_fraction)
     current = releases.readable_current(store)
     contracts = {kind: record_contract(inputs, kind, run_id) for kind in inputs.contract_kinds}
+    wholes = [*contracts.values(), proof.record_proof(inputs, run_id), manifest.receipt]
     release = Release(
         partial=inputs.settings.max_source_shards is not None,
         description=_describe(inputs),
@@ -133,7 +135,7 @@ def publish_release(
         created_at=created_at,
         settings=inputs.pinned_settings.model_dump(exclude={"store"}),
         contracts={kind: inputs.contract(kind) for kind in contracts},
-        store_receipts={r.work.stage: r.work.key for r in [*contracts.values(), manifest.receipt]},
+        store_receipts={r.work.stage: r.work.key for r in wholes},
         shard_receipts={
             chain.key: {stage: r.work.key for stage, r in chain.receipts.items()}
             for chain in chains
@@ -171,6 +173,7 @@ def _describe(inputs: Inputs) -> Description:
                     kind.output: (kind.row_type.dtype, list(kind.row_type.shape))
                     for kind in stage.pack_kinds(inputs)
                 },
+                ragged=stage.pack_kinds(inputs)[0].ragged,
             )
             for stage in stages
             if isinstance(stage, ModelStage)

@@ -1,8 +1,7 @@
 """The features of each distinct image of a partition."""
 
-import math
 from collections import defaultdict
-from collections.abc import Generator, Iterator, Mapping, Sequence, Set
+from collections.abc import Generator, Iterator, Mapping, Set
 from contextlib import closing
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -11,27 +10,37 @@ import numpy as np
 
 from mm_assets.encoders.interface import Step
 from mm_assets.errors import ShardChanged
-from mm_assets.io.digests import digest_bytes
+from mm_assets.io.digests import digest_bytes, digest_json
 from mm_assets.pipeline.executors.worker import Worker
 from mm_assets.pipeline.inputs import Chain, Inputs
 from mm_assets.pipeline.steps.stage import ModelStage
 from mm_assets.sources.pictures.decoding import decode_image, header_size
 from mm_assets.store.contract import Contract
+from mm_assets.store.formats.features import convert, row_type
+from mm_assets.store.formats.packs import Derivation, PackKind
 from mm_assets.store.formats.tables import stream_rows
-from mm_assets.store.formats.tensors import RowType
 
 if TYPE_CHECKING:
     from mm_assets.encoders.running.batching import ImageJob
 
 
-def outputs(contract: Contract) -> dict[str, RowType]:
-    return {name: row_type(**output) for name, output in contract.identity["outputs"].items()}
+def kinds(contract: Contract) -> list[PackKind]:
+    """Features in another type than `precision` are made from those in that type."""
+    identity, outputs = contract.identity, contract.identity["outputs"]
+    precision, ragged = identity["precision"], identity.get("cut") == "tower"
+    plain = {name: output | {"dtype": precision} for name, output in outputs.items()}
+    plain_contract = digest_json(identity | {"outputs": plain})
 
+    def kind(name: str, dtype: str, shape: list[int]) -> PackKind:
+        origin = None
+        if dtype not in ("bits", precision):
+            origin = Derivation(
+                PackKind(plain_contract, name, row_type(precision, shape)),
+                partial(convert, old=precision, new=dtype, width=shape[0]),
+            )
+        return PackKind(contract.fingerprint, name, row_type(dtype, shape), ragged, origin)
 
-def row_type(dtype: str, shape: Sequence[int]) -> RowType:
-    if dtype == "bits":
-        return RowType("U8", (math.prod(shape) // 8,))
-    return RowType({"bfloat16": "BF16", "float32": "F32"}[dtype], tuple(shape))
+    return [kind(name, **output) for name, output in outputs.items()]
 
 
 def encode(
@@ -39,15 +48,23 @@ def encode(
 ) -> Iterator[tuple[bytes, Mapping[str, np.ndarray]]]:
     from mm_assets.encoders.running.batching import encode_images
 
-    encoder = worker.warm("encoder", worker.inputs.model.family.load_encoder)
-    with closing(_jobs(worker.inputs, chain, keys)) as jobs:
-        yield from encode_images(
+    inputs = worker.inputs
+    encoder = worker.warm("encoder", inputs.model.family.load_encoder)
+    origins = {kind.output: kind.origin for kind in STAGE.pack_kinds(inputs) if kind.origin}
+    with closing(_jobs(inputs, chain, keys)) as jobs:
+        encoded = encode_images(
             encoder,
             jobs,
             device=worker.device,
-            max_patches=worker.inputs.settings.max_vision_patch_tokens,
+            max_patches=inputs.settings.max_vision_patch_tokens,
             threads=worker.threads,
+            precision=inputs.settings.precision,
         )
+        with closing(encoded):
+            for key, outputs in encoded:
+                for name, origin in origins.items():
+                    outputs[name] = np.frombuffer(origin.convert(outputs[name].tobytes()), np.uint8)
+                yield key, outputs
 
 
 def _jobs(inputs: Inputs, chain: Chain, keys: Set[bytes]) -> "Generator[ImageJob]":
@@ -73,7 +90,7 @@ def _jobs(inputs: Inputs, chain: Chain, keys: Set[bytes]) -> "Generator[ImageJob
                 load=partial(decode_image, data, inputs.settings.decode),
                 steps=tuple(Step(**step) for step in image["steps"]),
                 grid=tuple(image["grid"]),
-                positions=image["positions"],
+                positions=None if inputs.settings.cut == "tower" else image["positions"],
                 size=header_size(data),
                 place=where,
             )
@@ -93,7 +110,7 @@ STAGE = ModelStage(
     contract="encoder",
     unit="images",
     takes=("images",),
-    outputs=outputs,
+    kinds=kinds,
     key_column="key",
     rows_column="positions",
     compute=encode,

@@ -11,7 +11,6 @@ from mm_assets.pipeline.inputs import Chain, Inputs
 from mm_assets.store.contract import Contract
 from mm_assets.store.formats.packs import PackKind
 from mm_assets.store.formats.tables import read_table
-from mm_assets.store.formats.tensors import RowType
 from mm_assets.store.receipts import Work
 from mm_assets.store.records import FileRef
 from mm_assets.store.store import Store
@@ -68,7 +67,7 @@ class ModelStage(Stage):
 
     contract: str
     unit: str
-    outputs: Callable[[Contract], dict[str, RowType]]
+    kinds: Callable[[Contract], list[PackKind]]
     key_column: str
     rows_column: str
     """Of the table that it takes."""
@@ -81,8 +80,4 @@ class ModelStage(Stage):
         return list(zip(map(bytes.fromhex, keys), rows, strict=True))
 
     def pack_kinds(self, inputs: Inputs) -> list[PackKind]:
-        contract = inputs.contract(self.contract)
-        return [
-            PackKind(contract.fingerprint, name, row_type)
-            for name, row_type in sorted(self.outputs(contract).items())
-        ]
+        return sorted(self.kinds(inputs.contract(self.contract)), key=lambda kind: kind.output)

@@ -12,17 +12,19 @@ from mm_assets.pipeline.steps.encoded_cache import checked
 from mm_assets.pipeline.steps.stage import ModelStage
 from mm_assets.sources.pictures.decoding import decode_image
 from mm_assets.store.contract import Contract
+from mm_assets.store.formats.packs import PackKind
 from mm_assets.store.formats.tables import read_table
 from mm_assets.store.formats.tensors import RowType
 from mm_assets.store.formats.tokens import Tokens
 
 
-def outputs(contract: Contract) -> dict[str, RowType]:
-    return {
+def kinds(contract: Contract) -> list[PackKind]:
+    outputs = {
         "teacher_ids": RowType("I32", (contract.identity["k"],)),
         "teacher_logprobs": RowType("F16", (contract.identity["k"],)),
         "teacher_other_logprob": RowType("F16"),
     }
+    return [PackKind(contract.fingerprint, *output) for output in outputs.items()]
 
 
 def score(
@@ -60,7 +62,7 @@ STAGE = ModelStage(
     contract="teacher",
     unit="samples",
     takes=("samples",),
-    outputs=outputs,
+    kinds=kinds,
     key_column="content_key",
     rows_column="supervised_tokens",
     compute=score,

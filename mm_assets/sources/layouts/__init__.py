@@ -20,6 +20,7 @@ LAYOUT_SETTINGS = (
     "caption_prompt",
     "keep_columns",
     "taught_turns",
+    "trace_format",
     "answer_format",
     "strip_thought_prefixes",
     "max_text_characters",

@@ -10,7 +10,7 @@ from typing import Any
 from mm_assets.conversation import Conversation, Message, Picture, joined
 from mm_assets.errors import RowRejected
 from mm_assets.sources.containers.base import Cell, Record
-from mm_assets.sources.layouts.base import Layout, as_json
+from mm_assets.sources.layouts.base import Layout, as_json, as_text
 from mm_assets.sources.layouts.placing import place
 from mm_assets.sources.layouts.turns import PicturePart, Turn, as_list, nested, objects, turn
 from mm_assets.sources.pictures.values import (
@@ -27,8 +27,9 @@ FILE_NAME = ("file_name", "file_names")
 SYSTEM = ("system", "system_prompt")
 TOOLS = ("tools",)
 MEDIA = ("video", "videos", "audio", "audios")
+REASONING = ("reasoning_content",)
 LABEL = ("label",)
-SHARED = (IMAGES, EMBEDDED, SYSTEM, TOOLS, MEDIA)
+SHARED = (IMAGES, EMBEDDED, SYSTEM, TOOLS, MEDIA, REASONING)
 
 
 class ChatLayout(Layout):
@@ -62,6 +63,9 @@ class ChatLayout(Layout):
             raise RowRejected("nothing_to_learn", "no assistant's turn is taught")
         if other and any(message.images for message in (*messages[taught[0] :], *other)):
             raise RowRejected("invalid_message", "a reply of a preference pair holds a picture")
+        if reasoning := as_text(self.get(record, REASONING), "the reasoning").strip():
+            last = messages[taught[-1]]
+            messages[taught[-1]] = replace(last, extra={REASONING[0]: reasoning, **last.extra})
         if self.settings.taught_turns == "last" and not other:
             messages = [replace(m, taught=n == taught[-1]) for n, m in enumerate(messages)]
         tools = nested(self.get(record, TOOLS))

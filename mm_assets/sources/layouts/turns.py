@@ -19,7 +19,8 @@ _ROLES = {
     "model": "assistant",
 }
 _SWITCHES = ("loss", "weight", "loss_weight", "train")
-_FOR_THE_TEMPLATE = ("tool_calls", "tool_call_id", "name", "reasoning_content")
+_FOR_THE_TEMPLATE = ("tool_calls", "tool_call_id", "name")
+_REASONING = ("reasoning_content", "thinking", "reasoning")
 _MEDIA_KEY = re.compile(r"(image|video|audio)(s|_url)?")
 
 
@@ -116,6 +117,8 @@ def _message(message: dict[str, Any]) -> Turn:
     switches = (as_json(message.get(name)) for name in _SWITCHES)
     switched_off = any(switch in (0, "0", "false", "False") for switch in switches)
     extra = {name: message[name] for name in _FOR_THE_TEMPLATE if message.get(name)}
+    if reasoning := next(filter(None, map(message.get, _REASONING)), None):
+        extra["reasoning_content"] = as_text(reasoning, "the reasoning")
     if "tool_calls" in extra:
         extra["tool_calls"] = objects(extra["tool_calls"], "tool calls")
     elif call := nested(message.get("function_call")):

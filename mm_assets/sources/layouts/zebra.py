@@ -115,7 +115,9 @@ class Zebra(Layout):
         warnings = ("stray_marker",) if _has_stray_marker(asked, reasoned) else ()
         if settings.strip_thought_prefixes:
             reasoned[::2] = [_THOUGHT_PREFIX.sub("", text) for text in reasoned[::2]]
-        reasoned[-1] += settings.answer_format.format(answer=answer)
+        opening, closing = settings.trace_format.split("{trace}")
+        reasoned[0] = opening + reasoned[0]
+        reasoned[-1] += closing + settings.answer_format.format(answer=answer)
         indexes = count()
         user, assistant = (
             joined(next(indexes) if n % 2 else piece for n, piece in enumerate(pieces))

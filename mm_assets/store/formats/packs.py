@@ -6,8 +6,8 @@ a damaged pack loses only the entries that were hit.
 """
 
 import zlib
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
@@ -35,9 +35,20 @@ class PackKind:
     """The fingerprint of the model that made it."""
     output: str
     row_type: RowType
+    ragged: bool = field(default=False, compare=False)
+    """Whether an entry may have any number of rows, and not one for each position."""
+    origin: "Derivation | None" = field(default=None, compare=False)
 
     def checksum(self, key: bytes, data: bytes) -> int:
         return zlib.crc32(data, zlib.crc32(f"{self.contract}{self.output}".encode() + key))
+
+
+@dataclass(frozen=True)
+class Derivation:
+    """Another kind of pack, whose entries can be turned into this kind's with no model."""
+
+    kind: PackKind
+    convert: Callable[[bytes], bytes]
 
 
 def write_pack(path: Path, kind: PackKind, entries: Iterable[tuple[bytes, bytes]]) -> None:

@@ -19,9 +19,11 @@ from mm_assets.pipeline.inputs import Inputs
 from mm_assets.pipeline.progress import Progress
 from mm_assets.store.store import Store
 from mm_assets_tests.kit import chores
+from mm_assets_tests.kit.chats import Chats
 from mm_assets_tests.kit.cluster import HOST, Cluster, wait_until
 from mm_assets_tests.kit.corpus import make_row
 from mm_assets_tests.kit.project import CHESS_0, COMMAND, MAZE
+from mm_assets_tests.kit.trial import ROWS
 
 pytest.importorskip("distributed", reason="Dask is not installed; it comes with mm-assets[dask]")
 from mm_assets.pipeline.executors.dask_pool import DaskPool
@@ -66,6 +68,14 @@ def spare(tmp_path_factory):
 def empty(spare):
     spare.kill(*spare.workers)
     return spare
+
+
+@pytest.mark.slow
+def test_any_model_gives_the_same_release_on_a_cluster(cluster, tiny, tmp_path):
+    chats = Chats(tmp_path, tiny("llava_onevision")).write("rows.jsonl", ROWS)
+    settings = {"cut": "tower", "feature_dtype": "int8", **EXACT}
+    expected = chats.build(store=tmp_path / "alone", **settings)["release"]
+    assert chats.build(dask_scheduler=cluster.address, **settings)["release"] == expected
 
 
 @contextmanager

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from mm_assets.encoders.registry import family_class
+from mm_assets.encoders.interface import CODES, PICTURES, RECIPE
+from mm_assets.encoders.registry import SPECIAL
 from mm_assets.errors import ModelError
 
 if TYPE_CHECKING:
@@ -21,13 +22,7 @@ def forward_arguments(
 ) -> dict[str, Any]:
     import torch
 
-    family = family_class(model.config.model_type, type(model).__name__)
-    pads = int((batch["input_ids"] == model.config.image_token_id).sum())
-    if pads != len(codes):
-        raise ModelError(
-            f"The batch has {pads} of this model's image tokens, and codes for {len(codes)}. Use "
-            "the model that the cache was built for, collate all rows, and do not truncate."
-        )
+    from mm_assets.encoders.forward.recipe import recipe_inputs, require_pads
 
     def placed(tensor: torch.Tensor) -> torch.Tensor:
         return tensor.as_subclass(torch.Tensor).to(model.device, non_blocking=True)
@@ -38,6 +33,17 @@ def forward_arguments(
         if batch.get(name) is not None
     }
     inputs: dict[str, Any] = {name: tensors[name] for name in _TEXT_INPUTS if name in tensors}
+    if RECIPE in batch:
+        described = {name: batch[name] for name in (RECIPE, PICTURES) if name in batch}
+        rows = {**extras, CODES: placed(codes)}
+        return inputs | recipe_inputs(without_adapters(model), tensors | described, rows)
+    family = SPECIAL.get(model.config.model_type)
+    if family is None:
+        raise ModelError(
+            f"The batch is not from a cache for {model.config.model_type}, or has lost its "
+            f"{RECIPE}. Use the model that the cache was built for, and keep all of a batch's keys."
+        )
+    pads = require_pads(batch["input_ids"], model.config.image_token_id, codes)
     if "position_ids" in inputs:
         # transformers keeps packed samples from seeing each other only if it is given neither a
         # padding mask nor a cache. Padding comes last, so no sample sees it anyway.

@@ -1,0 +1,1 @@
+"""Handing features to a model, and making sure that it takes them."""

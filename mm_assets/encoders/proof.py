@@ -1,0 +1,209 @@
+"""Proves on a few conversations that a model gets from cached features what it gets from pixels.
+
+One side is transformers alone: the checkpoint's processor, tower and projector. The other is the
+code that builds a cache and trains from it. The language model is cut down to a made-up embedding
+table, and every tensor that it is called with must be the same from both.
+"""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from datetime import date
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from mm_assets.chat.template import ChatTemplate
+from mm_assets.conversation import Conversation, Message, Picture
+from mm_assets.encoders.family import Family
+from mm_assets.encoders.forward.arguments import forward_arguments
+from mm_assets.encoders.forward.arrival import arriving
+from mm_assets.encoders.interface import CODES, PICTURES, RECIPE, Sizing
+from mm_assets.encoders.pixels.recipes import apply_steps
+from mm_assets.encoders.transformers import parts
+from mm_assets.encoders.transformers.features import placed
+from mm_assets.encoders.transformers.loading import attempting, load_processor, refusal
+from mm_assets.encoders.transformers.processing import PROBE_SIZES
+from mm_assets.encoders.transformers.skeleton import Skeleton
+from mm_assets.errors import ModelError, RowRejected
+from mm_assets.settings.fields import Settings
+
+TOLERANCE = 1e-3
+"""Of an error's norm over the tensor's. Both sides compute in float32."""
+_SIDES_SHARE = ("cut", "profile", "min_pixels", "max_pixels", "image_splitting", "chat_template")
+_CLOCK = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
+_PROBES = (
+    ((), ["Say a number."], "It is 12."),
+    ((0,), [0, "What is it?"], "A stripe, 4 times as wide as high."),
+    ((1, 0), ["First ", 0, " and then\n", 1, "Which is wider?"], "The second."),
+)
+"""Which of the two pictures each shows, the user's turn, and the reply."""
+
+
+@dataclass(frozen=True)
+class _Probe:
+    conversation: Conversation
+    pictures: list[Image.Image]
+    sizings: list[Sizing]
+    ids: Tensor
+    features: list[dict[str, Tensor]]
+
+
+def prove(built: Family) -> dict[str, Any]:
+    """What was measured. Raises `ModelError` if the two sides differ."""
+    checkpoint, special = built.checkpoint, built.recipe() is None
+    settings = Settings(**built.settings.pick(*_SIDES_SHARE, "template_date"), precision="float32")
+    family = type(built)(checkpoint, settings, built.memo)
+    probes = _through_cache(family, family.template())
+    try:
+        processor = load_processor(checkpoint, settings)
+        model = Skeleton(checkpoint).load(torch.float32, "cpu", language=None)
+    except ModelError as error:
+        if not special:
+            raise
+        # A special case needs less of a checkpoint than transformers does.
+        return {"passed": None, "reason": str(error.__cause__ or error).strip().rstrip(".")[:200]}
+    # transformers' clock cannot be set, so the date is written into its copy of the template.
+    day = date.fromisoformat(settings.template_date)
+    source = _CLOCK.sub(lambda call: json.dumps(day.strftime(call[2])), family.template_source())
+    with attempting(_name(family), "the proof that features equal pixels"):
+        stock = [_stock_inputs(processor, probe, source) for probe in probes]
+        for probe, inputs in zip(probes, stock, strict=True):
+            if inputs["input_ids"][0].tolist() != probe.ids.tolist():
+                raise refusal(
+                    checkpoint,
+                    "its processor changes the text around pictures, so ids would differ",
+                )
+        return {"passed": True, **_compare(family, model, probes, stock)}
+
+
+def _name(family: Family) -> str:
+    return str(family.checkpoint) + ' with cut = "tower"' * (family.settings.cut == "tower")
+
+
+def _through_cache(family: Family, template: ChatTemplate) -> list[_Probe]:
+    encoder, generator = family.load_encoder("cpu"), np.random.default_rng(0)
+    noise = (
+        generator.integers(256, size=(h // 8, w // 8, 3), dtype=np.uint8) for w, h in PROBE_SIZES
+    )
+    both = [Image.fromarray(a).resize(size) for a, size in zip(noise, PROBE_SIZES, strict=True)]
+    encoded: dict[Any, dict[str, Tensor]] = {}
+    probes = []
+    for shown, asked, reply in _PROBES:
+        pictures = [both[number] for number in shown]
+        conversation = Conversation(
+            (Message("user", tuple(asked)), Message("assistant", (reply,), True)),  # type: ignore[arg-type]
+            tuple(Picture("", width=one.width, height=one.height) for one in pictures),
+        )
+        try:
+            sizings = family.sizings(conversation, family.geometry.caps[0])
+            rendered = template.render(conversation, [family.scaffold(s, "user") for s in sizings])
+        except RowRejected as why:
+            raise refusal(family.checkpoint, f"a plain conversation fails ({why.detail})") from None
+        keys = [(number, s.steps, s.grid) for number, s in zip(shown, sizings, strict=True)]
+        for key in keys:
+            if key not in encoded:
+                with attempting(family.checkpoint, "running its tower"):
+                    rows = encoder.encode(encoder.prepare(both[key[0]], key[1]), [key[2]])
+                encoded[key] = {name: some.clone() for name, some in rows.items()}
+        ids = torch.from_numpy(rendered.input_ids).long()
+        probes.append(_Probe(conversation, pictures, sizings, ids, [encoded[k] for k in keys]))
+    if not all(rows.isfinite().all() for one in encoded.values() for rows in one.values()):
+        raise refusal(family.checkpoint, "its vision tower gives values that are not finite")
+    return probes
+
+
+def _stock_inputs(processor: Any, probe: _Probe, template: str) -> dict[str, Any]:
+    def part(value: str | int) -> dict[str, Any]:
+        if isinstance(value, str):
+            return {"type": "text", "text": value}
+        picture = apply_steps(probe.pictures[value], probe.sizings[value].steps)
+        return {"type": "image", "image": picture}
+
+    messages = probe.conversation.messages
+    chat = [{"role": one.role, "content": list(map(part, one.parts))} for one in messages]
+    asked = {"tokenize": True, "return_dict": True, "return_tensors": "pt"}
+    inputs = processor.apply_chat_template(chat, template, **asked)
+    return placed(inputs, torch.device("cpu"), torch.float32)
+
+
+def _compare(
+    family: Family, model: Any, probes: Sequence[_Probe], stock: Sequence[Mapping[str, Any]]
+) -> dict[str, Any]:
+    name = _name(family)
+
+    def from_cache(some: Sequence[_Probe], negated: str = "") -> dict[str, Tensor]:
+        features = [one for probe in some for one in probe.features]
+        rows = {n: torch.cat([one[n] for one in features]) for n in features[0]} if features else {}
+        rows = {output: -one if output == negated else one for output, one in rows.items()}
+        codes = rows.pop(CODES, torch.empty(0))
+        return arriving(model, forward_arguments(model, _batch(family, some), codes, rows))
+
+    def require(error: float, what: str) -> float:
+        if not error <= TOLERANCE:
+            raise refusal(name, f"features give its {what} than pixels do")
+        return error
+
+    trained = []
+    if family.settings.cut == "tower":
+        trained = [
+            w for p in parts.projectors(model).values() for w in p.requires_grad_().parameters()
+        ]
+    expected = [arriving(model, inputs) for inputs in stock]
+    found = [from_cache([probe]) for probe in probes]
+    errors = list(map(_distance, expected, found))
+    together = from_cache(probes)["inputs_embeds"]
+    for row, alone in zip(together, (one["inputs_embeds"][0] for one in expected), strict=True):
+        errors.append(_distance({"": alone}, {"": row[: len(alone)]}))
+    error = require(float(np.max(errors)), "language model other inputs")
+    wrong = min(_distance(expected[-1], from_cache(probes[-1:], one)) for one in family.outputs)
+    if not wrong > 100 * error:
+        raise refusal(name, "its language model gets the same from wrong features")
+    measured = {"conversations": len(probes), "error": error, "error_of_wrong_features": wrong}
+    if trained:
+        gradients = (_gradients(one[-1], trained) for one in (expected, found))
+        measured["gradient_error"] = require(_distance(*gradients), "projector other gradients")
+    return measured
+
+
+def _batch(family: Family, probes: Sequence[_Probe]) -> dict[str, Any]:
+    sizings = [sizing for probe in probes for sizing in probe.sizings]
+    vocabulary = family.vocabulary()
+    pad = vocabulary.token_id(vocabulary.named["pad_token"]) or 0
+    pictures = [{"inputs": one.inputs, "positions": one.positions} for one in sizings]
+    return {
+        "input_ids": pad_sequence([one.ids for one in probes], True, pad),
+        "attention_mask": pad_sequence([torch.ones_like(one.ids) for one in probes], True),
+        "image_grid_thw": torch.tensor([sizing.grid for sizing in sizings]),
+        **({RECIPE: recipe, PICTURES: json.dumps(pictures)} if (recipe := family.recipe()) else {}),
+    }
+
+
+def _distance(expected: Mapping[str, Tensor], found: Mapping[str, Tensor]) -> float:
+    """The worst tensor's. Whole numbers must be equal."""
+    if not expected or expected.keys() != found.keys():
+        return 1.0
+    distances = []
+    for name, wanted in expected.items():
+        if wanted.shape != found[name].shape or not wanted.is_floating_point():
+            distances.append(float(not torch.equal(wanted.long(), found[name].long())))
+        else:
+            a, b = (
+                tensor.detach().double().nan_to_num(neginf=-1e30)
+                for tensor in (wanted, found[name])
+            )
+            distances.append(float((a - b).norm() / a.norm().clamp(min=1e-30)))
+    return float(np.max(distances))
+
+
+def _gradients(arrived: Mapping[str, Tensor], weights: Sequence[Tensor]) -> dict[str, Tensor]:
+    generator = torch.Generator().manual_seed(0)
+    live = [arrived[name] for name in sorted(arrived) if arrived[name].requires_grad]
+    directions = [torch.randn(tensor.shape, generator=generator) for tensor in live]
+    gradients = torch.autograd.grad(live, weights, directions, materialize_grads=True)
+    return {"": torch.cat([gradient.flatten() for gradient in gradients])}

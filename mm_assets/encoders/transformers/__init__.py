@@ -1,0 +1,1 @@
+"""Any model in transformers, through the checkpoint's own processor and tower."""

@@ -1,0 +1,51 @@
+"""What decides a model's features and ids, spelled the same however its files were saved.
+
+Values that equal transformers' defaults are left out, so that a new option changes no fingerprint.
+"""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+_NOT_THE_TOWER = re.compile(
+    r"^_|text_config|audio|_token_(id|index)s?$|^(architectures|dtype|transformers_version|use_cache"
+    r"|vocab_size|tie_word_embeddings|id2label|label2id|initializer_range|\w*dropout\w*)$"
+)
+_NOT_THE_PIXELS = re.compile(r"^_|processor_class|auto_map|chat_template|video|audio|tokenizer")
+
+
+def tower_identity(config: Any) -> dict[str, Any]:
+    def changed(part: Any, usual: Any) -> dict[str, Any]:
+        found = _beyond(part.to_dict(), usual.to_dict(), _NOT_THE_TOWER)
+        for name in part.sub_configs:
+            inner = getattr(part, name, None)
+            if inner is not None and not _NOT_THE_TOWER.search(name):
+                default = getattr(usual, name, None)
+                default = default if type(default) is type(inner) else type(inner)()
+                found[name] = {"model_type": inner.model_type, **changed(inner, default)}
+        return found
+
+    return changed(config, type(config)())
+
+
+def pixel_identity(processor: Any) -> dict[str, Any]:
+    images = processor.image_processor
+    own = {name: value for name, value in processor.to_dict().items() if name != "image_processor"}
+    given, usual = images.to_dict(), type(images)().to_dict()
+    # An option whose default is None is not in the defaults' dictionary.
+    usual = dict.fromkeys(images.valid_kwargs.__annotations__) | usual
+    return {
+        "class": type(images).__name__,
+        **_beyond(given, usual, _NOT_THE_PIXELS),
+        "processor": _beyond(own, dict.fromkeys(own), _NOT_THE_PIXELS),
+    }
+
+
+def _beyond(given: Mapping[str, Any], usual: Mapping[str, Any], skip: re.Pattern) -> dict[str, Any]:
+    given, usual = (json.loads(json.dumps(values, default=str)) for values in (given, usual))
+    return {
+        name: value
+        for name, value in given.items()
+        if name in usual and value != usual[name] and not skip.search(name)
+    }

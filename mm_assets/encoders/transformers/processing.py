@@ -1,0 +1,159 @@
+"""Runs a checkpoint's processor on one picture, and reads off what stands for it in the text."""
+
+import copy
+import re
+import threading
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from PIL import Image
+
+from mm_assets.encoders.interface import Grid, Place
+from mm_assets.encoders.pixels.sizes import Size
+from mm_assets.encoders.transformers.loading import attempting, refusal
+
+PROBE_SIZES = ((256, 64), (70, 300))
+"""Thin, so that a processor which cuts pictures into tiles makes several, but few."""
+GRID = "image_grid_thw"
+_EDGE = "\ue000"
+_COMPANION = (56, 56)
+
+
+@dataclass(frozen=True)
+class Processed:
+    markup: str
+    """What took the place of the picture's placeholder."""
+    tensors: dict[str, Any]
+    """All that the processor gave, for the picture and for any companions."""
+    adds_special_tokens: bool
+
+
+class _Listener:
+    """A tokenizer that keeps what it was called with."""
+
+    def __init__(self, tokenizer: Any, lock: threading.Lock) -> None:
+        self._tokenizer, self._lock = tokenizer, lock
+        self.texts: list[str] = []
+        self.adds_special_tokens = True
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._tokenizer, name)
+
+    def __call__(self, text: Any, **options: Any) -> Any:
+        self.texts += [text] if isinstance(text, str) else text
+        self.adds_special_tokens = options.get("add_special_tokens", True)
+        with self._lock:
+            return self._tokenizer(text, **options)
+
+
+class Processing:
+    """Safe for threads."""
+
+    def __init__(self, name: str, processor: Any, config: Any) -> None:
+        self.processor = processor
+        self._lock, self._takes_shapes = threading.Lock(), True
+        token = getattr(processor, "image_placeholder_token", getattr(processor, "image_token", ""))
+        if not token:
+            raise refusal(name, "its processor has no token that marks a picture's place")
+        self.placeholder = str(getattr(token, "content", token))
+        with attempting(name, "running its processor"):
+            alone = [self.of_size(size, Place()) for size in PROBE_SIZES]
+            firsts = [self.of_size(size, Place(0, 2)) for size in PROBE_SIZES]
+            second = self.of_size(PROBE_SIZES[0], Place(1, 2))
+            tokenizer = processor.tokenizer
+            ids = Counter(tokenizer.encode(alone[0].markup, add_special_tokens=False))
+            configured = getattr(config, "image_token_id", -1)
+            self.pad_id: int = configured if configured in ids else ids.most_common(1)[0][0]
+        self.pad: str = tokenizer.convert_ids_to_tokens(self.pad_id)
+        self.probes = [*alone, *firsts, second]
+        self.minds_company = list(map(self.positions, alone)) != list(map(self.positions, firsts))
+        """Whether a picture is laid out otherwise when its row has another."""
+        self._numbers = second.markup != firsts[0].markup
+        self.gives_grids = all(len(one.tensors.get(GRID, ())) == 1 for one in alone)
+
+    def relevant(self, place: Place) -> Place:
+        """The simplest place at which a picture gets the same markup."""
+        if self._numbers:
+            return place
+        return Place(0, 2) if self.minds_company and place.among > 1 else Place()
+
+    def of_size(self, size: Size, place: Place) -> Processed:
+        """Without pixels, where the processor can work on shapes alone."""
+        if self._takes_shapes:
+            try:
+                return self._run(size, place, _shape_only)
+            except Exception:  # It looks at pixels, or else it refuses the size again below.
+                processed = self._run(size, place, _blank)
+                self._takes_shapes = False
+                return processed
+        return self._run(size, place, _blank)
+
+    def of_picture(self, picture: Image.Image, place: Place) -> Processed:
+        pictures = [_blank(_COMPANION)] * place.among
+        pictures[place.index] = picture
+        return self._call(pictures, place.index)
+
+    def positions(self, processed: Processed) -> int:
+        return processed.markup.count(self.pad)
+
+    def grid(self, processed: Processed, place: Place) -> Grid:
+        if self.gives_grids:
+            return tuple(processed.tensors[GRID][place.index].tolist())
+        return 1, 1, self.positions(processed)
+
+    def outline(self, processed: Processed) -> dict[str, Any]:
+        """Its tensors for pictures as JSON, with the shape alone of pixels and their masks."""
+        outlined = {}
+        for name, value in processed.tensors.items():
+            of_text = name == "attention_mask" or name.endswith(("input_ids", "type_ids"))
+            if isinstance(value, torch.Tensor) and not of_text:
+                small = _is_small(self.probes[0].tensors.get(name, value))
+                kept = {"values": value.tolist()} if small else {"shape": list(value.shape)}
+                outlined[name] = {"dtype": str(value.dtype).removeprefix("torch."), **kept}
+        return outlined
+
+    def markup_tokens(self) -> list[str]:
+        """The added tokens that frame a picture, which a row's text must not be able to write."""
+        added = self.processor.tokenizer.get_added_vocab()
+        found = (re.findall(r"<[^<>]+>|\[[^][]+\]", one.markup) for one in self.probes)
+        named = {self.pad, self.placeholder}.union(*found)
+        return sorted(named & added.keys())
+
+    def opening(self) -> list[int]:
+        """The ids that the tokenizer puts before a text."""
+        if not self.probes[0].adds_special_tokens:
+            return []
+        ids = self.processor.tokenizer.encode(self.pad)
+        return ids[: ids.index(self.pad_id)]
+
+    def _run(self, size: Size, place: Place, make: Any) -> Processed:
+        sizes = [size if index == place.index else _COMPANION for index in range(place.among)]
+        processed = self._call(list(map(make, sizes)), place.index)
+        if any(_is_small(value) and value.is_meta for value in processed.tensors.values()):
+            raise ValueError("a size was worked out from pixels")
+        return processed
+
+    def _call(self, pictures: Sequence[Any], index: int) -> Processed:
+        processor = copy.copy(self.processor)
+        processor.tokenizer = listener = _Listener(processor.tokenizer, self._lock)
+        text = _EDGE.join(["", *[self.placeholder] * len(pictures), ""])
+        tensors = processor(text=[text], images=[pictures], return_tensors="pt")
+        heard = next(text for text in reversed(listener.texts) if _EDGE in text)
+        markup = heard.split(_EDGE)[index + 1]
+        return Processed(markup, dict(tensors), listener.adds_special_tokens)
+
+
+def _is_small(value: Any) -> bool:
+    """Sizes and counts are; pixels and their masks are not."""
+    return isinstance(value, torch.Tensor) and not value.is_floating_point() and value.numel() < 256
+
+
+def _shape_only(size: Size) -> torch.Tensor:
+    return torch.empty(3, size[1], size[0], dtype=torch.uint8, device="meta")
+
+
+def _blank(size: Size) -> Image.Image:
+    return Image.new("RGB", size, (200, 100, 50))

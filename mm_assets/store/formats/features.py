@@ -1,0 +1,57 @@
+"""How a row of features is stored in each type.
+
+A row of int8 is its values, then a bfloat16 scale for each 32 of them. Towers put a few very large
+values in every row, which one scale for the row would pay for with all the others' precision.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from mm_assets.store.formats.tensors import RowType
+
+GROUP = 32
+
+
+def row_type(dtype: str, shape: Sequence[int]) -> RowType:
+    width = math.prod(shape)
+    if dtype == "bits":
+        return RowType("U8", (width // 8,))
+    if dtype == "int8":
+        return RowType("U8", (width + 2 * math.ceil(width / GROUP),))
+    return RowType({"bfloat16": "BF16", "float32": "F32"}[dtype], tuple(shape))
+
+
+def as_float32(data: bytes, dtype: str, width: int) -> np.ndarray:
+    """(rows, width)"""
+    stored = row_type(dtype, [width])
+    rows = np.frombuffer(data, stored.numpy).reshape(-1, *stored.shape)
+    if dtype == "int8":
+        scales = _widened(rows[:, width:].copy().view("<i2"))
+        return rows[:, :width].view(np.int8) * scales.repeat(GROUP, axis=1)[:, :width]
+    return _widened(rows) if dtype == "bfloat16" else rows
+
+
+def convert(data: bytes, old: str, new: str, width: int) -> bytes:
+    values = as_float32(data, old, width)
+    if new == "float32":
+        return values.tobytes()
+    if new == "bfloat16":
+        return to_bfloat16(values).tobytes()
+    largest = np.maximum.reduceat(np.abs(values), range(0, width, GROUP), axis=1)
+    # Rounded up, so that no value is clipped.
+    scales = (((largest / np.float32(127)).view("<u4") + 0xFFFF) >> 16).astype("<u2")
+    steps = _widened(scales).repeat(GROUP, axis=1)[:, :width]
+    levels = np.divide(values, steps, out=np.zeros_like(values), where=steps > 0).round()
+    return np.hstack([levels.astype(np.int8).view(np.uint8), scales.view(np.uint8)]).tobytes()
+
+
+def to_bfloat16(values: np.ndarray) -> np.ndarray:
+    """The bits of float32 values, rounded to the nearest and ties to even, as torch rounds."""
+    bits = values.view("<u4")
+    return ((bits + (0x7FFF + ((bits >> 16) & 1))) >> 16).astype("<u2")
+
+
+def _widened(bits: np.ndarray) -> np.ndarray:
+    return (bits.astype(np.int32) << 16).view(np.float32)

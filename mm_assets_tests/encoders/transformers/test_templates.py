@@ -1,0 +1,115 @@
+"""Labels under templates and tokenizers that trim, move, prefix, date and think."""
+
+from datetime import date
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+from transformers import AutoProcessor
+
+from mm_assets.conversation import Conversation, Message, Picture, joined
+from mm_assets.encoders.model import Model
+from mm_assets.io.digests import Memo
+from mm_assets.settings import Settings
+from mm_assets_tests.kit.chats import Chats, said, stock, taught_runs, warnings_of
+from mm_assets_tests.kit.corpus import make_row, write_shard
+from mm_assets_tests.kit.tiny import DATED_TEMPLATE, THINKING_TEMPLATE
+
+TEXTS = st.lists(st.sampled_from(["a", "The", "é", "7", ".", " ", "\n", "▁"]), max_size=4).map(
+    "".join
+)
+QUESTIONS = st.lists(TEXTS | st.none(), max_size=4)
+
+
+def built(folder, model, rows, **settings):
+    chats = Chats(folder, model).write("rows.jsonl", rows)
+    return chats.cache(**settings), warnings_of(chats.result), AutoProcessor.from_pretrained(model)
+
+
+@pytest.mark.parametrize("model_type", ["llava", "gemma3", "mistral3"])
+def test_any_text_around_pictures_gets_the_stock_ids(tiny, model_type):
+    family = Model(Settings(model=str(tiny(model_type))), Memo(None)).family
+    template, processor = family.template(), AutoProcessor.from_pretrained(tiny(model_type))
+    picture = Image.new("RGB", (60, 40))
+
+    @given(st.lists(st.tuples(QUESTIONS, TEXTS, TEXTS), min_size=1, max_size=2))
+    def check(turns):
+        numbers, messages = iter(range(9)), []
+        for asked, before, after in turns:
+            parts = joined(next(numbers) if part is None else part for part in asked) or ("?",)
+            messages += [Message("user", parts), Message("assistant", (f"{before}b{after}",), True)]
+        shown = Conversation(tuple(messages), (Picture("", width=60, height=40),) * next(numbers))
+        scaffolds = [family.scaffold(sizing, "user") for sizing in family.sizings(shown, None)]
+        typed = [
+            (m.role, *(p if isinstance(p, str) else picture for p in m.parts)) for m in messages
+        ]
+        expected = stock(processor, typed)["input_ids"][0].tolist()
+        assert template.render(shown, scaffolds).input_ids.tolist() == expected
+
+    check()
+
+
+@pytest.mark.parametrize(
+    ("model_type", "ending", "warned"),
+    [
+        ("gemma3", "<end_of_turn>", []),
+        ("mistral3", "</s>", []),
+        ("llava", "", ["template_never_ends_reply"]),
+    ],
+)
+def test_labels_cover_each_reply_and_what_ends_it(tiny, tmp_path, model_type, ending, warned):
+    row = said("<image>What?", "A maze.", "Sure?<image>", "Yes", images=["0.png", "1.png"])
+    cache, warnings, processor = built(tmp_path, tiny(model_type), [row])
+    runs = [run.strip() for run in taught_runs(processor.tokenizer, cache[0]["labels"])]
+    assert runs == [f"A maze.{ending}", f"Yes{ending}"]
+    assert [kind for kind in warnings if kind.startswith("template")] == warned
+
+
+def test_a_picture_token_typed_in_a_row_stays_text(tiny, tmp_path):
+    typed = "Write <start_of_image><image_soft_token><end_of_turn>."
+    cache, warnings, processor = built(tmp_path, tiny("gemma3"), [said("How?", typed)])
+    ids = cache[0]["input_ids"].tolist()
+    assert typed in processor.tokenizer.decode(ids)
+    assert processor.tokenizer.image_token_id not in ids
+    assert ids.count(processor.tokenizer.convert_tokens_to_ids("<end_of_turn>")) == 2
+    assert warnings["special_token_as_text"] == 1
+
+
+def test_a_templates_date_is_a_setting(tiny, tmp_path):
+    model, rows = tiny("mistral3", template=DATED_TEMPLATE), [said("When?", "Now.")]
+    cache, warnings, processor = built(tmp_path, model, rows)
+    assert "2025-01-01" in processor.decode(cache[0]["input_ids"])
+    assert warnings["template_writes_date"] == 1
+
+    cache, *_ = built(tmp_path, model, rows, template_date=date.today())
+    expected = stock(processor, [("user", "When?"), ("assistant", "Now.")])["input_ids"][0]
+    assert cache[0]["input_ids"].tolist() == expected.tolist()
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_vl", "qwen3_5"])
+def test_reasoning_goes_inside_a_thinking_block_and_an_empty_one_warns(tiny, tmp_path, model_type):
+    own = said("2 + 2?", "4")
+    own["messages"][1]["thinking"] = "Add them."
+    rows = [own, said("2 + 2?", "4", cot="Add them."), said("1 + 1?", "2")]
+    model, columns = tiny(model_type, template=THINKING_TEMPLATE), {"reasoning_content": "cot"}
+
+    cache, warnings, processor = built(tmp_path, model, rows, columns=columns)
+
+    expected = processor.apply_chat_template(own["messages"], tokenize=True)[0]
+    for item in (cache[0], cache[1]):
+        assert item["input_ids"].tolist() == expected
+        assert taught_runs(processor, item["labels"]) == ["Add them.\n</think>\n\n4<|im_end|>"]
+    assert warnings["template_adds_thinking"] == 1
+
+
+def test_a_zebra_trace_can_be_put_inside_a_thinking_block(tiny, tmp_path):
+    chats = Chats(tmp_path, tiny("qwen3_5", template=THINKING_TEMPLATE))
+    write_shard(chats.source / "Chess/train-0.parquet", [make_row(0, answer="Mate.")])
+
+    cache = chats.cache(chat_template="chatml", trace_format="<think>\n{trace}\n</think>\n")
+
+    inside, outside = cache[0]["target_render"].split("\n</think>\n")
+    assert inside.startswith("<think>\n")
+    assert "<|image_pad|>" in inside
+    assert outside == "\nFinal Answer: Mate.<|im_end|>\n"
