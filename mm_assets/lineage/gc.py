@@ -12,7 +12,7 @@ from mm_assets.lineage.audit.evidence import receipt_keys
 from mm_assets.lineage.catalog import Listed, newest_first
 from mm_assets.lineage.unreleased import reusable
 from mm_assets.pipeline.build import holder_label
-from mm_assets.pipeline.steps import split_manifest
+from mm_assets.pipeline.steps import proof, split_manifest
 from mm_assets.pipeline.steps.order import STAGES
 from mm_assets.settings import is_url
 from mm_assets.store import releases
@@ -24,7 +24,7 @@ from mm_assets.threads import map_ahead
 
 REMOTE_GRACE_HOURS = 24.0
 
-_STAGE = "|".join([*STAGES, split_manifest.NAME, "(?:tokenizer|encoder|teacher)_contract"])
+_STAGE = "|".join([*STAGES, split_manifest.NAME, proof.NAME, r"[a-z]+_contract"])
 _DIGEST = "[0-9a-f]{64}"
 _OWN_FILES = {
     "release records": (releases.RELEASES, r"[0-9a-f]{16}\.json"),
