@@ -26,8 +26,8 @@ bench-memory bench-reading bench-scaling bench-training: bench-%: .venv/bench
 	$(BIN)/python -m benchmarks.$* $(ARGS)
 
 EXTRAS_base :=
-EXTRAS_dev := [dev,dask,s3,postgres]
-EXTRAS_bench := [bench,dask]
+EXTRAS_dev := [dev,dask,s3,postgres,train]
+EXTRAS_bench := [bench,dask,train]
 
 # Each of these files says that a set of extras is installed.
 .venv/base .venv/dev .venv/bench: .venv/%: pyproject.toml | $(BIN)/python

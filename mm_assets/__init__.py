@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from mm_assets.training.bagel import BagelDataset
     from mm_assets.training.inputs import freeze_tower, model_inputs
     from mm_assets.training.naflex import ImageDataset
+    from mm_assets.training.trainer.wrapper import with_cache
+    from mm_assets.training.uniar import uniar_loss
 
 __all__ = [
     "BagelDataset",
@@ -27,7 +29,9 @@ __all__ = [
     "freeze_tower",
     "model_inputs",
     "open_cache",
+    "uniar_loss",
     "unpack_codes",
+    "with_cache",
 ]
 
 # Resolved on first use, because most of them import torch and the command line must not.
@@ -43,7 +47,9 @@ _HOMES = {
     "freeze_tower": "training.inputs",
     "model_inputs": "training.inputs",
     "open_cache": "reader.cache",
+    "uniar_loss": "training.uniar",
     "unpack_codes": "reader.batches",
+    "with_cache": "training.trainer.wrapper",
 }
 
 

@@ -7,6 +7,7 @@ once more with a stand-in in its place: the reply is what differs.
 import os
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from datetime import date
 from itertools import pairwise
 from typing import Any
@@ -26,6 +27,12 @@ Chat = list[dict[str, Any]]
 _STAND_IN = "\udfff"
 _OTHER_DAY = date(1999, 12, 28)
 _FRAMES_PICTURES = re.compile(r"vision|image|img|video|row_\d")
+_EMPTY_THINKING = re.compile(r"<think>\s*</think>")
+_ROLE_PROBES = {
+    "assistant": ("user", "assistant"),
+    "system": ("system", "user", "assistant"),
+    "tool": ("user", "assistant", "tool", "assistant"),
+}
 _PROBE = Conversation(
     (Message("user", (0, "What is it?")), Message("assistant", ("A disc.",), True)), (Picture(""),)
 )
@@ -63,6 +70,9 @@ class ChatTemplate:
                 )
         try:
             self._template = compile_template(source)
+            self._as_text: list[str] = []
+            for role in _ROLE_PROBES:
+                self._choose_form(role)
             question = self._chat(_PROBE.messages[:1])
             self._prompt_ends_in_space = self._run(question, (), prompt=True).endswith(" ")
             self.render(_PROBE, [Scaffold("", "", (1,))])
@@ -70,7 +80,7 @@ class ChatTemplate:
             fault = getattr(error, "detail", f"it is not valid Jinja ({error})")
             raise ModelError(
                 f"The chat template of {name} cannot write a question about a picture and its "
-                f"answer: {fault}. Give a copy of the checkpoint another chat_template.jinja, or "
+                f"answer: {fault}. Replace it in a copy of the checkpoint, or "
                 "for a Qwen model set chat_template to chatml."
             ) from None
 
@@ -99,13 +109,26 @@ class ChatTemplate:
             replies = [self._reply(chat, number, tools, whole) for number in taught]
         if not self._control.search(whole, *replies[-1]):
             warnings.add("template_never_ends_reply")
-        if re.search(r"<think>\s*</think>", whole) and "<think>" not in str(chat):
+        texts = " ".join(text for message in messages for text in message.texts)
+        if len(_EMPTY_THINKING.findall(whole)) > len(_EMPTY_THINKING.findall(texts)):
             warnings.add("template_adds_thinking")
         labeller = self._label(whole, replies, scaffolds, conversation.reply_apart)
         rendered = labeller.finish(tuple(sorted(warnings)))
         if not rendered.reply_spans or rendered.reply_spans[0][0] == 0:
             raise RowRejected("template_drops_reply", "it gives a reply no token to follow")
         return rendered
+
+    def _choose_form(self, role: str) -> None:
+        """Some templates take a role's content only as a string, and print a list as it is."""
+        chat = [
+            {"role": one, "content": [{"type": "text", "text": _STAND_IN if one == role else "?"}]}
+            for one in _ROLE_PROBES[role]
+        ]
+        for form in (chat, [_with_text(one) if one["role"] == role else one for one in chat]):
+            with suppress(RowRejected):
+                if _STAND_IN in self._run(form, ()):  # A printed list would show it escaped.
+                    self._as_text += [role] * (form is not chat)
+                    return
 
     def _chat(self, messages: Sequence[Message]) -> Chat:
         hide = self._typed.hide
@@ -123,6 +146,7 @@ class ChatTemplate:
 
     def _run(self, chat: Chat, tools: Sequence[Any], *, prompt: bool = False, **more: Any) -> str:
         named = {**self._vocabulary.named, "strftime_now": self._clock, **more}
+        chat = [_with_text(one) if one["role"] in self._as_text else one for one in chat]
         try:
             return self._template.render(
                 messages=chat, tools=tools or None, add_generation_prompt=prompt, **named
@@ -199,6 +223,12 @@ class ChatTemplate:
             elif start >= done:
                 labeller.text(self._typed.reveal(whole[start:end]), bool(in_reply[start]))
         return labeller
+
+
+def _with_text(message: dict[str, Any]) -> dict[str, Any]:
+    if any(part["type"] != "text" for part in message["content"]):
+        return message
+    return message | {"content": "".join(part["text"] for part in message["content"])}
 
 
 def _with_aliases(extra: Mapping[str, Any]) -> dict[str, Any]:

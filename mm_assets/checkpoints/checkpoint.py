@@ -12,6 +12,12 @@ from mm_assets.errors import ModelError, SettingsError
 from mm_assets.io.digests import Memo
 
 _INDEX = "model.safetensors.index.json"
+_TEMPLATE_FILES = (
+    "processor_config.json",
+    "chat_template.json",
+    "chat_template.jinja",
+    "tokenizer_config.json",
+)
 _SINGLE = "model.safetensors"
 
 
@@ -72,10 +78,11 @@ class Checkpoint:
 
     def chat_template(self) -> str:
         """Looked for in the order that a transformers processor follows."""
-        if self.files.has("chat_template.jinja"):
-            return self.text("chat_template.jinja")
-        for name in ("chat_template.json", "processor_config.json", "tokenizer_config.json"):
-            if isinstance(template := self.optional_json(name).get("chat_template"), str):
+        for name in _TEMPLATE_FILES:
+            if name.endswith(".jinja"):
+                if self.files.has(name):
+                    return self.text(name)
+            elif isinstance(template := self.optional_json(name).get("chat_template"), str):
                 return template
         raise ModelError(f"{self} has no chat template. Add a chat_template.jinja to its folder.")
 

@@ -12,6 +12,7 @@ from mm_assets.cli.commands import (
     diff,
     gc,
     init,
+    pin,
     plan,
     releases,
     report,
@@ -42,6 +43,7 @@ for command in (
     trace.trace,
     releases.releases,
     diff.diff,
+    pin.pin,
     gc.gc,
 ):
     app.command(cls=OneValueEach)(reporting_errors(command))

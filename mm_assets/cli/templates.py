@@ -10,6 +10,7 @@ import tomli_w
 from pydantic import BaseModel
 
 from mm_assets.settings.fields import (
+    MODELS,
     PLACES,
     GpuSettings,
     ModelSettings,
@@ -42,6 +43,8 @@ _EXAMPLES = {
     "system_prompt": "Think step by step.",
     "teacher_model": "HuggingFaceTB/SmolVLM-500M-Instruct",
     "teacher_revision": "main",
+    "reference_model": "HuggingFaceTB/SmolVLM-256M-Instruct",
+    "reference_revision": "main",
     "max_reject_fraction": 0.05,
     "dask_scheduler": "tcp://scheduler:8786",
 }
@@ -95,7 +98,7 @@ def _settings_file(chosen: Mapping[str, Any]) -> str:
             unset = " Unset by default." if field.default is None else ""
             lines += ["", f"# {field.description}{unset}"]
             if (value := chosen.get(name)) is not None:
-                place = name in (*PLACES, "model", "teacher_model")
+                place = name in (*PLACES, *MODELS)
                 lines.append(f"{name} = {_toml(_near(value) if place else value)}")
             else:
                 shown = _EXAMPLES.get(name, "") if unset else field.default

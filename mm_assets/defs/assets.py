@@ -71,6 +71,11 @@ teacher_topk = _per_shard(
     ["pytorch", "gpu"],
     "Off unless `teacher_model` is set. One row per supervised token: a teacher's top-k.",
 )
+reference_logprobs = _per_shard(
+    "reference_logprobs",
+    ["pytorch", "gpu"],
+    "Off unless `reference_model` is set. One row per taught token of both replies, for DPO.",
+)
 
 
 def _contract(build: Build, kind: str) -> Fact:
@@ -111,6 +116,7 @@ ASSETS = [
     tokenized_rows,
     encoded_cache,
     teacher_topk,
+    reference_logprobs,
     split_manifest,
     cache_release,
 ]

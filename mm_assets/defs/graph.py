@@ -12,8 +12,9 @@ DEPS: dict[str, tuple[str, ...]] = {
     "tokenized_rows": ("validated_rows", "tokenizer_contract"),
     "encoded_cache": ("tokenized_rows", "encoder_contract"),
     "teacher_topk": ("tokenized_rows",),
-    # The manifest takes only finished shards, so it must not start before a teacher has ended.
-    "split_manifest": ("encoded_cache", "teacher_topk"),
+    "reference_logprobs": ("tokenized_rows",),
+    # The manifest takes only finished shards, so it must not start before every model has ended.
+    "split_manifest": ("encoded_cache", "teacher_topk", "reference_logprobs"),
     "cache_release": ("split_manifest",),
 }
 CONTRACTS = {"tokenizer_contract": "tokenizer", "encoder_contract": "encoder"}

@@ -24,7 +24,6 @@ _LOG_SECONDS = 15.0
 # An output stands for a run's whole range: Dagster would give every shard in it one data version,
 # and call failed shards materialized. This key makes it record only the events that we yield.
 _OWN_EVENTS_ONLY = {"__source_asset_observation__": True}
-_SWITCHED_OFF = "Nothing was made. Set teacher_model to switch it on."
 
 
 class _LogWatcher:
@@ -78,12 +77,13 @@ def materialize_shards(context: dg.AssetExecutionContext) -> Events:
             if not any(STAGES[s].after == name and dg.AssetKey(s) in selected for s in wanted):
                 build.raise_failures()
         else:
-            context.log.info(_SWITCHED_OFF)
+            why = f"Nothing was made. Set {STAGES[name].contract}_model to switch it on."
+            context.log.info(why)
             # A backfill starts the manifest only after an event for each partition before it.
             if BACKFILL_TAG in context.run.tags:
                 pointers = event_pointers(context.instance, name)
                 for shard in context.partition_keys:
-                    off = Fact(name, shard, "off", {}, lambda: {"switched_off": _SWITCHED_OFF})
+                    off = Fact(name, shard, "off", {}, lambda: {"switched_off": why})
                     yield materialization(off, pointers)
     yield dg.Output(None, metadata=_OWN_EVENTS_ONLY)
 

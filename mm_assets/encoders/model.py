@@ -10,11 +10,10 @@ from mm_assets.encoders import contracts
 from mm_assets.encoders.family import FIRST_DEFAULTS, Family
 from mm_assets.encoders.registry import FIRST_TYPES, family_class
 from mm_assets.encoders.special import tower_subfolder
-from mm_assets.encoders.teacher.contract import teacher_contract, teacher_family
-from mm_assets.encoders.teacher.scoring import Teacher
-from mm_assets.errors import SettingsError
+from mm_assets.encoders.teacher.contract import scorer_contract, scorer_family
+from mm_assets.encoders.teacher.scoring import Scorer
 from mm_assets.io.digests import Memo
-from mm_assets.settings.fields import Settings
+from mm_assets.settings.fields import SCORERS, Settings
 from mm_assets.store.contract import Contract
 from mm_assets.threads import once
 
@@ -56,8 +55,9 @@ class Model:
     def pinned(self) -> dict[str, str]:
         """The settings that make another `Model` read the same commits of the Hub."""
         checkpoints = {"revision": self._checkpoint()}
-        if self._settings.teacher_model:
-            checkpoints["teacher_revision"] = self._teacher_checkpoint()
+        checkpoints |= {
+            f"{kind}_revision": one for kind, one in self._scoring_checkpoints().items()
+        }
         return {
             setting: checkpoint.files.revision
             for setting, checkpoint in checkpoints.items()
@@ -70,7 +70,7 @@ class Model:
         places = [
             (settings.model, ""),
             (settings.model, tower_subfolder(settings)),
-            (settings.teacher_model, ""),
+            *((getattr(settings, f"{kind}_model"), "") for kind in SCORERS),
         ]
         times = [
             folder.changed_at(subfolder)
@@ -87,12 +87,19 @@ class Model:
         """None only if `fetch` is off and the tower would have to be downloaded."""
         return self._weigh("encoder", lambda: contracts.encoder_contract(self._student(), fetch))
 
-    def teacher_contract(self, fetch: bool = True) -> Contract | None:
-        """None without a teacher, or if `fetch` is off and it would have to be downloaded."""
-        if not self._settings.teacher_model:
+    def scorer_contract(self, kind: str, fetch: bool = True) -> Contract | None:
+        """None without that model, or if `fetch` is off and it would have to be downloaded."""
+        if kind not in self._settings.scorers:
             return None
-        k = self._settings.teacher_top_k
-        return self._weigh("teacher", lambda: teacher_contract(self._teacher(), k, fetch))
+        own = {"k": self._settings.teacher_top_k} if kind == "teacher" else {}
+        return self._weigh(kind, lambda: scorer_contract(kind, self._scorer(kind), own, fetch))
+
+    def contract(self, kind: str, fetch: bool = True) -> Contract | None:
+        if kind == "tokenizer":
+            return self.tokenizer_contract()
+        return (
+            self.scorer_contract(kind, fetch) if kind in SCORERS else self.encoder_contract(fetch)
+        )
 
     def proof(self) -> dict[str, Any]:
         """`passed` is None, with a `reason`, if there is nothing to hold the cache against."""
@@ -103,10 +110,10 @@ class Model:
 
         return prove(family)
 
-    def load_teacher(self, device: str) -> Teacher:
-        teacher = self._teacher()
-        tokens = contracts.vocabulary_facts(teacher)["identity"]["vocab_size"]
-        return Teacher(teacher, self._settings.teacher_top_k, tokens, device)
+    def load_scorer(self, kind: str, device: str) -> Scorer:
+        family = self._scorer(kind)
+        tokens = contracts.vocabulary_facts(family)["identity"]["vocab_size"]
+        return Scorer(kind, family, tokens, device)
 
     def _weigh(self, kind: str, make: Callable[[], Contract | None]) -> Contract | None:
         with self._weighing:
@@ -129,12 +136,14 @@ class Model:
         return family_class(model_type, settings.cut)(checkpoint, settings, self._memo)
 
     @once
-    def _teacher_checkpoint(self) -> Checkpoint:
-        settings = self._settings
-        if not settings.teacher_model:
-            raise SettingsError("There is no teacher. Set teacher_model to a Hub id or a folder.")
-        return open_checkpoint(settings.teacher_model, settings.teacher_revision, self._memo)
+    def _scoring_checkpoints(self) -> dict[str, Checkpoint]:
+        places = {
+            k: self._settings.pick(f"{k}_model", f"{k}_revision") for k in self._settings.scorers
+        }
+        return {
+            kind: open_checkpoint(place[f"{kind}_model"], place[f"{kind}_revision"], self._memo)
+            for kind, place in places.items()
+        }
 
-    @once
-    def _teacher(self) -> Family:
-        return teacher_family(self._teacher_checkpoint(), self._student())
+    def _scorer(self, kind: str) -> Family:
+        return scorer_family(kind, self._scoring_checkpoints()[kind], self._student())

@@ -10,6 +10,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import date
+from textwrap import shorten
 from typing import Any
 
 import numpy as np
@@ -57,7 +58,8 @@ class _Probe:
 def prove(built: Family) -> dict[str, Any]:
     """What was measured. Raises `ModelError` if the two sides differ."""
     checkpoint, special = built.checkpoint, built.recipe() is None
-    settings = Settings(**built.settings.pick(*_SIDES_SHARE, "template_date"), precision="float32")
+    shared = [name for name in _SIDES_SHARE if name in (*built.honours, "profile")]
+    settings = Settings(**built.settings.pick(*shared, "template_date"), precision="float32")
     family = type(built)(checkpoint, settings, built.memo)
     probes = _through_cache(family, family.template())
     try:
@@ -67,10 +69,12 @@ def prove(built: Family) -> dict[str, Any]:
         if not special:
             raise
         # A special case needs less of a checkpoint than transformers does.
-        return {"passed": None, "reason": str(error.__cause__ or error).strip().rstrip(".")[:200]}
+        return {"passed": None, "reason": shorten(str(error.__cause__ or error), 200).rstrip(".")}
     # transformers' clock cannot be set, so the date is written into its copy of the template.
     day = date.fromisoformat(settings.template_date)
-    source = _CLOCK.sub(lambda call: json.dumps(day.strftime(call[2])), family.template_source())
+    own = processor.chat_template if settings.chat_template == "checkpoint" else None
+    source = own if isinstance(own, str) else family.template_source()
+    source = _CLOCK.sub(lambda call: json.dumps(day.strftime(call[2])), source)
     with attempting(_name(family), "the proof that features equal pixels"):
         stock = [_stock_inputs(processor, probe, source) for probe in probes]
         for probe, inputs in zip(probes, stock, strict=True):

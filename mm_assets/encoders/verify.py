@@ -17,6 +17,7 @@ from mm_assets.io.digests import Memo, digest_bytes
 from mm_assets.settings.fields import Settings
 from mm_assets.store.contract import Contract, differences
 
+UNCOMPARED = "give the checkpoint's folder instead"
 _BY_SETTINGS = ("size", "min_pixels", "max_pixels", "do_image_splitting")
 _TOKEN_SETTINGS = {"image_pad": "image_token_id"}
 _OTHER_WEIGHTS = "model: the vision tower's weights are not the ones that made the cache's codes"
@@ -137,8 +138,8 @@ def _live_model_mismatches(tokenizer: Contract, encoder: Contract, model: Any) -
     for name, tensor in tensors.items():
         if tensor is None or tensor.is_meta or tuple(tensor.shape) != shapes.get(name):
             yield (
-                f"model: the tower cannot be compared, as {name} is absent, wrapped "
-                "or sharded; give the checkpoint's folder instead"
+                f"model: the tower cannot be compared, as {name} is absent, wrapped or sharded; "
+                f"{UNCOMPARED}"
             )
             return
     types = {tensor.dtype for tensor in tensors.values()}
@@ -154,7 +155,7 @@ def _live_model_mismatches(tokenizer: Contract, encoder: Contract, model: Any) -
         same = digest_live_weights(tensors, "BF16") == encoder.details["weights_as_bfloat16"]
     else:
         names = " and ".join(sorted(map(str, types)))
-        yield f"model: a tower in {names} cannot be compared; give the checkpoint's folder instead"
+        yield f"model: a tower in {names} cannot be compared; {UNCOMPARED}"
         return
     if not same:
         yield _OTHER_WEIGHTS

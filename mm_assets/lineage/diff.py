@@ -19,7 +19,7 @@ from mm_assets.store.formats.packs import open_pack
 from mm_assets.store.formats.tables import stream_rows
 from mm_assets.store.store import Store
 
-_MODEL_ASPECTS = {"encoder": "codes", "teacher": "teacher"}
+_MODEL_ASPECTS = {"encoder": "codes", "teacher": "teacher", "reference": "reference"}
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Change:
     shard: str
     row: int
     aspects: list[str]
-    """Of `text`, `images`, `pixels`, `tokens`, `codes`, `teacher` and `recomputed`."""
+    """Of `text`, `images`, `pixels`, `tokens`, `codes`, `teacher`, `reference` and `recomputed`."""
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ from mm_assets.settings import is_url
 from mm_assets.store import releases
 from mm_assets.store.files.readers import is_held
 from mm_assets.store.formats.packs import CHECKPOINTS
+from mm_assets.store.pins import read_pins
 from mm_assets.store.records import Damaged
 from mm_assets.store.store import DATA, RECEIPTS, Store, receipt_name
 from mm_assets.threads import map_ahead
@@ -43,6 +44,7 @@ class Collection:
     kept_releases: list[str]
     in_use: list[str]
     """Of those, the ones that stay only because a process has them open."""
+    pins: dict[str, str]
     removed_releases: list[str]
     files: list[str]
     bytes_freed: int
@@ -57,7 +59,7 @@ class Collection:
 def collect(
     store: str, keep: int, *, apply: bool = False, grace_hours: float | None = None
 ) -> Collection:
-    """A dry run, unless `apply`. Keeps the current release and the `keep` newest full ones."""
+    """A dry run, unless `apply`. Keeps the current, the pinned and the `keep` newest full ones."""
     if grace_hours is None:
         grace_hours = REMOTE_GRACE_HOURS if is_url(store) else 0.0
     if keep < 0 or not grace_hours >= 0:
@@ -69,7 +71,10 @@ def collect(
         since = time.time() - 3600 * grace_hours
         young = {name for name, entry in entries.items() if grace_hours and entry.modified > since}
         listed = newest_first(opened)
-        staying = _staying(opened, listed, keep, young)
+        pins = read_pins(opened)
+        staying = _staying(opened, listed, keep, young) | {
+            one.id for one in listed if one.id in pins.values()
+        }
         in_use = [one.id for one in listed if one.id not in staying and is_held(opened, one.id)]
         staying.update(in_use)
         names = {one.id: _names(opened, one) for one in listed}
@@ -91,6 +96,7 @@ def collect(
         applied=apply,
         kept_releases=[one.id for one in listed if one.id in staying],
         in_use=in_use,
+        pins=pins,
         removed_releases=[one.id for one in listed if one.id not in staying],
         files=[name for name in entries if name in going],
         bytes_freed=size(going),

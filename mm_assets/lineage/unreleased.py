@@ -22,6 +22,7 @@ from mm_assets.pipeline.steps.contracts import contract_work
 from mm_assets.pipeline.steps.order import MODEL_STAGES, STAGES, wanted_stages
 from mm_assets.pipeline.steps.stage import ModelStage
 from mm_assets.settings import Settings
+from mm_assets.settings.fields import SCORERS
 from mm_assets.sources.facts import Shard
 from mm_assets.store.formats.packs import CHECKPOINTS, open_pack
 from mm_assets.store.last_build import saved_settings
@@ -30,7 +31,7 @@ from mm_assets.store.records import Damaged, FileRef
 from mm_assets.store.store import DATA, RECEIPTS, Store, receipt_name
 from mm_assets.threads import core_count, map_ahead
 
-_KINDS = ("tokenizer", "encoder", "teacher")
+_KINDS = ("tokenizer", "encoder", *SCORERS)
 
 
 @dataclass

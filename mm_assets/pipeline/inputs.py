@@ -66,16 +66,11 @@ class Inputs:
 
     @property
     def contract_kinds(self) -> tuple[str, ...]:
-        return ("tokenizer", "encoder", *(["teacher"] if self.settings.teacher_model else []))
+        return ("tokenizer", "encoder", *self.settings.scorers)
 
     def known_contract(self, kind: str) -> Contract | None:
         if kind not in self._contracts:
-            if kind == "tokenizer":
-                self._contracts[kind] = self.model.tokenizer_contract()
-            elif kind == "encoder":
-                self._contracts[kind] = self.model.encoder_contract(self._fetch)
-            else:
-                self._contracts[kind] = self.model.teacher_contract(self._fetch)
+            self._contracts[kind] = self.model.contract(kind, self._fetch)
         return self._contracts[kind]
 
     def contract(self, kind: str) -> Contract:

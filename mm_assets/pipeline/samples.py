@@ -11,9 +11,10 @@ import numpy as np
 from mm_assets.conversation import IGNORED, Picture
 from mm_assets.encoders.interface import Sizing
 from mm_assets.errors import RowRejected
-from mm_assets.io.digests import digest_bytes, digest_json
+from mm_assets.io.digests import digest_json
 from mm_assets.pipeline.inputs import Inputs
 from mm_assets.sources.validation import ValidRow
+from mm_assets.store.formats.tokens import content_key
 
 if TYPE_CHECKING:
     from mm_assets.chat.labels import Rendered
@@ -36,8 +37,8 @@ class Sample:
 
     @property
     def content_key(self) -> str:
-        tokens = self.rendered.input_ids.tobytes() + self.rendered.labels.tobytes()
-        return digest_json([digest_bytes(tokens), self.image_keys])
+        sides = filter(None, (self.rendered, self.rejected))
+        return content_key([(one.input_ids, one.labels) for one in sides], self.image_keys)
 
     def tensors(self) -> dict[str, Any]:
         """As `TokensWriter.add` takes them."""

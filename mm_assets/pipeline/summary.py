@@ -5,7 +5,7 @@ from typing import Any
 
 from mm_assets.pipeline.build import Build
 from mm_assets.pipeline.rejects import count_by_config, require_samples
-from mm_assets.pipeline.warnings import build_warnings, split_warnings
+from mm_assets.pipeline.warnings import build_warnings, proof_warnings, split_warnings
 from mm_assets.store.releases import Provenance, current_id
 
 
@@ -17,6 +17,7 @@ def summarise(build: Build, release: Provenance | None, ran: bool) -> dict[str, 
     require_samples(store, chains)
     built = {chain.shard.path for chain in chains if chain.key in build.built_shards}
     warnings = [*build_warnings(build.inputs, chains), *split_warnings(summary)]
+    warnings += proof_warnings(build.inputs) if release else ()
     configs = summary.get("configs") or count_by_config(chains)
     encoded = build.computed["encoded_cache"]
     return {
@@ -35,6 +36,7 @@ def summarise(build: Build, release: Provenance | None, ran: bool) -> dict[str, 
         "images_encoded": encoded,
         "images_reused": max(0, summary.get("distinct_images", 0) - encoded),
         "teacher_samples_scored": build.computed["teacher_topk"],
+        "reference_samples_scored": build.computed["reference_logprobs"],
         "groups_left_train": summary.get("groups_left_train", 0) if ran else 0,
         "untrained": bool(release and release.contracts["encoder"].details.get("untrained")),
         "configs": configs,

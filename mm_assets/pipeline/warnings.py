@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from mm_assets.pipeline.inputs import Chain, Inputs
+from mm_assets.pipeline.steps.proof import proof_work
 from mm_assets.settings import Settings
 from mm_assets.sources.identity import has_split_word_inside, held_out_split
 from mm_assets.sources.layouts.zebra import Zebra
@@ -145,6 +146,13 @@ def split_warnings(summary: Mapping) -> Iterator[BuildWarning]:
     if summary and not any(counts["train"] for counts in summary["configs"].values()):
         detail = "Every row is held out. If a file's name did that, set source_splits=false."
         yield BuildWarning("empty_train", 1, "The train split is empty", detail)
+
+
+def proof_warnings(inputs: Inputs) -> Iterator[BuildWarning]:
+    receipt = inputs.store.done(proof_work(inputs))
+    if receipt and receipt.summary["passed"] is None and inputs.model.family.in_transformers:
+        detail = f"transformers cannot load the checkpoint: {receipt.summary['reason']}."
+        yield BuildWarning("proof_not_run", 1, "Features were not proven equal to pixels", detail)
 
 
 def _of_rows(chains: Sequence[Chain]) -> Iterator[BuildWarning]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import json
 import logging
 import operator
@@ -28,6 +29,7 @@ from mm_assets.store.store import Store
 
 if TYPE_CHECKING:
     import pandas as pd
+    from numpy.typing import ArrayLike
     from PIL import Image
 
     from mm_assets.reader.pictures import SourcePictures
@@ -62,7 +64,7 @@ def open_cache(
     opened = Store.existing(os.fspath(store), LocalCopy.at(local_copy, local_copy_gb))
     places = {"source": source, "overlay": overlay, "image_root": image_root}
     moved = {name: os.fspath(place) for name, place in places.items() if place}
-    chosen = [configs] if isinstance(configs, str) else configs
+    chosen = [configs] if isinstance(configs, str) else configs and list(configs)
     return Cache(opened, find_id(opened, release), split, chosen, min_length, max_length, moved)
 
 
@@ -79,6 +81,7 @@ class Cache(Dataset[dict[str, Any]]):
     ) -> None:
         self.release = release
         self._store, self._moved = store, moved
+        self._filters = (split, configs, min_length, max_length)
         hold_release(store, release, self)
         self._record = read_release(store, release)
         self._provenance = read_provenance(store, release)
@@ -125,7 +128,29 @@ class Cache(Dataset[dict[str, Any]]):
         cached = {name for name, value in vars(Cache).items() if isinstance(value, cached_property)}
         return {name: value for name, value in vars(self).items() if name not in cached}
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        hold_release(self._store, self.release, self)
+
+    def select(self, wanted: ArrayLike) -> Cache:
+        """The samples that a mask picks, or those with these indexes or ids, in that order."""
+        chosen = np.asarray(wanted)
+        if chosen.dtype.kind in "UOT" and all(isinstance(one, str) for one in chosen.flat):
+            chosen = np.array([self._index(one) for one in chosen.flat], np.int64)
+        is_mask = chosen.dtype == np.bool_ and chosen.shape == (len(self),)
+        if not is_mask and (chosen.ndim != 1 or (len(chosen) and chosen.dtype.kind not in "iu")):
+            raise SettingsError(
+                f"Give select sample ids, indexes, or a mask of {len(self)} values with no gaps."
+            )
+        subset = copy.copy(self)
+        for name in ("_rows", "_splits", "_places", "_ids", "lengths"):
+            setattr(subset, name, getattr(self, name)[chosen if is_mask else chosen.astype(int)])
+        return subset
+
     def by_id(self, sample_id: str) -> dict[str, Any]:
+        return self[self._index(sample_id)]
+
+    def _index(self, sample_id: str) -> int:
         wanted = sample_id.encode()
         place = bisect_left(self._id_order, wanted, key=self._ids.__getitem__)
         if place == len(self) or self._ids[self._id_order[place]] != wanted:
@@ -133,7 +158,7 @@ class Cache(Dataset[dict[str, Any]]):
                 f"{sample_id} is not among the {len(self)} samples opened from release "
                 f'{self.release}. "mm-assets trace {sample_id}" says what became of it.'
             )
-        return self[self._id_order[place]]
+        return int(self._id_order[place])
 
     @cached_property
     def manifest(self) -> pd.DataFrame:

@@ -26,7 +26,8 @@ def collate_packed(
     batch, codes = collate_images(items, rows, unpack)
     if RECIPE in batch:
         raise SettingsError(
-            "Packing has not been shown to keep this model's samples apart. Use collate."
+            "Packing has not been shown to keep this model's samples apart. Use collate, or "
+            "with_cache and packed=True, which tries it first."
         )
     for name in ("input_ids", "labels", "generated_sequence_mask"):
         batch[name] = join(items, name)[None]

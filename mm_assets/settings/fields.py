@@ -11,6 +11,10 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator, model_valida
 
 CAPS = (960, 896, 832, 768, 704, 640, 576, 512, 448, 384, 320, 256, 224, 192, 160, 128, 96, 64)
 DEFAULT_STORE = ".mm-assets"
+SCORERS = ("teacher", "reference")
+"""The optional models that read the samples. Each is named by `KIND_model`."""
+MODELS = {"model": "revision", **{f"{kind}_model": f"{kind}_revision" for kind in SCORERS}}
+MODEL_PLACES = (*MODELS, *MODELS.values())
 SOURCE_PLACES = ("source", "overlay", "image_root")
 PLACES = (*SOURCE_PLACES, "store")
 
@@ -154,6 +158,14 @@ class ModelSettings(_Group):
     teacher_model: str | None = _setting(None, "Hub id or folder that switches `teacher_topk` on.")
     teacher_revision: str | None = _setting(None, "Branch, tag or commit of the teacher.")
     teacher_top_k: int = _setting(32, "Tokens kept for each supervised position.", ge=1)
+    reference_model: str | None = _setting(
+        None, "Hub id or folder that switches `reference_logprobs` on, for DPO."
+    )
+    reference_revision: str | None = _setting(None, "Branch, tag or commit of the reference model.")
+
+    @property
+    def scorers(self) -> list[str]:
+        return [kind for kind in SCORERS if getattr(self, f"{kind}_model")]
 
     @field_validator("trace_format")
     @classmethod
@@ -246,7 +258,7 @@ class Settings(GpuSettings, StoreSettings, ModelSettings, SourceSettings):
         optional = cls.model_fields[info.field_name].default is None
         return None if optional and isinstance(value, str) and not value.strip() else value
 
-    @field_validator(*PLACES, "model", "teacher_model", "dask_scheduler")
+    @field_validator(*PLACES, *MODELS, "dask_scheduler")
     @classmethod
     def _refuse_credentials(cls, location: str | None) -> str | None:
         # Locations are written to records and logs, so they must not be able to hold a secret.

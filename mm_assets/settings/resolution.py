@@ -13,7 +13,7 @@ from typing import Any, Literal, get_args, get_origin
 from pydantic import ValidationError
 
 from mm_assets.errors import SettingsError
-from mm_assets.settings.fields import PLACES, Settings, is_url
+from mm_assets.settings.fields import MODELS, PLACES, Settings, is_url
 
 SETTINGS_FILE = "mm-assets.toml"
 ENVIRONMENT_PREFIX = "MM_ASSETS_"
@@ -120,7 +120,7 @@ def _parse(name: str, text: str, folder: Path) -> Any:
                 f"Setting {name} is neither a path nor a plain URL such as s3://bucket/folder."
             )
         return _locate(text, folder)
-    if name in ("model", "teacher_model"):
+    if name in MODELS:
         is_folder = text.startswith((".", "/", "~")) or (folder / text).is_dir()
         return _locate(text, folder) if is_folder else text
     if field.default is None and str not in get_args(field.annotation):

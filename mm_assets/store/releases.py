@@ -12,6 +12,7 @@ from mm_assets.errors import StoreError
 from mm_assets.io.digests import digest_json
 from mm_assets.store.contract import Contract
 from mm_assets.store.description import Description
+from mm_assets.store.pins import pinned
 from mm_assets.store.receipts import Maker, Work
 from mm_assets.store.records import FORMAT, Damaged, FileRef, StoreRecord, seal
 from mm_assets.store.store import Store
@@ -122,13 +123,14 @@ def current_id(store: Store) -> str | None:
 
 
 def find_id(store: Store, wanted: str | None) -> str:
-    """The id that None, `current`, an id or the start of one stands for."""
+    """The id that None, `current`, a pin, an id or the start of one stands for."""
     if wanted in (None, CURRENT):
         if found := current_id(store):
             return found
         if release_ids(store):
             raise Damaged(CURRENT, "is missing")
         raise StoreError(f'{store.location} has no release yet. Run "mm-assets build".')
+    wanted = pinned(store, wanted or "") or wanted
     matches = [known for known in release_ids(store) if wanted and known.startswith(wanted)]
     if len(matches) != 1:
         raise StoreError(

@@ -1,35 +1,34 @@
 """Handing a batch from the cache to a model in place of pixels."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
+
+import torch
 
 from mm_assets.encoders.forward.arguments import forward_arguments, unwrapped, without_adapters
 from mm_assets.encoders.registry import SPECIAL
 from mm_assets.errors import ModelError
 
-if TYPE_CHECKING:
-    import torch
-
 
 def model_inputs(model: Any, batch: Mapping[str, Any], codes: torch.Tensor) -> dict[str, Any]:
     """The keyword arguments of `model`'s forward, on its device, for what `collate` returned."""
-    import torch
-
     from mm_assets.encoders.forward.arrival import FEATURES, require_arrival
 
+    require_unpacked(batch, codes)
+    model = unwrapped(model)
+    inputs = forward_arguments(model, batch, codes, getattr(codes, "extras", {}))
+    if FEATURES in inputs:
+        require_arrival(without_adapters(model), inputs)
+    return inputs
+
+
+def require_unpacked(batch: Mapping[str, Any], codes: torch.Tensor) -> None:
     still_bytes = codes.dtype == torch.uint8 and codes.ndim == 2
     if still_bytes or codes.shape[1:] != tuple(batch.get("visual_codes_shape", codes.shape))[1:]:
         raise ModelError(
             "These codes are still packed. Pass unpack_codes(codes, batch), or collate without "
             "unpack=False."
         )
-    model = unwrapped(model)
-    inputs = forward_arguments(model, batch, codes, getattr(codes, "extras", {}))
-    if FEATURES in inputs:
-        require_arrival(without_adapters(model), inputs)
-    return inputs
 
 
 def freeze_tower(model: Any, cut: Literal["projector", "tower"] = "projector") -> None:

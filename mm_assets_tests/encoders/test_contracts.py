@@ -166,7 +166,7 @@ from mm_assets.settings.fields import Settings
 from mm_assets.io.digests import Memo
 for student, teacher in [(sys.argv[2], None), (sys.argv[3], sys.argv[3])]:
     model = Model(Settings(model=student, teacher_model=teacher), Memo(Path(sys.argv[1])))
-    model.tokenizer_contract(), model.encoder_contract(), model.teacher_contract(), model.pinned()
+    model.tokenizer_contract(), model.encoder_contract(), model.contract("teacher"), model.pinned()
 print(*{"torch", "transformers", "huggingface_hub", "tokenizers"} & sys.modules.keys())
 """
     command = [sys.executable, "-c", program, tmp_path, uniar, idefics3]

@@ -24,7 +24,7 @@ def report(settings):
     model = Model(Settings(**settings), Memo(Path(sys.argv[1])))
     try:
         made = [model.tokenizer_contract(), model.encoder_contract(fetch)]
-        made.append(model.teacher_contract(fetch))
+        made.append(model.contract("teacher", fetch))
     except ModelError as error:
         return str(error)
     prints = [contract and contract.fingerprint for contract in made]
@@ -118,4 +118,4 @@ def test_a_teacher_is_pinned_and_fetched_only_when_asked(hub, ask, idefics3):
     assert planned["prints"][2] is None
     assert planned["pinned"] == {"teacher_revision": commit}
     local = model_of(idefics3, teacher_model=str(idefics3))
-    assert built["prints"][2] == local.teacher_contract().fingerprint
+    assert built["prints"][2] == local.contract("teacher").fingerprint

@@ -3,6 +3,7 @@ import pytest
 import torch
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
+from mm_assets.encoders.teacher.scoring import Shown
 from mm_assets.encoders.verify import mismatches
 from mm_assets.errors import ModelError, SettingsError
 from mm_assets_tests.kit.checkpoints import edit_json, edit_tensors, write_idefics3, write_qwen3_vl
@@ -15,9 +16,11 @@ def taught(student, teacher, **settings):
     return model_of(student, teacher_model=str(teacher), precision="float32", **settings)
 
 
-def score(teacher, row):
+def score(teacher, row, k=32):
     steps, grids = zip(*((sizing.steps, sizing.grid) for sizing in row.sizings), strict=True)
-    return teacher.top_k(row.rendered.input_ids, row.rendered.labels, row.pictures, steps, grids)
+    return teacher.top_k(
+        row.rendered.input_ids, row.rendered.labels, Shown(row.pictures, steps, grids), k
+    )
 
 
 @pytest.mark.parametrize(
@@ -28,10 +31,10 @@ def test_top_k_equals_a_live_forward_of_the_teacher(request, tmp_path, name, wri
     folder = write(tmp_path, seed=1)
     model = taught(request.getfixturevalue(name), folder, teacher_top_k=5, **settings)
     row = converse(model.family, LONG)
-    teacher = model.load_teacher("cpu")
+    teacher = model.load_scorer("teacher", "cpu")
     heights = []
     teacher._model.lm_head.register_forward_hook(lambda _, __, out: heights.append(out.shape[0]))
-    found = score(teacher, row)
+    found = score(teacher, row, 5)
 
     pixels = row.processed(AutoProcessor.from_pretrained(folder))
     with torch.no_grad():
@@ -54,7 +57,9 @@ def test_a_teacher_on_cuda_agrees_with_one_on_the_cpu(request, name):
     folder = request.getfixturevalue(name)
     model = taught(folder, folder, teacher_top_k=5)
     row = converse(model.family, LONG)
-    expected, found = (score(model.load_teacher(device), row) for device in ("cpu", "cuda:0"))
+    expected, found = (
+        score(model.load_scorer("teacher", device), row) for device in ("cpu", "cuda:0")
+    )
     # Near ties may swap.
     assert (found.pop("teacher_ids") == expected["teacher_ids"]).mean() > 0.99
     for output, values in found.items():
@@ -66,7 +71,7 @@ def test_the_other_bucket_stays_finite_for_a_teacher_that_is_sure(idefics3, copy
     sure = copy_of(idefics3)
     edit_tensors(sure, "lm_head.weight", lambda tensors: tensors["lm_head.weight"].mul_(scale))
     model = taught(idefics3, sure)
-    found = score(model.load_teacher("cpu"), converse(model.family))
+    found = score(model.load_scorer("teacher", "cpu"), converse(model.family))
     assert all(np.isfinite(array).all() for array in found.values())
     assert found["teacher_other_logprob"].max() < -20
 
@@ -74,15 +79,17 @@ def test_the_other_bucket_stays_finite_for_a_teacher_that_is_sure(idefics3, copy
 def test_k_may_be_the_whole_vocabulary_and_no_more(idefics3):
     tokens = model_of(idefics3).tokenizer_contract().identity["vocab_size"]
     model = taught(idefics3, idefics3, teacher_top_k=tokens)
-    other = score(model.load_teacher("cpu"), converse(model.family))["teacher_other_logprob"]
+    other = score(model.load_scorer("teacher", "cpu"), converse(model.family), tokens)[
+        "teacher_other_logprob"
+    ]
     assert set(other.tolist()) == {-65504}
     with pytest.raises(SettingsError, match="teacher_top_k"):
-        taught(idefics3, idefics3, teacher_top_k=tokens + 1).teacher_contract()
+        taught(idefics3, idefics3, teacher_top_k=tokens + 1).contract("teacher")
 
 
 def test_the_contract_follows_language_weights_config_and_k_but_not_the_place(idefics3, copy_of):
     def fingerprint(teacher, **settings):
-        return taught(idefics3, teacher, **settings).teacher_contract().fingerprint
+        return taught(idefics3, teacher, **settings).contract("teacher").fingerprint
 
     teacher = copy_of(idefics3)
     seen = [fingerprint(idefics3), fingerprint(idefics3, teacher_top_k=3)]
@@ -92,26 +99,26 @@ def test_the_contract_follows_language_weights_config_and_k_but_not_the_place(id
     seen.append(fingerprint(teacher))
     edit_json(teacher / "config.json", lambda c: c["text_config"].update(rms_norm_eps=0.1))
     assert len({*seen, fingerprint(teacher)}) == 4
-    assert model_of(idefics3).teacher_contract() is None
+    assert model_of(idefics3).contract("teacher") is None
 
 
 def test_teachers_that_cannot_read_the_students_rows_are_refused(
     idefics3, qwen3_vl, uniar, tmp_path
 ):
     with pytest.raises(ModelError, match="another vocab_fingerprint"):
-        taught(idefics3, qwen3_vl, image_splitting=True).teacher_contract()
+        taught(idefics3, qwen3_vl, image_splitting=True).contract("teacher")
     with pytest.raises(ModelError, match="transformers cannot run UniAR's language model"):
-        taught(uniar, uniar).teacher_contract()
+        taught(uniar, uniar).contract("teacher")
     with pytest.raises(ModelError, match=r"another number of pads.*merge_size 4 against 2"):
-        taught(idefics3, write_idefics3(tmp_path, scale_factor=4)).teacher_contract()
+        taught(idefics3, write_idefics3(tmp_path, scale_factor=4)).contract("teacher")
 
 
 def test_qwen3_vl_teaches_uniar_once_their_pixel_bounds_agree(uniar, qwen3_vl):
     with pytest.raises(ModelError, match="set min_pixels and max_pixels"):
-        taught(uniar, qwen3_vl).teacher_contract()
+        taught(uniar, qwen3_vl).contract("teacher")
     model = taught(uniar, qwen3_vl, max_pixels=10_000)
     row = converse(model.family)
-    found = score(model.load_teacher("cpu"), row)
+    found = score(model.load_scorer("teacher", "cpu"), row)
     assert found["teacher_ids"].shape == ((row.rendered.labels != -100).sum(), 32)
 
 
@@ -122,7 +129,7 @@ def test_a_teacher_never_runs_on_random_weights(idefics3, copy_of, misshapen):
         teacher, name, lambda t: t.update({name: t[name][:3]}) if misshapen else t.pop(name)
     )
     with pytest.raises(ModelError, match=f"missing or misshapen weights: {name}"):
-        taught(idefics3, teacher).load_teacher("cpu")
+        taught(idefics3, teacher).load_scorer("teacher", "cpu")
 
 
 @pytest.mark.slow
@@ -130,7 +137,7 @@ def test_real_smolvlm_teaches_what_a_live_forward_gives():
     name = "HuggingFaceTB/SmolVLM-256M-Instruct"
     model = taught(name, name)
     row = converse(model.family)
-    found = score(model.load_teacher("cpu"), row)
+    found = score(model.load_scorer("teacher", "cpu"), row)
     processor = AutoProcessor.from_pretrained(name)
     live = AutoModelForImageTextToText.from_pretrained(name, dtype=torch.float32)
     with torch.no_grad():

@@ -37,6 +37,7 @@ def audit(
     image_root: Annotated[str | None, _moved("picture root")] = None,
     model: Annotated[str | None, _moved("model")] = None,
     teacher_model: Annotated[str | None, _moved("teacher")] = None,
+    reference_model: Annotated[str | None, _moved("reference model")] = None,
     device: Annotated[
         str | None, Option(help="For --deep.", show_default="the last build's")
     ] = None,
@@ -54,6 +55,7 @@ def audit(
         image_root=image_root,
         model=model,
         teacher_model=teacher_model,
+        reference_model=reference_model,
         device=device,
     )
     with progress_bars() as bars:

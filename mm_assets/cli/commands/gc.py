@@ -32,7 +32,9 @@ def gc(
         print_json(asdict(done))
         return
     for release in done.kept_releases:
-        say(f"keep    {release}{'  (open in a running process)' * (release in done.in_use)}")
+        why = [f"pinned as {name}" for name, pinned in done.pins.items() if pinned == release]
+        why += ["open in a running process"] * (release in done.in_use)
+        say(f"keep    {release}" + "".join(f"  ({one})" for one in why))
     for release in done.removed_releases:
         say(f"remove  {release}")
     if done.bytes_unreleased:

@@ -45,6 +45,11 @@ def forward_arguments(
         )
     pads = require_pads(batch["input_ids"], model.config.image_token_id, codes)
     if "position_ids" in inputs:
+        if not family.in_transformers:
+            raise ModelError(
+                f"{family.title}'s forward works out its own positions and mask, so packed "
+                "samples would see each other. Use collate."
+            )
         # transformers keeps packed samples from seeing each other only if it is given neither a
         # padding mask nor a cache. Padding comes last, so no sample sees it anyway.
         inputs.pop("attention_mask", None)

@@ -14,7 +14,7 @@ from mm_assets.errors import ModelError
 
 _FROZEN = (
     'The cache has cut = "tower" so that the projector can be trained, and it is frozen. Use '
-    'freeze_tower(model, cut="tower").'
+    'freeze_tower(model, cut="tower"), or with PEFT name the projector in modules_to_save.'
 )
 
 

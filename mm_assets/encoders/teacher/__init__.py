@@ -1,1 +1,1 @@
-"""A second model, whose next-token distributions on the student's rows are stored."""
+"""Whole models whose scores for the student's rows are stored: a teacher, and DPO's reference."""

@@ -1,4 +1,4 @@
-"""Whether a teacher can read the student's rows, and its contract."""
+"""Whether a teacher or a reference model can read the student's rows, and its contract."""
 
 from typing import Any
 
@@ -18,41 +18,41 @@ _SHARED_SETTINGS = ("precision", "min_pixels", "max_pixels", "image_splitting")
 _BOOKKEEPING = ("transformers_version", "_name_or_path")
 
 
-def teacher_family(checkpoint: Checkpoint, student: Family) -> Family:
-    """Refuses a teacher that cannot read the student's rows. Needs no weights."""
+def scorer_family(role: str, checkpoint: Checkpoint, student: Family) -> Family:
+    """Refuses a model that cannot read the student's rows. Needs no weights."""
     kind = family_class(checkpoint.config.get("model_type"))
     if not kind.in_transformers:
         raise ModelError(
-            f"{checkpoint} cannot be a teacher: transformers cannot run {kind.title}'s language "
+            f"{checkpoint} cannot be a {role}: transformers cannot run {kind.title}'s language "
             "model. Choose a model that it can."
         )
     # A special case follows pixel steps, which the general path leaves to the processor.
     kind = AnyModel if isinstance(student, AnyModel) else kind
-    shared = [name for name in _SHARED_SETTINGS if name == "precision" or name in kind.honours]
-    teacher = kind(checkpoint, Settings(**student.settings.pick(*shared)), student.memo)
-    ours, theirs = (contracts.vocabulary_facts(family)["identity"] for family in (student, teacher))
+    shared = {"precision", *student.honours} & {"precision", *kind.honours} & {*_SHARED_SETTINGS}
+    scorer = kind(checkpoint, Settings(**student.settings.pick(*shared)), student.memo)
+    ours, theirs = (contracts.vocabulary_facts(family)["identity"] for family in (student, scorer))
     if ours["vocab_fingerprint"] != theirs["vocab_fingerprint"]:
         raise ModelError(
-            f"The teacher {checkpoint} has another vocab_fingerprint than {student.checkpoint} "
+            f"The {role} {checkpoint} has another vocab_fingerprint than {student.checkpoint} "
             f"({theirs['vocab_size']} tokens against {ours['vocab_size']}), so their token ids "
-            "mean different things. Choose a teacher with the student's tokenizer."
+            f"mean different things. Choose a {role} with the student's tokenizer."
         )
-    layouts = [one.processor_identity for one in (student, teacher)]
-    if isinstance(teacher, AnyModel):
-        layouts = [_layout(one) for one in (student, teacher)]
+    layouts = [one.processor_identity for one in (student, scorer)]
+    if isinstance(scorer, AnyModel):
+        layouts = [_layout(one) for one in (student, scorer)]
     if differing := list(differences(*layouts)):
         listed = ", ".join(f"{name} {new} against {old}" for name, old, new in differing)
         raise ModelError(
-            f"The teacher {checkpoint} would lay an image out in another number of pads than "
-            f"{student.checkpoint} ({listed}). Choose a teacher with the student's image "
+            f"The {role} {checkpoint} would lay an image out in another number of pads than "
+            f"{student.checkpoint} ({listed}). Choose a {role} with the student's image "
             "geometry; if only pixel bounds differ, set min_pixels and max_pixels for both."
         )
-    if student.settings.teacher_top_k > ours["vocab_size"]:
+    if role == "teacher" and student.settings.teacher_top_k > ours["vocab_size"]:
         raise SettingsError(
             f"teacher_top_k is {student.settings.teacher_top_k}, and the vocabulary has only "
             f"{ours['vocab_size']} tokens. Lower it."
         )
-    return teacher
+    return scorer
 
 
 def _layout(family: Family) -> dict[str, Any]:
@@ -67,30 +67,30 @@ def _layout(family: Family) -> dict[str, Any]:
     return remember(family.checkpoint, family.memo, ["layout", settings], count)
 
 
-def teacher_contract(teacher: Family, k: int, fetch: bool) -> Contract | None:
-    checkpoint = teacher.checkpoint
+def scorer_contract(role: str, scorer: Family, own: dict[str, Any], fetch: bool) -> Contract | None:
+    checkpoint = scorer.checkpoint
 
     def weigh() -> WeightsDigest:
-        teacher.weigh_tower()
+        scorer.weigh_tower()
         return digest_weights(checkpoint.tensors(checkpoint.weight_files()))
 
     files = None if fetch else checkpoint.weight_files
-    weights = contracts.weights_digest(teacher, "all weights", files, weigh)
+    weights = contracts.weights_digest(scorer, "all weights", files, weigh)
     if weights is None:
         return None
-    vocabulary = contracts.vocabulary_facts(teacher)["identity"]
+    vocabulary = contracts.vocabulary_facts(scorer)["identity"]
     return Contract(
-        kind="teacher",
+        kind=role,
         identity={
             "family": checkpoint.config["model_type"],
             "weights": weights.sha256,
             "config": digest_json(_without_bookkeeping(checkpoint.config)),
-            "pixels": teacher.pixel_identity(),
-            "k": k,
-            "precision": teacher.settings.precision,
+            "pixels": scorer.pixel_identity(),
+            **own,
+            "precision": scorer.settings.precision,
             "vocab_fingerprint": vocabulary["vocab_fingerprint"],
         },
-        details=contracts.provenance(teacher),
+        details=contracts.provenance(scorer),
     )
 
 

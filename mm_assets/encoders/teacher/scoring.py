@@ -1,8 +1,9 @@
-"""A teacher's next-token distributions on the student's rows."""
+"""A whole model's next-token distributions on the student's rows."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from mm_assets.conversation import IGNORED
@@ -21,13 +22,24 @@ _POSITIONS_AT_ONCE = 64
 _LOWEST_FLOAT16 = -65504.0
 
 
-class Teacher:
-    def __init__(self, family: Family, k: int, vocab_size: int, device: str) -> None:
-        self._k = k
+@dataclass(frozen=True)
+class Shown:
+    """A sample's pictures."""
+
+    images: Sequence[Image.Image]
+    steps: Sequence[Sequence[Step]]
+    grids: Sequence[Grid]
+
+
+class Scorer:
+    """Row j of a result is about the j-th position whose label is not -100."""
+
+    def __init__(self, role: str, family: Family, vocab_size: int, device: str) -> None:
+        self._role = role
         self._vocab_size = vocab_size
         self._encoder = family.load_encoder(device)
         self._recipe = {RECIPE: recipe} if (recipe := family.recipe()) else {}
-        self._model = _load_language_model(family, device)
+        self._model = _load_language_model(role, family, device)
         for parameter in self._model.parameters():
             # A copy even on the CPU, where transformers leaves weights mapped from their file.
             parameter.data = parameter.data.to(device, copy=True)
@@ -35,62 +47,76 @@ class Teacher:
         family.checkpoint.files.require_unchanged()
 
     def top_k(
-        self,
-        input_ids: np.ndarray,
-        labels: np.ndarray,
-        images: Sequence[Image.Image],
-        steps: Sequence[Sequence[Step]],
-        grids: Sequence[Grid],
+        self, input_ids: np.ndarray, labels: np.ndarray, shown: Shown, k: int
     ) -> dict[str, np.ndarray]:
-        """Row j is the distribution that predicts the j-th position whose label is not -100."""
-        import numpy as np
         import torch
 
-        (targets,) = np.nonzero(np.asarray(labels) != IGNORED)
-        if len(targets) and targets[0] == 0:
-            raise ValueError("the first position is supervised, and nothing predicts it")
         with torch.inference_mode():
-            inputs = self._inputs(np.array(input_ids, dtype=np.int64), images, steps, grids)
-            hidden, head = self._hidden_states(inputs)
-            before = hidden[torch.from_numpy(targets - 1).to(hidden.device)]
-            chunks = [self._summarise(head(some)) for some in before.split(_POSITIONS_AT_ONCE)]
+            scored = self._logprobs(input_ids, labels, shown, self._encode(shown))
+            chunks = [self._summarise(logprobs, k) for logprobs, _ in scored]
         ids, logprobs, other = (
             torch.cat(parts).cpu().numpy() for parts in zip(*chunks, strict=True)
         )
-        if np.isnan(logprobs).any():
-            raise ModelError(
-                "The teacher gave logits that are not finite. Check its weights, or set precision "
-                "to float32."
-            )
         return {"teacher_ids": ids, "teacher_logprobs": logprobs, "teacher_other_logprob": other}
 
-    def _inputs(
+    def label_logprobs(
+        self, replies: Sequence[tuple[np.ndarray, np.ndarray]], shown: Shown
+    ) -> np.ndarray:
+        """Of each reply in turn. One is its ids and its labels, with the prompt."""
+        import torch
+
+        with torch.inference_mode():
+            features = self._encode(shown)
+            chunks = [
+                logprobs.gather(1, wanted[:, None])[:, 0]
+                for reply in replies
+                for logprobs, wanted in self._logprobs(*reply, shown, features)
+            ]
+        return torch.cat(chunks).cpu().numpy()
+
+    def _encode(self, shown: Shown) -> dict[str, torch.Tensor]:
+        import torch
+
+        encoded = [
+            self._encoder.encode(self._encoder.prepare(image, recipe), [grid])
+            for image, recipe, grid in zip(shown.images, shown.steps, shown.grids, strict=True)
+        ]
+        names = encoded[0] if encoded else ()
+        return {name: torch.cat([one[name] for one in encoded]) for name in names}
+
+    def _logprobs(
         self,
         input_ids: np.ndarray,
-        images: Sequence[Image.Image],
-        steps: Sequence[Sequence[Step]],
-        grids: Sequence[Grid],
-    ) -> dict[str, Any]:
+        labels: np.ndarray,
+        shown: Shown,
+        features: dict[str, torch.Tensor],
+    ) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        """With the labels that they predict, a few at a time."""
+        import numpy as np
         import torch
 
         from mm_assets.encoders.forward.arrival import require_arrival
 
-        encoded = [
-            self._encoder.encode(self._encoder.prepare(image, recipe), [grid])
-            for image, recipe, grid in zip(images, steps, grids, strict=True)
-        ]
-        names = encoded[0] if encoded else ()
-        features = {name: torch.cat([one[name] for one in encoded]) for name in names}
+        (targets,) = np.nonzero(np.asarray(labels) != IGNORED)
+        if len(targets) and targets[0] == 0:
+            raise ValueError("the first position is supervised, and nothing predicts it")
         batch = {
-            "input_ids": torch.from_numpy(input_ids)[None],
-            "image_grid_thw": torch.tensor([list(grid) for grid in grids]),
+            "input_ids": torch.tensor(input_ids, dtype=torch.int64)[None],
+            "image_grid_thw": torch.tensor([list(grid) for grid in shown.grids]),
             **self._recipe,
         }
-        inputs = forward_arguments(
-            self._model, batch, features.pop(CODES, torch.empty(0)), features
-        )
+        codes = features.get(CODES, torch.empty(0))
+        inputs = forward_arguments(self._model, batch, codes, features)
         require_arrival(self._model, inputs)
-        return inputs
+        hidden, head = self._hidden_states(inputs)
+        for places in torch.from_numpy(targets).to(hidden.device).split(_POSITIONS_AT_ONCE):
+            logprobs = head(hidden[places - 1]).float().log_softmax(dim=-1)
+            if logprobs.isnan().any():
+                raise ModelError(
+                    f"The {self._role} gave logits that are not finite. Check its weights, or set "
+                    "precision to float32."
+                )
+            yield logprobs, inputs["input_ids"][0, places]
 
     def _hidden_states(self, inputs: dict[str, Any]) -> tuple[torch.Tensor, Callable]:
         """What enters the head, which is kept from making the whole sequence's logits."""
@@ -114,18 +140,17 @@ class Teacher:
         is_plain = torch.equal(last, head(seen[0][None, -1:])[0].float())
         return seen[0], head if is_plain else through_forward
 
-    def _summarise(self, logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    def _summarise(self, logprobs: torch.Tensor, k: int) -> tuple[torch.Tensor, ...]:
         import torch
 
-        logprobs = logits.float().log_softmax(dim=-1)
         # Spare rows of the teacher's head may not exist in the student's: they count as "other".
-        top, ids = logprobs[:, : self._vocab_size].topk(self._k)
+        top, ids = logprobs[:, : self._vocab_size].topk(k)
         # Summed from the rest, since 1 minus the top's mass cancels to nothing for a sure teacher.
         other = logprobs.scatter_(1, ids, -torch.inf).logsumexp(dim=-1)
         return ids.int(), top.clamp(min=_LOWEST_FLOAT16).half(), other.clamp(_LOWEST_FLOAT16).half()
 
 
-def _load_language_model(family: Family, device: str) -> Any:
+def _load_language_model(role: str, family: Family, device: str) -> Any:
     import torch
     from transformers import AutoModelForImageTextToText
 
@@ -133,7 +158,7 @@ def _load_language_model(family: Family, device: str) -> Any:
 
     checkpoint = family.checkpoint
     checkpoint.tensors(checkpoint.weight_files())
-    with loading.attempting(checkpoint, "loading it as a teacher"):
+    with loading.attempting(checkpoint, f"loading it as a {role}"):
         model, report = AutoModelForImageTextToText.from_pretrained(
             checkpoint.files.path("config.json").parent,
             config=loading.load_config(checkpoint),
@@ -148,7 +173,7 @@ def _load_language_model(family: Family, device: str) -> Any:
     unloaded = sorted([*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])])
     if unloaded:
         raise ModelError(
-            f"The teacher {checkpoint} has missing or misshapen weights: "
+            f"The {role} {checkpoint} has missing or misshapen weights: "
             f"{', '.join(unloaded[:3])}. Use a complete checkpoint."
         )
     # The family's encoder stands in for the tower, so one copy is enough.

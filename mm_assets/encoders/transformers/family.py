@@ -13,7 +13,7 @@ from mm_assets.checkpoints.checkpoint import Checkpoint
 from mm_assets.checkpoints.memo import remember
 from mm_assets.checkpoints.weights import FLOAT_TYPES, WeightsDigest, digest_live_weights
 from mm_assets.encoders.family import Family
-from mm_assets.encoders.interface import Encoder, Output, Sizing
+from mm_assets.encoders.interface import Encoder, Output, Place, Sizing
 from mm_assets.encoders.transformers.geometry import ProcessorGeometry
 from mm_assets.errors import SettingsError
 from mm_assets.io.digests import Memo
@@ -99,6 +99,23 @@ class AnyModel(Family):
     def recipe(self) -> str:
         more = {"model_type": self.checkpoint.config["model_type"], "outputs": list(self.outputs)}
         return json.dumps(self._survey["recipe"] | more)
+
+    def takes_one_position(self, width: int, height: int) -> bool:
+        """Tried on a picture of a size that has one. Some towers squeeze that dimension away."""
+
+        def attempt() -> bool:
+            from PIL import Image
+
+            from mm_assets.encoders.transformers.features import run_tower
+
+            processed = self.processing().of_picture(Image.new("RGB", (width, height)), Place())
+            try:
+                run_tower(self._skeleton().hollow(), processed.tensors)
+            except (RuntimeError, IndexError, ValueError):
+                return False
+            return True
+
+        return self._remember("one position", attempt)
 
     def weights_key(self) -> list[Any]:
         return ["loaded tower", self.settings.cut]

@@ -36,6 +36,8 @@ class ProcessorGeometry:
             processed = processing.of_size((width, height), place)
             if not (positions := processing.positions(processed)):
                 raise ValueError("it fills no position")
+            if positions == 1 and not self._family.takes_one_position(width, height):
+                raise ValueError("one position, which is too few for the tower")
         except MemoryError:
             raise
         except Exception as error:  # Each processor has its own limits, and its own way to say so.

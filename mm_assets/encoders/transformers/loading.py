@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from textwrap import shorten
 from typing import Any
 
 import transformers
@@ -38,7 +39,7 @@ def attempting(model: object, action: str) -> Iterator[None]:
     except (MMAssetsError, MemoryError):
         raise
     except Exception as error:
-        detail = " ".join(str(error).split())[:200].rstrip(".")
+        detail = shorten(str(error), 200).rstrip(".")
         raise refusal(model, f"{action} fails ({type(error).__name__}: {detail})") from error
     finally:
         logging.set_verbosity(verbosity)
@@ -95,7 +96,7 @@ def load_processor(checkpoint: Checkpoint, settings: Settings) -> Any:
         raise refusal(checkpoint, "it has no processor for both pictures and text")
     known = processor.image_processor.valid_kwargs.__annotations__
     for name, option in _OPTIONS.items():
-        if options.get(option) and option not in known:
+        if option in options and option not in known:
             raise SettingsError(
                 f"{name} = {options[option]!r} has no meaning for the processor of {checkpoint}. "
                 "Leave the setting out."
@@ -119,7 +120,9 @@ def _twin(config: Mapping[str, Any]) -> str:
     def plain(name: Any) -> str:
         return re.sub(r"[^a-z0-9]", "", str(name).lower())
 
-    names = [plain(name) for name in (config.get("model_type"), *config.get("architectures", ()))]
+    names = [
+        plain(name) for name in (config.get("model_type"), *(config.get("architectures") or ()))
+    ]
     twins = [
         model_type
         for model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES

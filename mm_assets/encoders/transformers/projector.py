@@ -49,6 +49,15 @@ def project(
     pictures: Sequence[Mapping[str, Any]],
 ) -> dict[str, Tensor]:
     """The projector's rows, with their gradients. A picture has its `inputs` and `positions`."""
+    if any(
+        hasattr(w, "placements")
+        for n in modules.values()
+        for w in model.get_submodule(n).parameters()
+    ):
+        raise ModelError(
+            'With cut = "tower", a sharded projector must run inside the model\'s forward. Train '
+            "through with_cache."
+        )
     used = dict.fromkeys(modules, 0)
 
     def swap(output: str) -> Callable[[Tensor], Tensor]:
@@ -60,10 +69,11 @@ def project(
 
         return take
 
-    weight = next(w for w in parts.tower_weights(model, "tower").values() if w.is_floating_point())
+    blocks = parts.tower_blocks(model)
+    weight = next(weight for weight in blocks[0].parameters() if weight.is_floating_point())
     projected = []
     with ExitStack() as stack:
-        stack.enter_context(skipping(parts.tower_blocks(model)))
+        stack.enter_context(skipping(blocks))
         for output, name in modules.items():
             stack.enter_context(on_input(model.get_submodule(name), swap(output)))
         for picture in pictures:

@@ -76,10 +76,10 @@ class UniAR(QwenFamily):
         extras: Mapping[str, torch.Tensor],
     ) -> dict[str, Any]:
         counts = (batch["input_ids"] == model.config.image_token_id).sum(dim=1).tolist()
-        if len(set(counts)) > 1:
+        if sum(counts) % len(counts):
             raise ModelError(
-                "UniAR's forward needs the same number of visual positions in every sample of a "
-                f"batch, and these have {counts}. Use batches of one, and accumulate gradients."
+                "UniAR's forward needs a batch's visual positions to divide by its samples, and "
+                f"these have {counts}. Use uniar_loss, which sees to that."
             )
         return {
             **grid_inputs(batch),

@@ -55,7 +55,7 @@ def audit(
     """Damage is in the report. Raises `StoreError` only if there is no such store or release.
 
     `flags` are settings that say where things are now: `source`, `overlay`, `image_root`,
-    `model`, `teacher_model` and `device`.
+    `model`, `teacher_model`, `reference_model` and `device`.
     """
     if samples < 1:
         raise SettingsError(f"A deep audit needs at least 1 sample, not {samples}.")

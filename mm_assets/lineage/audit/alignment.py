@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 
 from mm_assets.conversation import IGNORED, Conversation, Picture
-from mm_assets.io.digests import digest_bytes, digest_json
+from mm_assets.io.digests import digest_json
 from mm_assets.lineage.audit.evidence import Evidence
 from mm_assets.lineage.audit.faults import Faults
 from mm_assets.store.description import FeatureSet
 from mm_assets.store.formats.packs import PackKind, open_pack
 from mm_assets.store.formats.tables import read_table
 from mm_assets.store.formats.tensors import RowType
-from mm_assets.store.formats.tokens import Tokens, position_counts
+from mm_assets.store.formats.tokens import Tokens, content_key, position_counts
 from mm_assets.store.records import FileRef
 from mm_assets.store.releases import Partition, release_name
 from mm_assets.store.store import Store
@@ -130,10 +130,7 @@ class _SampleChecker:
             yield "has messages that do not give the sample's content id"
         if ids.min() < 0 or ids.max() >= self.identity["vocab_size"]:
             yield "has ids outside the vocabulary"
-        content = digest_json(
-            [digest_bytes(ids.tobytes() + labels.tobytes()), sample["image_keys"]]
-        )
-        if content != sample["content_key"]:
+        if content_key(tokens.replies(index), sample["image_keys"]) != sample["content_key"]:
             yield "has tokens that do not give the sample's content key"
 
         special, roles = self.identity["special_tokens"], record["image_roles"]

@@ -14,7 +14,7 @@ import numpy as np
 from mm_assets.encoders.running.devices import lease, resolve_devices
 from mm_assets.errors import MMAssetsError, ModelError, RowRejected, SourceError
 from mm_assets.lineage.audit import tolerance
-from mm_assets.lineage.audit.drift import MODEL_PLACES, recorded_settings
+from mm_assets.lineage.audit.drift import recorded_settings
 from mm_assets.lineage.audit.evidence import Evidence
 from mm_assets.lineage.audit.faults import Faults
 from mm_assets.pipeline.executors.worker import Worker
@@ -23,7 +23,7 @@ from mm_assets.pipeline.samples import Sample, SampleMaker
 from mm_assets.pipeline.steps.order import MODEL_STAGES
 from mm_assets.pipeline.steps.stage import ModelStage
 from mm_assets.settings import Settings
-from mm_assets.settings.fields import SOURCE_PLACES
+from mm_assets.settings.fields import MODEL_PLACES, SCORERS, SOURCE_PLACES
 from mm_assets.sources.validation import Reject, ValidRow, validate_rows
 from mm_assets.store.contract import differences
 from mm_assets.store.formats.packs import Pack, open_pack
@@ -107,9 +107,10 @@ def _find_inputs(
     def require_model(inputs: Inputs) -> None:
         for kind, old in provenance.contracts.items():
             if changed := list(differences(old.identity, inputs.contract(kind).identity)):
+                flag = f"--{kind}-model" if kind in SCORERS else "--model"
                 raise ModelError(
                     f"The {kind} contract has changed since the release, in {changed[0][0]}. Name "
-                    "a copy of what it was made with by --model or --teacher-model, or build again."
+                    f"a copy of what it was made with by {flag}, or build again."
                 )
 
     settings = today
@@ -196,11 +197,11 @@ class _Comparison:
         """Both by file, over the images that are within the tolerance on their own."""
 
     def compare(self, worker: Worker, one: Chain, samples: list[Sample]) -> None:
-        is_teacher = self._stage.contract == "teacher"
+        model = self._stage.contract
         owners = {
             bytes.fromhex(key): sample.row.sample_id
             for sample in samples
-            for key in ([sample.content_key] if is_teacher else sample.image_keys)
+            for key in ([sample.content_key] if model in SCORERS else sample.image_keys)
         }
         if not owners:
             return
@@ -215,15 +216,15 @@ class _Comparison:
                 kind = (pack.kind.row_type, self._outputs.get(name))
                 stored[name] = tolerance.as_numbers(data, *kind)
                 remade[name] = tolerance.as_numbers(outputs[name].tobytes(), *kind)
-            if not is_teacher:
+            if model not in SCORERS:
                 for name in stored:
                     self._compare_image(packs[name].name, owners[key], stored[name], remade[name])
             elif len(stored) == len(packs):
-                error, limit = tolerance.teacher_error(stored, remade), self._limits.teacher
+                error, limit = tolerance.SCORE_ERRORS[model](stored, remade), self._limits.teacher
                 self._faults.require(
                     error <= limit,
-                    packs["teacher_logprobs"].name,
-                    f"is {error:.3f} nats from the teacher for sample {owners[key]}; "
+                    packs[f"{model}_logprobs"].name,
+                    f"is {error:.3f} nats from the {model} for sample {owners[key]}; "
                     f"{limit} is allowed",
                 )
 

@@ -9,7 +9,7 @@ from mm_assets.encoders.model import Model
 from mm_assets.errors import MMAssetsError, ShardChanged
 from mm_assets.lineage.audit.evidence import Evidence
 from mm_assets.settings import Settings
-from mm_assets.settings.fields import SOURCE_PLACES
+from mm_assets.settings.fields import MODELS, SCORERS, SOURCE_PLACES
 from mm_assets.settings.resolution import flag_layer, merge
 from mm_assets.sources.identity import parse_partition_key
 from mm_assets.sources.source import Source
@@ -20,9 +20,6 @@ from mm_assets.store.store import Store
 from mm_assets.threads import core_count, map_ahead
 
 State = Literal["unchanged", "drifted", "out of reach", "unknown", "not checked"]
-
-MODEL_PLACES = ("model", "revision", "teacher_model", "teacher_revision")
-_REVISIONS = {"model": "revision", "teacher_model": "teacher_revision"}
 
 
 @dataclass(frozen=True)
@@ -45,11 +42,11 @@ def settings_today(store: Store, provenance: Provenance, flags: Mapping[str, Any
         if store.read(LAST_BUILD) is not None:
             last = resume_settings({"store": store.location}).settings
             today = last.pick("device", *(n for n in SOURCE_PLACES if getattr(last, n)))
-            for model, revision in _REVISIONS.items():
+            for model, revision in MODELS.items():
                 if getattr(last, model) and getattr(recorded, model):
                     today |= last.pick(model, revision)
     given = merge([flag_layer(flags)], None).settings.pick(*flags)
-    unpinned = {revision: None for model, revision in _REVISIONS.items() if model in given}
+    unpinned = {revision: None for model, revision in MODELS.items() if model in given}
     return recorded.model_copy(update=today | unpinned | given)
 
 
@@ -98,22 +95,17 @@ def model_drift(store: Store, provenance: Provenance, settings: Settings) -> Dri
 
 
 def _compare_contracts(model: Model, made: Mapping[str, Contract]) -> Iterator[Drift]:
-    readers = {
-        "tokenizer": model.tokenizer_contract,
-        "encoder": lambda: model.encoder_contract(fetch=False),
-        "teacher": lambda: model.teacher_contract(fetch=False),
-    }
     for kind, old in made.items():
-        if kind not in readers:
+        if kind not in ("tokenizer", "encoder", *SCORERS):
             yield Drift("unknown", (f"This mm-assets cannot make a {kind} contract.",))
             continue
         try:
-            new = readers[kind]()
+            new = model.contract(kind, fetch=False)
         except (MMAssetsError, OSError) as error:
             yield Drift("out of reach", (str(error),))
             continue
         if new is None:
-            revision = model.pinned().get("teacher_revision" if kind == "teacher" else "revision")
+            revision = model.pinned().get(f"{kind}_revision" if kind in SCORERS else "revision")
             if revision != old.details["revision"]:
                 yield Drift(
                     "unknown",

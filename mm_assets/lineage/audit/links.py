@@ -7,6 +7,7 @@ from mm_assets.io.digests import digest_json
 from mm_assets.lineage.audit.evidence import Evidence
 from mm_assets.lineage.audit.faults import Faults
 from mm_assets.pipeline.steps import proof, split_manifest
+from mm_assets.settings.fields import SCORERS
 from mm_assets.store.receipts import Receipt
 from mm_assets.store.releases import Partition, Provenance, Release, provenance_name
 from mm_assets.store.store import receipt_name
@@ -23,6 +24,7 @@ _OWN_SUMMARY = {
 _SETTINGS_IN_CONTRACTS = {
     "encoder": {"precision": "precision"},
     "teacher": {"precision": "precision", "teacher_top_k": "k"},
+    "reference": {"precision": "precision"},
 }
 
 
@@ -81,11 +83,11 @@ def _check_contracts(
     if proven := evidence.proof:
         held = {k: one.fingerprint for k, one in evidence.contracts.items() if k in proof.CONTRACTS}
         _check_inputs(proven, held, faults)
-    if {"teacher", "tokenizer"} <= evidence.contracts.keys():
-        theirs, ours = (evidence.contracts[kind].identity for kind in ("teacher", "tokenizer"))
+    for scorer in evidence.contracts.keys() & SCORERS if "tokenizer" in evidence.contracts else ():
+        theirs, ours = (evidence.contracts[kind].identity for kind in (scorer, "tokenizer"))
         faults.require(
             theirs["vocab_fingerprint"] == ours["vocab_fingerprint"],
-            release.contracts["teacher"].name,
+            release.contracts[scorer].name,
             "has another vocabulary than the tokenizer contract",
         )
 

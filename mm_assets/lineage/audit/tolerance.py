@@ -80,3 +80,12 @@ def _gap(ours: Mapping[str, np.ndarray], theirs: Mapping[str, np.ndarray]) -> np
         weights = np.exp(logprobs - logprobs.max())
         gaps.append(np.abs(logprobs - matched) @ weights / weights.sum())
     return np.array(gaps)
+
+
+def reference_error(stored: Mapping[str, np.ndarray], remade: Mapping[str, np.ndarray]) -> float:
+    """In nats, on average over the tokens."""
+    ours, theirs = stored["reference_logprobs"], remade["reference_logprobs"]
+    return float(np.abs(ours - theirs).mean()) if ours.shape == theirs.shape else math.inf
+
+
+SCORE_ERRORS = {"teacher": teacher_error, "reference": reference_error}

@@ -25,6 +25,7 @@ def estimate_bytes(inputs: Inputs, shards: Sequence[PartitionPlan]) -> int:
         for name, output in family.stored_outputs().items()
     )
     supervised = 6 * inputs.settings.teacher_top_k + 2 if inputs.settings.teacher_model else 0
+    supervised += 8 if inputs.settings.reference_model else 0
     per_row: dict[str, float] = {}
     total = 0.0
     for chain in (shard.chain for shard in shards if not shard.problem):

@@ -17,7 +17,7 @@ from mm_assets.pipeline.steps.contracts import contract_work, record_contract
 from mm_assets.pipeline.steps.order import wanted_stages
 from mm_assets.pipeline.steps.split_manifest import Manifest, Placed
 from mm_assets.pipeline.steps.stage import ModelStage
-from mm_assets.settings.fields import SOURCE_PLACES
+from mm_assets.settings.fields import MODEL_PLACES, SOURCE_PLACES
 from mm_assets.store import releases
 from mm_assets.store.contents import Contents
 from mm_assets.store.description import ID_SCHEME, Description, FeatureSet, StageSpec
@@ -28,7 +28,7 @@ from mm_assets.store.releases import Partition, Provenance, Release
 from mm_assets.store.store import Store
 
 NAME = "cache_release"
-LOCATIONS = (*SOURCE_PLACES, "model", "revision", "teacher_model", "teacher_revision")
+LOCATIONS = (*SOURCE_PLACES, *MODEL_PLACES)
 
 
 def release_work(inputs: Inputs, chains: Sequence[Chain]) -> Work:

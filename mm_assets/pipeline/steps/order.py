@@ -3,6 +3,7 @@
 from mm_assets.pipeline.steps import (
     encoded_cache,
     graph_overlay,
+    reference_logprobs,
     source_shards,
     teacher_topk,
     tokenized_rows,
@@ -10,6 +11,7 @@ from mm_assets.pipeline.steps import (
 )
 from mm_assets.pipeline.steps.stage import ModelStage, Stage
 from mm_assets.settings import Settings
+from mm_assets.settings.fields import SCORERS
 
 STAGES: dict[str, Stage] = {
     module.STAGE.name: module.STAGE
@@ -20,6 +22,7 @@ STAGES: dict[str, Stage] = {
         tokenized_rows,
         encoded_cache,
         teacher_topk,
+        reference_logprobs,
     )
 }
 
@@ -28,6 +31,8 @@ MODEL_STAGES = [stage for stage in STAGES.values() if isinstance(stage, ModelSta
 
 
 def wanted_stages(settings: Settings, until: str | None = None) -> list[Stage]:
-    stages = [s for s in STAGES.values() if s is not teacher_topk.STAGE or settings.teacher_model]
+    stages = [
+        s for s in STAGES.values() if s.contract not in SCORERS or s.contract in settings.scorers
+    ]
     names = list(STAGES)
     return [s for s in stages if until is None or names.index(s.name) <= names.index(until)]

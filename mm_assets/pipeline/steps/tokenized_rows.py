@@ -73,7 +73,7 @@ def tokenize(worker: Worker, chain: Chain) -> Product:
 
 STAGE = CpuStage(
     name=NAME,
-    version=2,
+    version=3,
     after="validated_rows",
     settings=tuple(sorted({"decode", "max_sequence_length", *SIZING_SETTINGS})),
     contract="tokenizer",

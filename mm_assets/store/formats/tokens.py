@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from pydantic_core import from_json
 
+from mm_assets.io.digests import digest_bytes, digest_json
 from mm_assets.store.formats.tensors import RowType, TensorWriter, map_tensors
 from mm_assets.store.upgrade import upgrade_sample
 
@@ -85,6 +86,15 @@ class Tokens:
         first, last = self._starts[index : index + 2].tolist()
         return slice(first[0], last[0]), slice(first[1], last[1])
 
+    def replies(self, index: int) -> list[tuple[np.ndarray, np.ndarray]]:
+        """The ids and labels of a sample, and then of any rejected side."""
+        span = self.spans(index)[0]
+        sides = ((self.input_ids[span], self.labels[span]), self.rejected(index))
+        return [side for side in sides if len(side[0])]
+
+    def rejected_lengths(self) -> np.ndarray:
+        return np.diff(self._starts[:, 3:].sum(axis=1))
+
     def rejected(self, index: int) -> tuple[np.ndarray, np.ndarray]:
         """The ids and labels of a preference pair's other side. Empty for other samples."""
         if "rejected_labels" not in self._tensors:
@@ -107,3 +117,8 @@ class Tokens:
 def position_counts(record: Mapping[str, Any]) -> list[int]:
     """How many positions each image of a sample fills."""
     return [sum(stop - start for start, stop in spans) for spans in record["image_spans"]]
+
+
+def content_key(replies: Sequence[tuple[np.ndarray, np.ndarray]], image_keys: Sequence[str]) -> str:
+    tokens = [digest_bytes(ids.tobytes() + labels.tobytes()) for ids, labels in replies]
+    return digest_json([*tokens, image_keys])

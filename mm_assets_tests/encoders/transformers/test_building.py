@@ -7,6 +7,7 @@ import sys
 
 import pytest
 import torch
+from PIL import Image
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForImageTextToText
 
@@ -211,3 +212,19 @@ def test_the_commands_work_and_worker_processes_give_the_same_features(tiny, tmp
         "| torch\n"
         not in subprocess.run(command, capture_output=True, text=True, check=True).stderr
     )
+
+
+@pytest.mark.parametrize(("model_type", "rejected"), [("mistral3", 1), ("qwen2_vl", 0)])
+def test_a_picture_of_one_position_is_rejected_where_the_tower_fails_on_it(
+    tiny, tmp_path, model_type, rejected
+):
+    rows = [said("<image>What?", "A dot.", images=[name]) for name in ("dot.png", "0.png")]
+    chats = Chats(tmp_path, tiny(model_type)).write("rows.jsonl", rows)
+    Image.new("RGB", (4, 4)).save(chats.source / "dot.png")
+    assert chats.cache().rejects["reason"].tolist() == ["processor_refuses_picture"] * rejected
+
+
+def test_switching_off_tiles_is_refused_where_the_processor_would_ignore_it(tiny, tmp_path):
+    chats = Chats(tmp_path, tiny("internvl")).write("rows.jsonl", [said("Hi.", "Hello.")])
+    with pytest.raises(SettingsError, match="image_splitting = False has no meaning"):
+        chats.build(image_splitting=False)

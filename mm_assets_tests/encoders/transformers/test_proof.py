@@ -149,3 +149,10 @@ def test_a_checkpoints_own_code_is_never_run(tiny, tmp_path):
     assert "needs its own code" in message
     assert "transformers' own 'internvl', such as OpenGVLab/" in message
     assert not (tmp_path / "ran").exists()
+
+
+def test_a_special_case_that_transformers_cannot_load_warns(tiny, tmp_path):
+    model = shutil.copytree(tiny("qwen3_vl"), tmp_path / "model")
+    edit_json(model / "processor_config.json", lambda config: config.pop("video_processor"))
+    result = Chats(tmp_path, model).write("rows.jsonl", ROWS).build()
+    assert "proof_not_run" in [warning["kind"] for warning in result["warnings"]]

@@ -1,5 +1,7 @@
 """Labels under templates and tokenizers that trim, move, prefix, date and think."""
 
+import json
+import shutil
 from datetime import date
 
 import pytest
@@ -15,6 +17,7 @@ from mm_assets.settings import Settings
 from mm_assets_tests.kit.chats import Chats, said, stock, taught_runs, warnings_of
 from mm_assets_tests.kit.corpus import make_row, write_shard
 from mm_assets_tests.kit.tiny import DATED_TEMPLATE, THINKING_TEMPLATE
+from mm_assets_tests.kit.tiny.templates import CHATML, QWEN_PICTURE
 
 TEXTS = st.lists(st.sampled_from(["a", "The", "é", "7", ".", " ", "\n", "▁"]), max_size=4).map(
     "".join
@@ -91,7 +94,7 @@ def test_a_templates_date_is_a_setting(tiny, tmp_path):
 def test_reasoning_goes_inside_a_thinking_block_and_an_empty_one_warns(tiny, tmp_path, model_type):
     own = said("2 + 2?", "4")
     own["messages"][1]["thinking"] = "Add them."
-    rows = [own, said("2 + 2?", "4", cot="Add them."), said("1 + 1?", "2")]
+    rows = [own, said("2 + 2?", "4", cot="Add them."), said("What is <think>?", "A tag.")]
     model, columns = tiny(model_type, template=THINKING_TEMPLATE), {"reasoning_content": "cot"}
 
     cache, warnings, processor = built(tmp_path, model, rows, columns=columns)
@@ -113,3 +116,32 @@ def test_a_zebra_trace_can_be_put_inside_a_thinking_block(tiny, tmp_path):
     assert inside.startswith("<think>\n")
     assert "<|image_pad|>" in inside
     assert outside == "\nFinal Answer: Mate.<|im_end|>\n"
+
+
+@pytest.mark.parametrize("writes", ["{{ messages[0].content }}", "{{ '' + messages[0].content }}"])
+def test_a_template_that_takes_a_system_prompt_only_as_a_string_gets_one(tiny, tmp_path, writes):
+    opening = f"<|im_start|>system\n{writes}<|im_end|>{{% set messages = messages[1:] %}}"
+    template = f"{{% if messages[0].role == 'system' %}}{opening}{{% endif %}}{CHATML}"
+    row = said("Hi.", "Hello.")
+    row["messages"].insert(0, {"role": "system", "content": "Be brief."})
+    model = tiny("qwen2_vl", template=template.replace("PICTURE", QWEN_PICTURE))
+
+    cache, _, processor = built(tmp_path, model, [row])
+
+    expected = processor.tokenizer.apply_chat_template(
+        row["messages"], chat_template=processor.chat_template, tokenize=False
+    )
+    assert "system\nBe brief.<" in expected == processor.decode(cache[0]["input_ids"])
+
+
+@pytest.mark.parametrize("model_type", ["qwen2_vl", "qwen3_vl"])
+def test_of_two_templates_the_processors_is_used(tiny, tmp_path, model_type):
+    model = shutil.copytree(tiny(model_type), tmp_path / "model")
+    other = "Note: " + (model / "chat_template.jinja").read_text()
+    (model / "chat_template.json").write_text(json.dumps({"chat_template": other}))
+
+    cache, _, processor = built(tmp_path, model, [said("Hi.", "Hello.")])
+
+    expected = stock(processor, [("user", "Hi."), ("assistant", "Hello.")])["input_ids"][0]
+    assert cache[0]["input_ids"].tolist() == expected.tolist()
+    assert processor.decode(expected).startswith("Note: ")

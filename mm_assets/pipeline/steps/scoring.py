@@ -1,0 +1,67 @@
+"""What the stages share that put whole samples through a model."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from functools import partial
+
+import numpy as np
+
+from mm_assets.encoders.interface import Step
+from mm_assets.encoders.teacher.scoring import Scorer, Shown
+from mm_assets.errors import working_on
+from mm_assets.pipeline.executors.worker import Worker
+from mm_assets.pipeline.inputs import Chain
+from mm_assets.pipeline.steps.encoded_cache import checked
+from mm_assets.pipeline.steps.stage import ModelStage
+from mm_assets.settings import Settings
+from mm_assets.sources.pictures.decoding import decode_image
+from mm_assets.store.contract import Contract
+from mm_assets.store.formats.packs import PackKind
+from mm_assets.store.formats.tables import read_table
+from mm_assets.store.formats.tokens import Tokens
+
+Replies = Sequence[tuple[np.ndarray, np.ndarray]]
+Score = Callable[[Scorer, Replies, Shown, Settings], Mapping[str, np.ndarray]]
+
+
+def scoring_stage(
+    name: str, model: str, kinds: Callable[[Contract], list[PackKind]], score: Score
+) -> ModelStage:
+    return ModelStage(
+        name=name,
+        version=1,
+        after="tokenized_rows",
+        contract=model,
+        unit="samples",
+        takes=("samples",),
+        kinds=kinds,
+        key_column="content_key",
+        rows_column="supervised_tokens",
+        compute=partial(_compute, model, score),
+    )
+
+
+def _compute(
+    model: str, score: Score, worker: Worker, chain: Chain, keys: Set[bytes]
+) -> Iterator[tuple[bytes, Mapping[str, np.ndarray]]]:
+    inputs = worker.inputs
+    scorer = worker.warm(model, partial(inputs.model.load_scorer, model))
+    tokens = Tokens(
+        inputs.store.files.fetch(chain.file("tokens")), inputs.contract("tokenizer").identity
+    )
+    samples = read_table(inputs.store, chain.file("samples"), ["content_key", "row"]).to_pylist()
+    indexes = {bytes.fromhex(sample["content_key"]): i for i, sample in enumerate(samples)}
+    wanted = {samples[indexes[key]]["row"]: key for key in keys}
+    for row in chain.rows(inputs.source, wanted.keys()):
+        key = wanted[row.number]
+        among_images = tokens.spans(indexes[key])[1]
+        images = tokens.record(indexes[key])["preprocessing"]["images"]
+        where = f"{chain.shard.path}, row {row.number}"
+        with working_on(where):
+            found = (checked(row.image_bytes(one["key"]), one["sha256"], where) for one in images)
+            shown = Shown(
+                [decode_image(data, inputs.settings.decode) for data in found],
+                [tuple(Step(*step) for step in image["steps"]) for image in images],
+                [tuple(grid) for grid in tokens.image_grid_thw[among_images].tolist()],
+            )
+            scores = score(scorer, tokens.replies(indexes[key]), shown, inputs.settings)
+        yield key, scores

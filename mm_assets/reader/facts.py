@@ -1,0 +1,49 @@
+"""What a trainer needs to know of an opened cache, beyond what the manual offers."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from mm_assets.io.digests import digest_bytes
+from mm_assets.reader.cache import Cache
+from mm_assets.store.contract import Contract
+from mm_assets.store.formats.tables import read_table
+from mm_assets.store.formats.tokens import Tokens
+from mm_assets.store.pins import write_pin
+
+
+def contracts_of(cache: Cache) -> Mapping[str, Contract]:
+    return cache._provenance.contracts
+
+
+def fingerprints(cache: Cache) -> dict[str, str]:
+    return {kind: contract.fingerprint for kind, contract in contracts_of(cache).items()}
+
+
+def selection_digest(cache: Cache) -> str:
+    """Of which of the release's samples it has, in their order."""
+    return digest_bytes(cache._ids.tobytes())[:16]
+
+
+def picture_counts(cache: Cache) -> np.ndarray:
+    return read_table(cache._store, cache._record.manifest, ["images"])[0].to_numpy()[cache._rows]
+
+
+def rejected_lengths(cache: Cache) -> np.ndarray:
+    """Of the prompt with the rejected reply; 0 for a sample that is no pair."""
+    tokenizer, lengths = contracts_of(cache)["tokenizer"].identity, np.zeros_like(cache.lengths)
+    order = np.argsort(cache._places[:, 0], kind="stable")
+    numbers, starts = np.unique(cache._places[order, 0], return_index=True)
+    for number, members in zip(numbers, np.split(order, starts[1:]), strict=False):
+        file = cache._store.files.fetch(cache._record.partitions[number].files["tokens"])
+        lengths[members] = Tokens(file, tokenizer).rejected_lengths()[cache._places[members, 1]]
+    return lengths
+
+
+def on_release(cache: Cache, release: str) -> Cache:
+    """As `open_cache` opened this one, but on another release of its store."""
+    return Cache(cache._store, release, *cache._filters, cache._moved)
+
+
+def pin_release(cache: Cache, name: str) -> None:
+    write_pin(cache._store, name, cache.release)

@@ -1,0 +1,1 @@
+"""`with_cache`: transformers' and TRL's trainers, fed from a cache."""

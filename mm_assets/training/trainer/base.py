@@ -1,0 +1,346 @@
+"""What `with_cache` adds to any trainer."""
+
+import inspect
+import logging
+import math
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn.functional import cross_entropy
+from transformers import Trainer, TrainerCallback
+from transformers.trainer_utils import get_last_checkpoint
+
+from mm_assets.conversation import IGNORED
+from mm_assets.encoders.forward.arguments import unwrapped, without_adapters
+from mm_assets.errors import ModelError, SettingsError
+from mm_assets.reader import facts
+from mm_assets.reader.cache import Cache
+from mm_assets.reader.sampling.sampler import TokenBudgetSampler
+from mm_assets.training.inputs import freeze_tower
+from mm_assets.training.trainer import checks, record
+from mm_assets.training.trainer.adapters import drop_tower_adapters
+from mm_assets.training.trainer.aside import bring_back, set_aside
+from mm_assets.training.trainer.batches import BudgetLoader, Collator, EvenEpochs
+from mm_assets.training.trainer.distillation import distillation
+from mm_assets.training.trainer.feeding import PIXELS, accept_features
+
+_log = logging.getLogger("mm_assets")
+_AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
+_LOADER_OPTIONS = (
+    "num_workers",
+    "pin_memory",
+    "persistent_workers",
+    "multiprocessing_context",
+    "prefetch_factor",
+)
+
+
+class FromCache:
+    """Comes before a `Trainer` among a class's bases."""
+
+    _wrapped: Any
+    """That trainer's class."""
+
+    def __init__(
+        self: Any,
+        *arguments: Any,
+        tokens_per_batch: int | None = None,
+        packed: bool = False,
+        distill: float = 0.0,
+        **named: Any,
+    ) -> None:
+        names = list(inspect.signature(self._stock().__init__).parameters)[1:]
+        named = dict(zip(names, arguments, strict=False)) | named
+        for name in ("data_collator", "formatting_func"):
+            if named.get(name) is not None:
+                raise SettingsError(f"A cache holds finished samples. Leave {name} out.")
+        train, held_out = named.get("train_dataset"), named.get("eval_dataset")
+        self._cache = next(iter(_caches(train, held_out)), None)
+        self._require_caches(train, held_out)
+        if not distill >= 0 or (distill and "teacher" not in facts.contracts_of(self._cache)):
+            raise SettingsError("distill is a weight from 0 up, and needs a teacher_model's cache.")
+        self._budget, self._packed, self._distill = tokens_per_batch, packed, distill
+        self._cut = facts.contracts_of(self._cache)["encoder"].identity.get("cut", "projector")
+        self._processor, self._adopted, self._probed = named.get("processing_class"), None, False
+        self._construct(named)
+        self.train_dataset, self.eval_dataset = train, held_out
+        self.data_collator = self._collator()
+        if self._packed and self._budget is None:
+            self._budget = math.ceil(self._lengths().mean() * self.args.train_batch_size)
+        if self._wrapped.compute_loss is self._stock().compute_loss:
+            # The trainer then counts a step's labels, whatever the model's own loss can do.
+            self.model_accepts_loss_kwargs = True
+        self.add_callback(_BeforeFirstStep(self))
+
+    def _stock(self: Any) -> Any:
+        """The library's class, of which `_wrapped` may be a subclass."""
+        return Trainer
+
+    def _construct(self: Any, named: dict[str, Any]) -> None:
+        self._wrapped.__init__(self, **named)
+
+    def _collator(self: Any) -> Collator:
+        return Collator(self._cache.pad_token_id)
+
+    def _lengths(self: Any) -> np.ndarray:
+        return self._cache.lengths
+
+    def _require_caches(self: Any, *datasets: Any) -> None:
+        caches = _caches(*datasets)
+        if not caches or not all(isinstance(cache, Cache) for cache in caches):
+            raise SettingsError(
+                "with_cache takes its datasets from open_cache. For a part of one, use its select."
+            )
+        ours = facts.fingerprints(self._cache)
+        for cache in caches:
+            if not len(cache):
+                raise SettingsError(
+                    f"A dataset has none of release {cache.release}'s samples. Choose another "
+                    "split or filter, or leave it out."
+                )
+            theirs = facts.fingerprints(cache)
+            if other := [kind for kind in ("tokenizer", "encoder") if ours[kind] != theirs[kind]]:
+                raise SettingsError(
+                    f"Releases {self._cache.release} and {cache.release} have another {other[0]} "
+                    "contract. Open every dataset on one release."
+                )
+
+    # The model
+
+    def create_accelerator_and_postprocess(self: Any) -> None:
+        """A trainer calls this once PEFT has wrapped the model, and before it moves it."""
+        if self._cut == "tower" and not facts.picture_counts(self._cache).all():
+            # A rank whose batch has no picture does not run the projector.
+            self.args.ddp_find_unused_parameters = True
+        self._wrapped.create_accelerator_and_postprocess(self)
+        self._require_supported()
+        if self.model is not None and self.model is not self._adopted:
+            self._adopted = self._adopt(self.model)
+
+    def call_model_init(self: Any, trial: Any = None) -> Any:
+        self._adopted = self._adopt(self._wrapped.call_model_init(self, trial))
+        return self._adopted
+
+    @property
+    def _sharded(self: Any) -> bool:
+        return self.is_fsdp_enabled or self.is_deepspeed_enabled
+
+    def _require_supported(self: Any) -> None:
+        parallel = self.accelerator.parallelism_config
+        if self.args.n_gpu > 1 and not getattr(self.model, "hf_device_map", None):
+            raise SettingsError(
+                "with_cache needs a process for each GPU. Start it with torchrun, or show it one "
+                "GPU with CUDA_VISIBLE_DEVICES."
+            )
+        if parallel and parallel.non_data_parallel_size > 1:
+            raise SettingsError("with_cache does not support tensor or sequence parallelism.")
+        if self._sharded and self._cut == "tower" and not facts.picture_counts(self._cache).all():
+            raise SettingsError(
+                'Under FSDP or DeepSpeed with cut = "tower", every sample needs a picture. Train '
+                'on cache.select(cache.manifest["images"] > 0).'
+            )
+
+    def _adopt(self: Any, model: Any) -> Any:
+        outer = unwrapped(model)
+        if facts.contracts_of(self._cache)["encoder"].identity["family"] == "uniar":
+            raise ModelError("UniAR has two losses and its own forward. Train it with uniar_loss.")
+        bring_back(outer)
+        drop_tower_adapters(outer, self._cut)
+        checks.require_fit(self._cache, outer, self._processor, self._sharded)
+        freeze_tower(outer, self._cut)
+        amp = self.accelerator.native_amp
+        accept_features(outer, _AUTOCAST.get(self.accelerator.mixed_precision) if amp else None)
+        self._set_aside(outer)
+        return model
+
+    def _set_aside(self: Any, model: Any) -> None:
+        if not self._sharded:
+            set_aside(without_adapters(unwrapped(model)), self._cut)
+
+    def _probe(self: Any, model: Any) -> None:
+        if self._packed:
+            checks.require_packing(self._cache, model, self._sharded)
+
+    # Batches
+
+    def _get_collator_with_removed_columns(
+        self, data_collator: Any, description: Any = None
+    ) -> Any:
+        return data_collator
+
+    def _get_dataloader(self: Any, dataset: Any, *arguments: Any, **named: Any) -> Any:
+        self._require_caches(dataset)
+        return self._wrapped._get_dataloader(self, dataset, *arguments, **named)
+
+    def _get_train_sampler(self: Any, train_dataset: Any = None) -> Any:
+        cache = self.train_dataset if train_dataset is None else train_dataset
+        return self._wrapped._get_train_sampler(self, self._for_sampler(cache))
+
+    def _get_eval_sampler(self: Any, eval_dataset: Any) -> Any:
+        return self._wrapped._get_eval_sampler(self, self._for_sampler(eval_dataset))
+
+    def _for_sampler(self: Any, cache: Cache) -> Any:
+        by_length = self.args.train_sampling_strategy in ("group_by_length", "batch_rebalance")
+        return _LengthsOnly(cache.lengths) if by_length else cache
+
+    def _batching(self: Any) -> dict[str, Any]:
+        if self._budget is None:
+            return {"tokens_per_batch": None}
+        return {
+            "tokens_per_batch": self._budget,
+            "packed": self._packed,
+            "seed": self.args.seed if self.args.data_seed is None else self.args.data_seed,
+            "world_size": self.args.world_size,
+            "gradient_accumulation_steps": self.args.gradient_accumulation_steps,
+        }
+
+    def get_train_dataloader(self: Any) -> Any:
+        if self._budget is None or self.train_dataset is None:
+            return self._wrapped.get_train_dataloader(self)
+        rules = self._batching()
+        del rules["gradient_accumulation_steps"]
+        sampler = TokenBudgetSampler(self._lengths(), rank=self.args.process_index, **rules)
+        return BudgetLoader(
+            self.train_dataset,
+            batch_sampler=EvenEpochs(sampler),
+            collate_fn=replace(self.data_collator, packed=self._packed),
+            **{name: getattr(self.args, f"dataloader_{name}") for name in _LOADER_OPTIONS},
+        )
+
+    # The loss
+
+    def compute_loss(
+        self: Any,
+        model: Any,
+        inputs: dict[str, Any],
+        return_outputs: bool = False,
+        num_items_in_batch: Any = None,
+    ) -> Any:
+        is_stock = self._wrapped.compute_loss is Trainer.compute_loss and not self.compute_loss_func
+        if not (is_stock or self._distill):
+            return self._wrapped.compute_loss(
+                self, model, inputs, return_outputs, num_items_in_batch=num_items_in_batch
+            )
+        labels, features = inputs["labels"], inputs[PIXELS]
+        given = {name: value for name, value in inputs.items() if name != "labels"}
+        given[PIXELS] = replace(features, labels=None if return_outputs else labels)
+        outputs = model(**given, use_cache=False)
+        taught = labels[:, 1:] != IGNORED
+        logits = outputs.logits[:, :-1][taught] if return_outputs else outputs.logits[0]
+        loss = cross_entropy(
+            logits.float(),
+            labels[:, 1:][taught].to(logits.device),
+            reduction="sum",
+            label_smoothing=self.args.label_smoothing_factor,
+        )
+        if self._distill and model.training:
+            loss = loss + self._distill * distillation(logits, features.codes.extras)
+        if num_items_in_batch is None:
+            share = 1 / len(logits)
+        else:  # Gradients are averaged over the ranks, whose labels are all in that count.
+            ranks = self.args.world_size if self.args.average_tokens_across_devices else 1
+            share = ranks / num_items_in_batch
+        if torch.is_tensor(balance := outputs.get("aux_loss")):
+            weight = self.model.config.get_text_config().router_aux_loss_coef
+            loss = loss + weight * balance * len(logits)
+        loss = loss.to(labels.device) * share
+        return (loss, outputs) if return_outputs else loss
+
+    def prediction_step(
+        self: Any,
+        model: Any,
+        inputs: dict[str, Any],
+        prediction_loss_only: bool,
+        ignore_keys: Any = None,
+    ) -> Any:
+        if not prediction_loss_only or self._wrapped.prediction_step is not Trainer.prediction_step:
+            return self._wrapped.prediction_step(
+                self, model, inputs, prediction_loss_only, ignore_keys
+            )
+        # The stock step asks for every logit, even for the loss alone.
+        inputs = self._prepare_inputs(inputs)
+        count = self._get_num_items_in_batch([inputs], self.args.device)
+        with torch.no_grad(), self.compute_loss_context_manager():
+            return self.compute_loss(model, inputs, num_items_in_batch=count), None, None
+
+    # Checkpoints
+
+    def save_model(self: Any, output_dir: str | None = None, *arguments: Any, **named: Any) -> None:
+        if self.args.should_save:
+            record.write_record(output_dir or self.args.output_dir, self._cache, self._batching())
+        self._wrapped.save_model(self, output_dir, *arguments, **named)
+
+    def train(self: Any, resume_from_checkpoint: Any = None, *arguments: Any, **named: Any) -> Any:
+        self._cache, folder = self.train_dataset or self._cache, resume_from_checkpoint
+        folder = get_last_checkpoint(self.args.output_dir) if folder is True else folder
+        if folder and not self.args.ignore_data_skip:
+            self._return_to(record.read_record(folder))
+        self._require_one_release()
+        if self.is_world_process_zero():
+            record.pin_for(self.args.output_dir, self._cache)
+        self._set_aside(self.model)
+        result = self._wrapped.train(self, resume_from_checkpoint, *arguments, **named)
+        bring_back(self.model)
+        return result
+
+    def _return_to(self: Any, saved: Mapping[str, Any]) -> None:
+        opened, release = self._cache.release, saved["release"]
+
+        def moved(data: Any) -> Any:
+            if isinstance(data, Mapping):
+                return {name: moved(one) for name, one in data.items()}
+            return facts.on_release(data, release) if data and data.release == opened else data
+
+        if opened != release:
+            _log.warning("Resuming on the checkpoint's release, %s, and not %s.", release, opened)
+            self.train_dataset, self.eval_dataset = map(
+                moved, (self.train_dataset, self.eval_dataset)
+            )
+            self._require_caches(self.train_dataset, self.eval_dataset)
+            self._cache = self.train_dataset
+        record.require_order(saved, self._cache, self._batching())
+
+    def _require_one_release(self: Any) -> None:
+        from accelerate.utils import gather_object
+
+        if len(releases := set(gather_object([self._cache.release]))) > 1:
+            raise SettingsError(
+                f"The ranks have opened releases {' and '.join(sorted(releases))}, as a build "
+                "ended meanwhile. Start again, or give open_cache a release."
+            )
+
+
+def _caches(*datasets: Any) -> list[Any]:
+    groups = (data.values() if isinstance(data, Mapping) else [data] for data in datasets)
+    return [one for group in groups for one in group if one is not None]
+
+
+class _LengthsOnly:
+    """For samplers that would read every sample to learn its length."""
+
+    def __init__(self, lengths: np.ndarray) -> None:
+        self._lengths = lengths
+
+    def __len__(self) -> int:
+        return len(self._lengths)
+
+    def __getitem__(self, index: int) -> dict[str, range]:
+        tokens = range(self._lengths[index])
+        return defaultdict(lambda: tokens, input_ids=tokens, pixel_values=tokens)
+
+
+class _BeforeFirstStep(TrainerCallback):
+    """By then the model is on its device, in every kind of set-up."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        trainer = self._trainer
+        if not trainer._probed:
+            trainer._probe((trainer.model_wrapped if trainer._sharded else trainer.model).eval())
+            trainer._probed = True

@@ -1,0 +1,39 @@
+"""Picks what to add to a trainer's class."""
+
+from typing import Any, TypeVar, cast
+
+from mm_assets.errors import SettingsError
+from mm_assets.libraries import require_library
+
+T = TypeVar("T", bound=type)
+
+
+def with_cache(trainer_class: T) -> T:
+    """A subclass of `Trainer`, `SFTTrainer`, `DPOTrainer` or your own that trains from a cache.
+
+    It takes caches as its datasets, and also `tokens_per_batch`, `packed` and `distill`.
+    """
+    require_library("transformers", "5.27", "with_cache")
+    from transformers import Trainer
+
+    from mm_assets.training.trainer.base import FromCache
+
+    if not (isinstance(trainer_class, type) and issubclass(trainer_class, Trainer)):
+        raise SettingsError(f"Give with_cache a trainer's class, and not {trainer_class!r}.")
+    if issubclass(trainer_class, FromCache):
+        return trainer_class
+    added: Any = FromCache
+    if any(one.__module__.startswith("trl.") for one in trainer_class.__mro__):
+        require_library("trl", "1.20", "with_cache")
+        from mm_assets.training.trainer import trl
+
+        known = {trl.SFTTrainer: trl.SftFromCache, trl.DPOTrainer: trl.DpoFromCache}
+        added = next((ours for one, ours in known.items() if issubclass(trainer_class, one)), None)
+        if added is None:
+            raise SettingsError(
+                f"Of TRL's trainers, with_cache takes SFTTrainer and DPOTrainer, and not "
+                f"{trainer_class.__name__}."
+            )
+    return cast(
+        T, type(trainer_class.__name__, (added, trainer_class), {"_wrapped": trainer_class})
+    )

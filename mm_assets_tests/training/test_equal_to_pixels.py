@@ -1,0 +1,186 @@
+"""A few steps from the cache end at the weights that the stock trainer reaches from pixels."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from peft import get_peft_model
+from safetensors.torch import load_file
+from transformers import Trainer
+from trl import DPOTrainer, SFTTrainer
+
+from mm_assets_tests.kit.servers import free_port
+from mm_assets_tests.kit.trainers import (
+    TRAINERS,
+    assert_same_moves,
+    from_cache,
+    from_pixels,
+    load,
+    lora,
+    trained,
+    write_rows,
+)
+
+ROOT = Path(__file__).parents[2]
+BOTH = pytest.mark.parametrize("kind", [Trainer, SFTTrainer])
+ONE_BY_ONE = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 2}
+
+
+@BOTH
+@pytest.mark.parametrize("model_type", ["qwen2_5_vl", "qwen3_vl", "gemma3", "idefics3"])
+def test_full_fine_tuning_with_accumulation_equals_whole_batches(rows, kind, model_type):
+    chats = rows(model_type)
+    found = trained(from_cache(kind, chats, **ONE_BY_ONE))
+    assert_same_moves(found, trained(from_pixels(kind, chats)))
+
+
+def test_the_order_and_the_validation_loss_are_the_stock_trainers(rows):
+    chats, options = rows("qwen3_vl"), {"train_sampling_strategy": "random", "max_steps": 6}
+    ours = from_cache(Trainer, chats, **options)
+    found, theirs = trained(ours), from_pixels(Trainer, chats, **options)
+    assert_same_moves(found, trained(theirs))
+    loss = ours.evaluate(ours.train_dataset)["eval_loss"]
+    assert loss == pytest.approx(theirs.evaluate()["eval_loss"], rel=1e-4)
+    predicted, expected = ours.predict(ours.train_dataset), theirs.predict(theirs.eval_dataset)
+    taught = expected.label_ids != -100
+    assert (predicted.label_ids == expected.label_ids).all()
+    logits = [
+        one.predictions if isinstance(one.predictions, type(taught)) else one.predictions[0]
+        for one in (predicted, expected)
+    ]
+    assert logits[0][taught] == pytest.approx(logits[1][taught], abs=1e-3)
+
+
+@BOTH
+def test_lora(rows, kind):
+    chats = rows("qwen2_5_vl")
+
+    def own():
+        torch.manual_seed(0)
+        if kind is SFTTrainer:
+            return {"peft_config": lora()}
+        return {"model": get_peft_model(load(chats.model), lora())}
+
+    found = trained(from_cache(kind, chats, own()))
+    assert_same_moves(found, trained(from_pixels(kind, chats, own())))
+    assert all("lora_" in name for name in found)
+
+
+@pytest.mark.parametrize(("kind", "model_type"), [(Trainer, "qwen2_5_vl"), (SFTTrainer, "smolvlm")])
+def test_the_projector_is_trained_under_the_cut(rows, kind, model_type):
+    chats = rows(model_type, cut="tower")
+    found = trained(from_cache(kind, chats))
+    assert_same_moves(found, trained(from_pixels(kind, chats, cut="tower")))
+    assert any("merger" in name or "connector" in name for name in found)
+
+
+def test_lora_on_the_projector_under_the_cut(rows):
+    chats = rows("qwen2_5_vl", cut="tower")
+    found = trained(from_cache(SFTTrainer, chats, {"peft_config": lora()}))
+    assert_same_moves(
+        found, trained(from_pixels(SFTTrainer, chats, {"peft_config": lora()}, "tower"))
+    )
+    assert any("merger" in name for name in found)
+
+
+@pytest.mark.parametrize(
+    ("settings", "adapters", "options"),
+    [
+        ({}, False, {}),
+        ({}, True, {}),
+        ({"cut": "tower"}, False, {}),
+        ({"reference": True}, False, {}),
+        ({"reference": True}, True, {"ld_alpha": 0.3}),
+    ],
+)
+def test_dpo(rows, settings, adapters, options):
+    chats, cut = rows("qwen2_5_vl", True, **settings), settings.get("cut", "projector")
+
+    def own(**more):
+        return {"peft_config": lora(**more)} if adapters else {}
+
+    ours = from_cache(DPOTrainer, chats, own(), **options)
+    assert (ours.ref_model is None) == (adapters or "reference" in settings)
+    theirs = from_pixels(DPOTrainer, chats, own(exclude_modules=".*visual.*"), cut, **options)
+    theirs.model.load_state_dict(ours.model.state_dict())
+    assert_same_moves(trained(ours), trained(theirs))
+
+
+@pytest.mark.parametrize(
+    ("kind", "model_type"),
+    [
+        (Trainer, "qwen2_5_vl"),
+        (Trainer, "qwen3_vl_moe"),
+        (SFTTrainer, "qwen3_vl"),
+        (SFTTrainer, "smolvlm"),
+        (SFTTrainer, "lfm2_vl"),
+        (DPOTrainer, "qwen2_5_vl"),
+    ],
+)
+def test_packed_steps_equal_padded_ones(rows, kind, model_type):
+    chats, shapes = rows(model_type, kind is DPOTrainer), []
+    ours = from_cache(kind, chats, {"packed": True, "tokens_per_batch": 10**5})
+    ours.model.get_input_embeddings().register_forward_hook(
+        lambda *call: shapes.append(call[2].shape)
+    )
+    found = trained(ours)
+    assert_same_moves(found, trained(from_pixels(kind, chats, per_device_train_batch_size=8)))
+    assert shapes[-1][0] == 1
+
+
+def test_two_ranks_equal_one_even_where_a_rank_has_no_picture(rows, tmp_path):
+    one = {"per_device_train_batch_size": 1}
+    budget = {"per_device_train_batch_size": 8, "gradient_accumulation_steps": 8}
+    jobs = {
+        "full": {"kind": "Trainer", "args": one},
+        "cut": {"kind": "SFTTrainer", "args": {**one, "ddp_find_unused_parameters": False}},
+        "pairs": {"kind": "DPOTrainer", "args": one},
+        "budget": {
+            "kind": "Trainer",
+            "args": budget,
+            "own": {"tokens_per_batch": 150, "packed": True},
+        },
+        "budget of pairs": {"kind": "DPOTrainer", "args": budget, "own": {"tokens_per_batch": 500}},
+    }
+    model = rows("qwen2_5_vl", True, name="first").model
+    made = {}
+    for name, job in jobs.items():
+        made[name] = write_rows(tmp_path / name, model, job["kind"] == "DPOTrainer")
+        made[name].build(precision="float32", cut="tower" if name == "cut" else "projector")
+    command = [
+        sys.executable,
+        "-m",
+        "mm_assets_tests.kit.trainers",
+        tmp_path,
+        model,
+        json.dumps(jobs),
+    ]
+    shared = {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "OMP_NUM_THREADS": "1"}
+    shared |= {
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(free_port()),
+        "GLOO_SOCKET_IFNAME": "lo",
+    }
+    ranks = [
+        subprocess.Popen(
+            command, cwd=ROOT, env=os.environ | shared | {"RANK": rank, "LOCAL_RANK": rank}
+        )
+        for rank in "01"
+    ]
+    try:
+        assert [rank.wait(300) for rank in ranks] == [0, 0]
+    finally:
+        for rank in ranks:
+            rank.kill()
+    for name, job in jobs.items():
+        size, cut = 8 if "budget" in name else 2, "tower" if name == "cut" else "projector"
+        stock = from_pixels(
+            TRAINERS[job["kind"]], made[name], cut=cut, per_device_train_batch_size=size
+        )
+        expected = trained(stock)
+        for rank in "01":
+            assert_same_moves(load_file(tmp_path / name / f"moves-{rank}.safetensors"), expected)
