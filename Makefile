@@ -9,7 +9,7 @@ demo: .venv/base
 test: .venv/dev
 	$(BIN)/pytest -n 2 --dist loadfile
 
-test-slow: .venv/dev
+test-slow: .venv/dev .venv/oldest/ready
 	$(BIN)/pytest -m slow
 
 lint: .venv/dev
@@ -32,6 +32,14 @@ EXTRAS_bench := [bench,dask,train]
 # Each of these files says that a set of extras is installed.
 .venv/base .venv/dev .venv/bench: .venv/%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".$(EXTRAS_$*)"
+	@touch $@
+
+# A trainer's environment: UniAR's versions, and the reader's lower bounds. Python 3.11 or 3.12.
+OLDEST_PYTHON ?= $(PYTHON)
+.venv/oldest/ready: reader/pyproject.toml | $(BIN)/python
+	$(OLDEST_PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/pip install --quiet transformers==4.57.0 \
+		$$(sed -n 's/^    "\(.*\)>=\(.*\)",$$/\1==\2/p' $<)
 	@touch $@
 
 $(BIN)/python:

@@ -1,96 +1,119 @@
-"""A SmolVLM training step from the cache, against the same step from pixels.
+"""A SmolVLM2 training step from the cache, from pixels, and of the language model alone.
 
-    python -m benchmarks.training [--source DIR] [--rows N] [--split-rows N]
+    python -m benchmarks.training --source FILE [--rows N] [--rounds N]
 
-Both sides train the language model alone, with AdamW under bfloat16 autocast, on the same rows.
-The pixel side runs the stock processor and the frozen tower without gradients. Its pictures are
-already decoded, which favours it.
+The source is a JSON array of chats in LLaMA-Factory's style. Each way is a fresh process that runs
+TRL's `SFTTrainer` with its defaults, on the same rows, one a step, with the checkpoint's own tiling
+and a frozen tower. The first step warms up.
 """
 
 import argparse
+import json
+import multiprocessing
+import os
+import resource
+import statistics
 import tempfile
 import time
 import uuid
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import pyarrow.parquet as pq
-import torch
-from transformers import AutoModelForImageTextToText, AutoProcessor
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
-from mm_assets import collate, model_inputs, open_cache
-from mm_assets.demo.corpus import write_corpus
-from mm_assets.pipeline.build import Build
-from mm_assets.settings.resolution import flag_layer, merge
-
-MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
+WAYS = ("cache", "language model alone", "pixels")
 
 
-def take_rows(source: Path, folder: Path, count: int) -> None:
-    """The first row of the first shard of `count` configs, of those that need no overlay."""
-    configs = sorted(path for path in source.iterdir() if "Graph Algorithms" not in path.name)
-    for config in configs[:count]:
-        first = next(pq.ParquetFile(min(config.glob("*.parquet"))).iter_batches(1))
-        (folder / config.name).mkdir(parents=True)
-        with pq.ParquetWriter(folder / config.name / "row.parquet", first.schema) as writer:
-            writer.write(first)
+def build(source: Path, count: int, folder: Path) -> None:
+    from mm_assets.pipeline.build import Build
+    from mm_assets.settings.resolution import flag_layer, merge
+
+    rows = [row for row in json.loads(source.read_bytes()) if len(row["images"]) == 1][:count]
+    (folder / "rows.json").write_text(json.dumps(rows))
+    flags = {"source": folder / "rows.json", "image_root": source.parent, "store": folder / "store"}
+    settings = {name: str(place) for name, place in flags.items()} | {"model": MODEL}
+    with Build(merge([flag_layer(settings)], None), str(uuid.uuid4())) as one:
+        one.run_all()
 
 
-def measure(source: Path, store: Path, splitting: bool) -> None:
-    flags = {"source": str(source), "store": str(store), "model": MODEL, "device": "cpu"}
-    resolved = merge([flag_layer({**flags, "image_splitting": splitting})], None)
-    with Build(resolved, str(uuid.uuid4())) as build:
-        build.run_all()
-    cache = open_cache(store, split=None)
-    processor = AutoProcessor.from_pretrained(MODEL, do_image_splitting=splitting)
-    model = AutoModelForImageTextToText.from_pretrained(MODEL, dtype=torch.float32).train()
-    for frozen in (model.model.vision_model, model.model.connector):
-        frozen.requires_grad_(False).eval()
-    optimizer = torch.optim.AdamW(model.parameters(), 1e-6, fused=True)
+def trainer_for(way: str, folder: Path) -> Any:
+    import torch
+    from datasets import Dataset
+    from transformers import AutoModelForImageTextToText, AutoProcessor, LlamaForCausalLM
+    from trl import SFTConfig, SFTTrainer
 
-    def step(inputs: dict[str, Any]) -> None:
-        with torch.autocast("cpu", torch.bfloat16):
-            loss = model(**inputs, use_cache=False).loss
-        loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
+    from mm_assets import open_cache, with_cache
 
-    def both_ways(index: int) -> np.ndarray:
-        item = cache[index]
-        pictures = cache.images(item)
-        turns = [{"role": role, "content": events} for role, events in item["trajectory"].items()]
-        times = [time.perf_counter()]
-        step(model_inputs(model, *collate([cache[index]], cache.pad_token_id)))
-        times.append(time.perf_counter())
-        text = processor.apply_chat_template(turns)
-        live = processor(text=text, images=pictures, return_tensors="pt")
-        step({**live, "labels": item["labels"][None]})
-        return np.diff([*times, time.perf_counter()])
-
-    both_ways(int(cache.lengths.argmin()))  # warms both sides up
-    seconds = np.sum([both_ways(index) for index in range(len(cache))], axis=0)
-    cached, pixels = seconds / len(cache)
-    print(
-        f"image_splitting={splitting}: {len(cache)} rows of {cache.lengths.mean():.0f} tokens and "
-        f"{cache.manifest['images'].mean():.1f} images; a step takes {cached:.2f} s from the cache "
-        f"and {pixels:.2f} s from pixels: {pixels / cached:.2f} times as fast"
+    cache, processor = open_cache(folder / "store"), AutoProcessor.from_pretrained(MODEL)
+    model = AutoModelForImageTextToText.from_pretrained(MODEL, dtype=torch.float32)
+    kind, data = SFTTrainer, cache
+    if way == "cache":
+        kind = with_cache(SFTTrainer)
+    elif way == "pixels":
+        model.model.vision_model.requires_grad_(False)
+        model.model.connector.requires_grad_(False)
+        rows = [{"messages": item["messages"], "images": cache.images(item)} for item in cache]
+        data = Dataset.from_list(rows)
+    else:
+        with torch.device("meta"):
+            alone = LlamaForCausalLM(model.config.text_config)
+        alone.model, alone.lm_head = model.model.text_model, model.lm_head
+        model, processor = alone, processor.tokenizer
+        rows = [{name: item[name].tolist() for name in ("input_ids", "labels")} for item in cache]
+        data = Dataset.from_list(rows)
+    args = SFTConfig(
+        str(folder / "run"),
+        max_steps=len(cache) + 1,
+        per_device_train_batch_size=1,
+        train_sampling_strategy="sequential",
+        max_length=None,
+        use_cpu=not torch.cuda.is_available(),
+        save_strategy="no",
+        report_to="none",
+        disable_tqdm=True,
     )
+    return kind(model=model, args=args, train_dataset=data, processing_class=processor)
+
+
+def measure(way: str, folder: Path) -> tuple[float, float]:
+    """Seconds a step, with the loading of its batch, and the process's peak GB."""
+    from transformers import TrainerCallback
+
+    ends = []
+
+    class Clock(TrainerCallback):
+        def on_step_end(self, *_: Any, **__: Any) -> None:
+            ends.append(time.perf_counter())
+
+    trainer = trainer_for(way, folder)
+    trainer.add_callback(Clock())
+    trainer.train()
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
+    return (ends[-1] - ends[0]) / (len(ends) - 1), peak
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description="A training step from the cache and from pixels.")
-    parser.add_argument("--source", type=Path, help="Zebra-CoT's folder; the demo's by default")
-    parser.add_argument("--rows", type=int, default=5)
-    parser.add_argument("--split-rows", type=int, default=0, help="rows with image_splitting: slow")
+    parser.add_argument("--source", type=Path, required=True)
+    parser.add_argument("--rows", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        source = options.source or write_corpus(folder / "demo").source
-        for splitting, rows in ((False, options.rows), (True, options.split_rows)):
-            if rows:
-                take_rows(source, folder / f"rows-{splitting}", rows)
-                measure(folder / f"rows-{splitting}", folder / f"store-{splitting}", splitting)
+    fresh = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1)
+    with tempfile.TemporaryDirectory() as name, fresh:
+        fresh.submit(build, options.source.resolve(), options.rows, Path(name)).result()
+        rounds = [
+            [fresh.submit(measure, way, Path(name)).result() for way in WAYS]
+            for _ in range(options.rounds)
+        ]
+    for number, way in enumerate(WAYS):
+        seconds, peaks = zip(*(one[number] for one in rounds), strict=True)
+        ratios = [one[number][0] / one[0][0] for one in rounds]
+        print(
+            f"{way}: {statistics.median(seconds):.2f} s a step, {statistics.median(ratios):.2f} "
+            f"times the cache's ({min(ratios):.2f} to {max(ratios):.2f}); {max(peaks):.2f} GB"
+        )
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Says which library a feature needs, where the reader lives beside a trainer's older ones."""
 
+from functools import cache
 from importlib.metadata import PackageNotFoundError, version
 
 from packaging.version import Version
@@ -7,6 +8,7 @@ from packaging.version import Version
 from mm_assets.errors import SettingsError
 
 
+@cache
 def require_library(name: str, lowest: str, feature: str) -> None:
     try:
         found = version(name)

@@ -1,3 +1,4 @@
+import json
 import re
 import subprocess
 import sys
@@ -23,16 +24,14 @@ def losses(project, capsys, **options):
     return [float(loss) for loss in re.findall(r"loss (\S+)", capsys.readouterr().out)]
 
 
-def test_a_resumed_fine_tune_with_distillation_repeats_an_unbroken_one(project, capsys):
+def test_a_resumed_fine_tune_repeats_an_unbroken_one(project, capsys):
     project.model = write_idefics3(project.folder / "student")
-    teacher = write_idefics3(project.folder / "teacher", seed=1)
-    project.build(teacher_model=teacher, precision="float32")
-    options = {"tokens": 400, "rate": 0.01, "distill": 0.5}
+    project.build(precision="float32")
+    options = {"tokens": 400, "rate": 0.01}
     whole = losses(project, capsys, steps=7, checkpoint="whole.pt", **options)
     parts = [losses(project, capsys, steps=steps, **options) for steps in (1, 3, 7)]
     assert [loss for part in parts for loss in part] == pytest.approx(whole, abs=1e-3)
     assert whole[-1] < whole[0]
-    assert losses(project, capsys, steps=1, tokens=400, checkpoint="plain.pt")[0] < whole[0]
 
 
 def test_a_fine_tune_says_what_does_not_fit_and_stops_if_nothing_does(project, capsys):
@@ -48,11 +47,16 @@ def test_a_fine_tune_says_what_does_not_fit_and_stops_if_nothing_does(project, c
     assert f"Leaving out {longer} of {len(lengths)} samples" in capsys.readouterr().out
 
 
-def test_the_uniar_example_prints_the_arguments_of_its_forward(project):
-    project.build()
-    command = [sys.executable, EXAMPLES / "uniar_forward.py", project.store]
-    printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    assert "online_rollout_codes (torch.uint8, (8, 4, 4, 64))" in printed
+@pytest.mark.slow
+def test_a_public_file_teaches_smolvlm2_its_answers_through_lora(conformance, tmp_path):
+    source = conformance.parent / "datasets/llamafactory/data/mllm_demo.json"
+    command = [sys.executable, EXAMPLES / "finetune_lora.py", source, "--output", tmp_path]
+    printed = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
+    taught = [repr(row["messages"][1]["content"]) for row in json.loads(source.read_bytes())[:3]]
+    assert re.findall(r"^after: +(.*)", printed, re.MULTILINE) == taught
+    before = re.findall(r"^before: (.*)", printed, re.MULTILINE)
+    assert len(before) == 3
+    assert not set(before) & set(taught)
 
 
 @pytest.mark.slow

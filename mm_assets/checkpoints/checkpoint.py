@@ -10,6 +10,7 @@ from mm_assets.checkpoints.files import CheckpointFiles, CheckpointFolder
 from mm_assets.checkpoints.weights import FLOAT_TYPES, StoredTensor, read_header, refuse_lfs_pointer
 from mm_assets.errors import ModelError, SettingsError
 from mm_assets.io.digests import Memo
+from mm_assets.libraries import require_library
 
 _INDEX = "model.safetensors.index.json"
 _TEMPLATE_FILES = (
@@ -39,6 +40,7 @@ def open_checkpoint(location: str, revision: str | None, memo: Memo) -> "Checkpo
         raise ModelError(
             f"{location} is not a folder. Give the folder that holds config.json, or a Hub id."
         )
+    require_library("huggingface-hub", "2.8", f"Reading {location} from the Hub")
     from mm_assets.checkpoints.hub import HubRepository
 
     return Checkpoint(HubRepository(location, revision, memo))

@@ -14,6 +14,7 @@ from mm_assets.encoders.special import SpecialFamily
 from mm_assets.encoders.transformers.family import AnyModel
 from mm_assets.errors import ModelError
 from mm_assets.io.digests import Memo, digest_bytes
+from mm_assets.libraries import require_library
 from mm_assets.settings.fields import Settings
 from mm_assets.store.contract import Contract, differences
 
@@ -35,6 +36,8 @@ def mismatches(
     What a build's settings may decide (precision, formats, pixel bounds) is not compared.
     """
     found: list[str] = []
+    if not _special(encoder_contract):
+        require_library("transformers", "5.27", "Verifying a cache from the general path")
     if tokenizer is not None:
         found += _tokenizer_mismatches(tokenizer_contract, encoder_contract, tokenizer)
     if isinstance(model, str | os.PathLike):

@@ -12,6 +12,7 @@ from mm_assets.errors import SourceError
 from mm_assets.io.digests import Memo
 from mm_assets.io.folder import FileState, wanted_sizes
 from mm_assets.io.retries import BUGS, describe
+from mm_assets.libraries import require_library
 
 _URL = re.compile(
     r"hf://datasets/(?P<repo>[\w.-]+/[\w.-]+)"
@@ -31,6 +32,7 @@ class HubFolder:
     is_remote = True
 
     def __init__(self, url: str, memo: Memo) -> None:
+        require_library("huggingface-hub", "2.8", "Reading a dataset from the Hub")
         parts = _URL.fullmatch(url)
         if parts is None:
             raise SourceError(

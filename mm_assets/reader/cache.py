@@ -18,6 +18,7 @@ import pyarrow.compute as pc
 from torch.utils.data import Dataset
 
 from mm_assets.errors import ModelError, SettingsError, ShardChanged, ShardError
+from mm_assets.libraries import require_library
 from mm_assets.reader.maps import Maps
 from mm_assets.sources.identity import split_score
 from mm_assets.store.contents import Contents
@@ -218,6 +219,9 @@ class Cache(Dataset[dict[str, Any]]):
 
     @cached_property
     def _pictures(self) -> SourcePictures:
+        # Older Pillows resize some pictures to other pixels.
+        require_library("pillow", "13.0", "Reading a cache's pictures")
+        require_library("ijson", "3.4", "Reading a cache's pictures")
         from mm_assets.reader.pictures import SourcePictures
 
         return SourcePictures(self._store, self._record, self._provenance, self._moved)

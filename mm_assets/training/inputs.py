@@ -8,6 +8,7 @@ import torch
 from mm_assets.encoders.forward.arguments import forward_arguments, unwrapped, without_adapters
 from mm_assets.encoders.registry import SPECIAL
 from mm_assets.errors import ModelError
+from mm_assets.libraries import require_library
 
 
 def model_inputs(model: Any, batch: Mapping[str, Any], codes: torch.Tensor) -> dict[str, Any]:
@@ -16,6 +17,8 @@ def model_inputs(model: Any, batch: Mapping[str, Any], codes: torch.Tensor) -> d
 
     require_unpacked(batch, codes)
     model = unwrapped(model)
+    if model.config.model_type != "uniar":
+        require_library("transformers", "5.0", "Giving a model cached features")
     inputs = forward_arguments(model, batch, codes, getattr(codes, "extras", {}))
     if FEATURES in inputs:
         require_arrival(without_adapters(model), inputs)

@@ -192,7 +192,7 @@ def test_model_inputs_refuses_what_would_train_on_the_wrong_thing(qwen3_vl):
         model_inputs(model, batch | {"position_ids": flat}, codes)
 
 
-def test_uniar_gets_codes_only_when_every_sample_has_as_many(uniar):
+def test_uniar_gets_codes_only_when_they_divide_among_the_samples(uniar):
     family = model_of(uniar).family
     model = torch.nn.Module()
     model.device = "cpu"
@@ -211,8 +211,15 @@ def test_uniar_gets_codes_only_when_every_sample_has_as_many(uniar):
     assert given.pop("is_vistok_pred") is True
     assert given.pop("online_rollout_codes").shape[1:] == (4, 4, 64)
     assert set(given) == {"input_ids", "attention_mask", "labels", "image_grid_thw"}
-    with pytest.raises(ModelError, match="same number of visual positions"):
-        inputs(row, larger)
+    counts = [sum(sizing.positions for sizing in one.sizings) for one in (row, larger)]
+    assert counts[0] != counts[1]
+    for copies in range(1, 5):
+        rows = [larger, *[row] * copies]
+        if (counts[1] + copies * counts[0]) % len(rows):
+            with pytest.raises(ModelError, match="divide by its samples"):
+                inputs(*rows)
+        else:
+            assert inputs(*rows)["is_vistok_pred"]
 
 
 @pytest.mark.slow

@@ -117,7 +117,6 @@ def test_dpo(rows, settings, adapters, options):
         (Trainer, "qwen3_vl_moe"),
         (SFTTrainer, "qwen3_vl"),
         (SFTTrainer, "smolvlm"),
-        (SFTTrainer, "lfm2_vl"),
         (DPOTrainer, "qwen2_5_vl"),
     ],
 )

@@ -142,13 +142,34 @@ def test_what_cannot_work_is_refused_by_name(rows):
 
 @pytest.mark.parametrize("bf16", [False, True])
 @pytest.mark.parametrize(
-    ("model_type", "cause"), [("gemma3", "the one before"), ("qwen3_5", "reaches the next")]
+    ("model_type", "cause"), [("gemma3", "the one before"), ("qwen3_5", "causal_conv1d")]
 )
 def test_packing_is_refused_where_samples_would_meet(rows, model_type, cause, bf16):
     trainer = from_cache(SFTTrainer, rows(model_type), packing=True, bf16=bf16)
     with pytest.raises(ModelError, match=f"cannot be trained packed: .*{cause}"):
         trainer.train()
     assert trainer.state.global_step == 0
+
+
+def test_packing_is_refused_where_attention_crosses_samples(rows):
+    chats = rows("idefics3")
+    model = load(chats.model)
+    # As a model would that does not find the samples' edges in its positions.
+    model.get_decoder().register_forward_pre_hook(
+        lambda _, given, named: (given, named | {"position_ids": None}), with_kwargs=True
+    )
+    with pytest.raises(ModelError, match="one sample reaches the next"):
+        from_cache(Trainer, chats, {"model": model, "packed": True}).train()
+
+
+def test_the_best_checkpoint_is_loaded_at_the_end(rows):
+    chats = rows("qwen2_5_vl")
+    options = {"save_strategy": "steps", "eval_strategy": "steps", "save_steps": 1, "eval_steps": 1}
+    options |= {"load_best_model_at_end": True, "greater_is_better": True}
+    trainer = from_cache(Trainer, chats, {"eval_dataset": open_cache(chats.store)}, **options)
+    trainer.train()
+    first = load(chats.folder / "run/checkpoint-1").state_dict()
+    torch.testing.assert_close(trainer.model.state_dict(), first)
 
 
 @pytest.mark.parametrize("kind", [Trainer, SFTTrainer])

@@ -6,6 +6,7 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -273,6 +274,25 @@ class FromCache:
         if self.args.should_save:
             record.write_record(output_dir or self.args.output_dir, self._cache, self._batching())
         self._wrapped.save_model(self, output_dir, *arguments, **named)
+
+    def _load_from_checkpoint(self: Any, folder: str, model: Any = None) -> None:
+        if not self._load_whole(folder):
+            self._wrapped._load_from_checkpoint(self, folder, model)
+
+    def _load_best_model(self: Any) -> None:
+        if not self._load_whole(self.state.best_model_checkpoint):
+            self._wrapped._load_best_model(self)
+
+    def _load_whole(self: Any, folder: str) -> bool:
+        """The stock trainer saves some models, such as Qwen2.5-VL, under their older weight names,
+        and then loads none of those, with only a warning.
+        """
+        model = unwrapped(self.model)
+        if self._sharded or not Path(folder, "config.json").exists():
+            return False
+        saved = type(model).from_pretrained(folder, dtype=model.dtype)
+        model.load_state_dict(saved.state_dict())
+        return True
 
     def train(self: Any, resume_from_checkpoint: Any = None, *arguments: Any, **named: Any) -> Any:
         self._cache, folder = self.train_dataset or self._cache, resume_from_checkpoint

@@ -1,0 +1,61 @@
+import gc
+import json
+import pickle
+
+import pytest
+
+from mm_assets import open_cache
+from mm_assets.errors import SettingsError
+from mm_assets.lineage.gc import collect
+from mm_assets_tests.kit.project import CHESS_0, run_command
+
+
+@pytest.fixture
+def old(project):
+    """The id of a release that is no longer current."""
+    release = project.build()["release"]
+    project.write(CHESS_0, project.rows[CHESS_0][1:])
+    project.build()
+    return release
+
+
+def removed(project):
+    gc.collect()
+    return collect(str(project.store), 0, apply=True).removed_releases
+
+
+def test_a_pin_names_a_release_and_keeps_it_until_it_is_removed(project, old):
+    def pin(*arguments, status=0):
+        done = run_command("pin", *arguments, "--store", project.store, "--json", status=status)
+        return json.loads(done.stdout)
+
+    assert pin("paper-v1", old[:6]) == {"paper-v1": old}
+    assert "already pins" in pin("paper-v1", status=1)["error"]
+    assert "cannot name a pin" in pin("../current", status=2)["error"]
+    assert removed(project) == []
+    assert open_cache(project.store, release="paper-v1").release == old
+    assert pin("paper-v1", "--remove") == {}
+    assert removed(project) == [old]
+
+
+def test_a_pickled_copy_holds_its_release(project, old):
+    copy = pickle.loads(pickle.dumps(open_cache(project.store, release=old)))
+    assert removed(project) == []
+    del copy
+    assert removed(project) == [old]
+
+
+def test_a_selection_is_a_cache_of_its_own(project, old):
+    whole = open_cache(project.store, release=old)
+    ids = list(whole.manifest["sample_id"])
+    for wanted in ([7, 2], [ids[7], ids[2]], whole.manifest["sample_id"][[7, 2]]):
+        part = whole.select(wanted)
+        assert [item["sample_id"] for item in part] == [ids[7], ids[2]]
+        assert list(part.manifest["sample_id"]) == [ids[7], ids[2]]
+    part = whole.select(whole.manifest["config"] == "Chess")
+    assert {item["config"] for item in part} == {"Chess"}
+    assert len(part) == len(part.lengths) == 8
+    with pytest.raises(SettingsError, match="a mask of 12 values"):
+        whole.select([True, False])
+    del whole
+    assert removed(project) == []
