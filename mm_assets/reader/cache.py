@@ -82,7 +82,7 @@ class Cache(Dataset[dict[str, Any]]):
     ) -> None:
         self.release = release
         self._store, self._moved = store, moved
-        self._filters = (split, configs, min_length, max_length)
+        self._filters: tuple[Any, Any, Any, Any] | None = (split, configs, min_length, max_length)
         hold_release(store, release, self)
         self._record = read_release(store, release)
         self._provenance = read_provenance(store, release)
@@ -144,6 +144,7 @@ class Cache(Dataset[dict[str, Any]]):
                 f"Give select sample ids, indexes, or a mask of {len(self)} values with no gaps."
             )
         subset = copy.copy(self)
+        subset._filters = None
         for name in ("_rows", "_splits", "_places", "_ids", "lengths"):
             setattr(subset, name, getattr(self, name)[chosen if is_mask else chosen.astype(int)])
         return subset

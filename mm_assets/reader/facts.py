@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from mm_assets.errors import SettingsError
 from mm_assets.io.digests import digest_bytes
 from mm_assets.reader.cache import Cache
 from mm_assets.store.contract import Contract
@@ -42,6 +43,11 @@ def rejected_lengths(cache: Cache) -> np.ndarray:
 
 def on_release(cache: Cache, release: str) -> Cache:
     """As `open_cache` opened this one, but on another release of its store."""
+    if cache._filters is None:
+        raise SettingsError(
+            f"A selection from release {cache.release} cannot be moved to {release}. Give "
+            f'open_cache release="{release}", and select again.'
+        )
     return Cache(cache._store, release, *cache._filters, cache._moved)
 
 

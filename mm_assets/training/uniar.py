@@ -32,7 +32,8 @@ def uniar_loss(model: Any, batch: Mapping[str, Any], codes: Tensor) -> TensorWit
     require_unpacked(batch, codes)
     generated = batch["generated_flat_mask"].nonzero()[:, 0]
     inputs = model_inputs(model, *_with_filler(inner.config, batch, codes))
-    labels, hidden = inputs.pop("labels")[:, 1:], []
+    labels = inputs.pop("labels")[:, 1:]
+    hidden: list[Tensor] = []
     language, taught = inner.model.language_model, labels != IGNORED
 
     def add_losses(_: Any, __: Any, output: Any) -> Any:

@@ -214,6 +214,58 @@ def test_a_subclass_keeps_its_own_loss_even_packed(rows):
 
 
 @pytest.mark.parametrize("kind", [Trainer, SFTTrainer])
+@pytest.mark.parametrize("outside", [False, True])
+def test_a_subclass_that_calls_the_usual_loss_weighs_tokens_alike(rows, kind, outside):
+    class Logging(with_cache(kind) if outside else kind):
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            return super().compute_loss(model, inputs, return_outputs)
+
+    chats = rows("qwen2_5_vl")
+    options = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 2}
+    found = trained(from_cache(kind, chats, wrapping=Logging, **options))
+    assert_same_moves(found, trained(from_pixels(Trainer, chats)))
+
+
+def test_a_loss_of_ones_own_is_scaled_as_by_the_stock_trainer(rows):
+    def plain(base):
+        class Plain(base):
+            def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+                return model(**inputs).loss
+
+        return Plain
+
+    chats = rows("qwen2_5_vl")
+    options = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 2}
+    theirs = from_pixels(Trainer, chats, **options)
+    theirs.__class__ = plain(Trainer)
+    ours = from_cache(Trainer, chats, wrapping=plain(with_cache(Trainer)), **options)
+    assert_same_moves(trained(ours), trained(theirs))
+
+
+def test_resuming_keeps_mixed_types_and_refuses_other_batches_towers_and_selections(rows, tiny):
+    chats, saving = rows("qwen2_5_vl"), {"save_strategy": "steps", "save_steps": 2}
+
+    def mixed(**options):
+        model = load(chats.model)
+        model.model.visual.bfloat16()
+        return from_cache(Trainer, chats, {"model": model}, **options)
+
+    assert_same_moves(
+        trained(mixed(**saving)),
+        trained(mixed(), resume_from_checkpoint=str(chats.folder / "run/checkpoint-2")),
+    )
+    with pytest.raises(SettingsError, match="batch_size was 2 and is 3"):
+        mixed(per_device_train_batch_size=3).train(True)
+    with pytest.raises(ModelError, match="tower's weights are not"):
+        from_cache(Trainer, chats, ignore_data_skip=True).train(str(tiny("qwen2_5_vl", seed=1)))
+    write_rows(chats.folder, chats.model, exchanges=EXCHANGES[3:]).build(precision="float32")
+    with pytest.raises(SettingsError, match="select again"):
+        from_cache(Trainer, chats, {"eval_dataset": open_cache(chats.store).select([0])}).train(
+            True
+        )
+
+
+@pytest.mark.parametrize("kind", [Trainer, SFTTrainer])
 def test_distillation_adds_the_divergence_from_a_live_teacher(rows, tiny, kind):
     chats, teacher = rows("qwen2_5_vl"), tiny("qwen2_5_vl", seed=1)
     tokens = len(AutoProcessor.from_pretrained(teacher).tokenizer)
@@ -234,6 +286,8 @@ def test_distillation_adds_the_divergence_from_a_live_teacher(rows, tiny, kind):
     loss = from_cache(kind, chats, {"distill": 0.5}, **options).train().training_loss
 
     assert loss == pytest.approx(float(expected), rel=1e-3)
+    with pytest.raises(SettingsError, match="adds to the usual loss"):
+        from_cache(SFTTrainer, chats, {"distill": 0.5}, loss_type="dft")
 
 
 def test_a_stored_reference_is_audited_and_must_be_the_models_own(rows, tiny, tmp_path):

@@ -6,16 +6,15 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from torch.nn.functional import cross_entropy
 from transformers import Trainer, TrainerCallback
 from transformers.trainer_utils import get_last_checkpoint
 
-from mm_assets.conversation import IGNORED
 from mm_assets.encoders.forward.arguments import unwrapped, without_adapters
 from mm_assets.errors import ModelError, SettingsError
 from mm_assets.reader import facts
@@ -26,8 +25,7 @@ from mm_assets.training.trainer import checks, record
 from mm_assets.training.trainer.adapters import drop_tower_adapters
 from mm_assets.training.trainer.aside import bring_back, set_aside
 from mm_assets.training.trainer.batches import BudgetLoader, Collator, EvenEpochs
-from mm_assets.training.trainer.distillation import distillation
-from mm_assets.training.trainer.feeding import PIXELS, accept_features
+from mm_assets.training.trainer.feeding import accept_features
 
 _log = logging.getLogger("mm_assets")
 _AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -72,9 +70,7 @@ class FromCache:
         self.data_collator = self._collator()
         if self._packed and self._budget is None:
             self._budget = math.ceil(self._lengths().mean() * self.args.train_batch_size)
-        if self._wrapped.compute_loss is self._stock().compute_loss:
-            # The trainer then counts a step's labels, whatever the model's own loss can do.
-            self.model_accepts_loss_kwargs = True
+        self._weigh_tokens()
         self.add_callback(_BeforeFirstStep(self))
 
     def _stock(self: Any) -> Any:
@@ -189,14 +185,14 @@ class FromCache:
         return _LengthsOnly(cache.lengths) if by_length else cache
 
     def _batching(self: Any) -> dict[str, Any]:
-        if self._budget is None:
-            return {"tokens_per_batch": None}
+        args = self.args
+        usual = {"batch_size": args.train_batch_size, "strategy": args.train_sampling_strategy}
         return {
             "tokens_per_batch": self._budget,
-            "packed": self._packed,
-            "seed": self.args.seed if self.args.data_seed is None else self.args.data_seed,
-            "world_size": self.args.world_size,
-            "gradient_accumulation_steps": self.args.gradient_accumulation_steps,
+            **(usual if self._budget is None else {"packed": self._packed}),
+            "seed": args.seed if args.data_seed is None else args.data_seed,
+            "world_size": args.world_size,
+            "gradient_accumulation_steps": args.gradient_accumulation_steps,
         }
 
     def get_train_dataloader(self: Any) -> Any:
@@ -211,45 +207,6 @@ class FromCache:
             collate_fn=replace(self.data_collator, packed=self._packed),
             **{name: getattr(self.args, f"dataloader_{name}") for name in _LOADER_OPTIONS},
         )
-
-    # The loss
-
-    def compute_loss(
-        self: Any,
-        model: Any,
-        inputs: dict[str, Any],
-        return_outputs: bool = False,
-        num_items_in_batch: Any = None,
-    ) -> Any:
-        is_stock = self._wrapped.compute_loss is Trainer.compute_loss and not self.compute_loss_func
-        if not (is_stock or self._distill):
-            return self._wrapped.compute_loss(
-                self, model, inputs, return_outputs, num_items_in_batch=num_items_in_batch
-            )
-        labels, features = inputs["labels"], inputs[PIXELS]
-        given = {name: value for name, value in inputs.items() if name != "labels"}
-        given[PIXELS] = replace(features, labels=None if return_outputs else labels)
-        outputs = model(**given, use_cache=False)
-        taught = labels[:, 1:] != IGNORED
-        logits = outputs.logits[:, :-1][taught] if return_outputs else outputs.logits[0]
-        loss = cross_entropy(
-            logits.float(),
-            labels[:, 1:][taught].to(logits.device),
-            reduction="sum",
-            label_smoothing=self.args.label_smoothing_factor,
-        )
-        if self._distill and model.training:
-            loss = loss + self._distill * distillation(logits, features.codes.extras)
-        if num_items_in_batch is None:
-            share = 1 / len(logits)
-        else:  # Gradients are averaged over the ranks, whose labels are all in that count.
-            ranks = self.args.world_size if self.args.average_tokens_across_devices else 1
-            share = ranks / num_items_in_batch
-        if torch.is_tensor(balance := outputs.get("aux_loss")):
-            weight = self.model.config.get_text_config().router_aux_loss_coef
-            loss = loss + weight * balance * len(logits)
-        loss = loss.to(labels.device) * share
-        return (loss, outputs) if return_outputs else loss
 
     def prediction_step(
         self: Any,
@@ -290,7 +247,9 @@ class FromCache:
         model = unwrapped(self.model)
         if self._sharded or not Path(folder, "config.json").exists():
             return False
-        saved = type(model).from_pretrained(folder, dtype=model.dtype)
+        types = {weight.dtype for weight in model.parameters() if weight.is_floating_point()}
+        saved = type(model).from_pretrained(folder, dtype=reduce(torch.promote_types, types))
+        checks.require_same_tower(self._cache, saved, model)
         model.load_state_dict(saved.state_dict())
         return True
 
@@ -320,8 +279,13 @@ class FromCache:
             self.train_dataset, self.eval_dataset = map(
                 moved, (self.train_dataset, self.eval_dataset)
             )
+            newer, self._cache = self._cache, self.train_dataset
             self._require_caches(self.train_dataset, self.eval_dataset)
-            self._cache = self.train_dataset
+            if facts.fingerprints(newer) != facts.fingerprints(self._cache):
+                raise SettingsError(
+                    f"The checkpoint's release has other contracts than {opened}, which this "
+                    f'trainer was set up for. Give open_cache release="{release}".'
+                )
         record.require_order(saved, self._cache, self._batching())
 
     def _require_one_release(self: Any) -> None:

@@ -42,6 +42,17 @@ def require_fit(cache: Cache, model: Any, tokenizer: Any, sharded: bool) -> None
     cache.verify(tokenizer=tokenizer)
 
 
+def require_same_tower(cache: Cache, saved: Any, model: Any) -> None:
+    """Of a checkpoint that is about to be loaded into `model`, whose types it takes."""
+    for name, weight in saved.named_parameters():
+        weight.data = weight.data.to(model.get_parameter(name).dtype)
+    try:
+        cache.verify(model=saved)
+    except ModelError as error:
+        if not str(error).endswith(UNCOMPARED):
+            raise
+
+
 def require_same_reference(cache: Cache, model: Any) -> None:
     """Stored values take the place of a copy of the model as it is before training."""
     errors = []

@@ -27,12 +27,14 @@ class TrlFromCache(FromCache):
 
     def _construct(self: Any, named: dict[str, Any]) -> None:
         """TRL takes only a `datasets.Dataset`, so it is shown one row like a cache's."""
-        args = named.get("args")
+        args: Any = named.get("args")
         asked = {name: value for name in _DONE_HERE if (value := getattr(args, name, None))}
         self._packed = self._packed or bool(asked.keys() & {"packing", "padding_free"})
         if "packing" in asked and self._budget is None and args.max_length:
             self._budget = args.max_length * args.per_device_train_batch_size
-        pictures = {} if isinstance(self._processor, PreTrainedTokenizerBase) else {"images": []}
+        pictures: dict[str, list] = (
+            {} if isinstance(self._processor, PreTrainedTokenizerBase) else {"images": []}
+        )
         example = Dataset.from_list([self._example | pictures])
         held_out = None if named.get("eval_dataset") is None else example
         try:
@@ -84,7 +86,9 @@ class DpoFromCache(TrlFromCache):
             raise SettingsError("DPO does not distil. Leave distill out.")
         if reference is not None:
             checks.require_fit(self._cache, reference, self._processor, False)
+        asked = getattr(args, "precompute_ref_log_probs", False)
         super()._construct(named)
+        self.args.precompute_ref_log_probs = asked
         if self.ref_model is not None:
             self._adopt(self.ref_model)
 
@@ -128,6 +132,13 @@ class DpoFromCache(TrlFromCache):
         if self._stored and not self.state.global_step:
             checks.require_same_reference(self._cache, model)
 
+
+class PairLoss:
+    """As `TokenLoss`, for DPO."""
+
+    def _weigh_tokens(self) -> None:
+        """Pairs count alike, and not tokens."""
+
     def _get_num_items_in_batch(self: Any, batch_samples: list, device: Any) -> Any:
         if self._budget is None or not batch_samples:
             return None
@@ -142,12 +153,12 @@ class DpoFromCache(TrlFromCache):
         num_items_in_batch: Any = None,
     ) -> Any:
         if num_items_in_batch is None or return_outputs:
-            return self._wrapped.compute_loss(self, model, inputs, return_outputs)
+            return DPOTrainer.compute_loss(self, model, inputs, return_outputs)
         # TRL gathers each pair's rewards to log their mean, which needs batches of one size.
         gather = self.accelerator.gather
         self.accelerator.gather = lambda values: gather(values.mean() if values.ndim else values)
         try:
-            loss = self._wrapped.compute_loss(self, model, inputs)
+            loss = DPOTrainer.compute_loss(self, model, inputs)
         finally:
             del self.accelerator.gather
         # Under a budget batches differ in size, and every pair of a step should count alike.

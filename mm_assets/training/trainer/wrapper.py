@@ -17,23 +17,28 @@ def with_cache(trainer_class: T) -> T:
     from transformers import Trainer
 
     from mm_assets.training.trainer.base import FromCache
+    from mm_assets.training.trainer.losses import TokenLoss
 
     if not (isinstance(trainer_class, type) and issubclass(trainer_class, Trainer)):
         raise SettingsError(f"Give with_cache a trainer's class, and not {trainer_class!r}.")
     if issubclass(trainer_class, FromCache):
         return trainer_class
+    stock: Any = Trainer
     added: Any = FromCache
+    loss: Any = TokenLoss
     if any(one.__module__.startswith("trl.") for one in trainer_class.__mro__):
         require_library("trl", "1.20", "with_cache")
         from mm_assets.training.trainer import trl
 
-        known = {trl.SFTTrainer: trl.SftFromCache, trl.DPOTrainer: trl.DpoFromCache}
-        added = next((ours for one, ours in known.items() if issubclass(trainer_class, one)), None)
-        if added is None:
+        if issubclass(trainer_class, trl.SFTTrainer):
+            stock, added = trl.SFTTrainer, trl.SftFromCache
+        elif issubclass(trainer_class, trl.DPOTrainer):
+            stock, added, loss = trl.DPOTrainer, trl.DpoFromCache, trl.PairLoss
+        else:
             raise SettingsError(
                 f"Of TRL's trainers, with_cache takes SFTTrainer and DPOTrainer, and not "
                 f"{trainer_class.__name__}."
             )
-    return cast(
-        T, type(trainer_class.__name__, (added, trainer_class), {"_wrapped": trainer_class})
-    )
+    own = () if trainer_class is stock else (trainer_class,)
+    bases = (added, *own, type(stock.__name__, (loss, stock), {}))
+    return cast(T, type(trainer_class.__name__, bases, {"_wrapped": trainer_class}))
