@@ -34,6 +34,7 @@ _EXAMPLES = {
     "keep_columns": ["id", "source"],
     "source_splits": False,
     "profile": "checkpoint",
+    "feature_dtype": "int8",
     "image_splitting": True,
     "overlay": "Graph-Algorithms",
     "max_source_shards": 2,

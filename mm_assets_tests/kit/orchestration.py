@@ -9,7 +9,13 @@ from mm_assets.defs.graph import DEPS
 from mm_assets.defs.partitions import NAME, SHARDS, range_tags, sync_keys
 from mm_assets.pipeline.inputs import Inputs
 from mm_assets.pipeline.steps.order import STAGES
-from mm_assets.settings.fields import GpuSettings, ModelSettings, SourceSettings, StoreSettings
+from mm_assets.settings.fields import (
+    SCORERS,
+    GpuSettings,
+    ModelSettings,
+    SourceSettings,
+    StoreSettings,
+)
 
 QUIET = {"loggers": {"console": {"config": {"log_level": "CRITICAL"}}}}
 GROUPS = {
@@ -78,14 +84,15 @@ def partition_states(instance, asset):
 
 
 def unsynced(instance):
-    """Whatever Dagster calls stale or missing, other than the teacher that is off."""
+    """Whatever Dagster calls stale or missing, other than the assets that are off."""
     resolver = CachingStaleStatusResolver(
         instance, defs.resolve_asset_graph(), LoadingContextForTest(instance)
     )
     keys = instance.get_dynamic_partitions(NAME)
     return {
         (asset, shard): status
-        for asset in DEPS.keys() - {"teacher_topk"}
+        for asset in DEPS.keys()
+        - {name for name, stage in STAGES.items() if stage.contract in SCORERS}
         for shard in (keys if asset in STAGES else [None])
         if (status := resolver.get_status(dg.AssetKey(asset), shard).value) != "FRESH"
     }
