@@ -62,7 +62,11 @@ class Picture:
     height: int = 0
     """Width and height after decoding, so after any EXIF rotation."""
     pixels_sha256: str | None = None
-    """Of the decoded pixels. Only observations have it, for the leak check."""
+    """Of the decoded pixels. In format 1, only observations have it."""
+    looks: str | None = None
+    """For finding near-copies. Format 1 has none."""
+    generated: bool = False
+    """Whether it is in a taught turn."""
 
 
 @dataclass(frozen=True)
@@ -139,6 +143,16 @@ class Conversation:
             value["reply_apart"],
             tuple(value["source_anomalies"]["trace_problem_image_columns"]),
         )
+
+
+def fields_id(fields: Mapping[str, Any], pictures: Iterable[str]) -> str:
+    """Of a row as it was written, and its pictures' digests. No setting rewords that."""
+
+    def spelled(value: Any) -> str:
+        return hashlib.sha256(value).hexdigest() if isinstance(value, bytes) else str(value)
+
+    text = json.dumps([sorted(fields.items(), key=lambda f: f[0]), list(pictures)], default=spelled)
+    return hashlib.sha256(text.encode()).hexdigest()
 
 
 def joined(parts: Iterable[Part]) -> tuple[Part, ...]:

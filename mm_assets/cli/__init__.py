@@ -8,14 +8,18 @@ import typer
 from mm_assets.cli.commands import (
     audit,
     build,
+    card,
     demo,
     diff,
+    exclude,
     gc,
     init,
     pin,
     plan,
+    purge,
     releases,
     report,
+    rollback,
     show,
     trace,
     ui,
@@ -44,7 +48,11 @@ for command in (
     releases.releases,
     diff.diff,
     pin.pin,
+    rollback.rollback,
     gc.gc,
+    exclude.exclude,
+    purge.purge,
+    card.card,
 ):
     app.command(cls=OneValueEach)(reporting_errors(command))
 

@@ -31,8 +31,12 @@ SetOption = Annotated[
 JsonOption = Annotated[bool, Option("--json", help="Print one JSON value and nothing else.")]
 ReleaseOption = Annotated[
     str | None,
-    Option("--release", metavar="ID", help="A release id, or its start.", show_default="current"),
+    Option(
+        "--release", metavar="ID", help="A release id, its start or a pin.", show_default="current"
+    ),
 ]
+ShardOption = Annotated[str | None, Option(metavar="PATH", help="With --row, names a row.")]
+RowOption = Annotated[int | None, Option(metavar="N", help="Of that shard, from 0.")]
 LastBuildOption = Annotated[
     str | None,
     Option(

@@ -30,6 +30,7 @@ _GROUPS: dict[str, type[BaseModel]] = {
 _EXAMPLES = {
     "source": "data/train.json",
     "layout": "messages",
+    "where": "sequence_length <= 4096",
     "image_root": "images",
     "keep_columns": ["id", "source"],
     "source_splits": False,

@@ -5,12 +5,19 @@ from typing import Any
 import dagster as dg
 
 from mm_assets.defs.graph import DEPS, code_version
-from mm_assets.defs.history.facts import Fact, contract_fact, manifest_fact
+from mm_assets.defs.history.facts import (
+    Fact,
+    card_fact,
+    contract_fact,
+    exclusions_fact,
+    manifest_fact,
+)
 from mm_assets.defs.partitions import SHARDS
 from mm_assets.defs.report import reported_release
 from mm_assets.defs.resources import BUILD
 from mm_assets.defs.steps import Events, materialize_shards, materialize_whole
 from mm_assets.pipeline.build import Build
+from mm_assets.store.releases import find_id
 
 GROUP = "mm_assets"
 
@@ -55,6 +62,11 @@ validated_rows = _per_shard(
     "validated_rows",
     ["parquet"],
     "One conversation per accepted row, with its ids and its pictures' digests; and rejects.",
+)
+eval_overlap = _per_shard(
+    "eval_overlap",
+    ["parquet"],
+    "Off unless `eval_sets` is set. The rows that repeat an evaluation picture or question.",
 )
 tokenized_rows = _per_shard(
     "tokenized_rows",
@@ -107,6 +119,22 @@ def cache_release(context: dg.AssetExecutionContext) -> Events:
     yield from materialize_whole(context, lambda build: reported_release(build, context.log))
 
 
+@dg.asset(**_options("exclusions", "json"))
+def exclusions(context: dg.AssetExecutionContext) -> Events:
+    """The pictures and samples that `mm-assets exclude` has recorded. No release lists them."""
+    yield from materialize_whole(context, lambda build: exclusions_fact(build.inputs.exclusions))
+
+
+@dg.asset(**_options("dataset_card", "markdown"))
+def dataset_card(context: dg.AssetExecutionContext) -> Events:
+    """The current release's dataset card and Croissant metadata, with each dataset's licence."""
+    yield from materialize_whole(context, _card)
+
+
+def _card(build: Build) -> Fact:
+    return card_fact(build.inputs.store, find_id(build.inputs.store, None))
+
+
 ASSETS = [
     source_shards,
     graph_overlay,
@@ -117,6 +145,9 @@ ASSETS = [
     encoded_cache,
     teacher_topk,
     reference_logprobs,
+    eval_overlap,
+    exclusions,
     split_manifest,
     cache_release,
+    dataset_card,
 ]

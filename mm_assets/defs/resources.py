@@ -10,7 +10,7 @@ import dagster as dg
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
-from mm_assets.defs.automation.runs import BACKFILL_TAG
+from mm_assets.defs.automation.runs import AUTOMATIC_TAG, BACKFILL_TAG
 from mm_assets.errors import MMAssetsError, StoreError
 from mm_assets.io.disk import explained_disk_errors
 from mm_assets.pipeline.build import Build
@@ -18,6 +18,7 @@ from mm_assets.pipeline.progress import Progress
 from mm_assets.settings.fields import GpuSettings, ModelSettings, SourceSettings, StoreSettings
 from mm_assets.settings.resolution import Resolved
 from mm_assets.store.last_build import resume_settings
+from mm_assets.store.rollbacks import read_hold
 
 # Resource keys have a prefix so that they merge into any code location.
 SETTINGS = "mm_settings"
@@ -97,6 +98,9 @@ def _build(context: dg.InitResourceContext) -> Iterator[Build]:
         with as_failure(resolved.settings.store, context.log):
             build = Build(resolved, context.run.run_id, progress, partial(_resume, context))
             _enter(stack, build, context)
+            # A rollback may have come between the tick and its run.
+            if AUTOMATIC_TAG in context.run.tags and (hold := read_hold(build.inputs.store)):
+                raise StoreError(hold.holding())
         progress.watchers.clear()
         yield build
 

@@ -8,8 +8,14 @@ import dagster as dg
 from mm_assets.defs.automation.runs import BACKFILL_TAG
 from mm_assets.defs.graph import ancestors
 from mm_assets.defs.history.events import event_pointers, materialization, report
-from mm_assets.defs.history.facts import Fact, chain_facts, contract_fact, manifest_fact, shard_fact
-from mm_assets.defs.history.preview import prepare_preview
+from mm_assets.defs.history.facts import (
+    Fact,
+    chain_facts,
+    contract_fact,
+    exclusions_fact,
+    manifest_fact,
+    shard_fact,
+)
 from mm_assets.defs.partitions import NAME, add_keys
 from mm_assets.defs.resources import BUILD, as_failure
 from mm_assets.errors import SettingsError, SourceError
@@ -56,10 +62,12 @@ def materialize_whole(context: dg.AssetExecutionContext, make: Callable[[Build],
     """For an asset with no partitions. History first learns of all that it was made from."""
     with _step(context) as build:
         fact = make(build)
-        if "encoded_cache" in ancestors(fact.asset):
+        if fact.asset in ("split_manifest", "cache_release"):
             facts = chain_facts(build.inputs, build.complete_chains)
+            facts.append(exclusions_fact(build.inputs.exclusions))
             _report_upstream(context, [*facts, manifest_fact(build.run_manifest().receipt)])
-    yield materialization(fact, event_pointers(context.instance, fact.asset))
+        event = materialization(fact, event_pointers(context.instance, fact.asset))
+    yield event
     yield dg.Output(None, metadata=_OWN_EVENTS_ONLY)
 
 
@@ -77,7 +85,7 @@ def materialize_shards(context: dg.AssetExecutionContext) -> Events:
             if not any(STAGES[s].after == name and dg.AssetKey(s) in selected for s in wanted):
                 build.raise_failures()
         else:
-            why = f"Nothing was made. Set {STAGES[name].contract}_model to switch it on."
+            why = f"Nothing was made. Set {STAGES[name].switch} to switch it on."
             context.log.info(why)
             # A backfill starts the manifest only after an event for each partition before it.
             if BACKFILL_TAG in context.run.tags:
@@ -129,8 +137,10 @@ def _run_stage(context: dg.AssetExecutionContext, build: Build, shards: list[str
         for shard, _ in receipts:
             chain = build.chain(shard)
             if name == "tokenized_rows":
+                from mm_assets.report.preview import write_preview
+
                 try:
-                    prepare_preview(inputs, chain)
+                    write_preview(inputs, chain)
                 except Exception as error:  # No fault in a preview is worth a build.
                     context.log.warning(f"{shard} has no preview: {error!r}")
             yield materialization(shard_fact(inputs.store, shard, chain.receipts, name), pointers)

@@ -5,9 +5,7 @@ from collections.abc import Callable, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import pairwise
 
-import numpy as np
 import pyarrow.compute as pc
 
 from mm_assets.errors import ModelError
@@ -19,9 +17,10 @@ from mm_assets.lineage.audit.placements import check_placements
 from mm_assets.lineage.leaks import find_leaks
 from mm_assets.pipeline.inputs import Inputs
 from mm_assets.pipeline.planning.plan import make_plan
+from mm_assets.pipeline.recorded import RecordedInputs, recorded_chains
 from mm_assets.pipeline.rejects import reject_rates
 from mm_assets.pipeline.steps.order import STAGES
-from mm_assets.sources.identity import config_of
+from mm_assets.sources.identity import config_of, dataset_of
 from mm_assets.store.contents import Contents
 from mm_assets.store.formats.tables import read_table
 from mm_assets.store.receipts import Receipt
@@ -72,10 +71,11 @@ def reject_rate(store: Store, manifest: Receipt, limit: float | None) -> Verdict
     if not over:
         return Verdict(f"The highest reject rate of a config is {max(rates.values()):.1%}.")
     rejects = read_table(store, manifest.outputs["rejects"], ["sample_id", "shard", "reason"])
+    datasets = manifest.summary.get("datasets", ())
     offenders = [
         Offender(reject["sample_id"], f"{reject['reason']} in {reject['shard']}")
         for reject in rejects.to_pylist()
-        if config_of(reject["shard"]) in over
+        if config_of(reject["shard"], dataset_of(reject["shard"], datasets)) in over
     ]
     worst = [f"{config} ({rate:.1%})" for config, rate in Counter(over).most_common()]
     return Verdict(
@@ -87,9 +87,11 @@ def reject_rate(store: Store, manifest: Receipt, limit: float | None) -> Verdict
 
 
 def row_accounting(published: Published) -> Verdict:
-    """Every source row is in the manifest or among the rejects, exactly once."""
+    """Every source row is in the manifest, rejected or left out, exactly once."""
     counts = published.provenance.summary
     passed = f"{counts['rows']:,} accepted and {counts['rejected']:,} rejected rows add up."
+    if left_out := sum(counts.get("left_out", {}).values()):
+        passed = f"{passed[:-1]}, with {left_out:,} left out."
     return published.audited(check_accounting, passed)
 
 
@@ -99,24 +101,26 @@ def split_integrity(published: Published) -> Verdict:
 
 
 def held_out_leaks(published: Published) -> Verdict:
-    """No question picture of a held-out row is also one in `train`, by decoded pixels."""
-    splits = published.manifest(["sample_id", "split", "cache_shard"])
-    parts = published.release.partitions
-    edges = np.searchsorted(splits["cache_shard"], range(len(parts) + 1)).tolist()
-    own = (splits[start:stop] for start, stop in pairwise(edges))
-    leaks = find_leaks(published.store, [(p.files["rows"], next(own)) for p in parts])
-    held_out = pc.sum(pc.not_equal(splits["split"], "train")).as_py() or 0
-    if not leaks:
-        return Verdict(f"None of {held_out:,} held-out rows has a question picture in train.")
+    """No held-out row's question, or picture in it, has a near-copy in `train`."""
+    tables = (table for _, table in published.listed(["sample_id", "row"]))
+    partitions = list(zip(recorded_chains(published), tables, strict=True))
+    search = find_leaks(RecordedInputs(published), partitions)
+    held_out = pc.sum(pc.not_equal(published.manifest(["split"])[0], "train")).as_py() or 0
+    exact = " The source is out of reach, so only exact copies count." * search.unconfirmed
+    if not (leaks := search.found):
+        return Verdict(f"None of {held_out:,} held-out rows has a copy in train.{exact}")
     if published.provenance.settings["split_unit"] == "images":
         way_out = "split_unit keeps together only rows whose picture files all match."
     else:
         way_out = 'split_unit = "images" keeps rows with the same question pictures together.'
     return Verdict(
-        f"{len(leaks):,} of {held_out:,} held-out rows have a question picture that is also in "
-        f"train. {way_out}",
+        f"{len(leaks):,} of {held_out:,} held-out rows have a question or its picture in train. "
+        f"{way_out}{exact}",
         [
-            Offender(leak.sample_id, f"{leak.image}, in {leak.split}, is in {leak.train_sample_id}")
+            Offender(
+                leak.sample_id,
+                f"{leak.image or 'its question'}, in {leak.split}, is in {leak.train_sample_id}",
+            )
             for leak in leaks
         ],
         warning=True,

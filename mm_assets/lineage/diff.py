@@ -31,7 +31,7 @@ class Presence:
     row: int
     split: str
     rejected: str | None
-    """The reason, if the other release has the row as a reject."""
+    """The reason, if the other release rejects the row or leaves it out."""
 
 
 @dataclass(frozen=True)
@@ -91,14 +91,14 @@ class _Side:
         self.contents = contents = Contents(store, releases.find_id(store, wanted))
         self.partitions, self.contracts = contents.release.partitions, contents.provenance.contracts
         columns = ["sample_id", "row", "content_id", "prompt_id", "content_key", "image_keys"]
-        splits = iter(contents.manifest(["split"])[0].to_pylist())
         self.samples = [
-            _Listed(**row, split=next(splits), partition=number, index=index)
-            for number, partition in enumerate(self.partitions)
-            for index, row in enumerate(contents.samples(partition, columns).to_pylist())
+            _Listed(index=row.pop("cache_index"), **row, partition=number)
+            for number, (_, table) in enumerate(contents.listed(columns))
+            for row in table.to_pylist()
         ]
         rejects = stream_rows(store, contents.release.rejects, ["sample_id", "reason"])
-        self.reasons = {reject["sample_id"]: reject["reason"] for reject in rejects}
+        absent = [*rejects, *contents.left_out().select(["sample_id", "reason"]).to_pylist()]
+        self.reasons = {row["sample_id"]: row["reason"] for row in absent}
         self.rows = {one.shard: one.first_row + one.rows for one in self.partitions}
         self._tokens = lru_cache(16)(lambda number: contents.tokens(self.partitions[number]))
         self._pack = lru_cache(64)(self._checksums)

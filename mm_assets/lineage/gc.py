@@ -1,10 +1,12 @@
 """Removes old releases, and the files that nothing else needs."""
 
 import re
+import shutil
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from pathlib import PurePosixPath
 
 from mm_assets.errors import SettingsError, StoreError
 from mm_assets.io.folder import Entry
@@ -65,8 +67,8 @@ def collect(
     if keep < 0 or not grace_hours >= 0:
         raise SettingsError("The number of releases to keep and the grace period start from 0.")
     opened = Store.existing(store)
-    with _alone(opened, apply):
-        groups = _own_files(opened)
+    with alone(opened, "gc", apply):
+        groups = own_files(opened)
         entries = {name: entry for group in groups for name, entry in group.items()}
         since = time.time() - 3600 * grace_hours
         young = {name for name, entry in entries.items() if grace_hours and entry.modified > since}
@@ -77,17 +79,14 @@ def collect(
         }
         in_use = [one.id for one in listed if one.id not in staying and is_held(opened, one.id)]
         staying.update(in_use)
-        names = {one.id: _names(opened, one) for one in listed}
+        names = {one.id: names_of(opened, one) for one in listed}
         kept = {name for release_id in staying for name in names[release_id]}
         needed, doubts = reusable(opened, set().union(*names.values()), kept)
         spare = entries.keys() - kept
         going = spare - needed - young
-        for group in groups if apply else ():
-            some = [name for name in group if name in going]
-            for _ in map_ahead(opened.files.delete, some, _DELETE_THREADS, 4 * _DELETE_THREADS):
-                pass
-        for release_id in names.keys() - staying if apply else ():
-            (opened.files.local_folder / releases.report_name(release_id)).unlink(missing_ok=True)
+        if apply:
+            delete(opened, groups, going)
+            _delete_pages(opened, going)
 
     def size(some: set[str]) -> int:
         return sum(entries[name].size for name in some)
@@ -106,23 +105,41 @@ def collect(
     )
 
 
+def delete(store: Store, groups: Sequence[Mapping[str, Entry]], going: Set[str]) -> None:
+    for group in groups:
+        some = [name for name in group if name in going]
+        for _ in map_ahead(store.files.delete, some, _DELETE_THREADS, 4 * _DELETE_THREADS):
+            pass
+
+
+def _delete_pages(store: Store, gone: Set[str]) -> None:
+    """The reports, cards and previews of these releases and receipts."""
+    folder = store.files.local_folder
+    for key in (PurePosixPath(name).stem for name in gone if not name.startswith(DATA)):
+        (folder / releases.report_name(key)).unlink(missing_ok=True)
+        for pages in (releases.card_folder(key), releases.preview_folder(key)):
+            shutil.rmtree(folder / pages, ignore_errors=True)
+
+
 @contextmanager
-def _alone(store: Store, locking: bool) -> Iterator[None]:
+def alone(store: Store, command: str, locking: bool) -> Iterator[None]:
     """A dry run takes no lock, so that it delays no build."""
     holder = None
     # A store that this user may only read still has a dry run.
     with suppress(OSError):
         holder = store.files.lock_holder()
     if holder:
-        raise StoreError(f"{store.location} is held by {holder}. Run gc once that has ended.")
+        raise StoreError(
+            f"{store.location} is held by {holder}. Run {command} once that has ended."
+        )
     if locking:
-        with store.files.lock(holder_label("gc"), 0, lambda holder: None):
+        with store.files.lock(holder_label(command), 0, lambda holder: None):
             yield
     else:
         yield
 
 
-def _own_files(store: Store) -> list[Mapping[str, Entry]]:
+def own_files(store: Store) -> list[Mapping[str, Entry]]:
     listings = {folder: store.files.list(folder) for folder in {f for f, _ in _OWN_FILES.values()}}
     return [
         {
@@ -151,7 +168,7 @@ def _records(listed: Listed) -> list[str]:
     return [releases.release_name(listed.id), releases.provenance_name(listed.id)]
 
 
-def _names(store: Store, listed: Listed) -> set[str]:
+def names_of(store: Store, listed: Listed) -> set[str]:
     """Every file of a release but its ledger, which is never deleted."""
     keys = receipt_keys(listed.provenance) if listed.provenance else []
     files = listed.release.files() if listed.release else []

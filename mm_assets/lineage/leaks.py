@@ -1,66 +1,128 @@
-"""Held-out rows whose question pictures are also question pictures in `train`."""
+"""Held-out rows whose question, or one of its pictures, is also in `train`."""
 
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from itertools import groupby
-from operator import itemgetter
+from functools import partial
+from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from mm_assets.store.formats.tables import read_table
-from mm_assets.store.records import FileRef
-from mm_assets.store.store import Store
+from mm_assets.errors import MMAssetsError
+from mm_assets.io.digests import digest_bytes, digest_json
+from mm_assets.pipeline.inputs import Chain, Inputs
+from mm_assets.pipeline.matching.pictures import PictureIndex
+from mm_assets.pipeline.matching.questions import QuestionIndex
+from mm_assets.pipeline.matching.stored import looks_in, pictures_in, questions_in, thumbnails_in
 
 
 @dataclass(frozen=True)
 class Leak:
     sample_id: str
     split: str
-    image: str
-    """The column of the row's first such picture."""
+    image: str | None
+    """The key of the row's first such picture. None where the questions match."""
     train_sample_id: str
-    """The first row in `train` that shows it."""
+    """The first row in `train` that has it."""
+    train_image: str | None
     whole_question: bool
     """Whether `train` has every picture of the question, rather than only some."""
 
 
-def find_leaks(store: Store, partitions: Sequence[tuple[FileRef, pa.Table]]) -> list[Leak]:
-    """Compares decoded pixels, across configs, so saving a picture anew does not hide it.
+@dataclass(frozen=True)
+class Leaks:
+    found: list[Leak]
+    unconfirmed: bool
+    """Whether near-copies went uncounted, since the source could not be read."""
 
-    Each partition is its `rows` file, and a table with the `sample_id` and `split` of its samples.
-    """
 
-    def shown(where: pc.Expression) -> Iterator[pa.Table]:
-        for file, samples in partitions:
-            if (chosen := samples.select(["sample_id", "split"]).filter(where)).num_rows:
-                pictures = _question_pictures(store, file)
-                places = pc.index_in(pictures["sample_id"], chosen["sample_id"])
-                split = chosen["split"].take(places)
-                yield pictures.append_column("split", split).filter(places.is_valid())
+@dataclass(frozen=True)
+class _HeldOut:
+    sample_id: str
+    split: str
+    turns: list[str]
+    pictures: dict[str, str]
+    """The digest of the pixels under each key."""
 
-    rows = [row for table in shown(pc.field("split") != "train") for row in table.to_pylist()]
-    twins: dict[str, str] = {}
-    wanted = pa.array({row["pixels"] for row in rows}, pa.string())
-    for table in shown(pc.field("split") == "train") if rows else ():
-        for row in table.filter(pc.is_in(table["pixels"], wanted)).to_pylist():
-            twins.setdefault(row["pixels"], row["sample_id"])
+
+def find_leaks(inputs: Inputs, partitions: Sequence[tuple[Chain, pa.Table]]) -> Leaks:
+    """Each partition comes with the `sample_id`, `row` and `split` of its listed samples."""
+    finder, unconfirmed = _Finder(inputs, partitions), False
+    twins: dict[str, list[str]] = {}
+    askers: dict[int, str] = {}
+    for chain, samples in partitions if finder.rows else ():
+        train = samples.filter(pc.field("split") == "train")
+        if not train.num_rows:
+            continue
+        key = [chain.file("rows").sha256, digest_bytes(train["row"].to_numpy().tobytes())]
+        search = partial(finder.search, chain, train)
+        try:
+            pictures, asked = inputs.store.files.memo.remember(["leaks", finder.key, key], search)
+        except MMAssetsError:
+            (pictures, asked), unconfirmed = search(exact=True), True
+        twins, askers = pictures | twins, dict(asked) | askers
     leaks = []
-    for sample_id, group in groupby(rows, itemgetter("sample_id")):
-        pictures = list(group)
-        if seen := [picture for picture in pictures if picture["pixels"] in twins]:
-            first, whole = seen[0], len(seen) == len(pictures)
-            leaks.append(
-                Leak(sample_id, first["split"], first["key"], twins[first["pixels"]], whole)
-            )
-    return leaks
+    for number, row in enumerate(finder.rows):
+        if seen := [key for key, pixels in row.pictures.items() if pixels in twins]:
+            (twin, image), whole = twins[row.pictures[seen[0]]], len(seen) == len(row.pictures)
+            leaks.append(Leak(row.sample_id, row.split, seen[0], twin, image, whole))
+        elif number in askers:
+            leaks.append(Leak(row.sample_id, row.split, None, askers[number], None, False))
+    return Leaks(leaks, unconfirmed)
 
 
-def _question_pictures(store: Store, file: FileRef) -> pa.Table:
-    leaves = [f"images.list.element.{name}" for name in ("key", "pixels_sha256")]
-    rows = read_table(store, file, ["sample_id", *leaves])
-    cells = rows["images"].combine_chunks()
-    images, owners = cells.flatten(), rows["sample_id"].take(pc.list_parent_indices(cells))
-    pixels = images.field("pixels_sha256")
-    table = pa.table({"sample_id": owners, "key": images.field("key"), "pixels": pixels})
-    return table.filter(pixels.is_valid())
+class _Finder:
+    def __init__(self, inputs: Inputs, partitions: Sequence[tuple[Chain, pa.Table]]) -> None:
+        self._inputs = inputs
+        self.rows: list[_HeldOut] = []
+        self._homes: list[tuple[Chain, pa.Table]] = []
+        for chain, samples in partitions:
+            if (own := samples.filter(pc.field("split") != "train")).num_rows:
+                self._homes.append((chain, pictures := self._shown(chain, own)[0]))
+                asked = questions_in(inputs.store, chain.file("rows"), own["row"].to_pylist())
+                keys: dict[int, dict[str, str]] = defaultdict(dict)
+                for picture in pictures.select(["row", "key", "pixels"]).to_pylist():
+                    keys[picture["row"]][picture["key"]] = picture["pixels"]
+                for one in own.to_pylist():
+                    row = one["row"]
+                    self.rows.append(
+                        _HeldOut(one["sample_id"], one["split"], asked[row], keys[row])
+                    )
+        self.key = digest_json([[row.turns, row.pictures] for row in self.rows])
+        self._indexes: tuple[PictureIndex, QuestionIndex] | None = None
+
+    def search(self, chain: Chain, train: pa.Table, exact: bool = False) -> list[Any]:
+        """For held-out pictures, and then for held-out rows, the first sample that repeats each."""
+        if self._indexes is None:
+            looks = {k: v for _, pictures in self._homes for k, v in looks_in(pictures).items()}
+            questions = QuestionIndex((one.turns, list(one.pictures.values())) for one in self.rows)
+            self._indexes = PictureIndex(looks, self._thumbnails), questions
+        (index, questions), (pictures, bare) = self._indexes, self._shown(chain, train)
+        looks, read = looks_in(pictures), partial(thumbnails_in, self._inputs, chain, pictures)
+        copies = index.exact(looks) if exact else index.copies(looks, read)
+        ids = dict(zip(train["row"].to_pylist(), train["sample_id"].to_pylist(), strict=True))
+        twins: dict[str, list[str]] = {}
+        for picture in pictures.select(["row", "key", "pixels"]).to_pylist() if copies else ():
+            for held_out in copies.get(picture["pixels"], ()):
+                twins.setdefault(held_out, [ids[picture["row"]], picture["key"]])
+        file, askers = chain.file("rows"), dict[int, str]()
+        asked = questions_in(self._inputs.store, file, bare) if questions and len(bare) else {}
+        for row, same in zip(asked, questions.find(list(asked.values())), strict=True):
+            for number in same:
+                askers.setdefault(number, ids[row])
+        return [twins, list(askers.items())]
+
+    def _shown(self, chain: Chain, samples: pa.Table) -> tuple[pa.Table, np.ndarray]:
+        """These samples' question pictures, and the rows that have none."""
+        pictures = pictures_in(self._inputs.store, chain.file("rows"))
+        wanted = pc.and_not(pc.is_in(pictures["row"], samples["row"]), pictures["generated"])
+        pictures = pictures.filter(wanted)
+        return pictures, np.setdiff1d(samples["row"], pictures["row"])
+
+    def _thumbnails(self, pixels: Collection[str]) -> dict[str, np.ndarray]:
+        found: dict[str, np.ndarray] = {}
+        for chain, pictures in self._homes:
+            found |= thumbnails_in(self._inputs, chain, pictures, set(pixels) - found.keys())
+        return found

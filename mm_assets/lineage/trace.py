@@ -3,13 +3,16 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import datetime
+from difflib import get_close_matches
 from typing import Any
 
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from mm_assets.errors import SettingsError, StoreError
 from mm_assets.lineage.catalog import newest_first
 from mm_assets.pipeline.splits import NAMED, UNIT_COLUMNS
+from mm_assets.sources import identity
 from mm_assets.store import releases
 from mm_assets.store.contents import Contents
 from mm_assets.store.formats.tables import read_table
@@ -93,6 +96,7 @@ class Trace:
     release: str
     absent_from: str | None
     """The current release, if the row is only in another one."""
+    dataset: str
     config: str
     row: int
     layout: str | None
@@ -101,6 +105,7 @@ class Trace:
     images: list[TracedImage]
     placement: TracedSample | None
     rejected: Rejection | None
+    left_out: Rejection | None
     contracts: dict[str, TracedContract]
     runs: list[Run]
 
@@ -127,6 +132,20 @@ def trace(store: str, sample_id: str, release: str | None = None) -> Trace:
     )
 
 
+def id_at(store: str, shard: str, row: int, release: str | None = None) -> str:
+    """Of a row of a shard, in that release or else in the newest that has the shard."""
+    opened = Store.existing(store)
+    wanted = releases.read_release(opened, releases.find_id(opened, release))
+    others = [] if release else [one.release for one in newest_first(opened) if one.release]
+    own = [part for one in (wanted, *others) for part in one.partitions if part.shard == shard]
+    if not own:
+        nearest = get_close_matches(shard, {part.shard for part in wanted.partitions}, 1, 0)[0]
+        raise StoreError(f"Release {wanted.id} has no shard {shard!r}. Did you mean {nearest!r}?")
+    if not 0 <= row < (rows := max(part.first_row + part.rows for part in own)):
+        raise StoreError(f"{shard} has {rows:,} rows, counted from 0, and so no row {row}.")
+    return identity.sample_id(own[0].config, shard, row)
+
+
 def _elsewhere(store: Store, skipped: str, start: str) -> Iterator[tuple[Release, dict[str, Any]]]:
     for listed in newest_first(store):
         if listed.release and listed.id != skipped:
@@ -138,8 +157,11 @@ def _elsewhere(store: Store, skipped: str, start: str) -> Iterator[tuple[Release
 
 
 def _find(store: Store, release: Release, start: str) -> dict[str, Any] | None:
-    """A row of the manifest or of the rejects."""
-    tables = (read_table(store, file) for file in (release.manifest, release.rejects))
+    """A row of the manifest, of the rejects or of those left out."""
+    tables = [read_table(store, file) for file in (release.manifest, release.rejects)]
+    if file := release.attachments.get("left_out"):
+        left_out = read_table(store, file)
+        tables.append(left_out.append_column("left_out", pa.repeat(True, left_out.num_rows)))
     matches = [table.filter(pc.starts_with(table["sample_id"], start)) for table in tables]
     if (count := sum(map(len, matches))) > 1:
         raise StoreError(
@@ -157,9 +179,10 @@ def _follow(store: Store, release: Release, row: dict[str, Any], absent_from: st
     receipts = {stage: store.receipt(stage, keys[stage]) for stage in stages}
     facts = receipts["source_shards"].summary
     sha256 = provenance.shard_digests.get(partition.shard, facts["sha256"])
-    source = _origin(provenance.settings["source"], {**facts, "sha256": sha256})
+    places = provenance.settings_of(partition.dataset)
+    source = _origin(places["source"], {**facts, "sha256": sha256})
     added = receipts["graph_overlay"].summary
-    overlay = _origin(provenance.settings["overlay"], added) if added else None
+    overlay = _origin(places["overlay"], added) if added else None
     borrowed = overlay.columns if overlay else []
     if accepted:
         images, kinds = (
@@ -174,11 +197,13 @@ def _follow(store: Store, release: Release, row: dict[str, Any], absent_from: st
         reached = stages.index("tokenized_rows" if images else "validated_rows")
         receipts = {stage: receipts[stage] for stage in stages[: reached + 1]}
         kinds = {"tokenizer": provenance.contracts["tokenizer"]} if images else {}
+    why = None if accepted else Rejection(row["reason"], row["detail"])
     published = _run("cache_release", releases.provenance_name(release.id), provenance.maker)
     return Trace(
         sample_id=row["sample_id"],
         release=release.id,
         absent_from=absent_from,
+        dataset=partition.dataset,
         config=partition.config,
         row=row["row"],
         layout=partition.layout,
@@ -186,7 +211,8 @@ def _follow(store: Store, release: Release, row: dict[str, Any], absent_from: st
         overlay=overlay,
         images=images,
         placement=_placement(contents, partition, row) if accepted else None,
-        rejected=None if accepted else Rejection(row["reason"], row["detail"]),
+        rejected=None if "left_out" in row else why,
+        left_out=why if "left_out" in row else None,
         contracts={
             kind: TracedContract(
                 made.fingerprint,
@@ -240,7 +266,9 @@ def _unplaced_images(
     return [
         TracedImage(
             column=image["key"],
-            role="observation" if image["pixels_sha256"] else "generated_state",
+            role="generated_state"
+            if image.get("generated", not image["pixels_sha256"])
+            else "observation",
             from_overlay=image["key"] in borrowed,
             sha256=image["sha256"],
             sizes={"decoded": [image["width"], image["height"]]},

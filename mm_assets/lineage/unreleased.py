@@ -16,7 +16,7 @@ from mm_assets.errors import MMAssetsError
 from mm_assets.lineage.audit.links import handed_on
 from mm_assets.pipeline.executors.reuse import READ_THREADS
 from mm_assets.pipeline.inputs import Chain, Inputs
-from mm_assets.pipeline.planning.plan import PartitionPlan, plan_partition
+from mm_assets.pipeline.planning.plan import PartitionPlan, plan_partitions
 from mm_assets.pipeline.steps import cache_release, proof
 from mm_assets.pipeline.steps.contracts import contract_work
 from mm_assets.pipeline.steps.order import MODEL_STAGES, STAGES, wanted_stages
@@ -29,7 +29,7 @@ from mm_assets.store.last_build import saved_settings
 from mm_assets.store.receipts import Receipt
 from mm_assets.store.records import Damaged, FileRef
 from mm_assets.store.store import DATA, RECEIPTS, Store, receipt_name
-from mm_assets.threads import core_count, map_ahead
+from mm_assets.threads import map_ahead
 
 _KINDS = ("tokenizer", "encoder", *SCORERS)
 
@@ -49,10 +49,12 @@ class _NextBuild:
 
     def might_use(self, receipt: Receipt) -> bool:
         work = receipt.work
-        if self.settings and any(
-            getattr(self.settings, name, None)
-            not in (value, None if name in FIRST_DEFAULTS else value)
-            for name, value in work.settings.items()
+        if self.settings and all(
+            any(
+                getattr(own, name, None) not in (value, None if name in FIRST_DEFAULTS else value)
+                for name, value in work.settings.items()
+            )
+            for own in map(self.settings.of, self.settings.dataset_names)
         ):
             return False
         return all(
@@ -70,7 +72,7 @@ def reusable(store: Store, released: Set[str], kept: Set[str]) -> tuple[set[str]
     coming = _next_build(store)
     if coming.finished:
         return set(), []
-    receipts = _read_receipts(store)
+    receipts = read_receipts(store)
     chosen = {name for name, r in receipts.items() if name not in released and coming.might_use(r)}
     works = [r.work for shard in coming.shards for r in shard.chain.receipts.values()]
     for kind, fingerprint in coming.fingerprints.items():
@@ -120,13 +122,7 @@ def _next_build(store: Store) -> _NextBuild:
     wanted = wanted_stages(inputs.settings)
     stages = [s for s in wanted if s.contract is None or coming.fingerprints[s.contract]]
     try:
-        chains = inputs.partitions
-        threads = core_count()
-        coming.shards = list(
-            map_ahead(
-                lambda chain: plan_partition(inputs, stages, chain), chains, threads, 4 * threads
-            )
-        )
+        coming.shards = plan_partitions(inputs, stages, inputs.partitions)
         coming.finished = (
             stages == wanted
             and inputs.settings.max_source_shards is None
@@ -139,7 +135,7 @@ def _next_build(store: Store) -> _NextBuild:
     return coming
 
 
-def _read_receipts(store: Store) -> dict[str, Receipt]:
+def read_receipts(store: Store) -> dict[str, Receipt]:
     def read(name: str) -> Receipt | None:
         path = PurePosixPath(name)
         with suppress(Damaged):
@@ -193,7 +189,7 @@ def _packs(
     chosen = set()
     opener = partial(open_pack, store, contract=contract)
     for pack in filter(None, map_ahead(opener, names, READ_THREADS, READ_THREADS)):
-        useful = lacking[pack.kind.output].intersection(pack.key_list())
+        useful = lacking[pack.kind.output].intersection(pack.held())
         if useful or pack.name not in released:
             chosen.add(pack.name)
         if useful and (entry := listing.get(pack.name)):

@@ -1,13 +1,10 @@
 """One build: it holds the store's lock, and runs whichever stages it is asked for."""
 
-import getpass
 import os
-import socket
 from collections import Counter
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
-from datetime import UTC, datetime
 from functools import cached_property
 from importlib.util import find_spec
 from typing import Self
@@ -15,6 +12,8 @@ from typing import Self
 from mm_assets.encoders.running.devices import resolve_devices
 from mm_assets.errors import CHANGED, MMAssetsError, SettingsError, ShardError
 from mm_assets.io.disk import explained_disk_errors
+from mm_assets.pipeline.choosing import where
+from mm_assets.pipeline.choosing.selection import with_left_out
 from mm_assets.pipeline.executors.local import LocalPool
 from mm_assets.pipeline.executors.scheduling import Job, Outcome, run_cpu_stage, run_model_stage
 from mm_assets.pipeline.executors.worker import Pool
@@ -30,7 +29,9 @@ from mm_assets.pipeline.steps.stage import CpuStage, ModelStage, Stage
 from mm_assets.settings.resolution import Resolved
 from mm_assets.store.last_build import LAST_BUILD, save_last_build
 from mm_assets.store.receipts import Receipt
+from mm_assets.store.records import Deed
 from mm_assets.store.releases import Provenance, current_id
+from mm_assets.store.rollbacks import end_hold
 
 _SHOWN = 10
 
@@ -81,7 +82,10 @@ class Build:
 
     def _look(self) -> None:
         # In the order of their cost, so that a mistake shows before a large shard is read.
-        _ = self.inputs.shards
+        _, settings = self.inputs.shards, self.inputs.settings
+        for condition in filter(None, (settings.of(n).where for n in settings.dataset_names)):
+            where.parse(condition)
+        self.inputs.eval_sets.parts()
         self.inputs.contract("tokenizer")
         self._chains = {chain.key: chain for chain in self.inputs.partitions}
 
@@ -92,7 +96,7 @@ class Build:
     def plan(self, until: str | None = None) -> Plan:
         plan = make_plan(self.inputs, until, self.progress)
         self._chains = {chain.key: chain for chain in plan.chains}
-        self._end_trial(plan.release)
+        self._conclude(plan.release)
         settings = self.inputs.settings
         if plan.stale and not until and not settings.dask_scheduler and settings.device != "auto":
             # A device that is not there should not take hours of validation to find out.
@@ -113,7 +117,18 @@ class Build:
         if after and (lacking := [key for key in keys if after not in self._chains[key].receipts]):
             for _ in self.run_stage(after, lacking):
                 pass
+        if isinstance(STAGES[name], ModelStage):
+            self._choose([key for key in keys if key not in self.failures])
         return [key for key in keys if key not in self.failures]
+
+    def _choose(self, keys: Sequence[str]) -> None:
+        """Finds out what is left out, before a model spends time on it."""
+        stages = wanted_stages(self.inputs.settings, "tokenized_rows")
+        for _ in self.run_stage("eval_overlap", keys) if self.inputs.settings.eval_sets else ():
+            pass
+        planned = plan_partitions(self.inputs, stages, self._chains.values())
+        chosen = with_left_out(self.inputs, [one.chain for one in planned])
+        self._chains = {chain.key: chain for chain in chosen}
 
     def run_stage(self, name: str, shards: Sequence[str]) -> Generator[tuple[str, Receipt]]:
         """Yields each partition with the stage's receipt, old or new; the rest are in `failures`.
@@ -160,13 +175,15 @@ class Build:
     def run_release(self) -> Provenance:
         chains, manifest = self.complete_chains, self.run_manifest()
         provenance = publish_release(self.inputs, chains, manifest, self.run_id)
-        self._end_trial(provenance)
+        self._conclude(provenance)
         return provenance
 
-    def _end_trial(self, release: Provenance | None) -> None:
+    def _conclude(self, release: Provenance | None) -> None:
         """A trial beside a full release hands automation back the settings that it found."""
         store = self.inputs.store
-        if release and self._earlier_settings and release.release != current_id(store):
+        if release and release.release == current_id(store):
+            end_hold(store)
+        elif release and self._earlier_settings:
             store.files.write(LAST_BUILD, self._earlier_settings)
 
     def run_all(self) -> Provenance:
@@ -182,7 +199,7 @@ class Build:
         self.raise_failures()
         stages = wanted_stages(self.inputs.settings)
         unbuilt = []
-        afresh = [replace(chain, receipts={}) for chain in self._chains.values()]
+        afresh = [replace(chain, receipts={}, left_out=()) for chain in self._chains.values()]
         for planned in plan_partitions(self.inputs, stages, afresh):
             shard = planned.chain.key
             chain = self._chains[shard]
@@ -230,9 +247,5 @@ class Build:
 
 
 def holder_label(purpose: str) -> str:
-    try:
-        user = getpass.getuser()
-    except (KeyError, OSError):
-        user = str(os.getuid())
-    since = datetime.now(UTC).strftime("%Y-%m-%d %H:%M:%S UTC")
-    return f"{purpose} (process {os.getpid()} of {user} on {socket.gethostname()}, since {since})"
+    now = Deed.now()
+    return f"{purpose} (process {os.getpid()} of {now.who}, since {now.when:%Y-%m-%d %H:%M:%S} UTC)"

@@ -1,17 +1,22 @@
 """What a build reads: its settings, its store, its source and its model."""
 
-from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 from mm_assets.encoders.family import FIRST_DEFAULTS
 from mm_assets.encoders.model import Model
+from mm_assets.pipeline.matching.evaluation import EvalSets
 from mm_assets.settings import Settings
+from mm_assets.sources.credits import credit_of
 from mm_assets.sources.facts import OverlayFacts, PartitionFacts, Shard
 from mm_assets.sources.identity import parse_partition_key, partition_key
+from mm_assets.sources.mix import Mix
 from mm_assets.sources.rows import Row
-from mm_assets.sources.source import Source
 from mm_assets.store.contract import Contract
+from mm_assets.store.description import Credit
+from mm_assets.store.exclusions import Exclusions
 from mm_assets.store.receipts import Receipt
 from mm_assets.store.records import FileRef
 from mm_assets.store.store import Store
@@ -27,8 +32,11 @@ class Inputs:
         """Without `fetch`, a contract that needs weights from the Hub is left unknown."""
         self.settings = settings
         self.store = store or Store(settings.store)
-        self.source = Source(settings, self.store.files.memo)
+        self.source = Mix(settings, self.store.files.memo)
         self.model = Model(settings, self.store.files.memo, self._zebra_alone)
+        self.eval_sets = EvalSets(settings, self.store.files.memo)
+        self.chosen: dict[str, Any] = {}
+        """The latest selection of samples, by what it was made from."""
         self._fetch = fetch
         self._contracts: dict[str, Contract | None] = {}
 
@@ -60,9 +68,22 @@ class Inputs:
     def pinned_settings(self) -> Settings:
         """With Hub names tied to commits and defaults worked out, for another process."""
         defaults = self.model.family.settings.pick(*FIRST_DEFAULTS)
-        return self.settings.model_copy(
-            update=self.source.pinned() | self.model.pinned() | defaults
-        )
+        places = self.source.pinned() | self.eval_sets.pinned() | self.model.pinned()
+        return self.settings.model_copy(update=places | defaults)
+
+    @cached_property
+    def exclusions(self) -> Exclusions:
+        return Exclusions(self.store)
+
+    @cached_property
+    def credits(self) -> dict[str, Credit]:
+        sources, memo = self.source.datasets.items(), self.store.files.memo
+        return {name: credit_of(self.settings, name, source, memo) for name, source in sources}
+
+    def cut_shards(self, chains: Sequence["Chain"]) -> dict[str, str]:
+        """The digest of each shard that has several partitions."""
+        paths = (chain.shard.path for chain in chains if chain.number == 1)
+        return {path: self.source.of(path).file_digest(path) for path in paths}
 
     @property
     def contract_kinds(self) -> tuple[str, ...]:
@@ -87,6 +108,8 @@ class Chain:
     number: int = 0
     """Among the shard's partitions."""
     receipts: Mapping[str, Receipt] = field(default_factory=dict)
+    left_out: tuple[int, ...] = ()
+    """The indexes of the samples that are known to need no features."""
 
     @classmethod
     def recorded(cls, key: str, receipts: Mapping[str, Receipt]) -> "Chain":
@@ -99,7 +122,7 @@ class Chain:
         return partition_key(self.shard.path, self.number)
 
     def extended(self, receipt: Receipt) -> "Chain":
-        return Chain(self.shard, self.number, {**self.receipts, receipt.work.stage: receipt})
+        return replace(self, receipts={**self.receipts, receipt.work.stage: receipt})
 
     @property
     def facts(self) -> PartitionFacts:
@@ -114,7 +137,7 @@ class Chain:
         for receipt in self.receipts.values():
             yield from receipt.outputs.items()
 
-    def rows(self, source: Source, only: Collection[int] | None = None) -> Iterator[Row]:
+    def rows(self, source: Mix, only: Collection[int] | None = None) -> Iterator[Row]:
         return source.rows(self.facts, self.overlay, only)
 
     def file(self, name: str) -> FileRef:

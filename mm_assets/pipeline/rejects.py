@@ -76,7 +76,10 @@ def reject_rate(accepted: int, rejected: int) -> float:
 
 
 def reject_rates(configs: Mapping[str, Mapping[str, Any]]) -> dict[str, float]:
-    return {name: reject_rate(one["rows"], one["rejected"]) for name, one in configs.items()}
+    return {
+        name: reject_rate(one["rows"] + one.get("left_out", 0), one["rejected"])
+        for name, one in configs.items()
+    }
 
 
 def require_samples(store: Store, chains: Sequence[Chain]) -> None:
@@ -84,6 +87,8 @@ def require_samples(store: Store, chains: Sequence[Chain]) -> None:
     if any(counts["rows"] for counts in configs.values()):
         return
     ending = "No row was accepted, so no release was published."
+    if any("purged" in dict(chain.files()) for chain in chains):
+        raise SourceError(f"Every row that was accepted has been excluded and purged.\n{ending}")
     if not (reasons := all_reasons(configs)):
         shards = some(list(dict.fromkeys(chain.shard.path for chain in chains)))
         raise SourceError(f"The source has no rows in {shards}. Check --source.\n{ending}")

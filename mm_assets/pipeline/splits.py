@@ -41,12 +41,12 @@ _NAMES = pa.array(SPLITS)
 
 def follows_names(facts: PartitionFacts, settings: Settings) -> bool:
     """Whether a name in the source can put a partition's rows in a split."""
-    chosen = settings.source_splits
+    chosen = settings.of(facts.dataset).source_splits
     return facts.layout not in (Zebra.name, None) if chosen is None else chosen
 
 
 def source_split(facts: PartitionFacts, settings: Settings) -> str | None:
-    return held_out_split(facts.path) if follows_names(facts, settings) else None
+    return held_out_split(facts.own_path) if follows_names(facts, settings) else None
 
 
 def as_units(samples: pa.Table, config: int, follows: bool, named: str | None) -> pa.Table:
@@ -77,16 +77,26 @@ def by_earlier_name(units: pa.Table, ledger: pa.Table) -> Any:
     return split_of(units["prompt"], pa.table({"unit": prompts, "split": named["split"]}))
 
 
-def place(units: pa.Table, ledger: pa.Table, settings: Settings) -> tuple[pa.Array, pa.Table]:
-    """Each row's split, and the entries that make it stick."""
+def place(
+    units: pa.Table, ledger: pa.Table, settings: Settings, in_draw: np.ndarray | None = None
+) -> tuple[pa.Array, pa.Table]:
+    """Each row's split, and the entries that make it stick. Other rows only follow their groups."""
     given = pc.coalesce(
         by_name(units), pc.if_else(units["follows"], by_earlier_name(units, ledger), None)
     )
     known = pc.coalesce(given, *(split_of(units[name], ledger) for name in ("unit", "prompt")))
     codes = pc.index_in(known, _NAMES).fill_null(-1).to_numpy().copy()
-    _draw(units, codes, pc.unique(units["named"]).to_pylist(), settings)
-    splits = _NAMES.take(codes)
-    drawn = given.is_null()
+    provided = pc.unique(units["named"]).to_pylist()
+    if in_draw is None or in_draw.all():
+        _draw(units, codes, provided, settings)
+    elif in_draw.any():
+        some, own_codes = units.filter(in_draw), codes[in_draw]
+        _draw(some, own_codes, provided, settings)
+        codes[in_draw] = own_codes
+        twins = pc.index_in(units["prompt"], some["prompt"]).fill_null(-1).to_numpy()
+        codes = np.where((codes < 0) & (twins >= 0), own_codes[twins], codes)
+    splits = _NAMES.take(pa.array(codes, mask=codes < 0))
+    drawn = pc.and_(given.is_null(), splits.is_valid())
     differs = pc.and_(drawn, pc.not_equal(units["unit"], units["prompt"]))
     table = units.select(["unit", "prompt"]).append_column("split", splits)
     named, other = table.filter(given.is_valid()), table.filter(differs)

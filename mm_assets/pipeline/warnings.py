@@ -9,7 +9,7 @@ from mm_assets.pipeline.steps.proof import proof_work
 from mm_assets.settings import Settings
 from mm_assets.sources.identity import has_split_word_inside, held_out_split
 from mm_assets.sources.layouts.zebra import Zebra
-from mm_assets.sources.source import Source
+from mm_assets.sources.mix import Mix
 from mm_assets.wording import counted, some
 
 _REFERENCE = "A reference is written <image_start>[problem_image_1]<image_end>."
@@ -95,11 +95,12 @@ def source_warnings(
     settings: Settings,
     chains: Sequence[Chain],
     skipped: Mapping[str, str],
-    source: Source | None = None,
+    source: Mix | None = None,
 ) -> list[BuildWarning]:
     """`skipped` is `Source.skipped`. Rows count once their partition has been through a stage."""
-    found = list(_of_rows(chains))
-    named = [c for c in chains if settings.source_splits is None and held_out_split(c.shard.path)]
+    found = [*_of_rows(chains), *_of_eval_sets(settings, chains)]
+    unset = {n for n in settings.dataset_names if settings.of(n).source_splits is None}
+    named = [c for c in chains if c.shard.dataset in unset and held_out_split(c.shard.own_path)]
     ignored = dict.fromkeys(
         chain.shard.path
         for chain in named
@@ -116,9 +117,9 @@ def source_warnings(
         )
         title = f"{counted(len(ignored), 'shard')} named like held-out data"
         found.append(BuildWarning("held_out_name", len(ignored), title, detail))
-    followed = dict.fromkeys(chain.shard.path for chain in named if chain.shard.path not in ignored)
-    if unsure := list(filter(has_split_word_inside, followed)):
-        places = some([f"{path} to {held_out_split(path)}" for path in unsure])
+    followed = dict.fromkeys(chain.shard for chain in named if chain.shard.path not in ignored)
+    if unsure := [shard for shard in followed if has_split_word_inside(shard.own_path)]:
+        places = some([f"{one.path} to {held_out_split(one.own_path)}" for one in unsure])
         detail = (
             f"That word sends every row of {places}. Set source_splits=false to ignore names, or "
             "source_splits=true if it is meant."
@@ -153,6 +154,20 @@ def proof_warnings(inputs: Inputs) -> Iterator[BuildWarning]:
     if receipt and receipt.summary["passed"] is None and inputs.model.family.in_transformers:
         detail = f"transformers cannot load the checkpoint: {receipt.summary['reason']}."
         yield BuildWarning("proof_not_run", 1, "Features were not proven equal to pixels", detail)
+
+
+def _of_eval_sets(settings: Settings, chains: Sequence[Chain]) -> Iterator[BuildWarning]:
+    receipt = next(filter(None, (chain.receipts.get("eval_overlap") for chain in chains)), None)
+    if receipt and (count := receipt.summary["eval_rows_unread"]):
+        number, shard, row = map(
+            receipt.summary["first_unread"].get, ("eval_set", "eval_shard", "eval_row")
+        )
+        detail = (
+            f"The first is {shard}, row {row}, of {settings.eval_sets[number]['source']}. Rows "
+            "that overlap what is missing stay in train."
+        )
+        title = f"{counted(count, 'evaluation row')} not read in full"
+        yield BuildWarning("eval_rows_unread", count, title, detail)
 
 
 def _of_rows(chains: Sequence[Chain]) -> Iterator[BuildWarning]:

@@ -20,6 +20,8 @@ from torch.utils.data import Dataset
 from mm_assets.errors import ModelError, SettingsError, ShardChanged, ShardError
 from mm_assets.libraries import require_library
 from mm_assets.reader.maps import Maps
+from mm_assets.reader.sampling.weights import share, weighted
+from mm_assets.settings.datasets import DATASET
 from mm_assets.sources.identity import split_score
 from mm_assets.store.contents import Contents
 from mm_assets.store.files.local_copy import DEFAULT_GB, LocalCopy
@@ -38,6 +40,7 @@ if TYPE_CHECKING:
 _PLACE = ("cache_shard", "cache_index")
 _COLUMNS = ["sample_id", "split", "config", "sequence_length", *_PLACE]
 _ID_DIGITS = 24
+Moved = str | os.PathLike[str] | Mapping[str, str | os.PathLike[str]] | None
 
 
 def open_cache(
@@ -48,23 +51,28 @@ def open_cache(
     configs: Iterable[str] | None = None,
     min_length: int | None = None,
     max_length: int | None = None,
-    source: str | os.PathLike[str] | None = None,
-    overlay: str | os.PathLike[str] | None = None,
-    image_root: str | os.PathLike[str] | None = None,
+    source: Moved = None,
+    overlay: Moved = None,
+    image_root: Moved = None,
     local_copy: str | os.PathLike[str] | None = None,
     local_copy_gb: float = DEFAULT_GB,
 ) -> Cache:
     """Opens a release, the current one by default, and stays on it.
 
     `split=None` is every split, held-out ones included. `source`, `overlay` and `image_root`
-    matter only to `images`, and only where they have moved since the build. `local_copy` and
+    matter only to `images`, and only where they have moved since the build; with several
+    datasets, each is a place by name. `local_copy` and
     `local_copy_gb` are the folder and the bound for what is downloaded from a store at a URL.
     """
     if split is not None and split not in SPLITS:
         raise SettingsError(f"There is no split {split!r}. Choose from {', '.join(SPLITS)}.")
     opened = Store.existing(os.fspath(store), LocalCopy.at(local_copy, local_copy_gb))
     places = {"source": source, "overlay": overlay, "image_root": image_root}
-    moved = {name: os.fspath(place) for name, place in places.items() if place}
+    moved: dict[str, dict[str, str]] = {}
+    for name, given in places.items():
+        for dataset, place in (given if isinstance(given, Mapping) else {DATASET: given}).items():
+            if place:
+                moved.setdefault(dataset, {})[name] = os.fspath(place)
     chosen = [configs] if isinstance(configs, str) else configs and list(configs)
     return Cache(opened, find_id(opened, release), split, chosen, min_length, max_length, moved)
 
@@ -78,7 +86,7 @@ class Cache(Dataset[dict[str, Any]]):
         configs: Iterable[str] | None,
         min_length: int | None,
         max_length: int | None,
-        moved: Mapping[str, str],
+        moved: Mapping[str, Mapping[str, str]],
     ) -> None:
         self.release = release
         self._store, self._moved = store, moved
@@ -108,7 +116,22 @@ class Cache(Dataset[dict[str, Any]]):
         self._places = np.column_stack([table[name] for name in _PLACE])[keep].astype(np.int32)
         ids = table["sample_id"].cast(pa.binary(_ID_DIGITS)).combine_chunks()
         self._ids = np.frombuffer(ids.buffers()[1] or b"", f"S{_ID_DIGITS}", len(ids))[keep]
-        self.lengths: np.ndarray = lengths[keep]
+        self.lengths: np.ndarray = self._weighted(lengths[keep])
+
+    @property
+    def weights(self) -> dict[str, float]:
+        """How often an epoch shows each dataset's training samples."""
+        return {name: credit.weight for name, credit in self._record.datasets.items()}
+
+    def _weighted(self, lengths: np.ndarray) -> np.ndarray:
+        shares, datasets = {}, np.array([part.dataset for part in self._record.partitions])
+        for name, weight in self.weights.items():
+            own = (
+                (datasets == name)[self._places[:, 0]] & (self._splits == 0) if weight != 1 else ()
+            )
+            if len(members := np.flatnonzero(own)):
+                shares[name] = share(members, weight)
+        return weighted(lengths, shares)
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -147,6 +170,7 @@ class Cache(Dataset[dict[str, Any]]):
         subset._filters = None
         for name in ("_rows", "_splits", "_places", "_ids", "lengths"):
             setattr(subset, name, getattr(self, name)[chosen if is_mask else chosen.astype(int)])
+        subset.lengths = subset._weighted(subset.lengths)
         return subset
 
     def by_id(self, sample_id: str) -> dict[str, Any]:
@@ -177,6 +201,11 @@ class Cache(Dataset[dict[str, Any]]):
     def rejects(self) -> pd.DataFrame:
         """Of the whole release, since a rejected row has no split."""
         return read_table(self._store, self._record.rejects).to_pandas()
+
+    @cached_property
+    def left_out(self) -> pd.DataFrame:
+        """Of the whole release."""
+        return Contents(self._store, self.release).left_out().to_pandas()
 
     @property
     def pad_token_id(self) -> int:

@@ -10,22 +10,26 @@ from mm_assets.encoders.interface import Step
 from mm_assets.encoders.pixels.recipes import apply_steps
 from mm_assets.errors import ShardError
 from mm_assets.io.digests import digest_bytes
-from mm_assets.settings import Settings
 from mm_assets.sources.facts import OverlayFacts, PartitionFacts
+from mm_assets.sources.mix import Mix
 from mm_assets.sources.pictures.decoding import decode_image
 from mm_assets.sources.rows import Row
-from mm_assets.sources.source import Source
 from mm_assets.store.releases import Provenance, Release
 from mm_assets.store.store import Store
 
 
 class SourcePictures:
     def __init__(
-        self, store: Store, release: Release, provenance: Provenance, moved: Mapping[str, str]
+        self,
+        store: Store,
+        release: Release,
+        provenance: Provenance,
+        moved: Mapping[str, Mapping[str, str]],
     ) -> None:
-        """`moved` gives the places of the source that no longer lie as recorded."""
+        """`moved` gives the places, by dataset, that no longer lie as recorded."""
         self._store, self._provenance = store, provenance
-        self._source = Source(Settings(**{**provenance.settings, **moved}), store.files.memo)
+        settings = provenance.as_settings(store.location)
+        self._source = Mix(settings.model_copy(update=settings.moved(moved)), store.files.memo)
         self._partitions = defaultdict(list)
         for partition in release.partitions:
             self._partitions[partition.shard].append(partition)

@@ -3,17 +3,19 @@
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise, starmap
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from mm_assets.lineage.leaks import Leak, find_leaks
+from mm_assets.pipeline.choosing.selection import select
+from mm_assets.pipeline.inputs import Chain
 from mm_assets.pipeline.rejects import count_by_config, reject_rate
-from mm_assets.pipeline.steps.split_manifest import place_samples
 from mm_assets.report.subject import Subject
+from mm_assets.store.contents import Contents
 from mm_assets.store.formats.tables import SPLITS, read_table
-from mm_assets.store.releases import read_release
 
 _COLUMNS = [
     "sample_id",
@@ -65,34 +67,46 @@ class Census:
     leaks: Sequence[Leak]
     leaks_by_config: Mapping[str, int]
     """Most first."""
+    only_exact_leaks: bool
+    left_out: pa.Table
 
 
 def take_census(subject: Subject) -> Census:
-    samples = _samples(subject)
+    samples, left_out = _samples(subject)
     counted = count_by_config(subject.chains)
-    parts, partitions, start = defaultdict(list), [], 0
-    for chain in subject.chains:
-        rows = chain.receipts["tokenized_rows"].summary["accepted"]
-        parts[chain.shard.config].append(samples.slice(start, rows))
-        partitions.append((chain.file("rows"), samples.slice(start, rows)))
-        start += rows
+    parts, partitions = defaultdict(list), []
+    edges = np.searchsorted(samples["chain"], range(len(subject.chains) + 1))
+    for chain, (start, stop) in zip(subject.chains, pairwise(edges), strict=True):
+        parts[chain.shard.config].append(samples[start:stop])
+        partitions.append((chain, samples[start:stop].select(["sample_id", "row", "split"])))
     configs = [
         _count(name, pa.concat_tables(tables), counted[name]["reasons"])
         for name, tables in parts.items()
     ]
     reasons = sum((Counter(config.reasons) for config in configs), Counter())
-    leaks = find_leaks(subject.store, partitions)
+    search = find_leaks(subject.inputs, partitions)
+    leaks = search.found
     total = _count("Total", samples, reasons)
     leaked = with_ids(samples, [leak.sample_id for leak in leaks])["chain"].to_pylist()
     by_config = Counter(subject.chains[number].shard.config for number in leaked).most_common()
-    return Census(samples, total, configs, _reuse(subject, samples), leaks, dict(by_config))
+    return Census(
+        samples,
+        total,
+        configs,
+        _reuse(subject, samples),
+        leaks,
+        dict(by_config),
+        search.unconfirmed,
+        left_out,
+    )
 
 
 def with_ids(samples: pa.Table, ids: Sequence[str]) -> pa.Table:
     return samples.filter(pc.is_in(samples["sample_id"], pa.array(ids, pa.string())))
 
 
-def _samples(subject: Subject) -> pa.Table:
+def _samples(subject: Subject) -> tuple[pa.Table, pa.Table]:
+    """Those that are listed, and those left out."""
     store = subject.store
 
     def slim(table: pa.Table) -> pa.Table:
@@ -105,20 +119,18 @@ def _samples(subject: Subject) -> pa.Table:
         return pa.table({name: table[name] for name in _COLUMNS[:-2]} | changes)
 
     tables = [slim(read_table(store, chain.file("samples"), _COLUMNS)) for chain in subject.chains]
-    if subject.provenance:
-        manifest = read_release(store, subject.provenance.release).manifest
-        splits = read_table(store, manifest, ["split"])["split"]
-    else:
-        splits = place_samples(subject.inputs, subject.chains).splits
     samples, sizes = pa.concat_tables(tables), [table.num_rows for table in tables]
-    return pa.table(
-        {
-            **{name: samples[name] for name in samples.column_names},
-            "split": splits,
-            "chain": np.repeat(np.arange(len(sizes)), sizes),
-            "index": np.concatenate([np.arange(size) for size in sizes]),
-        }
-    )
+    samples = samples.append_column("chain", [np.repeat(np.arange(len(sizes)), sizes)])
+    samples = samples.append_column("index", [np.concatenate(list(map(np.arange, sizes)))])
+    if subject.provenance:
+        contents = Contents(store, subject.provenance.release)
+        splits, left_out = contents.manifest(["split"])[0], contents.left_out()
+    else:
+        selection = select(subject.inputs, subject.chains)
+        splits, left_out = selection.placed.splits.filter(selection.kept), selection.left_out
+    if left_out.num_rows:
+        samples = samples.filter(pc.invert(pc.is_in(samples["sample_id"], left_out["sample_id"])))
+    return samples.append_column("split", splits), left_out
 
 
 def _count(name: str, samples: pa.Table, reasons: Mapping[str, int]) -> Counts:
@@ -141,10 +153,16 @@ def _count(name: str, samples: pa.Table, reasons: Mapping[str, int]) -> Counts:
 
 
 def _reuse(subject: Subject, samples: pa.Table) -> Reuse:
-    images = pa.concat_tables(
-        read_table(subject.store, chain.file("images"), ["key", "positions"])
-        for chain in subject.chains
-    )
+    def used(number: int, chain: Chain) -> pa.Table:
+        images = read_table(subject.store, chain.file("images"), ["key", "positions"])
+        own = samples["index"][edges[number] : edges[number + 1]]
+        if len(own) == chain.receipts["tokenized_rows"].summary["accepted"]:
+            return images
+        keys = read_table(subject.store, chain.file("samples"), ["image_keys"])[0].take(own)
+        return images.filter(pc.is_in(images["key"], pc.list_flatten(keys)))
+
+    edges = np.searchsorted(samples["chain"], range(len(subject.chains) + 1))
+    images = pa.concat_tables(starmap(used, enumerate(subject.chains)))
     keys = images["key"].combine_chunks().dictionary_encode()
     positions = np.zeros(len(keys.dictionary), np.int64)
     positions[keys.indices.to_numpy()] = images["positions"].to_numpy()

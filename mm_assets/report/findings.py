@@ -12,6 +12,7 @@ from mm_assets.report.census import Census
 from mm_assets.report.subject import Subject
 from mm_assets.report.wording import percent
 from mm_assets.settings.fields import CAPS
+from mm_assets.store.formats.tables import tally
 from mm_assets.wording import counted, some
 
 _LEVELS = ("warning", "note", "fine")
@@ -28,7 +29,7 @@ class Finding:
 
 def findings(subject: Subject, census: Census) -> list[Finding]:
     """Warnings first."""
-    found = [*_of_build(subject), _of_rejects(census)]
+    found = [*_of_build(subject), _of_rejects(census), *_of_left_out(census)]
     if census.total.rows:
         found += [_of_leaks(census), *_of_splits(census), *_of_samples(subject, census)]
     return sorted(found, key=lambda finding: _LEVELS.index(finding.level))
@@ -58,7 +59,7 @@ def _of_rejects(census: Census) -> Finding:
         cause = "Every row was rejected." if total.rejected else "The shards hold no rows."
         return Finding("warning", "There are no samples", cause, "rejects")
     if not total.rejected:
-        return Finding("fine", "No row was rejected", "Every source row became a sample.")
+        return Finding("fine", "No row was rejected", "Every source row could be read.")
     title = f"{counted(total.rejected, 'row')} rejected ({percent(total.reject_rate)})"
     worst = sorted(census.configs, key=lambda config: -config.reject_rate)
     limit = f"{REJECT_RATE_WARNING:.0%}"
@@ -68,16 +69,22 @@ def _of_rejects(census: Census) -> Finding:
     return Finding("note", title, f"No config loses over {limit}.", "rejects")
 
 
+def _of_left_out(census: Census) -> Iterator[Finding]:
+    if rows := census.left_out.num_rows:
+        reasons = ", ".join(f"{n:,} {why}" for why, n in tally(census.left_out["reason"]).items())
+        yield Finding("note", f"{counted(rows, 'row')} left out", f"{reasons}.", "left-out")
+
+
 def _of_leaks(census: Census) -> Finding:
     held_out = census.total.rows - census.total.splits["train"]
     if not census.leaks:
-        detail = f"No question picture of the {counted(held_out, 'held-out row')} is one in train."
+        detail = f"No question or picture of the {counted(held_out, 'held-out row')} is in train."
         return Finding("fine", "No leak found", detail, "leaks")
     where = some([f"{name} ({rows:,})" for name, rows in census.leaks_by_config.items()])
     return Finding(
         "warning",
         f"Leaks in {len(census.leaks):,} of {counted(held_out, 'held-out row')}",
-        f"A question picture is also one in train: {where}.",
+        f"A question or its picture is also in train: {where}.",
         "leaks",
     )
 

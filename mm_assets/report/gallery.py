@@ -7,6 +7,7 @@ from itertools import zip_longest
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from mm_assets.errors import MMAssetsError
@@ -59,10 +60,14 @@ class Gallery:
     source_problem: str | None
 
 
-def make_gallery(subject: Subject, census: Census, scope: Scope) -> Gallery:
-    if not census.total.rows:
+def make_gallery(subject: Subject, census: Census, scope: Scope, asked: pa.Table | None) -> Gallery:
+    """`asked` are the samples that fit the user's choice, if there is one."""
+    if asked is not None:
+        chosen = asked[: scope.samples].to_pylist()
+    else:
+        chosen = _choose(subject, census, scope) if census.total.rows else []
+    if not chosen:
         return Gallery([], None, None)
-    chosen = _choose(subject, census, scope)
     vocabulary, model_problem = subject.vocabulary()
     by_chain = defaultdict(list)
     for facts in chosen:

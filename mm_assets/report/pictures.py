@@ -15,7 +15,7 @@ from mm_assets.sources.rows import Row
 _LARGEST_LOSSLESS = 80_000
 _JPEGS = ({"quality": 85, "subsampling": 0}, {"quality": 70}, {"quality": 45})
 _MOST_PIXELS = 2**23
-_THUMBNAIL = (64, 64)
+_THUMBNAIL, _SMALL, _SMALL_BYTES = (64, 64), (256, 256), 20_000
 _OVER_BUDGET = "left out to keep the page small"
 
 
@@ -58,6 +58,11 @@ def figures(
         role = record["image_roles"][index]
         made[index] = Figure(image["key"], role, decoded, final, url, absence, thumbnail)
     return made
+
+
+def small_url(picture: Image.Image) -> str:
+    picture.thumbnail(_SMALL)
+    return _data_url(picture, _SMALL_BYTES)
 
 
 def _picture(row: Row, preprocessing: Mapping[str, Any], index: int) -> Image.Image | None:

@@ -10,7 +10,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from mm_assets.errors import MMAssetsError
-from mm_assets.pipeline.rejects import merged_rejects
 from mm_assets.report.gallery import Scope
 from mm_assets.report.subject import Subject
 from mm_assets.report.wording import clipped
@@ -20,6 +19,7 @@ from mm_assets.sources.validation import Reject
 
 _CHARACTERS = 900
 _FIRST_ROWS = 1000
+_HIDDEN = "Excluded content is never shown."
 
 
 @dataclass(frozen=True)
@@ -31,9 +31,8 @@ class Example:
     """Why there are no `texts`."""
 
 
-def reject_examples(subject: Subject, scope: Scope) -> dict[str, list[Example]]:
-    """By reason."""
-    table = merged_rejects(subject.store, subject.chains)
+def reject_examples(subject: Subject, table: pa.Table, scope: Scope) -> dict[str, list[Example]]:
+    """By reason, of rejected or left-out rows. Nothing of an excluded row is shown."""
     by_shard = defaultdict(list)
     for reason in pc.unique(table["reason"]).to_pylist():
         for reject in _choose(table.filter(pc.equal(table["reason"], reason)), scope):
@@ -42,16 +41,24 @@ def reject_examples(subject: Subject, scope: Scope) -> dict[str, list[Example]]:
     for chain in subject.chains:
         first = chain.facts.first_row
         rejects = [r for r in by_shard[chain.shard.path] if 0 <= r.row - first < chain.facts.rows]
-        wanted = [r.row for r in rejects if not scope.first_rows or r.row - first < _FIRST_ROWS]
+        near = (r for r in rejects if not scope.first_rows or r.row - first < _FIRST_ROWS)
+        wanted = [r.row for r in near if r.reason != "excluded"]
         rows, absence = {}, 'Its text is far into the shard. "mm-assets report" reads it.'
         try:
             if wanted:
-                rows = {r.number: r for r in subject.inputs.source.text_rows(chain.facts, wanted)}
+                rows = {
+                    r.number: r
+                    for r in subject.inputs.source.of(chain.key).text_rows(chain.facts, wanted)
+                }
         except MMAssetsError:
             absence = "Its text is not shown: the shard is out of reach, or has changed."
         for reject in rejects:
             row = rows.get(reject.row)
-            example = _example(reject, row) if row else Example(reject, {}, absence)
+            example = (
+                _example(reject, row)
+                if row
+                else Example(reject, {}, _HIDDEN if reject.reason == "excluded" else absence)
+            )
             examples[reject.reason].append(example)
     return examples
 

@@ -11,6 +11,7 @@ from mm_assets.pipeline.rejects import merged_rejects
 from mm_assets.report import transcript
 from mm_assets.report.subject import find_subject
 from mm_assets.report.transcript import Piece
+from mm_assets.store.contents import Contents
 from mm_assets.store.formats.tables import read_table
 
 
@@ -54,6 +55,11 @@ def find_sample(store: str, sample_id: str, release: str | None, progress: Progr
             f'No sample has the id {sample_id}. "mm-assets trace" also searches older releases.'
         )
     ((chain, index, facts),) = matches
+    if subject.provenance:
+        left_out = Contents(subject.store, subject.provenance.release).left_out()
+        for row in left_out.filter(pc.field("sample_id") == facts["sample_id"]).to_pylist():
+            where = f"{row['shard']}, row {row['row']}"
+            raise StoreError(f"{where} is left out as {row['reason']}: {row['detail']}")
     tokens, (vocabulary, problem) = subject.tokens(chain), subject.vocabulary()
     record = tokens.record(index)
     return Shown(

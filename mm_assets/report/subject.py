@@ -8,20 +8,18 @@ from mm_assets.errors import MMAssetsError, StoreError
 from mm_assets.pipeline.inputs import Chain, Inputs
 from mm_assets.pipeline.planning.plan import PartitionPlan, make_plan
 from mm_assets.pipeline.progress import Progress
+from mm_assets.pipeline.recorded import recorded_chains
 from mm_assets.pipeline.splits import SPLIT_SETTINGS
-from mm_assets.settings import Settings
 from mm_assets.store import releases
+from mm_assets.store.contents import Contents
 from mm_assets.store.contract import Contract
 from mm_assets.store.formats.tokens import Tokens
 from mm_assets.store.last_build import saved_settings
 from mm_assets.store.releases import Provenance
 from mm_assets.store.store import Store
-from mm_assets.threads import map_ahead
 
 if TYPE_CHECKING:
     from mm_assets.chat.vocabulary import Vocabulary
-
-_RECEIPT_READERS = 8
 
 
 @dataclass(frozen=True)
@@ -101,10 +99,12 @@ def _release_of(inputs: Inputs, chains: Sequence[Chain], whole: bool) -> str | N
         return releases.find_id(inputs.store, None) if has_release else None
     current = releases.current_id(inputs.store)
     split_settings = inputs.settings.pick(*SPLIT_SETTINGS).items()
+    choosing = inputs.settings.pick("where", "drop_duplicates").items()
     matches = [
         provenance.release
         for provenance in releases.readable_provenances(inputs.store)
         if split_settings <= provenance.settings.items()
+        and all((provenance.settings.get(name) or None) == (on or None) for name, on in choosing)
         and (not whole or len(provenance.shard_receipts) == len(chains))
         and all(
             provenance.shard_receipts.get(chain.key, {}).get(stage) == receipt.work.key
@@ -116,19 +116,10 @@ def _release_of(inputs: Inputs, chains: Sequence[Chain], whole: bool) -> str | N
 
 
 def _released(store: Store, release_id: str) -> Subject:
-    provenance = releases.read_provenance(store, release_id)
-
-    release = releases.read_release(store, release_id)
-
-    def chain(key: str) -> Chain:
-        keys, stages = provenance.shard_receipts[key], release.description.stages
-        return Chain.recorded(key, {s.name: store.receipt(s.name, keys[s.name]) for s in stages})
-
-    keys = (partition.key for partition in release.partitions)
-    chains = list(map_ahead(chain, keys, _RECEIPT_READERS, 4 * _RECEIPT_READERS))
-    known = {n: value for n, value in provenance.settings.items() if n in Settings.model_fields}
-    inputs = Inputs(Settings(**known, store=store.location), fetch=False)
-    return Subject(inputs, chains, provenance.contracts, provenance)
+    contents = Contents(store, release_id)
+    provenance = contents.provenance
+    inputs = Inputs(provenance.as_settings(store.location), fetch=False)
+    return Subject(inputs, recorded_chains(contents), provenance.contracts, provenance)
 
 
 def _lacking(shards: Sequence[PartitionPlan], state: str) -> str | None:

@@ -21,6 +21,22 @@ def visible(text: str) -> str:
     return _UNSEEN.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
+def code_span(text: str) -> str:
+    """For Markdown, which finds links even in escaped text. The text cannot close it."""
+    line = visible(" ".join(text.split()))
+    ticks = "`" * (1 + _longest_ticks(line))
+    return f"{ticks} {line} {ticks}" if len(ticks) > 1 else f"`{line}`"
+
+
+def code_block(text: str) -> str:
+    fence = "`" * (3 + _longest_ticks(text))
+    return f"{fence}text\n{visible(text.strip())}\n{fence}"
+
+
+def _longest_ticks(text: str) -> int:
+    return max(map(len, re.findall("`+", text)), default=0)
+
+
 def clipped(text: str, limit: int) -> str:
     """Keeps both ends, since a trace ends in its answer."""
     if len(text) <= limit + 40:

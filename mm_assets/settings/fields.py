@@ -2,12 +2,15 @@
 
 import json
 import re
+from collections.abc import Mapping
 from datetime import date
 from string import Formatter
 from typing import Any, Literal, Self
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+
+from mm_assets.settings.datasets import DATASET, NOT_INHERITED, checked_datasets, checked_eval_sets
 
 CAPS = (960, 896, 832, 768, 704, 640, 576, 512, 448, 384, 320, 256, 224, 192, 160, 128, 96, 64)
 DEFAULT_STORE = ".mm-assets"
@@ -46,6 +49,14 @@ class _Group(BaseModel):
 
 class SourceSettings(_Group):
     source: str | None = _setting(None, "Folder, file or URL that holds the shards.")
+    datasets: dict[str, Any] = _setting(
+        {}, "Several sources by name, each with its `source`, `weight`, `license` and so on."
+    )
+    eval_sets: list[Any] = _setting(
+        [], "Sources of evaluation rows. Rows that overlap them are left out of `train`."
+    )
+    where: str | None = _setting(None, "An SQL condition. Samples that fail it are left out.")
+    drop_duplicates: bool = _setting(False, "Keep only the first of equal conversations.")
     include: list[str] = _setting([], "Globs that pick configs. Empty picks all.")
     layout: str | None = _setting(
         None,
@@ -100,6 +111,9 @@ class SourceSettings(_Group):
     max_image_pixels: int = _setting(
         200_000_000, "A row with a larger image is rejected.", ge=1, le=2_000_000_000
     )
+
+    _check_datasets = field_validator("datasets")(checked_datasets)
+    _check_eval_sets = field_validator("eval_sets")(checked_eval_sets)
 
     @field_validator("overlay_path")
     @classmethod
@@ -275,9 +289,39 @@ class Settings(GpuSettings, StoreSettings, ModelSettings, SourceSettings):
 
     @model_validator(mode="after")
     def _check_places(self) -> Self:
-        if self.store in (self.source, self.overlay):
+        tables = [*self.datasets.values(), *self.eval_sets]
+        places = [table[name] for table in tables for name in SOURCE_PLACES if name in table]
+        if self.store in (self.source, self.overlay, *places):
             raise ValueError("the store needs a folder of its own, not the source's or overlay's")
+        if any(map(holds_credentials, places)):
+            raise ValueError(
+                "a location holds credentials or a query; give them in the environment"
+            )
+        if self.source and "source" in self.datasets.get(DATASET, ()):
+            raise ValueError(f"source and datasets.{DATASET} both name that dataset's source")
         return self
+
+    @property
+    def dataset_names(self) -> list[str]:
+        names = [DATASET] if self.source else []
+        return list(dict.fromkeys([*names, *self.datasets])) or [DATASET]
+
+    def of(self, dataset: str) -> Self:
+        """With a dataset's own values in place of the general ones."""
+        table, fields = self.datasets.get(dataset, {}), type(self).model_fields
+        own = {name: value for name, value in table.items() if name in fields}
+        if dataset != DATASET:
+            own = {name: fields[name].default for name in NOT_INHERITED} | own
+        return self.model_copy(update=own) if own else self
+
+    def moved(self, places: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
+        """The changes that give datasets, by name, other values of `SOURCE_PLACES`."""
+        changes: dict[str, Any] = {"datasets": {n: dict(t) for n, t in self.datasets.items()}}
+        for dataset, values in places.items():
+            table = changes["datasets"].get(dataset, {})
+            for name, place in values.items():
+                (changes if dataset == DATASET and name not in table else table)[name] = place
+        return changes
 
     def pick(self, *names: str) -> dict[str, Any]:
         return {name: getattr(self, name) for name in names}

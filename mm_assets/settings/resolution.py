@@ -103,7 +103,19 @@ def _read(values: Mapping[str, Any], where: str, folder: Path) -> dict[str, Any]
             nearest = difflib.get_close_matches(name.lower(), Settings.model_fields, 1, 0)[0]
             raise SettingsError(f"Unknown setting {name!r} in {where}. Did you mean {nearest!r}?")
         read[name] = _parse(name, value, folder) if isinstance(value, str) else value
+        if name == "datasets" and isinstance(read[name], dict):
+            read[name] = {key: _located(table, folder) for key, table in read[name].items()}
+        if name == "eval_sets" and isinstance(read[name], list):
+            tables = ({"source": one} if isinstance(one, str) else one for one in read[name])
+            read[name] = [_located(table, folder) for table in tables]
     return read
+
+
+def _located(table: Any, folder: Path) -> Any:
+    if not isinstance(table, dict):
+        return table
+    places = [name for name in PLACES if isinstance(table.get(name), str)]
+    return table | {name: _parse(name, table[name], folder) for name in places}
 
 
 def _parse(name: str, text: str, folder: Path) -> Any:
@@ -129,7 +141,7 @@ def _parse(name: str, text: str, folder: Path) -> Any:
 
 
 def _parse_collection(name: str, text: str, mapping: bool) -> Any:
-    if text.lstrip().startswith("{" if mapping else ('["', "[]", "[ ")):
+    if text.lstrip().startswith("{" if mapping else ('["', "[{", "[]", "[ ")):
         try:
             return json.loads(text)
         except ValueError as error:

@@ -2,6 +2,9 @@
 
 from pydantic import BaseModel, ConfigDict
 
+from mm_assets.settings.datasets import DATASET
+from mm_assets.sources.identity import prefix_of
+
 
 class _Frozen(BaseModel):
     model_config = ConfigDict(frozen=True)
@@ -11,9 +14,14 @@ class Shard(_Frozen):
     """A file of the source, as a listing shows it."""
 
     path: str
-    """Relative to the source, with `/`."""
+    """Relative to the source, with `/`, after the dataset's prefix."""
     config: str
     size: int
+    dataset: str = DATASET
+
+    @property
+    def own_path(self) -> str:
+        return self.path.removeprefix(prefix_of(self.dataset))
 
 
 class PartitionFacts(Shard):

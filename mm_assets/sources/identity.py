@@ -2,6 +2,9 @@
 
 import hashlib
 import re
+from collections.abc import Collection
+
+from mm_assets.settings.datasets import DATASET
 
 _WORD = re.compile(r"[^\W\d_]+")
 _SPLIT_NAMES = {
@@ -19,8 +22,17 @@ def split_score(group_id: str) -> float:
     return int(group_id[:16], 16) / 2**64
 
 
-def config_of(shard: str) -> str:
-    return shard.partition("/")[0] if "/" in shard else "default"
+def prefix_of(dataset: str) -> str:
+    return "" if dataset == DATASET else f"{dataset}:"
+
+
+def dataset_of(shard: str, datasets: Collection[str]) -> str:
+    name, colon, _ = shard.partition(":")
+    return name if colon and name in datasets else DATASET
+
+
+def config_of(shard: str, dataset: str = DATASET) -> str:
+    return shard.partition("/")[0] if "/" in shard else dataset
 
 
 def partition_key(shard: str, number: int) -> str:

@@ -19,8 +19,13 @@ _SHOWN = 10
 def data_sizes(folder: Folder, settings: Settings) -> dict[str, int]:
     """Of the files whose names say that they may hold rows, sorted, with `include` applied."""
     others = [place for place in (settings.overlay, settings.store) if place]
+    others += [
+        table["source"]
+        for table in (*settings.eval_sets, *settings.datasets.values())
+        if "source" in table
+    ]
     try:
-        sizes = folder.sizes(is_data, others)
+        sizes = folder.sizes(is_data, [place for place in others if place != settings.source])
     except FileNotFoundError as error:
         raise SourceError(
             f"The source {settings.source} does not exist. Check --source."

@@ -5,17 +5,18 @@ from collections.abc import Collection, Iterator
 from dataclasses import replace
 from typing import cast
 
-from mm_assets.errors import SettingsError, ShardChanged, ShardError
+from mm_assets.errors import SettingsError, ShardChanged, ShardError, SourceError
 from mm_assets.io.digests import Memo
 from mm_assets.io.folder import Folder
 from mm_assets.io.hub import HubFolder
 from mm_assets.io.local import LocalFolder
 from mm_assets.io.locations import open_folder
 from mm_assets.settings import Settings
+from mm_assets.settings.datasets import DATASET
 from mm_assets.sources import listing
 from mm_assets.sources import overlay as overlays
 from mm_assets.sources.facts import OverlayFacts, PartitionFacts, Shard
-from mm_assets.sources.identity import config_of, parse_partition_key, partition_key
+from mm_assets.sources.identity import config_of, parse_partition_key, partition_key, prefix_of
 from mm_assets.sources.layouts import Layouts
 from mm_assets.sources.layouts.zebra import Zebra
 from mm_assets.sources.pictures.files import PictureFiles, pictures_changed_at, read_picture
@@ -28,12 +29,14 @@ from mm_assets.wording import printable
 class Source:
     """Making one touches neither disk nor network. Several threads may share one."""
 
-    def __init__(self, settings: Settings, memo: Memo) -> None:
+    def __init__(self, settings: Settings, memo: Memo, dataset: str = DATASET) -> None:
+        """`settings` are the dataset's own."""
         if settings.source is None:
             raise SettingsError(
                 "No source is set. Pass --source, or set source in mm-assets.toml or the launchpad."
             )
         self._settings, self._memo = settings, memo
+        self._dataset, self._prefix = dataset, prefix_of(dataset)
         self._layouts = Layouts(settings)
         self._zebra = cast(Zebra, self._layouts[Zebra.name])
         self._folder = open_folder(settings.source, memo)
@@ -50,11 +53,30 @@ class Source:
     def shards(self) -> list[Shard]:
         """In sorted order, with `include` applied and `max_source_shards` not."""
         sizes = listing.data_sizes(self._folder, self._settings)
+        sizes = {self._prefix + path: size for path, size in sizes.items()}
         strays = listing.strays(sizes, self._settings, self._layouts, self._shard_file)
         self.skipped = {printable(path): why for path, why in strays.items()}
         if len(strays) == len(sizes):
             raise listing.nothing_to_read(self._settings.source, self.skipped)
-        return [Shard(path=p, config=config_of(p), size=sizes[p]) for p in sizes if p not in strays]
+        return [
+            Shard(
+                path=path, config=config_of(path, self._dataset), size=size, dataset=self._dataset
+            )
+            for path, size in sizes.items()
+            if path not in strays
+        ]
+
+    def card(self) -> bytes | None:
+        """Its README.md; of a Hub dataset, the repository's."""
+        folder = self._folder
+        if isinstance(folder, HubFolder):
+            folder = HubFolder("/".join(folder.pinned().split("/")[:5]), self._memo)
+        try:
+            if folder.only_file or (state := folder.entry("README.md")) is None:
+                return None
+            return folder.read("README.md", 0, state.size) if state.size else None
+        except OSError as error:
+            raise SourceError(f"The card of {folder.location} cannot be read: {error}.") from error
 
     def is_first_release(self, path: str) -> bool | None:
         """Whether a shard has the one layout that format 1 knew. None where that cannot be told."""
@@ -99,7 +121,8 @@ class Source:
         pictures = file.pictures(number).sha256
         return PartitionFacts(
             path=path,
-            config=config_of(path),
+            config=config_of(path, self._dataset),
+            dataset=self._dataset,
             size=file.size,
             sha256=_digest(file, number),
             first_row=first_row,
@@ -112,12 +135,12 @@ class Source:
 
     def overlay_for(self, facts: PartitionFacts) -> OverlayFacts | None:
         """None for a shard that needs no overlay."""
-        if facts.layout != Zebra.name or not self._may_have_overlay(facts.path):
+        if facts.layout != Zebra.name or not self._may_have_overlay(facts.own_path):
             return None
         own = self._zebra.keys(facts.columns)
         if not (lacking := overlays.lacking(own, self._settings)):
             return None
-        path = self._overlay_path(facts.path)
+        path = self._overlay_path(facts.own_path)
         file = self._overlay_file(path, facts)
         offered = self._zebra.keys(file.outline().columns)
         if not (taken := overlays.taken_columns(own, offered, self._settings)):
@@ -185,7 +208,8 @@ class Source:
 
     def changed_at(self, key: str) -> float:
         """When a partition's shard, overlay or a picture last changed or went: epoch seconds."""
-        path, _ = parse_partition_key(key)
+        path = parse_partition_key(key)[0].removeprefix(self._prefix)
+        key = key.removeprefix(self._prefix)
         try:
             state = self._folder.entry(path)
             if state is None:
@@ -224,7 +248,7 @@ class Source:
             return self._files[folder, path]
 
     def _shard_file(self, path: str) -> ShardFile:
-        return self._open(self._folder, path, path, self._image_root)
+        return self._open(self._folder, path.removeprefix(self._prefix), path, self._image_root)
 
     def _overlay_file(self, path: str, facts: PartitionFacts) -> ShardFile:
         if self._overlay is None:

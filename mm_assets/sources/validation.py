@@ -1,12 +1,11 @@
 """Each row of a partition, accepted with its identity or rejected for the first rule it breaks."""
 
-import hashlib
 import json
 from collections.abc import Generator, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from mm_assets.conversation import Conversation, ImageRole, Picture
+from mm_assets.conversation import Conversation, Picture, fields_id
 from mm_assets.errors import RowRejected, working_on
 from mm_assets.io.digests import digest_bytes
 from mm_assets.io.folder import LFS_POINTER
@@ -37,6 +36,7 @@ class ValidRow:
     ids: Mapping[str, Any]
     """The columns `IDS` of the store's tables."""
     conversation: Conversation
+    fields_id: str
 
     @property
     def sample_id(self) -> str:
@@ -50,6 +50,7 @@ class ValidRow:
         text = json.dumps(self.conversation.as_json(), ensure_ascii=False, separators=(",", ":"))
         return {
             **self.ids,
+            "fields_id": self.fields_id,
             "conversation": text,
             "images": list(map(vars, self.conversation.images)),
         }
@@ -58,7 +59,7 @@ class ValidRow:
     def from_stored(cls, row: dict[str, Any]) -> Self:
         images = [Picture(**image) for image in row.pop("images")]
         conversation = Conversation.from_json(json.loads(row.pop("conversation")), images)
-        return cls(row, conversation)
+        return cls(row, conversation, row.pop("fields_id"))
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,7 @@ def validate_rows(
     rows: Iterable[Row], facts: PartitionFacts, settings: Settings
 ) -> Generator[ValidRow | Reject]:
     """One result for every row, in order. Pillow and hashlib free the GIL, so threads scale."""
-    check = _PictureCheck(settings)
+    check = PictureCheck(settings)
 
     def judge(row: Row) -> ValidRow | Reject:
         address = sample_id(facts.config, facts.path, row.number)
@@ -88,27 +89,28 @@ def validate_rows(
         names = ("group_id", "images_group_id", "prompt_id", "images_prompt_id")
         ids = {"sample_id": address, "row": row.number, "content_id": conversation.content_id}
         ids.update(zip(names, (*groups, *conversation.prompt_ids()), strict=True))
-        return ValidRow(ids, conversation)
+        written = fields_id(row.layout.shown(row.record), (image.sha256 for image in images))
+        return ValidRow(ids, conversation, written)
 
     cores = core_count()
     return map_ahead(judge, rows, cores, ahead=4 * cores)
 
 
-class _PictureCheck:
+class PictureCheck:
     """Decodes a row's pictures in full, and a repeated one only once."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._seen: dict[tuple[str, ImageRole], Picture] = {}
+        self._seen: dict[str, Picture] = {}
 
     def pictures(self, row: Row) -> tuple[Picture, ...]:
         conversation = row.conversation()
         checked, faults = [], []
-        for picture, role in zip(conversation.images, conversation.image_roles, strict=True):
+        drawn = {n for message in conversation.messages if message.taught for n in message.images}
+        for number, picture in enumerate(conversation.images):
             try:
-                checked.append(
-                    replace(self._facts(role, row.picture_bytes(picture)), key=picture.key)
-                )
+                facts = self.facts(row.picture_bytes(picture))
+                checked.append(replace(facts, key=picture.key, generated=number in drawn))
             except RowRejected as rejected:
                 faults.append(
                     (rejected.reason, f"{row.layout.describe(picture.key)}: {rejected.detail}")
@@ -118,18 +120,18 @@ class _PictureCheck:
             raise RowRejected(*min(faults, key=lambda fault: _IMAGE_REASONS.index(fault[0])))
         return tuple(checked)
 
-    def _facts(self, role: ImageRole, data: bytes) -> Picture:
+    def facts(self, data: bytes) -> Picture:
         digest = digest_bytes(data)
-        facts = self._seen.get((digest, role))
+        facts = self._seen.get(digest)
         if facts is None:
             if len(self._seen) >= _IMAGES_REMEMBERED:
                 self._seen.clear()
-            facts = self._seen[digest, role] = self._decode(role, digest, data)
+            facts = self._seen[digest] = self._decode(digest, data)
         return facts
 
-    def _decode(self, role: ImageRole, digest: str, data: bytes) -> Picture:
+    def _decode(self, digest: str, data: bytes) -> Picture:
         # Imported late, since planning needs `VALIDATION_SETTINGS` and no Pillow.
-        from mm_assets.sources.pictures import decoding
+        from mm_assets.sources.pictures import decoding, looks
 
         if data.startswith(LFS_POINTER):
             raise RowRejected("undecodable_image", 'a Git LFS pointer; run "git lfs pull"')
@@ -143,11 +145,6 @@ class _PictureCheck:
             )
         with decoding.memory_turn(size):
             image = decoding.decode_image(data, self._settings.decode)
-            size, pixels_sha256 = image.size, None
-            if role == "observation":
-                pixels = hashlib.sha256(f"{image.width}x{image.height}\0".encode())
-                for _, strip in decoding.strips(image):
-                    pixels.update(strip.tobytes())
-                pixels_sha256 = pixels.hexdigest()
+            size, pixels, small = image.size, looks.pixels_digest(image), looks.thumbnail_of(image)
             del image  # Before the next huge picture has its turn.
-        return Picture("", None, digest, *size, pixels_sha256)
+        return Picture("", None, digest, *size, pixels, looks.looks_of(small))

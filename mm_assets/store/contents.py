@@ -1,13 +1,14 @@
 """A release's samples and manifest with every column of the newest format, whichever it is in."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 
+import numpy as np
 import pyarrow as pa
 
 from mm_assets.conversation import Conversation, Picture
 from mm_assets.io.digests import digest_file
-from mm_assets.store.formats.tables import MANIFEST, SAMPLES, read_table
+from mm_assets.store.formats.tables import MANIFEST, REJECTS, SAMPLES, read_table
 from mm_assets.store.formats.tokens import Tokens
 from mm_assets.store.records import Damaged
 from mm_assets.store.releases import Partition, Provenance, read_provenance, read_release
@@ -44,6 +45,21 @@ class Contents:
             rows.append({"content_id": record["content_id"], "metadata": "{}", **prompts})
         added = pa.Table.from_pylist(rows, SAMPLES)
         return pa.table({name: (table if name in stored else added)[name] for name in columns})
+
+    def left_out(self) -> pa.Table:
+        file = self.release.attachments.get("left_out")
+        return read_table(self.store, file) if file else REJECTS.empty_table()
+
+    def listed(self, columns: Sequence[str]) -> Iterator[tuple[Partition, pa.Table]]:
+        """Each partition's samples that are in the manifest, with `split` and `cache_index`."""
+        manifest = self.manifest(["cache_shard", "cache_index", "split"])
+        edges = np.searchsorted(manifest[0], range(len(self.release.partitions) + 1))
+        for number, partition in enumerate(self.release.partitions):
+            own = manifest[edges[number] : edges[number + 1]]
+            table = self.samples(partition, columns).take(own["cache_index"])
+            for name in ("split", "cache_index"):
+                table = table.append_column(name, own[name])
+            yield partition, table
 
     def manifest(self, columns: Sequence[str] = tuple(MANIFEST.names)) -> pa.Table:
         stored = [name for name in columns if name in self.release.description.tables["manifest"]]

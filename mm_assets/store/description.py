@@ -25,6 +25,15 @@ class FeatureSet(StoreRecord):
     """Whether an entry may have other rows than `rows_column` says."""
 
 
+class Credit(StoreRecord):
+    """Of a dataset."""
+
+    weight: float = 1.0
+    license: str | None = None
+    url: str | None = None
+    citation: str | None = None
+
+
 class Description(StoreRecord):
     stages: list[StageSpec]
     """That each partition has been through, in order."""

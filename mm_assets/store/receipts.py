@@ -21,6 +21,11 @@ class Work(StoreRecord):
     def key(self) -> str:
         return digest_json([self.stage, self.version, self.settings, self.inputs])
 
+    def reading(self, **changes: str | None) -> "Work":
+        """With other inputs. None takes one away."""
+        inputs = {name: digest for name, digest in {**self.inputs, **changes}.items() if digest}
+        return Work(stage=self.stage, version=self.version, settings=self.settings, inputs=inputs)
+
 
 class Maker(StoreRecord):
     run_id: str

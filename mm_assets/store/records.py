@@ -1,7 +1,11 @@
 """JSON records that carry their format version and their own digest."""
 
+import getpass
 import json
+import os
+import socket
 from collections.abc import Callable
+from datetime import UTC, datetime
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
@@ -25,6 +29,19 @@ class FileRef(StoreRecord):
     name: str
     sha256: str
     size: int
+
+
+class Deed(StoreRecord):
+    who: str
+    when: datetime
+
+    @staticmethod
+    def now() -> "Deed":
+        try:
+            user = getpass.getuser()
+        except (KeyError, OSError):
+            user = str(os.getuid())
+        return Deed(who=f"{user} on {socket.gethostname()}", when=datetime.now(UTC))
 
 
 class Damaged(StoreError):

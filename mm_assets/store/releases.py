@@ -10,25 +10,27 @@ from pydantic import Field
 
 from mm_assets.errors import StoreError
 from mm_assets.io.digests import digest_json
+from mm_assets.settings import Settings
+from mm_assets.settings.datasets import DATASET, NOT_INHERITED
 from mm_assets.store.contract import Contract
-from mm_assets.store.description import Description
+from mm_assets.store.description import Credit, Description
 from mm_assets.store.pins import pinned
 from mm_assets.store.receipts import Maker, Work
 from mm_assets.store.records import FORMAT, Damaged, FileRef, StoreRecord, seal
 from mm_assets.store.store import Store
 from mm_assets.store.upgrade import upgrade_release
+from mm_assets.store.withdrawals import refuse_withdrawn
 
 CURRENT = "current"
 RELEASES = "releases"
+REPORTS = "scratch/reports"
+"""Within the store's local folder. Only here does a store hold pictures."""
 _ID = re.compile(r"[0-9a-f]{16}")
 
 
 class ContractFile(StoreRecord):
     kind: str
     identity: dict[str, Any]
-
-
-DATASET = "default"
 
 
 class Partition(StoreRecord):
@@ -57,6 +59,7 @@ class Release(StoreRecord):
     partitions: list[Partition]
     manifest: FileRef
     rejects: FileRef
+    datasets: dict[str, Credit] = {DATASET: Credit()}  # noqa: RUF012 (pydantic copies defaults)
     attachments: dict[str, FileRef] = {}  # noqa: RUF012 (pydantic copies defaults)
     """Further files of the whole release, which the audit hashes and `gc` keeps."""
 
@@ -87,7 +90,18 @@ class Provenance(StoreRecord):
     shard_digests: dict[str, str] = {}  # noqa: RUF012 (pydantic copies defaults)
     """The SHA-256 of each shard that is cut. A partition's receipts hold its rows' digest."""
     ledger: list[FileRef]
+    exclusions: list[FileRef] = []  # noqa: RUF012 (pydantic copies defaults)
     summary: dict[str, Any]
+
+    def settings_of(self, dataset: str) -> dict[str, Any]:
+        """As `Settings.of`."""
+        fields = Settings.model_fields
+        fresh = {name: fields[name].default for name in NOT_INHERITED if dataset != DATASET}
+        return self.settings | fresh | self.settings.get("datasets", {}).get(dataset, {})
+
+    def as_settings(self, store: str) -> Settings:
+        known = {n: value for n, value in self.settings.items() if n in Settings.model_fields}
+        return Settings(**known, store=store)
 
 
 def _id_of(body: Mapping[str, Any]) -> str:
@@ -100,8 +114,15 @@ def release_name(release_id: str) -> str:
 
 
 def report_name(release_id: str) -> str:
-    """Within the store's local folder."""
-    return f"scratch/reports/{release_id}.html"
+    return f"{REPORTS}/{release_id}.html"
+
+
+def card_folder(release_id: str) -> str:
+    return f"{REPORTS}/{release_id}"
+
+
+def preview_folder(receipt_key: str) -> str:
+    return f"{REPORTS}/previews/{receipt_key}"
 
 
 def provenance_name(release_id: str) -> str:
@@ -132,6 +153,8 @@ def find_id(store: Store, wanted: str | None) -> str:
         raise StoreError(f'{store.location} has no release yet. Run "mm-assets build".')
     wanted = pinned(store, wanted or "") or wanted
     matches = [known for known in release_ids(store) if wanted and known.startswith(wanted)]
+    if wanted and not matches:
+        refuse_withdrawn(store, wanted)
     if len(matches) != 1:
         raise StoreError(
             f"{len(matches) or 'No'} releases of {store.location} match {wanted!r}. "

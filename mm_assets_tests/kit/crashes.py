@@ -8,6 +8,7 @@ import signal
 
 from mm_assets.errors import StoreError
 from mm_assets.io.disk import explained_disk_errors
+from mm_assets.lineage.takedown.purge import purge
 
 DISK_FULL = 28
 
@@ -18,16 +19,16 @@ _context.set_forkserver_preload(
 )
 
 
-def build_with_fault(project, fault, at, **settings):
+def build_with_fault(project, fault, at, work="build", **settings):
     """The process's exit status. It is 0 if the build made fewer than `at` flushes."""
-    process = _context.Process(target=_build, args=(project, fault, at, settings))
+    process = _context.Process(target=_build, args=(project, fault, at, work, settings))
     process.start()
     process.join(120)
     process.kill()
     return process.exitcode
 
 
-def _build(project, fault, at, settings):
+def _build(project, fault, at, work, settings):
     # The store flushes just before and just after each file appears under its name.
     fsync, counter = os.fsync, itertools.count(1)
 
@@ -39,8 +40,17 @@ def _build(project, fault, at, settings):
         fsync(descriptor)
 
     os.fsync = faulty
+    if work == "purge":  # A deletion is flushed by nothing, and is as likely a place to die.
+        unlink = os.unlink
+
+        def faulty_unlink(path, **options):
+            if "/scratch/" not in str(path) and next(counter) >= at:
+                os.kill(os.getpid(), signal.SIGKILL)
+            unlink(path, **options)
+
+        os.unlink = faulty_unlink
     try:
         with explained_disk_errors(str(project.store)):
-            project.build(**settings)
+            purge(str(project.store), apply=True) if work == "purge" else project.build(**settings)
     except StoreError as error:
         raise SystemExit(DISK_FULL if "No space left" in str(error) else 1) from None

@@ -10,7 +10,6 @@ from mm_assets.defs.partitions import NAME, SHARDS, range_tags, sync_keys
 from mm_assets.pipeline.inputs import Inputs
 from mm_assets.pipeline.steps.order import STAGES
 from mm_assets.settings.fields import (
-    SCORERS,
     GpuSettings,
     ModelSettings,
     SourceSettings,
@@ -91,8 +90,7 @@ def unsynced(instance):
     keys = instance.get_dynamic_partitions(NAME)
     return {
         (asset, shard): status
-        for asset in DEPS.keys()
-        - {name for name, stage in STAGES.items() if stage.contract in SCORERS}
+        for asset in DEPS.keys() - {name for name, stage in STAGES.items() if stage.switch}
         for shard in (keys if asset in STAGES else [None])
         if (status := resolver.get_status(dg.AssetKey(asset), shard).value) != "FRESH"
     }

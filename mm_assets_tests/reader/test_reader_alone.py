@@ -21,10 +21,9 @@ READING = """
 import json, runpy, sys
 from unittest.mock import patch
 from mm_assets import *
-from transformers import AutoTokenizer
 client, store, model = sys.argv[1:]
 cache = open_cache(store)
-cache.verify(tokenizer=AutoTokenizer.from_pretrained(model), model=model)
+cache.verify(tokenizer=model, model=model)
 with patch.object(type(cache), "images", return_value=[]):
     print(json.dumps(runpy.run_path(client)["view"](store)))
 """

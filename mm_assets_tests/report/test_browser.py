@@ -1,8 +1,10 @@
 import pytest
 
 from mm_assets_tests.kit.browser import find_chromium, launched
+from mm_assets_tests.kit.chats import Chats, said
 from mm_assets_tests.kit.corpus import make_row, png, reference
 from mm_assets_tests.kit.pages import Page, tokenize
+from mm_assets_tests.kit.project import run_command
 
 NAME = "\"'><img src=x onerror=alert(1)><b id=injected>{{7*7}}"
 TEXT = f"</mark></style></title><script>alert(1)</script>{NAME}<!-- &amp;"
@@ -54,3 +56,36 @@ def test_hostile_text_stays_text_and_the_page_stands_alone_at_any_width(project,
         document.body.append(script);
     }""")
     assert tab.title() != "ran"
+
+
+def test_a_user_chooses_samples_and_finds_any_row_that_is_not_one(tmp_path, browser):
+    rows = [said(f"What is {n} squared?", str(n * n) if n % 10 else "", n=n) for n in range(200)]
+    chats = Chats(tmp_path).write("rows.json", rows)
+    other = Chats(tmp_path / "other").write("test.json", [said(f"Größe {TEXT}?", "Ja.")])
+    cache = chats.cache(
+        datasets={"more": {"source": str(other.source)}}, where="n IS NULL OR n < 150"
+    )
+    tab, page = browser.new_page(viewport={"width": 360, "height": 800}), tmp_path / "page.html"
+
+    def shown(*options):
+        run_command("report", "--store", chats.store, "--output", page, *options)
+        tab.goto(page.as_uri())
+        assert tab.evaluate("document.documentElement.scrollWidth") == 360
+        return tab.locator(".sample .question").all_inner_texts()
+
+    assert shown("--text", "IS  137 ") == shown(
+        "--sample", cache.manifest.query("n == 137")["sample_id"].item()[:8]
+    )
+    assert tab.locator(".sample .question").all_inner_texts() == ["What is 137 squared?"]
+    assert shown("--dataset", "more", "--split", "test") == [f"Größe {TEXT}?"]
+    assert shown("--shard", "rows.json", "--row", "173") == []
+    assert "What is 173 squared?" in tab.inner_text("#left-out")
+    assert len(shown("--samples", "30")) >= 30
+    tab.click("#absent summary")
+    assert tab.locator("#absent tbody tr").count() == 20 + 45
+    assert (
+        "empty_text"
+        in tab.locator(
+            "#absent tr", has=tab.get_by_role("cell", name="190", exact=True)
+        ).inner_text()
+    )

@@ -341,6 +341,31 @@ def test_a_killed_run_resumes_on_its_release_and_ends_as_an_unbroken_one(rows, t
     assert resumed.train_dataset.release == record["release"]
 
 
+@pytest.mark.parametrize("own", [{}, {"tokens_per_batch": 150}], ids=["usual", "budget"])
+def test_an_epoch_follows_the_releases_weights(rows, own):
+    chats, seen = rows("qwen2_5_vl"), []
+    chats.build(
+        precision="float32",
+        datasets={"default": {"weight": 2.5}},
+        test_fraction=0,
+        validation_fraction=0,
+    )
+    trainer = from_cache(
+        Trainer, chats, own, train_sampling_strategy="random", max_steps=-1, num_train_epochs=2
+    )
+    trainer.model.register_forward_pre_hook(
+        lambda _, __, named: seen.extend(
+            tuple(row[mask > 0].tolist())
+            for row, mask in zip(named["input_ids"], named["attention_mask"], strict=True)
+        ),
+        with_kwargs=True,
+    )
+    trainer.train()
+    counts = Counter(seen)
+    assert len(counts) == 8
+    assert set(counts.values()) <= ({4, 5, 6} if own else {5})
+
+
 def test_a_store_that_takes_no_pin_still_trains(rows, caplog):
     chats = rows("qwen2_5_vl")
     (chats.store / "pins").touch()

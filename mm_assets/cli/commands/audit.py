@@ -13,6 +13,7 @@ from mm_assets.wording import counted
 
 if TYPE_CHECKING:
     from mm_assets.lineage.audit import AuditReport
+    from mm_assets.lineage.takedown.remains import Standing
 
 _NOTES_SHOWN = 10
 
@@ -89,10 +90,22 @@ def _proof(proof: Mapping[str, Any] | None) -> str:
     )
 
 
+def _print_excluded(found: "Standing") -> None:
+    if not found.files:
+        say(f"No excluded content remains, of {counted(found.exclusions, 'exclusion')}.")
+        return
+    if listed := found.samples_listed:
+        say(f"The release still lists {counted(listed, 'excluded sample')}. Build.", style="yellow")
+    where = f"{counted(len(found.files), 'file')} and {counted(len(found.releases), 'release')}"
+    say(f'Excluded content may remain in {where}. "mm-assets purge" removes it.', style="yellow")
+
+
 def _print(report: "AuditReport", deep: bool) -> None:
     for fault in report.faults:
         say(f"{fault.name} {fault.fault}.", style="red")
     say(f"Proof that features equal pixels: {_proof(report.proof)}.")
+    if report.excluded:
+        _print_excluded(report.excluded)
     say(f"Source: {report.source}. Model: {report.model}.")
     for note in report.drift[:_NOTES_SHOWN]:
         say(f"  {note}", style="yellow")

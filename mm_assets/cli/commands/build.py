@@ -69,14 +69,19 @@ def _print(result: Mapping[str, Any]) -> None:
 
     configs = result["configs"]
     columns = ["rows", "rejected", *(["train", "validation", "test"] if result["release"] else [])]
-    rows = [[config, *(counts[name] for name in columns)] for config, counts in configs.items()]
-    total = ["total", *(sum(counts[name] for counts in configs.values()) for name in columns)]
+    columns[2:2] = ["left_out"] if result["left_out"] else []
+    rows = [[config, *(own.get(name, 0) for name in columns)] for config, own in configs.items()]
+    total = ["total", *(sum(own.get(name, 0) for own in configs.values()) for name in columns)]
     say()
     print_table(["config", *columns], rows, total)
     say()
     if reasons := all_reasons(configs).most_common():
         say(f"Rejected: {', '.join(f'{n:,} {reason}' for reason, n in reasons)}.")
         say(f"  {reasons[0][0]}: {WAYS_OUT[reasons[0][0]]}")
+    if left_out := result["left_out"]:
+        say(f"Left out: {', '.join(f'{n:,} {reason}' for reason, n in left_out.items())}.")
+    if (repeats := result["duplicates"]) and "duplicate" not in left_out:
+        say(f"Duplicates: {repeats:,}, which drop_duplicates=true leaves out.")
     for warning in result["warnings"]:
         warn(warning["title"], warning["detail"])
     say(f"Shards: {result['shards_built']:,} built, {result['shards_reused']:,} reused.")

@@ -13,7 +13,7 @@ def releases(store: StoreOption = None, as_json: JsonOption = False) -> None:
     from mm_assets.lineage.catalog import list_releases
     from mm_assets.store.last_build import locate_store
 
-    found = list_releases(locate_store(flags(store=store)))
+    found = list_releases(location := locate_store(flags(store=store)))
     if as_json:
         print_json([asdict(one) for one in found])
     elif not found:
@@ -35,3 +35,26 @@ def releases(store: StoreOption = None, as_json: JsonOption = False) -> None:
         ]
         headers = ["release", "published (UTC)", "", "rows", "rejected", "shards", "size", "model"]
         print_table(headers, rows)
+        _print_history(location)
+
+
+def _print_history(location: str) -> None:
+    from mm_assets.store.rollbacks import read_hold, read_rollbacks
+    from mm_assets.store.store import Store
+    from mm_assets.store.withdrawals import read_withdrawals
+
+    store = Store(location)
+    deeds = [
+        *(
+            (w.when, w.who, f"withdrew {w.release}", "; ".join(w.reasons))
+            for w in read_withdrawals(store)
+        ),
+        *(
+            (r.when, r.who, f"rolled {r.previous} back to {r.release}", r.reason)
+            for r in read_rollbacks(store)
+        ),
+    ]
+    for when, who, what, why in sorted(deeds, reverse=True):
+        say(f"{when:%Y-%m-%d %H:%M:%S}  {who} {what}{f': {why}' if why else ''}")
+    if read_hold(store):
+        say("The automation waits until someone builds by hand.", style="yellow")

@@ -7,7 +7,14 @@ from typing import Annotated
 from rich.filesize import decimal
 from typer import Option
 
-from mm_assets.cli.options import JsonOption, LastBuildOption, StoreOption, flags
+from mm_assets.cli.options import (
+    JsonOption,
+    LastBuildOption,
+    RowOption,
+    ShardOption,
+    StoreOption,
+    flags,
+)
 from mm_assets.cli.output import print_json, say
 from mm_assets.wording import counted
 
@@ -18,21 +25,35 @@ def report(
     output: Annotated[Path, Option(metavar="FILE", help="Where to write the page.")] = Path(
         "report.html"
     ),
+    dataset: Annotated[str | None, Option(metavar="NAME", help="Show its samples.")] = None,
+    split: Annotated[str | None, Option(metavar="NAME", help="Show its samples.")] = None,
+    sample: Annotated[
+        list[str] | None, Option(metavar="ID", help="Show this row. May be repeated.")
+    ] = None,
+    text: Annotated[str | None, Option(help="Show samples that say this, in any case.")] = None,
+    shard: ShardOption = None,
+    row: RowOption = None,
+    samples: Annotated[int | None, Option(min=1, metavar="N", help="How many to show.")] = None,
     as_json: JsonOption = False,
 ) -> None:
     """Write one HTML page that shows what the model would be trained on."""
     from mm_assets.cli.bars import progress_bars
     from mm_assets.pipeline.progress import Progress
-    from mm_assets.report import write_report
+    from mm_assets.report import Choice, write_report
     from mm_assets.store.last_build import locate_store
 
+    choice = Choice(dataset, split, tuple(sample or ()), text, shard, row, samples)
     with progress_bars() as bars:
-        written = write_report(locate_store(flags(store=store)), output, release, Progress(bars))
+        written = write_report(
+            locate_store(flags(store=store)), output, release, Progress(bars), choice
+        )
     if as_json:
         print_json(asdict(written))
         return
     subject = f"Release {written.release}" if written.release else "Unreleased work"
     say(f"{subject}: {counted(written.rows, 'sample')}, {written.rejected:,} rejected.")
+    if written.chosen is not None:
+        say(f"Rows that fit the choice: {written.chosen:,}.")
     for finding in written.findings:
         if finding.level == "warning":
             say(f"{finding.title}. {finding.detail}", style="yellow")

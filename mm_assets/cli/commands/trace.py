@@ -3,31 +3,83 @@
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument
+from typer import Argument, Option
 
-from mm_assets.cli.options import JsonOption, ReleaseOption, StoreOption, flags
+from mm_assets.cli.options import (
+    JsonOption,
+    ReleaseOption,
+    RowOption,
+    ShardOption,
+    StoreOption,
+    flags,
+)
 from mm_assets.cli.output import print_json, print_table, say
-from mm_assets.wording import counted
+from mm_assets.errors import SettingsError
+from mm_assets.wording import counted, some
 
 if TYPE_CHECKING:
+    from mm_assets.lineage.takedown.sightings import Sightings
     from mm_assets.lineage.trace import Origin, Trace, TracedImage, TracedSample
 
 
 def trace(
-    sample_id: Annotated[str, Argument(help="Of a sample or a rejected row. Its start will do.")],
+    sample_id: Annotated[str | None, Argument(help="Of any row. Its start will do.")] = None,
+    shard: ShardOption = None,
+    row: RowOption = None,
+    image: Annotated[
+        str | None, Option(metavar="FILE_OR_SHA256", help="Find a picture and its near-copies.")
+    ] = None,
     store: StoreOption = None,
     release: ReleaseOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Show where a sample came from, or why a row was rejected."""
-    from mm_assets.lineage.trace import trace
+    """Show where a sample came from, why a row is not one, or where a picture is."""
+    from mm_assets.lineage.trace import id_at, trace
     from mm_assets.store.last_build import locate_store
 
-    found = trace(locate_store(flags(store=store)), sample_id, release)
-    if as_json:
-        print_json(asdict(found))
+    location = locate_store(flags(store=store))
+    if [sample_id, shard, image].count(None) != 2 or (shard is None) != (row is None):
+        raise SettingsError("Give a sample's id, or --shard and --row, or --image.")
+    if image is not None:
+        from mm_assets.lineage.takedown.sightings import find_picture
+
+        if release is not None:
+            raise SettingsError("--image searches every release. Leave --release out.")
+        sightings = find_picture(location, image)
+        return print_json(asdict(sightings)) if as_json else _print_sightings(sightings)
+    if shard is not None and row is not None:
+        sample_id = id_at(location, shard, row, release)
+    found = trace(location, sample_id or "", release)
+    return print_json(asdict(found)) if as_json else _print(found)
+
+
+def _print_sightings(found: "Sightings") -> None:
+    say(f"Picture {found.sha256}", style="bold")
+    if one := found.exclusion:
+        say(f"Excluded on {one.when:%Y-%m-%d} by {one.who}: {one.reason}")
+    rows = [
+        [
+            s.sample_id,
+            s.shard,
+            s.row,
+            s.match,
+            s.sha256,
+            ", ".join(f"{r} ({state})" for r, state in s.releases.items()),
+        ]
+        for s in found.samples
+    ]
+    if rows:
+        print_table(["sample", "shard", "row", "match", "sha256", "releases"], rows)
     else:
-        _print(found)
+        say("No release holds it.")
+    if found.withdrawn:
+        say(f"Withdrawn for that reason: {', '.join(found.withdrawn)}.")
+    if found.unsearched:
+        say(
+            f"Near-copies could not be looked for in {some(found.unsearched)}. That takes the "
+            "picture's file, and the source of a release in format 2.",
+            style="yellow",
+        )
 
 
 def _print(found: "Trace") -> None:
@@ -37,10 +89,10 @@ def _print(found: "Trace") -> None:
             f"The newest that has it is {found.release}.",
             style="yellow",
         )
-    kind = "Rejected row" if found.rejected else "Sample"
+    kind = "Rejected row" if found.rejected else "Left-out row" if found.left_out else "Sample"
     say(f"{kind} {found.sample_id} of release {found.release}", style="bold")
-    if found.rejected:
-        _section("Reason", f"{found.rejected.reason}: {found.rejected.detail}")
+    if why := found.rejected or found.left_out:
+        _section("Reason", f"{why.reason}: {why.detail}")
     where = f"{found.source.path}, row {found.row} (config {found.config}, layout {found.layout})"
     _section("Source", where, *_origin(found.source))
     if overlay := found.overlay:

@@ -40,7 +40,11 @@ def ui(
     settings = resolved.settings
     require_free(port)
     # With no source there is nothing to build, so a store that is not there is a slip.
-    opened = Store(settings.store) if settings.source else Store.existing(settings.store)
+    opened = (
+        Store(settings.store)
+        if settings.source or settings.datasets
+        else Store.existing(settings.store)
+    )
     with explained_disk_errors(opened.location):
         if given.keys() - {"store"}:
             # Listed first, so that a mistyped path is not what the schedule inherits.

@@ -8,7 +8,7 @@ from itertools import takewhile
 
 import dagster as dg
 
-from mm_assets.defs.automation.runs import waiting_run
+from mm_assets.defs.automation.runs import AUTOMATIC_TAG, waiting_run
 from mm_assets.defs.automation.selection import launch_for
 from mm_assets.defs.history.events import report
 from mm_assets.defs.history.facts import plan_facts
@@ -19,11 +19,12 @@ from mm_assets.pipeline.planning.plan import Plan, make_plan
 from mm_assets.pipeline.progress import Position, Progress
 from mm_assets.settings import Settings
 from mm_assets.store.releases import CURRENT, readable_current
+from mm_assets.store.rollbacks import read_hold
 
 TICK_SECONDS = 35.0
 """The work that a tick may do. Dagster ends one after 60 seconds."""
 
-_AUTOMATIC = {"mm_assets/automatic": "true"}
+_AUTOMATIC = {AUTOMATIC_TAG: "true"}
 _INPUTS_TAG = "mm_assets/inputs"
 _ATTEMPTS = 3
 
@@ -34,6 +35,8 @@ def decide(instance: dg.DagsterInstance, settings: Settings) -> dg.RunRequest | 
     inputs = Inputs(settings, fetch=False)
     if holder := inputs.store.files.lock_holder():
         return dg.SkipReason(f"The store is held by {holder}.")
+    if hold := read_hold(inputs.store):
+        return dg.SkipReason(hold.holding())
     if run_id := waiting_run(instance):
         return dg.SkipReason(f"Run {run_id} is already queued or starting.")
     paths = {shard.path for shard in inputs.shards}
@@ -47,6 +50,7 @@ def decide(instance: dg.DagsterInstance, settings: Settings) -> dg.RunRequest | 
         paths.update(partition.key for partition in current[0].partitions)
     changes = {path: inputs.source.changed_at(path) for path in sorted(paths)}
     changes["The model"] = inputs.model.changed_at()
+    changes["An evaluation set"] = inputs.eval_sets.changed_at()
     latest = max(changes, key=changes.__getitem__)
     if (still := abs(time.time() - changes[latest])) < settings.settle_seconds:
         return dg.SkipReason(
@@ -59,7 +63,9 @@ def decide(instance: dg.DagsterInstance, settings: Settings) -> dg.RunRequest | 
         report(instance, plan_facts(inputs, plan), deadline=deadline)
         return dg.SkipReason(f"Nothing is stale: release {plan.release.release} is up to date.")
     pointer = (inputs.store.read(CURRENT) or b"").hex()
-    state = digest_json([inputs.pinned_settings.model_dump(), changes, pointer])[:16]
+    state = digest_json(
+        [inputs.pinned_settings.model_dump(), changes, pointer, inputs.exclusions.digest]
+    )[:16]
     if reason := _tried_enough(instance, state, planned=plan is not None):
         return dg.SkipReason(reason)
     # With no plan the run hashes what is new, and skips each shard that turns out fresh.

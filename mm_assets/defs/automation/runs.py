@@ -7,6 +7,7 @@ import dagster as dg
 from mm_assets.defs.graph import DEPS
 
 BACKFILL_TAG = "dagster/backfill"
+AUTOMATIC_TAG = "mm_assets/automatic"
 COMMAND_LINE_TAG = "mm_assets/command_line_store"
 
 _Status = dg.DagsterRunStatus

@@ -28,6 +28,6 @@ def launch_for(
     kinds = {stage.contract for stage in stages}
     names = [asset for asset, kind in CONTRACTS.items() if kind in kinds]
     names += [stage.name for stage in stages]
-    names += [] if until else ["split_manifest", "cache_release"]
+    names += [] if until else ["exclusions", "split_manifest", "cache_release", "dataset_card"]
     tags = range_tags(instance, set(stale)) if stale else {}
     return Launch([dg.AssetKey(name) for name in names], tags)

@@ -11,8 +11,9 @@ from mm_assets.pipeline.inputs import Chain, Inputs
 from mm_assets.pipeline.planning.plan import Plan
 from mm_assets.pipeline.steps.order import STAGES
 from mm_assets.store.contract import Contract
+from mm_assets.store.exclusions import Exclusions
 from mm_assets.store.receipts import Receipt
-from mm_assets.store.releases import Provenance
+from mm_assets.store.releases import Provenance, card_folder
 from mm_assets.store.store import Store
 
 _DIGITS = 16
@@ -42,6 +43,27 @@ def contract_fact(contract: Contract) -> Fact:
     return Fact(
         f"{contract.kind}_contract", None, version, {}, partial(metadata.contract, contract)
     )
+
+
+def exclusions_fact(found: Exclusions) -> Fact:
+    return Fact("exclusions", None, found.digest[:_DIGITS], {}, partial(metadata.exclusions, found))
+
+
+def card_fact(store: Store, release: str) -> Fact:
+    def written() -> dict[str, Any]:
+        from mm_assets.report.card import write_card
+
+        folder = card_folder(release)
+        card = write_card(store, release, store.files.local_folder / folder)
+        licences = [[name, named or "unknown"] for name, named in card.licenses.items()]
+        return {
+            "card": metadata.link(store, f"{folder}/README.md"),
+            "croissant": metadata.link(store, f"{folder}/croissant.json"),
+            "licences": metadata.table(["dataset", "licence"], licences),
+            "warnings": metadata.table(["warning"], [[one] for one in card.warnings]),
+        }
+
+    return Fact("dataset_card", None, release, {"cache_release": release}, written)
 
 
 def manifest_fact(receipt: Receipt) -> Fact:
@@ -83,7 +105,12 @@ def recorded_facts(store: Store, provenance: Provenance) -> Iterator[Fact]:
 
 
 def _closing_facts(store: Store, provenance: Provenance) -> list[Fact]:
-    return [manifest_fact(_manifest_receipt(store, provenance)), release_fact(store, provenance)]
+    return [
+        exclusions_fact(Exclusions(store)),
+        manifest_fact(_manifest_receipt(store, provenance)),
+        release_fact(store, provenance),
+        card_fact(store, provenance.release),
+    ]
 
 
 def _manifest_receipt(store: Store, provenance: Provenance) -> Receipt:

@@ -7,14 +7,14 @@ from typing import Any
 import dagster as dg
 import pyarrow as pa
 
-from mm_assets.defs.history.preview import remembered_preview
 from mm_assets.pipeline.rejects import all_reasons, reject_rate
 from mm_assets.sources.identity import parse_partition_key
 from mm_assets.store.contract import Contract
+from mm_assets.store.exclusions import Exclusions
 from mm_assets.store.formats import tables
 from mm_assets.store.formats.tables import SPLITS
 from mm_assets.store.receipts import Receipt
-from mm_assets.store.releases import Provenance
+from mm_assets.store.releases import Provenance, preview_folder
 from mm_assets.store.store import Store
 
 _SCHEMA = "dagster/column_schema"
@@ -28,6 +28,8 @@ def shard(store: Store, receipt: Receipt) -> dict[str, Any]:
         shown |= {_SCHEMA: _schema(shown.pop("columns")), _SHARD_ROWS: shown["rows"]}
     elif stage == "graph_overlay":
         shown = shown or {"overlay": "not needed"}
+    elif stage == "eval_overlap":
+        del shown["first_unread"]
     elif stage in _TABLES:
         # Their names may quote a row.
         shown.pop("warnings", None)
@@ -37,7 +39,7 @@ def shard(store: Store, receipt: Receipt) -> dict[str, Any]:
             "reject_rate": reject_rate(shown["accepted"], shown["rejected"]),
             "rejects_by_reason": _reasons(reasons),
             "rows_per_second": _rate(rows, receipt.maker.seconds),
-            "preview": (text := remembered_preview(store, receipt)) and dg.MetadataValue.md(text),
+            "preview": link(store, f"{preview_folder(receipt.work.key)}/index.html"),
             _SCHEMA: _arrow_schema(_TABLES[stage]),
         }
     else:
@@ -75,6 +77,18 @@ def release(store: Store, provenance: Provenance) -> dict[str, Any]:
     )
 
 
+def exclusions(found: Exclusions) -> dict[str, Any]:
+    """No reason is shown, since it may name a person."""
+    kinds = Counter(one.kind for one in found.active.values())
+    purged = sum(one.purged for one in found.active.values())
+    return {"pictures": kinds["image"], "samples": kinds["sample"], "purged": purged}
+
+
+def link(store: Store, name: str) -> dg.UrlMetadataValue | None:
+    path = store.files.local_folder / name
+    return dg.MetadataValue.url(path.as_uri()) if path.exists() else None
+
+
 def table(columns: Sequence[str], rows: Sequence[Sequence[Any]]) -> dg.TableMetadataValue:
     """Cells are shown as they are, never as Markdown."""
     records = [dg.TableRecord(dict(zip(columns, row, strict=True))) for row in rows]
@@ -85,10 +99,12 @@ def table(columns: Sequence[str], rows: Sequence[Sequence[Any]]) -> dg.TableMeta
 def _totals(summary: Mapping[str, Any]) -> dict[str, Any]:
     shown = dict(summary)
     configs = shown.pop("configs")
-    columns = ["rows", "rejected", *SPLITS]
+    columns, left_out = ["rows", "rejected", *SPLITS], shown.pop("left_out", {})
     return {
         "dagster/row_count": shown["rows"],
         **shown,
+        "left_out": sum(left_out.values()),
+        "left_out_by_reason": _reasons(left_out),
         **{split: sum(counts[split] for counts in configs.values()) for split in SPLITS},
         "by_config": table(
             ["config", *columns],

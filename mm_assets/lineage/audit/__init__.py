@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from mm_assets.errors import MMAssetsError, SettingsError
+from mm_assets.errors import MMAssetsError, SettingsError, StoreError
 from mm_assets.lineage.audit.accounting import check_accounting
 from mm_assets.lineage.audit.alignment import check_alignment
 from mm_assets.lineage.audit.drift import State, model_drift, settings_today, source_drift
@@ -14,8 +14,12 @@ from mm_assets.lineage.audit.links import check_links
 from mm_assets.lineage.audit.placements import check_placements
 from mm_assets.pipeline.progress import Progress
 from mm_assets.settings import Settings
+from mm_assets.store import exclusions
 from mm_assets.store.releases import release_name
 from mm_assets.store.store import Store
+
+if TYPE_CHECKING:
+    from mm_assets.lineage.takedown.remains import Standing
 
 DEEP = "deep audit"
 """The name of the fault that says why no sample could be made again."""
@@ -35,6 +39,8 @@ class AuditReport:
     samples_remade: int = 0
     proof: Mapping[str, Any] | None = None
     """What was measured before the first picture was encoded. None if the release has no proof."""
+    excluded: "Standing | None" = None
+    """What the whole store still holds of excluded content. None if nothing is excluded."""
 
     @property
     def passed(self) -> bool:
@@ -69,7 +75,16 @@ def audit(
         check_placements(evidence, faults)
     check_links(evidence, faults)
     check_alignment(evidence, faults)
-    report = AuditReport(release_id, faults.sorted(), evidence.files_checked)
+    # Imported late, since it is built on parts of this package.
+    from mm_assets.lineage.takedown.remains import standing
+
+    excluded = None
+    try:
+        excluded = standing(opened, release_id)
+    except (StoreError, OSError) as error:
+        if not faults.sorted():
+            faults.add(exclusions.FOLDER, f"cannot be checked: {str(error).rstrip('.')}")
+    report = AuditReport(release_id, faults.sorted(), evidence.files_checked, excluded=excluded)
     if proof := evidence.proof:
         proven = {**proof.summary, "transformers": proof.work.inputs.get("transformers")}
         report = replace(report, proof=proven)

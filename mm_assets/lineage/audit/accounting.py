@@ -1,4 +1,4 @@
-"""Checks that every source row is in the manifest or among the rejects, exactly once."""
+"""Checks that every source row is in the manifest, rejected or left out, exactly once."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
@@ -13,7 +13,7 @@ from mm_assets.lineage.audit.evidence import Evidence
 from mm_assets.lineage.audit.faults import Faults
 from mm_assets.sources import identity
 from mm_assets.store.description import ID_SCHEME
-from mm_assets.store.formats.tables import SPLITS, read_table, stream_rows
+from mm_assets.store.formats.tables import REJECTS, SPLITS, read_table, stream_rows
 from mm_assets.store.records import FileRef
 from mm_assets.store.releases import Partition, Release, provenance_name, release_name
 
@@ -27,6 +27,9 @@ def check_accounting(evidence: Evidence, faults: Faults) -> None:
     tables = release.description.tables
     manifest = checked_table(evidence, release.manifest, ["cache_shard", "shard"], faults)
     rejects = checked_table(evidence, release.rejects, tables["rejects"], faults)
+    left_out: pa.Table | None = REJECTS.empty_table()
+    if file := release.attachments.get("left_out"):
+        left_out = checked_table(evidence, file, tables["left_out"], faults)
     if manifest is not None:
         counts = np.bincount(manifest["cache_shard"], minlength=len(release.partitions))
         listed = stream_rows(evidence.store, release.manifest, tables["manifest"])
@@ -41,16 +44,24 @@ def check_accounting(evidence: Evidence, faults: Faults) -> None:
             f"has a gap or an overlap among the partitions of {partition.shard}",
         )
         ends[partition.shard] = partition.first_row + partition.rows
-        samples, own_rejects = _check_rows(evidence, release, partition, faults)
+        samples, own_rejects, purged = _check_rows(evidence, release, partition, faults)
         rows = [] if manifest is None else list(islice(listed, counts[number]))
-        if samples is not None and manifest is not None:
-            _check_listing(release.manifest.name, number, partition, samples, rows, faults)
+        row = pc.field("row")
+        within = (row >= partition.first_row) & (row < ends[partition.shard])
+        within &= pc.field("shard") == partition.shard
+        if samples is not None and manifest is not None and left_out is not None:
+            others = [*samples, *(purged or ())]
+            if purged is not None and _check_once(
+                release.manifest.name,
+                partition,
+                (one["row"] for one in others),
+                rows + left_out.filter(within).to_pylist(),
+                faults,
+            ):
+                _check_listing(release.manifest.name, number, partition, samples, rows, faults)
         if own_rejects is not None and rejects is not None:
-            row = pc.field("row")
-            within = (row >= partition.first_row) & (row < ends[partition.shard])
             faults.require(
-                rejects.filter((pc.field("shard") == partition.shard) & within).to_pylist()
-                == own_rejects,
+                rejects.filter(within).to_pylist() == own_rejects,
                 release.rejects.name,
                 f"does not list the rejects of {partition.key}",
             )
@@ -81,8 +92,8 @@ def checked_table(
 
 def _check_rows(
     evidence: Evidence, release: Release, partition: Partition, faults: Faults
-) -> tuple[Rows | None, Rows | None]:
-    """Returns the partition's samples and its rejects in row order, if they can be read."""
+) -> tuple[Rows | None, Rows | None, Rows | None]:
+    """Returns the partition's samples, rejects and purged rows in order, if they can be read."""
     files, tables = partition.files, release.description.tables
 
     def read(name: str, columns: Sequence[str] | None = None) -> Rows | None:
@@ -91,9 +102,10 @@ def _check_rows(
 
     valid = read("rows", [name for name in tables["rows"] if name in tables["samples"]])
     invalid, samples, unfit = read("row_rejects"), read("samples"), read("token_rejects")
-    if valid is not None and invalid is not None:
+    purged = read("purged") if "purged" in files else []
+    if valid is not None and invalid is not None and purged is not None:
         every = range(partition.first_row, partition.first_row + partition.rows)
-        _check_once(files["rows"].name, partition, every, valid + invalid, faults)
+        _check_once(files["rows"].name, partition, every, valid + invalid + purged, faults)
         for name, rows in (("rows", valid), ("row_rejects", invalid)):
             wrong = [
                 str(r["sample_id"]) for r in rows if r["sample_id"] != _id(partition, r["row"])
@@ -110,8 +122,8 @@ def _check_rows(
         ]
         faults.add_each(name, "gives samples other ids or groups than their rows", wrong)
     if invalid is None or unfit is None:
-        return samples, None
-    return samples, sorted(invalid + unfit, key=lambda reject: reject["row"])
+        return samples, None, purged
+    return samples, sorted(invalid + unfit, key=lambda reject: reject["row"]), purged
 
 
 def _id(partition: Partition, row: int) -> str:
@@ -131,10 +143,17 @@ def _check_once(
 def _check_listing(
     name: str, number: int, partition: Partition, samples: Rows, rows: Rows, faults: Faults
 ) -> None:
-    if not _check_once(name, partition, (sample["row"] for sample in samples), rows, faults):
+    indexes = {sample["row"]: index for index, sample in enumerate(samples)}
+    places = [indexes.get(row["row"], -1) for row in rows]
+    if not faults.require(
+        places == sorted(places) and -1 not in places,
+        name,
+        f"disagrees with the samples of {partition.key}",
+    ):
         return
     wrong = []
-    for index, (sample, row) in enumerate(zip(samples, rows, strict=True)):
+    for index, row in zip(places, rows, strict=True):
+        sample = samples[index]
         expected = {
             **sample,
             "config": partition.config,

@@ -1,20 +1,21 @@
 """Checks that a partition's tokens, labels, masks, grids and packs describe the same samples."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
 from typing import Any
 
 import numpy as np
+import pyarrow.compute as pc
 
 from mm_assets.conversation import IGNORED, Conversation, Picture
 from mm_assets.io.digests import digest_json
 from mm_assets.lineage.audit.evidence import Evidence
 from mm_assets.lineage.audit.faults import Faults
 from mm_assets.store.description import FeatureSet
-from mm_assets.store.formats.packs import PackKind, open_pack
+from mm_assets.store.formats.packs import PackKind, only_of, open_pack
 from mm_assets.store.formats.tables import read_table
 from mm_assets.store.formats.tensors import RowType
 from mm_assets.store.formats.tokens import Tokens, content_key, position_counts
@@ -49,12 +50,13 @@ def _check_packs(
         return
     columns = (features.key_column, features.rows_column)
     entries = faults.parse(listing.name, partial(_entries, evidence.store, listing, *columns))
+    spare = partial(_spare_entries, evidence, partition, features)
     for output, (dtype, shape) in features.outputs.items() if entries else ():
         file, kind = (
             partition.files[output],
             PackKind(contract.fingerprint, output, RowType(dtype, tuple(shape)), features.ragged),
         )
-        reader = partial(_pack_fault, evidence.store, file, kind, *entries or ())
+        reader = partial(_pack_fault, evidence.store, file, kind, spare, *entries or ())
         if evidence.has(file) and (fault := faults.parse(file.name, reader)):
             faults.add(file.name, f"{fault} ({output} of {partition.key})")
 
@@ -64,8 +66,24 @@ def _entries(store: Store, file: FileRef, key: str, rows: str) -> tuple[list[byt
     return list(map(bytes.fromhex, table[key].to_pylist())), table[rows].to_pylist()
 
 
+def _spare_entries(evidence: Evidence, partition: Partition, features: FeatureSet) -> set[bytes]:
+    """Those that only samples which are left out have."""
+    assert evidence.release
+    if (file := evidence.release.attachments.get("left_out")) is None:
+        return set()
+    column = "image_keys" if features.table == "images" else features.key_column
+    samples = read_table(evidence.store, partition.files["samples"], ["sample_id", column])
+    out = pc.is_in(samples["sample_id"], read_table(evidence.store, file, ["sample_id"])[0])
+    return only_of(samples[column], out.to_numpy())
+
+
 def _pack_fault(
-    store: Store, file: FileRef, kind: PackKind, keys: list[bytes], rows: list[int]
+    store: Store,
+    file: FileRef,
+    kind: PackKind,
+    spare: Callable[[], set[bytes]],
+    keys: list[bytes],
+    rows: list[int],
 ) -> str | None:
     pack = open_pack(store, file.name, kind.contract)
     if pack is None:
@@ -76,6 +94,9 @@ def _pack_fault(
         return "has other entries than the partition, or has them in another order"
     if kind.ragged:
         rows = np.diff(pack.offsets).clip(1).tolist()
+    if holes := set(keys) - pack.held().keys():
+        allowed = holes & spare()
+        rows = [0 if key in allowed else count for key, count in zip(keys, rows, strict=True)]
     if pack.offsets.tolist() != np.cumsum([0, *rows]).tolist() or pack.rows != sum(rows):
         return "gives entries other numbers of rows than their tokens call for"
     # The digest has covered every byte, so a few entries show what the checksums are tied to.

@@ -14,7 +14,6 @@ import numpy as np
 from mm_assets.encoders.running.devices import lease, resolve_devices
 from mm_assets.errors import MMAssetsError, ModelError, RowRejected, SourceError
 from mm_assets.lineage.audit import tolerance
-from mm_assets.lineage.audit.drift import recorded_settings
 from mm_assets.lineage.audit.evidence import Evidence
 from mm_assets.lineage.audit.faults import Faults
 from mm_assets.pipeline.executors.worker import Worker
@@ -91,7 +90,7 @@ def _find_inputs(
     evidence: Evidence, provenance: Provenance, today: Settings, chains: list[Chain]
 ) -> Inputs:
     """Tries today's locations, then the recorded ones, which pin a Hub name to its commit."""
-    recorded = recorded_settings(evidence.store, provenance)
+    recorded = provenance.as_settings(evidence.store.location)
 
     def require_source(inputs: Inputs) -> None:
         for one in chains:
@@ -114,7 +113,10 @@ def _find_inputs(
                 )
 
     settings = today
-    for places, require in ((SOURCE_PLACES, require_source), (MODEL_PLACES, require_model)):
+    for places, require in (
+        ((*SOURCE_PLACES, "datasets"), require_source),
+        (MODEL_PLACES, require_model),
+    ):
         try:
             require(Inputs(settings))
         except MMAssetsError as error:
@@ -172,9 +174,11 @@ def _same_sample(maker: SampleMaker, row: ValidRow, tokens: Tokens, index: int) 
 
 def _agree(made: Mapping[str, Any], stored: Mapping[str, Any]) -> bool:
     """In all that both have, since formats differ in what they keep."""
+    # A hash's bits are roundings, and format 1 has no digest of a generated picture's pixels.
+    unequal = {"images", "looks", *([] if stored.get("pixels_sha256") else ["pixels_sha256"])}
     ours, theirs = made.get("images", []), stored.get("images", [])
     return (
-        all(made[name] == stored[name] for name in made.keys() & stored.keys() - {"images"})
+        all(made[name] == stored[name] for name in made.keys() & stored.keys() - unequal)
         and len(ours) == len(theirs)
         and all(map(_agree, ours, theirs))
     )

@@ -6,13 +6,14 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from mm_assets.encoders.model import Model
-from mm_assets.errors import MMAssetsError, ShardChanged
+from mm_assets.errors import MMAssetsError, SettingsError, ShardChanged
 from mm_assets.lineage.audit.evidence import Evidence
 from mm_assets.settings import Settings
+from mm_assets.settings.datasets import DATASET
 from mm_assets.settings.fields import MODELS, SCORERS, SOURCE_PLACES
 from mm_assets.settings.resolution import flag_layer, merge
 from mm_assets.sources.identity import parse_partition_key
-from mm_assets.sources.source import Source
+from mm_assets.sources.mix import Mix
 from mm_assets.store.contract import Contract, differences
 from mm_assets.store.last_build import LAST_BUILD, resume_settings
 from mm_assets.store.releases import Provenance
@@ -28,33 +29,37 @@ class Drift:
     notes: tuple[str, ...] = ()
 
 
-def recorded_settings(store: Store, provenance: Provenance) -> Settings:
-    known = {n: v for n, v in provenance.settings.items() if n in Settings.model_fields}
-    return Settings(**known, store=store.location)
-
-
 def settings_today(store: Store, provenance: Provenance, flags: Mapping[str, Any]) -> Settings:
     """The release's own settings, with the locations and device of `flags` or the last build."""
-    recorded = recorded_settings(store, provenance)
+    recorded = provenance.as_settings(store.location)
     today: dict[str, Any] = {}
     # The last build's settings are a convenience, and an audit does not depend on them.
     with suppress(MMAssetsError, OSError):
         if store.read(LAST_BUILD) is not None:
             last = resume_settings({"store": store.location}).settings
-            today = last.pick("device", *(n for n in SOURCE_PLACES if getattr(last, n)))
+            shared = [name for name in recorded.dataset_names if name in last.dataset_names]
+            places = {name: last.of(name).pick(*SOURCE_PLACES).items() for name in shared}
+            today = recorded.moved({n: {k: v for k, v in own if v} for n, own in places.items()})
+            today |= last.pick("device")
             for model, revision in MODELS.items():
                 if getattr(last, model) and getattr(recorded, model):
                     today |= last.pick(model, revision)
     given = merge([flag_layer(flags)], None).settings.pick(*flags)
     unpinned = {revision: None for model, revision in MODELS.items() if model in given}
-    return recorded.model_copy(update=today | unpinned | given)
+    settings = recorded.model_copy(update=today | unpinned)
+    named = {name: given.pop(name) for name in SOURCE_PLACES if name in given}
+    if named and DATASET not in settings.dataset_names:
+        raise SettingsError(
+            "The release has several datasets. Give their places in mm-assets.toml."
+        )
+    return settings.model_copy(update=given | settings.moved({DATASET: named}))
 
 
 def source_drift(evidence: Evidence, provenance: Provenance, settings: Settings) -> Drift:
     """Reads only shards that this store has not seen as they are now."""
     made = provenance.shard_receipts
     try:
-        source = Source(settings, evidence.store.files.memo)
+        source = Mix(settings, evidence.store.files.memo)
         listed = [shard.path for shard in source.shards()]
     except (MMAssetsError, OSError) as error:
         return Drift("out of reach", (str(error),))
@@ -68,7 +73,10 @@ def source_drift(evidence: Evidence, provenance: Provenance, settings: Settings)
             facts = source.inspect(shard)
             file = provenance.shard_digests.get(facts.path)
             recorded = (read.get("shard"), int(read.get("first_row", 0)), read.get("pictures"))
-            if facts.digests != recorded or file not in (None, source.file_digest(facts.path)):
+            if facts.digests != recorded or file not in (
+                None,
+                source.of(shard).file_digest(facts.path),
+            ):
                 return Drift("drifted", (f"{facts.path} has changed.",))
             overlay = source.overlay_for(facts)
         except ShardChanged as changed:

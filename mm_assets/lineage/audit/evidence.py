@@ -77,7 +77,8 @@ def gather(store: Store, release_id: str, faults: Faults, progress: Progress | N
     read = zip(keys, map_ahead(read_receipt, keys, _threads(), len(keys)), strict=True)
     receipts = {pair: receipt for pair, receipt in read if receipt}
     made = [file for receipt in receipts.values() for file in receipt.outputs.values()]
-    files = {*(release.files() if release else made), *(provenance.ledger if provenance else ())}
+    ledgers = [*provenance.ledger, *provenance.exclusions] if provenance else []
+    files = {*(release.files() if release else made), *ledgers}
     intact = _hash_files(store, files, faults, progress) if progress else frozenset(files)
     contracts = {}
     for kind, file in release.contracts.items() if release else ():

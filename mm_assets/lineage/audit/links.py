@@ -71,7 +71,7 @@ def _check_contracts(
         held = {
             s: contract.identity[key] for s, key in _SETTINGS_IN_CONTRACTS.get(kind, {}).items()
         }
-        _check_settings(release.contracts[kind].name, held, provenance, faults)
+        _check_settings(release.contracts[kind].name, held, provenance.settings, faults)
         stage = f"{kind}_contract"
         if receipt := evidence.receipts.get((stage, provenance.store_receipts[stage])):
             _check_inputs(receipt, {kind: contract.fingerprint}, faults)
@@ -122,7 +122,8 @@ def _check_partition(
                 _check_inputs(
                     receipt, {i: receipt.summary.get(s) for i, s in repeated.items()}, faults
                 )
-            _check_settings(_name(receipt), receipt.work.settings, provenance, faults)
+            own = provenance.settings_of(partition.dataset)
+            _check_settings(_name(receipt), receipt.work.settings, own, faults)
             for output, file in receipt.outputs.items():
                 faults.require(
                     partition.files.get(output) == file,
@@ -152,9 +153,11 @@ def _check_manifest(
             for part in release.partitions
         ]
         _check_inputs(receipt, {"shards": digest_json(digests)}, faults)
-        _check_settings(_name(receipt), receipt.work.settings, provenance, faults)
+        _check_settings(_name(receipt), receipt.work.settings, provenance.settings, faults)
         faults.require(
-            receipt.outputs == {"manifest": release.manifest, "rejects": release.rejects},
+            receipt.outputs
+            == {"manifest": release.manifest, "rejects": release.rejects}
+            | {name: file for name, file in release.attachments.items() if name == "left_out"},
             _name(receipt),
             "made another manifest or other rejects than the release holds",
         )
@@ -174,7 +177,7 @@ def _check_release_work(evidence: Evidence, provenance: Provenance, faults: Faul
         name,
         "was published from other receipts or contracts than it names",
     )
-    _check_settings(name, provenance.work.settings, provenance, faults)
+    _check_settings(name, provenance.work.settings, provenance.settings, faults)
 
 
 def _check_inputs(receipt: Receipt, expected: Mapping[str, str | None], faults: Faults) -> None:
@@ -186,10 +189,10 @@ def _check_inputs(receipt: Receipt, expected: Mapping[str, str | None], faults: 
 
 
 def _check_settings(
-    name: str, settings: Mapping[str, Any], provenance: Provenance, faults: Faults
+    name: str, settings: Mapping[str, Any], released: Mapping[str, Any], faults: Faults
 ) -> None:
     for setting, value in settings.items():
-        if (recorded := provenance.settings.get(setting)) != value:
+        if (recorded := released.get(setting)) != value:
             faults.add(name, f"was made with {setting} = {value!r}; the release says {recorded!r}")
 
 

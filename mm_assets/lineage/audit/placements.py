@@ -41,6 +41,10 @@ def check_placements(evidence: Evidence, faults: Faults) -> None:
     if units["sample_id"] != manifest["sample_id"]:
         split = split.take(pc.index_in(units["sample_id"], manifest["sample_id"]))
 
+    # A name counts wherever it stands, and a split only of a sample that is listed.
+    named, listed = by_name(units), split.is_valid()
+    units, split, named = units.filter(listed), split.filter(listed), named.filter(listed)
+
     def require(holds: Any, fault: str) -> None:
         faults.add_each(name, fault, units["sample_id"].filter(pc.invert(holds)).to_pylist())
 
@@ -51,7 +55,6 @@ def check_placements(evidence: Evidence, faults: Faults) -> None:
     require(
         whole, f"has {'groups' if unit == 'group_id' else 'split units'} in more than one split"
     )
-    named = by_name(units)
     require(pc.equal(split, named), "puts rows in another split than their shard's name")
     if ledger is None:
         return

@@ -44,7 +44,7 @@ def in_partitions(
     holdings = Holdings({kind.output: {} for kind in kinds})
     for pack in open_packs(store, listing, kinds):
         held = holdings.packs[pack.kind.output]
-        useful = {k: i for i, k in enumerate(pack.key_list()) if k in wanted and k not in held}
+        useful = {k: i for k, i in pack.held().items() if k in wanted and k not in held}
         sha256 = PurePosixPath(pack.name).stem
         file = FileRef(name=pack.name, sha256=sha256, size=listing[pack.name].size)
         if useful and not store.files.holds(file):
@@ -56,5 +56,5 @@ def in_partitions(
 def in_checkpoints(store: Store, kinds: Sequence[PackKind], folder: str = CHECKPOINTS) -> Holdings:
     holdings = Holdings({kind.output: {} for kind in kinds})
     for pack in open_packs(store, store.files.list(folder), kinds):
-        holdings.packs[pack.kind.output].update(dict.fromkeys(pack.key_list(), pack.name))
+        holdings.packs[pack.kind.output].update(dict.fromkeys(pack.held(), pack.name))
     return holdings

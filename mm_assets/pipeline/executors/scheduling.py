@@ -75,9 +75,12 @@ def assign(inputs: Inputs, stage: ModelStage, jobs: Sequence[Job]) -> dict[str, 
     for (chain, work), shard_entries in zip(jobs, entries, strict=True):
         shard = chain.key
         share = assignments[shard] = Assignment(chain, work)
+        spare = stage.unneeded(store, chain)
         for key in dict(shard_entries):
             if key in finished:
                 share.packs |= finished.packs_with([key])
+            elif key in spare:
+                share.packs |= saved.packs_with([key] if key in saved else [])
             elif owners.setdefault(key, shard) != shard:
                 share.waits_for.add(owners[key])
             elif key in saved:

@@ -3,7 +3,7 @@
 import time
 import uuid
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 
 import numpy as np
@@ -84,21 +84,21 @@ def assemble_partition(
     started = time.monotonic()
     worker.require_contract(stage.contract, work)
     store, kinds = worker.inputs.store, stage.pack_kinds(worker.inputs)
-    entries = stage.entries(store, chain)
+    entries, spare = stage.entries(store, chain), stage.unneeded(store, chain)
     checkpoints = list(store.files.list(_checkpoints(work)))
     opened = list(open_packs(store, dict.fromkeys([*packs, *checkpoints]), kinds))
     outputs = {}
     for kind in kinds:
         with working_on(chain.key), store.temporary() as temporary:
             own = [pack for pack in opened if pack.kind.output == kind.output]
-            write_pack(temporary, kind, _gather(kind, own, entries, worker))
+            write_pack(temporary, kind, _gather(kind, own, entries, spare, worker))
             outputs[kind.output] = store.keep(stage.name, temporary, ".safetensors")
     computed = sum(effort.entries for effort in efforts)
     model_seconds = sum(effort.seconds for effort in efforts)
     summary = {
         "entries": len(entries),
         "computed": computed,
-        "reused": len(entries) - computed,
+        "reused": len(entries) - len(spare) - computed,
         "positions": sum(rows for _, rows in entries),
         "model_seconds": round(model_seconds, 3),
         "schema": {k.output: [k.row_type.dtype, *k.row_type.shape] for k in kinds},
@@ -128,12 +128,16 @@ def _save(
 
 
 def _gather(
-    kind: PackKind, packs: Sequence[Pack], entries: Sequence[tuple[bytes, int]], worker: Worker
+    kind: PackKind,
+    packs: Sequence[Pack],
+    entries: Sequence[tuple[bytes, int]],
+    spare: Set[bytes],
+    worker: Worker,
 ) -> Iterator[tuple[bytes, bytes]]:
     wanted = {key for key, _ in entries}
     places: dict[bytes, list[tuple[Pack, int]]] = defaultdict(list)
     for pack in packs:
-        for index, key in enumerate(pack.key_list()):
+        for key, index in pack.held().items():
             if key in wanted:
                 places[key].append((pack, index))
 
@@ -147,6 +151,8 @@ def _gather(
                 fits = kind.ragged or len(data) == rows * kind.row_type.size
                 assert fits, f"{pack.name}: {key.hex()}"
                 return key, data
+        if key in spare:
+            return key, b""
         # Makes the next survey see the damage.
         for pack, _ in places[key]:
             if pack.name.startswith(CHECKPOINTS):

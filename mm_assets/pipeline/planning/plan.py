@@ -5,12 +5,13 @@ from dataclasses import dataclass
 from functools import partial
 
 from mm_assets.errors import ShardError
+from mm_assets.pipeline.choosing.selection import with_left_out
 from mm_assets.pipeline.inputs import Chain, Inputs
 from mm_assets.pipeline.progress import Progress
 from mm_assets.pipeline.steps import (
     cache_release,
 )
-from mm_assets.pipeline.steps.order import wanted_stages
+from mm_assets.pipeline.steps.order import MODEL_STAGES, wanted_stages
 from mm_assets.pipeline.steps.stage import Stage
 from mm_assets.settings import is_url
 from mm_assets.store.releases import Provenance
@@ -60,11 +61,28 @@ def plan_partition(inputs: Inputs, stages: Iterable[Stage], chain: Chain) -> Par
 
 
 def plan_partitions(
-    inputs: Inputs, stages: Sequence[Stage], chains: Iterable[Chain]
-) -> Iterator[PartitionPlan]:
+    inputs: Inputs,
+    stages: Sequence[Stage],
+    chains: Iterable[Chain],
+    progress: Progress | None = None,
+) -> list[PartitionPlan]:
     # With a store at a URL, the time goes in waiting for answers.
     threads = max(core_count(), _REMOTE_THREADS if is_url(inputs.store.location) else 1)
-    return map_ahead(partial(plan_partition, inputs, stages), chains, threads, 4 * threads)
+
+    def each(some: Iterable[Chain]) -> Iterator[PartitionPlan]:
+        return map_ahead(partial(plan_partition, inputs, stages), some, threads, 4 * threads)
+
+    planned, progress = [], progress or Progress()
+    for one in each(chains):
+        planned.append(one)
+        progress.advance(1)
+        progress.tick()
+    if not any(stage.name in one.missing for one in planned for stage in MODEL_STAGES):
+        return planned
+    # Packs with holes are found only once it is known which samples are left out.
+    chosen = with_left_out(inputs, [one.chain for one in planned])
+    again = each(chain for chain in chosen if chain.left_out)
+    return [next(again) if c.left_out else one for c, one in zip(chosen, planned, strict=True)]
 
 
 def make_plan(inputs: Inputs, until: str | None = None, progress: Progress | None = None) -> Plan:
@@ -75,13 +93,9 @@ def make_plan(inputs: Inputs, until: str | None = None, progress: Progress | Non
     for stage in stages:
         if stage.contract:
             inputs.known_contract(stage.contract)
-    shards, chains = [], inputs.partitions
-    progress = progress or Progress()
+    chains, progress = inputs.partitions, progress or Progress()
     progress.start("plan", len(chains), "partitions")
-    for shard in plan_partitions(inputs, stages, chains):
-        shards.append(shard)
-        progress.advance(1)
-        progress.tick()
+    shards = plan_partitions(inputs, stages, chains, progress)
     complete = until is None and not any(shard.missing for shard in shards)
     release = cache_release.published(inputs, [s.chain for s in shards]) if complete else None
     return Plan(shards, release)

@@ -24,6 +24,8 @@ _FILES = {
     "overlay_pictures": "the digest of the overlay's picture files",
     "overlay_path": "the overlay file",
     "overlay_columns": "the overlay's columns",
+    "eval_sets": "the digest of the evaluation sets",
+    "purged": "the digest of what is purged",
 }
 
 
@@ -45,7 +47,11 @@ def release_reasons(inputs: Inputs, plan: Plan, before: Provenance) -> list[str]
     reasons = list(_settings(before.settings, inputs.pinned_settings.pick(*names)))
     for kind in inputs.contract_kinds:
         reasons += _contract(inputs, kind, before)
-    if cache_release.release_work(inputs, plan.chains).key == before.work.key:
+    work = cache_release.release_work(inputs, plan.chains)
+    for name, what in (("exclusions", "the exclusions have"), ("credits", "a dataset's card has")):
+        if before.work.inputs.get(name, work.inputs[name]) != work.inputs[name]:
+            reasons += [f"{what} changed"] if name == "exclusions" or not reasons else []
+    if work.key == before.work.key:
         return reasons or ["one of its files is missing or damaged"]
     return reasons or ["its shards are not those of the source"]
 
@@ -54,7 +60,9 @@ def _stage_reasons(
     inputs: Inputs, planned: PartitionPlan, name: str, key: str, before: Provenance
 ) -> Iterator[str]:
     stage = STAGES[name]
-    yield from _settings(before.settings, inputs.pinned_settings.pick(*stage.settings))
+    dataset = planned.chain.shard.dataset
+    now = inputs.pinned_settings.of(dataset).pick(*stage.settings)
+    yield from _settings(before.settings_of(dataset), now)
     if stage.contract:
         yield from _contract(inputs, stage.contract, before)
     try:
@@ -72,9 +80,11 @@ def _stage_reasons(
             if not inputs.store.files.holds(file):
                 yield f"{file.name} is missing or damaged"
     elif new:
-        for part, was, now in differences(old.work.inputs, new.inputs):
-            if part != stage.contract:
-                yield _change(_FILES.get(part, f"the digest of its {part}"), was, now)
+        for part, was, is_now in differences(old.work.inputs, new.inputs):
+            if part == "unneeded":
+                yield "other samples are left out"
+            elif part != stage.contract:
+                yield _change(_FILES.get(part, f"the digest of its {part}"), was, is_now)
 
 
 def _settings(old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[str]:

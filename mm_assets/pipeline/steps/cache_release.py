@@ -9,26 +9,28 @@ import pyarrow.compute as pc
 
 from mm_assets.io.digests import digest_json
 from mm_assets.pipeline.authorship import maker
+from mm_assets.pipeline.choosing.placing import placements_of
+from mm_assets.pipeline.choosing.selection import Selection
 from mm_assets.pipeline.inputs import Chain, Inputs
 from mm_assets.pipeline.rejects import refuse_many_rejects
 from mm_assets.pipeline.splits import NAMED, SPLIT_SETTINGS, source_split
 from mm_assets.pipeline.steps import proof, split_manifest
 from mm_assets.pipeline.steps.contracts import contract_work, record_contract
 from mm_assets.pipeline.steps.order import wanted_stages
-from mm_assets.pipeline.steps.split_manifest import Manifest, Placed
+from mm_assets.pipeline.steps.split_manifest import Manifest
 from mm_assets.pipeline.steps.stage import ModelStage
 from mm_assets.settings.fields import MODEL_PLACES, SOURCE_PLACES
 from mm_assets.store import releases
 from mm_assets.store.contents import Contents
 from mm_assets.store.description import ID_SCHEME, Description, FeatureSet, StageSpec
 from mm_assets.store.formats.tables import TABLES, read_table
-from mm_assets.store.receipts import Work
+from mm_assets.store.receipts import Receipt, Work
 from mm_assets.store.records import Damaged
 from mm_assets.store.releases import Partition, Provenance, Release
 from mm_assets.store.store import Store
 
 NAME = "cache_release"
-LOCATIONS = (*SOURCE_PLACES, *MODEL_PLACES)
+LOCATIONS = (*SOURCE_PLACES, *MODEL_PLACES, "datasets", "eval_sets")
 
 
 def release_work(inputs: Inputs, chains: Sequence[Chain]) -> Work:
@@ -42,18 +44,21 @@ def release_work(inputs: Inputs, chains: Sequence[Chain]) -> Work:
         stage=NAME,
         version=split_manifest.VERSION,
         settings=inputs.settings.pick(
-            *SPLIT_SETTINGS, "source_splits", "max_reject_fraction", "max_source_shards"
+            *SPLIT_SETTINGS,
+            "source_splits",
+            "max_reject_fraction",
+            "max_source_shards",
+            "where",
+            "drop_duplicates",
         ),
         inputs={
             "shards": digest_json(shards),
-            "files": digest_json(_cut_shards(inputs, chains)),
+            "files": digest_json(inputs.cut_shards(chains)),
+            "exclusions": inputs.exclusions.digest,
+            "credits": digest_json({n: one.model_dump() for n, one in inputs.credits.items()}),
             **contracts,
         },
     )
-
-
-def _cut_shards(inputs: Inputs, chains: Sequence[Chain]) -> dict[str, str]:
-    return {c.shard.path: inputs.source.file_digest(c.shard.path) for c in chains if c.number == 1}
 
 
 def published(inputs: Inputs, chains: Sequence[Chain]) -> Provenance | None:
@@ -80,15 +85,20 @@ def _whole(inputs: Inputs, provenance: Provenance) -> bool:
             store.receipt(stage, provenance.store_receipts[stage])
     except Damaged:
         return False
+    whole = [release.manifest, release.rejects, *release.attachments.values()]
     return (
         all(provenance.settings.get(name) == value for name, value in locations.items())
         and all(store.done(contract_work(contract)) for contract in contracts.values())
-        and all(map(store.files.holds, [release.manifest, release.rejects, *provenance.ledger]))
+        and all(map(store.files.holds, [*whole, *provenance.ledger, *provenance.exclusions]))
     )
 
 
 def publish_release(
-    inputs: Inputs, chains: Sequence[Chain], manifest: Manifest, run_id: str
+    inputs: Inputs,
+    chains: Sequence[Chain],
+    manifest: Manifest,
+    run_id: str,
+    proven: Receipt | None = None,
 ) -> Provenance:
     if provenance := published(inputs, chains):
         return provenance
@@ -96,7 +106,7 @@ def publish_release(
     refuse_many_rejects(manifest.receipt.summary["configs"], inputs.settings.max_reject_fraction)
     current = releases.readable_current(store)
     contracts = {kind: record_contract(inputs, kind, run_id) for kind in inputs.contract_kinds}
-    wholes = [*contracts.values(), proof.record_proof(inputs, run_id), manifest.receipt]
+    wholes = [*contracts.values(), proven or proof.record_proof(inputs, run_id), manifest.receipt]
     release = Release(
         partial=inputs.settings.max_source_shards is not None,
         description=_describe(inputs),
@@ -106,6 +116,7 @@ def publish_release(
                 key=chain.key,
                 shard=chain.shard.path,
                 config=chain.shard.config,
+                dataset=chain.shard.dataset,
                 layout=chain.facts.layout,
                 first_row=chain.facts.first_row,
                 rows=chain.facts.rows,
@@ -116,12 +127,17 @@ def publish_release(
         ],
         manifest=manifest.receipt.outputs["manifest"],
         rejects=manifest.receipt.outputs["rejects"],
+        datasets=inputs.credits,
+        attachments={n: f for n, f in manifest.receipt.outputs.items() if n == "left_out"},
     ).identified()
     counts = manifest.receipt.summary
-    assert counts["rows"] + counts["rejected"] == sum(part.rows for part in release.partitions)
+    accounted = counts["rows"] + counts["rejected"] + sum(counts["left_out"].values())
+    assert accounted == sum(part.rows for part in release.partitions)
+    placed = manifest.selection.placed
+    inputs.exclusions.journal.mend()
     if not release.partial:
-        manifest.placed.ledger.append(manifest.placed.entries)
-    left_train = _groups_that_left_train(store, release, manifest.placed)
+        placed.ledger.append(placed.entries)
+    left_train = _groups_that_left_train(store, release, manifest.selection)
     had = {one.shard for one in current[0].partitions} if current and not release.partial else set()
     made = maker(run_id, time.monotonic() - started)
     try:
@@ -140,8 +156,9 @@ def publish_release(
             chain.key: {stage: r.work.key for stage, r in chain.receipts.items()}
             for chain in chains
         },
-        shard_digests=_cut_shards(inputs, chains),
-        ledger=manifest.placed.ledger.files,
+        shard_digests=inputs.cut_shards(chains),
+        ledger=placed.ledger.files,
+        exclusions=inputs.exclusions.journal.files,
         summary={
             **counts,
             "partial": release.partial,
@@ -183,9 +200,9 @@ def _describe(inputs: Inputs) -> Description:
     )
 
 
-def _groups_that_left_train(store: Store, release: Release, placed: Placed) -> int:
+def _groups_that_left_train(store: Store, release: Release, selection: Selection) -> int:
     """Held-out groups that were only in train in the latest release that had them."""
-    earlier = releases.readable_provenances(store)
+    earlier, placed = releases.readable_provenances(store), selection.placed
     # A trial that is not current has had no say.
     earlier = [p for p in earlier if not p.summary["partial"]] or earlier
     one_ledger = all(
@@ -195,11 +212,12 @@ def _groups_that_left_train(store: Store, release: Release, placed: Placed) -> i
     if not earlier or (one_ledger and not by_name):
         return 0
     tables = (read_table(store, one.files["samples"], ["prompt_id"]) for one in release.partitions)
-    held_out = pa.concat_tables(tables)[0].filter(pc.not_equal(placed.splits, "train")).unique()
+    listed = pc.and_(pc.not_equal(placed.splits, "train"), selection.kept)
+    held_out = pa.concat_tables(tables)[0].filter(listed).unique()
     left = 0
     for provenance in earlier:
         with suppress(Damaged):
-            before = split_manifest.placements_of(Contents(store, provenance.release), "prompt_id")
+            before = placements_of(Contents(store, provenance.release), "prompt_id")
             had = pc.is_in(held_out, before["unit"])
             held = pc.is_in(held_out, before.filter(pc.field("split") != "train")["unit"])
             left += pc.sum(pc.and_not(had, held)).as_py() or 0

@@ -21,7 +21,7 @@ def verify_overlay(worker: Worker, chain: Chain) -> Product:
     overlay = source.overlay_for(chain.facts)
     if overlay is None:
         return Product({}, {})
-    source.verify_overlay(chain.facts, overlay)
+    source.of(chain.key).verify_overlay(chain.facts, overlay)
     return Product({}, overlay.model_dump())
 
 

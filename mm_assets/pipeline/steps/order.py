@@ -2,6 +2,7 @@
 
 from mm_assets.pipeline.steps import (
     encoded_cache,
+    eval_overlap,
     graph_overlay,
     reference_logprobs,
     source_shards,
@@ -11,7 +12,6 @@ from mm_assets.pipeline.steps import (
 )
 from mm_assets.pipeline.steps.stage import ModelStage, Stage
 from mm_assets.settings import Settings
-from mm_assets.settings.fields import SCORERS
 
 STAGES: dict[str, Stage] = {
     module.STAGE.name: module.STAGE
@@ -19,6 +19,7 @@ STAGES: dict[str, Stage] = {
         source_shards,
         graph_overlay,
         validated_rows,
+        eval_overlap,
         tokenized_rows,
         encoded_cache,
         teacher_topk,
@@ -31,8 +32,6 @@ MODEL_STAGES = [stage for stage in STAGES.values() if isinstance(stage, ModelSta
 
 
 def wanted_stages(settings: Settings, until: str | None = None) -> list[Stage]:
-    stages = [
-        s for s in STAGES.values() if s.contract not in SCORERS or s.contract in settings.scorers
-    ]
+    stages = [s for s in STAGES.values() if s.switch is None or getattr(settings, s.switch)]
     names = list(STAGES)
     return [s for s in stages if until is None or names.index(s.name) <= names.index(until)]

@@ -31,6 +31,7 @@ def scoring_stage(
         version=1,
         after="tokenized_rows",
         contract=model,
+        switch=f"{model}_model",
         unit="samples",
         takes=("samples",),
         kinds=kinds,

@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from mm_assets.io.digests import digest_bytes
 from mm_assets.pipeline.executors.worker import Worker
 from mm_assets.pipeline.inputs import Chain, Inputs
 from mm_assets.store.contract import Contract
-from mm_assets.store.formats.packs import PackKind
+from mm_assets.store.formats.packs import PackKind, only_of
 from mm_assets.store.formats.tables import read_table
 from mm_assets.store.receipts import Work
 from mm_assets.store.records import FileRef
@@ -34,6 +35,10 @@ class Stage:
     """The files of `after` that it reads. With none, it takes over all of that one's inputs."""
     reads: Callable[[Inputs, Chain], dict[str, str]] | None = None
     """The digests of any further inputs, other than the contract."""
+    switch: str | None = None
+    """The setting without which it is off."""
+    variant: Callable[[Inputs, Work], Work] | None = None
+    """Gives the work to look for or to do, where more than one would serve."""
 
     def work(self, inputs: Inputs, chain: Chain) -> Work | None:
         """None while an earlier stage or the contract is missing, so that no key can be known."""
@@ -49,8 +54,17 @@ class Stage:
                 return None
             digests[self.contract] = contract.fingerprint
         # The model has a say in the defaults of its own settings.
-        settings = (inputs.model.family if self.contract else inputs).settings.pick(*self.settings)
-        return Work(stage=self.name, version=self.version, settings=settings, inputs=digests)
+        own = (
+            inputs.model.family.settings
+            if self.contract
+            else inputs.settings.of(chain.shard.dataset)
+        )
+        settings = own.pick(*self.settings)
+        work = Work(stage=self.name, version=self.version, settings=settings, inputs=digests)
+        return self.vary(inputs, chain, work)
+
+    def vary(self, inputs: Inputs, chain: Chain, work: Work) -> Work:
+        return self.variant(inputs, work) if self.variant else work
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,6 +92,21 @@ class ModelStage(Stage):
         columns = [self.key_column, self.rows_column]
         keys, rows = read_table(store, chain.file(self.takes[0]), columns).to_pydict().values()
         return list(zip(map(bytes.fromhex, keys), rows, strict=True))
+
+    def unneeded(self, store: Store, chain: Chain) -> set[bytes]:
+        """The entries that only samples which are left out have."""
+        if not chain.left_out:
+            return set()
+        column = "image_keys" if self.takes[0] == "images" else self.key_column
+        keys = read_table(store, chain.file("samples"), [column])[0]
+        return only_of(keys, np.isin(np.arange(len(keys)), chain.left_out))
+
+    def vary(self, inputs: Inputs, chain: Chain, work: Work) -> Work:
+        """Packs with every entry serve any choice of samples. Otherwise they may have holes."""
+        if not chain.left_out or inputs.store.done(work):
+            return work
+        spare = b"".join(sorted(self.unneeded(inputs.store, chain)))
+        return work.reading(unneeded=digest_bytes(spare) if spare else None)
 
     def pack_kinds(self, inputs: Inputs) -> list[PackKind]:
         return sorted(self.kinds(inputs.contract(self.contract)), key=lambda kind: kind.output)

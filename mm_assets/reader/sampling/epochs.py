@@ -84,7 +84,7 @@ def band(sizes: np.ndarray, bits: int) -> np.ndarray:
 def plan_epoch(
     lengths: np.ndarray, shares: Mapping[str, Share], rules: Rules, epoch: int
 ) -> EpochPlan:
-    samples = rules.random(0, epoch).permutation(_draw(len(lengths), shares, rules, epoch))
+    samples = rules.random(0, epoch).permutation(draw(len(lengths), shares, rules, epoch))
     drawn = lengths[samples]
     if not rules.packed:
         # Lengths within about 1% stay shuffled, so that a sample meets new partners each epoch.
@@ -115,7 +115,7 @@ def _rounds(samples: np.ndarray, random: np.random.RandomState) -> np.ndarray:
     return (first[samples] + places) % copies.max()
 
 
-def _draw(total: int, shares: Mapping[str, Share], rules: Rules, epoch: int) -> np.ndarray:
+def draw(total: int, shares: Mapping[str, Share], rules: Rules, epoch: int) -> np.ndarray:
     unweighted = np.ones(total, np.bool_)
     drawn = []
     for number, share in enumerate(shares.values()):

@@ -15,6 +15,7 @@ from mm_assets.errors import SettingsError
 from mm_assets.io.digests import digest_bytes
 from mm_assets.reader.sampling.epochs import Rules, Share, plan_epoch
 from mm_assets.reader.sampling.ranks import EpochReport, RankSteps, share_among_ranks
+from mm_assets.reader.sampling.weights import share, shares_of
 from mm_assets.store.contract import differences
 
 _log = logging.getLogger(__name__)
@@ -42,8 +43,8 @@ class TokenBudgetSampler:
 
     A batch's size times its longest length stays within `tokens_per_batch`; with `packed`, the sum
     of its lengths does. `weights` says how often an epoch sees each sample of a config, and
-    `configs` names each sample's config. `uneven` decides the rare case in which there are too few
-    samples to give every rank the same number of steps.
+    `configs` names each sample's config; without it, a cache's own weights hold. `uneven` decides
+    the rare case in which there are too few samples to give every rank the same number of steps.
     """
 
     def __init__(
@@ -83,13 +84,14 @@ class TokenBudgetSampler:
             raise SettingsError("A packed batch is one row. Leave batch_size_divisor out.")
         self.rank, self.world_size, self.seed = int(rank), int(world_size), self._rules.seed
         self._lengths = _checked_lengths(lengths)
-        self._shares = _shares(configs, weights or {}, len(self._lengths))
+        given = _shares(configs, weights or {}, len(self._lengths))
+        self._shares = shares_of(lengths) if weights is None else given
         self._settings = self._rules.model_dump() | {
             "samples": len(self._lengths),
             "lengths": _digest(self._lengths),
             "weights": [
-                f"{share.count} of {name} {_digest(share.members)}"
-                for name, share in self._shares.items()
+                f"{one.count} of {name} {_digest(one.members)}"
+                for name, one in self._shares.items()
             ],
         }
         self._position = _Position(0)
@@ -235,5 +237,5 @@ def _shares(
         if not (math.isfinite(weight) and weight >= 0):
             raise SettingsError(f"The weight of {name!r} must be 0 or more, not {weight}.")
         members = np.flatnonzero(numbers == names.index(name))
-        shares[name] = Share(members, max(round(weight * len(members)), int(weight > 0)))
+        shares[name] = share(members, weight)
     return shares

@@ -11,6 +11,7 @@ from mm_assets.sources.layouts.messages import Messages
 from mm_assets.sources.layouts.pairs import Pairs
 from mm_assets.sources.layouts.preference import Preference
 from mm_assets.sources.layouts.prompt import Prompt
+from mm_assets.sources.layouts.questions import Questions
 from mm_assets.sources.layouts.zebra import IMAGE_PREFIXES, Zebra
 
 _LAYOUTS: tuple[type[Layout], ...] = (Zebra, Messages, Pairs, Prompt, Preference, Caption)
@@ -34,6 +35,8 @@ class Layouts:
     def __init__(self, settings: Settings) -> None:
         self._all = {kind.name: kind(settings) for kind in _LAYOUTS}
         self._forced = settings.layout
+        if self._forced == Questions.name:
+            self._all[Questions.name] = Questions(settings)
         if self._forced not in (None, *self._all):
             raise SettingsError(f"Setting layout must be one of {', '.join(self._all)}.")
         keys = dict.fromkeys(key for kind in _LAYOUTS for field in kind.fields for key in field)

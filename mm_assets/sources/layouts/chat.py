@@ -76,7 +76,7 @@ class ChatLayout(Layout):
             characters + sum(len(json.dumps(s)) for s in structured if s), len(values)
         )
         warnings = [f"unknown_placeholder:{marker}" for marker in markers]
-        contents = [_content(record, value) for value in values]
+        contents = [content_of(record, value) for value in values]
         warnings += self._unused_pictures(record, contents)
         return Conversation(
             tuple(messages),
@@ -105,7 +105,7 @@ class ChatLayout(Layout):
 
 def _is_another(record: Record, value: Any, used: Sequence[Any]) -> bool:
     """Whether a value looks like a picture, and is not one of those `used` or its origin."""
-    content = _content(record, value)
+    content = content_of(record, value)
     if isinstance(content, bytes):
         return is_picture_data(content) and content not in used
     if not isinstance(content, str):
@@ -120,7 +120,7 @@ def _is_another(record: Record, value: Any, used: Sequence[Any]) -> bool:
     )
 
 
-def _content(record: Record, value: Any) -> Any:
+def content_of(record: Record, value: Any) -> Any:
     content = picture_content(value)
     named = record.members and isinstance(content, str)
     return record.members.get(posixpath.basename(str(content)), content) if named else content

@@ -119,7 +119,10 @@ class LocalFiles:
         try:
             # Only a build that died leaves temporary files, and they may be what fills the disk.
             shutil.rmtree(self.local_folder / TEMPORARY, ignore_errors=True)
-            self.write(_HOLDER, holder.encode())
+            # On a full disk the lock must still be had, for `gc`.
+            self.delete(_HOLDER)
+            with contextlib.suppress(OSError):
+                self.write(_HOLDER, holder.encode())
             yield
         finally:
             lock.release()

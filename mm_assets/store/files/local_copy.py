@@ -95,6 +95,10 @@ class LocalCopy:
             )
         return sum(total <= self.limit for total in accumulate(sorted(sizes, reverse=True)))
 
+    def forget(self, sha256: str) -> None:
+        self._path(sha256).unlink(missing_ok=True)
+        self._path(sha256).with_suffix(".partial-copy").unlink(missing_ok=True)
+
     def doubt(self, sha256: str) -> None:
         """Has a copy hashed again before it is next used."""
         with contextlib.suppress(OSError):

@@ -2,7 +2,8 @@
 
 It describes itself, and each entry has a checksum over the contract, the key and the bytes. So a
 later build can reuse any pack that it finds, finished or left by a crash, without a receipt, and
-a damaged pack loses only the entries that were hit.
+a damaged pack loses only the entries that were hit. An entry with no rows is a *hole*: nothing that
+is in the manifest needed it, so it was never computed.
 """
 
 import zlib
@@ -12,6 +13,8 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from mm_assets.store.formats.tensors import (
     HEADER_BYTES,
@@ -49,6 +52,14 @@ class Derivation:
 
     kind: PackKind
     convert: Callable[[bytes], bytes]
+
+
+def only_of(keys: pa.ChunkedArray, chosen: np.ndarray) -> set[bytes]:
+    """The entries that no other than the chosen samples have. Each has a key, or a list of them."""
+    own, other = (keys.filter(mask) for mask in (chosen, ~chosen))
+    if pa.types.is_list(keys.type):
+        own, other = pc.list_flatten(own), pc.list_flatten(other)
+    return set(map(bytes.fromhex, own.filter(pc.invert(pc.is_in(own, other))).to_pylist()))
 
 
 def write_pack(path: Path, kind: PackKind, entries: Iterable[tuple[bytes, bytes]]) -> None:
@@ -89,6 +100,11 @@ class Pack:
         raw = self.keys.tobytes()
         return [raw[start : start + 32] for start in range(0, len(raw), 32)]
 
+    def held(self) -> dict[bytes, int]:
+        """The index of each entry that is no hole."""
+        filled = (self.offsets[1:] != self.offsets[:-1]).tolist()
+        return {key: index for index, key in enumerate(self.key_list()) if filled[index]}
+
     def read(self, index: int) -> bytes | None:
         """None if the entry is damaged or the file has gone."""
         first, last = int(self.offsets[index]), int(self.offsets[index + 1])
@@ -105,12 +121,12 @@ class Pack:
         return data if intact else None
 
 
-def open_pack(store: Store, name: str, contract: str) -> Pack | None:
+def open_pack(store: Store, name: str, contract: str | None = None) -> Pack | None:
     """None if the file has gone, cannot be parsed, or was made under another contract."""
     read = partial(store.files.read, name)
     try:
         metadata, extents = parse_header(read(0, HEADER_BYTES))
-        if metadata["contract"] != contract:
+        if contract not in (None, metadata["contract"]):
             return None
         data = extents[tensor_name(metadata["output"])]
         keys, offsets, checksums = (
@@ -120,5 +136,5 @@ def open_pack(store: Store, name: str, contract: str) -> Pack | None:
         return None
     if not len(keys) == len(checksums) == len(offsets) - 1:
         return None
-    kind = PackKind(contract, metadata["output"], data.row_type)
+    kind = PackKind(metadata["contract"], metadata["output"], data.row_type)
     return Pack(store, name, kind, data.start, data.rows, keys, offsets, checksums)

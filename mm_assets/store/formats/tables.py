@@ -34,9 +34,17 @@ IDS = {
     "images_prompt_id": _TEXT,
 }
 _PICTURE = pa.struct(
-    _schema(key=_TEXT, sha256=_TEXT, width=_COUNT, height=_COUNT, pixels_sha256=_TEXT)
+    _schema(
+        key=_TEXT,
+        sha256=_TEXT,
+        width=_COUNT,
+        height=_COUNT,
+        pixels_sha256=_TEXT,
+        looks=_TEXT,
+        generated=pa.bool_(),
+    )
 )
-ROWS = _schema(2, **IDS, conversation=_TEXT, images=pa.list_(_PICTURE))
+ROWS = _schema(2, **IDS, fields_id=_TEXT, conversation=_TEXT, images=pa.list_(_PICTURE))
 REJECTS = _schema(sample_id=_TEXT, shard=_TEXT, row=_COUNT, reason=_TEXT, detail=_TEXT)
 SAMPLES = _schema(
     2,
@@ -80,13 +88,23 @@ MANIFEST = _schema(
     dataset=_TEXT,
     metadata=_TEXT,
 )
+OVERLAPS = _schema(
+    2,
+    row=_COUNT,
+    image=_TEXT,  # null where the questions match
+    eval_set=_COUNT,
+    eval_shard=_TEXT,
+    eval_row=_COUNT,
+    eval_image=_TEXT,
+)
 PLACEMENTS = _schema(unit=_TEXT, split=_TEXT)
 TABLES = {
     "rows": ROWS,
     "samples": SAMPLES,
     "images": IMAGES,
     "manifest": MANIFEST,
-    **dict.fromkeys(("row_rejects", "token_rejects", "rejects"), REJECTS),
+    "overlaps": OVERLAPS,
+    **dict.fromkeys(("row_rejects", "token_rejects", "rejects", "purged", "left_out"), REJECTS),
 }
 
 
@@ -130,6 +148,12 @@ class TableWriter:
         if self._pending:
             self._writer.write_table(pa.Table.from_pylist(self._pending, self._schema))
             self._pending, self._characters = [], 0
+
+
+def tally(column: pa.Array | pa.ChunkedArray) -> dict[str, int]:
+    """How often each value occurs, the commonest first."""
+    counts = {one["values"]: one["counts"] for one in column.value_counts().to_pylist()}
+    return dict(sorted(counts.items(), key=lambda item: -item[1]))
 
 
 def table_bytes(table: pa.Table) -> bytes:

@@ -20,11 +20,12 @@ from mm_assets.errors import ModelError, SettingsError
 from mm_assets.reader import facts
 from mm_assets.reader.cache import Cache
 from mm_assets.reader.sampling.sampler import TokenBudgetSampler
+from mm_assets.reader.sampling.weights import shares_of, weighted
 from mm_assets.training.inputs import freeze_tower
 from mm_assets.training.trainer import checks, record
 from mm_assets.training.trainer.adapters import drop_tower_adapters
 from mm_assets.training.trainer.aside import bring_back, set_aside
-from mm_assets.training.trainer.batches import BudgetLoader, Collator, EvenEpochs
+from mm_assets.training.trainer.batches import BudgetLoader, Collator, EvenEpochs, WeightedOrder
 from mm_assets.training.trainer.feeding import accept_features
 
 _log = logging.getLogger("mm_assets")
@@ -175,6 +176,14 @@ class FromCache:
 
     def _get_train_sampler(self: Any, train_dataset: Any = None) -> Any:
         cache = self.train_dataset if train_dataset is None else train_dataset
+        if shares_of(cache.lengths):
+            if self.args.train_sampling_strategy != "random":
+                raise SettingsError(
+                    "The release weighs its datasets, which needs the random "
+                    "train_sampling_strategy. To group by length, give tokens_per_batch."
+                )
+            seed = self.args.seed if self.args.data_seed is None else self.args.data_seed
+            return WeightedOrder(cache.lengths, seed)
         return self._wrapped._get_train_sampler(self, self._for_sampler(cache))
 
     def _get_eval_sampler(self: Any, eval_dataset: Any) -> Any:
@@ -200,7 +209,8 @@ class FromCache:
             return self._wrapped.get_train_dataloader(self)
         rules = self._batching()
         del rules["gradient_accumulation_steps"]
-        sampler = TokenBudgetSampler(self._lengths(), rank=self.args.process_index, **rules)
+        lengths = weighted(self._lengths(), shares_of(self._cache.lengths))
+        sampler = TokenBudgetSampler(lengths, rank=self.args.process_index, **rules)
         return BudgetLoader(
             self.train_dataset,
             batch_sampler=EvenEpochs(sampler),

@@ -5,13 +5,16 @@ from dataclasses import dataclass
 from itertools import count, islice
 from typing import Any
 
+import numpy as np
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Sampler
 
 from mm_assets.conversation import IGNORED
 from mm_assets.encoders.interface import PICTURES, RECIPE
 from mm_assets.reader.batches import Item, collate
+from mm_assets.reader.sampling.epochs import Rules, draw
 from mm_assets.reader.sampling.sampler import TokenBudgetSampler
+from mm_assets.reader.sampling.weights import shares_of
 from mm_assets.training.trainer.feeding import PIXELS, CachedFeatures
 
 REFERENCE = "reference_logprobs"
@@ -88,6 +91,32 @@ class EvenEpochs:
                 self._starts.append(self._starts[-1] + len(self._sampler))
             if step < self._starts[epoch + 1]:
                 yield from islice(self._sampler.preview(), max(step - self._starts[epoch], 0), None)
+
+
+class WeightedOrder(Sampler[int]):
+    """A shuffled epoch that shows each dataset as often as its weight says."""
+
+    def __init__(self, lengths: np.ndarray, seed: int) -> None:
+        self._total, self._shares, self._epoch = len(lengths), shares_of(lengths), 0
+        self._rules = Rules(
+            tokens_per_batch=1,
+            seed=seed,
+            max_batch_size=None,
+            batch_size_divisor=1,
+            rounding="floor",
+            packed=False,
+            uneven="repeat",
+        )
+
+    def set_epoch(self, epoch: int) -> None:
+        self._epoch = epoch
+
+    def __len__(self) -> int:
+        return self._total + sum(one.count - len(one.members) for one in self._shares.values())
+
+    def __iter__(self) -> Iterator[int]:
+        drawn = draw(self._total, self._shares, self._rules, self._epoch)
+        return map(int, self._rules.random(0, self._epoch).permutation(drawn))
 
 
 class BudgetLoader(DataLoader):

@@ -1,0 +1,68 @@
+"""`mm-assets exclude`."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from mm_assets.cli.options import JsonOption, StoreOption, flags
+from mm_assets.cli.output import print_json, print_table, say
+from mm_assets.errors import SettingsError
+from mm_assets.wording import counted, printable
+
+
+def exclude(
+    image: Annotated[
+        list[str] | None, Option(metavar="FILE_OR_SHA256", help="A picture. May be repeated.")
+    ] = None,
+    sample: Annotated[list[str] | None, Option(metavar="ID", help="A sample, likewise.")] = None,
+    file: Annotated[Path | None, Option(metavar="LIST", help="One of either on each line.")] = None,
+    reason: Annotated[str, Option(metavar="TEXT", help="Recorded, with who and when.")] = "",
+    undo: Annotated[bool, Option("--undo", help="Let them back in.")] = False,
+    listing: Annotated[bool, Option("--list", help="Only list what is excluded.")] = False,
+    store: StoreOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Leave pictures or samples out of every later release."""
+    from mm_assets.lineage.takedown.exclude import exclude, read_list
+    from mm_assets.store.last_build import locate_store
+
+    location = locate_store(flags(store=store))
+    images, samples = read_list(file) if file else ([], [])
+    images, samples = [*(image or ()), *images], [*(sample or ()), *samples]
+    if listing == bool(images or samples):
+        raise SettingsError("Give --image, --sample or a --file that has some; or else --list.")
+    if listing:
+        return _list(location, as_json)
+    if not (undo or reason.strip()):
+        raise SettingsError(
+            "Give a --reason. It is recorded, and shown wherever a row is left out."
+        )
+    done = exclude(location, images, samples, printable(reason.strip()), undo=undo)
+    if as_json:
+        return print_json(asdict(done))
+    for one in done.changed:
+        say(f"{'No longer excluded' if undo else 'Excluded'}: {one.kind} {one.digest}")
+    if done.unchanged:
+        say(f"{done.unchanged:,} were excluded already.")
+    say(f"Exclusions cover {counted(done.in_current, 'sample')} of the current release.")
+    follows = "a rollback holds the sensor" if done.held else "so does the sensor, if it is on"
+    return say(f'"mm-assets build" follows this; {follows}. "mm-assets purge" removes the bytes.')
+
+
+def _list(location: str, as_json: bool) -> None:
+    from mm_assets.store.exclusions import Exclusions
+    from mm_assets.store.store import Store
+
+    active = list(Exclusions(Store.existing(location)).active.values())
+    if as_json:
+        print_json(list(map(asdict, active)))
+    elif active:
+        rows = [
+            [x.kind, x.digest, f"{x.when:%Y-%m-%d %H:%M}", x.who, x.reason, "purged" * x.purged]
+            for x in active
+        ]
+        print_table(["kind", "digest", "when (UTC)", "who", "reason", ""], rows)
+    else:
+        say("Nothing is excluded.")

@@ -1,0 +1,42 @@
+"""Moves `current` to another release, and holds the automation there."""
+
+from mm_assets.errors import StoreError
+from mm_assets.lineage.gc import alone
+from mm_assets.lineage.takedown.remains import listed_excluded
+from mm_assets.store import releases
+from mm_assets.store.contents import Contents
+from mm_assets.store.exclusions import Exclusions
+from mm_assets.store.records import Deed
+from mm_assets.store.rollbacks import Rollback, record_rollback
+from mm_assets.store.store import Store
+from mm_assets.wording import counted
+
+
+def roll_back(
+    location: str, wanted: str, reason: str | None = None, *, force: bool = False
+) -> Rollback:
+    store = Store.existing(location)
+    with alone(store, "rollback", True):
+        contents = Contents(store, releases.find_id(store, wanted))
+        release, pointer = contents.release, store.read(releases.CURRENT)
+        for file in [*release.files(), *contents.provenance.ledger]:
+            if not store.files.holds(file):
+                raise StoreError(
+                    f"Release {release.id} is not whole: {file.name} is missing or damaged. Choose "
+                    "another."
+                )
+        if not force and release.partial:
+            raise StoreError(f"Release {release.id} is a trial. Pass --force to use it anyway.")
+        if not force and (count := listed_excluded(contents, Exclusions(store))):
+            raise StoreError(
+                f"Release {release.id} has {counted(count, 'sample')} that have been excluded "
+                "since. Pass --force to use it anyway."
+            )
+        current = releases.readable_current(store)
+        previous = current[0].id if current else None
+        done = Rollback(**dict(Deed.now()), previous=previous, release=release.id, reason=reason)
+        # The hold comes first, or after a kill the sensor could undo the move.
+        record_rollback(store, done)
+        if not store.files.swap(releases.CURRENT, pointer, f"{release.id}\n".encode()):
+            raise StoreError("A build moved `current` meanwhile. Roll back again.")
+    return done

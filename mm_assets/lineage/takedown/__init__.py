@@ -1,0 +1,1 @@
+"""Excluding content, finding where it lies, and purging it."""

@@ -1,0 +1,159 @@
+"""Removes every byte that was made from excluded content.
+
+The successor is published first and files go last, so a kill leaves a store that reads. A second
+run finds what is left in the same way as the first.
+"""
+
+import os
+import uuid
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+
+from mm_assets.errors import StoreError
+from mm_assets.lineage.catalog import Listed
+from mm_assets.lineage.gc import alone, delete
+from mm_assets.lineage.takedown.remains import PACK_FOLDERS, Remains, find_remains, salvage_folder
+from mm_assets.lineage.takedown.rewriting import republish
+from mm_assets.lineage.takedown.scratch import clear_scratch
+from mm_assets.store import releases
+from mm_assets.store.contents import Contents
+from mm_assets.store.exclusions import Content, Exclusions
+from mm_assets.store.files.readers import is_held
+from mm_assets.store.formats.packs import PackKind, open_pack, write_pack
+from mm_assets.store.pins import read_pins
+from mm_assets.store.records import FORMAT, Damaged, Deed
+from mm_assets.store.store import Store
+from mm_assets.store.withdrawals import Withdrawal, write_withdrawal
+
+
+@dataclass(frozen=True)
+class Purge:
+    applied: bool
+    exclusions: int
+    withdrawn: list[str]
+    successor: str | None
+    """The current release afterwards. None in a dry run that would replace it."""
+    obstacles: list[str]
+    """The pins and readers that only `force` breaks."""
+    files: list[str]
+    bytes_removed: int
+    out_of_reach: list[str]
+
+
+def purge(location: str, *, apply: bool = False, force: bool = False) -> Purge:
+    """A dry run, unless `apply`. It needs neither the source nor the model."""
+    store = Store.existing(location)
+    with alone(store, "purge", apply):
+        exclusions = Exclusions(store)
+        current = releases.find_id(store, None) if releases.release_ids(store) else None
+        if not exclusions.active:
+            return Purge(apply, 0, [], current, [], [], 0, [])
+        remains = find_remains(store, exclusions)
+        withdrawn, obstacles = [one.id for one in remains.releases], _obstacles(store, remains)
+        if current and current in withdrawn:
+            _require_rewritable(contents := Contents(store, current), remains)
+        if apply and obstacles and not force:
+            way_out = "Nothing was purged. End those, or pass --force to break them."
+            raise StoreError("\n".join([*obstacles, way_out]))
+        if apply:
+            if new := [one for one in exclusions.active.values() if not one.purged]:
+                exclusions.record("purge", [Content.model_validate(vars(one)) for one in new], "")
+            if current in withdrawn:
+                store.mark()
+                current = republish(contents, remains.rows, f"purge-{uuid.uuid4()}")
+                remains = find_remains(store, exclusions)
+            _remove(store, remains, exclusions, current)
+    sizes = {name: entry.size for group in remains.groups for name, entry in group.items()}
+    return Purge(
+        applied=apply,
+        exclusions=len(exclusions.active),
+        withdrawn=withdrawn,
+        successor=None if current in withdrawn else current,
+        obstacles=obstacles,
+        files=[*sorted(remains.files), *remains.scratch],
+        bytes_removed=sum(map(sizes.__getitem__, remains.files)),
+        out_of_reach=_out_of_reach(store),
+    )
+
+
+def _obstacles(store: Store, remains: Remains) -> list[str]:
+    ids = [one.id for one in remains.releases]
+    pins = [
+        f"Release {id_} is pinned as {name}."
+        for name, id_ in read_pins(store).items()
+        if id_ in ids
+    ]
+    return pins + [
+        f"Release {id_} is open in a running process." for id_ in ids if is_held(store, id_)
+    ]
+
+
+def _require_rewritable(contents: Contents, remains: Remains) -> None:
+    release = contents.release
+    if release.format < FORMAT:
+        raise StoreError(
+            f"Release {release.id} is in format {release.format}, which is never written again. "
+            'Run "mm-assets build", which encodes nothing for that, and then purge.'
+        )
+    for file in (partition.files["rows"] for partition in release.partitions):
+        if remains.rows[file.sha256] is None:
+            raise Damaged(file.name, "cannot be read")
+
+
+def _remove(store: Store, remains: Remains, exclusions: Exclusions, current: str | None) -> None:
+    for one in remains.releases:
+        assert one.id != current
+        reasons = _reasons(one, remains, exclusions)
+        gone = Withdrawal(**dict(Deed.now()), release=one.id, reasons=reasons, successor=current)
+        write_withdrawal(store, gone)
+    _salvage(store, remains, salvage_folder(exclusions))
+    for name in remains.files if store.copy else ():
+        store.copy.forget(PurePosixPath(name).stem)  # type: ignore[union-attr]
+    delete(store, remains.groups, remains.files)
+    clear_scratch(store)
+
+
+def _reasons(listed: Listed, remains: Remains, exclusions: Exclusions) -> list[str]:
+    partitions = listed.release.partitions if listed.release else []
+    digests = (d for p in partitions for d in (remains.rows[p.files["rows"].sha256] or {}).values())
+    reasons = list(dict.fromkeys(exclusions.active[digest].reason for digest in digests))
+    return reasons or ["it was damaged, so that could not be ruled out"]
+
+
+def _salvage(store: Store, remains: Remains, folder: str) -> None:
+    """Keeps the other features of the packs that go, where no pack that stays has them."""
+    names = [name for group in remains.groups for name in group if name.startswith(PACK_FOLDERS)]
+    kept: dict[PackKind, set[bytes]] = defaultdict(set)
+    for name in sorted(names, key=remains.files.__contains__):
+        if (pack := open_pack(store, name)) is None:
+            continue
+        held = pack.held()
+        if name in remains.files:
+            held = {
+                k: i for k, i in held.items() if k in remains.allowed and k not in kept[pack.kind]
+            }
+            entries = ((key, data) for key, index in held.items() if (data := pack.read(index)))
+            if held:
+                with store.temporary() as temporary:
+                    write_pack(temporary, pack.kind, entries)
+                    store.files.adopt(f"{folder}/{uuid.uuid4().hex}.safetensors", temporary)
+        kept[pack.kind].update(held)
+
+
+def _out_of_reach(store: Store) -> list[str]:
+    places = [
+        "the source, backups and copies of the store, reports written elsewhere, and models that "
+        "were trained on it",
+        f"version 0.1's previews in a shared Dagster instance{_home()}",
+    ]
+    if store.copy:
+        places += [
+            "the bucket's old versions of objects",
+            "other machines' downloaded copies, reports and Dagster history, or any reader",
+        ]
+    return places
+
+
+def _home() -> str:
+    return f", such as {home}" if (home := os.environ.get("DAGSTER_HOME")) else ""

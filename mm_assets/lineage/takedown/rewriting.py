@@ -1,0 +1,187 @@
+"""Publishes the current release again without what is purged, from the store alone."""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Mapping
+from contextlib import closing
+from dataclasses import replace
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from mm_assets.errors import MMAssetsError, StoreError
+from mm_assets.pipeline.authorship import maker
+from mm_assets.pipeline.choosing.excluded import purged_row
+from mm_assets.pipeline.choosing.selection import with_left_out
+from mm_assets.pipeline.executors.local import LocalPool
+from mm_assets.pipeline.executors.scheduling import assign, run_model_stage
+from mm_assets.pipeline.inputs import Chain, Inputs
+from mm_assets.pipeline.progress import Progress
+from mm_assets.pipeline.recorded import RecordedInputs, recorded_chains
+from mm_assets.pipeline.steps import proof
+from mm_assets.pipeline.steps.cache_release import publish_release
+from mm_assets.pipeline.steps.order import MODEL_STAGES
+from mm_assets.pipeline.steps.split_manifest import build_manifest
+from mm_assets.pipeline.steps.stage import ModelStage
+from mm_assets.store.contents import Contents
+from mm_assets.store.formats.tables import TABLES, TableWriter, read_table, stream_rows
+from mm_assets.store.formats.tokens import Tokens, TokensWriter
+from mm_assets.store.receipts import Receipt, Work
+from mm_assets.store.records import FileRef
+
+Gone = Mapping[int, str]
+"""The digest that each row is excluded by."""
+
+
+def republish(contents: Contents, rows: Mapping[str, Gone | None], run_id: str) -> str:
+    """`rows` is `Remains.rows`. Returns the new release, which is current."""
+    inputs, progress = RecordedInputs(contents), Progress()
+    before = recorded_chains(contents)
+    chains = [
+        _Rewriter(inputs, chain, gone, run_id).chain() if gone else chain
+        for chain, gone in ((chain, rows[chain.file("rows").sha256]) for chain in before)
+    ]
+    chains = with_left_out(inputs, chains)
+    for stage in (stage for stage in MODEL_STAGES if stage.name in before[0].receipts):
+        chains = _with_packs(inputs, stage, chains, before, run_id, progress)
+    proven = inputs.store.receipt(proof.NAME, contents.provenance.store_receipts[proof.NAME])
+    manifest = build_manifest(inputs, chains, run_id)
+    return publish_release(inputs, chains, manifest, run_id, proven).release
+
+
+def _with_packs(
+    inputs: Inputs,
+    stage: ModelStage,
+    chains: list[Chain],
+    before: list[Chain],
+    run_id: str,
+    progress: Progress,
+) -> list[Chain]:
+    receipts, jobs = {}, []
+    for chain, old in zip(chains, before, strict=True):
+        table = {name: chain.file(name).sha256 for name in stage.takes}
+        work = old.receipts[stage.name].work.reading(**table, unneeded=None)
+        work = stage.vary(inputs, chain, work)
+        if receipt := inputs.store.done(work):
+            receipts[chain.key] = receipt
+        else:
+            jobs.append((chain, work))
+    if jobs and any(share.missing for share in assign(inputs, stage, jobs).values()):
+        raise StoreError(
+            "The current release lacks features that its successor needs, as after an undone "
+            'exclusion. Run "mm-assets build", and purge again.'
+        )
+    with closing(LocalPool(inputs, run_id, progress)) as pool:
+        for outcome in run_model_stage(inputs, stage, jobs, pool, progress):
+            if isinstance(outcome.result, MMAssetsError):
+                raise outcome.result
+            receipts[outcome.shard] = outcome.result
+    return [chain.extended(receipts[chain.key]) for chain in chains]
+
+
+class _Rewriter:
+    """Writes what each stage before the models would, were it run again."""
+
+    def __init__(self, inputs: Inputs, chain: Chain, gone: Gone, run_id: str) -> None:
+        self._inputs, self._store, self._run_id = inputs, inputs.store, run_id
+        self._old, self._gone = chain, gone
+
+    def chain(self) -> Chain:
+        purged = next(self._inputs.exclusions.purges())
+        receipts = dict(self._old.receipts)
+        receipts["validated_rows"] = self._commit("validated_rows", self._validated, purged=purged)
+        rows = receipts["validated_rows"].outputs["rows"].sha256
+        for stage, make in (("eval_overlap", self._overlaps), ("tokenized_rows", self._tokenized)):
+            if stage in receipts:
+                receipts[stage] = self._commit(stage, make, rows=rows)
+        return replace(self._old, receipts=receipts)
+
+    def _commit(
+        self, stage: str, make: Callable[[str], tuple[dict, dict]], **inputs: str | None
+    ) -> Receipt:
+        old, started = self._old.receipts[stage], time.monotonic()
+        work: Work = old.work.reading(**inputs)
+        if receipt := self._store.done(work):
+            return receipt
+        outputs, summary = make(stage)
+        made = maker(self._run_id, time.monotonic() - started)
+        outputs, summary = old.outputs | outputs, old.summary | summary
+        return self._store.commit(Receipt(work=work, outputs=outputs, summary=summary, maker=made))
+
+    def _write(self, stage: str, table: str, rows: Any) -> FileRef:
+        with TableWriter(self._store, stage, TABLES[table]) as writer:
+            for row in rows:
+                writer.add(row)
+            return writer.keep()
+
+    def _filtered(self, stage: str, table: str) -> FileRef:
+        rows = stream_rows(self._store, self._old.file(table))
+        return self._write(stage, table, (row for row in rows if row["row"] not in self._gone))
+
+    def _validated(self, stage: str) -> tuple[dict, dict]:
+        store, old, active = self._store, self._old, self._inputs.exclusions.active
+        ids = read_table(store, old.file("rows"), ["sample_id", "row"]).to_pylist()
+        purged = [
+            purged_row(one, old.shard.path, active[self._gone[one["row"]]])
+            for one in ids
+            if one["row"] in self._gone
+        ]
+        accepted = len(ids) - len(purged)
+        if earlier := dict(old.files()).get("purged"):
+            purged += read_table(store, earlier).to_pylist()
+        purged.sort(key=lambda row: row["row"])
+        outputs = {
+            "rows": self._filtered(stage, "rows"),
+            "purged": self._write(stage, "purged", purged),
+        }
+        return outputs, {"accepted": accepted}
+
+    def _overlaps(self, stage: str) -> tuple[dict, dict]:
+        file = self._filtered(stage, "overlaps")
+        return {"overlaps": file}, {"overlaps": read_table(self._store, file).num_rows}
+
+    def _tokenized(self, stage: str) -> tuple[dict, dict]:
+        store, old = self._store, self._old
+        outputs = {name: self._filtered(stage, name) for name in ("samples", "token_rejects")}
+        samples, rejects = (read_table(store, file) for file in outputs.values())
+        uses = pc.list_flatten(samples["image_keys"])
+        images = read_table(store, old.file("images"))
+        images = images.filter(pc.is_in(images["key"], uses))
+        outputs["images"] = self._write(stage, "images", images.to_pylist())
+        outputs["tokens"] = self._tokens(stage, images["key"].to_pylist())
+        return outputs, {
+            "accepted": samples.num_rows,
+            "rejected": rejects.num_rows,
+            "reasons": dict(Counter(rejects["reason"].to_pylist())),
+            "distinct_images": images.num_rows,
+            "image_uses": len(uses),
+            "tokens": _total(samples, "sequence_length"),
+            "visual_positions": _total(samples, "visual_positions"),
+        }
+
+    def _tokens(self, stage: str, keys: list[str]) -> FileRef:
+        store, file = self._store, self._old.file("tokens")
+        if not store.files.holds(file):
+            store.read_checked(file)
+        tokens = Tokens(store.files.fetch(file), self._inputs.contract("tokenizer").identity)
+        samples = stream_rows(store, self._old.file("samples"), ["row", "image_keys"])
+        with store.temporary() as path, TokensWriter(path) as writer:
+            for index, sample in enumerate(samples):
+                if sample["row"] not in self._gone:
+                    span, images = tokens.spans(index)
+                    writer.add(
+                        tokens.input_ids[span],
+                        tokens.labels[span],
+                        tokens.generated_mask[span],
+                        tokens.image_grid_thw[images].tolist(),
+                        sample["image_keys"],
+                        tokens.record(index),
+                        tokens.rejected(index),
+                    )
+            writer.finish_with(keys)
+            return store.keep(stage, path, ".safetensors")
+
+
+def _total(table: pa.Table, column: str) -> int:
+    return pc.sum(table[column]).as_py() or 0

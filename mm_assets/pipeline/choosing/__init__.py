@@ -1,0 +1,1 @@
+"""Which samples the manifest lists, and in which split."""

@@ -1,0 +1,86 @@
+"""The setting `where`: one SQL expression, which DuckDB works out with no access to files."""
+
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from mm_assets.errors import SettingsError
+from mm_assets.pipeline.inputs import Chain
+from mm_assets.store.formats.tables import read_table
+from mm_assets.store.store import Store
+from mm_assets.wording import some
+
+_STORED = ["row", "sequence_length", "supervised_tokens", "visual_positions", "generated_images"]
+_CONFIG = {
+    "enable_external_access": False,
+    "autoinstall_known_extensions": False,
+    "autoload_known_extensions": False,
+    "threads": 1,
+}
+
+
+def parse(where: str) -> Any:
+    import duckdb
+
+    with _explained(where, ()):
+        return duckdb.SQLExpression(where)
+
+
+def holds(store: Store, chains: Sequence[Chain], where: str) -> np.ndarray:
+    """For each sample of these partitions."""
+    import duckdb
+
+    kept: dict[str, None] = {}
+    tables = [_columns(store, chain, where.casefold(), kept) for chain in chains]
+    table = pa.concat_tables(tables, promote_options="default")
+    table = pa.table({n: _typed(table[n]) if n in kept else table[n] for n in table.column_names})
+    with _explained(where, list(kept)), duckdb.connect(config=_CONFIG) as database:  # type: ignore[arg-type]
+        # So that `random() < 0.1` picks the same samples each time.
+        database.execute("SELECT setseed(0)").fetchall()
+        found = database.from_arrow(table).select(parse(where)).to_arrow_table()
+    if found.schema.types != [pa.bool_()] or found.num_rows != table.num_rows:
+        raise SettingsError(f"Setting where must be true or false of each sample: {where}")
+    return found[0].fill_null(False).to_numpy()
+
+
+def _columns(store: Store, chain: Chain, where: str, kept: dict[str, None]) -> pa.Table:
+    samples = read_table(store, chain.file("samples"), [*_STORED, "image_keys", "metadata"])
+    count, shard = samples.num_rows, chain.shard
+    columns = {name: samples[name] for name in _STORED}
+    columns["images"] = pc.list_value_length(samples["image_keys"])
+    own = {"dataset": shard.dataset, "config": shard.config, "shard": shard.path}
+    columns |= {name: pa.repeat(value, count) for name, value in own.items()}
+    rows = list(map(json.loads, samples["metadata"].to_pylist()))
+    for field in dict.fromkeys(field for row in rows for field in row):
+        name = f"metadata.{field}" if field.casefold() in columns else field
+        kept[name] = None
+        if field.casefold() in where:
+            values = (row.get(field) for row in rows)
+            texts = [v if v is None or isinstance(v, str) else json.dumps(v) for v in values]
+            columns[name] = pa.array(texts, pa.string())
+    return pa.table(columns)
+
+
+def _typed(texts: pa.ChunkedArray) -> pa.ChunkedArray:
+    """By its values, so that a CSV file's numbers compare as a JSON file's do."""
+    for kind in (pa.int64(), pa.float64(), pa.bool_()):
+        with suppress(pa.ArrowInvalid):
+            return texts.cast(kind)
+    return texts
+
+
+@contextmanager
+def _explained(where: str, kept: Sequence[str]) -> Iterator[None]:
+    import duckdb
+
+    try:
+        yield
+    except duckdb.Error as error:
+        cause = str(error).partition("\n")[0].rstrip(".")
+        known = f" The kept columns are {some(kept, 20)}." if kept else ""
+        raise SettingsError(f"Setting where ({where}) cannot be used: {cause}.{known}") from None

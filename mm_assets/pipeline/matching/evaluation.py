@@ -1,0 +1,151 @@
+"""The rows of `eval_sets`. They are read for their questions and pictures, and never stored."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from mm_assets.errors import MMAssetsError, RowRejected, SourceError
+from mm_assets.io.digests import Memo, digest_json
+from mm_assets.pipeline.matching.pictures import PictureIndex, read_thumbnails
+from mm_assets.pipeline.matching.questions import QuestionIndex
+from mm_assets.settings import Settings
+from mm_assets.sources.facts import PartitionFacts
+from mm_assets.sources.layouts.questions import Questions
+from mm_assets.sources.rows import Row
+from mm_assets.sources.source import Source
+from mm_assets.sources.validation import PictureCheck
+from mm_assets.threads import core_count, map_ahead, once
+
+
+@dataclass(frozen=True)
+class EvalRow:
+    part: int
+    """Among `EvalSets.parts`."""
+    row: int
+    turns: list[str]
+    pictures: list[list[str]]
+    """The key, the digest of the pixels and the looks of each."""
+    fault: str | None
+    """Why all or part of it could not be read."""
+
+
+@dataclass(frozen=True)
+class EvalIndex:
+    rows: list[EvalRow]
+    questions: QuestionIndex
+    pictures: PictureIndex
+    places: dict[str, tuple[EvalRow, str]]
+    """The first row that has each picture, and its key there."""
+
+
+class EvalSets:
+    def __init__(self, settings: Settings, memo: Memo) -> None:
+        self._settings, self._memo = settings, memo
+        common = settings.pick("store", "decode", "max_image_pixels") | {"layout": Questions.name}
+        self.sources = [
+            Source(Settings.model_validate(common | one), memo) for one in settings.eval_sets
+        ]
+
+    def pinned(self) -> dict[str, Any]:
+        pairs = zip(self._settings.eval_sets, self.sources, strict=True)
+        return {"eval_sets": [table | source.pinned() for table, source in pairs]}
+
+    def changed_at(self) -> float:
+        times = (one.changed_at(shard.path) for one in self.sources for shard in one.shards())
+        return max(times, default=0.0)
+
+    @once
+    def parts(self) -> list[tuple[int, PartitionFacts]]:
+        """Each partition, after the number of its set."""
+        found = []
+        for number, source in enumerate(self.sources):
+            try:
+                keys = (k for s in source.shards() for k in source.partition_keys(s.path) or ())
+                found += [(number, source.inspect(key)) for key in keys]
+            except MMAssetsError as error:
+                raise SourceError(f"In eval_sets, {self.location(number)}: {error}") from error
+        return found
+
+    def location(self, number: int) -> str:
+        return self._settings.eval_sets[number]["source"]
+
+    @once
+    def digest(self) -> str:
+        return digest_json(list(map(self._identity, range(len(self.parts())))))
+
+    @once
+    def index(self) -> EvalIndex:
+        rows = [
+            EvalRow(part, *row)
+            for part in range(len(self.parts()))
+            for row in self._memo.remember(
+                ["eval", self._identity(part)], partial(self._read, part)
+            )
+        ]
+        for number in range(len(self.sources)):
+            own = [row for row in rows if self.parts()[row.part][0] == number]
+            if all(row.fault for row in own):
+                why = f"row {own[0].row}: {own[0].fault}" if own else "it has no rows"
+                raise SourceError(
+                    f"In eval_sets, no row of {self.location(number)} can be read ({why}). Give it "
+                    "as a table, with its image_root or columns."
+                )
+        places = {pixels: (row, key) for row in reversed(rows) for key, pixels, _ in row.pictures}
+        looks = {pixels: looks for row in rows for _, pixels, looks in row.pictures}
+        questions = QuestionIndex((row.turns, [one[1] for one in row.pictures]) for row in rows)
+        return EvalIndex(rows, questions, PictureIndex(looks, partial(self._small, places)), places)
+
+    def row(self, number: int, shard: str, row: int) -> Row:
+        own = (facts for one, facts in self.parts() if (one, facts.path) == (number, shard))
+        for facts in (facts for facts in own if 0 <= row - facts.first_row < facts.rows):
+            (found,) = self.sources[number].rows(facts, None, [row], all_pictures=False)
+            return found
+        raise SourceError(f"{self.location(number)} no longer has {shard}, row {row}.")
+
+    def _identity(self, part: int) -> list[Any]:
+        number, facts = self.parts()[part]
+        reading = self._settings.pick("decode", "max_image_pixels")
+        columns = self._settings.eval_sets[number].get("columns")
+        return [number, facts.path, facts.digests, columns, reading]
+
+    def _rows(self, part: int, only: Collection[int] | None = None) -> Iterator[Row]:
+        number, facts = self.parts()[part]
+        return self.sources[number].rows(facts, None, only)
+
+    def _read(self, part: int) -> list[list[Any]]:
+        check = PictureCheck(self._settings)
+
+        def read(row: Row) -> list[Any]:
+            turns, pictures, fault = list[str](), list[list[str | None]](), None
+            try:
+                conversation = row.conversation()
+            except RowRejected as rejected:
+                return [row.number, turns, pictures, rejected.detail]
+            for picture in conversation.images:
+                try:
+                    facts = check.facts(row.picture_bytes(picture))
+                    pictures.append([picture.key, facts.pixels_sha256, facts.looks])
+                except RowRejected as rejected:
+                    fault = f"{picture.key}: {rejected.detail}"
+            if pictures or not fault:
+                turns = [" ".join(message.texts) for message in conversation.messages]
+            return [row.number, turns, pictures, fault]
+
+        return list(map_ahead(read, self._rows(part), core_count(), 4 * core_count()))
+
+    def _small(
+        self, places: dict[str, tuple[EvalRow, str]], pixels: Collection[str]
+    ) -> dict[str, np.ndarray]:
+        wanted: dict[int, dict[int, dict[str, str]]] = defaultdict(lambda: defaultdict(dict))
+        for one in pixels:
+            row, key = places[one]
+            wanted[row.part][row.row][key] = one
+        found: dict[str, np.ndarray] = {}
+        for part, rows in wanted.items():
+            shard = self.parts()[part][1].path
+            found |= read_thumbnails(self._rows(part, rows), rows, self._settings.decode, shard)
+        return found

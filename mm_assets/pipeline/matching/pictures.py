@@ -1,0 +1,96 @@
+"""An index of pictures, in which near-copies are looked up.
+
+The hash only proposes pairs: it also matches two positions of one chess game. Pixels decide.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from mm_assets.errors import ShardChanged
+from mm_assets.sources.rows import Row
+
+Looks = Mapping[str, str | None]
+"""By the digest of the pixels."""
+Thumbnails = Callable[[Collection[str]], Mapping[str, np.ndarray]]
+
+_HASH_BYTES, _LOOKS_BYTES = 8, 264
+_MOST_BITS = 8
+_MOST_LEVELS = 20
+_QUERIES, _PAIRS = 512, 2**16
+
+
+class PictureIndex:
+    def __init__(self, looks: Looks, thumbnails: Thumbnails) -> None:
+        self._known, self._read = set(looks), thumbnails
+        self._names, self._looks = _as_array(looks)
+        self._thumbnails: dict[str, np.ndarray] = {}
+        self._index: Any = _hash_index(self._looks) if self._names else None
+
+    def exact(self, looks: Looks) -> dict[str, list[str]]:
+        return {name: [name] for name in looks if name in self._known}
+
+    def copies(self, looks: Looks, thumbnails: Thumbnails) -> dict[str, list[str]]:
+        """For each picture that has any, its copies in the index, the nearest first."""
+        found, pairs = defaultdict(list, self.exact(looks)), list(self._candidates(looks))
+        if pairs:
+            theirs = thumbnails({name for name, _ in pairs})
+            if unread := {name for _, name in pairs} - self._thumbnails.keys():
+                self._thumbnails.update(self._read(unread))
+            measured = ((int(_gaps(theirs[a], self._thumbnails[b]).max()), a, b) for a, b in pairs)
+            for _, name, copy in sorted(pair for pair in measured if pair[0] <= _MOST_LEVELS):
+                found[name].append(copy)
+        return dict(found)
+
+    def _candidates(self, looks: Looks) -> Iterator[tuple[str, str]]:
+        names, array = _as_array(looks)
+        for start in range(0, len(names) if self._index else 0, _QUERIES):
+            some = array[start : start + _QUERIES]
+            edges, _, near = self._index.range_search(some[:, :_HASH_BYTES].copy(), _MOST_BITS + 1)
+            asked = np.repeat(np.arange(len(some)), np.diff(edges.astype(np.int64)))
+            for first in range(0, len(near), _PAIRS):
+                a, b = asked[first : first + _PAIRS], near[first : first + _PAIRS]
+                # The means of blocks differ by no more than their pixels, so this loses no copy.
+                gaps = _gaps(some[a, _HASH_BYTES:], self._looks[b, _HASH_BYTES:]).max(axis=1)
+                close = gaps <= _MOST_LEVELS
+                pairs = zip(a[close].tolist(), b[close].tolist(), strict=True)
+                named = ((names[start + one], self._names[other]) for one, other in pairs)
+                yield from (pair for pair in named if pair[0] != pair[1])
+
+
+def read_thumbnails(
+    rows: Iterable[Row], wanted: Mapping[int, Mapping[str, str]], decode: str, shard: str
+) -> dict[str, np.ndarray]:
+    """`wanted` has, for each row's number, the digest of the pixels under some of its keys."""
+    from mm_assets.sources.pictures import decoding, looks
+
+    found = {}
+    for row in rows:
+        for key, pixels in wanted[row.number].items():
+            if (data := row.image_bytes(key)) is None:
+                raise ShardChanged(f"{shard}, row {row.number}, {key}")
+            with decoding.memory_turn(decoding.header_size(data)):
+                found[pixels] = looks.thumbnail_of(decoding.decode_image(data, decode))
+    return found
+
+
+def _hash_index(looks: np.ndarray) -> Any:
+    """Hashes within 8 bits are within 2 in one of three parts, so this misses none."""
+    import faiss
+
+    index = faiss.IndexBinaryMultiHash(8 * _HASH_BYTES, 3, 21)
+    index.nflip = _MOST_BITS // 3
+    index.add(looks[:, :_HASH_BYTES].copy())
+    return index
+
+
+def _as_array(looks: Looks) -> tuple[list[str], np.ndarray]:
+    known = {name: value for name, value in looks.items() if value}
+    data = bytes.fromhex("".join(known.values()))
+    return list(known), np.frombuffer(data, np.uint8).reshape(-1, _LOOKS_BYTES)
+
+
+def _gaps(one: np.ndarray, other: np.ndarray) -> np.ndarray:
+    return np.maximum(one, other) - np.minimum(one, other)

@@ -1,0 +1,65 @@
+"""A partition's rows, as the two indexes take them."""
+
+import json
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from mm_assets.pipeline.inputs import Chain, Inputs
+from mm_assets.pipeline.matching.pictures import read_thumbnails
+from mm_assets.store.formats.tables import read_table
+from mm_assets.store.records import FileRef
+from mm_assets.store.store import Store
+
+
+def pictures_in(store: Store, rows: FileRef) -> pa.Table:
+    """`row`, `key`, `sha256`, `pixels`, `looks` and `generated`, for each use of a picture."""
+    table = read_table(store, rows, ["row", "images"])
+    cells = table["images"].combine_chunks()
+    images = pa.Table.from_struct_array(cells.flatten())
+    pixels, first_format = images["pixels_sha256"], "looks" not in images.column_names
+    return pa.table(
+        {
+            "row": table["row"].take(pc.list_parent_indices(cells)),
+            "key": images["key"],
+            "sha256": images["sha256"],
+            "pixels": pc.coalesce(pixels, images["sha256"]),
+            "looks": pa.nulls(len(images), pa.string()) if first_format else images["looks"],
+            "generated": pixels.is_null() if first_format else images["generated"],
+        }
+    )
+
+
+def looks_in(pictures: pa.Table) -> dict[str, str | None]:
+    return dict(zip(pictures["pixels"].to_pylist(), pictures["looks"].to_pylist(), strict=True))
+
+
+def questions_in(store: Store, rows: FileRef, numbers: Iterable[int]) -> dict[int, list[str]]:
+    """The user's turns of these rows."""
+    table = read_table(store, rows, ["row", "conversation", "question"])
+    table = table.filter(pc.is_in(table["row"], pa.array(list(numbers), pa.int64())))
+    return {row["row"]: _asked(row) for row in table.to_pylist()}
+
+
+def thumbnails_in(
+    inputs: Inputs, chain: Chain, pictures: pa.Table, pixels: Collection[str]
+) -> dict[str, np.ndarray]:
+    """From the source, since the store holds no picture."""
+    first = pc.index_in(pa.array(list(pixels), pa.string()), pictures["pixels"]).drop_null()
+    wanted: dict[int, dict[str, str]] = defaultdict(dict)
+    for picture in pictures.take(first).to_pylist():
+        wanted[picture["row"]][picture["key"]] = picture["pixels"]
+    rows = chain.rows(inputs.source, wanted) if wanted else ()
+    return read_thumbnails(rows, wanted, inputs.settings.decode, chain.shard.path)
+
+
+def _asked(row: dict[str, Any]) -> list[str]:
+    if "question" in row:  # Format 1.
+        return [row["question"]]
+    messages = json.loads(row["conversation"])["messages"]
+    own = (message["content"] for message in messages if message["role"] == "user")
+    return [" ".join(part.get("text", "") for part in parts) for parts in own]

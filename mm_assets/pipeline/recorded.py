@@ -1,0 +1,39 @@
+"""The inputs and the chains of a release, as its records have them."""
+
+from collections.abc import Sequence
+
+from mm_assets.pipeline.inputs import Chain, Inputs
+from mm_assets.store.contents import Contents
+from mm_assets.store.contract import Contract
+from mm_assets.threads import map_ahead
+
+_READERS = 8
+
+
+class RecordedInputs(Inputs):
+    """They stand in for the source and the model, wherever a record can."""
+
+    def __init__(self, contents: Contents) -> None:
+        self._provenance = provenance = contents.provenance
+        settings = provenance.as_settings(contents.store.location)
+        super().__init__(settings, fetch=False, store=contents.store)
+        self.pinned_settings, self.credits = settings, contents.release.datasets
+
+    def known_contract(self, kind: str) -> Contract | None:
+        return self._provenance.contracts.get(kind)
+
+    def cut_shards(self, chains: Sequence[Chain]) -> dict[str, str]:
+        return self._provenance.shard_digests
+
+
+def recorded_chains(contents: Contents) -> list[Chain]:
+    store, receipts = contents.store, contents.provenance.shard_receipts
+
+    def chain(key: str) -> Chain:
+        stages = (stage.name for stage in contents.release.description.stages)
+        return Chain.recorded(
+            key, {name: store.receipt(name, receipts[key][name]) for name in stages}
+        )
+
+    keys = (partition.key for partition in contents.release.partitions)
+    return list(map_ahead(chain, keys, _READERS, 4 * _READERS))

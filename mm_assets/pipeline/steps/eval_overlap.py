@@ -1,0 +1,73 @@
+"""Lists a partition's rows that repeat a picture or a question of an evaluation set."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from mm_assets.pipeline.executors.worker import Worker
+from mm_assets.pipeline.inputs import Chain, Inputs
+from mm_assets.pipeline.matching.evaluation import EvalRow
+from mm_assets.pipeline.matching.stored import looks_in, pictures_in, questions_in, thumbnails_in
+from mm_assets.pipeline.steps.stage import CpuStage, Product
+from mm_assets.store.formats.tables import OVERLAPS, TableWriter, read_table
+
+NAME = "eval_overlap"
+
+
+def reads(inputs: Inputs, chain: Chain) -> dict[str, str]:
+    return {"eval_sets": inputs.eval_sets.digest()}
+
+
+def size(chain: Chain) -> int:
+    return chain.receipts["validated_rows"].summary["accepted"]
+
+
+def find_overlaps(worker: Worker, chain: Chain) -> Product:
+    inputs, file = worker.inputs, chain.file("rows")
+    store, index = inputs.store, inputs.eval_sets.index()
+
+    def place(row: EvalRow) -> dict[str, Any]:
+        number, facts = inputs.eval_sets.parts()[row.part]
+        return {"eval_set": number, "eval_shard": facts.path, "eval_row": row.row}
+
+    found: dict[int, dict[str, Any]] = {}
+    pictures = pictures_in(store, file)
+    copies = index.pictures.copies(
+        looks_in(pictures), partial(thumbnails_in, inputs, chain, pictures)
+    )
+    for picture in pictures.select(["row", "key", "pixels"]).to_pylist() if copies else ():
+        if picture["pixels"] in copies:
+            row, key = index.places[copies[picture["pixels"]][0]]
+            pair = {"image": picture["key"], "eval_image": key, **place(row)}
+            found.setdefault(picture["row"], pair)
+    bare = np.setdiff1d(read_table(store, file, ["row"])[0], pictures["row"])
+    asked = questions_in(store, file, bare) if index.questions and len(bare) else {}
+    for number, same in zip(asked, index.questions.find(list(asked.values())), strict=True):
+        if same:
+            found[number] = place(index.rows[same[0]])
+    worker.advance(size(chain))
+    faulty = [row for row in index.rows if row.fault]
+    summary = {
+        "overlaps": len(found),
+        "eval_rows": len(index.rows),
+        "eval_pictures": len(index.places),
+        "eval_rows_unread": len(faulty),
+        "first_unread": place(faulty[0]) if faulty else None,
+    }
+    with TableWriter(store, NAME, OVERLAPS) as overlaps:
+        for number in sorted(found):
+            overlaps.add({"row": number, **found[number]})
+        return Product({"overlaps": overlaps.keep()}, summary)
+
+
+STAGE = CpuStage(
+    name=NAME,
+    version=1,
+    after="validated_rows",
+    takes=("rows",),
+    switch="eval_sets",
+    reads=reads,
+    run=find_overlaps,
+    size=size,
+)

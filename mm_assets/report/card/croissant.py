@@ -1,0 +1,116 @@
+"""Croissant 1.0 metadata. Its files' addresses count from the store."""
+
+from typing import Any
+
+from mm_assets.report.card.facts import CardFacts, DatasetFacts, short
+from mm_assets.store.records import FileRef
+
+_CROISSANT = "http://mlcommons.org/croissant/"
+_TERMS = (
+    "citeAs column extract field fileObject fileProperty fileSet format includes isLiveDataset "
+    "jsonPath key md5 parentField path recordSet references regex repeated replace samplingRate "
+    "separator source subField transform equivalentProperty"
+)
+_CONTEXT = {
+    "@language": "en",
+    "@vocab": "https://schema.org/",
+    "sc": "https://schema.org/",
+    "cr": _CROISSANT,
+    "rai": f"{_CROISSANT}RAI/",
+    "dct": "http://purl.org/dc/terms/",
+    "conformsTo": "dct:conformsTo",
+    "dataType": {"@id": "cr:dataType", "@type": "@vocab"},
+    **{term: {"@id": f"cr:{term}", "@type": "@json"} for term in ("data", "examples")},
+    **{term: f"cr:{term}" for term in _TERMS.split()},
+}
+_PLACE = {"sample_id": "Text", "shard": "Text", "row": "Integer"}
+_LISTED = _PLACE | {
+    "config": "Text",
+    "split": "Text",
+    "sequence_length": "Integer",
+    "images": "Integer",
+}
+_ABSENT = _PLACE | {"reason": "Text", "detail": "Text"}
+
+
+def croissant(facts: CardFacts) -> dict[str, Any]:
+    release, provenance = facts.release, facts.provenance
+    tables = {"manifest": (release.manifest, _LISTED), "rejects": (release.rejects, _ABSENT)}
+    if file := release.attachments.get("left_out"):
+        tables["left_out"] = (file, _ABSENT)
+    absent = [f"{n} left out as {why} ({said})" for (why, said), n in facts.left_out.items()]
+    absent += [f"{n} rejected as {why}" for why, n in facts.rejected.items()]
+    citations = [one.credit.citation for one in facts.datasets if one.credit.citation]
+    return {
+        "@context": _CONTEXT,
+        "@type": "sc:Dataset",
+        "conformsTo": f"{_CROISSANT}1.0",
+        "name": f"mm-assets-{release.id}",
+        "description": f"A training cache of {provenance.summary['rows']} samples.",
+        "identifier": release.id,
+        "version": f"1.0.0+{release.id}",
+        "datePublished": f"{provenance.created_at:%Y-%m-%d}",
+        "license": facts.licenses,
+        "citeAs": "\n\n".join(citations) or f"mm-assets release {release.id}",
+        "isBasedOn": list(map(_dataset, facts.datasets)),
+        "rai:dataManipulationProtocol": "; ".join(absent) or "Every source row is a sample.",
+        "rai:dataPreprocessingProtocol": [
+            f"{kind} contract {one.fingerprint}, of {short(one.details['model'])} at "
+            f"{one.details['revision']}"
+            for kind, one in provenance.contracts.items()
+        ],
+        "distribution": [_file(name, file) for name, (file, _) in tables.items()],
+        "recordSet": [_records(name, columns) for name, (_, columns) in tables.items()],
+    }
+
+
+def _dataset(dataset: DatasetFacts) -> dict[str, Any]:
+    credit, splits = (
+        dataset.credit,
+        ", ".join(f"{n} {split}" for split, n in dataset.splits.items()),
+    )
+    known = {
+        "@type": "sc:CreativeWork",
+        "name": dataset.name,
+        "description": f"From {dataset.origin}, with weight {credit.weight}: {splits}.",
+        "url": credit.url,
+        "version": dataset.revision,
+        "license": credit.license,
+        "citation": credit.citation,
+        "hasPart": [
+            {
+                "@type": "sc:MediaObject",
+                "name": file.path,
+                "sha256": file.sha256,
+                "size": f"{file.rows} rows",
+            }
+            for file in dataset.files
+        ],
+    }
+    return {name: value for name, value in known.items() if value}
+
+
+def _file(name: str, file: FileRef) -> dict[str, Any]:
+    return {
+        "@type": "cr:FileObject",
+        "@id": f"{name}.parquet",
+        "name": f"{name}.parquet",
+        "contentUrl": file.name,
+        "contentSize": f"{file.size} B",
+        "encodingFormat": "application/x-parquet",
+        "sha256": file.sha256,
+    }
+
+
+def _records(name: str, columns: dict[str, str]) -> dict[str, Any]:
+    fields = [
+        {
+            "@type": "cr:Field",
+            "@id": f"{name}/{column}",
+            "name": column,
+            "dataType": f"sc:{kind}",
+            "source": {"fileObject": {"@id": f"{name}.parquet"}, "extract": {"column": column}},
+        }
+        for column, kind in columns.items()
+    ]
+    return {"@type": "cr:RecordSet", "@id": name, "name": name, "field": fields}

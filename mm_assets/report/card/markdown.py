@@ -1,0 +1,93 @@
+"""A Hugging Face dataset card."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+import yaml
+
+from mm_assets.report.card.facts import CardFacts, DatasetFacts, short
+from mm_assets.report.wording import code_block, code_span
+from mm_assets.store.formats.tables import SPLITS
+
+SIGNATURE = "<!-- Written by mm-assets card. -->"
+
+
+def markdown(facts: CardFacts) -> str:
+    hub = [one.origin.split("@")[0] for one in facts.datasets if one.origin.startswith("hf://")]
+    header = {
+        "pretty_name": f"Training cache {facts.release.id}",
+        "license": [name for named in facts.licenses for name in named.split(", ")],
+        "task_categories": ["image-text-to-text"],
+        "tags": ["mm-assets"],
+        **(
+            {"source_datasets": [name.removeprefix("hf://datasets/") for name in hub]}
+            if hub
+            else {}
+        ),
+    }
+    front = yaml.safe_dump(header, sort_keys=False, allow_unicode=True)
+    return f"---\n{front}---\n\n" + "\n\n".join(_blocks(facts)) + "\n"
+
+
+def _blocks(facts: CardFacts) -> Iterator[str]:
+    provenance, datasets = facts.provenance, facts.datasets
+    yield SIGNATURE
+    yield f"# Training cache {facts.release.id}"
+    yield (
+        f"Token ids, labels and vision features of {provenance.summary['rows']:,} samples, first "
+        f"published on {provenance.created_at:%Y-%m-%d}. Each dataset keeps its own licence."
+        + " This is a trial of only some shards."
+        * facts.release.partial
+    )
+    for warning in facts.warnings:
+        yield f"**Warning:** {code_span(warning)}"
+    yield "## Datasets and splits"
+    yield _table(
+        ["Dataset", "Licence", "Weight", "Source rows", *SPLITS],
+        (
+            [
+                one.name,
+                one.credit.license or "unknown",
+                one.credit.weight,
+                sum(file.rows for file in one.files),
+                *one.splits.values(),
+            ]
+            for one in datasets
+        ),
+    )
+    for dataset in datasets:
+        yield from _dataset(dataset)
+    yield "## What was left out"
+    rows = [[*why, count] for why, count in facts.left_out.items()]
+    rows += [[reason, "rejected", count] for reason, count in facts.rejected.items()]
+    yield _table(["Reason", "Detail", "Rows"], rows) if rows else "Every source row is a sample."
+    yield "## Contracts"
+    yield _table(
+        ["Contract", "Model", "Revision", "Fingerprint"],
+        (
+            [kind, short(one.details["model"]), one.details["revision"], one.fingerprint]
+            for kind, one in provenance.contracts.items()
+        ),
+    )
+
+
+def _dataset(dataset: DatasetFacts) -> Iterator[str]:
+    yield f"### {code_span(dataset.name)}"
+    said = {"Origin": dataset.origin, "Revision": dataset.revision, "URL": dataset.credit.url}
+    yield "\n".join(f"- {name}: {code_span(value)}" for name, value in said.items() if value)
+    if dataset.credit.citation:
+        yield code_block(dataset.credit.citation)
+    overlays = any(file.overlay_sha256 for file in dataset.files)
+    yield _table(
+        ["File", "Rows", "SHA-256", *["Its overlay's"] * overlays],
+        ([f.path, f.rows, f.sha256, *[f.overlay_sha256 or ""] * overlays] for f in dataset.files),
+    )
+
+
+def _table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    def cell(value: object) -> str:
+        if isinstance(value, str):
+            return code_span(value).replace("|", "\\|") if value else ""
+        return f"{value:,}"
+
+    lines = [headers, ["---"] * len(headers), *(list(map(cell, row)) for row in rows)]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)

@@ -1,0 +1,78 @@
+"""A partition's first sample and its rejects, as a page with thumbnails beside it."""
+
+import json
+import shutil
+from collections.abc import Iterator, Mapping
+from html import escape
+from pathlib import Path
+from typing import Any
+
+from mm_assets.pipeline.choosing.excluded import excluded_rows
+from mm_assets.pipeline.inputs import Chain, Inputs
+from mm_assets.pipeline.steps.encoded_cache import checked
+from mm_assets.report.wording import clipped, visible
+from mm_assets.sources.pictures.decoding import decode_image, header_size
+from mm_assets.sources.rows import Row
+from mm_assets.store.formats.tokens import Tokens
+from mm_assets.store.releases import preview_folder
+
+_TURNS, _PARTS, _CHARACTERS = 6, 7, 500
+_THUMBNAIL = (128, 128)
+_MOST_PIXELS = 2**24
+HEAD = (
+    '<!doctype html><meta charset="utf-8"><meta name="viewport" content="width=device-width">'
+    """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src 'self' """
+    """file:; style-src 'unsafe-inline'"><style>:root { color-scheme: light dark; font: 14px/1.5 """
+    "sans-serif } pre { white-space: pre-wrap } td, th { padding: 2px 8px; text-align: left }"
+    "</style>"
+)
+
+
+def write_preview(inputs: Inputs, chain: Chain) -> None:
+    """Reads one row of the source, once for each receipt of `tokenized_rows`."""
+    store, receipt = inputs.store, chain.receipts["tokenized_rows"]
+    folder = store.files.local_folder / preview_folder(receipt.work.key)
+    if folder.exists():
+        return
+    tokens = Tokens(store.files.fetch(chain.file("tokens")), inputs.contract("tokenizer").identity)
+    excluded = inputs.exclusions.by_digest()
+    hidden = excluded_rows(store, chain.file("rows"), excluded) if excluded else {}
+    records = map(tokens.record, range(len(tokens)))
+    if (record := next((one for one in records if one["row"] not in hidden), None)) is None:
+        return
+    (row,) = inputs.source.rows(chain.facts, chain.overlay, [record["row"]], all_pictures=False)
+    with store.temporary() as draft:
+        draft.mkdir()
+        (draft / "index.html").write_text(HEAD + "\n".join(_blocks(record, row, draft)), "utf-8")
+        pictures = [one["sha256"] for one in record["preprocessing"]["images"]]
+        shown = {"sample_id": record["sample_id"], "row": record["row"], "pictures": pictures}
+        (draft / "shows.json").write_text(json.dumps(shown))
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        shutil.move(draft, folder)
+
+
+def _blocks(record: Mapping[str, Any], row: Row, folder: Path) -> Iterator[str]:
+    yield f"<title>Sample {record['sample_id']}</title>"
+    yield f"<h1>Sample {record['sample_id']}, row {record['row']}</h1>"
+    for message in record["messages"][:_TURNS]:
+        parts, cut = message["content"], len(message["content"]) - _PARTS
+        yield f"<h2>{message['role'].title()}</h2>"
+        for part in [*parts[: _PARTS - 1], None, parts[-1]] if cut > 0 else parts:
+            if part is None:
+                yield f"<p><i>{cut} more texts and pictures</i></p>"
+            elif part["type"] == "image":
+                yield _thumbnail(row, record["preprocessing"], part["index"], folder)
+            elif part["text"].strip():
+                yield f"<pre>{escape(visible(clipped(part['text'].strip(), _CHARACTERS)))}</pre>"
+
+
+def _thumbnail(row: Row, preprocessing: Mapping[str, Any], index: int, folder: Path) -> str:
+    image = preprocessing["images"][index]
+    data = row.image_bytes(image["key"]) or b""
+    width, height = header_size(data)
+    if width * height > _MOST_PIXELS:
+        return f"<p><i>A picture of {width:,} x {height:,} pixels</i></p>"
+    picture = decode_image(checked(data, image["sha256"], image["key"]), preprocessing["decode"])
+    picture.thumbnail(_THUMBNAIL)
+    picture.save(folder / f"{index}.jpg", quality=70)
+    return f'<img src="{index}.jpg" alt="picture {index + 1}">'

@@ -1,0 +1,37 @@
+"""The record of each rollback, and the hold that the last one puts on the automation."""
+
+from mm_assets.store.records import Deed, seal
+from mm_assets.store.store import Store
+
+_FOLDER = "rollbacks"
+_HOLD = "hold.json"
+
+
+class Rollback(Deed):
+    previous: str | None
+    release: str
+    reason: str | None
+
+    def holding(self) -> str:
+        return (
+            f"{self.who} rolled back to release {self.release} at {self.when:%Y-%m-%d %H:%M} UTC. "
+            "The automation waits until someone builds by hand."
+        )
+
+
+def record_rollback(store: Store, rollback: Rollback) -> None:
+    store.files.write(_HOLD, seal(rollback))
+    store.files.write(f"{_FOLDER}/{rollback.when:%Y%m%dT%H%M%S%f}.json", seal(rollback))
+
+
+def read_rollbacks(store: Store) -> list[Rollback]:
+    return [store.read_record(Rollback, name) for name in store.files.list(_FOLDER)]
+
+
+def read_hold(store: Store) -> Rollback | None:
+    return None if store.read(_HOLD) is None else store.read_record(Rollback, _HOLD)
+
+
+def end_hold(store: Store) -> None:
+    if store.read(_HOLD) is not None:
+        store.files.delete(_HOLD)

@@ -1,0 +1,34 @@
+"""What stays of a release that `purge` has removed."""
+
+from mm_assets.errors import StoreError
+from mm_assets.store.records import Deed, seal
+from mm_assets.store.store import Store
+
+_FOLDER = "withdrawn"
+
+
+class Withdrawal(Deed):
+    release: str
+    reasons: list[str]
+    successor: str | None
+
+
+def write_withdrawal(store: Store, withdrawal: Withdrawal) -> None:
+    store.files.write(f"{_FOLDER}/{withdrawal.release}.json", seal(withdrawal))
+
+
+def read_withdrawals(store: Store, start: str = "") -> list[Withdrawal]:
+    names = (name for name in store.files.list(_FOLDER) if name.startswith(f"{_FOLDER}/{start}"))
+    return [store.read_record(Withdrawal, name) for name in names]
+
+
+def refuse_withdrawn(store: Store, start: str) -> None:
+    for gone in read_withdrawals(store, start)[:1]:
+        successor, later = gone.successor, {one.release: one for one in read_withdrawals(store)}
+        while successor in later and store.read(f"releases/{successor}.json") is None:
+            successor = later.pop(successor).successor
+        raise StoreError(
+            f"Release {gone.release} was withdrawn on {gone.when:%Y-%m-%d} by {gone.who}, since "
+            f"it held excluded content ({'; '.join(gone.reasons)})."
+            + (f" Its successor is {successor}." if successor else "")
+        )
