@@ -1,5 +1,6 @@
 """The command line. A command imports what it needs when it runs, so `--help` is quick."""
 
+import os
 from importlib.metadata import version
 from typing import Annotated
 
@@ -26,6 +27,7 @@ from mm_assets.cli.commands import (
 )
 from mm_assets.cli.options import OneValueEach
 from mm_assets.cli.output import reporting_errors
+from mm_assets.settings.resolution import FILE_VARIABLE
 
 app = typer.Typer(
     name="mm-assets",
@@ -68,8 +70,12 @@ def _options(
     _: Annotated[
         bool, typer.Option("--version", callback=_print_version, help="Print the version.")
     ] = False,
+    settings: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Read this in place of mm-assets.toml.")
+    ] = None,
 ) -> None:
-    pass
+    if settings:
+        os.environ[FILE_VARIABLE] = os.path.abspath(settings)
 
 
 def main() -> None:

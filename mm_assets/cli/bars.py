@@ -9,7 +9,7 @@ from rich.progress import BarColumn, Progress, TaskID, TextColumn
 from mm_assets.cli.output import console, plain
 from mm_assets.pipeline.progress import Position
 
-_LINE_SECONDS = 30.0
+_FIRST_LINE_SECONDS, _LINE_SECONDS = 3.0, 30.0
 
 
 class Bars:
@@ -32,7 +32,11 @@ class Bars:
                 self._tasks[stage] = self._bars.add_task(stage, count=count, timing=timing)
             task = self._tasks[stage]
             self._bars.update(task, completed=done, total=total, count=count, timing=timing)
-        elif done == total or position.seconds - self._printed.get(stage, 0) >= _LINE_SECONDS:
+            return
+        last = self._printed.get(stage, 0)
+        if done == total or position.seconds - last >= min(
+            max(last, _FIRST_LINE_SECONDS), _LINE_SECONDS
+        ):
             self._printed[stage] = position.seconds
             self.note(f"{stage}: {count} {timing}")
 

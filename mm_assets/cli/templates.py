@@ -48,6 +48,7 @@ _EXAMPLES = {
     "reference_model": "HuggingFaceTB/SmolVLM-256M-Instruct",
     "reference_revision": "main",
     "max_reject_fraction": 0.05,
+    "pages_url": "https://reports.example.com/cache",
     "dask_scheduler": "tcp://scheduler:8786",
 }
 _WORKSPACE = """\

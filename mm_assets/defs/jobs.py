@@ -5,37 +5,60 @@ from typing import Any
 
 import dagster as dg
 
-from mm_assets.defs.assets import GROUP
-from mm_assets.defs.checks import freshness, outcome
+from mm_assets.defs.checks import freshness
+from mm_assets.defs.history.audits import as_verdict, evaluation
 from mm_assets.defs.history.metadata import table
+from mm_assets.defs.history.ownership import claim
 from mm_assets.defs.resources import SETTINGS, as_failure
+from mm_assets.defs.site import Site
 from mm_assets.lineage.checks import Published
+from mm_assets.store.releases import readable_current, release_ids
 from mm_assets.store.store import Store
 
-build_cache = dg.define_asset_job(
-    "build_cache",
-    selection=dg.AssetSelection.groups(GROUP),
-    executor_def=dg.in_process_executor,
-    description="Builds what is stale, and publishes a release.",
-)
+
+def build_job(site: Site) -> Any:
+    return dg.define_asset_job(
+        site.name("build_cache"),
+        selection=dg.AssetSelection.groups(site.name("mm_assets")),
+        executor_def=dg.in_process_executor,
+        description="Builds what is stale, and publishes a release.",
+    )
 
 
-@dg.op(
-    required_resource_keys={SETTINGS},
-    out=dg.Out(dg.Nothing),
-    config_schema={
-        "release": dg.Field(str, "current", description="A release id, or its start."),
-        "deep": dg.Field(bool, False, description="Also make a sample again from the source."),
-    },
-)
-def audit_release(context: dg.OpExecutionContext) -> Iterator[dg.AssetCheckEvaluation | dg.Output]:
-    """Fails with the name of every file that is not as the release says."""
+def audit_job(site: Site) -> dg.JobDefinition:
+    @dg.op(
+        name=site.name("audit_release"),
+        required_resource_keys={site.name(SETTINGS)},
+        out=dg.Out(dg.Nothing),
+        config_schema={
+            "release": dg.Field(dg.Any, "current", description="An id, its start, or a pin."),
+            "deep": dg.Field(bool, False, description="Also make a sample again from the source."),
+        },
+    )
+    def audit_release(
+        context: dg.OpExecutionContext,
+    ) -> Iterator[dg.AssetCheckEvaluation | dg.Output]:
+        """Fails with the name of every file that is not as the release says."""
+        with as_failure("the store"):
+            yield from _audit(context, site)
+
+    @dg.job(name=site.name("audit_cache"), executor_def=dg.in_process_executor)
+    def audit_cache() -> None:
+        """Checks every file of a release against its digest, and its chain back to the source."""
+        audit_release()
+
+    return audit_cache
+
+
+def _audit(
+    context: dg.OpExecutionContext, site: Site
+) -> Iterator[dg.AssetCheckEvaluation | dg.Output]:
     from mm_assets.lineage.audit import audit
 
-    settings = getattr(context.resources, SETTINGS).settings
-    wanted, deep = context.op_config["release"], context.op_config["deep"]
-    with as_failure(settings.store):
-        report = audit(settings.store, wanted, deep=deep)
+    store = Store.existing(getattr(context.resources, site.name(SETTINGS)).settings.store)
+    claim(context.instance, site, store)
+    wanted = _as_typed(context.op_config["release"], store)
+    report = audit(store.location, wanted, deep=context.op_config["deep"])
     metadata: dict[str, Any] = {
         "release": report.release or "unreadable",
         "files_checked": report.files_checked,
@@ -44,26 +67,30 @@ def audit_release(context: dg.OpExecutionContext) -> Iterator[dg.AssetCheckEvalu
     }
     for drift in report.drift:
         context.log.warning(drift)
-    if not report.passed:
-        faults = [(fault.name, fault.fault) for fault in report.faults]
+    current, verdict = readable_current(store), as_verdict(report.verdict())
+    if is_current := current is None or current[0].id == report.release:
+        yield evaluation(context.instance, site, "audit", verdict)
+    if report.damage:
+        faults = table(["name", "fault"], [(one.name, one.fault) for one in report.damage])
         raise dg.Failure(
-            f"The audit found {len(faults):,} faults, the first being that {' '.join(faults[0])}. "
-            "A build repairs what it can make again.",
-            metadata={**metadata, "faults": table(["name", "fault"], faults)},
-            allow_retries=False,
+            verdict.summary, metadata={**metadata, "faults": faults}, allow_retries=False
         )
-    if wanted == "current" and report.release:
+    if is_current and report.release:
         # Right after a build a release is fresh, so here is where that check earns its keep.
-        published = Published(Store(settings.store), report.release)
-        yield dg.AssetCheckEvaluation(
-            dg.AssetKey("cache_release"),
-            "release_freshness",
-            **outcome(lambda: freshness(published, settings)),
-        )
+        fresh = freshness(Published(store, report.release), site)
+        yield evaluation(context.instance, site, "release_freshness", fresh)
+    if not report.passed:
+        why = f"The release is whole, but the deep audit {report.faults[0].fault}."
+        raise dg.Failure(why, metadata=metadata, allow_retries=False)
     yield dg.Output(None, metadata=metadata)
 
 
-@dg.job(executor_def=dg.in_process_executor)
-def audit_cache() -> None:
-    """Checks every file of a release against its digest, and its chain back to the source."""
-    audit_release()
+def _as_typed(value: Any, store: Store) -> str:
+    """YAML reads an id of digits as a number, and one that starts with a zero as octal."""
+    if isinstance(value, int):
+        forms = [str(value), *("0" * n + f"{value:{base}}" for n in range(1, 16) for base in "do")]
+        known = release_ids(store)
+        return next(
+            (form for form in forms if any(one.startswith(form) for one in known)), forms[0]
+        )
+    return str(value)

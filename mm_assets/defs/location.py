@@ -1,21 +1,49 @@
-"""Everything that mm-assets defines, gathered."""
+"""Everything that mm-assets defines for one cache, gathered."""
+
+import os
+from pathlib import Path
 
 import dagster as dg
 
-from mm_assets.defs.assets import ASSETS
-from mm_assets.defs.automation.ticks import SENSORS, schedules
-from mm_assets.defs.checks import CHECKS
-from mm_assets.defs.jobs import audit_cache, build_cache
-from mm_assets.defs.resources import RESOURCES
+from mm_assets.defs.assets import assets
+from mm_assets.defs.automation.ticks import schedules, sensors
+from mm_assets.defs.checks import asset_checks
+from mm_assets.defs.jobs import audit_job, build_job
+from mm_assets.defs.resources import resources
+from mm_assets.defs.site import Site
+from mm_assets.errors import MMAssetsError
+from mm_assets.settings import Settings
 
 
-def cache_definitions() -> dg.Definitions:
-    """Names no executor, so that it merges into a code location that has its own."""
+def cache_definitions(
+    settings: str | os.PathLike[str] | None = None, prefix: str | None = None
+) -> dg.Definitions:
+    """One cache, from a settings file, with `prefix` before each of its names.
+
+    It names no executor, so that it merges into a code location that has its own.
+    """
+    site = Site(prefix, None if settings is None else Path(settings).expanduser().absolute())
+    try:
+        loaded = site.resolve({}).settings
+    except (MMAssetsError, OSError):  # Each run and tick says what is wrong.
+        loaded = Settings()
+    jobs = build_job(site), audit_job(site)
     return dg.Definitions(
-        assets=ASSETS,
-        asset_checks=CHECKS,
-        jobs=[build_cache, audit_cache],
-        schedules=schedules(),
-        sensors=SENSORS,
-        resources=RESOURCES,
+        assets=assets(site),
+        asset_checks=asset_checks(site),
+        jobs=jobs,
+        schedules=schedules(site, loaded, *jobs),
+        sensors=sensors(site, jobs[0]),
+        resources=resources(site, loaded),
     )
+
+
+class CacheComponent(dg.Component, dg.Model, dg.Resolvable):
+    """A training cache. `settings` counts from the folder of the `defs.yaml`."""
+
+    settings: str | None = None
+    prefix: str | None = None
+
+    def build_defs(self, context: dg.ComponentLoadContext) -> dg.Definitions:
+        file = None if self.settings is None else context.path / self.settings
+        return cache_definitions(file, self.prefix)

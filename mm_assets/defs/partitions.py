@@ -1,38 +1,43 @@
 """Dagster's partition keys, kept in step with the source."""
 
 from collections.abc import Collection, Iterable
+from itertools import groupby
 
 import dagster as dg
 
+from mm_assets.defs.site import Site
 from mm_assets.pipeline.inputs import Inputs
 from mm_assets.sources.identity import parse_partition_key
 
-NAME = "mm_assets_shards"
-SHARDS = dg.DynamicPartitionsDefinition(name=NAME)
 
-
-def add_keys(instance: dg.DagsterInstance, shards: Iterable[str]) -> None:
-    known = set(instance.get_dynamic_partitions(NAME))
+def add_keys(instance: dg.DagsterInstance, site: Site, shards: Iterable[str]) -> None:
+    known = set(instance.get_dynamic_partitions(site.partitions))
     if new := [shard for shard in shards if shard not in known]:
-        instance.add_dynamic_partitions(NAME, new)
+        instance.add_dynamic_partitions(site.partitions, new)
 
 
-def sync_keys(instance: dg.DagsterInstance, inputs: Inputs, *, remove: bool = True) -> None:
+def sync_keys(
+    instance: dg.DagsterInstance, site: Site, inputs: Inputs, *, remove: bool = True
+) -> None:
     """Reads no shard through: one that has not been keeps the keys it has. A trial removes none."""
     found = {
         shard.path: inputs.source.partition_keys(shard.path, read=False) for shard in inputs.shards
     }
-    add_keys(instance, (key for path, keys in found.items() for key in keys or [path]))
+    add_keys(instance, site, (key for path, keys in found.items() for key in keys or [path]))
     if remove and inputs.settings.max_source_shards is None:
-        for key in instance.get_dynamic_partitions(NAME):
+        for key in instance.get_dynamic_partitions(site.partitions):
             keys = found.get(parse_partition_key(key)[0], [])
             if keys is not None and key not in keys:
-                instance.delete_dynamic_partition(NAME, key)
+                instance.delete_dynamic_partition(site.partitions, key)
 
 
-def range_tags(instance: dg.DagsterInstance, shards: Collection[str]) -> dict[str, str]:
-    """The shortest range, in the order that keys were added, that covers these shards."""
-    keys = [key for key in instance.get_dynamic_partitions(NAME) if key in shards]
+def range_tags(instance: dg.DagsterInstance, site: Site, shards: Collection[str]) -> dict[str, str]:
+    """The longest unbroken range of these shards.
+
+    Every partition of a range costs events, stale or not, and the run finds the other stale ones.
+    """
+    runs = groupby(instance.get_dynamic_partitions(site.partitions), set(shards).__contains__)
+    keys = max((list(some) for wanted, some in runs if wanted), key=len)
     return {
         "dagster/asset_partition_range_start": keys[0],
         "dagster/asset_partition_range_end": keys[-1],

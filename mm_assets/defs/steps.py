@@ -1,32 +1,46 @@
 """What every asset body does around its stage: logging, events, and when to fail."""
 
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 
 import dagster as dg
 
-from mm_assets.defs.automation.runs import BACKFILL_TAG
+from mm_assets.defs.automation.runs import BACKFILL_TAG, COMMAND_LINE_TAG
 from mm_assets.defs.graph import ancestors
-from mm_assets.defs.history.events import event_pointers, materialization, report
+from mm_assets.defs.history.events import (
+    event_pointers,
+    materialization,
+    report,
+    report_planned,
+    report_switched_off,
+)
 from mm_assets.defs.history.facts import (
     Fact,
     chain_facts,
     contract_fact,
     exclusions_fact,
     manifest_fact,
+    off_fact,
+    recorded_facts,
     shard_fact,
+    why_off,
 )
-from mm_assets.defs.partitions import NAME, add_keys
-from mm_assets.defs.resources import BUILD, as_failure
-from mm_assets.errors import SettingsError, SourceError
+from mm_assets.defs.history.ownership import claim
+from mm_assets.defs.partitions import add_keys
+from mm_assets.defs.resources import BUILD, Turn, as_failure
+from mm_assets.defs.site import Site
+from mm_assets.errors import MMAssetsError, SourceError
 from mm_assets.pipeline.build import Build
 from mm_assets.pipeline.progress import Position
 from mm_assets.pipeline.steps.order import STAGES, wanted_stages
 from mm_assets.sources.identity import parse_partition_key
+from mm_assets.store.releases import readable_current
+from mm_assets.store.store import Store
 
 Events = Iterator[dg.AssetMaterialization | dg.Output]
 
 _LOG_SECONDS = 15.0
+_OF_EVERY_PARTITION = ("split_manifest", "cache_release")
 # An output stands for a run's whole range: Dagster would give every shard in it one data version,
 # and call failed shards materialized. This key makes it record only the events that we yield.
 _OWN_EVENTS_ONLY = {"__source_asset_observation__": True}
@@ -47,92 +61,145 @@ class _LogWatcher:
 
 
 @contextmanager
-def _step(context: dg.AssetExecutionContext) -> Iterator[Build]:
-    build: Build = getattr(context.resources, BUILD)
+def _step(context: dg.AssetExecutionContext, build: Build) -> Iterator[None]:
     watcher = _LogWatcher(context.log)
     build.progress.watchers.append(watcher)
     try:
         with as_failure(build.inputs.store.location):
-            yield build
+            yield
     finally:
         build.progress.watchers.remove(watcher)
 
 
-def materialize_whole(context: dg.AssetExecutionContext, make: Callable[[Build], Fact]) -> Events:
+def materialize_whole(
+    context: dg.AssetExecutionContext, site: Site, make: Callable[[Build], Fact]
+) -> Events:
     """For an asset with no partitions. History first learns of all that it was made from."""
-    with _step(context) as build:
+    turn: Turn = getattr(context.resources, site.name(BUILD))
+    if (build := turn.build) is None:
+        yield from _refuse(context, site, turn)
+        return
+    with _step(context, build):
+        if of_all := context.asset_key.path[-1] in _OF_EVERY_PARTITION:
+            add_keys(context.instance, site, (chain.key for chain in build.inputs.partitions))
+            build.run_missing()
         fact = make(build)
-        if fact.asset in ("split_manifest", "cache_release"):
+        if of_all:
             facts = chain_facts(build.inputs, build.complete_chains)
-            facts.append(exclusions_fact(build.inputs.exclusions))
-            _report_upstream(context, [*facts, manifest_fact(build.run_manifest().receipt)])
-        event = materialization(fact, event_pointers(context.instance, fact.asset))
+            facts += [
+                exclusions_fact(build.inputs.exclusions),
+                manifest_fact(build.run_manifest().receipt),
+            ]
+            _report_upstream(context, site, facts)
+            report_switched_off(context.instance, site, build.inputs.settings)
+        event = materialization(site, fact, event_pointers(context.instance, site, fact.asset))
     yield event
     yield dg.Output(None, metadata=_OWN_EVENTS_ONLY)
 
 
-def materialize_shards(context: dg.AssetExecutionContext) -> Events:
+def materialize_shards(context: dg.AssetExecutionContext, site: Site) -> Events:
     """A bad shard fails only the run's last per-shard step, so that the others can finish."""
-    name = context.asset_key.to_user_string()
-    with _step(context) as build:
+    name, turn = context.asset_key.path[-1], getattr(context.resources, site.name(BUILD))
+    if (build := turn.build) is None:
+        yield from _refuse(context, site, turn)
+        return
+    with _step(context, build):
         wanted = [stage.name for stage in wanted_stages(build.inputs.settings)]
         if name in wanted:
-            known_failures = set(build.failures)
-            yield from _run_stage(context, build, _present_shards(context, build))
+            known_failures, shards = set(build.failures), _shards(context, site, build)
+            yield from _run_stage(context, site, build, shards)
             for shard in sorted(build.failures.keys() - known_failures):
                 context.log.error(build.failures[shard])
+            for shard in (build.failures.keys() & shards) - set(_range(context, site)):
+                report_planned(
+                    context.instance, context.run, context.op.name, context.asset_key, shard
+                )
             selected = context.job_def.asset_layer.executable_asset_keys
-            if not any(STAGES[s].after == name and dg.AssetKey(s) in selected for s in wanted):
+            if not any(STAGES[s].after == name and site.key(s) in selected for s in wanted):
                 build.raise_failures()
         else:
-            why = f"Nothing was made. Set {STAGES[name].switch} to switch it on."
-            context.log.info(why)
+            context.log.info(why_off(name))
             # A backfill starts the manifest only after an event for each partition before it.
-            if BACKFILL_TAG in context.run.tags:
-                pointers = event_pointers(context.instance, name)
-                for shard in context.partition_keys:
-                    off = Fact(name, shard, "off", {}, lambda: {"switched_off": why})
-                    yield materialization(off, pointers)
+            pointers = event_pointers(context.instance, site, name)
+            for shard in _range(context, site) if BACKFILL_TAG in context.run.tags else ():
+                yield materialization(site, off_fact(name, shard), pointers)
     yield dg.Output(None, metadata=_OWN_EVENTS_ONLY)
 
 
-def _present_shards(context: dg.AssetExecutionContext, build: Build) -> list[str]:
-    listed = dict.fromkeys(chain.key for chain in build.inputs.partitions)
-    if not (context.has_partition_key or context.has_partition_key_range):
-        # The launchpad lets the partition stay empty, as it must be before a source is known.
-        add_keys(context.instance, listed)
-        raise SettingsError(
-            "This run names no partition. Its settings are saved, and the source's shards are "
-            'now partitions: press "Materialize all" and choose "All".'
-        )
-    keys = context.partition_keys
+def _refuse(context: dg.AssetExecutionContext, site: Site, turn: Turn) -> Events:
+    """One step fails, and the others are skipped.
+
+    Dagster calls an asset failed that a failed run meant to make, so the run first says again what
+    the store holds.
+    """
+    if turn.told:
+        return
+    turn.told, selected = True, context.job_def.asset_layer.executable_asset_keys
+    with suppress(MMAssetsError, OSError):
+        store = Store(site.resolve({}).settings.store)
+        claim(context.instance, site, store)
+        current, named = readable_current(store), {None, *_range(context, site)}
+        for fact in recorded_facts(store, current[1]) if current else ():
+            if site.key(fact.asset) in selected and fact.partition in named:
+                yield materialization(
+                    site, fact, event_pointers(context.instance, site, fact.asset)
+                )
+    raise dg.Failure(turn.refusal, allow_retries=False)
+
+
+def _range(context: dg.AssetExecutionContext, site: Site) -> list[str]:
+    """From the tags, since a step with no partitions of its own is not told."""
+    tags = context.run.tags
+    if single := tags.get("dagster/partition"):
+        return [single]
+    first, last = (tags.get(f"dagster/asset_partition_range_{end}") for end in ("start", "end"))
+    keys = context.instance.get_dynamic_partitions(site.partitions)
+    return (
+        list(keys[keys.index(first) : keys.index(last) + 1])
+        if first in keys and last in keys
+        else []
+    )
+
+
+def _shards(context: dg.AssetExecutionContext, site: Site, build: Build) -> list[str]:
+    """The run's range; and every stale partition, if it has none or is to end in a release."""
+    listed, keys = (
+        dict.fromkeys(chain.key for chain in build.inputs.partitions),
+        _range(context, site),
+    )
+    selected = context.job_def.asset_layer.executable_asset_keys
+    whole = not keys or COMMAND_LINE_TAG in context.run.tags
+    whole = whole or any(site.key(name) in selected for name in _OF_EVERY_PARTITION)
     if absent := [key for key in keys if key not in listed]:
         message = (
             f"{', '.join(absent)}: no longer in the source, or left out by include or "
             "max_source_shards."
         )
-        if len(absent) == len(keys):
+        if len(absent) == len(keys) and not whole:
             raise SourceError(f"{message} Choose other partitions, or change those settings.")
         context.log.warning(message)
     # The run is the first to learn into how many partitions a new shard is cut.
-    known = set(context.instance.get_dynamic_partitions(NAME))
+    known = set(context.instance.get_dynamic_partitions(site.partitions))
     named = {parse_partition_key(key)[0] for key in keys}
     build.discovered |= {k for k in listed if k not in known and parse_partition_key(k)[0] in named}
-    wanted = build.discovered.union(keys)
-    add_keys(context.instance, (key for key in listed if key in wanted))
+    last = max((name for name in STAGES if site.key(name) in selected), key=list(STAGES).index)
+    wanted = build.discovered.union(keys, build.stale(last) if whole else ())
+    add_keys(context.instance, site, (key for key in listed if key in wanted))
     return [key for key in listed if key in wanted]
 
 
-def _run_stage(context: dg.AssetExecutionContext, build: Build, shards: list[str]) -> Events:
-    name, inputs = context.asset_key.to_user_string(), build.inputs
+def _run_stage(
+    context: dg.AssetExecutionContext, site: Site, build: Build, shards: list[str]
+) -> Events:
+    name, inputs = context.asset_key.path[-1], build.inputs
     stage = STAGES[name]
     if stage.after:
         # It runs whichever earlier stages a shard lacks, in a run that selected them or not.
         shards = build.prepare_for(name, shards)
         own = [contract_fact(inputs.contract(stage.contract))] if stage.contract else []
         facts = chain_facts(inputs, map(build.chain, shards))
-        _report_upstream(context, [*facts, *own])
-    pointers = event_pointers(context.instance, name)
+        _report_upstream(context, site, [*facts, *own])
+    pointers = event_pointers(context.instance, site, name)
     with closing(build.run_stage(name, shards)) as receipts:
         for shard, _ in receipts:
             chain = build.chain(shard)
@@ -143,9 +210,10 @@ def _run_stage(context: dg.AssetExecutionContext, build: Build, shards: list[str
                     write_preview(inputs, chain)
                 except Exception as error:  # No fault in a preview is worth a build.
                     context.log.warning(f"{shard} has no preview: {error!r}")
-            yield materialization(shard_fact(inputs.store, shard, chain.receipts, name), pointers)
+            fact = shard_fact(inputs.store, shard, chain.receipts, name)
+            yield materialization(site, fact, pointers)
 
 
-def _report_upstream(context: dg.AssetExecutionContext, facts: list[Fact]) -> None:
-    upstream = ancestors(context.asset_key.to_user_string())
-    report(context.instance, (fact for fact in facts if fact.asset in upstream))
+def _report_upstream(context: dg.AssetExecutionContext, site: Site, facts: list[Fact]) -> None:
+    upstream = ancestors(context.asset_key.path[-1])
+    report(context.instance, site, (fact for fact in facts if fact.asset in upstream))

@@ -12,6 +12,7 @@ from mm_assets.encoders.registry import FIRST_TYPES, family_class
 from mm_assets.encoders.special import tower_subfolder
 from mm_assets.encoders.teacher.contract import scorer_contract, scorer_family
 from mm_assets.encoders.teacher.scoring import Scorer
+from mm_assets.errors import ModelError
 from mm_assets.io.digests import Memo
 from mm_assets.settings.fields import SCORERS, Settings
 from mm_assets.store.contract import Contract
@@ -109,6 +110,14 @@ class Model:
         from mm_assets.encoders.proof import prove
 
         return prove(family)
+
+    def require_scorers(self) -> None:
+        """Raises unless each fits the model, as far as can be told without its weights."""
+        for kind in self._settings.scorers:
+            try:
+                self._scorer(kind)
+            except ModelError as error:
+                raise ModelError(f"Setting {kind}_model: {error}") from error
 
     def load_scorer(self, kind: str, device: str) -> Scorer:
         family = self._scorer(kind)

@@ -8,7 +8,7 @@ from functools import cached_property
 
 import pyarrow.compute as pc
 
-from mm_assets.errors import ModelError
+from mm_assets.errors import ModelError, StoreError
 from mm_assets.lineage.audit.accounting import check_accounting
 from mm_assets.lineage.audit.evidence import Evidence, gather
 from mm_assets.lineage.audit.faults import Faults
@@ -48,8 +48,13 @@ class Verdict:
 class Published(Contents):
     """A release, with what several checks read of it."""
 
+    gated = False
+    """Whether it has just passed `require_sound`, which need not then be done again."""
+
     def audited(self, check: Callable[[Evidence, Faults], None], passed: str) -> Verdict:
         """By one part of the audit, without its hashing of every file."""
+        if self.gated:
+            return Verdict(passed)
         evidence, unreadable = self._gathered
         check(evidence, faults := deepcopy(unreadable))
         if not (found := faults.sorted()):
@@ -131,6 +136,26 @@ def contract_agreement(published: Published) -> Verdict:
     """Receipts form a chain from each shard to the release, under the release's contracts."""
     kinds = " and ".join(published.release.contracts)
     return published.audited(check_links, f"Every shard was made under the same {kinds}.")
+
+
+def require_sound(store: Store, release_id: str) -> None:
+    """The checks whose failure is an error."""
+    published = Published(store, release_id)
+    for check in (row_accounting, split_integrity, contract_agreement):
+        if (verdict := check(published)).offenders:
+            raise StoreError(
+                f"No release was published, since it failed the check {check.__name__}: "
+                f"{verdict.summary} That is a fault of mm-assets; please report it."
+            )
+
+
+def audit(published: Published) -> Verdict:
+    """The last audit's verdict. A build checks only that no file is known to be damaged."""
+    files = list(dict.fromkeys(published.release.files()))
+    if damaged := [file.name for file in files if not published.store.files.holds(file)]:
+        offenders = [Offender(name, "is missing or damaged") for name in damaged]
+        return Verdict(f"{damaged[0]} is missing or damaged.", offenders)
+    return Verdict(f"All {len(files):,} files matched their digests when they were last read.")
 
 
 def release_freshness(published: Published, inputs: Inputs) -> Verdict:

@@ -27,11 +27,12 @@ from mm_assets.pipeline.steps.proof import proof_work, record_proof
 from mm_assets.pipeline.steps.split_manifest import Manifest, build_manifest
 from mm_assets.pipeline.steps.stage import CpuStage, ModelStage, Stage
 from mm_assets.settings.resolution import Resolved
-from mm_assets.store.last_build import LAST_BUILD, save_last_build
+from mm_assets.store.last_build import LAST_ATTEMPT, LAST_BUILD, save_settings
 from mm_assets.store.receipts import Receipt
 from mm_assets.store.records import Deed
-from mm_assets.store.releases import Provenance, current_id
+from mm_assets.store.releases import Gate, Provenance, current_id
 from mm_assets.store.rollbacks import end_hold
+from mm_assets.store.store import Store
 
 _SHOWN = 10
 
@@ -45,9 +46,9 @@ class Build:
         resolve_again: Callable[[], Resolved] | None = None,
     ) -> None:
         """`resolve_again` is for settings that come from the last build, which a wait outdates."""
-        self.inputs = Inputs(resolved.settings)
-        self.run_id = run_id
         self.progress = progress or Progress()
+        self.inputs = Inputs(resolved.settings, progress=self.progress)
+        self.run_id = run_id
         self.failures: dict[str, str] = {}
         self.built_shards: set[str] = set()
         self.discovered: set[str] = set()
@@ -56,24 +57,23 @@ class Build:
         """Entries that went through a model, by stage."""
         self._resolved, self._resolve_again = resolved, resolve_again
         self._waited = False
+        self._first_stale: list[str] | None = None
         self._chains: dict[str, Chain] = {}
         self._manifest: Manifest | None = None
 
     def __enter__(self) -> Self:
         store, timeout = self.inputs.store, self.inputs.settings.lock_timeout
         with ExitStack() as stack, explained_disk_errors(store.location):
-            # Before anything is written, so that a mistyped path is not what the schedule inherits.
             self._look()
             stack.enter_context(
                 store.files.lock(holder_label(f"run {self.run_id}"), timeout, self._wait)
             )
             if self._waited:
                 self._resolved = self._resolve_again() if self._resolve_again else self._resolved
-                self.inputs = Inputs(self._resolved.settings, store=store)
+                self.inputs = Inputs(self._resolved.settings, store=store, progress=self.progress)
                 self._look()
             store.mark()
-            self._earlier_settings = store.read(LAST_BUILD)
-            save_last_build(store, self._resolved)
+            save_settings(store, LAST_ATTEMPT, self._resolved)
             self._stack = stack.pop_all()
         return self
 
@@ -81,13 +81,41 @@ class Build:
         self._stack.close()
 
     def _look(self) -> None:
+        """Checks the settings, before anything is written."""
         # In the order of their cost, so that a mistake shows before a large shard is read.
         _, settings = self.inputs.shards, self.inputs.settings
         for condition in filter(None, (settings.of(n).where for n in settings.dataset_names)):
             where.parse(condition)
         self.inputs.eval_sets.parts()
         self.inputs.contract("tokenizer")
+        self.inputs.model.require_scorers()
         self._chains = {chain.key: chain for chain in self.inputs.partitions}
+        self._require_readable()
+
+    def _require_readable(self) -> None:
+        """`columns` or `layout` is at fault if, under it, no shard of a dataset can be read."""
+        for name in self.inputs.settings.dataset_names:
+            given = [
+                n for n, v in self.inputs.settings.of(name).pick("columns", "layout").items() if v
+            ]
+            failures = []
+            for shard in (s for s in self.inputs.shards if given and s.dataset == name):
+                try:
+                    self.inputs.source.inspect(shard.path)
+                    break
+                except ShardError as error:
+                    failures.append(error)
+            else:
+                if failures:
+                    raise ShardError(
+                        f"No shard can be read under the setting {given[0]}. {failures[0]}"
+                    )
+
+    def require_device(self) -> None:
+        """One that is not there should not take hours of validation to find out."""
+        settings = self.inputs.settings
+        if not settings.dask_scheduler and settings.device != "auto":
+            resolve_devices(settings)
 
     def _wait(self, holder: str) -> None:
         self._waited = True
@@ -97,10 +125,8 @@ class Build:
         plan = make_plan(self.inputs, until, self.progress)
         self._chains = {chain.key: chain for chain in plan.chains}
         self._conclude(plan.release)
-        settings = self.inputs.settings
-        if plan.stale and not until and not settings.dask_scheduler and settings.device != "auto":
-            # A device that is not there should not take hours of validation to find out.
-            resolve_devices(settings)
+        if plan.stale and not until:
+            self.require_device()
         return plan
 
     def chain(self, shard: str) -> Chain:
@@ -167,30 +193,52 @@ class Build:
             ending = f"{count}, so no release was published. Work on the others is kept."
             raise ShardError("\n".join([*dict.fromkeys(causes), ending]))
 
+    def run_missing(self) -> None:
+        """Whatever any partition still lacks."""
+        stale = [key for key in self._stale() if key not in self.failures]
+        for stage in wanted_stages(self.inputs.settings) if stale else ():
+            for _ in self.run_stage(stage.name, stale):
+                pass
+
+    def stale(self, until: str | None) -> list[str]:
+        """The partitions that lacked something when this was first asked."""
+        if self._first_stale is None:
+            self._first_stale = self._stale(until)
+        return self._first_stale
+
+    def _stale(self, until: str | None = None) -> list[str]:
+        stages = wanted_stages(self.inputs.settings, until)
+        planned = plan_partitions(self.inputs, stages, self._chains.values())
+        self._chains = {one.chain.key: one.chain for one in planned}
+        return [one.chain.key for one in planned if one.missing]
+
     def run_manifest(self) -> Manifest:
         if self._manifest is None:
             self._manifest = build_manifest(self.inputs, self.complete_chains, self.run_id)
         return self._manifest
 
-    def run_release(self) -> Provenance:
+    def run_release(self, gate: Gate | None = None) -> Provenance:
+        def passing(store: Store, release_id: str) -> None:
+            if gate:
+                gate(store, release_id)
+            if not self.inputs.settings.max_source_shards:
+                # Before `current` moves, or after a kill the automation would move it back.
+                save_settings(store, LAST_BUILD, self._resolved)
+
         chains, manifest = self.complete_chains, self.run_manifest()
-        provenance = publish_release(self.inputs, chains, manifest, self.run_id)
+        provenance = publish_release(self.inputs, chains, manifest, self.run_id, passing)
         self._conclude(provenance)
         return provenance
 
     def _conclude(self, release: Provenance | None) -> None:
-        """A trial beside a full release hands automation back the settings that it found."""
         store = self.inputs.store
         if release and release.release == current_id(store):
+            save_settings(store, LAST_BUILD, self._resolved)
             end_hold(store)
-        elif release and self._earlier_settings:
-            store.files.write(LAST_BUILD, self._earlier_settings)
 
     def run_all(self) -> Provenance:
         """The whole graph, without Dagster."""
-        for stage in wanted_stages(self.inputs.settings):
-            for _ in self.run_stage(stage.name, list(self._chains)):
-                pass
+        self.run_missing()
         return self.run_release()
 
     @cached_property

@@ -8,6 +8,7 @@ from typing import Any
 from mm_assets.encoders.family import FIRST_DEFAULTS
 from mm_assets.encoders.model import Model
 from mm_assets.pipeline.matching.evaluation import EvalSets
+from mm_assets.pipeline.progress import Progress
 from mm_assets.settings import Settings
 from mm_assets.sources.credits import credit_of
 from mm_assets.sources.facts import OverlayFacts, PartitionFacts, Shard
@@ -27,10 +28,15 @@ _READERS = 8
 
 class Inputs:
     def __init__(
-        self, settings: Settings, *, fetch: bool = True, store: Store | None = None
+        self,
+        settings: Settings,
+        *,
+        fetch: bool = True,
+        store: Store | None = None,
+        progress: Progress | None = None,
     ) -> None:
         """Without `fetch`, a contract that needs weights from the Hub is left unknown."""
-        self.settings = settings
+        self.settings, self.progress = settings, progress or Progress()
         self.store = store or Store(settings.store)
         self.source = Mix(settings, self.store.files.memo)
         self.model = Model(settings, self.store.files.memo, self._zebra_alone)
@@ -57,8 +63,13 @@ class Inputs:
                 Chain(shard, n) for n in range(len(self.source.partition_keys(shard.path) or ()))
             ]
 
-        found = map_ahead(chains, self.shards, core_count(), 4 * core_count())
-        return [chain for some in found for chain in some]
+        found = []
+        self.progress.start("reading", len(self.shards), "shards")
+        for some in map_ahead(chains, self.shards, core_count(), 4 * core_count()):
+            found += some
+            self.progress.advance(1)
+            self.progress.tick()
+        return found
 
     def _zebra_alone(self) -> bool:
         paths = (shard.path for shard in self.listed_shards)

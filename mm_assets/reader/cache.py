@@ -44,7 +44,7 @@ Moved = str | os.PathLike[str] | Mapping[str, str | os.PathLike[str]] | None
 
 
 def open_cache(
-    store: str | os.PathLike[str],
+    store: str | os.PathLike[str] | Mapping[str, str],
     split: str | None = None,
     release: str | None = None,
     *,
@@ -64,6 +64,8 @@ def open_cache(
     datasets, each is a place by name. `local_copy` and
     `local_copy_gb` are the folder and the bound for what is downloaded from a store at a URL.
     """
+    if isinstance(store, Mapping):  # As Dagster hands `cache_release` to an asset.
+        release, store = release or store["release"], store["store"]
     if split is not None and split not in SPLITS:
         raise SettingsError(f"There is no split {split!r}. Choose from {', '.join(SPLITS)}.")
     opened = Store.existing(os.fspath(store), LocalCopy.at(local_copy, local_copy_gb))

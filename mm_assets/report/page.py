@@ -29,6 +29,7 @@ from mm_assets.report.subject import Subject, find_subject
 from mm_assets.settings.fields import CAPS
 from mm_assets.store.formats.tables import tally
 from mm_assets.store.releases import Provenance, current_id, report_name
+from mm_assets.store.store import Store
 from mm_assets.wording import counted
 
 _FULL = Scope(samples=12, most_samples=24, pictures=24, rejects_per_reason=3, first_rows=False)
@@ -82,6 +83,11 @@ def write_build_report(inputs: Inputs, chains: Sequence[Chain], provenance: Prov
         Choice(),
     )
     return path
+
+
+def write_release_report(store: Store, release_id: str) -> None:
+    subject = find_subject(store.location, release_id, None)
+    _write(subject, _QUICK, store.files.local_folder / report_name(release_id), Choice())
 
 
 def _write(subject: Subject, scope: Scope, path: Path, choice: Choice) -> Report:

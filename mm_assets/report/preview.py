@@ -1,11 +1,12 @@
 """A partition's first sample and its rejects, as a page with thumbnails beside it."""
 
 import json
-import shutil
 from collections.abc import Iterator, Mapping
 from html import escape
 from pathlib import Path
 from typing import Any
+
+import pyarrow as pa
 
 from mm_assets.pipeline.choosing.excluded import excluded_rows
 from mm_assets.pipeline.inputs import Chain, Inputs
@@ -14,15 +15,17 @@ from mm_assets.report.wording import clipped, visible
 from mm_assets.sources.pictures.decoding import decode_image, header_size
 from mm_assets.sources.rows import Row
 from mm_assets.store.formats.tokens import Tokens
+from mm_assets.store.receipts import Receipt
 from mm_assets.store.releases import preview_folder
+from mm_assets.store.store import Store
 
 _TURNS, _PARTS, _CHARACTERS = 6, 7, 500
 _THUMBNAIL = (128, 128)
 _MOST_PIXELS = 2**24
 HEAD = (
     '<!doctype html><meta charset="utf-8"><meta name="viewport" content="width=device-width">'
-    """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src 'self' """
-    """file:; style-src 'unsafe-inline'"><style>:root { color-scheme: light dark; font: 14px/1.5 """
+    """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src 'self'; """
+    """style-src 'unsafe-inline'"><style>:root { color-scheme: light dark; font: 14px/1.5 """
     "sans-serif } pre { white-space: pre-wrap } td, th { padding: 2px 8px; text-align: left }"
     "</style>"
 )
@@ -32,7 +35,7 @@ def write_preview(inputs: Inputs, chain: Chain) -> None:
     """Reads one row of the source, once for each receipt of `tokenized_rows`."""
     store, receipt = inputs.store, chain.receipts["tokenized_rows"]
     folder = store.files.local_folder / preview_folder(receipt.work.key)
-    if folder.exists():
+    if (folder / "index.html").exists():
         return
     tokens = Tokens(store.files.fetch(chain.file("tokens")), inputs.contract("tokenizer").identity)
     excluded = inputs.exclusions.by_digest()
@@ -47,8 +50,21 @@ def write_preview(inputs: Inputs, chain: Chain) -> None:
         pictures = [one["sha256"] for one in record["preprocessing"]["images"]]
         shown = {"sample_id": record["sample_id"], "row": record["row"], "pictures": pictures}
         (draft / "shows.json").write_text(json.dumps(shown))
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        shutil.move(draft, folder)
+        folder.mkdir(parents=True, exist_ok=True)
+        for file in sorted(draft.iterdir(), key=lambda file: file.name == "index.html"):
+            file.replace(folder / file.name)
+
+
+def write_rejects(store: Store, receipt: Receipt, rejects: pa.Table) -> str:
+    """Returns the page's name."""
+    name = f"{preview_folder(receipt.work.key)}/rejects.html"
+    if not (path := store.files.local_folder / name).exists():
+        rows = [rejects.column_names, *(row.values() for row in rejects.to_pylist())]
+        cells = ("".join(f"<td>{escape(visible(str(cell)))}" for cell in row) for row in rows)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        table = "\n<tr>".join(cells)
+        path.write_text(f"{HEAD}<title>Rejected rows</title><table><tr>{table}</table>", "utf-8")
+    return name
 
 
 def _blocks(record: Mapping[str, Any], row: Row, folder: Path) -> Iterator[str]:

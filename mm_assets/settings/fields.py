@@ -228,6 +228,13 @@ class StoreSettings(_Group):
         60.0, "Automation waits until a changed file has been still for this long.", ge=0
     )
 
+    pages_url: str | None = _setting(
+        None,
+        "Where Dagster's links find the store's reports. Unset, a port on 127.0.0.1 that "
+        "`mm-assets ui` serves.",
+        pattern=r"^https?://[^\s()<>?#@]+$",
+    )
+
     @field_validator("timezone")
     @classmethod
     def _check_timezone(cls, name: str) -> str:

@@ -17,9 +17,12 @@ from mm_assets.settings.fields import MODELS, PLACES, Settings, is_url
 
 SETTINGS_FILE = "mm-assets.toml"
 ENVIRONMENT_PREFIX = "MM_ASSETS_"
+FILE_VARIABLE = "MM_ASSETS_SETTINGS"
+"""Names a settings file to read in place of that one."""
+UI_VARIABLE = "MM_ASSETS_UI_OPTIONS"
+"""The settings that `mm-assets ui` was given, as JSON, for the runs that it starts."""
 
-Origin = Literal["default", "file", "environment", "flag"]
-"""The launchpad counts as a flag."""
+Origin = Literal["default", "file", "environment", "flag", "launchpad"]
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,8 @@ def merge(layers: Iterable[Layer], file: Path | None) -> Resolved:
 
 
 def find_file() -> Path | None:
+    if named := os.environ.get(FILE_VARIABLE):
+        return Path(named).expanduser().absolute()
     path = Path(SETTINGS_FILE).absolute()
     return path if path.is_file() else None
 
@@ -75,13 +80,14 @@ def environment_layer() -> Layer:
     values = {
         name.removeprefix(ENVIRONMENT_PREFIX).lower(): value
         for name, value in os.environ.items()
-        if name.startswith(ENVIRONMENT_PREFIX) and not name.startswith("MM_ASSETS_TEST_DATA")
+        if name.startswith(ENVIRONMENT_PREFIX)
+        and not name.startswith(("MM_ASSETS_TEST_DATA", FILE_VARIABLE, UI_VARIABLE))
     }
     return Layer("environment", _read(values, f"the {ENVIRONMENT_PREFIX}* variables", Path.cwd()))
 
 
-def flag_layer(flags: Mapping[str, Any]) -> Layer:
-    return Layer("flag", _read(flags, "the options", Path.cwd()))
+def flag_layer(flags: Mapping[str, Any], origin: Origin = "flag") -> Layer:
+    return Layer(origin, _read(flags, "the options", Path.cwd()))
 
 
 def parse_assignments(assignments: Iterable[str]) -> dict[str, str]:

@@ -1,5 +1,10 @@
-"""`last-build.toml`, from which the UI, automation and audit start, so as not to undo a build."""
+"""The settings that a store remembers.
 
+The UI, the automation and the audit start from those of the last build that published, so as not
+to undo it. Those of the last attempt only lead `report` and `gc` to its unreleased work.
+"""
+
+import os
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,6 +15,7 @@ import tomli_w
 from mm_assets.errors import StoreError
 from mm_assets.settings.fields import DEFAULT_STORE, Settings
 from mm_assets.settings.resolution import (
+    FILE_VARIABLE,
     Layer,
     Origin,
     Resolved,
@@ -23,19 +29,21 @@ from mm_assets.store.records import FORMAT, require_known_format
 from mm_assets.store.store import Store
 
 LAST_BUILD = "last-build.toml"
+LAST_ATTEMPT = "last-attempt.toml"
 
 
-def save_last_build(store: Store, resolved: Resolved) -> None:
+def save_settings(store: Store, name: str, resolved: Resolved) -> None:
+    origins = {n: "flag" if o == "launchpad" else o for n, o in resolved.origins.items()}
     # The store's own location is left out, so that a copy of the store refers to itself.
     document = {
         "format": FORMAT,
         **({"settings_file": str(resolved.file)} if resolved.file else {}),
         "settings": resolved.settings.model_dump(exclude={"store"}, exclude_none=True),
-        "origins": {name: origin for name, origin in resolved.origins.items() if name != "store"},
+        "origins": {setting: origin for setting, origin in origins.items() if setting != "store"},
     }
     data = tomli_w.dumps(document).encode()
-    if store.read(LAST_BUILD) != data:
-        store.files.write(LAST_BUILD, data)
+    if store.read(name) != data:
+        store.files.write(name, data)
 
 
 def locate_store(flags: Mapping[str, Any]) -> str:
@@ -45,14 +53,17 @@ def locate_store(flags: Mapping[str, Any]) -> str:
     return merge([Layer("flag", {"store": [DEFAULT_STORE, *named][-1]})], None).settings.store
 
 
-def resume_settings(flags: Mapping[str, Any]) -> Resolved:
+def resume_settings(
+    flags: Mapping[str, Any], file: Path | None = None, *, by_hand: bool = False
+) -> Resolved:
     """The last build's settings, under `flags`.
 
     A settings file outranks all that the last build did not take from flags, so an edit to it
-    reaches the next scheduled rebuild.
+    reaches the next scheduled rebuild. Work `by_hand` on a store that has published nothing goes
+    on from the last attempt.
     """
-    location = locate_store(flags)
-    saved = _read(Store(location))
+    store = Store(location := locate_store(flags))
+    saved = _read(store, LAST_BUILD) or (_read(store, LAST_ATTEMPT) if by_hand else {})
     origins, values = saved.get("origins", {}), saved.get("settings", {})
 
     def saved_layer(origin: Origin) -> Layer:
@@ -63,9 +74,9 @@ def resume_settings(flags: Mapping[str, Any]) -> Resolved:
         kept = [n for n, field in known.items() if origin != "default" or field.default is not None]
         return Layer(origin, {n: values.get(n) for n in kept})
 
-    file = Path(saved["settings_file"]) if "settings_file" in saved else None
-    if file is None or not file.is_file():
-        file = find_file()
+    if file is None:
+        file = Path(saved["settings_file"]) if "settings_file" in saved else None
+        file = file if file and file.is_file() and FILE_VARIABLE not in os.environ else find_file()
     return merge(
         [
             saved_layer("default"),
@@ -80,24 +91,24 @@ def resume_settings(flags: Mapping[str, Any]) -> Resolved:
 
 
 def saved_settings(store: Store) -> Settings | None:
-    """Exactly what the last build ran with, whatever has been edited since."""
-    values = _read(store).get("settings")
+    """Exactly what the last attempt ran with, whatever has been edited since."""
+    values = (_read(store, LAST_ATTEMPT) or _read(store, LAST_BUILD)).get("settings")
     if values is None:
         return None
     known = {name: value for name, value in values.items() if name in Settings.model_fields}
     return merge([Layer("default", {**known, "store": store.location})], None).settings
 
 
-def _read(store: Store) -> dict[str, Any]:
-    data = store.read(LAST_BUILD)
+def _read(store: Store, name: str) -> dict[str, Any]:
+    data = store.read(name)
     if data is None:
         return {}
     try:
         saved = tomllib.loads(data.decode())
     except ValueError as error:
         raise StoreError(
-            f"{store.location}/{LAST_BUILD} is not readable TOML: {error}. "
+            f"{store.location}/{name} is not readable TOML: {error}. "
             'Mend it, or run "mm-assets build", which writes it anew.'
         ) from None
-    require_known_format(saved.get("format", FORMAT), LAST_BUILD)
+    require_known_format(saved.get("format", FORMAT), name)
     return saved

@@ -1,7 +1,7 @@
 """Releases, the provenance kept beside each, and the `current` pointer."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from datetime import datetime
 from typing import Any
@@ -211,13 +211,29 @@ def readable_current(store: Store) -> tuple[Release, Provenance] | None:
         return None
 
 
-def publish(store: Store, release: Release, provenance: Provenance) -> None:
+Gate = Callable[[Store, str], None]
+"""Raises `StoreError` unless a release may become current."""
+
+
+def publish(
+    store: Store, release: Release, provenance: Provenance, gate: Gate | None = None
+) -> None:
     """`current` moves last, so a crash before then leaves readers on the old release."""
     before = store.read(CURRENT)
+    records = {
+        name: store.read(name) for name in (release_name(release.id), provenance_name(release.id))
+    }
     store.files.write(provenance_name(release.id), seal(provenance))
     # An intact record stays, and with it the locks of those who are reading the release.
     if store.read(release_name(release.id)) != seal(release):
         store.files.write(release_name(release.id), seal(release))
+    try:
+        if gate:
+            gate(store, release.id)
+    except StoreError:
+        for name, data in records.items():
+            store.files.delete(name) if data is None else store.files.write(name, data)
+        raise
     if release.partial and before is not None and _may_be_on_a_full_release(store):
         return
     if not store.files.swap(CURRENT, before, f"{release.id}\n".encode()):

@@ -1,19 +1,19 @@
-import base64
-import io
 import re
+from html import escape
 
 import pytest
-from markdown_it import MarkdownIt
 from PIL import Image
 
-from mm_assets.defs.history import preview
-from mm_assets.defs.partitions import NAME, range_tags, sync_keys
+from mm_assets.defs.partitions import range_tags, sync_keys
+from mm_assets.defs.site import DEFAULT
 from mm_assets.pipeline.inputs import Inputs
+from mm_assets.report import preview
+from mm_assets.sources.identity import sample_id
 from mm_assets.store.releases import current_id
 from mm_assets.store.store import Store
 from mm_assets_tests.kit.chats import Chats, said
 from mm_assets_tests.kit.checkpoints import write_idefics3
-from mm_assets_tests.kit.corpus import make_row, reference
+from mm_assets_tests.kit.corpus import make_row, reference, write_shard
 from mm_assets_tests.kit.orchestration import (
     errors,
     event_count,
@@ -33,11 +33,11 @@ def test_one_run_gives_each_shard_one_event_with_its_own_version_and_numbers(ins
     result = materialize(instance, project)
 
     assert result.success
-    assert event_count(instance) == 5 * len(SHARDS) + 4
+    assert event_count(instance) == 5 * len(SHARDS) + 6 + 3  # the last for the assets that are off
     for asset in ("source_shards", "validated_rows", "tokenized_rows", "encoded_cache"):
         assert len({version(instance, asset, shard) for shard in SHARDS}) == len(SHARDS)
     assert unsynced(instance) == {}
-    assert latest(instance, "teacher_topk") is None
+    assert set(partition_states(instance, "teacher_topk").values()) == {None}
     assert version(instance, "cache_release") == project.build(store="other")["release"]
 
     validated = latest(instance, "validated_rows", CHESS_1).metadata
@@ -46,6 +46,8 @@ def test_one_run_gives_each_shard_one_event_with_its_own_version_and_numbers(ins
     assert [r.data for r in validated["rejects_by_reason"].records] == [
         {"reason": "empty_text", "rows": 1}
     ]
+    (reject,) = (record.data for record in validated["rejects"].records)
+    assert (reject["row"], reject["sample_id"]) == (4, sample_id("Chess", CHESS_1, 4))
     assert "group_id" in [c.name for c in validated["dagster/column_schema"].schema.columns]
     assert latest(instance, "encoded_cache", MAZE).metadata["images_per_second"].value > 0
     assert latest(instance, "cache_release").metadata["dagster/row_count"].value == 12
@@ -54,13 +56,15 @@ def test_one_run_gives_each_shard_one_event_with_its_own_version_and_numbers(ins
 def test_a_file_that_is_cut_has_an_event_for_each_partition(instance, project, tmp_path):
     rows = [said(f"What is {n} and {n}?", str(2 * n)) for n in range(40)]
     chats = Chats(tmp_path / "chats", project.model).write("sums.json", rows)
-    sync_keys(instance, Inputs(chats.resolved(partition_rows=8).settings))
-    keys = instance.get_dynamic_partitions(NAME)
+    sync_keys(instance, DEFAULT, Inputs(chats.resolved(partition_rows=8).settings))
+    keys = instance.get_dynamic_partitions(DEFAULT.partitions)
 
-    result = run(instance, tags=range_tags(instance, keys), **chats.settings(partition_rows=8))
+    result = run(
+        instance, tags=range_tags(instance, DEFAULT, keys), **chats.settings(partition_rows=8)
+    )
 
     assert result.success
-    keys = instance.get_dynamic_partitions(NAME)
+    keys = instance.get_dynamic_partitions(DEFAULT.partitions)
     assert len(keys) > 1
     assert set(keys) == {"sums.json", *(f"sums.json#{n}" for n in range(1, len(keys)))}
     counts = [latest(instance, "validated_rows", key).metadata["accepted"].value for key in keys]
@@ -85,29 +89,24 @@ def test_a_bad_shard_is_failed_and_the_others_materialized(instance, project):
     assert current_id(Store(project.store)) is None
 
 
-def test_one_asset_of_one_shard_makes_its_inputs_and_the_release_asks_for_the_rest(
-    instance, project
-):
+def test_one_asset_of_one_shard_makes_its_inputs_and_the_release_makes_the_rest(instance, project):
     assert materialize(instance, project, ["encoded_cache"], [MAZE]).success
     assert {shard for _, shard in unsynced(instance)} == {CHESS_0, CHESS_1, None}
     assert len(list(project.store.glob("receipts/validated_rows/*"))) == 1
 
-    result = run(instance, ["cache_release"], store=str(project.store))
-
-    (message,) = errors(instance, result)
-    assert f"{CHESS_0} (from source_shards on)" in message
-    assert "Materialize those partitions" in message
+    assert run(instance, ["cache_release", "dataset_card"], store=str(project.store)).success
+    assert unsynced(instance) == {}
 
 
 def test_rebuilding_one_asset_leaves_what_follows_unsynced_until_it_is_rebuilt(instance, built):
-    assert run(instance, ["cache_release"]).success
+    assert run(instance, ["cache_release", "dataset_card"]).success
     assert unsynced(instance) == {}
     built.write(MAZE, [make_row(seed, answer="Another.") for seed in range(8, 12)])
 
     assert materialize(instance, built, ["tokenized_rows"], [MAZE]).success
     assert unsynced(instance) == {("encoded_cache", MAZE): "STALE"}
 
-    assert run(instance, ["cache_release"]).success
+    assert run(instance, ["cache_release", "dataset_card"]).success
     assert unsynced(instance) == {}
 
 
@@ -143,11 +142,12 @@ def test_a_preview_has_small_pictures_and_keeps_row_text_as_text(instance, proje
     materialize(instance, project, ["tokenized_rows"], [MAZE])
 
     text = latest(instance, "tokenized_rows", MAZE).metadata["preview"].value
-    blocks = MarkdownIt().parse(text)
-    assert f"{typed}\n" in [block.content for block in blocks if block.type == "fence"]
-    assert not any("127.0.0.1" in block.content for block in blocks if block.type != "fence")
-    pictures = re.findall(r"data:image/jpeg;base64,([^)]+)", text)
-    assert [Image.open(io.BytesIO(base64.b64decode(p))).size for p in pictures] == [(128, 96)] * 4
+    assert not any(words in text for words in ("Big", "data:"))
+    (folder,) = project.store.glob("scratch/reports/previews/*")
+    names = re.findall(rf"!\[.*?\]\(http://127.0.0.1:\d+/previews/{folder.name}/(.*?)\)", text)
+    assert [Image.open(folder / name).size for name in names] == [(128, 96)] * 4
+    text = (folder / "index.html").read_text()
+    assert escape(typed) in text
     assert "18 more texts and pictures" in text
     assert "Final Answer" in text
 
@@ -162,26 +162,75 @@ def test_a_preview_that_fails_costs_only_itself(instance, project, monkeypatch):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"precision": "float8"}, "Setting precision (from the flag): should be 'bfloat16' or"),
+        ({"precision": "float8"}, "Setting precision (from the launchpad): should be 'bfloat16'"),
         ({"max_source_shards": "few"}, "Setting max_source_shards"),
         ({"source": "nowhere"}, "nowhere does not exist"),
+        ({"teacher_model": "./nowhere"}, "Setting teacher_model: "),
+        ({"device": "cuda:99"}, "device is cuda:99"),
+        ({"columns": {"question": "nothing"}}, "under the setting columns"),
+        ({"rebuild_cron": "every night"}, "rebuild_cron is not a cron line"),
+        ({"where": "row >"}, "Setting where"),
     ],
 )
-def test_a_bad_launchpad_value_gets_one_message_and_is_not_inherited(
+def test_a_bad_launchpad_value_gets_one_message_and_changes_nothing(
     instance, built, settings, message
 ):
-    saved = (built.store / "last-build.toml").read_bytes()
+    def saved():
+        return {path.name: path.read_bytes() for path in built.store.glob("*.toml")}
 
-    result = run(instance, ["tokenizer_contract", "encoder_contract"], **settings)
+    before, release = saved(), current_id(Store(built.store))
+
+    result = materialize(instance, built, **settings)
 
     assert not result.success
     (said,) = errors(instance, result)
     assert message in said
-    assert (built.store / "last-build.toml").read_bytes() == saved
+    assert saved() == before
+    assert set(partition_states(instance, "encoded_cache").values()) == {"MATERIALIZED"}
+    (event,) = (
+        e
+        for e in result.get_asset_materialization_events()
+        if e.asset_key.path == ["cache_release"]
+    )
+    assert event.materialization.metadata["release"].value == release
 
 
-def test_a_launchpad_run_with_no_partition_lists_the_shards_and_says_what_next(instance, project):
-    (message,) = errors(instance, run(instance, **project.settings()))
+@pytest.mark.parametrize("tags", [{}, {"dagster/partition": MAZE}], ids=["none", "one"])
+def test_a_launchpad_run_with_no_partition_or_one_rebuilds_the_whole_source(instance, built, tags):
+    instance.add_dynamic_partitions(DEFAULT.partitions, [MAZE])
 
-    assert 'press "Materialize all"' in message
-    assert set(partition_states(instance, "encoded_cache")) == set(SHARDS)
+    assert run(instance, None, tags, system_prompt="Draw.").success
+
+    assert unsynced(instance) == {}
+    assert set(partition_states(instance, "tokenized_rows")) == set(SHARDS)
+    assert version(instance, "cache_release") == built.build(system_prompt="Draw.")["release"]
+
+
+def test_a_rejects_detail_quotes_nothing_of_its_row_but_the_whole_list_does(instance, project):
+    rows = [{"messages": [{"role": "it's Jo's", "content": "?"}]}, said("Hi.", "So.")]
+    chats = Chats(project.folder / "chats", project.model).write("rows.json", rows)
+    materialize(instance, chats, ["validated_rows"])
+    shown = latest(instance, "validated_rows", "rows.json").metadata
+    assert shown["rejects"].records[0].data["detail"] == "a message has the role …"
+    page = chats.store / "scratch/reports" / shown["all_rejects"].value.split("/", 3)[3]
+    assert "Jo" in page.read_text()
+
+
+def test_after_a_trial_the_asset_still_shows_the_current_release(instance, built):
+    assert run(instance, ["cache_release"], max_source_shards=1).success
+    shown = latest(instance, "cache_release").metadata
+    assert (shown["release"].value, shown["rows"].value) == (current_id(Store(built.store)), 12)
+    assert shown["trial_beside_it"].value != shown["release"].value
+
+
+def test_the_assets_of_choosing_and_of_the_card(instance, project):
+    write_shard(project.folder / "bench.parquet", [make_row(8)])
+    sets, licence = (
+        [str(project.folder / "bench.parquet")],
+        {"default": {"license": "cc-by-nc-4.0"}},
+    )
+    assert materialize(instance, project, eval_sets=sets, datasets=licence).success
+    assert latest(instance, "eval_overlap", MAZE).metadata["overlaps"].value == 1
+    assert latest(instance, "cache_release").metadata["left_out"].value == 1
+    (warning,) = latest(instance, "dataset_card").metadata["warnings"].records
+    assert "non-commercial" in warning.data["warning"]

@@ -12,6 +12,8 @@ from dagster._core.test_utils import create_run_for_test
 from mm_assets.definitions import defs
 from mm_assets.defs.automation import rebuild, runs
 from mm_assets.defs.launching.instance import open_instance
+from mm_assets.defs.site import DEFAULT
+from mm_assets.errors import MMAssetsError
 from mm_assets.sources.shard_file import ShardFile
 from mm_assets.store.last_build import resume_settings
 from mm_assets.store.releases import current_id
@@ -21,9 +23,11 @@ from mm_assets_tests.kit.hub import REPOSITORY, Hub
 from mm_assets_tests.kit.orchestration import QUIET, run
 from mm_assets_tests.kit.project import CHESS_0, CHESS_1, MAZE
 
+CLOSING = ["exclusions", "split_manifest", "cache_release", "dataset_card"]
+
 
 def tick(instance, **settings):
-    return rebuild.decide(instance, resume_settings(settings).settings)
+    return rebuild.decide(instance, DEFAULT, resume_settings(settings).settings)
 
 
 def names(request):
@@ -58,7 +62,7 @@ def test_only_what_is_stale_is_launched_also_when_a_change_is_undone_and_redone(
     for data, release in ((original, first), (changed, second)):
         shard.write_bytes(data)
         request = tick(instance)
-        assert (names(request), request.run_key) == (["split_manifest", "cache_release"], None)
+        assert (names(request), request.run_key) == (CLOSING, None)
         assert launch(instance, request).success
         assert current_id(store) == release
     assert "Nothing is stale" in tick(instance).skip_message
@@ -108,7 +112,11 @@ def test_a_build_that_does_not_end_well_waits_for_other_inputs(
     for _ in range(times):
         record_run(instance, dg.DagsterRunStatus(status), tags=tick(instance).tags)
 
-    assert reason in tick(instance).skip_message
+    if status == "FAILURE":
+        with pytest.raises(MMAssetsError, match=reason):
+            tick(instance)
+    else:
+        assert reason in tick(instance).skip_message
 
     built.write(MAZE, [make_row(30)])
     assert shard_range(tick(instance)) == (MAZE, MAZE)
@@ -134,8 +142,9 @@ def test_a_tick_leaves_fetching_weights_to_the_run(built):
     script = (
         "import dagster; from mm_assets.defs.automation.rebuild import decide;"
         "from mm_assets.store.last_build import resume_settings;"
+        "from mm_assets.defs.site import DEFAULT;"
         f"settings = resume_settings({{'model': {REPOSITORY!r}}}).settings;"
-        "print(decide(dagster.DagsterInstance.ephemeral(), settings).asset_selection)"
+        "print(decide(dagster.DagsterInstance.ephemeral(), DEFAULT, settings).asset_selection)"
     )
     inherited = {
         name: value
@@ -171,10 +180,13 @@ def test_each_sensor_and_schedule_answers_dagster_with_a_request_or_a_reason(bui
             assert list(map(shard_range, result.run_requests)) == [(MAZE, MAZE)]
 
         built.source.rename("moved")
-        for result in map(sensor, ("sync_shard_keys", "rebuild_on_change")):
-            assert "does not exist" in result.skip_message
+        assert "does not exist" in sensor("sync_shard_keys").skip_message
+        with pytest.raises(dg.Failure, match="does not exist"):
+            sensor("rebuild_on_change")
         (built.folder / "mm-assets.toml").write_text("sorce = 'moved'\n")
-        assert "Did you mean 'source'" in schedule("rebuild_on_schedule").skip_message
+        with pytest.raises(dg.DagsterError) as failed:
+            schedule("rebuild_on_schedule")
+        assert "Did you mean 'source'" in str(failed.value.__cause__)
 
 
 def test_the_audit_job_notices_a_stale_release_and_fails_on_a_flipped_byte(instance, built):
@@ -185,12 +197,15 @@ def test_the_audit_job_notices_a_stale_release_and_fails_on_a_flipped_byte(insta
     built.write(MAZE, [make_row(30)])
     result = audit()
     assert result.success
-    (freshness,) = result.get_asset_check_evaluations()
-    assert not freshness.passed
+    checks = {one.check_name: one.passed for one in result.get_asset_check_evaluations()}
+    assert checks == {"audit": True, "release_freshness": False}
 
     file = next(built.store.glob("data/encoded_cache/*"))
     file.write_bytes(file.read_bytes()[:-1] + bytes([file.read_bytes()[-1] ^ 1]))
-    (failure,) = audit().get_step_failure_events()
+    result = audit()
+    (failure,), (check,) = result.get_step_failure_events(), result.get_asset_check_evaluations()
+    assert (check.check_name, check.passed) == ("audit", False)
+    assert "found 1 fault:" in check.description
     faults = failure.event_specific_data.user_failure_data.metadata["faults"].records
     assert any(file.name in fault.data["name"] for fault in faults)
 
@@ -199,7 +214,7 @@ def test_a_shard_that_has_just_gone_is_waited_for(instance, built):
     time.sleep(1.1)
     (built.source / MAZE).unlink()
     assert tick(instance, settle_seconds=1).skip_message.startswith(f"{MAZE} changed")
-    assert names(tick(instance)) == ["split_manifest", "cache_release"]
+    assert names(tick(instance)) == CLOSING
 
 
 def test_an_unfinished_trial_is_not_taken_for_an_up_to_date_store(instance, built):

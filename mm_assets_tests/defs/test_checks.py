@@ -53,6 +53,7 @@ def test_a_sound_release_passes_all_but_the_reject_rate_which_warns(instance, bu
         "held_out_leaks",
         "contract_agreement",
         "release_freshness",
+        "audit",
     }
     assert found["reject_rate"].severity.value == "WARN"
     assert listed(found["reject_rate"]) == [sample_id("Chess", CHESS_1, 4)]

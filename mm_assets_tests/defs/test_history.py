@@ -1,4 +1,3 @@
-import re
 import shutil
 import uuid
 
@@ -8,7 +7,7 @@ import pytest
 from mm_assets.defs.history.sync import sync_history, sync_shards
 from mm_assets.defs.launching.instance import open_instance
 from mm_assets.defs.launching.launch import run_build
-from mm_assets.defs.partitions import NAME
+from mm_assets.defs.site import DEFAULT
 from mm_assets.errors import ShardError, StoreError
 from mm_assets.pipeline.build import Build
 from mm_assets.pipeline.progress import Progress
@@ -24,6 +23,7 @@ from mm_assets_tests.kit.orchestration import (
     version,
 )
 from mm_assets_tests.kit.project import CHESS_0, CHESS_1, MAZE
+from mm_assets_tests.kit.stores import lasting_files
 
 
 class Notes(list):
@@ -41,8 +41,8 @@ def build_as_the_command_does(project, notes=None, **settings):
 
 def sync(instance, cursor=None, **options):
     settings = resume_settings({}).settings
-    sync_shards(instance, settings)
-    return sync_history(instance, Store(settings.store), cursor, **options)
+    sync_shards(instance, DEFAULT, settings)
+    return sync_history(instance, DEFAULT, Store(settings.store), cursor, **options)
 
 
 def reworded(project):
@@ -70,7 +70,7 @@ def test_the_command_keeps_the_graph_synced_through_edits_failures_and_undoing(b
         notes = Notes()
         assert build_as_the_command_does(built, notes)
         assert unsynced(instance) == {}
-        assert notes == [
+        assert notes[1:] == [
             "Check reject_rate: Over 5.0% of the rows are rejected in Chess (11.1%). "
             '"mm-assets report" shows why.'
         ]
@@ -79,7 +79,7 @@ def test_the_command_keeps_the_graph_synced_through_edits_failures_and_undoing(b
         (built.source / CHESS_1).unlink()
         assert build_as_the_command_does(built)
         assert unsynced(instance) == {}
-        assert instance.get_dynamic_partitions(NAME) == [CHESS_0, MAZE]
+        assert instance.get_dynamic_partitions(DEFAULT.partitions) == [CHESS_0, MAZE]
         on_the_jobs_page = dg.RunsFilter(tags={".dagster/repository": "__repository__@mm_assets"})
         assert instance.get_runs_count(on_the_jobs_page) == 3
 
@@ -90,7 +90,7 @@ def test_lost_history_comes_back_from_the_store_alone(instance, built):
     assert sync(instance, deadline=0) is None
     cursor = sync(instance)
 
-    assert instance.get_dynamic_partitions(NAME) == [CHESS_0, CHESS_1, MAZE]
+    assert instance.get_dynamic_partitions(DEFAULT.partitions) == [CHESS_0, CHESS_1, MAZE]
     assert unsynced(instance) == {}
     events = event_count(instance)
     assert sync(instance) == cursor
@@ -124,9 +124,13 @@ def test_syncing_keys_reads_no_shard_and_opens_no_model(instance, built):
     remembered = set((built.store / "scratch" / "memo").iterdir())
     settings = resume_settings({"model": "./nowhere"}).settings
 
-    assert sync_shards(instance, settings) is None
+    assert sync_shards(instance, DEFAULT, settings) is None
 
-    assert instance.get_dynamic_partitions(NAME) == [CHESS_0, CHESS_1, "New/train-0.parquet"]
+    assert instance.get_dynamic_partitions(DEFAULT.partitions) == [
+        CHESS_0,
+        CHESS_1,
+        "New/train-0.parquet",
+    ]
     assert set((built.store / "scratch" / "memo").iterdir()) == remembered
 
 
@@ -136,11 +140,11 @@ def test_an_orphaned_key_goes_once_no_build_or_trial_could_want_it(instance, bui
 
     with Store(built.store).files.lock("a build", 0, print):
         sync(instance)
-    sync_shards(instance, resume_settings({"max_source_shards": 1}).settings)
-    assert MAZE in instance.get_dynamic_partitions(NAME)
+    sync_shards(instance, DEFAULT, resume_settings({"max_source_shards": 1}).settings)
+    assert MAZE in instance.get_dynamic_partitions(DEFAULT.partitions)
 
     sync(instance)
-    assert MAZE not in instance.get_dynamic_partitions(NAME)
+    assert MAZE not in instance.get_dynamic_partitions(DEFAULT.partitions)
 
 
 def test_a_damaged_history_says_how_to_be_rid_of_it(built):
@@ -151,11 +155,14 @@ def test_a_damaged_history_says_how_to_be_rid_of_it(built):
         build_as_the_command_does(built)
 
 
-def test_a_check_that_finds_the_release_wrong_fails_the_command(built, monkeypatch):
+def test_a_check_that_finds_the_release_wrong_stops_it_before_current_moves(built, monkeypatch):
     monkeypatch.setattr(Ledger, "append", lambda ledger, placements: None)
-    notes = Notes()
+    before = lasting_files(built.store)
 
-    with pytest.raises(StoreError, match="failed a check"):
-        build_as_the_command_does(built, notes, test_fraction=0)
+    with pytest.raises(StoreError, match=r"check split_integrity: .* units that the ledger lacks"):
+        build_as_the_command_does(built, test_fraction=0)
 
-    assert any(re.match("Check split_integrity: .* units that the ledger lacks", n) for n in notes)
+    after = lasting_files(built.store)
+    assert after["current"] == before["current"]
+    assert not [name for name in after.keys() - before.keys() if name.startswith("releases/")]
+    assert resume_settings({}).settings.test_fraction > 0

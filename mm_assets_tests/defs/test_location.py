@@ -7,8 +7,9 @@ import dagster as dg
 import pytest
 from dagster._core.definitions.reconstruct import ReconstructableRepository
 
-from mm_assets.definitions import cache_definitions, defs
+from mm_assets.definitions import cache_definitions
 from mm_assets.defs.partitions import add_keys, range_tags
+from mm_assets.defs.site import DEFAULT
 from mm_assets.settings import Settings
 from mm_assets.store.last_build import resume_settings
 from mm_assets.store.releases import current_id
@@ -18,10 +19,12 @@ from mm_assets_tests.kit.project import MAZE
 
 TEAM_LOCATION = """
 import dagster as dg
+from mm_assets import open_cache
 from mm_assets.definitions import cache_definitions
 
-@dg.asset(deps=["cache_release"])
-def trained_model() -> None: ...
+@dg.asset
+def trained_model(cache_release) -> None:
+    assert len(open_cache(cache_release))
 
 defs = dg.Definitions.merge(cache_definitions(), dg.Definitions(assets=[trained_model]))
 """
@@ -42,8 +45,8 @@ def test_loading_imports_no_model_library_and_survives_bad_settings(tmp_path):
     assert (done.stdout, done.stderr) == ("set()\n", "")
 
 
-def test_the_launchpad_shows_every_setting_with_its_description():
-    job = defs.resolve_job_def("build_cache")
+def test_the_launchpad_shows_every_setting_with_its_value_and_description(built):
+    job = cache_definitions().resolve_job_def("build_cache")
     resources = job.run_config_schema.config_type.fields["resources"].config_type.fields
 
     shown = {
@@ -57,15 +60,18 @@ def test_the_launchpad_shows_every_setting_with_its_description():
 
     assert shown.keys() == Settings.model_fields.keys()
     for name, field in shown.items():
-        assert field.default_value == "(last build)"
         assert field.description.startswith(Settings.model_fields[name].description)
+    values = [shown[name].default_value for name in ("source", "settle_seconds", "teacher_model")]
+    assert values == [str(built.source), 0, ""]
 
 
 def test_the_launchpad_keeps_what_it_leaves_out_and_can_unset(instance, built):
     built.build(max_long_edge=128, max_reject_fraction=0.9, system_prompt="Draw.")
 
     given = {"max_reject_fraction": None, "test_fraction": 0, "columns": {}, "include": ["Ch*"]}
-    assert run(instance, ["tokenizer_contract"], **given, max_long_edge="(last build)").success
+    assert run(instance, ["tokenizer_contract"], **given).success
+    assert resume_settings({}).settings.include == []
+    assert run(instance, ["cache_release"], **given, max_long_edge="(last build)").success
 
     settings = resume_settings({}).settings
     assert (settings.max_long_edge, settings.system_prompt) == (128, "Draw.")
@@ -80,10 +86,9 @@ def test_schedules_follow_the_settings_and_only_the_key_sensor_runs_by_default(b
 
     rebuild, audit = definitions.schedules
     assert (rebuild.cron_schedule, rebuild.execution_timezone) == ("30 4 * * *", "Europe/Paris")
-    assert (
-        "audit_cron is not a cron line"
-        in audit.evaluate_tick(dg.build_schedule_context()).skip_message
-    )
+    with pytest.raises(dg.DagsterError) as failed:
+        audit.evaluate_tick(dg.build_schedule_context(dg.DagsterInstance.ephemeral()))
+    assert "audit_cron is not a cron line" in str(failed.value.__cause__)
     automation = [*definitions.schedules, *definitions.sensors]
     assert [a.name for a in automation if a.default_status.value == "RUNNING"] == [
         "sync_shard_keys"
@@ -97,12 +102,12 @@ def merged_run(project, assets):
     job = location.get_reconstructable_job("__ASSET_JOB")  # which the UI's buttons launch
     (project.folder / "home").mkdir()
     with dg.DagsterInstance.local_temp(str(project.folder / "home")) as instance:
-        add_keys(instance, project.rows)
+        add_keys(instance, DEFAULT, project.rows)
         with dg.execute_job(
             job,
             instance,
             run_config=launchpad(**project.settings(lock_timeout=1)),
-            tags=range_tags(instance, project.rows),
+            tags=range_tags(instance, DEFAULT, project.rows),
             asset_selection=assets and list(map(dg.AssetKey, assets)),
         ) as result:
             assert result.success
@@ -118,7 +123,10 @@ def test_a_teams_location_with_the_default_executor_publishes_the_release(built)
     del built.rows[MAZE]
 
     assert (
-        merged_run(built, ["encoder_contract", "source_shards", "cache_release", "trained_model"])
+        merged_run(
+            built,
+            ["encoder_contract", "source_shards", "cache_release", "dataset_card", "trained_model"],
+        )
         == {}
     )
     assert current_id(Store(built.store)) not in (before, None)

@@ -10,6 +10,7 @@ import dagster as dg
 import pytest
 
 from mm_assets.defs.history.sync import sync_history
+from mm_assets.defs.site import DEFAULT
 from mm_assets.store.store import Store
 from mm_assets_tests.kit.orchestration import event_count, unsynced, version
 from mm_assets_tests.kit.servers import HOST, free_port, require, serving, wait_for
@@ -56,7 +57,7 @@ def test_a_build_shows_in_a_shared_instance_on_postgresql(project, postgres_url,
         assert version(instance, "cache_release") == built["release"]
         assert unsynced(instance) == {}
         events = event_count(instance)
-        assert sync_history(instance, Store(project.store), None)
+        assert sync_history(instance, DEFAULT, Store(project.store), None)
         assert event_count(instance) == events
     assert not (project.store / "dagster").exists()
     assert not list(project.folder.glob("**/*.db"))

@@ -1,6 +1,7 @@
 """Against a real webserver and daemon. A server is slow to start, so each test asks much of one."""
 
 import contextlib
+import json
 import shutil
 import signal
 import socket
@@ -19,8 +20,9 @@ from mm_assets.store.store import Store
 from mm_assets_tests.kit.browser import find_chromium, launched
 from mm_assets_tests.kit.corpus import make_row
 from mm_assets_tests.kit.orchestration import latest, unsynced
-from mm_assets_tests.kit.project import COMMAND, MAZE, run_command
+from mm_assets_tests.kit.project import CHESS_1, COMMAND, MAZE, run_command
 from mm_assets_tests.kit.servers import HOST, free_port, graphql, serving, wait_for
+from mm_assets_tests.kit.stores import file_of, flip
 
 CHECKOUT = Path(__file__).parents[2]
 LOCATION = 'repositoryLocationName: "mm_assets", repositoryName: "__repository__"'
@@ -40,6 +42,69 @@ def finished_runs(instance, **tags):
     return runs
 
 
+def every_link_opens(page, instance, project):
+    shown = [
+        latest(instance, "cache_release"),
+        latest(instance, "dataset_card"),
+        latest(instance, "validated_rows", CHESS_1),
+    ]
+    urls = [
+        v.value
+        for one in shown
+        for v in one.metadata.values()
+        if isinstance(v, dg.UrlMetadataValue)
+    ]
+    assert len(urls) == 4
+    next(project.store.glob("scratch/reports/*.html")).unlink()
+    page.set_viewport_size({"width": 320, "height": 700})
+    for url in urls[::-1]:
+        assert page.goto(url).ok
+    page.goto(shown[0].metadata["report"].value)
+    assert page.evaluate(
+        "[...document.querySelectorAll('nav a')].every(a => a.getBoundingClientRect().right <= 320)"
+    )
+    page.set_viewport_size({"width": 1400, "height": 900})
+    base = urls[0].rpartition("/")[0]
+    for path in ("", "previews/", "..%2f..%2fstore.json", "%2e%2e/memo"):
+        assert page.request.get(f"{base}/{path}").status == 404
+    assert page.request.get(urls[0], headers={"Host": "example.com"}).status == 400
+
+
+def a_refused_value_and_a_failed_audit_show_as_they_are(page, port, instance, project):
+    def launch(job, config, selection=""):
+        selector = f'selector: {{{LOCATION}, jobName: "{job}" {selection}}}'
+        params = f"{{{selector}, runConfigData: {json.dumps(json.dumps(config))}}}"
+        fields = "... on LaunchRunSuccess { run { id } }"
+        run = graphql(port, f"mutation {{ launchRun(executionParams: {params}) {{ {fields} }} }}")
+        run_id = run["launchRun"]["run"]["id"]
+        wait_for(lambda: instance.get_run_by_id(run_id).is_finished)
+        return run_id
+
+    page.goto("/assets/split_manifest")
+    page.get_by_role("button", name="Materialize", exact=True).click(modifiers=["Shift"])
+    expect(page.get_by_role("dialog")).to_contain_text("device: cpu", timeout=120_000)
+    expect(page.get_by_text("Upstream data")).to_have_count(0)
+
+    config = {"resources": {"mm_model": {"config": {"teacher_model": "./nowhere"}}}}
+    run_id = launch("__ASSET_JOB", config, 'assetSelection: [{path: ["cache_release"]}]')
+    page.goto(f"/runs/{run_id}")
+    expect(page.get_by_text("Setting teacher_model").first).to_be_visible(timeout=60_000)
+    page.goto("/assets/cache_release")
+    expect(page.get_by_text("Materialized").first).to_be_visible(timeout=60_000)
+    expect(page.get_by_text("Failed", exact=True)).to_have_count(0)
+
+    flip(file := project.store / file_of(project, "codes").name)
+    launch("audit_cache", {})
+    flip(file)
+    checks = "checks { name executionForLatestMaterialization { status } }"
+    fields = f"found: assetChecksOrError {{ ... on AssetChecks {{ {checks} }} }}"
+    node = 'assetNodeOrError(assetKey: {path: ["cache_release"]})'
+    shown = graphql(port, f"{{ node: {node} {{ ... on AssetNode {{ {fields} }} }} }}")
+    found = shown["node"]["found"]["checks"]
+    assert {"name": "audit", "executionForLatestMaterialization": {"status": "FAILED"}} in found
+
+
+@pytest.mark.slow
 def test_the_ui_builds_an_empty_store_as_the_command_does_and_its_sensor_rebuilds(project):
     chromium = find_chromium()
     port, store = free_port(), Store(project.store)
@@ -55,7 +120,7 @@ def test_the_ui_builds_an_empty_store_as_the_command_does_and_its_sensor_rebuild
             page.goto("about:blank")
             expected = project.build_by_command(store="by-command")["release"]
 
-            wait_for(lambda: finished_runs(instance) and latest(instance, "cache_release"))
+            wait_for(lambda: finished_runs(instance) and latest(instance, "dataset_card"))
             assert current_id(store) == expected
             assert unsynced(instance) == {}
 
@@ -63,6 +128,9 @@ def test_the_ui_builds_an_empty_store_as_the_command_does_and_its_sensor_rebuild
             page.get_by_text("Show Markdown").click()
             thumbnail = page.get_by_role("dialog").get_by_alt_text("picture 1")
             expect(thumbnail).to_have_js_property("naturalWidth", 64, timeout=60_000)
+            wait_for(lambda: not instance.get_backfills()[0].status.value.startswith("REQUESTED"))
+            every_link_opens(page, instance, project)
+            a_refused_value_and_a_failed_audit_show_as_they_are(page, port, instance, project)
 
         wait_for(lambda: all(run.is_finished for run in instance.get_runs()))
         project.write("New/train-0.parquet", [make_row(0)])

@@ -6,7 +6,8 @@ from dagster._core.loader import LoadingContextForTest
 
 from mm_assets.definitions import defs
 from mm_assets.defs.graph import DEPS
-from mm_assets.defs.partitions import NAME, SHARDS, range_tags, sync_keys
+from mm_assets.defs.partitions import range_tags, sync_keys
+from mm_assets.defs.site import DEFAULT
 from mm_assets.pipeline.inputs import Inputs
 from mm_assets.pipeline.steps.order import STAGES
 from mm_assets.settings.fields import (
@@ -35,8 +36,10 @@ def launchpad(**settings):
 
 def materialize(instance, project, assets=None, shards=None, tags=None, **settings):
     """As the UI does, with the project's places typed into the launchpad."""
-    sync_keys(instance, Inputs(project.resolved().settings))
-    keys = range_tags(instance, shards or instance.get_dynamic_partitions(NAME))
+    sync_keys(instance, DEFAULT, Inputs(project.resolved().settings))
+    keys = range_tags(
+        instance, DEFAULT, shards or instance.get_dynamic_partitions(DEFAULT.partitions)
+    )
     return run(instance, assets, {**keys, **(tags or {})}, **project.settings(**settings))
 
 
@@ -77,8 +80,10 @@ def event_count(instance):
 
 
 def partition_states(instance, asset):
-    keys = instance.get_dynamic_partitions(NAME)
-    states = instance.get_status_by_partition(dg.AssetKey(asset), keys, SHARDS)
+    keys = instance.get_dynamic_partitions(DEFAULT.partitions)
+    states = instance.get_status_by_partition(
+        dg.AssetKey(asset), keys, dg.DynamicPartitionsDefinition(name=DEFAULT.partitions)
+    )
     return {key: state and state.value for key, state in states.items()}
 
 
@@ -87,7 +92,7 @@ def unsynced(instance):
     resolver = CachingStaleStatusResolver(
         instance, defs.resolve_asset_graph(), LoadingContextForTest(instance)
     )
-    keys = instance.get_dynamic_partitions(NAME)
+    keys = instance.get_dynamic_partitions(DEFAULT.partitions)
     return {
         (asset, shard): status
         for asset in DEPS.keys() - {name for name, stage in STAGES.items() if stage.switch}

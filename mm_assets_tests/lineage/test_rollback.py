@@ -7,6 +7,7 @@ import pytest
 
 from mm_assets import open_cache
 from mm_assets.defs.automation.rebuild import decide
+from mm_assets.defs.site import DEFAULT
 from mm_assets.errors import StoreError
 from mm_assets.lineage.rollback import roll_back
 from mm_assets.lineage.takedown.exclude import exclude
@@ -23,7 +24,7 @@ def two(project):
 
 def tick(project):
     with dg.DagsterInstance.ephemeral() as instance:
-        return decide(instance, project.resolved(settle_seconds=0).settings)
+        return decide(instance, DEFAULT, project.resolved(settle_seconds=0).settings)
 
 
 def test_a_rollback_is_recorded_and_holds_the_automation_until_a_build(project, two):

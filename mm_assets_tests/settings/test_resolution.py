@@ -2,7 +2,7 @@ import pytest
 
 from mm_assets.errors import SettingsError
 from mm_assets.settings.resolution import parse_assignments, resolve
-from mm_assets.store.last_build import resume_settings, save_last_build
+from mm_assets.store.last_build import LAST_BUILD, resume_settings, save_settings
 from mm_assets.store.store import Store
 
 
@@ -14,7 +14,7 @@ def file(tmp_path, monkeypatch):
 
 def remember(**flags):
     resolved = resolve(flags)
-    save_last_build(Store(resolved.settings.store), resolved)
+    save_settings(Store(resolved.settings.store), LAST_BUILD, resolved)
 
 
 def test_flags_outrank_the_environment_which_outranks_the_file(file, monkeypatch):

@@ -118,6 +118,9 @@ def _print(report: "AuditReport", deep: bool) -> None:
     if report.passed:
         say(f"{subject} passed: {checked}.", style="bold green")
         return
+    if not report.damage:
+        say(f"{subject} is whole ({checked}), but the deep audit did not run.", style="bold yellow")
+        return
     say(
         f"{subject} failed with {counted(len(report.faults), 'fault')}: {checked}.",
         style="bold red",

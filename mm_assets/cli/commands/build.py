@@ -48,6 +48,10 @@ def run_and_print(resolved: Resolved, until: str | None, as_json: bool) -> None:
     from mm_assets.pipeline.progress import Progress
     from mm_assets.pipeline.summary import summarise
 
+    if resolved.origins.keys() & {"rebuild_cron", "audit_cron"}:
+        from mm_assets.defs.automation.crons import require_crons
+
+        require_crons(resolved.settings)
     with (
         progress_bars() as bars,
         explained_disk_errors(resolved.settings.store),
@@ -89,7 +93,6 @@ def _print(result: Mapping[str, Any]) -> None:
         say(f"Partitions: {result['partitions_built']:,} of {result['partitions']:,} built.")
     if not result["release"]:
         say('Stopped before encoding. "mm-assets report" shows what the model would see.')
-        say("The UI, and a schedule that is switched on, now go on from these settings.")
         return
     say(f"Images: {result['images_encoded']:,} encoded, {result['images_reused']:,} reused.")
     if moved := result["groups_left_train"]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import signal
+import threading
 from pathlib import Path
 from typing import Annotated
 
@@ -25,46 +26,63 @@ def ui(
     store: StoreOption = None,
     assignments: SetOption = None,
     port: Annotated[int, Option(min=1, max=65535, help="Port on 127.0.0.1.")] = 3000,
+    pages_only: Annotated[
+        bool, Option("--pages-only", help="Serve only the reports, for a Dagster of your own.")
+    ] = False,
 ) -> None:
     """Open the Dagster UI on a store. Its runs start from the last build's settings and these."""
+    from mm_assets.defs.automation.crons import require_crons
+    from mm_assets.defs.history.ownership import site_of
     from mm_assets.defs.history.sync import sync_shards
-    from mm_assets.defs.launching.instance import open_instance
-    from mm_assets.defs.launching.server import HOST, require_free, serve
-    from mm_assets.io.disk import explained_disk_errors
+    from mm_assets.defs.launching.instance import dagster_home, open_instance
+    from mm_assets.defs.launching.server import require_free, serve
+    from mm_assets.errors import SettingsError
     from mm_assets.pipeline.inputs import Inputs
-    from mm_assets.store.last_build import resume_settings, save_last_build
+    from mm_assets.report.serving import serving_pages
+    from mm_assets.store.last_build import resume_settings
+    from mm_assets.store.pages import HOST, pages_port
     from mm_assets.store.store import Store
 
-    given = flags(assignments, source=source, overlay=overlay, model=model, store=store)
-    resolved = resume_settings(given)
-    settings = resolved.settings
-    require_free(port)
-    # With no source there is nothing to build, so a store that is not there is a slip.
-    opened = (
-        Store(settings.store)
-        if settings.source or settings.datasets
-        else Store.existing(settings.store)
-    )
-    with explained_disk_errors(opened.location):
-        if given.keys() - {"store"}:
-            # Listed first, so that a mistyped path is not what the schedule inherits.
-            Inputs(settings, fetch=False).source.shards()
-            save_last_build(opened, resolved)
-        with open_instance(opened) as instance:
-            if problem := sync_shards(instance, settings):
-                say(problem, style="yellow", stderr=True)
+    def warn(text: str) -> None:
+        say(text, style="yellow", stderr=True)
 
     def announce(log: Path) -> None:
-        say(
-            f"The UI of {opened.location} is at http://{HOST}:{port}/asset-groups",
-            style="bold green",
-        )
+        address = f"http://{HOST}:{port}/asset-groups"
+        say(f"The UI of {opened.location} is at {address}", style="bold green")
         say(f"Ctrl-C stops it, and any run that it started. Dagster's log is {log}.")
 
+    given = flags(assignments, source=source, overlay=overlay, model=model, store=store)
+    settings = resume_settings(given, by_hand=True).settings
+    if not pages_only:
+        require_free(port)
+    # With no source there is nothing to build, so a store that is not there is a slip.
+    opened = (Store if settings.source or settings.datasets else Store.existing)(settings.store)
+    if options := {name: getattr(settings, name) for name in given.keys() - {"store"}}:
+        require_crons(settings)
+        Inputs(settings, fetch=False).source.shards()
     # SIGINT too, which a shell leaves ignored in a background job and all that the job starts.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, signal.default_int_handler)
-    say("Starting Dagster.", stderr=True)
-    with contextlib.suppress(KeyboardInterrupt):
-        serve(opened, port, announce)
+    with contextlib.suppress(KeyboardInterrupt), contextlib.ExitStack() as stack:
+        try:
+            stack.enter_context(serving_pages(opened))
+        except OSError as error:
+            cause = f"Reports cannot be served on port {pages_port(opened)}: {error.strerror}."
+            if pages_only:
+                raise SettingsError(cause) from None
+            warn(f"{cause} Their links open only if this store's are served already.")
+        if pages_only:
+            say(f"Serving the reports of {opened.location} on http://{HOST}:{pages_port(opened)}.")
+            threading.Event().wait()
+        home = dagster_home(opened, warn)
+        with open_instance(opened, lambda _: None) as instance:
+            if prefix := (site := site_of(instance, opened)).prefix:
+                raise SettingsError(
+                    f"DAGSTER_HOME shows this store under the prefix {prefix}. Use that "
+                    "instance's UI with --pages-only, or unset DAGSTER_HOME."
+                )
+            if problem := sync_shards(instance, site, settings):
+                warn(problem)
+        say("Starting Dagster.", stderr=True)
+        serve(opened, home, options, port, announce)

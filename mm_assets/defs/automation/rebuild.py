@@ -12,7 +12,10 @@ from mm_assets.defs.automation.runs import AUTOMATIC_TAG, waiting_run
 from mm_assets.defs.automation.selection import launch_for
 from mm_assets.defs.history.events import report
 from mm_assets.defs.history.facts import plan_facts
-from mm_assets.defs.partitions import NAME, add_keys, sync_keys
+from mm_assets.defs.history.ownership import claim
+from mm_assets.defs.partitions import add_keys, sync_keys
+from mm_assets.defs.site import Site
+from mm_assets.errors import MMAssetsError
 from mm_assets.io.digests import digest_json
 from mm_assets.pipeline.inputs import Inputs
 from mm_assets.pipeline.planning.plan import Plan, make_plan
@@ -20,6 +23,7 @@ from mm_assets.pipeline.progress import Position, Progress
 from mm_assets.settings import Settings
 from mm_assets.store.releases import CURRENT, readable_current
 from mm_assets.store.rollbacks import read_hold
+from mm_assets.store.store import Store
 
 TICK_SECONDS = 35.0
 """The work that a tick may do. Dagster ends one after 60 seconds."""
@@ -29,16 +33,21 @@ _INPUTS_TAG = "mm_assets/inputs"
 _ATTEMPTS = 3
 
 
-def decide(instance: dg.DagsterInstance, settings: Settings) -> dg.RunRequest | dg.SkipReason:
+def decide(
+    instance: dg.DagsterInstance, site: Site, settings: Settings
+) -> dg.RunRequest | dg.SkipReason:
     """Asks the plan rather than a run key, so a change that is undone and redone is rebuilt."""
     deadline = time.monotonic() + TICK_SECONDS
-    inputs = Inputs(settings, fetch=False)
-    if holder := inputs.store.files.lock_holder():
+    store = Store(settings.store)
+    if holder := store.files.lock_holder():
         return dg.SkipReason(f"The store is held by {holder}.")
-    if hold := read_hold(inputs.store):
+    if hold := read_hold(store):
         return dg.SkipReason(hold.holding())
-    if run_id := waiting_run(instance):
+    if run_id := waiting_run(instance, site):
         return dg.SkipReason(f"Run {run_id} is already queued or starting.")
+    if not (settings.source or settings.datasets):
+        return dg.SkipReason("No release has been published, and no settings file names a source.")
+    inputs = Inputs(settings, fetch=False, store=store)
     paths = {shard.path for shard in inputs.shards}
     if current := readable_current(inputs.store):
         if settings.max_source_shards and not current[0].partial:
@@ -57,21 +66,23 @@ def decide(instance: dg.DagsterInstance, settings: Settings) -> dg.RunRequest | 
             f"{latest} changed {still:.0f} s ago and may still be being copied "
             f"(settle_seconds is {settings.settle_seconds:g})."
         )
-    sync_keys(instance, inputs)
+    claim(instance, site, inputs.store)
+    inputs.model.require_scorers()
+    sync_keys(instance, site, inputs)
     plan = _plan_by(deadline, inputs)
     if plan and plan.release:
-        report(instance, plan_facts(inputs, plan), deadline=deadline)
+        report(instance, site, plan_facts(inputs, plan), deadline=deadline)
         return dg.SkipReason(f"Nothing is stale: release {plan.release.release} is up to date.")
     pointer = (inputs.store.read(CURRENT) or b"").hex()
     state = digest_json(
         [inputs.pinned_settings.model_dump(), changes, pointer, inputs.exclusions.digest]
     )[:16]
-    if reason := _tried_enough(instance, state, planned=plan is not None):
+    if reason := _tried_enough(instance, site, state, planned=plan is not None):
         return dg.SkipReason(reason)
     # With no plan the run hashes what is new, and skips each shard that turns out fresh.
-    stale = plan.stale if plan else instance.get_dynamic_partitions(NAME)
-    add_keys(instance, stale)
-    launch = launch_for(instance, stale, settings)
+    stale = plan.stale if plan else instance.get_dynamic_partitions(site.partitions)
+    add_keys(instance, site, stale)
+    launch = launch_for(instance, site, stale, settings)
     tags = {**launch.tags, **_AUTOMATIC, _INPUTS_TAG: state}
     return dg.RunRequest(asset_selection=launch.assets, tags=tags)
 
@@ -107,8 +118,20 @@ def _plan_by(deadline: float, inputs: Inputs) -> Plan | None:
         return None
 
 
-def _tried_enough(instance: dg.DagsterInstance, state: str, *, planned: bool) -> str | None:
-    recent = instance.get_runs(dg.RunsFilter(tags=_AUTOMATIC), limit=_ATTEMPTS)
+def _cause(instance: dg.DagsterInstance, run: dg.DagsterRun) -> str:
+    failures = instance.all_logs(run.run_id, dg.DagsterEventType.STEP_FAILURE)
+    errors = (entry.get_dagster_event().step_failure_data.error for entry in failures)
+    return next(
+        (error.message.partition(": ")[2].strip() for error in errors if error), "see its log."
+    )
+
+
+def _tried_enough(
+    instance: dg.DagsterInstance, site: Site, state: str, *, planned: bool
+) -> str | None:
+    recent = instance.get_runs(
+        dg.RunsFilter(job_name=site.name("build_cache"), tags=_AUTOMATIC), limit=_ATTEMPTS
+    )
     same = list(takewhile(lambda run: run.tags.get(_INPUTS_TAG) == state, recent))
     if not same:
         return None
@@ -118,5 +141,8 @@ def _tried_enough(instance: dg.DagsterInstance, state: str, *, planned: bool) ->
     if last.status == dg.DagsterRunStatus.CANCELED:
         return f"Run {last.run_id} was cancelled, and no input has changed since. {way_out}"
     if len(same) == _ATTEMPTS and not last.is_success:
-        return f"Run {last.run_id} ended {_ATTEMPTS} failed attempts on these inputs. {way_out}"
+        raise MMAssetsError(
+            f"Run {last.run_id} ended {_ATTEMPTS} failed attempts on these inputs: "
+            f"{_cause(instance, last)} {way_out}"
+        )
     return None

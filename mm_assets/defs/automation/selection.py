@@ -7,6 +7,7 @@ import dagster as dg
 
 from mm_assets.defs.graph import CONTRACTS
 from mm_assets.defs.partitions import range_tags
+from mm_assets.defs.site import Site
 from mm_assets.pipeline.steps.order import wanted_stages
 from mm_assets.settings import Settings
 
@@ -19,6 +20,7 @@ class Launch:
 
 def launch_for(
     instance: dg.DagsterInstance,
+    site: Site,
     stale: Collection[str],
     settings: Settings,
     until: str | None = None,
@@ -29,5 +31,5 @@ def launch_for(
     names = [asset for asset, kind in CONTRACTS.items() if kind in kinds]
     names += [stage.name for stage in stages]
     names += [] if until else ["exclusions", "split_manifest", "cache_release", "dataset_card"]
-    tags = range_tags(instance, set(stale)) if stale else {}
-    return Launch([dg.AssetKey(name) for name in names], tags)
+    tags = range_tags(instance, site, stale) if stale else {}
+    return Launch(list(map(site.key, names)), tags)

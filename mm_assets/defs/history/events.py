@@ -9,10 +9,13 @@ from datetime import datetime
 from itertools import takewhile
 
 import dagster as dg
+from dagster._core.events import AssetMaterializationPlannedData
 
 from mm_assets.defs.graph import DEPS, code_version
-from mm_assets.defs.history.facts import Fact
+from mm_assets.defs.history.facts import Fact, off_fact
+from mm_assets.defs.site import Site
 from mm_assets.pipeline.steps.order import STAGES
+from mm_assets.settings import Settings
 
 _DATA_VERSION = "dagster/data_version"
 _MATERIALIZED = dg.DagsterEventType.ASSET_MATERIALIZATION
@@ -20,16 +23,16 @@ _EVENTS_SEARCHED = 50
 _MANY = "by partition"
 
 
-def event_pointers(instance: dg.DagsterInstance, asset: str) -> dict[str, str]:
+def event_pointers(instance: dg.DagsterInstance, site: Site, asset: str) -> dict[str, str]:
     """Each upstream asset's latest event. Dagster calls `asset` stale for changes after these."""
     pointers = dict.fromkeys(DEPS[asset], "NULL")
-    for record in instance.get_asset_records(list(map(dg.AssetKey, pointers))) if pointers else ():
+    for record in instance.get_asset_records(list(map(site.key, pointers))) if pointers else ():
         if latest := record.asset_entry.last_materialization_record:
-            pointers[record.asset_entry.asset_key.to_user_string()] = str(latest.storage_id)
+            pointers[record.asset_entry.asset_key.path[-1]] = str(latest.storage_id)
     return pointers
 
 
-def materialization(fact: Fact, pointers: Mapping[str, str]) -> dg.AssetMaterialization:
+def materialization(site: Site, fact: Fact, pointers: Mapping[str, str]) -> dg.AssetMaterialization:
     """With the tags that Dagster puts on the events that it makes itself."""
     tags = {
         _DATA_VERSION: fact.version,
@@ -37,10 +40,11 @@ def materialization(fact: Fact, pointers: Mapping[str, str]) -> dg.AssetMaterial
         "dagster/code_version": code_version(fact.asset),
     }
     for dep, pointer in pointers.items():
-        tags[f"dagster/input_data_version/{dep}"] = fact.reads.get(dep, _MANY)
-        tags[f"dagster/input_event_pointer/{dep}"] = pointer
+        key = site.key(dep).to_user_string()
+        tags[f"dagster/input_data_version/{key}"] = fact.reads.get(dep, _MANY)
+        tags[f"dagster/input_event_pointer/{key}"] = pointer
     return dg.AssetMaterialization(
-        fact.asset, partition=fact.partition, metadata=fact.metadata(), tags=tags
+        site.key(fact.asset), partition=fact.partition, metadata=fact.metadata(), tags=tags
     )
 
 
@@ -58,6 +62,7 @@ class _Latest:
 
 def report(
     instance: dg.DagsterInstance,
+    site: Site,
     facts: Iterable[Fact],
     *,
     as_of: datetime | None = None,
@@ -74,8 +79,10 @@ def report(
     # When each version came, by asset and partition. The partition None covers a whole asset.
     changes: dict[tuple[str, str | None], float] = defaultdict(float)
     for asset in filter(by_asset.__contains__, DEPS):
-        history = _latest(instance, asset)
-        newest_to_replace = _last_event_before(instance, asset, as_of) if as_of else math.inf
+        history = _latest(instance, site.key(asset))
+        newest_to_replace = (
+            _last_event_before(instance, site.key(asset), as_of) if as_of else math.inf
+        )
         pointers = None
         for fact in by_asset[asset].values():
             latest = history.get(fact.partition)
@@ -90,8 +97,8 @@ def report(
             if due:
                 if time.monotonic() > deadline:
                     return False
-                pointers = pointers or event_pointers(instance, asset)
-                instance.report_runless_asset_event(materialization(fact, pointers))
+                pointers = pointers or event_pointers(instance, site, asset)
+                instance.report_runless_asset_event(materialization(site, fact, pointers))
             if latest and latest.version == fact.version:
                 changed: float = latest.changed_by
             else:
@@ -101,9 +108,26 @@ def report(
     return True
 
 
-def _latest(instance: dg.DagsterInstance, asset: str) -> dict[str | None, _Latest]:
-    key, log = dg.AssetKey(asset), instance.event_log_storage
-    if asset in STAGES:
+def report_switched_off(instance: dg.DagsterInstance, site: Site, settings: Settings) -> None:
+    """One event each, without which the UI warns that the manifest lacks an input."""
+    for name, stage in STAGES.items():
+        is_off = stage.switch and not getattr(settings, stage.switch)
+        if is_off and not instance.get_latest_materialization_event(site.key(name)):
+            instance.report_runless_asset_event(materialization(site, off_fact(name, None), {}))
+
+
+def report_planned(
+    instance: dg.DagsterInstance, run: dg.DagsterRun, step: str, key: dg.AssetKey, shard: str
+) -> None:
+    """For a partition outside a run's range, which then shows as failed if the run fails."""
+    planned = AssetMaterializationPlannedData(key, shard)
+    event = dg.DagsterEvent.build_asset_materialization_planned_event(run.job_name, step, planned)
+    instance.report_dagster_event(event, run.run_id)
+
+
+def _latest(instance: dg.DagsterInstance, key: dg.AssetKey) -> dict[str | None, _Latest]:
+    log = instance.event_log_storage
+    if key.path[-1] in STAGES:
         tags = log.get_latest_tags_by_partition(key, _MATERIALIZED, [_DATA_VERSION])
         events = instance.get_latest_storage_id_by_partition(key, _MATERIALIZED)
         tried = log.get_latest_asset_partition_materialization_attempts_without_materializations(
@@ -133,7 +157,7 @@ def _version(record: dg.EventLogRecord) -> str | None:
     return (event.tags or {}).get(_DATA_VERSION) if event else None
 
 
-def _last_event_before(instance: dg.DagsterInstance, asset: str, moment: datetime) -> int:
-    earlier = dg.AssetRecordsFilter(dg.AssetKey(asset), before_timestamp=moment.timestamp())
+def _last_event_before(instance: dg.DagsterInstance, key: dg.AssetKey, moment: datetime) -> int:
+    earlier = dg.AssetRecordsFilter(key, before_timestamp=moment.timestamp())
     records = instance.fetch_materializations(earlier, 1).records
     return records[0].storage_id if records else 0

@@ -1,12 +1,14 @@
 """What the store holds of each asset, in the terms of a Dagster event."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from mm_assets.defs.graph import CONTRACTS
 from mm_assets.defs.history import metadata
+from mm_assets.errors import SettingsError
 from mm_assets.pipeline.inputs import Chain, Inputs
 from mm_assets.pipeline.planning.plan import Plan
 from mm_assets.pipeline.steps.order import STAGES
@@ -45,6 +47,14 @@ def contract_fact(contract: Contract) -> Fact:
     )
 
 
+def why_off(stage: str) -> str:
+    return f"Nothing was made. Set {STAGES[stage].switch} to switch it on."
+
+
+def off_fact(stage: str, shard: str | None) -> Fact:
+    return Fact(stage, shard, "off", {}, lambda: {"switched_off": why_off(stage)})
+
+
 def exclusions_fact(found: Exclusions) -> Fact:
     return Fact("exclusions", None, found.digest[:_DIGITS], {}, partial(metadata.exclusions, found))
 
@@ -52,10 +62,12 @@ def exclusions_fact(found: Exclusions) -> Fact:
 def card_fact(store: Store, release: str) -> Fact:
     def written() -> dict[str, Any]:
         from mm_assets.report.card import write_card
+        from mm_assets.report.card.facts import gather_facts
 
-        folder = card_folder(release)
-        card = write_card(store, release, store.files.local_folder / folder)
-        licences = [[name, named or "unknown"] for name, named in card.licenses.items()]
+        folder, card = card_folder(release), gather_facts(store, release)
+        with suppress(SettingsError):  # The server of pages tries again.
+            write_card(store, release, store.files.local_folder / folder, card)
+        licences = [[one.name, one.credit.license or "unknown"] for one in card.datasets]
         return {
             "card": metadata.link(store, f"{folder}/README.md"),
             "croissant": metadata.link(store, f"{folder}/croissant.json"),

@@ -1,24 +1,32 @@
 """What the UI shows of each asset. It plots every number over partitions or over time."""
 
+import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import dagster as dg
 import pyarrow as pa
 
+from mm_assets.errors import StoreError
+from mm_assets.lineage.checks import Verdict
 from mm_assets.pipeline.rejects import all_reasons, reject_rate
 from mm_assets.sources.identity import parse_partition_key
 from mm_assets.store.contract import Contract
 from mm_assets.store.exclusions import Exclusions
 from mm_assets.store.formats import tables
 from mm_assets.store.formats.tables import SPLITS
+from mm_assets.store.pages import page_url
 from mm_assets.store.receipts import Receipt
-from mm_assets.store.releases import Provenance, preview_folder
+from mm_assets.store.releases import Provenance, preview_folder, report_name
 from mm_assets.store.store import Store
 
 _SCHEMA = "dagster/column_schema"
 _SHARD_ROWS = "dagster/partition_row_count"
+_LISTED, _REJECTS_LISTED = 200, 50
+# A reject's detail quotes whatever it takes from its row.
+_QUOTED = re.compile(r"""(?<!\w)('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")|(?<=fails with ).*""")
 _TABLES = {"validated_rows": tables.ROWS, "tokenized_rows": tables.SAMPLES}
 
 
@@ -39,7 +47,8 @@ def shard(store: Store, receipt: Receipt) -> dict[str, Any]:
             "reject_rate": reject_rate(shown["accepted"], shown["rejected"]),
             "rejects_by_reason": _reasons(reasons),
             "rows_per_second": _rate(rows, receipt.maker.seconds),
-            "preview": link(store, f"{preview_folder(receipt.work.key)}/index.html"),
+            **_preview(store, receipt),
+            **_rejects(store, receipt),
             _SCHEMA: _arrow_schema(_TABLES[stage]),
         }
     else:
@@ -69,6 +78,10 @@ def release(store: Store, provenance: Provenance) -> dict[str, Any]:
         {
             "release": provenance.release,
             "store": store.location,
+            "report": link(store, report_name(provenance.release)),
+            "report_path": dg.MetadataValue.path(
+                store.files.local_folder / report_name(provenance.release)
+            ),
             "shards": len({parse_partition_key(key)[0] for key in provenance.shard_receipts}),
             **_totals(provenance.summary),
             "made_by_run": provenance.maker.run_id,
@@ -84,9 +97,66 @@ def exclusions(found: Exclusions) -> dict[str, Any]:
     return {"pictures": kinds["image"], "samples": kinds["sample"], "purged": purged}
 
 
-def link(store: Store, name: str) -> dg.UrlMetadataValue | None:
-    path = store.files.local_folder / name
-    return dg.MetadataValue.url(path.as_uri()) if path.exists() else None
+def link(store: Store, name: str) -> dg.UrlMetadataValue:
+    return dg.MetadataValue.url(page_url(store, name))
+
+
+def outcome(find: Callable[[], Verdict]) -> dict[str, Any]:
+    """The fields that a check's result and its evaluation share."""
+    try:
+        verdict = find()
+    except StoreError as error:
+        return {
+            "passed": False,
+            "description": _as_text(str(error)),
+            "metadata": {"summary": str(error)},
+        }
+    listed = [(offender.id, offender.why) for offender in verdict.offenders[:_LISTED]]
+    return {
+        "passed": not verdict.offenders,
+        "description": _as_text(verdict.summary),
+        "severity": dg.AssetCheckSeverity.WARN if verdict.warning else dg.AssetCheckSeverity.ERROR,
+        "metadata": {
+            "summary": verdict.summary,
+            "offending": dg.MetadataValue.int(len(verdict.offenders)),
+            **({"offending_ids": table(["id", "why"], listed)} if listed else {}),
+        },
+    }
+
+
+def _as_text(sentence: str) -> str:
+    """For a description, which is shown as Markdown and may name a config or a file."""
+    from mm_assets.report.wording import code_span
+
+    marked = re.search(r"[\\`*\[\]<>~&@\n]|://|www\.|\b_|_\b|^\W", sentence)
+    return code_span(sentence) if marked else sentence
+
+
+def _preview(store: Store, receipt: Receipt) -> dict[str, Any]:
+    name = preview_folder(receipt.work.key)
+    if not (store.files.local_folder / name / "index.html").exists():
+        return {}
+    numbers = sorted(int(path.stem) for path in (store.files.local_folder / name).glob("*.jpg"))
+    url = page_url(store, name)
+    pictures = " ".join(f"![picture {number + 1}]({url}/{number}.jpg)" for number in numbers)
+    return {"preview": dg.MetadataValue.md(f"[The first sample]({url}/index.html)\n\n{pictures}")}
+
+
+def _rejects(store: Store, receipt: Receipt) -> dict[str, Any]:
+    if not receipt.summary["rejected"]:
+        return {}
+    from mm_assets.report.preview import write_rejects
+
+    (file,) = (file for name, file in receipt.outputs.items() if name.endswith("_rejects"))
+    rejects = tables.read_table(store, file)
+    rows = [
+        [one["row"], one["sample_id"], one["reason"], _QUOTED.sub("…", one["detail"])]
+        for one in rejects[:_REJECTS_LISTED].to_pylist()
+    ]
+    shown: dict[str, Any] = {"rejects": table(["row", "sample_id", "reason", "detail"], rows)}
+    with suppress(OSError):
+        shown["all_rejects"] = link(store, write_rejects(store, receipt, rejects))
+    return shown
 
 
 def table(columns: Sequence[str], rows: Sequence[Sequence[Any]]) -> dg.TableMetadataValue:

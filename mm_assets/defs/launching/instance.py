@@ -1,11 +1,13 @@
 """The Dagster instance of a store: `DAGSTER_HOME` if that is set, else a folder in the store."""
 
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
 import dagster as dg
 
+from mm_assets.defs.history.ownership import Taken, claim, site_of
 from mm_assets.errors import StoreError
 from mm_assets.io.disk import explained_disk_errors
 from mm_assets.store.store import Store
@@ -18,9 +20,15 @@ _NO_CAPTURE = {
 }
 
 
-def dagster_home(store: Store) -> Path:
+def dagster_home(store: Store, note: Callable[[str], None] = print) -> Path:
+    """A shared instance whose asset keys are another store's is left alone."""
     if home := os.environ.get("DAGSTER_HOME"):
-        return Path(home).expanduser()
+        with _open(Path(home).expanduser()) as instance:
+            try:
+                claim(instance, site_of(instance, store), store)
+                return Path(home).expanduser()
+            except Taken as taken:
+                note(f"{taken} Meanwhile it keeps a history of its own.")
     folder = store.files.local_folder / "dagster"
     if not folder.exists():
         # Made aside, so that a crash or a full disk leaves no half-made database behind.
@@ -36,8 +44,8 @@ def dagster_home(store: Store) -> Path:
     return folder
 
 
-def open_instance(store: Store) -> dg.DagsterInstance:
-    return _open(dagster_home(store))
+def open_instance(store: Store, note: Callable[[str], None] = print) -> dg.DagsterInstance:
+    return _open(dagster_home(store, note))
 
 
 def _open(home: Path) -> dg.DagsterInstance:

@@ -1,6 +1,7 @@
 """Proves that a release is whole and consistent, and says whether its inputs have moved on."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
@@ -12,10 +13,11 @@ from mm_assets.lineage.audit.evidence import Evidence, choose_release, gather
 from mm_assets.lineage.audit.faults import Fault, Faults
 from mm_assets.lineage.audit.links import check_links
 from mm_assets.lineage.audit.placements import check_placements
+from mm_assets.lineage.audit.verdicts import AuditVerdict, leave_verdict, verdict_of
 from mm_assets.pipeline.progress import Progress
 from mm_assets.settings import Settings
 from mm_assets.store import exclusions
-from mm_assets.store.releases import release_name
+from mm_assets.store.releases import current_id, release_name
 from mm_assets.store.store import Store
 
 if TYPE_CHECKING:
@@ -45,6 +47,14 @@ class AuditReport:
     @property
     def passed(self) -> bool:
         return not self.faults
+
+    @property
+    def damage(self) -> tuple[Fault, ...]:
+        """The faults of the store, which a deep audit that could not start is not."""
+        return tuple(fault for fault in self.faults if fault.name != DEEP)
+
+    def verdict(self) -> AuditVerdict:
+        return verdict_of(self.release or "", self.files_checked, self.damage)
 
 
 def audit(
@@ -89,6 +99,7 @@ def audit(
         proven = {**proof.summary, "transformers": proof.work.inputs.get("transformers")}
         report = replace(report, proof=proven)
     provenance = evidence.provenance
+    _leave(opened, report)
     if provenance is None:
         return replace(report, source="unknown", model="unknown")
     today = settings_today(opened, provenance, flags or {})
@@ -100,7 +111,14 @@ def audit(
     if deep and report.passed:
         remade = _remake(evidence, today, samples, seed, faults, progress)
         report = replace(report, faults=faults.sorted(), samples_remade=remade)
+        _leave(opened, report)
     return report
+
+
+def _leave(store: Store, report: AuditReport) -> None:
+    with suppress(StoreError):
+        if report.release and report.release == current_id(store):
+            leave_verdict(store, report.verdict())
 
 
 def _remake(

@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from mm_assets.errors import MMAssetsError, StoreError
+from mm_assets.lineage.checks import require_sound
 from mm_assets.pipeline.authorship import maker
 from mm_assets.pipeline.choosing.excluded import purged_row
 from mm_assets.pipeline.choosing.selection import with_left_out
@@ -47,7 +48,7 @@ def republish(contents: Contents, rows: Mapping[str, Gone | None], run_id: str) 
         chains = _with_packs(inputs, stage, chains, before, run_id, progress)
     proven = inputs.store.receipt(proof.NAME, contents.provenance.store_receipts[proof.NAME])
     manifest = build_manifest(inputs, chains, run_id)
-    return publish_release(inputs, chains, manifest, run_id, proven).release
+    return publish_release(inputs, chains, manifest, run_id, require_sound, proven).release
 
 
 def _with_packs(

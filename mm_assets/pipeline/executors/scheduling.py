@@ -39,14 +39,18 @@ def run_cpu_stage(
 ) -> Iterator[Outcome]:
     if stage.size:
         progress.start(stage.name, sum(stage.size(chain) for chain, _ in jobs), "rows")
+    else:
+        progress.start(stage.name, len(jobs), "partitions")
     running = _Running()
     for chain, work in _largest_first(jobs):
         running.add(chain.key, pool.submit(run_stage, stage, chain, work))
     for shard, future in running.as_they_end(progress):
+        progress.advance(0 if stage.size else 1)
         try:
             yield Outcome(shard, future.result())
         except ShardError as error:
             yield Outcome(shard, error)
+    progress.tick()
 
 
 @dataclass

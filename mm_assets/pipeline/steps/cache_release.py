@@ -98,6 +98,7 @@ def publish_release(
     chains: Sequence[Chain],
     manifest: Manifest,
     run_id: str,
+    gate: releases.Gate | None,
     proven: Receipt | None = None,
 ) -> Provenance:
     if provenance := published(inputs, chains):
@@ -166,7 +167,7 @@ def publish_release(
             "shards_removed": len(had - {chain.shard.path for chain in chains}),
         },
     )
-    releases.publish(store, release, provenance)
+    releases.publish(store, release, provenance, gate)
     return provenance
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from mm_assets.errors import SettingsError
 from mm_assets.report.card.croissant import croissant
-from mm_assets.report.card.facts import gather_facts
+from mm_assets.report.card.facts import CardFacts, gather_facts
 from mm_assets.report.card.markdown import SIGNATURE, markdown
 from mm_assets.store.store import Store
 
@@ -20,8 +20,10 @@ class WrittenCard:
     warnings: list[str]
 
 
-def write_card(store: Store, release_id: str, folder: Path) -> WrittenCard:
-    facts = gather_facts(store, release_id)
+def write_card(
+    store: Store, release_id: str, folder: Path, facts: CardFacts | None = None
+) -> WrittenCard:
+    facts = facts or gather_facts(store, release_id)
     card, metadata = folder / "README.md", folder / "croissant.json"
     try:
         if card.exists() and SIGNATURE.encode() not in card.read_bytes():

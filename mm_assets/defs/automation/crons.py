@@ -1,0 +1,16 @@
+"""The schedules' settings, as Dagster reads them."""
+
+import dagster as dg
+
+from mm_assets.errors import SettingsError
+from mm_assets.settings import Settings
+
+
+def require_crons(settings: Settings, *names: str) -> None:
+    for name in names or ("rebuild_cron", "audit_cron"):
+        try:
+            dg.ScheduleDefinition("tried", cron_schedule=getattr(settings, name), job_name="any")
+        except dg.DagsterInvalidDefinitionError:
+            raise SettingsError(
+                f'Setting {name} is not a cron line, such as "0 2 * * *" for two each night.'
+            ) from None
