@@ -141,7 +141,9 @@ def test_grounding_tokens_warn_and_can_be_allowed(build, conformance):
 )
 def test_released_weights_give_the_loss_of_pixels(tmp_path, name, cut):
     options = {"do_image_splitting": False}
-    Trial(tmp_path, name, ROWS[:3], options, image_splitting=False, cut=cut).require_equal()
+    trial = Trial(tmp_path, name, ROWS[:3], options, image_splitting=False, cut=cut)
+    trial.require_equal()
+    trial.cache.verify(tokenizer=AutoProcessor.from_pretrained(name), model=name)
 
 
 @pytest.mark.slow

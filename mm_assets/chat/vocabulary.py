@@ -188,11 +188,12 @@ def _convert_with_transformers(checkpoint: Checkpoint) -> Tokenizer:
 def _add_declared_tokens(
     tokenizer: Tokenizer, checkpoint: Checkpoint, config: Mapping[str, Any]
 ) -> None:
-    """Adds the tokens that only tokenizer_config.json or added_tokens.json knows."""
-    declared = {
-        int(id_): {"content": content}
-        for content, id_ in checkpoint.optional_json("added_tokens.json").items()
-    } | {int(id_): entry for id_, entry in config.get("added_tokens_decoder", {}).items()}
+    """Adds the tokens that only tokenizer_config.json knows, or else added_tokens.json."""
+    if "added_tokens_decoder" in config:
+        declared = {int(id_): entry for id_, entry in config["added_tokens_decoder"].items()}
+    else:
+        legacy = checkpoint.optional_json("added_tokens.json")
+        declared = {int(id_): {"content": content} for content, id_ in legacy.items()}
     known = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
     for id_, entry in sorted(declared.items()):
         content = entry["content"]

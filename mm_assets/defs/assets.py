@@ -91,7 +91,9 @@ _WHOLE: dict[str, Callable[[Build], Fact]] = {
     "tokenizer_contract": lambda build: _contract(build, "tokenizer"),
     "encoder_contract": lambda build: _contract(build, "encoder"),
     "exclusions": lambda build: exclusions_fact(build.inputs.exclusions),
-    "split_manifest": lambda build: manifest_fact(build.run_manifest().receipt),
+    "split_manifest": lambda build: manifest_fact(
+        build.run_manifest().receipt, build.inputs.exclusions
+    ),
     "cache_release": reported_release,
     "dataset_card": lambda build: card_fact(build.inputs.store, find_id(build.inputs.store, None)),
 }

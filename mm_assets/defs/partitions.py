@@ -9,6 +9,12 @@ from mm_assets.defs.site import Site
 from mm_assets.pipeline.inputs import Inputs
 from mm_assets.sources.identity import parse_partition_key
 
+_ONE, _FIRST, _LAST = (
+    f"dagster/{name}"
+    for name in ("partition", "asset_partition_range_start", "asset_partition_range_end")
+)
+_LENT = "mm_assets/lent_partition"
+
 
 def add_keys(instance: dg.DagsterInstance, site: Site, shards: Iterable[str]) -> None:
     known = set(instance.get_dynamic_partitions(site.partitions))
@@ -38,7 +44,21 @@ def range_tags(instance: dg.DagsterInstance, site: Site, shards: Collection[str]
     """
     runs = groupby(instance.get_dynamic_partitions(site.partitions), set(shards).__contains__)
     keys = max((list(some) for wanted, some in runs if wanted), key=len)
-    return {
-        "dagster/asset_partition_range_start": keys[0],
-        "dagster/asset_partition_range_end": keys[-1],
-    }
+    return {_FIRST: keys[0], _LAST: keys[-1]}
+
+
+def lend_partition(run: dg.DagsterRun, key: str) -> None:
+    """For a run that names none, in which Dagster would fail each partitioned step's inputs."""
+    if not run.tags.keys() & {_ONE, _FIRST}:
+        run.tags.update({_ONE: key, _LENT: "true"})  # type: ignore[attr-defined]
+
+
+def run_keys(instance: dg.DagsterInstance, site: Site, run: dg.DagsterRun) -> list[str]:
+    """From the tags, since a step with no partitions of its own is not told."""
+    if _ONE in run.tags:
+        return [] if _LENT in run.tags else [run.tags[_ONE]]
+    first, last = run.tags.get(_FIRST), run.tags.get(_LAST)
+    keys = instance.get_dynamic_partitions(site.partitions)
+    if first not in keys or last not in keys:
+        return []
+    return list(keys[keys.index(first) : keys.index(last) + 1])

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, Literal, get_args, get_origin
@@ -15,12 +15,13 @@ from mm_assets.defs.automation.crons import require_crons
 from mm_assets.defs.automation.runs import AUTOMATIC_TAG, BACKFILL_TAG
 from mm_assets.defs.handover import ReleaseHandover
 from mm_assets.defs.history.ownership import claim
+from mm_assets.defs.partitions import add_keys, lend_partition
 from mm_assets.defs.site import Site
 from mm_assets.errors import MMAssetsError, StoreError
 from mm_assets.io.disk import explained_disk_errors
 from mm_assets.pipeline.build import Build
 from mm_assets.pipeline.progress import Progress
-from mm_assets.pipeline.steps.order import MODEL_STAGES
+from mm_assets.pipeline.steps.order import MODEL_STAGES, STAGES
 from mm_assets.settings import Settings
 from mm_assets.settings.fields import GpuSettings, ModelSettings, SourceSettings, StoreSettings
 from mm_assets.settings.resolution import Resolved
@@ -61,7 +62,7 @@ class RunSettings:
 
 
 @dataclass
-class Turn:
+class RunTurn:
     """A run's turn at the store: its build, or why it has none."""
 
     build: Build | None
@@ -86,20 +87,32 @@ def resources(site: Site, loaded: Settings) -> dict[str, Any]:
     @dg.resource(
         required_resource_keys={site.name(SETTINGS)}, description="Holds the store's lock."
     )
-    def build(context: dg.InitResourceContext) -> Iterator[Turn]:
+    def build(context: dg.InitResourceContext) -> Iterator[RunTurn]:
         resolve = partial(site.resolve, getattr(context.resources, site.name(SETTINGS)).launchpad)
         with ExitStack() as stack:
             try:
                 with explained_disk_errors("the store"):
-                    turn = Turn(_start(stack, site, resolve, context))
+                    turn = RunTurn(_start(stack, site, resolve, context))
             except MMAssetsError as error:
                 stack.close()
-                turn = Turn(None, str(error))
+                turn = RunTurn(None, str(error))
+            _require_partition(site, context, turn)
             yield turn
 
     handover = dg.IOManagerDefinition(lambda _: ReleaseHandover(site))
     own = {SETTINGS: settings, BUILD: build, RELEASE: handover}
     return groups | {site.name(key): resource for key, resource in own.items()}
+
+
+def _require_partition(site: Site, context: dg.InitResourceContext, turn: RunTurn) -> None:
+    assert context.run and context.instance  # noqa: PT018
+    selected = context.run.asset_selection
+    if not selected or selected & set(map(site.key, STAGES)):
+        with suppress(MMAssetsError):
+            if turn.build and not context.instance.get_dynamic_partitions(site.partitions):
+                add_keys(context.instance, site, (one.key for one in turn.build.inputs.partitions))
+        for key in context.instance.get_dynamic_partitions(site.partitions)[:1]:
+            lend_partition(context.run, key)
 
 
 def _launchpad(group: type[BaseModel], subject: str, loaded: Settings) -> dg.ResourceDefinition:

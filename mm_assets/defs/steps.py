@@ -26,8 +26,8 @@ from mm_assets.defs.history.facts import (
     why_off,
 )
 from mm_assets.defs.history.ownership import claim
-from mm_assets.defs.partitions import add_keys
-from mm_assets.defs.resources import BUILD, Turn, as_failure
+from mm_assets.defs.partitions import add_keys, run_keys
+from mm_assets.defs.resources import BUILD, RunTurn, as_failure
 from mm_assets.defs.site import Site
 from mm_assets.errors import MMAssetsError, SourceError
 from mm_assets.pipeline.build import Build
@@ -75,7 +75,7 @@ def materialize_whole(
     context: dg.AssetExecutionContext, site: Site, make: Callable[[Build], Fact]
 ) -> Events:
     """For an asset with no partitions. History first learns of all that it was made from."""
-    turn: Turn = getattr(context.resources, site.name(BUILD))
+    turn: RunTurn = getattr(context.resources, site.name(BUILD))
     if (build := turn.build) is None:
         yield from _refuse(context, site, turn)
         return
@@ -88,7 +88,7 @@ def materialize_whole(
             facts = chain_facts(build.inputs, build.complete_chains)
             facts += [
                 exclusions_fact(build.inputs.exclusions),
-                manifest_fact(build.run_manifest().receipt),
+                manifest_fact(build.run_manifest().receipt, build.inputs.exclusions),
             ]
             _report_upstream(context, site, facts)
             report_switched_off(context.instance, site, build.inputs.settings)
@@ -110,9 +110,15 @@ def materialize_shards(context: dg.AssetExecutionContext, site: Site) -> Events:
             yield from _run_stage(context, site, build, shards)
             for shard in sorted(build.failures.keys() - known_failures):
                 context.log.error(build.failures[shard])
-            for shard in (build.failures.keys() & shards) - set(_range(context, site)):
+            for shard in (build.failures.keys() & shards) - set(
+                run_keys(context.instance, site, context.run)
+            ):
                 report_planned(
-                    context.instance, context.run, context.op.name, context.asset_key, shard
+                    context.instance,
+                    context.run,
+                    context.op_execution_context.op.name,
+                    context.asset_key,
+                    shard,
                 )
             selected = context.job_def.asset_layer.executable_asset_keys
             if not any(STAGES[s].after == name and site.key(s) in selected for s in wanted):
@@ -121,12 +127,16 @@ def materialize_shards(context: dg.AssetExecutionContext, site: Site) -> Events:
             context.log.info(why_off(name))
             # A backfill starts the manifest only after an event for each partition before it.
             pointers = event_pointers(context.instance, site, name)
-            for shard in _range(context, site) if BACKFILL_TAG in context.run.tags else ():
+            for shard in (
+                run_keys(context.instance, site, context.run)
+                if BACKFILL_TAG in context.run.tags
+                else ()
+            ):
                 yield materialization(site, off_fact(name, shard), pointers)
     yield dg.Output(None, metadata=_OWN_EVENTS_ONLY)
 
 
-def _refuse(context: dg.AssetExecutionContext, site: Site, turn: Turn) -> Events:
+def _refuse(context: dg.AssetExecutionContext, site: Site, turn: RunTurn) -> Events:
     """One step fails, and the others are skipped.
 
     Dagster calls an asset failed that a failed run meant to make, so the run first says again what
@@ -138,7 +148,10 @@ def _refuse(context: dg.AssetExecutionContext, site: Site, turn: Turn) -> Events
     with suppress(MMAssetsError, OSError):
         store = Store(site.resolve({}).settings.store)
         claim(context.instance, site, store)
-        current, named = readable_current(store), {None, *_range(context, site)}
+        current, named = (
+            readable_current(store),
+            {None, *run_keys(context.instance, site, context.run)},
+        )
         for fact in recorded_facts(store, current[1]) if current else ():
             if site.key(fact.asset) in selected and fact.partition in named:
                 yield materialization(
@@ -147,25 +160,11 @@ def _refuse(context: dg.AssetExecutionContext, site: Site, turn: Turn) -> Events
     raise dg.Failure(turn.refusal, allow_retries=False)
 
 
-def _range(context: dg.AssetExecutionContext, site: Site) -> list[str]:
-    """From the tags, since a step with no partitions of its own is not told."""
-    tags = context.run.tags
-    if single := tags.get("dagster/partition"):
-        return [single]
-    first, last = (tags.get(f"dagster/asset_partition_range_{end}") for end in ("start", "end"))
-    keys = context.instance.get_dynamic_partitions(site.partitions)
-    return (
-        list(keys[keys.index(first) : keys.index(last) + 1])
-        if first in keys and last in keys
-        else []
-    )
-
-
 def _shards(context: dg.AssetExecutionContext, site: Site, build: Build) -> list[str]:
     """The run's range; and every stale partition, if it has none or is to end in a release."""
     listed, keys = (
         dict.fromkeys(chain.key for chain in build.inputs.partitions),
-        _range(context, site),
+        run_keys(context.instance, site, context.run),
     )
     selected = context.job_def.asset_layer.executable_asset_keys
     whole = not keys or COMMAND_LINE_TAG in context.run.tags

@@ -1,8 +1,11 @@
 """Whether a trainer's tokenizer and model are the ones that a cache was made for."""
 
+import json
 import os
 from collections.abc import Iterator, Mapping
 from typing import Any
+
+from tokenizers import Tokenizer
 
 from mm_assets.chat.vocabulary import Vocabulary, tokenizer_identity
 from mm_assets.checkpoints.checkpoint import Checkpoint, open_checkpoint
@@ -75,7 +78,7 @@ def _tokenizer_mismatches(contract: Contract, encoder: Contract, tokenizer: Any)
                 f"A {type(tokenizer).__name__} cannot be checked as a tokenizer. Give a "
                 "transformers tokenizer or processor, a folder or a Hub id."
             )
-        actual = tokenizer_identity(backend)
+        actual = tokenizer_identity(_as_saved(backend, contract))
         # A bare tokenizer may carry a text-only template beside the processor's.
         template = tokenizer.chat_template if hasattr(tokenizer, "tokenizer") else None
     actual.pop("control_tokens", None)
@@ -83,6 +86,17 @@ def _tokenizer_mismatches(contract: Contract, encoder: Contract, tokenizer: Any)
     cached = contract.identity["render"].get("template_sha256")
     if cached and isinstance(template, str) and cached != digest_bytes(template.encode()):
         yield "tokenizer: the chat template is not the one that the cache was rendered with"
+
+
+def _as_saved(tokenizer: Tokenizer, contract: Contract) -> Tokenizer:
+    """Idefics3's processor appends this token where a checkpoint, such as Docling's, lacks it."""
+    if tokenizer.token_to_id("<end_of_utterance>") != contract.identity["vocab_size"]:
+        return tokenizer
+    saved = json.loads(tokenizer.to_str())
+    saved["added_tokens"] = [
+        t for t in saved["added_tokens"] if t["content"] != "<end_of_utterance>"
+    ]
+    return Tokenizer.from_str(json.dumps(saved))
 
 
 def _checkpoint_mismatches(

@@ -16,7 +16,7 @@ from mm_assets.store.formats.tables import read_table
 
 
 @dataclass(frozen=True)
-class Shown:
+class ShownSample:
     sample_id: str
     content_id: str
     release: str | None
@@ -33,7 +33,7 @@ class Shown:
     """Why the turns are the stored text, and not the decoded ids."""
 
 
-def find_sample(store: str, sample_id: str, release: str | None, progress: Progress) -> Shown:
+def find_sample(store: str, sample_id: str, release: str | None, progress: Progress) -> ShownSample:
     """The start of an id will do. Without `release`, it looks in what the last build made."""
     if not (start := sample_id.strip().lower()):
         raise SettingsError("The sample id is empty. Give one from the manifest or the report.")
@@ -62,7 +62,7 @@ def find_sample(store: str, sample_id: str, release: str | None, progress: Progr
             raise StoreError(f"{where} is left out as {row['reason']}: {row['detail']}")
     tokens, (vocabulary, problem) = subject.tokens(chain), subject.vocabulary()
     record = tokens.record(index)
-    return Shown(
+    return ShownSample(
         facts["sample_id"],
         record["content_id"],
         subject.provenance.release if subject.provenance else None,

@@ -17,7 +17,7 @@ from mm_assets.io.ranges import BLOCK_BYTES, RangeFile
 from mm_assets.settings import Settings
 from mm_assets.sources import outline as outlines
 from mm_assets.sources.containers import container_of, is_always_a_shard
-from mm_assets.sources.containers.base import GZIP_DAMAGE, Container, Damaged, Record, Unreadable
+from mm_assets.sources.containers.base import GZIP_DAMAGE, Broken, Container, Record, Unreadable
 from mm_assets.sources.identity import partition_key
 from mm_assets.sources.layouts import LAYOUT_SETTINGS, Layouts
 from mm_assets.sources.layouts.base import Layout
@@ -79,7 +79,7 @@ class ShardFile:
                         trust_footer=self._folder.is_remote,
                     )
             except Unreadable as fault:
-                return Head(fault=str(fault), damaged=isinstance(fault, Damaged))
+                return Head(fault=str(fault), damaged=isinstance(fault, Broken))
 
         return Head(**self._memo.remember(self._head_key, lambda: asdict(look())))
 
@@ -206,7 +206,7 @@ class ShardFile:
                     gzip.GzipFile(fileobj=file) if self._path.lower().endswith(".gz") else file
                 )
             except GZIP_DAMAGE as error:
-                raise Damaged(f"is damaged gzip ({error}). Download or copy it again.") from error
+                raise Broken(f"is damaged gzip ({error}). Download or copy it again.") from error
             except UnicodeError as error:
                 raise Unreadable("is damaged text. Save it again as UTF-8.") from error
 

@@ -53,9 +53,10 @@ def uniar_loss(model: Any, batch: Mapping[str, Any], codes: Tensor) -> TensorWit
             if name.startswith("bsq_output_proj"):
                 # The forward makes codes bfloat16, whatever the model's type.
                 hooks.enter_context(on_input(layer, lambda x: x.to(inner.lm_head.weight.dtype)))
-        if "flash" not in language.config._attn_implementation:
-            for layer in getattr(inner, "visual_decoder", ()):
-                hooks.enter_context(layer.register_forward_pre_hook(_causal, with_kwargs=True))
+        for layer in getattr(inner, "visual_decoder", ()):
+            # It stays, since gradient checkpointing runs the layer again in the backward pass.
+            if _causal not in layer._forward_pre_hooks.values():
+                layer.register_forward_pre_hook(_causal, with_kwargs=True)
         text, bits = model(**inputs)
     return TensorWithExtras(text + bits, {"text": text, "bits": bits})
 
@@ -87,8 +88,11 @@ def _causal(layer: Any, arguments: tuple, named: dict[str, Any]) -> Any:
 
     Padding comes last, so being causal is enough, which sdpa is without a mask and eager is not.
     """
-    hidden, mask = arguments[0], None
-    if layer.self_attn.config._attn_implementation != "sdpa":
-        length = hidden.shape[1]
+    hidden, mask = arguments[0], named.get("attention_mask")
+    kernel, length = layer.self_attn.config._attn_implementation, hidden.shape[1]
+    if "flash" in kernel or mask is None or mask.shape[1:] != (length,) or not mask[:, 0].all():
+        return None
+    mask = None
+    if kernel != "sdpa":
         mask = hidden.new_full((1, 1, length, length), torch.finfo(hidden.dtype).min).triu(1)
     return arguments, named | {"attention_mask": mask}

@@ -184,9 +184,8 @@ def test_each_sensor_and_schedule_answers_dagster_with_a_request_or_a_reason(bui
         with pytest.raises(dg.Failure, match="does not exist"):
             sensor("rebuild_on_change")
         (built.folder / "mm-assets.toml").write_text("sorce = 'moved'\n")
-        with pytest.raises(dg.DagsterError) as failed:
+        with pytest.raises(dg.Failure, match="Did you mean 'source'"):
             schedule("rebuild_on_schedule")
-        assert "Did you mean 'source'" in str(failed.value.__cause__)
 
 
 def test_the_audit_job_notices_a_stale_release_and_fails_on_a_flipped_byte(instance, built):

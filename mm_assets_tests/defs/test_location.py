@@ -8,6 +8,7 @@ import pytest
 from dagster._core.definitions.reconstruct import ReconstructableRepository
 
 from mm_assets.definitions import cache_definitions
+from mm_assets.defs.launching.instance import open_instance
 from mm_assets.defs.partitions import add_keys, range_tags
 from mm_assets.defs.site import DEFAULT
 from mm_assets.settings import Settings
@@ -86,9 +87,11 @@ def test_schedules_follow_the_settings_and_only_the_key_sensor_runs_by_default(b
 
     rebuild, audit = definitions.schedules
     assert (rebuild.cron_schedule, rebuild.execution_timezone) == ("30 4 * * *", "Europe/Paris")
-    with pytest.raises(dg.DagsterError) as failed:
-        audit.evaluate_tick(dg.build_schedule_context(dg.DagsterInstance.ephemeral()))
-    assert "audit_cron is not a cron line" in str(failed.value.__cause__)
+    with (
+        open_instance(Store(built.store)) as instance,
+        pytest.raises(dg.Failure, match="audit_cron is not a cron line"),
+    ):
+        audit.evaluate_tick(dg.build_schedule_context(instance))
     automation = [*definitions.schedules, *definitions.sensors]
     assert [a.name for a in automation if a.default_status.value == "RUNNING"] == [
         "sync_shard_keys"

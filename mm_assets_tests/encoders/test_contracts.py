@@ -7,6 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer
+from transformers import AutoTokenizer
 
 from mm_assets.errors import ModelError, SettingsError
 from mm_assets.store.contract import differences
@@ -148,6 +149,14 @@ def test_a_token_that_tokenizer_json_lacks_is_taken_from_the_other_files(uniar, 
     assert found.identity["vocab_fingerprint"] == expected.identity["vocab_fingerprint"]
     ours, theirs = (converse(model_of(one).family).rendered for one in (folder, uniar))
     assert ours.input_ids.tolist() == theirs.input_ids.tolist()
+
+
+def test_added_tokens_json_is_ignored_where_transformers_ignores_it(uniar, copy_of):
+    folder = copy_of(uniar)
+    size = len(AutoTokenizer.from_pretrained(folder))
+    (folder / "added_tokens.json").write_text(json.dumps({"<stale>": size}))
+    assert len(AutoTokenizer.from_pretrained(folder)) == size
+    assert model_of(folder).tokenizer_contract().identity["vocab_size"] == size
 
 
 def test_without_tokenizer_json_transformers_converts_the_older_files(uniar, copy_of):

@@ -38,7 +38,7 @@ def inflate(project, shards, rows, configs=18):
         (project.source / config).mkdir(exist_ok=True)
         os.link(project.source / first.shard, project.source / shard)
         changes = {
-            "rows": {"sample_id": ids, "conversation": digests(rows, 400)},
+            "rows": {"sample_id": ids},
             "samples": {
                 "sample_id": ids,
                 "image_columns": [["picture"] * 5] * rows,

@@ -106,7 +106,7 @@ def stop_after_tokenizing(project):
         assert len(list(build.run_stage("tokenized_rows", list(project.rows)))) == len(project.rows)
 
 
-@pytest.mark.parametrize("away", [None, "source", "model", "last-build.toml"])
+@pytest.mark.parametrize("away", [None, "source", "model", "last-attempt.toml"])
 @pytest.mark.parametrize("stop", [fail_in_one_shard, die_before_assembling, stop_after_tokenizing])
 def test_work_that_is_in_no_release_yet_is_kept(built, stop, away):
     built.own_model()

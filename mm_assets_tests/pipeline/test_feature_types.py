@@ -51,7 +51,7 @@ def test_changing_to_int8_encodes_nothing_and_gives_what_a_new_store_would(
     assert sizes[0] <= 0.55 * sizes[1]
     assert 0 < (features(small) - features(wide)).norm() < 0.01 * features(wide).norm()
     trial.items = list(small)
-    assert trial.cached_loss(range(4)).item() == pytest.approx(loss, abs=0.01)
+    assert trial.cached_loss(range(4)).item() == pytest.approx(loss, rel=0.005)
     batch, packed = collate(list(small), 0, unpack=False)
     assert torch.equal(unpack_codes(packed, batch), collate(list(small), 0)[1])
     small.verify(model=chats.model)

@@ -24,7 +24,7 @@ def test_counts_plots_and_provenance_are_those_of_the_release(project):
 
     page = Page(project)
 
-    assert words(page.root.find(".//h1")) == f"Release {release} current"
+    assert words(page.root.find(".//h1")) == f"Release {release} current when this was written"
     _, chess, maze, total = page.table("configs")
     assert chess[:6] == ["Chess", "8", "6", "1", "1", "1 11.1%"]
     assert maze[:6] == ["Maze & Co", "4", "2", "1", "1", "0 0%"]
@@ -56,9 +56,9 @@ def test_leaks_repeats_and_shrunk_samples_are_found(project):
         "1 sample shrunk to fit (9.1%)",
     } <= page.findings.keys()
     assert page.findings["Leaks in 2 of 4 held-out rows"].detail.endswith("Maze & Co (2).")
-    leaks = page.table("leaks")[1:]
-    assert sorted(row[1] for row in leaks) == ["test", "validation"]
-    assert all(MAZE in row[0] and MAZE in row[4] for row in leaks)
+    pairs = [list(one.iter("figcaption")) for one in having(page.section("leaks"), "pair")]
+    assert sorted(words(pair[0].find("b")).split()[0] for pair in pairs) == ["test", "validation"]
+    assert all(MAZE in words(side) for pair in pairs for side in pair)
     assert len(bars(page)[2]) == 2
 
 

@@ -68,7 +68,7 @@ def test_role_and_order_follow_the_text_not_the_columns(tmp_path):
         ("reasoning_image_1", "generated_state", 64, 64),
         ("problem_image_2", "generated_state", 30, 20),
     ]
-    assert [bool(image.pixels_sha256) for image in row.conversation.images] == [True, False, False]
+    assert all(image.pixels_sha256 for image in row.conversation.images)
     assert row.conversation.misplaced_images == ("problem_image_2",)
 
 

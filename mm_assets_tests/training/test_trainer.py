@@ -357,6 +357,7 @@ def test_an_epoch_follows_the_releases_weights(rows, own):
         lambda _, __, named: seen.extend(
             tuple(row[mask > 0].tolist())
             for row, mask in zip(named["input_ids"], named["attention_mask"], strict=True)
+            if torch.is_grad_enabled()
         ),
         with_kwargs=True,
     )

@@ -78,9 +78,9 @@ def card_fact(store: Store, release: str) -> Fact:
     return Fact("dataset_card", None, release, {"cache_release": release}, written)
 
 
-def manifest_fact(receipt: Receipt) -> Fact:
-    shown = partial(metadata.manifest, receipt)
-    return Fact("split_manifest", None, receipt.data_version, {}, shown)
+def manifest_fact(receipt: Receipt, exclusions: Exclusions) -> Fact:
+    shown, reads = partial(metadata.manifest, receipt), {"exclusions": exclusions.digest[:_DIGITS]}
+    return Fact("split_manifest", None, receipt.data_version, reads, shown)
 
 
 def release_fact(store: Store, provenance: Provenance) -> Fact:
@@ -118,8 +118,8 @@ def recorded_facts(store: Store, provenance: Provenance) -> Iterator[Fact]:
 
 def _closing_facts(store: Store, provenance: Provenance) -> list[Fact]:
     return [
-        exclusions_fact(Exclusions(store)),
-        manifest_fact(_manifest_receipt(store, provenance)),
+        exclusions_fact(exclusions := Exclusions(store)),
+        manifest_fact(_manifest_receipt(store, provenance), exclusions),
         release_fact(store, provenance),
         card_fact(store, provenance.release),
     ]

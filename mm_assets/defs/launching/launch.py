@@ -53,9 +53,9 @@ def _execute(
     from mm_assets.defs.checks import asset_checks
     from mm_assets.defs.handover import ReleaseHandover
     from mm_assets.defs.jobs import build_job
-    from mm_assets.defs.resources import BUILD, RELEASE, SETTINGS, Turn
+    from mm_assets.defs.resources import BUILD, RELEASE, SETTINGS, RunTurn
 
-    given = {BUILD: Turn(build), SETTINGS: build.inputs, RELEASE: ReleaseHandover(site)}
+    given = {BUILD: RunTurn(build), SETTINGS: build.inputs, RELEASE: ReleaseHandover(site)}
     definitions = dg.Definitions(
         assets=assets(site),
         asset_checks=asset_checks(site),

@@ -9,8 +9,8 @@ import pyarrow as pa
 
 from mm_assets.errors import RowRejected
 from mm_assets.sources.containers.base import (
+    Broken,
     Container,
-    Damaged,
     Fields,
     Mark,
     Number,
@@ -70,7 +70,7 @@ def naming_damage(kind: str) -> Iterator[None]:
         raise
     except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
         cause = " ".join(str(error).split()).rstrip(".")
-        raise Damaged(
+        raise Broken(
             f"is truncated, damaged or not {kind} ({cause}). Download or copy it again."
         ) from error
 

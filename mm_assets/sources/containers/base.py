@@ -25,7 +25,7 @@ class Unreadable(Exception):
     """What is wrong with a file or a line, worded to follow its name."""
 
 
-class Damaged(Unreadable):
+class Broken(Unreadable):
     """The file was evidently meant to hold data, so it is never skipped as a stray."""
 
 

@@ -13,7 +13,7 @@ from mm_assets.sources.containers.base import (
     DECODER,
     LONGEST_ROW,
     ROWS_PER_MARK,
-    Damaged,
+    Broken,
     Mark,
     Record,
     broken,
@@ -49,7 +49,7 @@ class JsonArray(JsonLines):
                 here = None if number % ROWS_PER_MARK else [number, *end]
         except (ijson.JSONError, ValueError, RecursionError) as error:
             cause = str(error).strip().partition("\n")[0].rstrip(".")
-            raise Damaged(
+            raise Broken(
                 f"stops being a JSON array at row {number} ({cause}). Mend it, or copy it again."
             ) from error
 

@@ -8,8 +8,8 @@ from itertools import chain, groupby
 
 from mm_assets.sources.containers.base import (
     LONGEST_ROW,
+    Broken,
     Container,
-    Damaged,
     Mark,
     Record,
     Unreadable,
@@ -40,7 +40,7 @@ class WebDataset(Container):
                 if set(self.file.read(2 * tarfile.RECORDSIZE)) != {0}:
                     raise tarfile.ReadError(f"there is no header at byte {tar.offset:,}")
         except tarfile.TarError as error:
-            raise Damaged(
+            raise Broken(
                 f"is truncated, damaged or not a tar ({error}). Download or copy it again."
             ) from error
         # Only now, so that the rows have shown whether it is a shard or some other archive.

@@ -120,7 +120,7 @@ class LocalFiles:
             # Only a build that died leaves temporary files, and they may be what fills the disk.
             shutil.rmtree(self.local_folder / TEMPORARY, ignore_errors=True)
             # On a full disk the lock must still be had, for `gc`.
-            self.delete(_HOLDER)
+            (self.local_folder / _HOLDER).unlink(missing_ok=True)
             with contextlib.suppress(OSError):
                 self.write(_HOLDER, holder.encode())
             yield

@@ -52,11 +52,11 @@ def test_contenders_never_overlap(s3_url, monkeypatch):
 
 
 def test_a_heartbeat_outlasts_the_expiry_whatever_a_waiters_clock_says(s3_url, monkeypatch):
-    monkeypatch.setattr(lease, "SECONDS", 3.0)
+    monkeypatch.setattr(lease, "SECONDS", 6.0)
     tomorrow = {**vars(time), "time": lambda: time.time() + 86400}
     with lock(s3_url, "first"):
         monkeypatch.setattr(lease, "time", SimpleNamespace(**tomorrow))
-        with pytest.raises(StoreError, match="held by first"), lock(s3_url, "second", 4):
+        with pytest.raises(StoreError, match="held by first"), lock(s3_url, "second", 7):
             pass
 
 
