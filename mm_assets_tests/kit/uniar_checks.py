@@ -102,6 +102,7 @@ for packed in (collate_packed(ITEMS), collate(ITEMS, cache.pad_token_id, unpack=
 torch.distributed.init_process_group(
     "gloo", store=torch.distributed.HashStore(), rank=0, world_size=1
 )
+model.zero_grad()
 model.gradient_checkpointing_enable({"use_reentrant": False})
 wrapped = DistributedDataParallel(model.train())
 for item in ITEMS:  # It raises at the next step if a weight got no gradient.
