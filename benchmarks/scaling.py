@@ -3,6 +3,7 @@
 import argparse
 import json
 import shutil
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -20,7 +21,7 @@ from mm_assets_tests.kit.cluster import Cluster
 from mm_assets_tests.kit.corpus import QUESTION, make_row
 from mm_assets_tests.kit.project import Project, run_command
 
-_SECTIONS = ("workers", "shards", "nothing")
+_SECTIONS = ("workers", "shards", "nothing", "edits")
 _TOWER = {"depth": 12, "hidden_size": 512, "intermediate_size": 2048, "num_heads": 8}
 _WORKER_SHARDS, _WORKER_ROWS, _PICTURE = 8, 4, (384, 384)
 _SMALL, _LARGE, _CONFIGS = 163, 1630, 15
@@ -44,6 +45,29 @@ def main() -> None:
                 _nothing_to_do(small)
             if "shards" in options.only:
                 _shards(small, _built(folder / "large", model, _LARGE))
+        if "edits" in options.only:
+            _edits(_built(folder / "edits", write_standin(folder / "edits-model"), 200))
+
+
+def _edits(project: Project) -> None:
+    shards, seeds = sorted(project.rows), iter(range(1000, 2000))
+
+    def history_bytes() -> int:
+        return sum(file.stat().st_size for file in project.store.glob("dagster/**/*.db*"))
+
+    def rebuild(*edited: str) -> tuple[float, float]:
+        for shard in edited:
+            project.write(shard, [make_row(next(seeds))])
+        before, seconds = history_bytes(), _seconds(project.build_by_command)
+        return seconds, (history_bytes() - before) / 1e6
+
+    rebuild(shards[1])  # Brings Dagster's history up to the store, which was built without it.
+    rounds = [(rebuild(*shards[99:101]), rebuild(shards[0], shards[-1])) for _ in range(3)]
+    print(f"\n`mm-assets build` after editing two of {len(shards)} shards, median of 3")
+    for name, some in zip(("neighbours", "first and last"), zip(*rounds, strict=True), strict=True):
+        seconds, grown = map(statistics.median, zip(*some, strict=True))
+        print(f"  {name}: {seconds:.1f} s, {grown:.2f} MB of history")
+    print(f"  {statistics.median(far[0] / near[0] for near, far in rounds):.2f} times", flush=True)
 
 
 def _workers(folder: Path) -> None:
