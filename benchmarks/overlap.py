@@ -53,6 +53,8 @@ def match_rates(folders: Sequence[Path]) -> Counter[str]:
     rates.update(pictures=len(small), copies=len(copies), found=len(copies) - len(missed))
     twins = index.copies(originals, lambda _: small).values()
     rates["falsely matched"] = sum(len(some) > 1 for some in twins)
+    strays = ({*some} - {name[:64]} for name, some in found.items())
+    rates["copies matched to another picture too"] = sum(map(bool, strays))
     return rates
 
 

@@ -101,9 +101,16 @@ class Conversation:
     @property
     def content_id(self) -> str:
         """Of the conversation alone, so it is the same in any layout, file or dataset."""
+        return self._id([image.sha256 for image in self.images])
 
+    @property
+    def pixels_id(self) -> str:
+        """The same, whichever way its pictures are saved."""
+        return self._id([image.pixels_sha256 for image in self.images])
+
+    def _id(self, pictures: Sequence[str | None]) -> str:
         def spelled(message: Message) -> list[Any]:
-            parts = [p if isinstance(p, str) else [self.images[p].sha256] for p in message.parts]
+            parts = [p if isinstance(p, str) else [pictures[p]] for p in message.parts]
             return [message.role, parts, message.taught, message.extra]
 
         whole = [list(map(spelled, self.messages)), list(map(spelled, self.rejected)), self.tools]

@@ -36,7 +36,9 @@ ReleaseOption = Annotated[
     ),
 ]
 ShardOption = Annotated[str | None, Option(metavar="PATH", help="With --row, names a row.")]
-RowOption = Annotated[int | None, Option(metavar="N", help="Of that shard, from 0.")]
+RowOption = Annotated[
+    int | None, Option(metavar="N", min=0, max=2**62, help="Of that shard, from 0.")
+]
 LastBuildOption = Annotated[
     str | None,
     Option(

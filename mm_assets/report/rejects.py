@@ -44,6 +44,9 @@ def reject_examples(subject: Subject, table: pa.Table, scope: Scope) -> dict[str
         near = (r for r in rejects if not scope.first_rows or r.row - first < _FIRST_ROWS)
         wanted = [r.row for r in near if r.reason != "excluded"]
         rows, absence = {}, 'Its text is far into the shard. "mm-assets report" reads it.'
+        if scope.first_rows and subject.inputs.exclusions.active:
+            # This report stays in the store, and a reject has no digests to tell whose it is.
+            wanted, absence = [], 'It could be of excluded content. "mm-assets report" shows it.'
         try:
             if wanted:
                 rows = {

@@ -16,6 +16,7 @@ from mm_assets.store.contract import Contract
 from mm_assets.store.formats.tokens import Tokens
 from mm_assets.store.last_build import saved_settings
 from mm_assets.store.releases import Provenance
+from mm_assets.store.rollbacks import read_hold
 from mm_assets.store.store import Store
 
 if TYPE_CHECKING:
@@ -58,9 +59,9 @@ class Subject:
 
 
 def find_subject(location: str, release: str | None, progress: Progress | None) -> Subject:
-    """The named release, or else what the last build made."""
+    """The named release, or else what the last build made, unless that was rolled back."""
     store = Store.existing(location)
-    if release is not None:
+    if release is not None or read_hold(store):
         return _released(store, releases.find_id(store, release))
     try:
         if (settings := saved_settings(store)) is None:

@@ -51,6 +51,7 @@ class ValidRow:
         return {
             **self.ids,
             "fields_id": self.fields_id,
+            "pixels_id": self.conversation.pixels_id,
             "conversation": text,
             "images": list(map(vars, self.conversation.images)),
         }
@@ -59,6 +60,7 @@ class ValidRow:
     def from_stored(cls, row: dict[str, Any]) -> Self:
         images = [Picture(**image) for image in row.pop("images")]
         conversation = Conversation.from_json(json.loads(row.pop("conversation")), images)
+        del row["pixels_id"]
         return cls(row, conversation, row.pop("fields_id"))
 
 

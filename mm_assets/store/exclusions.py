@@ -20,6 +20,7 @@ class Content(StoreRecord):
     """Of a picture's file, or a sample's `content_id`."""
     also: str | None = None
     """Of that picture's pixels, or that sample's `fields_id`."""
+    pixels_id: str | None = None
 
 
 class ExclusionEntry(Deed):
@@ -33,6 +34,7 @@ class Exclusion:
     kind: str
     digest: str
     also: str | None
+    pixels_id: str | None
     reason: str
     who: str
     when: datetime
@@ -66,7 +68,7 @@ class Exclusions:
 
     def by_digest(self, *, purged: bool = False) -> dict[str, Exclusion]:
         chosen = (one for one in self.active.values() if one.purged or not purged)
-        return {digest: one for one in chosen for digest in (one.digest, one.also) if digest}
+        return {d: one for one in chosen for d in (one.digest, one.also, one.pixels_id) if d}
 
     def purges(self) -> Iterator[str | None]:
         """A digest of what is purged, then of each earlier state that dropped nothing else."""
@@ -82,7 +84,9 @@ class Exclusions:
                 self.active.pop(content.digest, None)
             elif entry.action == "exclude":
                 facts = entry.model_dump(include={"reason", "who", "when"})
-                self.active[content.digest] = Exclusion(**content.model_dump(), **facts)
+                self.active[content.digest] = Exclusion(
+                    **content.model_dump(), **facts, purged=bool(known and known.purged)
+                )
             elif known:
                 self.active[content.digest] = replace(known, purged=True)
         if entry.action != "exclude" or self._purges[-1]:

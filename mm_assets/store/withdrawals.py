@@ -9,6 +9,7 @@ _FOLDER = "withdrawn"
 
 class Withdrawal(Deed):
     release: str
+    exclusions: list[str]
     reasons: list[str]
     successor: str | None
 

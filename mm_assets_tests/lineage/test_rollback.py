@@ -11,6 +11,7 @@ from mm_assets.defs.site import DEFAULT
 from mm_assets.errors import StoreError
 from mm_assets.lineage.rollback import roll_back
 from mm_assets.lineage.takedown.exclude import exclude
+from mm_assets_tests.kit.pages import Page
 from mm_assets_tests.kit.project import CHESS_0, run_command
 from mm_assets_tests.kit.stores import file_of, flip
 
@@ -60,3 +61,10 @@ def test_gc_frees_space_where_no_byte_can_be_written(project, two):
     options = ["--keep=0", "--apply", "--json", "--store", project.store]
     done = json.loads(run_command("gc", *options, preexec_fn=full).stdout)
     assert (done["removed_releases"], done["applied"]) == ([two[0]], True)
+
+
+def test_the_report_shows_the_release_that_was_rolled_back_to(built):
+    first = open_cache(built.store).release
+    built.build(system_prompt="Draw.")
+    roll_back(str(built.store), first)
+    assert Page(built).report.release == first

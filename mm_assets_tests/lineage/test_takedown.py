@@ -1,6 +1,7 @@
 """exclude, trace --image and purge. What is gone is looked for in every file of the store."""
 
 import base64
+import hashlib
 import io
 import itertools
 import json
@@ -18,9 +19,10 @@ from mm_assets.defs.launching.instance import open_instance
 from mm_assets.errors import SettingsError, StoreError
 from mm_assets.lineage.audit import audit
 from mm_assets.lineage.gc import collect
-from mm_assets.lineage.takedown.exclude import exclude
+from mm_assets.lineage.takedown.exclude import exclude, read_list
 from mm_assets.lineage.takedown.purge import purge
 from mm_assets.lineage.takedown.sightings import find_picture
+from mm_assets.report.page import write_release_report
 from mm_assets.store.pins import write_pin
 from mm_assets.store.store import Store
 from mm_assets_tests.kit.chats import Chats, said
@@ -362,3 +364,52 @@ def test_bad_requests_record_nothing_and_a_lost_ledger_stops_the_build(chats):
     shutil.rmtree(chats.store / "exclusions")
     with pytest.raises(StoreError, match="excluded rows could return"):
         chats.build()
+
+
+def test_a_purged_row_that_the_source_then_breaks_brings_no_text_back(chats):
+    chats.build(**ALL_TRAIN)
+    take_down(chats)
+    purge(str(chats.store), apply=True)
+    (chats.source / "0.png").unlink()
+    release = chats.build(**ALL_TRAIN)["release"]
+    write_release_report(Store(chats.store), release)
+    assert chats.store.joinpath(f"scratch/reports/{release}.html").exists()
+    assert not [name for name in chats.store.rglob("*.html") if SECRET in name.read_text()]
+    assert audit(str(chats.store)).excluded.files == []
+
+
+def test_an_older_report_that_quotes_a_reject_is_not_vouched_for(chats):
+    chats.write("a.json", [said(f"Is this {SECRET}?", " ", images=["0.png"])])
+    write_release_report(Store(chats.store), release := chats.build(**ALL_TRAIN)["release"])
+    take_down(chats)
+    assert audit(str(chats.store)).excluded.files == [f"scratch/reports/{release}.html"]
+    purge(str(chats.store), apply=True)
+    assert holders(chats.store, [SECRET.encode()]) == []
+
+
+def test_pixels_decide_whichever_way_a_picture_is_saved_or_named(chats):
+    last = chats.cache(**ALL_TRAIN)[-1]
+    (listed := chats.folder / "list.txt").write_text(last["content_id"])
+    (done,) = exclude(str(chats.store), *read_list(listed), "Wrong").changed
+    assert done.kind == "sample"
+    chats.picture("3.png").save(chats.source / "3.png", compress_level=0)
+    chats.picture("1.png").save(owners := chats.folder / "owners.bmp")
+    digest = hashlib.sha256(owners.read_bytes()).hexdigest()
+    for named in (digest, str(owners)):
+        exclude(str(chats.store), [named], [], "Wrong")
+    assert list(chats.cache(**ALL_TRAIN).left_out["row"]) == [1, 0]
+
+
+def test_a_purge_of_every_sample_leaves_no_release_and_no_trace(chats):
+    cache = chats.cache(**ALL_TRAIN)
+    release, traces, ids = cache.release, traces_of(cache[0]), list(cache.manifest["sample_id"])
+    del cache
+    exclude(str(chats.store), [], ids, "All of it")
+    assert purge(str(chats.store), apply=True).successor is None
+    assert purge(str(chats.store), apply=True).files == []
+    assert holders(chats.store, traces) == []
+    with pytest.raises(StoreError, match="withdrawn"):
+        open_cache(chats.store, release=release)
+    assert len(chats.write("c.json", [said("New.", "So.")]).cache(**ALL_TRAIN)) == 1
+    take_down(chats, "1.png")
+    assert find_picture(str(chats.store), str(chats.source / "1.png")).withdrawn == []

@@ -181,3 +181,15 @@ def test_splits_are_drawn_among_the_samples_that_stay_and_stick_when_others_retu
     assert (whole["split"] == "test").sum() == 20
     assert list(whole["split"][::10]) == list(some["split"])
     assert audit(str(chats.store)).faults == ()
+
+
+def test_the_duplicate_that_stays_is_the_one_with_the_most_weight(chats):
+    same = {"source": str(chats.source)}
+    datasets = {"a": same | {"weight": 0}, "b": same}
+    cache = chats.cache(source="", datasets=datasets, drop_duplicates=True, **ALL_TRAIN)
+    assert list(cache.manifest["dataset"]) == ["b"] * 4
+
+
+def test_where_takes_a_string_of_digits_for_a_string(chats):
+    chats.write("rows.json", [said(code, "So.", code=code) for code in ("007", "7", "1e1")])
+    assert list(chats.cache(where="code IN ('7', '10')").manifest["code"]) == ["7"]

@@ -163,7 +163,7 @@ def test_the_index_finds_every_hash_within_eight_bits_and_no_other():
     )
 
     def flat(names):
-        return dict.fromkeys(names, np.zeros((64, 64), np.uint8))
+        return dict.fromkeys(names, np.zeros((64, 64, 3), np.uint8))
 
     found = PictureIndex(ours, flat).copies(theirs, flat)
     assert found == {f"b{n}": [f"a{n}"] for n in range(600) if n % 12 <= 8}
@@ -175,3 +175,14 @@ def test_real_copies_are_found_and_other_steps_of_a_puzzle_are_not(conformance):
     assert rates["copies"] > 1000
     assert rates["found"] >= 0.98 * rates["copies"]
     assert rates["falsely matched"] < 0.01 * rates["pictures"]
+
+
+def test_variants_of_one_question_are_no_stock_phrase_and_alpacas_input_counts(chats):
+    variants = [f"{STORY} A: 3 B: 4", f"{STORY} A: 4 B: 3", f"{STORY} A: 3 B: 4 Think it over."]
+    (chats.folder / "one.json").write_text(json.dumps([{"question": one} for one in variants]))
+    alpaca = [{"instruction": "Translate to French.", "input": "The cat sleeps."}]
+    (chats.folder / "two.json").write_text(json.dumps(alpaca))
+    asked = [f"Solve: {STORY}", "Translate to French.\nThe cat sleeps.", "Translate to French."]
+    chats.write("rows.json", [said(one, "So.") for one in asked])
+    sets = [str(chats.folder / name) for name in ("one.json", "two.json")]
+    assert list(chats.cache(eval_sets=sets, **ALL_TRAIN).left_out["row"]) == [0, 1]

@@ -40,6 +40,8 @@ def exclude(
             "Give a --reason. It is recorded, and shown wherever a row is left out."
         )
     done = exclude(location, images, samples, printable(reason.strip()), undo=undo)
+    if done.new_store:
+        say(f"There was no store at {location}, so this made one.", style="yellow", stderr=True)
     if as_json:
         return print_json(asdict(done))
     for one in done.changed:

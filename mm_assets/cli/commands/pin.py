@@ -19,7 +19,7 @@ def pin(
     """Name a release, and keep it from gc."""
     from mm_assets.store.last_build import locate_store
     from mm_assets.store.pins import read_pins, remove_pin, write_pin
-    from mm_assets.store.releases import find_id
+    from mm_assets.store.releases import find_id, release_ids
     from mm_assets.store.store import Store
 
     if remove and (name is None or release is not None):
@@ -33,6 +33,8 @@ def pin(
     if as_json:
         print_json(pins)
     elif pins:
-        print_table(["pin", "release"], list(map(list, pins.items())))
+        kept = release_ids(opened)
+        rows = [[name, id_ + " (withdrawn)" * (id_ not in kept)] for name, id_ in pins.items()]
+        print_table(["pin", "release"], rows)
     else:
         say("No release is pinned.")

@@ -40,7 +40,5 @@ def purge(
         current = f" Release {done.successor} is current." if done.successor else ""
         say(f"Purged {amount}.{current}", style="bold green")
     else:
-        again = ", and publish the current release without them" * bool(
-            done.withdrawn and not done.successor
-        )
+        again = ", and publish any other samples anew" * bool(done.withdrawn and not done.successor)
         say(f"A dry run: --apply would remove or clear {amount}{again}.", style="bold")

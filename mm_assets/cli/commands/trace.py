@@ -73,7 +73,7 @@ def _print_sightings(found: "Sightings") -> None:
     else:
         say("No release holds it.")
     if found.withdrawn:
-        say(f"Withdrawn for that reason: {', '.join(found.withdrawn)}.")
+        say(f"Withdrawn for holding it: {', '.join(found.withdrawn)}.")
     if found.unsearched:
         say(
             f"Near-copies could not be looked for in {some(found.unsearched)}. That takes the "

@@ -34,6 +34,7 @@ class Excluded:
     """Samples of the current release that the exclusions now cover."""
     held: bool
     """Whether a rollback holds the automation."""
+    new_store: bool
 
 
 def exclude(
@@ -43,7 +44,11 @@ def exclude(
     store = Store.existing(location) if samples or undo else Store(location)
     exclusions = Exclusions(store)
     known = exclusions.by_digest()
-    contents = [*_pictures(store, images), *(_sample(store, exclusions, one) for one in samples)]
+    created, pictures = not store.exists(), list(_pictures(store, images))
+    # A bare digest in a list may be either.
+    ids = _content_ids(store, [one.digest for one in pictures if not one.also])
+    contents = [one for one in pictures if one.digest not in ids]
+    contents += [_sample(store, exclusions, one) for one in (*samples, *ids)]
     contents = list({content.digest: content for content in contents}.values())
     if undo:
         found = [(one, known.get(one.digest) or known.get(one.also or "")) for one in contents]
@@ -55,15 +60,23 @@ def exclude(
         changed = list(dict.fromkeys(active for _, active in found if active))
         exclusions.record("undo", [Content.model_validate(vars(one)) for one in changed], reason)
     else:
-        new = [content for content in contents if content.digest not in exclusions.active]
+        new = [
+            content
+            for content in contents
+            if not (active := exclusions.active.get(content.digest))
+            # A file tells the pixels that its digest alone did not.
+            or (content.also and not active.also)
+        ]
         if new:
-            if not store.exists():
+            if created:
                 store.mark()
             exclusions.record("exclude", new, reason)
         changed = [exclusions.active[content.digest] for content in new]
     current = releases.readable_current(store)
     covered = listed_excluded(Contents(store, current[0].id), exclusions) if current else 0
-    return Excluded(changed, len(contents) - len(changed), covered, read_hold(store) is not None)
+    return Excluded(
+        changed, len(contents) - len(changed), covered, read_hold(store) is not None, created
+    )
 
 
 def read_list(file: Path) -> tuple[list[str], list[str]]:
@@ -115,6 +128,13 @@ def _pictures(store: Store, named: Sequence[str]) -> Iterator[Content]:
         for one in pictures_in(store, file).filter(pc.field("sha256").isin(unknown)).to_pylist():
             pixels[one["sha256"]] = one["pixels"]
     yield from (Content(kind="image", digest=digest, also=also) for digest, also in pixels.items())
+
+
+def _content_ids(store: Store, digests: Sequence[str]) -> list[str]:
+    files = filter(store.files.holds, rows_files(store)) if digests else ()
+    tables = (read_table(store, file, ["content_id"]) for file in files)
+    own = (t.filter(pc.field("content_id").isin(digests))[0] for t in tables if t.num_columns)
+    return sorted({one for some in own for one in some.to_pylist()})
 
 
 def _sample(store: Store, exclusions: Exclusions, typed: str) -> Content:
@@ -177,4 +197,5 @@ def _in_rows(
     for row in table.to_pylist():
         row = {"content_id": content_ids.get(row["row"]) or fields_id_of(row), **row}
         if row[column].startswith(start):
-            yield Content(kind="sample", digest=row["content_id"], also=fields_id_of(row))
+            others = {"also": fields_id_of(row), "pixels_id": row.get("pixels_id")}
+            yield Content(kind="sample", digest=row["content_id"], **others)

@@ -13,7 +13,13 @@ from pathlib import PurePosixPath
 from mm_assets.errors import StoreError
 from mm_assets.lineage.catalog import Listed
 from mm_assets.lineage.gc import alone, delete
-from mm_assets.lineage.takedown.remains import PACK_FOLDERS, Remains, find_remains, salvage_folder
+from mm_assets.lineage.takedown.remains import (
+    PACK_FOLDERS,
+    Remains,
+    find_remains,
+    listed_excluded,
+    salvage_folder,
+)
 from mm_assets.lineage.takedown.rewriting import republish
 from mm_assets.lineage.takedown.scratch import clear_scratch
 from mm_assets.store import releases
@@ -46,13 +52,17 @@ def purge(location: str, *, apply: bool = False, force: bool = False) -> Purge:
     store = Store.existing(location)
     with alone(store, "purge", apply):
         exclusions = Exclusions(store)
-        current = releases.find_id(store, None) if releases.release_ids(store) else None
+        current = _current(store)
         if not exclusions.active:
             return Purge(apply, 0, [], current, [], [], 0, [])
         remains = find_remains(store, exclusions)
         withdrawn, obstacles = [one.id for one in remains.releases], _obstacles(store, remains)
         if current and current in withdrawn:
-            _require_rewritable(contents := Contents(store, current), remains)
+            contents = Contents(store, current)
+            if listed_excluded(contents, exclusions) == contents.provenance.summary["rows"]:
+                current = None
+            else:
+                _require_rewritable(contents, remains)
         if apply and obstacles and not force:
             way_out = "Nothing was purged. End those, or pass --force to break them."
             raise StoreError("\n".join([*obstacles, way_out]))
@@ -63,6 +73,8 @@ def purge(location: str, *, apply: bool = False, force: bool = False) -> Purge:
                 store.mark()
                 current = republish(contents, remains.rows, f"purge-{uuid.uuid4()}")
                 remains = find_remains(store, exclusions)
+            if current is None:
+                store.files.delete(releases.CURRENT)
             _remove(store, remains, exclusions, current)
     sizes = {name: entry.size for group in remains.groups for name, entry in group.items()}
     return Purge(
@@ -75,6 +87,11 @@ def purge(location: str, *, apply: bool = False, force: bool = False) -> Purge:
         bytes_removed=sum(map(sizes.__getitem__, remains.files)),
         out_of_reach=_out_of_reach(store),
     )
+
+
+def _current(store: Store) -> str | None:
+    """None also after a purge that left no sample to publish."""
+    return releases.find_id(store, None) if store.read(releases.CURRENT) is not None else None
 
 
 def _obstacles(store: Store, remains: Remains) -> list[str]:
@@ -104,8 +121,15 @@ def _require_rewritable(contents: Contents, remains: Remains) -> None:
 def _remove(store: Store, remains: Remains, exclusions: Exclusions, current: str | None) -> None:
     for one in remains.releases:
         assert one.id != current
-        reasons = _reasons(one, remains, exclusions)
-        gone = Withdrawal(**dict(Deed.now()), release=one.id, reasons=reasons, successor=current)
+        digests = _digests(one, remains)
+        reasons = list(dict.fromkeys(exclusions.active[digest].reason for digest in digests))
+        gone = Withdrawal(
+            **dict(Deed.now()),
+            release=one.id,
+            exclusions=digests,
+            reasons=reasons or ["it was damaged, so that could not be ruled out"],
+            successor=current,
+        )
         write_withdrawal(store, gone)
     _salvage(store, remains, salvage_folder(exclusions))
     for name in remains.files if store.copy else ():
@@ -114,11 +138,10 @@ def _remove(store: Store, remains: Remains, exclusions: Exclusions, current: str
     clear_scratch(store)
 
 
-def _reasons(listed: Listed, remains: Remains, exclusions: Exclusions) -> list[str]:
+def _digests(listed: Listed, remains: Remains) -> list[str]:
     partitions = listed.release.partitions if listed.release else []
     digests = (d for p in partitions for d in (remains.rows[p.files["rows"].sha256] or {}).values())
-    reasons = list(dict.fromkeys(exclusions.active[digest].reason for digest in digests))
-    return reasons or ["it was damaged, so that could not be ruled out"]
+    return list(dict.fromkeys(digests))
 
 
 def _salvage(store: Store, remains: Remains, folder: str) -> None:

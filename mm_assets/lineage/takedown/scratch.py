@@ -17,6 +17,7 @@ _ONLY_A_DIGEST = re.compile(rb'\["[0-9a-f]{64}", "[0-9a-f]{64}"\]')
 # Version 0.1 put a partition's first sample, as Markdown, in the memo and in each event.
 _PREVIEW = re.compile(r'"Sample `[0-9a-f]{24}`: row (?:[^"\\]|\\.)*"')
 _PREVIEW_START = re.compile(rb'"Sample `[0-9a-f]{24}`: row |data:image/jpeg;base64,')
+_TEXT_OF_A_REJECT = b'<dl class="pairs texts">'
 _WAIT_SECONDS = 60
 
 
@@ -27,6 +28,7 @@ def tainted_scratch(store: Store, clean: Set[str]) -> list[str]:
         path
         for path in _files(folder / REPORTS)
         if clean.isdisjoint(Path(part).stem for part in path.relative_to(folder).parts)
+        or (path.suffix == ".html" and _TEXT_OF_A_REJECT in path.read_bytes())
     ]
     found += _files(folder / TEMPORARY)
     for path in [*_files(folder / _MEMO), *_history(store)]:

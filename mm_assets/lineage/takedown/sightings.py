@@ -43,7 +43,7 @@ class Sightings:
     exclusion: Exclusion | None
     samples: list[Sighting]
     withdrawn: list[str]
-    """The releases that were purged for the same reason."""
+    """The releases that were purged because they held it."""
     unsearched: list[str]
     """The shards in which near-copies could not be looked for."""
 
@@ -102,7 +102,7 @@ def find_picture(location: str, named: str) -> Sightings:
                 found.setdefault((id_, sha256), new).releases[contents.release.id] = "rejected"
         _fill_in_states(contents, found.values())
     withdrawn = [
-        w.release for w in read_withdrawals(store) if exclusion and exclusion.reason in w.reasons
+        w.release for w in read_withdrawals(store) if exclusion and exclusion.digest in w.exclusions
     ]
     return Sightings(
         digest, exclusion, list(found.values()), withdrawn, list(dict.fromkeys(unsearched))

@@ -11,7 +11,7 @@ from mm_assets.store.store import Store
 
 _FIRST_FIELDS = ("question", "trace", "answer")
 _LEAVES = [f"images.list.element.{name}" for name in ("sha256", "pixels_sha256")]
-ID_COLUMNS = ["row", "content_id", "fields_id", *_FIRST_FIELDS, *_LEAVES]
+ID_COLUMNS = ["row", "content_id", "fields_id", "pixels_id", *_FIRST_FIELDS, *_LEAVES]
 """What `exclusion_of` needs of a table of rows, in either format."""
 
 
@@ -22,7 +22,7 @@ def fields_id_of(row: Mapping[str, Any]) -> str:
 
 def exclusion_of(row: Mapping[str, Any], excluded: Mapping[str, Exclusion]) -> Exclusion | None:
     pictures = (image[name] for image in row["images"] for name in ("sha256", "pixels_sha256"))
-    digests = (*pictures, row.get("content_id", ""), fields_id_of(row))
+    digests = (*pictures, row.get("content_id", ""), row.get("pixels_id", ""), fields_id_of(row))
     return next((excluded[digest] for digest in digests if digest in excluded), None)
 
 

@@ -95,6 +95,11 @@ def _select(inputs: Inputs, chains: Sequence[Chain]) -> Selection:
 
     tables = (read_table(store, chain.file("samples"), ["content_id"]) for chain in chains)
     listed = np.flatnonzero(reasons == 0)
+    weights = [inputs.credits[chain.shard.dataset].weight for chain in chains]
+    if len(set(weights)) > 1:
+        # The copy that stays is the one that an epoch shows most.
+        weight = np.repeat(weights, [span.stop - span.start for _, span in parts])
+        listed = listed[np.argsort(-weight[listed], kind="stable")]
     contents = pa.concat_tables(tables)[0]
     # Ranks, since a hash table would hold another copy of every id.
     rank = pc.rank(contents, tiebreaker="min").to_numpy()[listed]

@@ -35,10 +35,10 @@ def holds(store: Store, chains: Sequence[Chain], where: str) -> np.ndarray:
     """For each sample of these partitions."""
     import duckdb
 
-    kept: dict[str, None] = {}
+    kept: dict[str, bool] = {}
     tables = [_columns(store, chain, where.casefold(), kept) for chain in chains]
     table = pa.concat_tables(tables, promote_options="default")
-    table = pa.table({n: _typed(table[n]) if n in kept else table[n] for n in table.column_names})
+    table = pa.table({n: _typed(table[n]) if kept.get(n) else table[n] for n in table.column_names})
     with _explained(where, list(kept)), duckdb.connect(config=_CONFIG) as database:  # type: ignore[arg-type]
         # So that `random() < 0.1` picks the same samples each time.
         database.execute("SELECT setseed(0)").fetchall()
@@ -48,7 +48,8 @@ def holds(store: Store, chains: Sequence[Chain], where: str) -> np.ndarray:
     return found[0].fill_null(False).to_numpy()
 
 
-def _columns(store: Store, chain: Chain, where: str, kept: dict[str, None]) -> pa.Table:
+def _columns(store: Store, chain: Chain, where: str, kept: dict[str, bool]) -> pa.Table:
+    """Notes in `kept` whether each kept column may be other than text."""
     samples = read_table(store, chain.file("samples"), [*_STORED, "image_keys", "metadata"])
     count, shard = samples.num_rows, chain.shard
     columns = {name: samples[name] for name in _STORED}
@@ -56,9 +57,11 @@ def _columns(store: Store, chain: Chain, where: str, kept: dict[str, None]) -> p
     own = {"dataset": shard.dataset, "config": shard.config, "shard": shard.path}
     columns |= {name: pa.repeat(value, count) for name, value in own.items()}
     rows = list(map(json.loads, samples["metadata"].to_pylist()))
+    untyped = shard.path.lower().removesuffix(".gz").endswith((".csv", ".tsv"))
     for field in dict.fromkeys(field for row in rows for field in row):
         name = f"metadata.{field}" if field.casefold() in columns else field
-        kept[name] = None
+        is_text = not untyped and any(isinstance(row.get(field), str) for row in rows)
+        kept[name] = kept.get(name, True) and not is_text
         if field.casefold() in where:
             values = (row.get(field) for row in rows)
             texts = [v if v is None or isinstance(v, str) else json.dumps(v) for v in values]
@@ -68,6 +71,8 @@ def _columns(store: Store, chain: Chain, where: str, kept: dict[str, None]) -> p
 
 def _typed(texts: pa.ChunkedArray) -> pa.ChunkedArray:
     """By its values, so that a CSV file's numbers compare as a JSON file's do."""
+    if pc.any(pc.match_substring_regex(texts, r"^0\d")).as_py():
+        return texts
     for kind in (pa.int64(), pa.float64(), pa.bool_()):
         with suppress(pa.ArrowInvalid):
             return texts.cast(kind)

@@ -18,7 +18,6 @@ Thumbnails = Callable[[Collection[str]], Mapping[str, np.ndarray]]
 
 _HASH_BYTES, _LOOKS_BYTES = 8, 264
 _MOST_BITS = 8
-_MOST_LEVELS = 20
 _QUERIES, _PAIRS = 512, 2**16
 
 
@@ -36,15 +35,19 @@ class PictureIndex:
         """For each picture that has any, its copies in the index, the nearest first."""
         found, pairs = defaultdict(list, self.exact(looks)), list(self._candidates(looks))
         if pairs:
+            from mm_assets.sources.pictures.looks import copy_gap
+
             theirs = thumbnails({name for name, _ in pairs})
             if unread := {name for _, name in pairs} - self._thumbnails.keys():
                 self._thumbnails.update(self._read(unread))
-            measured = ((int(_gaps(theirs[a], self._thumbnails[b]).max()), a, b) for a, b in pairs)
-            for _, name, copy in sorted(pair for pair in measured if pair[0] <= _MOST_LEVELS):
+            measured = ((copy_gap(theirs[a], self._thumbnails[b]), a, b) for a, b in pairs)
+            for _, name, copy in sorted(pair for pair in measured if pair[0] is not None):
                 found[name].append(copy)
         return dict(found)
 
     def _candidates(self, looks: Looks) -> Iterator[tuple[str, str]]:
+        from mm_assets.sources.pictures.looks import MOST_LEVELS
+
         names, array = _as_array(looks)
         for start in range(0, len(names) if self._index else 0, _QUERIES):
             some = array[start : start + _QUERIES]
@@ -54,7 +57,7 @@ class PictureIndex:
                 a, b = asked[first : first + _PAIRS], near[first : first + _PAIRS]
                 # The means of blocks differ by no more than their pixels, so this loses no copy.
                 gaps = _gaps(some[a, _HASH_BYTES:], self._looks[b, _HASH_BYTES:]).max(axis=1)
-                close = gaps <= _MOST_LEVELS
+                close = gaps <= MOST_LEVELS + 1
                 pairs = zip(a[close].tolist(), b[close].tolist(), strict=True)
                 named = ((names[start + one], self._names[other]) for one, other in pairs)
                 yield from (pair for pair in named if pair[0] != pair[1])

@@ -26,13 +26,17 @@ class QuestionIndex:
             if words and not pictures:
                 self._whole[words].append(number)
         self._rows = list(alike.values())
-        owners: dict[int, int] = {}
+        bags = [(Counter(words), pictures) for words, pictures in alike]
+        owners: dict[int, list[int]] = {}
         for number, (words, _) in enumerate(alike):
             for run in _runs(words):
-                # A run that several rows have is a stock phrase.
-                owners[run] = -1 if run in owners else number
-        self._owners = {run: owner for run, owner in owners.items() if owner >= 0}
-        self._sizes = Counter(self._owners.values())
+                own = owners.setdefault(run, [number])
+                # A run that different questions have is a stock phrase.
+                if own and own[0] != number:
+                    alike_all = all(_are_variants(bags[n], bags[number]) for n in own[:_COMMON])
+                    own[:] = [*own, number] if alike_all else []
+        self._owners = {run: own for run, own in owners.items() if own}
+        self._sizes = Counter(owner for own in self._owners.values() for owner in own)
 
     def __bool__(self) -> bool:
         return bool(self._whole or self._owners)
@@ -46,14 +50,20 @@ class QuestionIndex:
         found = []
         for turns, whole in zip(asked, wholes, strict=True):
             same = [n for words in (whole, *turns) for n in self._whole.get(words, ())]
-            counts = Counter(self._owners[run] for run in shared[whole])
-            rare = {self._owners[run] for run in shared[whole] if uses[run] < _COMMON}
+            counts = Counter(owner for run in shared[whole] for owner in self._owners[run])
+            rare = {n for run in shared[whole] if uses[run] < _COMMON for n in self._owners[run]}
             # A phrase that is common here is stock too, unless all of the question comes with it.
             owners = [n for n, count in counts.items() if n in rare or count == self._sizes[n]]
             found.append(
                 list(dict.fromkeys(same + [n for o in sorted(owners) for n in self._rows[o]]))
             )
         return found
+
+
+def _are_variants(*rows: tuple[Counter[str], tuple[str, ...]]) -> bool:
+    """Whether one question is the other with its options shuffled, or with words added."""
+    (words, pictures), (other_words, other_pictures) = rows
+    return pictures == other_pictures and (words <= other_words or other_words <= words)
 
 
 def _words(text: str) -> Words:

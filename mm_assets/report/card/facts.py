@@ -18,7 +18,9 @@ from mm_assets.store.releases import Provenance, Release
 from mm_assets.store.store import Store
 
 _UNKNOWN = ("unknown", "other")
-_NON_COMMERCIAL = re.compile(r"\bnc\b|non-?\s?commercial|research|academic", re.IGNORECASE)
+_NON_COMMERCIAL = re.compile(
+    r"(?<![a-z])nc(?![a-z])|non[-_ ]?commercial|research|academic", re.IGNORECASE
+)
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,9 @@ def markdown(facts: CardFacts) -> str:
     hub = [one.origin.split("@")[0] for one in facts.datasets if one.origin.startswith("hf://")]
     header = {
         "pretty_name": f"Training cache {facts.release.id}",
-        "license": [name for named in facts.licenses for name in named.split(", ")],
+        "license": [
+            "-".join(name.lower().split()) for named in facts.licenses for name in named.split(", ")
+        ],
         "task_categories": ["image-text-to-text"],
         "tags": ["mm-assets"],
         **(

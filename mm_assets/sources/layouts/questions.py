@@ -23,7 +23,7 @@ class Questions(ChatLayout):
     name = "(questions)"
     needs = "a prompt, a question, messages or a picture"
     required = ((*(name for field in _ASKED for name in field), *TEXTS, *IMAGES, *FILE_NAME),)
-    fields = (*_ASKED, TEXTS, IMAGES, EMBEDDED, FILE_NAME)
+    fields = (*_ASKED, ("input",), TEXTS, IMAGES, EMBEDDED, FILE_NAME)
 
     def fits(self, names: tuple[str, ...]) -> bool:
         return super().fits(names) or bool(self._named_pictures(names))
@@ -57,6 +57,9 @@ class Questions(ChatLayout):
             return
         found = (record.fields[name] for one in _ASKED for name in self.find(record.names, one))
         if asked := next(filter(None, found), None):
+            for name in self.find(record.names, ("input",)):  # Alpaca's.
+                if isinstance(asked, str) and isinstance(more := record.fields[name], str):
+                    asked = f"{asked}\n{more}" if more != asked else asked
             listed: Any = as_list(asked)
             yield from turns(listed if listed and isinstance(listed[0], dict) else asked, "user")
 

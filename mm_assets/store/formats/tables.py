@@ -44,7 +44,9 @@ _PICTURE = pa.struct(
         generated=pa.bool_(),
     )
 )
-ROWS = _schema(2, **IDS, fields_id=_TEXT, conversation=_TEXT, images=pa.list_(_PICTURE))
+ROWS = _schema(
+    2, **IDS, fields_id=_TEXT, pixels_id=_TEXT, conversation=_TEXT, images=pa.list_(_PICTURE)
+)
 REJECTS = _schema(sample_id=_TEXT, shard=_TEXT, row=_COUNT, reason=_TEXT, detail=_TEXT)
 SAMPLES = _schema(
     2,
