@@ -124,11 +124,13 @@ def _launchpad(group: type[BaseModel], subject: str, loaded: Settings) -> dg.Res
 
 
 def _field(field: FieldInfo, value: Any) -> dg.Field:
-    """Of any type, so that the settings judge a value. The launchpad would hide a null."""
+    """Of any type, so that the settings judge a value. The launchpad would hide null and {}."""
     kind = field.annotation
     choices = f" One of {', '.join(get_args(kind))}." if get_origin(kind) is Literal else ""
     description = f"{field.description}{choices} Default: {json.dumps(field.default)}."
-    return dg.Field(dg.Any, default_value="" if value is None else value, description=description)
+    return dg.Field(
+        dg.Any, default_value="" if value in (None, {}) else value, description=description
+    )
 
 
 class _LogNotes:
@@ -154,7 +156,9 @@ def _start(stack: ExitStack, site: Site, resolve: Any, context: dg.InitResourceC
     if AUTOMATIC_TAG in run.tags and (hold := read_hold(build.inputs.store)):
         raise StoreError(hold.holding())
     if changed := [name for name, origin in resolved.origins.items() if origin == "launchpad"]:
-        log.info(f"The launchpad changes {', '.join(changed)}, which stays if this run publishes.")
+        log.info(
+            f"The launchpad changes {', '.join(changed)}, which stays if this run moves current."
+        )
     build.progress.watchers.clear()
     return build
 

@@ -11,7 +11,7 @@ from typing import Any
 import dagster as dg
 
 from mm_assets.errors import SettingsError
-from mm_assets.settings.fields import DEFAULT_STORE
+from mm_assets.settings.fields import DEFAULT_STORE, Settings
 from mm_assets.settings.resolution import (
     UI_VARIABLE,
     Layer,
@@ -48,7 +48,10 @@ class Site:
 
     def resolve(self, launchpad: Mapping[str, Any] | None = None) -> Resolved:
         """A run by hand has a launchpad, if only an empty one. The automation has none."""
-        by_hand, given = launchpad is not None, flag_layer(launchpad or {}, "launchpad")
+        # The launchpad shows what is unset as empty.
+        optional = {name for name, field in Settings.model_fields.items() if field.default is None}
+        typed = {n: None if v == "" and n in optional else v for n, v in (launchpad or {}).items()}
+        by_hand, given = launchpad is not None, flag_layer(typed, "launchpad")
         store = self._store(given.values)
         options = {} if self.file or self.prefix else json.loads(os.environ.get(UI_VARIABLE, "{}"))
         if options and not by_hand and Store(store).read(LAST_BUILD) is not None:
@@ -56,12 +59,7 @@ class Site:
         base = resume_settings(options | {"store": store}, self.file, by_hand=by_hand)
         values = base.settings.model_dump()
         # What is left as it was shown keeps its origin, so that edits to the file still reach it.
-        unset = {name for name, value in values.items() if value is None}
-        changes = {
-            name: value
-            for name, value in given.values.items()
-            if value != values[name] and not (value == "" and name in unset)
-        }
+        changes = {name: value for name, value in given.values.items() if value != values[name]}
         merged = merge([Layer("default", values), replace(given, values=changes)], base.file)
         return replace(merged, origins={**base.origins, **merged.origins})
 
@@ -70,7 +68,7 @@ class Site:
         if "store" in given or not (self.file or self.prefix):
             return locate_store({"store": given["store"]} if "store" in given else {})
         file = self.file or find_file()
-        own = f"{DEFAULT_STORE}-{self.prefix}" if self.prefix else DEFAULT_STORE
+        own = DEFAULT_STORE if self.file else f"{DEFAULT_STORE}-{self.prefix}"
         folder = file.parent if file else Path.cwd()
         return locate_store({"store": file_layer(file).values.get("store", str(folder / own))})
 

@@ -7,6 +7,7 @@ import dagster as dg
 
 from mm_assets.defs.automation.runs import BACKFILL_TAG, COMMAND_LINE_TAG
 from mm_assets.defs.graph import ancestors
+from mm_assets.defs.history.audits import last_evaluations
 from mm_assets.defs.history.events import (
     event_pointers,
     materialization,
@@ -19,7 +20,6 @@ from mm_assets.defs.history.facts import (
     chain_facts,
     contract_fact,
     exclusions_fact,
-    manifest_fact,
     off_fact,
     recorded_facts,
     shard_fact,
@@ -27,6 +27,7 @@ from mm_assets.defs.history.facts import (
 )
 from mm_assets.defs.history.ownership import claim
 from mm_assets.defs.partitions import add_keys, run_keys
+from mm_assets.defs.report import shown_manifest
 from mm_assets.defs.resources import BUILD, RunTurn, as_failure
 from mm_assets.defs.site import Site
 from mm_assets.errors import MMAssetsError, SourceError
@@ -37,7 +38,7 @@ from mm_assets.sources.identity import parse_partition_key
 from mm_assets.store.releases import readable_current
 from mm_assets.store.store import Store
 
-Events = Iterator[dg.AssetMaterialization | dg.Output]
+Events = Iterator[dg.AssetMaterialization | dg.AssetCheckEvaluation | dg.Output]
 
 _LOG_SECONDS = 15.0
 _OF_EVERY_PARTITION = ("split_manifest", "cache_release")
@@ -88,7 +89,7 @@ def materialize_whole(
             facts = chain_facts(build.inputs, build.complete_chains)
             facts += [
                 exclusions_fact(build.inputs.exclusions),
-                manifest_fact(build.run_manifest().receipt, build.inputs.exclusions),
+                shown_manifest(build),
             ]
             _report_upstream(context, site, facts)
             report_switched_off(context.instance, site, build.inputs.settings)
@@ -139,12 +140,13 @@ def materialize_shards(context: dg.AssetExecutionContext, site: Site) -> Events:
 def _refuse(context: dg.AssetExecutionContext, site: Site, turn: RunTurn) -> Events:
     """One step fails, and the others are skipped.
 
-    Dagster calls an asset failed that a failed run meant to make, so the run first says again what
-    the store holds.
+    Dagster calls an asset or a check failed if a failed run meant to make it, so the run first
+    says again what the store holds.
     """
     if turn.told:
         return
-    turn.told, selected = True, context.job_def.asset_layer.executable_asset_keys
+    turn.told, layer = True, context.job_def.asset_layer
+    selected = layer.executable_asset_keys
     with suppress(MMAssetsError, OSError):
         store = Store(site.resolve({}).settings.store)
         claim(context.instance, site, store)
@@ -157,6 +159,7 @@ def _refuse(context: dg.AssetExecutionContext, site: Site, turn: RunTurn) -> Eve
                 yield materialization(
                     site, fact, event_pointers(context.instance, site, fact.asset)
                 )
+        yield from last_evaluations(context.instance, layer.asset_graph.asset_check_keys)
     raise dg.Failure(turn.refusal, allow_retries=False)
 
 

@@ -13,7 +13,7 @@ from typing import Any, Literal, get_args, get_origin
 from pydantic import ValidationError
 
 from mm_assets.errors import SettingsError
-from mm_assets.settings.fields import MODELS, PLACES, Settings, is_url
+from mm_assets.settings.fields import DEFAULT_STORE, MODELS, PLACES, Settings, is_url
 
 SETTINGS_FILE = "mm-assets.toml"
 ENVIRONMENT_PREFIX = "MM_ASSETS_"
@@ -73,6 +73,10 @@ def file_layer(path: Path | None) -> Layer:
         values = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except (OSError, ValueError) as error:
         raise SettingsError(f"{path} is not readable TOML: {error}") from None
+    if path != Path(SETTINGS_FILE).absolute():
+        # One file is one store, from whichever folder it is named.
+        own = DEFAULT_STORE if path.name == SETTINGS_FILE else f"{DEFAULT_STORE}-{path.stem}"
+        values.setdefault("store", own)
     return Layer("file", _read(values, str(path), path.parent))
 
 

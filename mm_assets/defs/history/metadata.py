@@ -44,7 +44,7 @@ def shard(store: Store, receipt: Receipt) -> dict[str, Any]:
         reasons, rows = shown.pop("reasons"), shown["accepted"] + shown["rejected"]
         shown |= {
             _SHARD_ROWS: shown["accepted"],
-            "reject_rate": reject_rate(shown["accepted"], shown["rejected"]),
+            "reject_rate": round(reject_rate(shown["accepted"], shown["rejected"]), 4),
             "rejects_by_reason": _reasons(reasons),
             "rows_per_second": _rate(rows, receipt.maker.seconds),
             **_preview(store, receipt),
