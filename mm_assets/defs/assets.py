@@ -11,9 +11,8 @@ from mm_assets.defs.history.facts import (
     card_fact,
     contract_fact,
     exclusions_fact,
-    manifest_fact,
 )
-from mm_assets.defs.report import reported_release
+from mm_assets.defs.report import reported_release, shown_manifest
 from mm_assets.defs.resources import BUILD, RELEASE
 from mm_assets.defs.site import Site
 from mm_assets.defs.steps import Events, materialize_shards, materialize_whole
@@ -91,9 +90,7 @@ _WHOLE: dict[str, Callable[[Build], Fact]] = {
     "tokenizer_contract": lambda build: _contract(build, "tokenizer"),
     "encoder_contract": lambda build: _contract(build, "encoder"),
     "exclusions": lambda build: exclusions_fact(build.inputs.exclusions),
-    "split_manifest": lambda build: manifest_fact(
-        build.run_manifest().receipt, build.inputs.exclusions
-    ),
+    "split_manifest": shown_manifest,
     "cache_release": reported_release,
     "dataset_card": lambda build: card_fact(build.inputs.store, find_id(build.inputs.store, None)),
 }

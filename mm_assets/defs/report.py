@@ -2,10 +2,21 @@
 
 from dataclasses import replace
 
-from mm_assets.defs.history.facts import Fact, release_fact
+from mm_assets.defs.history.facts import Fact, manifest_fact, release_fact
 from mm_assets.lineage.checks import require_sound
 from mm_assets.pipeline.build import Build
 from mm_assets.store.releases import readable_current
+
+
+def shown_manifest(build: Build) -> Fact:
+    """A trial's lies beside a full release's, as its release does."""
+    inputs, receipt = build.inputs, build.run_manifest().receipt
+    current = readable_current(inputs.store) if inputs.settings.max_source_shards else None
+    if current and not current[0].partial:
+        receipt = inputs.store.receipt(
+            "split_manifest", current[1].store_receipts["split_manifest"]
+        )
+    return manifest_fact(receipt, inputs.exclusions)
 
 
 def reported_release(build: Build) -> Fact:

@@ -217,7 +217,9 @@ def test_a_rejects_detail_quotes_nothing_of_its_row_but_the_whole_list_does(inst
 
 
 def test_after_a_trial_the_asset_still_shows_the_current_release(instance, built):
+    assert run(instance).success
     assert run(instance, ["cache_release"], max_source_shards=1).success
+    assert unsynced(instance) == {}
     shown = latest(instance, "cache_release").metadata
     assert (shown["release"].value, shown["rows"].value) == (current_id(Store(built.store)), 12)
     assert shown["trial_beside_it"].value != shown["release"].value

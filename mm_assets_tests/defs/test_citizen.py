@@ -20,7 +20,7 @@ from mm_assets.lineage.rollback import roll_back
 from mm_assets.store.store import Store
 from mm_assets_tests.kit.chats import Chats, said
 from mm_assets_tests.kit.corpus import make_row
-from mm_assets_tests.kit.orchestration import QUIET, errors, latest, partition_states, run
+from mm_assets_tests.kit.orchestration import GROUPS, QUIET, errors, latest, partition_states, run
 from mm_assets_tests.kit.project import CHESS_0, CHESS_1, MAZE, Project, run_command
 from mm_assets_tests.kit.stores import file_of, flip
 
@@ -59,7 +59,30 @@ def test_two_caches_merge_and_each_keeps_its_own_history(instance, project, monk
         assert shown["release"].value == open_cache(project.folder / store).release
     assert latest(instance, "cache_release") is None
     assert {"a_rebuild_on_change", "rebuild_on_change"} < {sensor.name for sensor in both.sensors}
-    assert "Nothing to do" in run_command("--settings", "b.toml", "plan", "--store=mazes").stdout
+    monkeypatch.delenv("MM_ASSETS_STORE")
+    assert "Nothing to do" in run_command("--settings", "a.toml", "plan").stdout
+
+
+def test_a_launchpad_that_is_launched_as_shown_changes_nothing(instance, built):
+    job = cache_definitions().resolve_job_def("build_cache")
+    fields = {key: job.resource_defs[key].config_schema.config_type.fields for key in GROUPS}
+    shown = {
+        k: {"config": {n: f.default_value for n, f in one.items()}} for k, one in fields.items()
+    }
+    before = DEFAULT.resolve()
+    assert job.execute_in_process(QUIET | {"resources": shown}, instance).success
+    assert DEFAULT.resolve() == before
+
+
+def test_a_refused_value_leaves_every_check_as_it_was(instance, built):
+    def states():
+        keys = cache_definitions().resolve_asset_graph().asset_check_keys
+        return {k: instance.get_latest_asset_check_evaluation_record(k).status.value for k in keys}
+
+    assert run(instance).success
+    before = states()
+    assert not run(instance, teacher_model="./nowhere").success
+    assert states() == before
 
 
 def test_a_defs_yaml_is_enough(project, monkeypatch, instance):

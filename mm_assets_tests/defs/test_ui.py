@@ -70,6 +70,14 @@ def every_link_opens(page, instance, project):
     assert page.request.get(urls[0], headers={"Host": "example.com"}).status == 400
 
 
+def check_states(port):
+    checks = "checks { name executionForLatestMaterialization { status } }"
+    fields = f"found: assetChecksOrError {{ ... on AssetChecks {{ {checks} }} }}"
+    node = 'assetNodeOrError(assetKey: {path: ["cache_release"]})'
+    shown = graphql(port, f"{{ node: {node} {{ ... on AssetNode {{ {fields} }} }} }}")
+    return dict(one.values() for one in shown["node"]["found"]["checks"])
+
+
 def a_refused_value_and_a_failed_audit_show_as_they_are(page, port, instance, project):
     def launch(job, config, selection=""):
         selector = f'selector: {{{LOCATION}, jobName: "{job}" {selection}}}'
@@ -81,7 +89,7 @@ def a_refused_value_and_a_failed_audit_show_as_they_are(page, port, instance, pr
         return run_id
 
     page.goto("/assets/split_manifest")
-    page.get_by_role("button", name="Materialize", exact=True).click(modifiers=["Shift"])
+    page.get_by_role("button", name="materialization Materialize").first.click(modifiers=["Shift"])
     expect(page.get_by_role("dialog")).to_contain_text("device: cpu", timeout=120_000)
     expect(page.get_by_text("Upstream data")).to_have_count(0)
 
@@ -89,19 +97,12 @@ def a_refused_value_and_a_failed_audit_show_as_they_are(page, port, instance, pr
     run_id = launch("__ASSET_JOB", config, 'assetSelection: [{path: ["cache_release"]}]')
     page.goto(f"/runs/{run_id}")
     expect(page.get_by_text("Setting teacher_model").first).to_be_visible(timeout=60_000)
-    page.goto("/assets/cache_release")
-    expect(page.get_by_text("Materialized").first).to_be_visible(timeout=60_000)
-    expect(page.get_by_text("Failed", exact=True)).to_have_count(0)
+    assert {one["status"] for one in check_states(port).values()} == {"SUCCEEDED"}
 
     flip(file := project.store / file_of(project, "codes").name)
     launch("audit_cache", {})
     flip(file)
-    checks = "checks { name executionForLatestMaterialization { status } }"
-    fields = f"found: assetChecksOrError {{ ... on AssetChecks {{ {checks} }} }}"
-    node = 'assetNodeOrError(assetKey: {path: ["cache_release"]})'
-    shown = graphql(port, f"{{ node: {node} {{ ... on AssetNode {{ {fields} }} }} }}")
-    found = shown["node"]["found"]["checks"]
-    assert {"name": "audit", "executionForLatestMaterialization": {"status": "FAILED"}} in found
+    assert check_states(port)["audit"] == {"status": "FAILED"}
 
 
 @pytest.mark.slow
@@ -125,8 +126,7 @@ def test_the_ui_builds_an_empty_store_as_the_command_does_and_its_sensor_rebuild
             assert unsynced(instance) == {}
 
             page.goto(f"/assets/tokenized_rows?view=partitions&partition={quote(MAZE)}")
-            page.get_by_text("Show Markdown").click()
-            thumbnail = page.get_by_role("dialog").get_by_alt_text("picture 1")
+            thumbnail = page.get_by_alt_text("picture 1")
             expect(thumbnail).to_have_js_property("naturalWidth", 64, timeout=60_000)
             wait_for(lambda: not instance.get_backfills()[0].status.value.startswith("REQUESTED"))
             every_link_opens(page, instance, project)
