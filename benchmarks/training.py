@@ -45,7 +45,9 @@ def trainer_for(way: str, folder: Path) -> Any:
     from trl import SFTConfig, SFTTrainer
 
     from mm_assets import open_cache, with_cache
+    from mm_assets.encoders.running.devices import working_precision
 
+    device = "cuda:0" if torch.cuda.is_available() else "cpu"
     cache, processor = open_cache(folder / "store"), AutoProcessor.from_pretrained(MODEL)
     model = AutoModelForImageTextToText.from_pretrained(MODEL, dtype=torch.float32)
     kind, data = SFTTrainer, cache
@@ -69,7 +71,8 @@ def trainer_for(way: str, folder: Path) -> Any:
         per_device_train_batch_size=1,
         train_sampling_strategy="sequential",
         max_length=None,
-        use_cpu=not torch.cuda.is_available(),
+        use_cpu=device == "cpu",
+        bf16=working_precision(device, "bfloat16") == "bfloat16",
         save_strategy="no",
         report_to="none",
         disable_tqdm=True,
