@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-slow lint bench bench-memory bench-reading bench-scaling bench-training
+.PHONY: demo test test-slow lint gpu-check bench bench-memory bench-reading bench-scaling bench-training
 
 demo: .venv/base
 	$(BIN)/mm-assets demo
@@ -17,6 +17,10 @@ lint: .venv/dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# It installs nothing: PYTHON is the environment to check, which needs no Dagster.
+gpu-check:
+	$(PYTHON) -m benchmarks.gpu_check $(ARGS)
 
 # Options go in ARGS: make bench ARGS="--source DIR --overlay DIR"
 bench: .venv/bench

@@ -15,10 +15,10 @@ import torch
 
 from benchmarks.encoding import plain
 from benchmarks.encoding.rows import Row
+from mm_assets.encoders.cpu import onednn
 from mm_assets.encoders.interface import CODES, Sizing
 from mm_assets.encoders.model import Model
 from mm_assets.encoders.pixels import bicubic
-from mm_assets.encoders.qwen.tower import onednn
 from mm_assets.encoders.running.pools import torch_pool
 from mm_assets.io.digests import Memo
 from mm_assets.settings import Settings

@@ -3,7 +3,9 @@
 import functools
 import json
 import re
+import sys
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from traceback import format_exception_only
 from typing import Any, NoReturn
 
@@ -12,6 +14,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from mm_assets.cli.interruption import answering_interrupts
 from mm_assets.errors import MMAssetsError, SettingsError
 from mm_assets.io.disk import explained_disk_errors
 
@@ -63,8 +66,17 @@ def reporting_errors(command: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(command)
     def run(**options: Any) -> None:
+        def give_up() -> None:
+            say("A server does not answer, so this does not wait for it.", stderr=True)
+            with suppress(typer.Exit):
+                fail(KeyboardInterrupt(), options.get("as_json", False))
+            sys.stdout.flush()
+
         try:
-            with explained_disk_errors(options.get("store") or "the store"):
+            with (
+                answering_interrupts(functools.partial(say, stderr=True), give_up),
+                explained_disk_errors(options.get("store") or "the store"),
+            ):
                 command(**options)
         except (MMAssetsError, KeyboardInterrupt) as error:
             fail(error, options.get("as_json", False))

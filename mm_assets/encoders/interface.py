@@ -94,6 +94,9 @@ class Encoder(Protocol):
     joins_pictures: bool
     """Whether `prepare` gives uint8 rows, of which `encode` takes several pictures' end to end."""
 
+    shares_cores: bool
+    """Whether two batches on a CPU can be in flight at once, and fill each other's gaps."""
+
     def prepare(self, image: Image.Image, steps: Sequence[Step]) -> Any:
         """A decoded RGB picture, ready on the CPU. Several threads call this at once."""
 

@@ -9,7 +9,7 @@ from typing import Any, NoReturn, TypeVar
 
 from mm_assets.errors import MMAssetsError, SourceError, StoreError
 from mm_assets.io.folder import FileState
-from mm_assets.io.retries import BUGS, describe, retrying, s3_answer
+from mm_assets.io.retries import BUGS, describe, retrying, s3_answer, waiting
 
 T = TypeVar("T")
 Guard = Callable[[], None]
@@ -125,11 +125,12 @@ class Bucket:
     def _ask(self, request: Callable[[], T], verb: str, name: str) -> T:
         what = f"{verb} {self._url_of(name)}"
         try:
-            if not self._patient:
-                return request()
-            if not self._is_source:
-                self._reach()
-            return retrying(request, what)
+            with waiting():
+                if not self._patient:
+                    return request()
+                if not self._is_source:
+                    self._reach()
+                return retrying(request, what)
         except (MMAssetsError, *BUGS):
             raise
         except Exception as error:

@@ -5,7 +5,8 @@ import os
 import random
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -30,6 +31,7 @@ _BROKEN_CONNECTIONS = {
 _CREDENTIALS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "HF_TOKEN")
 
 _log = logging.getLogger(__name__)
+_waits: dict[object, float] = {}
 
 
 def retrying(action: Callable[[], T], what: str) -> T:
@@ -38,15 +40,32 @@ def retrying(action: Callable[[], T], what: str) -> T:
     Any other error, and the last transient one, is raised as it is. `what` names the action in
     the log, as in "reading s3://bucket/key".
     """
-    for pause in PAUSES:
-        try:
-            return action()
-        except Exception as error:
-            if not _is_transient(error):
-                raise
-            _log.warning("Trying again after a failure in %s: %s", what, describe(error))
-            time.sleep(pause * random.uniform(0.8, 1.2))
-    return action()
+    with waiting():
+        for pause in PAUSES:
+            try:
+                return action()
+            except Exception as error:
+                if not _is_transient(error):
+                    raise
+                _log.warning("Trying again after a failure in %s: %s", what, describe(error))
+                time.sleep(pause * random.uniform(0.8, 1.2))
+        return action()
+
+
+@contextmanager
+def waiting() -> Iterator[None]:
+    """Marks a request to a server."""
+    _waits[request := object()] = time.monotonic()
+    try:
+        yield
+    finally:
+        del _waits[request]
+
+
+def longest_wait() -> float:
+    """The seconds for which the oldest unanswered request has been under way."""
+    now = time.monotonic()
+    return now - min(_waits.copy().values(), default=now)
 
 
 def describe(error: BaseException) -> str:

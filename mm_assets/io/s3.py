@@ -1,17 +1,22 @@
 """Requests to an S3 server, conditional writes among them."""
 
 import contextlib
+import math
 import time
 import uuid
 from email.utils import parsedate_to_datetime
 from pathlib import Path
 from typing import Any
 
+from mm_assets.errors import StoreError
 from mm_assets.io.bucket import Bucket, Guard, as_state
 from mm_assets.io.digests import digest_bytes
 from mm_assets.io.folder import FileState
 from mm_assets.io.retries import describe, s3_answer
+from mm_assets.threads import map_ahead
 
+PART_BYTES = 32 << 20
+_MOST_PARTS, _PARTS_AT_ONCE = 10_000, 4
 _PROBE = "scratch/locks/probe"
 _FIRST_PAUSES = (0.2, 0.6, None)
 _SILENT = ("EndpointConnectionError", "ConnectTimeoutError")
@@ -78,12 +83,47 @@ class S3Bucket(Bucket):
         self._ask(lambda: self._put(name, data, guard), "writing", name)
 
     def upload(self, name: str, path: Path, sha256: str | None, guard: Guard | None = None) -> None:
-        def request() -> None:
-            if guard:
-                guard()
-            self._client.put_file(str(path), self._url_of(name), Metadata=_marks(sha256))
+        """A large file goes in parts, each of which is retried alone."""
 
-        self._ask(request, "writing", name)
+        def ask(method: str, guarded: bool = False, **more: Any) -> dict[str, Any]:
+            def request() -> dict[str, Any]:
+                if guard and guarded:
+                    guard()
+                return self._call(method, name, **more)
+
+            return self._ask(request, "writing", name)
+
+        def send(number: int) -> dict[str, Any]:
+            with path.open("rb") as file:
+                file.seek((number - 1) * step)
+                sent = ask("upload_part", **upload, PartNumber=number, Body=file.read(step))
+            return {"PartNumber": number, "ETag": sent["ETag"]}
+
+        size, marks = path.stat().st_size, _marks(sha256)
+        if size <= (step := max(PART_BYTES, math.ceil(size / _MOST_PARTS))):
+            ask("put_object", True, Body=path.read_bytes(), Metadata=marks)
+            return
+        upload = {"UploadId": ask("create_multipart_upload", True, Metadata=marks)["UploadId"]}
+        try:
+            numbers = range(1, math.ceil(size / step) + 1)
+            parts = {"Parts": list(map_ahead(send, numbers, _PARTS_AT_ONCE, _PARTS_AT_ONCE))}
+            try:
+                ask("complete_multipart_upload", True, **upload, MultipartUpload=parts)
+            except (FileNotFoundError, StoreError):
+                # An attempt may have landed and lost its answer.
+                if not self._was_written(name, marks):
+                    raise
+        except Exception as error:
+            with contextlib.suppress(Exception):
+                self._call("abort_multipart_upload", name, **upload)
+            if isinstance(error, FileNotFoundError):
+                raise StoreError(f"The server of {self.url} lost the upload of {name}.") from None
+            raise
+
+    def _was_written(self, name: str, marks: dict[str, str]) -> bool:
+        with contextlib.suppress(FileNotFoundError):
+            return self.marked_state(name).stamp.endswith(marks["write"])
+        return False
 
     def swap(
         self, name: str, expected: bytes | None, data: bytes, guard: Guard | None = None

@@ -3,21 +3,26 @@
 import json
 import math
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
 import torch
+from torch.utils.data import get_worker_info
 
 from mm_assets.conversation import IGNORED
 from mm_assets.encoders.interface import PICTURES, RECIPE
 from mm_assets.errors import SettingsError
 from mm_assets.reader.extras import TensorWithExtras, cat_extras
-from mm_assets.reader.worker_transfer import for_transfer
+from mm_assets.reader.worker_transfer import empty_for_transfer, for_transfer, on_arrival
 from mm_assets.store.formats.features import GROUP
 from mm_assets.store.formats.tokens import position_counts
 
 Item = Mapping[str, Any]
 Rows = Literal["all", "generated", "observed", "none"]
+
+PIECES, OUTPUTS = "pieces", "outputs"
+"""Keys of a view of a sample: each output's rows where they lie, and the encoder's outputs."""
 
 _FEATURE_TYPES = {"bfloat16": torch.bfloat16, "float32": torch.float32}
 
@@ -41,6 +46,12 @@ def collate(
     return for_transfer(padded | visual), codes
 
 
+def takes_views(collate_fn: Any) -> bool:
+    """Whether it is ours, so that no code of the user's would see a view in place of an item."""
+    function = collate_fn.func if type(collate_fn) is partial else collate_fn
+    return function is collate or vars(type(function)).get("takes_views") is True
+
+
 def _padded(
     items: Sequence[Item], fills: Mapping[str, int], mask: str = "attention_mask"
 ) -> dict[str, torch.Tensor]:
@@ -54,7 +65,7 @@ def _padded(
     for row, (item, length) in enumerate(zip(items, lengths, strict=True)):
         attended[row, :length] = 1
         for name, array in arrays.items():
-            array[row, :length] = item[name].numpy()
+            array[row, :length] = _array(item[name])
     return {name: torch.from_numpy(array) for name, array in {**arrays, mask: attended}.items()}
 
 
@@ -105,10 +116,17 @@ def collate_images(
             raise SettingsError('With cut = "tower" a row is no position, so rows must be all.')
         batch[PICTURES] = json.dumps(pictures)
 
-    packed = join(items, "visual_codes_packed")
-    extras = cat_extras([item["extras"] for item in items])
+    if PIECES in first:
+        packed, extras = _from_pieces(items)
+    else:
+        packed = join(items, "visual_codes_packed")
+        extras = cat_extras([item["extras"] for item in items])
     if rows != "all":
         packed, extras = _choose(packed, extras, first, _mask(rows, batch["generated_flat_mask"]))
+    if unpack and PIECES in first and _kind(first)[0] == "bits" and get_worker_info():
+        # Eight times the bytes, so they are made where they arrive.
+        kind = {name: first[name] for name in ("visual_codes_dtype", "visual_codes_shape")}
+        return batch, on_arrival(unpack_codes, TensorWithExtras(packed, extras), kind)
     if unpack:
         return batch, TensorWithExtras(_unpack(packed, first), extras)
     batch["visual_codes_shape"] = (len(packed), *first["visual_codes_shape"][1:])
@@ -118,11 +136,26 @@ def collate_images(
 
 
 def join(items: Sequence[Item], name: str) -> torch.Tensor:
-    return torch.from_numpy(np.concatenate([item[name].numpy() for item in items]))
+    return torch.from_numpy(np.concatenate([_array(item[name]) for item in items]))
+
+
+def _array(values: torch.Tensor | np.ndarray) -> np.ndarray:
+    return values if isinstance(values, np.ndarray) else values.numpy()
+
+
+def _from_pieces(views: Sequence[Item]) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
+    first, joined = views[0], {}
+    for name in first[PIECES]:
+        pieces = [piece for view in views for piece in view[PIECES][name]]
+        joined[name] = rows = empty_for_transfer(sum(map(len, pieces)), pieces[0])
+        np.concatenate(pieces, out=rows.numpy())
+    for name in first["position_extras"]:
+        joined[name] = as_features(joined[name].view(torch.uint8), **first[OUTPUTS][name])
+    return joined.pop("codes").view(torch.uint8), joined
 
 
 def _tower_inputs(item: Item) -> list[dict[str, Any]]:
-    if RECIPE not in item:
+    if RECIPE not in item or PIECES in item:
         return []
     pictures = zip(item["preprocessing"]["images"], position_counts(item), strict=True)
     return [{"inputs": one["inputs"], "positions": n} for one, n in pictures if "inputs" in one]

@@ -7,8 +7,9 @@ import json
 import logging
 import operator
 import os
+import sys
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -19,6 +20,7 @@ from torch.utils.data import Dataset
 
 from mm_assets.errors import ModelError, SettingsError, ShardChanged, ShardError
 from mm_assets.libraries import require_library
+from mm_assets.reader.batches import takes_views
 from mm_assets.reader.maps import Maps
 from mm_assets.reader.sampling.weights import share, weighted
 from mm_assets.settings.datasets import DATASET
@@ -138,8 +140,25 @@ class Cache(Dataset[dict[str, Any]]):
     def __len__(self) -> int:
         return len(self._rows)
 
-    # There is no `__getitems__`: a DataLoader would call it in place of the `__getitem__` of a
-    # subclass, or of a wrapper that forwards attributes.
+    @property
+    def __getitems__(self) -> Callable[[Sequence[int]], list[dict[str, Any]]]:
+        """Only for a `DataLoader` that joins this very cache to our own `collate`.
+
+        Were it always there, a wrapper that forwards attributes would lose its `__getitem__`.
+        """
+        asker = sys._getframe(1).f_locals.get("self")
+        fetcher = vars(asker) if type(asker).__module__.startswith("torch.utils.data") else {}
+        direct = fetcher.get("dataset") is self and takes_views(fetcher.get("collate_fn"))
+        cut = self._provenance.contracts["encoder"].identity.get("cut")
+        if not direct or cut == "tower" or type(self) is not Cache:
+            raise AttributeError("__getitems__")
+        return self._views
+
+    def _views(self, indexes: Sequence[int]) -> list[dict[str, Any]]:
+        chosen, maps = list(map(operator.index, indexes)), self._maps
+        found = zip(self._places[chosen].tolist(), self._ids[chosen].tolist(), strict=True)
+        return [maps[shard].view(within, name.decode()) for (shard, within), name in found]
+
     def __getitem__(self, index: int) -> dict[str, Any]:
         shard, within = self._places[operator.index(index)].tolist()
         item = self._maps[shard].item(within)

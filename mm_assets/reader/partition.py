@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from mm_assets.encoders.interface import RECIPE
-from mm_assets.reader.batches import as_features
+from mm_assets.reader.batches import OUTPUTS, PIECES, as_features
 from mm_assets.store.contract import Contract
 from mm_assets.store.description import Description
 from mm_assets.store.formats.packs import tensor_name
@@ -22,10 +22,12 @@ class _MappedPack:
         tensors = map_tensors(store.files.fetch(partition.files[output]))
         self._rows, self._offsets = tensors[tensor_name(output)], tensors["offsets"]
 
-    def join(self, entries: list[int]) -> np.ndarray:
+    def pieces(self, entries: list[int]) -> list[np.ndarray]:
         offset = self._offsets.item
-        parts = [self._rows[offset(entry) : offset(entry + 1)] for entry in entries]
-        return np.concatenate(parts or [self._rows[:0]])
+        return [self._rows[offset(n) : offset(n + 1)] for n in entries] or [self._rows[:0]]
+
+    def join(self, entries: list[int]) -> np.ndarray:
+        return np.concatenate(self.pieces(entries))
 
 
 class MappedPartition:
@@ -46,6 +48,45 @@ class MappedPartition:
             for table in ("images", "samples")
         )
         self._codes = self._by_image.pop("codes")
+        self._pad, codes = tokenizer["special_tokens"]["image_pad"], self._outputs["codes"]
+        self._of_every_view = {
+            "visual_codes_shape": (None, *codes["shape"]),
+            "visual_codes_dtype": codes["dtype"],
+            "position_extras": tuple(self._by_image),
+            OUTPUTS: self._outputs,
+            **({RECIPE: self._recipe} if self._recipe else {}),
+        }
+
+    def view(self, index: int, sample_id: str) -> dict[str, Any]:
+        """Only what `collate` needs, as arrays in the map. Not for `cut = "tower"`."""
+        tokens = self._tokens
+        among_tokens, among_images = tokens.spans(index)
+        ids, generated = tokens.input_ids[among_tokens], tokens.generated_mask[among_tokens]
+        entries = tokens.image_entries[among_images].tolist()
+        pieces = {"codes": self._codes.pieces(entries)}
+        flat, roles, counts, start = generated[ids == self._pad], [], [], 0
+        for count in map(len, pieces["codes"] if entries else ()):
+            roles.append("generated_state" if flat[start] else "observation")
+            counts += [count] if flat[start] else []
+            start += count
+        for name, pack in self._by_image.items():
+            pieces[name] = pack.pieces(entries)
+        for name, pack in self._by_sample.items():
+            pieces[name] = pack.pieces([index])
+        view = self._of_every_view | {
+            "sample_id": sample_id,
+            "input_ids": ids,
+            "labels": tokens.labels[among_tokens],
+            "generated_sequence_mask": generated,
+            "generated_flat_mask": flat,
+            "generated_image_token_counts": np.array(counts, np.int64),
+            "image_grid_thw": tokens.image_grid_thw[among_images],
+            "image_roles": roles,
+            PIECES: pieces,
+        }
+        if len((other := tokens.rejected(index))[0]):
+            view["rejected_input_ids"], view["rejected_labels"] = other
+        return view
 
     def item(self, index: int) -> dict[str, Any]:
         """Everything but the split. Tensors are copies, so they outlive the map."""

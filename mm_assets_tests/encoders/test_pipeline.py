@@ -23,7 +23,7 @@ needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA d
 class Echo:
     """An encoder whose codes are its pixels, on a device with room for `memory` patches."""
 
-    joins_pictures = True
+    joins_pictures, shares_cores = True, False
 
     def __init__(self, memory=10**9, failure=None):
         self.memory, self.batches = memory, []

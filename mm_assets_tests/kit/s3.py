@@ -7,6 +7,7 @@ import contextlib
 import json
 import os
 import shutil
+import signal
 import socket
 import subprocess
 import time
@@ -95,6 +96,15 @@ class S3Server:
             for port in self._ports.values():  # No flag moves these sockets.
                 for leftover in Path("/tmp").glob(f"seaweedfs-*-grpc-{port}.sock"):
                     leftover.unlink()
+
+    @contextlib.contextmanager
+    def hanging(self):
+        """It takes connections, and answers none."""
+        self._process.send_signal(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            self._process.send_signal(signal.SIGCONT)
 
     def _wait_for_writes(self):
         deadline, failure = time.monotonic() + 120, None

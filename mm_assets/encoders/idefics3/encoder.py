@@ -11,10 +11,11 @@ from transformers import Idefics3Config
 from transformers.models.idefics3 import modeling_idefics3
 
 from mm_assets.checkpoints.processor import Normalisation
+from mm_assets.encoders.cpu.blocks import speed_up
 from mm_assets.encoders.interface import CODES, Grid, Step
 from mm_assets.encoders.pixels.recipes import processor_steps
 
-_TILES_AT_ONCE = 8
+_TILES_AT_ONCE = 32
 
 
 class _PatchProjection(torch.nn.Module):
@@ -61,6 +62,7 @@ class Idefics3Encoder:
         embeddings = self._vision.embeddings
         embeddings.add_module("patch_embedding", _PatchProjection(embeddings.patch_embedding))
         parts.eval()
+        self.shares_cores = speed_up(self._vision.encoder.layers, self._device, self._dtype)
 
         self._interpolation = InterpolationMode(resampling)
         self._tile, self._patch = vision["image_size"], vision["patch_size"]
@@ -91,4 +93,10 @@ class Idefics3Encoder:
         return self._connector(self._vision(values).last_hidden_state)  # (tiles, pads, width)
 
     def _resize(self, pixels: Tensor, height: int, width: int) -> Tensor:
-        return functional.resize(pixels, [height, width], self._interpolation, antialias=True)
+        try:
+            return functional.resize(pixels, [height, width], self._interpolation, antialias=True)
+        except NotImplementedError:  # An older torchvision has Lanczos only through Pillow.
+            picture = functional.to_pil_image(pixels)
+            return functional.pil_to_tensor(
+                functional.resize(picture, [height, width], self._interpolation)
+            )

@@ -12,7 +12,7 @@ from mm_assets.encoders.qwen.tower_config import TowerConfig
 
 
 class Qwen3VLEncoder:
-    joins_pictures = True
+    joins_pictures, shares_cores = True, False
 
     def __init__(
         self,

@@ -19,6 +19,7 @@ import torch
 from PIL import Image
 
 from mm_assets.encoders.interface import Encoder, Grid, Step
+from mm_assets.encoders.running.devices import is_out_of_memory
 from mm_assets.encoders.running.pools import torch_pool
 from mm_assets.errors import ModelError, WorkerError, working_on
 from mm_assets.sources.pictures.decoding import memory_turn
@@ -70,7 +71,7 @@ def encode_images(
     `jobs` is read on the caller's thread, a bounded way ahead. Batches depend on the jobs alone,
     never on timing. No thread outlives the generator.
     """
-    lanes = _LANES.get(torch.device(device).type, 1)
+    lanes = _LANES.get(torch.device(device).type, 1 + encoder.shares_cores)
     running: deque[tuple[list[_Started], Future[list[Encoded] | None]]] = deque()
     max_patches = max_patches if encoder.joins_pictures else 1
     dtype = getattr(torch, precision) if precision else None
@@ -193,7 +194,7 @@ class _Lanes:
                 )
                 outputs = {name: output.cpu() for name, output in outputs.items()}
         except Exception as error:
-            if _is_out_of_memory(error):
+            if is_out_of_memory(error):
                 return None
             error.add_note(f"At one of: {'; '.join(job.place for job in jobs)}.")
             raise
@@ -250,17 +251,3 @@ def _require_sound(output: torch.Tensor, rows: int, jobs: Sequence[ImageJob]) ->
 def _stream(device: torch.device, lane: int) -> torch.cuda.Stream:
     """Kept from shard to shard, because each stream holds on to its own freed memory."""
     return torch.cuda.Stream(device)
-
-
-def _is_out_of_memory(error: Exception) -> bool:
-    # Only CUDA's allocator has an exception of its own; MPS, cuBLAS and the CPU say it in words.
-    phrases = (
-        "out of memory",
-        "ALLOC_FAILED",
-        "allocate memory",
-        "not enough memory",
-        "Invalid buffer size",
-    )
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(
-        phrase in str(error) for phrase in phrases
-    )

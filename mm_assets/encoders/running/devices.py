@@ -13,6 +13,11 @@ from filelock import FileLock, Timeout
 from mm_assets.errors import WorkerError
 from mm_assets.settings.fields import GpuSettings
 
+# Only CUDA's allocator has an exception of its own; MPS, cuBLAS, cuDNN and the CPU say it in words.
+_NO_MEMORY = re.compile(
+    "out of memory|ALLOC(ATION)?_FAILED|allocate memory|not enough memory|Invalid buffer size"
+)
+
 
 def resolve_devices(settings: GpuSettings) -> list[str]:
     """A device for each worker. CUDA numbers count the GPUs that `CUDA_VISIBLE_DEVICES` leaves."""
@@ -82,6 +87,23 @@ def working_precision(device: str, precision: str) -> str:
     return precision if _has_bfloat16(device) else "float32"
 
 
+def is_out_of_memory(error: BaseException | None) -> bool:
+    if error is None:
+        return False
+    named = isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
+    return named or bool(_NO_MEMORY.search(str(error))) or is_out_of_memory(error.__cause__)
+
+
+@contextlib.contextmanager
+def within_memory(device: str, what: str, way_out: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        raise WorkerError(f"{what} does not fit in the memory of {device}. {way_out}") from None
+
+
 def _has_bfloat16(device: str) -> bool:
     import torch
 
@@ -89,6 +111,8 @@ def _has_bfloat16(device: str) -> bool:
         return bool(torch.version.hip) or torch.cuda.get_device_capability(device)[0] >= 8
     if device == "mps":
         return torch.backends.mps.is_macos_or_newer(14, 0)
+    if not hasattr(torch.cpu, "get_capabilities"):
+        return torch.cpu._is_avx512_bf16_supported()
     capabilities = torch.cpu.get_capabilities()
     return any(capabilities.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16", "sve_bf16"))
 

@@ -7,10 +7,12 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from mm_assets.encoders.cpu.blocks import speed_up
 from mm_assets.encoders.interface import CODES, Grid, Place, Step
 from mm_assets.encoders.pixels.recipes import apply_steps
 from mm_assets.encoders.transformers.features import as_rows, placed, run_tower
 from mm_assets.encoders.transformers.geometry import encoded_at
+from mm_assets.encoders.transformers.parts import tower_blocks
 from mm_assets.encoders.transformers.processing import Processed, Processing
 from mm_assets.encoders.transformers.projector import Recorder
 from mm_assets.errors import ModelError
@@ -30,6 +32,7 @@ class AnyEncoder:
         self._model, self._processing = model, processing
         self._dtype, self._device = dtype, torch.device(device)
         self._recorder = Recorder(model, projectors) if projectors else None
+        self.shares_cores = speed_up(tower_blocks(model), self._device, dtype)
 
     def prepare(self, image: Image.Image, steps: Sequence[Step]) -> Processed:
         return self._processing.of_picture(apply_steps(image, steps), encoded_at(steps))

@@ -4,7 +4,10 @@ import time
 import uuid
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence, Set
+from contextlib import ExitStack
 from dataclasses import dataclass
+from tempfile import TemporaryFile
+from typing import IO
 
 import numpy as np
 
@@ -89,8 +92,11 @@ def assemble_partition(
     opened = list(open_packs(store, dict.fromkeys([*packs, *checkpoints]), kinds))
     outputs = {}
     for kind in kinds:
-        with working_on(chain.key), store.temporary() as temporary:
+        with working_on(chain.key), store.temporary() as temporary, ExitStack() as stack:
             own = [pack for pack in opened if pack.kind.output == kind.output]
+            if store.copy:
+                spool = stack.enter_context(TemporaryFile(dir=temporary.parent))
+                own = list(_spooled(own, {key for key, _ in entries}, spool, worker))
             write_pack(temporary, kind, _gather(kind, own, entries, spare, worker))
             outputs[kind.output] = store.keep(stage.name, temporary, ".safetensors")
     computed = sum(effort.entries for effort in efforts)
@@ -125,6 +131,15 @@ def _save(
         with store.temporary() as temporary:
             write_pack(temporary, kind, ((k, v[kind.output].tobytes()) for k, v in entries.items()))
             store.files.adopt(f"{_checkpoints(work)}/{uuid.uuid4().hex}.safetensors", temporary)
+
+
+def _spooled(
+    packs: Sequence[Pack], wanted: Set[bytes], spool: IO[bytes], worker: Worker
+) -> Iterator[Pack]:
+    """From a bucket, where a request for each entry would cost more than its bytes."""
+    for pack in packs:
+        worker.advance(0)
+        yield pack.spooled((n for key, n in pack.held().items() if key in wanted), spool)
 
 
 def _gather(

@@ -5,7 +5,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
-from mm_assets.encoders.running.devices import describe, working_precision
+from mm_assets.encoders.running.devices import describe, within_memory, working_precision
 from mm_assets.errors import WorkerError
 from mm_assets.pipeline.inputs import Inputs
 from mm_assets.store.receipts import Work
@@ -49,7 +49,8 @@ class Worker:
                     f"{describe(self.device)} has no {precision} arithmetic, so it computes in "
                     "float32. What is stored has the same type and fingerprint."
                 )
-            self.models[fingerprint] = load(self.device)
+            with within_memory(self.device, f"The {kind}", "Free it, or choose another device."):
+                self.models[fingerprint] = load(self.device)
         return self.models[fingerprint]
 
 

@@ -73,10 +73,11 @@ def plan_partitions(
         return map_ahead(partial(plan_partition, inputs, stages), some, threads, 4 * threads)
 
     planned, progress = [], progress or Progress()
-    for one in each(chains):
-        planned.append(one)
-        progress.advance(1)
-        progress.tick()
+    with inputs.store.files.surveying():
+        for one in each(chains):
+            planned.append(one)
+            progress.advance(1)
+            progress.tick()
     if not any(stage.name in one.missing for one in planned for stage in MODEL_STAGES):
         return planned
     # Packs with holes are found only once it is known which samples are left out.

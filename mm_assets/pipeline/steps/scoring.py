@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 
 from mm_assets.encoders.interface import Step
+from mm_assets.encoders.running.devices import within_memory
 from mm_assets.encoders.teacher.scoring import Scorer, Shown
 from mm_assets.errors import working_on
 from mm_assets.pipeline.executors.worker import Worker
@@ -57,7 +58,8 @@ def _compute(
         among_images = tokens.spans(indexes[key])[1]
         images = tokens.record(indexes[key])["preprocessing"]["images"]
         where = f"{chain.shard.path}, row {row.number}"
-        with working_on(where):
+        way_out = "Free it, or leave long samples out with the setting where."
+        with working_on(where), within_memory(worker.device, f"Scoring {where}", way_out):
             found = (checked(row.image_bytes(one["key"]), one["sha256"], where) for one in images)
             shown = Shown(
                 [decode_image(data, inputs.settings.decode) for data in found],

@@ -42,6 +42,9 @@ class Files(Protocol):
     def holds(self, file: FileRef) -> bool:
         """Whether the file is intact, as far as can be told without reading it once more."""
 
+    def surveying(self) -> AbstractContextManager[None]:
+        """For reading many receipts, and asking `holds` of many files, as they are now."""
+
     def fetch(self, file: FileRef) -> Path:
         """A local path to map or open at once. Raises `Damaged`."""
 

@@ -92,6 +92,9 @@ class LocalFiles:
         except FileNotFoundError:
             return False
 
+    def surveying(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
     def fetch(self, file: FileRef) -> Path:
         path = self.local_folder / file.name
         try:

@@ -19,9 +19,9 @@ from mm_assets.settings.fields import holds_credentials
 from mm_assets.store.files.lease import Lease, lease_holder
 from mm_assets.store.files.local import TEMPORARY
 from mm_assets.store.files.local_copy import LocalCopy, user_folder
+from mm_assets.store.files.survey import FINDINGS, Survey
 from mm_assets.store.records import Damaged, FileRef
 
-_FINDINGS = "scratch/findings"
 _MEMO = "scratch/memo"
 # What cannot be learnt about a source without downloading it.
 _SHARED_KINDS = ("shard", "outline", "pictures")
@@ -41,16 +41,29 @@ class RemoteFiles:
         self._bucket = open_bucket(url)
         self._copy = copy
         self._lease: Lease | None = None
+        self._survey: Survey | None = None
         url = self._bucket.url
         readable = re.sub(r"[^\w.-]+", "-", url)[:80]
         self.local_folder = user_folder() / "stores" / f"{readable}-{digest_json(url)[:12]}"
         self.memo = _SharedMemo(self.local_folder / _MEMO, self._bucket)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_lease": None}
+        return {**vars(self), "_lease": None, "_survey": None}
 
     def read(self, name: str, start: int = 0, length: int | None = None) -> bytes:
-        return self._bucket.read(name, start, length)
+        read = partial(self._bucket.read, name, start, length)
+        if (survey := self._survey) and name.startswith("receipts/") and not (start or length):
+            return survey.answer(name, lambda: read().decode("latin-1")).encode("latin-1")
+        return read()
+
+    @contextlib.contextmanager
+    def surveying(self) -> Iterator[None]:
+        self._survey = survey = Survey(self._bucket)
+        try:
+            yield
+        finally:
+            self._survey = None
+        survey.save()
 
     def write(self, name: str, data: bytes) -> None:
         self._bucket.write(name, data, self._guard(name))
@@ -65,7 +78,7 @@ class RemoteFiles:
     def delete(self, name: str) -> None:
         self._bucket.delete(name, self._guard(name))
         if not name.startswith("scratch/"):
-            self._bucket.delete(f"{_FINDINGS}/{name}")
+            self._bucket.delete(f"{FINDINGS}/{name}")
 
     def list(self, folder: str) -> dict[str, Entry]:
         return {name: Entry(s.size, s.changed_at) for name, s in self._bucket.list(folder).items()}
@@ -80,16 +93,18 @@ class RemoteFiles:
 
     def holds(self, file: FileRef) -> bool:
         """Two small requests. An object that another program wrote is hashed, once."""
-        try:
+
+        def digest() -> str:
             state = self._bucket.marked_state(file.name)
             if state.size != file.size:
-                return False
-            return file.sha256 == (
-                self._known_digest(file.name, state)
-                or self.memo.remember(
-                    ["object", file.name, state.stamp], partial(self._hash, file.name, state)
-                )
+                return ""
+            return self._known_digest(file.name, state) or self.memo.remember(
+                ["object", file.name, state.stamp], partial(self._hash, file.name, state)
             )
+
+        try:
+            survey = self._survey
+            return file.sha256 == (survey.answer(file.name, digest) if survey else digest())
         except FileNotFoundError:
             return False
 
@@ -124,6 +139,8 @@ class RemoteFiles:
         return lease_holder(self._bucket)
 
     def _guard(self, name: str) -> Guard | None:
+        if survey := self._survey:
+            survey.doubt(name)
         if self._lease is None:
             return None
         return partial(self._lease.require, renew=not name.startswith(_HARMLESS))
@@ -137,12 +154,12 @@ class RemoteFiles:
         if sha256 != self._known_digest(name, state):
             with contextlib.suppress(StoreError):  # A reader's keys may not write.
                 finding = json.dumps([state.stamp, sha256]).encode()
-                self._bucket.write(f"{_FINDINGS}/{name}", finding)
+                self._bucket.write(f"{FINDINGS}/{name}", finding)
         return sha256
 
     def _known_digest(self, name: str, state: FileState) -> str | None:
         with contextlib.suppress(FileNotFoundError, ValueError, TypeError):
-            stamp, sha256 = json.loads(self._bucket.read(f"{_FINDINGS}/{name}"))
+            stamp, sha256 = json.loads(self._bucket.read(f"{FINDINGS}/{name}"))
             if stamp == state.stamp:
                 return str(sha256)
         return state.sha256

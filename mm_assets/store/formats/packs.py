@@ -6,11 +6,15 @@ a damaged pack loses only the entries that were hit. An entry with no rows is a 
 is in the manifest needed it, so it was never computed.
 """
 
+import os
 import zlib
+from bisect import bisect_right
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 import pyarrow as pa
@@ -24,8 +28,10 @@ from mm_assets.store.formats.tensors import (
     read_tensor,
 )
 from mm_assets.store.store import Store
+from mm_assets.threads import map_ahead
 
 CHECKPOINTS = "scratch/checkpoints"
+_GAP_BYTES, _RUN_BYTES = 1 << 20, 32 << 20
 
 
 def tensor_name(output: str) -> str:
@@ -95,6 +101,7 @@ class Pack:
     keys: np.ndarray  # (entries, 32) uint8
     offsets: np.ndarray  # (entries + 1,)
     checksums: np.ndarray  # (entries,)
+    read_range: Callable[[int, int], bytes]
 
     def key_list(self) -> list[bytes]:
         raw = self.keys.tobytes()
@@ -112,13 +119,39 @@ class Pack:
             return None
         size = self.kind.row_type.size
         try:
-            data = self.store.files.read(
-                self.name, self.start + first * size, (last - first) * size
-            )
+            data = self.read_range(self.start + first * size, (last - first) * size)
         except FileNotFoundError:
             return None
         intact = self.kind.checksum(self.keys[index].tobytes(), data) == self.checksums[index]
         return data if intact else None
+
+    def spooled(self, indexes: Iterable[int], spool: IO[bytes]) -> "Pack":
+        """With these entries fetched in a few long reads, to the end of a local file."""
+        edges = self.start + self.offsets.clip(0, self.rows) * self.kind.row_type.size
+        runs: list[list[int]] = []
+        for start, stop in sorted((int(edges[n]), int(edges[n + 1])) for n in indexes):
+            if runs and start - runs[-1][1] <= _GAP_BYTES and stop - runs[-1][0] <= _RUN_BYTES:
+                runs[-1][1] = max(runs[-1][1], stop)
+            elif stop > start:
+                runs.append([start, stop])
+
+        def fetch(run: list[int]) -> bytes:
+            with suppress(FileNotFoundError):
+                return self.read_range(run[0], run[1] - run[0])
+            return b""
+
+        starts, places = [0], [0]
+        for run, data in zip(runs, map_ahead(fetch, runs, 4, 4), strict=True):
+            starts.append(run[0])
+            places.append(spool.tell())
+            spool.write(data)
+        spool.flush()
+
+        def read(start: int, length: int) -> bytes:
+            run = bisect_right(starts, start) - 1
+            return os.pread(spool.fileno(), length, places[run] + start - starts[run])
+
+        return replace(self, read_range=read)
 
 
 def open_pack(store: Store, name: str, contract: str | None = None) -> Pack | None:
@@ -137,4 +170,4 @@ def open_pack(store: Store, name: str, contract: str | None = None) -> Pack | No
     if not len(keys) == len(checksums) == len(offsets) - 1:
         return None
     kind = PackKind(metadata["contract"], metadata["output"], data.row_type)
-    return Pack(store, name, kind, data.start, data.rows, keys, offsets, checksums)
+    return Pack(store, name, kind, data.start, data.rows, keys, offsets, checksums, read)

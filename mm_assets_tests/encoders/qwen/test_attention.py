@@ -4,10 +4,10 @@ import pytest
 import torch
 from torch.nn.attention import varlen
 
+from mm_assets.encoders.cpu.tile_threads import TileThreads
 from mm_assets.encoders.qwen.tower import attention
 from mm_assets.encoders.qwen.tower import forward as tower
 from mm_assets.encoders.qwen.tower.layers import Placement
-from mm_assets.encoders.qwen.tower.tile_threads import TileThreads
 from mm_assets_tests.kit.towers import encode, error, noise, reference
 
 IMAGES = [noise(96, 160), noise(32, 32), noise(288, 64)]
@@ -43,7 +43,10 @@ def test_flat_sharp_and_shifted_scores_all_give_softmax(sharpness, offset):
     assert (mix_on_cpu(qkv) - exact(qkv)).abs().max() < 0.03
 
 
-def _varlen_by_its_documentation(queries, keys, values, bounds, _, longest, __, *, scale):
+def _varlen_by_its_documentation(
+    queries, keys, values, bounds, _, longest, __, *, scale, num_splits=None
+):
+    assert num_splits == 1
     assert bounds.dtype == torch.int32
     assert longest == bounds.diff().max()
     qkv = torch.stack([queries * scale, keys, values], dim=1)

@@ -8,9 +8,11 @@ import pytest
 import torch
 from torch.nn import functional
 
-from mm_assets.encoders.qwen.tower import attention, onednn
+from mm_assets.encoders.cpu import attention as cpu_attention
+from mm_assets.encoders.cpu import onednn
+from mm_assets.encoders.cpu.tile_threads import TileThreads
+from mm_assets.encoders.qwen.tower import attention
 from mm_assets.encoders.qwen.tower import forward as tower
-from mm_assets.encoders.qwen.tower.tile_threads import TileThreads
 from mm_assets.encoders.uniar.encoder import UniAREncoder
 from mm_assets.errors import ModelError
 from mm_assets_tests.kit.towers import HEADS, encode, error, noise, reference
@@ -90,7 +92,7 @@ def test_any_number_of_cores_and_any_tiling_give_the_same(
 ):
     monkeypatch.setattr(tower, "TileThreads", lambda *_: TileThreads(threads, 20))
     monkeypatch.setattr(attention, "_TASK_ROWS", 70)
-    monkeypatch.setattr(attention, "_TILE_SCORES", 1000)
+    monkeypatch.setattr(cpu_attention, "_TILE_SCORES", 1000)
     encoder = reference().encoder(precision=precision)
     for images in (IMAGES, [noise(32, 32)]):
         assert error(encode(encoder, images), reference().features(images)) < tolerance

@@ -4,29 +4,23 @@ An object serves one batch through every block. Queries and keys come with the t
 head interleaved (`pair_up`), which makes the rotary embedding one complex product.
 """
 
-import math
+import inspect
 from collections.abc import Sequence
 from functools import cache
 from itertools import accumulate, pairwise
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
 
-from mm_assets.encoders.qwen.tower import onednn
+from mm_assets.encoders.cpu.attention import SPARE_COLUMNS, plain, two_products
+from mm_assets.encoders.cpu.tile_threads import TileThreads
 from mm_assets.encoders.qwen.tower.layers import Placement
-from mm_assets.encoders.qwen.tower.tile_threads import TileThreads
 from mm_assets.encoders.qwen.tower_config import TowerConfig
+from mm_assets.encoders.running.devices import is_out_of_memory
 
 _TASK_ROWS = 3072
 """Patches times heads in one CPU task."""
-_TILE_SCORES = 1 << 22
-"""Scores that exist at once in a task, however large the image."""
-_SHIFT = 70
-"""exp(-70) is still a normal number, with room below it for every weight that matters."""
-_LARGEST_SUM = 2.0**-10
-"""The sigmoid falls short of exp by its own value, so this bounds the error of any weight."""
 
 
 class Attention(Protocol):
@@ -63,11 +57,6 @@ def _rotated(values: Tensor, turns: Tensor) -> Tensor:
     return exact
 
 
-def _plain(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-    """Each is (heads, rows, head size). Without a batch dimension PyTorch takes its slow path."""
-    return scaled_dot_product_attention(queries[None], keys[None], values[None], scale=1.0)[0]
-
-
 class _ByHeads:
     """For a CPU: a few heads of one image make a task for the crew."""
 
@@ -84,10 +73,8 @@ class _ByHeads:
         heads, patches, size = config.num_heads, len(turns), config.head_size
         self._size = size
         self._queries_keys = torch.empty(2, heads, patches, size, dtype=placement.dtype)
-        # Ones after the values make their product with the weights sum those weights as well.
-        self._values = torch.ones(heads, patches, size + 8, dtype=placement.dtype)
+        self._values = torch.ones(heads, patches, size + SPARE_COLUMNS, dtype=placement.dtype)
         self._mixed = torch.empty(patches, heads, size, dtype=placement.dtype)
-        self._shift = torch.full((max(lengths),), -_SHIFT, dtype=placement.dtype)
         spans = pairwise(accumulate(lengths, initial=0))
         self._tasks = [
             (slice(head, head + step), slice(start, stop))
@@ -110,37 +97,12 @@ class _ByHeads:
         exact = _rotated(self._queries_keys[:, heads, image], self._turns[image])
         values, out = self._values[heads, image], self._mixed[image, heads].transpose(0, 1)
         if self._by_products:
-            # Centring the keys changes no weight, and makes each query's best score at least 0.
             exact[1].sub_(exact[1].mean(1, keepdim=True))
             queries, keys = exact.to(values.dtype)
-            self._two_products(queries, keys, values, out)
+            two_products(queries, keys, values, out)
         else:
             queries, keys = exact.to(values.dtype)
-            out.copy_(_plain(queries, keys, values[..., : self._size]))
-
-    def _two_products(self, queries: Tensor, keys: Tensor, values: Tensor, out: Tensor) -> None:
-        """Softmax attention with no pass over the scores but the two matrix products.
-
-        Far below zero the sigmoid is exp, and oneDNN can apply a sigmoid inside a product. So
-        sigmoid(score - 70) gives unnormalised weights straight from the float32 scores. The rare
-        query with a score near 70 shows in its sum, and is done again the plain way.
-        """
-        heads, patches, size = queries.shape
-        shift = self._shift[:patches]
-        step = math.ceil(patches / math.ceil(patches**2 / _TILE_SCORES))
-        totals = torch.empty_like(values)
-        for head in range(heads):
-            for start in range(0, patches, step):
-                tile = slice(start, start + step)
-                weights = onednn.linear(queries[head, tile], keys[head], shift, "sigmoid")
-                torch.mm(weights, values[head], out=totals[head, tile])
-        sums = totals[..., size : size + 1]
-        torch.div(totals[..., :size], sums, out=out)
-        too_sharp = sums[..., 0] > _LARGEST_SUM
-        if too_sharp.any():
-            for head, rows in enumerate(too_sharp):
-                one = slice(head, head + 1)
-                out[one, rows] = _plain(queries[one, rows], keys[one], values[one, :, :size])
+            out.copy_(plain(queries, keys, values[..., : self._size]))
 
 
 class _WholeBatch:
@@ -159,14 +121,18 @@ class _WholeBatch:
         if self._bounds is not None:
             return _varlen(self._qkv, self._bounds, max(self._lengths)).flatten(1)
         images = self._qkv.permute(1, 2, 0, 3).split(self._lengths, dim=2)
-        return torch.cat([_plain(*image).transpose(0, 1) for image in images]).flatten(1)
+        return torch.cat([plain(*image).transpose(0, 1) for image in images]).flatten(1)
 
 
 def _varlen(qkv: Tensor, bounds: Tensor, longest: int) -> Tensor:
     from torch.nn.attention.varlen import varlen_attn
 
     queries, keys, values = qkv.unbind(1)
-    mixed = varlen_attn(queries, keys, values, bounds, bounds, longest, longest, scale=1.0)
+    options: dict[str, Any] = {"scale": 1.0}
+    if "num_splits" in inspect.signature(varlen_attn).parameters:
+        # It rules out cuDNN, which would spend 40 ms on a plan for each new shape, in each thread.
+        options["num_splits"] = 1
+    mixed = varlen_attn(queries, keys, values, bounds, bounds, longest, longest, **options)
     assert isinstance(mixed, Tensor)
     return mixed
 
@@ -178,10 +144,10 @@ def _has_varlen(placement: Placement, head_size: int) -> bool:
     qkv = placement.put(torch.randn(200, 3, 2, head_size, generator=generator) / 2)
     bounds = torch.tensor([0, 40, 200], dtype=torch.int32, device=placement.device)
     images = qkv.permute(1, 2, 0, 3).split([40, 160], dim=2)
-    wanted = torch.cat([_plain(*image).transpose(0, 1) for image in images])
+    wanted = torch.cat([plain(*image).transpose(0, 1) for image in images])
     try:
         return torch.allclose(_varlen(qkv, bounds, 160), wanted, rtol=0.02, atol=0.02)
-    except torch.OutOfMemoryError:
-        raise
-    except (ImportError, RuntimeError, TypeError, ValueError):
+    except (ImportError, RuntimeError, TypeError, ValueError) as error:
+        if is_out_of_memory(error):
+            raise
         return False

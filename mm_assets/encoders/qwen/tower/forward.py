@@ -7,12 +7,12 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from mm_assets.encoders.cpu.tile_threads import TileThreads
 from mm_assets.encoders.interface import Grid, Step
 from mm_assets.encoders.pixels.recipes import final_pixels
 from mm_assets.encoders.qwen.tower.attention import Attention, attention_for, pair_up
 from mm_assets.encoders.qwen.tower.layers import Linear, Norm, Placement, Projection, Weights
 from mm_assets.encoders.qwen.tower.positions import Positions
-from mm_assets.encoders.qwen.tower.tile_threads import TileThreads
 from mm_assets.encoders.qwen.tower_config import TowerConfig
 from mm_assets.errors import ModelError
 

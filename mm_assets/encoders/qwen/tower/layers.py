@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from mm_assets.encoders.qwen.tower import onednn
+from mm_assets.encoders.cpu import onednn
 
 Weights = Mapping[str, Tensor]
 

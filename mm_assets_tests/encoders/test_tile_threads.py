@@ -5,7 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mm_assets.encoders.qwen.tower.tile_threads import TileThreads
+from mm_assets.encoders.cpu.tile_threads import TileThreads
 
 
 @given(positions=st.integers(1, 2000), tile_rows=st.integers(8, 1024), threads=st.integers(1, 3))

@@ -1,0 +1,1 @@
+"""What makes any tower fast on a CPU with bfloat16."""

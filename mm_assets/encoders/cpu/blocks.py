@@ -1,0 +1,156 @@
+"""Gives each block of a stock tower a faster twin, which must first agree with it.
+
+A twin has packed weights, a fused GELU and our attention, and gives each core a tile of its own.
+"""
+
+import copy
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import gelu
+from transformers import AttentionInterface
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+from mm_assets.encoders.cpu import onednn
+from mm_assets.encoders.cpu.attention import SPARE_COLUMNS, two_products
+from mm_assets.encoders.cpu.tile_threads import TileThreads
+from mm_assets.encoders.running.devices import is_out_of_memory
+
+_ATTENTION = "mm_assets_cpu"
+_FEWEST_PATCHES = 256
+"""Below this, a loop over heads costs more than it gains."""
+
+
+def speed_up(blocks: Sequence[nn.Module], device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether it applies here. The blocks then serve inference alone."""
+    if not (blocks and device.type == "cpu" and dtype == torch.bfloat16 and onednn.usable(dtype)):
+        return False
+    AttentionInterface.register(_ATTENTION, _attend)
+    pool, all_cores = TileThreads(torch.get_num_threads(), None), threading.Lock()
+    for block in blocks:
+        vars(block)["forward"] = Twin(block, pool, all_cores)
+    return True
+
+
+class Twin:
+    def __init__(self, block: nn.Module, pool: TileThreads, all_cores: threading.Lock) -> None:
+        self._stock, self._pool, self._all_cores = block.forward, pool, all_cores
+        shared = {id(tensor): tensor for tensor in (*block.parameters(), *block.buffers())}
+        self._fast = copy.deepcopy(block, shared)
+        for part in list(self._fast.modules()):
+            _tune(part)
+        self.agrees: dict[bool, bool] = {}
+        """With the block, by whether the input had several tiles."""
+
+    def __call__(self, *arguments: Any, **named: Any) -> Any:
+        hidden = arguments[0] if arguments else named.get("hidden_states")
+        if not isinstance(hidden, Tensor):
+            return self._stock(*arguments, **named)
+        call = _Call(hidden, arguments, named)
+        if (agrees := self.agrees.get(call.tiles > 1)) is None:
+            output = self._try(call)
+            self.agrees[call.tiles > 1] = output is not None
+        else:
+            output = self._run(call) if agrees else None
+        if output is None:
+            with self._all_cores:
+                return self._stock(*arguments, **named)
+        return output
+
+    def _run(self, call: "_Call") -> Tensor:
+        if call.tiles == 1:
+            with self._all_cores:
+                return call.of(self._fast)
+        output = torch.empty_like(call.hidden)
+        tiles = [slice(tile, tile + 1) for tile in range(call.tiles)]
+        self._pool.map(lambda tile: output[tile].copy_(call.of(self._fast, tile)), tiles)
+        return output
+
+    def _try(self, call: "_Call") -> Tensor | None:
+        """The twin's output, unless it fails or differs on the first two tiles."""
+        some = slice(2 if call.tiles > 1 else None)
+        try:
+            output = self._run(call)
+            with self._all_cores:
+                wanted = call.of(self._stock, some).float()
+            # Against what the block adds, which its input would otherwise drown.
+            allowed = 0.05 * (wanted - call.hidden[some]).norm() + 2**-8 * wanted.norm()
+            return output if (output[some] - wanted).norm() <= allowed else None
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            return None
+
+
+class _Call:
+    def __init__(self, hidden: Tensor, arguments: Sequence[Any], named: dict[str, Any]) -> None:
+        self.hidden, self._arguments, self._named = hidden, arguments, named
+        self.tiles = len(hidden) if hidden.ndim > 2 else 1
+
+    def of(self, forward: Any, tiles: slice | None = None) -> Any:
+        def cut(value: Any) -> Any:
+            by_tile = isinstance(value, Tensor) and value.ndim > 2 and len(value) == self.tiles > 1
+            return value[tiles] if tiles and by_tile else value
+
+        return forward(*map(cut, self._arguments), **{n: cut(v) for n, v in self._named.items()})
+
+
+class _Packed(nn.Module):
+    def __init__(self, linear: nn.Linear, approximation: str | None) -> None:
+        super().__init__()
+        self._weight, self.bias = onednn.pack(linear.weight.detach()), linear.bias
+        self._then = ("gelu", approximation) if approximation else ()
+
+    def forward(self, rows: Tensor) -> Tensor:
+        return onednn.linear(rows, self._weight, self.bias, *self._then)
+
+
+def _tune(part: nn.Module) -> None:
+    if getattr(getattr(part, "config", None), "_attn_implementation", None) == "sdpa":
+        part.config._attn_implementation_internal = _ATTENTION  # type: ignore[union-attr]
+    children = dict(part.named_children())
+    linears = {name: one for name, one in children.items() if type(one) is nn.Linear}
+    approximation = None
+    if (len(linears), len(children)) == (2, 3):
+        (name,) = children.keys() - linears.keys()
+        if approximation := _gelu_approximation(children[name]):
+            part.add_module(name, nn.Identity())
+    for name, linear in linears.items():
+        if linear.weight.dtype == torch.bfloat16:
+            part.add_module(name, _Packed(linear, approximation))
+        approximation = None
+
+
+def _gelu_approximation(activation: nn.Module) -> str | None:
+    values = torch.linspace(-4, 4, 33)
+    with suppress(Exception):  # It may be any module.
+        for approximation in ("none", "tanh"):
+            wanted = gelu(values, approximate=approximation)
+            if torch.allclose(activation(values.clone()), wanted, atol=1e-5):
+                return approximation
+    return None
+
+
+def _attend(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **named: Any
+) -> tuple[Tensor, None]:
+    tiles, heads, patches, size = query.shape
+    causal = named.get("is_causal")
+    causal = getattr(module, "is_causal", True) if causal is None else causal
+    usual = query.shape == key.shape == value.shape and query.dtype == torch.bfloat16
+    if causal or attention_mask is not None or not usual or patches < _FEWEST_PATCHES:
+        return sdpa_attention_forward(module, query, key, value, attention_mask, **named)
+    out, scale = query.new_empty(tiles, patches, heads, size), named.get("scaling") or size**-0.5
+    queries, keys = query.new_empty(2, heads, patches, size)
+    values = value.new_ones(heads, patches, size + SPARE_COLUMNS)
+    for tile in range(tiles):
+        torch.mul(query[tile], scale, out=queries)
+        # A sample of the keys centres them as well as all would.
+        torch.sub(key[tile], key[tile, :, :: patches // 32].mean(1, keepdim=True), out=keys)
+        values[..., :size] = value[tile]
+        two_products(queries, keys, values, out[tile].transpose(0, 1))
+    return out, None
