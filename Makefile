@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# One thread each, or two workers' idle threads spin on each other's cores.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
 
 .PHONY: demo test test-slow lint gpu-check bench bench-memory bench-reading bench-scaling bench-training
 
@@ -7,10 +9,10 @@ demo: .venv/base
 	$(BIN)/mm-assets demo
 
 test: .venv/dev
-	$(BIN)/pytest -n 2 --dist loadfile
+	$(PYTEST)
 
 test-slow: .venv/dev .venv/oldest/ready
-	$(BIN)/pytest -m slow
+	$(PYTEST) -m slow
 
 lint: .venv/dev
 	$(BIN)/ruff check .

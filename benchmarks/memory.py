@@ -49,7 +49,6 @@ def _dictionary(folder: Path) -> None:
 _CASES: dict[str, Callable[[Path], None]] = {
     "small": lambda folder: _array(folder, 1000, 1600),
     "short-rows": lambda folder: _array(folder, 665_000, 1600),
-    "long-rows": lambda folder: _array(folder, 50_000, 20_200),
     "transparent": _transparent,
     "dictionary": _dictionary,
 }

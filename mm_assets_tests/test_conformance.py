@@ -38,10 +38,9 @@ def agreeing_bits(item, tensors):
 @pytest.mark.parametrize(
     ("corpus", "name"),
     [
-        *(("edge", name) for name in SETTINGS),
-        ("real", "legacy"),
-        ("real", "short"),
-        pytest.param("real", "grid16", marks=pytest.mark.slow),
+        ("edge", "legacy"),
+        *(pytest.param("edge", name, marks=pytest.mark.slow) for name in ("short", "grid16")),
+        *(pytest.param("real", name, marks=pytest.mark.slow) for name in SETTINGS),
     ],
 )
 def test_a_build_gives_the_expected_cache(conformance, tmp_path, corpus, name):
@@ -74,6 +73,7 @@ def test_a_build_gives_the_expected_cache(conformance, tmp_path, corpus, name):
         assert agreeing_bits(item, tensors).mean() >= 0.999
 
 
+@pytest.mark.slow
 def test_bfloat16_codes_stay_within_the_tolerance(conformance, tmp_path):
     _, cache = build(conformance, tmp_path, "real", **SETTINGS["short"])
     _, tensors = expected(conformance, "real", "short")

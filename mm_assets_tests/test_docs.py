@@ -78,6 +78,7 @@ def test_python_snippets_run(page, folder):
 
 
 @pages_with("sh")
+@pytest.mark.slow
 def test_shell_snippets_run(page, folder):
     script = "".join(snippets(page, "sh"))
     done = subprocess.run(["bash", "-ec", script], capture_output=True, text=True, timeout=300)

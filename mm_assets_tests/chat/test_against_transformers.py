@@ -151,7 +151,12 @@ WITH_TOOLS = "{{ tools | tojson if tools }}" + QWEN_TEMPLATE.replace(
         (QWEN_TEMPLATE.replace("part.text", "part.text | trim"), " a\n", "a", []),
         (PICTURES_FIRST, "a", "a", []),
         (THINKING, "a", "a", ["template_adds_thinking"]),
-        (THINKING, "<think>hm</think>a", "a", ["template_rewrites_turns"]),
+        (
+            THINKING,
+            "<think>hm</think>a",
+            "a",
+            ["template_adds_thinking", "template_rewrites_turns"],
+        ),
     ],
 )
 def test_a_template_may_trim_move_and_rewrite(tmp_path, template, first, taught, warned):

@@ -103,6 +103,7 @@ def test_a_defs_yaml_is_enough(project, monkeypatch, instance):
     assert len(open_cache(folder / ".mm-assets-smol")) == 12
 
 
+@pytest.mark.slow
 def test_a_second_store_leaves_a_shared_instance_alone(built, monkeypatch):
     (home := built.folder / "home").mkdir()
     monkeypatch.setenv("DAGSTER_HOME", str(home))
@@ -151,6 +152,7 @@ def test_the_examples_model_is_trained_again_only_when_the_release_moves(
     assert after_a_build() == 1
 
 
+@pytest.mark.slow
 def test_the_automation_follows_no_build_that_failed_or_stopped(instance, built):
     def tick():
         return decide(instance, DEFAULT, DEFAULT.resolve().settings)

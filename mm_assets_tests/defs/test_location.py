@@ -120,6 +120,7 @@ def merged_run(project, assets):
         return unsynced(instance)
 
 
+@pytest.mark.slow
 def test_a_teams_location_with_the_default_executor_publishes_the_release(built):
     before = current_id(Store(built.store))
     (built.source / MAZE).unlink()

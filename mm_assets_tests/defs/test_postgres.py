@@ -37,6 +37,7 @@ def postgres_url():
             yield f"postgresql+psycopg2://dagster@{HOST}:{port}/postgres"
 
 
+@pytest.mark.slow
 def test_a_build_shows_in_a_shared_instance_on_postgresql(project, postgres_url, monkeypatch):
     config = {
         "storage": {"postgres": {"postgres_url": {"env": "DAGSTER_POSTGRES_URL"}}},

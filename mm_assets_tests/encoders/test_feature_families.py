@@ -8,6 +8,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
+from mm_assets.encoders.running import devices
 from mm_assets.errors import ModelError
 from mm_assets.reader.extras import TensorWithExtras
 from mm_assets.training.inputs import freeze_tower, model_inputs
@@ -147,7 +148,8 @@ def test_idefics3_on_cuda_agrees_with_float32_on_the_cpu(idefics3, precision, to
     assert (found - exact).norm() / exact.norm() < tolerance
 
 
-def test_idefics3_in_bfloat16_stays_close_to_float32(idefics3):
+def test_idefics3_in_bfloat16_stays_close_to_float32(idefics3, monkeypatch):
+    monkeypatch.setattr(devices, "_has_bfloat16", lambda _: True)
     exact, rough = (
         converse(family).encode(family.load_encoder("cpu"))["codes"]
         for family in (model_of(idefics3, precision=p).family for p in ("float32", "bfloat16"))

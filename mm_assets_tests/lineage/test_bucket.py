@@ -15,6 +15,7 @@ from mm_assets_tests.kit.project import MAZE
 from mm_assets_tests.kit.stores import file_of, small_project
 
 
+@pytest.mark.slow
 def test_a_store_in_a_bucket_is_audited_repaired_traced_and_collected(
     s3_url, s3_server, standin, tmp_path, monkeypatch
 ):

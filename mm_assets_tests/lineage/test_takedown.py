@@ -115,6 +115,7 @@ def test_a_picture_that_is_excluded_before_the_first_build_is_never_encoded(chat
     assert chats.build()["images_encoded"] == 2
 
 
+@pytest.mark.slow
 def test_the_commands_from_a_list_to_the_audits_word(chats):
     def command(*arguments, **options):
         return run_command(*arguments, "--store", chats.store, **options)
@@ -212,6 +213,7 @@ def test_purge_breaks_a_pin_or_a_reader_only_by_force(chats):
         open_cache(chats.store, release="paper")
 
 
+@pytest.mark.slow
 def test_a_kill_anywhere_leaves_a_store_that_reads_and_a_second_run_finishes(chats):
     chats.build(**ALL_TRAIN)
     needles = traces_of(open_cache(chats.store)[0])
@@ -283,6 +285,7 @@ def test_the_first_releases_previews_go_from_its_history_and_memo(chats):
     assert event.asset_materialization.metadata["rows"].value == 4
 
 
+@pytest.mark.slow
 def test_a_format_1_store_is_purged_after_one_build(tmp_path):
     frozen = Path(__file__).parents[1] / "frozen/format-1"
     store = shutil.copytree(frozen / "stores/uniar", tmp_path / "store")

@@ -69,6 +69,7 @@ def test_a_fault_at_any_write_leaves_a_release_that_reads_and_a_store_that_build
 
 
 @pytest.mark.parametrize(("stop", "status"), [(signal.SIGKILL, -9), (signal.SIGINT, 130)])
+@pytest.mark.slow
 def test_a_command_stopped_within_a_shard_keeps_what_it_encoded(project, stop, status):
     project.build()
     reader = open_cache(project.store)
@@ -149,6 +150,7 @@ def worker_processes():
     return found
 
 
+@pytest.mark.slow
 def test_two_workers_share_one_shard_and_one_that_is_killed_is_replaced(project):
     add_a_long_shard(project, rows=20)
     (project.folder / "tokenizers.py").write_text("raise SystemExit('not the library')")

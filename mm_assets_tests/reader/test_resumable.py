@@ -143,10 +143,11 @@ def torchrun(folder, processes, workers, steps):
     "launches",
     [
         [(2, 2, 5), (3, 0, 99)],
-        pytest.param([(3, 1, 2), (1, 2, 7), (4, 0, 3), (2, 1, 99)], marks=pytest.mark.slow),
+        [(3, 1, 2), (1, 2, 7), (4, 0, 3), (2, 1, 99)],
     ],
     ids=["one resume", "three resumes"],
 )
+@pytest.mark.slow
 def test_real_ranks_resume_at_another_world_size_and_see_each_sample_once(tmp_path, launches):
     for launch in launches:
         torchrun(tmp_path, *launch)

@@ -58,6 +58,7 @@ def test_hostile_text_stays_text_and_the_page_stands_alone_at_any_width(project,
     assert tab.title() != "ran"
 
 
+@pytest.mark.slow
 def test_a_user_chooses_samples_and_finds_any_row_that_is_not_one(tmp_path, browser):
     rows = [said(f"What is {n} squared?", str(n * n) if n % 10 else "", n=n) for n in range(200)]
     chats = Chats(tmp_path).write("rows.json", rows)

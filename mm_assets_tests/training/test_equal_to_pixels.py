@@ -131,6 +131,7 @@ def test_packed_steps_equal_padded_ones(rows, kind, model_type):
     assert shapes[-1][0] == 1
 
 
+@pytest.mark.slow
 def test_two_ranks_equal_one_even_where_a_rank_has_no_picture(rows, tmp_path):
     one = {"per_device_train_batch_size": 1}
     budget = {"per_device_train_batch_size": 8, "gradient_accumulation_steps": 8}

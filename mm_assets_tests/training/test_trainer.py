@@ -307,6 +307,7 @@ def test_a_stored_reference_is_audited_and_must_be_the_models_own(rows, tiny, tm
 
 
 @pytest.mark.parametrize("own", [{}, {"tokens_per_batch": 150}], ids=["usual", "budget"])
+@pytest.mark.slow
 def test_a_killed_run_resumes_on_its_release_and_ends_as_an_unbroken_one(rows, tmp_path, own):
     chats = rows("qwen2_5_vl")
     options = {

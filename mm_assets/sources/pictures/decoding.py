@@ -25,6 +25,10 @@ _huge_turn = threading.Lock()
 _HEIC_BRANDS = (b"heic", b"heix", b"hevc", b"heim", b"heis", b"mif1", b"msf1")
 _MOST_PNG_TEXT = 64 * 2**20
 
+# malloc keeps freed blocks of up to 32 MiB for the thread that had them, so with Pillow's 16 each
+# thread would hold on to its last huge picture.
+Image.core.set_block_size(max(Image.core.get_block_size(), 64 * 2**20))
+
 # What Pillow's parsers raise on damaged bytes.
 _DAMAGE = (
     OSError,

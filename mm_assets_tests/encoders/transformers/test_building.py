@@ -84,6 +84,7 @@ def test_verify_names_another_tower_processor_or_tokenizer(tiny, tmp_path):
             cache.verify(**given)
 
 
+@pytest.mark.slow
 def test_planning_and_tokenising_need_no_weights(tiny, tmp_path):
     chats = chats_for(tmp_path, tiny("smolvlm"))
     (chats.model / "model.safetensors").unlink()

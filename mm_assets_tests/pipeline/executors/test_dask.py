@@ -107,6 +107,7 @@ def assert_like_a_local_build(project):
         assert np.unpackbits(flipped.numpy()).mean() <= 1e-3
 
 
+@pytest.mark.slow
 def test_a_cluster_makes_what_one_machine_makes_and_reports_progress(cluster, project):
     build, heard = build_on(cluster, project)
 
@@ -330,6 +331,7 @@ def test_a_task_that_a_busy_worker_does_not_start_goes_to_another(cluster, proje
             wait_until(lambda: sum(map(len, cluster.client.processing().values())) == 1, 20)
 
 
+@pytest.mark.slow
 def test_a_dagster_run_on_dask_has_metadata_and_ends_its_tasks_when_stopped(cluster, project):
     project.write(MAZE, [make_row(seed, size=(896, 896)) for seed in range(200, 260)])
     options = project.options(dask_scheduler=cluster.address, checkpoint_seconds=0)

@@ -73,6 +73,7 @@ def test_a_bucket_gets_the_cache_that_a_folder_gets(
     assert "raise it" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_store_copied_to_a_bucket_is_traced_audited_mended_and_collected(
     local, project, s3_url, s3_server, new_machine
 ):

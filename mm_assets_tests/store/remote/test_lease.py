@@ -51,6 +51,7 @@ def test_contenders_never_overlap(s3_url, monkeypatch):
     assert Store(s3_url).read("count") == b"8"
 
 
+@pytest.mark.slow
 def test_a_heartbeat_outlasts_the_expiry_whatever_a_waiters_clock_says(s3_url, monkeypatch):
     monkeypatch.setattr(lease, "SECONDS", 6.0)
     tomorrow = {**vars(time), "time": lambda: time.time() + 86400}

@@ -76,6 +76,7 @@ def test_a_request_of_a_large_upload_that_loses_its_answer_is_retried_alone(
     assert (bucket.read("large"), bucket.marked_state("large").sha256) == (data, "digest")
 
 
+@pytest.mark.slow
 def test_ctrl_c_is_answered_and_ends_a_build_whose_server_hangs(project, s3_url, s3_server):
     project.store = s3_url
     project.write(MAZE, [make_row(seed) for seed in range(100, 160)])
