@@ -81,6 +81,9 @@ def find_subject(location: str, release: str | None, progress: Progress | None) 
     lacking = [shard for shard in shards if shard.missing]
     skipped = inputs.source.skipped
     if found := _release_of(inputs, chains, whole=not lacking):
+        published = releases.readable_current(store)
+        if settings.max_source_shards and published and not published[0].partial:
+            found = published[0].id
         caveat = _lacking(lacking, "that a build would now make anew")
         return replace(_released(store, found), caveat=caveat, skipped=skipped)
     if not chains:

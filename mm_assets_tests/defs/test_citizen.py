@@ -122,6 +122,7 @@ def test_a_second_store_leaves_a_shared_instance_alone(built, monkeypatch):
         assert run(instance, ["cache_release"], store=str(moved)).success
 
 
+@pytest.mark.slow
 def test_the_examples_model_is_trained_again_only_when_the_release_moves(
     instance, tiny, tmp_path, monkeypatch
 ):

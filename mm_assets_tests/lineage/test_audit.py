@@ -80,7 +80,9 @@ def damage_each(project, damage, chosen=lambda name: True, **settings):
     return names
 
 
-@pytest.mark.parametrize("damage", [flipped, deleted, swapped])
+@pytest.mark.parametrize(
+    "damage", [flipped, *(pytest.param(one, marks=pytest.mark.slow) for one in (deleted, swapped))]
+)
 def test_damage_to_any_file_is_named_and_a_build_repairs_just_that(built, damage):
     names = damage_each(built, damage)
     assert len(names) == audit(str(built.store), drift=False).files_checked

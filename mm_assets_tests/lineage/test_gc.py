@@ -118,6 +118,7 @@ def test_work_that_is_in_no_release_yet_is_kept(built, stop, away):
     stop(built)
     receipts = {n: d for n, d in lasting_files(built.store).items() if CHESS_1.encode() in d}
     place = away and (built.store if away.endswith("toml") else built.folder) / away
+    (built.store / "last-build.toml").unlink()
     hidden = place and place.rename(built.folder / "hidden")
     done = gc(built)
     if hidden:

@@ -24,6 +24,8 @@ from mm_assets_tests.kit.crashes import DISK_FULL, build_with_fault
 from mm_assets_tests.kit.edits import assert_same_samples
 from mm_assets_tests.kit.project import COMMAND, MAZE
 
+pytestmark = pytest.mark.slow
+
 
 def checkpoints(project):
     return list(project.store.glob("scratch/checkpoints/*/*"))
@@ -69,7 +71,6 @@ def test_a_fault_at_any_write_leaves_a_release_that_reads_and_a_store_that_build
 
 
 @pytest.mark.parametrize(("stop", "status"), [(signal.SIGKILL, -9), (signal.SIGINT, 130)])
-@pytest.mark.slow
 def test_a_command_stopped_within_a_shard_keeps_what_it_encoded(project, stop, status):
     project.build()
     reader = open_cache(project.store)
@@ -96,7 +97,6 @@ def test_a_command_stopped_within_a_shard_keeps_what_it_encoded(project, stop, s
     assert len(list(reader)) == 12
 
 
-@pytest.mark.slow
 def test_a_disk_that_really_fills_gives_one_message_and_a_later_build_finishes(project):
     if not shutil.which("unshare") or subprocess.run(["unshare", "-rm", "true"]).returncode:
         pytest.skip("needs a private mount namespace, for a tiny file system")
@@ -150,7 +150,6 @@ def worker_processes():
     return found
 
 
-@pytest.mark.slow
 def test_two_workers_share_one_shard_and_one_that_is_killed_is_replaced(project):
     add_a_long_shard(project, rows=20)
     (project.folder / "tokenizers.py").write_text("raise SystemExit('not the library')")

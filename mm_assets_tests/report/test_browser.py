@@ -6,6 +6,8 @@ from mm_assets_tests.kit.corpus import make_row, png, reference
 from mm_assets_tests.kit.pages import Page, tokenize
 from mm_assets_tests.kit.project import run_command
 
+pytestmark = pytest.mark.slow
+
 NAME = "\"'><img src=x onerror=alert(1)><b id=injected>{{7*7}}"
 TEXT = f"</mark></style></title><script>alert(1)</script>{NAME}<!-- &amp;"
 
@@ -58,7 +60,6 @@ def test_hostile_text_stays_text_and_the_page_stands_alone_at_any_width(project,
     assert tab.title() != "ran"
 
 
-@pytest.mark.slow
 def test_a_user_chooses_samples_and_finds_any_row_that_is_not_one(tmp_path, browser):
     rows = [said(f"What is {n} squared?", str(n * n) if n % 10 else "", n=n) for n in range(200)]
     chats = Chats(tmp_path).write("rows.json", rows)

@@ -50,7 +50,7 @@ class Twin:
         hidden = arguments[0] if arguments else named.get("hidden_states")
         if not isinstance(hidden, Tensor):
             return self._stock(*arguments, **named)
-        call = _Call(hidden, arguments, named)
+        call = _Arguments(hidden, arguments, named)
         if (agrees := self.agrees.get(call.tiles > 1)) is None:
             output = self._try(call)
             self.agrees[call.tiles > 1] = output is not None
@@ -61,7 +61,7 @@ class Twin:
                 return self._stock(*arguments, **named)
         return output
 
-    def _run(self, call: "_Call") -> Tensor:
+    def _run(self, call: "_Arguments") -> Tensor:
         if call.tiles == 1:
             with self._all_cores:
                 return call.of(self._fast)
@@ -70,7 +70,7 @@ class Twin:
         self._pool.map(lambda tile: output[tile].copy_(call.of(self._fast, tile)), tiles)
         return output
 
-    def _try(self, call: "_Call") -> Tensor | None:
+    def _try(self, call: "_Arguments") -> Tensor | None:
         """The twin's output, unless it fails or differs on the first two tiles."""
         some = slice(2 if call.tiles > 1 else None)
         try:
@@ -86,7 +86,7 @@ class Twin:
             return None
 
 
-class _Call:
+class _Arguments:
     def __init__(self, hidden: Tensor, arguments: Sequence[Any], named: dict[str, Any]) -> None:
         self.hidden, self._arguments, self._named = hidden, arguments, named
         self.tiles = len(hidden) if hidden.ndim > 2 else 1

@@ -70,7 +70,6 @@ def empty(spare):
     return spare
 
 
-@pytest.mark.slow
 def test_any_model_gives_the_same_release_on_a_cluster(cluster, tiny, tmp_path):
     chats = Chats(tmp_path, tiny("llava_onevision")).write("rows.jsonl", ROWS)
     settings = {"cut": "tower", "feature_dtype": "int8", **EXACT}
@@ -107,7 +106,6 @@ def assert_like_a_local_build(project):
         assert np.unpackbits(flipped.numpy()).mean() <= 1e-3
 
 
-@pytest.mark.slow
 def test_a_cluster_makes_what_one_machine_makes_and_reports_progress(cluster, project):
     build, heard = build_on(cluster, project)
 
@@ -187,6 +185,8 @@ from mm_assets.pipeline.inputs import Inputs
 from mm_assets.pipeline.progress import Progress
 from mm_assets.pipeline.executors.dask_pool import DaskPool
 from mm_assets_tests.kit import chores
+
+pytestmark = pytest.mark.slow
 inputs = Inputs(Settings(**{project.settings(dask_scheduler=cluster.address)!r}))
 DaskPool(inputs, "run", Progress()).submit(chores.until_cancelled, {str(tmp_path)!r}).result()
 """
@@ -331,7 +331,6 @@ def test_a_task_that_a_busy_worker_does_not_start_goes_to_another(cluster, proje
             wait_until(lambda: sum(map(len, cluster.client.processing().values())) == 1, 20)
 
 
-@pytest.mark.slow
 def test_a_dagster_run_on_dask_has_metadata_and_ends_its_tasks_when_stopped(cluster, project):
     project.write(MAZE, [make_row(seed, size=(896, 896)) for seed in range(200, 260)])
     options = project.options(dask_scheduler=cluster.address, checkpoint_seconds=0)
