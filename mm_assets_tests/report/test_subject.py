@@ -71,7 +71,7 @@ def test_a_trial_beside_a_full_release_is_shown_as_what_it_is(project):
     page = Page(project, trial)
 
     assert Page(project).report.release == full
-    assert words(page.root.find(".//h1")) == f"Release {trial} not current"
+    assert words(page.root.find(".//h1")) == f"Release {trial} not current when this was written"
     assert "This is a trial build" in page.findings
 
 
