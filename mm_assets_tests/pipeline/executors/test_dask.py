@@ -28,6 +28,8 @@ from mm_assets_tests.kit.trial import ROWS
 pytest.importorskip("distributed", reason="Dask is not installed; it comes with mm-assets[dask]")
 from mm_assets.pipeline.executors.dask_pool import DaskPool
 
+pytestmark = pytest.mark.slow
+
 EXACT = {"precision": "float32"}
 
 
@@ -185,8 +187,6 @@ from mm_assets.pipeline.inputs import Inputs
 from mm_assets.pipeline.progress import Progress
 from mm_assets.pipeline.executors.dask_pool import DaskPool
 from mm_assets_tests.kit import chores
-
-pytestmark = pytest.mark.slow
 inputs = Inputs(Settings(**{project.settings(dask_scheduler=cluster.address)!r}))
 DaskPool(inputs, "run", Progress()).submit(chores.until_cancelled, {str(tmp_path)!r}).result()
 """
