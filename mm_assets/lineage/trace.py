@@ -11,12 +11,13 @@ import pyarrow.compute as pc
 
 from mm_assets.errors import SettingsError, StoreError
 from mm_assets.lineage.catalog import newest_first
-from mm_assets.pipeline.splits import NAMED, UNIT_COLUMNS
+from mm_assets.pipeline.splits import UNIT_COLUMNS
 from mm_assets.sources import identity
 from mm_assets.store import releases
 from mm_assets.store.contents import Contents
 from mm_assets.store.formats.tables import read_table
 from mm_assets.store.formats.tokens import position_counts
+from mm_assets.store.ledger import NAMED
 from mm_assets.store.receipts import Maker, Receipt
 from mm_assets.store.records import Damaged
 from mm_assets.store.releases import Partition, Release

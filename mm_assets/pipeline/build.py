@@ -14,8 +14,9 @@ from mm_assets.errors import CHANGED, MMAssetsError, SettingsError, ShardError
 from mm_assets.io.disk import explained_disk_errors
 from mm_assets.pipeline.choosing import where
 from mm_assets.pipeline.choosing.selection import with_left_out
+from mm_assets.pipeline.executors.assignment import Job
 from mm_assets.pipeline.executors.local import LocalPool
-from mm_assets.pipeline.executors.scheduling import Job, Outcome, run_cpu_stage, run_model_stage
+from mm_assets.pipeline.executors.scheduling import Outcome, run_cpu_stage, run_model_stage
 from mm_assets.pipeline.executors.worker import Pool
 from mm_assets.pipeline.inputs import Chain, Inputs
 from mm_assets.pipeline.planning.plan import Plan, make_plan, plan_partition, plan_partitions

@@ -5,19 +5,19 @@ is the same thing by content alone. The two differ only for Zebra-CoT, whose gro
 config. The ledger holds both, so a placement survives the renaming of a config.
 """
 
-from collections.abc import Collection, Sequence
-from typing import Any
+from collections.abc import Iterable
+from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from mm_assets.settings import Settings
 from mm_assets.sources.facts import PartitionFacts
 from mm_assets.sources.identity import held_out_split
 from mm_assets.sources.layouts.zebra import Zebra
-from mm_assets.store.formats.tables import PLACEMENTS, SPLITS
-from mm_assets.store.ledger import split_of
+from mm_assets.store.formats.digests import WHOLE, as_digests, ranks
+from mm_assets.store.formats.tables import NO_SPLIT, SPLITS
+from mm_assets.store.ledger import PLACEMENT
 
 SPLIT_SETTINGS = (
     "split_unit",
@@ -34,9 +34,7 @@ UNIT_COLUMNS = {
     "group": ("group_id", "prompt_id"),
     "images": ("images_group_id", "images_prompt_id"),
 }
-NAMED = "named:"
-"""Starts the ledger's entry for a split that a name gave, which `source_splits = false` ignores."""
-_NAMES = pa.array(SPLITS)
+_STEP = 1 << 20
 
 
 def follows_names(facts: PartitionFacts, settings: Settings) -> bool:
@@ -49,91 +47,136 @@ def source_split(facts: PartitionFacts, settings: Settings) -> str | None:
     return held_out_split(facts.own_path) if follows_names(facts, settings) else None
 
 
-def as_units(samples: pa.Table, config: int, follows: bool, named: str | None) -> pa.Table:
-    """`samples` has a partition's `UNIT_COLUMNS`. `named` is its `source_split`."""
-    count = samples.num_rows
-    return pa.table(
-        {
-            "unit": samples[0],
-            # One copy, where the two are the same.
-            "prompt": samples[0] if samples[0] == samples[1] else samples[1],
-            "config": np.full(count, config, np.int32),
-            "follows": np.full(count, follows),
-            "named": pa.repeat(pa.scalar(named, pa.string()), count),
-        }
-    )
+@dataclass(frozen=True)
+class Units:
+    """Of each sample."""
+
+    unit: np.ndarray
+    prompt: np.ndarray
+    config: np.ndarray
+    follows: np.ndarray
+    named: np.ndarray
+    """The code of its `source_split`."""
 
 
-def by_name(units: pa.Table) -> Any:
-    """The split of each row whose prompt lies under a held-out name; `test` if under both."""
-    named = units.filter(units["named"].is_valid()).sort_by("named")
-    return split_of(units["prompt"], pa.table({"unit": named["prompt"], "split": named["named"]}))
+def as_units(partitions: Iterable[tuple[pa.Table, int, bool, str | None]]) -> Units:
+    """Each has its `UNIT_COLUMNS`, its config's number, `follows_names` and `source_split`."""
+    units, prompts, facts = bytearray(), None, []
+    for samples, config, follows, named in partitions:
+        if prompts is None and samples[0] != samples[1]:
+            prompts = units.copy()
+        units += as_digests(samples[0], WHOLE).tobytes()
+        if prompts is not None:
+            prompts += as_digests(samples[1], WHOLE).tobytes()
+        facts.append((len(samples), config, follows, SPLITS.index(named) if named else NO_SPLIT))
+    sizes, *columns = np.array(facts, np.int32).reshape(-1, 4).T
+    typed = (one.astype(kind) for one, kind in zip(columns, ("i4", "?", "i1"), strict=True))
+    unit = np.frombuffer(units, WHOLE)
+    prompt = unit if prompts is None else np.frombuffer(prompts, WHOLE)
+    return Units(unit, prompt, *(one.repeat(sizes) for one in typed))
 
 
-def by_earlier_name(units: pa.Table, ledger: pa.Table) -> Any:
-    """The split that a name once gave each row's prompt."""
-    named = ledger.filter(pc.starts_with(ledger["unit"], NAMED))
-    prompts = pc.utf8_slice_codeunits(named["unit"], len(NAMED))
-    return split_of(units["prompt"], pa.table({"unit": prompts, "split": named["split"]}))
+class Ranked:
+    """Units and placements, with each digest's rank in its place. A *table* has a code a rank."""
+
+    def __init__(self, units: Units, ledger: np.ndarray, others: np.ndarray) -> None:
+        own = [units.unit] if units.prompt is units.unit else [units.unit, units.prompt]
+        (*found, self.entries, self.others), self.count = ranks(*own, ledger["unit"], others)
+        self.unit, self.prompt = found[0], found[-1]
+        self.drawn, self.once_named = (
+            self.first(self.entries[chosen], ledger["split"][chosen])
+            for chosen in (~ledger["named"], ledger["named"])
+        )
+        named = np.full(self.count, NO_SPLIT, np.int8)
+        np.maximum.at(named, self.prompt, units.named)
+        self.by_name = named[self.prompt]
+        """Of each sample whose prompt lies under a held-out name; `test` if under both."""
+
+    def first(self, numbers: np.ndarray, codes: np.ndarray) -> np.ndarray:
+        table = np.full(self.count, NO_SPLIT, np.int8)
+        table[numbers[::-1]] = codes[::-1]
+        return table
+
+    def lowest(self, *placed: tuple[np.ndarray, np.ndarray]) -> np.ndarray:
+        """Where they disagree on a unit, it counts as trained on."""
+        table = np.full(self.count, NO_SPLIT, np.int8)
+        for numbers, codes in placed:
+            np.minimum.at(table.view(np.uint8), numbers, codes.view(np.uint8))
+        return table
+
+
+@dataclass(frozen=True)
+class Placing:
+    splits: np.ndarray
+    """Each sample's code. One that is not in the draw has a split only if its group has."""
+    entries: np.ndarray
+    """The placements that make them stick, and that the ledger lacks."""
+    by_a_name: bool
+    """Whether a name gave any its split, now or earlier."""
+    followers: int
+    """Samples that are held out because another row of their group is under such a name."""
 
 
 def place(
-    units: pa.Table, ledger: pa.Table, settings: Settings, in_draw: np.ndarray | None = None
-) -> tuple[pa.Array, pa.Table]:
-    """Each row's split, and the entries that make it stick. Other rows only follow their groups."""
-    given = pc.coalesce(
-        by_name(units), pc.if_else(units["follows"], by_earlier_name(units, ledger), None)
-    )
-    known = pc.coalesce(given, *(split_of(units[name], ledger) for name in ("unit", "prompt")))
-    codes = pc.index_in(known, _NAMES).fill_null(-1).to_numpy().copy()
-    provided = pc.unique(units["named"]).to_pylist()
-    if in_draw is None or in_draw.all():
-        _draw(units, codes, provided, settings)
-    elif in_draw.any():
-        some, own_codes = units.filter(in_draw), codes[in_draw]
-        _draw(some, own_codes, provided, settings)
-        codes[in_draw] = own_codes
-        twins = pc.index_in(units["prompt"], some["prompt"]).fill_null(-1).to_numpy()
-        codes = np.where((codes < 0) & (twins >= 0), own_codes[twins], codes)
-    splits = _NAMES.take(pa.array(codes, mask=codes < 0))
-    drawn = pc.and_(given.is_null(), splits.is_valid())
-    differs = pc.and_(drawn, pc.not_equal(units["unit"], units["prompt"]))
-    table = units.select(["unit", "prompt"]).append_column("split", splits)
-    named, other = table.filter(given.is_valid()), table.filter(differs)
-    own = table.select(["unit", "split"]).filter(drawn)
-    entries = [
-        (pc.binary_join_element_wise(NAMED, named["prompt"], ""), named["split"]),
-        (own["unit"], own["split"]),
-        (other["prompt"], other["split"]),
+    units: Units, ledger: np.ndarray, inherited: np.ndarray, settings: Settings, in_draw: np.ndarray
+) -> Placing:
+    """`inherited` are further placements, which count after the ledger's, and join it."""
+    ranked = Ranked(units, ledger, inherited["unit"])
+    unit, prompt, handed_down = ranked.unit, ranked.prompt, (ranked.others, inherited["split"])
+    given = _either(ranked.by_name, np.where(units.follows, ranked.once_named[prompt], NO_SPLIT))
+    known = _either(ranked.drawn, ranked.lowest(handed_down))
+    codes = _either(given, _either(known[unit], known[prompt]))
+    _draw(units, ranked, codes, in_draw, settings)
+    codes = _either(codes, ranked.first(prompt[in_draw], codes[in_draw])[prompt])
+
+    own = np.where(given == NO_SPLIT, codes, NO_SPLIT)
+    tables = [
+        ranked.lowest((unit, own), (prompt, own), handed_down),
+        ranked.lowest((prompt, given)),
     ]
-    return splits, one_split_each([pa.table(list(pair), schema=PLACEMENTS) for pair in entries])
+    tables[0][ranked.drawn != NO_SPLIT] = tables[1][ranked.once_named != NO_SPLIT] = NO_SPLIT
+    sources = [(unit, units.unit), (prompt, units.prompt), (ranked.others, inherited["unit"])]
+    followers = ((ranked.by_name != NO_SPLIT) & (ranked.by_name != units.named)).sum()
+    entries = _as_entries(tables, sources[prompt is unit :])
+    return Placing(codes, entries, bool((given != NO_SPLIT).any()), int(followers))
 
 
-def one_split_each(placements: Sequence[pa.Table]) -> pa.Table:
-    """Sorted. Where they disagree on a unit, it counts as trained on."""
-    whole = pa.concat_tables(placements)
-    # Sorting, since a hash table would hold another copy of every unit.
-    rank = pc.rank(whole["unit"], tiebreaker="min").to_numpy()
-    order = np.lexsort((pc.index_in(whole["split"], _NAMES), rank))
-    return whole.take(order[np.flatnonzero(np.diff(rank[order], prepend=0))])
+def _either(codes: np.ndarray, otherwise: np.ndarray) -> np.ndarray:
+    return np.where(codes == NO_SPLIT, otherwise, codes)
+
+
+def _as_entries(
+    tables: list[np.ndarray], sources: list[tuple[np.ndarray, np.ndarray]]
+) -> np.ndarray:
+    """The tables are of drawn splits and of named ones. Each source has ranks and their digests."""
+    sizes = [int((table != NO_SPLIT).sum()) for table in tables]
+    entries = np.empty(sum(sizes), PLACEMENT)
+    for named, (table, own) in enumerate(zip(tables, np.split(entries, sizes[:1]), strict=True)):
+        has = table != NO_SPLIT
+        own["split"], own["named"], places = table[has], named, has.cumsum(dtype=np.uint32) - 1
+        for numbers, digests in sources if len(own) else ():
+            for part in (slice(start, start + _STEP) for start in range(0, len(numbers), _STEP)):
+                chosen = has[numbers[part]]
+                own["unit"][places[numbers[part][chosen]]] = digests[part][chosen]
+    return entries
 
 
 def _draw(
-    units: pa.Table, codes: np.ndarray, provided: Collection[str], settings: Settings
+    units: Units, ranked: Ranked, codes: np.ndarray, in_draw: np.ndarray, settings: Settings
 ) -> None:
     """Fills in `codes`: in each config, new units make up what `test`, then `validation`, lack."""
-    unit, prompt = (
-        pc.rank(units[n], tiebreaker="min").to_numpy().astype(np.int64) - 1
-        for n in ("unit", "prompt")
-    )
-    # A unit is a hex digest that starts with its score, so this is score order.
-    order, drawn = np.lexsort((unit, units["config"])), np.full(len(codes), -1)
-    for rows in np.split(order, np.flatnonzero(np.diff(units["config"].to_numpy()[order])) + 1):
-        codes[rows] = np.where(codes[rows] < 0, drawn[prompt[rows]], codes[rows])
-        groups = rows[np.flatnonzero(np.diff(unit[rows], prepend=-1))]
+    unit, prompt = ranked.unit, ranked.prompt
+    # A unit's digest starts with its score, so this is score order.
+    order = np.argsort(units.config.astype(np.int64) << 32 | unit, kind="stable").astype(np.uint32)
+    order, drawn = order[in_draw[order]], np.full(ranked.count, NO_SPLIT, np.int8)
+    provided = [split for code, split in enumerate(SPLITS) if code in units.named]
+    for rows in filter(len, np.split(order, np.flatnonzero(np.diff(units.config[order])) + 1)):
+        codes[rows] = _either(codes[rows], drawn[prompt[rows]])
+        groups = rows[np.append(True, np.diff(unit[rows]) != 0)]
         held = np.bincount(codes[groups] + 1, minlength=len(SPLITS) + 1)[1:]
-        new = prompt[groups[codes[groups] < 0]]
-        new = new[np.sort(np.unique(new, return_index=True)[1])]
+        new = prompt[groups[codes[groups] == NO_SPLIT]]
+        if prompt is not unit:
+            new = new[np.sort(np.unique(new, return_index=True)[1])]
         drawn[new], spare, taken = 0, max(0, len(new) - (held[0] == 0)), 0
         for split in ("test", "validation"):
             code = SPLITS.index(split)
@@ -141,7 +184,7 @@ def _draw(
             count = min(max(0, wanted - held[code]), spare - taken)
             drawn[new[taken : taken + count]] = code
             taken += count
-        codes[rows] = np.where(codes[rows] < 0, drawn[prompt[rows]], codes[rows])
+        codes[rows] = _either(codes[rows], drawn[prompt[rows]])
 
 
 def _target(split: str, units: int, settings: Settings) -> int:

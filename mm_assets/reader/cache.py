@@ -14,8 +14,6 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 from torch.utils.data import Dataset
 
 from mm_assets.errors import ModelError, SettingsError, ShardChanged, ShardError
@@ -29,7 +27,7 @@ from mm_assets.store.contents import Contents
 from mm_assets.store.files.local_copy import DEFAULT_GB, LocalCopy
 from mm_assets.store.files.readers import hold_release
 from mm_assets.store.formats.tables import SPLITS, read_table
-from mm_assets.store.releases import find_id, read_provenance, read_release
+from mm_assets.store.releases import find_id
 from mm_assets.store.store import Store
 
 if TYPE_CHECKING:
@@ -39,9 +37,6 @@ if TYPE_CHECKING:
 
     from mm_assets.reader.pictures import SourcePictures
 
-_PLACE = ("cache_shard", "cache_index")
-_COLUMNS = ["sample_id", "split", "config", "sequence_length", *_PLACE]
-_ID_DIGITS = 24
 Moved = str | os.PathLike[str] | Mapping[str, str | os.PathLike[str]] | None
 
 
@@ -96,31 +91,35 @@ class Cache(Dataset[dict[str, Any]]):
         self._store, self._moved = store, moved
         self._filters: tuple[Any, Any, Any, Any] | None = (split, configs, min_length, max_length)
         hold_release(store, release, self)
-        self._record = read_release(store, release)
-        self._provenance = read_provenance(store, release)
+        contents = Contents(store, release)
+        self._record, self._provenance = contents.release, contents.provenance
         if self._provenance.contracts["encoder"].details.get("untrained"):
             logging.getLogger("mm_assets").warning(
                 "%s was encoded by the demo's untrained stand-in, so its codes are no use for "
                 "training.",
                 store.location,
             )
-        table = read_table(store, self._record.manifest, _COLUMNS)
-        lengths = table["sequence_length"].to_numpy()
-        splits = pc.index_in(table["split"], pa.array(SPLITS)).to_numpy().astype(np.uint8)
-        keep = lengths >= (min_length or 0)
-        if max_length is not None:
-            keep &= lengths <= max_length
-        if split is not None:
-            keep &= splits == SPLITS.index(split)
-        if configs is not None:
-            keep &= pc.is_in(table["config"], self._known(configs)).to_numpy()
-        # Arrays and not Python objects, whose reference counts would copy pages into each worker.
-        self._rows = np.flatnonzero(keep)
-        self._splits = splits[keep]
-        self._places = np.column_stack([table[name] for name in _PLACE])[keep].astype(np.int32)
-        ids = table["sample_id"].cast(pa.binary(_ID_DIGITS)).combine_chunks()
-        self._ids = np.frombuffer(ids.buffers()[1] or b"", f"S{_ID_DIGITS}", len(ids))[keep]
-        self.lengths: np.ndarray = self._weighted(lengths[keep])
+        self._listed, self._split = contents.index(), split
+        self._chosen: np.ndarray | None = None
+        """Its rows of the manifest, unless they are a whole split, which the index has."""
+        if configs is not None or min_length or max_length is not None:
+            rows, lengths = self._listed.of(split)
+            keep = lengths >= (min_length or 0)
+            if max_length is not None:
+                keep &= lengths <= max_length
+            if configs is not None:
+                keep &= self._of_configs(configs)[self._listed.places[rows, 0]]
+            self._chosen = rows[keep]
+
+    @cached_property
+    def _rows(self) -> np.ndarray:
+        return self._listed.of(self._split)[0] if self._chosen is None else self._chosen
+
+    @cached_property
+    def lengths(self) -> np.ndarray:
+        if self._chosen is None:
+            return self._weighted(self._listed.of(self._split)[1])
+        return self._weighted(self._listed.of(None)[1][self._chosen])
 
     @property
     def weights(self) -> dict[str, float]:
@@ -130,11 +129,10 @@ class Cache(Dataset[dict[str, Any]]):
     def _weighted(self, lengths: np.ndarray) -> np.ndarray:
         shares, datasets = {}, np.array([part.dataset for part in self._record.partitions])
         for name, weight in self.weights.items():
-            own = (
-                (datasets == name)[self._places[:, 0]] & (self._splits == 0) if weight != 1 else ()
-            )
-            if len(members := np.flatnonzero(own)):
-                shares[name] = share(members, weight)
+            if weight != 1:
+                own = (datasets == name)[self._listed.places[self._rows, 0]]
+                if len(members := np.flatnonzero(own & (self._listed.splits[self._rows] == 0))):
+                    shares[name] = share(members, weight)
         return weighted(lengths, shares)
 
     def __len__(self) -> int:
@@ -155,14 +153,17 @@ class Cache(Dataset[dict[str, Any]]):
         return self._views
 
     def _views(self, indexes: Sequence[int]) -> list[dict[str, Any]]:
-        chosen, maps = list(map(operator.index, indexes)), self._maps
-        found = zip(self._places[chosen].tolist(), self._ids[chosen].tolist(), strict=True)
+        rows, maps = self._rows[list(map(operator.index, indexes))], self._maps
+        found = zip(
+            self._listed.places[rows].tolist(), self._listed.ids[rows].tolist(), strict=True
+        )
         return [maps[shard].view(within, name.decode()) for (shard, within), name in found]
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        shard, within = self._places[operator.index(index)].tolist()
+        row = self._rows[operator.index(index)]
+        shard, within = self._listed.places[row].tolist()
         item = self._maps[shard].item(within)
-        item["split"] = SPLITS[self._splits[index]]
+        item["split"] = SPLITS[self._listed.splits[row]]
         item["split_score"] = split_score(item["group_id"])
         return item
 
@@ -189,9 +190,7 @@ class Cache(Dataset[dict[str, Any]]):
             )
         subset = copy.copy(self)
         subset._filters = None
-        for name in ("_rows", "_splits", "_places", "_ids", "lengths"):
-            setattr(subset, name, getattr(self, name)[chosen if is_mask else chosen.astype(int)])
-        subset.lengths = subset._weighted(subset.lengths)
+        subset._chosen = self._rows[chosen if is_mask else chosen.astype(int)]
         return subset
 
     def by_id(self, sample_id: str) -> dict[str, Any]:
@@ -199,8 +198,9 @@ class Cache(Dataset[dict[str, Any]]):
 
     def _index(self, sample_id: str) -> int:
         wanted = sample_id.encode()
-        place = bisect_left(self._id_order, wanted, key=self._ids.__getitem__)
-        if place == len(self) or self._ids[self._id_order[place]] != wanted:
+        ids, rows = self._listed.ids, self._rows
+        place = bisect_left(self._id_order, wanted, key=lambda index: ids[rows[index]])
+        if place == len(self) or ids[rows[self._id_order[place]]] != wanted:
             raise KeyError(
                 f"{sample_id} is not among the {len(self)} samples opened from release "
                 f'{self.release}. "mm-assets trace {sample_id}" says what became of it.'
@@ -279,16 +279,17 @@ class Cache(Dataset[dict[str, Any]]):
 
     @cached_property
     def _id_order(self) -> np.ndarray:
-        return np.argsort(self._ids)
+        return np.argsort(self._listed.ids[self._rows])
 
     @cached_property
     def _maps(self) -> Maps:
         return Maps(self._store, self._record, self._provenance.contracts)
 
-    def _known(self, configs: Iterable[str]) -> pa.Array:
+    def _of_configs(self, configs: Iterable[str]) -> np.ndarray:
+        """Whether each partition is."""
         wanted, known = list(configs), sorted({part.config for part in self._record.partitions})
         if unknown := [config for config in wanted if config not in known]:
             raise SettingsError(
                 f"Release {self.release} has no config {unknown[0]!r}, only {known}."
             )
-        return pa.array(wanted, pa.string())
+        return np.array([part.config in wanted for part in self._record.partitions])

@@ -23,7 +23,7 @@ def fingerprints(cache: Cache) -> dict[str, str]:
 
 def selection_digest(cache: Cache) -> str:
     """Of which of the release's samples it has, in their order."""
-    return digest_bytes(cache._ids.tobytes())[:16]
+    return digest_bytes(cache._listed.ids[cache._rows].tobytes())[:16]
 
 
 def picture_counts(cache: Cache) -> np.ndarray:
@@ -33,11 +33,12 @@ def picture_counts(cache: Cache) -> np.ndarray:
 def rejected_lengths(cache: Cache) -> np.ndarray:
     """Of the prompt with the rejected reply; 0 for a sample that is no pair."""
     tokenizer, lengths = contracts_of(cache)["tokenizer"].identity, np.zeros_like(cache.lengths)
-    order = np.argsort(cache._places[:, 0], kind="stable")
-    numbers, starts = np.unique(cache._places[order, 0], return_index=True)
+    places = cache._listed.places[cache._rows]
+    order = np.argsort(places[:, 0], kind="stable")
+    numbers, starts = np.unique(places[order, 0], return_index=True)
     for number, members in zip(numbers, np.split(order, starts[1:]), strict=False):
         file = cache._store.files.fetch(cache._record.partitions[number].files["tokens"])
-        lengths[members] = Tokens(file, tokenizer).rejected_lengths()[cache._places[members, 1]]
+        lengths[members] = Tokens(file, tokenizer).rejected_lengths()[places[members, 1]]
     return lengths
 
 

@@ -1,33 +1,23 @@
 """The counts of a report, from the store's tables alone."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import pairwise, starmap
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from mm_assets.lineage.leaks import Leak, find_leaks
-from mm_assets.pipeline.choosing.selection import select
-from mm_assets.pipeline.inputs import Chain
+from mm_assets.pipeline.choosing.selection import left_out, select, spans
 from mm_assets.pipeline.rejects import count_by_config, reject_rate
 from mm_assets.report.subject import Subject
-from mm_assets.store.contents import Contents
-from mm_assets.store.formats.tables import SPLITS, read_table
+from mm_assets.store.contents import Contents, Listed
+from mm_assets.store.formats.digests import SHORT, as_digests, count_distinct, ranks
+from mm_assets.store.formats.tables import REJECTS, SPLITS, read_table, split_names, tally
 
-_COLUMNS = [
-    "sample_id",
-    "row",
-    "content_key",
-    "sequence_length",
-    "supervised_tokens",
-    "visual_positions",
-    "selected_cap",
-    "image_columns",
-    "trace_problem_image_columns",
-]
+_COUNTS = ["sequence_length", "supervised_tokens", "visual_positions", "selected_cap"]
+_LISTS = {"images": "image_columns", "misplaced": "trace_problem_image_columns"}
 
 
 @dataclass(frozen=True)
@@ -64,6 +54,8 @@ class Census:
     total: Counts
     configs: Sequence[Counts]
     reuse: Reuse
+    repeats: int
+    """Samples with the same ids, labels and pictures as an earlier one."""
     leaks: Sequence[Leak]
     leaks_by_config: Mapping[str, int]
     """Most first."""
@@ -72,13 +64,14 @@ class Census:
 
 
 def take_census(subject: Subject) -> Census:
-    samples, left_out = _samples(subject)
-    counted = count_by_config(subject.chains)
-    parts, partitions = defaultdict(list), []
-    edges = np.searchsorted(samples["chain"], range(len(subject.chains) + 1))
-    for chain, (start, stop) in zip(subject.chains, pairwise(edges), strict=True):
-        parts[chain.shard.config].append(samples[start:stop])
-        partitions.append((chain, samples[start:stop].select(["sample_id", "row", "split"])))
+    listed, absent = _listed(subject)
+    # First, so that what it sorts has gone before the samples are read.
+    reuse, repeats = _reuse_and_repeats(subject, listed)
+    tables, counted = list(_samples(subject, listed)), count_by_config(subject.chains)
+    samples, parts, partitions = pa.concat_tables(tables), defaultdict(list), []
+    for chain, table in zip(subject.chains, tables, strict=True):
+        parts[chain.shard.config].append(table)
+        partitions.append((chain, table.select(["sample_id", "row", "split"])))
     configs = [
         _count(name, pa.concat_tables(tables), counted[name]["reasons"])
         for name, tables in parts.items()
@@ -93,11 +86,12 @@ def take_census(subject: Subject) -> Census:
         samples,
         total,
         configs,
-        _reuse(subject, samples),
+        reuse,
+        repeats,
         leaks,
         dict(by_config),
         search.unconfirmed,
-        left_out,
+        absent,
     )
 
 
@@ -105,39 +99,37 @@ def with_ids(samples: pa.Table, ids: Sequence[str]) -> pa.Table:
     return samples.filter(pc.is_in(samples["sample_id"], pa.array(ids, pa.string())))
 
 
-def _samples(subject: Subject) -> tuple[pa.Table, pa.Table]:
-    """Those that are listed, and those left out."""
-    store = subject.store
-
-    def slim(table: pa.Table) -> pa.Table:
-        # Enough of the key to count repeats by, and lists as their lengths.
-        changes = {
-            "content_key": pc.utf8_slice_codeunits(table["content_key"], 0, 16),
-            "images": pc.list_value_length(table["image_columns"]),
-            "misplaced": pc.list_value_length(table["trace_problem_image_columns"]),
-        }
-        return pa.table({name: table[name] for name in _COLUMNS[:-2]} | changes)
-
-    tables = [slim(read_table(store, chain.file("samples"), _COLUMNS)) for chain in subject.chains]
-    samples, sizes = pa.concat_tables(tables), [table.num_rows for table in tables]
-    samples = samples.append_column("chain", [np.repeat(np.arange(len(sizes)), sizes)])
-    samples = samples.append_column("index", [np.concatenate(list(map(np.arange, sizes)))])
+def _listed(subject: Subject) -> tuple[Listed, pa.Table]:
+    """With the rows that are left out."""
     if subject.provenance:
-        contents = Contents(store, subject.provenance.release)
-        splits, left_out = contents.manifest(["split"])[0], contents.left_out()
-    else:
-        selection = select(subject.inputs, subject.chains)
-        splits, left_out = selection.placed.splits.filter(selection.kept), selection.left_out
-    if left_out.num_rows:
-        samples = samples.filter(pc.invert(pc.is_in(samples["sample_id"], left_out["sample_id"])))
-    return samples.append_column("split", splits), left_out
+        contents = Contents(subject.store, subject.provenance.release)
+        return contents.places(), contents.left_out()
+    selection = select(subject.inputs, subject.chains)
+    kept, splits = selection.kept, selection.placed.splits
+    listed = [(np.flatnonzero(kept[s]), splits[s][kept[s]]) for s in spans(subject.chains)]
+    absent = left_out(subject.inputs, subject.chains, selection)
+    return listed, pa.concat_tables([REJECTS.empty_table(), *absent])
+
+
+def _samples(subject: Subject, listed: Listed) -> Iterator[pa.Table]:
+    columns = ["sample_id", "row", *_COUNTS, *_LISTS.values()]
+    for number, (chain, (indexes, splits)) in enumerate(zip(subject.chains, listed, strict=True)):
+        table = read_table(subject.store, chain.file("samples"), columns).take(indexes)
+        yield pa.table(
+            {
+                **{name: table[name] for name in columns[:2]},
+                **{name: table[name].cast(pa.int32()) for name in _COUNTS},
+                **{name: pc.list_value_length(table[of]) for name, of in _LISTS.items()},
+                "chain": np.full(len(indexes), number, np.int32),
+                "index": indexes.astype(np.int32),
+                "split": split_names(splits),
+            }
+        )
 
 
 def _count(name: str, samples: pa.Table, reasons: Mapping[str, int]) -> Counts:
     lengths = samples["sequence_length"].to_numpy()
-    splits = Counter(
-        {one["values"]: one["counts"] for one in samples["split"].value_counts().to_pylist()}
-    )
+    splits = Counter(tally(samples["split"]))
     return Counts(
         name=name,
         rows=samples.num_rows,
@@ -152,18 +144,21 @@ def _count(name: str, samples: pa.Table, reasons: Mapping[str, int]) -> Counts:
     )
 
 
-def _reuse(subject: Subject, samples: pa.Table) -> Reuse:
-    def used(number: int, chain: Chain) -> pa.Table:
+def _reuse_and_repeats(subject: Subject, listed: Listed) -> tuple[Reuse, int]:
+    contents, keys, positions, uses = bytearray(), bytearray(), bytearray(), 0
+    for chain, (indexes, _) in zip(subject.chains, listed, strict=True):
+        samples = read_table(subject.store, chain.file("samples"), ["content_key", "image_keys"])
         images = read_table(subject.store, chain.file("images"), ["key", "positions"])
-        own = samples["index"][edges[number] : edges[number + 1]]
-        if len(own) == chain.receipts["tokenized_rows"].summary["accepted"]:
-            return images
-        keys = read_table(subject.store, chain.file("samples"), ["image_keys"])[0].take(own)
-        return images.filter(pc.is_in(images["key"], pc.list_flatten(keys)))
-
-    edges = np.searchsorted(samples["chain"], range(len(subject.chains) + 1))
-    images = pa.concat_tables(starmap(used, enumerate(subject.chains)))
-    keys = images["key"].combine_chunks().dictionary_encode()
-    positions = np.zeros(len(keys.dictionary), np.int64)
-    positions[keys.indices.to_numpy()] = images["positions"].to_numpy()
-    return Reuse(int(samples["images"].to_numpy().sum()), len(positions), int(positions.sum()))
+        own = samples.take(indexes)
+        used = pc.list_flatten(own["image_keys"])
+        if own.num_rows < samples.num_rows:
+            images = images.filter(pc.is_in(images["key"], used))
+        contents += as_digests(own["content_key"]).tobytes()
+        keys += as_digests(images["key"]).tobytes()
+        positions += images["positions"].to_numpy().astype(np.int32).tobytes()
+        uses += len(used)
+    repeats = len(contents) // SHORT.itemsize - count_distinct(np.frombuffer(contents, SHORT))
+    (numbers,), count = ranks(np.frombuffer(keys, SHORT))
+    distinct = np.zeros(count, np.int32)
+    distinct[numbers] = np.frombuffer(positions, np.int32)
+    return Reuse(uses, count, int(distinct.sum())), repeats

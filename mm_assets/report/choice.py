@@ -48,7 +48,8 @@ class Choice:
 
     def of_samples(self, subject: Subject, samples: pa.Table) -> pa.Table:
         """`samples` is the census's."""
-        shards = pa.array([chain.shard.path for chain in subject.chains]).take(samples["chain"])
+        paths = pa.array([chain.shard.path for chain in subject.chains])
+        shards = pa.DictionaryArray.from_arrays(samples["chain"].combine_chunks(), paths)
         samples = self._by_place(subject, samples.append_column("shard", shards))
         if self.split:
             samples = samples.filter(pc.field("split") == self.split)
@@ -56,10 +57,12 @@ class Choice:
             return samples
         keep, chains = np.zeros(samples.num_rows, np.bool_), samples["chain"].to_numpy()
         wanted = " ".join(self.text.casefold().split())
-        for number in np.unique(chains):
+        numbers, edges = samples["row"].to_numpy(), chains.searchsorted(range(len(paths) + 1))
+        for number in np.flatnonzero(np.diff(edges)).tolist():
             rows = stream_rows(subject.store, subject.chains[number].file("rows"), _TEXTS)
             saying = [row["row"] for row in rows if wanted in _said(row)]
-            keep |= (chains == number) & np.isin(samples["row"], saying)
+            span = slice(*edges[number : number + 2])
+            keep[span] = np.isin(numbers[span], saying)
         return samples.filter(keep)
 
     def of_absent(self, subject: Subject, rows: pa.Table) -> pa.Table:

@@ -101,7 +101,7 @@ def _of_splits(census: Census) -> Iterator[Finding]:
 
 def _of_samples(subject: Subject, census: Census) -> Iterator[Finding]:
     samples, rows = census.samples, census.total.rows
-    if repeats := rows - pc.count_distinct(samples["content_key"]).as_py():
+    if repeats := census.repeats:
         detail = "Each has the same ids, labels and pictures as another."
         yield Finding("note", counted(repeats, "repeated sample"), detail)
     else:

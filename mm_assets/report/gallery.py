@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import zip_longest
+from itertools import pairwise, zip_longest
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -94,15 +94,15 @@ def _choose(subject: Subject, census: Census, scope: Scope) -> list[dict[str, An
     Each config's samples come from one shard, which spares a remote source and a remote store.
     """
     samples = census.samples
-    order = np.arange(samples.num_rows)
-    if not scope.first_rows:
-        order = pc.sort_indices(samples["sample_id"]).to_numpy()
-    chains = samples["chain"].to_numpy()[order]
+    edges = np.searchsorted(samples["chain"], range(len(subject.chains) + 1)).tolist()
+    ids = {n: samples["sample_id"][a:b] for n, (a, b) in enumerate(pairwise(edges)) if a < b}
     drawn: dict[str, list[int]] = {}
-    for number in dict.fromkeys(chains.tolist()):
+    for number in ids if scope.first_rows else sorted(ids, key=lambda n: pc.min(ids[n]).as_py()):
         config = subject.chains[number].shard.config
         if config not in drawn and len(drawn) < scope.most_samples:
-            drawn[config] = order[chains == number][: scope.samples].tolist()
+            own = ids[number]
+            order = np.arange(len(own)) if scope.first_rows else pc.sort_indices(own).to_numpy()
+            drawn[config] = [edges[number] + n for n in order[: scope.samples].tolist()]
     turns = zip_longest(*(drawn[config] for config in sorted(drawn)))
     places = [place for turn in turns for place in turn if place is not None]
     places = places[: max(scope.samples, len(drawn))]

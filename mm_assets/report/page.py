@@ -131,20 +131,18 @@ def _rows(
     """The parts of the page that show rows."""
     pairs = _QUICK_PAIRS if scope.first_rows else max(_PAIRS, scope.samples)
     overlaps = left_out.filter(pc.field("reason") == "eval_overlap")
-    others = left_out.filter(pc.field("reason") != "eval_overlap")
-    absent = pa.concat_tables([rejects, left_out]).sort_by(
-        [("shard", "ascending"), ("row", "ascending")]
-    )
+    absent = pa.concat_tables([rejects[:_LISTED_ROWS], left_out[:_LISTED_ROWS]])
+    absent = absent.sort_by([("shard", "ascending"), ("row", "ascending")])
     return {
         "gallery": make_gallery(subject, census, scope, asked),
         "asked": None if asked is None else asked.num_rows,
         "quick": scope.first_rows,
-        "examples": reject_examples(subject, pa.concat_tables([rejects, others]), scope),
+        "examples": reject_examples(subject, pa.concat_tables([rejects, left_out]), scope),
         "left_out": tally(census.left_out["reason"]),
         "overlaps": list(overlap_pairs(subject, overlaps[:pairs].to_pylist())),
         "overlap_count": overlaps.num_rows,
         "absent": absent[:_LISTED_ROWS].to_pylist(),
-        "absent_count": absent.num_rows,
+        "absent_count": rejects.num_rows + left_out.num_rows,
         "leaks": leak_pairs(subject, census, census.leaks[:pairs]),
     }
 

@@ -35,7 +35,8 @@ def reject_examples(subject: Subject, table: pa.Table, scope: Scope) -> dict[str
     """By reason, of rejected or left-out rows. Nothing of an excluded row is shown."""
     by_shard = defaultdict(list)
     for reason in pc.unique(table["reason"]).to_pylist():
-        for reject in _choose(table.filter(pc.equal(table["reason"], reason)), scope):
+        # Those are shown beside what they overlap.
+        for reject in _choose(table, reason, scope) if reason != "eval_overlap" else ():
             by_shard[reject.shard].append(reject)
     examples = defaultdict(list)
     for chain in subject.chains:
@@ -66,9 +67,12 @@ def reject_examples(subject: Subject, table: pa.Table, scope: Scope) -> dict[str
     return examples
 
 
-def _choose(alike: pa.Table, scope: Scope) -> Sequence[Reject]:
-    order = pc.sort_indices(alike["row" if scope.first_rows else "sample_id"])
-    return [Reject(**row) for row in alike.take(order[: scope.rejects_per_reason]).to_pylist()]
+def _choose(table: pa.Table, reason: str, scope: Scope) -> Sequence[Reject]:
+    chosen, order = table[:0], "row" if scope.first_rows else "sample_id"
+    for batch in table.to_batches():
+        alike = pa.Table.from_batches([batch]).filter(pc.equal(batch["reason"], reason))
+        chosen = pa.concat_tables([chosen, alike]).sort_by(order)[: scope.rejects_per_reason]
+    return [Reject(**row) for row in chosen.to_pylist()]
 
 
 def _example(reject: Reject, row: Row) -> Example:

@@ -7,12 +7,21 @@ import numpy as np
 import pyarrow as pa
 
 from mm_assets.conversation import Conversation, Picture
-from mm_assets.io.digests import digest_file
-from mm_assets.store.formats.tables import MANIFEST, REJECTS, SAMPLES, read_table
+from mm_assets.store.formats import index
+from mm_assets.store.formats.tables import (
+    MANIFEST,
+    REJECTS,
+    SAMPLES,
+    read_table,
+    split_codes,
+    split_names,
+)
 from mm_assets.store.formats.tokens import Tokens
-from mm_assets.store.records import Damaged
 from mm_assets.store.releases import Partition, Provenance, read_provenance, read_release
 from mm_assets.store.store import Store
+
+Listed = list[tuple[np.ndarray, np.ndarray]]
+"""For each partition, the indexes of its listed samples, and the codes of their splits."""
 
 
 class Contents:
@@ -25,10 +34,7 @@ class Contents:
         return read_provenance(self.store, self.release.id)
 
     def tokens(self, partition: Partition) -> Tokens:
-        file = partition.files["tokens"]
-        # `fetch` alone would map a damaged file of the right size, and `holds` writes a memo.
-        if digest_file(path := self.store.files.fetch(file)) != file.sha256:
-            raise Damaged(file.name, "does not match its digest")
+        path = self.store.checked(partition.files["tokens"])
         return Tokens(path, self.provenance.contracts["tokenizer"].identity)
 
     def samples(self, partition: Partition, columns: Sequence[str]) -> pa.Table:
@@ -50,16 +56,26 @@ class Contents:
         file = self.release.attachments.get("left_out")
         return read_table(self.store, file) if file else REJECTS.empty_table()
 
+    def index(self) -> index.Index:
+        if file := self.release.attachments.get("index"):
+            self.store.checked(file)
+            return index.Index.mapped(self.store, file)
+        return index.Index.in_memory(self.manifest(index.COLUMNS))
+
+    def places(self) -> Listed:
+        manifest = self.manifest(["cache_shard", "cache_index", "split"])
+        edges = np.searchsorted(manifest[0], range(1, len(self.release.partitions)))
+        columns = manifest[1].to_numpy().astype(np.int32), split_codes(manifest[2])
+        return list(zip(*(np.split(column, edges) for column in columns), strict=True))
+
     def listed(self, columns: Sequence[str]) -> Iterator[tuple[Partition, pa.Table]]:
         """Each partition's samples that are in the manifest, with `split` and `cache_index`."""
-        manifest = self.manifest(["cache_shard", "cache_index", "split"])
-        edges = np.searchsorted(manifest[0], range(len(self.release.partitions) + 1))
-        for number, partition in enumerate(self.release.partitions):
-            own = manifest[edges[number] : edges[number + 1]]
-            table = self.samples(partition, columns).take(own["cache_index"])
-            for name in ("split", "cache_index"):
-                table = table.append_column(name, own[name])
-            yield partition, table
+        for partition, (indexes, splits) in zip(
+            self.release.partitions, self.places(), strict=True
+        ):
+            table = self.samples(partition, columns).take(indexes)
+            table = table.append_column("split", split_names(splits))
+            yield partition, table.append_column("cache_index", pa.array(indexes))
 
     def manifest(self, columns: Sequence[str] = tuple(MANIFEST.names)) -> pa.Table:
         stored = [name for name in columns if name in self.release.description.tables["manifest"]]

@@ -50,11 +50,13 @@ class Exclusions:
     def __init__(self, store: Store, expected: Iterable[FileRef] | None = None) -> None:
         if expected is None:
             expected = [file for one in readable_provenances(store) for file in one.exclusions]
-        self.journal = Journal(store, FOLDER, ".json", expected, "excluded rows could return")
         self.active: dict[str, Exclusion] = {}
         self._purges: list[frozenset[str]] = [frozenset()]
-        for name, data in self.journal.entries.items():
+
+        def take(name: str, data: bytes) -> None:
             self._follow(unseal(ExclusionEntry, data, name))
+
+        self.journal = Journal(store, FOLDER, ".json", expected, "excluded rows could return", take)
 
     def record(self, action: str, contents: Sequence[Content], reason: str) -> None:
         fields = {"action": action, "contents": contents, "reason": reason}

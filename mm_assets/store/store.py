@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from mm_assets.errors import StoreError
-from mm_assets.io.digests import digest_bytes, digest_file
+from mm_assets.io.digests import digest_file
 from mm_assets.settings import is_url
 from mm_assets.store.files.interface import Files
 from mm_assets.store.files.local import LocalFiles, temporary_path
@@ -82,12 +82,12 @@ class Store:
             raise Damaged(name, "is missing")
         return unseal(kind, data, name, upgrade)
 
-    def read_checked(self, file: FileRef) -> bytes:
-        data = self.files.fetch(file).read_bytes()
-        if digest_bytes(data) != file.sha256:
+    def checked(self, file: FileRef) -> Path:
+        """On a local disk, and hashed just now. It writes no memo, unless it finds damage."""
+        if digest_file(path := self.files.fetch(file)) != file.sha256:
             self.files.digest(file.name)
             raise Damaged(file.name, "does not match its digest")
-        return data
+        return path
 
     def temporary(self) -> AbstractContextManager[Path]:
         return temporary_path(self.files.local_folder)

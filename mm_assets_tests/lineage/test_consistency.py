@@ -11,10 +11,11 @@ from mm_assets.lineage.audit import audit
 from mm_assets.pipeline.executors import tasks
 from mm_assets.pipeline.steps import split_manifest
 from mm_assets.store import releases
+from mm_assets.store.formats.index import IndexWriter
 from mm_assets.store.formats.packs import PackKind
 from mm_assets.store.formats.tables import TableWriter
 from mm_assets.store.formats.tokens import TokensWriter
-from mm_assets.store.ledger import Ledger
+from mm_assets.store.ledger import Ledger, open_ledger
 from mm_assets.store.receipts import Receipt
 from mm_assets.store.records import seal
 from mm_assets.store.store import Store, receipt_name
@@ -164,6 +165,15 @@ def test_a_manifest_that_misstates_its_samples_fails(built, monkeypatch, edit, w
     assert_found(built, current_records(built)[0].manifest.name, words)
 
 
+@pytest.mark.parametrize("name", ["ids", "places", "splits", "rows", "lengths"])
+def test_an_index_that_misstates_the_manifest_fails(built, monkeypatch, name):
+    append = IndexWriter.append
+    monkeypatch.setattr(IndexWriter, "append", lambda s, n, r: append(s, n, r ^ (n == name)))
+    build_anew(built)
+    index = current_records(built)[0].attachments["index"]
+    assert_found(built, index.name, "disagrees with the manifest")
+
+
 def test_a_reject_that_the_release_leaves_out_fails(built, monkeypatch):
     edit_table(monkeypatch, "reason", lambda rows: rows[1:])
     build_anew(built)
@@ -191,10 +201,9 @@ def test_placements_that_never_reached_the_ledger_fail(built, monkeypatch):
 def test_a_ledger_entry_that_moves_a_placed_unit_fails(built):
     store, (_, provenance) = Store(built.store), current_records(built)
     settings = {name: provenance.settings[name] for name in split_manifest.SPLIT_SETTINGS}
-    ledger = Ledger(store, settings, [])
-    moved = ledger.placements.set_column(1, "split", pa.repeat("test", len(ledger.placements)))
-    ledger.placements = moved.slice(0, 0)
-    ledger.append(moved)
+    ledger, placements = open_ledger(store, settings, [])
+    placements["split"] = 2
+    ledger.append(placements)
     rewrite_provenance(built, ledger=ledger.files)
     assert_found(built, ledger.files[2].name, "moves units")
 

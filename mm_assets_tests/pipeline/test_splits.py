@@ -2,6 +2,7 @@ import hashlib
 import shutil
 from collections import Counter
 
+import numpy as np
 import pyarrow as pa
 import pytest
 from hypothesis import given
@@ -11,8 +12,9 @@ from mm_assets import open_cache
 from mm_assets.errors import SourceError, StoreError
 from mm_assets.pipeline.splits import as_units, place
 from mm_assets.settings import Settings
-from mm_assets.store.formats.tables import PLACEMENTS
+from mm_assets.store.formats.tables import PLACEMENTS, SPLITS
 from mm_assets.store.last_build import resume_settings
+from mm_assets.store.ledger import as_placements
 from mm_assets_tests.kit.corpus import ANSWER, make_row, png, reference
 from mm_assets_tests.kit.project import CHESS_0, MAZE
 
@@ -23,12 +25,12 @@ def units(numbers):
 
 def placed_by(names, ledger, settings):
     column = pa.array(names, pa.string())
-    table = as_units(pa.table([column, column], ["unit", "prompt"]), 0, True, None)
-    splits, entries = place(
-        table, pa.table([list(ledger), list(ledger.values())], schema=PLACEMENTS), settings
-    )
-    placed = dict(zip(names, splits.to_pylist(), strict=True))
-    assert dict(zip(*entries.to_pydict().values(), strict=True)) == placed
+    table = as_units([(pa.table([column, column], ["unit", "prompt"]), 0, True, None)])
+    known = as_placements(pa.table([list(ledger), list(ledger.values())], schema=PLACEMENTS))
+    found = place(table, known, known[:0], settings, np.ones(len(names), bool))
+    placed = {name: SPLITS[code] for name, code in zip(names, found.splits, strict=True)}
+    added = {one.tobytes()[:32].hex(): SPLITS[one["split"]] for one in found.entries}
+    assert added == {name: split for name, split in placed.items() if name not in ledger}
     return placed
 
 

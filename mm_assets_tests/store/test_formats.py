@@ -93,7 +93,7 @@ def test_a_release_is_audited_by_its_own_description_and_not_by_todays_code(proj
     store = Store(project.store)
     release, provenance = releases.readable_current(store)
     body = {**release.model_dump(mode="json"), "pins": ["paper"]}
-    body["attachments"] = {"exclusions": body["rejects"]}
+    body["attachments"] |= {"exclusions": body["rejects"]}
     later = digest_json(body)[:16]
     (project.store / releases.release_name(later)).write_bytes(seal(RootModel[dict](body)))
     provenance = provenance.model_copy(update={"release": later})

@@ -2,18 +2,17 @@
 
 import json
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import asdict
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument
 
 from mm_assets.cli.options import JsonOption, StoreOption, flags
-from mm_assets.cli.output import print_json, say
+from mm_assets.cli.output import say
 from mm_assets.wording import counted
 
 if TYPE_CHECKING:
-    from mm_assets.lineage.diff import Change, Difference, Move, Presence
+    from mm_assets.lineage.diff import Diff, Difference, Presence
 
 _SHOWN = 10
 _VALUE_WIDTH = 70
@@ -31,28 +30,42 @@ def diff(
 
     found = diff(locate_store(flags(store=store)), old, new)
     if as_json:
-        print_json(asdict(found))
+        _print_json(found)
         return
     say(f"{found.old} -> {found.new}", style="bold")
-    _print_samples("Added", [(s, _presence(s, "was")) for s in found.added])
-    _print_samples("Removed", [(s, _presence(s, "now")) for s in found.removed])
-    _print_samples("Changed", [(s, " and ".join(s.aspects)) for s in found.changed])
-    _print_samples("Moved", [(s, f"{s.old} -> {s.new}") for s in found.moved])
+    _print_samples("Added", found.added, lambda one: _presence(one, "was"))
+    _print_samples("Removed", found.removed, lambda one: _presence(one, "now"))
+    _print_samples("Changed", found.changed, lambda one: " and ".join(one.aspects))
+    _print_samples("Moved", found.moved, lambda one: f"{one.old} -> {one.new}")
     say(f"Unchanged: {counted(found.unchanged, 'sample')}")
     _print_differences("Contracts", found.contracts)
     _print_differences("Settings", found.settings)
+
+
+def _print_json(found: "Diff") -> None:
+    """An item at a time, since a list may hold a whole release."""
+    for place, (name, value) in enumerate(vars(found).items()):
+        print("," if place else "{", f'\n  "{name}": ', sep="", end="")
+        if isinstance(value, str | int):
+            print(json.dumps(value), end="")
+            continue
+        print("[", end="")
+        for number, item in enumerate(value):
+            print("," * bool(number), "\n    ", json.dumps(vars(item), default=str), sep="", end="")
+        print("\n  ]" if value else "]", end="")
+    print("\n}")
 
 
 def _presence(sample: "Presence", when: str) -> str:
     return f"{when} rejected as {sample.rejected}" if sample.rejected else sample.split
 
 
-def _print_samples(title: str, samples: Sequence[tuple["Presence | Change | Move", str]]) -> None:
-    kinds = Counter(what for _, what in samples).most_common()
+def _print_samples(title: str, samples: Sequence[Any], said: Callable[[Any], str]) -> None:
+    kinds = Counter(map(said, samples)).most_common()
     breakdown = f" ({', '.join(f'{count:,} {what}' for what, count in kinds)})" if kinds else ""
     say(f"{title}: {counted(len(samples), 'sample')}{breakdown}")
-    for sample, what in samples[:_SHOWN]:
-        say(f"  {sample.sample_id}  {sample.shard}, row {sample.row}: {what}")
+    for sample in samples[:_SHOWN]:
+        say(f"  {sample.sample_id}  {sample.shard}, row {sample.row}: {said(sample)}")
     if len(samples) > _SHOWN:
         say(f"  and {len(samples) - _SHOWN:,} more, which --json lists")
 

@@ -1,9 +1,8 @@
 """Checks that every source row is in the manifest, rejected or left out, exactly once."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
-from itertools import islice
-from typing import Any
+from collections.abc import Iterator, Sequence
+from itertools import repeat
 
 import numpy as np
 import pyarrow as pa
@@ -13,31 +12,39 @@ from mm_assets.lineage.audit.evidence import Evidence
 from mm_assets.lineage.audit.faults import Faults
 from mm_assets.sources import identity
 from mm_assets.store.description import ID_SCHEME
-from mm_assets.store.formats.tables import REJECTS, SPLITS, read_table, stream_rows
+from mm_assets.store.formats import index
+from mm_assets.store.formats.tables import (
+    NO_SPLIT,
+    REJECTS,
+    in_pieces,
+    read_table,
+    split_codes,
+    stream_tables,
+)
 from mm_assets.store.records import FileRef
 from mm_assets.store.releases import Partition, Release, provenance_name, release_name
 
-Rows = list[dict[str, Any]]
+_ROW_BITS = 40
 
 
 def check_accounting(evidence: Evidence, faults: Faults) -> None:
     release, provenance = evidence.release, evidence.provenance
     if release is None:
         return
-    tables = release.description.tables
-    manifest = checked_table(evidence, release.manifest, ["cache_shard", "shard"], faults)
-    rejects = checked_table(evidence, release.rejects, tables["rejects"], faults)
+    name, partitions = release.manifest.name, release.partitions
+    numbers = checked_table(evidence, release.manifest, ["cache_shard"], faults)
+    rejects = checked_table(
+        evidence, release.rejects, release.description.tables["rejects"], faults
+    )
     left_out: pa.Table | None = REJECTS.empty_table()
     if file := release.attachments.get("left_out"):
-        left_out = checked_table(evidence, file, tables["left_out"], faults)
-    if manifest is not None:
-        counts = np.bincount(manifest["cache_shard"], minlength=len(release.partitions))
-        listed = stream_rows(evidence.store, release.manifest, tables["manifest"])
-        if (np.diff(manifest["cache_shard"]) < 0).any():
-            # Or one misplaced row would put the blame on all that follow it.
-            listed = iter(sorted(listed, key=lambda row: row["cache_shard"]))
+        left_out = checked_table(evidence, file, ["shard", "row"], faults)
+    listed = repeat(None) if numbers is None else _listed(evidence, release, numbers[0].to_numpy())
     ends: dict[str, int] = defaultdict(int)
-    for number, partition in enumerate(release.partitions):
+    shards: dict[str, set[str]] = {name: set(), release.rejects.name: _shards(rejects)}
+    for number, (partition, rows, rejected, absent) in enumerate(
+        zip(partitions, listed, _own(rejects, partitions), _own(left_out, partitions), strict=False)
+    ):
         faults.require(
             partition.first_row == ends[partition.shard],
             release_name(release.id),
@@ -45,38 +52,97 @@ def check_accounting(evidence: Evidence, faults: Faults) -> None:
         )
         ends[partition.shard] = partition.first_row + partition.rows
         samples, own_rejects, purged = _check_rows(evidence, release, partition, faults)
-        rows = [] if manifest is None else list(islice(listed, counts[number]))
-        row = pc.field("row")
-        within = (row >= partition.first_row) & (row < ends[partition.shard])
-        within &= pc.field("shard") == partition.shard
-        if samples is not None and manifest is not None and left_out is not None:
-            others = [*samples, *(purged or ())]
-            if purged is not None and _check_once(
-                release.manifest.name,
-                partition,
-                (one["row"] for one in others),
-                rows + left_out.filter(within).to_pylist(),
-                faults,
-            ):
-                _check_listing(release.manifest.name, number, partition, samples, rows, faults)
-        if own_rejects is not None and rejects is not None:
+        shards[name] |= _shards(rows)
+        if not (samples is None or rows is None or absent is None or purged is None) and (
+            _check_once(name, partition, _numbers(samples, purged), _numbers(rows, absent), faults)
+        ):
+            _check_listing(name, number, partition, samples, rows, faults)
+        if own_rejects is not None and rejected is not None:
             faults.require(
-                rejects.filter(within).to_pylist() == own_rejects,
+                rejected.num_rows == own_rejects.num_rows
+                and not _differ(rejected, own_rejects).any(),
                 release.rejects.name,
                 f"does not list the rejects of {partition.key}",
             )
-    if manifest is not None and next(listed, None):
-        faults.add(release.manifest.name, "has samples of partitions that the release lacks")
-    for file, table in ((release.manifest, manifest), (release.rejects, rejects)):
-        named = set(map(str, table["shard"].unique().to_pylist())) if table is not None else set()
-        faults.add_each(file.name, "has shards that the release lacks", sorted(named - ends.keys()))
-    if provenance and manifest is not None and rejects is not None:
+    if numbers is not None and (numbers[0].to_numpy() >= len(partitions)).any():
+        faults.add(name, "has samples of partitions that the release lacks")
+    for table, named in shards.items():
+        faults.add_each(table, "has shards that the release lacks", sorted(named - ends.keys()))
+    if provenance and numbers is not None and rejects is not None:
         faults.require(
             [provenance.summary.get("rows"), provenance.summary.get("rejected")]
-            == [manifest.num_rows, rejects.num_rows],
+            == [numbers.num_rows, rejects.num_rows],
             provenance_name(evidence.release_id),
             "counts other rows than the manifest and the rejects hold",
         )
+    if numbers is not None and (file := release.attachments.get("index")) and evidence.has(file):
+        agrees = faults.parse(file.name, lambda: _index_agrees(evidence, release, file))
+        faults.require(agrees is not False, file.name, "disagrees with the manifest")
+
+
+def _listed(evidence: Evidence, release: Release, numbers: np.ndarray) -> Iterator[pa.Table]:
+    """Each partition's rows of the manifest."""
+    store, columns = evidence.store, release.description.tables["manifest"]
+    tables = stream_tables(store, release.manifest, columns)
+    if not len(numbers) or (numbers[1:] < numbers[:-1]).any():
+        # Or one misplaced row would put the blame on all that follow it.
+        tables = iter([read_table(store, release.manifest, columns).sort_by("cache_shard")])
+    sizes = np.bincount(numbers, minlength=len(release.partitions))
+    return in_pieces((table.select(columns) for table in tables), sizes.tolist())
+
+
+def _own(table: pa.Table | None, partitions: Sequence[Partition]) -> Iterator[pa.Table | None]:
+    """Each partition's rows of a table that has `shard` and `row`."""
+    if table is None:
+        yield from repeat(None)
+        return
+    shards = {shard: n for n, shard in enumerate(dict.fromkeys(one.shard for one in partitions))}
+    codes = pc.index_in(table["shard"], pa.array(shards, pa.string())).fill_null(-1).to_numpy()
+    places = (codes.astype(np.int64) << _ROW_BITS) + table["row"].fill_null(-1).to_numpy()
+    order = places.argsort(kind="stable")
+    places = places[order]
+    for partition in partitions:
+        start = (shards[partition.shard] << _ROW_BITS) + partition.first_row
+        own = np.sort(order[slice(*places.searchsorted([start, start + partition.rows]))])
+        # Sliced first, since `take` joins all the chunks of a column.
+        yield table[own[0] : own[-1] + 1].take(own - own[0]) if len(own) else table[:0]
+
+
+def _index_agrees(evidence: Evidence, release: Release, file: FileRef) -> bool:
+    mapped, start = index.Index.mapped(evidence.store, file), 0
+    for table in stream_tables(evidence.store, release.manifest, index.COLUMNS):
+        span = slice(start, start := start + table.num_rows)
+        if not all(
+            np.array_equal(mapped.tensors[name][span], rows)
+            for name, rows in index.of_rows(table).items()
+        ):
+            return False
+    derived = index.of_splits(mapped.splits, mapped.tensors["lengths"][:start])
+    return start == len(mapped.splits) and all(
+        np.array_equal(mapped.tensors[name], rows) for name, rows in derived.items()
+    )
+
+
+def _shards(table: pa.Table | None) -> set[str]:
+    return set() if table is None else set(map(str, table["shard"].unique().to_pylist()))
+
+
+def _numbers(*tables: pa.Table) -> np.ndarray:
+    return np.concatenate([table["row"].fill_null(-1).to_numpy() for table in tables])
+
+
+def _differ(one: pa.Table, other: pa.Table) -> np.ndarray:
+    """For each row, whether they do in a column that both have."""
+    found = np.zeros(one.num_rows, np.bool_)
+    for name in set(one.column_names) & set(other.column_names):
+        if not one[name].equals(other[name]):
+            pairs = zip(one[name].to_pylist(), other[name].to_pylist(), strict=True)
+            found |= np.array([a != b for a, b in pairs], np.bool_)
+    return found
+
+
+def _ids(table: pa.Table, chosen: np.ndarray) -> list[str]:
+    return list(map(str, table["sample_id"].filter(chosen).to_pylist()))
 
 
 def checked_table(
@@ -92,38 +158,34 @@ def checked_table(
 
 def _check_rows(
     evidence: Evidence, release: Release, partition: Partition, faults: Faults
-) -> tuple[Rows | None, Rows | None, Rows | None]:
+) -> tuple[pa.Table | None, pa.Table | None, pa.Table | None]:
     """Returns the partition's samples, rejects and purged rows in order, if they can be read."""
     files, tables = partition.files, release.description.tables
 
-    def read(name: str, columns: Sequence[str] | None = None) -> Rows | None:
-        table = checked_table(evidence, files[name], columns or tables[name], faults)
-        return None if table is None else table.to_pylist()
+    def read(name: str, columns: Sequence[str] | None = None) -> pa.Table | None:
+        return checked_table(evidence, files[name], columns or tables[name], faults)
 
     valid = read("rows", [name for name in tables["rows"] if name in tables["samples"]])
     invalid, samples, unfit = read("row_rejects"), read("samples"), read("token_rejects")
-    purged = read("purged") if "purged" in files else []
+    purged = read("purged") if "purged" in files else REJECTS.empty_table()
     if valid is not None and invalid is not None and purged is not None:
-        every = range(partition.first_row, partition.first_row + partition.rows)
-        _check_once(files["rows"].name, partition, every, valid + invalid + purged, faults)
+        every = np.arange(partition.first_row, partition.first_row + partition.rows)
+        _check_once(files["rows"].name, partition, every, _numbers(valid, invalid, purged), faults)
         for name, rows in (("rows", valid), ("row_rejects", invalid)):
-            wrong = [
-                str(r["sample_id"]) for r in rows if r["sample_id"] != _id(partition, r["row"])
-            ]
+            ids = pa.array([_id(partition, row) for row in _numbers(rows).tolist()], pa.string())
+            wrong = _ids(rows, _differ(rows, pa.table({"sample_id": ids})))
             if release.description.id_scheme == ID_SCHEME:
                 faults.add_each(files[name].name, "has ids that are not those of their rows", wrong)
     if valid is not None and samples is not None and unfit is not None:
-        name, known = files["samples"].name, {row["row"]: row for row in valid}
-        _check_once(name, partition, list(known), samples + unfit, faults)
-        wrong = [
-            str(sample["sample_id"])
-            for sample in samples
-            if not known.get(sample["row"], {}).items() <= sample.items()
-        ]
-        faults.add_each(name, "gives samples other ids or groups than their rows", wrong)
+        name, places = files["samples"].name, pc.index_in(samples["row"], valid["row"])
+        _check_once(name, partition, np.unique(_numbers(valid)), _numbers(samples, unfit), faults)
+        differ = _differ(samples, valid.take(places)) & places.is_valid().to_numpy()
+        faults.add_each(
+            name, "gives samples other ids or groups than their rows", _ids(samples, differ)
+        )
     if invalid is None or unfit is None:
         return samples, None, purged
-    return samples, sorted(invalid + unfit, key=lambda reject: reject["row"]), purged
+    return samples, pa.concat_tables([invalid, unfit]).sort_by("row"), purged
 
 
 def _id(partition: Partition, row: int) -> str:
@@ -131,39 +193,31 @@ def _id(partition: Partition, row: int) -> str:
 
 
 def _check_once(
-    name: str, partition: Partition, expected: Iterable[int], rows: Rows, faults: Faults
+    name: str, partition: Partition, expected: np.ndarray, rows: np.ndarray, faults: Faults
 ) -> bool:
-    wanted, found = Counter(expected), Counter(row["row"] for row in rows)
+    if np.array_equal(np.sort(expected), np.sort(rows)):
+        return True
+    wanted, found = Counter(expected.tolist()), Counter(rows.tolist())
     for fault, wrong in (("loses", wanted - found), ("repeats or invents", found - wanted)):
         ids = [_id(partition, row) for row in wrong]
         faults.add_each(name, f"{fault} rows of {partition.key}", ids)
-    return wanted == found
+    return False
 
 
 def _check_listing(
-    name: str, number: int, partition: Partition, samples: Rows, rows: Rows, faults: Faults
+    name: str, number: int, partition: Partition, samples: pa.Table, rows: pa.Table, faults: Faults
 ) -> None:
-    indexes = {sample["row"]: index for index, sample in enumerate(samples)}
-    places = [indexes.get(row["row"], -1) for row in rows]
-    if not faults.require(
-        places == sorted(places) and -1 not in places,
-        name,
-        f"disagrees with the samples of {partition.key}",
-    ):
+    places = pc.index_in(rows["row"], samples["row"]).fill_null(-1).to_numpy().astype(np.int64)
+    fault = f"disagrees with the samples of {partition.key}"
+    if not faults.require((np.diff(places, prepend=0) >= 0).all(), name, fault):
         return
-    wrong = []
-    for index, row in zip(places, rows, strict=True):
-        sample = samples[index]
-        expected = {
-            **sample,
-            "config": partition.config,
-            "dataset": partition.dataset,
-            "shard": partition.shard,
-            "cache_shard": number,
-            "cache_index": index,
-            "images": len(sample["image_keys"]),
-            "split_score": identity.split_score(sample["group_id"]),
-        }
-        if row["split"] not in SPLITS or any(expected.get(k, v) != v for k, v in row.items()):
-            wrong.append(str(sample["sample_id"]))
-    faults.add_each(name, f"disagrees with the samples of {partition.key}", wrong)
+    samples = samples.take(places)
+    constant = {name: getattr(partition, name) for name in ("config", "dataset", "shard")}
+    derived = {
+        **{n: pa.repeat(v, len(places)) for n, v in (constant | {"cache_shard": number}).items()},
+        "cache_index": places,
+        "images": pc.list_value_length(samples["image_keys"]).cast(pa.int64()),
+        "split_score": list(map(identity.split_score, samples["group_id"].to_pylist())),
+    }
+    wrong = _differ(rows, samples) | _differ(rows, pa.table(derived))
+    faults.add_each(name, fault, _ids(samples, wrong | (split_codes(rows["split"]) == NO_SPLIT)))

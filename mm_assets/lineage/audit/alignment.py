@@ -3,20 +3,20 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from itertools import chain
 from typing import Any
 
 import numpy as np
-import pyarrow.compute as pc
 
 from mm_assets.conversation import IGNORED, Conversation, Picture
 from mm_assets.io.digests import digest_json
 from mm_assets.lineage.audit.evidence import Evidence
 from mm_assets.lineage.audit.faults import Faults
 from mm_assets.store.description import FeatureSet
+from mm_assets.store.formats.digests import SHORT, as_digests, joined, places_in
 from mm_assets.store.formats.packs import PackKind, only_of, open_pack
-from mm_assets.store.formats.tables import read_table
+from mm_assets.store.formats.tables import read_table, stream_tables
 from mm_assets.store.formats.tensors import RowType
 from mm_assets.store.formats.tokens import Tokens, content_key, position_counts
 from mm_assets.store.records import FileRef
@@ -33,7 +33,13 @@ def check_alignment(evidence: Evidence, faults: Faults) -> None:
         with faults.parsing(release_name(evidence.release_id)):
             _check_tokens(evidence, partition, faults)
             for features in feature_sets:
-                _check_packs(evidence, partition, features, faults)
+                _check_packs(evidence, partition, features, left_out, faults)
+
+    @cache
+    def left_out() -> np.ndarray:
+        file = release.attachments.get("left_out") if release else None
+        tables = stream_tables(evidence.store, file, ["sample_id"]) if file else ()
+        return np.sort(joined((as_digests(table[0]) for table in tables), SHORT))
 
     if (release := evidence.release) is None:
         return
@@ -43,14 +49,18 @@ def check_alignment(evidence: Evidence, faults: Faults) -> None:
 
 
 def _check_packs(
-    evidence: Evidence, partition: Partition, features: FeatureSet, faults: Faults
+    evidence: Evidence,
+    partition: Partition,
+    features: FeatureSet,
+    left_out: Callable[[], np.ndarray],
+    faults: Faults,
 ) -> None:
     listing, contract = partition.files[features.table], evidence.contracts.get(features.contract)
     if contract is None or not evidence.has(listing):
         return
     columns = (features.key_column, features.rows_column)
     entries = faults.parse(listing.name, partial(_entries, evidence.store, listing, *columns))
-    spare = partial(_spare_entries, evidence, partition, features)
+    spare = partial(_spare_entries, evidence, partition, features, left_out)
     for output, (dtype, shape) in features.outputs.items() if entries else ():
         file, kind = (
             partition.files[output],
@@ -66,15 +76,16 @@ def _entries(store: Store, file: FileRef, key: str, rows: str) -> tuple[list[byt
     return list(map(bytes.fromhex, table[key].to_pylist())), table[rows].to_pylist()
 
 
-def _spare_entries(evidence: Evidence, partition: Partition, features: FeatureSet) -> set[bytes]:
+def _spare_entries(
+    evidence: Evidence,
+    partition: Partition,
+    features: FeatureSet,
+    left_out: Callable[[], np.ndarray],
+) -> set[bytes]:
     """Those that only samples which are left out have."""
-    assert evidence.release
-    if (file := evidence.release.attachments.get("left_out")) is None:
-        return set()
     column = "image_keys" if features.table == "images" else features.key_column
     samples = read_table(evidence.store, partition.files["samples"], ["sample_id", column])
-    out = pc.is_in(samples["sample_id"], read_table(evidence.store, file, ["sample_id"])[0])
-    return only_of(samples[column], out.to_numpy())
+    return only_of(samples[column], places_in(as_digests(samples["sample_id"]), left_out()) >= 0)
 
 
 def _pack_fault(

@@ -157,7 +157,11 @@ def _check_manifest(
         faults.require(
             receipt.outputs
             == {"manifest": release.manifest, "rejects": release.rejects}
-            | {name: file for name, file in release.attachments.items() if name == "left_out"},
+            | {
+                n: file
+                for n, file in release.attachments.items()
+                if n in split_manifest.ATTACHMENTS
+            },
             _name(receipt),
             "made another manifest or other rejects than the release holds",
         )

@@ -1,18 +1,19 @@
 """Checks that no group straddles splits, and that each is where the ledger or its file puts it."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 from functools import partial
-from typing import Any
 
+import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from mm_assets.lineage.audit.accounting import checked_table
 from mm_assets.lineage.audit.evidence import Evidence
 from mm_assets.lineage.audit.faults import Faults
-from mm_assets.pipeline.splits import UNIT_COLUMNS, as_units, by_earlier_name, by_name
-from mm_assets.store.formats.tables import PLACEMENTS, read_table
-from mm_assets.store.ledger import ledger_folder, split_of
+from mm_assets.pipeline.splits import UNIT_COLUMNS, Ranked, as_units
+from mm_assets.store.formats.digests import WHOLE, as_hex
+from mm_assets.store.formats.tables import NO_SPLIT, read_table, split_codes
+from mm_assets.store.ledger import PLACEMENT, as_placements, ledger_folder
 from mm_assets.store.records import FileRef
 from mm_assets.store.releases import Provenance, Release, provenance_name
 
@@ -21,59 +22,87 @@ def check_placements(evidence: Evidence, faults: Faults) -> None:
     release, provenance = evidence.release, evidence.provenance
     if release is None:
         return
-    name = release.manifest.name
-    ledger = _read_ledger(evidence, release, provenance, faults) if provenance else None
-    manifest = checked_table(evidence, release.manifest, ["sample_id", "split"], faults)
+    name, read = release.manifest.name, _read_ledger(evidence, release, provenance, faults)
+    ledger, entries = read or (np.empty(0, PLACEMENT), {})
     unit, prompt = UNIT_COLUMNS[provenance.settings["split_unit"] if provenance else "group"]
     # Format 1 has no prompts, and so no split that a name gave.
     prompt = prompt if prompt in release.description.tables["samples"] else unit
-    parts = []
-    for partition in release.partitions:
-        columns = list(dict.fromkeys([unit, prompt, "sample_id"]))
-        samples = checked_table(evidence, partition.files["samples"], columns, faults)
-        if samples is not None:
-            units = as_units(samples.select([unit, prompt]), 0, True, partition.source_split)
-            parts.append(units.append_column("sample_id", samples["sample_id"]))
-    if manifest is None or not parts:
-        return
-    units = pa.concat_tables(parts)
-    split = manifest["split"]
-    if units["sample_id"] != manifest["sample_id"]:
-        split = split.take(pc.index_in(units["sample_id"], manifest["sample_id"]))
+    sizes: list[int] = []
 
+    def partitions() -> Iterator[tuple[pa.Table, int, bool, str | None]]:
+        for partition in release.partitions:
+            columns = list(dict.fromkeys([unit, prompt]))
+            samples = checked_table(evidence, partition.files["samples"], columns, faults)
+            sizes.append(0 if samples is None else samples.num_rows)
+            if samples is not None:
+                yield samples.select([unit, prompt]), 0, True, partition.source_split
+
+    ranked = Ranked(as_units(partitions()), ledger, np.empty(0, WHOLE))
+    first = np.where(
+        ledger["named"], ranked.once_named[ranked.entries], ranked.drawn[ranked.entries]
+    )
+    for entry, span in entries.items():
+        moved = ledger["unit"][span][first[span] != ledger["split"][span]]
+        faults.add_each(
+            entry, "moves units that an earlier entry placed", as_hex(moved).to_pylist()
+        )
+    starts = np.cumsum([0, *sizes])
+    if (split := _splits(evidence, release, starts, faults)) is None:
+        return
     # A name counts wherever it stands, and a split only of a sample that is listed.
-    named, listed = by_name(units), split.is_valid()
-    units, split, named = units.filter(listed), split.filter(listed), named.filter(listed)
+    listed, named = split != NO_SPLIT, ranked.by_name != NO_SPLIT
 
-    def require(holds: Any, fault: str) -> None:
-        faults.add_each(name, fault, units["sample_id"].filter(pc.invert(holds)).to_pylist())
+    def refuse(wrong: np.ndarray, fault: str) -> None:
+        places, ids = np.flatnonzero(wrong & listed), []
+        for partition, start, own in zip(
+            release.partitions,
+            starts,
+            np.split(places, places.searchsorted(starts[1:])),
+            strict=False,
+        ):
+            if len(own):
+                table = read_table(evidence.store, partition.files["samples"], ["sample_id"])
+                ids += table[0].take(own - start).to_pylist()
+        faults.add_each(name, fault, ids)
 
-    # Ranks, since a hash table would hold another copy of every unit.
-    rank = pc.rank(units["unit"], tiebreaker="min")
-    placed = pa.table({"unit": rank, "split": split})
-    whole = pc.invert(pc.is_in(rank, pc.filter(rank, pc.not_equal(split, split_of(rank, placed)))))
-    require(
-        whole, f"has {'groups' if unit == 'group_id' else 'split units'} in more than one split"
-    )
-    require(pc.equal(split, named), "puts rows in another split than their shard's name")
-    if ledger is None:
-        return
-    drawn, once_named = (
-        split_of(units["unit"], ledger),
-        by_earlier_name(units, ledger),
-    )
-    by_a_name = pc.or_(named.is_valid(), pc.equal(split, once_named).fill_null(False))
-    require(
-        pc.or_(by_a_name, pc.equal(split, drawn)), "puts units in another split than the ledger"
-    )
-    if not release.partial:
-        require(pc.or_(by_a_name, drawn.is_valid()), "has units that the ledger lacks")
+    straddles = np.zeros(ranked.count, np.bool_)
+    straddles[ranked.unit[listed & (split != ranked.lowest((ranked.unit, split))[ranked.unit])]] = 1
+    noun = "groups" if unit == "group_id" else "split units"
+    refuse(straddles[ranked.unit], f"has {noun} in more than one split")
+    refuse(named & (split != ranked.by_name), "puts rows in another split than their shard's name")
+    if read:
+        drawn, unnamed = (
+            ranked.drawn[ranked.unit],
+            ~named & (split != ranked.once_named[ranked.prompt]),
+        )
+        lacking = drawn == NO_SPLIT
+        refuse(unnamed & ~lacking & (split != drawn), "puts units in another split than the ledger")
+        if not release.partial:
+            refuse(unnamed & lacking, "has units that the ledger lacks")
+
+
+def _splits(
+    evidence: Evidence, release: Release, starts: np.ndarray, faults: Faults
+) -> np.ndarray | None:
+    """Of every sample. The accounting names a row of the manifest whose place is none's."""
+    columns = ["cache_shard", "cache_index", "split"]
+    if (manifest := checked_table(evidence, release.manifest, columns, faults)) is None:
+        return None
+    split, sizes = np.full(starts[-1], NO_SPLIT, np.int8), np.diff(starts)
+    for batch in manifest.to_batches():
+        number, index = (batch[name].fill_null(-1).to_numpy() for name in columns[:2])
+        real = (number >= 0) & (number < len(sizes))
+        real &= (index >= 0) & (index < sizes[number * real])
+        split[starts[number[real]] + index[real]] = split_codes(batch["split"])[real]
+    return split
 
 
 def _read_ledger(
-    evidence: Evidence, release: Release, provenance: Provenance, faults: Faults
-) -> pa.Table | None:
-    """The placements as of this release. None if some entry has no good copy left."""
+    evidence: Evidence, release: Release, provenance: Provenance | None, faults: Faults
+) -> tuple[np.ndarray, dict[str, slice]] | None:
+    """The placements as of this release, and each entry's. None if one has no good copy left."""
+    if provenance is None:
+        return None
     names = release.description.ledger_settings
     folder = ledger_folder({name: provenance.settings.get(name) for name in names})
     copies: dict[str, list[FileRef]] = defaultdict(list)
@@ -85,15 +114,16 @@ def _read_ledger(
         provenance_name(evidence.release_id),
         "does not name both copies of the ledger of its split settings",
     )
-    placements = PLACEMENTS.empty_table()
+    data, spans = bytearray(), {}
     for _, both in sorted(copies.items()):
         good = next(filter(evidence.has, both), None)
-        entry = faults.parse(good.name, partial(read_table, evidence.store, good)) if good else None
+        entry = faults.parse(good.name, partial(_read_entry, evidence, good)) if good else None
         if good is None or entry is None:
             return None
-        moved = entry["unit"].filter(
-            pc.not_equal(entry["split"], split_of(entry["unit"], placements))
-        )
-        faults.add_each(good.name, "moves units that an earlier entry placed", moved.to_pylist())
-        placements = pa.concat_tables([placements, entry])
-    return placements
+        spans[good.name] = slice(start := len(data) // PLACEMENT.itemsize, start + len(entry))
+        data += entry.tobytes()
+    return np.frombuffer(data, PLACEMENT), spans
+
+
+def _read_entry(evidence: Evidence, file: FileRef) -> np.ndarray:
+    return as_placements(read_table(evidence.store, file).select(["unit", "split"]))

@@ -73,7 +73,7 @@ def listed_excluded(contents: Contents, exclusions: Exclusions) -> int:
         for partition in (contents.release.partitions if excluded else ())
         for row in excluded_rows(contents.store, partition.files["rows"], excluded)
     ]
-    listed = pc.is_in(pa.array(ids, pa.string()), contents.manifest(["sample_id"])[0])
+    listed = pc.is_in(contents.manifest(["sample_id"])[0], pa.array(ids, pa.string()))
     return pc.sum(listed).as_py() or 0
 
 

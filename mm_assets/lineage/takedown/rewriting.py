@@ -16,7 +16,7 @@ from mm_assets.pipeline.authorship import maker
 from mm_assets.pipeline.choosing.excluded import purged_row
 from mm_assets.pipeline.choosing.selection import with_left_out
 from mm_assets.pipeline.executors.local import LocalPool
-from mm_assets.pipeline.executors.scheduling import assign, run_model_stage
+from mm_assets.pipeline.executors.scheduling import count_missing, run_model_stage
 from mm_assets.pipeline.inputs import Chain, Inputs
 from mm_assets.pipeline.progress import Progress
 from mm_assets.pipeline.recorded import RecordedInputs, recorded_chains
@@ -68,7 +68,7 @@ def _with_packs(
             receipts[chain.key] = receipt
         else:
             jobs.append((chain, work))
-    if jobs and any(share.missing for share in assign(inputs, stage, jobs).values()):
+    if jobs and any(count_missing(inputs, stage, jobs).values()):
         raise StoreError(
             "The current release lacks features that its successor needs, as after an undone "
             'exclusion. Run "mm-assets build", and purge again.'
@@ -164,7 +164,7 @@ class _Rewriter:
     def _tokens(self, stage: str, keys: list[str]) -> FileRef:
         store, file = self._store, self._old.file("tokens")
         if not store.files.holds(file):
-            store.read_checked(file)
+            store.checked(file)
         tokens = Tokens(store.files.fetch(file), self._inputs.contract("tokenizer").identity)
         samples = stream_rows(store, self._old.file("samples"), ["row", "image_keys"])
         with store.temporary() as path, TokensWriter(path) as writer:

@@ -3,9 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
+import pyarrow.compute as pc
+
 from mm_assets.conversation import fields_id
 from mm_assets.store.exclusions import Exclusion
-from mm_assets.store.formats.tables import stream_rows
+from mm_assets.store.formats.tables import read_table, stream_rows
 from mm_assets.store.records import FileRef
 from mm_assets.store.store import Store
 
@@ -28,6 +30,12 @@ def exclusion_of(row: Mapping[str, Any], excluded: Mapping[str, Exclusion]) -> E
 
 def excluded_rows(store: Store, rows: FileRef, excluded: Mapping[str, Exclusion]) -> dict[int, str]:
     """The digest that each is excluded by."""
+    table = read_table(store, rows, [name for name in ID_COLUMNS if name not in _FIRST_FIELDS])
+    if "fields_id" in table.column_names:  # Most partitions have none, and columns show that fast.
+        columns = [table[name] for name in ("content_id", "fields_id", "pixels_id")]
+        columns += pc.list_flatten(table["images"]).flatten()
+        if all(excluded.keys().isdisjoint(column.to_numpy()) for column in columns):
+            return {}
     found = ((row, exclusion_of(row, excluded)) for row in stream_rows(store, rows, ID_COLUMNS))
     return {row["row"]: one.digest for row, one in found if one}
 

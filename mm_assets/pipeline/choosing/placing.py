@@ -2,67 +2,50 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 
 from mm_assets.pipeline import splits
 from mm_assets.pipeline.inputs import Chain, Inputs
-from mm_assets.pipeline.splits import SPLIT_SETTINGS, UNIT_COLUMNS
+from mm_assets.pipeline.splits import SPLIT_SETTINGS, UNIT_COLUMNS, Placing
 from mm_assets.store.contents import Contents
-from mm_assets.store.formats.tables import PLACEMENTS, read_table
-from mm_assets.store.ledger import Ledger
+from mm_assets.store.formats.digests import joined
+from mm_assets.store.formats.tables import read_table
+from mm_assets.store.ledger import PLACEMENT, Ledger, as_placements, open_ledger
 from mm_assets.store.records import Damaged
 from mm_assets.store.releases import Provenance, read_release, readable_provenances
 from mm_assets.store.store import Store
 
 
-@dataclass(frozen=True)
-class Placed:
-    ledger: Ledger
-    splits: pa.Array
-    """Of each sample. One that is not in the draw has a split only if its group has."""
-    entries: pa.Table
-    """What a release adds to the ledger."""
-    followers: int
-    """Samples that are held out because another row of their group is under such a name."""
-
-
-def place_samples(inputs: Inputs, chains: Sequence[Chain], in_draw: np.ndarray) -> Placed:
+def place_samples(
+    inputs: Inputs, chains: Sequence[Chain], in_draw: np.ndarray
+) -> tuple[Ledger, Placing]:
     store, settings = inputs.store, inputs.settings
-    earlier = readable_provenances(store)
-    ledger = Ledger(store, settings.pick(*SPLIT_SETTINGS), [f for p in earlier for f in p.ledger])
-    inherited = _inherited(store, ledger, earlier, UNIT_COLUMNS[settings.split_unit][1])
-    configs = sorted({chain.shard.config for chain in chains})
-    units = pa.concat_tables(
-        splits.as_units(
-            read_table(store, chain.file("samples"), UNIT_COLUMNS[settings.split_unit]),
-            configs.index(chain.shard.config),
+    earlier, columns = readable_provenances(store), UNIT_COLUMNS[settings.split_unit]
+    expected = [file for provenance in earlier for file in provenance.ledger]
+    ledger, placements = open_ledger(store, settings.pick(*SPLIT_SETTINGS), expected)
+    configs = {name: n for n, name in enumerate(sorted({one.shard.config for one in chains}))}
+    units = splits.as_units(
+        (
+            read_table(store, chain.file("samples"), columns),
+            configs[chain.shard.config],
             splits.follows_names(chain.facts, settings),
             splits.source_split(chain.facts, settings),
         )
         for chain in chains
     )
-    found, entries = splits.place(
-        units, pa.concat_tables([ledger.placements, inherited]), settings, in_draw
-    )
-    following = pc.not_equal(splits.by_name(units), units["named"].fill_null(""))
-    if inherited.num_rows:
-        entries = splits.one_split_each([entries, inherited])
-    return Placed(ledger, found, entries, pc.sum(following).as_py() or 0)
+    inherited = _inherited(store, ledger, earlier, columns[1])
+    return ledger, splits.place(units, placements, inherited, settings, in_draw)
 
 
-def placements_of(contents: Contents, column: str) -> pa.Table:
+def placements_of(contents: Contents, column: str) -> np.ndarray:
     """Each sample's value in `column`, and its split."""
-    listed = (table.select([column, "split"]) for _, table in contents.listed([column]))
-    return pa.table(pa.concat_tables(listed).columns, schema=PLACEMENTS)
+    return joined((as_placements(table) for _, table in contents.listed([column])), PLACEMENT)
 
 
 def _inherited(
     store: Store, ledger: Ledger, earlier: Sequence[Provenance], column: str
-) -> pa.Table:
+) -> np.ndarray:
     """Format 1 placed groups but not prompts, so the first upgrade reads those off releases."""
     found = []
     for provenance in earlier:
@@ -70,7 +53,7 @@ def _inherited(
             with suppress(Damaged):
                 release = read_release(store, provenance.release)
                 if not release.partial and release.format > 1:
-                    return PLACEMENTS.empty_table()
+                    return np.empty(0, PLACEMENT)
                 if not release.partial:
                     found.append(placements_of(Contents(store, release.id), column))
-    return splits.one_split_each([PLACEMENTS.empty_table(), *found])
+    return joined(found, PLACEMENT)

@@ -7,14 +7,16 @@ from itertools import accumulate
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from mm_assets.io.digests import digest_json
 from mm_assets.pipeline.choosing import where
 from mm_assets.pipeline.choosing.excluded import excluded_rows
-from mm_assets.pipeline.choosing.placing import Placed, place_samples
+from mm_assets.pipeline.choosing.placing import place_samples
 from mm_assets.pipeline.inputs import Chain, Inputs
+from mm_assets.pipeline.splits import Placing
+from mm_assets.store.formats.digests import SHORT, as_digests, joined, ranks
 from mm_assets.store.formats.tables import REJECTS, read_table
+from mm_assets.store.ledger import Ledger
 
 REASONS = ("excluded", "where", "eval_overlap", "duplicate")
 """The first that applies to a sample is its reason."""
@@ -23,11 +25,10 @@ _EXCLUDED, _WHERE, _OVERLAP, _DUPLICATE = range(1, len(REASONS) + 1)
 
 @dataclass(frozen=True)
 class Selection:
-    placed: Placed
+    ledger: Ledger
+    placed: Placing
     reasons: np.ndarray
     """For each sample 0 if it is listed, or else its reason's number."""
-    left_out: pa.Table
-    """Those that are not, and the rows that have been purged."""
     duplicates: int
     """Samples that repeat an earlier one, whether or not they are left out."""
 
@@ -69,14 +70,11 @@ def select(inputs: Inputs, chains: Sequence[Chain]) -> Selection:
 def _select(inputs: Inputs, chains: Sequence[Chain]) -> Selection:
     store, parts = inputs.store, list(zip(chains, spans(chains), strict=True))
     reasons = np.zeros(parts[-1][1].stop, np.uint8)
-    details: dict[int, str] = {}
 
     def mark(reason: int, chain: Chain, span: slice, rows: dict[int, str]) -> None:
-        numbers = read_table(store, chain.file("samples"), ["row"])[0].to_numpy() if rows else ()
-        for index in (
-            np.flatnonzero(np.isin(numbers, list(rows)) & (reasons[span] == 0)) if rows else ()
-        ):
-            reasons[span.start + index], details[span.start + index] = reason, rows[numbers[index]]
+        if rows:
+            numbers = read_table(store, chain.file("samples"), ["row"])[0].to_numpy()
+            reasons[span][np.isin(numbers, list(rows)) & (reasons[span] == 0)] = reason
 
     filtered = defaultdict(list)
     for chain, span in parts:
@@ -89,30 +87,35 @@ def _select(inputs: Inputs, chains: Sequence[Chain]) -> Selection:
             reasons[places[failed & (reasons[places] == 0)]] = _WHERE
     for chain, span in parts:
         mark(_OVERLAP, chain, span, dict(_overlaps(inputs, chain)))
-    placed = place_samples(inputs, chains, reasons == 0)
-    held_out = pc.not_equal(placed.splits, "train").fill_null(False).to_numpy(False)
-    reasons[(reasons == _OVERLAP) & held_out] = 0
-
-    tables = (read_table(store, chain.file("samples"), ["content_id"]) for chain in chains)
-    listed = np.flatnonzero(reasons == 0)
-    weights = [inputs.credits[chain.shard.dataset].weight for chain in chains]
-    if len(set(weights)) > 1:
-        # The copy that stays is the one that an epoch shows most.
-        weight = np.repeat(weights, [span.stop - span.start for _, span in parts])
-        listed = listed[np.argsort(-weight[listed], kind="stable")]
-    contents = pa.concat_tables(tables)[0]
-    # Ranks, since a hash table would hold another copy of every id.
-    rank = pc.rank(contents, tiebreaker="min").to_numpy()[listed]
-    repeats = np.delete(listed, np.unique(rank, return_index=True)[1])
+    ledger, placed = place_samples(inputs, chains, reasons == 0)
+    reasons[(reasons == _OVERLAP) & (placed.splits > 0)] = 0
+    repeats = _repeats(inputs, chains, reasons == 0)
     if inputs.settings.drop_duplicates:
         reasons[repeats] = _DUPLICATE
-        own = (f"content {one[:16]}" for one in contents.take(repeats).to_pylist())
-        details.update(zip(repeats.tolist(), own, strict=True))
-    left_out = [REJECTS.empty_table()]
-    for chain, span in parts:
-        left_out += _left_out(inputs, chain, reasons[span], span.start, details)
-    order = [("shard", "ascending"), ("row", "ascending")]
-    return Selection(placed, reasons, pa.concat_tables(left_out).sort_by(order), len(repeats))
+    return Selection(ledger, placed, reasons, int(repeats.sum()))
+
+
+def _repeats(inputs: Inputs, chains: Sequence[Chain], listed: np.ndarray) -> np.ndarray:
+    """Whether each sample is listed, and is not the copy of its content that stays."""
+    tables = (read_table(inputs.store, chain.file("samples"), ["content_id"]) for chain in chains)
+    (contents,), count = ranks(joined((as_digests(table[0]) for table in tables), SHORT))
+    seen, repeats = np.zeros(count, np.bool_), listed.copy()
+    # The copy that stays is the one that an epoch shows most.
+    weights = (-inputs.credits[chain.shard.dataset].weight for chain in chains)
+    for _, span in sorted(zip(weights, spans(chains), strict=True), key=lambda pair: pair[0]):
+        own = span.start + np.flatnonzero(listed[span])
+        distinct, first = np.unique(contents[own], return_index=True)
+        repeats[own[first]] = seen[distinct]
+        seen[distinct] = True
+    return repeats
+
+
+def left_out(inputs: Inputs, chains: Sequence[Chain], selection: Selection) -> Iterator[pa.Table]:
+    """The samples that are not listed and the rows that have been purged, by shard and row."""
+    parts = zip(chains, spans(chains), strict=True)
+    for chain, span in sorted(parts, key=lambda part: (part[0].shard.path, part[0].number)):
+        if tables := list(_left_out(inputs, chain, selection.reasons[span])):
+            yield pa.concat_tables(tables).sort_by("row")
 
 
 def _excluded(inputs: Inputs, chain: Chain) -> dict[int, str]:
@@ -136,24 +139,28 @@ def _overlaps(inputs: Inputs, chain: Chain) -> Iterator[tuple[int, str]]:
             yield one["row"], f"{one['image'] or 'its question'} is in {place}"
 
 
-def _left_out(
-    inputs: Inputs, chain: Chain, reasons: np.ndarray, start: int, details: dict[int, str]
-) -> Iterator[pa.Table]:
+def _left_out(inputs: Inputs, chain: Chain, reasons: np.ndarray) -> Iterator[pa.Table]:
     if file := dict(chain.files()).get("purged"):
         purged = read_table(inputs.store, file).to_pylist()
         rows = [row | {"detail": str(inputs.exclusions.active[row["detail"]])} for row in purged]
         yield pa.Table.from_pylist(rows, REJECTS)
     if len(out := np.flatnonzero(reasons)):
-        samples = read_table(inputs.store, chain.file("samples"), ["sample_id", "row"]).take(out)
-        condition = inputs.settings.of(chain.shard.dataset).where
+        wanted = ["row", "content_id", "sample_id"]
+        samples = read_table(inputs.store, chain.file("samples"), wanted).take(out)
+        failing = f"fails {inputs.settings.of(chain.shard.dataset).where}"
+        by_row = {_EXCLUDED: _excluded(inputs, chain), _OVERLAP: dict(_overlaps(inputs, chain))}
+
+        def detail(reason: int, row: int, content: str) -> str:
+            if reason in by_row:
+                return by_row[reason][row]
+            return failing if reason == _WHERE else f"content {content[:16]}"
+
+        facts = (samples[name].to_pylist() for name in wanted[:2])
         columns = [
             samples["sample_id"],
             pa.repeat(chain.shard.path, len(out)),
             samples["row"],
             pa.array(REASONS).take(reasons[out] - 1),
-            [
-                details[start + n] if reasons[n] != _WHERE else f"fails {condition}"
-                for n in out.tolist()
-            ],
+            list(map(detail, reasons[out].tolist(), *facts)),
         ]
         yield pa.table(columns, schema=REJECTS)

@@ -56,10 +56,12 @@ def _columns(store: Store, chain: Chain, where: str, kept: dict[str, bool]) -> p
     columns["images"] = pc.list_value_length(samples["image_keys"])
     own = {"dataset": shard.dataset, "config": shard.config, "shard": shard.path}
     columns |= {name: pa.repeat(value, count) for name, value in own.items()}
-    rows = list(map(json.loads, samples["metadata"].to_pylist()))
+    rows = json.loads(f"[{','.join(samples['metadata'].to_pylist())}]")
+    taken = set(columns)
+    columns = {name: one for name, one in columns.items() if name in where or name == "row"}
     untyped = shard.path.lower().removesuffix(".gz").endswith((".csv", ".tsv"))
     for field in dict.fromkeys(field for row in rows for field in row):
-        name = f"metadata.{field}" if field.casefold() in columns else field
+        name = f"metadata.{field}" if field.casefold() in taken else field
         is_text = not untyped and any(isinstance(row.get(field), str) for row in rows)
         kept[name] = kept.get(name, True) and not is_text
         if field.casefold() in where:

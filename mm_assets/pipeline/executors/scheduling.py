@@ -2,13 +2,13 @@
 
 import math
 import queue
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from mm_assets.errors import ShardError, StoreError
-from mm_assets.pipeline.executors.reuse import in_checkpoints, in_partitions
+from mm_assets.pipeline.executors.assignment import Assignment, Job, largest_first
 from mm_assets.pipeline.executors.tasks import (
     Effort,
     EntryLost,
@@ -17,12 +17,12 @@ from mm_assets.pipeline.executors.tasks import (
     run_stage,
 )
 from mm_assets.pipeline.executors.worker import Pool
-from mm_assets.pipeline.inputs import Chain, Inputs
+from mm_assets.pipeline.inputs import Inputs
 from mm_assets.pipeline.progress import Progress
 from mm_assets.pipeline.steps.stage import CpuStage, ModelStage
-from mm_assets.store.receipts import Receipt, Work
+from mm_assets.store.receipts import Receipt
 
-Job = tuple[Chain, Work]
+_ASSEMBLIES_QUEUED = 256
 _FRUITLESS_ROUNDS = 3
 
 
@@ -42,7 +42,7 @@ def run_cpu_stage(
     else:
         progress.start(stage.name, len(jobs), "partitions")
     running = _Running()
-    for chain, work in _largest_first(jobs):
+    for chain, work in largest_first(jobs):
         running.add(chain.key, pool.submit(run_stage, stage, chain, work))
     for shard, future in running.as_they_end(progress):
         progress.advance(0 if stage.size else 1)
@@ -53,45 +53,9 @@ def run_cpu_stage(
     progress.tick()
 
 
-@dataclass
-class Assignment:
-    """One shard's share of a model stage."""
-
-    chain: Chain
-    work: Work
-    missing: list[bytes] = field(default_factory=list)
-    """The entries that this shard computes."""
-    packs: set[str] = field(default_factory=set)
-    """Where the others lie."""
-    waits_for: set[str] = field(default_factory=set)
-    """Earlier shards that own some of its entries."""
-
-
-def assign(inputs: Inputs, stage: ModelStage, jobs: Sequence[Job]) -> dict[str, Assignment]:
-    """An entry that no partition holds is owned by the first shard to need it."""
-    store, kinds = inputs.store, stage.pack_kinds(inputs)
-    jobs = _largest_first(jobs)
-    entries = [stage.entries(store, chain) for chain, _ in jobs]
-    finished = in_partitions(store, stage.name, kinds, {k for e in entries for k, _ in e})
-    saved = in_checkpoints(store, kinds)
-    owners: dict[bytes, str] = {}
-    assignments = {}
-    for (chain, work), shard_entries in zip(jobs, entries, strict=True):
-        shard = chain.key
-        share = assignments[shard] = Assignment(chain, work)
-        spare = stage.unneeded(store, chain)
-        for key in dict(shard_entries):
-            if key in finished:
-                share.packs |= finished.packs_with([key])
-            elif key in spare:
-                share.packs |= saved.packs_with([key] if key in saved else [])
-            elif owners.setdefault(key, shard) != shard:
-                share.waits_for.add(owners[key])
-            elif key in saved:
-                share.packs |= saved.packs_with([key])
-            else:
-                share.missing.append(key)
-    return assignments
+def count_missing(inputs: Inputs, stage: ModelStage, jobs: Sequence[Job]) -> dict[str, int]:
+    """How many entries each shard would compute."""
+    return {share.chain.key: len(share.missing) for share in Assignment(inputs, stage, jobs).shares}
 
 
 def run_model_stage(
@@ -103,8 +67,8 @@ def run_model_stage(
     fruitless = 0
     while left:
         count = len(left)
-        assignments = assign(inputs, stage, list(left.values()))
-        for shard, result in _run_round(stage, assignments, efforts, pool, progress):
+        assignment = Assignment(inputs, stage, list(left.values()))
+        for shard, result in _run_round(stage, assignment, efforts, pool, progress):
             del left[shard]
             yield Outcome(shard, result, sum(effort.entries for effort in efforts[shard]))
         fruitless = fruitless + 1 if len(left) == count else 0
@@ -117,12 +81,12 @@ def run_model_stage(
 
 def _run_round(
     stage: ModelStage,
-    shares: dict[str, Assignment],
+    assignment: Assignment,
     efforts: dict[str, list[Effort]],
     pool: Pool,
     progress: Progress,
 ) -> Iterator[tuple[str, Receipt | ShardError]]:
-    running = _Running()
+    running, shares = _Running(), {share.chain.key: share for share in assignment.shares}
     total = sum(len(share.missing) for share in shares.values())
     if total:
         progress.start(stage.name, total, stage.unit)
@@ -136,18 +100,31 @@ def _run_round(
     unassembled = dict(shares)
     failed: set[str] = set()
     waiting: dict[str, list[str]] = defaultdict(list)
+    waits = {shard: len(share.waits_for) for shard, share in shares.items()}
+    ready: deque[str] = deque()
+    assembling: set[Future] = set()
 
-    def assemble_if_ready(shard: str) -> None:
-        if shard in unassembled and not (running.tasks[shard] or shares[shard].waits_for):
-            share = unassembled.pop(shard)
-            assembly = (stage, share.chain, share.work, sorted(share.packs), efforts[shard])
-            running.add(shard, pool.submit(assemble_partition, *assembly))
+    def check(shard: str) -> None:
+        if shard in unassembled and not (running.tasks[shard] or waits[shard]):
+            ready.append(unassembled.pop(shard).chain.key)
 
+    def assemble_ready() -> None:
+        # Only so many, since each holds the places of all its entries.
+        while ready and len(assembling) < _ASSEMBLIES_QUEUED:
+            share = shares[shard := ready.popleft()]
+            task = (stage, share.chain, share.work, assignment.extents(share), efforts[shard])
+            assembling.add(future := pool.submit(assemble_partition, *task))
+            running.add(shard, future)
+
+    names = list(shares)
     for shard, share in shares.items():
-        for owner in share.waits_for:
-            waiting[owner].append(shard)
-        assemble_if_ready(shard)
+        for owner in share.waits_for.tolist():
+            waiting[names[owner]].append(shard)
+        check(shard)
+    assemble_ready()
     for shard, future in running.as_they_end(progress):
+        assembling.discard(future)
+        assemble_ready()
         try:
             result = future.result()
         except EntryLost:
@@ -160,17 +137,16 @@ def _run_round(
             continue
         if isinstance(result, Effort):
             efforts[shard].append(result)
-            assemble_if_ready(shard)
+            check(shard)
+            assemble_ready()
             continue
+        if waiting[shard]:
+            assignment.note_assembled(result)
         for other in waiting[shard]:
-            shares[other].waits_for.remove(shard)
-            shares[other].packs.update(file.name for file in result.outputs.values())
-            assemble_if_ready(other)
+            waits[other] -= 1
+            check(other)
+        assemble_ready()
         yield shard, result
-
-
-def _largest_first(jobs: Sequence[Job]) -> list[Job]:
-    return sorted(jobs, key=lambda job: (-job[0].shard.size, job[0].shard.path, job[0].number))
 
 
 class _Running:

@@ -2,28 +2,31 @@
 
 import time
 import uuid
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence, Set
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
+from itertools import compress
 from tempfile import TemporaryFile
-from typing import IO
 
 import numpy as np
 
 from mm_assets.encoders.running.devices import describe
 from mm_assets.errors import ShardChanged, working_on
 from mm_assets.pipeline.authorship import maker
-from mm_assets.pipeline.executors.reuse import READ_THREADS, in_checkpoints, open_packs
+from mm_assets.pipeline.executors.extents import Extents, Reader
+from mm_assets.pipeline.executors.reuse import READ_THREADS, Holdings
 from mm_assets.pipeline.executors.worker import Worker
 from mm_assets.pipeline.inputs import Chain
 from mm_assets.pipeline.steps.stage import CpuStage, ModelStage
-from mm_assets.store.formats.packs import CHECKPOINTS, Pack, PackKind, write_pack
+from mm_assets.store.formats.digests import SHORT
+from mm_assets.store.formats.packs import CHECKPOINTS, PackKind, write_pack
 from mm_assets.store.receipts import Receipt, Work
 from mm_assets.store.store import Store
 from mm_assets.threads import map_ahead
 
 _CHECKPOINT_BYTES = 64 << 20
+_RUN_ENTRIES, _RUN_BYTES = 64, 1 << 20
 
 
 class EntryLost(Exception):
@@ -50,14 +53,16 @@ def run_stage(worker: Worker, stage: CpuStage, chain: Chain, work: Work) -> Rece
 
 
 def compute_entries(
-    worker: Worker, stage: ModelStage, chain: Chain, work: Work, keys: Sequence[bytes]
+    worker: Worker, stage: ModelStage, chain: Chain, work: Work, numbers: np.ndarray
 ) -> Effort:
     """Puts entries through the model, and saves them as checkpoints as it goes."""
     started = saved_at = time.monotonic()
     worker.require_contract(stage.contract, work)
     store, kinds = worker.inputs.store, stage.pack_kinds(worker.inputs)
-    saved = in_checkpoints(store, kinds, _checkpoints(work))
-    missing = {key for key in keys if key not in saved}
+    entries = stage.entries(store, chain)
+    keys = [entries[number][0] for number in numbers.tolist()]
+    saved, slots = _saved(store, kinds, keys, store.files.list(_checkpoints(work)))
+    missing = set(compress(keys, ~saved.whole()[slots]))
     unsaved: dict[bytes, Mapping[str, np.ndarray]] = {}
     size = 0
     try:
@@ -80,24 +85,25 @@ def assemble_partition(
     stage: ModelStage,
     chain: Chain,
     work: Work,
-    packs: Sequence[str],
+    borrowed: Mapping[str, Extents],
     efforts: Sequence[Effort],
 ) -> Receipt:
-    """Copies a shard's entries from `packs` and its own checkpoints into files of its own."""
+    """Copies a shard's entries from other packs and its own checkpoints into files of its own."""
     started = time.monotonic()
     worker.require_contract(stage.contract, work)
     store, kinds = worker.inputs.store, stage.pack_kinds(worker.inputs)
     entries, spare = stage.entries(store, chain), stage.unneeded(store, chain)
     checkpoints = list(store.files.list(_checkpoints(work)))
-    opened = list(open_packs(store, dict.fromkeys([*packs, *checkpoints]), kinds))
-    outputs = {}
+    saved, slots = _saved(store, kinds, [key for key, _ in entries], checkpoints)
+    own, outputs, beat = saved.extents(slots), {}, partial(worker.advance, 0)
     for kind in kinds:
         with working_on(chain.key), store.temporary() as temporary, ExitStack() as stack:
-            own = [pack for pack in opened if pack.kind.output == kind.output]
+            sources = [borrowed[kind.output], own[kind.output]]
+            readers = [(one, one.reader(store)) for one in sources]
             if store.copy:
                 spool = stack.enter_context(TemporaryFile(dir=temporary.parent))
-                own = list(_spooled(own, {key for key, _ in entries}, spool, worker))
-            write_pack(temporary, kind, _gather(kind, own, entries, spare, worker))
+                readers = [(one, one.spooled(store, spool, beat)) for one in sources]
+            write_pack(temporary, kind, _gather(kind, readers, entries, spare, worker))
             outputs[kind.output] = store.keep(stage.name, temporary, ".safetensors")
     computed = sum(effort.entries for effort in efforts)
     model_seconds = sum(effort.seconds for effort in efforts)
@@ -133,47 +139,50 @@ def _save(
             store.files.adopt(f"{_checkpoints(work)}/{uuid.uuid4().hex}.safetensors", temporary)
 
 
-def _spooled(
-    packs: Sequence[Pack], wanted: Set[bytes], spool: IO[bytes], worker: Worker
-) -> Iterator[Pack]:
-    """From a bucket, where a request for each entry would cost more than its bytes."""
-    for pack in packs:
-        worker.advance(0)
-        yield pack.spooled((n for key, n in pack.held().items() if key in wanted), spool)
+def _saved(
+    store: Store, kinds: Sequence[PackKind], keys: Sequence[bytes], checkpoints: Iterable[str]
+) -> tuple[Holdings, np.ndarray]:
+    holdings = Holdings(store, kinds, np.array(keys, SHORT))
+    holdings.find_in(checkpoints, replace=False)
+    return holdings, holdings.slots(np.array(keys, SHORT))
 
 
 def _gather(
     kind: PackKind,
-    packs: Sequence[Pack],
+    sources: Sequence[tuple[Extents, Reader]],
     entries: Sequence[tuple[bytes, int]],
     spare: Set[bytes],
     worker: Worker,
 ) -> Iterator[tuple[bytes, bytes]]:
-    wanted = {key for key, _ in entries}
-    places: dict[bytes, list[tuple[Pack, int]]] = defaultdict(list)
-    for pack in packs:
-        for key, index in pack.held().items():
-            if key in wanted:
-                places[key].append((pack, index))
+    files = worker.inputs.store.files
 
-    def read(entry: tuple[bytes, int]) -> tuple[bytes, bytes]:
-        key, rows = entry
-        worker.advance(0)
-        for pack, index in places[key]:
-            if (data := pack.read(index)) is not None:
-                if kind.origin and pack.kind != kind:
+    def read(number: int) -> tuple[bytes, bytes]:
+        (key, rows), tried = entries[number], []
+        for extents, reader in sources:
+            pack, checksum, *_ = extents.places[number].item()
+            if not pack:
+                continue
+            (name, its_kind), data = extents.packs[pack], reader(number)
+            if its_kind.checksum(key, data) == checksum:
+                if kind.origin and its_kind != kind:
                     data = kind.origin.convert(data)
-                fits = kind.ragged or len(data) == rows * kind.row_type.size
-                assert fits, f"{pack.name}: {key.hex()}"
+                assert kind.ragged or len(data) == rows * kind.row_type.size, f"{name}: {key.hex()}"
                 return key, data
+            tried.append(name)
         if key in spare:
             return key, b""
         # Makes the next survey see the damage.
-        for pack, _ in places[key]:
-            if pack.name.startswith(CHECKPOINTS):
-                pack.store.files.delete(pack.name)
-            else:
-                pack.store.files.digest(pack.name)
+        for name in tried:
+            files.delete(name) if name.startswith(CHECKPOINTS) else files.digest(name)
         raise EntryLost(key.hex())
 
-    return map_ahead(read, entries, READ_THREADS, 2 * READ_THREADS)
+    def read_run(run: range) -> list[tuple[bytes, bytes]]:
+        worker.advance(0)
+        return list(map(read, run))
+
+    # Small entries go to a thread several at once, since handing over costs more than they do.
+    largest = max(int(extents.places["length"].max(initial=1)) for extents, _ in sources)
+    step, numbers = max(1, min(_RUN_ENTRIES, _RUN_BYTES // largest)), range(len(entries))
+    runs = (numbers[start : start + step] for start in numbers[::step])
+    for run in map_ahead(read_run, runs, READ_THREADS, 2 * READ_THREADS):
+        yield from run

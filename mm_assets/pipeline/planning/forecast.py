@@ -6,7 +6,7 @@ from itertools import groupby
 from typing import Literal
 
 from mm_assets.errors import ShardError
-from mm_assets.pipeline.executors.scheduling import assign
+from mm_assets.pipeline.executors.scheduling import count_missing
 from mm_assets.pipeline.inputs import Inputs
 from mm_assets.pipeline.planning.plan import PartitionPlan, Plan
 from mm_assets.pipeline.planning.reasons import release_reasons, shard_reasons
@@ -109,5 +109,4 @@ def _images_to_encode(inputs: Inputs, plan: Plan) -> dict[str, int]:
     stage = encoded_cache.STAGE
     chains = [shard.chain for shard in plan.shards if stage.name in shard.missing]
     jobs = [(chain, work) for chain in chains if (work := stage.work(inputs, chain))]
-    shares = assign(inputs, stage, jobs) if jobs else {}
-    return {shard: len(share.missing) for shard, share in shares.items()}
+    return count_missing(inputs, stage, jobs) if jobs else {}

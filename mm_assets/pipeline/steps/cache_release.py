@@ -4,8 +4,7 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 
-import pyarrow as pa
-import pyarrow.compute as pc
+import numpy as np
 
 from mm_assets.io.digests import digest_json
 from mm_assets.pipeline.authorship import maker
@@ -13,16 +12,17 @@ from mm_assets.pipeline.choosing.placing import placements_of
 from mm_assets.pipeline.choosing.selection import Selection
 from mm_assets.pipeline.inputs import Chain, Inputs
 from mm_assets.pipeline.rejects import refuse_many_rejects
-from mm_assets.pipeline.splits import NAMED, SPLIT_SETTINGS, source_split
+from mm_assets.pipeline.splits import SPLIT_SETTINGS, source_split
 from mm_assets.pipeline.steps import proof, split_manifest
 from mm_assets.pipeline.steps.contracts import contract_work, record_contract
 from mm_assets.pipeline.steps.order import wanted_stages
-from mm_assets.pipeline.steps.split_manifest import Manifest
+from mm_assets.pipeline.steps.split_manifest import ATTACHMENTS, Manifest
 from mm_assets.pipeline.steps.stage import ModelStage
 from mm_assets.settings.fields import MODEL_PLACES, SOURCE_PLACES
 from mm_assets.store import releases
 from mm_assets.store.contents import Contents
 from mm_assets.store.description import ID_SCHEME, Description, FeatureSet, StageSpec
+from mm_assets.store.formats.digests import WHOLE, as_digests, joined, ranks
 from mm_assets.store.formats.tables import TABLES, read_table
 from mm_assets.store.receipts import Receipt, Work
 from mm_assets.store.records import Damaged
@@ -129,15 +129,15 @@ def publish_release(
         manifest=manifest.receipt.outputs["manifest"],
         rejects=manifest.receipt.outputs["rejects"],
         datasets=inputs.credits,
-        attachments={n: f for n, f in manifest.receipt.outputs.items() if n == "left_out"},
+        attachments={n: f for n, f in manifest.receipt.outputs.items() if n in ATTACHMENTS},
     ).identified()
     counts = manifest.receipt.summary
     accounted = counts["rows"] + counts["rejected"] + sum(counts["left_out"].values())
     assert accounted == sum(part.rows for part in release.partitions)
-    placed = manifest.selection.placed
+    ledger = manifest.selection.ledger
     inputs.exclusions.journal.mend()
     if not release.partial:
-        placed.ledger.append(placed.entries)
+        ledger.append(manifest.selection.placed.entries)
     left_train = _groups_that_left_train(store, release, manifest.selection)
     had = {one.shard for one in current[0].partitions} if current and not release.partial else set()
     made = maker(run_id, time.monotonic() - started)
@@ -158,7 +158,7 @@ def publish_release(
             for chain in chains
         },
         shard_digests=inputs.cut_shards(chains),
-        ledger=placed.ledger.files,
+        ledger=ledger.files,
         exclusions=inputs.exclusions.journal.files,
         summary={
             **counts,
@@ -207,22 +207,21 @@ def _groups_that_left_train(store: Store, release: Release, selection: Selection
     # A trial that is not current has had no say.
     earlier = [p for p in earlier if not p.summary["partial"]] or earlier
     one_ledger = all(
-        p.ledger and p.ledger[0].name.startswith(placed.ledger.folder) for p in earlier
+        p.ledger and p.ledger[0].name.startswith(selection.ledger.folder) for p in earlier
     )
-    by_name = pc.any(pc.starts_with(placed.entries["unit"], NAMED)).as_py()
-    if not earlier or (one_ledger and not by_name):
+    if not earlier or (one_ledger and not placed.by_a_name):
         return 0
     tables = (read_table(store, one.files["samples"], ["prompt_id"]) for one in release.partitions)
-    listed = pc.and_(pc.not_equal(placed.splits, "train"), selection.kept)
-    held_out = pa.concat_tables(tables)[0].filter(listed).unique()
-    left = 0
+    held_out = joined((as_digests(table[0], WHOLE) for table in tables), WHOLE)
+    held_out, left = held_out[(placed.splits > 0) & selection.kept], 0
     for provenance in earlier:
         with suppress(Damaged):
             before = placements_of(Contents(store, provenance.release), "prompt_id")
-            had = pc.is_in(held_out, before["unit"])
-            held = pc.is_in(held_out, before.filter(pc.field("split") != "train")["unit"])
-            left += pc.sum(pc.and_not(had, held)).as_py() or 0
-            held_out = held_out.filter(pc.invert(had))
+            (now, then), count = ranks(held_out, before["unit"])
+            had, held, asked = np.zeros((3, count), np.bool_)
+            had[then] = held[then[before["split"] > 0]] = asked[now] = True
+            left += int((asked & had & ~held).sum())
+            held_out = held_out[~had[now]]
         if not len(held_out):
             break
     return left

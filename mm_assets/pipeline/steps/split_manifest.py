@@ -13,25 +13,29 @@ import pyarrow.compute as pc
 from mm_assets.errors import SourceError
 from mm_assets.io.digests import digest_bytes, digest_json
 from mm_assets.pipeline.authorship import maker
-from mm_assets.pipeline.choosing.selection import Selection, select, spans
+from mm_assets.pipeline.choosing.selection import Selection, left_out, select, spans
 from mm_assets.pipeline.inputs import Chain, Inputs
 from mm_assets.pipeline.rejects import count_by_config, merged_rejects, require_samples
 from mm_assets.pipeline.splits import SPLIT_SETTINGS
 from mm_assets.sources.identity import split_score
+from mm_assets.store.formats.digests import SHORT, as_digests, count_distinct
+from mm_assets.store.formats.index import IndexWriter
 from mm_assets.store.formats.tables import (
     MANIFEST,
+    REJECTS,
     SPLITS,
     TableWriter,
     keep_table,
     read_table,
-    table_bytes,
+    split_names,
     tally,
 )
 from mm_assets.store.receipts import Receipt, Work
 
 NAME = "split_manifest"
-VERSION = 3
+VERSION = 4
 MANIFEST_INPUTS = ("samples", "row_rejects", "token_rejects")
+ATTACHMENTS = ("index", "left_out")
 
 
 @dataclass(frozen=True)
@@ -45,50 +49,59 @@ def build_manifest(inputs: Inputs, chains: Sequence[Chain], run_id: str) -> Mani
     started, store = time.monotonic(), inputs.store
     require_samples(store, chains)
     selection = select(inputs, chains)
-    splits, kept, left_out = selection.placed.splits, selection.kept, selection.left_out
-    reasons = tally(left_out["reason"])
-    if not kept.any():
-        raise SourceError(
-            f"Every sample is left out ({', '.join(f'{n:,} {r}' for r, n in reasons.items())}), so "
-            "no release was published. Check where, eval_sets and the exclusions."
-        )
+    splits, kept, reasons = selection.placed.splits, selection.kept, Counter[str]()
+    with TableWriter(store, NAME, REJECTS) as absent:
+        for table in left_out(inputs, chains, selection):
+            absent.add_table(table)
+            reasons.update(tally(table["reason"]))
+        if not kept.any():
+            listed = ", ".join(f"{count:,} {reason}" for reason, count in reasons.most_common())
+            raise SourceError(
+                f"Every sample is left out ({listed}), so no release was published. Check where, "
+                "eval_sets and the exclusions."
+            )
+        outputs = {"left_out": absent.keep()} if reasons else {}
     digests = [[c.key, *(c.file(name).sha256 for name in MANIFEST_INPUTS)] for c in chains]
-    codes = pc.index_in(splits.filter(kept), pa.array(SPLITS)).to_numpy().tobytes()
     work = Work(
         stage=NAME,
         version=VERSION,
         settings=inputs.settings.pick(*SPLIT_SETTINGS, "source_splits"),
-        inputs={"shards": digest_json(digests), "placements": digest_bytes(codes)},
-    ).reading(left_out=digest_bytes(table_bytes(left_out)) if reasons else None)
+        inputs={"shards": digest_json(digests), "placements": digest_bytes(splits[kept].tobytes())},
+    ).reading(left_out=outputs["left_out"].sha256 if reasons else None)
     if receipt := store.done(work):
         return Manifest(receipt, selection)
-    configs, image_keys = count_by_config(chains), []
+    configs, image_keys = count_by_config(chains), bytearray()
     datasets: dict[str, Counter[str]] = defaultdict(Counter)
-    with TableWriter(store, NAME, MANIFEST) as manifest:
+    with (
+        TableWriter(store, NAME, MANIFEST) as manifest,
+        store.temporary() as path,
+        IndexWriter(path) as index,
+    ):
         for number, (chain, span) in enumerate(zip(chains, spans(chains), strict=True)):
             samples, indexes = read_table(store, chain.file("samples")), np.flatnonzero(kept[span])
             out = chain.facts.rows - len(indexes)
             out -= (rejected := count_by_config([chain])[chain.shard.config]["rejected"])
-            own, counts = splits[span].take(indexes), configs[chain.shard.config]
+            own, counts = split_names(splits[span][indexes]), configs[chain.shard.config]
             counts["rows"] -= samples.num_rows - len(indexes)
             samples = samples.take(indexes)
-            manifest.add_table(_manifest_rows(number, chain, samples, own, indexes))
+            manifest.add_table(rows := _manifest_rows(number, chain, samples, own, indexes))
+            index.add(rows)
             found = dict.fromkeys(SPLITS, 0) | tally(own) | ({"left_out": out} if out else {})
             counts.update((name, counts.get(name, 0) + count) for name, count in found.items())
             datasets[chain.shard.dataset].update(found, rows=len(indexes), rejected=rejected)
-            image_keys += pc.list_flatten(samples["image_keys"]).chunks
-        rejects = keep_table(store, NAME, merged_rejects(store, chains))
-        outputs = {"manifest": manifest.keep(), "rejects": rejects}
-    if reasons:
-        outputs["left_out"] = keep_table(store, NAME, left_out)
-    uses = pa.chunked_array(image_keys, pa.string())
+            image_keys += as_digests(pc.list_flatten(samples["image_keys"])).tobytes()
+        index.finish()
+        outputs["index"] = store.keep(NAME, path, ".safetensors")
+        outputs["rejects"] = keep_table(store, NAME, merged_rejects(store, chains))
+        outputs["manifest"] = manifest.keep()
+    uses = np.frombuffer(image_keys, SHORT)
     summary = {
         "rows": int(kept.sum()),
         "rejected": sum(counts["rejected"] for counts in configs.values()),
-        "left_out": reasons,
+        "left_out": dict(reasons.most_common()),
         "duplicates": selection.duplicates,
         "image_uses": len(uses),
-        "distinct_images": pc.count_distinct(uses).as_py(),
+        "distinct_images": count_distinct(uses),
         "rows_following_names": selection.placed.followers,
         "configs": configs,
         "datasets": {name: dict(counts) for name, counts in datasets.items()},
@@ -105,12 +118,12 @@ def _manifest_rows(
     added: dict[str, Any] = {
         "split": own,
         "split_score": [split_score(group) for group in samples["group_id"].to_pylist()],
-        "config": [chain.shard.config] * count,
-        "dataset": [chain.shard.dataset] * count,
-        "shard": [chain.shard.path] * count,
-        "cache_shard": [number] * count,
+        "config": pa.repeat(chain.shard.config, count),
+        "dataset": pa.repeat(chain.shard.dataset, count),
+        "shard": pa.repeat(chain.shard.path, count),
+        "cache_shard": pa.repeat(number, count),
         "cache_index": indexes,
-        "images": pc.list_value_length(samples["image_keys"]).to_pylist(),
+        "images": pc.list_value_length(samples["image_keys"]).cast(pa.int64()),
     }
     columns = {name: added[name] if name in added else samples[name] for name in MANIFEST.names}
     return pa.Table.from_pydict(columns, MANIFEST)

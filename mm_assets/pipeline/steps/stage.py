@@ -10,6 +10,7 @@ from mm_assets.io.digests import digest_bytes
 from mm_assets.pipeline.executors.worker import Worker
 from mm_assets.pipeline.inputs import Chain, Inputs
 from mm_assets.store.contract import Contract
+from mm_assets.store.formats.digests import as_digests
 from mm_assets.store.formats.packs import PackKind, only_of
 from mm_assets.store.formats.tables import read_table
 from mm_assets.store.receipts import Work
@@ -92,6 +93,10 @@ class ModelStage(Stage):
         columns = [self.key_column, self.rows_column]
         keys, rows = read_table(store, chain.file(self.takes[0]), columns).to_pydict().values()
         return list(zip(map(bytes.fromhex, keys), rows, strict=True))
+
+    def keys(self, store: Store, chain: Chain) -> np.ndarray:
+        """The first half of each."""
+        return as_digests(read_table(store, chain.file(self.takes[0]), [self.key_column])[0])
 
     def unneeded(self, store: Store, chain: Chain) -> set[bytes]:
         """The entries that only samples which are left out have."""

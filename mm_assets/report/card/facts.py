@@ -13,7 +13,7 @@ from mm_assets.pipeline.rejects import all_reasons
 from mm_assets.settings import is_url
 from mm_assets.store.contents import Contents
 from mm_assets.store.description import Credit
-from mm_assets.store.formats.tables import SPLITS, tally
+from mm_assets.store.formats.tables import SPLITS, stream_rows, tally
 from mm_assets.store.releases import Provenance, Release
 from mm_assets.store.store import Store
 
@@ -86,8 +86,9 @@ def gather_facts(store: Store, release_id: str) -> CardFacts:
     sets = ", ".join(short(one["source"]) for one in provenance.settings.get("eval_sets", ()))
     said = {"eval_overlap": f"overlaps {sets}", "duplicate": "repeats an earlier sample"}
     left_out: Counter[tuple[str, str]] = Counter()
-    for row in contents.left_out().select(["reason", "detail"]).to_pylist():
-        reason, detail = row.values()
+    file = release.attachments.get("left_out")
+    for row in stream_rows(store, file, ["reason", "detail"]) if file else ():
+        reason, detail = row["reason"], row["detail"]
         detail = detail.partition(": ")[2] if reason == "excluded" else detail
         left_out[reason, said.get(reason, detail)] += 1
     rejected = all_reasons(provenance.summary["configs"])

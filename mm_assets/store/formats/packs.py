@@ -6,15 +6,11 @@ a damaged pack loses only the entries that were hit. An entry with no rows is a 
 is in the manifest needed it, so it was never computed.
 """
 
-import os
 import zlib
-from bisect import bisect_right
 from collections.abc import Callable, Iterable
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import IO
 
 import numpy as np
 import pyarrow as pa
@@ -28,10 +24,8 @@ from mm_assets.store.formats.tensors import (
     read_tensor,
 )
 from mm_assets.store.store import Store
-from mm_assets.threads import map_ahead
 
 CHECKPOINTS = "scratch/checkpoints"
-_GAP_BYTES, _RUN_BYTES = 1 << 20, 32 << 20
 
 
 def tensor_name(output: str) -> str:
@@ -124,34 +118,6 @@ class Pack:
             return None
         intact = self.kind.checksum(self.keys[index].tobytes(), data) == self.checksums[index]
         return data if intact else None
-
-    def spooled(self, indexes: Iterable[int], spool: IO[bytes]) -> "Pack":
-        """With these entries fetched in a few long reads, to the end of a local file."""
-        edges = self.start + self.offsets.clip(0, self.rows) * self.kind.row_type.size
-        runs: list[list[int]] = []
-        for start, stop in sorted((int(edges[n]), int(edges[n + 1])) for n in indexes):
-            if runs and start - runs[-1][1] <= _GAP_BYTES and stop - runs[-1][0] <= _RUN_BYTES:
-                runs[-1][1] = max(runs[-1][1], stop)
-            elif stop > start:
-                runs.append([start, stop])
-
-        def fetch(run: list[int]) -> bytes:
-            with suppress(FileNotFoundError):
-                return self.read_range(run[0], run[1] - run[0])
-            return b""
-
-        starts, places = [0], [0]
-        for run, data in zip(runs, map_ahead(fetch, runs, 4, 4), strict=True):
-            starts.append(run[0])
-            places.append(spool.tell())
-            spool.write(data)
-        spool.flush()
-
-        def read(start: int, length: int) -> bytes:
-            run = bisect_right(starts, start) - 1
-            return os.pread(spool.fileno(), length, places[run] + start - starts[run])
-
-        return replace(self, read_range=read)
 
 
 def open_pack(store: Store, name: str, contract: str | None = None) -> Pack | None:

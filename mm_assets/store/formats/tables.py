@@ -1,16 +1,20 @@
 """The store's Parquet tables: their schemas, and streaming them in and out."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any, Self
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from mm_assets.store.records import FileRef
 from mm_assets.store.store import Store
 
 SPLITS = ("train", "validation", "test")
+NO_SPLIT = -1
+"""Among codes, which are places in `SPLITS`."""
 
 _BATCH_ROWS = 256
 _BATCH_CHARACTERS = 2**22
@@ -158,6 +162,14 @@ def tally(column: pa.Array | pa.ChunkedArray) -> dict[str, int]:
     return dict(sorted(counts.items(), key=lambda item: -item[1]))
 
 
+def split_codes(names: pa.Array | pa.ChunkedArray) -> np.ndarray:
+    return pc.index_in(names, pa.array(SPLITS)).fill_null(NO_SPLIT).to_numpy().astype(np.int8)
+
+
+def split_names(codes: np.ndarray) -> pa.Array:
+    return pa.array(SPLITS).take(pa.array(codes, mask=codes == NO_SPLIT))
+
+
 def table_bytes(table: pa.Table) -> bytes:
     sink = pa.BufferOutputStream()
     pq.write_table(table.combine_chunks(), sink, compression="zstd")
@@ -178,14 +190,35 @@ def read_table(store: Store, file: FileRef, columns: Sequence[str] | None = None
     """Checked against its digest."""
     # Arrow keeps what it has freed, so each step of a build would add to the last one's memory.
     pa.default_memory_pool().release_unused()
-    return table_from_bytes(store.read_checked(file), columns)
+    with pq.ParquetFile(store.checked(file)) as table:
+        return table.read(columns, use_threads=False)
+
+
+def stream_tables(
+    store: Store, file: FileRef, columns: Sequence[str] | None = None
+) -> Iterator[pa.Table]:
+    """Checked against its digest, and read a row group at a time."""
+    with pq.ParquetFile(store.checked(file)) as table:
+        for group in range(table.num_row_groups):
+            yield table.read_row_group(group, columns, use_threads=False)
+
+
+def in_pieces(tables: Iterable[pa.Table], sizes: Iterable[int]) -> Iterator[pa.Table]:
+    """The same rows, cut to these sizes. There is at least one table."""
+    rest = iter(tables)
+    held = next(rest)
+    for size in sizes:
+        while held.num_rows < size and (more := next(rest, None)) is not None:
+            held = pa.concat_tables([held, more])
+        yield held[:size]
+        held = held[size:]
 
 
 def stream_rows(
     store: Store, file: FileRef, columns: Sequence[str] | None = None
 ) -> Iterator[dict[str, Any]]:
-    """Checked against its digest. Only the compressed bytes are held whole."""
-    table = pq.ParquetFile(pa.BufferReader(store.read_checked(file)))
-    for group in range(table.num_row_groups):
-        for batch in table.iter_batches(_BATCH_ROWS, [group], columns, use_threads=False):
-            yield from batch.to_pylist()
+    """Checked against its digest."""
+    with pq.ParquetFile(store.checked(file)) as table:
+        for group in range(table.num_row_groups):
+            for batch in table.iter_batches(_BATCH_ROWS, [group], columns, use_threads=False):
+                yield from batch.to_pylist()

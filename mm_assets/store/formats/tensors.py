@@ -127,10 +127,10 @@ def read_tensor(read: Callable[[int, int], bytes], extent: Extent) -> np.ndarray
     return np.frombuffer(data, extent.row_type.numpy).reshape(extent.rows, *extent.row_type.shape)
 
 
-def map_tensors(path: Path) -> dict[str, np.ndarray]:
-    """Read-only views, which keep the file mapped for as long as any of them lives."""
+def map_tensors(path: Path, access: int = mmap.ACCESS_READ) -> dict[str, np.ndarray]:
+    """Views, which keep the file mapped for as long as any of them lives."""
     with path.open("rb") as file:
-        memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        memory = mmap.mmap(file.fileno(), 0, access=access)
     _, extents = parse_header(memory[:HEADER_BYTES])
     return {
         name: np.frombuffer(

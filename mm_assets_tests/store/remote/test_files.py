@@ -183,9 +183,9 @@ def test_a_download_is_checked_and_made_once(s3_url, s3_server, monkeypatch, dow
     s3_server.files().pipe_file(f"{s3_url}/{longer.name}", b"abcd")
     store.files.delete(gone.name)
 
-    assert store.read_checked(file) == data
+    assert store.checked(file).read_bytes() == data
     downloads.clear()
-    assert store.read_checked(file) == data
+    assert store.checked(file).read_bytes() == data
     assert not downloads
     with pytest.raises(Damaged, match="does not match its digest"):
         store.files.fetch(longer)
@@ -199,7 +199,7 @@ def test_a_store_in_use_survives_pickling_and_a_fork(s3_url):
     with store.files.lock("me", 0, print):
         file = keep(store, b"data")
         assert pickle.loads(pickle.dumps(store)).files.holds(file)
-        child = multiprocessing.get_context("fork").Process(target=store.read_checked, args=[file])
+        child = multiprocessing.get_context("fork").Process(target=store.checked, args=[file])
         child.start()
         child.join(60)
         assert child.exitcode == 0

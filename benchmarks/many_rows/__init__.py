@@ -1,0 +1,1 @@
+"""Work on a whole store at once, with millions of made-up rows."""

@@ -1,0 +1,4 @@
+from benchmarks.many_rows.jobs import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,175 @@
+"""What differs between two releases: samples, splits, contracts and settings.
+
+Samples are matched by content, and not by where they lie.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+
+from mm_assets.lineage.diff.matching import Pairs, match
+from mm_assets.lineage.diff.sides import Side
+from mm_assets.settings import Settings
+from mm_assets.store.contract import differences
+from mm_assets.store.formats.tables import SPLITS
+from mm_assets.store.store import Store
+
+T = TypeVar("T")
+_ASPECTS = ("text", "images", "pixels", "tokens", "recomputed")
+_MODEL_ASPECTS = {"encoder": "codes", "teacher": "teacher", "reference": "reference"}
+
+
+@dataclass(frozen=True)
+class Presence:
+    """A sample that one release has and the other lacks."""
+
+    sample_id: str
+    shard: str
+    row: int
+    split: str
+    rejected: str | None
+    """The reason, if the other release rejects the row or leaves it out."""
+
+
+@dataclass(frozen=True)
+class Change:
+    sample_id: str
+    shard: str
+    row: int
+    aspects: list[str]
+    """Of `text`, `images`, `pixels`, `tokens`, `codes`, `teacher`, `reference` and `recomputed`."""
+
+
+@dataclass(frozen=True)
+class Move:
+    sample_id: str
+    shard: str
+    row: int
+    old: str
+    new: str
+
+
+@dataclass(frozen=True)
+class Difference:
+    name: str
+    old: Any
+    new: Any
+
+
+class Samples(Sequence[T], Generic[T]):
+    """Each is made when it is asked for, since all of a release may have changed."""
+
+    def __init__(self, numbers: np.ndarray, make: Callable[[int], T]) -> None:
+        self._numbers, self._make = numbers, make
+
+    def __len__(self) -> int:
+        return len(self._numbers)
+
+    def __getitem__(self, index: Any) -> Any:
+        found = self._numbers[index]
+        return Samples(found, self._make) if isinstance(index, slice) else self._make(int(found))
+
+    def __iter__(self) -> Iterator[T]:
+        return map(self._make, map(int, self._numbers))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Sequence) and list(self) == list(other)
+
+    __hash__ = None  # type: ignore[assignment]
+
+
+@dataclass(frozen=True)
+class Diff:
+    old: str
+    new: str
+    added: Samples[Presence]
+    removed: Samples[Presence]
+    changed: Samples[Change]
+    moved: Samples[Move]
+    unchanged: int
+    """Samples of both that are neither changed nor moved."""
+    contracts: list[Difference]
+    settings: list[Difference]
+
+
+def diff(store: str, old: str, new: str) -> Diff:
+    """`old` and `new` are each `current`, a release id, or the start of one."""
+    opened = Store.existing(store)
+    sides = before, after = Side(opened, old), Side(opened, new)
+    fingerprints = [{kind: c.fingerprint for kind, c in side.contracts.items()} for side in sides]
+    replaced = {kind for kind, _, _ in differences(*fingerprints)}
+    everywhere = [aspect for kind, aspect in _MODEL_ASPECTS.items() if kind in replaced]
+    feature_sets = after.contents.release.description.feature_sets
+    comparable = [name for name, one in feature_sets.items() if one.contract not in replaced]
+    pairs = match(before, after)
+    aspects = _aspects(before, after, pairs, comparable)
+    changed = (aspects > 0) | bool(everywhere)
+    moved = before.splits[pairs.old] != after.splits[pairs.new]
+
+    def change(pair: int) -> Change:
+        own = [name for bit, name in enumerate(_ASPECTS) if aspects[pair] >> bit & 1]
+        return Change(*after.where(pairs.new[pair]), own + everywhere)
+
+    def move(pair: int) -> Move:
+        was, now = pairs.old[pair], pairs.new[pair]
+        return Move(*after.where(now), SPLITS[before.splits[was]], SPLITS[after.splits[now]])
+
+    def only_in(side: Side, other: Side, matched: np.ndarray) -> Samples[Presence]:
+        def presence(number: int) -> Presence:
+            _, shard, _ = where = side.where(number)
+            # A reject has no content id, so it is the same row only where no row has shifted.
+            still = shard not in pairs.shifted and side.rows[shard] == other.rows.get(shard)
+            reason = other.reason(where[0]) if still else None
+            return Presence(*where, SPLITS[side.splits[number]], reason)
+
+        return Samples(side.all_but(matched), presence)
+
+    identities = [{kind: c.identity for kind, c in side.contracts.items()} for side in sides]
+    defaults = Settings().model_dump(exclude={"store"})
+    settings = [defaults | side.contents.provenance.settings for side in sides]
+    return Diff(
+        old=before.contents.release.id,
+        new=after.contents.release.id,
+        added=only_in(after, before, pairs.new),
+        removed=only_in(before, after, pairs.old),
+        changed=Samples(np.flatnonzero(changed), change),
+        moved=Samples(np.flatnonzero(moved), move),
+        unchanged=int((~changed & ~moved).sum()),
+        contracts=[
+            Difference(name, *(side.get(name) for side in fingerprints))
+            if None in (a, b) and name in replaced
+            else Difference(name, a, b)
+            for name, a, b in differences(*identities)
+        ],
+        settings=[Difference(*difference) for difference in differences(*settings)],
+    )
+
+
+def _aspects(before: Side, after: Side, pairs: Pairs, feature_sets: Sequence[str]) -> np.ndarray:
+    """For each pair, a bit for each of `_ASPECTS`."""
+
+    def differ(among: np.ndarray, likeness: str) -> np.ndarray:
+        found = np.zeros(len(among), np.bool_)
+        was, now = (
+            side.digests(likeness, numbers[among], feature_sets)
+            for side, numbers in ((before, pairs.old), (after, pairs.new))
+        )
+        found[among] = was != now
+        return found
+
+    known: dict[frozenset, int] = {}
+    files = [
+        np.array([known.setdefault(frozenset(p.files.items()), len(known)) for p in one.partitions])
+        for one in (before, after)
+    ]
+    rebuilt = files[0][before.partition_of(pairs.old)] != files[1][after.partition_of(pairs.new)]
+    edited, keyed = map(partial(differ, rebuilt), ("content_id", "content_key"))
+    images = differ(edited, "images")
+    # Each of the later ones follows from those before it, and is news only without them.
+    found = [differ(edited, "text"), images, differ(keyed & ~images, "pixels")]
+    found.append(differ(keyed, "tokens"))
+    found.append(differ(rebuilt & ~np.any(found, axis=0), "features"))
+    return np.packbits(found, axis=0, bitorder="little")[0]
