@@ -2,8 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 # One thread each, or two workers' idle threads spin on each other's cores.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
+BENCHES := $(addprefix bench-,feeding many_rows memory reading scaling training)
 
-.PHONY: demo test test-slow lint gpu-check bench bench-memory bench-reading bench-scaling bench-training
+.PHONY: demo test test-slow lint gpu-check bench $(BENCHES)
 
 demo: .venv/base
 	$(BIN)/mm-assets demo
@@ -28,7 +29,7 @@ gpu-check:
 bench: .venv/bench
 	$(BIN)/python -m benchmarks.encoding $(ARGS)
 
-bench-memory bench-reading bench-scaling bench-training: bench-%: .venv/bench
+$(BENCHES): bench-%: .venv/bench
 	$(BIN)/python -m benchmarks.$* $(ARGS)
 
 EXTRAS_base :=

@@ -1,11 +1,13 @@
 """Shuffled, collated samples a second beside `datasets` and LitData, and epoch planning.
 
-    python -m benchmarks.reading [--store DIR] [--rounds 5] [--workers 2] [--cpu-time]
+    python -m benchmarks.reading [--rounds 5] [--workers 2] [--cpu-time]
 
-Needs the `bench` extra. Without `--store` it first builds one from the demo's puzzles.
+Needs the `bench` extra. It first builds a store of bits and one of features.
 """
 
 import argparse
+import gc
+import math
 import multiprocessing
 import os
 import shutil
@@ -31,12 +33,11 @@ from torch.utils.data import DataLoader
 from mm_assets import TokenBudgetSampler, collate, open_cache
 from mm_assets.demo.corpus import GRAPHS, write_corpus
 from mm_assets.demo.standin import write_standin
+from mm_assets_tests.kit.checkpoints import write_idefics3
 
 BATCH_SIZE = 16
-MAX_SAMPLES = 5000
 PLANNED_SAMPLES = 2_000_000
-CODE_SHAPE = (4, 4, 64)
-ROW_BYTES = 128
+FEATURE_WIDTH = 2048
 
 # The baselines hold only what a batch needs, in the narrowest types that the store itself uses.
 FIELDS = {
@@ -50,19 +51,24 @@ FIELDS = {
 }
 
 
-def build_store(folder):
-    """Four demo corpora. Small patches give pictures as many positions as real ones have."""
+def build_stores(folder):
+    """Of four demo corpora. Small patches give pictures as many positions as real ones have."""
     for seed in range(4):
         corpus = write_corpus(folder / f"corpus-{seed}", seed=seed)
         for config in corpus.source.iterdir():
             shards = corpus.overlay / "data" if config.name == GRAPHS else config
             shutil.copytree(shards, folder / "source" / f"{config.name} {seed}")
     tower = {"patch_size": 8, "hidden_size": 16, "num_heads": 1, "depth": 3}
-    model = write_standin(folder / "model", vision=tower)
-    places = [f"--source={folder / 'source'}", f"--model={model}", f"--store={folder / 'store'}"]
-    command = [sys.executable, "-m", "mm_assets", "build", "--set=precision=float32", *places]
-    subprocess.run(command, check=True, stdout=sys.stderr)
-    return folder / "store"
+    models = {
+        "bits": write_standin(folder / "uniar", vision=tower),
+        "features": write_idefics3(folder / "idefics3", scale_factor=1, width=FEATURE_WIDTH),
+    }
+    for name, model in models.items():
+        places = [f"--source={folder / 'source'}", f"--model={model}", f"--store={folder / name}"]
+        options = ["--set=feature_dtype=bfloat16"] * (name == "features")
+        command = [sys.executable, "-m", "mm_assets", "build", "--set=precision=float32"]
+        subprocess.run([*command, *places, *options], check=True, stdout=sys.stderr)
+        yield name, folder / name
 
 
 def stored_rows(cache):
@@ -72,31 +78,28 @@ def stored_rows(cache):
         yield {"sample_id": item["sample_id"], **fields}
 
 
-def as_item(row):
+def as_item(row, kind):
     """Views of a baseline's buffers, with no copy."""
-    item = {name: np.frombuffer(row[name], kind) for name, kind in FIELDS.items()}
+    (dtype, *shape), item = kind, {n: np.frombuffer(row[n], of) for n, of in FIELDS.items()}
+    row_bytes = math.prod(shape) // 8 if dtype == "bits" else 2 * math.prod(shape)
     item["image_grid_thw"] = item["image_grid_thw"].reshape(-1, 3)
-    item["visual_codes_packed"] = codes = item["visual_codes_packed"].reshape(-1, ROW_BYTES)
+    item["visual_codes_packed"] = codes = item["visual_codes_packed"].reshape(-1, row_bytes)
     generated = len(item["generated_image_token_counts"])
     observed = len(item["image_grid_thw"]) - generated
     return item | {
         "sample_id": row["sample_id"],
         "image_roles": ["observation"] * observed + ["generated_state"] * generated,
-        "visual_codes_shape": (len(codes), *CODE_SHAPE),
-        "visual_codes_dtype": "bits",
+        "visual_codes_shape": (len(codes), *shape),
+        "visual_codes_dtype": dtype,
         "extras": {},
         "position_extras": (),
     }
 
 
-def our_collate(rows, unpack):
-    return collate([as_item(row) for row in rows], 0, unpack=unpack)
-
-
-def plain_collate(rows, unpack):
+def plain_collate(rows, kind, unpack):
     """What one would write with torch and NumPy alone."""
 
-    items = [as_item(row) for row in rows]
+    items = [as_item(row, kind) for row in rows]
 
     def padded(name, fill):
         return pad_sequence([torch.tensor(item[name]) for item in items], True, fill)
@@ -118,8 +121,10 @@ def plain_collate(rows, unpack):
         "sample_ids": [item["sample_id"] for item in items],
     }
     codes = joined("visual_codes_packed")
+    if kind[0] != "bits":
+        return batch, torch.from_numpy(codes).view(torch.bfloat16)
     if unpack:
-        codes = np.unpackbits(codes, axis=1).reshape(-1, *CODE_SHAPE)
+        codes = np.unpackbits(codes, axis=1).reshape(-1, *kind[1:])
     return batch, torch.from_numpy(codes)
 
 
@@ -141,7 +146,7 @@ class ArrowBatches:
 
 def in_datasets(rows, folder):
     datasets.Dataset.from_list(list(rows)).save_to_disk(folder)
-    return datasets.load_from_disk(folder)
+    return lambda: ArrowBatches(datasets.load_from_disk(folder))
 
 
 def in_litdata(rows, folder):
@@ -154,16 +159,15 @@ def in_litdata(rows, folder):
     return partial(litdata.StreamingDataset, str(folder), shuffle=True)
 
 
-def readers(cache, folder):
+def readers(store, folder):
     """Name to a maker of its dataset, and its collator."""
-    arrow = ArrowBatches(in_datasets(stored_rows(cache), folder / "datasets"))
-    stream = in_litdata(stored_rows(cache), folder / "litdata")
+    cache = open_cache(store, "train")
+    kind = cache[0]["visual_codes_dtype"], *cache[0]["visual_codes_shape"][1:]
+    plain = partial(plain_collate, kind=kind)
     return {
-        "mm-assets": (lambda: cache, partial(collate, pad_token_id=0)),
-        "datasets": (lambda: arrow, plain_collate),
-        "LitData": (stream, plain_collate),
-        "datasets + our collate": (lambda: arrow, our_collate),
-        "LitData + our collate": (stream, our_collate),
+        "mm-assets": (partial(open_cache, store, "train"), partial(collate, pad_token_id=0)),
+        "datasets": (in_datasets(stored_rows(cache), folder / "datasets"), plain),
+        "LitData": (in_litdata(stored_rows(cache), folder / "litdata"), plain),
     }
 
 
@@ -179,7 +183,7 @@ def check(name, loader, cache, unpack):
     for batch, codes in loader:
         items = [cache.by_id(sample_id) for sample_id in batch["sample_ids"]]
         expected, expected_codes = collate(items, 0, unpack=unpack)
-        assert codes.dtype == torch.uint8, name
+        assert codes.dtype == expected_codes.dtype, name
         assert torch.equal(codes, expected_codes), name
         for key, value in batch.items():
             assert np.array_equal(value, expected[key]), (name, key)
@@ -208,27 +212,61 @@ def drain(loader, samples):
     assert sum(len(batch["sample_ids"]) for batch, _ in loader) == samples
 
 
-def compare_reading(cache, folder, rounds, workers, clock):
-    made = readers(cache, folder)
-    print(f"\n{len(cache):,} samples of {cache.lengths.mean():,.0f} tokens; samples a second\n")
-    print(f"| Codes | Workers | {' | '.join(made)} | Over the faster | With our collate |")
+def plain_copy(cache):
+    """Copies each batch's worth of the stored bytes to new memory, as a loader has to."""
+    sizes = [sum(len(value) for value in row.values()) for row in stored_rows(cache)]
+    data, step = np.ones(sum(sizes), np.uint8), sum(sizes) * BATCH_SIZE // len(sizes)
+
+    def copy():
+        for start in range(0, len(data), step):
+            data[start : start + step].copy()
+
+    return copy, len(data)
+
+
+def drain_cold(folder, dataset, collator, samples):
+    """Opening is timed too. The kernel keeps pages that a process has mapped."""
+    for path in filter(Path.is_file, folder.rglob("*")):
+        with path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    drain(make_loader(dataset(), collator, 0), samples)
+
+
+def compare_reading(kind, store, folder, rounds, workers, clock):
+    made, samples = readers(store, folder), len(open_cache(store, "train"))
+    copy, size = plain_copy(open_cache(store, "train"))
+    print(f"\n{samples:,} samples of {kind}, {size / 2**20:,.0f} MiB; samples a second\n")
+    print(f"| Codes | Workers | {' | '.join(made)} | Over the faster | Share of a copy |")
     print("|---" * (len(made) + 4) + "|")
-    for unpack in (True, False):
+
+    def compare(tasks, *cells):
+        seconds = medians(tasks | {"copy": copy}, rounds, clock)
+        ours, best = seconds["mm-assets"], min(seconds["datasets"], seconds["LitData"])
+        cells += tuple(f"{samples / seconds[name]:,.0f}" for name in made)
+        print(
+            f"| {' | '.join(cells)} | {best / ours:.2f} | {seconds['copy'] / ours:.0%} |",
+            flush=True,
+        )
+
+    def warm(count, unpack):
+        tasks, cache = {}, open_cache(store, "train")
+        for name, (dataset, collator) in made.items():
+            loader = make_loader(dataset(), partial(collator, unpack=unpack), count)
+            check(name, loader, cache, unpack)
+            tasks[name] = partial(drain, loader, samples)
+        return tasks
+
+    for unpack in (True, False) if kind == "bits" else (True,):
         for count in (0, workers):
-            tasks = {}
-            for name, (dataset, collator) in made.items():
-                loader = make_loader(dataset(), partial(collator, unpack=unpack), count)
-                check(name, loader, cache, unpack)
-                tasks[name] = partial(drain, loader, len(cache))
-            rates = {
-                name: len(cache) / took for name, took in medians(tasks, rounds, clock).items()
-            }
-            cells = ["unpacked" if unpack else "packed", str(count)]
-            cells += [f"{rate:,.0f}" for rate in rates.values()]
-            for suffix in ("", " + our collate"):
-                best = max(rates[library + suffix] for library in ("datasets", "LitData"))
-                cells.append(f"{rates['mm-assets'] / best:.2f}")
-            print(f"| {' | '.join(cells)} |", flush=True)
+            compare(warm(count, unpack), kind if unpack else "packed bits", str(count))
+    gc.collect()
+    os.sync()
+    homes = {name: [folder / name.lower(), store / "data"][name == "mm-assets"] for name in made}
+    cold = {
+        name: partial(drain_cold, homes[name], dataset, partial(collator, unpack=True), samples)
+        for name, (dataset, collator) in made.items()
+    }
+    compare(cold, f"{kind}, cold", "0")
 
 
 def compare_planning(rounds, clock):
@@ -253,7 +291,6 @@ def compare_planning(rounds, clock):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--store", type=Path, help="a UniAR store whose train split to read")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--workers", type=int, default=2)
     parser.add_argument("--cpu-time", action="store_true", help="steadier on a busy machine")
@@ -262,10 +299,9 @@ def main():
     datasets.disable_progress_bars()
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as scratch:
-        cache = open_cache(arguments.store or build_store(Path(scratch)), split="train")
-        if len(cache) > MAX_SAMPLES or cache[0]["visual_codes_shape"][1:] != CODE_SHAPE:
-            parser.error(f"give a UniAR store of at most {MAX_SAMPLES} samples: they are copied")
-        compare_reading(cache, Path(scratch), arguments.rounds, arguments.workers, clock)
+        for kind, store in build_stores(Path(scratch)):
+            (folder := Path(scratch, f"{kind}-copies")).mkdir()
+            compare_reading(kind, store, folder, arguments.rounds, arguments.workers, clock)
     compare_planning(arguments.rounds, clock)
 
 

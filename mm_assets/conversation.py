@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Literal, Self
 
 from mm_assets.errors import RowRejected
@@ -98,7 +99,7 @@ class Conversation:
         reply = next(number for number, message in enumerate(self.messages) if message.taught)
         return (*self.messages[:reply], *self.rejected)
 
-    @property
+    @cached_property
     def content_id(self) -> str:
         """Of the conversation alone, so it is the same in any layout, file or dataset."""
         return self._id([image.sha256 for image in self.images])
@@ -106,7 +107,9 @@ class Conversation:
     @property
     def pixels_id(self) -> str:
         """The same, whichever way its pictures are saved."""
-        return self._id([image.pixels_sha256 for image in self.images])
+        return (
+            self._id([one.pixels_sha256 for one in self.images]) if self.images else self.content_id
+        )
 
     def _id(self, pictures: Sequence[str | None]) -> str:
         def spelled(message: Message) -> list[Any]:

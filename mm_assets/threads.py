@@ -17,13 +17,23 @@ def core_count() -> int:
 
 
 def map_ahead(
-    function: Callable[[Item], Result], items: Iterable[Item], threads: int, ahead: int
+    function: Callable[[Item], Result],
+    items: Iterable[Item],
+    threads: int,
+    ahead: int,
+    is_quick: Callable[[Item], bool] = lambda _: False,
 ) -> Generator[Result]:
-    """`map`, in order, with at most `ahead` items started and not yet taken."""
+    """`map`, in order, with at most `ahead` items started and not yet taken.
+
+    Quick items run in this thread, since handing one over would cost more than it does.
+    """
     pool = ThreadPoolExecutor(threads)
     started: deque[Future[Result]] = deque()
     try:
         for item in items:
+            if not started and is_quick(item):
+                yield function(item)
+                continue
             started.append(pool.submit(function, item))
             if len(started) >= ahead:
                 yield started.popleft().result()

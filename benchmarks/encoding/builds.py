@@ -33,13 +33,13 @@ class Run:
 
 
 def run_plain(way: str, shard: Path, model: Path, out: Path) -> Run:
-    return _run("benchmarks.encoding.plain", way, shard, model, out)
+    return run_module("benchmarks.encoding.plain", way, shard, model, out)
 
 
 def run_build(shard: Path, model: Path, store: Path) -> Run:
     source = shard.parent.parent
     options = ["--source", source, "--model", model, "--store", store, "--set", "device=cpu"]
-    return _run("mm_assets", "build", *options, "--json", folder=store.parent)
+    return run_module("mm_assets", "build", *options, "--json", folder=store.parent)
 
 
 def run_growing_shard(rows: Sequence[Row], model: Path, folder: Path) -> tuple[Run, Run]:
@@ -55,7 +55,7 @@ def run_growing_shard(rows: Sequence[Row], model: Path, folder: Path) -> tuple[R
     return runs[0], runs[1]
 
 
-def _run(module: str, *arguments: str | Path, folder: Path | None = None) -> Run:
+def run_module(module: str, *arguments: str | Path, folder: Path | None = None) -> Run:
     # Neither a mm-assets.toml in the checkout nor the user's environment may change the settings.
     environment = {
         name: value

@@ -30,8 +30,8 @@ def project_in(folder: Path) -> Project:
     return Project(folder, MODELS / "qwen3_vl")
 
 
-def inputs_of(folder: Path, **changes: object) -> Inputs:
-    return Inputs(Settings(**project_in(folder).settings(**changes)))
+def inputs_of(folder: Path) -> Inputs:
+    return Inputs(Settings(**project_in(folder).settings(partition_rows=100 * ROWS)))
 
 
 def build_original(folder: Path) -> None:
@@ -44,7 +44,7 @@ def build_original(folder: Path) -> None:
     )
     (project.source / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
     # As a trial, so that it places nothing and is no release to compare with.
-    project.build(max_source_shards=1)
+    project.build(max_source_shards=1, partition_rows=100 * ROWS)
     (folder / "original").write_text(find_id(Store(project.store), None))
 
 
@@ -58,14 +58,16 @@ def forge(folder: Path, name: str, seeds: Sequence[int]) -> None:
         path = f"part-{number:05}.jsonl"
         made = _tables(tables, original.shard.config, path, np.random.default_rng(seed))
         files = {table: keep_table(store, _MADE_BY[table], made[table]) for table in made}
-        changed = {"path": path} | {table: file.sha256 for table, file in files.items()}
+        place = {"path": path, "sha256": f"{seed:064x}"}
+        changed = {"path": path, "shard": place["sha256"]}
+        changed |= {table: file.sha256 for table, file in files.items()}
         keys[path] = {}
         for stage, receipt in original.receipts.items():
             work = receipt.work.reading(
                 **{k: v for k, v in changed.items() if k in receipt.work.inputs}
             )
             outputs = {output: files.get(output, file) for output, file in receipt.outputs.items()}
-            summary = receipt.summary | ({"path": path} if stage == "source_shards" else {})
+            summary = receipt.summary | (place if stage == "source_shards" else {})
             store.commit(
                 type(receipt)(work=work, outputs=outputs, summary=summary, maker=receipt.maker)
             )

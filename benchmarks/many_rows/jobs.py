@@ -3,7 +3,7 @@
 import argparse
 import multiprocessing
 import pickle
-import resource
+import re
 import tempfile
 import time
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from typing import Any
 
 import psutil
 
-from benchmarks.many_rows import forging
+from benchmarks.many_rows import forging, reshuffling
 from benchmarks.many_rows.forging import ROWS, forged_chains, inputs_of
 from mm_assets.lineage.checks import require_sound
 from mm_assets.lineage.diff import diff
@@ -21,6 +21,7 @@ from mm_assets.lineage.takedown.exclude import exclude
 from mm_assets.pipeline.steps.cache_release import publish_release
 from mm_assets.pipeline.steps.split_manifest import build_manifest
 from mm_assets.report.page import write_report
+from mm_assets.settings.datasets import DATASET
 from mm_assets.sources.identity import sample_id
 
 
@@ -34,7 +35,7 @@ def _publish(folder: Path, chains: str = "first", name: str = "first") -> str:
 
 
 def _exclude(folder: Path) -> str:
-    one = sample_id("dataset", "part-00000.jsonl", 7)
+    one = sample_id(DATASET, "part-00000.jsonl", 7)
     exclude(str(folder / "store"), [], [one], "To be measured")
     return _publish(folder, name="excluded")
 
@@ -93,8 +94,29 @@ def main() -> None:
     parser.add_argument(
         "--shifted", action="store_true", help="Also diff a release whose rows have all moved."
     )
+    parser.add_argument("--pictures", type=int, default=4_000_000, help="To reshuffle.")
     options = parser.parse_args()
-    counts = (1, options.rows // ROWS)
+    if options.pictures:
+        _reshuffle(options.pictures // ROWS)
+    if options.rows:
+        _whole_store(options.rows // ROWS, options.shifted)
+
+
+def _reshuffle(partitions: int) -> None:
+    runs = []
+    for count in (partitions // 4, partitions):
+        with tempfile.TemporaryDirectory(prefix="mm-assets-bench-") as scratch:
+            _apart(reshuffling.prepare, Path(scratch), count)
+            seconds, peak, _ = _apart(reshuffling.assemble, Path(scratch))
+        runs.append((count * ROWS, seconds, peak))
+        print(f"{count * ROWS:,} pictures reshuffled: {seconds:.0f} s, {peak / 1e9:.2f} GB")
+    (few, quick, low), (many, slow, high) = runs
+    each = (high - low) / (many - few)
+    print(f"{slow / quick:.1f} times as long, and {each:.0f} B a picture", flush=True)
+
+
+def _whole_store(partitions: int, shifted: bool) -> None:
+    counts = (1, partitions)
     with tempfile.TemporaryDirectory(prefix="mm-assets-bench-") as scratch:
         folders = [Path(scratch, str(count)) for count in counts]
 
@@ -111,7 +133,7 @@ def main() -> None:
             _apart(forging.forge, folder, "first", range(count))
         for name, job in _JOBS.items():
             measure(name, job)
-        if options.shifted:
+        if shifted:
             for folder, count in zip(folders, counts, strict=True):
                 _apart(forging.forge, folder, "second", range(1, count + 1))
                 _apart(_publish, folder, "second", "shifted")
@@ -125,5 +147,6 @@ def _apart(job: Callable[..., Any], *arguments: Any) -> tuple[float, int, Any]:
 
 def _measured(job: Callable[..., Any], *arguments: Any) -> tuple[float, int, Any]:
     started, said = time.monotonic(), job(*arguments)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    # Not `getrusage`, whose peak starts from the parent's.
+    peak = 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
     return time.monotonic() - started, peak, said

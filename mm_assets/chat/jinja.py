@@ -32,7 +32,9 @@ def compile_template(source: str) -> jinja2.Template:
     )
     environment.globals["raise_exception"] = _raise
     environment.filters["tojson"] = _to_json
-    return environment.from_string(source)
+    template = environment.from_string(source)
+    template.globals = dict(template.globals)  # Each render copies them, and a ChainMap is slow.
+    return template
 
 
 class _Generation(Extension):

@@ -1,5 +1,8 @@
 """A conversation's ids and labels, put together piece by piece."""
 
+import re
+from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import cycle
 
@@ -10,6 +13,7 @@ from mm_assets.conversation import IGNORED
 
 Span = list[int]
 """The first position, and the one after the last."""
+_ONES = re.compile(b"\1+")
 
 
 @dataclass(frozen=True)
@@ -46,16 +50,14 @@ class Labeller:
         self._vocabulary = vocabulary
         self._run: list[tuple[str, bool, bool]] = []
         self._last_control: str | None = None
-        self._ids: list[np.ndarray] = []
-        self._in_reply: list[np.ndarray] = []
-        self._labelled: list[np.ndarray] = []
-        self._length = 0
+        # Not arrays, since most pieces are so short that NumPy's calls would be the whole cost.
+        self._ids, self._in_reply, self._labelled = array("i"), bytearray(), bytearray()
         self._images: list[list[Span]] = []
         self._target: list[str] = []
 
     def open(self) -> None:
         """Adds what the tokenizer itself puts before a text."""
-        self._add(np.array(self._vocabulary.opening, np.int32), False, False)
+        self._add(self._vocabulary.opening, False, False)
 
     def text(self, text: str, in_reply: bool, labelled: bool = True) -> None:
         if text:
@@ -65,8 +67,7 @@ class Labeller:
     def control(self, token: str, in_reply: bool, labelled: bool = True, count: int = 1) -> None:
         self.cut(token)
         self._note(token, in_reply)
-        ids = np.full(count, self._vocabulary.controls[token], np.int32)
-        self._add(ids, in_reply, in_reply and labelled)
+        self._add([self._vocabulary.controls[token]] * count, in_reply, in_reply and labelled)
         self._last_control = token
 
     def image(self, scaffold: Scaffold, in_reply: bool) -> None:
@@ -82,7 +83,7 @@ class Labeller:
                 self.text(part, in_reply, False)
             elif part == scaffold.pad:
                 self.control(part, in_reply, False, count := next(repeats))
-                spans.append([self._length - count, self._length])
+                spans.append([len(self._ids) - count, len(self._ids)])
             else:
                 self.control(part, in_reply, part in scaffold.taught)
 
@@ -98,18 +99,19 @@ class Labeller:
             self._add(self._vocabulary.encode(*between), flags[0][0], flags[1][0])
             return
         ids, offsets = self._vocabulary.encode_with_offsets(*between)
-        sums = (np.append(0, np.repeat(some, list(map(len, texts))).cumsum()) for some in flags)
-        self._add(ids, *(before[offsets[:, 1]] > before[offsets[:, 0]] for before in sums))
+        self._ids.extend(ids)
+        for some, marks in zip(flags, (self._in_reply, self._labelled), strict=True):
+            each = b"".join(bytes([flag]) * len(t) for flag, t in zip(some, texts, strict=True))
+            marks += bytes([1 in each[start:stop] for start, stop in offsets])
 
     def finish(self, warnings: tuple[str, ...]) -> Rendered:
         self.cut()
-        input_ids, in_reply = np.concatenate(self._ids), np.concatenate(self._in_reply)
-        labelled = np.concatenate(self._labelled)
-        edges = np.flatnonzero(np.diff(in_reply, prepend=False, append=False))
+        input_ids = np.frombuffer(self._ids, np.int32)
+        labelled = np.frombuffer(self._labelled, np.bool_)
         return Rendered(
             input_ids=input_ids,
             labels=np.where(labelled, input_ids, np.int32(IGNORED)),
-            reply_spans=edges.reshape(-1, 2).tolist(),
+            reply_spans=[list(found.span()) for found in _ONES.finditer(self._in_reply)],
             image_spans=self._images,
             target_render="".join(self._target),
             warnings=warnings,
@@ -119,10 +121,7 @@ class Labeller:
         if in_reply or self._target:
             self._target.append(text)
 
-    def _add(
-        self, ids: np.ndarray, in_reply: bool | np.ndarray, labelled: bool | np.ndarray
-    ) -> None:
-        self._ids.append(ids)
-        self._in_reply.append(np.full(len(ids), in_reply))
-        self._labelled.append(np.full(len(ids), labelled))
-        self._length += len(ids)
+    def _add(self, ids: Sequence[int], in_reply: bool, labelled: bool) -> None:
+        self._ids.extend(ids)
+        self._in_reply += bytes([in_reply]) * len(ids)
+        self._labelled += bytes([labelled]) * len(ids)

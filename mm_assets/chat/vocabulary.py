@@ -87,15 +87,17 @@ class Vocabulary:
 
     def encode_with_offsets(
         self, text: str, after: str | None = None, before: str | None = None
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Ids, and each one's first and last character plus one, as (tokens, 2).
+    ) -> tuple[list[int], list[tuple[int, int]]]:
+        """Ids, and each one's first character and last plus one.
 
         They are those that the text has between these control tokens, within a longer one.
         """
         whole, shift = self._in_context(text, after, before)
         (encoding,) = self._tokenizer.encode_batch([whole], add_special_tokens=False)
-        offsets = np.array(encoding.offsets, np.int64).reshape(-1, 2)[bool(after) :] + shift
-        return np.array(encoding.ids[bool(after) :], np.int32), offsets.clip(0)
+        offsets = [
+            (max(a + shift, 0), max(b + shift, 0)) for a, b in encoding.offsets[bool(after) :]
+        ]
+        return encoding.ids[bool(after) :], offsets
 
     def decode(self, ids: np.ndarray) -> str:
         return self._tokenizer.decode(ids.tolist(), skip_special_tokens=False)
@@ -105,11 +107,11 @@ class Vocabulary:
         opening = {"opening": self.opening} if self.opening else {}
         return identity | {"control_tokens": digest_json(self.controls), **opening}
 
-    def _encode(self, text: str, after: str | None = None, before: str | None = None) -> np.ndarray:
+    def _encode(self, text: str, after: str | None = None, before: str | None = None) -> list[int]:
         whole, _ = self._in_context(text, after, before)
         # The batch call, unlike the single one, lets other threads run.
         (encoding,) = self._tokenizer.encode_batch_fast([whole], add_special_tokens=False)
-        return np.array(encoding.ids[bool(after) :], dtype=np.int32)
+        return encoding.ids[bool(after) :]
 
     def _in_context(self, text: str, after: str | None, before: str | None) -> tuple[str, int]:
         """What to tokenise, and what turns a place in that into one in `text`."""

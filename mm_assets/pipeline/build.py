@@ -272,7 +272,9 @@ class Build:
     def _run(self, stage: Stage, jobs: Sequence[Job]) -> Iterator[Outcome]:
         if stage.contract == "encoder":
             self._prove()
-        with closing(self._open_pool()) as pool:
+        size = stage.size if isinstance(stage, CpuStage) and len(jobs) > 1 else None
+        rows = sum(size(chain) for chain, _ in jobs) if size else 0
+        with closing(self._open_pool(rows)) as pool:
             if isinstance(stage, ModelStage):
                 yield from run_model_stage(self.inputs, stage, jobs, pool, self.progress)
             else:
@@ -285,9 +287,9 @@ class Build:
             self.progress.say("Proving that the model gets the same from features as from pixels.")
         record_proof(inputs, self.run_id)
 
-    def _open_pool(self) -> Pool:
+    def _open_pool(self, rows: int) -> Pool:
         if self.inputs.settings.dask_scheduler is None:
-            return LocalPool(self.inputs, self.run_id, self.progress)
+            return LocalPool(self.inputs, self.run_id, self.progress, rows)
         if find_spec("distributed") is None:
             raise SettingsError('dask_scheduler needs Dask. Install "mm-assets[dask]".')
         from mm_assets.pipeline.executors.dask_pool import DaskPool

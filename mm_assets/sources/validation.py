@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Generator, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -94,8 +95,13 @@ def validate_rows(
         written = fields_id(row.layout.shown(row.record), (image.sha256 for image in images))
         return ValidRow(ids, conversation, written)
 
+    def has_no_picture(row: Row) -> bool:
+        with suppress(RowRejected), working_on(f"{facts.path}, row {row.number}"):
+            return not row.conversation().images
+        return True
+
     cores = core_count()
-    return map_ahead(judge, rows, cores, ahead=4 * cores)
+    return map_ahead(judge, rows, cores, 4 * cores, has_no_picture)
 
 
 class PictureCheck:

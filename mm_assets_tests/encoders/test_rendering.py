@@ -168,4 +168,4 @@ def test_gpt2_tokenizers_split_text_as_transformers_runs_them(idefics3, copy_of)
     edit_json(folder / "tokenizer_config.json", lambda c: c.update(tokenizer_class="GPT2Tokenizer"))
     live = AutoTokenizer.from_pretrained(folder).encode(text)
     assert live != Tokenizer.from_file(str(folder / "tokenizer.json")).encode(text).ids
-    assert model_of(folder).family.vocabulary().encode(text).tolist() == live
+    assert model_of(folder).family.vocabulary().encode(text) == live

@@ -72,7 +72,12 @@ def write_qwen3_vl(folder: Path, *, seed: int = 0, template: str = QWEN_TEMPLATE
 
 
 def write_idefics3(
-    folder: Path, *, seed: int = 0, template: str = IDEFICS3_TEMPLATE, scale_factor: int = 2
+    folder: Path,
+    *,
+    seed: int = 0,
+    template: str = IDEFICS3_TEMPLATE,
+    scale_factor: int = 2,
+    width: int = 32,
 ) -> Path:
     """Tiles are 64 pixels and 4 pads, and a picture is cut into at most 3 by 3."""
     import transformers
@@ -85,7 +90,7 @@ def write_idefics3(
     )
     ids = tokenizer.get_vocab()
     config = transformers.Idefics3Config(
-        text_config={**_TEXT, "model_type": "llama", "vocab_size": len(ids)},
+        text_config={**_TEXT, "model_type": "llama", "vocab_size": len(ids), "hidden_size": width},
         vision_config={
             "hidden_size": 32,
             "intermediate_size": 48,

@@ -177,12 +177,15 @@ def test_workers_read_what_the_parent_reads(built, start):
     assert_same(list(loader), expected)
 
 
-def test_a_spawned_worker_is_sent_only_a_small_index(built):
+def test_a_spawned_worker_is_sent_no_index_and_maps_the_same_file(built):
     cache = open_cache(built.store)
     size = len(pickle.dumps(cache))
     assert cache.images(cache.by_id(cache.manifest["sample_id"][0]))
     assert len(pickle.dumps(cache)) < 1.02 * size
-    assert size - len(pickle.dumps(open_cache(built.store, max_length=1))) < 64 * len(cache)
+    assert size <= len(pickle.dumps(open_cache(built.store, max_length=1)))
+    cache.lengths[:] = 0  # A program's own copy, which neither the file nor a worker sees.
+    for other in (pickle.loads(pickle.dumps(cache)), open_cache(built.store)):
+        assert other.lengths.tolist() == [len(item["input_ids"]) for item in cache]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

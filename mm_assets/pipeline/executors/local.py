@@ -1,4 +1,4 @@
-"""The workers of one machine: threads for CPU tasks, and one leased worker for each device."""
+"""The workers of one machine: some for CPU tasks, and a leased one for each device."""
 
 import queue
 import threading
@@ -18,21 +18,28 @@ from mm_assets.threads import core_count
 
 # Each task spreads its rows over all cores; several at once only hide their serial parts.
 _SHARDS_AT_ONCE = 4
+# Short rows are nearly all Python, which threads cannot share. This many pay for a process's start.
+_ROWS_PER_PROCESS, _MOST_PROCESSES = 20_000, 16
 
 
 class LocalPool:
-    def __init__(self, inputs: Inputs, run_id: str, progress: Progress) -> None:
+    def __init__(self, inputs: Inputs, run_id: str, progress: Progress, rows: int = 0) -> None:
+        """`rows` are those that its CPU tasks will read."""
         self._progress = progress
         self._closed = threading.Event()
         self._worker = Worker(inputs, run_id, self._advance, progress.note)
-        self._threads = ThreadPoolExecutor(min(_SHARDS_AT_ONCE, core_count()))
+        processes = min(rows // _ROWS_PER_PROCESS, _MOST_PROCESSES, core_count())
+        self._processes: dict[int, WorkerProcess] | None = {} if processes > 1 else None
+        self._threads = ThreadPoolExecutor(
+            processes if processes > 1 else min(_SHARDS_AT_ONCE, core_count())
+        )
         self._queue: queue.SimpleQueue[tuple[Future, Callable[..., Any], tuple] | None]
         self._queue = queue.SimpleQueue()
         self._serving: list[threading.Thread] = []
 
     def submit(self, task: Callable[..., Any], *arguments: Any, on_device: bool = False) -> Future:
         if not on_device:
-            return self._threads.submit(task, self._worker, *arguments)
+            return self._threads.submit(self._run, task, *arguments)
         assert self._devices
         future: Future = Future()
         self._queue.put((future, task, arguments))
@@ -45,8 +52,16 @@ class LocalPool:
         self._closed.set()
         self._queue.put(None)
         self._threads.shutdown(cancel_futures=True)
+        for process in (self._processes or {}).values():
+            process.close()
         for thread in list(self._serving):
             thread.join()
+
+    def _run(self, task: Callable[..., Any], *arguments: Any) -> Any:
+        if self._processes is None:
+            return self._worker.run(task, *arguments)
+        unstarted = WorkerProcess(replace(self._worker, threads=1))
+        return self._processes.setdefault(threading.get_ident(), unstarted).run(task, *arguments)
 
     @cached_property
     def _devices(self) -> list[str]:

@@ -1,10 +1,11 @@
-"""A worker in a process of its own, so that several devices do not share one interpreter lock."""
+"""A worker in a process of its own, so that several do not share one interpreter lock."""
 
 import os
 import queue
 import subprocess
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Callable
 from multiprocessing import Pipe
@@ -16,6 +17,7 @@ from mm_assets.pipeline.executors.worker import Worker
 from mm_assets.pipeline.inputs import Inputs
 
 _TRIES = 2
+_REPORT_SECONDS = 0.1
 
 
 class WorkerProcess:
@@ -98,12 +100,22 @@ def _serve(connection: Connection) -> None:
         with sending:
             connection.send((kind, value))
 
+    unsent, sent_at, counting = 0, 0.0, threading.Lock()
+
+    def advance(count: int, at_once: bool = False) -> None:
+        nonlocal unsent, sent_at
+        with counting:
+            unsent += count
+            if at_once or time.monotonic() - sent_at > _REPORT_SECONDS:
+                send("advance", unsent)
+                unsent, sent_at = 0, time.monotonic()
+
     threading.Thread(target=listen, daemon=True).start()
     settings, run_id, device, threads = messages.get()
     worker = Worker(
         Inputs(settings),
         run_id,
-        advance=lambda count: send("advance", count),
+        advance=advance,
         note=lambda text: send("note", text),
         device=device,
         threads=threads,
@@ -111,7 +123,9 @@ def _serve(connection: Connection) -> None:
     while True:
         task, arguments = messages.get()
         try:
-            send("result", worker.run(task, *arguments))
+            result = worker.run(task, *arguments)
+            advance(0, at_once=True)
+            send("result", result)
         except Exception as error:
             error.add_note(f"In the worker on {device}:\n{traceback.format_exc()}")
             send("error", error)

@@ -11,6 +11,7 @@ import tempfile
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import IO, Self
 
@@ -31,11 +32,11 @@ class RowType:
     dtype: str
     shape: tuple[int, ...] = ()
 
-    @property
+    @cached_property
     def numpy(self) -> np.dtype:
         return np.dtype(_NUMPY[self.dtype])
 
-    @property
+    @cached_property
     def size(self) -> int:
         return self.numpy.itemsize * math.prod(self.shape)
 
@@ -78,8 +79,9 @@ class TensorWriter:
         row_type = self._tensors[name]
         data = rows if isinstance(rows, bytes) else np.asarray(rows, row_type.numpy).tobytes()
         assert len(data) % row_type.size == 0, name
-        self._sinks[name].write(data)
-        self._sizes[name] += len(data)
+        if data:
+            self._sinks[name].write(data)
+            self._sizes[name] += len(data)
 
     def finish(self) -> None:
         header: dict[str, object] = {"__metadata__": dict(self._metadata)}

@@ -1,0 +1,61 @@
+"""Partitions whose pictures are all in the store, each in a random other partition's pack."""
+
+import json
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from benchmarks.many_rows.forging import ROWS, inputs_of, project_in
+from mm_assets.pipeline.authorship import maker
+from mm_assets.pipeline.executors.local import LocalPool
+from mm_assets.pipeline.executors.scheduling import run_model_stage
+from mm_assets.pipeline.inputs import Chain
+from mm_assets.pipeline.progress import Progress
+from mm_assets.pipeline.steps import encoded_cache
+from mm_assets.sources.facts import Shard
+from mm_assets.store.formats.digests import WHOLE, as_hex
+from mm_assets.store.formats.packs import PackKind, write_pack
+from mm_assets.store.formats.tables import keep_table
+from mm_assets.store.formats.tensors import RowType
+from mm_assets.store.receipts import Receipt, Work
+from mm_assets.store.records import FileRef
+
+# One output, of four bytes a picture, so that copying hides nothing.
+_STAGE = replace(
+    encoded_cache.STAGE, kinds=lambda one: [PackKind(one.fingerprint, "codes", RowType("I32"))]
+)
+
+
+def prepare(folder: Path, partitions: int) -> None:
+    source = project_in(folder).source
+    source.mkdir()
+    (source / "rows.jsonl").write_text('{"question": "Why?", "answer": "So."}')
+    inputs, random, files = inputs_of(folder), np.random.default_rng(0), []
+    store, (kind,) = inputs.store, _STAGE.pack_kinds(inputs)
+    keys = np.frombuffer(random.bytes(partitions * ROWS * WHOLE.itemsize), WHOLE)
+    for old, new in zip(
+        *(one.reshape(-1, ROWS) for one in (keys, random.permutation(keys))), strict=True
+    ):
+        with store.temporary() as path:
+            own = map(bytes.fromhex, as_hex(old).to_pylist())
+            write_pack(path, kind, ((key, key[:4]) for key in own))
+            store.keep(_STAGE.name, path, ".safetensors")
+        table = pa.table({"key": as_hex(np.sort(new)), "positions": np.ones(ROWS, np.int64)})
+        files.append(keep_table(store, "tokenized_rows", table).model_dump())
+    (folder / "tables.json").write_text(json.dumps(files))
+
+
+def assemble(folder: Path) -> None:
+    inputs, jobs = inputs_of(folder), []
+    for number, file in enumerate(json.loads((folder / "tables.json").read_text())):
+        work = Work(stage="tokenized_rows", version=0, settings={}, inputs={})
+        outputs = {"images": FileRef(**file)}
+        receipt = Receipt(work=work, outputs=outputs, summary={}, maker=maker("benchmark", 0))
+        chain = Chain(Shard(path=f"{number}.jsonl", config="", size=0)).extended(receipt)
+        jobs.append((chain, _STAGE.work(inputs, chain)))
+    with closing(LocalPool(inputs, "benchmark", Progress())) as pool:
+        for outcome in run_model_stage(inputs, _STAGE, jobs, pool, Progress()):
+            assert outcome.result.summary["reused"] == ROWS

@@ -1,0 +1,54 @@
+import random
+import shutil
+
+import psutil
+
+from mm_assets import open_cache
+from mm_assets.lineage.diff import diff
+from mm_assets.pipeline.executors import local, scheduling
+from mm_assets.pipeline.progress import Progress
+from mm_assets_tests.kit.chats import Chats, said
+from mm_assets_tests.kit.corpus import png
+
+
+def test_processes_give_the_release_that_threads_give_and_count_every_row(tmp_path, monkeypatch):
+    rows = [said(f"Question {n}?", "Yes." * (n % 7)) for n in range(60)]
+    project = Chats(tmp_path).write("rows.jsonl", rows)
+    expected = project.build(partition_rows=10)
+    shutil.rmtree(project.store)
+    before, children, counted, advance = psutil.Process().children(), set(), [], Progress.advance
+
+    def watch(progress, count):
+        children.update(set(psutil.Process().children()) - set(before))
+        counted.append(count if "tokenized_rows" in (progress._task or ()) else 0)
+        advance(progress, count)
+
+    monkeypatch.setattr(Progress, "advance", watch)
+    monkeypatch.setattr(local, "_ROWS_PER_PROCESS", 20)
+    monkeypatch.setattr(local, "core_count", lambda: 2)
+    assert project.build(partition_rows=10)["release"] == expected["release"]
+    assert sum(counted) == sum(bool(n % 7) for n in range(60))
+    assert len(children) == 4
+    assert not any(child.is_running() for child in children)
+
+
+def test_rows_that_are_shuffled_between_shards_keep_their_features(tmp_path, monkeypatch):
+    monkeypatch.setattr(scheduling, "_ASSEMBLIES_QUEUED", 2)
+    project, shuffle = Chats(tmp_path), random.Random(0).shuffle
+    for number in range(4, 20):
+        (project.source / f"{number}.png").write_bytes(png(number))
+    # Pictures are shared between shards, and whole rows repeat.
+    rows = [said(f"<image>{n % 30}?", "So.", image=f"{n % 30 % 20}.png") for n in range(42)]
+
+    def build(rows):
+        shuffle(rows)
+        for shard in range(6):
+            project.write(f"{shard}.jsonl", rows[shard::6])
+        result, items = project.build(), open_cache(project.store)
+        return result, {one["content_id"]: one["visual_codes_packed"].tolist() for one in items}
+
+    (first, features), (second, again) = build(rows), build(rows[:-2] + rows[20:23])
+    assert (first["images_encoded"], second["images_encoded"]) == (20, 0)
+    assert again.items() <= features.items()
+    found = diff(str(project.store), first["release"], second["release"])
+    assert (len(found.added), len(found.removed), found.unchanged) == (3, 2, 40)
