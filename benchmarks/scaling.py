@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import shutil
 import statistics
 import subprocess
@@ -12,6 +13,7 @@ from collections.abc import Callable
 from contextlib import closing
 from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 from mm_assets.demo.standin import write_standin
 from mm_assets.encoders.running.devices import describe
@@ -20,8 +22,9 @@ from mm_assets.threads import core_count
 from mm_assets_tests.kit.cluster import Cluster
 from mm_assets_tests.kit.corpus import QUESTION, make_row
 from mm_assets_tests.kit.project import Project, run_command
+from mm_assets_tests.kit.s3 import BUCKET, S3Server
 
-_SECTIONS = ("workers", "shards", "nothing", "edits")
+_SECTIONS = ("workers", "shards", "nothing", "edits", "bucket")
 _TOWER = {"depth": 12, "hidden_size": 512, "intermediate_size": 2048, "num_heads": 8}
 _WORKER_SHARDS, _WORKER_ROWS, _PICTURE = 8, 4, (384, 384)
 _SMALL, _LARGE, _CONFIGS = 163, 1630, 15
@@ -45,6 +48,8 @@ def main() -> None:
                 _nothing_to_do(small)
             if "shards" in options.only:
                 _shards(small, _built(folder / "large", model, _LARGE))
+        if "bucket" in options.only:
+            _bucket(folder / "bucket")
         if "edits" in options.only:
             _edits(_built(folder / "edits", write_standin(folder / "edits-model"), 200))
 
@@ -70,6 +75,45 @@ def _edits(project: Project) -> None:
     print(f"  {statistics.median(far[0] / near[0] for near, far in rounds):.2f} times", flush=True)
 
 
+def _bucket(folder: Path) -> None:
+    """Needs SeaweedFS's `weed` on the PATH."""
+    import s3fs
+
+    (folder / "server").mkdir(parents=True)
+    server, requests = S3Server(shutil.which("weed"), folder / "server"), []
+    call = s3fs.S3FileSystem._call_s3
+
+    async def counted(*arguments: object, **named: object) -> object:
+        requests.append(str(named.get("Key")))
+        return await call(*arguments, **named)
+
+    def count(action: Callable[[], object]) -> list[str]:
+        requests.clear()
+        # As on another machine, which remembers nothing.
+        with patch.dict(
+            os.environ, server.environment, XDG_CACHE_HOME=tempfile.mkdtemp(dir=folder)
+        ):
+            action()
+        return list(requests)
+
+    def plan() -> None:
+        with Build(project.resolved(), "benchmark") as build:
+            assert build.plan().release
+
+    project = _built(folder, write_standin(folder / "model"), _SMALL)
+    server.start()
+    try:
+        with patch.object(s3fs.S3FileSystem, "_call_s3", counted):
+            project.store = f"s3://{BUCKET}/store"
+            count(project.build)
+            print(f"\nA plan of {_SMALL} fresh shards makes {len(count(plan)):,} requests")
+            project.write("New/0.parquet", [make_row(n) for n in range(1000, 1100)])
+            reads = sum("/checkpoints/" in key for key in count(project.build))
+            print(f"Saving and assembling 200 new pictures makes {reads:,} of their checkpoints")
+    finally:
+        server.stop()
+
+
 def _workers(folder: Path) -> None:
     project = Project(folder, write_standin(folder / "model", vision=_TOWER))
     for shard in range(_WORKER_SHARDS):
@@ -91,18 +135,22 @@ def _workers(folder: Path) -> None:
             summaries = [json.loads(path.read_bytes())["summary"] for path in receipts]
             return seconds, sum(summary["model_seconds"] for summary in summaries)
 
-        cluster.add("a", "b")
-        build(max_source_shards=2)  # Both workers import torch and load the model.
-        two = min(whole(), whole())
-        cluster.kill("b")
-        one = min(whole(), whole())
-    print(f"\nA whole build of {images} images on Dask, best of 2")
+        cluster.add("a")
+        pairs = []
+        for name in "bcd":
+            cluster.add(name)
+            build(max_source_shards=2)  # Both workers import torch and load the model.
+            two = whole()
+            cluster.kill(name)
+            pairs.append((whole(), two))
+    one, two = sorted(pairs, key=lambda pair: pair[0][0] / pair[1][0])[1]
+    print(f"\nA whole build of {images} images on Dask, the median of 3 pairs")
     for count, (seconds, encoding) in enumerate((one, two), 1):
         print(
             f"  {count} worker{'s' if count > 1 else ' '} {seconds:5.1f} s, encoding for "
             f"{encoding / count / seconds:.0%} of it, at {encoding / images:.3f} s an image"
         )
-    print(f"  {one[0] / two[0]:.2f} times (target 1.8 or more)", flush=True)
+    print(f"  {one[0] / two[0]:.2f} times", flush=True)
 
 
 def _nothing_to_do(project: Project) -> None:

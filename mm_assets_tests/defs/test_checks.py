@@ -83,7 +83,11 @@ def test_row_accounting_names_lost_repeated_and_unknown_rows(built):
 
     miscounted = provenance_name(made.release.id)
     lost = {sample_id("Chess", CHESS_0, n) for n in (0, 2, 7)}
-    assert ids(checks.row_accounting(made)) == {*lost, miscounted}
+    assert ids(checks.row_accounting(made)) == {
+        *lost,
+        miscounted,
+        made.release.attachments["index"].name,
+    }
 
 
 def test_split_integrity_names_straddling_groups_and_moved_ones(built):

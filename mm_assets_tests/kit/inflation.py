@@ -68,7 +68,9 @@ def inflate(project, shards, rows, configs=18):
         partitions.append(first.model_copy(update={"key": shard, "shard": shard, "config": config}))
 
     splits = random.choice(["train", "validation", "test"], shards * rows, p=[0.98, 0.01, 0.01])
-    manifest = keep_table(store, "x", pa.table({"split": splits}))
+    numbers, indexes = np.divmod(np.arange(shards * rows), rows)
+    listed = {"cache_shard": numbers, "cache_index": indexes, "split": splits}
+    manifest = keep_table(store, "x", pa.table(listed))
     large = releases.Release(
         **release.model_dump() | {"partitions": partitions, "manifest": manifest}
     ).identified()

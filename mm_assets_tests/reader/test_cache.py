@@ -216,7 +216,7 @@ def test_all_caches_of_a_process_share_half_of_its_descriptors(project, monkeypa
     for cache in caches * 2:
         assert_same(list(cache), expected)
     files = [file.path for file in psutil.Process().open_files()]
-    assert sum(path.endswith(".safetensors") for path in files) == 8
+    assert sum(path.endswith(".safetensors") for path in files if "split_man" not in path) == 8
 
 
 def test_a_cache_and_its_workers_stay_on_their_release(project):

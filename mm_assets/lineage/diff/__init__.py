@@ -10,8 +10,8 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from mm_assets.lineage.diff.matching import Pairs, match
-from mm_assets.lineage.diff.sides import Side
+from mm_assets.lineage.diff.matching import Matches, match
+from mm_assets.lineage.diff.sides import Compared
 from mm_assets.settings import Settings
 from mm_assets.store.contract import differences
 from mm_assets.store.formats.tables import SPLITS
@@ -98,7 +98,7 @@ class Diff:
 def diff(store: str, old: str, new: str) -> Diff:
     """`old` and `new` are each `current`, a release id, or the start of one."""
     opened = Store.existing(store)
-    sides = before, after = Side(opened, old), Side(opened, new)
+    sides = before, after = Compared(opened, old), Compared(opened, new)
     fingerprints = [{kind: c.fingerprint for kind, c in side.contracts.items()} for side in sides]
     replaced = {kind for kind, _, _ in differences(*fingerprints)}
     everywhere = [aspect for kind, aspect in _MODEL_ASPECTS.items() if kind in replaced]
@@ -117,7 +117,7 @@ def diff(store: str, old: str, new: str) -> Diff:
         was, now = pairs.old[pair], pairs.new[pair]
         return Move(*after.where(now), SPLITS[before.splits[was]], SPLITS[after.splits[now]])
 
-    def only_in(side: Side, other: Side, matched: np.ndarray) -> Samples[Presence]:
+    def only_in(side: Compared, other: Compared, matched: np.ndarray) -> Samples[Presence]:
         def presence(number: int) -> Presence:
             _, shard, _ = where = side.where(number)
             # A reject has no content id, so it is the same row only where no row has shifted.
@@ -148,7 +148,9 @@ def diff(store: str, old: str, new: str) -> Diff:
     )
 
 
-def _aspects(before: Side, after: Side, pairs: Pairs, feature_sets: Sequence[str]) -> np.ndarray:
+def _aspects(
+    before: Compared, after: Compared, pairs: Matches, feature_sets: Sequence[str]
+) -> np.ndarray:
     """For each pair, a bit for each of `_ASPECTS`."""
 
     def differ(among: np.ndarray, likeness: str) -> np.ndarray:

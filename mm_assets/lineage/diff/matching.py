@@ -9,14 +9,14 @@ from itertools import product
 
 import numpy as np
 
-from mm_assets.lineage.diff.sides import Side
+from mm_assets.lineage.diff.sides import Compared
 from mm_assets.store.formats.digests import ranks
 
 _LIKENESSES = ("content_id", "prompt_id", "images", "text")
 
 
 @dataclass(frozen=True)
-class Pairs:
+class Matches:
     old: np.ndarray
     new: np.ndarray
     """Rising."""
@@ -24,7 +24,7 @@ class Pairs:
     """The shards in which a sample has another address than it had."""
 
 
-def match(before: Side, after: Side) -> Pairs:
+def match(before: Compared, after: Compared) -> Matches:
     earlier, shifted = _in_same_partitions(before, after), set[str]()
     for likeness, by_address in product(_LIKENESSES, (True, False)):
         old = before.all_but(earlier[earlier >= 0])
@@ -42,10 +42,10 @@ def match(before: Side, after: Side) -> Pairs:
         for side, samples in () if by_address else ((before, old), (after, new)):
             numbers = np.flatnonzero(np.bincount(side.partition_of(samples)))
             shifted.update(side.partitions[number].shard for number in numbers)
-    return Pairs(earlier[earlier >= 0], np.flatnonzero(earlier >= 0).astype(np.int32), shifted)
+    return Matches(earlier[earlier >= 0], np.flatnonzero(earlier >= 0).astype(np.int32), shifted)
 
 
-def _in_same_partitions(before: Side, after: Side) -> np.ndarray:
+def _in_same_partitions(before: Compared, after: Compared) -> np.ndarray:
     """Each newer sample's older self, or -1, as far as that needs no table of samples read."""
     earlier = np.full(len(after.indexes), -1, np.int32)
     known = {one.files["samples"]: number for number, one in enumerate(before.partitions)}
@@ -58,7 +58,7 @@ def _in_same_partitions(before: Side, after: Side) -> np.ndarray:
 
 
 def _keys(
-    side: Side, samples: np.ndarray, likeness: str, by_address: bool
+    side: Compared, samples: np.ndarray, likeness: str, by_address: bool
 ) -> tuple[np.ndarray, np.ndarray]:
     """The samples that have such a thing, and its digest."""
     keys = side.digests(likeness, samples)

@@ -44,7 +44,7 @@ _IN_TOKENS: dict[str, Callable[[Tokens, int], bytes]] = {
 }
 
 
-class Side:
+class Compared:
     def __init__(self, store: Store, wanted: str) -> None:
         self.contents = contents = Contents(store, releases.find_id(store, wanted))
         self.partitions, self.contracts = contents.release.partitions, contents.provenance.contracts

@@ -16,7 +16,7 @@ Job = tuple[Chain, Work]
 
 
 @dataclass(frozen=True)
-class Share:
+class Portion:
     chain: Chain
     work: Work
     missing: np.ndarray
@@ -38,7 +38,7 @@ class Assignment:
         self._holdings.find_in_checkpoints()
         self._held = self._holdings.whole()
         owners = np.full(len(finished), -1, np.int32)
-        self.shares: list[Share] = []
+        self.shares: list[Portion] = []
         for number, (chain, work) in enumerate(largest_first(jobs)):
             slots, spare = self._entries(chain)
             needed = np.flatnonzero(~finished[slots] & ~spare)
@@ -46,9 +46,9 @@ class Assignment:
             own, waits_for = owners[slots] < 0, np.setdiff1d(owners[slots], [-1])
             owners[slots[own]] = number
             missing = np.sort(needed[first[own & ~self._held[slots]]]).astype(np.int32)
-            self.shares.append(Share(chain, work, missing, waits_for))
+            self.shares.append(Portion(chain, work, missing, waits_for))
 
-    def extents(self, share: Share) -> dict[str, Extents]:
+    def extents(self, share: Portion) -> dict[str, Extents]:
         slots, spare = self._entries(share.chain)
         # Whether an entry is a hole must not depend on which shard ends first.
         return self._holdings.extents(slots, hidden=spare & ~self._held[slots])

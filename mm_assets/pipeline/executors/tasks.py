@@ -96,6 +96,7 @@ def assemble_partition(
     checkpoints = list(store.files.list(_checkpoints(work)))
     saved, slots = _saved(store, kinds, [key for key, _ in entries], checkpoints)
     own, outputs, beat = saved.extents(slots), {}, partial(worker.advance, 0)
+    lost: list[str | None] = []
     for kind in kinds:
         with working_on(chain.key), store.temporary() as temporary, ExitStack() as stack:
             sources = [borrowed[kind.output], own[kind.output]]
@@ -103,8 +104,14 @@ def assemble_partition(
             if store.copy:
                 spool = stack.enter_context(TemporaryFile(dir=temporary.parent))
                 readers = [(one, one.spooled(store, spool, beat)) for one in sources]
-            write_pack(temporary, kind, _gather(kind, readers, entries, spare, worker))
-            outputs[kind.output] = store.keep(stage.name, temporary, ".safetensors")
+            write_pack(temporary, kind, _gather(kind, readers, entries, spare, worker, lost))
+            if not lost:
+                outputs[kind.output] = store.keep(stage.name, temporary, ".safetensors")
+    if lost:
+        # Only now, so that the next survey sees all the damage at once.
+        for name in filter(None, set(lost)):
+            store.files.delete(name) if name.startswith(CHECKPOINTS) else store.files.digest(name)
+        raise EntryLost(chain.key)
     computed = sum(effort.entries for effort in efforts)
     model_seconds = sum(effort.seconds for effort in efforts)
     summary = {
@@ -153,11 +160,12 @@ def _gather(
     entries: Sequence[tuple[bytes, int]],
     spare: Set[bytes],
     worker: Worker,
+    lost: list[str | None],
 ) -> Iterator[tuple[bytes, bytes]]:
-    files = worker.inputs.store.files
+    """Adds to `lost` the packs that lack an entry which is needed, or None if it is in none."""
 
     def read(number: int) -> tuple[bytes, bytes]:
-        (key, rows), tried = entries[number], []
+        (key, rows), tried = entries[number], list[str | None]()
         for extents, reader in sources:
             pack, checksum, *_ = extents.places[number].item()
             if not pack:
@@ -169,12 +177,9 @@ def _gather(
                 assert kind.ragged or len(data) == rows * kind.row_type.size, f"{name}: {key.hex()}"
                 return key, data
             tried.append(name)
-        if key in spare:
-            return key, b""
-        # Makes the next survey see the damage.
-        for name in tried:
-            files.delete(name) if name.startswith(CHECKPOINTS) else files.digest(name)
-        raise EntryLost(key.hex())
+        if key not in spare:
+            lost.extend(tried or [None])
+        return key, b""
 
     def read_run(run: range) -> list[tuple[bytes, bytes]]:
         worker.advance(0)
