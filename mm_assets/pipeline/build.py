@@ -272,8 +272,8 @@ class Build:
     def _run(self, stage: Stage, jobs: Sequence[Job]) -> Iterator[Outcome]:
         if stage.contract == "encoder":
             self._prove()
-        size = stage.size if isinstance(stage, CpuStage) and len(jobs) > 1 else None
-        rows = sum(size(chain) for chain, _ in jobs) if size else 0
+        size = stage.size if isinstance(stage, CpuStage) and stage.in_processes else None
+        rows = sum(size(chain) for chain, _ in jobs) if size and len(jobs) > 1 else 0
         with closing(self._open_pool(rows)) as pool:
             if isinstance(stage, ModelStage):
                 yield from run_model_stage(self.inputs, stage, jobs, pool, self.progress)

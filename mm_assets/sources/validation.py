@@ -75,7 +75,7 @@ class Reject:
 
 
 def validate_rows(
-    rows: Iterable[Row], facts: PartitionFacts, settings: Settings
+    rows: Iterable[Row], facts: PartitionFacts, settings: Settings, threads: int | None = None
 ) -> Generator[ValidRow | Reject]:
     """One result for every row, in order. Pillow and hashlib free the GIL, so threads scale."""
     check = PictureCheck(settings)
@@ -100,8 +100,8 @@ def validate_rows(
             return not row.conversation().images
         return True
 
-    cores = core_count()
-    return map_ahead(judge, rows, cores, 4 * cores, has_no_picture)
+    threads = threads or core_count()
+    return map_ahead(judge, rows, threads, 4 * threads, has_no_picture)
 
 
 class PictureCheck:

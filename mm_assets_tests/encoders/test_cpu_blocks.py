@@ -22,13 +22,13 @@ CPU = torch.device("cpu")
 @needs_onednn
 @pytest.mark.parametrize("tiles", [1, 3])
 @pytest.mark.parametrize(
-    ("kind", "config"),
-    [(SiglipVisionModel, SiglipVisionConfig), (CLIPVisionModel, CLIPVisionConfig)],
+    ("kind", "config", "width"),
+    [(SiglipVisionModel, SiglipVisionConfig, 48), (CLIPVisionModel, CLIPVisionConfig, 64)],
 )
 @torch.no_grad()
-def test_a_twin_is_as_near_to_float32_as_stock_is(kind, config, tiles, monkeypatch):
+def test_a_twin_is_as_near_to_float32_as_stock_is(kind, config, width, tiles, monkeypatch):
     torch.manual_seed(0)
-    sizes = {"hidden_size": 48, "intermediate_size": 96, "image_size": 68, "patch_size": 4}
+    sizes = {"hidden_size": width, "intermediate_size": 96, "image_size": 68, "patch_size": 4}
     model = kind(config(**sizes, num_attention_heads=2, num_hidden_layers=2)).bfloat16().eval()
     pixels, calls, attend = torch.randn(tiles, 3, 68, 68).bfloat16(), [], blocks.two_products
     truth = copy.deepcopy(model).float()(pixels.float()).last_hidden_state
@@ -40,7 +40,7 @@ def test_a_twin_is_as_near_to_float32_as_stock_is(kind, config, tiles, monkeypat
     for _ in range(2):
         assert error(model(pixels).last_hidden_state, truth) < 1.2 * error(stock, truth)
     assert [block.forward.agrees for block in own] == [{tiles > 1: True}] * 2
-    assert len(calls) == 4 * tiles
+    assert len(calls) == 8 * tiles
 
 
 class Odd(nn.Module):

@@ -13,8 +13,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from mm_assets.encoders.cpu import onednn
 
-SPARE_COLUMNS = 8
-"""Of ones after the values, so that their product with the weights sums those weights as well."""
+_VECTOR = 16
 _TILE_SCORES = 1 << 22
 """Scores that exist at once, however large the image."""
 _SHIFT = 70
@@ -28,18 +27,26 @@ def plain(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
     return scaled_dot_product_attention(queries[None], keys[None], values[None], scale=1.0)[0]
 
 
+def padded(size: int) -> int:
+    """Values are multiplied in whole vectors. Ones in the spare room sum the weights for free."""
+    return size + -size % _VECTOR
+
+
 def two_products(queries: Tensor, keys: Tensor, values: Tensor, out: Tensor) -> None:
     """Takes scaled queries and centred keys, so that each query's best score is at least 0."""
     heads, patches, size = queries.shape
     shift = queries.new_full((patches,), -_SHIFT)
     step = math.ceil(patches / math.ceil(patches**2 / _TILE_SCORES))
-    totals = torch.empty_like(values)
+    totals = values.new_empty(values.shape)
+    has_ones = values.shape[-1] > size
+    sums = totals[..., size : size + 1] if has_ones else values.new_empty(heads, patches, 1)
     for head in range(heads):
         for start in range(0, patches, step):
             tile = slice(start, start + step)
             weights = onednn.linear(queries[head, tile], keys[head], shift, "sigmoid")
             torch.mm(weights, values[head], out=totals[head, tile])
-    sums = totals[..., size : size + 1]
+            if not has_ones:
+                torch.sum(weights, 1, keepdim=True, out=sums[head, tile])
     torch.div(totals[..., :size], sums, out=out)
     too_sharp = sums[..., 0] > _LARGEST_SUM
     if too_sharp.any():

@@ -7,6 +7,7 @@ import copy
 import threading
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import product
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from mm_assets.encoders.cpu import onednn
-from mm_assets.encoders.cpu.attention import SPARE_COLUMNS, two_products
+from mm_assets.encoders.cpu.attention import padded, two_products
 from mm_assets.encoders.cpu.tile_threads import TileThreads
 from mm_assets.encoders.running.devices import is_out_of_memory
 
@@ -145,12 +146,14 @@ def _attend(
     if causal or attention_mask is not None or not usual or patches < _FEWEST_PATCHES:
         return sdpa_attention_forward(module, query, key, value, attention_mask, **named)
     out, scale = query.new_empty(tiles, patches, heads, size), named.get("scaling") or size**-0.5
-    queries, keys = query.new_empty(2, heads, patches, size)
-    values = value.new_ones(heads, patches, size + SPARE_COLUMNS)
-    for tile in range(tiles):
-        torch.mul(query[tile], scale, out=queries)
-        # A sample of the keys centres them as well as all would.
-        torch.sub(key[tile], key[tile, :, :: patches // 32].mean(1, keepdim=True), out=keys)
-        values[..., :size] = value[tile]
-        two_products(queries, keys, values, out[tile].transpose(0, 1))
+    # A sample of the keys centres them as well as all would.
+    centres = key[:, :, :: patches // 32].mean(2, keepdim=True)
+    # A head at a time, so that its copies stay in the core's cache.
+    queries, keys = query.new_empty(2, 1, patches, size)
+    values = value.new_ones(1, patches, padded(size))
+    for tile, head in product(range(tiles), range(heads)):
+        torch.mul(query[tile, head], scale, out=queries[0])
+        torch.sub(key[tile, head], centres[tile, head], out=keys[0])
+        values[0, :, :size] = value[tile, head]
+        two_products(queries, keys, values, out[None, tile, :, head])
     return out, None

@@ -58,7 +58,8 @@ def _columns(store: Store, chain: Chain, where: str, kept: dict[str, bool]) -> p
     columns |= {name: pa.repeat(value, count) for name, value in own.items()}
     rows = json.loads(f"[{','.join(samples['metadata'].to_pylist())}]")
     taken = set(columns)
-    columns = {name: one for name, one in columns.items() if name in where or name == "row"}
+    if "columns" not in where:  # DuckDB's COLUMNS() picks them by a pattern.
+        columns = {name: one for name, one in columns.items() if name in where or name == "row"}
     untyped = shard.path.lower().removesuffix(".gz").endswith((".csv", ".tsv"))
     for field in dict.fromkeys(field for row in rows for field in row):
         name = f"metadata.{field}" if field.casefold() in taken else field

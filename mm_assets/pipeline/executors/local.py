@@ -30,6 +30,7 @@ class LocalPool:
         self._worker = Worker(inputs, run_id, self._advance, progress.note)
         processes = min(rows // _ROWS_PER_PROCESS, _MOST_PROCESSES, core_count())
         self._processes: dict[int, WorkerProcess] | None = {} if processes > 1 else None
+        self._share = core_count() // max(1, processes)
         self._threads = ThreadPoolExecutor(
             processes if processes > 1 else min(_SHARDS_AT_ONCE, core_count())
         )
@@ -60,7 +61,7 @@ class LocalPool:
     def _run(self, task: Callable[..., Any], *arguments: Any) -> Any:
         if self._processes is None:
             return self._worker.run(task, *arguments)
-        unstarted = WorkerProcess(replace(self._worker, threads=1))
+        unstarted = WorkerProcess(replace(self._worker, threads=self._share))
         return self._processes.setdefault(threading.get_ident(), unstarted).run(task, *arguments)
 
     @cached_property

@@ -42,8 +42,8 @@ class WorkerProcess:
                 raise value
             return value
         raise WorkerError(
-            f"{ending} {_TRIES} times at one task. If it ran out of memory, lower "
-            "max_vision_patch_tokens or the number of workers. Finished work is kept."
+            f"{ending} {_TRIES} times at one task. If it ran out of memory, use fewer cores, or "
+            "on a GPU lower max_vision_patch_tokens. Finished work is kept."
         )
 
     def close(self) -> None:

@@ -51,6 +51,8 @@ def release_reasons(inputs: Inputs, plan: Plan, before: Provenance) -> list[str]
     for name, what in (("exclusions", "the exclusions have"), ("credits", "a dataset's card has")):
         if before.work.inputs.get(name, work.inputs[name]) != work.inputs[name]:
             reasons += [f"{what} changed"] if name == "exclusions" or not reasons else []
+    if work.version != before.work.version:
+        reasons.append(_change("the code of split_manifest", before.work.version, work.version))
     if work.key == before.work.key:
         return reasons or ["one of its files is missing or damaged"]
     return reasons or ["its shards are not those of the source"]

@@ -74,6 +74,8 @@ class CpuStage(Stage):
     """Reports each row that it reads to the worker."""
     size: Callable[[Chain], int] | None = None
     """How many rows that will be."""
+    in_processes: bool = False
+    """Whether many rows get processes of their own, each of which loads all that `run` needs."""
 
 
 @dataclass(frozen=True, kw_only=True)

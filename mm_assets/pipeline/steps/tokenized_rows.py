@@ -81,4 +81,5 @@ STAGE = CpuStage(
     reads=reads,
     run=tokenize,
     size=size,
+    in_processes=True,
 )

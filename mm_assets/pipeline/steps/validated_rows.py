@@ -31,7 +31,8 @@ def validate(worker: Worker, chain: Chain) -> Product:
         TableWriter(inputs.store, NAME, REJECTS) as purged,
     ):
         counts = RowCounts(rejects)
-        for row in validate_rows(chain.rows(inputs.source), chain.facts, inputs.settings):
+        read = chain.rows(inputs.source)
+        for row in validate_rows(read, chain.facts, inputs.settings, worker.threads):
             if isinstance(row, Reject):
                 counts.reject(row)
             elif found := gone and exclusion_of(row.stored(), gone):
@@ -55,4 +56,5 @@ STAGE = CpuStage(
     variant=variant,
     run=validate,
     size=size,
+    in_processes=True,
 )

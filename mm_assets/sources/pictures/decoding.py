@@ -1,14 +1,17 @@
 """Image bytes to 8-bit RGB."""
 
 import io
+import os
 import struct
-import threading
+import tempfile
 import zlib
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+from filelock import FileLock
 from PIL import ExifTags, Image, ImageFile, PngImagePlugin, UnidentifiedImageError
 
 from mm_assets.errors import RowRejected
@@ -21,7 +24,6 @@ LONGEST_SIDE = 1_000_000
 """Pillow takes memory for a whole line, and for each line, before it reads any."""
 _HUGE_PIXELS = 2**25
 _STRIP_PIXELS = 2**22
-_huge_turn = threading.Lock()
 _HEIC_BRANDS = (b"heic", b"heix", b"hevc", b"heim", b"heis", b"mif1", b"msf1")
 _MOST_PNG_TEXT = 64 * 2**20
 
@@ -73,8 +75,10 @@ def is_huge(size: tuple[int, int]) -> bool:
 
 
 def memory_turn(size: tuple[int, int]) -> AbstractContextManager[object]:
-    """Huge pictures take turns, or memory would grow with the number of cores."""
-    return _huge_turn if is_huge(size) else nullcontext()
+    """Huge pictures take turns across threads and processes, or memory would grow with cores."""
+    if not is_huge(size):
+        return nullcontext()
+    return FileLock(Path(tempfile.gettempdir(), f"mm-assets-huge-picture-{os.getuid()}.lock"))
 
 
 def strips(image: Image.Image) -> Iterator[tuple[int, Image.Image]]:

@@ -75,7 +75,7 @@ class Index:
 
     @classmethod
     def mapped(cls, store: Store, file: FileRef) -> Self:
-        # A program may write to `cache.lengths`, and then gets its own copy of those pages.
+        # `torch.from_numpy(cache.lengths)` wants it writable. A write stays in this process.
         return cls(map_tensors(store.files.fetch(file), mmap.ACCESS_COPY), (store, file))
 
     @classmethod

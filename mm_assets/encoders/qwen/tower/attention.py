@@ -13,7 +13,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from mm_assets.encoders.cpu.attention import SPARE_COLUMNS, plain, two_products
+from mm_assets.encoders.cpu.attention import padded, plain, two_products
 from mm_assets.encoders.cpu.tile_threads import TileThreads
 from mm_assets.encoders.qwen.tower.layers import Placement
 from mm_assets.encoders.qwen.tower_config import TowerConfig
@@ -73,7 +73,7 @@ class _ByHeads:
         heads, patches, size = config.num_heads, len(turns), config.head_size
         self._size = size
         self._queries_keys = torch.empty(2, heads, patches, size, dtype=placement.dtype)
-        self._values = torch.ones(heads, patches, size + SPARE_COLUMNS, dtype=placement.dtype)
+        self._values = torch.ones(heads, patches, padded(size), dtype=placement.dtype)
         self._mixed = torch.empty(patches, heads, size, dtype=placement.dtype)
         spans = pairwise(accumulate(lengths, initial=0))
         self._tasks = [
