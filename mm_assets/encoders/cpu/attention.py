@@ -14,8 +14,8 @@ from torch.nn.functional import scaled_dot_product_attention
 from mm_assets.encoders.cpu import onednn
 
 _VECTOR = 16
-_TILE_SCORES = 1 << 22
-"""Scores that exist at once, however large the image."""
+_TILE_SCORES = 1 << 20
+"""Scores that exist at once, however large the image. So few stay in a core's cache."""
 _SHIFT = 70
 """exp(-70) is still a normal number, with room below it for every weight that matters."""
 _LARGEST_SUM = 2.0**-10

@@ -30,6 +30,7 @@ class TileThreads:
         self._pool = (
             torch_pool(self._size, threads // self._size, "tower") if self._size > 1 else None
         )
+        self.is_shared = self._pool is not None
 
     def tiles(self, rows: int, multiple: int) -> list[slice]:
         """Near-equal runs that cover `rows`, as many for each member, cut only at `multiple`."""

@@ -12,7 +12,7 @@ from mm_assets.encoders.qwen.tower_config import TowerConfig
 
 
 class Qwen3VLEncoder:
-    joins_pictures, shares_cores = True, False
+    joins_pictures = True
 
     def __init__(
         self,
@@ -29,6 +29,7 @@ class Qwen3VLEncoder:
         heads = ["merger", *(f"deepstack_merger_list.{tap}" for tap in taps)]
         placement = Placement.named(device, precision)
         self._tower = Tower(config, weights, heads, placement, mean=mean, std=std, rescale=rescale)
+        self.shares_cores = self._tower.shares_cores
         self._names = [CODES, *(f"deepstack_{tap}" for tap in taps)]
 
     def prepare(self, image: Image.Image, steps: Sequence[Step]) -> Tensor:

@@ -13,7 +13,7 @@ from mm_assets.encoders.qwen.tower_config import TowerConfig
 
 
 class UniAREncoder:
-    joins_pictures, shares_cores = True, False
+    joins_pictures = True
 
     def __init__(
         self,
@@ -30,6 +30,7 @@ class UniAREncoder:
         heads = ["bsq_input_proj", *(f"bsq_input_proj_list_{tap}" for tap in taps)]
         placement = Placement.named(device, precision)
         self._tower = Tower(config, weights, heads, placement, mean=mean, std=std, rescale=rescale)
+        self.shares_cores = self._tower.shares_cores
         self._bit_values = torch.tensor([128, 64, 32, 16, 8, 4, 2, 1], dtype=torch.uint8).to(device)
 
     def prepare(self, image: Image.Image, steps: Sequence[Step]) -> Tensor:

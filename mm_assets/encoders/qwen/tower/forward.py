@@ -40,6 +40,7 @@ class Tower:
             self._pool = TileThreads(torch.get_num_threads(), _TILE_VALUES // config.hidden_size)
         else:
             self._pool = TileThreads(1, None)
+        self.shares_cores = self._pool.is_shared
         weight, bias = _fold_patch_embedding(weights, mean, std, rescale)
         self._embed = Linear(weight, None, placement)
         # Interpolation keeps a constant, so the bias can ride on the table and stay in float32.
