@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 # One thread each, or two workers' idle threads spin on each other's cores.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
-BENCHES := $(addprefix bench-,feeding many_rows memory reading scaling training)
+BENCHES := $(addprefix bench-,feeding many_rows memory reading scaling smolvlm training)
 
 .PHONY: demo test test-slow lint gpu-check bench $(BENCHES)
 

@@ -8,8 +8,10 @@ import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 from PIL import Image
@@ -73,8 +75,7 @@ def main() -> None:
             command = [*COMMAND, "build", "--json", "--source", source, "--model", options.model]
             started = time.monotonic()
             build = subprocess.Popen(command, cwd=scratch, stdout=subprocess.PIPE)
-            result = json.load(build.stdout)
-            peak = os.wait4(build.pid, 0)[2].ru_maxrss * 1024
+            peak, result = _peak_bytes(build), json.load(build.stdout)
         base = base or peak
         print(
             f"{name}: {size / 1e6:,.1f} MB, {result['rows']:,} samples in {result['partitions']} "
@@ -82,6 +83,16 @@ def main() -> None:
             f"({peak / base:.2f} times the small build's)",
             flush=True,
         )
+
+
+def _peak_bytes(build: subprocess.Popen) -> int:
+    """Its own exact peak, or the highest sampled sum with its workers'."""
+    peak, process = 0, psutil.Process(build.pid)
+    while not (ended := os.wait4(build.pid, os.WNOHANG))[0]:
+        with suppress(psutil.Error):
+            peak = max(peak, sum(one.memory_info().rss for one in (process, *process.children())))
+        time.sleep(0.2)
+    return max(peak, ended[2].ru_maxrss * 1024)
 
 
 def _write(name: str, folder: Path) -> None:

@@ -101,7 +101,7 @@ def _tower(parts: Parts, pictures: Sequence[Picture]) -> None:
         f"{plain / got.peak:.0%}",
         f"{ours / got.peak:.0%}",
         "",
-        "75%",
+        "78%",
     )
     _line(
         "Bits equal to float32's",

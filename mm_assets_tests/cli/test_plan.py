@@ -5,6 +5,7 @@ from typer.testing import CliRunner
 
 from mm_assets.cli import app
 from mm_assets.pipeline.build import Build
+from mm_assets.pipeline.steps import split_manifest
 from mm_assets_tests.kit.corpus import make_row
 from mm_assets_tests.kit.edits import nudge_weight
 from mm_assets_tests.kit.project import CHESS_0, CHESS_1, MAZE
@@ -72,3 +73,10 @@ def test_plan_estimates_the_size_before_anything_is_built(project):
     project.build()
     size = sum(path.stat().st_size for path in project.store.glob("data/*/*"))
     assert estimate == pytest.approx(size, rel=0.2)
+
+
+def test_a_release_made_by_older_code_is_out_of_date_for_that_reason(project, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(split_manifest, "VERSION", 0)
+        project.build()
+    assert "the code of split_manifest: 0 ->" in plan(project)

@@ -143,6 +143,7 @@ def test_where_compares_a_csv_files_numbers_as_numbers(tmp_path):
     (chats.source / "rows.csv").write_text(f"prompt,completion,my score,good,row\n{rows}")
     where = """"my score" < 50 AND good AND "metadata.row" LIKE '1%'"""
     assert list(chats.cache(where=where).manifest["row"]) == [1]
+    assert list(chats.cache(where=f"{where} AND COLUMNS('_tokens$') > 0").manifest["row"]) == [1]
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,4 @@
+import json
 import random
 import shutil
 
@@ -14,7 +15,9 @@ from mm_assets_tests.kit.corpus import png
 def test_processes_give_the_release_that_threads_give_and_count_every_row(tmp_path, monkeypatch):
     rows = [said(f"Question {n}?", "Yes." * (n % 7)) for n in range(60)]
     project = Chats(tmp_path).write("rows.jsonl", rows)
-    expected = project.build(partition_rows=10)
+    (tmp_path / "exam.jsonl").write_text(json.dumps(said("Is it so?", "No.")))
+    settings = {"partition_rows": 10, "eval_sets": [str(tmp_path / "exam.jsonl")]}
+    expected = project.build(**settings)
     shutil.rmtree(project.store)
     before, children, counted, advance = psutil.Process().children(), set(), [], Progress.advance
 
@@ -26,9 +29,9 @@ def test_processes_give_the_release_that_threads_give_and_count_every_row(tmp_pa
     monkeypatch.setattr(Progress, "advance", watch)
     monkeypatch.setattr(local, "_ROWS_PER_PROCESS", 20)
     monkeypatch.setattr(local, "core_count", lambda: 2)
-    assert project.build(partition_rows=10)["release"] == expected["release"]
+    assert project.build(**settings)["release"] == expected["release"]
     assert sum(counted) == sum(bool(n % 7) for n in range(60))
-    assert len(children) == 4
+    assert len(children) == 4  # None for eval_overlap, whose index each would load.
     assert not any(child.is_running() for child in children)
 
 

@@ -1,6 +1,8 @@
 import io
 import random
 import struct
+import subprocess
+import sys
 import zlib
 
 import numpy as np
@@ -8,7 +10,7 @@ import pytest
 from PIL import Image, ImageFile, ImageOps, PngImagePlugin
 
 from mm_assets.errors import RowRejected
-from mm_assets.sources.pictures.decoding import FORMATS, decode_image
+from mm_assets.sources.pictures.decoding import FORMATS, decode_image, memory_turn
 from mm_assets_tests.kit.corpus import png, saved
 
 WHITE = [255, 255, 255]
@@ -148,3 +150,18 @@ def test_lack_of_memory_or_a_bug_is_no_reject(monkeypatch, raised, seen):
     monkeypatch.setattr(PngImagePlugin.PngImageFile, "load_prepare", fail)
     with pytest.raises(seen):
         decode_image(data, "visual")
+
+
+def test_a_huge_picture_waits_for_one_in_another_process_and_a_small_one_does_not():
+    script = """
+from mm_assets.sources.pictures.decoding import memory_turn
+for side in (100, 10_000):
+    with memory_turn((side, side)):
+        print(side, flush=True)
+"""
+    with memory_turn((10_000, 10_000)):
+        other = subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE, text=True)
+        assert other.stdout.readline() == "100\n"
+        with pytest.raises(subprocess.TimeoutExpired):
+            other.wait(1)
+    assert other.communicate(timeout=60)[0] == "10000\n"
