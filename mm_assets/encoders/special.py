@@ -1,4 +1,10 @@
-"""What the special cases share: families whose geometry and tower are this package's own code."""
+"""What the special cases share: families whose geometry and tower are this package's own code.
+
+For a new one, subclass `SpecialFamily` as `idefics3/` does, importing torch and transformers only
+inside methods. List it in `registry.py`, and add a case to `test_feature_families.py`. Shared code
+may need changing too: `reader/packing.py` knows only flat and Qwen position ids, and a setting for
+one family belongs in `OPTIONAL_SETTINGS`.
+"""
 
 from __future__ import annotations
 

@@ -2,7 +2,7 @@
 
 Far below zero the sigmoid is exp, and oneDNN can apply a sigmoid inside a product. So
 sigmoid(score - 70) gives unnormalised weights straight from the float32 scores. The rare query with
-a score near 70 shows in its sum, and is done again the plain way.
+a score near 70 shows in its sum, and is done again the plain way: slower, never wrong.
 """
 
 import math

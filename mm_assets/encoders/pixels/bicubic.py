@@ -58,6 +58,7 @@ def _agrees_with_pillow() -> bool:
 def _resize(image: Image.Image, size: tuple[int, int]) -> Image.Image:
     # A pixel is one word, which makes transposing cheap.
     pixels = np.frombuffer(image.tobytes("raw", "RGBX"), np.uint32).reshape(image.height, -1)
+    # Pillow 13's own rule for the order of its passes.
     down_first = image.height - size[1] > max(0, 2 * (image.width - size[0]))
     for axis in (0, 1) if down_first else (1, 0):
         target = size[1 - axis]

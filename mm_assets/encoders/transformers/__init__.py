@@ -1,1 +1,10 @@
-"""Any model in transformers, through the checkpoint's own processor and tower."""
+"""Any model in transformers, through the checkpoint's own processor and tower.
+
+- `processing` runs the processor, on pictures' shapes alone where it can. What the processor passes
+  to its tokenizer shows the markup that stands for a picture.
+- A hollow model, whose weights take no memory, shows what the tower returns and what the forward
+  takes back. That recipe is stored with the encoder contract, and travels in each batch.
+
+Idefics3 stays a special case, because this path cannot give its pictures the keys that existing
+stores use.
+"""

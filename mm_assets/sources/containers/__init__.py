@@ -1,4 +1,8 @@
-"""File formats. Each streams records, and knows nothing of what their fields mean."""
+"""File formats. Each streams records, and knows nothing of what their fields mean.
+
+For a new one, subclass `Container`, implement `records`, and add its suffixes to `_CONTAINERS`.
+Give records a `mark` wherever reading can resume, so that partitions need not start from the top.
+"""
 
 import re
 from importlib import import_module

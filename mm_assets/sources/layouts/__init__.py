@@ -1,4 +1,9 @@
-"""Layouts. Each turns a record into a conversation."""
+"""Layouts. Each turns a record into a conversation.
+
+For a new one, subclass `ChatLayout` with `name`, `needs`, `required`, `fields` and `read`, as
+`pairs.py` does, and add it to `_LAYOUTS`. A new reject reason needs a remedy in
+`pipeline/rejects.py` and a row in `docs/rejects.md`.
+"""
 
 from collections.abc import Collection
 
