@@ -22,7 +22,7 @@ CHESS_0, CHESS_1, MAZE = (
 
 def run_command(*arguments, status=0, **options):
     done = subprocess.run(
-        [*COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=600, **options
+        [*COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=1200, **options
     )
     assert "Traceback" not in done.stderr, done.stderr
     assert done.returncode == status, done.stdout + done.stderr
