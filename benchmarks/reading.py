@@ -1,8 +1,12 @@
 """Shuffled, collated samples a second beside `datasets` and LitData, and epoch planning.
 
-    python -m benchmarks.reading [--rounds 5] [--workers 2] [--cpu-time]
+    python -m benchmarks.reading [--rounds 3] [--workers 2] [--cpu-time]
 
 Needs the `bench` extra. It first builds a store of bits and one of features.
+
+All three map their files. `datasets` is read with one Arrow query a batch, and both it and LitData
+collate with `pad_sequence` and `numpy.unpackbits`. Each must first give every sample once, in
+batches equal to ours. Planning is timed from making the sampler to listing one rank's batches.
 """
 
 import argparse
@@ -291,7 +295,7 @@ def compare_planning(rounds, clock):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--workers", type=int, default=2)
     parser.add_argument("--cpu-time", action="store_true", help="steadier on a busy machine")
     arguments = parser.parse_args()
