@@ -18,6 +18,13 @@ Part = str | int
 PictureContent = bytes | str | RowRejected
 """The bytes, a path as it was typed, or the reason why there is neither."""
 
+# Made once, since `json.dumps` makes an encoder for each call that has an option.
+compact_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
+_canonical = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
+_with_digests = json.JSONEncoder(
+    default=lambda v: hashlib.sha256(v).hexdigest() if isinstance(v, bytes) else str(v)
+).encode
+
 
 @dataclass(frozen=True)
 class Message:
@@ -86,7 +93,7 @@ class Conversation:
     warnings: tuple[str, ...] = ()
     """Each a kind, or `kind:subject`. They are counted for the partition, and not stored."""
 
-    @property
+    @cached_property
     def image_roles(self) -> list[ImageRole]:
         return [
             "generated_state" if message.taught else "observation"
@@ -117,19 +124,18 @@ class Conversation:
             return [message.role, parts, message.taught, message.extra]
 
         whole = [list(map(spelled, self.messages)), list(map(spelled, self.rejected)), self.tools]
-        text = json.dumps(whole, sort_keys=True, separators=(",", ":"))
-        return hashlib.sha256(text.encode()).hexdigest()
+        return hashlib.sha256(_canonical(whole).encode()).hexdigest()
 
     def prompt_ids(self, scope: str = "", wording: str | None = None) -> tuple[str, str]:
         """Of the first user turn with its pictures, and of those pictures alone if it has any."""
         first = next(message for message in self.messages if message.role == "user")
         digests = [bytes.fromhex(self.images[index].sha256) for index in first.images]
         words = " ".join((wording or " ".join(first.texts)).split()).casefold()
-        whole, pictures = (
-            hashlib.sha256(b"\0".join([scope.encode(), text.encode(), *digests])).hexdigest()
-            for text in (words, "" if digests else words)
-        )
-        return whole, pictures
+
+        def digest(text: str) -> str:
+            return hashlib.sha256(b"\0".join([scope.encode(), text.encode(), *digests])).hexdigest()
+
+        return (whole := digest(words)), digest("") if digests else whole
 
     def as_json(self) -> dict[str, Any]:
         """All but the pictures and the warnings."""
@@ -157,11 +163,7 @@ class Conversation:
 
 def fields_id(fields: Mapping[str, Any], pictures: Iterable[str]) -> str:
     """Of a row as it was written, and its pictures' digests. No setting rewords that."""
-
-    def spelled(value: Any) -> str:
-        return hashlib.sha256(value).hexdigest() if isinstance(value, bytes) else str(value)
-
-    text = json.dumps([sorted(fields.items(), key=lambda f: f[0]), list(pictures)], default=spelled)
+    text = _with_digests([sorted(fields.items(), key=lambda f: f[0]), list(pictures)])
     return hashlib.sha256(text.encode()).hexdigest()
 
 

@@ -1,8 +1,5 @@
 """Failures that a user can mend. Any other exception is a bug, and keeps its traceback."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 CHANGED = "changed during the build. Build again once it is still"
 """Follows the name of a file that is not what was planned."""
 
@@ -51,19 +48,25 @@ class RowRejected(Exception):
         self.detail = detail
 
 
-@contextmanager
-def working_on(place: str) -> Iterator[None]:
-    """Makes a crash name the shard or row that it happened at. The innermost place is kept."""
-    try:
-        yield
-    except (MMAssetsError, RowRejected):
-        raise
-    except MemoryError as error:
-        raise ShardError(
-            f"Memory ran out at {place}. Give the build more, or lower max_image_pixels or "
-            "max_text_characters so that such a row is rejected."
-        ) from error
-    except Exception as error:
+class working_on:
+    """Makes a crash name the shard or row that it happened at. The innermost place is kept.
+
+    Not a generator, which would cost a short row as much as parsing it does.
+    """
+
+    def __init__(self, place: str) -> None:
+        self._place = place
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if not isinstance(error, Exception) or isinstance(error, MMAssetsError | RowRejected):
+            return
+        if isinstance(error, MemoryError):
+            raise ShardError(
+                f"Memory ran out at {self._place}. Give the build more, or lower max_image_pixels "
+                "or max_text_characters so that such a row is rejected."
+            ) from error
         if not any(note.startswith("At ") for note in getattr(error, "__notes__", ())):
-            error.add_note(f"At {place}.")
-        raise
+            error.add_note(f"At {self._place}.")

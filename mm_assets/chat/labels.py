@@ -2,17 +2,21 @@
 
 import re
 from array import array
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import cycle
 
 import numpy as np
 
-from mm_assets.chat.vocabulary import Vocabulary
+from mm_assets.chat.vocabulary import Encoded, Run, Vocabulary
 from mm_assets.conversation import IGNORED
+from mm_assets.errors import RowRejected
 
 Span = list[int]
 """The first position, and the one after the last."""
+_Marks = bytes
+"""A 0 or a 1: one for a whole piece, or in a `placed` run one for each character."""
+_MARKS = (b"\0", b"\1")
 _ONES = re.compile(b"\1+")
 
 
@@ -44,15 +48,19 @@ class Rendered:
 
 
 class Labeller:
-    """Neighbouring texts are tokenised as one string, and can never form a control token."""
+    """Neighbouring texts are tokenised as one string, and can never form a control token.
 
-    def __init__(self, vocabulary: Vocabulary) -> None:
-        self._vocabulary = vocabulary
-        self._run: list[tuple[str, bool, bool]] = []
+    It only collects its `runs`, so that those of many conversations can be tokenised at once.
+    """
+
+    def __init__(self, vocabulary: Vocabulary, warnings: tuple[str, ...]) -> None:
+        self.runs: list[Run] = []
+        self._vocabulary, self._warnings = vocabulary, warnings
+        self._texts: list[tuple[str, bool, bool]] = []
         self._last_control: str | None = None
-        # Not arrays, since most pieces are so short that NumPy's calls would be the whole cost.
-        self._ids, self._in_reply, self._labelled = array("i"), bytearray(), bytearray()
-        self._images: list[list[Span]] = []
+        self._pieces: list[tuple[Run | Sequence[int], _Marks, _Marks]] = []
+        self._images: list[list[int]] = []
+        """The numbers of each one's pieces."""
         self._target: list[str] = []
 
     def open(self) -> None:
@@ -61,7 +69,7 @@ class Labeller:
 
     def text(self, text: str, in_reply: bool, labelled: bool = True) -> None:
         if text:
-            self._run.append((text, in_reply, in_reply and labelled))
+            self._texts.append((text, in_reply, in_reply and labelled))
             self._note(text, in_reply)
 
     def control(self, token: str, in_reply: bool, labelled: bool = True, count: int = 1) -> None:
@@ -76,52 +84,72 @@ class Labeller:
             self.text(before, in_reply)
             self.control(token, in_reply)
             self.text(after, in_reply)
-        self._images.append(spans := [])
+        self._images.append(pads := [])
         repeats = cycle(scaffold.repeats)
         for position, part in enumerate(self._vocabulary.split(scaffold.markup)):
             if not position % 2:
                 self.text(part, in_reply, False)
             elif part == scaffold.pad:
-                self.control(part, in_reply, False, count := next(repeats))
-                spans.append([len(self._ids) - count, len(self._ids)])
+                self.control(part, in_reply, False, next(repeats))
+                pads.append(len(self._pieces) - 1)
             else:
                 self.control(part, in_reply, part in scaffold.taught)
 
     def cut(self, next_control: str | None = None) -> None:
         """No token spans this place. One that spans a reply's edge belongs to the reply."""
-        if not self._run:
+        if not self._texts:
             return
-        texts, *flags = zip(*self._run, strict=True)
-        self._run.clear()
-        between = ("".join(texts), self._last_control, next_control)
-        self._last_control = None
-        if all(len(set(some)) == 1 for some in flags):
-            self._add(self._vocabulary.encode(*between), flags[0][0], flags[1][0])
-            return
-        ids, offsets = self._vocabulary.encode_with_offsets(*between)
-        self._ids.extend(ids)
-        for some, marks in zip(flags, (self._in_reply, self._labelled), strict=True):
-            each = b"".join(bytes([flag]) * len(t) for flag, t in zip(some, texts, strict=True))
-            marks += bytes([1 in each[start:stop] for start, stop in offsets])
+        texts, in_reply, labelled = zip(*self._texts, strict=True)
+        placed = len({*in_reply}) > 1 or len({*labelled}) > 1
+        self.runs.append(run := Run("".join(texts), self._last_control, next_control, placed))
+        self._texts, self._last_control = [], None
+        if placed:
+            self._pieces.append((run, _spread(in_reply, texts), _spread(labelled, texts)))
+        else:
+            self._add(run, in_reply[0], labelled[0])
 
-    def finish(self, warnings: tuple[str, ...]) -> Rendered:
-        self.cut()
-        input_ids = np.frombuffer(self._ids, np.int32)
-        labelled = np.frombuffer(self._labelled, np.bool_)
+    def finish(self, encoded: Mapping[Run, Encoded]) -> Rendered:
+        """After a last `cut`. Raises `RowRejected`."""
+        # Not NumPy's arrays, since most pieces are so short that its calls would be the whole cost.
+        ids, in_reply, labelled, starts = array("i"), bytearray(), bytearray(), [0]
+        for piece, replying, labelling in self._pieces:
+            if isinstance(piece, Run) and piece.placed:
+                ids.extend((found := encoded[piece]).ids)
+                in_reply += (marks := _for_tokens(replying, found))
+                labelled += marks if labelling == replying else _for_tokens(labelling, found)
+            else:
+                ids.extend(own := encoded[piece].ids if isinstance(piece, Run) else piece)
+                in_reply += replying * len(own)
+                labelled += labelling * len(own)
+            starts.append(len(ids))
+        if in_reply.find(1) < 1:
+            raise RowRejected("template_drops_reply", "it gives a reply no token to follow")
+        labels = array("i", [IGNORED]) * len(ids)
+        for taught in _ONES.finditer(labelled):
+            start, stop = taught.span()
+            labels[start:stop] = ids[start:stop]
         return Rendered(
-            input_ids=input_ids,
-            labels=np.where(labelled, input_ids, np.int32(IGNORED)),
-            reply_spans=[list(found.span()) for found in _ONES.finditer(self._in_reply)],
-            image_spans=self._images,
+            input_ids=np.frombuffer(ids, np.int32),
+            labels=np.frombuffer(labels, np.int32),
+            reply_spans=[list(found.span()) for found in _ONES.finditer(in_reply)],
+            image_spans=[[starts[pad : pad + 2] for pad in pads] for pads in self._images],
             target_render="".join(self._target),
-            warnings=warnings,
+            warnings=self._warnings,
         )
 
     def _note(self, text: str, in_reply: bool) -> None:
         if in_reply or self._target:
             self._target.append(text)
 
-    def _add(self, ids: Sequence[int], in_reply: bool, labelled: bool) -> None:
-        self._ids.extend(ids)
-        self._in_reply += bytes([in_reply]) * len(ids)
-        self._labelled += bytes([labelled]) * len(ids)
+    def _add(self, piece: Run | Sequence[int], in_reply: bool, labelled: bool) -> None:
+        self._pieces.append((piece, _MARKS[in_reply], _MARKS[labelled]))
+
+
+def _spread(flags: Sequence[bool], texts: Sequence[str]) -> _Marks:
+    return b"".join([_MARKS[flag] * len(text) for flag, text in zip(flags, texts, strict=True)])
+
+
+def _for_tokens(marks: _Marks, encoded: Encoded) -> bytes:
+    """A token is marked if any of its characters is."""
+    moved = bytes(-encoded.shift) + marks if encoded.shift < 0 else marks[encoded.shift :]
+    return bytes([1 in moved[start:stop] for start, stop in encoded.offsets])

@@ -84,9 +84,14 @@ class ChatTemplate:
                 "for a Qwen model set chat_template to chatml."
             ) from None
 
-    def render(
+    def render(self, conversation: Conversation, scaffolds: Sequence[Scaffold]) -> Rendered:
+        """Raises `RowRejected`."""
+        draft = self.draft(conversation, scaffolds)
+        return draft.finish(self._vocabulary.encode(draft.runs))
+
+    def draft(
         self, conversation: Conversation, scaffolds: Sequence[Scaffold], *, rejected: bool = False
-    ) -> Rendered:
+    ) -> Labeller:
         """Of the conversation, or of its `rejected` side. Raises `RowRejected`."""
         own = conversation.rejected_side if rejected else conversation.messages
         messages = own if own[0].role == "system" else (*self._system, *own)
@@ -109,14 +114,13 @@ class ChatTemplate:
             replies = [self._reply(chat, number, tools, whole) for number in taught]
         if not self._control.search(whole, *replies[-1]):
             warnings.add("template_never_ends_reply")
-        texts = " ".join(text for message in messages for text in message.texts)
-        if len(_EMPTY_THINKING.findall(whole)) > len(_EMPTY_THINKING.findall(texts)):
-            warnings.add("template_adds_thinking")
-        labeller = self._label(whole, replies, scaffolds, conversation.reply_apart)
-        rendered = labeller.finish(tuple(sorted(warnings)))
-        if not rendered.reply_spans or rendered.reply_spans[0][0] == 0:
-            raise RowRejected("template_drops_reply", "it gives a reply no token to follow")
-        return rendered
+        if thoughts := _EMPTY_THINKING.findall(whole):
+            texts = " ".join(text for message in messages for text in message.texts)
+            if len(thoughts) > len(_EMPTY_THINKING.findall(texts)):
+                warnings.add("template_adds_thinking")
+        labeller = Labeller(self._vocabulary, tuple(sorted(warnings)))
+        self._label(labeller, whole, replies, scaffolds, conversation.reply_apart)
+        return labeller
 
     def _choose_form(self, role: str) -> None:
         """Some templates take a role's content only as a string, and print a list as it is."""
@@ -139,14 +143,15 @@ class ChatTemplate:
                     {"type": "text", "text": hide(p)} if isinstance(p, str) else {"type": "image"}
                     for p in message.parts
                 ],
-                **hide(_with_aliases(message.extra)),
+                **(hide(_with_aliases(message.extra)) if message.extra else {}),
             }
             for message in messages
         ]
 
     def _run(self, chat: Chat, tools: Sequence[Any], *, prompt: bool = False, **more: Any) -> str:
         named = {**self._vocabulary.named, "strftime_now": self._clock, **more}
-        chat = [_with_text(one) if one["role"] in self._as_text else one for one in chat]
+        if self._as_text:
+            chat = [_with_text(one) if one["role"] in self._as_text else one for one in chat]
         try:
             return self._template.render(
                 messages=chat, tools=tools or None, add_generation_prompt=prompt, **named
@@ -196,12 +201,13 @@ class ChatTemplate:
 
     def _label(
         self,
+        labeller: Labeller,
         whole: str,
         replies: Sequence[tuple[int, int]],
         scaffolds: Sequence[Scaffold],
         apart: bool,
-    ) -> Labeller:
-        labeller, images = Labeller(self._vocabulary), iter(scaffolds)
+    ) -> None:
+        images = iter(scaffolds)
         if not whole.startswith(self._vocabulary.named.get("bos_token") or _STAND_IN):
             labeller.open()
         in_reply = bytearray(len(whole))
@@ -222,7 +228,7 @@ class ChatTemplate:
                     labeller.control(token, bool(in_reply[done - 1]))
             elif start >= done:
                 labeller.text(self._typed.reveal(whole[start:end]), bool(in_reply[start]))
-        return labeller
+        labeller.cut()
 
 
 def _with_text(message: dict[str, Any]) -> dict[str, Any]:

@@ -21,13 +21,14 @@ class TypedTokens:
 
     def hide(self, value: Any) -> Any:
         """In a text, or in every text of a JSON value."""
+        if isinstance(value, str):
+            return self._hidden(value) if any(map(value.__contains__, self._masks)) else value
         if isinstance(value, dict):
             return {self.hide(key): self.hide(item) for key, item in value.items()}
-        if isinstance(value, list | tuple):
-            return list(map(self.hide, value))
-        if not isinstance(value, str):
-            return value
-        text = self._token.sub(lambda token: self._masks[token[0][0]] + token[0][1:], value)
+        return list(map(self.hide, value)) if isinstance(value, list | tuple) else value
+
+    def _hidden(self, text: str) -> str:
+        text = self._token.sub(lambda token: self._masks[token[0][0]] + token[0][1:], text)
         # A template that moves pictures may join a token's two halves.
         for first, mask in self._masks.items():
             head, found, tail = text.rpartition(first)

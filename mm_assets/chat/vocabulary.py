@@ -4,8 +4,7 @@ import json
 import re
 import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from tokenizers import AddedToken, Tokenizer, pre_tokenizers
@@ -16,6 +15,24 @@ from mm_assets.errors import ModelError
 from mm_assets.io.digests import digest_json
 
 _MATCHING_FLAGS = ("single_word", "lstrip", "rstrip", "normalized")
+
+
+class Run(NamedTuple):
+    """A text, with the control tokens that it follows and precedes."""
+
+    text: str
+    after: str | None = None
+    before: str | None = None
+    placed: bool = False
+    """Whether its tokens' places are wanted, which takes half as long again."""
+
+
+class Encoded(NamedTuple):
+    ids: list[int]
+    offsets: Sequence[tuple[int, int]]
+    """Each token's first character and last plus one, if the run is `placed`."""
+    shift: int
+    """What turns an offset into a place in the run's text."""
 
 
 class Vocabulary:
@@ -75,8 +92,6 @@ class Vocabulary:
         self._leads = {normalized: uuid.uuid4().hex for normalized in (False, True)}
         used = {self._flags[token]["normalized"] for token in self.controls}
         self._tokenizer.add_tokens([AddedToken(self._leads[n], normalized=n) for n in used])
-        # A row is rendered once for each cap that is tried, mostly from the same runs of text.
-        self.encode = lru_cache(maxsize=256)(self._encode)
 
     def token_id(self, token: str) -> int | None:
         return self._tokenizer.token_to_id(token)
@@ -85,19 +100,18 @@ class Vocabulary:
         """Text and control tokens by turns, starting and ending with a text that may be empty."""
         return self._control.split(markup)
 
-    def encode_with_offsets(
-        self, text: str, after: str | None = None, before: str | None = None
-    ) -> tuple[list[int], list[tuple[int, int]]]:
-        """Ids, and each one's first character and last plus one.
-
-        They are those that the text has between these control tokens, within a longer one.
-        """
-        whole, shift = self._in_context(text, after, before)
-        (encoding,) = self._tokenizer.encode_batch([whole], add_special_tokens=False)
-        offsets = [
-            (max(a + shift, 0), max(b + shift, 0)) for a, b in encoding.offsets[bool(after) :]
-        ]
-        return encoding.ids[bool(after) :], offsets
+    def encode(self, runs: Iterable[Run]) -> dict[Run, Encoded]:
+        """The ids that each has between its control tokens, within a longer text."""
+        distinct, found, tokenizer = set(runs), {}, self._tokenizer
+        for placed, call in ((False, tokenizer.encode_batch_fast), (True, tokenizer.encode_batch)):
+            some = {run: self._in_context(run) for run in distinct if run.placed == placed}
+            encodings = call([whole for whole, _ in some.values()], add_special_tokens=False)
+            for (run, (_, shift)), encoding in zip(some.items(), encodings, strict=True):
+                own = slice(bool(run.after), None)
+                found[run] = Encoded(
+                    encoding.ids[own], encoding.offsets[own] if placed else (), shift
+                )
+        return found
 
     def decode(self, ids: np.ndarray) -> str:
         return self._tokenizer.decode(ids.tolist(), skip_special_tokens=False)
@@ -107,14 +121,9 @@ class Vocabulary:
         opening = {"opening": self.opening} if self.opening else {}
         return identity | {"control_tokens": digest_json(self.controls), **opening}
 
-    def _encode(self, text: str, after: str | None = None, before: str | None = None) -> list[int]:
-        whole, _ = self._in_context(text, after, before)
-        # The batch call, unlike the single one, lets other threads run.
-        (encoding,) = self._tokenizer.encode_batch_fast([whole], add_special_tokens=False)
-        return encoding.ids[bool(after) :]
-
-    def _in_context(self, text: str, after: str | None, before: str | None) -> tuple[str, int]:
-        """What to tokenise, and what turns a place in that into one in `text`."""
+    def _in_context(self, run: Run) -> tuple[str, int]:
+        """What to tokenise, and what turns a place in that into one in the run's text."""
+        text, after, before, _ = run
         if before and self._flags[before]["lstrip"]:
             text = text.rstrip()
         if not after:

@@ -10,13 +10,15 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+_canonical = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
+
 
 def digest_bytes(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()
 
 
 def digest_json(value: Any) -> str:
-    return digest_bytes(json.dumps(value, sort_keys=True, separators=(",", ":")).encode())
+    return digest_bytes(_canonical(value).encode())
 
 
 def digest_file(path: Path) -> str:

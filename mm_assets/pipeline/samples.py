@@ -1,23 +1,27 @@
 """Turns one conversation into a sample, from its text and its pictures' sizes alone."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from mm_assets.bursts import bursts
 from mm_assets.conversation import IGNORED, Picture
 from mm_assets.encoders.interface import Sizing
-from mm_assets.errors import RowRejected
+from mm_assets.errors import RowRejected, working_on
 from mm_assets.io.digests import digest_json
 from mm_assets.pipeline.inputs import Inputs
 from mm_assets.sources.validation import ValidRow
 from mm_assets.store.formats.tokens import content_key
 
 if TYPE_CHECKING:
-    from mm_assets.chat.labels import Rendered
+    from mm_assets.chat.labels import Labeller, Rendered
+    from mm_assets.chat.vocabulary import Encoded, Run
+
+_spell_metadata = json.JSONEncoder(ensure_ascii=False).encode
 
 
 @dataclass(frozen=True)
@@ -86,14 +90,14 @@ class Sample:
             **self.row.ids,
             "content_key": self.content_key,
             "sequence_length": len(self.rendered.input_ids),
-            "supervised_tokens": int((self.rendered.labels != IGNORED).sum()),
+            "supervised_tokens": int(np.count_nonzero(self.rendered.labels != IGNORED)),
             "generated_images": conversation.image_roles.count("generated_state"),
             "visual_positions": sum(sizing.positions for sizing in self.sizings),
             "selected_cap": self.cap,
             "trace_problem_image_columns": conversation.misplaced_images,
             "image_columns": [picture.key for picture in conversation.images],
             "image_keys": self.image_keys,
-            "metadata": json.dumps(conversation.metadata, ensure_ascii=False),
+            "metadata": _spell_metadata(conversation.metadata),
         }
 
     def image_rows(self) -> dict[str, dict[str, Any]]:
@@ -113,29 +117,73 @@ class Sample:
         return list(zip(self.row.conversation.images, self.sizings, strict=True))
 
 
+class _Draft(NamedTuple):
+    """A row under the first of `caps`, of which only the texts' tokens are unknown."""
+
+    caps: Sequence[int | None]
+    sizings: list[Sizing]
+    sides: "list[Labeller]"
+
+
 class SampleMaker:
+    """Gives a row the first cap that fits. Nothing is ever truncated."""
+
     def __init__(self, inputs: Inputs) -> None:
         self._family = inputs.model.family
-        self._template = self._family.template()
+        self._template, self._vocabulary = self._family.template(), self._family.vocabulary()
         self.geometry = self._family.geometry
 
-    def make(self, row: ValidRow) -> Sample:
-        """Uses the first cap that fits. Raises `RowRejected`; nothing is ever truncated."""
-        conversation, settings = row.conversation, self._family.settings
+    def make(self, row: ValidRow, caps: Sequence[int | None] = ()) -> Sample:
+        """Raises `RowRejected`."""
+        draft = self._draft(row, caps)
+        return self._finish(row, draft, self._encode([draft]))
+
+    def make_all(
+        self, rows: Iterable[ValidRow], shard: str
+    ) -> Iterator[tuple[ValidRow, Sample | RowRejected]]:
+        """The same, with the texts of many rows tokenised at once."""
+
+        def attempt(step: Any, row: ValidRow, *more: Any) -> tuple[ValidRow, Any]:
+            try:
+                with working_on(f"{shard}, row {row.row}"):
+                    return row, step(row, *more)
+            except RowRejected as why:
+                return row, why
+
+        for burst in bursts(attempt(self._draft, row) for row in rows):
+            encoded = self._encode(one for _, one in burst if isinstance(one, _Draft))
+            yield from [
+                attempt(self._finish, row, one, encoded) if isinstance(one, _Draft) else (row, one)
+                for row, one in burst
+            ]
+
+    def _draft(self, row: ValidRow, caps: Sequence[int | None] = ()) -> _Draft:
+        conversation, family = row.conversation, self._family
+        caps = caps or (self.geometry.caps if conversation.images else (None,))
+        sizings = family.sizings(conversation, caps[0])
+        if not self._fits(sum(sizing.positions for sizing in sizings), caps):
+            return self._draft(row, caps[1:])
         speakers = [message.role for message in conversation.messages for _ in message.images]
-        limit = settings.max_sequence_length
-        for cap in self.geometry.caps if conversation.images else (None,):
-            sizings = self._family.sizings(conversation, cap)
-            length = sum(sizing.positions for sizing in sizings)
-            if length > limit:
-                continue
-            scaffolds = list(map(self._family.scaffold, sizings, speakers))
-            rendered, other = self._template.render(conversation, scaffolds), None
-            if conversation.rejected:
-                other = self._template.render(conversation, scaffolds, rejected=True)
-            length = max(len(side.input_ids) for side in (rendered, other) if side)
-            if length <= limit:
-                return Sample(row, cap, sizings, rendered, other, settings.decode)
-        raise RowRejected(
-            "context_overflow", f"needs at least {length} tokens; max_sequence_length is {limit}"
-        )
+        scaffolds = list(map(family.scaffold, sizings, speakers))
+        sides = [self._template.draft(conversation, scaffolds)]
+        if conversation.rejected:
+            sides.append(self._template.draft(conversation, scaffolds, rejected=True))
+        return _Draft(caps, sizings, sides)
+
+    def _encode(self, drafts: Iterable[_Draft]) -> "dict[Run, Encoded]":
+        return self._vocabulary.encode(r for one in drafts for s in one.sides for r in s.runs)
+
+    def _finish(self, row: ValidRow, draft: _Draft, encoded: "Mapping[Run, Encoded]") -> Sample:
+        sides = [side.finish(encoded) for side in draft.sides]
+        if not self._fits(max(len(side.input_ids) for side in sides), draft.caps):
+            return self.make(row, draft.caps[1:])
+        other, decode = sides[1] if sides[1:] else None, self._family.settings.decode
+        return Sample(row, draft.caps[0], draft.sizings, sides[0], other, decode)
+
+    def _fits(self, length: int, caps: Sequence[int | None]) -> bool:
+        """Raises `RowRejected` instead if it does not, and no other cap is left."""
+        limit = self._family.settings.max_sequence_length
+        if length > limit and len(caps) == 1:
+            needs = f"needs at least {length} tokens; max_sequence_length is {limit}"
+            raise RowRejected("context_overflow", needs)
+        return length <= limit

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
 
+from mm_assets.bursts import in_bursts
 from mm_assets.errors import working_on
 from mm_assets.sources.containers.base import (
     GZIP_DAMAGE,
@@ -108,22 +109,23 @@ def make_outline(
         some_paths = heapq.nsmallest(_PATHS_SAMPLED, {*some_paths, *paths}, key=_shuffled)
         first, digest, paths, filled = rows, hashlib.sha256(), set(), 0.0
 
-    for record in _every_record(container, name, unread_columns(columns, layout)):
+    for record in in_bursts(_every_record(container, name, unread_columns(columns, layout))):
         rows += 1
         if record.mark:
             marks.append(record.mark)
         if schema is None:
             _add_types(columns, record)
         with working_on(f"{name}, row {record.number}"):
-            for content in layout.picture_contents(record):
-                embeds = embeds or isinstance(content, bytes)
-                paths.update([str(content)] if may_open(content) else [])
+            spelled = "" if whole else repr([record.fields, record.fault, record.members])
+            if whole or layout.may_show_pictures(record, spelled):
+                for content in layout.picture_contents(record):
+                    embeds = embeds or isinstance(content, bytes)
+                    paths.update([str(content)] if may_open(content) else [])
             if whole:
                 continue
-            spelled = repr([record.fields, record.fault, record.members]).encode(errors="replace")
-            row_digest = hashlib.sha256(spelled).digest()
+            row_digest = hashlib.sha256(data := spelled.encode(errors="replace")).digest()
             digest.update(row_digest)
-            share = max(1 / layout.settings.partition_rows, len(spelled) / PARTITION_BYTES)
+            share = max(1 / layout.settings.partition_rows, len(data) / PARTITION_BYTES)
             filled += share
             # None in the first half and one in each further half, so the mean is one whole.
             draw = int.from_bytes(row_digest[:8]) / 2**64

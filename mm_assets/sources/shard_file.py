@@ -121,7 +121,7 @@ class ShardFile:
 
         def scan() -> dict[str, Any]:
             with self._container(self._folder.is_remote and self._is_streamed) as container:
-                return asdict(outlines.make_outline(container, self.name, layout, keep_paths))
+                return vars(outlines.make_outline(container, self.name, layout, keep_paths))
 
         with self._naming_failures(), working_on(self.name):
             return Outline(**self._memo.remember(self._outline_key(), scan))

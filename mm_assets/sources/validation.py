@@ -4,9 +4,11 @@ import json
 from collections.abc import Generator, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from operator import itemgetter
 from typing import Any, Self
 
-from mm_assets.conversation import Conversation, Picture, fields_id
+from mm_assets.bursts import in_bursts
+from mm_assets.conversation import Conversation, Picture, compact_json, fields_id
 from mm_assets.errors import RowRejected, working_on
 from mm_assets.io.digests import digest_bytes
 from mm_assets.io.folder import LFS_POINTER
@@ -48,12 +50,11 @@ class ValidRow:
         return self.ids["row"]
 
     def stored(self) -> dict[str, Any]:
-        text = json.dumps(self.conversation.as_json(), ensure_ascii=False, separators=(",", ":"))
         return {
             **self.ids,
             "fields_id": self.fields_id,
             "pixels_id": self.conversation.pixels_id,
-            "conversation": text,
+            "conversation": compact_json(self.conversation.as_json()),
             "images": list(map(vars, self.conversation.images)),
         }
 
@@ -84,8 +85,10 @@ def validate_rows(
         address = sample_id(facts.config, facts.path, row.number)
         try:
             with working_on(f"{facts.path}, row {row.number}"):
-                images = check.pictures(row)
-                conversation = replace(row.conversation(), images=images, warnings=row.warnings())
+                images, warnings = check.pictures(row), row.warnings()
+                conversation = row.conversation()
+                if images or warnings:
+                    conversation = replace(conversation, images=images, warnings=warnings)
                 groups = row.layout.group_ids(row.record, facts.config, conversation)
         except RowRejected as rejected:
             return Reject(address, facts.path, row.number, rejected.reason, rejected.detail)
@@ -95,13 +98,14 @@ def validate_rows(
         written = fields_id(row.layout.shown(row.record), (image.sha256 for image in images))
         return ValidRow(ids, conversation, written)
 
-    def has_no_picture(row: Row) -> bool:
+    def read(row: Row) -> tuple[Row, bool]:
+        """With whether it has no picture to decode."""
         with suppress(RowRejected), working_on(f"{facts.path}, row {row.number}"):
-            return not row.conversation().images
-        return True
+            return row, not row.conversation().images
+        return row, True
 
-    threads = threads or core_count()
-    return map_ahead(judge, rows, threads, 4 * threads, has_no_picture)
+    threads, ready = threads or core_count(), in_bursts(map(read, in_bursts(rows)))
+    return map_ahead(lambda one: judge(one[0]), ready, threads, 4 * threads, itemgetter(1))
 
 
 class PictureCheck:
@@ -113,6 +117,8 @@ class PictureCheck:
 
     def pictures(self, row: Row) -> tuple[Picture, ...]:
         conversation = row.conversation()
+        if not conversation.images:
+            return ()
         checked, faults = [], []
         drawn = {n for message in conversation.messages if message.taught for n in message.images}
         for number, picture in enumerate(conversation.images):

@@ -199,7 +199,7 @@ def test_a_crash_while_a_shard_is_scanned_names_it_and_the_row(
             raise crash
         return sound(*arguments)
 
-    write_rows(tmp_path / "A" / "a.jsonl", questions(200))
+    write_rows(tmp_path / "A" / "a.jsonl", [{**one, "images": []} for one in questions(200)])
     monkeypatch.setattr(module, step, failing)
     seen = ShardError if crash is MemoryError else crash
     with pytest.raises(seen, match=rf"[Aa]t A/a\.jsonl, row {row}\."):

@@ -63,6 +63,7 @@ class WorkerProcess:
                 env={
                     **os.environ,
                     "OMP_NUM_THREADS": str(worker.threads),
+                    "RAYON_NUM_THREADS": str(worker.threads),
                     # With -P, it imports what this process does, and not from the working folder.
                     "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
                 },

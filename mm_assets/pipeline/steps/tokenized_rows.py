@@ -1,10 +1,10 @@
 """Writes a partition's samples, and the list of distinct images that they need features for."""
 
-from collections import Counter
 from typing import Any
 
+from mm_assets.bursts import in_bursts
 from mm_assets.encoders.interface import SIZING_SETTINGS
-from mm_assets.errors import RowRejected, working_on
+from mm_assets.errors import RowRejected
 from mm_assets.pipeline.executors.worker import Worker
 from mm_assets.pipeline.inputs import Chain, Inputs
 from mm_assets.pipeline.row_counts import RowCounts
@@ -30,7 +30,7 @@ def tokenize(worker: Worker, chain: Chain) -> Product:
     maker = SampleMaker(worker.inputs)
     geometry = maker.geometry.describe()
     distinct: dict[str, dict[str, Any]] = {}
-    totals = Counter(tokens=0, image_uses=0, visual_positions=0)
+    totals = dict.fromkeys(("tokens", "image_uses", "visual_positions"), 0)
     with (
         store.temporary() as path,
         TokensWriter(path) as tokens,
@@ -39,24 +39,20 @@ def tokenize(worker: Worker, chain: Chain) -> Product:
         TableWriter(store, NAME, IMAGES) as images,
     ):
         counts = RowCounts(rejects)
-        for row in map(ValidRow.from_stored, stream_rows(store, chain.file("rows"))):
+        rows = in_bursts(map(ValidRow.from_stored, stream_rows(store, chain.file("rows"))))
+        for row, sample in maker.make_all(rows, shard):
             worker.advance(1)
-            try:
-                with working_on(f"{shard}, row {row.row}"):
-                    sample = maker.make(row)
-            except RowRejected as why:
-                counts.reject(Reject(row.sample_id, shard, row.row, why.reason, why.detail))
+            if isinstance(sample, RowRejected):
+                counts.reject(Reject(row.sample_id, shard, row.row, sample.reason, sample.detail))
                 continue
             other = sample.rejected.warnings if sample.rejected else ()
             counts.accept(row.row, [*sample.rendered.warnings, *other])
             tokens.add(**sample.tensors(), record=sample.record(geometry))
             samples.add(described := sample.table_row())
             distinct.update(sample.image_rows())
-            totals.update(
-                tokens=described["sequence_length"],
-                image_uses=len(sample.sizings),
-                visual_positions=described["visual_positions"],
-            )
+            totals["tokens"] += described["sequence_length"]
+            totals["image_uses"] += len(sample.sizings)
+            totals["visual_positions"] += described["visual_positions"]
         # Sorted, so that neither the order of rows nor their text can change the list.
         keys = sorted(distinct)
         for key in keys:

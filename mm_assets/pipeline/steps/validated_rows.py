@@ -1,5 +1,6 @@
 """Sorts a partition's rows into conversations, with their ids and pictures' facts, and rejects."""
 
+from mm_assets.bursts import in_bursts
 from mm_assets.pipeline.choosing.excluded import exclusion_of, purged_row
 from mm_assets.pipeline.executors.worker import Worker
 from mm_assets.pipeline.inputs import Chain, Inputs
@@ -32,7 +33,7 @@ def validate(worker: Worker, chain: Chain) -> Product:
     ):
         counts = RowCounts(rejects)
         read = chain.rows(inputs.source)
-        for row in validate_rows(read, chain.facts, inputs.settings, worker.threads):
+        for row in in_bursts(validate_rows(read, chain.facts, inputs.settings, worker.threads)):
             if isinstance(row, Reject):
                 counts.reject(row)
             elif found := gone and exclusion_of(row.stored(), gone):

@@ -40,7 +40,7 @@ class Cell(str):
     """Text from a format that has no lists, and so may spell one as JSON."""
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Record:
     """A row as its file holds it."""
 
@@ -55,11 +55,11 @@ class Record:
     members: Mapping[str, bytes] = field(default_factory=dict)
     """Files that come with the row, by name."""
     warnings: tuple[str, ...] = ()
+    names: tuple[str, ...] = field(init=False)
+    """With a name that the row gives twice in it twice."""
 
-    @property
-    def names(self) -> tuple[str, ...]:
-        """With a name that the row gives twice in it twice."""
-        return getattr(self.fields, "names", None) or tuple(self.fields)
+    def __post_init__(self) -> None:
+        self.names = getattr(self.fields, "names", None) or tuple(self.fields)
 
 
 class Fields(dict[str, Any]):

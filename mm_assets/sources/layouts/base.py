@@ -56,6 +56,10 @@ class Layout(ABC):
         """Those that the row seems to mean for the user's turn, and that nothing refers to."""
         return []
 
+    def may_show_pictures(self, record: Record, spelled: str) -> bool:
+        """False only if it is sure, without reading the row. `spelled` holds its fields' `repr`."""
+        return True
+
     def picture_contents(self, record: Record) -> Iterator[PictureContent | None]:
         try:
             yield from (picture.content for picture in self.read(record).images)
@@ -71,13 +75,17 @@ class Layout(ABC):
 
     def shown(self, record: Record) -> dict[str, Any]:
         """What a report shows of a rejected row."""
-        return {n: v for n, v in record.fields.items() if n not in self.unused(record.names)}
+        unused = self.unused(record.names)
+        return {name: value for name, value in record.fields.items() if name not in unused}
 
     def get(self, record: Record, field: Field) -> Any:
         """None where the row lacks the field."""
-        names = [n for n in self.find(record.names, field) if record.fields[n] not in (None, [])]
-        if len(names) > len(set(names)) or any(
-            record.fields[name] != record.fields[names[0]] for name in names[1:]
+        if not (names := self.find(record.names, field)):
+            return None
+        names = [name for name in names if record.fields[name] not in (None, [])]
+        if names[1:] and (
+            len(names) > len(set(names))
+            or any(record.fields[name] != record.fields[names[0]] for name in names[1:])
         ):
             raise RowRejected(
                 "ambiguous_field", f"{' and '.join(map(repr, names))} could each be its {field[0]}"
@@ -99,7 +107,7 @@ class Layout(ABC):
                 for name, value in record.fields.items()
                 if value is not None and any(name == g or fnmatchcase(name, g) for g in globs)
             }
-        return as_json(kept)
+        return as_json(kept) if kept else {}
 
     def require_size(self, characters: int, pictures: int) -> None:
         for count, unit, setting in (
@@ -128,6 +136,8 @@ def plain_name(name: str) -> str:
 
 def as_text(value: Any, what: str) -> str:
     """A number or a truth value is its text, and null is empty. Raises `RowRejected`."""
+    if type(value) is str and value.isascii():
+        return value
     if value is None or isinstance(value, bool):
         return "" if value is None else json.dumps(value)
     if isinstance(value, RowRejected):
@@ -136,7 +146,7 @@ def as_text(value: Any, what: str) -> str:
         raise RowRejected("invalid_text", f"{what} is a JSON {type_name(value)}, not text")
     text = value.decode(errors="surrogateescape") if isinstance(value, bytes) else str(value)
     try:
-        text.isascii() or text.encode()
+        text.encode()
     except UnicodeEncodeError as error:
         raise RowRejected(
             "invalid_text",

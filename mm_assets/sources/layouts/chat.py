@@ -37,6 +37,11 @@ class ChatLayout(Layout):
         listed = self.find(names, EMBEDDED) + self.find(names, IMAGES) + self.find(names, FILE_NAME)
         return listed or [name for name in names if name not in self.unused(names)]
 
+    def may_show_pictures(self, record: Record, spelled: str) -> bool:
+        """Within a turn a key or a type says "image", though JSON in a cell may escape that."""
+        listed = any(self.find(record.names, field) for field in (EMBEDDED, IMAGES, FILE_NAME))
+        return listed or "image" in spelled or "\\u" in spelled
+
     def pictures(self, record: Record) -> list[Any]:
         """Embedded bytes outrank paths. A `file_name` counts only if it names a picture."""
         listed = as_list(self.get(record, EMBEDDED) or self.get(record, IMAGES))
@@ -54,7 +59,8 @@ class ChatLayout(Layout):
             raise RowRejected("invalid_message", "no message is the user's")
         first = turns[0]
         if first.role != "system" or not any(str(part).strip() for part in first.parts):
-            turns = [turn("system", self.get(record, SYSTEM)), *turns]
+            system = self.get(record, SYSTEM)
+            turns = turns if system is None else [turn("system", system), *turns]
         turns, markers = place(turns, self.pictures(record), self.settings.image_placeholder)
         values = [p.value for one in turns for p in one.parts if isinstance(p, PicturePart)]
         messages, other = list(_messages(turns)), list(_messages(rejected))

@@ -39,8 +39,10 @@ def place(turns: Sequence[Turn], listed: Sequence[Any], named: str) -> tuple[lis
     values = _values(parts, listed) if parts else list(listed)
     texts = [part for turn in turns for part in turn.parts if isinstance(part, str)]
     placeholder = placeholder_of(texts, named, len(values))
-    pictures = iter(map(PicturePart, values))
-    if count := sum(text.count(placeholder) for text in texts):
+    pictures, count = map(PicturePart, values), sum(text.count(placeholder) for text in texts)
+    if not (count or values):
+        return list(turns), []
+    if count:
         if count != len(values):
             raise mismatch(counted(count, f"{placeholder} placeholder"), len(values))
         return [
@@ -52,7 +54,7 @@ def place(turns: Sequence[Turn], listed: Sequence[Any], named: str) -> tuple[lis
     ]
     next(turn for turn in placed if turn.role == "user").parts[:0] = pictures
     asked = [p for turn in turns if turn.role == "user" for p in turn.parts if isinstance(p, str)]
-    return placed, unknown_markers(asked, len(values)) if values else []
+    return placed, unknown_markers(asked, len(values))
 
 
 def mismatch(places: str, pictures: int) -> RowRejected:

@@ -31,6 +31,9 @@ class Questions(ChatLayout):
     def picture_fields(self, names: tuple[str, ...]) -> list[str]:
         return self._named_pictures(names) or list(names)
 
+    def may_show_pictures(self, record: Record, spelled: str) -> bool:
+        return True
+
     def read(self, record: Record) -> Conversation:
         said = list(self._turns(record))
         values = [p.value for one in said for p in one.parts if isinstance(p, PicturePart)]

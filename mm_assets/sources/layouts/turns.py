@@ -18,6 +18,7 @@ _ROLES = {
     "bot": "assistant",
     "model": "assistant",
 }
+_ROLE_AND_CONTENT = {"role", "from", "content", "value"}
 _SWITCHES = ("loss", "weight", "loss_weight", "train")
 _FOR_THE_TEMPLATE = ("tool_calls", "tool_call_id", "name")
 _REASONING = ("reasoning_content", "thinking", "reasoning")
@@ -31,7 +32,7 @@ class PicturePart:
     index: int | None = None
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Turn:
     role: str
     parts: list[str | PicturePart]
@@ -43,10 +44,12 @@ def turn(role: str, content: Any) -> Turn:
     if content is None and role == "user":
         # Or else the row's pictures would fill the turn, and hide that its question is lost.
         raise RowRejected("empty_text", "a turn of the user is missing, null or blank")
-    listed = content if isinstance(content, list) else [content]
-    return Turn(
-        role, [_part(role, one) for part in listed for one in _apart(part)], role == "assistant"
-    )
+    if isinstance(content, list | dict):
+        listed = content if isinstance(content, list) else [content]
+        parts = [_part(role, one) for part in listed for one in _apart(part)]
+    else:
+        parts = [_part(role, content)]
+    return Turn(role, parts, role == "assistant")
 
 
 def turns(value: Any, role: str) -> list[Turn]:
@@ -114,6 +117,8 @@ def _message(message: dict[str, Any]) -> Turn:
         raise RowRejected("unknown_role", f"a message has the role {typed[:100]!r}")
     content = message.get("content")
     made = turn(role, message.get("value") if content is None else content)
+    if message.keys() <= _ROLE_AND_CONTENT:
+        return made
     switches = (as_json(message.get(name)) for name in _SWITCHES)
     switched_off = any(switch in (0, "0", "false", "False") for switch in switches)
     extra = {name: message[name] for name in _FOR_THE_TEMPLATE if message.get(name)}

@@ -17,6 +17,8 @@ NO_SPLIT = -1
 """Among codes, which are places in `SPLITS`."""
 
 _BATCH_ROWS = 256
+_GROUP_ROWS = {b"1": 256, b"2": 2048}
+"""By a table's format. Small groups are slow, but a released table must keep its bytes."""
 _BATCH_CHARACTERS = 2**22
 _TEXT, _COUNT, _TEXTS = pa.string(), pa.int64(), pa.list_(pa.string())
 
@@ -121,6 +123,7 @@ class TableWriter:
         self._store, self._stage, self._schema = store, stage, schema
         self._pending: list[Mapping[str, Any]] = []
         self.rows = self._characters = 0
+        self._group_rows = _GROUP_ROWS[schema.metadata[b"mm_assets_format"]]
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:
@@ -136,8 +139,8 @@ class TableWriter:
     def add(self, row: Mapping[str, Any]) -> None:
         self._pending.append(row)
         self.rows += 1
-        self._characters += sum(len(value) for value in row.values() if isinstance(value, str))
-        if len(self._pending) == _BATCH_ROWS or self._characters > _BATCH_CHARACTERS:
+        self._characters += sum([len(value) for value in row.values() if isinstance(value, str)])
+        if len(self._pending) == self._group_rows or self._characters > _BATCH_CHARACTERS:
             self._flush()
 
     def add_table(self, table: pa.Table) -> None:

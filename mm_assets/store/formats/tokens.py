@@ -1,6 +1,5 @@
 """A partition's tokens file: every sample's ids, labels, grids and JSON record, end to end."""
 
-import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import numpy as np
 from pydantic_core import from_json
 
+from mm_assets.conversation import compact_json
 from mm_assets.io.digests import digest_bytes, digest_json
 from mm_assets.store.formats.tensors import RowType, TensorWriter, map_tensors
 from mm_assets.store.upgrade import upgrade_sample
@@ -32,7 +32,7 @@ _TENSORS = {
 class TokensWriter(TensorWriter):
     def __init__(self, path: Path) -> None:
         super().__init__(path, _TENSORS, {"mm_assets_format": "2"})
-        self._ends = np.zeros(4, np.int64)
+        self._ends = [0, 0, 0, 0]
         self._image_keys: list[str] = []
 
     def add(
@@ -45,17 +45,20 @@ class TokensWriter(TensorWriter):
         record: Mapping[str, Any],
         rejected: tuple[Sequence[int], Sequence[int]] | tuple[np.ndarray, np.ndarray] = ((), ()),
     ) -> None:
-        text = json.dumps(record, ensure_ascii=False, separators=(",", ":")).encode()
+        text = compact_json(record).encode()
         self.append("starts", self._ends)
         self.append("input_ids", input_ids)
         self.append("labels", labels)
-        self.append("rejected_input_ids", rejected[0])
-        self.append("rejected_labels", rejected[1])
+        if len(rejected[0]):
+            self.append("rejected_input_ids", rejected[0])
+            self.append("rejected_labels", rejected[1])
         self.append("generated_mask", generated_mask)
-        self.append("image_grid_thw", grids)
+        if len(grids):
+            self.append("image_grid_thw", grids)
         self.append("records", text)
         self._image_keys += image_keys
-        self._ends += (len(input_ids), len(grids), len(text), len(rejected[0]))
+        for column, part in enumerate((input_ids, grids, text, rejected[0])):
+            self._ends[column] += len(part)
 
     def finish_with(self, distinct_image_keys: Sequence[str]) -> None:
         entries = {key: entry for entry, key in enumerate(distinct_image_keys)}

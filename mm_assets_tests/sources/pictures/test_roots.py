@@ -1,3 +1,4 @@
+import json
 import re
 
 import pytest
@@ -34,6 +35,29 @@ def test_the_nearest_folder_that_has_the_pictures_is_the_root(source, root, widt
     put(source, {path: number for number, path in enumerate(copies, 1)})
     assert found(source, "img/p.png") == [width]
     assert open_source(source).inspect(SHARD).picture_root == root
+
+
+def asking(**message):
+    return [{"role": "user", "content": "q", **message}, {"role": "assistant", "content": "a"}]
+
+
+@pytest.mark.parametrize(
+    ("name", "row", "columns"),
+    [
+        ("a.jsonl", {"messages": asking(content=[{"type": "image", "path": "p.png"}])}, {}),
+        ("a.jsonl", {"messages": asking(images=["p.png"])}, {}),
+        ("a.jsonl", {"messages": asking(), "PNG": "p.png"}, {}),
+        ("a.jsonl", {"messages": asking(), "Image": "p.png"}, {}),
+        ("a.jsonl", {"messages": asking(), "file_name": "p.png"}, {}),
+        ("a.jsonl", {"messages": asking(), "scan": "p.png"}, {"images": "scan"}),
+        ("a.csv", {"messages": json.dumps(asking(image="p.png")).replace("i", r"\u0069")}, {}),
+    ],
+)
+def test_the_scan_finds_a_picture_however_a_row_names_it(source, name, row, columns):
+    put(source, {"p.png": 3})
+    write_rows(source / name, [row])
+    (accepted,) = results(source, columns=columns)
+    assert [picture.width for picture in accepted.conversation.images] == [3]
 
 
 def test_a_shard_has_one_root_for_all_its_rows(source):
