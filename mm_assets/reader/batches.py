@@ -14,7 +14,7 @@ from mm_assets.conversation import IGNORED
 from mm_assets.encoders.interface import PICTURES, RECIPE
 from mm_assets.errors import SettingsError
 from mm_assets.reader.extras import TensorWithExtras, cat_extras
-from mm_assets.reader.worker_transfer import empty_for_transfer, for_transfer, on_arrival
+from mm_assets.reader.worker_transfer import for_transfer, join_for_transfer, on_arrival
 from mm_assets.store.formats.features import GROUP
 from mm_assets.store.formats.tokens import position_counts
 
@@ -146,9 +146,7 @@ def _array(values: torch.Tensor | np.ndarray) -> np.ndarray:
 def _from_pieces(views: Sequence[Item]) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
     first, joined = views[0], {}
     for name in first[PIECES]:
-        pieces = [piece for view in views for piece in view[PIECES][name]]
-        joined[name] = rows = empty_for_transfer(sum(map(len, pieces)), pieces[0])
-        np.concatenate(pieces, out=rows.numpy())
+        joined[name] = join_for_transfer([one for view in views for one in view[PIECES][name]])
     for name in first["position_extras"]:
         joined[name] = as_features(joined[name].view(torch.uint8), **first[OUTPUTS][name])
     return joined.pop("codes").view(torch.uint8), joined

@@ -1,7 +1,7 @@
 """A cheaper way for a batch to leave a `DataLoader` worker."""
 
-import math
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar, cast
 
@@ -22,29 +22,48 @@ def for_transfer(batch: dict[str, Any]) -> dict[str, Any]:
 class _Outgoing(dict[str, Any]):
     """torch spends a shared-memory file and a socket handshake on each tensor that it sends.
 
-    For ids and masks that costs more than their bytes, so they go inside the message as arrays.
+    For ids and masks that costs more than their bytes, so they go inside the message, as narrow
+    arrays.
     """
 
     def __reduce__(self) -> tuple[Any, ...]:
         arrays = {
-            name: value.numpy()
+            name: (_narrowed(value.numpy()), value.numpy().dtype)
             for name, value in self.items()
             if type(value) is torch.Tensor and value.is_cpu and value.dtype in _INLINE_TYPES
         }
         return _arrive, ({**self, **arrays}, list(arrays))
 
 
+def _narrowed(array: np.ndarray) -> np.ndarray:
+    reach = max(int(array.max(initial=0)), -int(array.min(initial=0)))
+    kinds = (kind for kind in (np.int8, np.int32) if reach <= np.iinfo(kind).max)
+    return array.astype(next(kinds, array.dtype), copy=False)
+
+
 def _arrive(batch: dict[str, Any], inline: list[str]) -> dict[str, Any]:
-    return batch | {name: torch.from_numpy(batch[name]) for name in inline}
+    for name in inline:
+        array, dtype = batch[name]
+        batch[name] = torch.from_numpy(array.astype(dtype, copy=False))
+    return batch
 
 
-def empty_for_transfer(rows: int, like: np.ndarray) -> torch.Tensor:
-    """In a worker it lies in shared memory, which torch would otherwise copy it to."""
-    shape, dtype = (rows, *like.shape[1:]), torch.from_numpy(np.empty(0, like.dtype)).dtype
-    if not (rows and get_worker_info()):
-        return torch.empty(shape, dtype=dtype)
-    storage = torch.UntypedStorage._new_shared(math.prod(shape) * like.itemsize)
-    return torch.empty(0, dtype=dtype).set_(storage).view(shape)
+def join_for_transfer(pieces: Sequence[np.ndarray]) -> torch.Tensor:
+    """On Linux, a worker writes them to shared memory, which torch would otherwise copy them to.
+
+    Unlike torch's own, that memory is not zeroed first, and /dev/shm does not limit it.
+    """
+    like = torch.from_numpy(np.empty(0, pieces[0].dtype))
+    if not (rows := sum(map(len, pieces))):
+        # An empty array has no strides to view by.
+        return like.new_empty((0, *pieces[0].shape[1:]))
+    if not (get_worker_info() and hasattr(os, "memfd_create")):
+        return torch.from_numpy(np.concatenate(pieces))
+    with open(os.memfd_create("mm-assets-batch"), "wb") as file:
+        file.writelines(piece.data for piece in pieces)
+        file.flush()
+        storage = cast(Any, torch.UntypedStorage)._new_shared_fd_cpu(file.fileno(), file.tell())
+    return like.new_empty(0).set_(storage).view(rows, *pieces[0].shape[1:])
 
 
 def on_arrival(function: Callable[..., Result], *arguments: Any) -> Result:

@@ -129,6 +129,9 @@ def test_a_worker_s_batch_arrives_whole_with_whatever_was_added_to_it(made):
     def collator(items):
         batch, codes = collate(items, 0)
         batch["weights"], batch["array"] = torch.ones(3).bfloat16(), np.arange(3)
+        for edge in (127, 128, -129, 2**31 - 1, 2**31, -(2**31) - 1, -(2**63)):
+            batch[f"edge {edge}"] = torch.tensor(edge)
+        batch["none"] = torch.zeros(0, 3, dtype=torch.int32)
         return batch, codes
 
     options = {"num_workers": 1, "multiprocessing_context": "fork"}
@@ -138,5 +141,6 @@ def test_a_worker_s_batch_arrives_whole_with_whatever_was_added_to_it(made):
     assert not batch["input_ids"].is_shared()
     for name, value in expected.items():
         assert type(batch[name]) is type(value)
+        assert getattr(batch[name], "dtype", None) == getattr(value, "dtype", None)
         assert np.all(np.asarray(batch[name] == value))
     torch.testing.assert_close(codes.extras, expected_codes.extras)
