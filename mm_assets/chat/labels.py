@@ -8,7 +8,7 @@ from itertools import cycle
 
 import numpy as np
 
-from mm_assets.chat.vocabulary import Encoded, Run, Vocabulary
+from mm_assets.chat.vocabulary import Encoded, TextRun, Vocabulary
 from mm_assets.conversation import IGNORED
 from mm_assets.errors import RowRejected
 
@@ -54,11 +54,11 @@ class Labeller:
     """
 
     def __init__(self, vocabulary: Vocabulary, warnings: tuple[str, ...]) -> None:
-        self.runs: list[Run] = []
+        self.runs: list[TextRun] = []
         self._vocabulary, self._warnings = vocabulary, warnings
         self._texts: list[tuple[str, bool, bool]] = []
         self._last_control: str | None = None
-        self._pieces: list[tuple[Run | Sequence[int], _Marks, _Marks]] = []
+        self._pieces: list[tuple[TextRun | Sequence[int], _Marks, _Marks]] = []
         self._images: list[list[int]] = []
         """The numbers of each one's pieces."""
         self._target: list[str] = []
@@ -101,24 +101,24 @@ class Labeller:
             return
         texts, in_reply, labelled = zip(*self._texts, strict=True)
         placed = len({*in_reply}) > 1 or len({*labelled}) > 1
-        self.runs.append(run := Run("".join(texts), self._last_control, next_control, placed))
+        self.runs.append(run := TextRun("".join(texts), self._last_control, next_control, placed))
         self._texts, self._last_control = [], None
         if placed:
             self._pieces.append((run, _spread(in_reply, texts), _spread(labelled, texts)))
         else:
             self._add(run, in_reply[0], labelled[0])
 
-    def finish(self, encoded: Mapping[Run, Encoded]) -> Rendered:
+    def finish(self, encoded: Mapping[TextRun, Encoded]) -> Rendered:
         """After a last `cut`. Raises `RowRejected`."""
         # Not NumPy's arrays, since most pieces are so short that its calls would be the whole cost.
         ids, in_reply, labelled, starts = array("i"), bytearray(), bytearray(), [0]
         for piece, replying, labelling in self._pieces:
-            if isinstance(piece, Run) and piece.placed:
+            if isinstance(piece, TextRun) and piece.placed:
                 ids.extend((found := encoded[piece]).ids)
                 in_reply += (marks := _for_tokens(replying, found))
                 labelled += marks if labelling == replying else _for_tokens(labelling, found)
             else:
-                ids.extend(own := encoded[piece].ids if isinstance(piece, Run) else piece)
+                ids.extend(own := encoded[piece].ids if isinstance(piece, TextRun) else piece)
                 in_reply += replying * len(own)
                 labelled += labelling * len(own)
             starts.append(len(ids))
@@ -141,7 +141,7 @@ class Labeller:
         if in_reply or self._target:
             self._target.append(text)
 
-    def _add(self, piece: Run | Sequence[int], in_reply: bool, labelled: bool) -> None:
+    def _add(self, piece: TextRun | Sequence[int], in_reply: bool, labelled: bool) -> None:
         self._pieces.append((piece, _MARKS[in_reply], _MARKS[labelled]))
 
 

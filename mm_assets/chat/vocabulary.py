@@ -17,7 +17,7 @@ from mm_assets.io.digests import digest_json
 _MATCHING_FLAGS = ("single_word", "lstrip", "rstrip", "normalized")
 
 
-class Run(NamedTuple):
+class TextRun(NamedTuple):
     """A text, with the control tokens that it follows and precedes."""
 
     text: str
@@ -100,7 +100,7 @@ class Vocabulary:
         """Text and control tokens by turns, starting and ending with a text that may be empty."""
         return self._control.split(markup)
 
-    def encode(self, runs: Iterable[Run]) -> dict[Run, Encoded]:
+    def encode(self, runs: Iterable[TextRun]) -> dict[TextRun, Encoded]:
         """The ids that each has between its control tokens, within a longer text."""
         distinct, found, tokenizer = set(runs), {}, self._tokenizer
         for placed, call in ((False, tokenizer.encode_batch_fast), (True, tokenizer.encode_batch)):
@@ -121,7 +121,7 @@ class Vocabulary:
         opening = {"opening": self.opening} if self.opening else {}
         return identity | {"control_tokens": digest_json(self.controls), **opening}
 
-    def _in_context(self, run: Run) -> tuple[str, int]:
+    def _in_context(self, run: TextRun) -> tuple[str, int]:
         """What to tokenise, and what turns a place in that into one in the run's text."""
         text, after, before, _ = run
         if before and self._flags[before]["lstrip"]:

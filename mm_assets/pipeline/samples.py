@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -19,7 +20,7 @@ from mm_assets.store.formats.tokens import content_key
 
 if TYPE_CHECKING:
     from mm_assets.chat.labels import Labeller, Rendered
-    from mm_assets.chat.vocabulary import Encoded, Run
+    from mm_assets.chat.vocabulary import Encoded, TextRun, Vocabulary
 
 _spell_metadata = json.JSONEncoder(ensure_ascii=False).encode
 
@@ -125,6 +126,16 @@ class _Draft(NamedTuple):
     sides: "list[Labeller]"
 
 
+class _Tokens(dict["TextRun", "Encoded"]):
+    """Tokenises a run that it lacks, and keeps it for the next cap that is tried."""
+
+    def __init__(self, vocabulary: "Vocabulary") -> None:
+        self._vocabulary = vocabulary
+
+    def __missing__(self, run: "TextRun") -> "Encoded":
+        return self.setdefault(run, self._vocabulary.encode([run])[run])
+
+
 class SampleMaker:
     """Gives a row the first cap that fits. Nothing is ever truncated."""
 
@@ -135,8 +146,7 @@ class SampleMaker:
 
     def make(self, row: ValidRow, caps: Sequence[int | None] = ()) -> Sample:
         """Raises `RowRejected`."""
-        draft = self._draft(row, caps)
-        return self._finish(row, draft, self._encode([draft]))
+        return self._finish(row, self._draft(row, caps), _Tokens(self._vocabulary))
 
     def make_all(
         self, rows: Iterable[ValidRow], shard: str
@@ -151,7 +161,11 @@ class SampleMaker:
                 return row, why
 
         for burst in bursts(attempt(self._draft, row) for row in rows):
-            encoded = self._encode(one for _, one in burst if isinstance(one, _Draft))
+            sides = [side for _, one in burst if isinstance(one, _Draft) for side in one.sides]
+            encoded = _Tokens(self._vocabulary)
+            # After a failure they go one by one, so that it comes again under its row's name.
+            with suppress(Exception):
+                encoded.update(self._vocabulary.encode(run for one in sides for run in one.runs))
             yield from [
                 attempt(self._finish, row, one, encoded) if isinstance(one, _Draft) else (row, one)
                 for row, one in burst
@@ -170,13 +184,10 @@ class SampleMaker:
             sides.append(self._template.draft(conversation, scaffolds, rejected=True))
         return _Draft(caps, sizings, sides)
 
-    def _encode(self, drafts: Iterable[_Draft]) -> "dict[Run, Encoded]":
-        return self._vocabulary.encode(r for one in drafts for s in one.sides for r in s.runs)
-
-    def _finish(self, row: ValidRow, draft: _Draft, encoded: "Mapping[Run, Encoded]") -> Sample:
+    def _finish(self, row: ValidRow, draft: _Draft, encoded: _Tokens) -> Sample:
         sides = [side.finish(encoded) for side in draft.sides]
         if not self._fits(max(len(side.input_ids) for side in sides), draft.caps):
-            return self.make(row, draft.caps[1:])
+            return self._finish(row, self._draft(row, draft.caps[1:]), encoded)
         other, decode = sides[1] if sides[1:] else None, self._family.settings.decode
         return Sample(row, draft.caps[0], draft.sizings, sides[0], other, decode)
 

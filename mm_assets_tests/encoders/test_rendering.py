@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer
 
-from mm_assets.chat.vocabulary import Run
+from mm_assets.chat.vocabulary import TextRun
 from mm_assets.errors import ModelError, RowRejected
 from mm_assets_tests.kit.checkpoints import QWEN_TEMPLATE, edit_json
 from mm_assets_tests.kit.conversations import TURNS, converse, exchange, model_of, render
@@ -169,4 +169,4 @@ def test_gpt2_tokenizers_split_text_as_transformers_runs_them(idefics3, copy_of)
     edit_json(folder / "tokenizer_config.json", lambda c: c.update(tokenizer_class="GPT2Tokenizer"))
     live = AutoTokenizer.from_pretrained(folder).encode(text)
     assert live != Tokenizer.from_file(str(folder / "tokenizer.json")).encode(text).ids
-    assert model_of(folder).family.vocabulary().encode([Run(text)])[Run(text)].ids == live
+    assert model_of(folder).family.vocabulary().encode([TextRun(text)])[TextRun(text)].ids == live

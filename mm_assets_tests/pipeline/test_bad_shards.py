@@ -1,10 +1,12 @@
 import pytest
 
 from mm_assets import open_cache
+from mm_assets.chat.vocabulary import Vocabulary
 from mm_assets.encoders.uniar.encoder import UniAREncoder
 from mm_assets.errors import MMAssetsError, ShardError, SourceError
 from mm_assets.pipeline.build import Build
 from mm_assets.pipeline.steps import encoded_cache
+from mm_assets_tests.kit.chats import Chats, said
 from mm_assets_tests.kit.corpus import make_row, png
 from mm_assets_tests.kit.project import CHESS_0, CHESS_1, MAZE
 
@@ -59,6 +61,22 @@ def test_a_bug_stops_the_build_and_rejects_no_row(project, monkeypatch, place):
         with pytest.raises(ZeroDivisionError):
             project.build()
     assert project.build()["rejected"] == 1
+
+
+@pytest.mark.parametrize(("crash", "seen"), [(MemoryError, ShardError), (OSError, OSError)])
+def test_a_crash_of_the_tokenizer_names_its_row_among_many(tmp_path, monkeypatch, crash, seen):
+    encode = Vocabulary.encode
+
+    def failing(self, runs):
+        runs = list(runs)
+        if any("Question 31?" in run.text for run in runs):
+            raise crash
+        return encode(self, runs)
+
+    monkeypatch.setattr(Vocabulary, "encode", failing)
+    chats = Chats(tmp_path).write("a.jsonl", [said(f"Question {n}?", "No.") for n in range(60)])
+    with pytest.raises(seen, match=r"[Aa]t a\.jsonl, row 31\."):
+        chats.build()
 
 
 def test_a_manifest_refuses_shards_built_under_other_settings(project):

@@ -5,6 +5,7 @@ import shutil
 import pytest
 
 from mm_assets import open_cache
+from mm_assets.chat.vocabulary import Vocabulary
 from mm_assets.encoders.uniar.encoder import UniAREncoder
 from mm_assets.errors import ShardError
 from mm_assets.io.local import LocalFolder
@@ -55,6 +56,20 @@ def test_a_build_with_nothing_to_do_reads_no_shard(built, monkeypatch):
     os.utime(built.source / MAZE)
     built.build()
     assert set(opened) == {MAZE}
+
+
+def test_a_text_is_tokenised_once_however_many_caps_are_tried(project, monkeypatch):
+    texts, encode = [], Vocabulary.encode
+
+    def noting(self, runs):
+        found = encode(self, runs)
+        texts.extend(run.text for run in found)
+        return found
+
+    monkeypatch.setattr(Vocabulary, "encode", noting)
+    project.write(MAZE, [make_row(8, answer="maze " * 1000)])
+    assert project.build(profile="legacy_cap_qwen", max_sequence_length=900)["rejected"] == 2
+    assert sum("maze maze" in text for text in texts) == 1
 
 
 def drop_a_merge(project):

@@ -27,6 +27,14 @@ cache.verify(tokenizer=model, model=model)
 with patch.object(type(cache), "images", return_value=[]):
     print(json.dumps(runpy.run_path(client)["view"](store)))
 """
+THROUGH_WORKERS = """
+import functools, json, runpy, sys, torch
+from mm_assets import *
+plain, cache = runpy.run_path(sys.argv[1])["plain"], open_cache(sys.argv[2])
+to_batch = functools.partial(collate, pad_token_id=cache.pad_token_id)
+loader = torch.utils.data.DataLoader(cache, 3, collate_fn=to_batch, num_workers=1)
+print(json.dumps(plain(list(loader)[0])))
+"""
 ASKING_TOO_MUCH = """
 import sys, types, transformers
 from mm_assets import *
@@ -85,6 +93,8 @@ def test_it_reads_what_the_newest_libraries_read(installed, store, request, tmp_
     printed = run("-c", READING, KIT / "client.py", project.store, project.model, cwd=tmp_path)
     found, expected = json.loads(printed), json.loads(json.dumps(view(project.store)))
     assert found | {"picture_sizes": []} == expected | {"picture_sizes": []}
+    printed = run("-c", THROUGH_WORKERS, KIT / "client.py", project.store, cwd=tmp_path)
+    assert json.loads(printed) == expected["batch"]
 
 
 @pytest.mark.slow

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -100,3 +101,12 @@ def test_a_release_is_audited_by_its_own_description_and_not_by_todays_code(proj
     (project.store / releases.provenance_name(later)).write_bytes(seal(provenance))
     assert audit(str(project.store), later, drift=False).faults == ()
     assert len(open_cache(project.store, release=later)) == 12
+
+
+@pytest.mark.parametrize(("schema", "size"), [(tables.REJECTS, 256), (tables.SAMPLES, 2048)])
+def test_row_groups_keep_their_size_so_that_a_repair_gives_the_same_bytes(tmp_path, schema, size):
+    with tables.TableWriter(Store(tmp_path), "stage", schema) as writer:
+        for number in range(size + 1):
+            writer.add({"row": number})
+        saved = pq.read_metadata(tmp_path / writer.keep().name)
+    assert [saved.row_group(n).num_rows for n in range(saved.num_row_groups)] == [size, 1]
