@@ -144,9 +144,10 @@ class SampleMaker:
         self._template, self._vocabulary = self._family.template(), self._family.vocabulary()
         self.geometry = self._family.geometry
 
-    def make(self, row: ValidRow, caps: Sequence[int | None] = ()) -> Sample:
+    def make(self, row: ValidRow) -> Sample:
         """Raises `RowRejected`."""
-        return self._finish(row, self._draft(row, caps), _Tokens(self._vocabulary))
+        draft = self._draft(row)
+        return self._finish(row, draft, self._encode([draft]))
 
     def make_all(
         self, rows: Iterable[ValidRow], shard: str
@@ -161,11 +162,7 @@ class SampleMaker:
                 return row, why
 
         for burst in bursts(attempt(self._draft, row) for row in rows):
-            sides = [side for _, one in burst if isinstance(one, _Draft) for side in one.sides]
-            encoded = _Tokens(self._vocabulary)
-            # After a failure they go one by one, so that it comes again under its row's name.
-            with suppress(Exception):
-                encoded.update(self._vocabulary.encode(run for one in sides for run in one.runs))
+            encoded = self._encode(one for _, one in burst if isinstance(one, _Draft))
             yield from [
                 attempt(self._finish, row, one, encoded) if isinstance(one, _Draft) else (row, one)
                 for row, one in burst
@@ -183,6 +180,14 @@ class SampleMaker:
         if conversation.rejected:
             sides.append(self._template.draft(conversation, scaffolds, rejected=True))
         return _Draft(caps, sizings, sides)
+
+    def _encode(self, drafts: Iterable[_Draft]) -> _Tokens:
+        runs = [run for draft in drafts for side in draft.sides for run in side.runs]
+        encoded = _Tokens(self._vocabulary)
+        # After a failure they go one by one, so that it comes again under its row's name.
+        with suppress(Exception):
+            encoded.update(self._vocabulary.encode(runs))
+        return encoded
 
     def _finish(self, row: ValidRow, draft: _Draft, encoded: _Tokens) -> Sample:
         sides = [side.finish(encoded) for side in draft.sides]
