@@ -1,6 +1,8 @@
 """The command line. A command imports what it needs when it runs, so `--help` is quick."""
 
+import atexit
 import os
+from gc import freeze
 from importlib.metadata import version
 from typing import Annotated
 
@@ -79,4 +81,6 @@ def _options(
 
 
 def main() -> None:
+    # Otherwise Python ends by searching all of torch and Dagster for cycles, which takes seconds.
+    atexit.register(freeze)
     app(prog_name="mm-assets")
