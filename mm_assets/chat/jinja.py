@@ -1,6 +1,7 @@
 """Compiling a chat template as transformers does, and the plain ChatML that can replace one."""
 
 import json
+from functools import lru_cache
 from typing import Any, NoReturn
 
 import jinja2
@@ -26,6 +27,7 @@ CHATML = (
 )
 
 
+@lru_cache
 def compile_template(source: str) -> jinja2.Template:
     environment = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, "jinja2.ext.loopcontrols"]
