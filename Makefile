@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 # One thread each, or two workers' idle threads spin on each other's cores.
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
+# Containers often turn bytecode off, and each of the tests' commands would compile the package.
+PYTEST := OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n 2 --dist loadfile
 BENCHES := $(addprefix bench-,feeding many_rows memory reading scaling smolvlm training)
 
 .PHONY: demo test test-slow lint gpu-check bench $(BENCHES)

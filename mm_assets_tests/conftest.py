@@ -1,3 +1,4 @@
+import gc
 import os
 from functools import cache
 from pathlib import Path
@@ -19,6 +20,11 @@ os.environ.pop("DAGSTER_HOME", None)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    """Every trainer collects garbage, and would search all the imported libraries each time."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

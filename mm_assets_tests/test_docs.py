@@ -61,6 +61,7 @@ def folder(demo, tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
 
 
+@pytest.mark.slow
 def test_the_demo_builds_offline_and_says_that_its_model_is_untrained(demo):
     folder, printed = demo
     cache = open_cache(folder / ".mm-assets", split=None)
@@ -71,6 +72,7 @@ def test_the_demo_builds_offline_and_says_that_its_model_is_untrained(demo):
 
 
 @pages_with("python")
+@pytest.mark.slow
 def test_python_snippets_run(page, folder):
     namespace = {"__name__": "snippets"}
     for snippet in snippets(page, "python"):
@@ -117,8 +119,8 @@ def test_every_kind_of_warning_is_explained():
     assert documented == {*warnings._OF_ROWS, *named_in_code("BuildWarning")}
 
 
-def test_every_item_key_and_manifest_column_is_explained(demo):
-    item = open_cache(demo[0] / ".mm-assets")[0]
+def test_every_item_key_and_manifest_column_is_explained(built):
+    item = open_cache(built.store)[0]
     of_preferences = {"rejected_input_ids", "rejected_labels"}
     assert first_column("training.md", "Opening a cache") == item.keys() | of_preferences
     assert first_column("store.md", "The manifest") == set(MANIFEST.names)

@@ -118,6 +118,7 @@ def test_a_reported_input_gives_its_result(build, tokenizer, folder, taught, rej
             assert f"system\nReply in {language}." in tokenizer.decode(item["input_ids"])
 
 
+@pytest.mark.slow
 def test_grounding_tokens_warn_and_can_be_allowed(build, conformance):
     names = [f"<|{kind}_{edge}|>" for kind in ("object_ref", "box") for edge in ("start", "end")]
     added = json.loads((conformance / "model/added_tokens.json").read_text())

@@ -26,6 +26,7 @@ def heavy_imports(*arguments):
     return imported & {"torch", "transformers"}
 
 
+@pytest.mark.slow
 def test_build_prints_a_table_and_losing_dagsters_history_costs_nothing(project):
     printed = invoke("build", *project.options())
     table = [line.split() for line in printed.stdout.splitlines()]

@@ -138,6 +138,7 @@ def test_a_hash_that_outlasts_the_tick_is_left_to_the_run(instance, built, monke
     assert built.build()["shards_built"] == 0
 
 
+@pytest.mark.slow
 def test_a_tick_leaves_fetching_weights_to_the_run(built):
     script = (
         "import dagster; from mm_assets.defs.automation.rebuild import decide;"

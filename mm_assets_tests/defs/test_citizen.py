@@ -37,6 +37,7 @@ def build(definitions, instance, job):
     return definitions.resolve_job_def(job).execute_in_process(QUIET, instance)
 
 
+@pytest.mark.slow
 def test_two_caches_merge_and_each_keeps_its_own_history(instance, project, monkeypatch):
     write_settings(project.folder / "a.toml", project, 'include = ["Chess"]')
     write_settings(project.folder / "b.toml", project, 'include = ["Maze*"]\nstore = "mazes"')
@@ -166,6 +167,7 @@ def test_the_automation_follows_no_build_that_failed_or_stopped(instance, built)
     assert "rebuild_cron is not a cron line" in refused.stderr
 
 
+@pytest.mark.slow
 def test_a_run_costs_events_only_for_the_shards_that_changed(instance, built):
     assert run(instance).success
     built.write(CHESS_0, [make_row(30)])

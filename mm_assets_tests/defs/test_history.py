@@ -49,6 +49,7 @@ def reworded(project):
     project.write(MAZE, [make_row(seed, answer="Another.") for seed in range(8, 12)])
 
 
+@pytest.mark.slow
 def test_the_command_keeps_the_graph_synced_through_edits_failures_and_undoing(built):
     original = (built.source / MAZE).read_bytes()
     with open_instance(Store(built.store)) as instance:

@@ -63,6 +63,7 @@ def weights(hub):
     return [name for name in hub.downloads if name.endswith(".safetensors")]
 
 
+@pytest.mark.slow
 def test_only_the_towers_files_are_fetched_and_they_serve_offline(hub, ask, uniar):
     commit = hub.publish(uniar)
     local = model_of(uniar)

@@ -307,6 +307,7 @@ def test_a_format_1_store_is_purged_after_one_build(tmp_path):
     assert audit(str(store)).excluded.files == []
 
 
+@pytest.mark.slow
 def test_purge_clears_a_bucket_and_this_machines_copies(chats, s3_url, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(chats.folder / "cache"))
     chats.build(store=s3_url, **ALL_TRAIN)

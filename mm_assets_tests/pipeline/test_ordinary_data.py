@@ -135,6 +135,7 @@ def packs(chats):
     return {path.name for path in (chats.store / "data/encoded_cache").iterdir()}
 
 
+@pytest.mark.slow
 def test_a_large_file_is_cut_and_an_edit_spares_the_other_partitions(chats):
     listed = with_pictures(chats, range(60))
     cache = chats.write("a.json", listed).cache(partition_rows=8)

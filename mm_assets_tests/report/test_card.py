@@ -34,6 +34,7 @@ def card(chats, **options):
     return json.loads(run_command(*arguments, **options).stdout)
 
 
+@pytest.mark.slow
 def test_a_card_names_each_datasets_origin_and_licence_and_croissant_reads_its_rows(chats, hub):  # noqa: F811
     remote = Chats(chats.folder / "remote").write("data/train.json", [said("Far?", "Away.")])
     (remote.source / "README.md").write_bytes(
@@ -71,6 +72,7 @@ def test_a_card_names_each_datasets_origin_and_licence_and_croissant_reads_its_r
     assert ids == list(open_cache(chats.store).manifest["sample_id"])
 
 
+@pytest.mark.slow
 def test_a_card_replaces_no_other_readme(chats):
     chats.build()
     assert card(chats) == card(chats)

@@ -107,6 +107,7 @@ def test_the_plan_shows_what_cutting_at_the_tower_costs(tiny, tmp_path):
     assert planned == more * chats.cache().manifest["visual_positions"].sum() > 0
 
 
+@pytest.mark.slow
 def test_encoding_needs_none_of_the_language_model_however_large(tiny, tmp_path):
     chats = chats_for(tmp_path, tiny("llava"))
     expected = chats.cache()

@@ -82,6 +82,7 @@ def test_an_unused_column_of_any_type_harms_no_row(tmp_path, extra):
 
 
 @pytest.mark.parametrize("store_schema", [True, False])
+@pytest.mark.slow
 def test_a_huge_cell_that_every_row_repeats_is_never_held_for_all_rows(tmp_path, store_schema):
     size, rows = 2**23, 24
     answers = pa.DictionaryArray.from_arrays([0] * rows, ["x" * size])

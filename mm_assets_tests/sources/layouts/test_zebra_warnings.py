@@ -31,6 +31,7 @@ def test_a_row_whose_picture_misses_its_text_is_accepted_with_a_warning(
     assert row.conversation.warnings == expected
 
 
+@pytest.mark.slow
 def test_real_rows_raise_no_warning(conformance):
     found = results(conformance / "real/source", overlay=str(conformance / "real/overlay"))
     assert {row.conversation.warnings for row in found if isinstance(row, ValidRow)} == {()}

@@ -102,6 +102,7 @@ def test_a_store_copied_to_a_bucket_is_traced_audited_mended_and_collected(
     assert audit(s3_url, deep=True, samples=2).passed
 
 
+@pytest.mark.slow
 def test_of_two_builders_one_waits_and_finds_the_work_done(remote, local):
     with ThreadPoolExecutor(2) as pool:
         results = list(pool.map(lambda _: remote.build(), range(2)))

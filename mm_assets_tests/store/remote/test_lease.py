@@ -61,6 +61,7 @@ def test_a_heartbeat_outlasts_the_expiry_whatever_a_waiters_clock_says(s3_url, m
             pass
 
 
+@pytest.mark.slow
 def test_a_killed_holder_is_waited_out(s3_url):
     script = f"""
 from mm_assets.store.files import lease

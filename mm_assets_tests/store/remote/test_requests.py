@@ -28,6 +28,7 @@ def requests(monkeypatch):
     return made
 
 
+@pytest.mark.slow
 def test_requests_follow_files_and_not_pictures_and_a_plan_asks_of_none(
     project, s3_url, s3_server, new_machine, requests
 ):
