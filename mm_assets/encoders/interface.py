@@ -92,13 +92,13 @@ class Geometry(Protocol):
 
 class Encoder(Protocol):
     joins_pictures: bool
-    """Whether `prepare` gives uint8 rows, of which `encode` takes several pictures' end to end."""
+    """Whether `encode` takes several pictures: what `prepare` gave for each, end to end."""
 
     shares_cores: bool
     """Whether two batches on a CPU can be in flight at once, and fill each other's gaps."""
 
     def prepare(self, image: Image.Image, steps: Sequence[Step]) -> Any:
-        """A decoded RGB picture, ready on the CPU. Several threads call this at once."""
+        """A picture on the CPU, as uint8 rows or as a list. Several threads call this at once."""
 
     def encode(self, pixels: Any, grids: Sequence[Grid]) -> dict[str, torch.Tensor]:
         """Each output, as (rows, width) on the device, in the type that it was computed in."""

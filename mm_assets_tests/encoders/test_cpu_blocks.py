@@ -39,7 +39,7 @@ def test_a_twin_is_as_near_to_float32_as_stock_is(kind, config, width, tiles, mo
 
     for _ in range(2):
         assert error(model(pixels).last_hidden_state, truth) < 1.2 * error(stock, truth)
-    assert [block.forward.agrees for block in own] == [{tiles > 1: True}] * 2
+    assert [list(block.forward.agrees.values()) for block in own] == [[True]] * 2
     assert len(calls) == 8 * tiles
 
 
@@ -61,17 +61,48 @@ class Odd(nn.Module):
         lambda m, x: m.down(m.act(m.up(x))) - x.roll(1, 0)[:1] * len(x),
         lambda m, x: x @ m.up.weight,
         lambda m, x: x[:, :2],
+        lambda m, x: x.add_(m.act(m.down(m.up(x)))),
     ],
-    ids=["GELU elsewhere", "tiles meet", "reads a weight", "other shape"],
+    ids=["GELU elsewhere", "tiles meet", "reads a weight", "other shape", "in place"],
 )
 @torch.no_grad()
-def test_a_block_whose_twin_differs_runs_as_stock(forward):
+def test_a_block_whose_twin_differs_runs_as_stock(forward, caplog):
     torch.manual_seed(0)
     block, rows = Odd(forward).bfloat16(), torch.randn(3, 5, 8).bfloat16()
-    wanted = block(rows)
+    wanted = block(rows.clone())
+    blocks._noted.cache_clear()
     blocks.speed_up([block], CPU, torch.bfloat16)
-    assert all(torch.equal(block(rows), wanted) for _ in range(2))
-    assert block.forward.agrees == {True: False}
+    assert all(torch.equal(block(rows.clone()), wanted) for _ in range(2))
+    assert list(block.forward.agrees.values()) == [False]
+    assert caplog.text.count("blocks will run as stock") == 1
+
+
+@needs_onednn
+@torch.no_grad()
+def test_wrong_attention_is_caught_though_the_first_picture_was_too_small_for_it(monkeypatch):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 48, "intermediate_size": 96, "image_size": 68, "patch_size": 4}
+    config = SiglipVisionConfig(**sizes, num_attention_heads=2, num_hidden_layers=1)
+    model = SiglipVisionModel(config).bfloat16().eval()
+    small, large = (torch.randn(1, 3, side, side).bfloat16() for side in (16, 68))
+    wanted = model(large).last_hidden_state
+    monkeypatch.setattr(blocks, "two_products", lambda *given: given[-1].fill_(3))
+    blocks.speed_up(list(filter(is_block, model.modules())), CPU, torch.bfloat16)
+
+    model(small, interpolate_pos_encoding=True)
+
+    assert all(error(model(large).last_hidden_state, wanted.float()) < 0.02 for _ in range(2))
+
+
+@needs_onednn
+def test_attention_keeps_a_position_bias():
+    torch.manual_seed(0)
+    module, parts = nn.Module(), torch.randn(3, 1, 2, 256, 8).bfloat16()
+    bias = torch.randn(1, 2, 256, 256).bfloat16()
+    blocks._attend(module, *parts, None, is_causal=False)
+    found, _ = blocks._attend(module, *parts, None, is_causal=False, position_bias=bias)
+    wanted = nn.functional.scaled_dot_product_attention(*parts.float(), bias.float())
+    assert error(found, wanted.transpose(1, 2)) < 0.02
 
 
 @pytest.mark.slow

@@ -11,6 +11,7 @@ from PIL import Image
 
 from mm_assets.encoders.running import batching as pipeline
 from mm_assets.encoders.running.batching import ImageJob, encode_images
+from mm_assets.encoders.running.devices import attention_without_plans
 from mm_assets.errors import ModelError, ShardError, WorkerError
 from mm_assets_tests.kit.towers import encode, error, grid_of, noise, reference
 
@@ -135,6 +136,44 @@ def test_an_image_that_never_fits_is_a_worker_error(lanes):
 def test_any_other_failure_of_the_encoder_is_passed_on(lanes, failure):
     with pytest.raises(type(failure), match=str(failure)):
         list(run(Echo(0, failure), [job(number, 10) for number in range(50)]))
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_one_value_that_is_not_finite_is_found_in_any_output(value, dtype):
+    class Spoilt(Echo):
+        def encode(self, pixels, grids):
+            outputs = {
+                name: torch.ones(len(pixels), 4099, dtype=dtype) for name in ("codes", "more")
+            }
+            outputs["more"][17, 1234] = value
+            return outputs
+
+    with pytest.raises(ModelError, match="not finite"):
+        list(run(Spoilt(), [job(0, 40)]))
+
+
+@pytest.mark.cuda
+@needs_cuda
+def test_a_gpu_that_really_runs_out_of_memory_loses_no_image_and_never_plans_attention():
+    whole = torch.cuda.get_device_properties(0).total_memory
+
+    class Hungry(Echo):
+        def encode(self, pixels, grids):
+            assert not torch.backends.cuda.cudnn_sdp_enabled()
+            torch.empty(whole // 30 * len(pixels), dtype=torch.uint8, device=pixels.device)
+            return super().encode(pixels, grids)
+
+    jobs = [job(number, 2) for number in range(60)]
+    results = dict(encode_images(Hungry(), jobs, device="cuda:0", max_patches=100, threads=2))
+    assert [results[one.key]["codes"][0, 0] for one in jobs] == list(range(60))
+
+
+def test_attention_is_kept_from_cudnn_on_a_gpu_and_only_meanwhile():
+    for device, allowed in (("cuda:1", False), ("cpu", True)):
+        with attention_without_plans(device):
+            assert torch.backends.cuda.cudnn_sdp_enabled() == allowed
+        assert torch.backends.cuda.cudnn_sdp_enabled()
 
 
 def test_a_failure_to_decode_is_passed_on(lanes):

@@ -5,6 +5,7 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from mm_assets import collate, model_inputs
 from mm_assets_tests.kit.chats import Chats, said, stock
+from mm_assets_tests.kit.corpus import png
 
 ROWS = [
     said("Count to three. ", "1, 2, 3."),
@@ -16,12 +17,14 @@ ROWS = [
     ),
     said("Look: <image>", "Seen.", images=["1.png"]),
 ]
+WITH_ONE_SIZE_TWICE = [*ROWS, said("As large: <image>", "But another.", images=["4.png"])]
 
 
 class Trial:
-    def __init__(self, folder, model, rows=ROWS, options=None, **settings):
+    def __init__(self, folder, model, rows=WITH_ONE_SIZE_TWICE, options=None, **settings):
         """`options` are for the stock processor."""
         self.chats = Chats(folder, model).write("rows.jsonl", rows)
+        (self.chats.source / "4.png").write_bytes(png(4, self.chats.picture("1.png").size))
         self.settings = {"precision": "float32", **settings}
         self.cache = self.chats.cache(**self.settings)
         self.items = sorted(self.cache, key=lambda item: item["source"]["row"])

@@ -4,9 +4,11 @@ A twin has packed weights, a fused GELU and our attention, and gives each core a
 """
 
 import copy
+import logging
 import threading
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from contextlib import suppress
+from functools import cache
 from itertools import product
 from typing import Any
 
@@ -44,17 +46,17 @@ class Twin:
         self._fast = copy.deepcopy(block, shared)
         for part in list(self._fast.modules()):
             _tune(part)
-        self.agrees: dict[bool, bool] = {}
-        """With the block, by whether the input had several tiles."""
+        self.agrees: dict[Hashable, bool] = {}
+        """With the block, for each form of call."""
 
     def __call__(self, *arguments: Any, **named: Any) -> Any:
         hidden = arguments[0] if arguments else named.get("hidden_states")
         if not isinstance(hidden, Tensor):
             return self._stock(*arguments, **named)
         call = _Arguments(hidden, arguments, named)
-        if (agrees := self.agrees.get(call.tiles > 1)) is None:
+        if (agrees := self.agrees.get(call.form)) is None:
             output = self._try(call)
-            self.agrees[call.tiles > 1] = output is not None
+            self.agrees[call.form] = _noted(output is not None, "blocks")
         else:
             output = self._run(call) if agrees else None
         if output is None:
@@ -75,9 +77,9 @@ class Twin:
         """The twin's output, unless it fails or differs on the first two tiles."""
         some = slice(2 if call.tiles > 1 else None)
         try:
-            output = self._run(call)
+            output = self._run(call.copy())
             with self._all_cores:
-                wanted = call.of(self._stock, some).float()
+                wanted = call.copy().of(self._stock, some).float()
             # Against what the block adds, which its input would otherwise drown.
             allowed = 0.05 * (wanted - call.hidden[some]).norm() + 2**-8 * wanted.norm()
             return output if (output[some] - wanted).norm() <= allowed else None
@@ -91,6 +93,14 @@ class _Arguments:
     def __init__(self, hidden: Tensor, arguments: Sequence[Any], named: dict[str, Any]) -> None:
         self.hidden, self._arguments, self._named = hidden, arguments, named
         self.tiles = len(hidden) if hidden.ndim > 2 else 1
+        self.form = self.tiles > 1, *named, *map(type, (*arguments, *named.values()))
+
+    def copy(self) -> "_Arguments":
+        """For a trial, since a block may work in place."""
+        own = self.hidden.clone()
+        if self._arguments:
+            return _Arguments(own, (own, *self._arguments[1:]), self._named)
+        return _Arguments(own, (), self._named | {"hidden_states": own})
 
     def of(self, forward: Any, tiles: slice | None = None) -> Any:
         def cut(value: Any) -> Any:
@@ -139,13 +149,38 @@ def _gelu_approximation(activation: nn.Module) -> str | None:
 def _attend(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **named: Any
 ) -> tuple[Tensor, None]:
-    tiles, heads, patches, size = query.shape
+    def stock(tiles: slice = slice(None)) -> tuple[Tensor, None]:
+        own = (one[tiles] for one in (query, key, value))
+        return sdpa_attention_forward(module, *own, attention_mask, **named)
+
     causal = named.get("is_causal")
     causal = getattr(module, "is_causal", True) if causal is None else causal
     usual = query.shape == key.shape == value.shape and query.dtype == torch.bfloat16
-    if causal or attention_mask is not None or not usual or patches < _FEWEST_PATCHES:
-        return sdpa_attention_forward(module, query, key, value, attention_mask, **named)
-    out, scale = query.new_empty(tiles, patches, heads, size), named.get("scaling") or size**-0.5
+    plain = not causal and attention_mask is None and named.get("position_bias") is None
+    agrees = vars(module).get(_ATTENTION)
+    if not (usual and plain) or query.shape[2] < _FEWEST_PATCHES or agrees is False:
+        return stock()
+    out = _by_two_products(query, key, value, named.get("scaling") or query.shape[3] ** -0.5)
+    # A trial of its own, since a block's may have had a picture that does not come this far.
+    if agrees is None:
+        wanted = stock(slice(1))[0].float()
+        agrees = bool((out[:1] - wanted).norm() <= 0.05 * wanted.norm())
+        vars(module)[_ATTENTION] = _noted(agrees, "attention")
+    return (out, None) if agrees else stock()
+
+
+@cache
+def _noted(agrees: bool, part: str) -> bool:
+    if not agrees:
+        logging.getLogger("mm_assets").warning(
+            "Some of the tower's %s will run as stock, which is slower but as exact.", part
+        )
+    return agrees
+
+
+def _by_two_products(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+    tiles, heads, patches, size = query.shape
+    out = query.new_empty(tiles, patches, heads, size)
     # A sample of the keys centres them as well as all would.
     centres = key[:, :, :: patches // 32].mean(2, keepdim=True)
     # A head at a time, so that its copies stay in the core's cache.
@@ -156,4 +191,4 @@ def _attend(
         torch.sub(key[tile, head], centres[tile, head], out=keys[0])
         values[0, :, :size] = value[tile, head]
         two_products(queries, keys, values, out[None, tile, :, head])
-    return out, None
+    return out

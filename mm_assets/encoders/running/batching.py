@@ -11,15 +11,16 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
 from functools import cache
-from itertools import cycle
+from itertools import chain, cycle
 from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
+from torch import Tensor
 
 from mm_assets.encoders.interface import Encoder, Grid, Step
-from mm_assets.encoders.running.devices import is_out_of_memory
+from mm_assets.encoders.running.devices import attention_without_plans, is_out_of_memory
 from mm_assets.encoders.running.pools import torch_pool
 from mm_assets.errors import ModelError, WorkerError, working_on
 from mm_assets.sources.pictures.decoding import memory_turn
@@ -76,6 +77,7 @@ def encode_images(
     max_patches = max_patches if encoder.joins_pictures else 1
     dtype = getattr(torch, precision) if precision else None
     with (
+        attention_without_plans(device),
         closing(_Packer(encoder, iter(jobs), max_patches, threads)) as packer,
         closing(_Lanes(encoder, torch.device(device), lanes, dtype)) as pool,
     ):
@@ -107,8 +109,8 @@ def _back_off(batch: list[_Started], packer: "_Packer", pool: "_Lanes") -> None:
     else:
         raise WorkerError(
             f"One image of {patches:,} patches does not fit in the memory of {pool.device}: "
-            f"{batch[0].job.place}. Free the device, or make images smaller with max_long_edge or "
-            "max_pixels."
+            f"{batch[0].job.place}. Free the device, or make images smaller with whichever of "
+            "max_long_edge, max_pixels and image_splitting the model takes."
         )
     packer.put_back(batch)
     if pool.device.type != "cpu":
@@ -186,12 +188,9 @@ class _Lanes:
         grids = [job.grid for job in jobs]
         try:
             if self.device.type == "cuda":
-                outputs = self._encode_on_stream(parts, grids, _stream(self.device, lane))
+                outputs, finite = self._encode_on_stream(parts, grids, _stream(self.device, lane))
             else:
-                joined = self._encoder.joins_pictures
-                outputs = self._encode(
-                    torch.cat(parts).to(self.device) if joined else parts[0], grids
-                )
+                outputs, finite = self._encode(parts, grids)
                 outputs = {name: output.cpu() for name, output in outputs.items()}
         except Exception as error:
             if is_out_of_memory(error):
@@ -201,7 +200,7 @@ class _Lanes:
         pieces = {}
         for name, output in outputs.items():
             sizes = [job.positions or len(output) for job in jobs]
-            _require_sound(output, sum(sizes), jobs)
+            _require_sound(len(output), sum(sizes), bool(finite), jobs)
             pieces[name] = output.contiguous().view(torch.uint8).split(sizes)
         # Copies, so that a kept image holds neither its batch nor pinned memory.
         return [
@@ -209,38 +208,45 @@ class _Lanes:
             for index, job in enumerate(jobs)
         ]
 
-    def _encode(self, pixels: Any, grids: list[Grid]) -> dict[str, torch.Tensor]:
-        return {
+    def _encode(self, parts: list[Any], grids: list[Grid]) -> tuple[dict[str, Tensor], Tensor]:
+        """With whether all values are finite. Both are on the device, and may not be ready."""
+        outputs = {
             name: output.to(self._dtype) if output.is_floating_point() else output
-            for name, output in self._encoder.encode(pixels, grids).items()
+            for name, output in self._encoder.encode(self._joined(parts), grids).items()
         }
+        # A NaN makes both extremes NaN, and finding them takes a twentieth of `isfinite`'s time.
+        extremes = [e.float() for rows in outputs.values() if len(rows) for e in rows.aminmax()]
+        return outputs, torch.stack(extremes).isfinite().all()
+
+    def _joined(self, parts: list[Any]) -> Any:
+        if isinstance(first := parts[0], list):
+            return list(chain(*parts))
+        shape, pinned = (sum(map(len, parts)), *first.shape[1:]), self.device.type == "cuda"
+        whole = torch.empty(shape, dtype=first.dtype, pin_memory=pinned)
+        return torch.cat(parts, out=whole).to(self.device, non_blocking=pinned)
 
     def _encode_on_stream(
         self, parts: list[Any], grids: list[Grid], stream: torch.cuda.Stream
-    ) -> dict[str, torch.Tensor]:
+    ) -> tuple[dict[str, Tensor], Tensor]:
         with torch.cuda.device(stream.device), torch.cuda.stream(stream):
-            pixels = parts[0]
-            if self._encoder.joins_pictures:
-                shape = (sum(map(len, parts)), *pixels.shape[1:])
-                pinned = torch.empty(shape, dtype=pixels.dtype, pin_memory=True)
-                pixels = torch.cat(parts, out=pinned).to(stream.device, non_blocking=True)
             # The weights were written on the default stream.
             stream.wait_stream(torch.cuda.default_stream())
-            outputs = self._encode(pixels, grids)
+            outputs, finite = self._encode(parts, grids)
             # A copy to the host that does not block lands in pinned memory.
             fetched = {name: rows.to("cpu", non_blocking=True) for name, rows in outputs.items()}
+            finite = finite.to("cpu", non_blocking=True)
             stream.synchronize()
-        return fetched
+        return fetched, finite
 
 
-def _require_sound(output: torch.Tensor, rows: int, jobs: Sequence[ImageJob]) -> None:
+def _require_sound(found: int, rows: int, finite: bool, jobs: Sequence[ImageJob]) -> None:
     where = f"{'one of ' * (len(jobs) > 1)}{'; '.join(job.place for job in jobs)}"
-    if len(output) != rows:
+    if found != rows:
         raise ModelError(
-            f"The vision tower gave {len(output)} rows for {where}, whose size calls for {rows}. "
+            f"The vision tower gave {found} rows for {where}, whose size calls for {rows}. "
             "A model that lays a picture out by its pixels cannot be cached."
         )
-    if output.is_floating_point() and not output.isfinite().all():
+    if not finite:
         raise ModelError(
             f"The vision tower gave values that are not finite for {where}. Check the checkpoint's "
             "weights, or set precision to float32."

@@ -87,6 +87,22 @@ def working_precision(device: str, precision: str) -> str:
     return precision if _has_bfloat16(device) else "float32"
 
 
+@contextlib.contextmanager
+def attention_without_plans(device: str) -> Iterator[None]:
+    """Keeps attention from cuDNN, which plans for each new shape for longer than a batch takes.
+
+    The switch is the whole process's, so this goes around threads and not into them.
+    """
+    from torch.backends import cuda
+
+    before = cuda.cudnn_sdp_enabled()
+    cuda.enable_cudnn_sdp(before and not device.startswith("cuda"))
+    try:
+        yield
+    finally:
+        cuda.enable_cudnn_sdp(before)
+
+
 def is_out_of_memory(error: BaseException | None) -> bool:
     if error is None:
         return False

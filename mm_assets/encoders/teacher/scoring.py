@@ -10,7 +10,7 @@ from mm_assets.conversation import IGNORED
 from mm_assets.encoders.family import Family
 from mm_assets.encoders.forward.arguments import forward_arguments
 from mm_assets.encoders.interface import CODES, RECIPE, Grid, Step
-from mm_assets.encoders.running.devices import working_precision
+from mm_assets.encoders.running.devices import attention_without_plans, working_precision
 from mm_assets.errors import ModelError
 
 if TYPE_CHECKING:
@@ -35,7 +35,7 @@ class Scorer:
     """Row j of a result is about the j-th position whose label is not -100."""
 
     def __init__(self, role: str, family: Family, vocab_size: int, device: str) -> None:
-        self._role = role
+        self._role, self._device = role, device
         self._vocab_size = vocab_size
         self._encoder = family.load_encoder(device)
         self._recipe = {RECIPE: recipe} if (recipe := family.recipe()) else {}
@@ -51,7 +51,7 @@ class Scorer:
     ) -> dict[str, np.ndarray]:
         import torch
 
-        with torch.inference_mode():
+        with torch.inference_mode(), attention_without_plans(self._device):
             scored = self._logprobs(input_ids, labels, shown, self._encode(shown))
             chunks = [self._summarise(logprobs, k) for logprobs, _ in scored]
         ids, logprobs, other = (
@@ -65,7 +65,7 @@ class Scorer:
         """Of each reply in turn. One is its ids and its labels, with the prompt."""
         import torch
 
-        with torch.inference_mode():
+        with torch.inference_mode(), attention_without_plans(self._device):
             features = self._encode(shown)
             chunks = [
                 logprobs.gather(1, wanted[:, None])[:, 0]

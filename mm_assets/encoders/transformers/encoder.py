@@ -1,6 +1,7 @@
 """The encoder of any model: its own processor, then its own `get_image_features`."""
 
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 from mm_assets.encoders.cpu.blocks import speed_up
 from mm_assets.encoders.interface import CODES, Grid, Place, Step
 from mm_assets.encoders.pixels.recipes import apply_steps
+from mm_assets.encoders.running.devices import is_out_of_memory
 from mm_assets.encoders.transformers.features import as_rows, placed, run_tower
 from mm_assets.encoders.transformers.geometry import encoded_at
 from mm_assets.encoders.transformers.parts import tower_blocks
@@ -17,9 +19,16 @@ from mm_assets.encoders.transformers.processing import Processed, Processing
 from mm_assets.encoders.transformers.projector import Recorder
 from mm_assets.errors import ModelError
 
+Rows = dict[str, Tensor]
+
+_VALUES_AT_ONCE = 16 * 3 * 512**2
+"""Sixteen tiles. A batch counts only positions here, and one of those may be 64 patches."""
+_ROUNDING = {torch.float32: 1e-4, torch.bfloat16: 0.05}
+"""By how much of its norm a picture's features may differ among others."""
+
 
 class AnyEncoder:
-    joins_pictures = False
+    """Pictures of one layout go through the tower together, if the first such came out as alone."""
 
     def __init__(
         self,
@@ -32,26 +41,79 @@ class AnyEncoder:
         self._model, self._processing = model, processing
         self._dtype, self._device = dtype, torch.device(device)
         self._recorder = Recorder(model, projectors) if projectors else None
+        self.joins_pictures = not projectors
         self.shares_cores = speed_up(tower_blocks(model), self._device, dtype)
+        self.stacks: bool | None = None
+        """Whether the tower takes pictures together. None until that has been tried."""
 
-    def prepare(self, image: Image.Image, steps: Sequence[Step]) -> Processed:
-        return self._processing.of_picture(apply_steps(image, steps), encoded_at(steps))
+    def prepare(self, image: Image.Image, steps: Sequence[Step]) -> list[Processed]:
+        return [self._processing.of_picture(apply_steps(image, steps), encoded_at(steps))]
 
     @torch.no_grad()
-    def encode(self, pixels: Processed, grids: Sequence[Grid]) -> dict[str, Tensor]:
-        tensors = placed(pixels.tensors, self._device, self._dtype)
-        positions = self._processing.positions(pixels)
-        if [self._processing.grid(pixels, Place())] != list(grids) and self._recorder:
-            raise ModelError("The processor lays this picture out by its pixels, not by its size.")
+    def encode(self, pixels: Sequence[Processed], grids: Sequence[Grid]) -> Rows:
         if self._recorder:
-            rows = self._recorder.record(lambda: run_tower(self._model, tensors))
-        else:
-            rows = as_rows(run_tower(self._model, tensors))
-            pads = int((pixels.tensors["input_ids"] == self._processing.pad_id).sum())
-            if len(rows[CODES]) != pads:
+            if [self._processing.grid(one, Place()) for one in pixels] != list(grids):
                 raise ModelError(
-                    f"The processor gives a picture {pads} positions, and the tower "
-                    f"{len(rows[CODES])}. Use the processor that was released with the model."
+                    "The processor lays this picture out by its pixels, not by its size."
                 )
-            rows = {name: some[:positions] for name, some in rows.items()}
-        return rows
+            tensors = placed(pixels[0].tensors, self._device, self._dtype)
+            return self._recorder.record(lambda: run_tower(self._model, tensors))
+        found: dict[int, Rows] = {}
+        for numbers in _alike(pixels):
+            found.update(zip(numbers, self._each([pixels[n] for n in numbers]), strict=True))
+        return {name: torch.cat([found[n][name] for n in sorted(found)]) for name in found[0]}
+
+    def _each(self, alike: Sequence[Processed]) -> list[Rows]:
+        if self.stacks:
+            return self._together(alike)
+        alone = [self._together([one])[0] for one in alike]
+        if self.stacks is None and len(alike) > 1:
+            try:
+                together = self._together(alike)
+                self.stacks = all(map(self._agree, alone, together))
+            except Exception as error:  # Each model that cannot fails in its own way.
+                if is_out_of_memory(error):
+                    raise
+                self.stacks = False
+            return together if self.stacks else alone
+        return alone
+
+    def _together(self, alike: Sequence[Processed]) -> list[Rows]:
+        first, *others = (placed(one.tensors, self._device, self._dtype) for one in alike)
+        if others:
+            first = {name: torch.cat([first[name], *(o[name] for o in others)]) for name in first}
+        rows = as_rows(run_tower(self._model, first))
+        pads = int((alike[0].tensors["input_ids"] == self._processing.pad_id).sum())
+        if len(rows[CODES]) != pads * len(alike):
+            raise ModelError(
+                f"The processor gives a picture {pads} positions, and the tower "
+                f"{len(rows[CODES]) // len(alike)}. Use the processor that was released with the "
+                "model."
+            )
+        own = self._processing.positions(alike[0])  # The rest are a companion's.
+        starts = range(0, len(rows[CODES]), pads)
+        return [{name: some[at : at + own] for name, some in rows.items()} for at in starts]
+
+    def _agree(self, alone: Rows, among: Rows) -> bool:
+        allowed = _ROUNDING[self._dtype]
+        pairs = ((alone[name].float(), among[name].float()) for name in alone)
+        return all((one - other).norm() <= allowed * one.norm() for one, other in pairs)
+
+
+def _alike(pictures: Sequence[Processed]) -> Iterator[list[int]]:
+    """The numbers of those that differ in nothing but their pixels' values, a few at a time."""
+
+    def layout(value: Any) -> Hashable:
+        if not isinstance(value, Tensor):
+            return object()
+        return value.shape, None if value.is_floating_point() else value.numpy().tobytes()
+
+    groups = defaultdict(list)
+    for number, picture in enumerate(pictures):
+        tensors = picture.tensors
+        groups[picture.markup, *tensors, *map(layout, tensors.values())].append(number)
+    for numbers in groups.values():
+        tensors = pictures[numbers[0]].tensors
+        largest = max(value.numel() for value in tensors.values() if isinstance(value, Tensor))
+        step = max(1, _VALUES_AT_ONCE // largest)
+        yield from (numbers[start : start + step] for start in range(0, len(numbers), step))
