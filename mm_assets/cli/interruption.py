@@ -5,7 +5,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from mm_assets.io.retries import longest_wait
 
@@ -26,12 +26,16 @@ def answering_interrupts(say: Callable[[str], None], give_up: Callable[[], None]
         with open(signals, "rb", buffering=0) as pipe:
             if bytes([signal.SIGINT]) not in iter(lambda: pipe.read(1), b""):
                 return
-            say("Stopping.")
+            # Ctrl-C also ends a `tee` that reads the output, and Rich exits at a broken pipe.
+            with suppress(OSError, SystemExit):
+                say("Stopping.")
             pressed = time.monotonic()
             while not ended.wait(0.1):
                 if min(longest_wait(), time.monotonic() - pressed) > _PATIENCE_SECONDS:
-                    give_up()
-                    os._exit(130)  # As safe as any kill.
+                    try:
+                        give_up()
+                    finally:
+                        os._exit(130)  # As safe as any kill.
 
     before = signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
     threading.Thread(target=watch, name="interrupts", daemon=True).start()

@@ -67,7 +67,7 @@ def reporting_errors(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
     def run(**options: Any) -> None:
         def give_up() -> None:
-            say("A server does not answer, so this does not wait for it.", stderr=True)
+            say("A request to a server is still under way, and is given up.", stderr=True)
             with suppress(typer.Exit):
                 fail(KeyboardInterrupt(), options.get("as_json", False))
             sys.stdout.flush()

@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import subprocess
+import time
 from collections import Counter
 
 import pytest
@@ -78,7 +79,10 @@ def test_a_request_of_a_large_upload_that_loses_its_answer_is_retried_alone(
 
 
 @pytest.mark.slow
-def test_ctrl_c_is_answered_and_ends_a_build_whose_server_hangs(project, s3_url, s3_server):
+@pytest.mark.parametrize("listens", [True, False], ids=["terminal", "a tee that Ctrl-C ends"])
+def test_ctrl_c_is_answered_and_ends_a_build_whose_server_hangs(
+    project, s3_url, s3_server, listens
+):
     project.store = s3_url
     project.write(MAZE, [make_row(seed) for seed in range(100, 160)])
     command = list(map(str, [*COMMAND, "build", "--json", *project.options()]))
@@ -88,9 +92,12 @@ def test_ctrl_c_is_answered_and_ends_a_build_whose_server_hangs(project, s3_url,
         try:
             assert any("validated_rows" in line for line in build.stderr)
             with s3_server.hanging():
+                time.sleep(2)  # Until it waits for the server, and so prints nothing more.
+                if not listens:
+                    build.stderr.close()
                 build.send_signal(signal.SIGINT)
-                assert "Stopping.\n" in build.stderr
+                assert not listens or "Stopping.\n" in build.stderr
                 assert build.wait(30) == 130
-            assert json.load(build.stdout)["error"].startswith("Interrupted")
+            assert not listens or json.load(build.stdout)["error"].startswith("Interrupted")
         finally:
             build.kill()
