@@ -14,7 +14,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from torch.utils.data import Dataset
+from torch.utils.data import Dataset, get_worker_info
 
 from mm_assets.errors import ModelError, SettingsError, ShardChanged, ShardError
 from mm_assets.libraries import require_library
@@ -148,7 +148,9 @@ class Cache(Dataset[dict[str, Any]]):
         fetcher = vars(asker) if type(asker).__module__.startswith("torch.utils.data") else {}
         direct = fetcher.get("dataset") is self and takes_views(fetcher.get("collate_fn"))
         cut = self._provenance.contracts["encoder"].identity.get("cut")
-        if not direct or cut == "tower" or type(self) is not Cache:
+        # A worker's batch is made to be sent, and that of a loader inside it would not be.
+        nested = (worker := get_worker_info()) is not None and worker.dataset is not self
+        if not direct or nested or cut == "tower" or type(self) is not Cache:
             raise AttributeError("__getitems__")
         return self._views
 

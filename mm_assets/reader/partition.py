@@ -1,5 +1,6 @@
 """One partition of a release, mapped into memory."""
 
+import mmap
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,7 +12,7 @@ from mm_assets.reader.batches import OUTPUTS, PIECES, as_features
 from mm_assets.store.contract import Contract
 from mm_assets.store.description import Description
 from mm_assets.store.formats.packs import tensor_name
-from mm_assets.store.formats.tensors import map_tensors
+from mm_assets.store.formats.tensors import HEADER_BYTES, map_file, tensors_in
 from mm_assets.store.formats.tokens import Tokens, position_counts
 from mm_assets.store.releases import Partition
 from mm_assets.store.store import Store
@@ -19,12 +20,22 @@ from mm_assets.store.store import Store
 
 class _MappedPack:
     def __init__(self, store: Store, partition: Partition, output: str) -> None:
-        tensors = map_tensors(store.files.fetch(partition.files[output]))
+        self._memory = map_file(store.files.fetch(partition.files[output]))
+        tensors = tensors_in(self._memory)
         self._rows, self._offsets = tensors[tensor_name(output)], tensors["offsets"]
 
     def pieces(self, entries: list[int]) -> list[np.ndarray]:
-        offset = self._offsets.item
-        return [self._rows[offset(n) : offset(n + 1)] for n in entries] or [self._rows[:0]]
+        """It asks the disk for them, so that those of a whole batch are read side by side."""
+        found, size = [], self._rows.strides[0]
+        for entry in entries:
+            first = self._offsets.item(entry)
+            found.append(piece := self._rows[first : self._offsets.item(entry + 1)])
+            page, within = divmod(HEADER_BYTES + first * size, mmap.PAGESIZE)  # Rows come first.
+            if len(piece):
+                self._memory.madvise(
+                    mmap.MADV_WILLNEED, page * mmap.PAGESIZE, within + piece.nbytes
+                )
+        return found or [self._rows[:0]]
 
     def join(self, entries: list[int]) -> np.ndarray:
         return np.concatenate(self.pieces(entries))

@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 import torch
-from torch.utils.data import DataLoader, Subset
+from torch.utils.data import DataLoader, IterableDataset, Subset
 
 from mm_assets import collate, open_cache
 from mm_assets.reader.partition import MappedPartition
@@ -79,3 +79,16 @@ def test_a_wrapper_or_a_collator_of_the_users_still_gets_whole_items(built):
     for dataset in (cache, Subset(cache, [0, 1])):
         (items,) = DataLoader(dataset, batch_sampler=[[0, 1]], collate_fn=lambda items: items)
         assert [item["messages"] for item in items] == [cache[n]["messages"] for n in (0, 1)]
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_loader_inside_another_loaders_worker_gives_tensors(built):
+    cache, join = open_cache(built.store), partial(collate, pad_token_id=0)
+
+    class Mixer(IterableDataset):
+        def __iter__(self):
+            for _, codes in DataLoader(cache, batch_sampler=[[0, 1]], collate_fn=join):
+                yield codes.tensor.sum()
+
+    (found,) = DataLoader(Mixer(), batch_size=None, num_workers=1)
+    assert found == join([cache[0], cache[1]])[1].tensor.sum()

@@ -131,8 +131,15 @@ def read_tensor(read: Callable[[int, int], bytes], extent: Extent) -> np.ndarray
 
 def map_tensors(path: Path, access: int = mmap.ACCESS_READ) -> dict[str, np.ndarray]:
     """Views, which keep the file mapped for as long as any of them lives."""
+    return tensors_in(map_file(path, access))
+
+
+def map_file(path: Path, access: int = mmap.ACCESS_READ) -> mmap.mmap:
     with path.open("rb") as file:
-        memory = mmap.mmap(file.fileno(), 0, access=access)
+        return mmap.mmap(file.fileno(), 0, access=access)
+
+
+def tensors_in(memory: mmap.mmap) -> dict[str, np.ndarray]:
     _, extents = parse_header(memory[:HEADER_BYTES])
     return {
         name: np.frombuffer(
