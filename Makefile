@@ -35,7 +35,8 @@ $(BENCHES): bench-%: .venv/bench
 
 EXTRAS_base :=
 EXTRAS_dev := [dev,dask,s3,postgres,train]
-EXTRAS_bench := [bench,dask,train]
+# With s3, or LitData would bring a botocore that the tests' aiobotocore does not accept.
+EXTRAS_bench := [bench,dask,s3,train]
 
 # Each of these files says that a set of extras is installed.
 .venv/base .venv/dev .venv/bench: .venv/%: pyproject.toml | $(BIN)/python

@@ -11,8 +11,7 @@ from benchmarks.encoding.builds import run_module
 from mm_assets.store.releases import readable_current
 from mm_assets.store.store import Store
 from mm_assets.threads import core_count
-from mm_assets_tests.kit.chats import MODELS
-from mm_assets_tests.kit.checkpoints import edit_json
+from mm_assets_tests.kit.checkpoints import edit_json, write_qwen3_vl
 
 
 def _compare(folder: Path, model: str, count: int, pairs: int, pictures: bool) -> None:
@@ -42,15 +41,13 @@ def _compare(folder: Path, model: str, count: int, pairs: int, pictures: bool) -
     print(f"datasets.map {plain_rate:,.0f}; {ratio:.2f} times", flush=True)
 
 
-def _at_released_sizes(folder: Path) -> str:
-    """The tiny checkpoint, which then leaves these pictures about as large as they are."""
+def _at_released_sizes(folder: Path, width: int) -> str:
+    """A tiny checkpoint with four outputs, which leaves these pictures about as large as they are."""
 
     def enlarge(config: dict) -> None:
         config["image_processor"]["size"] = {"shortest_edge": 256**2, "longest_edge": 4096**2}
 
-    edit_json(
-        shutil.copytree(MODELS / "qwen3_vl", folder / "model") / "processor_config.json", enlarge
-    )
+    edit_json(write_qwen3_vl(folder / "model", width=width) / "processor_config.json", enlarge)
     return str(folder / "model")
 
 
@@ -58,6 +55,7 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.feeding", description=__doc__)
     parser.add_argument("--rows", type=int, default=1_000_000, help="0 leaves text out.")
     parser.add_argument("--pictures", type=int, default=5000, help="0 leaves pictures out.")
+    parser.add_argument("--width", type=int, default=32, help="2048 stores 4.9 MB a picture.")
     parser.add_argument("--pairs", type=int, default=3)
     parser.add_argument("--model", default="HuggingFaceTB/SmolVLM-256M-Instruct", help="For text.")
     options = parser.parse_args()
@@ -65,7 +63,10 @@ def main() -> None:
         with tempfile.TemporaryDirectory(prefix="mm-assets-bench-") as scratch:
             if count:
                 folder = Path(scratch)
-                model = _at_released_sizes(folder) if pictures else downloaded(options.model)
+                if pictures:
+                    model = _at_released_sizes(folder, options.width)
+                else:
+                    model = downloaded(options.model)
                 _compare(folder, model, count, options.pairs, pictures)
 
 

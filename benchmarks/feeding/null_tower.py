@@ -20,7 +20,10 @@ class _Null:
 
     def encode(self, pixels: torch.Tensor, grids: Sequence[Any]) -> dict[str, torch.Tensor]:
         rows = sum(map(math.prod, grids)) // _PATCHES_A_POSITION
-        return {name: torch.zeros(rows, *one.shape) for name, one in self._outputs.items()}
+        return {
+            name: torch.zeros(rows, *one.shape, dtype=torch.bfloat16)
+            for name, one in self._outputs.items()
+        }
 
 
 if __name__ == "__main__":

@@ -34,7 +34,9 @@ _TEXT = {
 }
 
 
-def write_qwen3_vl(folder: Path, *, seed: int = 0, template: str = QWEN_TEMPLATE) -> Path:
+def write_qwen3_vl(
+    folder: Path, *, seed: int = 0, template: str = QWEN_TEMPLATE, width: int = 32
+) -> Path:
     """It shares the UniAR stand-in's vocabulary."""
     import transformers
 
@@ -44,7 +46,12 @@ def write_qwen3_vl(folder: Path, *, seed: int = 0, template: str = QWEN_TEMPLATE
     ids = tokenizer.get_vocab()
     rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [4, 2, 2]}
     config = transformers.Qwen3VLConfig(
-        text_config={**_TEXT, "vocab_size": len(ids) + 7, "rope_parameters": rope},
+        text_config={
+            **_TEXT,
+            "vocab_size": len(ids) + 7,
+            "rope_parameters": rope,
+            "hidden_size": width,
+        },
         vision_config={
             "depth": 4,
             "deepstack_visual_indexes": [0, 1, 2],
@@ -52,7 +59,7 @@ def write_qwen3_vl(folder: Path, *, seed: int = 0, template: str = QWEN_TEMPLATE
             "intermediate_size": 48,
             "num_heads": 2,
             "num_position_embeddings": 64,
-            "out_hidden_size": _TEXT["hidden_size"],
+            "out_hidden_size": width,
         },
         image_token_id=ids["<|image_pad|>"],
         video_token_id=ids["<|video_pad|>"],

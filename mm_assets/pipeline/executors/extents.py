@@ -38,7 +38,7 @@ class Extents:
     def spooled(self, store: Store, spool: IO[bytes], beat: Callable[[], None]) -> Reader:
         """For a bucket: all are fetched in a few long reads, to the end of a local file."""
         runs: list[list[int]] = []
-        within = {}
+        members: list[list[tuple[int, int, int]]] = []
         for entry in np.lexsort((self.places["start"], self.places["pack"])).tolist():
             pack, _, start, length = self.places[entry].item()
             if not pack:
@@ -48,17 +48,19 @@ class Extents:
                 last[2] = max(last[2], stop)
             else:
                 runs.append([pack, start, stop])
-            within[entry] = len(runs) - 1, start - runs[-1][1], length
-        starts = []
-        for data in map_ahead(lambda run: self._read(store, *run), runs, 4, 4):
-            starts.append(spool.tell())
-            spool.write(data)
+                members.append([])
+            members[-1].append((entry, start - runs[-1][1], length))
+        found = {}
+        fetched = map_ahead(lambda run: self._read(store, *run), runs, 4, 4)
+        for data, own in zip(fetched, members, strict=True):
+            for entry, offset, length in own:
+                found[entry] = spool.tell(), spool.write(data[offset : offset + length])
             beat()
         spool.flush()
 
         def read(entry: int) -> bytes:
-            run, offset, length = within[entry]
-            return os.pread(spool.fileno(), length, starts[run] + offset)
+            start, length = found[entry]
+            return os.pread(spool.fileno(), length, start)
 
         return read
 

@@ -1,9 +1,8 @@
 """What a worker can be asked to do. Each task may be run twice, and any may be killed."""
 
 import time
-import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import partial
 from itertools import compress
@@ -16,6 +15,7 @@ from mm_assets.errors import ShardChanged, working_on
 from mm_assets.pipeline.authorship import maker
 from mm_assets.pipeline.executors.extents import Extents, Reader
 from mm_assets.pipeline.executors.reuse import READ_THREADS, Holdings
+from mm_assets.pipeline.executors.saving import Saver
 from mm_assets.pipeline.executors.worker import Worker
 from mm_assets.pipeline.inputs import Chain
 from mm_assets.pipeline.steps.stage import CpuStage, ModelStage
@@ -25,7 +25,6 @@ from mm_assets.store.receipts import Receipt, Work
 from mm_assets.store.store import Store
 from mm_assets.threads import map_ahead
 
-_CHECKPOINT_BYTES = 64 << 20
 _RUN_ENTRIES, _RUN_BYTES = 64, 1 << 20
 
 
@@ -56,27 +55,18 @@ def compute_entries(
     worker: Worker, stage: ModelStage, chain: Chain, work: Work, numbers: np.ndarray
 ) -> Effort:
     """Puts entries through the model, and saves them as checkpoints as it goes."""
-    started = saved_at = time.monotonic()
+    started = time.monotonic()
     worker.require_contract(stage.contract, work)
     store, kinds = worker.inputs.store, stage.pack_kinds(worker.inputs)
     entries = stage.entries(store, chain)
     keys = [entries[number][0] for number in numbers.tolist()]
     saved, slots = _saved(store, kinds, keys, store.files.list(_checkpoints(work)))
     missing = set(compress(keys, ~saved.whole()[slots]))
-    unsaved: dict[bytes, Mapping[str, np.ndarray]] = {}
-    size = 0
-    try:
-        with working_on(chain.key):
-            for key, outputs in stage.compute(worker, chain, missing) if missing else ():
-                unsaved[key] = outputs
-                size += sum(output.nbytes for output in outputs.values())
-                due = time.monotonic() - saved_at >= worker.inputs.settings.checkpoint_seconds
-                if due or size >= _CHECKPOINT_BYTES:
-                    _save(store, work, kinds, unsaved)
-                    unsaved, size, saved_at = {}, 0, time.monotonic()
-                worker.advance(1)
-    finally:
-        _save(store, work, kinds, unsaved)
+    saver = Saver(store, _checkpoints(work), kinds, worker.inputs.settings.checkpoint_seconds)
+    with closing(saver), working_on(chain.key):
+        for key, outputs in stage.compute(worker, chain, missing) if missing else ():
+            saver.add(key, outputs)
+            worker.advance(1)
     return Effort(len(keys), time.monotonic() - started, describe(worker.device))
 
 
@@ -132,18 +122,6 @@ def assemble_partition(
 
 def _checkpoints(work: Work) -> str:
     return f"{CHECKPOINTS}/{work.key}"
-
-
-def _save(
-    store: Store,
-    work: Work,
-    kinds: Sequence[PackKind],
-    entries: Mapping[bytes, Mapping[str, np.ndarray]],
-) -> None:
-    for kind in kinds if entries else ():
-        with store.temporary() as temporary:
-            write_pack(temporary, kind, ((k, v[kind.output].tobytes()) for k, v in entries.items()))
-            store.files.adopt(f"{_checkpoints(work)}/{uuid.uuid4().hex}.safetensors", temporary)
 
 
 def _saved(
