@@ -42,7 +42,7 @@ def _compare(folder: Path, model: str, count: int, pairs: int, pictures: bool) -
 
 
 def _at_released_sizes(folder: Path, width: int) -> str:
-    """A tiny checkpoint with four outputs, which leaves these pictures about as large as they are."""
+    """A tiny checkpoint with four outputs, which leaves these pictures about their size."""
 
     def enlarge(config: dict) -> None:
         config["image_processor"]["size"] = {"shortest_edge": 256**2, "longest_edge": 4096**2}

@@ -17,7 +17,9 @@ from benchmarks.many_rows import forging, reshuffling
 from benchmarks.many_rows.forging import ROWS, forged_chains, inputs_of
 from mm_assets.lineage.checks import require_sound
 from mm_assets.lineage.diff import diff
+from mm_assets.lineage.gc import collect
 from mm_assets.lineage.takedown.exclude import exclude
+from mm_assets.lineage.takedown.purge import purge
 from mm_assets.pipeline.steps.cache_release import publish_release
 from mm_assets.pipeline.steps.split_manifest import build_manifest
 from mm_assets.report.page import write_report
@@ -74,6 +76,14 @@ def _sample(folder: Path) -> str:
     return f"{sum(1 for _ in sampler):,} batches for one of 8 ranks"
 
 
+def _collect(folder: Path) -> str:
+    return f"{len(collect(str(folder / 'store'), 1).files):,} files would go"
+
+
+def _purge(folder: Path) -> str:
+    return f"{len(purge(str(folder / 'store')).files):,} files would go"
+
+
 def _diff_shifted(folder: Path) -> str:
     return _diff(folder, "shifted")
 
@@ -85,6 +95,8 @@ _JOBS: dict[str, Callable[[Path], str]] = {
     "report": _report,
     "open": _open,
     "sampler": _sample,
+    "gc, dry": _collect,
+    "purge, dry": _purge,
 }
 
 

@@ -5,11 +5,13 @@ Whatever cannot be known, because the source or the model is out of reach, count
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Iterable, Iterator, Mapping, Set
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import PurePosixPath
+
+import numpy as np
 
 from mm_assets.encoders.family import FIRST_DEFAULTS
 from mm_assets.errors import MMAssetsError
@@ -24,6 +26,7 @@ from mm_assets.pipeline.steps.stage import ModelStage
 from mm_assets.settings import Settings
 from mm_assets.settings.fields import SCORERS
 from mm_assets.sources.facts import Shard
+from mm_assets.store.formats.digests import SHORT, distinct, joined
 from mm_assets.store.formats.packs import CHECKPOINTS, open_pack
 from mm_assets.store.last_build import saved_settings
 from mm_assets.store.receipts import Receipt
@@ -94,7 +97,7 @@ def reusable(store: Store, released: Set[str], kept: Set[str]) -> tuple[set[str]
                 names |= store.files.list(folder).keys() - released
             done = (r.work for r in receipts.values() if r.work.stage == stage.name)
             contracts = {work.inputs[stage.contract] for work in done}
-        wanted = _wanted_entries(store, stage, tokenized)
+        wanted = distinct(joined(_wanted_keys(store, stage, tokenized), SHORT))
         for contract in contracts:
             names |= _packs(store, stage, contract, wanted, released, kept | names)
     return names, list(dict.fromkeys(coming.doubts))
@@ -163,20 +166,20 @@ def _add_earlier_stages(
         )
 
 
-def _wanted_entries(store: Store, stage: ModelStage, tokenized: Iterable[Receipt]) -> set[bytes]:
-    wanted: set[bytes] = set()
+def _wanted_keys(
+    store: Store, stage: ModelStage, tokenized: Iterable[Receipt]
+) -> Iterator[np.ndarray]:
     for receipt in tokenized:
         shard = Shard(path=receipt.work.inputs["path"], config="", size=0)
         with suppress(Damaged):
-            wanted.update(key for key, _ in stage.entries(store, Chain(shard).extended(receipt)))
-    return wanted
+            yield stage.keys(store, Chain(shard).extended(receipt))
 
 
 def _packs(
     store: Store,
     stage: ModelStage,
     contract: str,
-    wanted: Set[bytes],
+    wanted: np.ndarray,
     released: Set[str],
     kept: Set[str],
 ) -> set[str]:
@@ -185,15 +188,17 @@ def _packs(
     names = [*listing, *store.files.list(CHECKPOINTS)]
     # Those that stay in any case come first, so that one of the others stays only if it must.
     names.sort(key=lambda name: name in released and name not in kept)
-    lacking: dict[str, set[bytes]] = defaultdict(lambda: set(wanted))
+    lacking: dict[str, np.ndarray] = defaultdict(lambda: np.ones(len(wanted), np.bool_))
     chosen = set()
     opener = partial(open_pack, store, contract=contract)
     for pack in filter(None, map_ahead(opener, names, READ_THREADS, READ_THREADS)):
-        useful = lacking[pack.kind.output].intersection(pack.held())
+        places = pack.places_among(wanted)
+        offered = places[(places >= 0) & pack.filled()]
+        useful = lacking[pack.kind.output][offered].any()
         if useful or pack.name not in released:
             chosen.add(pack.name)
         if useful and (entry := listing.get(pack.name)):
             file = FileRef(name=pack.name, sha256=PurePosixPath(pack.name).stem, size=entry.size)
             if store.files.holds(file):
-                lacking[pack.kind.output] -= useful
+                lacking[pack.kind.output][offered] = False
     return chosen

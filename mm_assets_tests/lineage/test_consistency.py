@@ -12,7 +12,7 @@ from mm_assets.pipeline.executors import tasks
 from mm_assets.pipeline.steps import split_manifest
 from mm_assets.store import releases
 from mm_assets.store.formats.index import IndexWriter
-from mm_assets.store.formats.packs import PackKind
+from mm_assets.store.formats.packs import PackKind, write_pack
 from mm_assets.store.formats.tables import TableWriter
 from mm_assets.store.formats.tokens import TokensWriter
 from mm_assets.store.ledger import Ledger, open_ledger
@@ -94,12 +94,11 @@ def shifted(entries, size):
 )
 @pytest.mark.parametrize("output", ["codes", "teacher_ids"])
 def test_packs_that_do_not_line_up_fail(taught, teaching, monkeypatch, output, edit, words):
-    write_pack = tasks.write_pack
-
     def faulty(path, kind, entries):
-        write_pack(path, *(edit(kind, list(entries)) if kind.output == output else (kind, entries)))
+        entries = [(key, data) for key, data, _ in entries]
+        write_pack(path, *(edit(kind, entries) if kind.output == output else (kind, entries)))
 
-    monkeypatch.setattr(tasks, "write_pack", faulty)
+    monkeypatch.setattr(tasks, "write_checked", faulty)
     build_anew(taught, **teaching)
     assert_found(taught, file_of(taught, output).name, words)
 

@@ -8,6 +8,7 @@ from mm_assets.chat.labels import Labeller
 from mm_assets.lineage.audit import DEEP, audit, tolerance
 from mm_assets.pipeline.executors import tasks
 from mm_assets.sources.layouts.zebra import Zebra
+from mm_assets.store.formats.packs import write_pack
 from mm_assets_tests.kit.checkpoints import edit_json, write_idefics3
 from mm_assets_tests.kit.corpus import make_row
 from mm_assets_tests.kit.project import CHESS_0, MAZE
@@ -30,15 +31,13 @@ def build_wrongly(project, owner, name, faulty, **settings):
 
 
 def with_entries(output, edit):
-    write_pack = tasks.write_pack
-
     def faulty(path, kind, entries):
-        keys, data = zip(*entries, strict=True)
+        keys, data, _ = zip(*entries, strict=True)
         write_pack(
             path, kind, zip(keys, edit(data) if kind.output == output else data, strict=True)
         )
 
-    return tasks, "write_pack", faulty
+    return tasks, "write_checked", faulty
 
 
 def flipping(share):

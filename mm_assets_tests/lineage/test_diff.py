@@ -4,6 +4,7 @@ from mm_assets.errors import StoreError
 from mm_assets.lineage.diff import Difference, diff
 from mm_assets.pipeline.executors import tasks
 from mm_assets.sources.identity import sample_id
+from mm_assets.store.formats.packs import write_pack
 from mm_assets_tests.kit.corpus import make_row, png
 from mm_assets_tests.kit.project import CHESS_0, MAZE
 from mm_assets_tests.kit.stores import current_records, file_of
@@ -73,12 +74,11 @@ def test_a_teacher_that_is_dropped_changes_every_sample(taught):
 
 
 def test_a_repair_that_came_out_with_other_bytes_shows_as_recomputed(built, monkeypatch):
-    write_pack = tasks.write_pack
     monkeypatch.setattr(
         tasks,
-        "write_pack",
+        "write_checked",
         lambda path, kind, entries: write_pack(
-            path, kind, ((k, b"\0" + d[1:]) for k, d in entries)
+            path, kind, ((k, b"\0" + d[1:]) for k, d, _ in entries)
         ),
     )
     (built.store / file_of(built, "codes", 1).name).unlink()

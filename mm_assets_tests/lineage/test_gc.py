@@ -90,13 +90,13 @@ def fail_in_one_shard(project):
 def die_before_assembling(project):
     """What was encoded is in checkpoints alone."""
 
-    def write_pack(path, kind, entries, write=tasks.write_pack):
+    def write_checked(path, kind, entries, write=tasks.write_checked):
         if list(project.store.glob("scratch/checkpoints/*/*")):
             raise KeyboardInterrupt
         write(path, kind, entries)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(tasks, "write_pack", write_pack)
+        patch.setattr(tasks, "write_checked", write_checked)
         with pytest.raises(KeyboardInterrupt):
             project.build()
 

@@ -10,6 +10,8 @@ from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
+import numpy as np
+
 from mm_assets.errors import StoreError
 from mm_assets.lineage.catalog import Listed
 from mm_assets.lineage.gc import alone, delete
@@ -147,21 +149,19 @@ def _digests(listed: Listed, remains: Remains) -> list[str]:
 def _salvage(store: Store, remains: Remains, folder: str) -> None:
     """Keeps the other features of the packs that go, where no pack that stays has them."""
     names = [name for group in remains.groups for name in group if name.startswith(PACK_FOLDERS)]
-    kept: dict[PackKind, set[bytes]] = defaultdict(set)
+    kept: dict[PackKind, np.ndarray] = defaultdict(lambda: np.zeros(len(remains.allowed), np.bool_))
     for name in sorted(names, key=remains.files.__contains__):
         if (pack := open_pack(store, name)) is None:
             continue
-        held = pack.held()
-        if name in remains.files:
-            held = {
-                k: i for k, i in held.items() if k in remains.allowed and k not in kept[pack.kind]
-            }
-            entries = ((key, data) for key, index in held.items() if (data := pack.read(index)))
-            if held:
-                with store.temporary() as temporary:
-                    write_pack(temporary, pack.kind, entries)
-                    store.files.adopt(f"{folder}/{uuid.uuid4().hex}.safetensors", temporary)
-        kept[pack.kind].update(held)
+        places = pack.places_among(remains.allowed)
+        indexes = np.flatnonzero((places >= 0) & pack.filled())
+        indexes = indexes[~kept[pack.kind][places[indexes]]]
+        if name in remains.files and len(indexes):
+            entries = ((pack.keys[i].tobytes(), data) for i in indexes if (data := pack.read(i)))
+            with store.temporary() as temporary:
+                write_pack(temporary, pack.kind, entries)
+                store.files.adopt(f"{folder}/{uuid.uuid4().hex}.safetensors", temporary)
+        kept[pack.kind][places[indexes]] = True
 
 
 def _out_of_reach(store: Store) -> list[str]:

@@ -3,11 +3,12 @@
 A file is clean only if it can be traced to rows that are, so one that a crash left counts too.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -22,6 +23,7 @@ from mm_assets.pipeline.steps.order import MODEL_STAGES, STAGES
 from mm_assets.sources.identity import sample_id
 from mm_assets.store.contents import Contents
 from mm_assets.store.exclusions import Exclusions
+from mm_assets.store.formats.digests import SHORT, as_digests, distinct, joined
 from mm_assets.store.formats.packs import CHECKPOINTS, open_pack
 from mm_assets.store.formats.tables import read_table
 from mm_assets.store.receipts import Receipt
@@ -40,8 +42,8 @@ class Remains:
     """Every file that a build writes, in the order of deleting."""
     files: set[str]
     scratch: list[str]
-    allowed: set[bytes]
-    """The entries of packs that a sample which is not excluded has."""
+    allowed: np.ndarray
+    """The sorted keys of the entries that a sample which is not excluded has."""
 
 
 @dataclass(frozen=True)
@@ -105,16 +107,15 @@ def find_remains(store: Store, exclusions: Exclusions) -> Remains:
     keeping = {name for one in listed if one not in tainted for name in names_of(store, one)}
     for name, receipt in _clean_receipts(receipts, clean):
         keeping |= {name, *(file.name for file in receipt.outputs.values())}
-    allowed, traceable = set[bytes](), set[bytes]()
-    for name, receipt in receipts.items():
-        allowed.update(keys := list(_allowed(store, receipt, rows)))
-        traceable.update(keys if name in keeping else ())
+    traceable = _allowed(store, (receipts[name] for name in keeping & receipts.keys()), rows)
+    others = _allowed(store, (receipts[name] for name in receipts.keys() - keeping), rows)
     named = (name for group in groups for name in group)
     files = {name for name in named if not name.startswith(salvage_folder(exclusions))} - keeping
     for name in [name for name in files if name.startswith(PACK_FOLDERS)]:
-        if (pack := open_pack(store, name)) and traceable.issuperset(pack.key_list()):
+        if (pack := open_pack(store, name)) and (pack.places_among(traceable) >= 0).all():
             files.remove(name)
     scratch = tainted_scratch(store, {PurePosixPath(name).stem for name in keeping})
+    allowed = distinct(np.concatenate([traceable, others]))
     return Remains(rows, tainted, groups, files, scratch, allowed)
 
 
@@ -144,14 +145,17 @@ def _clean_receipts(
 
 
 def _allowed(
-    store: Store, receipt: Receipt, rows: Mapping[str, Mapping[int, str] | None]
-) -> Iterator[bytes]:
-    excluded = rows.get(receipt.work.inputs.get("rows", ""))
-    if "samples" in receipt.outputs and excluded is not None:
-        with suppress(Damaged):
-            table = read_table(
-                store, receipt.outputs["samples"], ["row", "content_key", "image_keys"]
-            )
-            table = table.filter(pc.invert(pc.is_in(table["row"], pa.array(excluded, pa.int64()))))
-            for keys in (table["content_key"], pc.list_flatten(table["image_keys"])):
-                yield from map(bytes.fromhex, keys.to_pylist())
+    store: Store, receipts: Iterable[Receipt], rows: Mapping[str, Mapping[int, str] | None]
+) -> np.ndarray:
+    def keys_of(receipt: Receipt) -> Iterator[np.ndarray]:
+        excluded = rows.get(receipt.work.inputs.get("rows", ""))
+        if "samples" in receipt.outputs and excluded is not None:
+            with suppress(Damaged):
+                columns = ["row", "content_key", "image_keys"]
+                table = read_table(store, receipt.outputs["samples"], columns)
+                gone = pc.is_in(table["row"], pa.array(excluded, pa.int64()))
+                table = table.filter(pc.invert(gone))
+                yield as_digests(table["content_key"])
+                yield as_digests(pc.list_flatten(table["image_keys"]))
+
+    return distinct(joined((keys for receipt in receipts for keys in keys_of(receipt)), SHORT))

@@ -6,7 +6,7 @@ from pathlib import PurePosixPath
 import numpy as np
 
 from mm_assets.pipeline.executors.extents import EXTENT, Extents
-from mm_assets.store.formats.digests import SHORT, places_in
+from mm_assets.store.formats.digests import distinct
 from mm_assets.store.formats.packs import CHECKPOINTS, Pack, PackKind, open_pack
 from mm_assets.store.records import FileRef
 from mm_assets.store.store import DATA, Store
@@ -23,9 +23,8 @@ class Holdings:
 
     def __init__(self, store: Store, kinds: Sequence[PackKind], keys: np.ndarray) -> None:
         """It sorts `keys` in place, and they may repeat."""
-        keys.sort()
         self._store, self._kinds = store, kinds
-        self._keys = keys[np.append(True, keys[1:] != keys[:-1])[: len(keys)]]
+        self._keys = distinct(keys)
         self._places = {kind.output: np.zeros(len(self._keys), EXTENT) for kind in kinds}
         self._packs: dict[int, tuple[str, PackKind]] = {}
 
@@ -69,7 +68,7 @@ class Holdings:
             self._note(pack, *self._offers(pack, replace))
 
     def _offers(self, pack: Pack, replace: bool) -> tuple[np.ndarray, np.ndarray]:
-        slots = places_in(pack.keys[:, : SHORT.itemsize].copy().view(SHORT)[:, 0], self._keys)
+        slots = pack.places_among(self._keys)
         first, last = pack.offsets[:-1], pack.offsets[1:]
         indexes = np.flatnonzero((slots >= 0) & (first >= 0) & (first < last) & (last <= pack.rows))
         if not replace:

@@ -20,8 +20,9 @@ from mm_assets.pipeline.executors.worker import Worker
 from mm_assets.pipeline.inputs import Chain
 from mm_assets.pipeline.steps.stage import CpuStage, ModelStage
 from mm_assets.store.formats.digests import SHORT
-from mm_assets.store.formats.packs import CHECKPOINTS, PackKind, write_pack
+from mm_assets.store.formats.packs import CHECKPOINTS, Checked, PackKind, write_checked
 from mm_assets.store.receipts import Receipt, Work
+from mm_assets.store.records import FileRef
 from mm_assets.store.store import Store
 from mm_assets.threads import map_ahead
 
@@ -85,18 +86,22 @@ def assemble_partition(
     entries, spare = stage.entries(store, chain), stage.unneeded(store, chain)
     checkpoints = list(store.files.list(_checkpoints(work)))
     saved, slots = _saved(store, kinds, [key for key, _ in entries], checkpoints)
-    own, outputs, beat = saved.extents(slots), {}, partial(worker.advance, 0)
+    own, beat = saved.extents(slots), partial(worker.advance, 0)
     lost: list[str | None] = []
-    for kind in kinds:
+
+    def assemble(kind: PackKind) -> FileRef | None:
         with working_on(chain.key), store.temporary() as temporary, ExitStack() as stack:
             sources = [borrowed[kind.output], own[kind.output]]
             readers = [(one, one.reader(store)) for one in sources]
             if store.copy:
                 spool = stack.enter_context(TemporaryFile(dir=temporary.parent))
                 readers = [(one, one.spooled(store, spool, beat)) for one in sources]
-            write_pack(temporary, kind, _gather(kind, readers, entries, spare, worker, lost))
-            if not lost:
-                outputs[kind.output] = store.keep(stage.name, temporary, ".safetensors")
+            write_checked(temporary, kind, _gather(kind, readers, entries, spare, worker, lost))
+            return None if lost else store.keep(stage.name, temporary, ".safetensors")
+
+    # Side by side, since each output is gigabytes to copy, hash and flush.
+    files = zip(kinds, map_ahead(assemble, kinds, worker.threads, len(kinds)), strict=True)
+    outputs = {kind.output: file for kind, file in files if file}
     if lost:
         # Only now, so that the next survey sees all the damage at once.
         for name in filter(None, set(lost)):
@@ -139,10 +144,10 @@ def _gather(
     spare: Set[bytes],
     worker: Worker,
     lost: list[str | None],
-) -> Iterator[tuple[bytes, bytes]]:
+) -> Iterator[Checked]:
     """Adds to `lost` the packs that lack an entry which is needed, or None if it is in none."""
 
-    def read(number: int) -> tuple[bytes, bytes]:
+    def read(number: int) -> Checked:
         (key, rows), tried = entries[number], list[str | None]()
         for extents, reader in sources:
             pack, checksum, *_ = extents.places[number].item()
@@ -152,14 +157,15 @@ def _gather(
             if its_kind.checksum(key, data) == checksum:
                 if kind.origin and its_kind != kind:
                     data = kind.origin.convert(data)
+                    checksum = kind.checksum(key, data)
                 assert kind.ragged or len(data) == rows * kind.row_type.size, f"{name}: {key.hex()}"
-                return key, data
+                return key, data, checksum
             tried.append(name)
         if key not in spare:
             lost.extend(tried or [None])
-        return key, b""
+        return key, b"", kind.checksum(key, b"")
 
-    def read_run(run: range) -> list[tuple[bytes, bytes]]:
+    def read_run(run: range) -> list[Checked]:
         worker.advance(0)
         return list(map(read, run))
 

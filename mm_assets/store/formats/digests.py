@@ -67,6 +67,13 @@ def count_distinct(digests: np.ndarray) -> int:
     return ranks(digests)[1]
 
 
+def distinct(digests: np.ndarray) -> np.ndarray:
+    """In order. It sorts `digests` in place."""
+    digests.sort()
+    fresh = np.append(True, digests[1:] != digests[:-1])
+    return digests if fresh.all() else digests[fresh]
+
+
 def places_in(wanted: np.ndarray, ordered: np.ndarray) -> np.ndarray:
     """Where each digest is among sorted ones, or -1."""
     if not len(ordered):

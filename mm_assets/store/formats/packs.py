@@ -16,6 +16,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from mm_assets.store.formats.digests import SHORT, places_in
 from mm_assets.store.formats.tensors import (
     HEADER_BYTES,
     RowType,
@@ -26,6 +27,9 @@ from mm_assets.store.formats.tensors import (
 from mm_assets.store.store import Store
 
 CHECKPOINTS = "scratch/checkpoints"
+
+Checked = tuple[bytes, bytes, int]
+"""An entry's key, bytes and checksum."""
 
 
 def tensor_name(output: str) -> str:
@@ -63,6 +67,10 @@ def only_of(keys: pa.ChunkedArray, chosen: np.ndarray) -> set[bytes]:
 
 
 def write_pack(path: Path, kind: PackKind, entries: Iterable[tuple[bytes, bytes]]) -> None:
+    write_checked(path, kind, ((key, data, kind.checksum(key, data)) for key, data in entries))
+
+
+def write_checked(path: Path, kind: PackKind, entries: Iterable[Checked]) -> None:
     name = tensor_name(kind.output)
     tensors = {
         name: kind.row_type,
@@ -74,11 +82,11 @@ def write_pack(path: Path, kind: PackKind, entries: Iterable[tuple[bytes, bytes]
     with TensorWriter(path, tensors, metadata) as writer:
         rows = 0
         writer.append("offsets", rows)
-        for key, data in entries:
+        for key, data, checksum in entries:
             rows += len(data) // kind.row_type.size
             writer.append(name, data)
             writer.append("offsets", rows)
-            writer.append("checksums", kind.checksum(key, data))
+            writer.append("checksums", checksum)
             writer.append("keys", key)
         writer.finish()
 
@@ -101,9 +109,17 @@ class Pack:
         raw = self.keys.tobytes()
         return [raw[start : start + 32] for start in range(0, len(raw), 32)]
 
+    def places_among(self, ordered: np.ndarray) -> np.ndarray:
+        """Where each entry's key is among the sorted first halves of keys, or -1."""
+        return places_in(self.keys[:, : SHORT.itemsize].copy().view(SHORT)[:, 0], ordered)
+
+    def filled(self) -> np.ndarray:
+        """Whether each entry is no hole."""
+        return self.offsets[1:] != self.offsets[:-1]
+
     def held(self) -> dict[bytes, int]:
         """The index of each entry that is no hole."""
-        filled = (self.offsets[1:] != self.offsets[:-1]).tolist()
+        filled = self.filled().tolist()
         return {key: index for index, key in enumerate(self.key_list()) if filled[index]}
 
     def read(self, index: int) -> bytes | None:
