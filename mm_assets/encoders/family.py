@@ -13,12 +13,12 @@ from mm_assets.encoders.interface import Encoder, Geometry, Output, Place, Sizin
 from mm_assets.encoders.running.devices import working_precision
 from mm_assets.errors import RowRejected, SettingsError
 from mm_assets.io.digests import Memo, digest_bytes
-from mm_assets.settings.fields import Settings
 
 if TYPE_CHECKING:
     from mm_assets.chat.labels import Scaffold
     from mm_assets.chat.template import ChatTemplate
     from mm_assets.chat.vocabulary import Vocabulary
+    from mm_assets.settings.fields import Settings
 
 OPTIONAL_SETTINGS = (
     "tower",
@@ -63,7 +63,11 @@ class Family(ABC):
     def __init__(self, checkpoint: Checkpoint, settings: Settings, memo: Memo) -> None:
         for name in OPTIONAL_SETTINGS:
             value = getattr(settings, name)
-            neutral = (Settings.model_fields[name].default, FIRST_DEFAULTS.get(name), "checkpoint")
+            neutral = (
+                type(settings).model_fields[name].default,
+                FIRST_DEFAULTS.get(name),
+                "checkpoint",
+            )
             if name not in self.honours and value not in neutral:
                 raise SettingsError(
                     f"{name} = {value!r} has no meaning for {checkpoint}, whose family is "

@@ -20,13 +20,13 @@ from mm_assets.encoders.family import Family
 from mm_assets.encoders.interface import Encoder
 from mm_assets.errors import ModelError
 from mm_assets.io.digests import Memo
-from mm_assets.settings.fields import Settings
 from mm_assets.threads import once
 
 if TYPE_CHECKING:
     import torch
 
     from mm_assets.chat.vocabulary import Vocabulary
+    from mm_assets.settings.fields import Settings
 
 
 @dataclass(frozen=True)

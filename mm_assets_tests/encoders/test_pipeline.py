@@ -1,6 +1,9 @@
+import subprocess
+import sys
 import threading
 from contextlib import closing
 from itertools import count
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -233,3 +236,10 @@ def test_a_real_encoders_outputs_come_back_as_their_raw_bytes(lanes, device):
         assert list(outputs) == ["codes", "deepstack_0", "deepstack_1"]
         values = torch.from_numpy(np.hstack(list(outputs.values()))).view(torch.bfloat16)
         assert error(values, encode(encoder, [image]).float()) < 0.01
+
+
+@pytest.mark.slow
+def test_the_gpu_check_needs_no_library_of_the_pipeline():
+    absent = ("dagster", "pydantic", "duckdb", "ijson", "qwen_vl_utils", "tomli_w", "imagehash")
+    code = f"import sys; sys.modules.update(dict.fromkeys({absent})); import benchmarks.gpu_check"
+    subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[2], check=True)

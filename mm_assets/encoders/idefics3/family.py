@@ -13,12 +13,12 @@ from mm_assets.encoders.idefics3.geometry import BORDER, IMAGE, Idefics3Geometry
 from mm_assets.encoders.interface import CODES, Encoder, Output, Sizing
 from mm_assets.encoders.special import SpecialFamily, TowerSpec, positive, section
 from mm_assets.io.digests import Memo
-from mm_assets.settings.fields import Settings
 
 if TYPE_CHECKING:
     import torch
 
     from mm_assets.chat.labels import Scaffold
+    from mm_assets.settings.fields import Settings
 
 # A config may leave out what equals transformers' default, so these must equal theirs.
 _PROCESSOR_DEFAULTS = {

@@ -7,11 +7,14 @@ import re
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from filelock import FileLock, Timeout
 
 from mm_assets.errors import WorkerError
-from mm_assets.settings.fields import GpuSettings
+
+if TYPE_CHECKING:
+    from mm_assets.settings.fields import GpuSettings
 
 # Only CUDA's allocator has an exception of its own; MPS, cuBLAS, cuDNN and the CPU say it in words.
 _NO_MEMORY = re.compile(
@@ -19,7 +22,7 @@ _NO_MEMORY = re.compile(
 )
 
 
-def resolve_devices(settings: GpuSettings) -> list[str]:
+def resolve_devices(settings: "GpuSettings") -> list[str]:
     """A device for each worker. CUDA numbers count the GPUs that `CUDA_VISIBLE_DEVICES` leaves."""
     wanted, cpus = settings.device, ["cpu"] * settings.cpu_workers
     if wanted == "cpu":
