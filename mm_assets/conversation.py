@@ -126,8 +126,12 @@ class Conversation:
         whole = [list(map(spelled, self.messages)), list(map(spelled, self.rejected)), self.tools]
         return hashlib.sha256(_canonical(whole).encode()).hexdigest()
 
-    def prompt_ids(self, scope: str = "", wording: str | None = None) -> tuple[str, str]:
+    @cached_property
+    def prompt_ids(self) -> tuple[str, str]:
         """Of the first user turn with its pictures, and of those pictures alone if it has any."""
+        return self.scoped_prompt_ids("", None)
+
+    def scoped_prompt_ids(self, scope: str, wording: str | None) -> tuple[str, str]:
         first = next(message for message in self.messages if message.role == "user")
         digests = [bytes.fromhex(self.images[index].sha256) for index in first.images]
         words = " ".join((wording or " ".join(first.texts)).split()).casefold()

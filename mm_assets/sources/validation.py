@@ -94,7 +94,7 @@ def validate_rows(
             return Reject(address, facts.path, row.number, rejected.reason, rejected.detail)
         names = ("group_id", "images_group_id", "prompt_id", "images_prompt_id")
         ids = {"sample_id": address, "row": row.number, "content_id": conversation.content_id}
-        ids.update(zip(names, (*groups, *conversation.prompt_ids()), strict=True))
+        ids.update(zip(names, (*groups, *conversation.prompt_ids), strict=True))
         written = fields_id(row.layout.shown(row.record), (image.sha256 for image in images))
         return ValidRow(ids, conversation, written)
 

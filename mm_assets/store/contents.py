@@ -46,7 +46,7 @@ class Contents:
         rows = []
         for record in map(tokens.record, range(len(tokens))):
             pictures = (Picture("", sha256=i["sha256"]) for i in record["preprocessing"]["images"])
-            ids = Conversation.from_json(record, pictures).prompt_ids()
+            ids = Conversation.from_json(record, pictures).prompt_ids
             prompts = dict(zip(("prompt_id", "images_prompt_id"), ids, strict=True))
             rows.append({"content_id": record["content_id"], "metadata": "{}", **prompts})
         added = pa.Table.from_pylist(rows, SAMPLES)

@@ -63,7 +63,8 @@ class WorkerProcess:
                 env={
                     **os.environ,
                     "OMP_NUM_THREADS": str(worker.threads),
-                    "RAYON_NUM_THREADS": str(worker.threads),
+                    # The tokenizer's threads spin between batches, on the other workers' cores.
+                    "TOKENIZERS_PARALLELISM": "false",
                     # With -P, it imports what this process does, and not from the working folder.
                     "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
                 },

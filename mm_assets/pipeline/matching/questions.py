@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
+from itertools import chain
 
 _RUN = 13
 _COMMON = 3
@@ -44,12 +45,15 @@ class QuestionIndex:
     def find(self, rows: Sequence[Sequence[str]]) -> list[list[int]]:
         """For each of a partition's rows, given as its user's turns, the rows that it repeats."""
         asked = [list(map(_words, turns)) for turns in rows]
-        wholes = [tuple(word for turn in turns for word in turn) for turns in asked]
+        wholes = [tuple(chain(*turns)) for turns in asked]
         shared = {words: _runs(words) & self._owners.keys() for words in set(wholes)}
         uses = Counter(run for runs in shared.values() for run in runs)
         found = []
         for turns, whole in zip(asked, wholes, strict=True):
             same = [n for words in (whole, *turns) for n in self._whole.get(words, ())]
+            if not (same or shared[whole]):
+                found.append(same)
+                continue
             counts = Counter(owner for run in shared[whole] for owner in self._owners[run])
             rare = {n for run in shared[whole] if uses[run] < _COMMON for n in self._owners[run]}
             # A phrase that is common here is stock too, unless all of the question comes with it.

@@ -67,7 +67,7 @@ class Layout(ABC):
             return
 
     def group_ids(self, record: Record, config: str, checked: Conversation) -> tuple[str, str]:
-        return checked.prompt_ids()
+        return checked.prompt_ids
 
     def describe(self, key: str) -> str:
         """A picture's key, for a message."""

@@ -133,7 +133,9 @@ class Zebra(Layout):
         )
 
     def group_ids(self, record: Record, config: str, checked: Conversation) -> tuple[str, str]:
-        return checked.prompt_ids(config, as_text(self.cells(record)["question"], "the question"))
+        return checked.scoped_prompt_ids(
+            config, as_text(self.cells(record)["question"], "the question")
+        )
 
     def shown(self, record: Record) -> dict[str, Any]:
         return {key: self.cells(record).get(key) for key in TEXT_COLUMNS}

@@ -66,7 +66,7 @@ class TensorWriter:
             self._sinks: dict[str, IO[bytes]] = {first: self._file}
             for name in others:
                 self._sinks[name] = stack.enter_context(
-                    tempfile.SpooledTemporaryFile(1 << 20, dir=str(self._path.parent))
+                    tempfile.TemporaryFile(dir=self._path.parent, buffering=1 << 16)
                 )
             self._stack = stack.pop_all()
         return self
