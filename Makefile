@@ -14,7 +14,7 @@ test: .venv/dev
 	$(PYTEST)
 
 test-slow: .venv/dev .venv/oldest/ready
-	$(PYTEST) -m slow
+	$(PYTEST) -m slow --no-loadscope-reorder
 
 lint: .venv/dev
 	$(BIN)/ruff check .

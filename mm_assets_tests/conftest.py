@@ -22,6 +22,14 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+LONGEST_FILES = ("test_examples.py", "test_public_data.py", "test_conformance.py", "test_ui.py")
+
+
+def pytest_collection_modifyitems(items):
+    """Those go first, or one worker would end on them long after the other."""
+    items.sort(key=lambda item: item.path.name not in LONGEST_FILES)
+
+
 def pytest_collection_finish():
     """Every trainer collects garbage, and would search all the imported libraries each time."""
     gc.freeze()

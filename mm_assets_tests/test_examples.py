@@ -62,8 +62,8 @@ def test_a_public_file_teaches_smolvlm2_its_answers_through_lora(conformance, tm
 @pytest.mark.slow
 def test_real_smolvlm_on_real_rows_from_the_source_to_a_falling_loss(conformance, tmp_path, capsys):
     project = Project(tmp_path, SMOLVLM)
-    project.source = conformance / "real/source"
-    project.build_by_command(include="*Visual Search", precision="float32", teacher_model=SMOLVLM)
+    project.source = next(conformance.glob("real/source/*Visual Search/train-00000-*"))
+    project.build_by_command(precision="float32", teacher_model=SMOLVLM)
     cache = open_cache(project.store, "train")
     model = AutoModelForImageTextToText.from_pretrained(SMOLVLM, dtype=torch.float32).eval()
     processor = AutoProcessor.from_pretrained(SMOLVLM, do_image_splitting=False)

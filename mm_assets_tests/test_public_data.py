@@ -153,8 +153,10 @@ def test_llama_factorys_demo_builds_on_smolvlms_real_weights(conformance, tmp_pa
         "HuggingFaceTB/SmolVLM-256M-Instruct",
         conformance.parent / "datasets/llamafactory/data",
     )
-    run_command("build", "--source", data / "mllm_demo.json", "--model", name, cwd=tmp_path)
-    processor, cache = AutoProcessor.from_pretrained(name), open_cache(tmp_path / ".mm-assets")
+    options = ["--source", data / "mllm_demo.json", "--model", name, "--set=image_splitting=false"]
+    run_command("build", *options, cwd=tmp_path)
+    processor = AutoProcessor.from_pretrained(name, do_image_splitting=False)
+    cache = open_cache(tmp_path / ".mm-assets")
     for item, row in zip(cache, json.loads((data / "mllm_demo.json").read_text()), strict=True):
         pictures, messages = (Image.open(data / path) for path in row["images"]), []
         for message in row["messages"]:

@@ -1,5 +1,7 @@
 """Builds a cache of a few rows for a checkpoint, and gives the same rows through transformers."""
 
+from functools import cache
+
 import torch
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
@@ -35,15 +37,15 @@ class Trial:
         )
         self.stock = [stock(self.processor, self._messages(row)) for row in rows]
 
-    def pixel_loss(self, numbers):
+    def pixel_loss(self, numbers, of_row=None):
         """Each row goes through alone, and the mean is over all their labels."""
-        total = count = 0
-        for number in numbers:
-            labels = self.items[number]["labels"][None]
-            taught = int((labels[:, 1:] != -100).sum())
-            total += taught * self.model(**self.stock[number], labels=labels, use_cache=False).loss
-            count += taught
-        return total / count
+        taught = {n: int((self.items[n]["labels"][1:] != -100).sum()) for n in numbers}
+        of_row = of_row or self._row_loss
+        return sum(count * of_row(n) for n, count in taught.items()) / sum(taught.values())
+
+    def _row_loss(self, number):
+        labels = self.items[number]["labels"][None]
+        return self.model(**self.stock[number], labels=labels, use_cache=False).loss
 
     def cached_loss(self, numbers, change=lambda codes: codes):
         batch, codes = collate([self.items[n] for n in numbers], self.cache.pad_token_id)
@@ -58,10 +60,10 @@ class Trial:
         """Alone, and in a padded batch of rows with none, one and several pictures."""
         for item, inputs in zip(self.items, self.stock, strict=True):
             assert item["input_ids"].tolist() == inputs["input_ids"][0].tolist(), "ids differ"
-        everyone = list(range(len(self.items)))
+        everyone, once = list(range(len(self.items))), cache(self._row_loss)
         with torch.no_grad():
             for numbers in [*([number] for number in everyone), everyone]:
-                cached, pixels = self.cached_loss(numbers), self.pixel_loss(numbers)
+                cached, pixels = self.cached_loss(numbers), self.pixel_loss(numbers, once)
                 assert abs(cached - pixels) < 2e-5 * pixels, f"rows {numbers}: {cached}, {pixels}"
             wrong = self.cached_loss(everyone, lambda codes: codes.map(torch.neg))
             assert abs(wrong - pixels) > 2e-5 * pixels, "wrong features give the same loss"

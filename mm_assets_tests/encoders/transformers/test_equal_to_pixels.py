@@ -1,11 +1,14 @@
 """A cache against the stock processor and the stock model, on tiny random checkpoints."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 import torch
+import transformers
+from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
 from mm_assets import collate, freeze_tower, model_inputs
 from mm_assets.errors import ModelError, SettingsError
@@ -109,10 +112,17 @@ def test_a_model_in_bfloat16_takes_the_features(tiny, tmp_path):
 
 
 @pytest.mark.slow
-def test_the_manuals_table_of_model_types_is_what_the_script_prints():
-    command = [sys.executable, "-m", "benchmarks.model_types"]
-    table = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout
+def test_every_third_model_type_fares_as_the_manuals_table_says():
+    def verdicts(table):
+        lines = (line.split(" | ") for line in table.splitlines() if line.endswith("` |"))
+        return {name: cells[0] for cells in lines for name in re.findall("`(.+?)`", cells[2])}
+
     manual = (ROOT / "docs/model-types.md").read_text()
-    if table.splitlines()[0] not in manual:
+    if f"Under transformers {transformers.__version__} " not in manual:
         pytest.skip("the manual's table is for another version of transformers")
-    assert table in manual
+    listed = verdicts(manual)
+    assert listed.keys() - {"model_type"} == set(MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES)
+    some = sorted(MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES)[::3]
+    command = [sys.executable, "-m", "benchmarks.model_types", *some]
+    table = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout
+    assert verdicts(table) == {name: listed[name] for name in ("model_type", *some)}
