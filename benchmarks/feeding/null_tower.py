@@ -13,7 +13,7 @@ _PATCHES_A_POSITION = 4
 
 
 class _Null:
-    joins_pictures, shares_cores = True, False
+    least_patches, shares_cores = 1, False
 
     def __init__(self, worker: Worker, encoder: Any) -> None:
         self.prepare, self._outputs = encoder.prepare, worker.inputs.model.family.outputs

@@ -15,6 +15,9 @@ if TYPE_CHECKING:
 Grid = tuple[int, int, int]
 """Frames or tiles, then patches down and across."""
 
+ALONE = 2**62
+"""The `least_patches` of an encoder that takes one picture at a time."""
+
 CODES = "codes"
 """The name of an encoder's main output. Its other outputs are extras."""
 
@@ -91,8 +94,8 @@ class Geometry(Protocol):
 
 
 class Encoder(Protocol):
-    joins_pictures: bool
-    """Whether `encode` takes several pictures: what `prepare` gave for each, end to end."""
+    least_patches: int
+    """What a picture counts for in a batch, at least. `encode` gets a batch's end to end."""
 
     shares_cores: bool
     """Whether two batches on a CPU can be in flight at once, and fill each other's gaps."""

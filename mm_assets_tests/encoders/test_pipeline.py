@@ -27,7 +27,7 @@ needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA d
 class Echo:
     """An encoder whose codes are its pixels, on a device with room for `memory` patches."""
 
-    joins_pictures, shares_cores = True, False
+    least_patches, shares_cores = 1, False
 
     def __init__(self, memory=10**9, failure=None):
         self.memory, self.batches = memory, []

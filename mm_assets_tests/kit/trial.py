@@ -19,15 +19,18 @@ ROWS = [
     ),
     said("Look: <image>", "Seen.", images=["1.png"]),
 ]
-WITH_ONE_SIZE_TWICE = [*ROWS, said("As large: <image>", "But another.", images=["4.png"])]
+TWINS = {"4.png": "1.png", "5.png": "3.png"}
+"""Other pictures of the same size. One pair tries the tower, and the next goes through together."""
+WITH_SIZES_TWICE = [*ROWS, *(said("As large: <image>", "Another.", images=[n]) for n in TWINS)]
 
 
 class Trial:
-    def __init__(self, folder, model, rows=WITH_ONE_SIZE_TWICE, options=None, **settings):
+    def __init__(self, folder, model, rows=WITH_SIZES_TWICE, options=None, **settings):
         """`options` are for the stock processor."""
         self.chats = Chats(folder, model).write("rows.jsonl", rows)
-        (self.chats.source / "4.png").write_bytes(png(4, self.chats.picture("1.png").size))
-        self.settings = {"precision": "float32", **settings}
+        for seed, (name, like) in enumerate(TWINS.items(), 4):
+            (self.chats.source / name).write_bytes(png(seed, self.chats.picture(like).size))
+        self.settings = {"precision": "float32", "max_vision_patch_tokens": 2**16, **settings}
         self.cache = self.chats.cache(**self.settings)
         self.items = sorted(self.cache, key=lambda item: item["source"]["row"])
         assert len(self.items) == len(rows), self.cache.rejects.to_string()

@@ -33,7 +33,7 @@ class _PatchProjection(torch.nn.Module):
 
 
 class Idefics3Encoder:
-    joins_pictures = True
+    least_patches = 1
 
     def __init__(
         self,

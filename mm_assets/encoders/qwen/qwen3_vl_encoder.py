@@ -12,7 +12,7 @@ from mm_assets.encoders.qwen.tower_config import TowerConfig
 
 
 class Qwen3VLEncoder:
-    joins_pictures = True
+    least_patches = 1
 
     def __init__(
         self,

@@ -55,6 +55,8 @@ class ImageJob:
 class _Started:
     job: ImageJob
     pixels: Future[Any]
+    patches: int
+    """That it counts for."""
 
 
 def encode_images(
@@ -74,7 +76,6 @@ def encode_images(
     """
     lanes = _LANES.get(torch.device(device).type, 1 + encoder.shares_cores)
     running: deque[tuple[list[_Started], Future[list[Encoded] | None]]] = deque()
-    max_patches = max_patches if encoder.joins_pictures else 1
     dtype = getattr(torch, precision) if precision else None
     with (
         attention_without_plans(device),
@@ -101,16 +102,15 @@ def encode_images(
 
 
 def _back_off(batch: list[_Started], packer: "_Packer", pool: "_Lanes") -> None:
-    patches = sum(started.job.patches for started in batch)
     if len(batch) > 1:
-        packer.limit = patches // 2
+        packer.limit = sum(started.patches for started in batch) // 2
     elif pool.count > 1:
         pool.narrow()
     else:
         raise WorkerError(
-            f"One image of {patches:,} patches does not fit in the memory of {pool.device}: "
-            f"{batch[0].job.place}. Free the device, or make images smaller with whichever of "
-            "max_long_edge, max_pixels and image_splitting the model takes."
+            f"One image of {batch[0].job.patches:,} patches does not fit in the memory of "
+            f"{pool.device}: {batch[0].job.place}. Free the device, or make images smaller with "
+            "whichever of max_long_edge, max_pixels and image_splitting the model takes."
         )
     packer.put_back(batch)
     if pool.device.type != "cpu":
@@ -134,9 +134,9 @@ class _Packer:
         left: list[_Started] = []
         room = self.limit
         for started in self._window:
-            if started.job.patches <= room or not batch:
+            if started.patches <= room or not batch:
                 batch.append(started)
-                room -= started.job.patches
+                room -= started.patches
             else:
                 left.append(started)
         self._window = left
@@ -149,13 +149,14 @@ class _Packer:
         self._pool.shutdown(cancel_futures=True)
 
     def _fill(self) -> None:
-        patches = sum(started.job.patches for started in self._window)
+        patches = sum(started.patches for started in self._window)
         while patches < _WINDOW_BATCHES * self.limit or len(self._window) < 2 * self._threads:
             job = next(self._jobs, None)
             if job is None:
                 return
-            self._window.append(_Started(job, self._pool.submit(self._prepare, job)))
-            patches += job.patches
+            counted = max(job.patches, self._encoder.least_patches)
+            self._window.append(_Started(job, self._pool.submit(self._prepare, job), counted))
+            patches += counted
 
     def _prepare(self, job: ImageJob) -> Any:
         with working_on(job.place), memory_turn(job.size):

@@ -1,7 +1,9 @@
 """The encoder of any model: its own processor, then its own `get_image_features`."""
 
+import threading
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -9,7 +11,7 @@ from PIL import Image
 from torch import Tensor
 
 from mm_assets.encoders.cpu.blocks import speed_up
-from mm_assets.encoders.interface import CODES, Grid, Place, Step
+from mm_assets.encoders.interface import ALONE, CODES, Grid, Place, Step
 from mm_assets.encoders.pixels.recipes import apply_steps
 from mm_assets.encoders.running.devices import is_out_of_memory
 from mm_assets.encoders.transformers.features import as_rows, placed, run_tower
@@ -21,8 +23,9 @@ from mm_assets.errors import ModelError
 
 Rows = dict[str, Tensor]
 
+_TILE_PATCHES = 1024
+"""What a picture counts for at least, since its grid may count positions of 16 patches each."""
 _VALUES_AT_ONCE = 16 * 3 * 512**2
-"""Sixteen tiles. A batch counts only positions here, and one of those may be 64 patches."""
 _ROUNDING = {torch.float32: 1e-4, torch.bfloat16: 0.05}
 """By how much of its norm a picture's features may differ among others."""
 
@@ -41,8 +44,9 @@ class AnyEncoder:
         self._model, self._processing = model, processing
         self._dtype, self._device = dtype, torch.device(device)
         self._recorder = Recorder(model, projectors) if projectors else None
-        self.joins_pictures = not projectors
-        self.shares_cores = speed_up(tower_blocks(model), self._device, dtype)
+        self.least_patches = ALONE if projectors else _TILE_PATCHES
+        self._blocks, self._trying = tower_blocks(model), threading.Lock()
+        self.shares_cores = speed_up(self._blocks, self._device, dtype)
         self.stacks: bool | None = None
         """Whether the tower takes pictures together. None until that has been tried."""
 
@@ -51,11 +55,12 @@ class AnyEncoder:
 
     @torch.no_grad()
     def encode(self, pixels: Sequence[Processed], grids: Sequence[Grid]) -> Rows:
+        if [self._processing.grid(one, Place()) for one in pixels] != list(grids):
+            raise ModelError(
+                "The processor lays a picture out by its pixels, and not by its size, so this "
+                "model cannot be cached."
+            )
         if self._recorder:
-            if [self._processing.grid(one, Place()) for one in pixels] != list(grids):
-                raise ModelError(
-                    "The processor lays this picture out by its pixels, not by its size."
-                )
             tensors = placed(pixels[0].tensors, self._device, self._dtype)
             return self._recorder.record(lambda: run_tower(self._model, tensors))
         found: dict[int, Rows] = {}
@@ -67,16 +72,22 @@ class AnyEncoder:
         if self.stacks:
             return self._together(alike)
         alone = [self._together([one])[0] for one in alike]
-        if self.stacks is None and len(alike) > 1:
-            try:
-                together = self._together(alike)
-                self.stacks = all(map(self._agree, alone, together))
-            except Exception as error:  # Each model that cannot fails in its own way.
-                if is_out_of_memory(error):
-                    raise
-                self.stacks = False
-            return together if self.stacks else alone
+        # Pictures that look the same to the tower would hide that it mixes them up.
+        if self.stacks is None and self._gap(alone[0], alone[-1]) > 4:
+            with self._trying:
+                if self.stacks is None:
+                    self.stacks = self._try(alike, alone)
         return alone
+
+    def _try(self, alike: Sequence[Processed], alone: Sequence[Rows]) -> bool:
+        try:
+            with _noting_dense_masks(self._blocks[:1]) as masks:
+                together = self._together(alike)
+            return not masks and all(gap <= 1 for gap in map(self._gap, alone, together))
+        except Exception as error:  # Each model that cannot fails in its own way.
+            if is_out_of_memory(error):
+                raise
+            return False
 
     def _together(self, alike: Sequence[Processed]) -> list[Rows]:
         first, *others = (placed(one.tensors, self._device, self._dtype) for one in alike)
@@ -94,10 +105,28 @@ class AnyEncoder:
         starts = range(0, len(rows[CODES]), pads)
         return [{name: some[at : at + own] for name, some in rows.items()} for at in starts]
 
-    def _agree(self, alone: Rows, among: Rows) -> bool:
-        allowed = _ROUNDING[self._dtype]
-        pairs = ((alone[name].float(), among[name].float()) for name in alone)
-        return all((one - other).norm() <= allowed * one.norm() for one, other in pairs)
+    def _gap(self, one: Rows, other: Rows) -> float:
+        """In the worst output, as a multiple of what rounding explains."""
+        pairs = ((one[name].float(), other[name].float()) for name in one)
+        gaps = [(rows - others).norm() / rows.norm().clamp(min=1e-30) for rows, others in pairs]
+        return float(torch.stack(gaps).max()) / _ROUNDING[self._dtype]
+
+
+@contextmanager
+def _noting_dense_masks(blocks: Sequence[torch.nn.Module]) -> Iterator[list[torch.Size]]:
+    """Pixtral keeps pictures apart by a mask over one sequence, which costs their count squared."""
+    masks, thread = list[torch.Size](), threading.get_ident()
+
+    def note(_: Any, arguments: Sequence[Any], named: Any = None) -> None:
+        if threading.get_ident() != thread:  # Another lane, which may come without `named`.
+            return
+        shapes = [one.shape for one in (*arguments, *named.values()) if isinstance(one, Tensor)]
+        masks.extend(s for s in shapes if len(s) == 4 and s[0] == 1 and s[2] == s[3] > 1)
+
+    with ExitStack() as stack:
+        for block in blocks:
+            stack.enter_context(block.register_forward_pre_hook(note, with_kwargs=True))
+        yield masks
 
 
 def _alike(pictures: Sequence[Processed]) -> Iterator[list[int]]:

@@ -13,7 +13,7 @@ from mm_assets.encoders.qwen.tower_config import TowerConfig
 
 
 class UniAREncoder:
-    joins_pictures = True
+    least_patches = 1
 
     def __init__(
         self,

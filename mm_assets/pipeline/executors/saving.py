@@ -24,6 +24,7 @@ class Saver:
         self._store, self._folder, self._kinds, self._seconds = store, folder, kinds, seconds
         self._pool = ThreadPoolExecutor(len(kinds), "save")
         self._running: list[Future[None]] = []
+        self._saving: dict[bytes, Outputs] = {}
         self._unsaved: dict[bytes, Outputs] = {}
         self._size, self._saved_at = 0, time.monotonic()
 
@@ -44,15 +45,19 @@ class Saver:
 
     def _start(self) -> None:
         self._wait()
-        entries, self._unsaved = self._unsaved, {}
+        entries, self._unsaved = self._saving | self._unsaved, {}
+        self._saving = entries
         if entries:
             self._running = [self._pool.submit(self._save, kind, entries) for kind in self._kinds]
         self._size, self._saved_at = 0, time.monotonic()
 
     def _wait(self) -> None:
+        """After a failure its entries stay, and go with the next save."""
         running, self._running = self._running, []
         for future in running:
             future.result()
+        if running:
+            self._saving = {}
 
     def _save(self, kind: PackKind, entries: Mapping[bytes, Outputs]) -> None:
         with self._store.temporary() as temporary:

@@ -15,14 +15,14 @@ needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA d
 PICTURES = [noise(*size, seed) for seed, size in enumerate([(64, 96), (200, 56)] * 3)]
 
 
-def encoded(model, device="cpu"):
+def encoded(model, device="cpu", pictures=PICTURES, max_patches=10**6, encoder=None):
     """The encoder, and each picture's features."""
     family = model_of(model, precision="float32").family
-    encoder, jobs = family.load_encoder(device), []
-    for number, picture in enumerate(PICTURES):
+    encoder, jobs = encoder or family.load_encoder(device), []
+    for number, picture in enumerate(pictures):
         one = family.geometry.sizing(*picture.size, "observation", None)
         jobs.append(ImageJob(bytes([number]), picture.copy, one.steps, one.grid, one.positions))
-    found = dict(encode_images(encoder, jobs, device=device, max_patches=10**6, threads=2))
+    found = dict(encode_images(encoder, jobs, device=device, max_patches=max_patches, threads=2))
     return encoder, [torch.from_numpy(found[job.key]["codes"].view(np.float32)) for job in jobs]
 
 
@@ -31,7 +31,8 @@ def require_stock(model, features, allowed=1e-5):
     processor = AutoProcessor.from_pretrained(model)
     stock = AutoModelForImageTextToText.from_pretrained(model, dtype=torch.float32)
     for picture, found in zip(PICTURES, features, strict=True):
-        inputs = processor.image_processor([[picture]], return_tensors="pt")
+        inputs = processor(text=processor.image_token, images=[picture], return_tensors="pt")
+        inputs = {n: value for n, value in inputs.items() if n.startswith(("pixel", "image"))}
         (wanted,) = stock.get_image_features(**inputs, return_dict=True).pooler_output
         assert error(found, wanted) < allowed
 
@@ -39,15 +40,22 @@ def require_stock(model, features, allowed=1e-5):
 @pytest.mark.parametrize(
     "device", ["cpu", pytest.param("cuda:0", marks=[pytest.mark.cuda, needs_cuda])]
 )
-@pytest.mark.parametrize(("model_type", "layouts"), [("llava", 1), ("qwen2_5_vl", 2)])
-def test_each_layout_takes_one_pass(tmp_path, monkeypatch, model_type, layouts, device):
+@pytest.mark.parametrize(
+    ("model_type", "layouts", "stacks"),
+    [("llava", 1, True), ("qwen2_5_vl", 2, True), ("mistral3", 6, False)],
+)
+def test_each_layout_takes_one_pass(tmp_path, monkeypatch, model_type, layouts, stacks, device):
+    """Mistral's would cost more together."""
     model, passes, run = write_tiny(model_type, tmp_path), [], general.run_tower
     monkeypatch.setattr(general, "run_tower", lambda *given: passes.append(1) or run(*given))
 
-    _, features = encoded(model, device)
+    encoder, _ = encoded(model, device)
+    assert encoder.stacks is stacks
+    passes.clear()
+    _, features = encoded(model, device, encoder=encoder)
 
+    assert len(passes) == layouts
     require_stock(model, features, 1e-5 if device == "cpu" else 1e-2)
-    assert len(passes) == layouts + len(PICTURES) // layouts, "with the first ones alone too"
 
 
 @pytest.mark.parametrize(
@@ -66,6 +74,17 @@ def test_a_tower_that_cannot_take_several_gets_them_alone(tmp_path, monkeypatch,
         return run(model, tensors | {"pixel_values": spoil(tensors["pixel_values"])})
 
     monkeypatch.setattr(general, "run_tower", spoilt)
-    encoder, features = encoded(model)
+    encoder, _ = encoded(model, pictures=PICTURES[:1] * 2)
+    assert encoder.stacks is None, "equal pictures prove nothing"
+    _, features = encoded(model, encoder=encoder)
     assert encoder.stacks is False
     require_stock(model, features)
+
+
+def test_a_small_picture_counts_as_a_tile_so_that_few_are_held(tmp_path, monkeypatch):
+    sizes, encode = [], general.AnyEncoder.encode
+    monkeypatch.setattr(
+        general.AnyEncoder, "encode", lambda *given: sizes.append(len(given[1])) or encode(*given)
+    )
+    encoded(write_tiny("llava", tmp_path), max_patches=4096)
+    assert sorted(sizes) == [2, 4]
