@@ -38,8 +38,9 @@ class Saver:
     def close(self) -> None:
         with self._pool:
             try:
+                self._start()
                 self._wait()
-            finally:
+            finally:  # What a failure left, if anything.
                 self._start()
                 self._wait()
 

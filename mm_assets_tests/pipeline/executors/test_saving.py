@@ -32,8 +32,9 @@ def test_the_model_goes_on_during_a_save(tmp_path, monkeypatch):
     assert saved(store) == [1, 2]
 
 
+@pytest.mark.parametrize("seconds", [0, 3600])
 @pytest.mark.parametrize("count", [1, 2])
-def test_a_save_that_fails_is_raised_and_tried_once_more(tmp_path, monkeypatch, count):
+def test_a_save_that_fails_is_raised_and_tried_again(tmp_path, monkeypatch, count, seconds):
     store = Store(tmp_path / "store")
 
     def fail_once(*_):
@@ -41,7 +42,7 @@ def test_a_save_that_fails_is_raised_and_tried_once_more(tmp_path, monkeypatch, 
         raise OSError("No space")
 
     def work():
-        with closing(Saver(store, f"{CHECKPOINTS}/work", [KIND], 0)) as saver:
+        with closing(Saver(store, f"{CHECKPOINTS}/work", [KIND], seconds)) as saver:
             for number in range(count):
                 add(saver, number)
 
