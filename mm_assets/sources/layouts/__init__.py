@@ -5,7 +5,8 @@ For a new one, subclass `ChatLayout` with `name`, `needs`, `required`, `fields` 
 `pipeline/rejects.py` and a row in `docs/rejects.md`.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from typing import Any
 
 from mm_assets.errors import SettingsError
 from mm_assets.settings import Settings
@@ -20,6 +21,7 @@ from mm_assets.sources.layouts.questions import Questions
 from mm_assets.sources.layouts.zebra import IMAGE_PREFIXES, Zebra
 
 _LAYOUTS: tuple[type[Layout], ...] = (Zebra, Messages, Pairs, Prompt, Preference, Caption)
+RECOGNITION_SETTINGS = ("layout", "columns")
 LAYOUT_SETTINGS = (
     "columns",
     "image_placeholder",
@@ -55,6 +57,10 @@ class Layouts:
 
     def __getitem__(self, name: str) -> Layout:
         return self._all[name]
+
+    def described(self, entry: Mapping[str, Any] | None) -> "Layouts":
+        """For a file with this entry in LLaMA-Factory's `dataset_info.json`."""
+        return self
 
     def fitting(self, names: Collection[str]) -> list[Layout]:
         tried = [self._all[self._forced]] if self._forced else self._all.values()
