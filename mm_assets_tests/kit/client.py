@@ -2,22 +2,31 @@
 
 import hashlib
 import json
+from contextlib import suppress
 from functools import partial
 
 import torch
 
 from mm_assets import ResumableLoader, TokenBudgetSampler, collate, collate_packed, open_cache
+from mm_assets.errors import SettingsError
 
 STEPS_BEFORE_SAVING = 2
 
 
 def plain(value):
     if isinstance(value, torch.Tensor):
-        data = value.as_subclass(torch.Tensor).contiguous().view(torch.uint8).numpy().tobytes()
+        dense = value.as_subclass(torch.Tensor).contiguous()
+        data = dense.view(torch.uint8).numpy().tobytes() if dense.numel() else b""
         return f"{value.dtype}{list(value.shape)} {hashlib.sha256(data).hexdigest()[:16]}"
     if isinstance(value, dict):
         return {name: plain(item) for name, item in value.items()}
     return [plain(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def packed(items):
+    """None for a model whose samples `collate_packed` refuses."""
+    with suppress(SettingsError):
+        return plain(collate_packed(items))
 
 
 def loader_of(cache):
@@ -40,7 +49,7 @@ def view(store, release=None, **places):
         "rejects": json.loads(cache.rejects.to_json(orient="records")),
         "items": plain(items),
         "batch": plain(collate(items[:3], cache.pad_token_id)),
-        "packed_batch": plain(collate_packed(items[:3])),
+        "packed_batch": packed(items[:3]),
         "picture_sizes": [[list(one.size) for one in cache.images(item)] for item in items],
         "loader_state": loader.state_dict(),
         "batches_after_state": [batch["sample_ids"] for batch, _ in steps],
