@@ -20,7 +20,7 @@ from mm_assets.store.formats.tables import MANIFEST
 from mm_assets_tests.kit.project import run_command
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def snippets(page, language):
@@ -128,4 +128,4 @@ def test_every_item_key_and_manifest_column_is_explained(built):
 
 def test_the_readme_links_to_every_page():
     readme = PAGES[0].read_text()
-    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
+    assert [page.name for page in PAGES[1:] if f"({page.relative_to(ROOT)})" not in readme] == []
