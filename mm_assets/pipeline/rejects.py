@@ -20,6 +20,8 @@ WAYS_OUT = {
     "empty_text": "Fill the text in, or name the field that holds it in the setting columns.",
     "invalid_text": "Give each text as one string in UTF-8, or name another field in columns.",
     "ambiguous_field": "Name the right field in the setting columns.",
+    "unread_field": "Read it with columns, prompt_template or reply_template, or name it in "
+    "ignore_fields.",
     "invalid_message": "Give a list of messages, each with a role and its content.",
     "unknown_role": "Use the roles system, user, assistant and tool.",
     "unsupported_media": "Turn video into pictures, or leave those rows out.",
@@ -40,6 +42,8 @@ WAYS_OUT = {
     "context_overflow": "Raise max_sequence_length, or lower max_pixels or image_splitting.",
     "template_drops_picture": _CHATML,
     "template_drops_reply": _CHATML,
+    "template_drops_tools": "Describe the tools in the system turn, or use another chat template.",
+    "template_drops_reasoning": "Put the reasoning in the reply's text, or use a thinking model.",
     "template_alters_text": _CHATML,
     "template_refuses_row": _CHATML,
 }

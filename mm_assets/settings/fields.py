@@ -64,6 +64,15 @@ class SourceSettings(_Group):
         "is recognised from its fields.",
     )
     columns: dict[str, str] = _setting({}, "Maps a layout's field to the source's own name for it.")
+    prompt_template: str | None = _setting(
+        None, "A Jinja template over a row's fields, which writes the user's turn."
+    )
+    reply_template: str | None = _setting(
+        None, "A Jinja template over a row's fields, which writes the reply."
+    )
+    ignore_fields: list[str] = _setting(
+        [], "Fields and keys that may go unread, though they could change a row's meaning."
+    )
     image_root: str | None = _setting(
         None, "Folder or URL that picture paths count from. Unset, it is looked for in the source."
     )
@@ -162,6 +171,9 @@ class ModelSettings(_Group):
         "checkpoint", "`chatml` replaces a Qwen template that drops the assistant's images."
     )
     template_date: str = _setting("2025-01-01", "What a chat template is told of today's date.")
+    template_variables: dict[str, Any] = _setting(
+        {}, "Further variables for the chat template, such as `enable_thinking`."
+    )
     marker_format: str = _setting(
         "<image_gen> generate image {height} {width}", "Comes before each generated image (UniAR)."
     )
