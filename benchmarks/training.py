@@ -48,7 +48,7 @@ def trainer_for(way: str, folder: Path) -> Any:
     from mm_assets.encoders.running.devices import working_precision
 
     device = "cuda:0" if torch.cuda.is_available() else "cpu"
-    cache, processor = open_cache(folder / "store"), AutoProcessor.from_pretrained(MODEL)
+    cache, processor = open_cache(folder / "store", "all"), AutoProcessor.from_pretrained(MODEL)
     model = AutoModelForImageTextToText.from_pretrained(MODEL, dtype=torch.float32)
     kind, data = SFTTrainer, cache
     if way == "cache":

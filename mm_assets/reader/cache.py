@@ -11,10 +11,10 @@ import sys
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
-from torch.utils.data import Dataset, get_worker_info
+from torch.utils.data import Dataset, MapDataPipe, get_worker_info
 
 from mm_assets.errors import ModelError, SettingsError, ShardChanged, ShardError
 from mm_assets.libraries import require_library
@@ -38,6 +38,7 @@ if TYPE_CHECKING:
     from mm_assets.reader.pictures import SourcePictures
 
 Moved = str | os.PathLike[str] | Mapping[str, str | os.PathLike[str]] | None
+ALL = "all"
 
 
 def open_cache(
@@ -56,15 +57,16 @@ def open_cache(
 ) -> Cache:
     """Opens a release, the current one by default, and stays on it.
 
-    `split=None` is every split, held-out ones included. `source`, `overlay` and `image_root`
-    matter only to `images`, and only where they have moved since the build; with several
-    datasets, each is a place by name. `local_copy` and
-    `local_copy_gb` are the folder and the bound for what is downloaded from a store at a URL.
+    `split="all"` is every split, held-out ones included. So is `split=None`, but only for look-ups:
+    loaders and trainers refuse it. `source`, `overlay` and `image_root` matter only to `images`,
+    and only where they have moved since the build; with several datasets, each is a place by name.
+    `local_copy` and `local_copy_gb` are the folder and the bound for what is downloaded from a
+    store at a URL.
     """
     if isinstance(store, Mapping):  # As Dagster hands `cache_release` to an asset.
         release, store = release or store["release"], store["store"]
-    if split is not None and split not in SPLITS:
-        raise SettingsError(f"There is no split {split!r}. Choose from {', '.join(SPLITS)}.")
+    if split not in (None, *SPLITS, ALL):
+        raise SettingsError(f"There is no split {split!r}. Choose {', '.join(SPLITS)} or {ALL}.")
     opened = Store.existing(os.fspath(store), LocalCopy.at(local_copy, local_copy_gb))
     places = {"source": source, "overlay": overlay, "image_root": image_root}
     moved: dict[str, dict[str, str]] = {}
@@ -99,17 +101,27 @@ class Cache(Dataset[dict[str, Any]]):
                 "training.",
                 store.location,
             )
-        self._listed, self._split = contents.index(), split
+        self._listed, self._split = contents.index(), None if split == ALL else split
         self._chosen: np.ndarray | None = None
         """Its rows of the manifest, unless they are a whole split, which the index has."""
         if configs is not None or min_length or max_length is not None:
-            rows, lengths = self._listed.of(split)
+            rows, lengths = self._listed.of(self._split)
             keep = lengths >= (min_length or 0)
             if max_length is not None:
                 keep &= lengths <= max_length
             if configs is not None:
                 keep &= self._of_configs(configs)[self._listed.places[rows, 0]]
             self._chosen = rows[keep]
+        if split is None and self._held_out():
+            self.__class__ = UnsplitCache
+
+    def require_split(self) -> None:
+        """Raises if it has held-out samples, and was opened without a split."""
+
+    def _held_out(self) -> int:
+        if self._chosen is None:
+            return len(self) - len(self._listed.of("train")[0])
+        return int(np.count_nonzero(self._listed.splits[self._chosen]))
 
     @cached_property
     def _rows(self) -> np.ndarray:
@@ -295,3 +307,32 @@ class Cache(Dataset[dict[str, Any]]):
                 f"Release {self.release} has no config {unknown[0]!r}, only {known}."
             )
         return np.array([part.config in wanted for part in self._record.partitions])
+
+
+class UnsplitCache(Cache, MapDataPipe):
+    """A cache with held-out samples that nobody asked for. It serves look-ups, and no loader.
+
+    It is a data pipe because a `DataLoader` tells only those that it is about to read them.
+    """
+
+    def require_split(self, *_: object) -> NoReturn:
+        raise SettingsError(
+            f"{self._store.location} was opened without a split, and {self._held_out():,} of these "
+            f"{len(self):,} samples are held out for validation or testing. Give open_cache "
+            'split="train", or split="all" to load the held-out samples too.'
+        )
+
+    # A loader calls the first before it reads, and the second through a `Subset` or a wrapper that
+    # forwards attributes. The third would make a `ConcatDataset`, which passes on neither.
+    apply_sharding = __getitems__ = __add__ = require_split
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        if get_worker_info():  # Whatever wraps it.
+            self.require_split()
+        return super().__getitem__(index)
+
+    def select(self, wanted: ArrayLike) -> Cache:
+        subset = super().select(wanted)
+        if not subset._held_out():
+            subset.__class__ = Cache
+        return subset

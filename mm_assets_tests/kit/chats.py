@@ -41,7 +41,7 @@ class Chats(Project):
 
     def cache(self, **settings):
         self.result = self.build(**settings)
-        return open_cache(self.store)
+        return open_cache(self.store, "all")
 
     def picture(self, name):
         return Image.open(io.BytesIO((self.source / name).read_bytes()))

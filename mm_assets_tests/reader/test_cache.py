@@ -95,7 +95,7 @@ def test_length_filters_include_their_bounds_and_may_leave_nothing(built):
 
 
 def test_wrong_calls_say_what_there_is(built, tmp_path):
-    with pytest.raises(SettingsError, match="train, validation, test"):
+    with pytest.raises(SettingsError, match="train, validation, test or all"):
         open_cache(built.store, "val")
     with pytest.raises(SettingsError, match=r"'chess'.*'Chess'"):
         open_cache(built.store, configs=["chess"])
@@ -129,7 +129,7 @@ def test_editing_an_item_or_a_batch_leaves_the_cache_alone(built):
     ],
 )
 def test_a_loader_gives_the_batch_that_single_items_give(built, collator):
-    cache = open_cache(built.store)
+    cache = open_cache(built.store, "all")
     order = [10, 3, 3, 0, 8, 9, 1]
     (batch,) = DataLoader(Subset(cache, order), batch_size=7, collate_fn=collator)
     expected = collator([cache[index] for index in order])
@@ -141,13 +141,13 @@ def test_items_edited_in_a_collator_are_collated_as_edited(built):
         items[0]["labels"].fill_(-100)
         return collate(items, 0)
 
-    batch, _ = next(iter(DataLoader(open_cache(built.store), 2, collate_fn=unsupervised)))
+    batch, _ = next(iter(DataLoader(open_cache(built.store, "all"), 2, collate_fn=unsupervised)))
     assert (batch["labels"] != -100).any(dim=1).tolist() == [False, True]
 
 
 @pytest.mark.parametrize("kind", ["wrapper", "subclass"])
 def test_a_loader_goes_through_a_dataset_s_own_getitem(built, kind):
-    cache = open_cache(built.store)
+    cache = open_cache(built.store, "all")
 
     class Wrapper:
         def __getattr__(self, name):
@@ -170,7 +170,7 @@ def test_a_loader_goes_through_a_dataset_s_own_getitem(built, kind):
 
 @pytest.mark.parametrize("start", ["fork", "spawn"])
 def test_workers_read_what_the_parent_reads(built, start):
-    cache = open_cache(built.store)
+    cache = open_cache(built.store, "all")
     collator = partial(collate, pad_token_id=cache.pad_token_id)
     expected = list(DataLoader(cache, 4, collate_fn=collator))
     loader = DataLoader(cache, 4, collate_fn=collator, num_workers=1, multiprocessing_context=start)

@@ -64,7 +64,7 @@ def test_pads_that_are_not_contiguous(tiny, tmp_path, monkeypatch):
 
 
 def test_a_wrapper_or_a_collator_of_the_users_still_gets_whole_items(built):
-    cache = open_cache(built.store)
+    cache = open_cache(built.store, "all")
 
     class Wrapper:
         def __getattr__(self, name):
@@ -83,7 +83,7 @@ def test_a_wrapper_or_a_collator_of_the_users_still_gets_whole_items(built):
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 def test_a_loader_inside_another_loaders_worker_gives_tensors(built):
-    cache, join = open_cache(built.store), partial(collate, pad_token_id=0)
+    cache, join = open_cache(built.store, "all"), partial(collate, pad_token_id=0)
 
     class Mixer(IterableDataset):
         def __iter__(self):

@@ -24,7 +24,7 @@ def opened(row, key):
 
 
 def test_images_are_what_went_to_the_processor_overlay_included(built):
-    cache = open_cache(built.store, configs=[GRAPH])
+    cache = open_cache(built.store, "all", configs=[GRAPH])
     row = make_row(10, reasoning=11)
     keys = [key for key in row if "_image_" in key]
     expected = [fetch_image({"image": opened(row, key)}) for key in keys]
@@ -36,7 +36,7 @@ def test_images_are_what_went_to_the_processor_overlay_included(built):
 def test_a_generated_image_comes_on_its_canvas(project):
     project.write(CHESS_0, [make_row(0, size=(64, 32))])
     project.build(profile="understanding_input_grid16_target", target_canvas_size=96)
-    cache = open_cache(project.store)
+    cache = open_cache(project.store, "all")
     observed, generated = cache.images(cache[0])
     assert observed.tobytes() == opened(project.rows[CHESS_0][0], "problem_image_1").tobytes()
     assert generated.size == (96, 96)
@@ -45,14 +45,14 @@ def test_a_generated_image_comes_on_its_canvas(project):
 
 def test_a_moved_source_is_named_anew_and_a_changed_one_is_refused(project):
     project.build()
-    cache = open_cache(project.store)
+    cache = open_cache(project.store, "all")
     expected = cache.images(cache[0])
     project.source = project.source.rename(project.folder / "moved")
     with pytest.raises(ShardError, match=r"Chess/train-0.*open_cache"):
         cache.images(cache[0])
     with pytest.raises(ShardError, match="Chess/train-0"):
         ImageDataset(cache)
-    cache = open_cache(project.store, source=project.source)
+    cache = open_cache(project.store, "all", source=project.source)
     assert cache.images(cache[0]) == expected
     project.write(CHESS_0, [make_row(seed) for seed in range(70, 74)])
     with pytest.raises(ShardError, match=r"Chess/train-0.*open_cache"):
@@ -82,7 +82,7 @@ def tokenizer(standin):
 @pytest.fixture
 def bagel(built, tokenizer):
     """Makes the sample of a row whose first two generated images have no text between them."""
-    cache = open_cache(built.store, configs=[MAZE.partition("/")[0]])
+    cache = open_cache(built.store, "all", configs=[MAZE.partition("/")[0]])
 
     def make(**options):
         sample = BagelDataset(cache, tokenizer, VAE, VIT, **options)[2]
@@ -120,7 +120,7 @@ def test_bagel_options_add_observation_latents_and_join_clips(bagel):
 
 
 def test_wrong_arguments_are_named(built, tokenizer):
-    cache = open_cache(built.store)
+    cache = open_cache(built.store, "all")
     with pytest.raises(SettingsError, match="vit_transform needs a `stride`"):
         BagelDataset(cache, tokenizer, VAE, pil_to_tensor)
     with pytest.raises(SettingsError, match="role must be"):
@@ -129,7 +129,7 @@ def test_wrong_arguments_are_named(built, tokenizer):
 
 @pytest.mark.parametrize("role", [None, "observation", "generated_state"])
 def test_the_image_dataset_lists_each_picture_with_its_config(built, role):
-    cache = open_cache(built.store)
+    cache = open_cache(built.store, "all")
     dataset = ImageDataset(cache, role)
     assert [(image, dataset.classes[label]) for image, label in dataset] == [
         (image, item["config"])
@@ -141,7 +141,7 @@ def test_the_image_dataset_lists_each_picture_with_its_config(built, role):
 
 @pytest.mark.filterwarnings("error:.*Skipping sample")
 def test_timm_takes_the_image_dataset_as_it_is(built):
-    dataset = ImageDataset(open_cache(built.store))
+    dataset = ImageDataset(open_cache(built.store, "all"))
     wrapped = NaFlexMapDatasetWrapper(
         dataset,
         patch_size_choices=[8, 16],

@@ -30,7 +30,7 @@ with patch.object(type(cache), "images", return_value=[]):
 THROUGH_WORKERS = """
 import functools, json, runpy, sys, torch
 from mm_assets import *
-plain, cache = runpy.run_path(sys.argv[1])["plain"], open_cache(sys.argv[2])
+plain, cache = runpy.run_path(sys.argv[1])["plain"], open_cache(sys.argv[2], "all")
 to_batch = functools.partial(collate, pad_token_id=cache.pad_token_id)
 loader = torch.utils.data.DataLoader(cache, 3, collate_fn=to_batch, num_workers=1)
 print(json.dumps(plain(list(loader)[0])))

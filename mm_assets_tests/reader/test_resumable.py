@@ -1,3 +1,4 @@
+import copy
 import json
 import os
 import subprocess
@@ -6,6 +7,7 @@ from itertools import islice
 
 import pytest
 import torch
+from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from mm_assets import ResumableLoader, TokenBudgetSampler
@@ -71,6 +73,29 @@ def test_what_would_spoil_a_resume_is_refused():
         ResumableLoader(range(500), sampler())
 
 
+def test_a_plain_loader_without_workers_resumes_from_the_samplers_state():
+    first, second = sampler(), sampler()
+    loader = DataLoader(SAMPLES, batch_sampler=first, collate_fn=list)
+    batches = list(islice(loader, 3))
+    second.load_state_dict(first.state_dict())
+    batches += copy.deepcopy(list(islice(second, 2)))
+    first.load_state_dict(second.state_dict())
+    assert [*batches, *loader] == list(sampler())
+
+
+@pytest.mark.parametrize("kind", [DataLoader, StatefulDataLoader])
+@pytest.mark.parametrize("steps", [1, len(sampler()) - 1])
+def test_the_samplers_state_is_refused_while_workers_are_ahead(kind, steps):
+    ahead = sampler()
+    batches = iter(kind(SAMPLES, batch_sampler=ahead, num_workers=2, collate_fn=list))
+    taken = list(islice(batches, steps))
+    with pytest.raises(SettingsError, match=r"would skip them.*ResumableLoader"):
+        ahead.state_dict()
+    assert [*taken, *batches] == list(sampler())
+    ahead.set_epoch(1)
+    assert ahead.state_dict() == sampler(1).state_dict()
+
+
 @pytest.mark.parametrize("workers", [0, 2])
 def test_torchdata_resumes_again_and_again(workers):
     state, batches = {}, []
@@ -81,6 +106,13 @@ def test_torchdata_resumes_again_and_again(workers):
         batches += islice(loader, steps)
         state = loader.state_dict()
     assert batches == list(sampler(1))
+
+
+def test_torchdata_resumes_from_sparse_snapshots():
+    first, second = (stateful(2, snapshot_every_n_steps=3) for _ in range(2))
+    batches = list(islice(first, 5))
+    second.load_state_dict(first.state_dict())
+    assert [*batches, *second] == list(sampler())
 
 
 @pytest.mark.parametrize("workers", [0, 1])

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -14,6 +14,7 @@ from pydantic import BaseModel, NonNegativeInt, PositiveInt, ValidationError
 from mm_assets.errors import SettingsError
 from mm_assets.io.digests import digest_bytes
 from mm_assets.reader.sampling.epochs import Rules, Share, plan_epoch
+from mm_assets.reader.sampling.handover import Handover
 from mm_assets.reader.sampling.ranks import EpochReport, RankSteps, share_among_ranks
 from mm_assets.reader.sampling.weights import share, shares_of
 from mm_assets.store.contract import differences
@@ -36,6 +37,7 @@ class _Position:
     earlier: tuple[tuple[int, int], ...] = ()
     """The stretches of this epoch that ran under another deal."""
     steps: int = 0
+    handover: Handover | None = field(default=None, compare=False)
 
 
 class TokenBudgetSampler:
@@ -119,8 +121,9 @@ class TokenBudgetSampler:
 
     def __iter__(self) -> Iterator[list[int]]:
         # Not a generator itself: a state taken before the first batch must already be this pass's.
-        self._position = self._start(self.epoch)
-        return self._count(self._position)
+        self._position = position = self._start(self.epoch)
+        position.handover = Handover()
+        return position.handover.of(self._count(position))
 
     def preview(self) -> Iterator[list[int]]:
         """The batches that an iteration yields, without counting them in the state."""
@@ -130,7 +133,9 @@ class TokenBudgetSampler:
         return self._steps(self._position).report(self._rules)
 
     def state_dict(self) -> dict[str, Any]:
-        """Plain JSON, equal on all ranks. It counts batches yielded, prefetched ones included."""
+        """Plain JSON, equal on all ranks. Raises if it would count batches fetched ahead."""
+        if self._position.handover:
+            self._position.handover.require_exact_count()
         stretches = [*self._position.earlier, (self.world_size, self._position.steps)]
         yielded = [stretch for stretch in stretches if stretch[1]]
         state = _State(format=1, settings=self._settings, epoch=self.epoch, yielded=yielded)

@@ -59,7 +59,7 @@ def test_a_bucket_gets_the_cache_that_a_folder_gets(
     assert not [name for name in downloads if name.startswith("data/")]
 
     expected = codes(open_cache(local[0].store))
-    cache = open_cache(remote.store, local_copy=tmp_path / "ranks")
+    cache = open_cache(remote.store, "all", local_copy=tmp_path / "ranks")
     workers = DataLoader(cache, batch_size=None, num_workers=2, multiprocessing_context="fork")
     assert codes(workers) == expected
     downloads.clear()
