@@ -23,6 +23,8 @@ def demo_inputs(store: Store) -> dict[str, str]:
         )
     if not folder.exists():
         with explained_disk_errors(store.location), store.temporary() as draft:
+            if store.damage or not store.exists():
+                store.mark()
             write_corpus(draft)
             write_standin(draft / "model")
             # Fails only if another demo got there first, with the same bytes.

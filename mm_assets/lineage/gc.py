@@ -1,7 +1,6 @@
 """Removes old releases, and the files that nothing else needs."""
 
 import re
-import shutil
 import time
 from collections.abc import Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager, suppress
@@ -18,14 +17,14 @@ from mm_assets.pipeline.steps import proof, split_manifest
 from mm_assets.pipeline.steps.order import STAGES
 from mm_assets.settings import is_url
 from mm_assets.store import releases
-from mm_assets.store.files.readers import is_held
+from mm_assets.store.files.readers import OPENED, is_held, last_read
 from mm_assets.store.formats.packs import CHECKPOINTS
 from mm_assets.store.pins import read_pins
 from mm_assets.store.records import Damaged
 from mm_assets.store.store import DATA, RECEIPTS, Store, receipt_name
 from mm_assets.threads import map_ahead
 
-REMOTE_GRACE_HOURS = 24.0
+GRACE_HOURS = 24.0
 
 _STAGE = "|".join([*STAGES, split_manifest.NAME, proof.NAME, r"[a-z]+_contract"])
 _DIGEST = "[0-9a-f]{64}"
@@ -46,6 +45,8 @@ class Collection:
     kept_releases: list[str]
     in_use: list[str]
     """Of those, the ones that stay only because a process has them open."""
+    lately_read: list[str]
+    """And those that stay only because one had them open within the grace period."""
     pins: dict[str, str]
     removed_releases: list[str]
     files: list[str]
@@ -61,9 +62,13 @@ class Collection:
 def collect(
     store: str, keep: int, *, apply: bool = False, grace_hours: float | None = None
 ) -> Collection:
-    """A dry run, unless `apply`. Keeps the current, the pinned and the `keep` newest full ones."""
+    """A dry run, unless `apply`. Keeps the current, the pinned and the `keep` newest full ones.
+
+    Without `grace_hours`, a release that was read has a day, and so has a new file at a URL.
+    """
+    read_hours = GRACE_HOURS if grace_hours is None else grace_hours
     if grace_hours is None:
-        grace_hours = REMOTE_GRACE_HOURS if is_url(store) else 0.0
+        grace_hours = GRACE_HOURS if is_url(store) else 0.0
     if keep < 0 or not grace_hours >= 0:
         raise SettingsError("The number of releases to keep and the grace period start from 0.")
     opened = Store.existing(store)
@@ -79,6 +84,10 @@ def collect(
         }
         in_use = [one.id for one in listed if one.id not in staying and is_held(opened, one.id)]
         staying.update(in_use)
+        read, since = last_read(opened), time.time() - 3600 * read_hours
+        unkept = (one.id for one in listed if read_hours and one.id not in staying)
+        lately_read = [id_ for id_ in unkept if id_ in read and read[id_] > since]
+        staying.update(lately_read)
         names = {one.id: names_of(opened, one) for one in listed}
         kept = {name for release_id in staying for name in names[release_id]}
         needed, doubts = reusable(opened, set().union(*names.values()), kept)
@@ -86,7 +95,11 @@ def collect(
         going = spare - needed - young
         if apply:
             delete(opened, groups, going)
-            _delete_pages(opened, going)
+            keys = {PurePosixPath(name).stem for name in going if not name.startswith(DATA)}
+            pages = releases.own_pages(opened).items()
+            releases.delete_pages(path for path, key in pages if key in keys)
+            for release_id in keys & read.keys():
+                opened.files.delete(f"{OPENED}/{release_id}")
 
     def size(some: set[str]) -> int:
         return sum(entries[name].size for name in some)
@@ -95,6 +108,7 @@ def collect(
         applied=apply,
         kept_releases=[one.id for one in listed if one.id in staying],
         in_use=in_use,
+        lately_read=lately_read,
         pins=pins,
         removed_releases=[one.id for one in listed if one.id not in staying],
         files=[name for name in entries if name in going],
@@ -110,15 +124,6 @@ def delete(store: Store, groups: Sequence[Mapping[str, Entry]], going: Set[str])
         some = [name for name in group if name in going]
         for _ in map_ahead(store.files.delete, some, _DELETE_THREADS, 4 * _DELETE_THREADS):
             pass
-
-
-def _delete_pages(store: Store, gone: Set[str]) -> None:
-    """The reports, cards and previews of these releases and receipts."""
-    folder = store.files.local_folder
-    for key in (PurePosixPath(name).stem for name in gone if not name.startswith(DATA)):
-        (folder / releases.report_name(key)).unlink(missing_ok=True)
-        for pages in (releases.card_folder(key), releases.preview_folder(key)):
-            shutil.rmtree(folder / pages, ignore_errors=True)
 
 
 @contextmanager

@@ -2,9 +2,9 @@
 
 from mm_assets.errors import StoreError
 from mm_assets.lineage.gc import alone
-from mm_assets.lineage.takedown.remains import listed_excluded
 from mm_assets.store import releases
 from mm_assets.store.contents import Contents
+from mm_assets.store.excluded import listed_excluded
 from mm_assets.store.exclusions import Exclusions
 from mm_assets.store.records import Deed
 from mm_assets.store.rollbacks import Rollback, record_rollback
@@ -30,7 +30,7 @@ def roll_back(
         if not force and (count := listed_excluded(contents, Exclusions(store))):
             raise StoreError(
                 f"Release {release.id} has {counted(count, 'sample')} that have been excluded "
-                "since. Pass --force to use it anyway."
+                "since, so it does not open. Undo the exclusion, or pass --force."
             )
         current = releases.readable_current(store)
         previous = current[0].id if current else None

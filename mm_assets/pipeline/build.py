@@ -3,14 +3,14 @@
 import os
 from collections import Counter
 from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from functools import cached_property
 from importlib.util import find_spec
 from typing import Self
 
 from mm_assets.encoders.running.devices import resolve_devices
-from mm_assets.errors import CHANGED, MMAssetsError, SettingsError, ShardError
+from mm_assets.errors import CHANGED, MMAssetsError, SettingsError, ShardError, StoreError
 from mm_assets.io.disk import explained_disk_errors
 from mm_assets.pipeline.choosing import where
 from mm_assets.pipeline.choosing.selection import with_left_out
@@ -28,6 +28,7 @@ from mm_assets.pipeline.steps.proof import proof_work, record_proof
 from mm_assets.pipeline.steps.split_manifest import Manifest, build_manifest
 from mm_assets.pipeline.steps.stage import CpuStage, ModelStage, Stage
 from mm_assets.settings.resolution import Resolved
+from mm_assets.store.exclusions import Exclusions
 from mm_assets.store.last_build import LAST_ATTEMPT, LAST_BUILD, save_settings
 from mm_assets.store.receipts import Receipt
 from mm_assets.store.records import Deed
@@ -36,6 +37,10 @@ from mm_assets.store.rollbacks import end_hold
 from mm_assets.store.store import Store
 
 _SHOWN = 10
+
+
+class _Outdated(StoreError):
+    """The exclusions have changed since a release was put together."""
 
 
 class Build:
@@ -124,6 +129,8 @@ class Build:
 
     def plan(self, until: str | None = None) -> Plan:
         plan = make_plan(self.inputs, until, self.progress)
+        while plan.release and self._follow_exclusions():
+            plan = make_plan(self.inputs, until, self.progress)
         self._chains = {chain.key: chain for chain in plan.chains}
         self._conclude(plan.release)
         if plan.stale and not until:
@@ -214,22 +221,50 @@ class Build:
         return [one.chain.key for one in planned if one.missing]
 
     def run_manifest(self) -> Manifest:
+        if self._follow_exclusions():
+            self.run_missing()
         if self._manifest is None:
             self._manifest = build_manifest(self.inputs, self.complete_chains, self.run_id)
         return self._manifest
 
     def run_release(self, gate: Gate | None = None) -> Provenance:
+        """`exclude` takes no lock, so this looks just before `current` moves, and just after.
+
+        Between those two looks, readers refuse a release that lists an excluded sample.
+        """
+
         def passing(store: Store, release_id: str) -> None:
             if gate:
                 gate(store, release_id)
+            if self._exclusions_changed():
+                raise _Outdated
             if not self.inputs.settings.max_source_shards:
                 # Before `current` moves, or after a kill the automation would move it back.
                 save_settings(store, LAST_BUILD, self._resolved)
 
-        chains, manifest = self.complete_chains, self.run_manifest()
-        provenance = publish_release(self.inputs, chains, manifest, self.run_id, passing)
-        self._conclude(provenance)
-        return provenance
+        while True:
+            manifest, chains = self.run_manifest(), self.complete_chains
+            with suppress(_Outdated):
+                provenance = publish_release(self.inputs, chains, manifest, self.run_id, passing)
+                if not self._exclusions_changed():
+                    self._conclude(provenance)
+                    return provenance
+
+    def _exclusions_changed(self) -> bool:
+        known = self.inputs.exclusions
+        return Exclusions(self.inputs.store, known.journal.files).digest != known.digest
+
+    def _follow_exclusions(self) -> bool:
+        """If they have changed, forgets all that was planned under the old ones."""
+        if not self._exclusions_changed():
+            return False
+        self.progress.say("The exclusions have changed during the build, which follows them.")
+        del self.inputs.exclusions
+        self.inputs.chosen.clear()
+        vars(self).pop("complete_chains", None)
+        self._manifest = None
+        self._chains = {chain.key: chain for chain in self.inputs.partitions}
+        return True
 
     def _conclude(self, release: Provenance | None) -> None:
         store = self.inputs.store

@@ -8,12 +8,12 @@ from typing import Any
 
 import pyarrow as pa
 
-from mm_assets.pipeline.choosing.excluded import excluded_rows
 from mm_assets.pipeline.inputs import Chain, Inputs
 from mm_assets.pipeline.steps.encoded_cache import checked
 from mm_assets.report.wording import clipped, visible
 from mm_assets.sources.pictures.decoding import decode_image, header_size
 from mm_assets.sources.rows import Row
+from mm_assets.store.excluded import excluded_rows
 from mm_assets.store.formats.tokens import Tokens
 from mm_assets.store.receipts import Receipt
 from mm_assets.store.releases import preview_folder

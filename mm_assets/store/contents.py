@@ -5,6 +5,7 @@ from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from mm_assets.conversation import Conversation, Picture
 from mm_assets.store.formats import index
@@ -53,8 +54,12 @@ class Contents:
         return pa.table({name: (table if name in stored else added)[name] for name in columns})
 
     def left_out(self) -> pa.Table:
+        """Without an exclusion's reason, which some releases hold, and which may name a person."""
         file = self.release.attachments.get("left_out")
-        return read_table(self.store, file) if file else REJECTS.empty_table()
+        table = read_table(self.store, file) if file else REJECTS.empty_table()
+        bare = pc.replace_substring_regex(table["detail"], r"(?s): .*", "")
+        detail = pc.if_else(pc.equal(table["reason"], "excluded"), bare, table["detail"])
+        return table.set_column(table.column_names.index("detail"), "detail", detail)
 
     def index(self) -> index.Index:
         if file := self.release.attachments.get("index"):

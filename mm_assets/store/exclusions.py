@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
+from functools import cached_property
 from typing import Literal
 
 from mm_assets.io.digests import digest_json
@@ -41,7 +42,8 @@ class Exclusion:
     purged: bool = False
 
     def __str__(self) -> str:
-        return f"{self.kind} {self.digest[:16]}: {self.reason}"
+        """For a release's tables, which are handed on. The reason may name a person."""
+        return f"{self.kind} {self.digest[:16]}"
 
 
 class Exclusions:
@@ -63,8 +65,9 @@ class Exclusions:
         entry = ExclusionEntry.model_validate(Deed.now().model_dump() | fields)
         self.journal.append(seal(entry))
         self._follow(entry)
+        vars(self).pop("digest", None)
 
-    @property
+    @cached_property
     def digest(self) -> str:
         return digest_json(sorted([str(one), one.digest, one.also] for one in self.active.values()))
 

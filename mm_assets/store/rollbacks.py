@@ -1,9 +1,12 @@
 """The record of each rollback, and the hold that the last one puts on the automation."""
 
+import re
+
 from mm_assets.store.records import Deed, seal
 from mm_assets.store.store import Store
 
 _FOLDER = "rollbacks"
+_NAME = re.compile(rf"{_FOLDER}/\d+T\d+\.json")
 _HOLD = "hold.json"
 
 
@@ -25,7 +28,8 @@ def record_rollback(store: Store, rollback: Rollback) -> None:
 
 
 def read_rollbacks(store: Store) -> list[Rollback]:
-    return [store.read_record(Rollback, name) for name in store.files.list(_FOLDER)]
+    names = filter(_NAME.fullmatch, store.files.list(_FOLDER))
+    return [store.read_record(Rollback, name) for name in names]
 
 
 def read_hold(store: Store) -> Rollback | None:

@@ -1,7 +1,5 @@
 """A store: immutable files named by their digest, and the receipts that name them."""
 
-import contextlib
-import json
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -14,24 +12,19 @@ from mm_assets.store.files.interface import Files
 from mm_assets.store.files.local import LocalFiles, temporary_path
 from mm_assets.store.files.local_copy import LocalCopy
 from mm_assets.store.files.remote import RemoteFiles
-from mm_assets.store.receipts import Receipt, Work
-from mm_assets.store.records import (
-    FORMAT,
-    Damaged,
-    FileRef,
-    R,
-    require_known_format,
-    seal,
-    unseal,
+from mm_assets.store.marker import (
+    MARKER,
+    MarkerDamaged,
+    NotAStore,
+    is_marked,
+    marker_bytes,
+    marker_damage,
 )
+from mm_assets.store.receipts import Receipt, Work
+from mm_assets.store.records import Damaged, FileRef, R, seal, unseal
 
-MARKER = "store.json"
 DATA = "data"
 RECEIPTS = "receipts"
-
-
-def marker_bytes(version: int = FORMAT) -> bytes:
-    return json.dumps({"format": version}).encode() + b"\n"
 
 
 def receipt_name(stage: str, key: str) -> str:
@@ -40,7 +33,10 @@ def receipt_name(stage: str, key: str) -> str:
 
 class Store:
     def __init__(self, location: str | Path, copy: LocalCopy | None = None) -> None:
-        """Creates nothing. Refuses a store in a newer format. Only one at a URL uses `copy`."""
+        """Creates nothing. Refuses a newer format, and a place that holds other files.
+
+        Only a store at a URL uses `copy`.
+        """
         self.location = str(location).removeprefix("file://")
         self.copy = (copy or LocalCopy.at()) if is_url(self.location) else None
         self.files: Files = (
@@ -48,25 +44,49 @@ class Store:
             if self.copy
             else LocalFiles(Path(self.location).expanduser().absolute())
         )
-        # A marker that cannot be parsed is damage: audit names it, and a build writes it again.
-        with contextlib.suppress(ValueError, KeyError, TypeError):
-            require_known_format(json.loads(self.read(MARKER) or "")["format"], self.location)
+        self.damage = self._look_at_marker()
+        """The audit names it and a build mends it. Until then nothing is written."""
+        self.files.memo.storable = self._storable
+
+    def _look_at_marker(self) -> MarkerDamaged | None:
+        if is_marked(data := self.read(MARKER), self.location):
+            return None
+        try:
+            damage = marker_damage(self.files, data, self.location)
+        except NotAStore:
+            if not self._is_marked():
+                raise
+            return None
+        # A first build may have begun meanwhile. It writes the marker before its other files.
+        return None if damage is None or self._is_marked() else damage
+
+    def _is_marked(self) -> bool:
+        return is_marked(self.read(MARKER), self.location)
+
+    def _storable(self, value: Any) -> Any:
+        return None if self.damage else value
 
     @classmethod
     def existing(cls, location: str | Path, copy: LocalCopy | None = None) -> "Store":
-        store = cls(location, copy)
-        if not store.exists():
-            raise StoreError(
-                f'There is no store at {location}. Name one, or make one with "mm-assets build".'
-            )
+        (store := cls(location, copy)).require_marker()
         return store
 
+    def require_marker(self) -> None:
+        if self.damage:
+            raise self.damage
+        if not self.exists():
+            raise StoreError(
+                f"There is no store at {self.location}. Name one, or make one with "
+                '"mm-assets build".'
+            )
+
     def exists(self) -> bool:
-        return self.read(MARKER) is not None or bool(self.files.list(RECEIPTS))
+        return self.read(MARKER) is not None or self.damage is not None
 
     def mark(self) -> None:
         if self.read(MARKER) != marker_bytes():
             self.files.write(MARKER, marker_bytes())
+        self.damage = None
 
     def read(self, name: str) -> bytes | None:
         try:

@@ -1,10 +1,13 @@
 """What stays of a release that `purge` has removed."""
 
+import re
+
 from mm_assets.errors import StoreError
 from mm_assets.store.records import Deed, seal
 from mm_assets.store.store import Store
 
 _FOLDER = "withdrawn"
+_NAME = re.compile(rf"{_FOLDER}/[0-9a-f]{{16}}\.json")
 
 
 class Withdrawal(Deed):
@@ -19,7 +22,8 @@ def write_withdrawal(store: Store, withdrawal: Withdrawal) -> None:
 
 
 def read_withdrawals(store: Store, start: str = "") -> list[Withdrawal]:
-    names = (name for name in store.files.list(_FOLDER) if name.startswith(f"{_FOLDER}/{start}"))
+    own = filter(_NAME.fullmatch, store.files.list(_FOLDER))
+    names = (name for name in own if name.startswith(f"{_FOLDER}/{start}"))
     return [store.read_record(Withdrawal, name) for name in names]
 
 

@@ -88,7 +88,7 @@ def test_an_exclusion_follows_the_content_and_can_be_undone_for_nothing(chats):
     assert audit(str(chats.store)).excluded.samples_listed == 2
     cache = chats.cache(**ALL_TRAIN)
     assert (chats.result["shards_built"], list(cache.left_out["row"])) == (0, [0, 2])
-    assert cache.left_out["detail"][0].endswith(": Asked for")
+    assert cache.left_out["detail"][0].startswith("image ")
     assert SECRET not in Page(chats).path.read_text()
     take_down(chats, undo=True)
     assert chats.build(**ALL_TRAIN)["release"] == whole
@@ -110,7 +110,8 @@ def test_an_excluded_sample_stays_out_when_a_setting_rewords_it(project):
     assert list(open_cache(project.store).left_out["sample_id"]) == [gone]
 
 
-def test_a_picture_that_is_excluded_before_the_first_build_is_never_encoded(chats):
+def test_a_picture_that_is_excluded_before_the_first_release_is_never_encoded(chats):
+    Store(chats.store).mark()
     take_down(chats)
     assert chats.build()["images_encoded"] == 2
 

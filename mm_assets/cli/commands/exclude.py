@@ -9,7 +9,7 @@ from typer import Option
 from mm_assets.cli.options import JsonOption, StoreOption, flags
 from mm_assets.cli.output import print_json, print_table, say
 from mm_assets.errors import SettingsError
-from mm_assets.wording import counted, printable
+from mm_assets.wording import counted, printable, some
 
 
 def exclude(
@@ -36,12 +36,8 @@ def exclude(
     if listing:
         return _list(location, as_json)
     if not (undo or reason.strip()):
-        raise SettingsError(
-            "Give a --reason. It is recorded, and shown wherever a row is left out."
-        )
+        raise SettingsError("Give a --reason. It is recorded in the store, and never published.")
     done = exclude(location, images, samples, printable(reason.strip()), undo=undo)
-    if done.new_store:
-        say(f"There was no store at {location}, so this made one.", style="yellow", stderr=True)
     if as_json:
         return print_json(asdict(done))
     for one in done.changed:
@@ -49,6 +45,8 @@ def exclude(
     if done.unchanged:
         say(f"{done.unchanged:,} were excluded already.")
     say(f"Exclusions cover {counted(done.in_current, 'sample')} of the current release.")
+    if done.refused:
+        say(f"These releases list excluded samples, and do not open: {some(done.refused)}.")
     follows = "a rollback holds the sensor" if done.held else "so does the sensor, if it is on"
     return say(f'"mm-assets build" follows this; {follows}. "mm-assets purge" removes the bytes.')
 

@@ -19,7 +19,11 @@ def gc(
     apply: Annotated[bool, Option("--apply", help="Delete. Without it, a dry run.")] = False,
     grace_hours: Annotated[
         float | None,
-        Option(min=0, help="Keep files younger than this.", show_default="24 on a URL, else 0"),
+        Option(
+            min=0,
+            help="Keep releases that were read, and files that were written, this recently.",
+            show_default="24, but 0 for the files of a local store",
+        ),
     ] = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -34,6 +38,7 @@ def gc(
     for release in done.kept_releases:
         why = [f"pinned as {name}" for name, pinned in done.pins.items() if pinned == release]
         why += ["open in a running process"] * (release in done.in_use)
+        why += ["read lately; --grace-hours 0 removes it"] * (release in done.lately_read)
         say(f"keep    {release}" + "".join(f"  ({one})" for one in why))
     for release in done.removed_releases:
         say(f"remove  {release}")

@@ -57,6 +57,8 @@ def ui(
         require_free(port)
     # With no source there is nothing to build, so a store that is not there is a slip.
     opened = (Store if settings.source or settings.datasets else Store.existing)(settings.store)
+    if opened.damage:
+        raise opened.damage
     if options := {name: getattr(settings, name) for name in given.keys() - {"store"}}:
         require_crons(settings)
         Inputs(settings, fetch=False).source.shards()

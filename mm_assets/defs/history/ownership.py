@@ -6,6 +6,7 @@ import dagster as dg
 
 from mm_assets.defs.site import Site
 from mm_assets.errors import StoreError
+from mm_assets.store.marker import NotAStore
 from mm_assets.store.releases import release_ids
 from mm_assets.store.store import Store
 
@@ -37,7 +38,7 @@ def claim(instance: dg.DagsterInstance, site: Site, store: Store) -> None:
     )
     if other not in (None, store.location) and not is_own:
         moved = not shown or shown.get("release") in release_ids(store)
-        if Store(str(other)).exists() or not moved:
+        if _is_store(str(other)) or not moved:
             raise Taken(
                 f"This Dagster instance's {site.key('cache_release').to_user_string()} shows the "
                 f"store {other}. Give {store.location} a prefix of its own in cache_definitions; "
@@ -46,6 +47,13 @@ def claim(instance: dg.DagsterInstance, site: Site, store: Store) -> None:
     if owner:
         instance.delete_dynamic_partition(_OWNERS, f"{prefix}={owner}")
     instance.add_dynamic_partitions(_OWNERS, [f"{prefix}={store.location}"])
+
+
+def _is_store(location: str) -> bool:
+    try:
+        return Store(location).exists()
+    except NotAStore:
+        return False
 
 
 def _owners(instance: dg.DagsterInstance) -> dict[str, str]:

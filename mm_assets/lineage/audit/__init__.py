@@ -19,6 +19,7 @@ from mm_assets.settings import Settings
 from mm_assets.store import exclusions
 from mm_assets.store.releases import current_id, release_name
 from mm_assets.store.store import Store
+from mm_assets.wording import counted
 
 if TYPE_CHECKING:
     from mm_assets.lineage.takedown.remains import Standing
@@ -75,7 +76,9 @@ def audit(
     """
     if samples < 1:
         raise SettingsError(f"A deep audit needs at least 1 sample, not {samples}.")
-    opened, faults, progress = Store.existing(store), Faults(), progress or Progress()
+    opened, faults, progress = Store(store), Faults(), progress or Progress()
+    if not opened.damage:
+        opened.require_marker()
     release_id = choose_release(opened, release, faults)
     if release_id is None:
         return AuditReport(None, faults.sorted(), files_checked=2)
@@ -94,6 +97,9 @@ def audit(
     except (StoreError, OSError) as error:
         if not faults.sorted():
             faults.add(exclusions.FOLDER, f"cannot be checked: {str(error).rstrip('.')}")
+    if excluded and excluded.samples_listed:
+        listed = counted(excluded.samples_listed, "excluded sample")
+        faults.add(release_name(release_id), f"lists {listed}, so it does not open")
     report = AuditReport(release_id, faults.sorted(), evidence.files_checked, excluded=excluded)
     if proof := evidence.proof:
         proven = {**proof.summary, "transformers": proof.work.inputs.get("transformers")}
@@ -117,7 +123,7 @@ def audit(
 
 def _leave(store: Store, report: AuditReport) -> None:
     with suppress(StoreError):
-        if report.release and report.release == current_id(store):
+        if not store.damage and report.release and report.release == current_id(store):
             leave_verdict(store, report.verdict())
 
 

@@ -10,10 +10,11 @@ from mm_assets.pipeline.progress import Progress
 from mm_assets.pipeline.steps import proof
 from mm_assets.store import releases
 from mm_assets.store.contract import Contract
+from mm_assets.store.marker import MARKER, marker_bytes
 from mm_assets.store.receipts import Receipt
 from mm_assets.store.records import FORMAT, FileRef
 from mm_assets.store.releases import CURRENT, ContractFile, Provenance, Release
-from mm_assets.store.store import MARKER, Store, marker_bytes, receipt_name
+from mm_assets.store.store import Store, receipt_name
 from mm_assets.threads import core_count, map_ahead
 
 

@@ -1,7 +1,8 @@
-"""Adds to the record of exclusions. It takes no lock, and the next build follows it."""
+"""Adds to the record of exclusions. It takes no lock: builds and readers look at the record."""
 
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,14 +11,14 @@ import pyarrow.compute as pc
 from mm_assets.errors import RowRejected, SettingsError, StoreError
 from mm_assets.io.digests import digest_bytes
 from mm_assets.lineage.catalog import newest_first
-from mm_assets.lineage.takedown.remains import listed_excluded, rows_files
-from mm_assets.pipeline.choosing.excluded import ID_COLUMNS, fields_id_of
+from mm_assets.lineage.takedown.remains import rows_files
 from mm_assets.pipeline.matching.stored import pictures_in
 from mm_assets.store import releases
 from mm_assets.store.contents import Contents
+from mm_assets.store.excluded import ID_COLUMNS, fields_id_of, listed_excluded
 from mm_assets.store.exclusions import Content, Exclusion, Exclusions
 from mm_assets.store.formats.tables import read_table
-from mm_assets.store.records import FileRef
+from mm_assets.store.records import Damaged, FileRef
 from mm_assets.store.rollbacks import read_hold
 from mm_assets.store.store import Store
 
@@ -34,17 +35,18 @@ class Excluded:
     """Samples of the current release that the exclusions now cover."""
     held: bool
     """Whether a rollback holds the automation."""
-    new_store: bool
+    refused: list[str]
+    """The releases that list excluded samples, and so do not open."""
 
 
 def exclude(
     location: str, images: Sequence[str], samples: Sequence[str], reason: str, *, undo: bool = False
 ) -> Excluded:
-    """Records all or nothing. Pictures can be excluded before a store's first build."""
-    store = Store.existing(location) if samples or undo else Store(location)
+    """Records all or nothing."""
+    store = Store.existing(location)
     exclusions = Exclusions(store)
     known = exclusions.by_digest()
-    created, pictures = not store.exists(), list(_pictures(store, images))
+    pictures = list(_pictures(store, images))
     # A bare digest in a list may be either.
     ids = _content_ids(store, [one.digest for one in pictures if not one.also])
     contents = [one for one in pictures if one.digest not in ids]
@@ -68,15 +70,25 @@ def exclude(
             or (content.also and not active.also)
         ]
         if new:
-            if created:
-                store.mark()
             exclusions.record("exclude", new, reason)
         changed = [exclusions.active[content.digest] for content in new]
-    current = releases.readable_current(store)
-    covered = listed_excluded(Contents(store, current[0].id), exclusions) if current else 0
+    listed, current = _listed(store, exclusions), releases.readable_current(store)
     return Excluded(
-        changed, len(contents) - len(changed), covered, read_hold(store) is not None, created
+        changed=changed,
+        unchanged=len(contents) - len(changed),
+        in_current=listed.get(current[0].id, 0) if current else 0,
+        held=read_hold(store) is not None,
+        refused=[release for release, count in listed.items() if count],
     )
+
+
+def _listed(store: Store, exclusions: Exclusions) -> dict[str, int]:
+    """Of every release, so that no reader has to search one's rows."""
+    found = {}
+    for one in newest_first(store):
+        with suppress(Damaged):
+            found[one.id] = listed_excluded(Contents(store, one.id), exclusions)
+    return found
 
 
 def read_list(file: Path) -> tuple[list[str], list[str]]:

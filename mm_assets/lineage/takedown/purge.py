@@ -19,13 +19,13 @@ from mm_assets.lineage.takedown.remains import (
     PACK_FOLDERS,
     Remains,
     find_remains,
-    listed_excluded,
     salvage_folder,
 )
 from mm_assets.lineage.takedown.rewriting import republish
 from mm_assets.lineage.takedown.scratch import clear_scratch
 from mm_assets.store import releases
 from mm_assets.store.contents import Contents
+from mm_assets.store.excluded import listed_excluded
 from mm_assets.store.exclusions import Content, Exclusions
 from mm_assets.store.files.readers import is_held
 from mm_assets.store.formats.packs import PackKind, open_pack, write_pack

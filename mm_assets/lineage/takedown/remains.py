@@ -17,11 +17,10 @@ from mm_assets.lineage.catalog import Listed, newest_first
 from mm_assets.lineage.gc import names_of, own_files
 from mm_assets.lineage.takedown.scratch import tainted_scratch
 from mm_assets.lineage.unreleased import read_receipts
-from mm_assets.pipeline.choosing.excluded import excluded_rows
 from mm_assets.pipeline.steps import split_manifest
 from mm_assets.pipeline.steps.order import MODEL_STAGES, STAGES
-from mm_assets.sources.identity import sample_id
 from mm_assets.store.contents import Contents
+from mm_assets.store.excluded import count_listed, excluded_rows
 from mm_assets.store.exclusions import Exclusions
 from mm_assets.store.formats.digests import SHORT, as_digests, distinct, joined
 from mm_assets.store.formats.packs import CHECKPOINTS, open_pack
@@ -62,21 +61,11 @@ def standing(store: Store, release_id: str) -> Standing | None:
     remains = find_remains(store, exclusions)
     tainted, listed = [one.id for one in remains.releases], 0
     if release_id in tainted:
-        listed = listed_excluded(Contents(store, release_id), exclusions)
+        contents = Contents(store, release_id)
+        tables = (one.files["rows"].sha256 for one in contents.release.partitions)
+        listed = count_listed(contents, (remains.rows[table] or () for table in tables))
     files = [*sorted(remains.files), *remains.scratch]
     return Standing(len(exclusions.active), listed, tainted, files)
-
-
-def listed_excluded(contents: Contents, exclusions: Exclusions) -> int:
-    """How many samples of a release's manifest are excluded now."""
-    excluded = exclusions.by_digest()
-    ids = [
-        sample_id(partition.config, partition.shard, row)
-        for partition in (contents.release.partitions if excluded else ())
-        for row in excluded_rows(contents.store, partition.files["rows"], excluded)
-    ]
-    listed = pc.is_in(contents.manifest(["sample_id"])[0], pa.array(ids, pa.string()))
-    return pc.sum(listed).as_py() or 0
 
 
 def salvage_folder(exclusions: Exclusions) -> str:

@@ -13,7 +13,6 @@ import pyarrow.compute as pc
 from mm_assets.errors import MMAssetsError, StoreError
 from mm_assets.lineage.checks import require_sound
 from mm_assets.pipeline.authorship import maker
-from mm_assets.pipeline.choosing.excluded import purged_row
 from mm_assets.pipeline.choosing.selection import with_left_out
 from mm_assets.pipeline.executors.local import LocalPool
 from mm_assets.pipeline.executors.scheduling import count_missing, run_model_stage
@@ -26,6 +25,7 @@ from mm_assets.pipeline.steps.order import MODEL_STAGES
 from mm_assets.pipeline.steps.split_manifest import build_manifest
 from mm_assets.pipeline.steps.stage import ModelStage
 from mm_assets.store.contents import Contents
+from mm_assets.store.excluded import purged_row
 from mm_assets.store.formats.tables import TABLES, TableWriter, read_table, stream_rows
 from mm_assets.store.formats.tokens import Tokens, TokensWriter
 from mm_assets.store.receipts import Receipt, Work

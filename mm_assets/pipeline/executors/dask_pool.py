@@ -8,6 +8,7 @@ one whatever their priority, and it retries a task on the very worker that has b
 import asyncio
 import contextlib
 import pickle
+import re
 import time
 import uuid
 from collections import Counter, deque
@@ -67,7 +68,8 @@ class DaskPool:
             self._client.sync(self._start)
             # The build holds the store's lock, so any other mark was left by one that died.
             for name in inputs.store.files.list(_MARKS):
-                inputs.store.files.delete(name)
+                if re.fullmatch(f"{_MARKS}/[0-9a-f]{{32}}", name):
+                    inputs.store.files.delete(name)
             inputs.store.files.write(self._mark, run_id.encode())
             stack.pop_all()
 

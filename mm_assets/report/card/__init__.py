@@ -26,8 +26,11 @@ def write_card(
     facts = facts or gather_facts(store, release_id)
     card, metadata = folder / "README.md", folder / "croissant.json"
     try:
-        if card.exists() and SIGNATURE.encode() not in card.read_bytes():
-            raise SettingsError(f"{card} is not a card of ours. Name another folder with --output.")
+        for path, sign in ((card, SIGNATURE), (metadata, '"name": "mm-assets-')):
+            if path.exists() and sign.encode() not in path.read_bytes():
+                raise SettingsError(
+                    f"{path} is not a card of ours. Name another folder with --output."
+                )
         folder.mkdir(parents=True, exist_ok=True)
         card.write_text(markdown(facts), encoding="utf-8")
         metadata.write_text(json.dumps(croissant(facts), indent=1) + "\n")

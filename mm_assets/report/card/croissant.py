@@ -36,9 +36,14 @@ _ABSENT = _PLACE | {"reason": "Text", "detail": "Text"}
 def croissant(facts: CardFacts) -> dict[str, Any]:
     release, provenance = facts.release, facts.provenance
     tables = {"manifest": (release.manifest, _LISTED), "rejects": (release.rejects, _ABSENT)}
-    if file := release.attachments.get("left_out"):
+    # That table says which rows are excluded, and in some releases why.
+    excludes = any(why == "excluded" for why, _ in facts.left_out)
+    if (file := release.attachments.get("left_out")) and not excludes:
         tables["left_out"] = (file, _ABSENT)
-    absent = [f"{n} left out as {why} ({said})" for (why, said), n in facts.left_out.items()]
+    absent = [
+        f"{n} left out as {why}" + (f" ({said})" if said else "")
+        for (why, said), n in facts.left_out.items()
+    ]
     absent += [f"{n} rejected as {why}" for why, n in facts.rejected.items()]
     citations = [one.credit.citation for one in facts.datasets if one.credit.citation]
     return {

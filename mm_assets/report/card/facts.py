@@ -84,12 +84,15 @@ def gather_facts(store: Store, release_id: str) -> CardFacts:
             )
         )
     sets = ", ".join(short(one["source"]) for one in provenance.settings.get("eval_sets", ()))
-    said = {"eval_overlap": f"overlaps {sets}", "duplicate": "repeats an earlier sample"}
+    said = {
+        "eval_overlap": f"overlaps {sets}",
+        "duplicate": "repeats an earlier sample",
+        "excluded": "",  # A count alone: why, and of what, may tell of a person.
+    }
     left_out: Counter[tuple[str, str]] = Counter()
     file = release.attachments.get("left_out")
     for row in stream_rows(store, file, ["reason", "detail"]) if file else ():
         reason, detail = row["reason"], row["detail"]
-        detail = detail.partition(": ")[2] if reason == "excluded" else detail
         left_out[reason, said.get(reason, detail)] += 1
     rejected = all_reasons(provenance.summary["configs"])
     warnings = list(filter(None, map(_warning, datasets)))

@@ -1,12 +1,12 @@
 """What a store needs from the place where its files lie."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Protocol
 
-from mm_assets.io.digests import Memo
 from mm_assets.io.folder import Entry
+from mm_assets.store.files.memo import StoreMemo
 from mm_assets.store.records import FileRef
 
 
@@ -18,7 +18,7 @@ class Files(Protocol):
         """Holds Dagster's history and this machine's scratch files."""
 
     @property
-    def memo(self) -> Memo: ...
+    def memo(self) -> StoreMemo: ...
 
     def read(self, name: str, start: int = 0, length: int | None = None) -> bytes:
         """Raises `FileNotFoundError`."""
@@ -31,10 +31,16 @@ class Files(Protocol):
     def adopt(self, name: str, temporary: Path, sha256: str | None = None) -> None:
         """Moves a finished local file in."""
 
+    def touch(self, name: str) -> None:
+        """Gives an empty file the present time. It is neither durable nor tried twice."""
+
     def delete(self, name: str) -> None: ...
 
     def list(self, folder: str) -> dict[str, Entry]:
         """Every file below a folder, by full name, sorted."""
+
+    def walk(self, folder: str = "") -> Iterator[str]:
+        """Names, for a caller that stops early. A folder's name ends in `/`."""
 
     def digest(self, name: str) -> str | None:
         """Reads the whole file now; None if it is missing. `holds` learns from the result."""

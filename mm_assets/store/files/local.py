@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import shutil
 import uuid
 from collections.abc import Callable, Iterator
@@ -10,8 +11,8 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from mm_assets.errors import StoreError
-from mm_assets.io.digests import Memo
 from mm_assets.io.folder import Entry
+from mm_assets.store.files.memo import MEMO, StoreMemo
 from mm_assets.store.records import Damaged, FileRef
 
 TEMPORARY = "scratch/drafts"
@@ -24,7 +25,7 @@ _GLANCE_SECONDS = 0.2
 class LocalFiles:
     def __init__(self, folder: Path) -> None:
         self.local_folder = folder
-        self.memo = Memo(folder / "scratch" / "memo")
+        self.memo = StoreMemo(folder / MEMO)
 
     def read(self, name: str, start: int = 0, length: int | None = None) -> bytes:
         try:
@@ -63,6 +64,13 @@ class LocalFiles:
         if sha256:
             self.memo.vouch(path, sha256)
 
+    def touch(self, name: str) -> None:
+        path = self.local_folder / name
+        # Not with all its parents, which would bring back a store that has been deleted.
+        for folder in (path.parent.parent, path.parent):
+            folder.mkdir(exist_ok=True)
+        path.touch()
+
     def delete(self, name: str) -> None:
         path = self.local_folder / name
         path.unlink(missing_ok=True)
@@ -79,6 +87,12 @@ class LocalFiles:
                     status = os.stat(os.path.join(parent, name))
                     entries[f"{prefix}/{name}"] = Entry(status.st_size, status.st_mtime)
         return dict(sorted(entries.items()))
+
+    def walk(self, folder: str = "") -> Iterator[str]:
+        for parent, folders, names in os.walk(self.local_folder / folder):
+            prefix = Path(parent).relative_to(self.local_folder)
+            yield from ((prefix / name).as_posix() for name in sorted(names))
+            yield from (f"{(prefix / name).as_posix()}/" for name in sorted(folders))
 
     def digest(self, name: str) -> str | None:
         try:
@@ -121,7 +135,7 @@ class LocalFiles:
             ) from None
         try:
             # Only a build that died leaves temporary files, and they may be what fills the disk.
-            shutil.rmtree(self.local_folder / TEMPORARY, ignore_errors=True)
+            clear_drafts(self.local_folder)
             # On a full disk the lock must still be had, for `gc`.
             (self.local_folder / _HOLDER).unlink(missing_ok=True)
             with contextlib.suppress(OSError):
@@ -164,6 +178,18 @@ def temporary_path(local_folder: Path) -> Iterator[Path]:
             shutil.rmtree(path)
         else:
             path.unlink(missing_ok=True)
+
+
+def drafts(local_folder: Path) -> list[Path]:
+    """Those that `temporary_path` has named, and no file that a user has put among them."""
+    found = sorted((local_folder / TEMPORARY).glob("*"))
+    return [path for path in found if re.fullmatch("[0-9a-f]{32}", path.name)]
+
+
+def clear_drafts(local_folder: Path) -> None:
+    for path in drafts(local_folder):
+        with contextlib.suppress(OSError):
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
 
 
 def _flush(path: Path) -> None:

@@ -1,26 +1,58 @@
-"""Lets `gc` see which releases are being read, through a shared lock on each one's record.
+"""Lets `gc` see which releases are being read, and when each last was.
 
-It needs no write access, and the kernel drops it when the reader ends. A store at a URL, or on a
-file system without locks, shows no readers.
+A shared lock on a release's record needs no write access, and the kernel drops it when the reader
+ends. A store at a URL, or on a file system without locks, shows no locks. A reader that may write
+also leaves a file, whose time outlasts the reader.
 """
 
 import fcntl
 import os
 import weakref
 from contextlib import suppress
+from pathlib import Path
+from time import monotonic
 
+from mm_assets.errors import StoreError
 from mm_assets.settings import is_url
-from mm_assets.store.releases import release_name
+from mm_assets.store.contents import Contents
+from mm_assets.store.excluded import refuse_excluded
+from mm_assets.store.records import Damaged
+from mm_assets.store.releases import CURRENT, current_id, release_name
 from mm_assets.store.store import Store
+
+OPENED = "scratch/opened"
+_RENEWAL_SECONDS = 600.0
+_due: dict[tuple[str, str], float] = {}
+
+
+def open_release(store: Store, release_id: str, reader: object) -> Contents:
+    """Refuses a release that lists excluded samples."""
+    try:
+        contents = Contents(store, release_id)
+    except Damaged as damage:
+        if store.read(damage.name) is None and current_id(store) == release_id:
+            raise Damaged(damage.name, f"is missing, though the file {CURRENT} names it") from None
+        raise
+    refuse_excluded(contents)
+    hold_release(store, release_id, reader)
+    _note(store, release_id)
+    return contents
+
+
+def still_reading(store: Store, release_id: str) -> None:
+    """Cheap enough for every sample. It is what a reader that is killed leaves behind."""
+    if monotonic() >= _due.get((store.location, release_id), 0.0):
+        _note(store, release_id)
 
 
 def hold_release(store: Store, release_id: str, reader: object) -> None:
     """For as long as `reader` lives."""
     if is_url(store.location):
         return
+    folder = store.files.local_folder
     with suppress(OSError):
-        descriptor = os.open(store.files.local_folder / release_name(release_id), os.O_RDONLY)
-        weakref.finalize(reader, os.close, descriptor)
+        descriptor = os.open(folder / release_name(release_id), os.O_RDONLY)
+        weakref.finalize(reader, _let_go, descriptor, folder / OPENED / release_id)
         fcntl.flock(descriptor, fcntl.LOCK_SH)
 
 
@@ -34,3 +66,21 @@ def is_held(store: Store, release_id: str) -> bool:
     except OSError as error:
         return isinstance(error, BlockingIOError)
     return False
+
+
+def last_read(store: Store) -> dict[str, float]:
+    """By release, in epoch seconds."""
+    entries = store.files.list(OPENED).items()
+    return {name.removeprefix(f"{OPENED}/"): entry.modified for name, entry in entries}
+
+
+def _note(store: Store, release_id: str) -> None:
+    _due[store.location, release_id] = monotonic() + _RENEWAL_SECONDS
+    with suppress(OSError, StoreError):  # A store that may only be read still opens.
+        store.files.touch(f"{OPENED}/{release_id}")
+
+
+def _let_go(descriptor: int, note: Path) -> None:
+    with suppress(OSError):
+        os.utime(note)
+    os.close(descriptor)

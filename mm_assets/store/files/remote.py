@@ -4,7 +4,6 @@ import contextlib
 import hashlib
 import json
 import re
-import shutil
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -12,19 +11,19 @@ from typing import Any
 
 from mm_assets.errors import StoreError
 from mm_assets.io.bucket import Bucket, Guard
-from mm_assets.io.digests import Memo, digest_json
+from mm_assets.io.digests import digest_json
 from mm_assets.io.folder import Entry, FileState
 from mm_assets.io.s3 import open_bucket
 from mm_assets.settings.fields import holds_credentials
 from mm_assets.store.files.lease import Lease, lease_holder
-from mm_assets.store.files.local import TEMPORARY
+from mm_assets.store.files.local import clear_drafts
 from mm_assets.store.files.local_copy import LocalCopy, user_folder
+from mm_assets.store.files.memo import MEMO, StoreMemo
 from mm_assets.store.files.survey import FINDINGS, Survey
 from mm_assets.store.records import Damaged, FileRef
 
-_MEMO = "scratch/memo"
-# What cannot be learnt about a source without downloading it.
-_SHARED_KINDS = ("shard", "outline", "pictures")
+# What cannot be learnt without downloading a source, or a release's rows.
+_SHARED_KINDS = ("shard", "outline", "pictures", "listed")
 # Any build may add to these at any time, since the same name means the same thing.
 _HARMLESS = ("data/", "receipts/", "scratch/")
 
@@ -39,13 +38,14 @@ class RemoteFiles:
                 "A store's URL must hold no credentials; give them in the environment."
             )
         self._bucket = open_bucket(url)
+        self._hasty = type(self._bucket)(url, patient=False)
         self._copy = copy
         self._lease: Lease | None = None
         self._survey: Survey | None = None
         url = self._bucket.url
         readable = re.sub(r"[^\w.-]+", "-", url)[:80]
         self.local_folder = user_folder() / "stores" / f"{readable}-{digest_json(url)[:12]}"
-        self.memo = _SharedMemo(self.local_folder / _MEMO, self._bucket)
+        self.memo = _SharedMemo(self.local_folder / MEMO, self._bucket)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_lease": None, "_survey": None}
@@ -75,6 +75,9 @@ class RemoteFiles:
         self._bucket.upload(name, temporary, sha256, self._guard(name))
         temporary.unlink()
 
+    def touch(self, name: str) -> None:
+        self._hasty.write(name, b"")
+
     def delete(self, name: str) -> None:
         self._bucket.delete(name, self._guard(name))
         if not name.startswith("scratch/"):
@@ -82,6 +85,9 @@ class RemoteFiles:
 
     def list(self, folder: str) -> dict[str, Entry]:
         return {name: Entry(s.size, s.changed_at) for name, s in self._bucket.list(folder).items()}
+
+    def walk(self, folder: str = "") -> Iterator[str]:
+        return iter(self._bucket.list(folder))
 
     def digest(self, name: str) -> str | None:
         try:
@@ -129,7 +135,7 @@ class RemoteFiles:
         lease.acquire(timeout, on_wait)
         self._lease = lease
         try:
-            shutil.rmtree(self.local_folder / TEMPORARY, ignore_errors=True)
+            clear_drafts(self.local_folder)
             yield
         finally:
             self._lease = None
@@ -165,7 +171,7 @@ class RemoteFiles:
         return state.sha256
 
 
-class _SharedMemo(Memo):
+class _SharedMemo(StoreMemo):
     """Keeps what is known of the source in the store as well, so one machine hashes for all."""
 
     def __init__(self, folder: Path, bucket: Bucket) -> None:
@@ -176,15 +182,15 @@ class _SharedMemo(Memo):
         value = super().get(key)
         if value is None and key[0] in _SHARED_KINDS:
             with contextlib.suppress(FileNotFoundError, ValueError, TypeError):
-                seal, shared = json.loads(self._bucket.read(f"{_MEMO}/{digest_json(key)}"))
+                seal, shared = json.loads(self._bucket.read(f"{MEMO}/{digest_json(key)}"))
                 if seal == digest_json([key, shared]):
-                    super().put(key, shared)
+                    super()._write(key, shared)
                     return shared
         return value
 
-    def put(self, key: Any, value: Any) -> None:
-        super().put(key, value)
+    def _write(self, key: Any, value: Any) -> None:
+        super()._write(key, value)
         data = json.dumps([digest_json([key, value]), value]).encode()
         if key[0] in _SHARED_KINDS:
             with contextlib.suppress(StoreError):
-                self._bucket.write(f"{_MEMO}/{digest_json(key)}", data)
+                self._bucket.write(f"{MEMO}/{digest_json(key)}", data)

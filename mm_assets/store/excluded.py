@@ -1,0 +1,98 @@
+"""Which stored rows hold excluded content, and which releases still list them."""
+
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow.compute as pc
+
+from mm_assets.conversation import fields_id
+from mm_assets.errors import StoreError
+from mm_assets.store.contents import Contents
+from mm_assets.store.exclusions import Exclusion, Exclusions
+from mm_assets.store.formats.tables import read_table, stream_rows
+from mm_assets.store.records import FileRef
+from mm_assets.store.store import Store
+from mm_assets.wording import counted
+
+_FIRST_FIELDS = ("question", "trace", "answer")
+_LEAVES = [f"images.list.element.{name}" for name in ("sha256", "pixels_sha256")]
+ID_COLUMNS = ["row", "content_id", "fields_id", "pixels_id", *_FIRST_FIELDS, *_LEAVES]
+"""What `exclusion_of` needs of a table of rows, in either format."""
+
+
+def fields_id_of(row: Mapping[str, Any]) -> str:
+    pictures = (image["sha256"] for image in row["images"])
+    return row.get("fields_id") or fields_id({name: row[name] for name in _FIRST_FIELDS}, pictures)
+
+
+def exclusion_of(row: Mapping[str, Any], excluded: Mapping[str, Exclusion]) -> Exclusion | None:
+    pictures = (image[name] for image in row["images"] for name in ("sha256", "pixels_sha256"))
+    digests = (*pictures, row.get("content_id", ""), row.get("pixels_id", ""), fields_id_of(row))
+    return next((excluded[digest] for digest in digests if digest in excluded), None)
+
+
+def excluded_rows(store: Store, rows: FileRef, excluded: Mapping[str, Exclusion]) -> dict[int, str]:
+    """The digest that each is excluded by."""
+    table = read_table(store, rows, [name for name in ID_COLUMNS if name not in _FIRST_FIELDS])
+    if "fields_id" in table.column_names:  # Most partitions have none, and columns show that fast.
+        columns = [table[name] for name in ("content_id", "fields_id", "pixels_id")]
+        columns += pc.list_flatten(table["images"]).flatten()
+        if all(excluded.keys().isdisjoint(column.to_numpy()) for column in columns):
+            return {}
+    found = ((row, exclusion_of(row, excluded)) for row in stream_rows(store, rows, ID_COLUMNS))
+    return {row["row"]: one.digest for row, one in found if one}
+
+
+def remembered_rows(store: Store, rows: FileRef, exclusions: Exclusions) -> dict[int, str]:
+    """As `excluded_rows`. Releases share most of their tables, and each is read once."""
+    if not exclusions.active:
+        return {}
+    found = store.files.memo.remember(
+        ["excluded", rows.sha256, exclusions.digest],
+        lambda: list(excluded_rows(store, rows, exclusions.by_digest()).items()),
+    )
+    return dict(found)
+
+
+def count_listed(contents: Contents, excluded: Iterable[Collection[int]]) -> int:
+    """How many of these rows, given for each partition, the manifest has."""
+    some = {number: list(rows) for number, rows in enumerate(excluded) if rows}
+    if not some:
+        return 0
+    numbers, rows = (column.to_numpy() for column in contents.manifest(["cache_shard", "row"]))
+    spans = (slice(*numbers.searchsorted([number, number + 1])) for number in some)
+    return sum(
+        int(np.isin(rows[s], own).sum()) for s, own in zip(spans, some.values(), strict=True)
+    )
+
+
+def listed_excluded(contents: Contents, exclusions: Exclusions) -> int:
+    """How many samples of a release are excluded. `exclude` leaves the answer for readers."""
+    if not exclusions.active:
+        return 0
+    store, release = contents.store, contents.release
+    found = (remembered_rows(store, one.files["rows"], exclusions) for one in release.partitions)
+    key = ["listed", release.id, exclusions.digest]
+    return store.files.memo.remember(key, lambda: count_listed(contents, found))
+
+
+def refuse_excluded(contents: Contents) -> None:
+    exclusions = Exclusions(contents.store, ())
+    if (
+        not exclusions.active
+        or contents.provenance.work.inputs.get("exclusions") == exclusions.digest
+    ):
+        return
+    if count := listed_excluded(contents, exclusions):
+        raise StoreError(
+            f"Release {contents.release.id} has {counted(count, 'excluded sample')}, so it does "
+            'not open. Run "mm-assets build", and open the release that it publishes; or end the '
+            'exclusion with "mm-assets exclude --undo".'
+        )
+
+
+def purged_row(ids: Mapping[str, Any], shard: str, exclusion: Exclusion) -> dict[str, Any]:
+    """All that stays of it."""
+    place = {"sample_id": ids["sample_id"], "shard": shard, "row": ids["row"]}
+    return place | {"reason": "excluded", "detail": exclusion.digest}
