@@ -216,6 +216,7 @@ def test_a_deep_audit_that_cannot_start_is_no_damage(instance, built):
 
 @pytest.mark.parametrize("typed", ["1234567890123456", "0123", "0089"])
 def test_an_id_of_digits_alone_survives_yaml(tmp_path, typed):
+    Store(tmp_path).mark()
     (tmp_path / "releases").mkdir()
     (tmp_path / f"releases/{typed.ljust(16, 'a')}.json").touch()
     assert _as_typed(yaml.safe_load(typed), Store(tmp_path)) == typed

@@ -21,7 +21,7 @@ def old(project):
 
 def removed(project):
     gc.collect()
-    return collect(str(project.store), 0, apply=True).removed_releases
+    return collect(str(project.store), 0, apply=True, grace_hours=0).removed_releases
 
 
 def test_a_pin_names_a_release_and_keeps_it_until_it_is_removed(project, old):

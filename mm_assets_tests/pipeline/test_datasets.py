@@ -125,7 +125,7 @@ def test_what_is_left_out_at_first_is_never_encoded_and_what_was_encoded_never_a
 
     chats.build(where="score = 3", **teaching)
     del some
-    collect(str(chats.store), 0, apply=True)
+    collect(str(chats.store), 0, apply=True, grace_hours=0)
     assert chats.build(where="score > 1", **teaching)["images_encoded"] == 0
     whole = chats.cache(**teaching)
     assert chats.result["images_encoded"] == 2

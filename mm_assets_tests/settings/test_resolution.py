@@ -14,7 +14,8 @@ def file(tmp_path, monkeypatch):
 
 def remember(**flags):
     resolved = resolve(flags)
-    save_settings(Store(resolved.settings.store), LAST_BUILD, resolved)
+    (store := Store(resolved.settings.store)).mark()
+    save_settings(store, LAST_BUILD, resolved)
 
 
 def test_flags_outrank_the_environment_which_outranks_the_file(file, monkeypatch):
