@@ -13,7 +13,7 @@ demo: .venv/base
 test: .venv/dev
 	$(PYTEST)
 
-test-slow: .venv/dev .venv/oldest/ready
+test-slow: .venv/dev .venv/oldest/ready .venv/beside/ready
 	$(PYTEST) -m slow --no-loadscope-reorder
 
 lint: .venv/dev
@@ -49,6 +49,10 @@ OLDEST_PYTHON ?= $(PYTHON)
 	$(OLDEST_PYTHON) -m venv --clear $(@D)
 	$(@D)/bin/pip install --quiet transformers==4.57.0 \
 		$$(sed -n 's/^    "\(.*\)>=\(.*\)",$$/\1==\2/p' $<)
+	@touch $@
+
+.venv/beside/ready: .venv/dev
+	$(BIN)/python -m pip install --quiet --no-warn-script-location --prefix $(@D) --group beside
 	@touch $@
 
 $(BIN)/python:

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from mm_assets.training.bagel import BagelDataset
     from mm_assets.training.inputs import freeze_tower, model_inputs
     from mm_assets.training.naflex import ImageDataset
+    from mm_assets.training.processor import match_processor
     from mm_assets.training.trainer.wrapper import with_cache
     from mm_assets.training.uniar import uniar_loss
 
@@ -27,6 +28,7 @@ __all__ = [
     "collate",
     "collate_packed",
     "freeze_tower",
+    "match_processor",
     "model_inputs",
     "open_cache",
     "uniar_loss",
@@ -45,6 +47,7 @@ _HOMES = {
     "collate": "reader.batches",
     "collate_packed": "reader.packing",
     "freeze_tower": "training.inputs",
+    "match_processor": "training.processor",
     "model_inputs": "training.inputs",
     "open_cache": "reader.cache",
     "uniar_loss": "training.uniar",

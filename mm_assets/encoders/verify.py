@@ -2,27 +2,34 @@
 
 import json
 import os
+import re
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tokenizers import Tokenizer
 
+from mm_assets.chat.preamble import without_preamble
 from mm_assets.chat.vocabulary import Vocabulary, tokenizer_identity
 from mm_assets.checkpoints.checkpoint import Checkpoint, open_checkpoint
-from mm_assets.checkpoints.weights import FLOAT_TYPES, digest_live_weights
+from mm_assets.checkpoints.weights import FLOAT_TYPES, LazyWeights
 from mm_assets.encoders import contracts
+from mm_assets.encoders.family import Family
 from mm_assets.encoders.forward.arguments import unwrapped, without_adapters
 from mm_assets.encoders.registry import SPECIAL
 from mm_assets.encoders.special import SpecialFamily
 from mm_assets.encoders.transformers.family import AnyModel
-from mm_assets.errors import ModelError
+from mm_assets.errors import MMAssetsError, ModelError
 from mm_assets.io.digests import Memo, digest_bytes
 from mm_assets.libraries import require_library
 from mm_assets.settings.fields import Settings
 from mm_assets.store.contract import Contract, differences
 
-UNCOMPARED = "give the checkpoint's folder instead"
+if TYPE_CHECKING:
+    from mm_assets.encoders.live_tower import LiveTower
+
+UNCOMPARED = "model: the tower cannot be compared"
 _BY_SETTINGS = ("size", "min_pixels", "max_pixels", "do_image_splitting")
+_OF_A_CALL = re.compile(r"\.(output_hidden_states|output_attentions|return_dict) is")
 _TOKEN_SETTINGS = {"image_pad": "image_token_id"}
 _OTHER_WEIGHTS = "model: the vision tower's weights are not the ones that made the cache's codes"
 
@@ -54,8 +61,20 @@ def _special(encoder: Contract) -> type[SpecialFamily] | None:
     return None if "cut" in encoder.identity else SPECIAL[encoder.identity["family"]]
 
 
-def _open(location: str | os.PathLike[str]) -> Checkpoint:
-    return open_checkpoint(os.fspath(location), None, Memo(None))
+def _open(location: str | os.PathLike[str], revision: str | None = None) -> Checkpoint:
+    return open_checkpoint(os.fspath(location), revision, Memo(None))
+
+
+def cached_template(processor: Any, render: Mapping[str, Any]) -> str | None:
+    """The processor's template as the cache used it, if the processor has that one."""
+    source = processor.chat_template
+    return _as_cached(source.get("default") if isinstance(source, dict) else source, render)
+
+
+def _as_cached(source: str | None, render: Mapping[str, Any]) -> str | None:
+    """A trainer saves a template with a preamble."""
+    forms = (source, without_preamble(source)) if source else ()
+    return next((f for f in forms if digest_bytes(f.encode()) == render["template_sha256"]), None)
 
 
 def _tokenizer_mismatches(contract: Contract, encoder: Contract, tokenizer: Any) -> Iterator[str]:
@@ -83,8 +102,12 @@ def _tokenizer_mismatches(contract: Contract, encoder: Contract, tokenizer: Any)
         template = tokenizer.chat_template if hasattr(tokenizer, "tokenizer") else None
     actual.pop("control_tokens", None)
     yield from _differing("tokenizer", {name: contract.identity[name] for name in actual}, actual)
-    cached = contract.identity["render"].get("template_sha256")
-    if cached and isinstance(template, str) and cached != digest_bytes(template.encode()):
+    render = contract.identity["render"]
+    if (
+        "template_sha256" in render
+        and isinstance(template, str)
+        and not _as_cached(template, render)
+    ):
         yield "tokenizer: the chat template is not the one that the cache was rendered with"
 
 
@@ -105,26 +128,34 @@ def _checkpoint_mismatches(
     if problems := list(_config_mismatches(tokenizer, encoder, checkpoint.config)):
         yield from problems
         return
-    tower, special = encoder.details["tower"], _special(encoder)
-    # A checkpoint saved by a trainer has only the root's copy of the tower.
-    has_copy = checkpoint.files.has(f"{tower}/config.json")
-    chosen = {"tower": tower if has_copy else "root", "cut": encoder.identity.get("cut")}
-    settings = Settings.model_validate({name: value for name, value in chosen.items() if value})
-    family = (special or AnyModel)(checkpoint, settings, Memo(None))
-    if not special:
+    family = _family(encoder, checkpoint)
+    if not _special(encoder):
         yield from _differing("model: tower", encoder.identity["tower"], family.tower_identity())
     cached, given = (
         {name: value for name, value in pixels.items() if name not in _BY_SETTINGS}
         for pixels in (encoder.identity["pixels"], family.pixel_identity())
     )
     yield from _differing("model: pixels", cached, given)
+    if not _has_weights(encoder, family):
+        yield _OTHER_WEIGHTS
+
+
+def _family(encoder: Contract, checkpoint: Checkpoint) -> Family:
+    tower = encoder.details["tower"]
+    # A checkpoint saved by a trainer has only the root's copy of the tower.
+    has_copy = checkpoint.files.has(f"{tower}/config.json")
+    chosen = {"tower": tower if has_copy else "root", "cut": encoder.identity.get("cut")}
+    settings = Settings.model_validate({name: value for name, value in chosen.items() if value})
+    return (_special(encoder) or AnyModel)(checkpoint, settings, Memo(None))
+
+
+def _has_weights(encoder: Contract, family: Family) -> bool:
     weights = family.weigh_tower()
-    if weights.sha256 == encoder.identity["weights"]:
-        return
     # The same tower, saved again in another type.
     retyped = weights.dtypes != encoder.details["weight_dtypes"]
-    if not (retyped and weights.rounded_sha256 == encoder.details["weights_as_bfloat16"]):
-        yield _OTHER_WEIGHTS
+    return weights.sha256 == encoder.identity["weights"] or (
+        retyped and weights.rounded_sha256 == encoder.details["weights_as_bfloat16"]
+    )
 
 
 def _live_model_mismatches(tokenizer: Contract, encoder: Contract, model: Any) -> Iterator[str]:
@@ -136,59 +167,94 @@ def _live_model_mismatches(tokenizer: Contract, encoder: Contract, model: Any) -
             "a folder or a Hub id."
         )
     model = without_adapters(model)
-    config = model.config.to_dict()
-    if problems := list(_config_mismatches(tokenizer, encoder, config)):
+    problems = list(_config_mismatches(tokenizer, encoder, model.config.to_dict()))
+    yield from problems or tower_mismatches(encoder, model)
+
+
+def tower_mismatches(encoder: Contract, model: Any) -> Iterator[str]:
+    """Of a loaded model without its wrappers."""
+    from mm_assets.encoders.live_tower import LiveTower
+
+    config, special = model.config.to_dict(), _special(encoder)
+    if problems := list(_shape_mismatches(encoder, config)):
         yield from problems
         return
-    if special := _special(encoder):
-        tower, state = special.tower_of(config), model.state_dict()
-        tensors = {name: state.get(tower.prefix + name) for name in tower.shapes}
-        shapes: Mapping[str, Any] = tower.shapes
-    else:
-        from mm_assets.encoders.transformers import identity, parts
+    if not special:
+        from mm_assets.encoders.transformers.identity import tower_identity
 
-        given = identity.tower_identity(model.config)
-        yield from _differing("model: tower", encoder.identity["tower"], given)
-        tensors = parts.tower_weights(model, encoder.identity["cut"])
-        tensors = {name: one for name, one in tensors.items() if one.is_floating_point()}
-        shapes = {n: one.shape for n, one in tensors.items() if one.numel() and "lora_" not in n}
-    for name, tensor in tensors.items():
-        if tensor is None or tensor.is_meta or tuple(tensor.shape) != shapes.get(name):
-            yield (
-                f"model: the tower cannot be compared, as {name} is absent, wrapped or sharded; "
-                f"{UNCOMPARED}"
-            )
-            return
-    types = {tensor.dtype for tensor in tensors.values()}
-    stored, *others = encoder.details["weight_dtypes"]
-    stored_type = getattr(torch, FLOAT_TYPES[stored][0])
-    if not others and types <= {stored_type, torch.float32}:
-        # Loading lost nothing, so the values must go back to the stored ones without rounding.
-        same = digest_live_weights(tensors, stored) == encoder.identity["weights"] and all(
-            torch.equal(tensor.to(stored_type).to(tensor.dtype), tensor)
-            for tensor in tensors.values()
-        )
-    elif types <= {torch.bfloat16, torch.float32}:
-        same = digest_live_weights(tensors, "BF16") == encoder.details["weights_as_bfloat16"]
-    else:
-        names = " and ".join(sorted(map(str, types)))
-        yield f"model: a tower in {names} cannot be compared; {UNCOMPARED}"
-        return
-    if not same:
+        lines = _differing("model: tower", encoder.identity["tower"], tower_identity(model.config))
+        yield from (line for line in lines if not _OF_A_CALL.search(line))
+    live = LiveTower(model, encoder, special.tower_of(config) if special else None)
+    if live.adapted:
+        yield f"model: the adapter on {live.adapted[0]} may change the vision tower"
+    if (same := live.has_digest()) is None:
+        yield from _through_checkpoints(encoder, model, live)
+    elif not same:
         yield _OTHER_WEIGHTS
+
+
+def _through_checkpoints(encoder: Contract, model: Any, live: "LiveTower") -> Iterator[str]:
+    """For a tower that is sharded, quantised or in float16: a checkpoint has the digest.
+
+    The model's own checkpoint vouches for weights that cannot be read. The cache's serves where
+    that one is itself quantised, and only if every weight can be held against it.
+    """
+    origin, cause = model.name_or_path, "it was not loaded from a checkpoint"
+    places = [(origin, getattr(model.config, "_commit_hash", None))] if origin else []
+    if live.weights:
+        places.append((encoder.details["model"], encoder.details["revision"]))
+    verdict = None
+    for number, (location, revision) in enumerate(places):
+        is_origin = bool(origin) and not number
+        try:
+            family = _family(
+                encoder, _open(location, None if os.path.isdir(location) else revision)
+            )
+            saved = _saved_weights(encoder, family) if _has_weights(encoder, family) else None
+        except MMAssetsError as error:
+            cause = f"its checkpoint cannot stand in for it ({error})" if is_origin else cause
+            continue
+        if saved is not None and (is_origin or live.covers(saved)):
+            yield from () if live.came_from(saved) else [_OTHER_WEIGHTS]
+            return
+        verdict = _OTHER_WEIGHTS if is_origin else verdict
+    yield verdict or (
+        f"{UNCOMPARED}, as it is sharded, quantised, in float16 or incomplete, and {cause}; load "
+        "it from the checkpoint that the cache was built for"
+    )
+
+
+def _saved_weights(encoder: Contract, family: Family) -> Mapping[str, Any]:
+    if isinstance(family, SpecialFamily):
+        spec = family.tower
+        stored = family.checkpoint.checked_tensors(family.subfolder, spec.prefix, spec.shapes)
+        return LazyWeights(stored)
+    import torch
+
+    from mm_assets.encoders.transformers.parts import tower_weights
+    from mm_assets.encoders.transformers.skeleton import Skeleton
+
+    dtype = getattr(torch, FLOAT_TYPES[encoder.details["weight_dtypes"][0]][0])
+    weights = tower_weights(Skeleton(family.checkpoint).load(dtype, "cpu"), family.settings.cut)
+    return {name: one for name, one in weights.items() if one.is_floating_point()}
+
+
+def _shape_mismatches(encoder: Contract, config: Mapping[str, Any]) -> Iterator[str]:
+    model_type = encoder.identity["family"]
+    if config.get("model_type") != model_type:
+        yield from _differing("model", {"type": model_type}, {"type": config.get("model_type")})
+    elif special := _special(encoder):
+        given = special.tower_of(config).identity
+        yield from _differing("model: tower", encoder.identity["tower"], given)
 
 
 def _config_mismatches(
     tokenizer: Contract, encoder: Contract, config: Mapping[str, Any]
 ) -> Iterator[str]:
-    model_type = encoder.identity["family"]
-    if config.get("model_type") != model_type:
-        yield from _differing("model", {"type": model_type}, {"type": config.get("model_type")})
+    yield from _shape_mismatches(encoder, config)
+    if config.get("model_type") != encoder.identity["family"]:
         return
     special = _special(encoder)
-    if special:
-        given = special.tower_of(config).identity
-        yield from _differing("model: tower", encoder.identity["tower"], given)
     for name, id_ in tokenizer.identity["special_tokens"].items():
         setting = (special.token_settings if special else _TOKEN_SETTINGS).get(name, "")
         if config.get(setting) is not None:

@@ -7,6 +7,7 @@ import numpy as np
 from mm_assets.errors import SettingsError
 from mm_assets.io.digests import digest_bytes
 from mm_assets.reader.cache import Cache
+from mm_assets.settings.fields import CAPS
 from mm_assets.store.contract import Contract
 from mm_assets.store.formats.tables import read_table
 from mm_assets.store.formats.tokens import Tokens
@@ -19,6 +20,14 @@ def contracts_of(cache: Cache) -> Mapping[str, Contract]:
 
 def fingerprints(cache: Cache) -> dict[str, str]:
     return {kind: contract.fingerprint for kind, contract in contracts_of(cache).items()}
+
+
+def long_edge_cap(cache: Cache) -> int | None:
+    """The longest edge that `legacy_cap_qwen` leaves a picture, if that is the cache's profile."""
+    settings = cache._provenance.settings
+    if settings["profile"] != "legacy_cap_qwen":
+        return None
+    return max(cap for cap in CAPS if cap <= settings["max_long_edge"])
 
 
 def selection_digest(cache: Cache) -> str:

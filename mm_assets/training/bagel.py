@@ -68,6 +68,7 @@ class BagelDataset(Dataset):
         clips: bool = False,
         frame_delta: int = 1,
     ) -> None:
+        cache.require_split()
         for name, transform in (("vae_transform", vae_transform), ("vit_transform", vit_transform)):
             if getattr(transform, "stride", 0) < 1:
                 raise SettingsError(f"{name} needs a `stride`: the side of one token, in pixels.")

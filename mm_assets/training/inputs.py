@@ -1,14 +1,27 @@
 """Handing a batch from the cache to a model in place of pixels."""
 
+import json
+import warnings
 from collections.abc import Mapping
 from typing import Any, Literal
+from weakref import WeakKeyDictionary
 
 import torch
 
-from mm_assets.encoders.forward.arguments import forward_arguments, unwrapped, without_adapters
+from mm_assets.encoders.forward.arguments import (
+    forward_arguments,
+    is_sharded,
+    unwrapped,
+    without_adapters,
+)
+from mm_assets.encoders.forward.guard import guard
+from mm_assets.encoders.forward.keys import ENCODERS
 from mm_assets.encoders.registry import SPECIAL
 from mm_assets.errors import ModelError
 from mm_assets.libraries import require_library
+from mm_assets.store.contract import Contract
+
+_compared: WeakKeyDictionary[Any, set[str]] = WeakKeyDictionary()
 
 
 def model_inputs(model: Any, batch: Mapping[str, Any], codes: torch.Tensor) -> dict[str, Any]:
@@ -19,10 +32,33 @@ def model_inputs(model: Any, batch: Mapping[str, Any], codes: torch.Tensor) -> d
     model = unwrapped(model)
     if model.config.model_type != "uniar":
         require_library("transformers", "5.0", "Giving a model cached features")
+    inner = without_adapters(model)
+    for contract in batch.get(ENCODERS, ()):
+        if contract not in _compared.setdefault(inner, set()):
+            _require_fit(inner, Contract.model_validate_json(contract))
+            _compared[inner].add(contract)
     inputs = forward_arguments(model, batch, codes, getattr(codes, "extras", {}))
     if FEATURES in inputs:
-        require_arrival(without_adapters(model), inputs)
+        require_arrival(inner, inputs)
     return inputs
+
+
+def _require_fit(model: Any, encoder: Contract) -> None:
+    from mm_assets.encoders.verify import UNCOMPARED, tower_mismatches
+
+    found = list(tower_mismatches(encoder, model))
+    if any(not line.startswith(UNCOMPARED) for line in found):
+        heading = f"These features were made for {encoder.details['model']}:"
+        way_out = "Use the model that the cache was built for, or build a cache for this one."
+        raise ModelError("\n".join([heading, *found, way_out]))
+    for line in found:
+        warnings.warn(line, stacklevel=3)
+    projectors = json.loads(encoder.details.get("recipe", "{}")).get("projectors", {})
+    if any(is_sharded(model.get_submodule(name)) for name in projectors.values()):
+        raise ModelError(
+            'With cut = "tower", a sharded projector must run inside the model\'s forward. Train '
+            "through with_cache."
+        )
 
 
 def require_unpacked(batch: Mapping[str, Any], codes: torch.Tensor) -> None:
@@ -38,13 +74,15 @@ def freeze_tower(model: Any, cut: Literal["projector", "tower"] = "projector") -
     """Freezes the weights that the codes stand in for. Call it before wrapping `model`.
 
     They never get a gradient, and `DistributedDataParallel` would wait for one. `cut` is the
-    cache's setting.
+    cache's setting. From then on, a forward with image tokens and no pictures raises.
     """
-    model = without_adapters(unwrapped(model))
+    guard(unwrapped(model))
+    guard(model := without_adapters(unwrapped(model)))
     family = SPECIAL.get(model.config.model_type)
     if family is None or family.in_transformers:
         from mm_assets.encoders.transformers.parts import tower_weights
 
+        guard(model.base_model)  # PEFT calls the model's forward, and so passes its hooks by.
         for weight in tower_weights(model, cut).values():
             weight.requires_grad_(False)
         return

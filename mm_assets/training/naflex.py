@@ -20,6 +20,7 @@ class ImageDataset(Dataset):
     """Each picture, or each of one `role`, with its config's place in `classes` as the label."""
 
     def __init__(self, cache: Cache, role: ImageRole | None = None) -> None:
+        cache.require_split()
         manifest = cache.manifest
         total = manifest["images"].to_numpy(np.int64)
         generated = manifest["generated_images"].to_numpy(np.int64)

@@ -50,10 +50,22 @@ def test_a_change_too_small_for_the_stored_type_is_still_seen(idefics3, copy_of)
     assert len(check(model=model)) == 1
 
 
+def test_a_tower_in_float16_is_held_against_its_checkpoint(idefics3):
+    check, model = checker(idefics3), load(idefics3, torch.float16)
+    assert check(model=model) == []
+    next(model.model.connector.parameters()).data += 0.1
+    (found,) = check(model=model)
+    assert "weights are not the ones" in found
+
+
+def test_a_tower_that_went_through_bfloat16_is_the_same(idefics3):
+    assert checker(idefics3)(model=load(idefics3, torch.bfloat16).float()) == []
+
+
 def test_what_cannot_be_compared_is_not_passed(idefics3):
-    check = checker(idefics3)
-    assert "float16 cannot be compared" in check(model=load(idefics3, torch.float16))[0]
-    assert "cannot be compared" in check(model=load(idefics3, torch.float32).to("meta"))[0]
+    check, model = checker(idefics3), load(idefics3, torch.float32).to("meta")
+    model.name_or_path = ""
+    assert "cannot be compared" in check(model=model)[0]
     with pytest.raises(ModelError, match="cannot be checked as a tokenizer"):
         check(tokenizer=3)
     with pytest.raises(ModelError, match="cannot be checked as a model"):

@@ -79,7 +79,7 @@ def arguments(kind, folder, **options):
 
 def from_cache(kind, chats, own=None, wrapping=None, **options):
     """`own` are the trainer's arguments, and `options` those of its `args`."""
-    own = {"train_dataset": open_cache(chats.store), **(own or {})}
+    own = {"train_dataset": open_cache(chats.store, "all"), **(own or {})}
     own["model"] = own.get("model") or load(chats.model)
     return with_cache(wrapping or kind)(args=arguments(kind, chats.folder, **options), **own)
 

@@ -1,10 +1,6 @@
 """A few steps from the cache end at the weights that the stock trainer reaches from pixels."""
 
 import json
-import os
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -13,7 +9,7 @@ from safetensors.torch import load_file
 from transformers import Trainer
 from trl import DPOTrainer, SFTTrainer
 
-from mm_assets_tests.kit.servers import free_port
+from mm_assets_tests.kit.beside import on_two_ranks
 from mm_assets_tests.kit.trainers import (
     TRAINERS,
     assert_same_moves,
@@ -25,7 +21,6 @@ from mm_assets_tests.kit.trainers import (
     write_rows,
 )
 
-ROOT = Path(__file__).parents[2]
 BOTH = pytest.mark.parametrize("kind", [Trainer, SFTTrainer])
 ONE_BY_ONE = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 2}
 
@@ -151,31 +146,7 @@ def test_two_ranks_equal_one_even_where_a_rank_has_no_picture(rows, tmp_path):
     for name, job in jobs.items():
         made[name] = write_rows(tmp_path / name, model, job["kind"] == "DPOTrainer")
         made[name].build(precision="float32", cut="tower" if name == "cut" else "projector")
-    command = [
-        sys.executable,
-        "-m",
-        "mm_assets_tests.kit.trainers",
-        tmp_path,
-        model,
-        json.dumps(jobs),
-    ]
-    shared = {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "OMP_NUM_THREADS": "1"}
-    shared |= {
-        "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": str(free_port()),
-        "GLOO_SOCKET_IFNAME": "lo",
-    }
-    ranks = [
-        subprocess.Popen(
-            command, cwd=ROOT, env=os.environ | shared | {"RANK": rank, "LOCAL_RANK": rank}
-        )
-        for rank in "01"
-    ]
-    try:
-        assert [rank.wait(300) for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
+    on_two_ranks("mm_assets_tests.kit.trainers", tmp_path, model, json.dumps(jobs))
     for name, job in jobs.items():
         size, cut = 8 if "budget" in name else 2, "tower" if name == "cut" else "projector"
         stock = from_pixels(

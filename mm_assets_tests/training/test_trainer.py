@@ -114,16 +114,27 @@ def test_a_model_that_does_not_fit_stops_with_the_difference(rows, tiny):
     from_cache(Trainer, chats, {"model": load(chats.model, dtype=torch.float16)})
 
 
+@pytest.mark.parametrize("kind", [Trainer, SFTTrainer])
+def test_a_cache_with_held_out_rows_needs_its_split_named(rows, kind):
+    chats = rows("qwen2_5_vl")
+    unnamed = open_cache(chats.store)
+    for own in ({"train_dataset": unnamed}, {"eval_dataset": {"some": unnamed}}):
+        with pytest.raises(SettingsError, match='split="all"'):
+            from_cache(kind, chats, own)
+    with pytest.raises(SettingsError, match='split="all"'):
+        from_cache(kind, chats).evaluate(unnamed)
+
+
 def test_what_cannot_work_is_refused_by_name(rows):
     chats = rows("qwen2_5_vl")
-    cache = open_cache(chats.store)
+    cache = open_cache(chats.store, "all")
     for kind, own, options, match in [
         (Trainer, {"data_collator": list}, {}, "Leave data_collator out"),
         (Trainer, {"train_dataset": [cache[0]]}, {}, "from open_cache"),
         (Trainer, {"eval_dataset": cache.select([])}, {}, "none of release"),
         (
             Trainer,
-            {"eval_dataset": open_cache(rows("gemma3", name="other").store)},
+            {"eval_dataset": open_cache(rows("gemma3", name="other").store, "all")},
             {},
             "another tok",
         ),
@@ -166,7 +177,9 @@ def test_the_best_checkpoint_is_loaded_at_the_end(rows):
     chats = rows("qwen2_5_vl")
     options = {"save_strategy": "steps", "eval_strategy": "steps", "save_steps": 1, "eval_steps": 1}
     options |= {"load_best_model_at_end": True, "greater_is_better": True}
-    trainer = from_cache(Trainer, chats, {"eval_dataset": open_cache(chats.store)}, **options)
+    trainer = from_cache(
+        Trainer, chats, {"eval_dataset": open_cache(chats.store, "all")}, **options
+    )
     trainer.train()
     first = load(chats.folder / "run/checkpoint-1").state_dict()
     torch.testing.assert_close(trainer.model.state_dict(), first)
@@ -178,7 +191,7 @@ def test_mixed_precision_packed_with_workers_and_a_validation_set(rows, kind):
     own = {
         "packed": True,
         "tokens_per_batch": 10**5,
-        "eval_dataset": {"all": open_cache(chats.store)},
+        "eval_dataset": {"all": open_cache(chats.store, "all")},
     }
     ours = from_cache(kind, chats, own, dataloader_num_workers=1, **options)
     theirs = from_pixels(kind, chats, cut="tower", per_device_train_batch_size=8, **options)
@@ -260,9 +273,9 @@ def test_resuming_keeps_mixed_types_and_refuses_other_batches_towers_and_selecti
         from_cache(Trainer, chats, ignore_data_skip=True).train(str(tiny("qwen2_5_vl", seed=1)))
     write_rows(chats.folder, chats.model, exchanges=EXCHANGES[3:]).build(precision="float32")
     with pytest.raises(SettingsError, match="select again"):
-        from_cache(Trainer, chats, {"eval_dataset": open_cache(chats.store).select([0])}).train(
-            True
-        )
+        from_cache(
+            Trainer, chats, {"eval_dataset": open_cache(chats.store, "all").select([0])}
+        ).train(True)
 
 
 @pytest.mark.parametrize("kind", [Trainer, SFTTrainer])
@@ -299,7 +312,7 @@ def test_a_stored_reference_is_audited_and_must_be_the_models_own(rows, tiny, tm
 
     assert (result["images_encoded"], result["reference_samples_scored"]) == (0, 4)
     assert audit(str(chats.store), deep=True).passed
-    for item in open_cache(chats.store):
+    for item in open_cache(chats.store, "all"):
         taught = sum((item[side] != -100).sum() for side in ("labels", "rejected_labels"))
         assert item["extras"]["reference_logprobs"].shape == (taught,)
     with pytest.raises(ModelError, match="nats a token from this model's"):
@@ -329,7 +342,7 @@ def test_a_killed_run_resumes_on_its_release_and_ends_as_an_unbroken_one(rows, t
     ]
     assert subprocess.run(command, cwd=ROOT).returncode == -9
     record = json.loads((chats.folder / "run/checkpoint-5/mm-assets.json").read_text())
-    assert record["release"] == open_cache(chats.store).release
+    assert record["release"] == open_cache(chats.store, "all").release
     assert record["contracts"].keys() == {"tokenizer", "encoder"}
 
     write_rows(chats.folder, chats.model, exchanges=EXCHANGES[3:]).build(precision="float32")

@@ -72,3 +72,9 @@ def without_adapters(model: Any) -> Any:
     """An adapter library's wrapper hides the names of the weights."""
     base_model = getattr(model, "get_base_model", None)
     return base_model() if callable(base_model) else model
+
+
+def is_sharded(model: Any) -> bool:
+    """By FSDP, tensor parallelism or DeepSpeed."""
+    marks = ("placements", "ds_id", "_fsdp_flattened", "_is_flat_param")
+    return any(hasattr(weight, mark) for weight in model.parameters() for mark in marks)

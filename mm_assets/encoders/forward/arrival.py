@@ -9,6 +9,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
+from mm_assets.encoders.forward.arguments import is_sharded
 from mm_assets.encoders.transformers.features import as_output, as_rows, form_of
 from mm_assets.errors import ModelError
 
@@ -44,7 +45,7 @@ def require_arrival(model: Any, inputs: Mapping[str, Any]) -> None:
     forwards = [id(vars(owner).get("forward", type(owner).forward)) for owner in owners]
     if FEATURES not in inputs or _checked.get(model) == forwards:
         return
-    if _is_sharded(model):
+    if is_sharded(model):
         # A forward that one rank alone starts would wait for the others.
         arrives = FEATURES in inspect.signature(model.base_model.forward).parameters
     else:
@@ -65,12 +66,6 @@ def require_arrival(model: Any, inputs: Mapping[str, Any]) -> None:
             "the model's own forward."
         )
     _checked[model] = forwards
-
-
-def _is_sharded(model: Any) -> bool:
-    """By FSDP, tensor parallelism or DeepSpeed."""
-    marks = ("placements", "ds_id", "_fsdp_flattened", "_is_flat_param")
-    return any(hasattr(weight, mark) for weight in model.parameters() for mark in marks)
 
 
 def _tensors(name: str, value: Any) -> Iterator[tuple[str, Tensor]]:

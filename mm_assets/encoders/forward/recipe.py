@@ -46,7 +46,8 @@ def recipe_inputs(
         if model.training and torch.is_grad_enabled() and not rows[CODES].requires_grad:
             warnings.warn(_FROZEN, stacklevel=4)
     if require_pads(ids, recipe["pad"], rows[CODES]):
-        dtype = model.get_input_embeddings().weight.dtype
+        # Not by name: DeepSpeed would gather the weight, and wait for ranks with no picture.
+        dtype = next(model.get_input_embeddings().parameters()).dtype
         rows = {name: some.to(ids.device, dtype) for name, some in rows.items()}
         inputs["mm_encoder_outputs"] = {"image": as_output(model, recipe["form"], rows)}
         if recipe["grid"]:

@@ -45,23 +45,19 @@ class Recorder:
 def project(
     model: Any,
     modules: Mapping[str, str],
-    stored: Mapping[str, Tensor],
+    stored: Mapping[str, Tensor] | None,
     pictures: Sequence[Mapping[str, Any]],
 ) -> dict[str, Tensor]:
-    """The projector's rows, with their gradients. A picture has its `inputs` and `positions`."""
-    if any(
-        hasattr(w, "placements")
-        for n in modules.values()
-        for w in model.get_submodule(n).parameters()
-    ):
-        raise ModelError(
-            'With cut = "tower", a sharded projector must run inside the model\'s forward. Train '
-            "through with_cache."
-        )
+    """The projector's rows, with their gradients. A picture has its `inputs` and `positions`.
+
+    With nothing `stored`, the projector runs on zeros.
+    """
     used = dict.fromkeys(modules, 0)
 
     def swap(output: str) -> Callable[[Tensor], Tensor]:
         def take(blank: Tensor) -> Tensor:
+            if stored is None:
+                return torch.zeros_like(blank)
             start, used[output] = used[output], used[output] + blank.shape[:-1].numel()
             if used[output] > len(stored[output]):
                 raise _misfit()
@@ -80,7 +76,7 @@ def project(
             blanks = {name: _blank(**one) for name, one in picture["inputs"].items()}
             rows = as_rows(run_tower(model, placed(blanks, weight.device, weight.dtype)))
             projected.append({name: some[: picture["positions"]] for name, some in rows.items()})
-    if any(used[output] != len(stored[output]) for output in modules):
+    if stored is not None and any(used[output] != len(stored[output]) for output in modules):
         raise _misfit()
     return {name: torch.cat([one[name] for one in projected]) for name in projected[0]}
 

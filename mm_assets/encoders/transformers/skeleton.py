@@ -1,21 +1,27 @@
 """A model with its real tower, and a language model of one layer that takes no memory."""
 
 import copy
-from collections.abc import Iterable
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from safetensors import safe_open
 from torch import nn
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+from transformers.integrations import deepspeed
 
 from mm_assets.checkpoints.checkpoint import Checkpoint
 from mm_assets.checkpoints.weights import FLOAT_TYPES, StoredTensor
 from mm_assets.encoders.transformers import parts
 from mm_assets.encoders.transformers.loading import attempting, load_config, model_class, refusal
 from mm_assets.errors import ModelError
+
+_RANK_0_LOADS = "FSDP_CPU_RAM_EFFICIENT_LOADING"
 
 
 class Skeleton:
@@ -54,7 +60,7 @@ class Skeleton:
             # Not mapped, or a later write to the file would change a loaded model.
             with safe_open(stored.path, "pt", backend="pread") as file:
                 weights[name] = file.get_tensor(name)
-        with attempting(self._checkpoint, "loading its tower"):
+        with attempting(self._checkpoint, "loading its tower"), _unsharded():
             model, report = _tower_only(self._class).from_pretrained(
                 None,
                 config=self._cut_config(),
@@ -94,7 +100,7 @@ class Skeleton:
         return config
 
     def _empty(self) -> Any:
-        with attempting(self._checkpoint, "building it"), torch.device("meta"):
+        with attempting(self._checkpoint, "building it"), _unsharded(), torch.device("meta"):
             model = self._class._from_config(self._cut_config(), dtype=torch.float32)
         if model.get_decoder() in (model, model.base_model):
             raise refusal(self._checkpoint, "its language model is no part of its own")
@@ -112,6 +118,17 @@ class Skeleton:
         """Checkpoints keep the names of the version that saved them."""
         own = self._names[-1]
         return [n for n in names if n in own or rename_source_key(n, *self._names)[0] in own]
+
+
+@contextmanager
+def _unsharded() -> Iterator[None]:
+    """Under a trainer's ZeRO-3 or FSDP, transformers gives a rank only its part of any model."""
+    with ExitStack() as stack:
+        if deepspeed.is_deepspeed_zero3_enabled():
+            stack.enter_context(patch.object(deepspeed, "_hf_deepspeed_config_weak_ref", None))
+        if _RANK_0_LOADS in os.environ:
+            stack.enter_context(patch.dict(os.environ, {_RANK_0_LOADS: "false"}))
+        yield
 
 
 def _tower_only(kind: Any) -> Any:

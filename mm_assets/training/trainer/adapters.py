@@ -4,6 +4,7 @@ import re
 from typing import Any
 
 from mm_assets.encoders.forward.arguments import without_adapters
+from mm_assets.encoders.live_tower import is_untrained
 from mm_assets.encoders.transformers import parts
 from mm_assets.errors import ModelError
 
@@ -26,7 +27,7 @@ def drop_tower_adapters(model: Any, cut: str) -> None:
                 f"modules_to_save names {name}, which the cache's features stand for. Leave it "
                 'out; to train a projector, build the cache with cut = "tower".'
             )
-        if not _is_untrained(module, model.peft_config):
+        if not is_untrained(module, model.peft_config):
             raise ModelError(
                 f"The adapter on {name} may change the vision tower, which the cache's features "
                 "stand for. Keep it out with exclude_modules, or merge it and build the cache "
@@ -41,10 +42,3 @@ def drop_tower_adapters(model: Any, cut: str) -> None:
             config.exclude_modules = "|".join([f"(?:{before})", *map(re.escape, dropped)])
         else:
             config.exclude_modules = {*before, *dropped}
-
-
-def _is_untrained(layer: Any, adapters: Any) -> bool:
-    own = {name for part in layer.adapter_layer_names for name in getattr(layer, part)}
-    return hasattr(layer, "get_delta_weight") and not any(
-        layer.get_delta_weight(name).any() for name in adapters if name in own
-    )

@@ -65,8 +65,9 @@ class FromCache:
             raise SettingsError("distill is a weight from 0 up, and needs a teacher_model's cache.")
         self._budget, self._packed, self._distill = tokens_per_batch, packed, distill
         self._cut = facts.contracts_of(self._cache)["encoder"].identity.get("cut", "projector")
-        self._processor, self._adopted, self._probed = named.get("processing_class"), None, False
+        self._adopted, self._probed = None, False
         self._construct(named)
+        self._processor = checks.processor_for(self._cache, self.model, self.processing_class)
         self.train_dataset, self.eval_dataset = train, held_out
         self.data_collator = self._collator()
         if self._packed and self._budget is None:
@@ -95,6 +96,7 @@ class FromCache:
             )
         ours = facts.fingerprints(self._cache)
         for cache in caches:
+            cache.require_split()
             if not len(cache):
                 raise SettingsError(
                     f"A dataset has none of release {cache.release}'s samples. Choose another "
@@ -136,11 +138,6 @@ class FromCache:
             )
         if parallel and parallel.non_data_parallel_size > 1:
             raise SettingsError("with_cache does not support tensor or sequence parallelism.")
-        if self._sharded and self._cut == "tower" and not facts.picture_counts(self._cache).all():
-            raise SettingsError(
-                'Under FSDP or DeepSpeed with cut = "tower", every sample needs a picture. Train '
-                'on cache.select(cache.manifest["images"] > 0).'
-            )
 
     def _adopt(self: Any, model: Any) -> Any:
         outer = unwrapped(model)
@@ -148,10 +145,11 @@ class FromCache:
             raise ModelError("UniAR has two losses and its own forward. Train it with uniar_loss.")
         bring_back(outer)
         drop_tower_adapters(outer, self._cut)
-        checks.require_fit(self._cache, outer, self._processor, self._sharded)
+        checks.require_tower(self._cache, outer, self._sharded)
         freeze_tower(outer, self._cut)
         amp = self.accelerator.native_amp
-        accept_features(outer, _AUTOCAST.get(self.accelerator.mixed_precision) if amp else None)
+        autocast = _AUTOCAST.get(self.accelerator.mixed_precision) if amp else None
+        accept_features(outer, autocast, in_step=self._sharded and self._cut == "tower")
         self._set_aside(outer)
         return model
 
@@ -241,6 +239,8 @@ class FromCache:
         if self.args.should_save:
             record.write_record(output_dir or self.args.output_dir, self._cache, self._batching())
         self._wrapped.save_model(self, output_dir, *arguments, **named)
+        if self.args.should_save and self._processor is not self.processing_class:
+            self._processor.save_pretrained(output_dir or self.args.output_dir)
 
     def _load_from_checkpoint(self: Any, folder: str, model: Any = None) -> None:
         if not self._load_whole(folder):

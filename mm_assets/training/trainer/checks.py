@@ -1,6 +1,6 @@
 """What must hold of a model before it takes a step from a cache."""
 
-import logging
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -14,32 +14,42 @@ from mm_assets.encoders.verify import UNCOMPARED
 from mm_assets.errors import MMAssetsError, ModelError
 from mm_assets.reader.cache import Cache
 from mm_assets.reader.facts import contracts_of, picture_counts
+from mm_assets.training.processor import match_processor
 from mm_assets.training.trainer.batches import REFERENCE, Collator
 from mm_assets.training.trainer.feeding import PIXELS, autocasts
 
-_log = logging.getLogger("mm_assets")
 _REFERENCE_NATS = 0.1
 """For a token, on average. bfloat16 and int8 features stay well below it."""
 
 
-def require_fit(cache: Cache, model: Any, tokenizer: Any, sharded: bool) -> None:
-    """A tower that is sharded, quantised or in float16 is checked in the model's checkpoint."""
+def require_tower(cache: Cache, model: Any, sharded: bool) -> None:
+    """Where a trainer shards a model, a rank may hold none of it, so its checkpoint is checked."""
     origin = without_adapters(model).name_or_path
-    try:
-        cache.verify(model=origin if sharded else model)
-    except ModelError as error:
-        if not (str(error).endswith(UNCOMPARED) and origin):
-            raise
-        cache.verify(model=origin)
-    if tokenizer is None:
-        from transformers import AutoProcessor
+    cache.verify(model=origin if sharded and origin else model)
 
-        try:
-            tokenizer = AutoProcessor.from_pretrained(origin, trust_remote_code=False)
-        except (OSError, ValueError):
-            _log.warning("%s has no processor to verify. Give one as processing_class.", origin)
-            return
-    cache.verify(tokenizer=tokenizer)
+
+def processor_for(cache: Cache, model: Any, given: Any) -> Any:
+    """The processor to save: the `given` one, or else the model's own, with any given tokenizer."""
+    if hasattr(given, "image_processor"):
+        return match_processor(given, cache)
+    from transformers import AutoProcessor
+
+    is_tokenizer = given is not None
+    if is_tokenizer:
+        cache.verify(tokenizer=given)
+    origin = without_adapters(unwrapped(model)).name_or_path
+    for place in filter(None, (origin, contracts_of(cache)["tokenizer"].details["model"])):
+        with suppress(OSError, ValueError):
+            processor = AutoProcessor.from_pretrained(place, trust_remote_code=False)
+            if hasattr(processor, "image_processor"):
+                break
+    else:
+        raise ModelError(
+            f"{origin or 'The model'} has no processor, and one must be saved with the tuned model "
+            "to resize pictures and write prompts as the cache did. Give one as processing_class."
+        )
+    processor.tokenizer = given if is_tokenizer else processor.tokenizer
+    return match_processor(processor, cache)
 
 
 def require_same_tower(cache: Cache, saved: Any, model: Any) -> None:
@@ -49,7 +59,7 @@ def require_same_tower(cache: Cache, saved: Any, model: Any) -> None:
     try:
         cache.verify(model=saved)
     except ModelError as error:
-        if not str(error).endswith(UNCOMPARED):
+        if UNCOMPARED not in str(error):
             raise
 
 

@@ -6,18 +6,21 @@ uses its own projector, and a trainer's own loss needs no change.
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+from accelerate.utils import gather_object
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from mm_assets.conversation import IGNORED
 from mm_assets.encoders.forward.arguments import without_adapters
 from mm_assets.encoders.forward.packing import packed_arguments
-from mm_assets.encoders.transformers.projector import on_input
+from mm_assets.encoders.interface import PICTURES, RECIPE
+from mm_assets.encoders.transformers.projector import on_input, project
 from mm_assets.reader.extras import TensorWithExtras
 from mm_assets.training.inputs import model_inputs
 
@@ -43,12 +46,13 @@ class CachedFeatures:
         return replace(self, codes=self.codes.map(Tensor.pin_memory))
 
 
-def accept_features(model: nn.Module, autocast: torch.dtype | None) -> None:
+def accept_features(model: nn.Module, autocast: torch.dtype | None, in_step: bool) -> None:
+    """`in_step` has every rank run the projector equally often, as a sharded one needs."""
     if "_feeder" not in vars(model):
         feeder = vars(model)["_feeder"] = _Feeder()
         model.register_forward_pre_hook(feeder.before, with_kwargs=True)
         model.register_forward_hook(feeder.after, always_call=True)
-    vars(model)["_feeder"].autocast = autocast
+    vars(model)["_feeder"].autocast, vars(model)["_feeder"].in_step = autocast, in_step
 
 
 def autocasts(model: nn.Module) -> bool:
@@ -58,7 +62,8 @@ def autocasts(model: nn.Module) -> bool:
 class _Feeder:
     def __init__(self) -> None:
         self.autocast: torch.dtype | None = None
-        self._hook: Any = None
+        self.in_step = False
+        self._hooks: list[Any] = []
         self._scored: Tensor | None = None
 
     def before(self, outer: nn.Module, arguments: tuple, named: dict[str, Any]) -> Any:
@@ -69,6 +74,8 @@ class _Feeder:
         text = {name: named[name] for name in ("input_ids", "attention_mask")}
         with torch.autocast(model.device.type, self.autocast, self.autocast is not None):
             named |= model_inputs(model, features.batch | text, features.codes)
+            if self.in_step:
+                self._hooks += _keep_step(model, features.batch)
         real = named["attention_mask"].bool()
         if features.packed:
             named = packed_arguments(model, named)
@@ -79,21 +86,37 @@ class _Feeder:
         arrange = _arranger(real, scored, features.packed)
         if fused:
             self._scored, named["shift_labels"] = scored, named["labels"][:, 1:][scored][None]
-            self._hook = model.base_model.register_forward_hook(
+            hook = model.base_model.register_forward_hook(
                 lambda _, __, out: replace(out, last_hidden_state=arrange(out.last_hidden_state))
             )
+            self._hooks.append(hook)
         elif features.packed or scored is not None:
-            self._hook = on_input(model.get_output_embeddings(), arrange)
+            self._hooks.append(on_input(model.get_output_embeddings(), arrange))
         return arguments, named
 
     def after(self, _: nn.Module, __: tuple, output: Any) -> Any:
-        hook, scored, self._hook, self._scored = self._hook, self._scored, None, None
-        if hook is not None:
+        hooks, scored, self._hooks, self._scored = self._hooks, self._scored, [], None
+        for hook in hooks:
             hook.remove()
         if scored is None or output is None:
             return None
         by_token = {name: value for name, value in output.items() if value.ndim > 1}
         return replace(output, **{name: _spread(value, scored) for name, value in by_token.items()})
+
+
+def _keep_step(model: Any, batch: dict[str, Any]) -> list[Any]:
+    """Runs the projector on blanks until this rank has had as many pictures as any other.
+
+    Each call gathers weights from all ranks, and so does its backward pass. So the output joins the
+    embeddings, times zero, until the returned hook is removed.
+    """
+    own = json.loads(batch.get(PICTURES, "[]"))
+    extra = max(gather_object([own]), key=len)[len(own) :]
+    if not extra:
+        return []
+    rows = project(model, json.loads(batch[RECIPE])["projectors"], None, extra)
+    zero = sum((some * 0).sum() for some in rows.values())
+    return [model.get_input_embeddings().register_forward_hook(lambda _, __, out: out + zero)]
 
 
 def _arranger(real: Tensor, scored: Tensor | None, packed: bool) -> Callable[[Tensor], Tensor]:

@@ -33,7 +33,9 @@ class TrlFromCache(FromCache):
         if "packing" in asked and self._budget is None and args.max_length:
             self._budget = args.max_length * args.per_device_train_batch_size
         pictures: dict[str, list] = (
-            {} if isinstance(self._processor, PreTrainedTokenizerBase) else {"images": []}
+            {}
+            if isinstance(named.get("processing_class"), PreTrainedTokenizerBase)
+            else {"images": []}
         )
         example = Dataset.from_list([self._example | pictures])
         held_out = None if named.get("eval_dataset") is None else example
@@ -46,7 +48,6 @@ class TrlFromCache(FromCache):
         finally:
             for name, value in asked.items():
                 setattr(args, name, value)
-        self._cache.verify(tokenizer=self.processing_class)
         limit = self.args.max_length
         longer = int((self._cache.lengths > (limit or np.inf)).sum())
         if longer and limit != type(self.args).max_length:
@@ -85,7 +86,7 @@ class DpoFromCache(TrlFromCache):
         if self._distill:
             raise SettingsError("DPO does not distil. Leave distill out.")
         if reference is not None:
-            checks.require_fit(self._cache, reference, self._processor, False)
+            checks.require_tower(self._cache, reference, False)
         asked = getattr(args, "precompute_ref_log_probs", False)
         super()._construct(named)
         self.args.precompute_ref_log_probs = asked

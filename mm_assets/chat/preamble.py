@@ -1,0 +1,63 @@
+"""Jinja that goes before a chat template, and gives it what a build's settings gave it.
+
+The template then writes the cache's prompts for a caller who passes nothing but messages.
+"""
+
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from datetime import date
+from typing import Any
+
+import jinja2
+
+from mm_assets.chat.jinja import compile_template
+
+_START, _END = "{# Defaults from mm-assets, as in training. #}", "{# End of those defaults. #}"
+_DIRECTIVE = re.compile(r"%-?[A-Za-z]")
+
+
+def with_preamble(source: str, render: Mapping[str, Any], tokens: Mapping[str, Any]) -> str:
+    """`render` is that part of a tokenizer contract, and `tokens` has `bos_token` and the like."""
+    statements = [
+        f"{{% set {name} = {name} if {name} is defined else {value!a} %}}"
+        for name, value in render.get("template_variables", {}).items()
+    ]
+    if day := render.get("template_date"):
+        statements.append(_clock(date.fromisoformat(day), source))
+    preamble = "".join(statements)
+    if system := render.get("system_prompt"):
+        content = [{"type": "text", "text": system}]
+        turn = {
+            "role": "system",
+            "content": content if _takes_parts(preamble + source, tokens) else system,
+        }
+        preamble += (
+            "{% if messages[0].role != 'system' %}"
+            f"{{% set messages = [{turn!a}] + messages | list %}}{{% endif %}}"
+        )
+    # Jinja drops this line break, and would otherwise drop one that the template starts with.
+    return f"{_START}{preamble}{_END}\n{source}" if preamble else source
+
+
+def without_preamble(source: str) -> str:
+    return source.partition(f"{_END}\n")[2] if source.startswith(_START) else source
+
+
+def _clock(day: date, source: str) -> str:
+    """A template cannot format a date itself, so each directive that it holds is filled in."""
+    directives = sorted(set(_DIRECTIVE.findall(source)))
+    filters = "".join(f" | replace({one!a}, {day.strftime(one)!a})" for one in directives)
+    return f"{{% macro strftime_now(format) %}}{{{{ format{filters} }}}}{{% endmacro %}}"
+
+
+def _takes_parts(source: str, tokens: Mapping[str, Any]) -> bool:
+    """Some templates take a system turn only as a string, and print a list as it is."""
+    mark = "\udfff"  # A printed list would show it escaped.
+    chat = [
+        {"role": role, "content": [{"type": "text", "text": text}]}
+        for role, text in (("system", mark), ("user", "?"))
+    ]
+    with suppress(jinja2.TemplateError, TypeError):
+        return mark in compile_template(source).render(messages=chat, **tokens)
+    return False

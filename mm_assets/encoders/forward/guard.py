@@ -1,0 +1,50 @@
+"""Stops a forward that has image tokens and nothing to put in their place.
+
+A stock model embeds them as it does words, and gives the loss of having seen no picture.
+"""
+
+import inspect
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from mm_assets.encoders.interface import RECIPE
+from mm_assets.errors import ModelError
+
+_PICTURES = ("pixel_values", "mm_encoder_outputs", "online_rollout_codes", "inputs_embeds")
+"""How the names start of the arguments that carry pictures."""
+
+
+def guard(module: Any) -> None:
+    if _require_pictures not in module._forward_pre_hooks.values():
+        module.register_forward_pre_hook(_require_pictures, with_kwargs=True)
+
+
+def _require_pictures(module: Any, arguments: tuple, named: dict[str, Any]) -> None:
+    if arguments:
+        named = dict(zip(_parameters(module.forward), arguments, strict=False)) | named
+    ids, past = named.get("input_ids"), named.get("past_key_values")
+    if ids is None or any(name.startswith(_PICTURES) and _holds(named[name]) for name in named):
+        return
+    # A later step of generation has seen its pictures, and may have drawn an image token.
+    if past is not None and past.get_seq_length() > 0:
+        return
+    pad = getattr(module.config, "image_token_id", None)
+    pad = json.loads(named[RECIPE])["pad"] if RECIPE in named else pad
+    if pad is None or not (pads := int((ids == pad).sum())):
+        return
+    # A few models have a name of their own for pixels.
+    tower = getattr(module, "get_image_features", None)
+    if not (tower and _holds(named.get(_parameters(tower)[0]))):
+        raise ModelError(
+            f"The model was given {pads} image tokens with neither features nor pixels, so it "
+            "would not see the pictures. Call model(**model_inputs(model, batch, codes))."
+        )
+
+
+def _parameters(function: Any) -> list[str]:
+    return list(inspect.signature(function).parameters)
+
+
+def _holds(value: Any) -> bool:
+    return any(map(_holds, value.values())) if isinstance(value, Mapping) else value is not None

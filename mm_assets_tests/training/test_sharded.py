@@ -1,0 +1,48 @@
+"""Two ranks that shard a model end at the weights that one process reaches from pixels."""
+
+import json
+
+import pytest
+from peft import PeftModel
+
+from mm_assets_tests.kit import beside
+from mm_assets_tests.kit.trainers import (
+    TRAINERS,
+    assert_same_moves,
+    from_pixels,
+    load,
+    lora,
+    trained,
+)
+
+# The two ranks have 1 and 0 pictures, then 2 and 0, then 1 and 1.
+JOBS = {
+    "projector": ("Trainer", "smolvlm", "projector"),
+    "tower": ("SFTTrainer", "qwen3_vl", "tower"),
+    "loose weight": ("Trainer", "llava_onevision", "tower"),
+    "lora": ("SFTTrainer", "qwen2_5_vl", "tower"),
+    "pairs": ("DPOTrainer", "qwen2_5_vl", "tower"),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("sharding", ["zero_3", "fsdp_2"])
+def test_ranks_with_unequal_numbers_of_pictures_equal_one_process(rows, tmp_path, sharding):
+    variables = beside.environment() | {"DS_ACCELERATOR": "cpu"} if sharding == "zero_3" else {}
+    made, jobs = {}, {}
+    for name, (kind, model_type, cut) in JOBS.items():
+        chats = made[name] = rows(model_type, kind == "DPOTrainer", name=name, cut=cut)
+        places = {"model": str(chats.model), "store": str(chats.store)}
+        jobs[name] = {"kind": kind, "lora": name == "lora", **places}
+
+    script = "mm_assets_tests.kit.sharded"
+    beside.on_two_ranks(script, tmp_path, sharding, json.dumps(jobs), **variables)
+
+    for name, (kind, _, cut) in JOBS.items():
+        chats, saved = made[name], tmp_path / name / "run"
+        own = {"peft_config": lora(exclude_modules=".*visual.blocks.*")} if name == "lora" else {}
+        stock = from_pixels(TRAINERS[kind], chats, own, cut)
+        before = {key: weight.clone() for key, weight in stock.model.state_dict().items()}
+        tuned = PeftModel.from_pretrained(load(chats.model), saved) if own else load(saved)
+        found = {key: weight - before[key] for key, weight in tuned.state_dict().items()}
+        assert_same_moves(found, trained(stock))
