@@ -40,7 +40,7 @@ class Folder(Protocol):
     def is_remote(self) -> bool: ...
 
     def sizes(self, wanted: Callable[[str], bool], leaving_out: Collection[str]) -> dict[str, int]:
-        """Every file with a `wanted` name that is not hidden, nor in one of the locations."""
+        """`wanted` is asked of each path that is not hidden, nor in one of the locations."""
 
     def entry(self, path: str) -> FileState | None:
         """None where there is no such file."""
@@ -63,5 +63,5 @@ def wanted_sizes(
     return {
         path: state.size
         for path, state in listing.items()
-        if wanted(path) and "/." not in f"/{path}" and not f"{url}/{path}/".startswith(closed)
+        if "/." not in f"/{path}" and not f"{url}/{path}/".startswith(closed) and wanted(path)
     }

@@ -111,7 +111,7 @@ def _walk(
                     f"{child.path} is a link that leads nowhere, so shards may be missing. "
                     "Mount what it points to, or remove it."
                 )
-            if not (is_folder or wanted(child.name)) or os.path.realpath(child) in closed:
+            if not (is_folder or wanted(prefix + child.name)) or os.path.realpath(child) in closed:
                 continue
             if is_folder:
                 yield from _walk(child.path, f"{prefix}{child.name}/", wanted, closed)

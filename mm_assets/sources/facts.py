@@ -39,6 +39,8 @@ class PartitionFacts(Shard):
     """What its paths count from: a folder of the source, or `image_root`. None without paths."""
     pictures_sha256: str | None = None
     """Covers the picture files that these rows name by path, if they name any."""
+    description_sha256: str | None = None
+    """Of the shard's entry in LLaMA-Factory's `dataset_info.json`, if it has one."""
 
     @property
     def digests(self) -> tuple[str, int, str | None]:

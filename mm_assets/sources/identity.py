@@ -2,16 +2,23 @@
 
 import hashlib
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
 
 from mm_assets.settings.datasets import DATASET
 
 _WORD = re.compile(r"[^\W\d_]+")
-_SPLIT_NAMES = {
-    "train": "train",
-    "test": "test",
-    **dict.fromkeys(("validation", "val", "dev"), "validation"),
+_ENDING = re.compile(
+    r"\d-of-\d.*|(\.(parquet|pq|arrow|feather|(nd)?jsonl?|[ct]sv|tar|txt|gz|snappy|zstd))+$"
+)
+_TRAINING = ("train", "training")
+_TEST = "test testing testmini minitest testdev testset testa testb eval evaluation evalset"
+_VALIDATION = "validation valid val dev minival valset devset devtest"
+_HELD_OUT = {
+    **dict.fromkeys([*_TEST.split(), "holdout", "heldout"], "test"),
+    **dict.fromkeys(_VALIDATION.split(), "validation"),
 }
+_FILLERS = {"partial", "split", "set", "data", "dataset", "images", "shards", "part", "mini", "v"}
 
 
 def sample_id(config: str, shard: str, row: int) -> str:
@@ -45,21 +52,80 @@ def parse_partition_key(key: str) -> tuple[str, int]:
     return (found[1], int(found[2])) if found else (key, 0)
 
 
-def has_split_word_inside(shard: str) -> bool:
-    """Whether only a middle word of a file's name is a split's, as in `blood_test_reports.csv`."""
-    stem = re.sub(r"\d-of-\d|\.\w+(\.gz)?$", "", shard.casefold().rpartition("/")[2])
-    named = [word in _SPLIT_NAMES for word in _WORD.findall(stem)]
-    return any(named) and not (named[0] or named[-1])
-
-
 def held_out_split(shard: str) -> str | None:
-    """The held-out split that the nearest name in its path says it is, if any.
+    """The held-out split that the nearest name in its path says it is, if any."""
+    claim = next(_claims(shard), None)
+    return claim.split if claim and claim.split != "train" else None
 
-    A word of the file's name counts, but only a folder's whole name, since a config may well be
-    called "Unit test repair". A file such as `train_val.json` holds rows to train on.
+
+def doubtful_split_names(shards: Collection[str]) -> dict[str, str]:
+    """The name in a shard's path that holds it out and may not mean to: `blood_test_reports.csv`.
+
+    There is no doubt beside a name that is the same but for a word that means training.
     """
-    *folders, name = shard.casefold().split("/")
-    words = _WORD.findall(name)
-    nearest_first = ["train"] if "train" in words else [*words[::-1], *folders[::-1]]
-    split = next((_SPLIT_NAMES[word] for word in nearest_first if word in _SPLIT_NAMES), None)
-    return None if split == "train" else split
+    levels = {}
+    for shard in shards:
+        claims = list(_claims(shard))
+        surely = next((one.split for one in claims if one.sure), "train")
+        if claims and not claims[0].sure and surely == "train":
+            levels[shard] = claims[0].level
+    paths = [shard.split("/") for shard in shards] if levels else []
+    names = {("/".join(path[:n]), *_words(name)) for path in paths for n, name in enumerate(path)}
+
+    def has_twin(shard: str) -> bool:
+        *folders, name = shard.split("/")[: levels[shard] + 1]
+        words = _words(name)
+        return any(
+            ("/".join(folders), *words[:n], training, *words[n + 1 :]) in names
+            for n, word in enumerate(words)
+            if word in _HELD_OUT
+            for training in _TRAINING
+        )
+
+    return {shard: shard.split("/")[n] for shard, n in levels.items() if not has_twin(shard)}
+
+
+def has_split_word_inside(shard: str) -> bool:
+    return False
+
+
+class _Claim(NamedTuple):
+    level: int
+    """Of the name in the path."""
+    split: str
+    sure: bool
+
+
+def _claims(shard: str) -> Iterator[_Claim]:
+    """What each name in a path says, nearest to the file first."""
+    names = shard.split("/")
+    for level, name in reversed(list(enumerate(names))):
+        words = _words(name)
+        if said := _of_file(words) if level == len(names) - 1 else _of_folder(words):
+            yield _Claim(level, *said)
+
+
+def _of_file(words: list[str]) -> tuple[str, bool] | None:
+    held_out = [_HELD_OUT[word] for word in words if word in _HELD_OUT]
+    if "train" in words:
+        # `train_val.json` holds rows to train on, but `train_station_test.json` may not.
+        ends = (end for end, neighbour in (words[:2], words[:-3:-1]) if neighbour != "train")
+        apart = [_HELD_OUT[end] for end in ends if end in _HELD_OUT] if held_out else []
+        return (apart[-1], False) if apart else ("train", True)
+    if held_out:
+        return held_out[-1], words[0] in _HELD_OUT or words[-1] in _HELD_OUT
+    return _of_folder(words)
+
+
+def _of_folder(words: list[str]) -> tuple[str, bool] | None:
+    """A word in mid-name says nothing, since a config may well be called "Unit test repair"."""
+    own = [word for word in words if word not in _FILLERS]
+    ends = [*own[-1:], *own[:1]]
+    whole = all(word in _HELD_OUT or word in _TRAINING for word in own)
+    if whole and any(word in _TRAINING for word in own):
+        return "train", True
+    return next(((_HELD_OUT[end], whole) for end in ends if end in _HELD_OUT), None)
+
+
+def _words(name: str) -> list[str]:
+    return _WORD.findall(_ENDING.sub("", name.casefold()))

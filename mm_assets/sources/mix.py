@@ -8,6 +8,7 @@ from mm_assets.io.digests import Memo
 from mm_assets.settings import Settings
 from mm_assets.sources.facts import OverlayFacts, PartitionFacts, Shard
 from mm_assets.sources.identity import dataset_of
+from mm_assets.sources.layouts.base import Layout
 from mm_assets.sources.rows import Row
 from mm_assets.sources.source import Source
 
@@ -43,6 +44,9 @@ class Mix:
 
     def is_first_release(self, path: str) -> bool | None:
         return self.of(path).is_first_release(path)
+
+    def layout_of(self, path: str) -> Layout | None:
+        return self.of(path).layout_of(path)
 
     def partition_keys(self, path: str, *, read: bool = True) -> list[str] | None:
         return self.of(path).partition_keys(path, read=read)

@@ -11,22 +11,24 @@ from operator import itemgetter
 from typing import Any
 
 from mm_assets.errors import ShardChanged, ShardError, working_on
-from mm_assets.io.digests import Memo
+from mm_assets.io.digests import Memo, digest_json
 from mm_assets.io.folder import LFS_POINTER, Folder
 from mm_assets.io.ranges import BLOCK_BYTES, RangeFile
 from mm_assets.settings import Settings
 from mm_assets.sources import outline as outlines
+from mm_assets.sources.captions import CaptionLines
 from mm_assets.sources.containers import container_of, is_always_a_shard
 from mm_assets.sources.containers.base import GZIP_DAMAGE, Broken, Container, Record, Unreadable
 from mm_assets.sources.identity import partition_key
-from mm_assets.sources.layouts import LAYOUT_SETTINGS, Layouts
+from mm_assets.sources.layouts import LAYOUT_SETTINGS, RECOGNITION_SETTINGS, Layouts
 from mm_assets.sources.layouts.base import Layout
 from mm_assets.sources.outline import Head, Outline
 from mm_assets.sources.pictures.files import PictureFiles
 from mm_assets.sources.pictures.roots import PictureRoot, find_root, own_folder
+from mm_assets.sources.side_files import Descriptions
 from mm_assets.threads import once
 
-_OUTLINE_VERSION = 4
+_OUTLINE_VERSION = 5
 _LARGEST_LFS_POINTER = 1024
 _BUFFER_BYTES = 2**16
 
@@ -41,25 +43,32 @@ class ShardFile:
         name: str,
         settings: Settings,
         layouts: Layouts,
-        image_root: Folder | None,
         memo: Memo,
+        image_root: Folder | None = None,
+        descriptions: Descriptions | None = None,
+        captions: CaptionLines | None = None,
     ) -> None:
-        """`name` is what messages call the file."""
+        """`name` is what messages call the file. `captions` stand for one that is a folder."""
         self.name = name
         self._folder, self._path, self._memo = folder, path, memo
-        self._settings, self._layouts, self._image_root = settings, layouts, image_root
+        self._settings, self._image_root = settings, image_root
+        self._holder = captions or folder
         with self._naming_failures():
-            state = folder.entry(path)
+            state = self._holder.entry(path)
             if state is None:
                 raise Unreadable(
                     f"is missing from {folder.location}, or is a broken link. "
                     "Download or copy it there."
                 )
+            entry = descriptions.of(path) if descriptions else None
+            self.layouts = layouts.described(entry)
+        self.description = None if entry is None else digest_json(entry)
+        """The digest of its entry in a `dataset_info.json`."""
         self._state, self.size = state, state.size
         self._identity = [folder.location, path, state.stamp]
-        chosen = settings.pick("layout", "columns")
+        chosen = settings.pick(*RECOGNITION_SETTINGS)
         content = [path, state.sha256] if state.sha256 else self._identity
-        self._head_key = ["head", _OUTLINE_VERSION, *content, chosen]
+        self._head_key = ["head", _OUTLINE_VERSION, *content, chosen, self.description]
 
     @once
     def head(self) -> Head:
@@ -74,7 +83,7 @@ class ShardFile:
                     return outlines.read_head(
                         container,
                         self.name,
-                        self._layouts,
+                        self.layouts,
                         patient=is_always_a_shard(self._path),
                         trust_footer=self._folder.is_remote,
                     )
@@ -93,7 +102,7 @@ class ShardFile:
         with self._naming_failures():
             if (head := self.head()).fault:
                 raise Unreadable(head.fault)
-            return None if head.columns is None else self._layouts.recognise(head.columns)
+            return None if head.columns is None else self.layouts.recognise(head.columns)
 
     @once
     def sha256(self) -> str:
@@ -176,7 +185,7 @@ class ShardFile:
 
     def is_unchanged(self) -> bool:
         with self._naming_failures():
-            now = self._folder.entry(self._path)
+            now = self._holder.entry(self._path)
         return now is not None and now.stamp == self._state.stamp
 
     def check_unchanged(self) -> None:
@@ -192,6 +201,7 @@ class ShardFile:
         assert layout
         # Which paths a Zebra-CoT shard names depends on nothing but its columns.
         reading = [layout.name, chosen["columns"] if layout.first_release else chosen]
+        reading.append(self.description)
         container = [self._path.partition(".")[2], self._folder.is_remote]
         return ["outline", _OUTLINE_VERSION, self.sha256(), container, reading, *more]
 
@@ -214,7 +224,7 @@ class ShardFile:
         """Checks after each read, so that no byte of a newer file ever reaches a row."""
         with self._naming_failures():
             try:
-                data = self._folder.read(self._path, start, end)
+                data = self._holder.read(self._path, start, end)
             finally:
                 self.check_unchanged()
             if len(data) != end - start:

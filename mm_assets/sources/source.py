@@ -15,14 +15,25 @@ from mm_assets.settings import Settings
 from mm_assets.settings.datasets import DATASET
 from mm_assets.sources import listing
 from mm_assets.sources import overlay as overlays
+from mm_assets.sources.captions import CaptionLines
+from mm_assets.sources.containers import CAPTIONS
 from mm_assets.sources.facts import OverlayFacts, PartitionFacts, Shard
-from mm_assets.sources.identity import config_of, parse_partition_key, partition_key, prefix_of
+from mm_assets.sources.identity import (
+    config_of,
+    held_out_split,
+    parse_partition_key,
+    partition_key,
+    prefix_of,
+)
 from mm_assets.sources.layouts import Layouts
+from mm_assets.sources.layouts.base import Layout
+from mm_assets.sources.layouts.questions import Questions
 from mm_assets.sources.layouts.zebra import Zebra
 from mm_assets.sources.pictures.files import PictureFiles, pictures_changed_at, read_picture
 from mm_assets.sources.pictures.roots import homes_of
 from mm_assets.sources.rows import ReadFile, Row
 from mm_assets.sources.shard_file import ShardFile
+from mm_assets.sources.side_files import Descriptions
 from mm_assets.wording import printable
 
 
@@ -45,6 +56,8 @@ class Source:
             for place in (settings.overlay, settings.image_root)
         )
         self._files: dict[tuple[Folder, str], ShardFile] = {}
+        self._descriptions = Descriptions(self._folder)
+        self._listing: listing.Listing | None = None
         self._opening = threading.Lock()
         self._failures: dict[str, ShardError] = {}
         self.skipped: dict[str, str] = {}
@@ -52,18 +65,23 @@ class Source:
 
     def shards(self) -> list[Shard]:
         """In sorted order, with `include` applied and `max_source_shards` not."""
-        sizes = listing.data_sizes(self._folder, self._settings)
-        sizes = {self._prefix + path: size for path, size in sizes.items()}
-        strays = listing.strays(sizes, self._settings, self._layouts, self._shard_file)
-        self.skipped = {printable(path): why for path, why in strays.items()}
-        if len(strays) == len(sizes):
+        self._descriptions, self._files = Descriptions(self._folder), {}
+        found = self._listing = listing.list_source(self._folder, self._settings, self._memo)
+        prefix = self._prefix
+        strays = listing.strays(found, self._settings, lambda own: self._shard_file(prefix + own))
+        self.skipped = {printable(prefix + path): why for path, why in strays.items()}
+        captioned = found.captions.keys() - strays.keys()
+        sizes = found.sizes | {path: self._shard_file(prefix + path).size for path in captioned}
+        if not (paths := sorted(sizes.keys() - strays.keys())):
             raise listing.nothing_to_read(self._settings.source, self.skipped)
         return [
             Shard(
-                path=path, config=config_of(path, self._dataset), size=size, dataset=self._dataset
+                path=prefix + path,
+                config=config_of(prefix + path, self._dataset),
+                size=sizes[path],
+                dataset=self._dataset,
             )
-            for path, size in sizes.items()
-            if path not in strays
+            for path in paths
         ]
 
     def card(self) -> bytes | None:
@@ -82,6 +100,10 @@ class Source:
         """Whether a shard has the one layout that format 1 knew. None where that cannot be told."""
         return listing.is_first_release(self._shard_file, path)
 
+    def layout_of(self, path: str) -> Layout | None:
+        """None for a shard with no rows."""
+        return self._shard_file(path).layout()
+
     def partition_keys(self, path: str, *, read: bool = True) -> list[str] | None:
         """Without `read`, None for a shard of which any byte would have to be read.
 
@@ -93,6 +115,7 @@ class Source:
             if not (read or file.has_head()):
                 return None
             if (layout := file.layout()) and not layout.first_release:
+                self._require_plain_split_name(path)
                 if not (read or file.is_outlined()):
                     return None
                 return [partition_key(path, n) for n in range(len(file.outline().ranges))]
@@ -131,6 +154,7 @@ class Source:
             layout=layout.name if layout else None,
             picture_root=file.root().name if pictures else None,
             pictures_sha256=pictures,
+            description_sha256=file.description,
         )
 
     def overlay_for(self, facts: PartitionFacts) -> OverlayFacts | None:
@@ -211,7 +235,7 @@ class Source:
         path = parse_partition_key(key)[0].removeprefix(self._prefix)
         key = key.removeprefix(self._prefix)
         try:
-            state = self._folder.entry(path)
+            state = (self._captions(path) or self._folder).entry(path)
             if state is None:
                 folder = self._folder
                 return folder.emptied_at(path) if isinstance(folder, LocalFolder) else 0.0
@@ -226,6 +250,27 @@ class Source:
             raise ShardError(f"{path} or its overlay is out of reach: {error}") from error
         return max(times)
 
+    def _listed(self) -> listing.Listing:
+        """As at the latest call of `shards`, which a worker never makes."""
+        with self._opening:
+            if self._listing is None:
+                self._listing = listing.list_source(self._folder, self._settings, self._memo)
+            return self._listing
+
+    def _captions(self, path: str) -> CaptionLines | None:
+        return self._listed().captions.get(path) if path.endswith(CAPTIONS) else None
+
+    def _require_plain_split_name(self, path: str) -> None:
+        own, settings = path.removeprefix(self._prefix), self._settings
+        if settings.source_splits is not None or settings.layout == Questions.name:
+            return
+        if (split := held_out_split(own)) and (name := self._listed().doubtful_splits.get(own)):
+            raise ShardError(
+                f"{path} may or may not be held-out data, going by a word of the name {name!r}. "
+                f"Set source_splits=true to send its rows to {split}, or source_splits=false to "
+                "ignore all names. Renaming settles it too."
+            )
+
     def _may_have_overlay(self, path: str) -> bool:
         return overlays.matches(config_of(path), self._settings.overlay_configs)
 
@@ -236,19 +281,20 @@ class Source:
             raise ShardError(f"The overlay of {path} is out of reach: {error}") from error
         return named or overlays.overlay_path(path, config_of(path), self._settings)
 
-    def _open(self, folder: Folder, path: str, name: str, image_root: Folder | None) -> ShardFile:
+    def _open(self, folder: Folder, path: str, name: str, *, is_shard: bool) -> ShardFile:
         """The same object while the file stays the same, so that it is looked at only once."""
         known = self._files.get((folder, path))
         if known and known.is_unchanged():
             return known
-        file = ShardFile(folder, path, name, self._settings, self._layouts, image_root, self._memo)
+        own = (self._image_root, self._descriptions, self._captions(path)) if is_shard else ()
+        file = ShardFile(folder, path, name, self._settings, self._layouts, self._memo, *own)
         with self._opening:
             if self._files.get((folder, path)) is known:
                 self._files[folder, path] = file
             return self._files[folder, path]
 
     def _shard_file(self, path: str) -> ShardFile:
-        return self._open(self._folder, path.removeprefix(self._prefix), path, self._image_root)
+        return self._open(self._folder, path.removeprefix(self._prefix), path, is_shard=True)
 
     def _overlay_file(self, path: str, facts: PartitionFacts) -> ShardFile:
         if self._overlay is None:
@@ -258,13 +304,15 @@ class Source:
                 "hf://datasets/multimodal-reasoning-lab/Graph-Algorithms), or take the config out "
                 "of the setting overlay_configs."
             )
-        file = self._open(self._overlay, path, f"The overlay file {path}", None)
+        file = self._open(self._overlay, path, f"The overlay file {path}", is_shard=False)
         overlays.require_same_length(facts.path, facts.rows, file)
         return file
 
     def _same_shard(self, facts: PartitionFacts) -> tuple[ShardFile, int]:
         """The file, and the number that the partition has in it now."""
         file = self._shard_file(facts.path)
+        if facts.description_sha256 not in (None, file.description):
+            raise ShardChanged(f"The dataset_info.json of {facts.path}")
         for number, (first_row, _, _) in enumerate(file.outline().ranges):
             if first_row == facts.first_row and _digest(file, number) == facts.sha256:
                 return file, number

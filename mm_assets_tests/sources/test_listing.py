@@ -1,18 +1,20 @@
 import pytest
 
 from mm_assets.errors import ShardError, SourceError
-from mm_assets.sources.identity import held_out_split
 from mm_assets_tests.kit.corpus import make_row, questions, tar_of, write_rows, write_shard
 from mm_assets_tests.kit.validation import answered, open_source, results, spoken
 
 STRAYS = {
-    "dataset_info.json": (b'{\n  "demo": {"file_name": "a.json"}\n}', "has no row that can be"),
+    "options.json": (b'{\n  "demo": {"file_name": "a.json"}\n}', "has no row that can be"),
     "state.json": (b'{"_fingerprint": "f"}', "has the fields '_fingerprint', which fit no"),
     "labels.json": (b'["cat", "dog"]', "row 0 is a JSON string"),
     "scores.csv": (b"model,score\na,1\n", "has the fields 'model', 'score', which fit no"),
     "empty.tsv": (b"", "has no rows"),
     "code.tar": (tar_of({"a.c": b"", "b.c": b"", "a.h": b""}), "out of order"),
     "rows.jsonl.zst": (b"(\xb5/\xfd", "Unpack or convert it"),
+    "part-2.XLSX": (b"PK", "Unpack or convert it"),
+    "rows.zip": (b"PK", "Unpack or convert it"),
+    "rows.tfrecord-00000-of-00002": (b"?", "Unpack or convert it"),
 }
 
 
@@ -54,23 +56,6 @@ def test_a_newly_read_kind_beside_zebra_shards_is_skipped_unless_a_layout_is_set
         assert [one.path for one in open_source(tmp_path, **settings).shards()] == paths
     shard.unlink()
     assert spoken(results(tmp_path)) == answered(2)
-
-
-@pytest.mark.parametrize(
-    ("shard", "split"),
-    [
-        ("data/test-00000-of-00002.parquet", "test"),
-        ("Validation/0.tar", "validation"),
-        ("captions_val2017.json", "validation"),
-        ("dev.jsonl.gz", "validation"),
-        ("test/train.json", None),
-        ("train_val.json", None),
-        ("latest/contest.json", None),
-        ("Unit test repair/0.parquet", None),
-    ],
-)
-def test_a_shards_name_may_say_that_it_is_held_out(shard, split):
-    assert held_out_split(shard) == split
 
 
 @pytest.mark.parametrize(

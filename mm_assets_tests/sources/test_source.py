@@ -298,7 +298,7 @@ def test_a_glob_that_picks_nothing_is_refused_beside_one_that_does(tmp_path):
 
 @pytest.mark.parametrize("scheme", ["", "memory:/"])
 def test_every_skipped_data_file_is_noted_and_no_other_file_is(tmp_path, scheme):
-    strays = ["A/b.jsonl.gz", "A/state.json", "c.json", "dataset_infos.json"]
+    strays = ["A/b.jsonl.gz", "A/state.json", "c.json", "scores.json"]
     touch(tmp_path, "A/a.jsonl", *strays, "README.md", "A/1.png", ".cache/d.json")
     if scheme:
         fsspec.filesystem("memory").put(f"{tmp_path}/", f"{scheme}{tmp_path}", recursive=True)

@@ -14,6 +14,7 @@ def reads(inputs: Inputs, chain: Chain) -> dict[str, str]:
         "layout": facts.layout,
         "picture_root": facts.picture_root,
         "pictures": facts.pictures_sha256,
+        "description": facts.description_sha256,
     }
     return {name: str(value) for name, value in found.items() if value}
 
@@ -22,4 +23,4 @@ def record_partition(worker: Worker, chain: Chain) -> Product:
     return Product({}, worker.inputs.source.inspect(chain.key).model_dump())
 
 
-STAGE = CpuStage(name="source_shards", version=2, after=None, reads=reads, run=record_partition)
+STAGE = CpuStage(name="source_shards", version=3, after=None, reads=reads, run=record_partition)

@@ -9,6 +9,8 @@ import pyarrow as pa
 
 from mm_assets.errors import RowRejected
 from mm_assets.sources.containers.base import (
+    DEEPEST,
+    MOST_VALUES,
     Broken,
     Container,
     Fields,
@@ -16,7 +18,10 @@ from mm_assets.sources.containers.base import (
     Number,
     Record,
     between,
+    rejected,
+    require_within_limits,
 )
+from mm_assets.sources.containers.features import Meaning, decoded, meanings
 
 _PLAIN_EXPONENTS = range(-9, 21)
 
@@ -31,6 +36,7 @@ class Arrow(Container):
     ) -> Iterator[Record]:
         start, position = mark or (0, 0)
         with naming_damage("Arrow"):
+            features = meanings(self._open().schema)
             for here, batch in self._batches(position):
                 # Arrow trusts a file's offsets, and a damaged one would end the process.
                 batch.validate(full=True)
@@ -38,7 +44,7 @@ class Arrow(Container):
                     [n for n, f in enumerate(batch.schema) if f.name not in skipped]
                 )
                 yield from batch_records(
-                    kept, start, wanted, None if here is None else [start, here]
+                    kept, features, start, wanted, None if here is None else [start, here]
                 )
                 start += len(batch)
 
@@ -80,15 +86,46 @@ def types_of(schema: pa.Schema) -> Fields:
 
 
 def batch_records(
-    batch: pa.RecordBatch, start: int, wanted: Sequence[int] | None, mark: Mark | None = None
+    batch: pa.RecordBatch,
+    features: dict[str, Meaning],
+    start: int,
+    wanted: Sequence[int] | None,
+    mark: Mark | None = None,
 ) -> Iterator[Record]:
     """A row at a time, since a dictionary's one large value may stand in every row."""
     end = start + len(batch)
     columns = list(zip(batch.schema.names, batch.columns, strict=True))
+    values, depth = _extent(batch.columns)
     for number in range(start, end) if wanted is None else between(wanted, start, end):
-        pairs = [(name, _cell(column[number - start])) for name, column in columns]
-        here = mark if number == start else None
-        yield Record(number, Fields(pairs), mark=here, place=f"row {number}")
+        here, place = mark if number == start else None, f"row {number}"
+        try:
+            if values > MOST_VALUES or depth > DEEPEST:
+                require_within_limits(*_extent(batch.slice(number - start, 1).columns))
+            pairs = [(name, _cell(column[number - start])) for name, column in columns]
+            pairs = decoded(pairs, features) if features else pairs
+        except RowRejected as fault:
+            yield rejected(number, place, fault, here)
+        else:
+            yield Record(number, Fields(pairs), mark=here, place=place)
+
+
+def _extent(arrays: list[pa.Array]) -> tuple[int, int]:
+    """How many values they hold and how deep, found a level at a time without building any."""
+    values = depth = 0
+    while depth <= DEEPEST and (arrays := [array for array in arrays if len(array)]):
+        values, depth = values + sum(map(len, arrays)), depth + 1
+        arrays = [child for array in arrays for child in _children(array)]
+    return values, depth
+
+
+def _children(array: pa.Array) -> list[pa.Array]:
+    if isinstance(array, pa.ExtensionArray):
+        return _children(array.storage)
+    if isinstance(array, pa.StructArray):
+        return [array.field(number) for number in range(array.type.num_fields)]
+    if isinstance(array, pa.MapArray):
+        return [array.items[array.offsets[0].as_py() : array.offsets[-1].as_py()]]
+    return [array.flatten()] if hasattr(array.type, "value_field") else []
 
 
 def _cell(cell: pa.Scalar) -> Any:

@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from bisect import bisect_left
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 from mm_assets.errors import RowRejected
 
@@ -18,6 +18,7 @@ Mark = Sequence[int]
 ROWS_PER_MARK = 16
 LONGEST_ROW = 2**27
 """In characters. Parsing a row takes several times its size."""
+MOST_VALUES, DEEPEST = 1_000_000, 100
 GZIP_DAMAGE = (EOFError, gzip.BadGzipFile, zlib.error)
 
 
@@ -38,6 +39,17 @@ class Number(str):
 
 class Cell(str):
     """Text from a format that has no lists, and so may spell one as JSON."""
+
+
+class ClassName(str):
+    """The name of a `ClassLabel`, which the file holds as `number`."""
+
+    number: int
+
+    def __new__(cls, name: str, number: int = -1) -> Self:
+        made = super().__new__(cls, name)
+        made.number = number
+        return made
 
 
 @dataclass(slots=True)
@@ -64,6 +76,8 @@ class Record:
 
 class Fields(dict[str, Any]):
     """Remembers a name that it was given twice."""
+
+    __slots__ = ("names",)
 
     def __init__(self, pairs: Sequence[tuple[str, Any]]) -> None:
         super().__init__(pairs)
@@ -117,9 +131,42 @@ class TextContainer(Container):
         errors = "surrogateescape" if encoding.startswith("utf-8") else "surrogatepass"
         self.text = io.TextIOWrapper(file, encoding, errors)
 
+    def next_line(self) -> str | None:
+        """None for one that is too long. Iterating over the file would turn its `tell` off."""
+        if len(line := self.text.readline(LONGEST_ROW)) < LONGEST_ROW:
+            return line
+        while line and not line.endswith("\n"):
+            line = self.text.readline(2**20)
+        return None
+
+
+def require_within_limits(values: int = 0, depth: int = 0) -> None:
+    if values > MOST_VALUES:
+        raise RowRejected(
+            "row_too_large", f"has over {MOST_VALUES:,} values; remove the large field"
+        )
+    if depth > DEEPEST:
+        raise RowRejected("row_too_large", f"is nested over {DEEPEST} deep; remove the deep field")
+
+
+def rejected(
+    number: int,
+    place: str,
+    fault: RowRejected,
+    mark: Mark | None,
+    fields: Mapping[str, Any] | None = None,
+) -> Record:
+    """The detail of `fault` is worded to follow the place."""
+    return Record(number, fields or {}, RowRejected(fault.reason, f"{place} {fault.detail}"), mark)
+
+
+def too_long(number: int, place: str, mark: Mark | None) -> Record:
+    fault = RowRejected("row_too_large", f"has over {LONGEST_ROW // 2**20} MiB")
+    return rejected(number, place, fault, mark)
+
 
 def broken(number: int, place: str, cause: str, mark: Mark | None) -> Record:
-    return Record(number, fault=RowRejected("broken_line", f"{place} {cause}"), mark=mark)
+    return rejected(number, place, RowRejected("broken_line", cause), mark)
 
 
 def between(numbers: Sequence[int], start: int, end: int) -> Sequence[int]:

@@ -3,10 +3,13 @@
 import csv
 import re
 from collections.abc import Collection, Iterator, Sequence
-from functools import partial
+from itertools import chain
 
+from mm_assets.errors import RowRejected
 from mm_assets.sources.containers.base import (
+    DEEPEST,
     LONGEST_ROW,
+    MOST_VALUES,
     ROWS_PER_MARK,
     Cell,
     Fields,
@@ -15,10 +18,15 @@ from mm_assets.sources.containers.base import (
     TextContainer,
     Unreadable,
     broken,
+    rejected,
+    require_within_limits,
+    too_long,
 )
+from mm_assets.sources.containers.json_text import require_small_json, unambiguous_fields
 
 _DELIMITERS = ",\t;|"
 _NULLS = ("", "NaN", "nan")
+_JSON_START = re.compile(r"\s*[\[{]")
 
 
 class Delimited(TextContainer):
@@ -28,52 +36,106 @@ class Delimited(TextContainer):
         self, wanted: Sequence[int] | None, mark: Mark | None, skipped: Collection[str]
     ) -> Iterator[Record]:
         csv.field_size_limit(max(csv.field_size_limit(), LONGEST_ROW))
-        # By `readline`, since iterating over a text file turns its `tell` off.
-        lines = iter(partial(self.text.readline, LONGEST_ROW), "")
+        lines = iter(self.next_line, "")
         header_line, header = next(
-            ((n, line) for n, line in enumerate(lines, 1) if _may_be_header(line)), (0, "")
+            ((n, line) for n, line in enumerate(lines, 1) if line and _may_be_header(line)), (0, "")
         )
-        delimiter = max(_DELIMITERS, key=header.count)
-        # A space that starts a cell is text, unless the header has one after each separator too.
-        spaced = 0 < header.count(f"{delimiter} ") == header.count(delimiter)
-        names = next(csv.reader([header], delimiter=delimiter, skipinitialspace=True))
-        number, lines_before, position = mark or (0, header_line, self.text.tell())
+        table = _Table(header)
+        number, done, position = mark or (0, header_line, self.text.tell())
         self.text.seek(position)
-        reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=True)
         while True:
-            done = lines_before + reader.line_num
             here = None if number % ROWS_PER_MARK else [number, done, self.text.tell()]
-            place = f"line {done + 1}"
-            try:
-                cells = next(reader)
-            except StopIteration:
+            if (line := self.next_line()) == "":
                 return
-            except csv.Error as error:
-                if lines_before + reader.line_num > done + 1:
-                    # The lines that it swallowed may be rows, which must not vanish.
-                    raise Unreadable(
-                        f"has a quote in {place} that is not closed ({error}). Close or double it."
-                    ) from error
-                yield broken(number, place, f"is not CSV: {error}", here)
-            else:
-                if not any(map(str.strip, cells)):
-                    continue
-                if any(cells[len(names) :]):
-                    cause = f"has {len(cells)} cells, and the header has {len(names)}"
-                    yield broken(number, place, cause, here)
-                else:
-                    merged = ("merged_lines",) * _are_rows(cells, delimiter, len(names))
-                    cells += [""] * len(names)
-                    values = (None if cell in _NULLS else Cell(cell) for cell in cells)
-                    pairs = [pair for pair in zip(names, values, strict=False) if pair[0]]
-                    yield Record(number, Fields(pairs), mark=here, place=place, warnings=merged)
-            number += 1
+            record, taken = table.read(number, done + 1, line, lines, here)
+            done += taken
+            if record:
+                yield record
+                number += 1
 
 
-def _are_rows(cells: list[str], delimiter: str, width: int) -> bool:
-    """Whether a row spans lines that would each be a whole row, were its quotes plain text."""
-    lines = re.findall(r"[^\n]+", delimiter.join(cells))
-    return len(lines) > 1 and all(0 < line.count(delimiter) == width - 1 for line in lines)
+class _Table:
+    """What the header says of every row."""
+
+    def __init__(self, header: str) -> None:
+        self._delimiter = delimiter = max(_DELIMITERS, key=header.count)
+        # A space that starts a cell is text, unless the header has one after each separator too.
+        self._spaced = 0 < header.count(f"{delimiter} ") == header.count(delimiter)
+        self._names = next(csv.reader([header], delimiter=delimiter, skipinitialspace=True))
+
+    def read(
+        self, number: int, at: int, line: str | None, more: Iterator[str | None], mark: Mark | None
+    ) -> tuple[Record | None, int]:
+        """The row that starts with `line`, unless it is blank, and how many lines it takes."""
+        place = f"line {at}"
+        if line is None:
+            return too_long(number, place, mark), 1
+        # A reader for each row, since one keeps a buffer of four bytes for each character.
+        reader = csv.reader(
+            chain([line], more),  # type: ignore[arg-type]  # None is a csv.Error.
+            delimiter=self._delimiter,
+            skipinitialspace=self._spaced,
+            strict=True,
+        )
+        try:
+            if len(line) > MOST_VALUES:
+                unquoted = line.split('"', 4 * MOST_VALUES)[: 4 * MOST_VALUES : 2]
+                require_within_limits(values=1 + "".join(unquoted).count(self._delimiter))
+            cells = next(reader)
+        except RowRejected as fault:
+            return rejected(number, place, fault, mark), 1
+        except csv.Error as error:
+            if reader.line_num > 1:
+                # The lines that it swallowed may be rows, which must not vanish.
+                raise Unreadable(
+                    f"has a quote in {place} that is not closed ({error}). Close or double it."
+                ) from error
+            return broken(number, place, f"is not CSV: {error}", mark), 1
+        if not any(map(str.strip, cells)):
+            return None, reader.line_num
+        return self._record(number, place, cells, reader.line_num, mark), reader.line_num
+
+    def _record(
+        self, number: int, place: str, cells: list[str], lines: int, mark: Mark | None
+    ) -> Record:
+        width = len(self._names)
+        if any(cells[width:]):
+            cause = f"has {len(cells)} cells, and the header has {width}"
+            return broken(number, place, cause, mark)
+        try:
+            require_small_json(",".join(filter(_may_be_large_json, cells)))
+        except RowRejected as fault:
+            return rejected(number, place, fault, mark, dict.fromkeys(filter(None, self._names)))
+        values = (None if cell in _NULLS else Cell(cell) for cell in cells + [""] * width)
+        pairs = [pair for pair in zip(self._names, values, strict=False) if pair[0]]
+        try:
+            if lines > 1 and self._are_rows(cells):
+                raise RowRejected(
+                    "broken_line",
+                    f"has a quote that joins {lines} lines, each of which looks like a row. If the "
+                    "quotes are text, double them and quote their cells; if not, use JSON Lines",
+                )
+            return Record(number, unambiguous_fields(pairs), mark=mark, place=place)
+        except RowRejected as fault:
+            return rejected(number, place, fault, mark, Fields(pairs))
+
+    def _are_rows(self, cells: list[str]) -> bool:
+        """Whether a row spans lines that would each be a whole row, were its quotes plain text."""
+        delimiter, joining = self._delimiter, [cell for cell in cells if "\n" in cell]
+        # Only a program doubles quotes, and prose has a space after its commas.
+        prose = delimiter in ",;" and not self._spaced
+        if any(
+            '"' in c or (prose and c.count(f"{delimiter} ") == c.count(delimiter)) for c in joining
+        ):
+            return False
+        rows = [line.split(delimiter) for line in re.findall(r"[^\n]+", delimiter.join(cells))]
+        return len(rows) > 1 and all(
+            len(row) == len(self._names) and sum(map(bool, row)) > 1 for row in rows
+        )
+
+
+def _may_be_large_json(cell: str) -> bool:
+    return len(cell) > DEEPEST and _JSON_START.match(cell) is not None
 
 
 def _may_be_header(line: str) -> bool:

@@ -1,29 +1,28 @@
 """A JSON array of objects, of any size.
 
-ijson checks the stream and says when an element has ended. The element's text then goes to the
-decoder of JSON Lines, since ijson tells no positions, refuses NaN and respells numbers.
+The array is cut at its own commas, and each element is parsed as a line of JSON Lines is. A
+streaming parser would tell no positions, refuse NaN, and build an element of any size.
 """
 
-import re
+import json
 from collections.abc import Collection, Iterator, Sequence
 
-import ijson
+import numpy as np
 
 from mm_assets.sources.containers.base import (
-    DECODER,
     LONGEST_ROW,
     ROWS_PER_MARK,
     Broken,
     Mark,
     Record,
-    broken,
-    type_name,
+    too_long,
 )
 from mm_assets.sources.containers.json_lines import JsonLines
+from mm_assets.sources.containers.json_text import parse_object, without_escapes
 
-_CHUNK = 2**15
-_BEFORE_ELEMENT = re.compile(r"\s*[\[,]\s*")
-_CONTROLS_TO_SPACES = bytes.maketrans(bytes(range(32)), b" " * 32)
+_CHUNK = 2**16
+_IS_SIGN = bytes(byte in b'"[]{},' for byte in range(256))
+_STEPS = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)], np.int8)
 
 
 class JsonArray(JsonLines):
@@ -33,69 +32,73 @@ class JsonArray(JsonLines):
         self, wanted: Sequence[int] | None, mark: Mark | None, skipped: Collection[str]
     ) -> Iterator[Record]:
         # `datasets` and others write JSON Lines under the name .json.
-        if not self.text.read(_CHUNK).lstrip().startswith("["):
+        if not (start := self.text.read(_CHUNK)).lstrip().startswith("["):
             yield from super().records(wanted, mark, skipped)
             return
-        number, position, offset = mark or (0, 0, 0)
-        here: Mark | None = [number, position, offset]
+        number, position, offset = mark or (0, 0, start.index("[") + 1)
         try:
-            for value, *end in self._elements(position, offset, resumed=number > 0):
-                if isinstance(value, dict):
-                    yield Record(number, value, mark=here, place=f"row {number}")
+            for text, *begins in self._elements(position, offset, resumed=number > 0):
+                here = None if number % ROWS_PER_MARK else [number, *begins]
+                if text is None:
+                    yield too_long(number, f"row {number}", here)
                 else:
-                    cause = f"is a JSON {type_name(value)}, not an object"
-                    yield broken(number, f"row {number}", cause, here)
+                    yield parse_object(number, f"row {number}", text, here)
                 number += 1
-                here = None if number % ROWS_PER_MARK else [number, *end]
-        except (ijson.JSONError, ValueError, RecursionError) as error:
-            cause = str(error).strip().partition("\n")[0].rstrip(".")
+        except UnicodeError:
+            raise
+        except ValueError as error:
+            cause = error.msg.removesuffix(" at") if type(error) is json.JSONDecodeError else error
             raise Broken(
                 f"stops being a JSON array at row {number} ({cause}). Mend it, or copy it again."
             ) from error
 
-    def _elements(self, position: int, offset: int, resumed: bool) -> Iterator[tuple]:
-        """Each element, and where it ends: a position of the text, and characters from there."""
-        ended = ijson.sendable_list()
-        parser = ijson.items_coro(ended, "item")
-        if resumed:
-            parser.send(b"[{}")
-            ended.clear()
+    def _elements(
+        self, position: int, offset: int, resumed: bool
+    ) -> Iterator[tuple[str | None, int, int]]:
+        """Each one's text, None if too long, and its start: a position, and characters from it."""
         self.text.seek(position)
         self.text.read(offset)
-        pending: list[str] = []
+        cutter, begins, pending, length = _Cutter(), (position, offset), list[str](), 0
         while True:
-            position, chunk = self.text.tell(), self._chunk()
-            failure = None
-            try:
-                parser.send(_tamed(chunk)) if chunk else parser.close()
-            except ijson.JSONError as error:
-                failure = error
-            pending.append(chunk)
-            if ended:
-                text, end = "".join(pending), 0
-                for _ in ended:
-                    gap = _BEFORE_ELEMENT.match(text, end)
-                    value, end = DECODER.raw_decode(text, gap.end() if gap else end)
-                    yield value, position, end - (len(text) - len(chunk))
-                ended.clear()
-                pending = [text[end:]]
-            if failure:
-                raise failure
-            if not chunk:
-                return
-            if len(pending) * _CHUNK > LONGEST_ROW:
-                raise ValueError(f"it has over {LONGEST_ROW:,} characters")
+            position = self.text.tell()
+            if not (chunk := self.text.read(_CHUNK)):
+                raise ValueError("the file ends before the array does")
+            start = 0
+            for end in cutter.cuts(chunk):
+                fits = length + end - start <= LONGEST_ROW
+                text = "".join([*pending, chunk[start:end]]) if fits else None
+                pending, length, start = [], 0, end + 1
+                if resumed or chunk[end] == "," or text is None or text.strip():
+                    yield text, *begins
+                if chunk[end] != ",":
+                    self._require_end(chunk[end:])
+                    return
+                begins, resumed = (position, start), True
+            if (length := length + len(chunk) - start) <= LONGEST_ROW:
+                pending.append(chunk[start:])
 
-    def _chunk(self) -> str:
-        """It never ends within a word or an escape that `_tamed` looks for."""
-        chunk = self.text.read(_CHUNK)
-        for _ in "Infinity":
-            if chunk[-1:] in "NaInfit\\":
-                chunk += self.text.read(1)
-        return chunk
+    def _require_end(self, rest: str) -> None:
+        more = iter(lambda: self.text.read(_CHUNK), "")
+        if rest.rstrip() != "]" or any(map(str.strip, more)):
+            raise ValueError("text follows its end")
 
 
-def _tamed(chunk: str) -> bytes:
-    """The same structure, without what Python writes and ijson refuses."""
-    data = chunk.encode("ascii", "replace").translate(_CONTROLS_TO_SPACES)
-    return data.replace(b"NaN", b"0").replace(b"Infinity", b"0").replace(b"\\u", b"\\n")
+class _Cutter:
+    """Follows strings and brackets from one chunk to the next, starting inside the array."""
+
+    def __init__(self) -> None:
+        self._depth, self._in_string, self._escaping = 0, False, False
+
+    def cuts(self, chunk: str) -> list[int]:
+        """Where the array's own commas are, and any bracket that closes it."""
+        data = chunk.encode("ascii", "replace")
+        data = without_escapes(b"_" + data[1:] if self._escaping else data)
+        self._escaping = data.endswith(b"\\")
+        places = np.flatnonzero(np.frombuffer(data.translate(_IS_SIGN), bool))
+        if not places.size:
+            return []
+        signs = np.frombuffer(data, np.uint8)[places]
+        quoted = np.logical_xor.accumulate(signs == ord('"')) ^ self._in_string
+        depths = np.cumsum(_STEPS[signs] * ~quoted) + self._depth
+        self._depth, self._in_string = int(depths[-1]), bool(quoted[-1])
+        return places[(depths < 0) | ((depths == 0) & (signs == ord(",")) & ~quoted)].tolist()

@@ -6,13 +6,25 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from mm_assets.errors import RowRejected
 from mm_assets.sources.containers.arrow import batch_records, naming_damage, types_of
-from mm_assets.sources.containers.base import Container, Fields, Mark, Record, between
+from mm_assets.sources.containers.base import (
+    MOST_VALUES,
+    Container,
+    Fields,
+    Mark,
+    Record,
+    between,
+    rejected,
+)
+from mm_assets.sources.containers.features import meanings
 
 _BATCH_ROWS = 32
 _BATCH_BYTES = 8 * 2**20
 _WORST_BATCH_BYTES = 64 * 2**20
 _BUFFER_BYTES = 2**18
+_VALUE_BYTES = 8
+_MOST_VALUES_DECODED = 50_000_000
 
 
 class Parquet(Container):
@@ -36,16 +48,19 @@ class Parquet(Container):
         table = self._table
         names = [name for name in table.schema_arrow.names if name not in skipped]
         wanted = range(table.metadata.num_rows) if wanted is None else wanted
-        end = 0
+        end, features = 0, meanings(table.schema_arrow)
         with naming_damage("Parquet"):
             for group in range(table.num_row_groups):
                 footer = table.metadata.row_group(group)
                 start, end = end, end + footer.num_rows
                 if not (in_group := between(wanted, start, end)):
                     continue
+                if fault := _too_many_values(footer):
+                    yield from (rejected(n, f"row {n}", fault, None) for n in in_group)
+                    continue
                 size = _batch_rows(footer)
                 for batch in table.iter_batches(size, [group], names, use_threads=False):
-                    yield from batch_records(batch, start, in_group)
+                    yield from batch_records(batch, features, start, in_group)
                     start += len(batch)
                     if start > in_group[-1]:
                         break
@@ -75,8 +90,21 @@ class Parquet(Container):
 def _batch_rows(footer: pq.RowGroupMetaData) -> int:
     average = _BATCH_BYTES * footer.num_rows // max(footer.total_byte_size, 1)
     # A column's bytes may all be one value that each row repeats through a dictionary.
-    largest = max(footer.column(n).total_uncompressed_size for n in range(footer.num_columns))
+    columns = map(footer.column, range(footer.num_columns))
+    largest = max(max(c.total_uncompressed_size, _VALUE_BYTES * c.num_values) for c in columns)
     return max(1, min(_BATCH_ROWS, average, _WORST_BATCH_BYTES // max(largest, 1)))
+
+
+def _too_many_values(footer: pq.RowGroupMetaData) -> RowRejected | None:
+    """No row can be passed over undecoded, so one that would exhaust memory costs its group."""
+    values = sum(footer.column(n).num_values for n in range(footer.num_columns))
+    if values <= max(_MOST_VALUES_DECODED, MOST_VALUES * footer.num_rows):
+        return None
+    return RowRejected(
+        "row_too_large",
+        f"is in a row group with {values:,} values, over {MOST_VALUES:,} for each of its rows; "
+        "remove the large field",
+    )
 
 
 def _filled(column: pq.ColumnChunkMetaData) -> int:

@@ -1,6 +1,8 @@
 """WebDataset: a tar in which neighbouring files with one stem make a sample."""
 
+import json
 import posixpath
+import re
 import tarfile
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
@@ -14,12 +16,20 @@ from mm_assets.sources.containers.base import (
     Record,
     Unreadable,
     between,
-    broken,
+    too_long,
 )
-from mm_assets.sources.containers.json_lines import parse_object
+from mm_assets.sources.containers.json_lines import parse_line
+from mm_assets.sources.pictures.roots import spellings
 from mm_assets.sources.pictures.values import is_picture_name
 
-_MEDIA = {"video": ("mp4", "webm", "mkv", "avi", "mov"), "audio": ("wav", "mp3", "flac", "ogg")}
+_MEDIA = {
+    "video": ("mp4", "webm", "mkv", "avi", "mov", "m4v", "mpg", "mpeg"),
+    "audio": ("wav", "mp3", "flac", "ogg", "opus", "m4a", "aac"),
+}
+_ANNOTATION = re.compile(
+    r"(?<![a-z])(mask|matte|alpha|seg|segm|segmentation|depth|thumb|thumbnail)s?(?![a-z])", re.I
+)
+_PLACE = re.compile(r"<[^<>/]{0,20}(?:image|img)[^<>]{0,20}>|'type': '\w*image", re.I)
 
 
 class WebDataset(Container):
@@ -79,25 +89,57 @@ def _sample(
     record = Record(number, mark=mark, place=place)
     fields: dict[str, object] = {}
     members: dict[str, bytes] = {}
-    pictures = []
+    pictures: dict[str, bytes] = {}
     for member in chain([first], files):
         if (size := size + member.size) > LONGEST_ROW:
-            return broken(number, place, f"has over {LONGEST_ROW:,} bytes", mark)
+            return too_long(number, place, mark)
         suffix = member.name[len(stem) + 1 :]
+        name, _, kind = suffix.rpartition(".")
         data = tar.extractfile(member).read()  # type: ignore[union-attr]
         if is_picture_name(member.name):
-            members |= dict.fromkeys([posixpath.basename(member.name), suffix], data)
-            pictures.append(data)
-        elif suffix.lower() == "json":
-            record = parse_object(number, place, data.decode("utf-8-sig", "surrogateescape"), mark)
-        elif suffix.lower() in ("txt", "text", "caption"):
-            fields[suffix] = data.decode("utf-8-sig", "surrogateescape").rstrip("\r\n")
+            members |= dict.fromkeys([*spellings(posixpath.basename(member.name)), suffix], data)
+            pictures[suffix] = data
+        elif kind.lower() == "json":
+            text = data.decode("utf-8-sig", "surrogateescape")
+            text = f"{{{json.dumps(name)}: {text}}}" if name else text
+            if (own := parse_line(number, place, text, mark)).fault:
+                return own
+            record = replace(own, fields={**record.fields, **own.fields}) if record.fields else own
+        elif kind.lower() in ("txt", "text", "caption"):
+            fields[name or kind] = data.decode("utf-8-sig", "surrogateescape").rstrip("\r\n")
         else:
-            fields |= {kind: suffix for kind, known in _MEDIA.items() if suffix.lower() in known}
+            fields |= {medium: suffix for medium, known in _MEDIA.items() if kind.lower() in known}
     fields = {**record.fields, **fields}
     named = fields.get("images") or fields.get("image") or [None]
     names = named if isinstance(named, list) else [named]
     if pictures and not all(posixpath.basename(str(name)) in members for name in names):
         # Whatever the JSON names is where the picture came from, and not where it is.
-        fields |= {"image": None, "images": pictures}
+        places = len(_PLACE.findall(repr(fields))) if len(pictures) > 1 else 1
+        fields |= {"image": None, **_picture_fields(pictures, places)}
     return replace(record, fields=fields, members=members)
+
+
+def _picture_fields(pictures: dict[str, bytes], places: int) -> dict[str, object]:
+    """`images`, and a field for each picture that may not be meant to be shown, by its suffix."""
+    shown, doubtful = _in_natural_order(list(pictures)), []
+    if places != len(shown):
+        shown = [suffix for suffix in shown if not _ANNOTATION.search(suffix)] or shown
+    if places != len(shown) and (main := next((s for s in shown if "." not in s), None)):
+        doubtful = [s for s in shown if s != main and not re.search(r"\d", _qualifier(s))]
+    listed = [pictures[suffix] for suffix in shown if suffix not in doubtful]
+    return {"images": listed, **{suffix: pictures[suffix] for suffix in doubtful}}
+
+
+def _in_natural_order(suffixes: list[str]) -> list[str]:
+    """Numbers go by their value. Words keep the tar's order, as `before` and `after` must."""
+    ranks: dict[str, int] = {}
+
+    def key(suffix: str) -> list[int]:
+        pieces = enumerate(re.split(r"(\d{1,18})", _qualifier(suffix)))
+        return [int(one) if n % 2 else ranks.setdefault(one, len(ranks)) for n, one in pieces]
+
+    return sorted(suffixes, key=key)
+
+
+def _qualifier(suffix: str) -> str:
+    return suffix.rpartition(".")[0]

@@ -7,12 +7,13 @@ import tempfile
 import zlib
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from filelock import FileLock
-from PIL import ExifTags, Image, ImageFile, PngImagePlugin, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, ImageSequence, PngImagePlugin, UnidentifiedImageError
 
 from mm_assets.errors import RowRejected
 
@@ -26,6 +27,8 @@ _HUGE_PIXELS = 2**25
 _STRIP_PIXELS = 2**22
 _HEIC_BRANDS = (b"heic", b"heix", b"hevc", b"heim", b"heis", b"mif1", b"msf1")
 _MOST_PNG_TEXT = 64 * 2**20
+_MOST_PAGES_COUNTED = 10_000
+_PREVIEW_OR_MASK = 0b101  # of a TIFF's NewSubfileType
 
 # malloc keeps freed blocks of up to 32 MiB for the thread that had them, so with Pillow's 16 each
 # thread would hold on to its last huge picture.
@@ -94,6 +97,23 @@ def strips(image: Image.Image) -> Iterator[tuple[int, Image.Image]]:
 def header_size(data: bytes) -> tuple[int, int]:
     """Width and height as stored, found without decoding. Raises `RowRejected`."""
     return _open(data).size
+
+
+def require_one_page(data: bytes) -> None:
+    """Raises `RowRejected` for a TIFF of several pages, whose text may be about any of them."""
+    if not data.startswith((b"II", b"MM")):
+        return
+    later: Iterator[Any] = islice(ImageSequence.Iterator(_open(data)), 1, _MOST_PAGES_COUNTED)
+    try:
+        with _rejecting_damage():
+            kinds = [page.tag_v2.get(ExifTags.Base.NewSubfileType, 0) for page in later]
+            pages = 1 + sum(not kind & _PREVIEW_OR_MASK for kind in kinds)
+    except (TypeError, KeyError) as error:
+        raise RowRejected("undecodable_image", "it is a TIFF with a damaged page") from error
+    if pages > 1:
+        raise RowRejected(
+            "undecodable_image", f"it is a TIFF of {pages:,} pages; save each as its own picture"
+        )
 
 
 def _open(data: bytes) -> ImageFile.ImageFile:

@@ -3,6 +3,7 @@
 import os
 import posixpath
 import re
+import unicodedata
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -11,8 +12,9 @@ from pathlib import Path
 from mm_assets.errors import RowRejected
 from mm_assets.io.folder import FileState, Folder
 from mm_assets.io.local import LocalFolder
-from mm_assets.sources.containers import is_data
+from mm_assets.sources.containers import is_archive, is_data
 from mm_assets.sources.containers.base import Unreadable
+from mm_assets.wording import printable, some
 
 IMAGE_ROOT = "image_root"
 _LONGEST_PATH = 1024
@@ -51,6 +53,19 @@ def may_open(content: object) -> bool:
     return isinstance(content, str) and isinstance(_cleaned(content), str)
 
 
+def spellings(path: str) -> list[str]:
+    """The path, then what differs from it only in Unicode normalisation, as macOS's names do."""
+    if path.isascii():
+        return [path]
+    folders, names = (
+        dict.fromkeys(
+            [part, unicodedata.normalize("NFC", part), unicodedata.normalize("NFD", part)]
+        )
+        for part in posixpath.split(path)
+    )
+    return [posixpath.join(folder, name) for folder in folders for name in names]
+
+
 class PictureRoot:
     def __init__(self, homes: Sequence[Home], start: str, beside: str | None, name: str) -> None:
         """A path counts from `start`. One that climbs, and is not found, is tried from `beside`.
@@ -64,18 +79,18 @@ class PictureRoot:
     def look(self, typed: Collection[str]) -> dict[str, PictureFile | RowRejected]:
         """Opens no file."""
         places = {path: self._places(path) for path in typed}
-        listed = [place for some in places.values() if isinstance(some, list) for place in some]
+        listed = [place for tried in places.values() if isinstance(tried, list) for place in tried]
         states = {
             home: _states(home, {path for its, path in listed if its is home})
             for home in self.homes
         }
 
-        def best(some: list[tuple[Home, str]]) -> PictureFile:
-            files = [PictureFile(h, p, states[h].get(p), p not in states[h]) for h, p in some]
+        def best(tried: list[tuple[Home, str]]) -> PictureFile:
+            files = [PictureFile(h, p, states[h].get(p), p not in states[h]) for h, p in tried]
             first = files[0].path
             return min(files, key=lambda f: (f.state is None, f.path != first, f.behind_link))
 
-        return {p: best(some) if isinstance(some, list) else some for p, some in places.items()}
+        return {p: best(tried) if isinstance(tried, list) else tried for p, tried in places.items()}
 
     def count_found(self, typed: Collection[str]) -> int:
         return sum(bool(getattr(file, "state", None)) for file in self.look(typed).values())
@@ -91,7 +106,7 @@ class PictureRoot:
         if self._beside is None and path.startswith(("/", "../")):
             return self.outside(typed)
         starts = [self._start, *([self._beside] if self._beside and path.startswith("../") else [])]
-        ends = [posixpath.normpath(posixpath.join(start, path)) for start in starts]
+        ends = [posixpath.normpath(posixpath.join(s, p)) for p in spellings(path) for s in starts]
         places = [
             (home, end.removeprefix(top))
             for end in ends
@@ -124,6 +139,11 @@ def find_root(
         where = image_root.location if image_root else "its folder or one above it in the source"
         found = None if source.is_remote else _suggested_root(source, shard, typed)
         way_out = found and f"They lie under {found}. If every shard's do, set {IMAGE_ROOT}={found}"
+        if not found and (packed := sorted(filter(is_archive, source.sizes(is_archive, ())))):
+            way_out = (
+                f"No picture is read from {printable(some(packed))}: unpack them there, or set "
+                f"{IMAGE_ROOT} to the folder that the paths count from"
+            )
         raise Unreadable(
             f"names pictures, such as {min(typed)[:200]!r}, and none is found from {where}. "
             f"{way_out or f'Set {IMAGE_ROOT} to the folder that its paths count from'}."

@@ -74,9 +74,32 @@ def test_a_prompt_may_spell_messages_only_where_the_format_has_no_lists(tmp_path
         assert spoken(found) == [[("user", "Question 0?"), ("assistant", text)]]
 
 
-def test_stray_quotes_that_merge_rows_are_warned_of(tmp_path):
-    found = read(tmp_path, 'query\tanswer\n"Open\ta1\nq2\ta2\nq3 5"\ta3\n"two\nlines"\ta\n')
-    assert [row.conversation.warnings for row in found] == [("merged_lines",), ()]
+@pytest.mark.parametrize("delimiter", "\t,;")
+def test_stray_quotes_that_merge_rows_are_a_reject(tmp_path, delimiter):
+    lines = 'query|answer\n"Open|a1\nq2|a2\nq3 5"|a3\n"two\nlines"|a\n'
+    found = read(tmp_path, lines.replace("|", delimiter))
+    assert spoken(found) == ["broken_line", [("user", "two\nlines"), ("assistant", "a")]]
+    assert found[0].detail.startswith("line 2 has a quote that joins 3 lines")
+
+
+@pytest.mark.parametrize(
+    ("kind", "answer"),
+    [
+        ("csv", "Good morning.\nYes, it is."),
+        ("csv", 'Call\nf("a",b)'),
+        ("csv", "name,age\nAda,36"),
+        ("tsv", "def one():\n\treturn 1"),
+    ],
+)
+def test_a_cell_of_several_lines_that_a_program_quoted_is_kept(tmp_path, kind, answer):
+    found = results(write_rows(tmp_path / f"a.{kind}", [{"query": "q", "answer": answer}]))
+    assert spoken(found) == [[("user", "q"), ("assistant", answer)]]
+
+
+def test_a_name_that_the_header_has_twice_rejects_the_rows_in_which_it_differs(tmp_path):
+    found = read(tmp_path, "id,query,answer,id\n1,q,a,1\n1,q,a,2\n")
+    assert spoken(found) == [[("user", "q"), ("assistant", "a")], "broken_line"]
+    assert found[1].detail.startswith("line 3 has the key 'id' 2 times")
 
 
 def test_every_line_ending_within_quotes_is_a_line_feed(tmp_path):

@@ -67,7 +67,7 @@ def test_an_array_that_is_cut_short_anywhere_is_refused(elements, data):
     ("spoil", "row"),
     [
         (lambda text: text.replace("}]", "},]"), 3),
-        (lambda text: text.replace('1."},', '1."}'), 2),
+        (lambda text: text.replace('1."},', '1."}'), 1),
         (lambda text: text + text, 3),
     ],
     ids=["trailing comma", "missing comma", "two arrays"],

@@ -58,8 +58,7 @@ def test_files_as_people_save_them_give_the_samples_of_clean_parquet(tmp_path, s
         (b'{"Question": "cut', "is not JSON: Unterminated string starting at column 14"),
         (b"[1]", "is a JSON array, not an object"),
         (b'{"Question": "caf\xe9"}', "is not UTF-8 at column 18"),
-        (b'{"Question": "a", "Question": "b"}', "has the columns 'Question', 'Question'"),
-        pytest.param(b"[" * 100_000, "is nested too deeply", id="deep"),
+        (b'{"Question": "a", "Question": "b"}', "has the key 'Question' 2 times"),
     ],
 )
 def test_a_broken_line_is_a_reject_with_its_line_number(shard, line, detail):
