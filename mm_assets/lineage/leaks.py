@@ -1,7 +1,7 @@
 """Held-out rows whose question, or one of its pictures, is also in `train`."""
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -15,7 +15,13 @@ from mm_assets.io.digests import digest_bytes, digest_json
 from mm_assets.pipeline.inputs import Chain, Inputs
 from mm_assets.pipeline.matching.pictures import PictureIndex
 from mm_assets.pipeline.matching.questions import QuestionIndex
-from mm_assets.pipeline.matching.stored import looks_in, pictures_in, questions_in, thumbnails_in
+from mm_assets.pipeline.matching.stored import (
+    looks_in,
+    prompt_pictures,
+    questions_in,
+    thumbnails_among,
+    thumbnails_in,
+)
 
 
 @dataclass(frozen=True)
@@ -59,7 +65,7 @@ def find_leaks(inputs: Inputs, partitions: Sequence[tuple[Chain, pa.Table]]) -> 
         key = [chain.file("rows").sha256, digest_bytes(train["row"].to_numpy().tobytes())]
         search = partial(finder.search, chain, train)
         try:
-            pictures, asked = inputs.store.files.memo.remember(["leaks", finder.key, key], search)
+            pictures, asked = inputs.store.files.memo.remember(["leaks 2", finder.key, key], search)
         except MMAssetsError:
             (pictures, asked), unconfirmed = search(exact=True), True
         twins, askers = pictures | twins, dict(asked) | askers
@@ -98,7 +104,8 @@ class _Finder:
         if self._indexes is None:
             looks = {k: v for _, pictures in self._homes for k, v in looks_in(pictures).items()}
             questions = QuestionIndex((one.turns, list(one.pictures.values())) for one in self.rows)
-            self._indexes = PictureIndex(looks, self._thumbnails), questions
+            thumbnails = partial(thumbnails_among, self._inputs, self._homes)
+            self._indexes = PictureIndex(looks, thumbnails), questions
         (index, questions), (pictures, bare) = self._indexes, self._shown(chain, train)
         looks, read = looks_in(pictures), partial(thumbnails_in, self._inputs, chain, pictures)
         copies = index.exact(looks) if exact else index.copies(looks, read)
@@ -115,14 +122,4 @@ class _Finder:
         return [twins, list(askers.items())]
 
     def _shown(self, chain: Chain, samples: pa.Table) -> tuple[pa.Table, np.ndarray]:
-        """These samples' question pictures, and the rows that have none."""
-        pictures = pictures_in(self._inputs.store, chain.file("rows"))
-        wanted = pc.and_not(pc.is_in(pictures["row"], samples["row"]), pictures["generated"])
-        pictures = pictures.filter(wanted)
-        return pictures, np.setdiff1d(samples["row"], pictures["row"])
-
-    def _thumbnails(self, pixels: Collection[str]) -> dict[str, np.ndarray]:
-        found: dict[str, np.ndarray] = {}
-        for chain, pictures in self._homes:
-            found |= thumbnails_in(self._inputs, chain, pictures, set(pixels) - found.keys())
-        return found
+        return prompt_pictures(self._inputs.store, chain.file("rows"), samples["row"])

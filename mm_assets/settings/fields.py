@@ -220,8 +220,8 @@ class ModelSettings(_Group):
 
 class StoreSettings(_Group):
     store: str = _setting(DEFAULT_STORE, "Folder or URL of the store.", min_length=1)
-    split_unit: Literal["group", "images"] = _setting(
-        "group", "`images` keeps rows whose first user turn has the same pictures in one split."
+    split_unit: Literal["images", "group"] = _setting(
+        "images", "`images` keeps rows that share a picture in one split; `group` does not."
     )
     test_fraction: float = _setting(0.01, "Share of a config's groups for `test`.", ge=0, lt=1)
     min_test_groups: int = _setting(1, "Fewest groups of a config in `test`.", ge=0)
@@ -230,7 +230,11 @@ class StoreSettings(_Group):
     min_validation_groups: int = _setting(1, "Fewest groups of a config in `validation`.", ge=0)
     max_validation_groups: int = _setting(100, "Most groups of a config in `validation`.", ge=0)
     max_reject_fraction: float | None = _setting(
-        None, "A config that rejects a larger share of its rows blocks the release.", ge=0, le=1
+        None,
+        "A config that loses a larger share of its rows blocks the release. Unset, half of 20 "
+        "rows or more.",
+        ge=0,
+        le=1,
     )
     lock_timeout: float = _setting(3600.0, "Seconds to wait for another build of the store.", ge=0)
     rebuild_cron: str = _setting("0 2 * * *", "When the rebuild schedule ticks.")

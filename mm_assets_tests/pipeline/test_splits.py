@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 
 from mm_assets import open_cache
 from mm_assets.errors import SourceError, StoreError
-from mm_assets.pipeline.splits import as_units, place
+from mm_assets.pipeline.choosing.placing import place
+from mm_assets.pipeline.splits import as_units
 from mm_assets.settings import Settings
 from mm_assets.store.formats.tables import PLACEMENTS, SPLITS
 from mm_assets.store.last_build import resume_settings

@@ -11,8 +11,8 @@ from mm_assets.lineage.audit.accounting import checked_table
 from mm_assets.lineage.audit.evidence import Evidence
 from mm_assets.lineage.audit.faults import Faults
 from mm_assets.pipeline.splits import UNIT_COLUMNS, Ranked, as_units
-from mm_assets.store.formats.digests import WHOLE, as_hex
-from mm_assets.store.formats.tables import NO_SPLIT, read_table, split_codes
+from mm_assets.store.formats.digests import as_hex
+from mm_assets.store.formats.tables import NO_SPLIT, TRAIN, read_table, split_codes
 from mm_assets.store.ledger import PLACEMENT, as_placements, ledger_folder
 from mm_assets.store.records import FileRef
 from mm_assets.store.releases import Provenance, Release, provenance_name
@@ -26,23 +26,29 @@ def check_placements(evidence: Evidence, faults: Faults) -> None:
     ledger, entries = read or (np.empty(0, PLACEMENT), {})
     unit, prompt = UNIT_COLUMNS[provenance.settings["split_unit"] if provenance else "group"]
     # Format 1 has no prompts, and so no split that a name gave.
-    prompt = prompt if prompt in release.description.tables["samples"] else unit
+    stored = release.description.tables["samples"]
+    names = [name if name in stored else unit for name in (unit, prompt, "prompt_id")]
+    # Only a name needs the wording, which takes memory.
+    by_names = ledger["named"].any() or any(one.source_split for one in release.partitions)
+    names = names if by_names else names[:2]
     sizes: list[int] = []
 
     def partitions() -> Iterator[tuple[pa.Table, int, bool, str | None]]:
         for partition in release.partitions:
-            columns = list(dict.fromkeys([unit, prompt]))
+            columns = list(dict.fromkeys(names))
             samples = checked_table(evidence, partition.files["samples"], columns, faults)
             sizes.append(0 if samples is None else samples.num_rows)
             if samples is not None:
-                yield samples.select([unit, prompt]), 0, True, partition.source_split
+                yield samples.select(names), 0, True, partition.source_split
 
-    ranked = Ranked(as_units(partitions()), ledger, np.empty(0, WHOLE))
+    ranked = Ranked(as_units(partitions()), ledger)
+    drawn_first = ranked.first(ranked.entries[~ledger["named"]], ledger["split"][~ledger["named"]])
     first = np.where(
-        ledger["named"], ranked.once_named[ranked.entries], ranked.drawn[ranked.entries]
+        ledger["named"], ranked.once_named[ranked.entries], drawn_first[ranked.entries]
     )
+    moves = (first != ledger["split"]) & (ledger["split"] != TRAIN)
     for entry, span in entries.items():
-        moved = ledger["unit"][span][first[span] != ledger["split"][span]]
+        moved = ledger["unit"][span][moves[span]]
         faults.add_each(
             entry, "moves units that an earlier entry placed", as_hex(moved).to_pylist()
         )
@@ -65,16 +71,16 @@ def check_placements(evidence: Evidence, faults: Faults) -> None:
                 ids += table[0].take(own - start).to_pylist()
         faults.add_each(name, fault, ids)
 
+    # A name takes only rows of the same wording with it, and so may part a unit.
+    unnamed = listed & ~named & (split != ranked.ever_named())
+    lowest = ranked.lowest((ranked.unit[unnamed], split[unnamed]))
     straddles = np.zeros(ranked.count, np.bool_)
-    straddles[ranked.unit[listed & (split != ranked.lowest((ranked.unit, split))[ranked.unit])]] = 1
+    straddles[ranked.unit[unnamed & (split != lowest[ranked.unit])]] = True
     noun = "groups" if unit == "group_id" else "split units"
     refuse(straddles[ranked.unit], f"has {noun} in more than one split")
     refuse(named & (split != ranked.by_name), "puts rows in another split than their shard's name")
     if read:
-        drawn, unnamed = (
-            ranked.drawn[ranked.unit],
-            ~named & (split != ranked.once_named[ranked.prompt]),
-        )
+        drawn = ranked.drawn[ranked.unit]
         lacking = drawn == NO_SPLIT
         refuse(unnamed & ~lacking & (split != drawn), "puts units in another split than the ledger")
         if not release.partial:

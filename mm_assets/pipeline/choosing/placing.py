@@ -1,59 +1,163 @@
-"""Gives samples their splits, in keeping with the ledger, to which nothing is added."""
+"""Gives each sample its split, from names, earlier placements and a draw. It reads no file."""
 
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 
-from mm_assets.pipeline import splits
-from mm_assets.pipeline.inputs import Chain, Inputs
-from mm_assets.pipeline.splits import SPLIT_SETTINGS, UNIT_COLUMNS, Placing
-from mm_assets.store.contents import Contents
-from mm_assets.store.formats.digests import joined
-from mm_assets.store.formats.tables import read_table
-from mm_assets.store.ledger import PLACEMENT, Ledger, as_placements, open_ledger
-from mm_assets.store.records import Damaged
-from mm_assets.store.releases import Provenance, read_release, readable_provenances
-from mm_assets.store.store import Store
+from mm_assets.pipeline.choosing.draw import Draw
+from mm_assets.pipeline.splits import Ranked, Units, either
+from mm_assets.settings import Settings
+from mm_assets.store.formats.digests import WHOLE
+from mm_assets.store.formats.tables import NO_SPLIT, TRAIN
+from mm_assets.store.ledger import PLACEMENT
+
+_STEP = 1 << 20
+_NONE = np.empty(0, WHOLE)
+_SEARCHES = 12
+"""Each reads every partition, and follows chains of copies one link further."""
 
 
-def place_samples(
-    inputs: Inputs, chains: Sequence[Chain], in_draw: np.ndarray
-) -> tuple[Ledger, Placing]:
-    store, settings = inputs.store, inputs.settings
-    earlier, columns = readable_provenances(store), UNIT_COLUMNS[settings.split_unit]
-    expected = [file for provenance in earlier for file in provenance.ledger]
-    ledger, placements = open_ledger(store, settings.pick(*SPLIT_SETTINGS), expected)
-    configs = {name: n for n, name in enumerate(sorted({one.shard.config for one in chains}))}
-    units = splits.as_units(
-        (
-            read_table(store, chain.file("samples"), columns),
-            configs[chain.shard.config],
-            splits.follows_names(chain.facts, settings),
-            splits.source_split(chain.facts, settings),
-        )
-        for chain in chains
+@dataclass(frozen=True)
+class Links:
+    """What ties samples together, beyond their prompts."""
+
+    owners: np.ndarray
+    pictures: np.ndarray
+    """A sample for each use of a picture, and the prompt that the picture would be alone."""
+    search: Callable[[np.ndarray], np.ndarray]
+    """Gives pairs of samples, (2, pairs), that connect the given ones with all their copies."""
+
+
+@dataclass(frozen=True)
+class Placing:
+    splits: np.ndarray
+    """Each sample's code. One that is not in the draw has a split only if its cluster has."""
+    entries: np.ndarray
+    """The placements that make them stick, and that the ledger lacks."""
+    by_a_name: bool
+    """Whether a name gave any its split, now or earlier."""
+    moves_to_train: bool
+    """Whether any of the entries takes back what the ledger held out."""
+    followers: int
+    """Samples that are held out because another row of their group is under such a name."""
+
+
+def place(
+    units: Units,
+    ledger: np.ndarray,
+    inherited: np.ndarray,
+    settings: Settings,
+    in_draw: np.ndarray,
+    links: Links | None = None,
+) -> Placing:
+    """`inherited` are further placements, which count after the ledger's, and join it.
+
+    With `links`, no drawn sample is connected with one that is, or ever was, in `train`.
+    """
+    owners, pictures = (links.owners, links.pictures) if links else (np.empty(0, int), _NONE)
+    ranked = Ranked(units, ledger, inherited["unit"], pictures)
+    (handed, shown), unit, prompt = ranked.others, ranked.unit, ranked.prompt
+    handed_down, handed_names = (
+        (handed[chosen], inherited["split"][chosen])
+        for chosen in (~inherited["named"], inherited["named"])
     )
-    inherited = _inherited(store, ledger, earlier, columns[1])
-    return ledger, splits.place(units, placements, inherited, settings, in_draw)
+    once_named = either(ranked.ever_named(), ranked.lowest(handed_names)[ranked.worded])
+    given = either(ranked.by_name, np.where(units.follows, once_named, NO_SPLIT))
+    known = either(ranked.drawn, ranked.lowest(handed_down))
+    draw = Draw(units, ranked, in_draw, settings)
+    if links:
+        known[handed_down[0][handed_down[1] == TRAIN]] = TRAIN
+        edges = [np.stack([prompt[owners], shown]), np.stack([unit, prompt])[:, unit != prompt]]
+        codes = _apart_from_train(draw, ranked, given, known, edges, links.search)
+    else:
+        codes = draw.fill(either(given, either(known[unit], known[prompt])), prompt)
+        codes = either(codes, ranked.first(prompt[in_draw], codes[in_draw])[prompt])
+
+    own = np.where(given == NO_SPLIT, codes, NO_SPLIT)
+    drawn = ranked.lowest((unit, own), (prompt, own), (shown, own[owners]), handed_down)
+    named = ranked.lowest((ranked.worded, given), handed_names)
+    taken_back = (drawn == TRAIN) & (ranked.drawn > TRAIN) & bool(links)
+    drawn[(ranked.drawn != NO_SPLIT) & ~taken_back] = NO_SPLIT
+    named[ranked.once_named != NO_SPLIT] = NO_SPLIT
+    numbers = (unit, prompt, ranked.worded, handed, shown)
+    digests = (units.unit, units.prompt, units.worded, inherited["unit"], pictures)
+    sources = {id(pair[1]): pair for pair in zip(numbers, digests, strict=True)}
+    return Placing(
+        codes,
+        _as_entries([drawn, named], list(sources.values())),
+        by_a_name=bool((given != NO_SPLIT).any()),
+        moves_to_train=bool(taken_back.any()),
+        followers=int(((ranked.by_name != NO_SPLIT) & (ranked.by_name != units.named)).sum()),
+    )
 
 
-def placements_of(contents: Contents, column: str) -> np.ndarray:
-    """Each sample's value in `column`, and its split."""
-    return joined((as_placements(table) for _, table in contents.listed([column])), PLACEMENT)
-
-
-def _inherited(
-    store: Store, ledger: Ledger, earlier: Sequence[Provenance], column: str
+def _apart_from_train(
+    draw: Draw,
+    ranked: Ranked,
+    given: np.ndarray,
+    known: np.ndarray,
+    edges: list[np.ndarray],
+    search: Callable[[np.ndarray], np.ndarray],
 ) -> np.ndarray:
-    """Format 1 placed groups but not prompts, so the first upgrade reads those off releases."""
-    found = []
-    for provenance in earlier:
-        if any(file.name.startswith(ledger.folder) for file in provenance.ledger):
-            with suppress(Damaged):
-                release = read_release(store, provenance.release)
-                if not release.partial and release.format > 1:
-                    return np.empty(0, PLACEMENT)
-                if not release.partial:
-                    found.append(placements_of(Contents(store, release.id), column))
-    return joined(found, PLACEMENT)
+    """Draws, looks for the copies of what it drew, and draws again until it finds no more.
+
+    `edges` are pairs of ranks. Near-copies are costly to find, so only held-out samples' are.
+    """
+    searched = given != NO_SPLIT
+    for attempt in range(_SEARCHES + 1):
+        clusters = _clusters(ranked.count, np.concatenate(edges, axis=1))
+        cluster, placed = clusters[ranked.prompt], ranked.highest(clusters, known)
+        placed[clusters[known == TRAIN]] = placed[draw.large(cluster)] = TRAIN
+        if attempt == _SEARCHES:
+            placed[cluster[~searched]] = TRAIN
+        fixed = either(given, placed[cluster])
+        codes = _whole(draw.fill(fixed, cluster), given, cluster, ranked)
+        if not (wanted := (codes > TRAIN) & ~searched).any():
+            break
+        if attempt:  # Clusters have been turned down, so those next in line are searched too.
+            ahead = draw.fill(fixed, cluster, times=min(attempt + 1, 4))
+            wanted |= (_whole(ahead, given, cluster, ranked) > TRAIN) & ~searched
+        searched |= wanted
+        found = ranked.prompt[search(np.flatnonzero(wanted))]
+        edges.append(found := found[:, clusters[found[0]] != clusters[found[1]]])
+        if not found.size:
+            break
+    return codes
+
+
+def _whole(codes: np.ndarray, given: np.ndarray, cluster: np.ndarray, ranked: Ranked) -> np.ndarray:
+    """With their clusters' codes for the samples that are not in the draw."""
+    drawn = given == NO_SPLIT
+    return either(codes, ranked.lowest((cluster[drawn], codes[drawn]))[cluster])
+
+
+def _clusters(count: int, edges: np.ndarray) -> np.ndarray:
+    """For each rank, the lowest that the edges connect it with."""
+    lowest = np.arange(count, dtype=np.uint32)
+    if edges.size:
+        from scipy.sparse import coo_array
+        from scipy.sparse.csgraph import connected_components
+
+        nodes, ends = np.unique(edges.ravel(), return_inverse=True)
+        pairs = tuple(ends.reshape(2, -1))
+        graph = coo_array((np.ones(edges.shape[1], np.bool_), pairs), (len(nodes), len(nodes)))
+        parts = connected_components(graph, directed=False)[1]
+        lowest[nodes] = nodes[np.unique(parts, return_index=True)[1]][parts]
+    return lowest
+
+
+def _as_entries(
+    tables: list[np.ndarray], sources: list[tuple[np.ndarray, np.ndarray]]
+) -> np.ndarray:
+    """The tables are of drawn splits and of named ones. Each source has ranks and their digests."""
+    sizes = [int((table != NO_SPLIT).sum()) for table in tables]
+    entries = np.empty(sum(sizes), PLACEMENT)
+    for named, (table, own) in enumerate(zip(tables, np.split(entries, sizes[:1]), strict=True)):
+        has = table != NO_SPLIT
+        own["split"], own["named"], places = table[has], named, has.cumsum(dtype=np.uint32) - 1
+        for numbers, digests in sources if len(own) else ():
+            for part in (slice(start, start + _STEP) for start in range(0, len(numbers), _STEP)):
+                chosen = has[numbers[part]]
+                own["unit"][places[numbers[part][chosen]]] = digests[part][chosen]
+    return entries

@@ -11,9 +11,9 @@ import pyarrow as pa
 from mm_assets.io.digests import digest_json
 from mm_assets.pipeline.choosing import where
 from mm_assets.pipeline.choosing.excluded import excluded_rows
-from mm_assets.pipeline.choosing.placing import place_samples
+from mm_assets.pipeline.choosing.placements import place_samples
+from mm_assets.pipeline.choosing.placing import Placing
 from mm_assets.pipeline.inputs import Chain, Inputs
-from mm_assets.pipeline.splits import Placing
 from mm_assets.store.formats.digests import SHORT, as_digests, joined, ranks
 from mm_assets.store.formats.tables import REJECTS, read_table
 from mm_assets.store.ledger import Ledger

@@ -5,6 +5,7 @@ The hash only proposes pairs: it also matches two positions of one chess game. P
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -37,13 +38,37 @@ class PictureIndex:
         if pairs:
             from mm_assets.sources.pictures.looks import copy_gap
 
-            theirs = thumbnails({name for name, _ in pairs})
-            if unread := {name for _, name in pairs} - self._thumbnails.keys():
-                self._thumbnails.update(self._read(unread))
+            theirs = self._load(pairs, thumbnails)
             measured = ((copy_gap(theirs[a], self._thumbnails[b]), a, b) for a, b in pairs)
             for _, name, copy in sorted(pair for pair in measured if pair[0] is not None):
                 found[name].append(copy)
         return dict(found)
+
+    def links(self, looks: Looks, thumbnails: Thumbnails) -> list[tuple[str, str]]:
+        """Enough pairs of a picture and its copy in the index to connect all copies.
+
+        A pair that others connect already is not compared, so many copies cost little.
+        """
+        found, pairs = [(name, name) for name in self.exact(looks)], list(self._candidates(looks))
+        if pairs:
+            from scipy.cluster.hierarchy import DisjointSet
+
+            from mm_assets.sources.pictures.looks import copy_gap
+
+            theirs, connected = self._load(pairs, thumbnails), DisjointSet(chain(*pairs))
+            for name, copy in (pair for pair in pairs if not connected.connected(*pair)):
+                if copy_gap(theirs[name], self._thumbnails[copy]) is not None:
+                    connected.merge(name, copy)
+                    found.append((name, copy))
+        return found
+
+    def _load(
+        self, pairs: list[tuple[str, str]], thumbnails: Thumbnails
+    ) -> Mapping[str, np.ndarray]:
+        """Reads the thumbnails of both sides, and returns those that are not the index's."""
+        if unread := {name for _, name in pairs} - self._thumbnails.keys():
+            self._thumbnails.update(self._read(unread))
+        return thumbnails({name for name, _ in pairs})
 
     def _candidates(self, looks: Looks) -> Iterator[tuple[str, str]]:
         from mm_assets.sources.pictures.looks import MOST_LEVELS

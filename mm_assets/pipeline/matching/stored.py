@@ -34,6 +34,15 @@ def pictures_in(store: Store, rows: FileRef) -> pa.Table:
     )
 
 
+def prompt_pictures(store: Store, rows: FileRef, numbers: Any) -> tuple[pa.Table, np.ndarray]:
+    """The pictures that these rows show and do not teach, and the rows that have none."""
+    pictures = pictures_in(store, rows)
+    pictures = pictures.filter(
+        pc.and_not(pc.is_in(pictures["row"], numbers), pictures["generated"])
+    )
+    return pictures, np.setdiff1d(numbers, pictures["row"])
+
+
 def looks_in(pictures: pa.Table) -> dict[str, str | None]:
     return dict(zip(pictures["pixels"].to_pylist(), pictures["looks"].to_pylist(), strict=True))
 
@@ -55,6 +64,16 @@ def thumbnails_in(
         wanted[picture["row"]][picture["key"]] = picture["pixels"]
     rows = chain.rows(inputs.source, wanted) if wanted else ()
     return read_thumbnails(rows, wanted, inputs.settings.decode, chain.shard.path)
+
+
+def thumbnails_among(
+    inputs: Inputs, homes: Iterable[tuple[Chain, pa.Table]], pixels: Collection[str]
+) -> dict[str, np.ndarray]:
+    """Each of the `homes` is a partition with some of its pictures."""
+    found: dict[str, np.ndarray] = {}
+    for chain, pictures in homes:
+        found |= thumbnails_in(inputs, chain, pictures, set(pixels) - found.keys())
+    return found
 
 
 def _asked(row: dict[str, Any]) -> list[str]:

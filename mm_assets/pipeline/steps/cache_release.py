@@ -2,14 +2,10 @@
 
 import time
 from collections.abc import Sequence
-from contextlib import suppress
-
-import numpy as np
 
 from mm_assets.io.digests import digest_json
 from mm_assets.pipeline.authorship import maker
-from mm_assets.pipeline.choosing.placing import placements_of
-from mm_assets.pipeline.choosing.selection import Selection
+from mm_assets.pipeline.choosing.moves import count_moves
 from mm_assets.pipeline.inputs import Chain, Inputs
 from mm_assets.pipeline.rejects import refuse_many_rejects
 from mm_assets.pipeline.splits import SPLIT_SETTINGS, source_split
@@ -20,14 +16,11 @@ from mm_assets.pipeline.steps.split_manifest import ATTACHMENTS, Manifest
 from mm_assets.pipeline.steps.stage import ModelStage
 from mm_assets.settings.fields import MODEL_PLACES, SOURCE_PLACES
 from mm_assets.store import releases
-from mm_assets.store.contents import Contents
 from mm_assets.store.description import ID_SCHEME, Description, FeatureSet, StageSpec
-from mm_assets.store.formats.digests import WHOLE, as_digests, joined, ranks
-from mm_assets.store.formats.tables import TABLES, read_table
+from mm_assets.store.formats.tables import TABLES
 from mm_assets.store.receipts import Receipt, Work
 from mm_assets.store.records import Damaged
 from mm_assets.store.releases import Partition, Provenance, Release
-from mm_assets.store.store import Store
 
 NAME = "cache_release"
 LOCATIONS = (*SOURCE_PLACES, *MODEL_PLACES, "datasets", "eval_sets")
@@ -138,7 +131,7 @@ def publish_release(
     inputs.exclusions.journal.mend()
     if not release.partial:
         ledger.append(manifest.selection.placed.entries)
-    left_train = _groups_that_left_train(store, release, manifest.selection)
+    moves = count_moves(store, release, manifest.selection)
     had = {one.shard for one in current[0].partitions} if current and not release.partial else set()
     made = maker(run_id, time.monotonic() - started)
     try:
@@ -163,7 +156,7 @@ def publish_release(
         summary={
             **counts,
             "partial": release.partial,
-            "groups_left_train": left_train,
+            **moves,
             "shards_removed": len(had - {chain.shard.path for chain in chains}),
         },
     )
@@ -199,29 +192,3 @@ def _describe(inputs: Inputs) -> Description:
         manifest_reads=list(split_manifest.MANIFEST_INPUTS),
         ledger_settings=list(SPLIT_SETTINGS),
     )
-
-
-def _groups_that_left_train(store: Store, release: Release, selection: Selection) -> int:
-    """Held-out groups that were only in train in the latest release that had them."""
-    earlier, placed = releases.readable_provenances(store), selection.placed
-    # A trial that is not current has had no say.
-    earlier = [p for p in earlier if not p.summary["partial"]] or earlier
-    one_ledger = all(
-        p.ledger and p.ledger[0].name.startswith(selection.ledger.folder) for p in earlier
-    )
-    if not earlier or (one_ledger and not placed.by_a_name):
-        return 0
-    tables = (read_table(store, one.files["samples"], ["prompt_id"]) for one in release.partitions)
-    held_out = joined((as_digests(table[0], WHOLE) for table in tables), WHOLE)
-    held_out, left = held_out[(placed.splits > 0) & selection.kept], 0
-    for provenance in earlier:
-        with suppress(Damaged):
-            before = placements_of(Contents(store, provenance.release), "prompt_id")
-            (now, then), count = ranks(held_out, before["unit"])
-            had, held, asked = np.zeros((3, count), np.bool_)
-            had[then] = held[then[before["split"] > 0]] = asked[now] = True
-            left += int((asked & had & ~held).sum())
-            held_out = held_out[~had[now]]
-        if not len(held_out):
-            break
-    return left

@@ -33,7 +33,7 @@ from mm_assets.store.formats.tables import (
 from mm_assets.store.receipts import Receipt, Work
 
 NAME = "split_manifest"
-VERSION = 4
+VERSION = 5
 MANIFEST_INPUTS = ("samples", "row_rejects", "token_rejects")
 ATTACHMENTS = ("index", "left_out")
 

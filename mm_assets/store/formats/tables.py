@@ -13,7 +13,7 @@ from mm_assets.store.records import FileRef
 from mm_assets.store.store import Store
 
 SPLITS = ("train", "validation", "test")
-NO_SPLIT = -1
+NO_SPLIT, TRAIN = -1, 0
 """Among codes, which are places in `SPLITS`."""
 
 _BATCH_ROWS = 256
