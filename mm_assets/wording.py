@@ -1,6 +1,18 @@
-"""Counts and lists, as every message gives them."""
+"""Counts, lists and users' text, as every message gives them."""
 
+import re
 from collections.abc import Sequence
+
+# Joiners (U+200C, U+200D) and variation selectors are not here, since scripts and emoji need them.
+_UNSEEN = re.compile(
+    r"(?P<flag>\U0001f3f4[\U000e0061-\U000e007a]{2}[\U000e0030-\U000e007a]{1,4}\U000e007f)|["
+    r"\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029"  # controls, and separators of lines
+    r"\u061c\u200e\u200f\u202a-\u202e\u2066-\u206f"  # directions
+    r"\xad\u200b\u2060-\u2065\ufeff\ufff9-\ufffb\U0001d173-\U0001d17a"  # no width
+    r"\u115f\u1160\u3164\uffa0"  # blank letters
+    r"\U000e0000-\U000e007f"  # tags, which hide text unless they spell a flag such as Scotland's
+    r"\ud800-\udfff]"  # halves of surrogate pairs
+)
 
 
 def counted(count: int, noun: str) -> str:
@@ -15,3 +27,8 @@ def some(names: Sequence[str], most: int = 3) -> str:
 def printable(text: str) -> str:
     """Text that can be written as UTF-8, even if it holds half a surrogate pair."""
     return text.encode(errors="backslashreplace").decode()
+
+
+def plain(value: object) -> str:
+    """With an escape for each character that would steer a screen, or hide from its reader."""
+    return _UNSEEN.sub(lambda match: match["flag"] or ascii(match[0])[1:-1], str(value))

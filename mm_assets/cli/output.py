@@ -2,7 +2,6 @@
 
 import functools
 import json
-import re
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
@@ -17,8 +16,8 @@ from rich.table import Table
 from mm_assets.cli.interruption import answering_interrupts
 from mm_assets.errors import MMAssetsError, SettingsError
 from mm_assets.io.disk import explained_disk_errors
+from mm_assets.wording import plain
 
-_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _UNBOUNDED = 10_000
 
 
@@ -28,10 +27,6 @@ def console(*, stderr: bool = False) -> Console:
     if not made.is_terminal:
         made.width = _UNBOUNDED
     return made
-
-
-def plain(value: object) -> str:
-    return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], str(value))
 
 
 def say(text: str = "", *, style: str | None = None, stderr: bool = False) -> None:
@@ -50,7 +45,7 @@ def print_table(
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for column, header in enumerate(headers):
         numeric = all(isinstance(row[column], int) for row in rows)
-        table.add_column(header, justify="right" if numeric else "left", overflow="fold")
+        table.add_column(plain(header), justify="right" if numeric else "left", overflow="fold")
     for row in [*rows, total] if total else rows:
         cells = [f"{cell:,}" if isinstance(cell, int) else plain(cell) for cell in row]
         table.add_row(*cells, style="bold" if row is total else None)
@@ -81,6 +76,8 @@ def reporting_errors(command: Callable[..., None]) -> Callable[..., None]:
         except (MMAssetsError, KeyboardInterrupt) as error:
             fail(error, options.get("as_json", False))
         except Exception as error:
+            if notes := getattr(error, "__notes__", None):  # They name the user's files.
+                error.__notes__ = list(map(plain, notes))
             if options.get("as_json") and not isinstance(error, typer.Exit):
                 print_json({"error": " ".join("".join(format_exception_only(error)).split())})
             raise
