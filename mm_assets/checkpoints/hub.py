@@ -1,9 +1,10 @@
 """One commit of a Hub repository. Files are fetched one by one into the usual Hub cache."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import httpx2
 import huggingface_hub as hub
@@ -13,6 +14,9 @@ from mm_assets.checkpoints.files import COMMIT, is_read
 from mm_assets.checkpoints.weights import shapes_in
 from mm_assets.errors import ModelError
 from mm_assets.io.digests import Memo
+from mm_assets.io.rate_limits import RateLimited, outlasting_limits
+
+T = TypeVar("T")
 
 _FAILURES = (OSError, httpx2.HTTPError, errors.EntryNotFoundError)
 _LONGEST_WAIT = 60
@@ -35,19 +39,20 @@ class HubRepository:
     def path(self, name: str) -> Path:
         if path := self._cached(name, self.revision):
             return path
-        with self._fetching(name):
+
+        def download() -> Path:
             # A download retries for half a minute; this one request fails at once.
             url = hub.hf_hub_url(self.location, name, revision=self.revision)
             hub.get_hf_file_metadata(url)
             return Path(hub.hf_hub_download(self.location, name, revision=self.revision))
 
+        return self._fetch(name, download)
+
     def tensor_shapes(self, name: str) -> dict[str, tuple[int, ...]]:
         if path := self._cached(name, self.revision):
             return shapes_in(path)
-        with self._fetching(name):
-            header = hub.HfApi().parse_safetensors_file_metadata(
-                self.location, name, revision=self.revision, timeout=self._timeout
-            )
+        parse = partial(hub.HfApi().parse_safetensors_file_metadata, timeout=self._timeout)
+        header = self._fetch(name, lambda: parse(self.location, name, revision=self.revision))
         return {tensor: tuple(entry.shape) for tensor, entry in header.tensors.items()}
 
     def state(self, subfolder: str = "") -> Any:
@@ -62,7 +67,12 @@ class HubRepository:
             return revision, names
         api = hub.HfApi()
         try:
-            found = api.model_info(self.location, revision=revision, timeout=self._timeout)
+            found = outlasting_limits(
+                lambda: api.model_info(self.location, revision=revision, timeout=self._timeout)
+            )
+        except RateLimited as error:
+            # The Hub is there, and may have a newer commit than the local cache.
+            raise ModelError(f"{self.location} cannot be looked up: {error}.") from error
         except errors.HFValidationError as error:
             raise ModelError(
                 f"{self.location} is neither a folder nor a Hub id. Check the path."
@@ -79,7 +89,7 @@ class HubRepository:
         if self._cached_commit(revision) != commit:
             # Records the name in the Hub cache, which a download by commit does not do.
             with contextlib.suppress(*_FAILURES):
-                api.resolve_revision(self.location, revision=revision)
+                outlasting_limits(lambda: api.resolve_revision(self.location, revision=revision))
         return commit, names
 
     def _resolve_offline(self, revision: str) -> tuple[str, list[str]]:
@@ -105,8 +115,7 @@ class HubRepository:
             'Check the name; for a private or gated model, get access and run "hf auth login".'
         )
 
-    @contextlib.contextmanager
-    def _fetching(self, name: str) -> Iterator[None]:
+    def _fetch(self, name: str, request: Callable[[], T]) -> T:
         def failure(cause: str) -> ModelError:
             return ModelError(
                 f"{name} of {self.location} is not in the local Hub cache and cannot be fetched "
@@ -117,7 +126,9 @@ class HubRepository:
         if self._outage:
             raise failure(self._outage)
         try:
-            yield
+            return outlasting_limits(request)
+        except RateLimited as error:
+            raise ModelError(f"{name} of {self.location} cannot be fetched: {error}.") from error
         except (*_FAILURES, errors.SafetensorsParsingError) as error:
             raise failure(_first_line(error)) from error
 

@@ -11,6 +11,7 @@ from urllib.parse import quote, unquote
 from mm_assets.errors import SourceError
 from mm_assets.io.digests import Memo
 from mm_assets.io.folder import FileState, wanted_sizes
+from mm_assets.io.rate_limits import outlasting_limits
 from mm_assets.io.retries import BUGS, describe
 from mm_assets.libraries import require_library
 
@@ -19,11 +20,13 @@ _URL = re.compile(
     r"(?:@(?P<revision>refs/convert/[\w.-]+|refs/pr/\d+|[^/]+))?(?:/(?P<folder>.*?))?/*"
 )
 _TIMEOUT_SECONDS = 60
+_RETRIED = (408, 500, 502, 503, 504)
+"""Not 429, for which huggingface_hub reads no date and sets no bound."""
 _ACCESS = 'for a private or gated dataset, accept its terms and run "hf auth login" or set HF_TOKEN'
 
 
 class HubFolder:
-    """huggingface_hub follows the pages, waits out rate limits and bounds the retries.
+    """huggingface_hub signs each request, and retries one that breaks.
 
     Its `HfFileSystem` lists with no time limit, and takes a whole file for the range that it asked
     of a mirror that ignores ranges.
@@ -76,7 +79,8 @@ class HubFolder:
     def read(self, path: str, start: int, end: int) -> bytes:
         url = f"datasets/{self._repo}/resolve/{self._resolve()}/{quote(self._in_repo(path))}"
         # A range counts stored bytes, so the answer must not be compressed on its way.
-        response = _get(url, {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"})
+        headers = {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"}
+        response = _get(_hub_url(url), headers)
         return response.content if response.status_code == 206 else response.content[start:end]
 
     def _in_repo(self, path: str) -> str:
@@ -88,7 +92,8 @@ class HubFolder:
         with self._lock:
             if self._commit is None:
                 revision = quote(self._revision, safe="")
-                response = _get(f"api/datasets/{self._repo}/revision/{revision}?expand=sha", {})
+                url = _hub_url(f"api/datasets/{self._repo}/revision/{revision}?expand=sha")
+                response = _get(url, {})
                 with _as_os_error():
                     self._commit = str(response.json()["sha"])
             return self._commit
@@ -105,12 +110,14 @@ class HubFolder:
 
     def _list(self) -> list[list[Any]]:
         from huggingface_hub import RepoFile
-        from huggingface_hub.utils import build_hf_headers, paginate
 
-        url = _hub_url(f"api/datasets/{self._repo}/tree/{self._resolve()}")
-        with _as_os_error():
-            tree = paginate(url, {"recursive": True}, build_hf_headers(), _TIMEOUT_SECONDS)
-            files = [RepoFile(**item) for item in tree if item["type"] == "file"]
+        url = _hub_url(f"api/datasets/{self._repo}/tree/{self._resolve()}?recursive=true")
+        files: list[RepoFile] = []
+        while url:
+            page = _get(url, {})
+            with _as_os_error():
+                files += (RepoFile(**item) for item in page.json() if item["type"] == "file")
+            url = page.links.get("next", {}).get("url")
         digests = [file.lfs.sha256 if file.lfs else None for file in files]
         if not all(digest is None or re.fullmatch(r"[0-9a-f]{64}", digest) for digest in digests):
             raise OSError(f"the Hub hides the digests of its files; {_ACCESS}")
@@ -123,18 +130,22 @@ def _hub_url(path: str) -> str:
     return f"{constants.ENDPOINT}/{path}"
 
 
-def _get(path: str, headers: dict[str, str]) -> Any:
+def _get(url: str, headers: dict[str, str]) -> Any:
     from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_backoff
 
-    with _as_os_error():
+    def request() -> Any:
         response = http_backoff(
             "GET",
-            _hub_url(path),
+            url,
+            retry_on_status_codes=_RETRIED,
             headers=build_hf_headers() | headers,
             timeout=_TIMEOUT_SECONDS,
         )
         hf_raise_for_status(response)
         return response
+
+    with _as_os_error():
+        return outlasting_limits(request)
 
 
 @contextmanager

@@ -7,12 +7,18 @@ import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import Any, TypeVar
+
+from mm_assets.io.rate_limits import asked_wait
+from mm_assets.wording import plain
 
 T = TypeVar("T")
 
 PAUSES = (0.25, 0.5, 1.0, 2.0, 4.0, 8.0, 15.0, 30.0)
 """Seconds between attempts: a minute in all, which outlasts the restart of a server."""
+
+LONGEST_PAUSE = 60.0
+"""Seconds to which a server's Retry-After may stretch one pause."""
 
 BUGS = (TypeError, AttributeError, MemoryError)
 """Never a server's doing, so they keep their traceback."""
@@ -47,8 +53,10 @@ def retrying(action: Callable[[], T], what: str) -> T:
             except Exception as error:
                 if not _is_transient(error):
                     raise
-                _log.warning("Trying again after a failure in %s: %s", what, describe(error))
-                time.sleep(pause * random.uniform(0.8, 1.2))
+                _log.warning(plain(f"Trying again after a failure in {what}: {describe(error)}"))
+                headers = _s3_response(error).get("ResponseMetadata", {}).get("HTTPHeaders", {})
+                asked = min(asked_wait(headers) or 0, LONGEST_PAUSE)
+                time.sleep(max(pause * random.uniform(0.8, 1.2), asked))
         return action()
 
 
@@ -80,11 +88,14 @@ def describe(error: BaseException) -> str:
 
 def s3_answer(error: BaseException) -> tuple[int | None, str | None]:
     """The HTTP status and the S3 code behind an error of s3fs."""
-    response = getattr(error.__cause__ or error, "response", None)
-    if not isinstance(response, dict):
-        return None, None
+    response = _s3_response(error)
     status = response.get("ResponseMetadata", {}).get("HTTPStatusCode")
     return status, response.get("Error", {}).get("Code")
+
+
+def _s3_response(error: BaseException) -> dict[str, Any]:
+    response = getattr(error.__cause__ or error, "response", None)
+    return response if isinstance(response, dict) else {}
 
 
 def _is_transient(error: BaseException) -> bool:

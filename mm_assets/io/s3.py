@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import os
 import time
 import uuid
 from email.utils import parsedate_to_datetime
@@ -218,7 +219,10 @@ class S3Bucket(Bucket):
         import s3fs
 
         chosen = fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
-        config = _CONFIG | chosen | ({} if self._patient else _HASTY)
+        # GCS refuses the checksums that botocore otherwise adds to every write.
+        checksums = os.environ.get("AWS_REQUEST_CHECKSUM_CALCULATION", "when_required")
+        config = _CONFIG | {"request_checksum_calculation": checksums}
+        config |= chosen | ({} if self._patient else _HASTY)
         client = s3fs.S3FileSystem(use_listings_cache=False, config_kwargs=config)
         client.retries = 1
         return client

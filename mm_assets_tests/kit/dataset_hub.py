@@ -26,6 +26,8 @@ class StandInHub(ThreadingHTTPServer):
         """When set, every request to the Hub itself must carry it."""
         self.mishaps = []
         """Each spoils one download: an HTTP status, or `cut` for a connection that breaks."""
+        self.limits = []
+        """One for each coming request: the headers of a 429, or None to answer it."""
 
     def publish(self, repo, folder, branch="main"):
         """Commits the folder's files to the dataset, and returns the commit."""
@@ -40,6 +42,8 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, url = self.server, urlsplit(self.path)
         hub.requests.append(url.path)
+        if hub.limits and (limit := hub.limits.pop(0)) is not None:
+            return self._send(429, **limit)
         parts = [unquote(part) for part in url.path.split("/")[1:]]
         if parts[0] == "download":
             return self._download(hub.commits[parts[1]]["/".join(parts[2:])])

@@ -19,6 +19,8 @@ class Hub(ThreadingHTTPServer):
         self.requests: list[str] = []
         self.downloads: list[str] = []
         """Files that were sent whole."""
+        self.limits: list[dict[str, str] | None] = []
+        """One for each coming request: the headers of a 429, or None to answer it."""
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def publish(self, folder: Path, name: str = "main") -> str:
@@ -36,6 +38,8 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_GET(self) -> None:
         self.server.requests.append(self.path)
+        if self.server.limits and (limit := self.server.limits.pop(0)) is not None:
+            return self._send(429, limit)
         route = self.path.partition("?")[0]
         info = re.fullmatch(f"/api/models/{REPOSITORY}(?:/revision/(.+))?", route)
         file = re.fullmatch(f"/{REPOSITORY}/resolve/([^/]+)/(.+)", route)

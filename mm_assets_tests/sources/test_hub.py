@@ -88,6 +88,24 @@ def test_a_rate_limit_is_waited_out_and_a_cut_download_is_repeated(hub, folder, 
     assert 7 <= pauses[0] <= 8
 
 
+def test_every_request_waits_as_retry_after_says(hub, folder, pauses):
+    write_shard(folder / "Maze" / "2.parquet", ROWS)
+    hub.publish("lab/zebra", folder)
+    hub.limits = [{"Retry-After": "90"}, None, None] * 100
+    assert results(URL) == results(folder)
+    assert set(pauses) == {90}
+    limited = hub.requests[::3]
+    assert all(any(kind in path for path in limited) for kind in ("revision", "tree", "resolve"))
+
+
+def test_a_rate_limit_that_lasts_too_long_is_named_at_once(hub, folder, pauses):
+    hub.publish("lab/zebra", folder)
+    hub.limits = [{"Retry-After": "Fri, 01 Jan 2100 00:00:00 GMT"}]
+    with pytest.raises(SourceError, match=r"429.*HF_TOKEN"):
+        open_source(URL).shards()
+    assert pauses == []
+
+
 def test_retries_end_and_the_failure_holds_no_signed_url(hub, folder, pauses):
     hub.publish("lab/zebra", folder)
     hub.mishaps = [503] * 100

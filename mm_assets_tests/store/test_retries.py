@@ -25,9 +25,10 @@ def failing(*errors):
     return action
 
 
-def from_s3(code, status):
+def from_s3(code, status, headers=None):
     translate = pytest.importorskip("s3fs.errors").translate_boto_error
-    answer = {"Error": {"Code": code}, "ResponseMetadata": {"HTTPStatusCode": status}}
+    metadata = {"HTTPStatusCode": status, "HTTPHeaders": headers or {}}
+    answer = {"Error": {"Code": code}, "ResponseMetadata": metadata}
     return translate(pytest.importorskip("botocore.exceptions").ClientError(answer, "GetObject"))
 
 
@@ -44,6 +45,12 @@ def test_s3_is_asked_again_only_where_it_may_answer_otherwise(pauses):
         with pytest.raises(OSError, match=code):
             retrying(failing(from_s3(code, status)), "reading")
     assert len(pauses) == 2
+
+
+def test_a_bucket_that_asks_for_a_longer_pause_gets_up_to_a_minute(pauses):
+    errors = [from_s3("SlowDown", 429, {"retry-after": wait}) for wait in ("20", "9000")]
+    assert retrying(failing(*errors), "reading") == "done"
+    assert pauses == [20, 60]
 
 
 @pytest.mark.parametrize("error", [KeyError("bug"), OSError(errno.ENOSPC, "full")])

@@ -1,0 +1,61 @@
+"""A 429 from the Hub is no outage: the request is made again when the Hub says that it may be."""
+
+import logging
+import re
+import time
+from collections.abc import Callable, Mapping
+from email.utils import mktime_tz, parsedate_tz
+from typing import TypeVar
+
+T = TypeVar("T")
+
+PATIENCE = 600.0
+"""Seconds that one request waits in all: two of the Hub's windows of five minutes."""
+
+_log = logging.getLogger(__name__)
+
+
+class RateLimited(OSError):
+    """The Hub asks for a longer wait than `PATIENCE`."""
+
+
+def outlasting_limits(request: Callable[[], T]) -> T:
+    waited = 0.0
+    while True:
+        try:
+            return request()
+        except Exception as error:
+            if (headers := _headers_of_429(error)) is None:
+                raise
+        asked = asked_wait(headers)
+        # Where the Hub names no time, the waits double.
+        wait = max(min(waited, 60) if asked is None else asked, 1)
+        if (waited := waited + wait) > PATIENCE:
+            raise RateLimited(
+                f"the Hub limits the rate of requests (429) for over {PATIENCE / 60:.0f} minutes. "
+                'Try again later; with "hf auth login" or HF_TOKEN the limit is higher'
+            )
+        _log.warning("The Hub limits the rate of requests. Waiting %.0f s.", wait)
+        time.sleep(wait)
+
+
+def asked_wait(headers: Mapping[str, str]) -> float | None:
+    """Seconds, from Retry-After as a number or a date, or else from the Hub's own RateLimit."""
+    after = headers.get("retry-after", "").strip()
+    if re.fullmatch(r"[0-9]+(\.[0-9]+)?", after):
+        return float(after)
+    if until := parsedate_tz(after):
+        # By the server's clock, since this machine's may differ.
+        now = parsedate_tz(headers.get("date", ""))
+        return mktime_tz(until) - (mktime_tz(now) if now else time.time())
+    spent = re.search(r"\br=0; *t=([0-9]+)", headers.get("ratelimit", ""))
+    return float(spent[1]) if spent else None
+
+
+def _headers_of_429(error: BaseException | None) -> Mapping[str, str] | None:
+    while error is not None:
+        response = getattr(error, "response", None)
+        if response is not None and getattr(response, "status_code", None) == 429:
+            return response.headers
+        error = error.__cause__
+    return None
