@@ -11,6 +11,7 @@ import torch
 from torch.utils.data import get_worker_info
 
 from mm_assets.conversation import IGNORED
+from mm_assets.encoders.forward.keys import ENCODER, ENCODERS
 from mm_assets.encoders.interface import PICTURES, RECIPE
 from mm_assets.errors import SettingsError
 from mm_assets.reader.extras import TensorWithExtras, cat_extras
@@ -109,6 +110,7 @@ def collate_images(
     }
     batch["image_roles"] = [role for item in items for role in item["image_roles"]]
     batch["sample_ids"] = [item["sample_id"] for item in items]
+    batch[ENCODERS] = sorted({item[ENCODER] for item in items if ENCODER in item})
     if RECIPE in first:
         batch[RECIPE] = first[RECIPE]
     if pictures := [picture for item in items for picture in _tower_inputs(item)]:

@@ -19,10 +19,9 @@ from torch.utils.data import Dataset, MapDataPipe, get_worker_info
 from mm_assets.errors import ModelError, SettingsError, ShardChanged, ShardError
 from mm_assets.libraries import require_library
 from mm_assets.reader.batches import takes_views
-from mm_assets.reader.maps import Maps
+from mm_assets.reader.checked import CheckedSamples
 from mm_assets.reader.sampling.weights import share, weighted
 from mm_assets.settings.datasets import DATASET
-from mm_assets.sources.identity import split_score
 from mm_assets.store.contents import Contents
 from mm_assets.store.files.local_copy import DEFAULT_GB, LocalCopy
 from mm_assets.store.files.readers import hold_release
@@ -167,19 +166,11 @@ class Cache(Dataset[dict[str, Any]]):
         return self._views
 
     def _views(self, indexes: Sequence[int]) -> list[dict[str, Any]]:
-        rows, maps = self._rows[list(map(operator.index, indexes))], self._maps
-        found = zip(
-            self._listed.places[rows].tolist(), self._listed.ids[rows].tolist(), strict=True
-        )
-        return [maps[shard].view(within, name.decode()) for (shard, within), name in found]
+        rows = [self._rows.item(operator.index(index)) for index in indexes]
+        return self._samples.views(rows)
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        row = self._rows[operator.index(index)]
-        shard, within = self._listed.places[row].tolist()
-        item = self._maps[shard].item(within)
-        item["split"] = SPLITS[self._listed.splits[row]]
-        item["split_score"] = split_score(item["group_id"])
-        return item
+        return self._samples.item(self._rows.item(operator.index(index)))
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         return map(self.__getitem__, range(len(self)))
@@ -296,8 +287,9 @@ class Cache(Dataset[dict[str, Any]]):
         return np.argsort(self._listed.ids[self._rows])
 
     @cached_property
-    def _maps(self) -> Maps:
-        return Maps(self._store, self._record, self._provenance.contracts)
+    def _samples(self) -> CheckedSamples:
+        contracts = self._provenance.contracts
+        return CheckedSamples(self._store, self._record, contracts, self._listed, self._split)
 
     def _of_configs(self, configs: Iterable[str]) -> np.ndarray:
         """Whether each partition is."""

@@ -46,7 +46,7 @@ def rejected_lengths(cache: Cache) -> np.ndarray:
     order = np.argsort(places[:, 0], kind="stable")
     numbers, starts = np.unique(places[order, 0], return_index=True)
     for number, members in zip(numbers, np.split(order, starts[1:]), strict=False):
-        file = cache._store.files.fetch(cache._record.partitions[number].files["tokens"])
+        file = cache._store.checked(cache._record.partitions[number].files["tokens"])
         lengths[members] = Tokens(file, tokenizer).rejected_lengths()[places[members, 1]]
     return lengths
 

@@ -30,6 +30,7 @@ class Maps:
         self._files = sum(f.name.endswith(".safetensors") for f in partitions[0].files.values())
         self._room = store.copy.room_for(partitions) if store.copy else len(partitions)
         self._open: dict[int, MappedPartition] = {}
+        self._hashed: set[int] = set()
 
     def __getitem__(self, number: int) -> MappedPartition:
         mapped = self._open.get(number)
@@ -37,11 +38,18 @@ class Maps:
             mapped = MappedPartition(
                 self._store, self._partitions[number], self._description, self._contracts
             )
+            if not mapped.has_token_checksums and number not in self._hashed:
+                self._store.checked(self._partitions[number].files["tokens"])
+                self._hashed.add(number)
             with _lock:
                 _everyones.add(self)
                 self._make_room()
                 self._open[number] = mapped
         return mapped
+
+    def close(self) -> None:
+        with _lock:
+            self._open.clear()
 
     def _make_room(self) -> None:
         if self._open and len(self._open) >= self._room:

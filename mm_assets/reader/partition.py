@@ -7,22 +7,35 @@ from typing import Any
 import numpy as np
 import torch
 
+from mm_assets.encoders.forward.keys import ENCODER
 from mm_assets.encoders.interface import RECIPE
 from mm_assets.reader.batches import OUTPUTS, PIECES, as_features
 from mm_assets.store.contract import Contract
 from mm_assets.store.description import Description
-from mm_assets.store.formats.packs import tensor_name
-from mm_assets.store.formats.tensors import HEADER_BYTES, map_file, tensors_in
+from mm_assets.store.formats.packs import PackKind, tensor_name
+from mm_assets.store.formats.tensors import HEADER_BYTES, RowType, map_file, tensors_in
 from mm_assets.store.formats.tokens import Tokens, position_counts
+from mm_assets.store.records import Damaged, FileRef
 from mm_assets.store.releases import Partition
 from mm_assets.store.store import Store
 
 
 class _MappedPack:
-    def __init__(self, store: Store, partition: Partition, output: str) -> None:
-        self._memory = map_file(store.files.fetch(partition.files[output]))
+    def __init__(self, store: Store, file: FileRef, kind: PackKind) -> None:
+        self._name, self._kind = file.name, kind
+        self._memory = map_file(store.files.fetch(file))
         tensors = tensors_in(self._memory)
-        self._rows, self._offsets = tensors[tensor_name(output)], tensors["offsets"]
+        self._rows, self._offsets = tensors[tensor_name(kind.output)], tensors["offsets"]
+        self._keys, self._checksums = tensors["keys"], tensors["checksums"]
+        if (self._rows.dtype, self._rows.shape[1:]) != (kind.row_type.numpy, kind.row_type.shape):
+            raise Damaged(file.name, "holds another type or shape than its release says")
+
+    def check(self, entries: list[int]) -> None:
+        for entry in entries:
+            rows = self._rows[self._offsets.item(entry) : self._offsets.item(entry + 1)]
+            found = self._kind.checksum(self._keys[entry].tobytes(), rows.data)
+            if found != self._checksums.item(entry):
+                raise Damaged(self._name, f"does not match its checksum in entry {entry}")
 
     def pieces(self, entries: list[int]) -> list[np.ndarray]:
         """It asks the disk for them, so that those of a whole batch are read side by side."""
@@ -54,10 +67,15 @@ class MappedPartition:
         self._recipe = contracts["encoder"].details.get("recipe")
         tokenizer = contracts["tokenizer"].identity
         self._tokens = Tokens(store.files.fetch(partition.files["tokens"]), tokenizer)
-        self._by_image, self._by_sample = (
-            {name: _MappedPack(store, partition, name) for name in description.outputs(table)}
-            for table in ("images", "samples")
-        )
+        self._encoder = contracts["encoder"].model_dump_json()
+        self.has_token_checksums = self._tokens.has_checksums
+        packs: dict[str, dict[str, _MappedPack]] = {"images": {}, "samples": {}}
+        for features in description.feature_sets.values():
+            contract = contracts[features.contract].fingerprint
+            for name, (dtype, shape) in features.outputs.items():
+                kind = PackKind(contract, name, RowType(dtype, tuple(shape)))
+                packs[features.table][name] = _MappedPack(store, partition.files[name], kind)
+        self._by_image, self._by_sample = packs["images"], packs["samples"]
         self._codes = self._by_image.pop("codes")
         self._pad, codes = tokenizer["special_tokens"]["image_pad"], self._outputs["codes"]
         self._of_every_view = {
@@ -65,8 +83,21 @@ class MappedPartition:
             "visual_codes_dtype": codes["dtype"],
             "position_extras": tuple(self._by_image),
             OUTPUTS: self._outputs,
+            ENCODER: self._encoder,
             **({RECIPE: self._recipe} if self._recipe else {}),
         }
+
+    def check_tokens(self, index: int, sample_id: str) -> None:
+        if not self._tokens.holds(index, sample_id):
+            name = self._partition.files["tokens"].name
+            raise Damaged(name, f"does not match its checksum in sample {sample_id}")
+
+    def check_features(self, index: int) -> None:
+        entries = self._tokens.image_entries[self._tokens.spans(index)[1]].tolist()
+        for pack in (self._codes, *self._by_image.values()):
+            pack.check(entries)
+        for pack in self._by_sample.values():
+            pack.check([index])
 
     def view(self, index: int, sample_id: str) -> dict[str, Any]:
         """Only what `collate` needs, as arrays in the map. Not for `cut = "tower"`."""
@@ -136,6 +167,7 @@ class MappedPartition:
         item["visual_codes_shape"] = (len(codes), *self._outputs["codes"]["shape"])
         item["visual_codes_dtype"] = self._outputs["codes"]["dtype"]
         item["extras"], item["position_extras"] = extras, tuple(self._by_image)
+        item[ENCODER] = self._encoder
         if self._recipe:
             item[RECIPE] = self._recipe
         item["config"], item["dataset"] = self._partition.config, self._partition.dataset

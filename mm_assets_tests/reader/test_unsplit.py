@@ -7,8 +7,16 @@ import pytest
 from torch.utils.data import ConcatDataset, DataLoader, Subset
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from mm_assets import ResumableLoader, TokenBudgetSampler, collate, open_cache
+from mm_assets import (
+    BagelDataset,
+    ImageDataset,
+    ResumableLoader,
+    TokenBudgetSampler,
+    collate,
+    open_cache,
+)
 from mm_assets.errors import SettingsError
+from mm_assets_tests.kit.loaders import drained
 
 pytestmark = pytest.mark.filterwarnings("ignore:'set_vital'", "ignore:.*fork.*:DeprecationWarning")
 
@@ -52,8 +60,8 @@ LOADERS = {
 @pytest.mark.parametrize("make", LOADERS.values(), ids=LOADERS)
 def test_a_loader_refuses_it_until_a_split_is_named(built, make):
     with pytest.raises(SettingsError, match=r'without a split.*split="train".*split="all"'):
-        next(iter(make(open_cache(built.store))))
-    assert next(iter(make(open_cache(built.store, "all"))))
+        drained(make(open_cache(built.store)))
+    assert list(make(open_cache(built.store, "all")))
 
 
 def test_look_ups_give_what_all_gives(built):
@@ -81,3 +89,10 @@ def test_what_is_narrowed_to_training_samples_needs_no_split(built):
         else:
             with pytest.raises(SettingsError):
                 narrowed.require_split()
+
+
+def test_datasets_for_other_trainers_refuse_it(built):
+    with pytest.raises(SettingsError, match="without a split"):
+        ImageDataset(open_cache(built.store))
+    with pytest.raises(SettingsError, match="without a split"):
+        BagelDataset(open_cache(built.store), None, None, None)

@@ -75,8 +75,9 @@ class Index:
 
     @classmethod
     def mapped(cls, store: Store, file: FileRef) -> Self:
+        """Checked against its digest, also in each process that it is sent to."""
         # `torch.from_numpy(cache.lengths)` wants it writable. A write stays in this process.
-        return cls(map_tensors(store.files.fetch(file), mmap.ACCESS_COPY), (store, file))
+        return cls(map_tensors(store.checked(file), mmap.ACCESS_COPY), (store, file))
 
     @classmethod
     def in_memory(cls, manifest: pa.Table) -> Self:

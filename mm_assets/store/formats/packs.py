@@ -6,7 +6,6 @@ a damaged pack loses only the entries that were hit. An entry with no rows is a 
 is in the manifest needed it, so it was never computed.
 """
 
-import zlib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
@@ -15,6 +14,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from zlib_ng.zlib_ng import crc32
 
 from mm_assets.store.formats.digests import SHORT, places_in
 from mm_assets.store.formats.tensors import (
@@ -46,8 +46,9 @@ class PackKind:
     """Whether an entry may have any number of rows, and not one for each position."""
     origin: "Derivation | None" = field(default=None, compare=False)
 
-    def checksum(self, key: bytes, data: bytes) -> int:
-        return zlib.crc32(data, zlib.crc32(f"{self.contract}{self.output}".encode() + key))
+    def checksum(self, key: bytes, data: bytes | memoryview) -> int:
+        """zlib's CRC-32, which zlib-ng computes fast enough for a reader to check every entry."""
+        return crc32(data, crc32(f"{self.contract}{self.output}".encode() + key))
 
 
 @dataclass(frozen=True)

@@ -74,14 +74,15 @@ class TensorWriter:
     def __exit__(self, *_: object) -> None:
         self._stack.close()
 
-    def append(self, name: str, rows: object) -> None:
-        """`rows` are raw bytes, or anything that NumPy can turn into the tensor's dtype."""
+    def append(self, name: str, rows: object) -> bytes:
+        """Returns the bytes of `rows`: raw ones, or anything that NumPy can turn into the dtype."""
         row_type = self._tensors[name]
         data = rows if isinstance(rows, bytes) else np.asarray(rows, row_type.numpy).tobytes()
         assert len(data) % row_type.size == 0, name
         if data:
             self._sinks[name].write(data)
             self._sizes[name] += len(data)
+        return data
 
     def finish(self) -> None:
         header: dict[str, object] = {"__metadata__": dict(self._metadata)}

@@ -1,11 +1,14 @@
 """A partition's tokens file: every sample's ids, labels, grids and JSON record, end to end."""
 
-from collections.abc import Mapping, Sequence
+from array import array
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from pydantic_core import from_json
+from zlib_ng.zlib_ng import crc32
 
 from mm_assets.conversation import compact_json
 from mm_assets.io.digests import digest_bytes, digest_json
@@ -24,9 +27,17 @@ _TENSORS = {
     "image_grid_thw": RowType("I64", (3,)),
     # Each image's entry in the partition's packs.
     "image_entries": RowType("I64"),
+    # A CRC-32 of each sample's part of the other tensors. Older files lack it.
+    "checksums": RowType("I64"),
     "generated_mask": RowType("BOOL"),
     "records": RowType("U8"),
 }
+
+
+def _checksum(parts: Iterable[Any], checksum: int = 0) -> int:
+    for part in parts:
+        checksum = crc32(part, checksum)
+    return checksum
 
 
 class TokensWriter(TensorWriter):
@@ -34,6 +45,7 @@ class TokensWriter(TensorWriter):
         super().__init__(path, _TENSORS, {"mm_assets_format": "2"})
         self._ends = [0, 0, 0, 0]
         self._image_keys: list[str] = []
+        self._checksums, self._image_counts = array("L"), array("L")
 
     def add(
         self,
@@ -47,15 +59,17 @@ class TokensWriter(TensorWriter):
     ) -> None:
         text = compact_json(record).encode()
         self.append("starts", self._ends)
-        self.append("input_ids", input_ids)
-        self.append("labels", labels)
-        if len(rejected[0]):
-            self.append("rejected_input_ids", rejected[0])
-            self.append("rejected_labels", rejected[1])
-        self.append("generated_mask", generated_mask)
-        if len(grids):
-            self.append("image_grid_thw", grids)
-        self.append("records", text)
+        written = [
+            self.append("input_ids", input_ids),
+            self.append("labels", labels),
+            self.append("generated_mask", generated_mask),
+            self.append("image_grid_thw", grids if len(grids) else b""),
+            self.append("rejected_input_ids", rejected[0] if len(rejected[0]) else b""),
+            self.append("rejected_labels", rejected[1] if len(rejected[0]) else b""),
+            self.append("records", text),
+        ]
+        self._checksums.append(_checksum(written))
+        self._image_counts.append(len(image_keys))
         self._image_keys += image_keys
         for column, part in enumerate((input_ids, grids, text, rejected[0])):
             self._ends[column] += len(part)
@@ -63,7 +77,11 @@ class TokensWriter(TensorWriter):
     def finish_with(self, distinct_image_keys: Sequence[str]) -> None:
         entries = {key: entry for entry, key in enumerate(distinct_image_keys)}
         self.append("starts", self._ends)
-        self.append("image_entries", [entries[key] for key in self._image_keys])
+        used = np.array([entries[key] for key in self._image_keys], "<i8")
+        self.append("image_entries", used)
+        own = pairwise(accumulate(self._image_counts, initial=0))
+        checksums = zip(own, self._checksums, strict=True)
+        self.append("checksums", [_checksum([used[slice(*span)]], c) for span, c in checksums])
         self.finish()
 
 
@@ -80,6 +98,7 @@ class Tokens:
         self.image_grid_thw = tensors["image_grid_thw"]
         self.image_entries = tensors["image_entries"]
         self._starts = tensors["starts"]
+        self.has_checksums = "checksums" in tensors
 
     def __len__(self) -> int:
         return len(self._starts) - 1
@@ -88,6 +107,26 @@ class Tokens:
         """A sample's part of the per-token arrays, and of the per-image arrays."""
         first, last = self._starts[index : index + 2].tolist()
         return slice(first[0], last[0]), slice(first[1], last[1])
+
+    def holds(self, index: int, sample_id: str) -> bool:
+        """Whether that sample lies there, and is as it was written as far as the file can tell."""
+        first, last = self._starts[index : index + 2].tolist()
+        tokens, images, text = map(slice, first[:3], last[:3])
+        record = self._tensors["records"][text].tobytes()
+        if sample_id.encode() not in record:
+            return False
+        if not self.has_checksums:
+            return True
+        parts = (
+            self.input_ids[tokens],
+            self.labels[tokens],
+            self.generated_mask[tokens],
+            self.image_grid_thw[images],
+            *self.rejected(index),
+            record,
+            self.image_entries[images],
+        )
+        return _checksum(parts) == self._tensors["checksums"].item(index)
 
     def replies(self, index: int) -> list[tuple[np.ndarray, np.ndarray]]:
         """The ids and labels of a sample, and then of any rejected side."""
