@@ -145,8 +145,9 @@ class HubRepository:
         except errors.RevisionResolutionError:
             return None
 
-    def _listing_key(self, commit: str) -> list[str]:
-        return ["hub listing", self.location, commit]
+    def _listing_key(self, commit: str) -> list[Any]:
+        # The number rises whenever `is_read` takes more files, which a remembered listing lacks.
+        return ["hub listing", 2, self.location, commit]
 
 
 def _first_line(error: Exception) -> str:

@@ -24,7 +24,7 @@ from mm_assets.reader.sampling.weights import share, weighted
 from mm_assets.settings.datasets import DATASET
 from mm_assets.store.contents import Contents
 from mm_assets.store.files.local_copy import DEFAULT_GB, LocalCopy
-from mm_assets.store.files.readers import hold_release
+from mm_assets.store.files.readers import hold_release, open_release, still_reading
 from mm_assets.store.formats.tables import SPLITS, read_table
 from mm_assets.store.releases import find_id
 from mm_assets.store.store import Store
@@ -91,8 +91,7 @@ class Cache(Dataset[dict[str, Any]]):
         self.release = release
         self._store, self._moved = store, moved
         self._filters: tuple[Any, Any, Any, Any] | None = (split, configs, min_length, max_length)
-        hold_release(store, release, self)
-        contents = Contents(store, release)
+        contents = open_release(store, release, self)
         self._record, self._provenance = contents.release, contents.provenance
         if self._provenance.contracts["encoder"].details.get("untrained"):
             logging.getLogger("mm_assets").warning(
@@ -166,10 +165,12 @@ class Cache(Dataset[dict[str, Any]]):
         return self._views
 
     def _views(self, indexes: Sequence[int]) -> list[dict[str, Any]]:
+        still_reading(self._store, self.release)
         rows = [self._rows.item(operator.index(index)) for index in indexes]
         return self._samples.views(rows)
 
     def __getitem__(self, index: int) -> dict[str, Any]:
+        still_reading(self._store, self.release)
         return self._samples.item(self._rows.item(operator.index(index)))
 
     def __iter__(self) -> Iterator[dict[str, Any]]:

@@ -1,7 +1,5 @@
 """Loaders that are expected to fail."""
 
-from mm_assets import MMAssetsError
-
 
 def drained(loader):
     """Its batches, or its first error. Workers that an error leaves running take 5 s to stop."""
@@ -9,10 +7,10 @@ def drained(loader):
     while True:
         try:
             batches.append(next(steps))
-        except MMAssetsError as error:
-            errors.append(error)
         except StopIteration:
             break
+        except Exception as error:
+            errors.append(error)
     if errors:
         raise errors[0]
     return batches

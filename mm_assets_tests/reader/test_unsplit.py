@@ -49,7 +49,10 @@ LOADERS = {
     "sum": lambda cache: DataLoader(cache + cache, 2, collate_fn=JOIN),
     "joined": lambda cache: DataLoader(ConcatDataset([cache]), collate_fn=JOIN, num_workers=1),
     "stateful": lambda cache: StatefulDataLoader(cache, 2, collate_fn=JOIN),
-    "stateful workers": lambda cache: StatefulDataLoader(cache, collate_fn=JOIN, num_workers=1),
+    "stateful workers": pytest.param(
+        lambda cache: StatefulDataLoader(cache, collate_fn=JOIN, num_workers=1),
+        marks=pytest.mark.slow,
+    ),
     "resumable": resumable,
     "resumable joined": lambda cache: resumable(Subset(ConcatDataset([cache]), [0])),
     "pickled": lambda cache: DataLoader(pickle.loads(pickle.dumps(cache)), collate_fn=JOIN),
