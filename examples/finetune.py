@@ -12,13 +12,14 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from transformers import AutoModelForImageTextToText, AutoTokenizer
+from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from mm_assets import (
     ResumableLoader,
     TokenBudgetSampler,
     collate,
     freeze_tower,
+    match_processor,
     model_inputs,
     open_cache,
 )
@@ -36,7 +37,8 @@ def train(options: argparse.Namespace) -> None:
     if left_out := everything - len(cache):
         print(f"Leaving out {left_out} of {everything} samples that are longer than --tokens.")
     model = AutoModelForImageTextToText.from_pretrained(options.model, dtype=torch.float32)
-    cache.verify(tokenizer=AutoTokenizer.from_pretrained(options.model), model=model)
+    processor = match_processor(AutoProcessor.from_pretrained(options.model), cache)
+    cache.verify(tokenizer=processor, model=model)
     model.to(options.device).train()
     freeze_tower(model)
     optimizer = torch.optim.AdamW(model.parameters(), options.rate, fused=True)
@@ -64,6 +66,8 @@ def train(options: argparse.Namespace) -> None:
                 torch.save({**state, "step": step, "release": cache.release}, draft)
                 draft.replace(options.checkpoint)
             if step == options.steps:
+                model.save_pretrained(options.output)
+                processor.save_pretrained(options.output)
                 return
         loader.set_epoch(loader.epoch + 1)
 
@@ -78,6 +82,7 @@ def parse(arguments: list[str] | None = None) -> argparse.Namespace:
     parser.add_argument("--tokens", type=int, default=1024, help="padded tokens in a batch")
     parser.add_argument("--rate", type=float, default=5e-5, help="learning rate")
     parser.add_argument("--checkpoint", type=Path, default=Path("finetune.pt"))
+    parser.add_argument("--output", default="smolvlm-tuned", help="folder for the tuned model")
     parser.add_argument("--save-every", type=int, default=100)
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     return parser.parse_args(arguments)

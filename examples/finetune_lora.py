@@ -55,7 +55,7 @@ def answer(model: Any, processor: Any, question: dict[str, Any], pictures: list[
 
 
 def compare(cache: Any, adapter: Path) -> None:
-    processor = AutoProcessor.from_pretrained(MODEL, do_image_splitting=False)
+    processor = AutoProcessor.from_pretrained(adapter)
     base = AutoModelForImageTextToText.from_pretrained(MODEL, dtype=torch.float32)
     model = PeftModel.from_pretrained(base, adapter)
     for item in cache.select(range(min(3, len(cache)))):

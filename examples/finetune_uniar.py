@@ -11,10 +11,17 @@ from itertools import chain, count, islice
 
 import torch
 from torch.utils.data import DataLoader
-from transformers import AutoTokenizer
+from transformers import AutoProcessor
 from uniar import UniARForConditionalGeneration
 
-from mm_assets import TokenBudgetSampler, collate, freeze_tower, open_cache, uniar_loss
+from mm_assets import (
+    TokenBudgetSampler,
+    collate,
+    freeze_tower,
+    match_processor,
+    open_cache,
+    uniar_loss,
+)
 
 
 def train(options: argparse.Namespace) -> None:
@@ -22,8 +29,8 @@ def train(options: argparse.Namespace) -> None:
     if not len(cache):
         raise SystemExit(f"No training sample fits --tokens {options.tokens}. Raise it.")
     model = UniARForConditionalGeneration.from_pretrained(options.model, dtype=torch.float32)
-    tokenizer = AutoTokenizer.from_pretrained(options.model)
-    cache.verify(tokenizer=tokenizer, model=model)
+    processor = match_processor(AutoProcessor.from_pretrained(options.model), cache)
+    cache.verify(tokenizer=processor, model=model)
     freeze_tower(model)
     model.to(options.device).train()
     optimizer = torch.optim.AdamW(model.parameters(), options.rate)
@@ -45,7 +52,7 @@ def train(options: argparse.Namespace) -> None:
         optimizer.zero_grad()
         print(f"step {step} text {loss.text.item():.4f} bits {loss.bits.item():.4f}", flush=True)
     model.save_pretrained(options.output)
-    tokenizer.save_pretrained(options.output)
+    processor.save_pretrained(options.output)
 
 
 if __name__ == "__main__":

@@ -20,6 +20,7 @@ SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 def losses(project, capsys, **options):
     options = {"store": project.store, "model": project.model, "device": "cpu", **options}
+    options["output"] = project.folder / "tuned"
     finetune.train(finetune.parse([f"--{name}={value}" for name, value in options.items()]))
     return [float(loss) for loss in re.findall(r"loss (\S+)", capsys.readouterr().out)]
 
@@ -32,6 +33,11 @@ def test_a_resumed_fine_tune_repeats_an_unbroken_one(project, capsys):
     parts = [losses(project, capsys, steps=steps, **options) for steps in (1, 3, 7)]
     assert [loss for part in parts for loss in part] == pytest.approx(whole, abs=1e-3)
     assert whole[-1] < whole[0]
+    splitting = [
+        AutoProcessor.from_pretrained(folder).image_processor.do_image_splitting
+        for folder in (project.model, project.folder / "tuned")
+    ]
+    assert splitting == [True, False]  # A cache of Zebra-CoT rows has no tiles.
 
 
 def test_a_fine_tune_says_what_does_not_fit_and_stops_if_nothing_does(project, capsys):

@@ -60,7 +60,9 @@ def _match_pixels(processor: Any, cache: Cache) -> None:
         vars(processor).update(cached["processor"])
     else:
         options = _normalisation(encoder["pixels"]) | _sizes(tokenizer, cache)
-    processor.image_processor = type(images).from_dict(images.to_dict() | options)
+    # Left in, these older names would override `size`.
+    kept = {n: v for n, v in images.to_dict().items() if n not in ("min_pixels", "max_pixels")}
+    processor.image_processor = type(images).from_dict(kept | options)
 
 
 def _normalisation(pixels: Mapping[str, Any]) -> dict[str, Any]:
@@ -91,5 +93,4 @@ def _sizes(tokenizer: Mapping[str, Any], cache: Cache) -> dict[str, Any]:
             '"checkpoint".',
             *(cap, most),
         )
-    size = {"shortest_edge": least, "longest_edge": most}
-    return {"size": size, "min_pixels": least, "max_pixels": most}
+    return {"size": {"shortest_edge": least, "longest_edge": most}}

@@ -19,7 +19,7 @@ from uniar import UniARConfig, UniARForConditionalGeneration
 from mm_assets import MMAssetsError, collate, collate_packed, freeze_tower, open_cache, uniar_loss
 
 store, standin, whole = map(Path, sys.argv[1:])
-cache = open_cache(store)
+cache = open_cache(store, "all")
 ITEMS = [cache[index] for index in range(len(cache))]
 
 
@@ -99,6 +99,10 @@ for packed in (collate_packed(ITEMS), collate(ITEMS, cache.pad_token_id, unpack=
     with TestCase().assertRaisesRegex(MMAssetsError, "packed"):  # noqa: PT027
         uniar_loss(model, *packed)
 
+batch, _ = collate(ITEMS, cache.pad_token_id)
+with TestCase().assertRaisesRegex(MMAssetsError, "neither features nor pixels"):  # noqa: PT027
+    model(batch["input_ids"], batch["attention_mask"], labels=batch["labels"])
+
 torch.distributed.init_process_group(
     "gloo", store=torch.distributed.HashStore(), rank=0, world_size=1
 )
@@ -113,5 +117,7 @@ for name, gradient in trained.items():
     torch.testing.assert_close(model.get_parameter(name).grad, gradient)
 
 model.save_pretrained(whole)
-for file in standin.glob("tokenizer*"):
+for file in (*standin.glob("tokenizer*"), standin / "preprocessor_config.json"):
     shutil.copy(file, whole)
+videos = {"video_processor_type": "Qwen3VLVideoProcessor"}
+(whole / "video_preprocessor_config.json").write_text(json.dumps(videos))

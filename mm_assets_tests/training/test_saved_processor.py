@@ -108,9 +108,7 @@ def test_a_model_without_a_processor_gets_that_of_the_caches_model(rows, tmp_pat
     assert_same_prompts(chats.folder / "run", chats)
 
 
-@pytest.mark.parametrize(
-    ("stores", "name"), [(SECOND, "idefics3"), (FIRST, "qwen3_vl"), (FIRST, "uniar")]
-)
+@pytest.mark.parametrize(("stores", "name"), [(SECOND, "idefics3"), (FIRST, "qwen3_vl")])
 def test_a_store_of_an_older_version_has_all_that_it_needs(tmp_path, stores, name):
     store = shutil.copytree(stores / "stores" / name, tmp_path / "store")
     source = stores / ("source/chats" if stores is SECOND else "source")

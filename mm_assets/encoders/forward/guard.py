@@ -23,11 +23,11 @@ def guard(module: Any) -> None:
 def _require_pictures(module: Any, arguments: tuple, named: dict[str, Any]) -> None:
     if arguments:
         named = dict(zip(_parameters(module.forward), arguments, strict=False)) | named
-    ids, past = named.get("input_ids"), named.get("past_key_values")
+    ids = named.get("input_ids")
     if ids is None or any(name.startswith(_PICTURES) and _holds(named[name]) for name in named):
         return
     # A later step of generation has seen its pictures, and may have drawn an image token.
-    if past is not None and past.get_seq_length() > 0:
+    if any(one.get_seq_length() > 0 for one in named.values() if hasattr(one, "get_seq_length")):
         return
     pad = getattr(module.config, "image_token_id", None)
     pad = json.loads(named[RECIPE])["pad"] if RECIPE in named else pad
