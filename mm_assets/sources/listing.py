@@ -17,6 +17,7 @@ from mm_assets.sources.shard_file import ShardFile
 from mm_assets.sources.side_files import SavedDatasets, stores_among
 from mm_assets.wording import printable
 
+BESIDE_ZEBRA = "lies beside Zebra-CoT shards. To read it, give it a source of its own."
 _SHOWN = 10
 _BESIDE_ROWS = (
     "may be the captions of the pictures there, which are read only in a source with no other "
@@ -115,8 +116,7 @@ def strays(
             raise SourceError(f"The name {printable(path)} is not UTF-8. Rename the file.")
     zebra = (is_first_release(open_file, path) for path in paths if is_always_a_shard(path))
     if doubtful and not settings.layout and any(zebra):
-        beside = "lies beside Zebra-CoT shards. To read it, give it a source of its own."
-        skipped = dict.fromkeys(doubtful, beside)
+        skipped = dict.fromkeys(doubtful, BESIDE_ZEBRA)
     else:
         skipped = {path: why for path in doubtful if (why := _why_stray(path, open_file))}
     # Beside rows, such texts are more often the labels or the OCR of the rows' pictures.

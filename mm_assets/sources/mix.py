@@ -38,6 +38,9 @@ class Mix:
     def skipped(self) -> dict[str, str]:
         return {path: why for one in self.datasets.values() for path, why in one.skipped.items()}
 
+    def skipped_rows(self) -> dict[str, tuple[str, int]]:
+        return {p: row for one in self.datasets.values() for p, row in one.skipped_rows().items()}
+
     def pinned(self) -> dict[str, Any]:
         """The settings that name the commits of Hub datasets that are being read."""
         return self._settings.moved({name: one.pinned() for name, one in self.datasets.items()})

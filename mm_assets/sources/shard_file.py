@@ -5,7 +5,7 @@ import hashlib
 import io
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from operator import itemgetter
 from typing import Any
@@ -134,6 +134,22 @@ class ShardFile:
 
         with self._naming_failures(), working_on(self.name):
             return Outline(**self._memo.remember(self._outline_key(), scan))
+
+    def rows_without_layout(self) -> int:
+        """How many rows it has if its fields fit no layout, and otherwise 0."""
+        columns = self.head().columns
+        # A tar of nothing but pictures is an archive.
+        if not columns or self.layouts.fitting(columns) or columns.keys() <= {"image", "images"}:
+            return 0
+
+        def count() -> int:
+            rows = 0
+            with suppress(Unreadable), self._container(self._folder.is_remote) as container:
+                for _ in container.records(None, None, ()):
+                    rows += 1
+            return rows
+
+        return self._memo.remember(["rows", _OUTLINE_VERSION, *self._identity], count)
 
     def is_outlined(self) -> bool:
         """Whether `outline` would read nothing, given that `head` would not."""

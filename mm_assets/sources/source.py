@@ -16,7 +16,7 @@ from mm_assets.settings.datasets import DATASET
 from mm_assets.sources import listing
 from mm_assets.sources import overlay as overlays
 from mm_assets.sources.captions import CaptionLines
-from mm_assets.sources.containers import CAPTIONS
+from mm_assets.sources.containers import CAPTIONS, container_of
 from mm_assets.sources.facts import OverlayFacts, PartitionFacts, Shard
 from mm_assets.sources.identity import (
     config_of,
@@ -60,8 +60,12 @@ class Source:
         self._listing: listing.Listing | None = None
         self._opening = threading.Lock()
         self._failures: dict[str, ShardError] = {}
-        self.skipped: dict[str, str] = {}
+        self._strays: dict[str, str] = {}
+
+    @property
+    def skipped(self) -> dict[str, str]:
         """The files that the latest call of `shards` passed over, each with the reason."""
+        return {printable(self._prefix + path): why for path, why in self._strays.items()}
 
     def shards(self) -> list[Shard]:
         """In sorted order, with `include` applied and `max_source_shards` not."""
@@ -69,7 +73,7 @@ class Source:
         found = self._listing = listing.list_source(self._folder, self._settings, self._memo)
         prefix = self._prefix
         strays = listing.strays(found, self._settings, lambda own: self._shard_file(prefix + own))
-        self.skipped = {printable(prefix + path): why for path, why in strays.items()}
+        self._strays = strays
         captioned = found.captions.keys() - strays.keys()
         sizes = found.sizes | {path: self._shard_file(prefix + path).size for path in captioned}
         if not (paths := sorted(sizes.keys() - strays.keys())):
@@ -83,6 +87,17 @@ class Source:
             )
             for path in paths
         ]
+
+    def skipped_rows(self) -> dict[str, tuple[str, int]]:
+        """For each file in `skipped`: its config, and its rows if they fit no layout."""
+        found = {}
+        for own, why in self._strays.items():
+            path = self._prefix + own
+            on_purpose = why == listing.BESIDE_ZEBRA or own in self._listed().unlisted
+            read = not on_purpose and own in self._listed().sizes and container_of(own)
+            rows = self._shard_file(path).rows_without_layout() if read else 0
+            found[printable(path)] = config_of(printable(path), self._dataset), rows
+        return found
 
     def card(self) -> bytes | None:
         """Its README.md; of a Hub dataset, the repository's."""

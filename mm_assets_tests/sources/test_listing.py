@@ -1,7 +1,9 @@
+import zipfile
+
 import pytest
 
 from mm_assets.errors import ShardError, SourceError
-from mm_assets_tests.kit.corpus import make_row, questions, tar_of, write_rows, write_shard
+from mm_assets_tests.kit.corpus import make_row, png, questions, tar_of, write_rows, write_shard
 from mm_assets_tests.kit.validation import answered, open_source, results, spoken
 
 STRAYS = {
@@ -77,3 +79,28 @@ def test_damaged_data_fails_unless_it_lies_beside_zebra_shards(tmp_path, name, s
         results(tmp_path)
     write_shard(tmp_path / "c.parquet", [make_row()])
     assert [shard.path for shard in open_source(tmp_path).shards()] == ["c.parquet"]
+
+
+def test_the_rows_of_a_skipped_file_are_counted_where_they_only_lack_a_layout(tmp_path):
+    write_rows(tmp_path / "A/a.jsonl", questions(1))
+    for kind, count in ("csv", 1500), ("json", 3), ("arrow", 20):
+        write_rows(tmp_path / f"A/b.{kind}", [{"frage": "?", "antwort": "!"}] * count)
+    (tmp_path / "pictures.tar").write_bytes(tar_of({"1.png": png(), "2.png": png()}))
+    (tmp_path / "pictures.zip").write_bytes(b"PK")
+    source = open_source(tmp_path)
+    source.shards()
+    assert source.skipped_rows() == {
+        "A/b.arrow": ("A", 20),
+        "A/b.csv": ("A", 1500),
+        "A/b.json": ("A", 3),
+        "pictures.tar": ("default", 0),
+        "pictures.zip": ("default", 0),
+    }
+
+
+def test_pictures_that_are_still_packed_fail_their_shard_with_the_archives_name(tmp_path):
+    write_rows(tmp_path / "metadata.jsonl", [{"file_name": "1.png", "text": "One."}])
+    with zipfile.ZipFile(tmp_path / "photos.zip", "w") as archive:
+        archive.writestr("1.png", png())
+    with pytest.raises(ShardError, match=r"No picture is read from photos\.zip: unpack"):
+        results(tmp_path)

@@ -39,7 +39,9 @@ def copy_gap(one: np.ndarray, other: np.ndarray) -> float | None:
     grey = (one / 2 + other / 2) @ _YCC[0]
     edges = np.abs(np.diff(grey, axis=0))[:, 1:] + np.abs(np.diff(grey, axis=1))[1:] > _EDGE_LEVELS
     noise = np.median(np.abs(gaps[1:, 1:][edges]).sum(1)) if edges.any() else 0
-    colours = np.linalg.norm(gaps[..., 1:] - np.median(gaps[..., 1:], (0, 1)), axis=2)
+    if np.linalg.norm(tint := np.median(gaps[..., 1:], (0, 1))) > MOST_LEVELS:
+        return None
+    colours = np.linalg.norm(gaps[..., 1:] - tint, axis=2)
     return largest if colours.max() <= _COLOUR_LEVELS + _NOISE_TIMES * noise else None
 
 

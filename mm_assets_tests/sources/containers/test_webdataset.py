@@ -102,3 +102,40 @@ def test_files_that_lie_apart_from_their_stem_or_are_repeated_fail_the_shard(tmp
             tar.addfile(header, io.BytesIO(WIDE))
     with pytest.raises(ShardError, match=r"^a\.tar has its files out of order: 'a\..*--sort=name"):
         results(tmp_path)
+
+
+def sample(suffixes, **texts):
+    """Each picture is as wide as its place in `suffixes`, from 1."""
+    pictures = {f"a.{s}": png(size=(n, 8)) for n, s in enumerate(suffixes.split(), 1)}
+    return pictures | {f"a.{suffix}": text.encode() for suffix, text in texts.items()}
+
+
+@pytest.mark.parametrize(
+    ("suffixes", "places", "shown"),
+    [
+        ("1.png 10.png 2.jpg", 0, [1, 3, 2]),
+        ("frame10.png frame9.png png", 3, [2, 1, 3]),
+        ("before.png after.png", 0, [1, 2]),
+        ("mask.png png", 0, [2]),
+        ("depth_0.png jpg seg.PNG", 1, [2]),
+        ("png mask.png", 2, [1, 2]),
+        ("png zoom.png", 2, [1, 2]),
+        ("mask.png", 0, [1]),
+    ],
+)
+def test_unnamed_pictures_go_in_natural_order_without_annotations(
+    tmp_path, suffixes, places, shown
+):
+    row = json.dumps({"question": "<image>" * places + "q", "answer": "a"})
+    assert widths(read(tmp_path, sample(suffixes, json=row))) == [shown]
+
+
+@pytest.mark.parametrize("other", ["edges.png", "png"])
+def test_a_second_picture_of_unknown_use_is_named_and_not_shown(tmp_path, other):
+    (found,) = read(tmp_path, sample(f"jpg {other}", txt="One."))
+    assert f"'{other}'" in found.detail
+
+
+def test_a_named_text_is_a_field(tmp_path):
+    members = sample("png") | {"a.question.txt": b"q\n", "a.answer.json": b'"a"', "a.json": b"{}"}
+    assert spoken(read(tmp_path, members)) == [[("user", 0, "q"), ("assistant", "a")]]

@@ -1,5 +1,6 @@
 import json
 import re
+from unicodedata import normalize
 
 import pytest
 
@@ -134,3 +135,14 @@ def test_another_datasets_pictures_are_never_suggested(tmp_path, source, other):
     write_rows(tmp_path / other / "labels/a.json", [said("q", "a", image="img/theirs.png")])
     with pytest.raises(ShardError, match="Set image_root to the folder that its paths count from"):
         found(source, "img/theirs.png")
+
+
+@pytest.mark.parametrize("typed", ["NFC", "NFD"])
+@pytest.mark.parametrize(("folder", "name"), [("NFC", "NFD"), ("NFD", "NFD"), ("NFC", "NFC")])
+def test_a_path_finds_its_file_in_another_unicode_normalisation(tmp_path, typed, folder, name):
+    file = tmp_path / normalize(folder, "사진") / normalize(name, "café.png")
+    file.parent.mkdir()
+    file.write_bytes(png(size=(5, 7)))
+    write_rows(tmp_path / "a.jsonl", [{"image": normalize(typed, "사진/café.png"), "text": "One."}])
+    (found,) = results(tmp_path)
+    assert found.conversation.images[0].width == 5
