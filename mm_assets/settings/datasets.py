@@ -18,6 +18,9 @@ class EvalTable(BaseModel):
     image_root: str = Field("", min_length=1)
     include: list[str] = []
     columns: dict[str, str] = {}
+    prompt_template: str = ""
+    reply_template: str = ""
+    ignore_fields: list[str] = []
 
 
 class DatasetTable(EvalTable):

@@ -47,7 +47,7 @@ class Row:
     def warnings(self) -> tuple[str, ...]:
         conversation = self.conversation()
         spare = any(map(self._is_there, self.layout.spare_pictures(self.record, conversation)))
-        return ("unreferenced_picture",) * spare + conversation.warnings + self.record.warnings
+        return ("unreferenced_picture",) * spare + conversation.warnings
 
     def _is_there(self, picture: Picture) -> bool:
         try:

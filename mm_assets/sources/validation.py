@@ -9,13 +9,14 @@ from typing import Any, Self
 
 from mm_assets.bursts import in_bursts
 from mm_assets.conversation import Conversation, Picture, compact_json, fields_id
-from mm_assets.errors import RowRejected, working_on
+from mm_assets.errors import RowRejected, ShardError, working_on
 from mm_assets.io.digests import digest_bytes
 from mm_assets.io.folder import LFS_POINTER
 from mm_assets.settings import Settings
 from mm_assets.sources.facts import PartitionFacts
 from mm_assets.sources.identity import sample_id
 from mm_assets.sources.layouts import LAYOUT_SETTINGS
+from mm_assets.sources.layouts.base import ShardMisread
 from mm_assets.sources.rows import Row
 from mm_assets.threads import core_count, map_ahead
 
@@ -90,12 +91,14 @@ def validate_rows(
                 if images or warnings:
                     conversation = replace(conversation, images=images, warnings=warnings)
                 groups = row.layout.group_ids(row.record, facts.config, conversation)
+        except ShardMisread as fault:
+            raise ShardError(f"{facts.path}, row {row.number}: {fault.detail}.") from None
         except RowRejected as rejected:
             return Reject(address, facts.path, row.number, rejected.reason, rejected.detail)
         names = ("group_id", "images_group_id", "prompt_id", "images_prompt_id")
         ids = {"sample_id": address, "row": row.number, "content_id": conversation.content_id}
         ids.update(zip(names, (*groups, *conversation.prompt_ids), strict=True))
-        written = fields_id(row.layout.shown(row.record), (image.sha256 for image in images))
+        written = fields_id(row.layout.written(row.record), (image.sha256 for image in images))
         return ValidRow(ids, conversation, written)
 
     def read(row: Row) -> tuple[Row, bool]:

@@ -4,8 +4,7 @@ import pytest
 from typer.testing import CliRunner
 
 from mm_assets.cli import app
-from mm_assets.sources.identity import held_out_split
-from mm_assets_tests.kit.chats import Chats, said
+from mm_assets_tests.kit.chats import Chats
 from mm_assets_tests.kit.corpus import make_row
 from mm_assets_tests.kit.pages import Page, tokenize, words
 from mm_assets_tests.kit.project import MAZE
@@ -63,34 +62,6 @@ def test_a_build_with_nothing_to_do_and_its_report_still_warn(doubtful, until):
         assert title in output
         assert title in words(page.root)
         assert page.findings[title].level == "warning"
-
-
-@pytest.mark.parametrize(
-    ("path", "split"),
-    [
-        ("test.jsonl", "test"),
-        ("data/test-00000-of-00001.parquet", "test"),
-        ("Validation/0.parquet", "validation"),
-        ("Chess/dev/0.parquet", "validation"),
-        ("coco_val2017.jsonl", "validation"),
-        ("Unit test repair/0.parquet", None),
-        ("latest_values.jsonl", None),
-        ("train_val.json", None),
-        ("dev/train/0.json", None),
-    ],
-)
-def test_only_a_name_that_says_held_out_counts_as_one(path, split):
-    assert held_out_split(path) == split
-
-
-def test_a_word_in_the_middle_of_a_name_that_holds_rows_out_is_warned_of(tmp_path):
-    chats = Chats(tmp_path)
-    for name in ("blood_test_reports", "test_a", "coco_val2017", "a_test-00000-of-00001", "rest"):
-        chats.write(f"{name}.jsonl", [said(name, "a")])
-    (warning,) = chats.build()["warnings"]
-    assert (warning["kind"], warning["count"]) == ("held_out_by_word", 1)
-    assert "blood_test_reports.jsonl to test" in warning["detail"]
-    assert chats.build(source_splits=True)["warnings"] == []
 
 
 def test_a_file_that_fits_no_layout_is_not_called_zebra_cot(tmp_path):

@@ -51,7 +51,7 @@ def validate(worker: Worker, chain: Chain) -> Product:
 
 STAGE = CpuStage(
     name=NAME,
-    version=3,
+    version=4,
     after="graph_overlay",
     settings=VALIDATION_SETTINGS,
     variant=variant,

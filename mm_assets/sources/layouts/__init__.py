@@ -1,29 +1,32 @@
 """Layouts. Each turns a record into a conversation.
 
 For a new one, subclass `ChatLayout` with `name`, `needs`, `required`, `fields` and `read`, as
-`pairs.py` does, and add it to `_LAYOUTS`. A new reject reason needs a remedy in
-`pipeline/rejects.py` and a row in `docs/rejects.md`.
+`pairs.py` does, and add it to `_LAYOUTS`. `unread.py` judges the fields that it leaves. A new
+reject reason needs a remedy in `pipeline/rejects.py` and a row in `docs/rejects.md`.
 """
 
+import json
 from collections.abc import Collection, Mapping
 from typing import Any
 
 from mm_assets.errors import SettingsError
 from mm_assets.settings import Settings
 from mm_assets.sources.containers.base import Unreadable
-from mm_assets.sources.layouts.base import Layout, plain_name
+from mm_assets.sources.layouts.base import SECOND_NAMES, Layout, plain_name
 from mm_assets.sources.layouts.caption import Caption
+from mm_assets.sources.layouts.described import Description
 from mm_assets.sources.layouts.messages import Messages
 from mm_assets.sources.layouts.pairs import Pairs
 from mm_assets.sources.layouts.preference import Preference
-from mm_assets.sources.layouts.prompt import Prompt
+from mm_assets.sources.layouts.prompt import INPUT, Prompt
 from mm_assets.sources.layouts.questions import Questions
 from mm_assets.sources.layouts.zebra import IMAGE_PREFIXES, Zebra
 
 _LAYOUTS: tuple[type[Layout], ...] = (Zebra, Messages, Pairs, Prompt, Preference, Caption)
-RECOGNITION_SETTINGS = ("layout", "columns")
+_NAMING_SETTINGS = ("columns", "prompt_template", "reply_template", "ignore_fields")
+RECOGNITION_SETTINGS = ("layout", *_NAMING_SETTINGS)
 LAYOUT_SETTINGS = (
-    "columns",
+    *_NAMING_SETTINGS,
     "image_placeholder",
     "caption_prompt",
     "keep_columns",
@@ -39,14 +42,17 @@ LAYOUT_SETTINGS = (
 class Layouts:
     """Every layout, under one build's settings."""
 
-    def __init__(self, settings: Settings) -> None:
-        self._all = {kind.name: kind(settings) for kind in _LAYOUTS}
+    def __init__(self, settings: Settings, description: Description | None = None) -> None:
+        self._settings, self._description = settings, description or Description()
+        self._described: dict[str, Layouts] = {}
+        self._all = {kind.name: kind(settings, self._description.tags) for kind in _LAYOUTS}
         self._forced = settings.layout
         if self._forced == Questions.name:
-            self._all[Questions.name] = Questions(settings)
+            self._all[Questions.name] = Questions(settings, self._description.tags)
         if self._forced not in (None, *self._all):
             raise SettingsError(f"Setting layout must be one of {', '.join(self._all)}.")
-        keys = dict.fromkeys(key for kind in _LAYOUTS for field in kind.fields for key in field)
+        fields = [*(field for kind in _LAYOUTS for field in kind.fields), *Prompt.consulted, INPUT]
+        keys = dict.fromkeys(key for field in fields for key in field)
         for key in map(plain_name, settings.columns):
             if key not in keys and not key.startswith(IMAGE_PREFIXES):
                 raise SettingsError(
@@ -60,13 +66,41 @@ class Layouts:
 
     def described(self, entry: Mapping[str, Any] | None) -> "Layouts":
         """For a file with this entry in LLaMA-Factory's `dataset_info.json`."""
-        return self
+        if entry is None:
+            return self
+        if (key := json.dumps(entry, sort_keys=True)) not in self._described:
+            description, own = Description.of(entry), self._settings.columns
+            # The setting comes first, and so outranks the entry.
+            more = {k: name for k, name in description.columns.items() if k not in own}
+            more = {k: name for k, name in more.items() if name not in own.values()}
+            settings = self._settings.model_copy(update={"columns": own | more})
+            self._described[key] = Layouts(settings, description)
+        return self._described[key]
 
     def fitting(self, names: Collection[str]) -> list[Layout]:
         tried = [self._all[self._forced]] if self._forced else self._all.values()
         found = [layout for layout in tried if layout.fits(tuple(names))]
         outranked = {name for layout in found for name in layout.outranks}
-        return [layout for layout in found if layout.name not in outranked]
+        found = [layout for layout in found if layout.name not in outranked]
+        return found if len(found) < 2 else self._likeliest(found, names)
+
+    def _likeliest(self, found: list[Layout], names: Collection[str]) -> list[Layout]:
+        """Of several that fit: the one that templates or a description mean, or that fits best."""
+        settings = self._settings
+        if settings.prompt_template and settings.reply_template:
+            meant: str | None = Prompt.name
+        elif settings.prompt_template or settings.reply_template:
+            # A template stands in for a missing field, and so lets more layouts fit.
+            meant = min(found, key=lambda layout: _LAYOUTS.index(type(layout))).name
+        else:
+            meant = self._description.layout
+        usual = tuple(
+            name
+            for name in names
+            if plain_name(name) not in SECOND_NAMES or name in settings.columns.values()
+        )
+        firm = [layout for layout in found if layout.fits(usual)]
+        return [layout for layout in found if layout.name == meant] or firm or found
 
     def recognise(self, names: Collection[str]) -> Layout:
         found = self.fitting(names)
@@ -82,5 +116,6 @@ class Layouts:
         return (
             f"has the fields {', '.join(map(repr, list(names)[:30])) or 'none'}, which fit no "
             f"layout ({'; '.join(f'{one.name} needs {one.needs}' for one in wanted)}). Name yours "
-            'in the setting columns, as in columns = {prompt = "instruction"}.'
+            'in the setting columns, as in columns = {prompt = "problem"}, or write the turns with '
+            "prompt_template and reply_template."
         )

@@ -2,13 +2,15 @@
 
 import json
 import math
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from functools import lru_cache
 from typing import Any, ClassVar
 
-from mm_assets.conversation import Conversation, Picture, PictureContent
+from mm_assets.conversation import Conversation, Picture, PictureContent, compact_json
 from mm_assets.errors import RowRejected
 from mm_assets.settings import Settings
 from mm_assets.sources.containers.base import Number, Record, type_name
@@ -17,7 +19,13 @@ from mm_assets.wording import printable
 Field = tuple[str, ...]
 """The names that one field goes by. Each is also a key of the setting `columns`."""
 
+SECOND_NAMES = ("instruction", "output", "answers", "system_message", "functions")
+"""These count only where a field has none of its other names."""
 _LONGEST_METADATA = 10_000
+
+
+class ShardMisread(RowRejected):
+    """The row shows that the other rows of its shard may be misread, so the shard fails."""
 
 
 class Layout(ABC):
@@ -26,14 +34,16 @@ class Layout(ABC):
     """For a message."""
     required: ClassVar[tuple[Field, ...]]
     fields: ClassVar[tuple[Field, ...]]
-    """All that it reads. The row's other fields are metadata."""
+    """What it makes turns of. The row's other fields are metadata, also those that it consults."""
     outranks: ClassVar[tuple[str, ...]] = ()
     """Layouts that also fit its rows, and would lose part of them."""
     first_release: ClassVar[bool] = False
     """Such a shard is never cut, its paths stay in its own folder, and its name sets no split."""
 
-    def __init__(self, settings: Settings) -> None:
-        self.settings = settings
+    def __init__(self, settings: Settings, tags: Mapping[str, str] | None = None) -> None:
+        """`tags` are those of LLaMA-Factory's `dataset_info.json`."""
+        self.settings, self.tags = settings, tags or {}
+        self.ignored = lru_cache(1024)(self._ignored)
         self.chosen = {plain_name(key): name for key, name in settings.columns.items()}
         self.find = lru_cache(1024)(self._find)
         self.unused = lru_cache(256)(self._unused)
@@ -45,6 +55,10 @@ class Layout(ABC):
     @abstractmethod
     def picture_fields(self, names: tuple[str, ...]) -> list[str]:
         """Those of a shard's fields that its pictures come from."""
+
+    @abstractmethod
+    def roles(self, names: tuple[str, ...]) -> dict[str, str]:
+        """What each field that is read serves as."""
 
     def fits(self, names: tuple[str, ...]) -> bool:
         return all(self.find(names, field) for field in self.required)
@@ -78,29 +92,31 @@ class Layout(ABC):
         unused = self.unused(record.names)
         return {name: value for name, value in record.fields.items() if name not in unused}
 
+    def written(self, record: Record) -> Mapping[str, Any]:
+        """What an exclusion knows a row by, however settings reword it."""
+        return self.shown(record)
+
     def get(self, record: Record, field: Field) -> Any:
         """None where the row lacks the field."""
-        if not (names := self.find(record.names, field)):
-            return None
+        names = self.find(record.names, field)
+        return self.agreed(record, names, field[0]) if names else None
+
+    def agreed(self, record: Record, names: list[str], what: str) -> Any:
+        """The one value of fields that mean the same."""
         names = [name for name in names if record.fields[name] not in (None, [])]
         if names[1:] and (
             len(names) > len(set(names))
             or any(record.fields[name] != record.fields[names[0]] for name in names[1:])
         ):
             raise RowRejected(
-                "ambiguous_field", f"{' and '.join(map(repr, names))} could each be its {field[0]}"
+                "ambiguous_field", f"{' and '.join(map(repr, names))} could each be its {what}"
             )
         return record.fields[names[0]] if names else None
 
-    def metadata(self, record: Record) -> dict[str, Any]:
+    def metadata(self, record: Record, also: Iterable[str] = ()) -> dict[str, Any]:
         if (globs := self.settings.keep_columns) is None:
-            unused = ((name, record.fields[name]) for name in self.unused(record.names))
-            kept = {
-                name: value
-                for name, value in unused
-                if isinstance(value, bool)
-                or (isinstance(value, str) and len(value) <= _LONGEST_METADATA)
-            }
+            unused = ((name, record.fields[name]) for name in (*self.unused(record.names), *also))
+            kept = {name: value for name, value in unused if self._is_metadata(value)}
         else:
             kept = {
                 name: value
@@ -108,6 +124,11 @@ class Layout(ABC):
                 if value is not None and any(name == g or fnmatchcase(name, g) for g in globs)
             }
         return as_json(kept) if kept else {}
+
+    def free(self, names: tuple[str, ...]) -> list[str]:
+        """Those that neither `columns` nor `ignore_fields` has a say in."""
+        claimed = set(map(plain_name, self.chosen.values()))
+        return [n for n in names if plain_name(n) not in claimed and not self.ignored(n)]
 
     def require_size(self, characters: int, pictures: int) -> None:
         for count, unit, setting in (
@@ -117,12 +138,24 @@ class Layout(ABC):
             if count > (limit := getattr(self.settings, setting)):
                 raise RowRejected("row_too_large", f"{count:,} {unit}; {setting} is {limit:,}")
 
+    def _is_metadata(self, value: Any) -> bool:
+        if isinstance(value, list | dict) and not self.first_release:
+            with suppress(TypeError):  # It holds bytes.
+                return len(compact_json(value)) <= _LONGEST_METADATA
+        return isinstance(value, bool) or (
+            isinstance(value, str) and len(value) <= _LONGEST_METADATA
+        )
+
+    def _ignored(self, name: str) -> bool:
+        name, globs = plain_name(name), map(plain_name, self.settings.ignore_fields)
+        return any(name == glob or fnmatchcase(name, glob) for glob in globs)
+
     def _find(self, names: tuple[str, ...], field: Field) -> list[str]:
-        for wanted in (self.chosen[key] for key in field if key in self.chosen):
+        for wanted in (name for key, name in self.chosen.items() if key in field):
             if found := [name for name in names if plain_name(name) == plain_name(wanted)]:
                 return [wanted] if wanted in found else found
-        claimed = set(map(plain_name, self.chosen.values()))
-        return [n for n in names if plain_name(n) in field and plain_name(n) not in claimed]
+        found = [name for name in self.free(names) if plain_name(name) in field]
+        return [name for name in found if plain_name(name) not in SECOND_NAMES] or found
 
     def _unused(self, names: tuple[str, ...]) -> list[str]:
         used = {name for field in self.fields for name in self.find(names, field)}
@@ -132,6 +165,11 @@ class Layout(ABC):
 def plain_name(name: str) -> str:
     """Letter case and spacing do not count in a field's name."""
     return " ".join(name.replace("\ufeff", "").split()).casefold()
+
+
+def snake_name(name: str) -> str:
+    """`imageURL`, `Image URL` and `image-url` are `image_url`."""
+    return "_".join(re.findall(r"[^\W_]+", re.sub("(?<=[a-z])(?=[A-Z])", "_", name).casefold()))
 
 
 def as_text(value: Any, what: str) -> str:

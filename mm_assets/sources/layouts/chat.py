@@ -1,67 +1,133 @@
 """What the layouts of ordinary fine-tuning data share: all that follows once a row has turns."""
 
 import json
-import posixpath
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from itertools import count
-from typing import Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from mm_assets.conversation import Conversation, Message, Picture, joined
 from mm_assets.errors import RowRejected
+from mm_assets.settings import Settings
 from mm_assets.sources.containers.base import Cell, Record
-from mm_assets.sources.layouts.base import Layout, as_json, as_text
-from mm_assets.sources.layouts.placing import place
-from mm_assets.sources.layouts.turns import PicturePart, Turn, as_list, nested, objects, turn
-from mm_assets.sources.pictures.values import (
-    held_picture,
-    is_picture_data,
-    is_picture_name,
-    picture_content,
-)
-from mm_assets.wording import printable
+from mm_assets.sources.layouts.base import Field, Layout, as_text, plain_name, snake_name
+from mm_assets.sources.layouts.cells import as_list, has_value, truth
+from mm_assets.sources.layouts.placing import Pictures, place
+from mm_assets.sources.layouts.tools import tools_of
+from mm_assets.sources.layouts.turns import PicturePart, Turn, TurnReader, unsupported
+from mm_assets.sources.layouts.unread import require_all_read
+from mm_assets.sources.pictures.values import content_in, is_picture_name
+
+if TYPE_CHECKING:
+    from mm_assets.sources.layouts.templates import FieldTemplate
 
 IMAGES = ("images", "image", "jpg", "jpeg", "png", "webp")
-EMBEDDED = ("image_bytes",)
+EMBEDDED = ("image_bytes", "decoded_image")
 FILE_NAME = ("file_name", "file_names")
-SYSTEM = ("system", "system_prompt")
-TOOLS = ("tools",)
+SYSTEM = ("system", "system_prompt", "system_message")
+TOOLS = ("tools", "functions")
 MEDIA = ("video", "videos", "audio", "audios")
 REASONING = ("reasoning_content",)
 LABEL = ("label",)
+KTO_TAG = ("kto_tag",)
 SHARED = (IMAGES, EMBEDDED, SYSTEM, TOOLS, MEDIA, REASONING)
+TEMPLATES = {"user": "prompt_template", "assistant": "reply_template"}
+REPLACED = "replaced by a template"
+
+_NUMBERED_NAME = re.compile(r"(?:(?:image|img)_?)?(\d{1,4})")
+# Where a row has none of `IMAGES`, the first of these that names a field of it.
+_OTHER_PICTURE_NAMES = (
+    r"(image|img)_?\d{1,4}",
+    r"(image|img)_?(path|file|file_?name|base64|b64)s?|imgs?",
+    r"(image|img)_?(url|uri|link)s?",
+)
+_BOX_MARKERS = ("<bbox>", "<ref-object>")
 
 
 class ChatLayout(Layout):
+    consulted: ClassVar[tuple[Field, ...]] = (KTO_TAG,)
+    """Fields that it reads besides `fields`. They stay metadata too."""
+    sides: ClassVar[Mapping[str, Field]] = {}
+    """By role, the field that a template stands in for."""
+
+    def __init__(self, settings: Settings, tags: Mapping[str, str] | None = None) -> None:
+        super().__init__(settings, tags)
+        self.reader = TurnReader(self.ignored, self.tags)
+        self.templates = _templates(settings)
+        """By the role whose last turn each writes."""
+        self.other_pictures = lru_cache(256)(self._other_pictures)
+        self._unread = lru_cache(256)(self._not_read)
+
+    def roles(self, names: tuple[str, ...]) -> dict[str, str]:
+        roles = self.own_roles(names)
+        for template in self.templates.values():
+            for name in template.names.intersection(names):
+                own = roles.get(name, REPLACED)
+                roles[name] = template.setting if own == REPLACED else f"{own}, {template.setting}"
+        return {name: roles[name] for name in names if name in roles}
+
+    def own_roles(self, names: tuple[str, ...]) -> dict[str, str]:
+        """Apart from what templates read."""
+        roles = {n: f[0] for f in (*self.consulted, *self.fields) for n in self.find(names, f)}
+        for field in (self.sides[role] for role in self.templates if role in self.sides):
+            roles |= dict.fromkeys(self.find(names, field), REPLACED)
+        if not self.find(names, IMAGES + EMBEDDED):
+            pictures = self.other_pictures(names) or self.find(names, FILE_NAME)
+            roles |= dict.fromkeys(pictures, IMAGES[0])
+        return roles
+
     def picture_fields(self, names: tuple[str, ...]) -> list[str]:
-        listed = self.find(names, EMBEDDED) + self.find(names, IMAGES) + self.find(names, FILE_NAME)
+        listed = self.listing_fields(names)
         return listed or [name for name in names if name not in self.unused(names)]
 
     def may_show_pictures(self, record: Record, spelled: str) -> bool:
-        """Within a turn a key or a type says "image", though JSON in a cell may escape that."""
-        listed = any(self.find(record.names, field) for field in (EMBEDDED, IMAGES, FILE_NAME))
-        return listed or "image" in spelled or "\\u" in spelled
+        """Within a turn a key, a type or a tag says so, though JSON in a cell may escape that."""
+        listed = self.templates or self.listing_fields(record.names)
+        return bool(listed) or "image" in spelled or "<img>" in spelled or "\\u" in spelled
 
-    def pictures(self, record: Record) -> list[Any]:
+    def written(self, record: Record) -> Mapping[str, Any]:
+        """A row that only templates can read has no fields that stand for it."""
+        own = not self.templates or Layout.fits(self, record.names)
+        return self.shown(record) if own else record.fields
+
+    def pictures(self, record: Record) -> Pictures:
         """Embedded bytes outrank paths. A `file_name` counts only if it names a picture."""
         listed = as_list(self.get(record, EMBEDDED) or self.get(record, IMAGES))
-        if listed:
-            return listed
-        names = as_list(self.get(record, FILE_NAME))
-        return names if all(isinstance(n, str) and is_picture_name(n) for n in names) else []
+        others = {name: record.fields[name] for name in self.other_pictures(record.names)}
+        files = as_list(self.get(record, FILE_NAME))
+        if by_number(others):
+            listed = [others]
+        elif others:
+            listed = as_list(self.agreed(record, list(others), IMAGES[0]))
+        if not listed and all(isinstance(name, str) and is_picture_name(name) for name in files):
+            listed = files
+        numbered = by_number(listed[0]) if len(listed) == 1 else None
+        values = dict(enumerate(listed, 1)) if numbered is None else numbered
+        return {n: self.reader.picture(value) for n, value in values.items()}
 
     def conversation(
-        self, record: Record, turns: Sequence[Turn], rejected: Sequence[Turn] = ()
+        self,
+        record: Record,
+        turns: Sequence[Turn],
+        rejected: Sequence[Turn] = (),
+        *,
+        by_round: bool = False,
+        kept: Sequence[str] = (),
     ) -> Conversation:
+        """`kept` names fields that are read, and are metadata too."""
         if media := [n for n in self.find(record.names, MEDIA) if as_list(record.fields[n])]:
-            raise RowRejected("unsupported_media", f"it has {media[0]!r}; only pictures are read")
+            raise unsupported(f"it has {media[0]!r}")
         if not any(one.role == "user" for one in turns):
             raise RowRejected("invalid_message", "no message is the user's")
+        self._refuse_bad_tag(record)
         first = turns[0]
         if first.role != "system" or not any(str(part).strip() for part in first.parts):
             system = self.get(record, SYSTEM)
-            turns = turns if system is None else [turn("system", system), *turns]
-        turns, markers = place(turns, self.pictures(record), self.settings.image_placeholder)
+            turns = turns if system is None else [self.reader.turn("system", system), *turns]
+        placeholder = self.settings.image_placeholder
+        turns = place(turns, self.pictures(record), placeholder, self.ignored, by_round=by_round)
         values = [p.value for one in turns for p in one.parts if isinstance(p, PicturePart)]
         messages, other = list(_messages(turns)), list(_messages(rejected))
         taught = [number for number, message in enumerate(messages) if message.taught]
@@ -74,24 +140,41 @@ class ChatLayout(Layout):
             messages[taught[-1]] = replace(last, extra={REASONING[0]: reasoning, **last.extra})
         if self.settings.taught_turns == "last" and not other:
             messages = [replace(m, taught=n == taught[-1]) for n, m in enumerate(messages)]
-        tools = nested(self.get(record, TOOLS))
-        tools = as_json(objects(tools, "tools")) if tools else []
+        tools = tools_of(self.get(record, TOOLS))
         structured = [tools, *(message.extra for message in (*messages, *other))]
         characters = sum(len(text) for message in (*messages, *other) for text in message.texts)
         self.require_size(
             characters + sum(len(json.dumps(s)) for s in structured if s), len(values)
         )
-        warnings = [f"unknown_placeholder:{marker}" for marker in markers]
-        contents = [content_of(record, value) for value in values]
-        warnings += self._unused_pictures(record, contents)
-        return Conversation(
+        contents = (content_in(record.members, value) for value in values)
+        conversation = Conversation(
             tuple(messages),
             tuple(Picture(f"image_{n}", content) for n, content in enumerate(contents)),
             tuple(other),
             tools,
-            self.metadata(record),
-            warnings=tuple(warnings),
+            self.metadata(record, kept),
         )
+        if unread := self._unread(record.names):
+            require_all_read(record, unread, conversation)
+        if has_value(record.fields.get("objects")):
+            _refuse_box_markers(messages)
+        return conversation
+
+    def text_of(self, record: Record, role: str) -> Any:
+        """What the role's template writes, or else its field."""
+        template = self.templates.get(role)
+        return template.render(record) if template else self.get(record, self.sides[role])
+
+    def reworded(self, record: Record, turns: Sequence[Turn]) -> list[Turn]:
+        """Each template replaces the text of its role's last turn."""
+        turns = list(turns)
+        for role, template in self.templates.items():
+            if role == "assistant" and turns and turns[-1].role != role:
+                turns.append(Turn(role, [], True))
+            for last in [n for n, one in enumerate(turns) if one.role == role][-1:]:
+                pictures = [part for part in turns[last].parts if not isinstance(part, str)]
+                turns[last] = replace(turns[last], parts=[*pictures, template.render(record)])
+        return turns
 
     def refuse_undesirable(self, record: Record) -> None:
         """Unpaired preference data marks a bad reply so."""
@@ -99,37 +182,74 @@ class ChatLayout(Layout):
         if any(v is False or (isinstance(v, Cell) and v.lower() == "false") for v in labels):
             raise RowRejected(
                 "nothing_to_learn",
-                "its label is false, which marks a reply to avoid; rename that field if it "
-                "means something else",
+                "its label is false, which marks a reply to avoid; list label in ignore_fields "
+                "if it means something else",
             )
 
-    def _unused_pictures(self, record: Record, used: Sequence[Any]) -> Iterator[str]:
-        for name in self.unused(record.names):
-            if any(_is_another(record, value, used) for value in as_list(record.fields[name])):
-                yield f"unused_picture_field:{printable(name)[:100]}"
+    def _refuse_bad_tag(self, record: Record) -> None:
+        for name in self.find(record.names, KTO_TAG):
+            if has_value(tag := record.fields[name]) and not truth(tag):
+                raise RowRejected(
+                    "nothing_to_learn", f"its {name!r} is not true, which marks a reply to avoid"
+                )
+
+    def listing_fields(self, names: tuple[str, ...]) -> list[str]:
+        listed = self.find(names, EMBEDDED) + self.find(names, IMAGES) + self.find(names, FILE_NAME)
+        return listed + self.other_pictures(names)
+
+    def _other_pictures(self, names: tuple[str, ...]) -> list[str]:
+        if self.find(names, IMAGES + EMBEDDED):
+            return []
+        # Beside a file's name, an address says only where the picture came from.
+        patterns = _OTHER_PICTURE_NAMES[: 2 if self.find(names, FILE_NAME) else 3]
+        free = self.free(names)
+        found = ([name for name in free if re.fullmatch(p, snake_name(name))] for p in patterns)
+        return next(filter(None, found), [])
+
+    def _unused(self, names: tuple[str, ...]) -> list[str]:
+        return [name for name in super()._unused(names) if name not in self.other_pictures(names)]
+
+    def _not_read(self, names: tuple[str, ...]) -> list[str]:
+        # Whether a file's name is read depends on the row, so it is checked against the pictures.
+        read = {name for name in self.roles(names) if plain_name(name) not in FILE_NAME}
+        # Where `columns` has chosen among a field's names, the others are meant to be left.
+        settled = {key for field in self.fields if self.chosen.keys() & field for key in field}
+        left = (name for name in names if name not in read and plain_name(name) not in settled)
+        return [name for name in left if not self.ignored(name)]
 
 
-def _is_another(record: Record, value: Any, used: Sequence[Any]) -> bool:
-    """Whether a value looks like a picture, and is not one of those `used` or its origin."""
-    content = content_of(record, value)
-    if isinstance(content, bytes):
-        return is_picture_data(content) and content not in used
-    if not isinstance(content, str):
-        return (
-            not used
-            and content.reason == "web_address"
-            and is_picture_name(str(held_picture(value)))
-        )
-    return is_picture_name(content) and not any(
-        isinstance(one, bytes) or f"/{one}".endswith(f"/{content}") or content.endswith(f"/{one}")
-        for one in used
-    )
+def _templates(settings: Settings) -> dict[str, "FieldTemplate"]:
+    sources = {role: name for role, name in TEMPLATES.items() if getattr(settings, name)}
+    if not sources:
+        return {}
+    # Imported late, since most plans have no use for Jinja.
+    from mm_assets.sources.layouts.templates import FieldTemplate
+
+    return {role: FieldTemplate(name, getattr(settings, name)) for role, name in sources.items()}
 
 
-def content_of(record: Record, value: Any) -> Any:
-    content = picture_content(value)
-    named = record.members and isinstance(content, str)
-    return record.members.get(posixpath.basename(str(content)), content) if named else content
+def by_number(value: Any) -> Pictures | None:
+    """Of an object whose keys are such as `image_1` or `<image_00>`. None for any other value."""
+    if not isinstance(value, dict):
+        return None
+    found = (_NUMBERED_NAME.fullmatch(snake_name(key)) for key in value)
+    keys = {int(number[1]): key for number, key in zip(found, value, strict=True) if number}
+    if not keys or len(keys) < len(value):
+        return None
+    return {
+        number: value[keys[number]] for number in sorted(keys) if has_value(value[keys[number]])
+    }
+
+
+def _refuse_box_markers(messages: Sequence[Message]) -> None:
+    """ms-swift fills them from `objects`, in a notation that depends on the model."""
+    for text in (text for message in messages for text in message.texts):
+        for marker in (one for one in _BOX_MARKERS if one in text and f"</{one[1:]}" not in text):
+            raise RowRejected(
+                "unread_field",
+                f"{marker} stands for a value of the field 'objects'; write those values into "
+                "the turns with prompt_template and reply_template",
+            )
 
 
 def _messages(turns: Sequence[Turn]) -> Iterator[Message]:

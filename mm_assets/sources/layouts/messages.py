@@ -3,7 +3,6 @@
 from mm_assets.conversation import Conversation
 from mm_assets.sources.containers.base import Record
 from mm_assets.sources.layouts.chat import SHARED, ChatLayout
-from mm_assets.sources.layouts.turns import messages
 
 MESSAGES = ("messages", "conversations")
 
@@ -16,4 +15,5 @@ class Messages(ChatLayout):
 
     def read(self, record: Record) -> Conversation:
         self.refuse_undesirable(record)
-        return self.conversation(record, messages(self.get(record, MESSAGES)))
+        turns = self.reader.messages(self.get(record, MESSAGES))
+        return self.conversation(record, self.reworded(record, turns))

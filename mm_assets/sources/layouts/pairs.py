@@ -2,10 +2,11 @@
 
 from mm_assets.conversation import Conversation
 from mm_assets.sources.containers.base import Record
+from mm_assets.sources.layouts.cells import objects
 from mm_assets.sources.layouts.chat import SHARED, ChatLayout
-from mm_assets.sources.layouts.turns import objects, turn
 
 TEXTS = ("texts",)
+_ROLES = ("user", "assistant")
 
 
 class Pairs(ChatLayout):
@@ -16,5 +17,7 @@ class Pairs(ChatLayout):
 
     def read(self, record: Record) -> Conversation:
         pairs = objects(self.get(record, TEXTS), "texts")
-        turns = [turn(role, pair.get(role)) for pair in pairs for role in ("user", "assistant")]
-        return self.conversation(record, turns)
+        for pair in pairs:
+            self.reader.require_known(pair, set(_ROLES), "a pair")
+        turns = [self.reader.turn(role, pair.get(role)) for pair in pairs for role in _ROLES]
+        return self.conversation(record, self.reworded(record, turns))

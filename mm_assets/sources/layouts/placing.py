@@ -2,63 +2,128 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 from mm_assets.errors import RowRejected
-from mm_assets.sources.layouts.turns import PicturePart, Turn
+from mm_assets.sources.layouts.turns import PicturePart, Turn, unsupported
+from mm_assets.sources.pictures.values import is_same_file, points_at_picture
 from mm_assets.wording import counted
 
 PLACEHOLDER = "<image>"
-_MARKER = re.compile(r"<[^\s<>/]{1,40}>")
+NUMBERED = re.compile(r"<\|?(?i:image|img)[ _-]?(\d{1,4})\|?>")
+# Of Janus, InternLM-XComposer, XTuner and Data-Juicer.
+_PUBLISHED = (PLACEHOLDER, "<image_placeholder>", "<ImageHere>", "<IMG_CONTEXT>", "<__dj__image>")
+_INLINE = re.compile(r"<img>([^<>\n]+)</img>")
+_OTHER_MEDIA = re.compile(r"<(video|audio)>[^<>\s]+\.\w+[^<>\s]*</\1>|\A<(?:video|audio)>(?!.*</)")
+_TAG = re.compile(r"<[^\s<>/]{1,40}>|\[(?i:image|img)\]")
+_OF_A_PICTURE = re.compile(r"image|img|pic\b|picture|photo|\bfig|vision|visual|media|frame", re.I)
+_SPECIAL_TOKEN = re.compile(r"start|end|token|pad|gen\b|global|\|")
+_HTML = ("<img>", "<picture>", "<figure>", "<iframe>", "<br>", "<hr>", "<p>", "<li>")
+
+Pictures = Mapping[int, Any]
+"""A row's pictures in order, by the numbers that their fields or keys give them, or from 1."""
 
 
-def placeholder_of(texts: Sequence[str], named: str, pictures: int) -> str:
-    """The usual one still counts in a row that lacks the named one and has it for each picture."""
-    usual = sum(text.count(PLACEHOLDER) for text in texts)
-    return PLACEHOLDER if 0 < usual == pictures and not any(named in t for t in texts) else named
+def place(
+    turns: Sequence[Turn],
+    listed: Pictures,
+    named: str,
+    ignored: Callable[[str], bool],
+    *,
+    by_round: bool = False,
+) -> list[Turn]:
+    """The turns, with a value in every picture part, and no marker left in their texts.
 
-
-def split(text: str, placeholder: str) -> list[str]:
-    """A placeholder takes the line break after it, or else the one before it."""
-    mark = re.escape(placeholder)
-    return re.split(rf"{mark}\r?\n|\r?\n{mark}(?!\r?\n)|{mark}", text)
-
-
-def unknown_markers(texts: Sequence[str], pictures: int) -> list[str]:
-    """Tags that occur once for each picture and are never closed."""
-    whole = " ".join(texts)
-    counts = Counter(_MARKER.findall(whole))
-    return [m for m, count in counts.items() if count == pictures and f"</{m[1:]}" not in whole][:3]
-
-
-def place(turns: Sequence[Turn], listed: Sequence[Any], named: str) -> tuple[list[Turn], list[str]]:
-    """The turns, with a value in every picture part; and any marker that looks missed."""
+    With `by_round`, pictures that have no places, and number as the user's turns, go one to each.
+    """
+    if not listed and all(_is_plain(part, named) for turn in turns for part in turn.parts):
+        return list(turns)
+    turns = [with_inline_pictures(turn) for turn in turns]
     parts = [part for turn in turns for part in turn.parts if isinstance(part, PicturePart)]
-    values = _values(parts, listed) if parts else list(listed)
-    texts = [part for turn in turns for part in turn.parts if isinstance(part, str)]
-    placeholder = placeholder_of(texts, named, len(values))
-    pictures, count = map(PicturePart, values), sum(text.count(placeholder) for text in texts)
-    if not (count or values):
-        return list(turns), []
-    if count:
-        if count != len(values):
-            raise mismatch(counted(count, f"{placeholder} placeholder"), len(values))
-        return [
-            replace(t, parts=list(_at_placeholders(t, placeholder, pictures))) for t in turns
-        ], []
-    placed = [
-        replace(turn, parts=[p if isinstance(p, str) else next(pictures) for p in turn.parts])
-        for turn in turns
-    ]
-    next(turn for turn in placed if turn.role == "user").parts[:0] = pictures
-    asked = [p for turn in turns if turn.role == "user" for p in turn.parts if isinstance(p, str)]
-    return placed, unknown_markers(asked, len(values))
+    pictures = dict(enumerate(_values(parts, list(listed.values())), 1)) if parts else listed
+    whole = "\0".join(text for turn in turns for text in turn.texts)
+    placeholder = _placeholder_of(whole, named, len(pictures))
+    following = map(PicturePart, pictures.values())
+    numbered = NUMBERED.search(whole.replace(placeholder, "\0"))
+    if count := whole.count(placeholder):
+        places = counted(count, f"{placeholder} placeholder")
+        if numbered or count != len(pictures):
+            raise mismatch(f"{places} beside {numbered[0]}" if numbered else places, len(pictures))
+        turns = [_at(turn, re.escape(placeholder), lambda _: next(following)) for turn in turns]
+    elif numbered:
+        turns = _at_numbers(turns, pictures)
+    else:
+        asking = [turn for turn in turns if turn.role == "user"]
+        _refuse_unknown_marker(asking, len(pictures), ignored)
+        for turn in turns:
+            turn.parts = [part if isinstance(part, str) else next(following) for part in turn.parts]
+        if by_round and not parts and len(asking) == len(pictures):
+            for turn in asking:
+                turn.parts.insert(0, next(following))
+        asking[0].parts[:0] = following
+    for text in (text for turn in turns if turn.role == "user" for text in turn.texts):
+        if media := _OTHER_MEDIA.search(text):
+            raise unsupported(f"its text has {media[0][:7]}")
+    return turns
+
+
+def shows_picture(turn: Turn, named: str) -> bool:
+    return any(
+        isinstance(part, PicturePart) or named in part or NUMBERED.search(part)
+        for part in with_inline_pictures(turn).parts
+    )
+
+
+def with_inline_pictures(turn: Turn) -> Turn:
+    """A copy, with a part for each of Qwen-VL's `<img>PATH</img>`."""
+    parts: list[str | PicturePart] = []
+    for part in turn.parts:
+        inline = isinstance(part, str) and _INLINE.findall(part)
+        if isinstance(part, str) and inline and any(map(points_at_picture, inline)):
+            parts += _split(part, _INLINE.pattern, lambda path: PicturePart(path.strip()))
+        else:
+            parts.append(part)
+    return replace(turn, parts=parts)
 
 
 def mismatch(places: str, pictures: int) -> RowRejected:
     return RowRejected("placeholder_mismatch", f"{places}, and {counted(pictures, 'picture')}")
+
+
+def _is_plain(part: str | PicturePart, named: str) -> bool:
+    return isinstance(part, str) and "<" not in part and named not in part
+
+
+def _placeholder_of(whole: str, named: str, pictures: int) -> str:
+    """A published one counts in a row that has pictures and lacks the named one."""
+    if named in whole or not pictures:
+        return named
+    # Whoever names another placeholder may have done so to keep `<image>` as text.
+    usual = whole.count(PLACEHOLDER) == pictures
+    return next((one for one in _PUBLISHED[0 if usual else 1 :] if one in whole), named)
+
+
+def _refuse_unknown_marker(
+    asking: Sequence[Turn], pictures: int, ignored: Callable[[str], bool]
+) -> None:
+    """Such a tag occurs once for each picture, and is never closed."""
+    whole = "\n".join(text for turn in asking for text in turn.texts)
+    for tag, count in Counter(_TAG.findall(whole)).items():
+        if count != pictures or f"</{tag[1:]}" in whole or _SPECIAL_TOKEN.search(tag):
+            continue
+        if tag in _HTML:
+            likely = tag == "<img>" and (whole.startswith(tag) or whole.endswith(tag))
+        else:
+            likely = pictures > 1 or _OF_A_PICTURE.search(tag) is not None
+        if likely and not ignored(tag):
+            raise RowRejected(
+                "placeholder_mismatch",
+                f"{tag} occurs once for each picture; if it marks their places, set "
+                f"image_placeholder={tag}, and if it is text, list it in ignore_fields",
+            )
 
 
 def _values(parts: Sequence[PicturePart], listed: Sequence[Any]) -> list[Any]:
@@ -74,15 +139,48 @@ def _values(parts: Sequence[PicturePart], listed: Sequence[Any]) -> list[Any]:
     repeated = not bare and len(listed) == len(parts)
     if set(indexes) != set(range(len(listed))) and not repeated:
         raise mismatch(counted(len(bare or parts), "picture part"), len(listed))
+    if repeated and not all(any(is_same_file(p.value, one) for p in parts) for one in listed):
+        raise RowRejected("placeholder_mismatch", "its parts name other pictures than it lists")
     taken = iter(indexes)
     return [listed[next(taken)] if part.value is None else part.value for part in parts]
 
 
-def _at_placeholders(
-    turn: Turn, placeholder: str, pictures: Iterator[PicturePart]
+def _at_numbers(turns: Sequence[Turn], pictures: Pictures) -> list[Turn]:
+    seen: set[int] = set()
+    for turn in turns:
+        for marker in (one for text in turn.texts for one in NUMBERED.finditer(text)):
+            if turn.role == "assistant" and int(marker[1]) in seen:
+                raise RowRejected(
+                    "placeholder_mismatch",
+                    f"a reply has {marker[0]}, which would teach the model to show that picture "
+                    "again; name the picture in words",
+                )
+            seen.add(int(marker[1]))
+    numbers = sorted(seen)
+    counts = [list(range(first, first + len(pictures))) for first in (0, 1)]
+    if numbers != list(pictures) and not (numbers in counts and list(pictures) in counts):
+        raise mismatch(f"markers numbered {', '.join(map(str, numbers[:20]))}", len(pictures))
+    by_number = dict(zip(numbers, map(PicturePart, pictures.values()), strict=True))
+    return [_at(turn, NUMBERED.pattern, lambda number: by_number[int(number)]) for turn in turns]
+
+
+def _at(turn: Turn, marker: str, picture: Callable[[str], PicturePart]) -> Turn:
+    """Markers outrank picture parts, whose pictures they take."""
+    return replace(turn, parts=[p for text in turn.texts for p in _split(text, marker, picture)])
+
+
+def _split(
+    text: str, marker: str, picture: Callable[[str], PicturePart]
 ) -> Iterator[str | PicturePart]:
-    for text in (part for part in turn.parts if isinstance(part, str)):
-        first, *rest = split(text, placeholder)
-        yield first
-        for piece in rest:
-            yield from (next(pictures), piece)
+    """`picture` is given what the marker's group matched, if it has one."""
+    end = 0
+    for found in _with_line_break(marker).finditer(text):
+        yield from (text[end : found.start()], picture(found[found.lastindex or 0]))
+        end = found.end()
+    yield text[end:]
+
+
+@lru_cache
+def _with_line_break(marker: str) -> re.Pattern[str]:
+    """A marker takes the line break after it, or else the one before it."""
+    return re.compile(rf"{marker}\r?\n|\r?\n{marker}(?!\r?\n)|{marker}")

@@ -1,5 +1,6 @@
 """A prompt with a chosen and a rejected reply."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from itertools import takewhile
 
@@ -9,11 +10,12 @@ from mm_assets.settings import Settings
 from mm_assets.sources.containers.base import Record
 from mm_assets.sources.layouts.chat import SHARED
 from mm_assets.sources.layouts.messages import MESSAGES, Messages
+from mm_assets.sources.layouts.placing import shows_picture
 from mm_assets.sources.layouts.prompt import HISTORY, PROMPT, Prompt
-from mm_assets.sources.layouts.turns import messages, turns
+from mm_assets.sources.layouts.unread import require_all_read
 
 CHOSEN = ("chosen",)
-REJECTED = ("rejected", "rejected_response")
+REJECTED = ("rejected", "rejected_response", "rejected_messages")
 RESPONSE = ("response",)
 
 
@@ -24,21 +26,23 @@ class Preference(Prompt):
     fields = (*required, MESSAGES, PROMPT, RESPONSE, HISTORY, *SHARED)
     outranks = ("messages", "prompt")
 
-    def __init__(self, settings: Settings) -> None:
-        super().__init__(settings)
-        self._messages, self._prompt = Messages(settings), Prompt(settings)
+    def __init__(self, settings: Settings, tags: Mapping[str, str] | None = None) -> None:
+        super().__init__(settings, tags)
+        self._messages, self._prompt = Messages(settings, tags), Prompt(settings, tags)
 
     def fits(self, names: tuple[str, ...]) -> bool:
         # ms-swift has no `chosen`: that reply is `response`, or the last of `messages`.
         swift = self.find(names, MESSAGES + RESPONSE) and self.find(names, REJECTED[1:])
-        return bool(swift) or super().fits(names)
+        return bool(swift) or all(self.find(names, side) for side in self.required)
 
     def read(self, record: Record) -> Conversation:
         listed = self.get(record, MESSAGES)
         if all(self.get(record, side) in (None, "") for side in self.required):
             return (self._prompt if listed is None else self._messages).read(record)
         better = self.get(record, CHOSEN if self.find(record.names, CHOSEN) else RESPONSE)
-        chosen, rejected = (turns(one, "assistant") for one in (better, self.get(record, REJECTED)))
+        rejected = self.reader.turns(self.get(record, REJECTED), "assistant")
+        whole = rejected[0].role != "assistant"
+        chosen = self.reader.turns(listed if whole and better is None else better, "assistant")
         if chosen[0].role != "assistant":
             # Each side is a whole conversation, and the prompt is what they share.
             pairs = zip(chosen[:-1], rejected[:-1], strict=False)
@@ -47,7 +51,7 @@ class Preference(Prompt):
         elif listed is None:
             prompt = self.prompt_turns(record)
         else:
-            prompt = messages(listed)
+            prompt = self.reader.messages(listed)
             if prompt and prompt[-1].role == "assistant" and better is None:
                 chosen = [prompt.pop()]
             elif prompt[-len(chosen) :] == chosen:
@@ -56,8 +60,15 @@ class Preference(Prompt):
             raise RowRejected(
                 "invalid_message", "the two sides differ before the assistant's reply"
             )
-        placeholder = self.settings.image_placeholder
-        if any(isinstance(p, str) and placeholder in p for one in rejected for p in one.parts):
+        if any(shows_picture(one, self.settings.image_placeholder) for one in rejected):
             raise RowRejected("invalid_message", "a reply of a preference pair holds a picture")
         untaught = [replace(one, taught=False) for one in prompt]
-        return self.conversation(record, [*untaught, *chosen], rejected)
+        # A prompt that has its options already is left as it is.
+        untaught = untaught if "user" in self.templates else self.with_options(record, untaught)
+        turns = self.reworded(record, [*untaught, *chosen])
+        by_round = bool(self.find(record.names, HISTORY))
+        conversation = self.conversation(record, turns, rejected, by_round=by_round)
+        if (whole or listed is not None) and not self.templates:
+            passed = self.find(record.names, PROMPT) + self.find(record.names, HISTORY)
+            require_all_read(record, passed, conversation)
+        return conversation

@@ -1,28 +1,49 @@
 """A message as fine-tuning tools write it, before its pictures have their places."""
 
 import re
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Set
 from dataclasses import dataclass, field
 from typing import Any
 
 from mm_assets.errors import RowRejected
-from mm_assets.sources.containers.base import DECODER, Cell, type_name
+from mm_assets.sources.containers.base import Cell, type_name
 from mm_assets.sources.layouts.base import as_json, as_text
-from mm_assets.sources.pictures.values import held_picture
+from mm_assets.sources.layouts.cells import as_list, has_value, nested, objects, truth
+from mm_assets.sources.layouts.tools import calls_of
+from mm_assets.sources.pictures.values import HOLDERS, held_picture
 
-_ROLES = {
-    **{role: role for role in ("system", "user", "assistant", "tool")},
-    "human": "user",
-    "gpt": "assistant",
-    "bot": "assistant",
-    "model": "assistant",
+_CALL = "function_call"
+_ROLE_NAMES = {
+    "system": ("system", "developer"),
+    "user": ("user", "human"),
+    "assistant": ("assistant", "gpt", "bot", "model"),
+    "tool": ("tool", "observation", "tool_response", "function", "ipython"),
+    _CALL: (_CALL, "tool_call"),
 }
-_ROLE_AND_CONTENT = {"role", "from", "content", "value"}
-_SWITCHES = ("loss", "weight", "loss_weight", "train")
-_FOR_THE_TEMPLATE = ("tool_calls", "tool_call_id", "name")
+_ROLE_TAGS = {
+    "system_tag": "system",
+    "user_tag": "user",
+    "assistant_tag": "assistant",
+    "observation_tag": "tool",
+    "function_tag": _CALL,
+}
+TAGS = ("role_tag", "content_tag", *_ROLE_TAGS)
+_SWITCHES = ("loss", "weight", "loss_weight", "loss_scale", "train")
+_FOR_THE_TEMPLATE = ("tool_call_id", "name")
 _REASONING = ("reasoning_content", "thinking", "reasoning")
+_HARMLESS = frozenset(
+    (
+        *("id", "uuid", "index", "turn", "turn_id", "type", "source", "model", "status"),
+        *("timestamp", "created_at", "lang", "language", "cache_control", "annotations"),
+        *("detail", "image_wh", "width", "height", "format", "mime_type", "media_type"),
+    )
+)
+_MESSAGE_KEYS = {*_SWITCHES, *_FOR_THE_TEMPLATE, *_REASONING, "tool_calls", _CALL}
+_TEXT_KEYS = ("text", "value", "content")
+_PICTURE_KEYS = {*HOLDERS, "bytes", "data"}
 _MEDIA_KEY = re.compile(r"(image|video|audio)(s|_url)?")
+_SIZE_KEY = re.compile(r"(min|max|total)_pixels|resized_(height|width)")
+_PRINTED_MESSAGES = re.compile(r"\[\{'(role|from|content)': ")
 
 
 @dataclass(frozen=True)
@@ -39,101 +60,173 @@ class Turn:
     taught: bool
     extra: dict[str, Any] = field(default_factory=dict)
 
-
-def turn(role: str, content: Any) -> Turn:
-    if content is None and role == "user":
-        # Or else the row's pictures would fill the turn, and hide that its question is lost.
-        raise RowRejected("empty_text", "a turn of the user is missing, null or blank")
-    if isinstance(content, list | dict):
-        listed = content if isinstance(content, list) else [content]
-        parts = [_part(role, one) for part in listed for one in _apart(part)]
-    else:
-        parts = [_part(role, content)]
-    return Turn(role, parts, role == "assistant")
+    @property
+    def texts(self) -> list[str]:
+        return [part for part in self.parts if isinstance(part, str)]
 
 
-def turns(value: Any, role: str) -> list[Turn]:
-    """Of a field that holds messages, one message, or the content of a turn by `role`."""
-    if isinstance(value, Cell) and _are_messages(spelled := nested(value), "content", "value"):
-        value = spelled
-    listed = value if isinstance(value, list) else [value]
-    if _are_messages(listed):
-        return list(map(_message, listed))
-    parts = [item for item in listed if isinstance(item, dict)]
-    # Several annotators' answers look like this, and must not be joined.
-    answers = role == "assistant" and all("text" in p and not p.get("type") for p in parts)
-    if len(listed) > 1 and (answers or len(parts) < len(listed)):
-        raise RowRejected("invalid_text", f"the {role}'s text is a list of {len(listed)} values")
-    return [turn(role, value)]
+class TurnReader:
+    """Messages and parts have closed lists of keys: any other key that has a value rejects."""
 
+    def __init__(self, ignored: Callable[[str], bool], tags: Mapping[str, str]) -> None:
+        """`tags` are those of LLaMA-Factory's `dataset_info.json`."""
+        self._ignored = ignored
+        self._roles = {name: role for role, names in _ROLE_NAMES.items() for name in names}
+        self._roles |= {tags[t].strip().lower(): r for t, r in _ROLE_TAGS.items() if t in tags}
+        self._role_keys = tuple(filter(None, (tags.get("role_tag"), "role", "from")))
+        self._content_keys = tuple(filter(None, (tags.get("content_tag"), "content", "value")))
+        self._plain_keys = {*self._role_keys, *self._content_keys}
 
-def messages(value: Any) -> list[Turn]:
-    return list(map(_message, objects(value, "messages")))
+    def turn(self, role: str, content: Any) -> Turn:
+        if content is None and role == "user":
+            # Or else the row's pictures would fill the turn, and hide that its question is lost.
+            raise RowRejected("empty_text", "a turn of the user is missing, null or blank")
+        if isinstance(content, list | dict):
+            listed = content if isinstance(content, list) else [content]
+            parts = [self._part(role, one) for part in listed for one in _apart(part)]
+        else:
+            parts = [self._part(role, content)]
+        return Turn(role, parts, role == "assistant")
 
+    def turns(self, value: Any, role: str) -> list[Turn]:
+        """Of a field that holds messages, one message, or the content of a turn by `role`."""
+        if isinstance(value, Cell):
+            if self.are_messages(spelled := nested(value), with_content=True):
+                value = spelled
+            elif _PRINTED_MESSAGES.match(value):
+                raise RowRejected("invalid_message", "a cell holds messages, but not as JSON")
+        listed = value if isinstance(value, list) else [value]
+        if self.are_messages(listed):
+            return self.messages(listed)
+        parts = [item for item in listed if isinstance(item, dict)]
+        # Several annotators' answers look like this, and must not be joined.
+        answers = role == "assistant" and all("text" in p and not p.get("type") for p in parts)
+        if len(listed) > 1 and (answers or len(parts) < len(listed)):
+            raise RowRejected(
+                "invalid_text", f"the {role}'s text is a list of {len(listed)} values"
+            )
+        return [self.turn(role, value)]
 
-def objects(value: Any, what: str) -> list[dict[str, Any]]:
-    value = nested(value)
-    if isinstance(value, RowRejected):
-        raise RowRejected(value.reason, f"the field of {what} {value.detail}")
-    if value is None:
-        raise RowRejected("empty_text", f"the row has no {what}")
-    if isinstance(value, dict) and value and all(isinstance(v, list) for v in value.values()):
-        # How `datasets` stores a Sequence of objects.
-        with suppress(ValueError):
-            value = [
-                dict(zip(value, row, strict=True)) for row in zip(*value.values(), strict=True)
-            ]
-    if not isinstance(value, list) or not all(isinstance(item, dict) for item in value):
-        raise RowRejected("invalid_message", f"the {what} are not a JSON list of objects")
-    return value
+    def messages(self, value: Any) -> list[Turn]:
+        turns: list[Turn] = []
+        for message in objects(value, "messages"):
+            typed = as_text(self._one_of(message, self._role_keys), "a role")
+            if (role := self._roles.get(typed.strip().lower())) is None:
+                raise RowRejected("unknown_role", f"a message has the role {typed[:100]!r}")
+            made = self._message(role, message)
+            last = turns[-1] if turns and role == _CALL else None
+            if last and (last.role, last.taught) == (made.role, made.taught):
+                # ms-swift gives each call a message of its own, after its reply's text.
+                calls = [*last.extra.get("tool_calls", ()), *made.extra["tool_calls"]]
+                last.parts += made.parts
+                last.extra = {**made.extra, **last.extra, "tool_calls": calls}
+            else:
+                turns.append(made)
+        return turns
 
+    def are_messages(self, value: Any, *, with_content: bool = False) -> bool:
+        listed = value if isinstance(value, list) else [value]
+        wanted = [self._role_keys, self._content_keys][: 1 + with_content]
+        return bool(listed) and all(
+            isinstance(item, dict) and item.keys() & names for item in listed for names in wanted
+        )
 
-def nested(value: Any) -> Any:
-    """CSV, and some Parquet, holds a list or an object as JSON text."""
-    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
-        with suppress(ValueError, RecursionError):
-            return DECODER.decode(value)
-    return value
+    def picture(self, value: Any) -> Any:
+        """What a part, or an item of a list of pictures, holds. None if it holds nothing."""
+        waiting = [value]
+        while waiting:
+            if isinstance(holder := waiting.pop(), dict):
+                self.require_known(holder, _PICTURE_KEYS, "a picture")
+                waiting += [holder.get(key) for key in HOLDERS]
+        return held_picture(value)
 
+    def require_known(self, item: Mapping[str, Any], known: Set[str], what: str) -> None:
+        for key, value in item.items():
+            if key in known or key in _HARMLESS or not has_value(value) or self._ignored(key):
+                continue
+            if key.startswith(("video", "audio")):
+                raise unsupported(f"{what} has {key[:100]!r}")
+            way_out = (
+                "size all pictures with the setting max_pixels, and list the key in ignore_fields"
+                if _SIZE_KEY.fullmatch(key)
+                else "if it does not change the row's meaning, list it in ignore_fields"
+            )
+            raise RowRejected(
+                "unread_field", f"{what} has the key {key[:100]!r}, which is not read; {way_out}"
+            )
 
-def as_list(value: Any) -> list[Any]:
-    value = nested(value)
-    if value is None or (isinstance(value, str) and not value.strip()):
-        return []
-    return value if isinstance(value, list) else [value]
-
-
-def _are_messages(value: Any, *and_one_of: str) -> bool:
-    listed = value if isinstance(value, list) else [value]
-    wanted = [names for names in (("role", "from"), and_one_of) if names]
-    return bool(listed) and all(
-        isinstance(item, dict) and item.keys() & names for item in listed for names in wanted
-    )
-
-
-def _message(message: dict[str, Any]) -> Turn:
-    typed = as_text(message.get("role") or message.get("from"), "a role")
-    if (role := _ROLES.get(typed.strip().lower())) is None:
-        raise RowRejected("unknown_role", f"a message has the role {typed[:100]!r}")
-    content = message.get("content")
-    made = turn(role, message.get("value") if content is None else content)
-    if message.keys() <= _ROLE_AND_CONTENT:
+    def _message(self, role: str, message: dict[str, Any]) -> Turn:
+        content = self._one_of(message, self._content_keys)
+        if role == _CALL:
+            made = Turn("assistant", [], True, {"tool_calls": calls_of(content)})
+        elif role == "tool" and isinstance(content, dict) and not content.keys() & {"type", "text"}:
+            raise RowRejected("invalid_text", "a tool's result is a JSON object, not text")
+        else:
+            made = self.turn(role, content)
+        if message.keys() <= self._plain_keys:
+            return made
+        known = {*self._plain_keys, *_MESSAGE_KEYS, "images", "image"}
+        self.require_known(message, known, "a message")
+        made.taught = made.taught and self._is_switched_on(message)
+        made.extra |= {key: as_json(message[key]) for key in _FOR_THE_TEMPLATE if message.get(key)}
+        if reasoning := self._one_of(message, _REASONING):
+            made.extra["reasoning_content"] = as_text(reasoning, "the reasoning")
+        if calls := nested(message.get("tool_calls")) or nested(message.get(_CALL)):
+            made.extra["tool_calls"] = calls_of(calls)
+        listed = as_list(self._one_of(message, ("images", "image")))
+        own = (PicturePart(self.picture(value)) for value in listed)
+        made.parts[:0] = [picture for picture in own if picture not in made.parts]
         return made
-    switches = (as_json(message.get(name)) for name in _SWITCHES)
-    switched_off = any(switch in (0, "0", "false", "False") for switch in switches)
-    extra = {name: message[name] for name in _FOR_THE_TEMPLATE if message.get(name)}
-    if reasoning := next(filter(None, map(message.get, _REASONING)), None):
-        extra["reasoning_content"] = as_text(reasoning, "the reasoning")
-    if "tool_calls" in extra:
-        extra["tool_calls"] = objects(extra["tool_calls"], "tool calls")
-    elif call := nested(message.get("function_call")):
-        calls = objects([call], "function calls")
-        extra["tool_calls"] = [{"type": "function", "function": one} for one in calls]
-    own = (
-        PicturePart(held_picture(v)) for v in as_list(message.get("images") or message.get("image"))
-    )
-    parts = [*(picture for picture in own if picture not in made.parts), *made.parts]
-    return Turn(role, parts, made.taught and not switched_off, as_json(extra))
+
+    def _is_switched_on(self, message: dict[str, Any]) -> bool:
+        states = {key: truth(message[key]) for key in _SWITCHES if has_value(message.get(key))}
+        if False in states.values():
+            return False
+        for key in (key for key, on in states.items() if not (on or self._ignored(key))):
+            raise RowRejected(
+                "unread_field",
+                f"a message's {key!r} is neither 0 nor 1, and a turn is either taught or not; to "
+                "teach it in full, list the key in ignore_fields",
+            )
+        return True
+
+    def _one_of(self, item: Mapping[str, Any], keys: tuple[str, ...]) -> Any:
+        """The value under any of the names that one key goes by."""
+        present = [key for key in keys if item.get(key) is not None]
+        if len(present) > 1:
+            filled = [key for key in present if item[key] not in ("", [])] or present
+            for other in filled[1:]:
+                if item[other] != item[filled[0]] and not self._ignored(other):
+                    raise RowRejected(
+                        "unread_field",
+                        f"{other!r} differs from {filled[0]!r} beside it, and is not read; remove "
+                        "one, or list it in ignore_fields",
+                    )
+            present = filled
+        return item[present[0]] if present else None
+
+    def _part(self, role: str, part: Any) -> str | PicturePart:
+        what = f"the {role}'s text"
+        if not isinstance(part, dict):
+            return as_text(part, what)
+        # Without a type, as Qwen writes them, a part's first key says what it is.
+        keys = (key for key, value in part.items() if value is not None and key not in _HARMLESS)
+        kind = str(part.get("type") or ("text" if part.get("text") else next(keys, "text")))
+        if kind in ("text", "input_text", "output_text"):
+            self.require_known(part, set(_TEXT_KEYS), "a text part")
+            return as_text(self._one_of(part, _TEXT_KEYS), what)
+        if "image" in kind:
+            index = as_json(part.get("index"))
+            if not isinstance(index, int | None):
+                raise RowRejected("invalid_message", f"a picture's index is a {type_name(index)}")
+            return PicturePart(self.picture(part), index)
+        if "video" in kind or "audio" in kind:
+            raise unsupported(f"a part is {kind[:100]!r}")
+        raise RowRejected("invalid_message", f"a part has the type {kind[:100]!r}")
+
+
+def unsupported(what: str) -> RowRejected:
+    return RowRejected("unsupported_media", f"{what}; only pictures are read")
 
 
 def _apart(part: Any) -> Iterator[Any]:
@@ -141,24 +234,5 @@ def _apart(part: Any) -> Iterator[Any]:
     untyped = isinstance(part, dict) and not part.get("type") and part.get("text") is not None
     if untyped and (media := list(filter(_MEDIA_KEY.fullmatch, part))):
         yield from ({key: part[key]} for key in media if part[key])
-        part = {"text": part["text"]}
+        part = {key: value for key, value in part.items() if key not in media}
     yield part
-
-
-def _part(role: str, part: Any) -> str | PicturePart:
-    what = f"the {role}'s text"
-    if not isinstance(part, dict):
-        return as_text(part, what)
-    # Without a type, as Qwen writes them, a part's one key says what it is.
-    kind = str(part.get("type") or next((k for k, v in part.items() if v is not None), "text"))
-    if kind in ("text", "input_text", "output_text"):
-        texts = (part.get(name) for name in ("text", "value", "content"))
-        return as_text(next((text for text in texts if text is not None), None), what)
-    if "image" in kind:
-        index = as_json(part.get("index"))
-        if not isinstance(index, int | None):
-            raise RowRejected("invalid_message", f"a picture's index is a {type_name(index)}")
-        return PicturePart(held_picture(part), index)
-    if "video" in kind or "audio" in kind:
-        raise RowRejected("unsupported_media", f"a part is {kind[:100]!r}; only pictures are read")
-    raise RowRejected("invalid_message", f"a part has the type {kind[:100]!r}")

@@ -36,8 +36,8 @@ class Zebra(Layout):
     outranks = ("messages", "pairs", "prompt", "preference", "caption")
     first_release = True
 
-    def __init__(self, settings: Settings) -> None:
-        super().__init__(settings)
+    def __init__(self, settings: Settings, tags: Mapping[str, str] | None = None) -> None:
+        super().__init__(settings, tags)
         own = {
             key: name
             for key, name in self.chosen.items()
@@ -81,6 +81,10 @@ class Zebra(Layout):
 
     def picture_fields(self, names: tuple[str, ...]) -> list[str]:
         return [name for name in names if self.keys([name]) - TEXT_COLUMNS.keys()]
+
+    def roles(self, names: tuple[str, ...]) -> dict[str, str]:
+        keys = ((name, key) for name in names for key in self.keys([name]))
+        return {name: key if key in TEXT_COLUMNS else "images" for name, key in keys}
 
     def picture_contents(self, record: Record) -> Iterator[PictureContent]:
         with suppress(RowRejected):

@@ -1,7 +1,9 @@
 """What a row holds in a picture's place: bytes, base64, a path or a web address."""
 
 import base64
+import posixpath
 import re
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -12,11 +14,36 @@ from mm_assets.sources.containers.base import type_name
 _NAME = re.compile(r"\.(jpe?g|jfif|png|gif|webp|bmp|tiff?|avif|hei[cf]|jp2|p[bgp]m)$", re.I)
 # The first bytes of PNG, JPEG, GIF, WebP, BMP, TIFF, and AVIF or HEIC, in base64.
 _BASE64 = re.compile(r"(iVBORw0K|[/_]9j[/_]|R0lGOD|UklGR|Qk|SUkqA|TU0AK|AAAA..Z0eX)[\w+/=\s-]{40,}")
-_HOLDERS = ("image", "image_url", "url", "path", "base64", "value")
+_MEDIA_NAME = re.compile(r"\.(mp4|webm|mkv|avi|mov|m4[av]|wav|mp3|flac|ogg|opus|aac)$", re.I)
+_WEB = ("http://", "https://")
+HOLDERS = ("image", "image_url", "url", "path", "base64", "value", "source")
 
 
 def is_picture_name(name: str) -> bool:
     return _NAME.search(name[-8:]) is not None
+
+
+def is_media_name(name: str) -> bool:
+    """Of a video or a sound."""
+    return _MEDIA_NAME.search(name[-8:]) is not None
+
+
+def name_in_address(text: str) -> str:
+    """A web address without its query. Any other text as it is."""
+    return re.split("[?#]", text, maxsplit=1)[0] if text[:8].lower().startswith(_WEB) else text
+
+
+def points_at_picture(text: str) -> bool:
+    """Whether it is a picture's name, a path, an address or base64, and not prose."""
+    return is_picture_name(text.strip()) or re.fullmatch(r"[^\s/]*/\S+", text.strip()) is not None
+
+
+def is_same_file(one: Any, other: Any) -> bool:
+    """False only for two paths of which neither ends with the other: bytes may be any file's."""
+    contents = [picture_content(one), picture_content(other)]
+    paths = (posixpath.normpath(c.replace("\\", "/")) for c in contents if isinstance(c, str))
+    ends = sorted((f"/{path.lstrip('/')}" for path in paths), key=len)
+    return len(ends) < 2 or ends[1].endswith(ends[0])
 
 
 def is_picture_data(data: bytes) -> bool:
@@ -44,7 +71,7 @@ def held_picture(value: Any) -> Any:
             return _decoded(str(value["base64"]).rpartition(",")[2], '"base64"')
         if value.get("type") == "base64" and value.get("data"):
             return _decoded(value["data"], '"data"')
-        value = next((value[name] for name in (*_HOLDERS, "source") if value.get(name)), None)
+        value = next((value[name] for name in HOLDERS if value.get(name)), None)
     return value
 
 
@@ -56,9 +83,16 @@ def picture_content(value: Any) -> PictureContent:
         return _decoded(content.partition(",")[2], "the data: URI")
     if _BASE64.fullmatch(content):
         return _decoded(content, "the value")
-    if content[:8].lower().startswith(("http://", "https://")):
+    if content[:8].lower().startswith(_WEB):
         return RowRejected("web_address", "it is a web address, which is never fetched")
     return content.removeprefix("file://")
+
+
+def content_in(members: Mapping[str, bytes], value: Any) -> PictureContent:
+    """As `picture_content`, where a path may name a file that came with the row."""
+    content = picture_content(value)
+    named = members and isinstance(content, str)
+    return members.get(posixpath.basename(str(content)), content) if named else content
 
 
 def _decoded(text: Any, what: str) -> PictureContent:

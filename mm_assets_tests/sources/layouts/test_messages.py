@@ -145,15 +145,55 @@ def test_an_untyped_part_keeps_both_its_picture_and_its_text(read):
 
 
 def test_a_function_call_is_a_tool_call(read):
-    row, call = said("q", "a"), {"name": "add", "arguments": "{}"}
+    row, call = said("q", "a"), {"name": "add", "arguments": '{"x": 1, "y": null}'}
     row["messages"][1]["function_call"] = call
     extra = read(row)[0].conversation.messages[1].extra
-    assert extra == {"tool_calls": [{"type": "function", "function": call}]}
+    function = {"name": "add", "arguments": {"x": 1, "y": None}}
+    assert extra == {"tool_calls": [{"type": "function", "function": function}]}
 
 
 def test_several_answers_are_not_joined_though_typed_parts_are(read):
     rows = [
-        {"question": "q", "answer": [{"text": text, **kind} for text in "ab"]}
+        {"question": "q", "completion": [{"text": text, **kind} for text in "ab"]}
         for kind in ({}, {"type": "text"})
     ]
     assert spoken(read(*rows)) == ["invalid_text", [PLAIN[0], ("assistant", "ab")]]
+
+
+@pytest.mark.parametrize(
+    ("call", "result"), [("function_call", "observation"), ("tool_call", "tool_response")]
+)
+def test_calls_in_roles_of_their_own_join_their_reply(read, call, result):
+    functions = [{"name": "add", "arguments": {"x": x}} for x in (1, 2)]
+    calls = [(call, json.dumps(function)) for function in functions]
+    row = by(PLAIN[0], ("assistant", "Wait."), *calls, (result, "3"), PLAIN[1])
+    (found,) = read(row | {"tools": json.dumps([{"name": "add"}])})
+    assert spoken([found]) == [[PLAIN[0], ("assistant", "Wait."), ("tool", "3"), PLAIN[1]]]
+    assert taught(found) == [False, True, False, True]
+    assert found.conversation.messages[1].extra == {
+        "tool_calls": [{"type": "function", "function": function} for function in functions]
+    }
+    assert found.conversation.tools == [{"type": "function", "function": {"name": "add"}}]
+
+
+@pytest.mark.parametrize(
+    "call", ["add(1)", '{"name": "add", "arguments": "{x"}', '{"name": "add", "parameters": {}}']
+)
+def test_a_call_that_cannot_be_read_is_not_taught_as_text(read, call):
+    assert reasons(read(by(PLAIN[0], ("function_call", call)))) == ["invalid_message"]
+
+
+def test_parquet_does_not_give_a_call_the_arguments_of_other_calls(read):
+    calls = [[{"type": "function", "function": {"name": "f", "arguments": {k: 1}}}] for k in "xy"]
+    rows = [said("q", None), said("q", None)]
+    for row, own in zip(rows, calls, strict=True):
+        row["messages"][1]["tool_calls"] = own
+    found = read(*rows, name="a.parquet")
+    assert [row.conversation.messages[1].extra["tool_calls"] for row in found] == calls
+
+
+def test_replies_inside_a_prompt_are_not_taught_but_those_of_a_history_are(read):
+    (trl,) = read({"prompt": said("p", "a", "q")["messages"], "completion": "b"})
+    (alpaca,) = read({"history": [["p", "a"]], "instruction": "q", "output": "b"})
+    assert taught(trl) == [False, False, False, True]
+    assert taught(alpaca) == [False, True, False, True]

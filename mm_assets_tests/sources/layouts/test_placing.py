@@ -69,7 +69,73 @@ def test_a_difference_in_number_gives_both_counts(read, asked, images, detail):
 
 def test_another_placeholder_is_suggested_and_then_used(read):
     row = said("<b>a</b><Img>b<Img>", "a", images=TWO)
-    assert read(row)[0].conversation.warnings == ("unknown_placeholder:<Img>",)
+    (unknown,) = read(row)
+    assert unknown.reason == "placeholder_mismatch"
+    assert "image_placeholder=<Img>" in unknown.detail
     found = read(row, said("What is <image> in SVG?", "a"), image_placeholder="<Img>")
     assert placed(found[0])[0] == ["<b>a</b>", 1, "b", 2]
     assert spoken(found)[1][0] == ("user", "What is <image> in SVG?")
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"images": TWO},
+        {"image": {"<image_01>": "2.png", "<image_00>": "1.png", "<image_02>": None}},
+        {"image_2": "2.png", "image_1": "1.png", "image_3": None},
+    ],
+    ids=["list", "map", "columns"],
+)
+@pytest.mark.parametrize(
+    "markers",
+    [("<image1>", "<image2>"), ("<image 1>", "<image 2>"), ("<image_00>", "<image_01>")],
+    ids=str,
+)
+def test_a_numbered_marker_takes_the_picture_of_its_number(read, fields, markers):
+    first, second = markers
+    (found,) = read(said(f"{second}\nq", "a", f"r{first} or {second}", "b", **fields))
+    assert placed(found) == [[2, "q"], ["a"], ["r", 1, " or ", 2], ["b"]]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        said("<image1>", "a", images=TWO),
+        said("<image1><image3>", "a", images=TWO),
+        said("<image1>", "a"),
+        said("<image1><image2>", "a", image_1="1.png", image_2=None, image_3="3.png"),
+        said("<image><image>Is <image 2> red?", "a", images=TWO),
+        said("<image1><image2>", "<image2> is red.", images=TWO),
+        said("<ImageHere>", "a", images=TWO),
+        said("Look: <photo>.", "a", image="1.png"),
+        said("<img>\nq", "a", image="1.png"),
+        said([BARE | {"image": "3.png"}], "a", image="1.png"),
+    ],
+    ids=lambda row: str(row["messages"][0]["content"]),
+)
+def test_a_marker_that_finds_no_picture_is_never_left_as_text(read, row):
+    assert spoken(read(row)) == ["placeholder_mismatch"]
+
+
+@pytest.mark.parametrize("marker", ["<ImageHere>", "<image_placeholder>", "<IMG_CONTEXT>"])
+def test_a_published_placeholder_needs_no_setting(read, marker):
+    assert placed(read(said(f"a{marker}b", "c", image="1.png"))[0]) == [["a", 1, "b"], ["c"]]
+    caption = read({"image": "1.png", "text": f"{marker} A cup."}, caption_prompt="q")
+    assert placed(caption[0]) == [[1, "q"], ["A cup."]]
+
+
+def test_an_img_tag_with_a_path_is_a_picture_and_html_is_text(read):
+    html = '<img src="1.png"> and <img>alt</img>'
+    found = read(
+        said("Picture 1: <img>2.png</img>\nq", html),
+        said("Which <img> tag, and which List<int>, is here?", html, image="1.png"),
+    )
+    assert placed(found[0]) == [["Picture 1: ", 2, "q"], [html]]
+    assert placed(found[1]) == [[1, "Which <img> tag, and which List<int>, is here?"], [html]]
+
+
+def test_with_a_history_each_round_gets_its_picture(read):
+    row = {"history": [["p", "a"]], "query": "q", "response": "b"}
+    each, one = read(row | {"images": TWO}, row | {"images": TWO[:1]})
+    assert placed(each) == [[1, "p"], ["a"], [2, "q"], ["b"]]
+    assert placed(one) == [[1, "p"], ["a"], ["q"], ["b"]]

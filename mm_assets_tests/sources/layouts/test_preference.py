@@ -17,6 +17,7 @@ GOOD, BAD = ({"role": "assistant", "content": text} for text in ("good", "bad"))
         {"prompt": "q", "chosen": [ASKED, GOOD], "rejected": [ASKED, BAD]},
         {"messages": [ASKED, GOOD], "chosen": "good", "rejected": "bad"},
         {"messages": [ASKED, GOOD], "rejected_response": "bad"},
+        {"messages": [ASKED, GOOD], "rejected_messages": [ASKED, BAD], "rejected_images": ["1.png"]},
         {"query": "q", "response": "good", "rejected_response": "bad"},
     ],
     ids=",".join,
@@ -44,6 +45,8 @@ def test_earlier_replies_are_not_taught_and_the_rejected_one_is_content(read):
         ({"prompt": None}, "empty_text"),
         ({"chosen": "<image>", "image": "1.png"}, "invalid_message"),
         ({"rejected": "<image>", "image": "1.png"}, "invalid_message"),
+        ({"rejected": "<image1>", "image": "1.png"}, "invalid_message"),
+        ({"prompt": "Be kind.", "chosen": [ASKED, GOOD], "rejected": [ASKED, BAD]}, "unread_field"),
         ({"rejected": [{"type": "image", "image": "1.png"}]}, "invalid_message"),
         (
             {"chosen": [ASKED, GOOD], "rejected": [ASKED | {"content": "other"}, BAD]},

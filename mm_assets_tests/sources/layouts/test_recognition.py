@@ -1,12 +1,9 @@
-from itertools import count
-
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 from mm_assets.errors import SettingsError, ShardError
 from mm_assets_tests.kit.chats import said
-from mm_assets_tests.kit.corpus import png
 from mm_assets_tests.kit.validation import results, spoken
 
 ASKED, TOLD = {"role": "user", "content": "q"}, {"role": "assistant", "content": "a"}
@@ -28,6 +25,10 @@ PLAIN = [("user", "q"), ("assistant", "a")]
         {"Question": "q", " Answer": "a", "IMAGE": "1.png"},
         {"query": "q", "response": "a", "images": "1.png"},
         {"prompt": [ASKED], "completion": [TOLD], "images": ["1.png"]},
+        {"instruction": "q", "output": "a", "image_path": "1.png"},
+        {"question": "q", "answer": "a", "image_1": "1.png", "image_2": None},
+        {"question": "q", "answer": "a", "imageURL": "1.png"},
+        {"img": "1.png", "text": "a"},
         {"image": "1.png", "text": "a"},
         {"image": "1.png", "caption": "<image>\na"},
         {"file_name": "1.png", "txt": "a"},
@@ -56,10 +57,10 @@ def test_two_layouts_that_fit_are_both_named_until_one_is_set(read):
 
 
 def test_fields_that_fit_no_layout_are_listed_until_columns_renames_them(read):
-    row = {"instruction": "q", "output": "a"}
-    with pytest.raises(ShardError, match=r"^a\.jsonl has the fields 'instruction', 'output'.*col"):
+    row = {"problem": "q", "solution": "a"}
+    with pytest.raises(ShardError, match=r"^a\.jsonl has the fields 'problem', 'solution'.*col"):
         read(row)
-    assert spoken(read(row, columns={"prompt": "instruction", "completion": "output"})) == [PLAIN]
+    assert spoken(read(row, columns={"prompt": "problem", "completion": "solution"})) == [PLAIN]
 
 
 def test_an_unknown_layout_is_a_wrong_setting(read):
@@ -78,46 +79,22 @@ def test_a_picture_field_that_first_occurs_late_is_read(read):
     assert [image.width for image in found[-1].conversation.images] == [2]
 
 
-def test_a_picture_in_an_unused_field_is_warned_of(read):
-    (row,) = read(said("q", "a", photo="1.png"))
-    assert row.conversation.warnings == ("unused_picture_field:photo",)
-
-
-def test_unused_scalars_are_metadata_unless_keep_columns_chooses(read):
+def test_unused_fields_are_metadata_unless_keep_columns_chooses(read):
     row = said("q", "a", id=7, score=0.5, ok=True, lang="en", tags=["x"], gap=float("nan"))
-    assert read(row)[0].conversation.metadata == {"id": 7, "score": 0.5, "ok": True, "lang": "en"}
+    kept = {"id": 7, "score": 0.5, "ok": True, "lang": "en", "tags": ["x"], "meta": {"n": 1}}
+    assert read(row | {"meta": {"n": 1}, "long": [0] * 10_000})[0].conversation.metadata == kept
     chosen = read(row, keep_columns=["t*", "id"])[0]
     assert chosen.conversation.metadata == {"id": 7, "tags": ["x"]}
 
 
-@pytest.mark.parametrize(
-    ("fields", "warned"),
-    [
-        ({"image": "1.png", "other": "2.png"}, True),
-        ({"image": "1.png", "other": "right/2.png"}, True),
-        ({"image": png(1), "other": png(2)}, True),
-        ({"image": None, "other": png(2)}, True),
-        ({"image": None, "other": {"bytes": png(2), "path": "2.png"}}, True),
-        ({"image": png(1), "other": png(1)}, False),
-        ({"image": png(1), "other": "origin/photo.jpg"}, False),
-        ({"image": png(1), "other": bytes(100)}, False),
-        ({"image": "./1.png", "other": "1.png"}, False),
-        ({"image": "1.png", "other": "https://example.com/photo.jpg"}, False),
-    ],
-    ids=count(),
-)
-def test_an_unused_picture_is_warned_of_unless_it_repeats_one_in_use(read, fields, warned):
-    (row,) = read(said("q", "a", **fields), name="a.parquet")
-    assert row.conversation.warnings == ("unused_picture_field:other",) * warned
-
-
 def test_alpacas_input_follows_its_instruction(read):
     rows = [{"instruction": "q", "input": more, "output": "a"} for more in ("1 + 1", "", None)]
-    found = read(*rows, columns={"prompt": "instruction", "completion": "output"})
+    found = read(*rows)
     assert spoken(found) == [[("user", "q\n1 + 1"), PLAIN[1]], PLAIN, PLAIN]
     assert found[0].conversation.metadata == {}
-    (other,) = read({"question": "q", "input": "x", "answer": "a"})
-    assert (spoken([other]), other.conversation.metadata) == ([PLAIN], {"input": "x"})
+    other = {"question": "q", "input": "x", "answer": "a"}
+    assert spoken(read(other)) == ["unread_field"]
+    assert spoken(read(other, columns={"input": "input"})) == [[("user", "q\nx"), PLAIN[1]]]
 
 
 def test_a_file_mistaken_for_zebra_cot_is_told_of_the_setting_layout(read):
