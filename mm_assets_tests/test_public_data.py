@@ -1,6 +1,7 @@
 """Public example datasets and reported inputs, which lie beside the conformance set."""
 
 import json
+import re
 
 import pytest
 from PIL import Image
@@ -53,7 +54,6 @@ def tokenizer():
             {
                 "columns": SIDES,
                 "image_root": "preference-align-anything/projects/janus",
-                "image_placeholder": "<image_placeholder>",
             },
             4,
             4,
@@ -70,15 +70,12 @@ def test_a_public_dataset_builds_as_it_is(build, family, folder, settings, rows,
     )
     assert uses in (None, cache.manifest["images"].sum())
     typed = json.dumps([item["messages"] for item in cache])
-    assert "<image>" not in typed
-    assert settings.get("image_placeholder", "<image>") not in typed
+    assert not re.search("<[^<> ]*(image|img)[^<> ]*>", typed, re.IGNORECASE)
 
 
-def test_the_error_suggests_the_picture_root_and_a_warning_the_placeholder(build):
+def test_the_error_suggests_the_picture_root(build):
     with pytest.raises(ShardError, match=rf"set image_root=\S+/{LLAVA_PICTURES}"):
         build("datasets/llava-lmms-finetune")
-    (warning,) = build("datasets/xcomposer")[1]["warnings"]
-    assert "image_placeholder=<ImageHere>" in warning["detail"]
 
 
 @pytest.mark.parametrize(

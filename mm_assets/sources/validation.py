@@ -160,6 +160,7 @@ class PictureCheck:
             raise RowRejected(
                 "image_too_large", f"{shown}; a side may have {decoding.LONGEST_SIDE:,}"
             )
+        decoding.require_one_page(data)
         with decoding.memory_turn(size):
             image = decoding.decode_image(data, self._settings.decode)
             size, pixels, small = image.size, looks.pixels_digest(image), looks.thumbnail_of(image)

@@ -6,6 +6,7 @@ from typer.testing import CliRunner
 from mm_assets.cli import app
 from mm_assets.pipeline.build import Build
 from mm_assets.pipeline.steps import split_manifest
+from mm_assets_tests.kit.chats import Chats
 from mm_assets_tests.kit.corpus import make_row
 from mm_assets_tests.kit.edits import nudge_weight
 from mm_assets_tests.kit.project import CHESS_0, CHESS_1, MAZE
@@ -80,3 +81,23 @@ def test_a_release_made_by_older_code_is_out_of_date_for_that_reason(project, mo
         patch.setattr(split_manifest, "VERSION", 0)
         project.build()
     assert "the code of split_manifest: 0 ->" in plan(project)
+
+
+def test_plan_says_which_field_serves_as_what(tmp_path):
+    row = {"question": "q", "A": "x", "B": "y", "answer": 0, "image_path": "0.png", "id": 1}
+    chats = Chats(tmp_path).write("a.jsonl", [row | {"bbox": [1, 2], "hint": "h", "why": "w"}])
+    settings = {"ignore_fields": ["hint"], "reply_template": "{{ why }}"}
+    assert plan(chats, "--json", **settings)["files"][0]["fields"] == {
+        "question": "prompt",
+        "A": "options",
+        "B": "options",
+        "answer": "replaced by a template",
+        "image_path": "images",
+        "id": "metadata",
+        "bbox": "not read, and named like boxes or points",
+        "hint": "ignored",
+        "why": "reply_template",
+    }
+    assert "Fields of a.jsonl\n  prompt: question\n  options: A, B\n  completion: answer" in plan(
+        chats
+    )

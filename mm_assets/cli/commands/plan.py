@@ -19,12 +19,13 @@ from mm_assets.cli.options import (
 )
 from mm_assets.cli.output import print_json, print_table, say, warn
 from mm_assets.settings.resolution import resolve
-from mm_assets.wording import counted
+from mm_assets.wording import counted, some
 
 if TYPE_CHECKING:
-    from mm_assets.pipeline.planning.forecast import Forecast, ShardForecast
+    from mm_assets.pipeline.planning.forecast import FileForecast, Forecast, ShardForecast
 
 _STYLES = {"failing": "red", "new": "green", "stale": "yellow", "orphaned": "magenta", "fresh": ""}
+_FIELDS_SHOWN = 12
 
 
 def plan(
@@ -60,6 +61,18 @@ def _images(result: Forecast) -> tuple[int, int]:
     return sum(count or 0 for count in counts), counts.count(None)
 
 
+def _print_fields(files: list[FileForecast]) -> None:
+    """Files whose fields serve alike are shown once."""
+    alike: dict[tuple[tuple[str, str], ...], list[str]] = defaultdict(list)
+    for file in (file for file in files if file.fields):
+        alike[tuple(file.fields.items())].append(file.shard)
+    for fields, shards in alike.items():
+        say(f"Fields of {some(shards)}", style="bold")
+        for use in dict.fromkeys(use for _, use in fields):
+            say(f"  {use}: {some([name for name, its in fields if its == use], _FIELDS_SHOWN)}")
+        say()
+
+
 def _print(result: Forecast) -> None:
     if result.files:
         rows = [
@@ -75,6 +88,7 @@ def _print(result: Forecast) -> None:
         ]
         print_table(["file", "layout", "picture root", "rows", "partitions", "held out as"], rows)
         say()
+        _print_fields(result.files)
     noun = "partition" if any(file.partitions > 1 for file in result.files) else "shard"
     for status, style in _STYLES.items():
         alike: dict[tuple[str, ...], list[ShardForecast]] = defaultdict(list)

@@ -39,6 +39,8 @@ class FileForecast:
     rows: int
     partitions: int
     source_split: str | None
+    fields: dict[str, str]
+    """What each serves as."""
 
 
 @dataclass(frozen=True)
@@ -86,7 +88,9 @@ def _files(inputs: Inputs, plan: Plan) -> list[FileForecast]:
             root = inputs.settings.image_root if root == IMAGE_ROOT else root
             split = source_split(parts[0], inputs.settings)
             rows = sum(part.rows for part in parts)
-            files.append(FileForecast(path, parts[0].layout, root, rows, len(parts), split))
+            layout = inputs.source.layout_of(path)
+            fields = layout.uses(tuple(parts[0].columns)) if layout else {}
+            files.append(FileForecast(path, parts[0].layout, root, rows, len(parts), split, fields))
     return files
 
 

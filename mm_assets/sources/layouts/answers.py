@@ -7,9 +7,9 @@ from string import ascii_uppercase
 from typing import Any
 
 from mm_assets.errors import RowRejected
-from mm_assets.sources.containers.base import Cell, Number
+from mm_assets.sources.containers.base import Cell, ClassName, Number
 from mm_assets.sources.layouts.base import ShardMisread, as_text
-from mm_assets.sources.layouts.cells import nested, transposed
+from mm_assets.sources.layouts.cells import as_number, nested, transposed
 
 OPTION_COLUMN = re.compile(r"([A-Z])|(?i:(?:option|choice)[_ ]?([a-z]))")
 _LETTERED = re.compile(r"\(?([A-Z])[.):]\s*(.+)", re.DOTALL)
@@ -62,6 +62,10 @@ def further_lines(asked: str, hint: str, options: Options) -> list[str]:
 def letter_of(answer: Any, options: Options) -> str | None:
     """None if the answer names no option. Raises where it could name two."""
     text = as_text(answer, "the answer").strip()
+    if isinstance(answer, ClassName):
+        # Its name decides if that is an option. Digits may count from 1, unlike its number.
+        named = text in options.values() or (not text.isdigit() and letter_of(text, options))
+        return letter_of(text if named else Number(answer.number), options)
     meant = {letter for letter, option in options.items() if option == text}
     if index := re.fullmatch(r"(-?\d{1,18})(\.0)?", text):
         letter = ascii_uppercase[int(index[1])] if 0 <= int(index[1]) < 26 else ""
@@ -120,7 +124,7 @@ def _commonest(answers: Sequence[Any], of_options: bool) -> Any:
 
 
 def _answer_in(item: Any) -> Any:
-    return item.get("answer", item.get("text", item)) if isinstance(item, dict) else item
+    return as_number(item.get("answer", item.get("text", item)) if isinstance(item, dict) else item)
 
 
 def _bare(text: str) -> list[str]:

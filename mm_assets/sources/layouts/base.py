@@ -60,6 +60,11 @@ class Layout(ABC):
     def roles(self, names: tuple[str, ...]) -> dict[str, str]:
         """What each field that is read serves as."""
 
+    def uses(self, names: tuple[str, ...]) -> dict[str, str]:
+        """What each of a shard's fields serves as, for a plan."""
+        others = {name: "ignored" if self.ignored(name) else "metadata" for name in names}
+        return others | self.roles(names)
+
     def fits(self, names: tuple[str, ...]) -> bool:
         return all(self.find(names, field) for field in self.required)
 

@@ -7,7 +7,8 @@ from contextlib import suppress
 from typing import Any
 
 from mm_assets.errors import RowRejected
-from mm_assets.sources.containers.base import DECODER
+from mm_assets.sources.containers.base import Number
+from mm_assets.sources.containers.json_text import parse_json
 
 _QUOTED = r"""'(?:[^'\\\n]|\\.)*+'|"(?:[^"\\\n]|\\.)*+\""""
 _PRINTED_LIST = re.compile(rf"\s*\[\s*(?:(?:{_QUOTED})[\s,]*+)++\]\s*")
@@ -16,8 +17,8 @@ _PRINTED_LIST = re.compile(rf"\s*\[\s*(?:(?:{_QUOTED})[\s,]*+)++\]\s*")
 def nested(value: Any) -> Any:
     """CSV, and some Parquet, holds a list or an object as JSON, or texts as Python prints them."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
-        with suppress(ValueError, RecursionError):
-            return DECODER.decode(value)
+        with suppress(ValueError):
+            return parse_json(value)
         if _PRINTED_LIST.fullmatch(value):
             # One at a time: numpy prints no commas, and Python would join such neighbours.
             with suppress(ValueError, SyntaxError):
@@ -63,7 +64,12 @@ def leaves(value: Any) -> Iterator[Any]:
         elif isinstance(one, list | tuple):
             waiting.extend(one)
         elif one is not None and (not isinstance(one, str | bytes) or one.strip()):
-            yield one
+            yield as_number(one)
+
+
+def as_number(value: Any) -> Any:
+    """Within a list or an object, Arrow's numbers are Python's."""
+    return Number(value) if type(value) in (int, float) else value
 
 
 def has_value(value: Any) -> bool:
@@ -73,5 +79,5 @@ def has_value(value: Any) -> bool:
 
 def truth(value: Any) -> bool | None:
     """Of a switch that is on or off, in any container's spelling. None for any other value."""
-    word = str(value).strip().lower() if isinstance(value, str | bool) else ""
+    word = str(value).strip().lower() if isinstance(value, str | int | float) else ""
     return {"true": True, "1": True, "false": False, "0": False}.get(word.removesuffix(".0"))

@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from mm_assets.conversation import Conversation, Message, Picture, joined
 from mm_assets.errors import RowRejected
 from mm_assets.settings import Settings
-from mm_assets.sources.containers.base import Cell, Record
+from mm_assets.sources.containers.base import Cell, ClassName, Record
 from mm_assets.sources.layouts.base import Field, Layout, as_text, plain_name, snake_name
 from mm_assets.sources.layouts.cells import as_list, has_value, truth
 from mm_assets.sources.layouts.placing import Pictures, place
 from mm_assets.sources.layouts.tools import tools_of
 from mm_assets.sources.layouts.turns import PicturePart, Turn, TurnReader, unsupported
-from mm_assets.sources.layouts.unread import require_all_read
+from mm_assets.sources.layouts.unread import require_all_read, suspicion
 from mm_assets.sources.pictures.values import content_in, is_picture_name
 
 if TYPE_CHECKING:
@@ -67,6 +67,13 @@ class ChatLayout(Layout):
                 own = roles.get(name, REPLACED)
                 roles[name] = template.setting if own == REPLACED else f"{own}, {template.setting}"
         return {name: roles[name] for name in names if name in roles}
+
+    def uses(self, names: tuple[str, ...]) -> dict[str, str]:
+        suspected = {name: suspicion(name) for name in self._unread(names)}
+        unread = {
+            name: f"not read, and named like {what}" for name, what in suspected.items() if what
+        }
+        return super().uses(names) | unread
 
     def own_roles(self, names: tuple[str, ...]) -> dict[str, str]:
         """Apart from what templates read."""
@@ -179,7 +186,8 @@ class ChatLayout(Layout):
     def refuse_undesirable(self, record: Record) -> None:
         """Unpaired preference data marks a bad reply so."""
         labels = (record.fields[name] for name in self.find(record.names, LABEL))
-        if any(v is False or (isinstance(v, Cell) and v.lower() == "false") for v in labels):
+        typed = (label for label in labels if isinstance(label, bool | Cell | ClassName))
+        if any(str(label).lower() == "false" for label in typed):
             raise RowRejected(
                 "nothing_to_learn",
                 "its label is false, which marks a reply to avoid; list label in ignore_fields "

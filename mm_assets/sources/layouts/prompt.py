@@ -113,6 +113,9 @@ class Prompt(ChatLayout):
             )
         if not options or not isinstance(value, str | bool) or value == "":
             return value
+        # Where columns are named by letters, a letter names its column.
+        if self._option_columns(record.names) and value in options:
+            return value
         if (letter := answers.letter_of(value, options)) or not answer:
             return letter or value
         raise RowRejected(

@@ -132,6 +132,11 @@ def require_all_read(record: Record, unread: Iterable[str], conversation: Conver
         _require_no_media(shown, name, plain, held)
 
 
+def suspicion(name: str) -> str | None:
+    """What a field's name suggests that it holds, where that could reject a row."""
+    return next((what for _, what, _ in _about(name)[1]), None)
+
+
 @lru_cache(4096)
 def _about(name: str) -> tuple[str, list[tuple[_Test, str, str]], bool]:
     """The name as rules spell it, the rules for it, and whether the name itself says nothing."""

@@ -17,7 +17,11 @@ GOOD, BAD = ({"role": "assistant", "content": text} for text in ("good", "bad"))
         {"prompt": "q", "chosen": [ASKED, GOOD], "rejected": [ASKED, BAD]},
         {"messages": [ASKED, GOOD], "chosen": "good", "rejected": "bad"},
         {"messages": [ASKED, GOOD], "rejected_response": "bad"},
-        {"messages": [ASKED, GOOD], "rejected_messages": [ASKED, BAD], "rejected_images": ["1.png"]},
+        {
+            "messages": [ASKED, GOOD],
+            "rejected_messages": [ASKED, BAD],
+            "rejected_images": ["1.png"],
+        },
         {"query": "q", "response": "good", "rejected_response": "bad"},
     ],
     ids=",".join,

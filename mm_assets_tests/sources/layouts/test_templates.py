@@ -14,11 +14,11 @@ def test_templates_make_any_table_readable(read, name):
     found = read(
         *rows,
         name=name,
-        prompt_template='Find the {{ row["Item Name"] }}.{% if hint %} {{ hint }}{% endif %}<image>',
+        prompt_template='Find {{ row["Item Name"] }}.{% if hint %} {{ hint }}{% endif %}<image>',
         reply_template="{{ bbox }} is {{ bbox[2] - bbox[0] }} wide",
     )
     assert spoken(found) == [
-        [("user", f"Find the cup.{more}", 0), ("assistant", "[1, 2, 3, 4] is 2 wide")]
+        [("user", f"Find cup.{more}", 0), ("assistant", "[1, 2, 3, 4] is 2 wide")]
         for more in (" Left.", "")
     ]
 

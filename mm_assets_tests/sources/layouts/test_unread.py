@@ -147,7 +147,7 @@ def test_an_unread_picture_rejects_unless_it_repeats_one_in_use(read, fields, un
 
 def test_no_word_of_a_message_is_lost_without_a_reject(read):
     draw = random.Random(0)
-    keys = ["content", "value", "text", "reasoning", "thinking", "note", "name", "image_url"]
+    keys = ["content", "value", "text", "reasoning", "thinking", "note", "name", "system"]
     rows = []
     for _ in range(300):
         message = {key: f"word{n}" for n, key in enumerate(draw.sample(keys, draw.randint(1, 2)))}
