@@ -72,7 +72,7 @@ def test_a_folder_builds_and_follows_an_edited_caption(tmp_path):
     source, project = write(tmp_path / "data", files), Project(tmp_path, MODELS / "qwen3_vl")
     project.build(source=source)
     cache = open_cache(tmp_path / "store", split="test")
-    assert [image.size for image in cache.images(0)] and len(cache) == 1
+    assert (len(cache), len(cache.images(cache[0]))) == (1, 1)
     (source / "test/b.txt").write_text("Other words")
     project.build(source=source)
     assert len(open_cache(tmp_path / "store", split="test")[0]["input_ids"]) > len(

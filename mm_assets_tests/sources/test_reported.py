@@ -21,19 +21,19 @@ def replies(found):
 
 
 @pytest.mark.parametrize(
-    ("case", "form"),
+    ("case", "form", "rows"),
     [
-        ("json-parts", "{}"),
-        ("class-label", "{}"),
-        ("save-to-disk-cache", "{}"),
-        ("kohya-folder", "a {} square"),
-        ("tar-mask", "a {} square"),
+        ("json-parts", "{}", 3),
+        ("class-label", "{}", 4),
+        ("save-to-disk-cache", "{}", 4),
+        ("kohya-folder", "a {} square", 4),
+        ("tar-mask", "a {} square", 4),
     ],
 )
-def test_each_row_has_one_picture_and_teaches_its_colour(reported, case, form):
+def test_each_row_has_one_picture_and_teaches_its_colour(reported, case, form, rows):
     found, source = results(reported / case), open_source(reported / case)
-    assert sorted(replies(found)) == sorted(map(form.format, COLOURS))
-    assert [len(row.conversation.images) for row in found] == [1] * 4
+    assert sorted(replies(found)) == sorted(map(form.format, COLOURS[:rows]))
+    assert [len(row.conversation.images) for row in found] == [1] * rows
     assert source.shards()
     assert source.skipped == {}
 

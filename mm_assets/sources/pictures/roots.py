@@ -139,14 +139,11 @@ def find_root(
         where = image_root.location if image_root else "its folder or one above it in the source"
         found = None if source.is_remote else _suggested_root(source, shard, typed)
         way_out = found and f"They lie under {found}. If every shard's do, set {IMAGE_ROOT}={found}"
-        if not found and (packed := sorted(filter(is_archive, source.sizes(is_archive, ())))):
-            way_out = (
-                f"No picture is read from {printable(some(packed))}: unpack them there, or set "
-                f"{IMAGE_ROOT} to the folder that the paths count from"
-            )
+        packed = printable(some(sorted(filter(is_archive, source.sizes(is_archive, ())))))
+        unread = packed and f"No picture is read from {packed}: unpack any that lie there. "
         raise Unreadable(
             f"names pictures, such as {min(typed)[:200]!r}, and none is found from {where}. "
-            f"{way_out or f'Set {IMAGE_ROOT} to the folder that its paths count from'}."
+            f"{unread}{way_out or f'Set {IMAGE_ROOT} to the folder that its paths count from'}."
         )
     return root
 
