@@ -278,7 +278,6 @@ class Cache(Dataset[dict[str, Any]]):
     def _pictures(self) -> SourcePictures:
         # Older Pillows resize some pictures to other pixels.
         require_library("pillow", "13.0", "Reading a cache's pictures")
-        require_library("ijson", "3.4", "Reading a cache's pictures")
         from mm_assets.reader.pictures import SourcePictures
 
         return SourcePictures(self._store, self._record, self._provenance, self._moved)

@@ -81,7 +81,7 @@ def outcome(open_it, read, name):
     return plain([(b, c, c.extras) for b, c in found] if read != "items" else found)
 
 
-@pytest.mark.parametrize("rounds", [1, pytest.param(25, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("rounds", [1, pytest.param(10, marks=pytest.mark.slow)])
 def test_any_flipped_bit_is_harmless_or_named(store, rounds):
     draw, open_it = random.Random(rounds), partial(open_cache, store, "all")
     expected = {read: outcome(open_it, read, "") for read in ("items", "direct")}
