@@ -67,7 +67,14 @@ def _step(context: dg.AssetExecutionContext, build: Build) -> Iterator[None]:
     build.progress.watchers.append(watcher)
     try:
         with as_failure(build.inputs.store.location):
-            yield
+            try:
+                yield
+            except MMAssetsError as error:
+                # Dagster keeps the message, which may name a purged row's picture.
+                error.args = tuple(
+                    map(build.inputs.store.purged.without_names, map(str, error.args))
+                )
+                raise
     finally:
         build.progress.watchers.remove(watcher)
 
@@ -110,7 +117,7 @@ def materialize_shards(context: dg.AssetExecutionContext, site: Site) -> Events:
             known_failures, shards = set(build.failures), _shards(context, site, build)
             yield from _run_stage(context, site, build, shards)
             for shard in sorted(build.failures.keys() - known_failures):
-                context.log.error(build.failures[shard])
+                context.log.error(build.inputs.store.purged.without_names(build.failures[shard]))
             for shard in (build.failures.keys() & shards) - set(
                 run_keys(context.instance, site, context.run)
             ):

@@ -35,6 +35,8 @@ from mm_assets.store.store import DATA, RECEIPTS, Store, receipt_name
 from mm_assets.threads import map_ahead
 
 _KINDS = ("tokenizer", "encoder", *SCORERS)
+_WORKED_OUT = (*FIRST_DEFAULTS, "max_sequence_length")
+"""The settings that a receipt has a value for, though they are unset."""
 
 
 @dataclass
@@ -54,7 +56,7 @@ class _NextBuild:
         work = receipt.work
         if self.settings and all(
             any(
-                getattr(own, name, None) not in (value, None if name in FIRST_DEFAULTS else value)
+                getattr(own, name, None) not in (value, None if name in _WORKED_OUT else value)
                 for name, value in work.settings.items()
             )
             for own in map(self.settings.of, self.settings.dataset_names)

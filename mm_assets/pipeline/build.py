@@ -14,6 +14,7 @@ from mm_assets.errors import CHANGED, MMAssetsError, SettingsError, ShardError, 
 from mm_assets.io.disk import explained_disk_errors
 from mm_assets.pipeline.choosing import where
 from mm_assets.pipeline.choosing.selection import with_left_out
+from mm_assets.pipeline.choosing.signs import learn_purged
 from mm_assets.pipeline.executors.assignment import Job
 from mm_assets.pipeline.executors.local import LocalPool
 from mm_assets.pipeline.executors.scheduling import Outcome, run_cpu_stage, run_model_stage
@@ -80,6 +81,7 @@ class Build:
                 self._look()
             store.mark()
             save_settings(store, LAST_ATTEMPT, self._resolved)
+            learn_purged(store, self.inputs.exclusions)
             self._stack = stack.pop_all()
         return self
 
@@ -248,6 +250,7 @@ class Build:
                 provenance = publish_release(self.inputs, chains, manifest, self.run_id, passing)
                 if not self._exclusions_changed():
                     self._conclude(provenance)
+                    learn_purged(self.inputs.store, self.inputs.exclusions)
                     return provenance
 
     def _exclusions_changed(self) -> bool:

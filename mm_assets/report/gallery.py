@@ -66,6 +66,7 @@ def make_gallery(subject: Subject, census: Census, scope: Scope, asked: pa.Table
         chosen = asked[: scope.samples].to_pylist()
     else:
         chosen = _choose(subject, census, scope) if census.total.rows else []
+    chosen = [f for f in chosen if f["row"] not in subject.excluded(subject.chains[f["chain"]])]
     if not chosen:
         return Gallery([], None, None)
     vocabulary, model_problem = subject.vocabulary()

@@ -30,7 +30,7 @@ from mm_assets.settings.fields import CAPS
 from mm_assets.store.formats.tables import tally
 from mm_assets.store.releases import Provenance, current_id, report_name
 from mm_assets.store.store import Store
-from mm_assets.wording import counted
+from mm_assets.wording import counted, plain
 
 _FULL = Scope(samples=12, most_samples=24, pictures=24, rejects_per_reason=3, first_rows=False)
 _QUICK = Scope(samples=3, most_samples=3, pictures=4, rejects_per_reason=1, first_rows=True)
@@ -189,7 +189,7 @@ def _render(
 
 
 def _printable(value: Any) -> Any:
-    return wording.visible(value) if type(value) is str else value
+    return plain(value) if type(value) is str else value
 
 
 def _plots(subject: Subject, census: Census) -> Mapping[str, plots.Plot]:

@@ -27,7 +27,7 @@ class Side:
     role: str
     place: str
     question: str | None = None
-    """None where the row is out of reach."""
+    """None where the row is out of reach, or excluded."""
     url: str | None = None
 
 
@@ -66,7 +66,10 @@ def _own(subject: Subject, role: str, chain: Chain, number: int, image: str | No
         )
         return row
 
-    return _side(subject, role, f"{chain.shard.path}, row {number}", read, image)
+    place = f"{chain.shard.path}, row {number}"
+    if number in subject.excluded(chain):
+        return Side(role, place)
+    return _side(subject, role, place, read, image)
 
 
 def _side(
@@ -78,8 +81,9 @@ def _side(
         if image and (data := row.image_bytes(image)):
             picture = decode_image(data, subject.inputs.settings.decode)
             excluded = subject.inputs.exclusions.by_digest().keys()
-            if not (excluded and excluded & {digest_bytes(data), pixels_digest(picture)}):
-                url = small_url(picture)
+            if excluded and excluded & {digest_bytes(data), pixels_digest(picture)}:
+                return Side(role, place)
+            url = small_url(picture)
         return Side(role, place, clipped(" ".join(asked), _CHARACTERS), url)
     except (MMAssetsError, RowRejected):
         return Side(role, place)

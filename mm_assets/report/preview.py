@@ -10,14 +10,15 @@ import pyarrow as pa
 
 from mm_assets.pipeline.inputs import Chain, Inputs
 from mm_assets.pipeline.steps.encoded_cache import checked
-from mm_assets.report.wording import clipped, visible
+from mm_assets.report.wording import clipped
 from mm_assets.sources.pictures.decoding import decode_image, header_size
 from mm_assets.sources.rows import Row
-from mm_assets.store.excluded import excluded_rows
+from mm_assets.store.excluded import remembered_rows
 from mm_assets.store.formats.tokens import Tokens
 from mm_assets.store.receipts import Receipt
 from mm_assets.store.releases import preview_folder
 from mm_assets.store.store import Store
+from mm_assets.wording import plain
 
 _TURNS, _PARTS, _CHARACTERS = 6, 7, 500
 _THUMBNAIL = (128, 128)
@@ -38,8 +39,7 @@ def write_preview(inputs: Inputs, chain: Chain) -> None:
     if (folder / "index.html").exists():
         return
     tokens = Tokens(store.files.fetch(chain.file("tokens")), inputs.contract("tokenizer").identity)
-    excluded = inputs.exclusions.by_digest()
-    hidden = excluded_rows(store, chain.file("rows"), excluded) if excluded else {}
+    hidden = remembered_rows(store, chain.file("rows"), inputs.exclusions)
     records = map(tokens.record, range(len(tokens)))
     if (record := next((one for one in records if one["row"] not in hidden), None)) is None:
         return
@@ -60,7 +60,7 @@ def write_rejects(store: Store, receipt: Receipt, rejects: pa.Table) -> str:
     name = f"{preview_folder(receipt.work.key)}/rejects.html"
     if not (path := store.files.local_folder / name).exists():
         rows = [rejects.column_names, *(row.values() for row in rejects.to_pylist())]
-        cells = ("".join(f"<td>{escape(visible(str(cell)))}" for cell in row) for row in rows)
+        cells = ("".join(f"<td>{escape(plain(cell))}" for cell in row) for row in rows)
         path.parent.mkdir(parents=True, exist_ok=True)
         table = "\n<tr>".join(cells)
         path.write_text(f"{HEAD}<title>Rejected rows</title><table><tr>{table}</table>", "utf-8")
@@ -79,7 +79,7 @@ def _blocks(record: Mapping[str, Any], row: Row, folder: Path) -> Iterator[str]:
             elif part["type"] == "image":
                 yield _thumbnail(row, record["preprocessing"], part["index"], folder)
             elif part["text"].strip():
-                yield f"<pre>{escape(visible(clipped(part['text'].strip(), _CHARACTERS)))}</pre>"
+                yield f"<pre>{escape(plain(clipped(part['text'].strip(), _CHARACTERS)))}</pre>"
 
 
 def _thumbnail(row: Row, preprocessing: Mapping[str, Any], index: int, folder: Path) -> str:

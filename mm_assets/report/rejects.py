@@ -10,16 +10,18 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from mm_assets.errors import MMAssetsError
+from mm_assets.pipeline.inputs import Chain
 from mm_assets.report.gallery import Scope
 from mm_assets.report.subject import Subject
 from mm_assets.report.wording import clipped
 from mm_assets.sources.layouts.base import as_json
 from mm_assets.sources.rows import Row
 from mm_assets.sources.validation import Reject
+from mm_assets.store.formats.tables import read_table, stream_rows
 
 _CHARACTERS = 900
 _FIRST_ROWS = 1000
-_HIDDEN = "Excluded content is never shown."
+_HIDDEN = "Its text is not shown, since it is excluded or could be."
 
 
 @dataclass(frozen=True)
@@ -43,10 +45,11 @@ def reject_examples(subject: Subject, table: pa.Table, scope: Scope) -> dict[str
         first = chain.facts.first_row
         rejects = [r for r in by_shard[chain.shard.path] if 0 <= r.row - first < chain.facts.rows]
         near = (r for r in rejects if not scope.first_rows or r.row - first < _FIRST_ROWS)
-        wanted = [r.row for r in near if r.reason != "excluded"]
+        hidden = _hidden(subject, chain) if rejects else set()
+        wanted = [r.row for r in near if r.reason != "excluded" and r.row not in hidden]
         rows, absence = {}, 'Its text is far into the shard. "mm-assets report" reads it.'
         if scope.first_rows and subject.inputs.exclusions.active:
-            # This report stays in the store, and a reject has no digests to tell whose it is.
+            # This report stays in the store, where an audit cannot tell whose a text is.
             wanted, absence = [], 'It could be of excluded content. "mm-assets report" shows it.'
         try:
             if wanted:
@@ -57,14 +60,24 @@ def reject_examples(subject: Subject, table: pa.Table, scope: Scope) -> dict[str
         except MMAssetsError:
             absence = "Its text is not shown: the shard is out of reach, or has changed."
         for reject in rejects:
-            row = rows.get(reject.row)
+            row, hide = rows.get(reject.row), reject.reason == "excluded" or reject.row in hidden
             example = (
-                _example(reject, row)
-                if row
-                else Example(reject, {}, _HIDDEN if reject.reason == "excluded" else absence)
+                _example(reject, row) if row else Example(reject, {}, _HIDDEN if hide else absence)
             )
             examples[reject.reason].append(example)
     return examples
+
+
+def _hidden(subject: Subject, chain: Chain) -> set[int]:
+    """The rows that are excluded, and the rejected ones that cannot be shown not to be."""
+    if not (excluded := subject.inputs.exclusions.by_sign()):
+        return set()
+    files = dict(chain.files())
+    hidden = set(read_table(subject.store, files["row_rejects"], ["row"])[0].to_pylist())
+    for row in stream_rows(subject.store, files["reject_signs"]) if "reject_signs" in files else ():
+        if not row["lost"] and excluded.keys().isdisjoint(row["signs"]):
+            hidden.discard(row["row"])
+    return hidden.union(subject.excluded(chain))
 
 
 def _choose(table: pa.Table, reason: str, scope: Scope) -> Sequence[Reject]:

@@ -38,7 +38,7 @@ def find_sample(store: str, sample_id: str, release: str | None, progress: Progr
     if not (start := sample_id.strip().lower()):
         raise SettingsError("The sample id is empty. Give one from the manifest or the report.")
     subject = find_subject(store, release, progress)
-    columns = ["sample_id", "sequence_length", "supervised_tokens"]
+    columns = ["sample_id", "row", "sequence_length", "supervised_tokens"]
     matches = []
     for chain in subject.chains:
         table = read_table(subject.store, chain.file("samples"), columns)
@@ -55,6 +55,8 @@ def find_sample(store: str, sample_id: str, release: str | None, progress: Progr
             f'No sample has the id {sample_id}. "mm-assets trace" also searches older releases.'
         )
     ((chain, index, facts),) = matches
+    if facts["row"] in subject.excluded(chain):
+        raise StoreError(f'{facts["sample_id"]} is excluded. "mm-assets exclude --list" says why.')
     if subject.provenance:
         left_out = Contents(subject.store, subject.provenance.release).left_out()
         for row in left_out.filter(pc.field("sample_id") == facts["sample_id"]).to_pylist():

@@ -1,6 +1,6 @@
 """What a report is about: a release, or tokenized work that no release holds."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
@@ -13,6 +13,7 @@ from mm_assets.pipeline.splits import SPLIT_SETTINGS
 from mm_assets.store import releases
 from mm_assets.store.contents import Contents
 from mm_assets.store.contract import Contract
+from mm_assets.store.excluded import remembered_rows
 from mm_assets.store.formats.tokens import Tokens
 from mm_assets.store.last_build import saved_settings
 from mm_assets.store.releases import Provenance
@@ -42,6 +43,10 @@ class Subject:
     @property
     def shards(self) -> int:
         return len({chain.shard.path for chain in self.chains})
+
+    def excluded(self, chain: Chain) -> Collection[int]:
+        """The accepted rows that must not be shown, though a release may still list them."""
+        return remembered_rows(self.store, chain.file("rows"), self.inputs.exclusions)
 
     def tokens(self, chain: Chain) -> Tokens:
         file = self.store.files.fetch(chain.file("tokens"))

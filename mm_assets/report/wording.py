@@ -2,8 +2,7 @@
 
 import re
 
-# Control characters, marks that reorder what follows, and halves of surrogate pairs.
-_UNSEEN = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+from mm_assets.wording import plain
 
 
 def percent(share: float) -> str:
@@ -17,20 +16,16 @@ def compact(count: int) -> str:
     return f"{count:,}"
 
 
-def visible(text: str) -> str:
-    return _UNSEEN.sub(lambda match: ascii(match[0])[1:-1], text)
-
-
 def code_span(text: str) -> str:
     """For Markdown, which finds links even in escaped text. The text cannot close it."""
-    line = visible(" ".join(text.split()))
+    line = plain(" ".join(text.split()))
     ticks = "`" * (1 + _longest_ticks(line))
     return f"{ticks} {line} {ticks}" if len(ticks) > 1 else f"`{line}`"
 
 
 def code_block(text: str) -> str:
     fence = "`" * (3 + _longest_ticks(text))
-    return f"{fence}text\n{visible(text.strip())}\n{fence}"
+    return f"{fence}text\n{plain(text.strip())}\n{fence}"
 
 
 def _longest_ticks(text: str) -> int:

@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from mm_assets.conversation import fields_id
@@ -19,6 +20,11 @@ _FIRST_FIELDS = ("question", "trace", "answer")
 _LEAVES = [f"images.list.element.{name}" for name in ("sha256", "pixels_sha256")]
 ID_COLUMNS = ["row", "content_id", "fields_id", "pixels_id", *_FIRST_FIELDS, *_LEAVES]
 """What `exclusion_of` needs of a table of rows, in either format."""
+REJECT_SIGNS = pa.schema(
+    {"row": pa.int64(), "signs": pa.list_(pa.string()), "lost": pa.bool_()},
+    metadata={"mm_assets_format": "2"},
+)
+"""For each row that validation rejects, the digests that an exclusion of it could have."""
 
 
 def fields_id_of(row: Mapping[str, Any]) -> str:
@@ -42,6 +48,16 @@ def excluded_rows(store: Store, rows: FileRef, excluded: Mapping[str, Exclusion]
             return {}
     found = ((row, exclusion_of(row, excluded)) for row in stream_rows(store, rows, ID_COLUMNS))
     return {row["row"]: one.digest for row, one in found if one}
+
+
+def excluded_rejects(
+    store: Store, signs: FileRef, excluded: Mapping[str, Exclusion]
+) -> dict[int, str]:
+    """As `excluded_rows`, from a table of `REJECT_SIGNS`."""
+    rows = stream_rows(store, signs)
+    return {
+        r["row"]: excluded[sign].digest for r in rows for sign in r["signs"] if sign in excluded
+    }
 
 
 def remembered_rows(store: Store, rows: FileRef, exclusions: Exclusions) -> dict[int, str]:

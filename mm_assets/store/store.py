@@ -2,8 +2,9 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mm_assets.errors import StoreError
 from mm_assets.io.digests import digest_file
@@ -22,6 +23,9 @@ from mm_assets.store.marker import (
 )
 from mm_assets.store.receipts import Receipt, Work
 from mm_assets.store.records import Damaged, FileRef, R, seal, unseal
+
+if TYPE_CHECKING:
+    from mm_assets.store.purged import Purged
 
 DATA = "data"
 RECEIPTS = "receipts"
@@ -64,7 +68,16 @@ class Store:
         return is_marked(self.read(MARKER), self.location)
 
     def _storable(self, value: Any) -> Any:
-        return None if self.damage else value
+        if self.damage:
+            return None
+        return value if isinstance(value, str | int) else self.purged.storable(value)
+
+    @cached_property
+    def purged(self) -> "Purged":
+        """What nothing that is written here may name."""
+        from mm_assets.store.exclusions import Exclusions
+
+        return Exclusions(self, ()).purged()
 
     @classmethod
     def existing(cls, location: str | Path, copy: LocalCopy | None = None) -> "Store":

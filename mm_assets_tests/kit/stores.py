@@ -1,6 +1,11 @@
 """Small built stores to copy, and ways to look into one and to damage it."""
 
+import io
+import json
 import shutil
+from pathlib import Path
+
+import pyarrow.parquet as pq
 
 from mm_assets.store import releases
 from mm_assets.store.store import Store
@@ -31,6 +36,18 @@ def lasting_files(store):
     """The bytes of every file that a store cannot do without, by name."""
     files = {p.relative_to(store).as_posix(): p for p in sorted(store.rglob("*")) if p.is_file()}
     return {name: p.read_bytes() for name, p in files.items() if not name.startswith(_DISPOSABLE)}
+
+
+def holders(folder, needles):
+    """The files that hold one, also within Parquet's compression, or that hold any picture."""
+    found = []
+    for path in (path for path in Path(folder).rglob("*") if path.is_file()):
+        data = path.read_bytes()
+        if data.startswith(b"PAR1") and data.endswith(b"PAR1"):
+            data += json.dumps(pq.read_table(io.BytesIO(data)).to_pylist()).encode()
+        if any(n in data for n in (*needles, b"data:image/", b"\xff\xd8\xff\xe0\x00\x10JFIF")):
+            found.append(path.relative_to(folder).as_posix())
+    return found
 
 
 def current_records(project):

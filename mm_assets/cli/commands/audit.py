@@ -95,7 +95,7 @@ def _print_excluded(found: "Standing") -> None:
         say(f"No excluded content remains, of {counted(found.exclusions, 'exclusion')}.")
         return
     if listed := found.samples_listed:
-        say(f"The release still lists {counted(listed, 'excluded sample')}. Build.", style="yellow")
+        say(f'"mm-assets build" leaves out {counted(listed, "excluded sample")}.', style="yellow")
     where = f"{counted(len(found.files), 'file')} and {counted(len(found.releases), 'release')}"
     say(f'Excluded content may remain in {where}. "mm-assets purge" removes it.', style="yellow")
 
@@ -125,4 +125,8 @@ def _print(report: "AuditReport", deep: bool) -> None:
         f"{subject} failed with {counted(len(report.faults), 'fault')}: {checked}.",
         style="bold red",
     )
-    say('A file that is missing or fails its digest is made again by "mm-assets build".')
+    found = report.excluded
+    if len(report.faults) > (
+        bool(found.samples_listed) + bool(found.despite_purge) if found else 0
+    ):
+        say('A file that is missing or fails its digest is made again by "mm-assets build".')

@@ -2,7 +2,7 @@
 
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
@@ -10,6 +10,9 @@ from mm_assets.cli.options import JsonOption, StoreOption, flags
 from mm_assets.cli.output import print_json, print_table, say
 from mm_assets.errors import SettingsError
 from mm_assets.wording import counted, printable, some
+
+if TYPE_CHECKING:
+    from mm_assets.lineage.takedown.exclude import Excluded
 
 
 def exclude(
@@ -47,8 +50,22 @@ def exclude(
     say(f"Exclusions cover {counted(done.in_current, 'sample')} of the current release.")
     if done.refused:
         say(f"These releases list excluded samples, and do not open: {some(done.refused)}.")
+    _print_near_copies(done)
     follows = "a rollback holds the sensor" if done.held else "so does the sensor, if it is on"
     return say(f'"mm-assets build" follows this; {follows}. "mm-assets purge" removes the bytes.')
+
+
+def _print_near_copies(done: "Excluded") -> None:
+    if done.near_copies:
+        say("These near-copies stay, unless you exclude them too:", style="yellow")
+        rows = [[one.sample_id, one.shard, one.row, one.sha256] for one in done.near_copies]
+        print_table(["sample", "shard", "row", "sha256"], rows)
+    if done.unsearched:
+        say(
+            f"Near-copies could not be looked for in {some(done.unsearched)}. That takes the "
+            "picture's file, and the source of a release in format 2.",
+            style="yellow",
+        )
 
 
 def _list(location: str, as_json: bool) -> None:
@@ -57,7 +74,9 @@ def _list(location: str, as_json: bool) -> None:
 
     active = list(Exclusions(Store.existing(location)).active.values())
     if as_json:
-        print_json(list(map(asdict, active)))
+        print_json(
+            [{k: v for k, v in vars(x).items() if k not in ("signs", "names")} for x in active]
+        )
     elif active:
         rows = [
             [x.kind, x.digest, f"{x.when:%Y-%m-%d %H:%M}", x.who, x.reason, "purged" * x.purged]

@@ -97,6 +97,11 @@ def audit(
     except (StoreError, OSError) as error:
         if not faults.sorted():
             faults.add(exclusions.FOLDER, f"cannot be checked: {str(error).rstrip('.')}")
+    # Damage makes a file untraceable, and has been named.
+    if excluded and not faults.sorted():
+        faults.add_each(
+            exclusions.FOLDER, "has purged content that remains", excluded.despite_purge
+        )
     if excluded and excluded.samples_listed:
         listed = counted(excluded.samples_listed, "excluded sample")
         faults.add(release_name(release_id), f"lists {listed}, so it does not open")

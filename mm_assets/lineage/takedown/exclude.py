@@ -9,9 +9,9 @@ from pathlib import Path
 import pyarrow.compute as pc
 
 from mm_assets.errors import RowRejected, SettingsError, StoreError
-from mm_assets.io.digests import digest_bytes
 from mm_assets.lineage.catalog import newest_first
 from mm_assets.lineage.takedown.remains import rows_files
+from mm_assets.lineage.takedown.sightings import DIGEST, Sighting, near_copies, read_picture
 from mm_assets.pipeline.matching.stored import pictures_in
 from mm_assets.store import releases
 from mm_assets.store.contents import Contents
@@ -22,7 +22,6 @@ from mm_assets.store.records import Damaged, FileRef
 from mm_assets.store.rollbacks import read_hold
 from mm_assets.store.store import Store
 
-_DIGEST = re.compile(r"[0-9a-f]{64}")
 _SAMPLE = re.compile(r"[0-9a-f]{1,24}")
 
 
@@ -37,6 +36,10 @@ class Excluded:
     """Whether a rollback holds the automation."""
     refused: list[str]
     """The releases that list excluded samples, and so do not open."""
+    near_copies: list[Sighting]
+    """Of these pictures, in rows that no exclusion covers."""
+    unsearched: list[str]
+    """The shards in which near-copies could not be looked for."""
 
 
 def exclude(
@@ -60,7 +63,7 @@ def exclude(
                 '--list" shows what is.'
             )
         changed = list(dict.fromkeys(active for _, active in found if active))
-        exclusions.record("undo", [Content.model_validate(vars(one)) for one in changed], reason)
+        exclusions.record("undo", [one.content() for one in changed], reason)
     else:
         new = [
             content
@@ -73,12 +76,16 @@ def exclude(
             exclusions.record("exclude", new, reason)
         changed = [exclusions.active[content.digest] for content in new]
     listed, current = _listed(store, exclusions), releases.readable_current(store)
+    named = [] if undo else [name for name in images if name.strip().lower() not in ids]
+    copies, unsearched = near_copies(store, named, exclusions) if named else ([], [])
     return Excluded(
         changed=changed,
         unchanged=len(contents) - len(changed),
         in_current=listed.get(current[0].id, 0) if current else 0,
         held=read_hold(store) is not None,
         refused=[release for release, count in listed.items() if count],
+        near_copies=copies,
+        unsearched=unsearched,
     )
 
 
@@ -99,26 +106,13 @@ def read_list(file: Path) -> tuple[list[str], list[str]]:
         raise SettingsError(f"{file} cannot be read as UTF-8 text: {error}.") from None
     images, samples = [], []
     for line in filter(None, map(str.strip, lines)):
-        if _DIGEST.fullmatch(line.lower()):
+        if DIGEST.fullmatch(line.lower()):
             images.append(line)
         elif re.fullmatch(r"[0-9a-f]{24}", line.lower()):
             samples.append(line)
         elif not line.startswith("#"):
             images.append(str(file.parent / line))
     return images, samples
-
-
-def read_picture(named: str) -> tuple[str, bytes | None]:
-    """Its digest, and its bytes if a file is named."""
-    if _DIGEST.fullmatch(named.strip().lower()) and not Path(named).exists():
-        return named.strip().lower(), None
-    try:
-        data = Path(named).expanduser().read_bytes()
-    except OSError as error:
-        raise SettingsError(
-            f"{named} is neither a SHA-256 nor a file that can be read: {error.strerror}."
-        ) from None
-    return digest_bytes(data), data
 
 
 def _pictures(store: Store, named: Sequence[str]) -> Iterator[Content]:
@@ -153,10 +147,10 @@ def _sample(store: Store, exclusions: Exclusions, typed: str) -> Content:
     """An id is a place, so it means the row of the current release, or else of the newest."""
     start = typed.strip().lower()
     if active := exclusions.active.get(start):
-        return Content.model_validate(vars(active))
-    if not (_SAMPLE.fullmatch(start) or _DIGEST.fullmatch(start)):
+        return active.content()
+    if not (_SAMPLE.fullmatch(start) or DIGEST.fullmatch(start)):
         raise SettingsError(f"{typed!r} is neither a sample's id, its start, nor a content_id.")
-    column = "content_id" if _DIGEST.fullmatch(start) else "sample_id"
+    column = "content_id" if DIGEST.fullmatch(start) else "sample_id"
     current = releases.current_id(store)
     listed = sorted(
         (one for one in newest_first(store) if one.release), key=lambda r: r.id != current
@@ -196,7 +190,7 @@ def _in_release(
                         "none of it. Exclude its pictures with --image."
                     )
                 if active := exclusions.active.get(row["detail"]):
-                    yield Content.model_validate(vars(active))
+                    yield active.content()
 
 
 def _in_rows(

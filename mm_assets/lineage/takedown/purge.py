@@ -4,31 +4,39 @@ The successor is published first and files go last, so a kill leaves a store tha
 run finds what is left in the same way as the first.
 """
 
+import json
 import os
 import uuid
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
 import numpy as np
 
-from mm_assets.errors import StoreError
+from mm_assets.conversation import Conversation
+from mm_assets.errors import MMAssetsError, StoreError
 from mm_assets.lineage.catalog import Listed
 from mm_assets.lineage.gc import alone, delete
 from mm_assets.lineage.takedown.remains import (
     PACK_FOLDERS,
     Remains,
     find_remains,
+    rows_files,
     salvage_folder,
 )
 from mm_assets.lineage.takedown.rewriting import republish
 from mm_assets.lineage.takedown.scratch import clear_scratch
+from mm_assets.pipeline.choosing.signs import learned, text_of
+from mm_assets.pipeline.recorded import RecordedInputs, recorded_chains
 from mm_assets.store import releases
 from mm_assets.store.contents import Contents
 from mm_assets.store.excluded import listed_excluded
 from mm_assets.store.exclusions import Content, Exclusions
 from mm_assets.store.files.readers import is_held
 from mm_assets.store.formats.packs import PackKind, open_pack, write_pack
+from mm_assets.store.formats.tables import stream_rows
 from mm_assets.store.pins import read_pins
 from mm_assets.store.records import FORMAT, Damaged, Deed
 from mm_assets.store.store import Store
@@ -58,6 +66,10 @@ def purge(location: str, *, apply: bool = False, force: bool = False) -> Purge:
         if not exclusions.active:
             return Purge(apply, 0, [], current, [], [], 0, [])
         remains = find_remains(store, exclusions)
+        news = exclusions.news(_signs(store, exclusions, remains))
+        if any(one.signs or one.names for one in news):
+            (after := Exclusions(store)).assume_purged(news)
+            remains = find_remains(store, after)
         withdrawn, obstacles = [one.id for one in remains.releases], _obstacles(store, remains)
         if current and current in withdrawn:
             contents = Contents(store, current)
@@ -69,11 +81,11 @@ def purge(location: str, *, apply: bool = False, force: bool = False) -> Purge:
             way_out = "Nothing was purged. End those, or pass --force to break them."
             raise StoreError("\n".join([*obstacles, way_out]))
         if apply:
-            if new := [one for one in exclusions.active.values() if not one.purged]:
-                exclusions.record("purge", [Content.model_validate(vars(one)) for one in new], "")
+            if news:
+                exclusions.record("purge", news, "")
             if current in withdrawn:
                 store.mark()
-                current = republish(contents, remains.rows, f"purge-{uuid.uuid4()}")
+                current = republish(contents, remains, f"purge-{uuid.uuid4()}")
                 remains = find_remains(store, exclusions)
             if current is None:
                 store.files.delete(releases.CURRENT)
@@ -96,6 +108,27 @@ def _current(store: Store) -> str | None:
     return releases.find_id(store, None) if store.read(releases.CURRENT) is not None else None
 
 
+def _signs(store: Store, exclusions: Exclusions, remains: Remains) -> Iterator[Content]:
+    """Every exclusion, and what the store and any source in reach tell of its rows."""
+    yield from (one.content() for one in exclusions.active.values())
+    for file in (file for file in rows_files(store) if remains.rows[file.sha256]):
+        gone = remains.rows[file.sha256] or {}
+        for row in stream_rows(store, file, ["row", "conversation", "images"]):
+            if row["row"] in gone and row["images"] and "conversation" in row:
+                text = text_of(Conversation.from_json(json.loads(row["conversation"]), ()))
+                yield exclusions.active[gone[row["row"]]].content([text])
+    read = set()
+    for one in remains.releases:
+        with suppress(MMAssetsError):
+            inputs = RecordedInputs(contents := Contents(store, one.id))
+            for chain in recorded_chains(contents):
+                key, rows = chain.facts.sha256, remains.of(dict(chain.files()))
+                with suppress(MMAssetsError):
+                    if rows and (place := (key, *rows)) not in read:
+                        yield from learned(inputs, chain, rows, exclusions)
+                        read.add(place)
+
+
 def _obstacles(store: Store, remains: Remains) -> list[str]:
     ids = [one.id for one in remains.releases]
     pins = [
@@ -115,8 +148,8 @@ def _require_rewritable(contents: Contents, remains: Remains) -> None:
             f"Release {release.id} is in format {release.format}, which is never written again. "
             'Run "mm-assets build", which encodes nothing for that, and then purge.'
         )
-    for file in (partition.files["rows"] for partition in release.partitions):
-        if remains.rows[file.sha256] is None:
+    for file in release.files():
+        if remains.rows.get(file.sha256, {}) is None:
             raise Damaged(file.name, "cannot be read")
 
 
@@ -137,12 +170,12 @@ def _remove(store: Store, remains: Remains, exclusions: Exclusions, current: str
     for name in remains.files if store.copy else ():
         store.copy.forget(PurePosixPath(name).stem)  # type: ignore[union-attr]
     delete(store, remains.groups, remains.files)
-    clear_scratch(store)
+    clear_scratch(store, exclusions.purged())
 
 
 def _digests(listed: Listed, remains: Remains) -> list[str]:
     partitions = listed.release.partitions if listed.release else []
-    digests = (d for p in partitions for d in (remains.rows[p.files["rows"].sha256] or {}).values())
+    digests = (d for p in partitions for d in remains.of(p.files).values())
     return list(dict.fromkeys(digests))
 
 
@@ -168,7 +201,7 @@ def _out_of_reach(store: Store) -> list[str]:
     places = [
         "the source, backups and copies of the store, reports written elsewhere, and models that "
         "were trained on it",
-        f"version 0.1's previews in a shared Dagster instance{_home()}",
+        f"what a shared Dagster instance holds{_home()}",
     ]
     if store.copy:
         places += [

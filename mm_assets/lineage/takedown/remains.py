@@ -20,22 +20,29 @@ from mm_assets.lineage.unreleased import read_receipts
 from mm_assets.pipeline.steps import split_manifest
 from mm_assets.pipeline.steps.order import MODEL_STAGES, STAGES
 from mm_assets.store.contents import Contents
-from mm_assets.store.excluded import count_listed, excluded_rows
+from mm_assets.store.excluded import count_listed, excluded_rejects, excluded_rows
 from mm_assets.store.exclusions import Exclusions
+from mm_assets.store.files.local import TEMPORARY
 from mm_assets.store.formats.digests import SHORT, as_digests, distinct, joined
 from mm_assets.store.formats.packs import CHECKPOINTS, open_pack
 from mm_assets.store.formats.tables import read_table
 from mm_assets.store.receipts import Receipt
 from mm_assets.store.records import Damaged, FileRef
-from mm_assets.store.store import DATA, Store
+from mm_assets.store.store import DATA, RECEIPTS, Store
 
 PACK_FOLDERS = (CHECKPOINTS, *(f"{DATA}/{stage.name}" for stage in MODEL_STAGES))
+TABLES = {"rows": excluded_rows, "reject_signs": excluded_rejects}
+"""Those that all else is traced to, each with the way to find its excluded rows."""
+_UNFINISHED = (CHECKPOINTS, TEMPORARY, *(f"{at}/{split_manifest.NAME}" for at in (DATA, RECEIPTS)))
 
 
 @dataclass(frozen=True)
 class Remains:
     rows: Mapping[str, Mapping[int, str] | None]
-    """For each table of rows, by digest, its excluded rows. None for one that cannot be read."""
+    """For each table of rows or of rejects' signs, by digest, its excluded rows.
+
+    None for one that cannot be read.
+    """
     releases: list[Listed]
     groups: list[Mapping[str, Entry]]
     """Every file that a build writes, in the order of deleting."""
@@ -43,6 +50,11 @@ class Remains:
     scratch: list[str]
     allowed: np.ndarray
     """The sorted keys of the entries that a sample which is not excluded has."""
+
+    def of(self, files: Mapping[str, FileRef]) -> dict[int, str]:
+        """A partition's excluded rows, rejected ones included."""
+        found = (self.rows[table] or {} for table in sorted(traced_to(files)))
+        return {row: digest for some in found for row, digest in some.items()}
 
 
 @dataclass(frozen=True)
@@ -53,6 +65,8 @@ class Standing:
     releases: list[str]
     files: list[str]
     """That hold excluded content, or cannot be shown not to."""
+    despite_purge: list[str]
+    """Those of them that hold what has been purged."""
 
 
 def standing(store: Store, release_id: str) -> Standing | None:
@@ -65,7 +79,18 @@ def standing(store: Store, release_id: str) -> Standing | None:
         tables = (one.files["rows"].sha256 for one in contents.release.partitions)
         listed = count_listed(contents, (remains.rows[table] or () for table in tables))
     files = [*sorted(remains.files), *remains.scratch]
-    return Standing(len(exclusions.active), listed, tainted, files)
+    despite = _despite_purge(store, exclusions, remains) if files else []
+    return Standing(len(exclusions.active), listed, tainted, files, despite)
+
+
+def _despite_purge(store: Store, exclusions: Exclusions, remains: Remains) -> list[str]:
+    """Without what any build that is running, or was stopped, has yet to account for."""
+    purged = [one.purged for one in exclusions.active.values()]
+    if not any(purged) or store.files.lock_holder():
+        return []
+    remains = remains if all(purged) else find_remains(store, exclusions, purged=True)
+    names = [*sorted(remains.files), *remains.scratch]
+    return [name for name in names if not name.startswith(_UNFINISHED)]
 
 
 def salvage_folder(exclusions: Exclusions) -> str:
@@ -75,23 +100,23 @@ def salvage_folder(exclusions: Exclusions) -> str:
 
 def rows_files(store: Store) -> list[FileRef]:
     """Of every release, and of work that is in none."""
-    return _rows_files(read_receipts(store), newest_first(store))
+    return _tables("rows", read_receipts(store), newest_first(store))
 
 
-def find_remains(store: Store, exclusions: Exclusions) -> Remains:
+def find_remains(store: Store, exclusions: Exclusions, *, purged: bool = False) -> Remains:
+    """Of all exclusions, or only of the `purged` ones."""
     receipts, listed, groups = read_receipts(store), newest_first(store), own_files(store)
-    excluded, rows = exclusions.by_digest(), dict[str, Mapping[int, str] | None]()
-    for file in _rows_files(receipts, listed):
-        rows[file.sha256] = None
-        with suppress(Damaged):
-            rows[file.sha256] = excluded_rows(store, file, excluded)
+    excluded, rows = exclusions.by_sign(purged=purged), dict[str, Mapping[int, str] | None]()
+    for name, find in TABLES.items():
+        for file in _tables(name, receipts, listed):
+            rows[file.sha256] = None
+            with suppress(Damaged):
+                rows[file.sha256] = find(store, file, excluded)
     clean = {digest for digest, found in rows.items() if found == {}}
     tainted = [
         one
         for one in listed
-        if not (
-            one.release and all(p.files["rows"].sha256 in clean for p in one.release.partitions)
-        )
+        if not (one.release and all(clean >= traced_to(p.files) for p in one.release.partitions))
     ]
     keeping = {name for one in listed if one not in tainted for name in names_of(store, one)}
     for name, receipt in _clean_receipts(receipts, clean):
@@ -103,14 +128,20 @@ def find_remains(store: Store, exclusions: Exclusions) -> Remains:
     for name in [name for name in files if name.startswith(PACK_FOLDERS)]:
         if (pack := open_pack(store, name)) and (pack.places_among(traceable) >= 0).all():
             files.remove(name)
-    scratch = tainted_scratch(store, {PurePosixPath(name).stem for name in keeping})
+    scratch = tainted_scratch(
+        store, {PurePosixPath(name).stem for name in keeping}, exclusions.purged()
+    )
     allowed = distinct(np.concatenate([traceable, others]))
     return Remains(rows, tainted, groups, files, scratch, allowed)
 
 
-def _rows_files(receipts: Mapping[str, Receipt], listed: list[Listed]) -> list[FileRef]:
-    made = (receipt.outputs.get("rows") for receipt in receipts.values())
-    released = (p.files["rows"] for one in listed if one.release for p in one.release.partitions)
+def traced_to(files: Mapping[str, FileRef]) -> set[str]:
+    return {file.sha256 for name, file in files.items() if name in TABLES}
+
+
+def _tables(name: str, receipts: Mapping[str, Receipt], listed: list[Listed]) -> list[FileRef]:
+    made = (receipt.outputs.get(name) for receipt in receipts.values())
+    released = (p.files.get(name) for one in listed if one.release for p in one.release.partitions)
     return list(dict.fromkeys(filter(None, [*released, *made])))
 
 
@@ -124,7 +155,7 @@ def _clean_receipts(
         of_partitions.items(), key=lambda one: order.index(one[1].work.stage)
     ):
         read = [receipt.work.inputs.get(table) for table in STAGES[receipt.work.stage].takes]
-        read += [file.sha256 for output, file in receipt.outputs.items() if output == "rows"]
+        read += traced_to(receipt.outputs)
         if clean.issuperset(read):
             clean.update(file.sha256 for file in receipt.outputs.values())
             yield name, receipt

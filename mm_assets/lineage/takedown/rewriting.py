@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 
 from mm_assets.errors import MMAssetsError, StoreError
 from mm_assets.lineage.checks import require_sound
+from mm_assets.lineage.takedown.remains import Remains
 from mm_assets.pipeline.authorship import maker
 from mm_assets.pipeline.choosing.selection import with_left_out
 from mm_assets.pipeline.executors.local import LocalPool
@@ -25,7 +26,7 @@ from mm_assets.pipeline.steps.order import MODEL_STAGES
 from mm_assets.pipeline.steps.split_manifest import build_manifest
 from mm_assets.pipeline.steps.stage import ModelStage
 from mm_assets.store.contents import Contents
-from mm_assets.store.excluded import purged_row
+from mm_assets.store.excluded import REJECT_SIGNS, purged_row
 from mm_assets.store.formats.tables import TABLES, TableWriter, read_table, stream_rows
 from mm_assets.store.formats.tokens import Tokens, TokensWriter
 from mm_assets.store.receipts import Receipt, Work
@@ -33,15 +34,16 @@ from mm_assets.store.records import FileRef
 
 Gone = Mapping[int, str]
 """The digest that each row is excluded by."""
+_EVERY_ROW = ("rows", "row_rejects")
 
 
-def republish(contents: Contents, rows: Mapping[str, Gone | None], run_id: str) -> str:
-    """`rows` is `Remains.rows`. Returns the new release, which is current."""
+def republish(contents: Contents, remains: Remains, run_id: str) -> str:
+    """Returns the new release, which is current."""
     inputs, progress = RecordedInputs(contents), Progress()
     before = recorded_chains(contents)
     chains = [
         _Rewriter(inputs, chain, gone, run_id).chain() if gone else chain
-        for chain, gone in ((chain, rows[chain.file("rows").sha256]) for chain in before)
+        for chain, gone in ((chain, remains.of(dict(chain.files()))) for chain in before)
     ]
     chains = with_left_out(inputs, chains)
     for stage in (stage for stage in MODEL_STAGES if stage.name in before[0].receipts):
@@ -106,12 +108,18 @@ class _Rewriter:
         if receipt := self._store.done(work):
             return receipt
         outputs, summary = make(stage)
+        if warnings := old.summary.get("warnings"):
+            # One with a subject quotes its first row.
+            kept = (n for n, w in warnings.items() if ":" not in n or w["first"] not in self._gone)
+            summary["warnings"] = {name: warnings[name] for name in kept}
         made = maker(self._run_id, time.monotonic() - started)
         outputs, summary = old.outputs | outputs, old.summary | summary
         return self._store.commit(Receipt(work=work, outputs=outputs, summary=summary, maker=made))
 
     def _write(self, stage: str, table: str, rows: Any) -> FileRef:
-        with TableWriter(self._store, stage, TABLES[table]) as writer:
+        with TableWriter(
+            self._store, stage, (TABLES | {"reject_signs": REJECT_SIGNS})[table]
+        ) as writer:
             for row in rows:
                 writer.add(row)
             return writer.keep()
@@ -122,21 +130,22 @@ class _Rewriter:
 
     def _validated(self, stage: str) -> tuple[dict, dict]:
         store, old, active = self._store, self._old, self._inputs.exclusions.active
-        ids = read_table(store, old.file("rows"), ["sample_id", "row"]).to_pylist()
+        tables = (read_table(store, old.file(n), ["sample_id", "row"]) for n in _EVERY_ROW)
+        ids = pa.concat_tables(tables).to_pylist()
         purged = [
             purged_row(one, old.shard.path, active[self._gone[one["row"]]])
             for one in ids
             if one["row"] in self._gone
         ]
-        accepted = len(ids) - len(purged)
         if earlier := dict(old.files()).get("purged"):
             purged += read_table(store, earlier).to_pylist()
         purged.sort(key=lambda row: row["row"])
-        outputs = {
-            "rows": self._filtered(stage, "rows"),
-            "purged": self._write(stage, "purged", purged),
-        }
-        return outputs, {"accepted": accepted}
+        names = old.receipts[stage].outputs.keys() - {"purged"}
+        outputs = {name: self._filtered(stage, name) for name in names}
+        outputs["purged"] = self._write(stage, "purged", purged)
+        return outputs, _counts(
+            *(read_table(store, outputs[n], ["row", "reason"]) for n in _EVERY_ROW)
+        )
 
     def _overlaps(self, stage: str) -> tuple[dict, dict]:
         file = self._filtered(stage, "overlaps")
@@ -152,9 +161,7 @@ class _Rewriter:
         outputs["images"] = self._write(stage, "images", images.to_pylist())
         outputs["tokens"] = self._tokens(stage, images["key"].to_pylist())
         return outputs, {
-            "accepted": samples.num_rows,
-            "rejected": rejects.num_rows,
-            "reasons": dict(Counter(rejects["reason"].to_pylist())),
+            **_counts(samples, rejects),
             "distinct_images": images.num_rows,
             "image_uses": len(uses),
             "tokens": _total(samples, "sequence_length"),
@@ -182,6 +189,11 @@ class _Rewriter:
                     )
             writer.finish_with(keys)
             return store.keep(stage, path, ".safetensors")
+
+
+def _counts(accepted: pa.Table, rejects: pa.Table) -> dict[str, Any]:
+    reasons = dict(Counter(rejects["reason"].to_pylist()))
+    return {"accepted": accepted.num_rows, "rejected": rejects.num_rows, "reasons": reasons}
 
 
 def _total(table: pa.Table, column: str) -> int:

@@ -1,17 +1,20 @@
 """Where a picture, or a near-copy of it, is or has been."""
 
-from collections.abc import Collection
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
+from itertools import pairwise
+from pathlib import Path
 
 import numpy as np
 import pyarrow.compute as pc
 
 from mm_assets.errors import MMAssetsError, RowRejected, SettingsError
+from mm_assets.io.digests import digest_bytes
 from mm_assets.lineage.catalog import newest_first
-from mm_assets.lineage.takedown.exclude import read_picture
-from mm_assets.pipeline.inputs import Chain, Inputs
+from mm_assets.pipeline.inputs import Chain
 from mm_assets.pipeline.matching.pictures import PictureIndex
 from mm_assets.pipeline.matching.stored import looks_in, pictures_in, thumbnails_in
 from mm_assets.pipeline.recorded import RecordedInputs, recorded_chains
@@ -19,10 +22,16 @@ from mm_assets.sources.identity import sample_id
 from mm_assets.sources.pictures import looks
 from mm_assets.sources.pictures.decoding import decode_image
 from mm_assets.store.contents import Contents
+from mm_assets.store.excluded import remembered_rows
 from mm_assets.store.exclusions import Exclusion, Exclusions
-from mm_assets.store.formats.tables import read_table
+from mm_assets.store.formats.tables import read_table, stream_rows
+from mm_assets.store.records import Damaged
 from mm_assets.store.store import Store
 from mm_assets.store.withdrawals import read_withdrawals
+
+DIGEST = re.compile(r"[0-9a-f]{64}")
+_Seen = tuple[int, str, str]
+"""A row, the digest of a picture in it, and how that matches."""
 
 
 @dataclass(frozen=True)
@@ -48,65 +57,149 @@ class Sightings:
     """The shards in which near-copies could not be looked for."""
 
 
+def read_picture(named: str) -> tuple[str, bytes | None]:
+    """Its digest, and its bytes if a file is named."""
+    if DIGEST.fullmatch(named.strip().lower()) and not Path(named).exists():
+        return named.strip().lower(), None
+    try:
+        data = Path(named).expanduser().read_bytes()
+    except OSError as error:
+        raise SettingsError(
+            f"{named} is neither a SHA-256 nor a file that can be read: {error.strerror}."
+        ) from None
+    return digest_bytes(data), data
+
+
 def find_picture(location: str, named: str) -> Sightings:
-    store, (digest, data) = Store.existing(location), read_picture(named)
-    whole = [
-        Contents(store, one.id) for one in newest_first(store) if one.release and one.provenance
-    ]
-    parts = [(contents, RecordedInputs(contents), recorded_chains(contents)) for contents in whole]
-    # The newest release that has a table is the likeliest to have its source in place.
-    homes = {
-        c.file("rows").sha256: (inputs, c) for _, inputs, chains in parts[::-1] for c in chains
-    }
-    pixels, index = (
-        _from_file(named, data) if data is not None else _from_store(homes.values(), digest)
-    )
-    excluded = Exclusions(store).by_digest()
+    store = Store.existing(location)
+    exclusions = Exclusions(store)
+    search = _Search(store, [named])
+    ((digest, pixels),) = search.pixels.items()
+    excluded = exclusions.by_digest()
     exclusion = excluded.get(digest) or excluded.get(pixels or "")
-    matches, unsearched = {}, []
-    for key, (inputs, chain) in homes.items():
-        pictures = pictures_in(store, chain.file("rows"))
-        near: Collection[str] = [pixels] if pixels else []
-        try:
-            if index:
-                near = index.copies(
-                    looks_in(pictures), partial(thumbnails_in, inputs, chain, pictures)
-                )
-        except MMAssetsError:
-            unsearched.append(chain.shard.path)
-        if pictures.num_rows and (index is None or pictures["looks"].null_count):
-            unsearched.append(chain.shard.path)
-        wanted = pc.field("pixels").isin([digest, *near]) | (pc.field("sha256") == digest)
-        matches[key] = pictures.filter(wanted).to_pylist()
-    found: dict[tuple[str, str], Sighting] = {}
-    for contents, _, chains in parts:
-        for chain in chains:
-            seen = [
-                (
-                    one["row"],
-                    one["sha256"],
-                    "same file"
-                    if one["sha256"] == digest
-                    else "same pixels"
-                    if one["pixels"] == pixels
-                    else "near-copy",
-                )
-                for one in matches[chain.file("rows").sha256]
-            ]
-            if exclusion and (file := dict(chain.files()).get("purged")):
-                purged = read_table(store, file).filter(pc.field("detail") == exclusion.digest)
-                seen += [(row, exclusion.digest, "purged") for row in purged["row"].to_pylist()]
-            for row, sha256, match in seen:
-                id_ = sample_id(chain.shard.config, chain.shard.path, row)
-                new = Sighting(id_, chain.shard.path, row, sha256, match, {})
-                found.setdefault((id_, sha256), new).releases[contents.release.id] = "rejected"
-        _fill_in_states(contents, found.values())
     withdrawn = [
         w.release for w in read_withdrawals(store) if exclusion and exclusion.digest in w.exclusions
     ]
-    return Sightings(
-        digest, exclusion, list(found.values()), withdrawn, list(dict.fromkeys(unsearched))
-    )
+    found = search.sightings(lambda chain: [*search.uses(chain), *_purged(store, chain, exclusion)])
+    return Sightings(digest, exclusion, found, withdrawn, list(search.unsearched))
+
+
+def near_copies(
+    store: Store, named: Sequence[str], exclusions: Exclusions
+) -> tuple[list[Sighting], list[str]]:
+    """Those in rows that are not excluded, and the shards that could not be searched."""
+    search = _Search(store, named)
+
+    def left(chain: Chain) -> list[_Seen]:
+        near = [one for one in search.uses(chain) if one[2] == "near-copy"]
+        gone = remembered_rows(store, chain.file("rows"), exclusions) if near else {}
+        return [one for one in near if one[0] not in gone]
+
+    return search.sightings(left), list(search.unsearched)
+
+
+class _Search:
+    """For several pictures at once, in every release."""
+
+    def __init__(self, store: Store, named: Sequence[str]) -> None:
+        self._store, self._releases = store, []
+        for one in newest_first(store):
+            with suppress(Damaged):
+                contents = Contents(store, one.id)
+                self._releases.append(
+                    (contents, RecordedInputs(contents), recorded_chains(contents))
+                )
+        # The newest release that has a table is the likeliest to have its source in place.
+        self._homes = {
+            chain.file("rows").sha256: (inputs, chain)
+            for _, inputs, chains in self._releases[::-1]
+            for chain in chains
+        }
+        self.pixels: dict[str, str | None] = {}
+        """By the digest of the file."""
+        self.unsearched: dict[str, None] = {}
+        self._small: dict[str, np.ndarray] = {}
+        for name in named:
+            digest, data = read_picture(name)
+            self.pixels[digest] = self.pixels.get(digest) if data is None else self._add(name, data)
+        self._add_from_source()
+        sketches = {pixels: looks.looks_of(small) for pixels, small in self._small.items()}
+        self._index = PictureIndex(sketches, lambda _: self._small)
+        self._in_rows = cache(self._search_rows)
+
+    def sightings(self, seen: Callable[[Chain], Iterable[_Seen]]) -> list[Sighting]:
+        found: dict[tuple[str, str], Sighting] = {}
+        for contents, _, chains in self._releases:
+            for chain in chains:
+                for row, sha256, match in seen(chain):
+                    id_ = sample_id(chain.shard.config, chain.shard.path, row)
+                    new = Sighting(id_, chain.shard.path, row, sha256, match, {})
+                    found.setdefault((id_, sha256), new).releases[contents.release.id] = "rejected"
+            _fill_in_states(contents, found.values())
+        return list(found.values())
+
+    def uses(self, chain: Chain) -> Iterator[_Seen]:
+        yield from self._in_rows(chain.file("rows").sha256)
+        file = dict(chain.files()).get("reject_signs")
+        for row in stream_rows(self._store, file) if file else ():
+            # A picture's pixels follow its file.
+            for digest, following in pairwise([*row["signs"], ""]):
+                if match := self._match(digest, following):
+                    yield row["row"], digest, match
+
+    def _match(self, digest: str, pixels: str) -> str | None:
+        if digest in self.pixels:
+            return "same file"
+        return "same pixels" if pixels in self.pixels.values() else None
+
+    def _search_rows(self, table: str) -> list[_Seen]:
+        (inputs, chain), near = self._homes[table], [*filter(None, self.pixels.values())]
+        pictures = pictures_in(self._store, chain.file("rows"))
+        unknown = not self._small.keys() >= set(self.pixels.values())
+        if pictures.num_rows and (unknown or pictures["looks"].null_count):
+            self.unsearched[chain.shard.path] = None
+        try:
+            read = partial(thumbnails_in, inputs, chain, pictures)
+            near += self._index.copies(looks_in(pictures), read)
+        except MMAssetsError:
+            self.unsearched[chain.shard.path] = None
+        files = list(self.pixels)
+        wanted = pc.field("pixels").isin([*files, *near]) | pc.field("sha256").isin(files)
+        return [
+            (one["row"], one["sha256"], self._match(one["sha256"], one["pixels"]) or "near-copy")
+            for one in pictures.filter(wanted).to_pylist()
+        ]
+
+    def _add(self, name: str, data: bytes) -> str:
+        try:
+            image = decode_image(data, "visual")
+        except RowRejected as rejected:
+            raise SettingsError(
+                f"{name} is no picture that can be read: {rejected.detail}."
+            ) from None
+        self._small[pixels := looks.pixels_digest(image)] = looks.thumbnail_of(image)
+        return pixels
+
+    def _add_from_source(self) -> None:
+        """The pictures that were named by their digests."""
+        for inputs, chain in self._homes.values():
+            if not (
+                lacking := [d for d, pixels in self.pixels.items() if pixels not in self._small]
+            ):
+                return
+            own = pictures_in(self._store, chain.file("rows"))
+            own = own.filter(pc.field("sha256").isin(lacking))
+            found = dict(zip(own["sha256"].to_pylist(), own["pixels"].to_pylist(), strict=True))
+            self.pixels |= found
+            with suppress(MMAssetsError):
+                self._small |= thumbnails_in(inputs, chain, own, set(found.values()))
+
+
+def _purged(store: Store, chain: Chain, exclusion: Exclusion | None) -> list[_Seen]:
+    if not (exclusion and (file := dict(chain.files()).get("purged"))):
+        return []
+    purged = read_table(store, file).filter(pc.field("detail") == exclusion.digest)
+    return [(row, exclusion.digest, "purged") for row in purged["row"].to_pylist()]
 
 
 def _fill_in_states(contents: Contents, sightings: Collection[Sighting]) -> None:
@@ -125,28 +218,3 @@ def _fill_in_states(contents: Contents, sightings: Collection[Sighting]) -> None
         states.update(zip(*listed.to_pydict().values(), strict=True))
     for one in own:
         one.releases[contents.release.id] = states.get(one.sample_id, "rejected")
-
-
-def _from_file(name: str, data: bytes) -> tuple[str, PictureIndex]:
-    try:
-        image = decode_image(data, "visual")
-    except RowRejected as rejected:
-        raise SettingsError(f"{name} is no picture that can be read: {rejected.detail}.") from None
-    return _indexed(looks.pixels_digest(image), looks.thumbnail_of(image))
-
-
-def _from_store(
-    homes: Collection[tuple[Inputs, Chain]], digest: str
-) -> tuple[str | None, PictureIndex | None]:
-    pixels = None
-    for inputs, chain in homes:
-        own = pictures_in(inputs.store, chain.file("rows")).filter(pc.field("sha256") == digest)
-        if own.num_rows:
-            pixels = own["pixels"][0].as_py()
-            with suppress(MMAssetsError):
-                return _indexed(pixels, thumbnails_in(inputs, chain, own, [pixels])[pixels])
-    return pixels, None
-
-
-def _indexed(pixels: str, thumbnail: np.ndarray) -> tuple[str, PictureIndex]:
-    return pixels, PictureIndex({pixels: looks.looks_of(thumbnail)}, lambda _: {pixels: thumbnail})

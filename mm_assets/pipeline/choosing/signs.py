@@ -1,0 +1,180 @@
+"""What ties a row to an exclusion when the row is rejected, or has lost its picture."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from mm_assets.conversation import Conversation, Picture, PictureContent, fields_id
+from mm_assets.errors import MMAssetsError, RowRejected, ShardError
+from mm_assets.io.digests import digest_bytes
+from mm_assets.pipeline.inputs import Chain, Inputs
+from mm_assets.pipeline.recorded import RecordedInputs, recorded_chains
+from mm_assets.sources.containers.base import DECODER, Cell
+from mm_assets.sources.pictures.values import is_picture_data, is_picture_name, picture_content
+from mm_assets.sources.rows import ReadFile, Row
+from mm_assets.sources.validation import PictureCheck, Reject, ValidRow, validate_rows
+from mm_assets.store.contents import Contents
+from mm_assets.store.exclusions import Content, Exclusions
+from mm_assets.store.formats.tables import read_table
+from mm_assets.store.purged import delete_memos, memos_naming, name_id, path_id, text_id
+from mm_assets.store.records import Damaged
+from mm_assets.store.releases import readable_current
+from mm_assets.store.store import Store
+from mm_assets.threads import core_count, map_ahead
+
+_MOST_PICTURES = 256
+
+
+@dataclass
+class Signs:
+    """Of one row. All but the paths are digests."""
+
+    pictures: list[str] = field(default_factory=list)
+    """Of their files and their pixels."""
+    paths: dict[str, list[str]] = field(default_factory=dict)
+    """Each with those digests, or with none if its file is not there."""
+    lost: bool = False
+    """Whether a picture is not there, so that the row could be of any."""
+    text: str | None = None
+    written: str | None = None
+
+    def stored(self, row: int) -> dict[str, Any]:
+        """As `REJECT_SIGNS` has it. Rows with other pictures may well have the same text."""
+        absent = [path_id(path) for path, digests in self.paths.items() if not digests]
+        text = [self.text] if self.lost or not self.pictures else []
+        signs = filter(None, [*self.pictures, self.written, *absent, *text])
+        return {"row": row, "signs": list(signs), "lost": self.lost}
+
+
+class SignReader:
+    def __init__(self, inputs: Inputs, chain: Chain) -> None:
+        self._inputs, self._chain = inputs, chain
+        self._check = PictureCheck(inputs.settings)
+
+    def validated(self, threads: int | None) -> Iterator[ValidRow | tuple[Reject, Signs]]:
+        """As `validate_rows`, in one pass over the partition."""
+        inputs, waiting = self._inputs, deque[Row]()
+
+        def noted() -> Iterator[Row]:
+            for row in self._chain.rows(inputs.source):
+                waiting.append(row)
+                yield row
+
+        def signed(pair: tuple[ValidRow | Reject, Row]) -> ValidRow | tuple[Reject, Signs]:
+            result, row = pair
+            if not isinstance(result, Reject):
+                return result
+            signs = self.of(row)
+            # A placeholder with no picture is what stays where a picture's field was emptied.
+            signs.lost |= result.reason == "placeholder_mismatch"
+            return result, signs
+
+        results = validate_rows(noted(), self._chain.facts, inputs.settings, threads)
+        pairs, threads = ((one, waiting.popleft()) for one in results), threads or core_count()
+        return map_ahead(signed, pairs, threads, threads, lambda one: type(one[0]) is ValidRow)
+
+    def of(self, row: Row) -> Signs:
+        signs, files = Signs(), []
+        try:
+            conversation = row.conversation()
+            pictures, signs.text = list(conversation.images), text_of(conversation)
+        except RowRejected:
+            held = _held([row.record.fields, row.record.members])
+            pictures = [Picture("", content) for content in held]
+        for picture in pictures[:_MOST_PICTURES]:
+            digests = self._digests(row, picture)
+            signs.pictures += digests
+            signs.lost |= not digests
+            files += digests[:1]
+            if isinstance(picture.content, str):
+                signs.paths[picture.content] = digests
+        if not row.record.fault:
+            signs.written = fields_id(row.layout.shown(row.record), files)
+        return signs
+
+    def _digests(self, row: Row, picture: Picture) -> list[str]:
+        digests = []
+        with suppress(RowRejected, ShardError):
+            try:
+                data = row.picture_bytes(picture)
+            except ShardError:  # No row that can be read names this file.
+                data = self._read_any(str(picture.content))
+            digests.append(digest_bytes(data))
+            digests.append(str(self._check.facts(data).pixels_sha256))
+        return digests
+
+    @cached_property
+    def _read_any(self) -> ReadFile:
+        chain, source = self._chain, self._inputs.source
+        (row,) = source.rows(chain.facts, None, [chain.facts.first_row], all_pictures=False)
+        return row.read_file
+
+
+def text_of(conversation: Conversation) -> str:
+    return text_id(text for message in conversation.messages for text in message.texts)
+
+
+def learned(
+    inputs: Inputs, chain: Chain, rows: Mapping[int, str], exclusions: Exclusions
+) -> Iterator[Content]:
+    """What the source tells of these rows, each given with its exclusion's digest."""
+    reader = SignReader(inputs, chain)
+    for row in inputs.source.rows(chain.facts, chain.overlay, rows, all_pictures=False):
+        found, one = reader.of(row), exclusions.active[rows[row.number]]
+        own = {one.digest, one.also}
+        signs = [path_id(path) for path, its in found.paths.items() if not its or own & set(its)]
+        if found.text and (found.pictures or found.lost):
+            signs.append(found.text)
+        yield one.content(signs, map(name_id, found.paths))
+
+
+def learn_purged(store: Store, exclusions: Exclusions) -> None:
+    """Records the signs of the current release's purged rows, and rids the memo of their names.
+
+    A purge cannot learn those of a source that is out of reach, or of rows that come later.
+    """
+    if not exclusions.by_digest(purged=True) or not (current := readable_current(store)):
+        return
+    (release, provenance), memo, found, done = current, store.files.memo, list[Content](), []
+    some = (one.key for one in release.partitions if "purged" in one.files)
+    keys = {key: ["signs", provenance.shard_receipts[key]] for key in some}
+    with suppress(Damaged):  # The build repairs that, and comes here again.
+        if not (unread := {name for name, key in keys.items() if not memo.get(key)}):
+            return
+        inputs = RecordedInputs(contents := Contents(store, release.id))
+        for chain in (chain for chain in recorded_chains(contents) if chain.key in unread):
+            table = read_table(store, chain.file("purged")).to_pylist()
+            rows = {r["row"]: r["detail"] for r in table if r["detail"] in exclusions.active}
+            with suppress(MMAssetsError):
+                found += learned(inputs, chain, rows, exclusions)
+                done.append(keys[chain.key])
+    if news := exclusions.news(one for one in found if exclusions.active[one.digest].purged):
+        exclusions.record("purge", news, "")
+    if done:
+        delete_memos(store, memos_naming(store, exclusions.purged()))
+    for key in done:
+        memo.put(key, "learned")
+
+
+def _held(values: Iterable[Any]) -> Iterator[PictureContent]:
+    """Whatever looks like a picture, in a row that its layout cannot read."""
+    rest = deque(values)
+    while rest:
+        value = rest.popleft()
+        if isinstance(value, Cell) and value.lstrip().startswith(("[", "{")):
+            with suppress(ValueError, RecursionError):
+                value = DECODER.decode(value)
+        if isinstance(value, Mapping):
+            # Beside its bytes, a picture's path is only where it came from.
+            rest.extend([value["bytes"]] if value.get("bytes") else value.values())
+        elif isinstance(value, list):
+            rest.extend(value)
+        elif isinstance(value, str | bytes):
+            content = picture_content(value)
+            if (isinstance(content, bytes) and is_picture_data(content)) or (
+                isinstance(content, str) and is_picture_name(content)
+            ):
+                yield content

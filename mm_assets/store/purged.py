@@ -1,0 +1,96 @@
+"""Digests of a purged row's text and file names, which keep those from coming back."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator, Set
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from mm_assets.io.digests import digest_bytes, digest_json
+from mm_assets.store.files.local import LocalFiles
+from mm_assets.store.files.memo import MEMO
+from mm_assets.store.store import Store
+
+# What may stand around a file's name, in a path or in a sentence that quotes one.
+_PIECE = re.compile(r"""[^/\\'",]+""")
+_OWN_MEMO = re.compile(rf"{MEMO}/([0-9a-f]{{64}}|[0-9a-f]{{32}}\.tmp|survey)")
+_ONLY_A_DIGEST = re.compile(rb'\["[0-9a-f]{64}", "[0-9a-f]{64}"\]')
+
+
+def text_id(texts: Iterable[str]) -> str:
+    """Without spacing, which depends on where the row's pictures stand."""
+    return digest_json(["text", "".join("".join(texts).split())])
+
+
+def path_id(path: str) -> str:
+    return digest_json(["path", path.strip()])
+
+
+def name_id(path: str) -> str:
+    return _piece_id(["", *_PIECE.findall(path)][-1])
+
+
+@dataclass(frozen=True)
+class Purged:
+    pictures: Set[str]
+    """The digests of files and of pixels."""
+    names: Set[str]
+
+    def without_names(self, text: str) -> str:
+        def kept(piece: re.Match[str]) -> str:
+            return "…" if _piece_id(piece[0]) in self.names else piece[0]
+
+        return _PIECE.sub(kept, text) if self.names else text
+
+    def is_in(self, value: Any) -> bool:
+        """Whether a JSON value names one of the pictures, or holds its digest."""
+        return any(t in self.pictures or self.without_names(t) != t for t in _texts(value))
+
+    def storable(self, value: Any) -> Any:
+        """For a memo. A table of picture files is of use without some of them."""
+        if not (self.pictures or self.names) or not self.is_in(value):
+            return value
+        if isinstance(value, dict) and all(map(_is_stamped_digest, value.values())):
+            return {path: one for path, one in value.items() if not self.is_in([path, one])}
+        return None
+
+
+def memos(store: Store) -> Iterator[tuple[str, bytes]]:
+    """Each that holds more than a file's digest, on this machine and in a bucket."""
+    for files in [LocalFiles(store.files.local_folder), *([store.files] if store.copy else [])]:
+        for name in filter(_OWN_MEMO.fullmatch, files.list(MEMO)):
+            with suppress(FileNotFoundError):
+                if not _ONLY_A_DIGEST.fullmatch(data := files.read(name)):
+                    yield name, data
+
+
+def memos_naming(store: Store, purged: Purged) -> Iterator[str]:
+    for name, data in memos(store) if purged.pictures or purged.names else ():
+        with suppress(ValueError):
+            if purged.is_in(json.loads(data)):
+                yield name
+
+
+def delete_memos(store: Store, names: Iterable[str]) -> None:
+    for name in set(names):
+        (store.files.local_folder / name).unlink(missing_ok=True)
+        store.files.delete(name)
+
+
+def _piece_id(piece: str) -> str:
+    return digest_bytes(f"name\0{piece.strip()}".encode(errors="replace"))
+
+
+def _is_stamped_digest(value: Any) -> bool:
+    return isinstance(value, list) and len(value) == 2 and all(type(one) is str for one in value)
+
+
+def _texts(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict):
+        yield from _texts(list(value.items()))
+    elif isinstance(value, list | tuple):
+        for one in value:
+            yield from _texts(one)
