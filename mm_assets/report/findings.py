@@ -107,8 +107,9 @@ def _of_samples(subject: Subject, census: Census) -> Iterator[Finding]:
     else:
         yield Finding("fine", "No sample is repeated", "All differ in ids, labels or pictures.")
 
-    settings = subject.inputs.settings
-    limit = f"max_sequence_length is {settings.max_sequence_length:,}"
+    # From a receipt, since the setting may be left to the model.
+    longest = subject.chains[0].receipts["tokenized_rows"].work.settings["max_sequence_length"]
+    limit = f"max_sequence_length is {longest:,}"
     if shrunk := pc.sum(pc.less(samples["selected_cap"], largest_cap(subject))).as_py():
         title = f"{counted(shrunk, 'sample')} shrunk to fit ({percent(shrunk / rows)})"
         yield Finding("note", title, f"Their pictures took a lower cap, since {limit}.", "shapes")

@@ -5,7 +5,7 @@ import random
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from itertools import chain, islice, zip_longest
 from typing import Any
 
@@ -19,7 +19,7 @@ from mm_assets.lineage.audit.faults import Faults
 from mm_assets.pipeline.executors.worker import Worker
 from mm_assets.pipeline.inputs import Chain, Inputs
 from mm_assets.pipeline.samples import Sample, SampleMaker
-from mm_assets.pipeline.steps.order import MODEL_STAGES
+from mm_assets.pipeline.steps.order import MODEL_STAGES, STAGES
 from mm_assets.pipeline.steps.stage import ModelStage
 from mm_assets.settings import Settings
 from mm_assets.settings.fields import MODEL_PLACES, SCORERS, SOURCE_PLACES
@@ -32,6 +32,17 @@ from mm_assets.store.releases import Provenance, Release
 
 Chosen = dict[str, dict[int, int]]
 """A partition's key, to the number of a row, to that sample's index in the partition."""
+
+
+@dataclass
+class _Remade:
+    """Of one partition."""
+
+    same: list[Sample] = field(default_factory=list)
+    same_pictures: list[Sample] = field(default_factory=list)
+    """Those and the outdated samples whose features can still be compared."""
+    outdated: int = 0
+    """Samples that differ, of a stage whose code has been corrected since."""
 
 
 def remake(
@@ -54,14 +65,20 @@ def remake(
     inputs = _find_inputs(evidence, provenance, today, chains)
     maker = SampleMaker(inputs)
     made = [_remake_tokens(inputs, maker, c, chosen[c.key], release.format, faults) for c in chains]
+    if outdated := sum(one.outdated for one in made):
+        note(
+            f"Of the samples that an earlier version made, {outdated:,} come out otherwise in "
+            'this one. Run "mm-assets build" to correct them.'
+        )
     device = resolve_devices(inputs.settings)[0]
     with lease(device, note):
         worker = Worker(inputs, "audit", note=note, device=device)
         for stage in MODEL_STAGES:
             if stage.contract in provenance.contracts:
                 comparison = _Comparison(stage, inputs, faults)
-                for one, its_samples in zip(chains, made, strict=True):
-                    comparison.compare(worker, one, its_samples)
+                for one, its in zip(chains, made, strict=True):
+                    alike = its.same if stage.contract in SCORERS else its.same_pictures
+                    comparison.compare(worker, one, alike)
                 comparison.finish()
     return sum(map(len, chosen.values()))
 
@@ -135,41 +152,51 @@ def _remake_tokens(
     indexes: Mapping[int, int],
     written_in: int,
     faults: Faults,
-) -> list[Sample]:
-    """Returns the samples that came out as they are stored."""
+) -> _Remade:
     store, rows_file, tokens_file = inputs.store, one.file("rows"), one.file("tokens")
     stored = {row["row"]: row for row in stream_rows(store, rows_file) if row["row"] in indexes}
     tokens = Tokens(store.files.fetch(tokens_file), inputs.contract("tokenizer").identity)
-    same, other_rows, other_tokens = [], [], []
+    image_keys = read_table(store, one.file("samples"), ["image_keys"])[0]
+    remade, other_rows, other_tokens = _Remade(), [], []
     for row in validate_rows(one.rows(inputs.source, indexes), one.facts, inputs.settings):
+        sample = None if isinstance(row, Reject) else _sample(maker, row, written_in)
+        index = indexes[row.row]
         if isinstance(row, Reject) or not _agree(_as_json(row.stored()), stored[row.row]):
             other_rows.append(row.sample_id)
-            continue
-        if written_in == 1:  # It kept no metadata.
-            row = replace(row, conversation=replace(row.conversation, metadata={}))
-        if sample := _same_sample(maker, row, tokens, indexes[row.row]):
-            same.append(sample)
+        elif sample and _is_stored(maker, sample, tokens, index):
+            remade.same.append(sample)
         else:
             other_tokens.append(row.sample_id)
-    faults.add_each(rows_file.name, "has rows that the source does not give", other_rows)
-    faults.add_each(tokens_file.name, "has tokens that the rows do not give", other_tokens)
-    return same
+        if sample and list(sample.image_keys) == image_keys[index].as_py():
+            remade.same_pictures.append(sample)
+    for stage, name, fault, others in (
+        ("validated_rows", rows_file.name, "has rows that the source does not give", other_rows),
+        ("tokenized_rows", tokens_file.name, "has tokens that the rows do not give", other_tokens),
+    ):
+        if one.receipts[stage].work.version < STAGES[stage].version:
+            remade.outdated += len(others)
+        else:
+            faults.add_each(name, fault, others)
+    return remade
 
 
-def _same_sample(maker: SampleMaker, row: ValidRow, tokens: Tokens, index: int) -> Sample | None:
-    try:
-        sample = maker.make(row)
-    except RowRejected:
-        return None
+def _sample(maker: SampleMaker, row: ValidRow, written_in: int) -> Sample | None:
+    if written_in == 1:  # It kept no metadata.
+        row = replace(row, conversation=replace(row.conversation, metadata={}))
+    with suppress(RowRejected):
+        return maker.make(row)
+    return None
+
+
+def _is_stored(maker: SampleMaker, sample: Sample, tokens: Tokens, index: int) -> bool:
     (among_tokens, among_images), made = tokens.spans(index), sample.tensors()
-    same = (
+    return (
         np.array_equal(made["input_ids"], tokens.input_ids[among_tokens])
         and np.array_equal(made["labels"], tokens.labels[among_tokens])
         and np.array_equal(made["rejected"], tokens.rejected(index))
         and _as_json(made["grids"]) == tokens.image_grid_thw[among_images].tolist()
         and _agree(_as_json(sample.record(maker.geometry.describe())), tokens.record(index))
     )
-    return sample if same else None
 
 
 def _agree(made: Mapping[str, Any], stored: Mapping[str, Any]) -> bool:

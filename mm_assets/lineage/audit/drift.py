@@ -78,6 +78,8 @@ def source_drift(evidence: Evidence, provenance: Provenance, settings: Settings)
                 source.of(shard).file_digest(facts.path),
             ):
                 return Drift("drifted", (f"{facts.path} has changed.",))
+            if read.get("description") not in (None, facts.description_sha256):
+                return Drift("drifted", (f"The dataset_info.json of {facts.path} has changed.",))
             overlay = source.overlay_for(facts)
         except ShardChanged as changed:
             return Drift("drifted", (f"{changed.args[0]} has changed.",))
