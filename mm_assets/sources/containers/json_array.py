@@ -22,7 +22,8 @@ from mm_assets.sources.containers.json_text import parse_object, without_escapes
 
 _CHUNK = 2**16
 _IS_SIGN = bytes(byte in b'"[]{},' for byte in range(256))
-_STEPS = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)], np.int8)
+_NO_SIGNS = bytes(byte for byte in range(256) if not _IS_SIGN[byte])
+_STEPS = bytes(((byte in b"[{") - (byte in b"]}")) % 256 for byte in range(256))
 
 
 class JsonArray(JsonLines):
@@ -94,11 +95,13 @@ class _Cutter:
         data = chunk.encode("ascii", "replace")
         data = without_escapes(b"_" + data[1:] if self._escaping else data)
         self._escaping = data.endswith(b"\\")
-        places = np.flatnonzero(np.frombuffer(data.translate(_IS_SIGN), bool))
-        if not places.size:
+        if not (kept := data.translate(None, _NO_SIGNS)):
             return []
-        signs = np.frombuffer(data, np.uint8)[places]
+        signs, steps = np.frombuffer(kept, np.uint8), np.frombuffer(kept.translate(_STEPS), np.int8)
         quoted = np.logical_xor.accumulate(signs == ord('"')) ^ self._in_string
-        depths = np.cumsum(_STEPS[signs] * ~quoted) + self._depth
+        depths = np.cumsum(steps * ~quoted) + self._depth
         self._depth, self._in_string = int(depths[-1]), bool(quoted[-1])
-        return places[(depths < 0) | ((depths == 0) & (signs == ord(",")) & ~quoted)].tolist()
+        cuts = (depths < 0) | ((depths == 0) & (signs == ord(",")) & ~quoted)
+        if not cuts.any():
+            return []
+        return np.flatnonzero(np.frombuffer(data.translate(_IS_SIGN), bool))[cuts].tolist()
