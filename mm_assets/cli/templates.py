@@ -31,6 +31,8 @@ _EXAMPLES = {
     "source": "data/train.json",
     "layout": "messages",
     "where": "sequence_length <= 4096",
+    "prompt_template": "{{ context }} {{ question }}",
+    "reply_template": "The answer is {{ answer }}.",
     "image_root": "images",
     "keep_columns": ["id", "source"],
     "source_splits": False,

@@ -282,12 +282,11 @@ def _unplaced_images(
 def _placement(contents: Contents, partition: Partition, row: dict[str, Any]) -> TracedSample:
     store, provenance = contents.store, contents.provenance
     columns = UNIT_COLUMNS[provenance.settings["split_unit"]]
-    wanted = [*columns, "content_id", "sequence_length", "supervised_tokens"]
+    wanted = list({*columns, "prompt_id", "content_id", "sequence_length", "supervised_tokens"})
     (sample,) = contents.samples(partition, wanted).slice(row["cache_index"], 1).to_pylist()
     unit = sample[columns[0]]
-    placing = pc.field("unit").isin([unit, NAMED + sample[columns[1]]]) & (
-        pc.field("split") == row["split"]
-    )
+    named = (NAMED + sample[name] for name in ("prompt_id", columns[1]))
+    placing = pc.field("unit").isin([unit, *named]) & (pc.field("split") == row["split"])
     copied = ("split", "group_id", "split_score", "cache_shard", "cache_index", "selected_cap")
     return TracedSample(
         content_id=sample["content_id"],

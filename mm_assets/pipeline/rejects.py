@@ -20,14 +20,17 @@ WAYS_OUT = {
     "empty_text": "Fill the text in, or name the field that holds it in the setting columns.",
     "invalid_text": "Give each text as one string in UTF-8, or name another field in columns.",
     "ambiguous_field": "Name the right field in the setting columns.",
-    "unread_field": "Read it with columns, prompt_template or reply_template, or name it in "
-    "ignore_fields.",
+    "unread_field": "Read the field with columns, prompt_template or reply_template, or list it "
+    "in ignore_fields.",
+    "unfilled_template": "Mend the template, with {% if NAME is defined %} around a field that "
+    "some rows lack.",
     "invalid_message": "Give a list of messages, each with a role and its content.",
     "unknown_role": "Use the roles system, user, assistant and tool.",
     "unsupported_media": "Turn video into pictures, or leave those rows out.",
     "placeholder_mismatch": "Check image_placeholder, and name the pictures' field in columns.",
     "nothing_to_learn": "Give each row an assistant's turn that is not switched off.",
-    "row_too_large": "Raise max_text_characters or max_references.",
+    "row_too_large": "Remove the large field, or raise max_text_characters or max_references if "
+    "the detail names one.",
     "missing_reasoning_reference": _REFERENCES,
     "question_role_anomaly": "A question may refer only to problem_image_N.",
     "unknown_trace_image_role": _REFERENCES,
@@ -105,15 +108,3 @@ def require_samples(store: Store, chains: Sequence[Chain]) -> None:
         *([f"The others: {', '.join(f'{n:,} {other}' for other, n in others)}."] if others else []),
     ]
     raise SourceError("\n".join([*lines, ending]))
-
-
-def refuse_many_rejects(configs: Mapping[str, Mapping[str, Any]], limit: float | None) -> None:
-    lines = [
-        f"{config} rejects {rate:.1%} of its rows "
-        f"({', '.join(f'{n} {reason}' for reason, n in configs[config]['reasons'].items())})."
-        for config, rate in reject_rates(configs).items()
-        if limit is not None and rate > limit
-    ]
-    if lines:
-        way_out = f"No release: max_reject_fraction is {limit}. Mend the rows, or raise it."
-        raise SourceError("\n".join([*lines, way_out]))

@@ -18,17 +18,6 @@ from mm_assets.sources.layouts.zebra import Zebra
 from mm_assets.store.formats.digests import WHOLE, as_digests, ranks
 from mm_assets.store.formats.tables import NO_SPLIT, SPLITS, TRAIN
 
-SPLIT_SETTINGS = (
-    "split_unit",
-    "test_fraction",
-    "min_test_groups",
-    "max_test_groups",
-    "validation_fraction",
-    "min_validation_groups",
-    "max_validation_groups",
-)
-"""Their values name the ledger. Adding one would start a new ledger in every store."""
-
 UNIT_COLUMNS = {
     "group": ("group_id", "prompt_id"),
     "images": ("images_group_id", "images_prompt_id"),

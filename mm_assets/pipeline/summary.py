@@ -6,6 +6,7 @@ from typing import Any
 from mm_assets.pipeline.build import Build
 from mm_assets.pipeline.rejects import count_by_config, require_samples
 from mm_assets.pipeline.warnings import build_warnings, proof_warnings, split_warnings
+from mm_assets.store.formats.tables import read_table
 from mm_assets.store.releases import Provenance, current_id
 
 
@@ -45,3 +46,13 @@ def summarise(build: Build, release: Provenance | None, ran: bool) -> dict[str, 
         "configs": configs,
         "warnings": list(map(asdict, warnings)),
     }
+
+
+def typical_sample(build: Build) -> str | None:
+    """The id of an early sample that is not left out, with a picture if one has any."""
+    for chain in (build.chain(one.key) for one in build.inputs.partitions):
+        table = read_table(build.inputs.store, chain.file("samples"), ["sample_id", "image_keys"])
+        kept = [row for n, row in enumerate(table.to_pylist()) if n not in chain.left_out]
+        if kept:
+            return next((row for row in kept if row["image_keys"]), kept[0])["sample_id"]
+    return None

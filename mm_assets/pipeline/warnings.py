@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from mm_assets.pipeline.inputs import Chain, Inputs
 from mm_assets.pipeline.steps.proof import proof_work
 from mm_assets.settings import Settings
-from mm_assets.sources.identity import has_split_word_inside, held_out_split
+from mm_assets.sources.identity import held_out_split
 from mm_assets.sources.layouts.zebra import Zebra
 from mm_assets.sources.mix import Mix
 from mm_assets.wording import counted, some
@@ -21,19 +21,6 @@ _OF_ROWS = {
     "stray_marker": (
         "an <image_start> or <image> that is no reference",
         f"The marker is trained on as text, and no picture takes its place. {_REFERENCE}",
-    ),
-    "unknown_placeholder": (
-        "{0} once for each picture",
-        "It is trained on as text. If it marks a picture's place, set image_placeholder={0}",
-    ),
-    "unused_picture_field": (
-        "what looks like a picture in the unused field {0!r}",
-        "The model is not shown it. If it should be, list all of a row's pictures in images, or "
-        "for the only one set columns=image={0}",
-    ),
-    "merged_lines": (
-        "a quoted cell over several lines that each look like a row",
-        "They are read as one row. If the quotes are text, double them and quote their cells.",
     ),
     "special_token_as_text": (
         "a special token typed in the text",
@@ -62,7 +49,6 @@ _OF_ROWS = {
     ),
 }
 _SKIPS_SHOWN = 3
-_COMMON = 0.25
 
 
 @dataclass(frozen=True)
@@ -98,7 +84,7 @@ def source_warnings(
     source: Mix | None = None,
 ) -> list[BuildWarning]:
     """`skipped` is `Source.skipped`. Rows count once their partition has been through a stage."""
-    found = [*_of_rows(chains), *_of_eval_sets(settings, chains)]
+    found = list(_of_rows(chains))
     unset = {n for n in settings.dataset_names if settings.of(n).source_splits is None}
     named = [c for c in chains if c.shard.dataset in unset and held_out_split(c.shard.own_path)]
     ignored = dict.fromkeys(
@@ -117,15 +103,6 @@ def source_warnings(
         )
         title = f"{counted(len(ignored), 'shard')} named like held-out data"
         found.append(BuildWarning("held_out_name", len(ignored), title, detail))
-    followed = dict.fromkeys(chain.shard for chain in named if chain.shard.path not in ignored)
-    if unsure := [shard for shard in followed if has_split_word_inside(shard.own_path)]:
-        places = some([f"{one.path} to {held_out_split(one.own_path)}" for one in unsure])
-        detail = (
-            f"That word sends every row of {places}. Set source_splits=false to ignore names, or "
-            "source_splits=true if it is meant."
-        )
-        title = f"{counted(len(unsure), 'shard')} held out by a word in the middle of the name"
-        found.append(BuildWarning("held_out_by_word", len(unsure), title, detail))
     if skipped:
         causes = [f"{path} {why}" for path, why in list(skipped.items())[:_SKIPS_SHOWN]]
         rest = list(skipped)[_SKIPS_SHOWN:]
@@ -156,20 +133,6 @@ def proof_warnings(inputs: Inputs) -> Iterator[BuildWarning]:
         yield BuildWarning("proof_not_run", 1, "Features were not proven equal to pixels", detail)
 
 
-def _of_eval_sets(settings: Settings, chains: Sequence[Chain]) -> Iterator[BuildWarning]:
-    receipt = next(filter(None, (chain.receipts.get("eval_overlap") for chain in chains)), None)
-    if receipt and (count := receipt.summary["eval_rows_unread"]):
-        number, shard, row = map(
-            receipt.summary["first_unread"].get, ("eval_set", "eval_shard", "eval_row")
-        )
-        detail = (
-            f"The first is {shard}, row {row}, of {settings.eval_sets[number]['source']}. Rows "
-            "that overlap what is missing stay in train."
-        )
-        title = f"{counted(count, 'evaluation row')} not read in full"
-        yield BuildWarning("eval_rows_unread", count, title, detail)
-
-
 def _of_rows(chains: Sequence[Chain]) -> Iterator[BuildWarning]:
     places: dict[str, dict[str, int]] = defaultdict(dict)
     counts: dict[str, int] = defaultdict(int)
@@ -177,8 +140,8 @@ def _of_rows(chains: Sequence[Chain]) -> Iterator[BuildWarning]:
         for summary in (receipt.summary for receipt in chain.receipts.values()):
             # Format 1 called them doubts.
             for name, found in (summary.get("warnings") or summary.get("doubts") or {}).items():
-                rare = found["rows"] < max(2, _COMMON * summary["accepted"])
-                if not (rare and name.startswith("unknown_placeholder")):
+                # An older release's receipts also have kinds that a build today would not leave.
+                if name.partition(":")[0] in _OF_ROWS:
                     counts[name] += found["rows"]
                     places[name].setdefault(chain.shard.path, found["first"])
     for name, count in counts.items():

@@ -9,7 +9,7 @@ from mm_assets.pipeline.inputs import Chain, Inputs
 from mm_assets.pipeline.planning.plan import PartitionPlan, make_plan
 from mm_assets.pipeline.progress import Progress
 from mm_assets.pipeline.recorded import recorded_chains
-from mm_assets.pipeline.splits import SPLIT_SETTINGS
+from mm_assets.settings.fields import SPLIT_SETTINGS
 from mm_assets.store import releases
 from mm_assets.store.contents import Contents
 from mm_assets.store.contract import Contract

@@ -20,6 +20,16 @@ MODELS = {"model": "revision", **{f"{kind}_model": f"{kind}_revision" for kind i
 MODEL_PLACES = (*MODELS, *MODELS.values())
 SOURCE_PLACES = ("source", "overlay", "image_root")
 PLACES = (*SOURCE_PLACES, "store")
+SPLIT_SETTINGS = (
+    "split_unit",
+    "test_fraction",
+    "min_test_groups",
+    "max_test_groups",
+    "validation_fraction",
+    "min_validation_groups",
+    "max_validation_groups",
+)
+"""Their values name the ledger. Adding one would start a new ledger in every store."""
 
 
 def is_url(location: str) -> bool:

@@ -37,12 +37,14 @@ class Resolved:
     origins: Mapping[str, Origin]
     """Where each setting that is not a default came from."""
     file: Path | None
+    kept: tuple[str, ...] = ()
+    """The settings that only the store's last build gave."""
 
 
-def resolve(flags: Mapping[str, Any]) -> Resolved:
+def resolve(flags: Mapping[str, Any], under: Iterable[Layer] = ()) -> Resolved:
     """`mm-assets.toml` in the working folder, then `MM_ASSETS_*`, then `flags`."""
     file = find_file()
-    return merge([file_layer(file), environment_layer(), flag_layer(flags)], file)
+    return merge([*under, file_layer(file), environment_layer(), flag_layer(flags)], file)
 
 
 def merge(layers: Iterable[Layer], file: Path | None) -> Resolved:

@@ -6,14 +6,15 @@ to undo it. Those of the last attempt only lead `report` and `gc` to its unrelea
 
 import os
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import tomli_w
 
 from mm_assets.errors import StoreError
-from mm_assets.settings.fields import DEFAULT_STORE, Settings
+from mm_assets.settings.fields import DEFAULT_STORE, SPLIT_SETTINGS, Settings
 from mm_assets.settings.resolution import (
     FILE_VARIABLE,
     Layer,
@@ -24,12 +25,14 @@ from mm_assets.settings.resolution import (
     find_file,
     flag_layer,
     merge,
+    resolve,
 )
 from mm_assets.store.records import FORMAT, require_known_format
 from mm_assets.store.store import Store
 
 LAST_BUILD = "last-build.toml"
 LAST_ATTEMPT = "last-attempt.toml"
+_HOLDING_OUT = (*SPLIT_SETTINGS, "source_splits", "eval_sets")
 
 
 def save_settings(store: Store, name: str, resolved: Resolved) -> None:
@@ -53,6 +56,20 @@ def locate_store(flags: Mapping[str, Any]) -> str:
     return merge([Layer("flag", {"store": [DEFAULT_STORE, *named][-1]})], None).settings.store
 
 
+def build_settings(flags: Mapping[str, Any]) -> Resolved:
+    """Those of a build by hand, which keeps how the last one held rows out unless it names others.
+
+    A flag that is forgotten once would otherwise put test rows into `train`.
+    """
+    given = resolve(flags)
+    saved = _read(Store(given.settings.store), LAST_BUILD)
+    kept = [name for name in _HOLDING_OUT if name not in given.origins]
+    layers = [_layer(saved, origin, kept) for origin in ("environment", "flag")]
+    resolved = resolve(flags, layers)
+    differing = (n for n in kept if getattr(resolved.settings, n) != getattr(given.settings, n))
+    return replace(resolved, kept=tuple(differing))
+
+
 def resume_settings(
     flags: Mapping[str, Any], file: Path | None = None, *, by_hand: bool = False
 ) -> Resolved:
@@ -64,26 +81,15 @@ def resume_settings(
     """
     store = Store(location := locate_store(flags))
     saved = _read(store, LAST_BUILD) or (_read(store, LAST_ATTEMPT) if by_hand else {})
-    origins, values = saved.get("origins", {}), saved.get("settings", {})
-
-    def saved_layer(origin: Origin) -> Layer:
-        # TOML has no null: a name with an origin and no value was unset on purpose.
-        names = [n for n in {**values, **origins} if origins.get(n, "default") == origin]
-        known = {n: field for n, field in Settings.model_fields.items() if n in names}
-        # What an earlier format saved as the default of such a setting is now worked out.
-        kept = [n for n, field in known.items() if origin != "default" or field.default is not None]
-        return Layer(origin, {n: values.get(n) for n in kept})
-
     if file is None:
         file = Path(saved["settings_file"]) if "settings_file" in saved else None
         file = file if file and file.is_file() and FILE_VARIABLE not in os.environ else find_file()
     return merge(
         [
-            saved_layer("default"),
-            saved_layer("environment"),
-            file_layer(file) if file else saved_layer("file"),
+            _layer(saved, "environment"),
+            file_layer(file) if file else _layer(saved, "file"),
             environment_layer(),
-            saved_layer("flag"),
+            _layer(saved, "flag"),
             flag_layer({**flags, "store": location}),
         ],
         file,
@@ -99,6 +105,14 @@ def saved_settings(store: Store) -> Settings | None:
     return merge([Layer("default", {**known, "store": store.location})], None).settings
 
 
+def _layer(
+    saved: Mapping[str, Any], origin: Origin, names: Iterable[str] = Settings.model_fields
+) -> Layer:
+    # TOML has no null: a name with an origin and no value was unset on purpose.
+    origins, values = saved.get("origins", {}), saved.get("settings", {})
+    return Layer(origin, {name: values.get(name) for name in names if origins.get(name) == origin})
+
+
 def _read(store: Store, name: str) -> dict[str, Any]:
     data = store.read(name)
     if data is None:
@@ -108,7 +122,7 @@ def _read(store: Store, name: str) -> dict[str, Any]:
     except ValueError as error:
         raise StoreError(
             f"{store.location}/{name} is not readable TOML: {error}. "
-            'Mend it, or run "mm-assets build", which writes it anew.'
+            'Mend it; or delete it, and run "mm-assets build" with all of your settings.'
         ) from None
     require_known_format(saved.get("format", FORMAT), name)
     return saved

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from mm_assets.pipeline.build import Build
 from mm_assets.pipeline.summary import summarise
-from mm_assets.settings.resolution import resolve
+from mm_assets.store.last_build import build_settings
 from mm_assets_tests.kit.corpus import make_row, write_shard
 
 COMMAND = [sys.executable, "-m", "mm_assets"]
@@ -57,7 +57,7 @@ class Project:
         return {k: str(v) if isinstance(v, Path) else v for k, v in chosen.items()}
 
     def resolved(self, **changes):
-        return resolve(self.settings(**changes))
+        return build_settings(self.settings(**changes))
 
     def build(self, **changes):
         """In this process and without Dagster, so it is quick. Returns what `--json` prints."""

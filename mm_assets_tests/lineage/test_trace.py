@@ -33,7 +33,7 @@ def test_a_sample_is_followed_from_its_file_to_its_split(taught_once):
             *pq.read_table(taught_once.store / place.ledger_entry).to_pydict().values(), strict=True
         )
     )
-    assert ledger[item["group_id"]] == item["split"]
+    assert ledger[place.unit] == item["split"]
     assert place.files["teacher_ids"] == file_of(taught_once, "teacher_ids", 1).name
     made = current_records(taught_once)[1].contracts
     assert {kind: one.fingerprint for kind, one in found.contracts.items()} == {

@@ -14,7 +14,7 @@ from benchmarks.overlap import match_rates
 from mm_assets.errors import SourceError
 from mm_assets.lineage.audit import audit
 from mm_assets.pipeline.matching.pictures import PictureIndex
-from mm_assets_tests.kit.chats import Chats, said, warnings_of
+from mm_assets_tests.kit.chats import Chats, said
 from mm_assets_tests.kit.corpus import make_row, saved, write_shard
 from mm_assets_tests.kit.pages import Page, having, text
 
@@ -87,7 +87,6 @@ def test_a_near_copy_is_left_out_and_never_encoded_but_another_step_or_a_stock_q
     cache = chats.cache(eval_sets=write_eval(chats.folder, form), **ALL_TRAIN)
     assert list(cache.manifest["row"]) == [1, 2]
     assert (chats.result["left_out"], chats.result["images_encoded"]) == ({"eval_overlap": 1}, 2)
-    assert "eval_rows_unread" not in warnings_of(chats.result)
 
 
 def test_an_overlap_is_shown_beside_its_twin_and_is_undone_by_the_setting(chats):
@@ -103,7 +102,7 @@ def test_an_overlap_is_shown_beside_its_twin_and_is_undone_by_the_setting(chats)
     assert "rows.json, row 0" in text(pair)
     assert "test.json, row 0" in text(pair)
     assert chats.build(eval_sets=sets, **ALL_TRAIN)["shards_built"] == 0
-    assert chats.build(**ALL_TRAIN)["release"] == whole["release"]
+    assert chats.build(eval_sets=[], **ALL_TRAIN)["release"] == whole["release"]
 
 
 def test_a_held_out_row_stays_and_its_near_copy_in_train_is_a_leak(chats):
@@ -147,9 +146,10 @@ def test_an_evaluation_set_that_cannot_be_read_is_never_passed_over_in_silence(c
         chats.build(eval_sets=[str(chats.folder / "nowhere")])
     sets, good = write_eval(chats.folder, "prompt"), {"question": "What?", "image": "a.jpg"}
     (chats.folder / "bench/test.json").write_text(json.dumps([good, good | {"image": "b.jpg"}]))
-    assert warnings_of(chats.build(eval_sets=sets))["eval_rows_unread"] == 1
+    with pytest.raises(SourceError, match=r"1 of 2 rows of .* cannot be read.* test.json, row 1"):
+        chats.build(eval_sets=sets)
     (chats.folder / "bench/a.jpg").write_text("no picture")
-    with pytest.raises(SourceError, match=r"no row of .* can be read"):
+    with pytest.raises(SourceError, match=r"2 of 2 rows of .* cannot be read"):
         chats.build(eval_sets=sets)
 
 

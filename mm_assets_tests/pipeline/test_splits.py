@@ -125,7 +125,7 @@ def test_a_trial_writes_no_ledger_and_never_displaces_a_full_release(project):
 
 
 def test_a_blocked_release_places_no_group(project):
-    with pytest.raises(SourceError, match=r"Chess rejects 11.1% of its rows \(1 empty_text\)"):
+    with pytest.raises(SourceError, match=r"Chess loses 11.1% of its 9 rows \(1 empty_text\)"):
         project.build(max_reject_fraction=0.1)
     assert not (project.store / "ledgers").exists()
     assert project.build(max_reject_fraction=0.2)["images_encoded"] == 0

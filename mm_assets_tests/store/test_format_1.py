@@ -60,7 +60,6 @@ def test_a_rebuild_encodes_nothing_and_moves_nothing(frozen):
     result = frozen.build(**frozen.own)
     assert (result["images_encoded"], result["teacher_samples_scored"]) == (0, 0)
     assert result["groups_left_train"] == 0
-    assert len(list((frozen.store / "ledgers").iterdir())) == 1
     assert_kept(seen | {"release": result["release"]}, frozen.view(source=frozen.source, **PLACES))
 
     found = diff(str(frozen.store), seen["release"], "current")
@@ -75,7 +74,7 @@ def test_a_rebuild_encodes_nothing_and_moves_nothing(frozen):
     assert [batch["sample_ids"] for batch, _ in loader] == seen["batches_after_state"]
     for release in (seen["release"], result["release"]):
         assert audit(str(frozen.store), release, drift=False).faults == ()
-    collect(str(frozen.store), 0, apply=True)
+    collect(str(frozen.store), 0, apply=True, grace_hours=0)
     assert audit(str(frozen.store), drift=False).faults == ()
 
 

@@ -1,5 +1,6 @@
 """Stores that the second release wrote, held to what a client saw in them then."""
 
+import json
 import math
 
 import pytest
@@ -11,7 +12,9 @@ from mm_assets.lineage.audit import audit
 from mm_assets.lineage.gc import collect
 from mm_assets.lineage.trace import trace
 from mm_assets.report import write_report
+from mm_assets.store.last_build import resume_settings
 from mm_assets_tests.kit import client, trainers
+from mm_assets_tests.kit.corpus import write_lines
 from mm_assets_tests.kit.frozen import FIRST, SECOND, Frozen, assert_kept
 from mm_assets_tests.kit.stores import lasting_files
 
@@ -91,14 +94,38 @@ def test_a_rebuild_encodes_nothing_and_moves_nothing(frozen):
     work = ("images_encoded", "teacher_samples_scored", "reference_samples_scored")
     assert [result[name] for name in (*work, "groups_left_train")] == [0, 0, 0, 0]
     assert_kept(seen | {"release": result["release"]}, view(frozen))
-    collect(str(frozen.store), 0, apply=True)
+    collect(str(frozen.store), 0, apply=True, grace_hours=0)
     assert audit(str(frozen.store), drift=False).faults == ()
+
+
+@stores("leaky")
+@pytest.mark.parametrize("wording", ["{}", "Look closely. {}"])
+def test_an_upgrade_ends_leaks_and_holds_out_nothing_that_was_trained_on(frozen, wording):
+    before = {item["source"]["row"]: item["split"] for item in frozen.seen[-1]["items"]}
+    trained = {row // 3 for row, split in before.items() if split == "train"}
+    assert any(split != "train" and row // 3 in trained for row, split in before.items())
+    path = frozen.source / "rows.jsonl"
+    rows = [json.loads(line) for line in path.read_text().splitlines()]
+    write_lines(path, [row | {"question": wording.format(row["question"])} for row in rows])
+    result = frozen.build(**frozen.own)
+    assert (result["images_encoded"], result["groups_left_train"]) == (0, 0)
+    manifest = open_cache(frozen.store).manifest
+    assert set(manifest[manifest["split"] == "train"]["row"]) == {
+        row for row in before if row // 3 in trained
+    }
+    assert audit(str(frozen.store), drift=False).faults == ()
+
+
+@stores("leaky")
+def test_the_automation_does_not_keep_an_old_default(frozen):
+    settings = resume_settings({"store": str(frozen.store)}).settings
+    assert (settings.split_unit, settings.test_fraction) == ("images", 0.2)
 
 
 @stores("mixed")
 def test_a_pin_and_a_purge_still_hold(frozen):
     frozen.build(**frozen.own)
-    collect(str(frozen.store), 0, apply=True)
+    collect(str(frozen.store), 0, apply=True, grace_hours=0)
     assert_kept(frozen.seen[0], view(frozen, "paper-v1"))
     cache = open_cache(frozen.store)
     assert cache.left_out[["shard", "row"]].values.tolist() == [["captions:rows.jsonl", 3]]

@@ -1,12 +1,14 @@
 """`mm-assets build`."""
 
 import uuid
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from enum import StrEnum
+from functools import partial
 from typing import Annotated, Any
 
 from typer import Option
 
+from mm_assets.cli.commands.show import print_sample
 from mm_assets.cli.options import (
     JsonOption,
     ModelOption,
@@ -17,7 +19,7 @@ from mm_assets.cli.options import (
     flags,
 )
 from mm_assets.cli.output import print_json, print_table, say, warn
-from mm_assets.settings.resolution import Resolved, resolve
+from mm_assets.settings.resolution import Resolved
 from mm_assets.wording import counted
 
 
@@ -37,17 +39,32 @@ def build(
     as_json: JsonOption = False,
 ) -> None:
     """Build what is stale, and publish a release."""
-    resolved = resolve(flags(assignments, source=source, overlay=overlay, model=model, store=store))
-    run_and_print(resolved, until and until.value, as_json)
+    from mm_assets.store.last_build import build_settings
+
+    given = flags(assignments, source=source, overlay=overlay, model=model, store=store)
+    run_and_print(partial(build_settings, given), until and until.value, as_json)
 
 
-def run_and_print(resolved: Resolved, until: str | None, as_json: bool) -> None:
+def say_kept(resolved: Resolved, as_json: bool) -> None:
+    values = resolved.settings.pick(*resolved.kept)
+    if "eval_sets" in values:
+        values["eval_sets"] = ",".join(table["source"] for table in values["eval_sets"])
+    if values:
+        listed = ", ".join(f"{name}={value}" for name, value in values.items())
+        say(f"Kept from the store's last build: {listed}. --set gives others.", stderr=as_json)
+
+
+def run_and_print(resolve: Callable[[], Resolved], until: str | None, as_json: bool) -> None:
+    """`resolve` is called again after a wait for another build, whose settings may stay."""
     from mm_assets.cli.bars import progress_bars
     from mm_assets.io.disk import explained_disk_errors
     from mm_assets.pipeline.build import Build
     from mm_assets.pipeline.progress import Progress
-    from mm_assets.pipeline.summary import summarise
+    from mm_assets.pipeline.summary import summarise, typical_sample
+    from mm_assets.report.sample import find_sample
+    from mm_assets.store.releases import release_ids
 
+    say_kept(resolved := resolve(), as_json)
     if resolved.origins.keys() & {"rebuild_cron", "audit_cron"}:
         from mm_assets.defs.automation.crons import require_crons
 
@@ -55,8 +72,9 @@ def run_and_print(resolved: Resolved, until: str | None, as_json: bool) -> None:
     with (
         progress_bars() as bars,
         explained_disk_errors(resolved.settings.store),
-        Build(resolved, str(uuid.uuid4()), Progress(bars)) as started,
+        Build(resolved, str(uuid.uuid4()), Progress(bars), resolve) as started,
     ):
+        first = not release_ids(started.inputs.store)
         plan = started.plan(until)
         from mm_assets.defs.launching.launch import run_build
 
@@ -64,11 +82,15 @@ def run_and_print(resolved: Resolved, until: str | None, as_json: bool) -> None:
         result = summarise(started, None if until else plan.release or started.run_release(), ran)
     if as_json:
         print_json(result)
-    else:
-        _print(result)
+        return
+    _print(result, bool(resolved.settings.test_fraction or resolved.settings.validation_fraction))
+    if first and (sample := typical_sample(started)):
+        print_sample(
+            find_sample(result["store"], sample, result["release"], Progress()), brief=True
+        )
 
 
-def _print(result: Mapping[str, Any]) -> None:
+def _print(result: Mapping[str, Any], wants_held_out: bool) -> None:
     from mm_assets.pipeline.rejects import WAYS_OUT, all_reasons
 
     configs = result["configs"]
@@ -86,6 +108,11 @@ def _print(result: Mapping[str, Any]) -> None:
         say(f"Left out: {', '.join(f'{n:,} {reason}' for reason, n in left_out.items())}.")
     if (repeats := result["duplicates"]) and "duplicate" not in left_out:
         say(f"Duplicates: {repeats:,}, which drop_duplicates=true leaves out.")
+    if result["release"] and result["rows"] > 2 and wants_held_out and total[-3] == result["rows"]:
+        say(
+            "No row is held out, since each shares a picture with train or has been in train. "
+            "New split settings draw again, and split_unit=group lets splits share pictures."
+        )
     for warning in result["warnings"]:
         warn(warning["title"], warning["detail"])
     say(f"Shards: {result['shards_built']:,} built, {result['shards_reused']:,} reused.")
@@ -100,6 +127,13 @@ def _print(result: Mapping[str, Any]) -> None:
             f"{counted(moved, 'group')} left train, so a model that was trained on an earlier "
             "release may have seen held-out rows. Splits stick between full builds with the same "
             "split settings, unless a file's name holds a row out.",
+            style="yellow",
+        )
+    if joined := result["groups_joined_train"]:
+        say(
+            f"{counted(joined, 'held-out group')} joined train, so scores on the two releases "
+            "cannot be compared. A row joins train if it shares a picture with train, or if the "
+            "split settings change.",
             style="yellow",
         )
     if gone := result["shards_removed"]:

@@ -21,7 +21,9 @@ def demo(
     chosen = flag_layer(flags(assignments, model=model, store=store))
     location = merge([environment_layer(), chosen], None).settings.store
     inputs = demo_inputs(Store(location))
-    run_and_print(merge([environment_layer(), flag_layer(inputs), chosen], None), None, as_json)
+    run_and_print(
+        lambda: merge([environment_layer(), flag_layer(inputs), chosen], None), None, as_json
+    )
     if not as_json:
         option = f" --store {store}" if store not in (None, DEFAULT_STORE) else ""
         say(f"Next: mm-assets report{option}, mm-assets ui{option} or mm-assets audit{option}")

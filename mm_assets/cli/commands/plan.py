@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from rich.filesize import decimal
 
+from mm_assets.cli.commands.build import say_kept
 from mm_assets.cli.options import (
     JsonOption,
     ModelOption,
@@ -18,7 +19,6 @@ from mm_assets.cli.options import (
     flags,
 )
 from mm_assets.cli.output import print_json, print_table, say, warn
-from mm_assets.settings.resolution import resolve
 from mm_assets.wording import counted, some
 
 if TYPE_CHECKING:
@@ -42,8 +42,10 @@ def plan(
     from mm_assets.pipeline.planning.forecast import forecast
     from mm_assets.pipeline.planning.plan import make_plan
     from mm_assets.pipeline.progress import Progress
+    from mm_assets.store.last_build import build_settings
 
-    resolved = resolve(flags(assignments, source=source, overlay=overlay, model=model, store=store))
+    given = flags(assignments, source=source, overlay=overlay, model=model, store=store)
+    say_kept(resolved := build_settings(given), as_json)
     inputs = Inputs(resolved.settings, fetch=False)
     with progress_bars() as bars:
         result = forecast(inputs, make_plan(inputs, progress=Progress(bars)))

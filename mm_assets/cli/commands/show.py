@@ -14,9 +14,11 @@ from mm_assets.cli.output import console, plain, print_json, say
 from mm_assets.wording import counted
 
 if TYPE_CHECKING:
+    from mm_assets.report.sample import ShownSample
     from mm_assets.report.transcript import Piece
 
 _OPEN, _CLOSE = "⟦", "⟧"
+_ENDS = 200
 
 
 def show(
@@ -33,7 +35,12 @@ def show(
     shown = find_sample(locate_store(flags(store=store)), sample_id, release, Progress())
     if as_json:
         print_json(asdict(shown))
-        return
+    else:
+        print_sample(shown)
+
+
+def print_sample(shown: "ShownSample", brief: bool = False) -> None:
+    """`brief` leaves out the middle of each long run of text."""
     say(f"Sample {shown.sample_id}: {shown.shard}, row {shown.row}", style="bold")
     taught = f"{shown.taught_tokens:,} taught and marked {_OPEN}so{_CLOSE}"
     say(f"{counted(shown.tokens, 'token')}, {taught}. Content {shown.content_id[:16]}.")
@@ -41,17 +48,19 @@ def show(
         say(f"Metadata: {json.dumps(shown.metadata, ensure_ascii=False)}")
     if shown.note:
         say(f"{shown.note} So this is the stored text, without the template.", style="yellow")
-    _print(shown.turns, "\n" if shown.note else "")
+    _print(shown.turns, "\n" if shown.note else "", brief)
     if shown.rejected:
         say("Rejected reply:", style="bold")
-        _print(shown.rejected, "\n" if shown.note else "")
+        _print(shown.rejected, "\n" if shown.note else "", brief)
 
 
-def _print(turns: Sequence[Sequence["Piece"]], between: str) -> None:
+def _print(turns: Sequence[Sequence["Piece"]], between: str, brief: bool) -> None:
     text = Text("\n")
     for turn in turns if between else [list(chain(*turns))]:
         for taught, pieces in groupby(turn, lambda piece: piece.supervised):
             run = plain("".join(f"{p.text}*{p.pads}" if p.pads else p.text for p in pieces))
+            if brief and len(run) > 3 * _ENDS:
+                run = f"{run[:_ENDS]} […] {run[-_ENDS:]}"
             text.append(f"{_OPEN}{run}{_CLOSE}" if taught else run, "green" if taught else "dim")
         text.append(between)
     console().print(text, soft_wrap=True)

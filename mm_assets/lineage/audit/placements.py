@@ -42,10 +42,8 @@ def check_placements(evidence: Evidence, faults: Faults) -> None:
                 yield samples.select(names), 0, True, partition.source_split
 
     ranked = Ranked(as_units(partitions()), ledger)
-    drawn_first = ranked.first(ranked.entries[~ledger["named"]], ledger["split"][~ledger["named"]])
-    first = np.where(
-        ledger["named"], ranked.once_named[ranked.entries], drawn_first[ranked.entries]
-    )
+    first = ranked.first(ranked.entries[~ledger["named"]], ledger["split"][~ledger["named"]])
+    first = np.where(ledger["named"], ranked.once_named[ranked.entries], first[ranked.entries])
     moves = (first != ledger["split"]) & (ledger["split"] != TRAIN)
     for entry, span in entries.items():
         moved = ledger["unit"][span][moves[span]]

@@ -7,7 +7,8 @@ from itertools import chain as chained
 import numpy as np
 
 from mm_assets.pipeline.inputs import Chain, Inputs
-from mm_assets.pipeline.splits import SPLIT_SETTINGS, UNIT_COLUMNS
+from mm_assets.pipeline.splits import UNIT_COLUMNS
+from mm_assets.settings.fields import SPLIT_SETTINGS
 from mm_assets.store.contents import Contents
 from mm_assets.store.formats.digests import WHOLE, as_digests, joined, places_in
 from mm_assets.store.formats.tables import read_table

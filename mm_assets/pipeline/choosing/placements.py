@@ -10,7 +10,8 @@ from mm_assets.pipeline.choosing.placing import Links, Placing, place
 from mm_assets.pipeline.inputs import Chain, Inputs
 from mm_assets.pipeline.matching.copies import CopySearch, picture_uses
 from mm_assets.pipeline.recorded import RecordedInputs
-from mm_assets.pipeline.splits import SPLIT_SETTINGS, UNIT_COLUMNS
+from mm_assets.pipeline.splits import UNIT_COLUMNS
+from mm_assets.settings.fields import SPLIT_SETTINGS
 from mm_assets.store.formats.tables import read_table
 from mm_assets.store.ledger import Ledger, open_ledger
 from mm_assets.store.releases import readable_provenances

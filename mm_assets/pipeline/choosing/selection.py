@@ -10,10 +10,10 @@ import pyarrow as pa
 
 from mm_assets.io.digests import digest_json
 from mm_assets.pipeline.choosing import where
-from mm_assets.pipeline.choosing.excluded import excluded_rows
 from mm_assets.pipeline.choosing.placements import place_samples
 from mm_assets.pipeline.choosing.placing import Placing
 from mm_assets.pipeline.inputs import Chain, Inputs
+from mm_assets.store.excluded import remembered_rows
 from mm_assets.store.formats.digests import SHORT, as_digests, joined, ranks
 from mm_assets.store.formats.tables import REJECTS, read_table
 from mm_assets.store.ledger import Ledger
@@ -119,14 +119,9 @@ def left_out(inputs: Inputs, chains: Sequence[Chain], selection: Selection) -> I
 
 
 def _excluded(inputs: Inputs, chain: Chain) -> dict[int, str]:
-    exclusions, rows = inputs.exclusions, chain.file("rows")
-    if not exclusions.active:
-        return {}
-    found = inputs.store.files.memo.remember(
-        ["excluded", rows.sha256, exclusions.digest],
-        lambda: list(excluded_rows(inputs.store, rows, exclusions.by_digest()).items()),
-    )
-    return {row: str(exclusions.active[digest]) for row, digest in found}
+    exclusions = inputs.exclusions
+    found = remembered_rows(inputs.store, chain.file("rows"), exclusions)
+    return {row: str(exclusions.active[digest]) for row, digest in found.items()}
 
 
 def _overlaps(inputs: Inputs, chain: Chain) -> Iterator[tuple[int, str]]:

@@ -19,6 +19,11 @@ from mm_assets.sources.rows import Row
 from mm_assets.sources.source import Source
 from mm_assets.sources.validation import PictureCheck
 from mm_assets.threads import core_count, map_ahead, once
+from mm_assets.wording import counted
+
+_VERSION = 2
+"""Of how rows are read."""
+_PLACES = ("source", "image_root", "include")
 
 
 @dataclass(frozen=True)
@@ -86,18 +91,26 @@ class EvalSets:
                 ["eval", self._identity(part)], partial(self._read, part)
             )
         ]
-        for number in range(len(self.sources)):
-            own = [row for row in rows if self.parts()[row.part][0] == number]
-            if all(row.fault for row in own):
-                why = f"row {own[0].row}: {own[0].fault}" if own else "it has no rows"
-                raise SourceError(
-                    f"In eval_sets, no row of {self.location(number)} can be read ({why}). Give it "
-                    "as a table, with its image_root or columns."
-                )
+        self._require_all_read(rows)
         places = {pixels: (row, key) for row in reversed(rows) for key, pixels, _ in row.pictures}
         looks = {pixels: looks for row in rows for _, pixels, looks in row.pictures}
         questions = QuestionIndex((row.turns, [one[1] for one in row.pictures]) for row in rows)
         return EvalIndex(rows, questions, PictureIndex(looks, partial(self._small, places)), places)
+
+    def _require_all_read(self, rows: list[EvalRow]) -> None:
+        """The copies of a row that is not read would stay in `train`."""
+        for number in range(len(self.sources)):
+            own = [row for row in rows if self.parts()[row.part][0] == number]
+            if not own:
+                raise SourceError(f"In eval_sets, {self.location(number)} has no rows.")
+            if unread := [row for row in own if row.fault]:
+                first = f"{self.parts()[unread[0].part][1].path}, row {unread[0].row}"
+                raise SourceError(
+                    f"In eval_sets, {len(unread):,} of {counted(len(own), 'row')} of "
+                    f"{self.location(number)} cannot be read, so their copies could stay in train. "
+                    f"The first is {first}: {str(unread[0].fault).rstrip('.')}. Mend or remove "
+                    "those rows, or give the set as a table, with its image_root or columns."
+                )
 
     def row(self, number: int, shard: str, row: int) -> Row:
         own = (facts for one, facts in self.parts() if (one, facts.path) == (number, shard))
@@ -109,8 +122,9 @@ class EvalSets:
     def _identity(self, part: int) -> list[Any]:
         number, facts = self.parts()[part]
         reading = self._settings.pick("decode", "max_image_pixels")
-        columns = self._settings.eval_sets[number].get("columns")
-        return [number, facts.path, facts.digests, columns, reading]
+        table = self._settings.eval_sets[number]
+        own = {name: value for name, value in table.items() if name not in _PLACES}
+        return [_VERSION, number, facts.path, facts.digests, facts.description_sha256, own, reading]
 
     def _rows(self, part: int, only: Collection[int] | None = None) -> Iterator[Row]:
         number, facts = self.parts()[part]
@@ -120,19 +134,18 @@ class EvalSets:
         check = PictureCheck(self._settings)
 
         def read(row: Row) -> list[Any]:
-            turns, pictures, fault = list[str](), list[list[str | None]](), None
+            pictures, fault = list[list[str | None]](), None
             try:
                 conversation = row.conversation()
             except RowRejected as rejected:
-                return [row.number, turns, pictures, rejected.detail]
+                return [row.number, [], pictures, rejected.detail]
             for picture in conversation.images:
                 try:
                     facts = check.facts(row.picture_bytes(picture))
                     pictures.append([picture.key, facts.pixels_sha256, facts.looks])
                 except RowRejected as rejected:
                     fault = f"{picture.key}: {rejected.detail}"
-            if pictures or not fault:
-                turns = [" ".join(message.texts) for message in conversation.messages]
+            turns = [" ".join(message.texts) for message in conversation.messages]
             return [row.number, turns, pictures, fault]
 
         return list(map_ahead(read, self._rows(part), core_count(), 4 * core_count()))

@@ -37,9 +37,8 @@ def pictures_in(store: Store, rows: FileRef) -> pa.Table:
 def prompt_pictures(store: Store, rows: FileRef, numbers: Any) -> tuple[pa.Table, np.ndarray]:
     """The pictures that these rows show and do not teach, and the rows that have none."""
     pictures = pictures_in(store, rows)
-    pictures = pictures.filter(
-        pc.and_not(pc.is_in(pictures["row"], numbers), pictures["generated"])
-    )
+    wanted = pc.and_not(pc.is_in(pictures["row"], numbers), pictures["generated"])
+    pictures = pictures.filter(wanted)
     return pictures, np.setdiff1d(numbers, pictures["row"])
 
 

@@ -7,14 +7,15 @@ from mm_assets.io.digests import digest_json
 from mm_assets.pipeline.authorship import maker
 from mm_assets.pipeline.choosing.moves import count_moves
 from mm_assets.pipeline.inputs import Chain, Inputs
-from mm_assets.pipeline.rejects import refuse_many_rejects
-from mm_assets.pipeline.splits import SPLIT_SETTINGS, source_split
+from mm_assets.pipeline.losses import refuse_losses
+from mm_assets.pipeline.recorded import RecordedInputs
+from mm_assets.pipeline.splits import source_split
 from mm_assets.pipeline.steps import proof, split_manifest
 from mm_assets.pipeline.steps.contracts import contract_work, record_contract
 from mm_assets.pipeline.steps.order import wanted_stages
 from mm_assets.pipeline.steps.split_manifest import ATTACHMENTS, Manifest
 from mm_assets.pipeline.steps.stage import ModelStage
-from mm_assets.settings.fields import MODEL_PLACES, SOURCE_PLACES
+from mm_assets.settings.fields import MODEL_PLACES, SOURCE_PLACES, SPLIT_SETTINGS
 from mm_assets.store import releases
 from mm_assets.store.description import ID_SCHEME, Description, FeatureSet, StageSpec
 from mm_assets.store.formats.tables import TABLES
@@ -97,8 +98,9 @@ def publish_release(
     if provenance := published(inputs, chains):
         return provenance
     started, store = time.monotonic(), inputs.store
-    refuse_many_rejects(manifest.receipt.summary["configs"], inputs.settings.max_reject_fraction)
     current = releases.readable_current(store)
+    if not isinstance(inputs, RecordedInputs):  # A purge must not be held up.
+        refuse_losses(inputs, chains, current[0] if current else None)
     contracts = {kind: record_contract(inputs, kind, run_id) for kind in inputs.contract_kinds}
     wholes = [*contracts.values(), proven or proof.record_proof(inputs, run_id), manifest.receipt]
     release = Release(

@@ -47,13 +47,10 @@ def find_overlaps(worker: Worker, chain: Chain) -> Product:
         if same:
             found[number] = place(index.rows[same[0]])
     worker.advance(size(chain))
-    faulty = [row for row in index.rows if row.fault]
     summary = {
         "overlaps": len(found),
         "eval_rows": len(index.rows),
         "eval_pictures": len(index.places),
-        "eval_rows_unread": len(faulty),
-        "first_unread": place(faulty[0]) if faulty else None,
     }
     with TableWriter(store, NAME, OVERLAPS) as overlaps:
         for number in sorted(found):
@@ -63,7 +60,7 @@ def find_overlaps(worker: Worker, chain: Chain) -> Product:
 
 STAGE = CpuStage(
     name=NAME,
-    version=1,
+    version=2,
     after="validated_rows",
     takes=("rows",),
     switch="eval_sets",

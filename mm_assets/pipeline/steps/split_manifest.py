@@ -16,7 +16,7 @@ from mm_assets.pipeline.authorship import maker
 from mm_assets.pipeline.choosing.selection import Selection, left_out, select, spans
 from mm_assets.pipeline.inputs import Chain, Inputs
 from mm_assets.pipeline.rejects import count_by_config, merged_rejects, require_samples
-from mm_assets.pipeline.splits import SPLIT_SETTINGS
+from mm_assets.settings.fields import SPLIT_SETTINGS
 from mm_assets.sources.identity import split_score
 from mm_assets.store.formats.digests import SHORT, as_digests, count_distinct
 from mm_assets.store.formats.index import IndexWriter

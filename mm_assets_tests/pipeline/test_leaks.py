@@ -1,0 +1,159 @@
+"""No drawn row is held out while its picture, or a copy of it, is in train."""
+
+import hashlib
+import io
+
+import numpy as np
+import pyarrow as pa
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+
+from mm_assets import open_cache
+from mm_assets.lineage.audit import audit
+from mm_assets.pipeline.choosing.placing import Links, place
+from mm_assets.pipeline.splits import as_units
+from mm_assets.settings import Settings
+from mm_assets.store.formats.digests import WHOLE
+from mm_assets.store.ledger import PLACEMENT
+from mm_assets_tests.kit.chats import Chats, said
+from mm_assets_tests.kit.corpus import png, saved
+
+QUARTERS = {"test_fraction": 0.25, "validation_fraction": 0.25}
+
+
+@pytest.fixture
+def chats(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return Chats(tmp_path)
+
+
+def asking(chats, *pictures, question="What is it?"):
+    """Picture N is a PNG, and -N the same picture, larger and saved as JPEG."""
+    for number in pictures:
+        picture = Image.open(io.BytesIO(png(100 + abs(number), (128, 128))))
+        data = saved(picture.resize((160, 160)), "JPEG", quality=95) if number < 0 else None
+        (chats.source / f"p{number}.png").write_bytes(data or saved(picture))
+    names = [f"p{number}.png" for number in pictures]
+    return said("<image>" * len(names) + question, "This.", images=names)
+
+
+def splits(chats, rows, **settings):
+    cache = chats.write("rows.jsonl", rows).cache(**QUARTERS | settings)
+    assert audit(str(chats.store), drift=False).faults == ()
+    return cache.manifest["split"].tolist()
+
+
+def test_questions_about_one_picture_share_a_split_and_rewording_moves_none(chats):
+    found = splits(chats, [asking(chats, n // 3, question=f"Is it {n}?") for n in range(24)])
+    assert [len(set(found[n : n + 3])) for n in range(0, 24, 3)] == [1] * 8
+    assert (found.count("test"), found.count("validation")) == (6, 6)
+    assert splits(chats, [asking(chats, n // 3, question=f"And {n}?") for n in range(24)]) == found
+
+
+def test_a_setting_that_rewords_rows_without_pictures_moves_none(chats):
+    rows = [{"question": f"What is {n} and {n}?", "answer": 2 * n} for n in range(24)]
+    found = splits(chats, rows)
+    assert splits(chats, rows, prompt_template="Be brief. {{ question }}") == found
+
+
+@pytest.mark.parametrize("kind", ["near-copy", "second picture", "later turn", "punctuation"])
+def test_rows_that_share_a_picture_or_a_question_in_any_way_are_drawn_together(chats, kind):
+    def other(n):
+        if kind == "later turn":
+            return said(f"Ready, {n}?", "Yes.", "<image>Now?", "This.", images=[f"p{n}.png"])
+        if kind == "punctuation":
+            return said(f"what, is {n}", "This.")
+        return asking(chats, -n) if kind == "near-copy" else asking(chats, 50 + n, n)
+
+    def one(n):
+        return said(f"What is {n}?", "This.") if kind == "punctuation" else asking(chats, n)
+
+    found = splits(chats, [*map(one, range(1, 9)), *map(other, range(1, 9))])
+    assert found[:8] == found[8:]
+    assert (found.count("test"), found.count("validation")) == (4, 4)
+
+
+def test_a_picture_that_many_rows_have_keeps_them_in_train(chats):
+    alone = [asking(chats, 0, question=f"Is it {n}?") for n in range(12)]
+    beside_another = [asking(chats, 1, n) for n in range(20, 32)]
+    rows = [*alone, *beside_another, *(asking(chats, n) for n in range(2, 10))]
+    found = splits(chats, rows, test_fraction=0.45, validation_fraction=0.45)
+    assert set(found[:24]) == {"train"}
+    assert "train" not in found[24:]
+
+
+def test_a_new_row_joins_its_held_out_picture_unless_it_ties_that_to_train(chats):
+    rows = [asking(chats, n) for n in range(1, 9)]
+    first = splits(chats, rows)
+    test, validation, train = (first.index(split) + 1 for split in ("test", "validation", "train"))
+    found = splits(chats, [*rows, asking(chats, -test), asking(chats, validation, -train)])
+    assert found[8:] == ["test", "train"]
+    first[validation - 1] = "train"
+    assert found[:8] == first
+    assert (chats.result["groups_left_train"], chats.result["groups_joined_train"]) == (0, 1)
+    assert splits(chats, rows) == first
+
+
+def test_a_picture_that_was_trained_on_beside_another_is_never_held_out(chats):
+    first = splits(chats, [asking(chats, n, n + 1) for n in range(0, 16, 2)])
+    assert splits(chats, [asking(chats, n) for n in range(16)]) == np.repeat(first, 2).tolist()
+
+
+def test_a_test_file_takes_no_other_question_about_its_picture_out_of_train(chats):
+    chats.write("test.jsonl", [asking(chats, 1, question="Whose is it?")])
+    found = splits(chats, [asking(chats, 1), asking(chats, 2)], validation_fraction=0)
+    assert found == ["train", "train", "test"]
+
+
+def test_split_settings_and_evaluation_sets_stay_until_a_build_names_others(chats, tmp_path):
+    benchmark = Chats(tmp_path / "benchmark")
+    benchmark.write("rows.jsonl", [asking(benchmark, 3)])
+    chats.write("rows.jsonl", [asking(chats, n) for n in range(9)])
+    first = chats.build(eval_sets=benchmark.source, test_fraction=0.25)
+    assert (first["left_out"], first["configs"]["default"]["test"]) == ({"eval_overlap": 1}, 2)
+    assert chats.resolved().kept == ("test_fraction", "eval_sets")
+    assert chats.build()["release"] == first["release"]
+    assert chats.build(system_prompt="Be brief.")["configs"] == first["configs"]
+    assert chats.build(eval_sets="")["left_out"] == {}
+    (tmp_path / "mm-assets.toml").write_text("test_fraction = 0\n")
+    assert chats.build()["groups_joined_train"] == 2
+    assert len(open_cache(chats.store, "test")) == 0
+
+
+def digests(names):
+    return [hashlib.sha256(str(name).encode()).hexdigest() for name in names]
+
+
+@given(
+    st.lists(st.lists(st.sets(st.integers(0, 59), min_size=1, max_size=2), min_size=1), max_size=4),
+    st.sets(st.tuples(st.integers(0, 59), st.integers(0, 59)), max_size=40),
+)
+def test_no_history_holds_out_a_trained_picture_or_a_copy_of_one_in_train(history, copies):
+    alike = copies | {pair[::-1] for pair in copies} | {(n, n) for n in range(60)}
+    ledger, trained = np.empty(0, PLACEMENT), set()
+    for rows in history:
+
+        def touch(one, other, rows=rows):
+            return any((a, b) in alike for a in rows[one] for b in rows[other])
+
+        def search(wanted, rows=rows):
+            pairs = [(a, b) for a in wanted for b in range(len(rows)) if touch(a, b)]
+            return np.array(pairs).reshape(-1, 2).T
+
+        prompts = pa.array(digests(map(sorted, rows)))
+        uses = [(number, [picture]) for number, row in enumerate(rows) for picture in row]
+        pictures = np.frombuffer(bytes.fromhex("".join(digests(one for _, one in uses))), WHOLE)
+        links = Links(np.array([number for number, _ in uses]), pictures, search)
+        units = as_units([(pa.table([prompts, prompts], ["unit", "prompt"]), 0, True, None)])
+        everyone = np.ones(len(rows), bool)
+        placed = place(units, ledger, ledger[:0], Settings(**QUARTERS), everyone, links)
+        train, held_out = np.flatnonzero(placed.splits == 0), np.flatnonzero(placed.splits > 0)
+        assert len(train) + len(held_out) == len(rows)
+        trained |= {picture for number in train for picture in rows[number]}
+        assert not any(touch(one, other) for one in held_out for other in train)
+        assert all(trained.isdisjoint(rows[number]) for number in held_out)
+        ledger = np.concatenate([ledger, placed.entries])
+        again = place(units, ledger, ledger[:0], Settings(**QUARTERS), everyone, links)
+        assert (again.splits.tolist(), len(again.entries)) == (placed.splits.tolist(), 0)
