@@ -16,9 +16,10 @@ CHATML = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n"
     "{% if message.reasoning_content %}"
     "<think>\n{{ message.reasoning_content | trim }}\n</think>\n\n{% endif %}"
-    "{% for part in message.content %}"
+    "{% if message.content is string %}{{ message.content }}{% else %}"
+    "{% for part in message.content or [] %}"
     "{{ part.text if part.type == 'text' else '<|vision_start|><|image_pad|><|vision_end|>' }}"
-    "{% endfor %}"
+    "{% endfor %}{% endif %}"
     "{% if tools and loop.first and message.role == 'system' %}{{ '\\n\\n' + offer }}{% endif %}"
     "{% for call in message.tool_calls or [] %}{{ '\\n' if message.content or not loop.first }}"
     "<tool_call>\n{{ (call.function or call) | tojson }}\n</tool_call>{% endfor %}"
@@ -33,7 +34,7 @@ def compile_template(source: str) -> jinja2.Template:
         trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, "jinja2.ext.loopcontrols"]
     )
     environment.globals["raise_exception"] = _raise
-    environment.filters["tojson"] = _to_json
+    environment.filters["tojson"] = to_json
     template = environment.from_string(source)
     template.globals = dict(template.globals)  # Each render copies them, and a ChainMap is slow.
     return template
@@ -53,5 +54,5 @@ def _raise(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
 
-def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+def to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)

@@ -122,7 +122,7 @@ class Labeller:
                 in_reply += replying * len(own)
                 labelled += labelling * len(own)
             starts.append(len(ids))
-        if in_reply.find(1) < 1:
+        if in_reply.startswith(b"\1"):
             raise RowRejected("template_drops_reply", "it gives a reply no token to follow")
         labels = array("i", [IGNORED]) * len(ids)
         for taught in _ONES.finditer(labelled):

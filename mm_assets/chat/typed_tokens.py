@@ -8,10 +8,32 @@ import re
 from collections.abc import Collection
 from typing import Any
 
+from mm_assets.chat.vocabulary import Vocabulary
+
+_FRAMING_NAME = re.compile(
+    r"vision|image|img|video|audio|media|patch|row_\d"
+    r"|system|user|assistant|observation|tool|im_(start|end|sep)|\b(eo[mst]|bos|pad|/?s)(_id)?\b"
+    r"|(begin|start|end).?of.?(text|turn|sentence|utterance)",
+    re.IGNORECASE,
+)
+
+
+def framing_tokens(vocabulary: Vocabulary, template: str) -> set[str]:
+    """The special tokens that frame turns, sequences or media.
+
+    Names count too, since a template may put a token together, and only a video may need one.
+    """
+    known = {*vocabulary.named.values(), *vocabulary.structural}
+    return {
+        token
+        for token in vocabulary.controls
+        if token in known or token in template or _FRAMING_NAME.search(token)
+    }
+
 
 class TypedTokens:
-    def __init__(self, controls: Collection[str], allowed: Collection[str]) -> None:
-        tokens = sorted(set(controls) - set(allowed))
+    def __init__(self, stay_text: Collection[str]) -> None:
+        tokens = sorted(stay_text)
         self._masks = {c: chr(0xD800 + n) for n, c in enumerate(sorted({t[0] for t in tokens}))}
         self._token = re.compile("|".join(map(re.escape, tokens)))
         self._starts = {token[:length] for token in tokens for length in range(1, len(token))}

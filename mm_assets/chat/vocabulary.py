@@ -49,7 +49,7 @@ class Vocabulary:
         config = checkpoint.optional_json("tokenizer_config.json")
         declared = checkpoint.optional_json("special_tokens_map.json") | config
         self.class_name = str(config.get("tokenizer_class") or "PreTrainedTokenizerFast")
-        self.opening = list(opening)
+        self.opening, self.structural = list(opening), list(structural)
         self.named = {
             name: _content(token)
             for name, token in (loaded.special_tokens_map if loaded else declared).items()
@@ -63,7 +63,7 @@ class Vocabulary:
         else:
             self._tokenizer = _load(checkpoint, config)
             _add_declared_tokens(self._tokenizer, checkpoint, config)
-        special = {*structural, *self.named.values(), *_listed_special_tokens(declared)}
+        special = {*self.structural, *self.named.values(), *_listed_special_tokens(declared)}
         added = self._tokenizer.get_added_tokens_decoder()
         self._tokenizer.add_special_tokens(
             [
@@ -95,6 +95,13 @@ class Vocabulary:
 
     def token_id(self, token: str) -> int | None:
         return self._tokenizer.token_to_id(token)
+
+    def stop_tokens(self, ids: Sequence[int]) -> list[str]:
+        """The control tokens among `ids`, or else the tokenizer's own end, which comes first."""
+        by_id = {id_: token for token, id_ in self.controls.items()}
+        own = self.named.get("eos_token", "")
+        stops = [by_id[id_] for id_ in ids if id_ in by_id] or [own] * (own in self.controls)
+        return sorted(stops, key=lambda token: token != own)
 
     def split(self, markup: str) -> list[str]:
         """Text and control tokens by turns, starting and ending with a text that may be empty."""

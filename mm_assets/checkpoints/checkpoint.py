@@ -57,6 +57,18 @@ class Checkpoint:
     def config(self) -> dict[str, Any]:
         return self.json("config.json")
 
+    @cached_property
+    def stop_ids(self) -> list[int]:
+        """Of the tokens at which `generate` stops."""
+        ids = self.optional_json("generation_config.json").get("eos_token_id")
+        ids = self.language_setting("eos_token_id") if ids is None else ids
+        return [id_ for id_ in (ids if isinstance(ids, list) else [ids]) if type(id_) is int]
+
+    def language_setting(self, name: str) -> Any:
+        """From the language model's part of config.json, or else from its root."""
+        own = (self.config.get("text_config") or {}).get(name)
+        return self.config.get(name) if own is None else own
+
     def text(self, name: str) -> str:
         path = self._required(name)
         try:

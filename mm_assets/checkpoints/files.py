@@ -15,6 +15,7 @@ COMMIT = re.compile(r"[0-9a-f]{40}")
 
 TEXT_FILES = (
     "config.json",
+    "generation_config.json",
     "preprocessor_config.json",
     "processor_config.json",
     "video_preprocessor_config.json",

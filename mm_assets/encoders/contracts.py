@@ -20,8 +20,10 @@ def tokenizer_contract(family: Family) -> Contract:
     render = family.render_identity() | family.settings.pick(*_RENDER_SETTINGS)
     if allowed := family.settings.allowed_special_tokens:
         render["allowed_special_tokens"] = sorted(set(allowed))
+    if variables := family.settings.template_variables:
+        render["template_variables"] = variables
     # Making the template tries it, so that a bad one fails before any row is read.
-    remember(family.checkpoint, family.memo, ["template", render], lambda: bool(family.template()))
+    remember(family.checkpoint, family.memo, ["templates", render], lambda: bool(family.template()))
     processor = dict(family.processor_identity)
     return Contract(
         kind="tokenizer",

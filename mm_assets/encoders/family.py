@@ -37,6 +37,8 @@ OPTIONAL_SETTINGS = (
 """Settings that only some families can honour."""
 FIRST_DEFAULTS = {"profile": "legacy_cap_qwen", "image_splitting": False}
 """What a source of Zebra-CoT shards alone gets, so that its existing caches stay valid."""
+LONGEST_SEQUENCE = 32768
+"""`max_sequence_length` where it is unset, unless the model's context is shorter."""
 
 
 class Family(ABC):
@@ -76,6 +78,9 @@ class Family(ABC):
         self.checkpoint, self.memo = checkpoint, memo
         unset = {n: v for n, v in self.defaults().items() if getattr(settings, n) is None}
         self.settings = settings.model_copy(update=unset)
+        if settings.max_sequence_length is None:
+            longest = min(self.context() or LONGEST_SEQUENCE, LONGEST_SEQUENCE)
+            self.settings = self.settings.model_copy(update={"max_sequence_length": longest})
 
     @abstractmethod
     def defaults(self) -> dict[str, Any]:
@@ -117,6 +122,11 @@ class Family(ABC):
                 raise RowRejected(rejected.reason, f"{picture.key}: {rejected.detail}") from None
         return found
 
+    def context(self) -> int | None:
+        """How many tokens the language model was made for, if its config says."""
+        positions = self.checkpoint.language_setting("max_position_embeddings")
+        return positions if type(positions) is int and positions > 0 else None
+
     def recipe(self) -> str | None:
         """How the model's forward takes features, for a family with no code of its own for that."""
         return None
@@ -156,6 +166,7 @@ class Family(ABC):
         name, source, vocabulary = str(self.checkpoint), self.template_source(), self.vocabulary()
         if self.settings.chat_template == "chatml" and "<|im_end|>" not in vocabulary.controls:
             raise SettingsError(f"{name} has no tokens for ChatML. Leave chat_template out.")
-        template = ChatTemplate(name, source, vocabulary, self.placeholder, self.settings)
+        stops = self.checkpoint.stop_ids
+        template = ChatTemplate(name, source, vocabulary, self.placeholder, stops, self.settings)
         self.checkpoint.files.require_unchanged()
         return template

@@ -43,7 +43,8 @@ _PROBES = (
     ((0,), [0, "What is it?"], "A stripe, 4 times as wide as high."),
     ((1, 0), ["First ", 0, " and then\n", 1, "Which is wider?"], "The second."),
 )
-"""Which of the two pictures each shows, the user's turn, and the reply."""
+"""Which of the two pictures each shows, the user's turn, and the reply. That is not taught, since a
+taught one may get an opening and a stop token that the stock template does not write."""
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,8 @@ def prove(built: Family) -> dict[str, Any]:
     """What was measured. Raises `ModelError` if the two sides differ."""
     checkpoint, special = built.checkpoint, built.recipe() is None
     shared = [name for name in _SIDES_SHARE if name in (*built.honours, "profile")]
-    settings = Settings(**built.settings.pick(*shared, "template_date"), precision="float32")
+    chosen = built.settings.pick(*shared, "template_date", "template_variables")
+    settings = Settings(**chosen, precision="float32")
     family = type(built)(checkpoint, settings, built.memo)
     probes = _through_cache(family, family.template())
     try:
@@ -76,7 +78,7 @@ def prove(built: Family) -> dict[str, Any]:
     source = own if isinstance(own, str) else family.template_source()
     source = _CLOCK.sub(lambda call: json.dumps(day.strftime(call[2])), source)
     with attempting(_name(family), "the proof that features equal pixels"):
-        stock = [_stock_inputs(processor, probe, source) for probe in probes]
+        stock = [_stock_inputs(processor, one, source, settings) for one in probes]
         for probe, inputs in zip(probes, stock, strict=True):
             if inputs["input_ids"][0].tolist() != probe.ids.tolist():
                 raise refusal(
@@ -101,7 +103,7 @@ def _through_cache(family: Family, template: ChatTemplate) -> list[_Probe]:
     for shown, asked, reply in _PROBES:
         pictures = [both[number] for number in shown]
         conversation = Conversation(
-            (Message("user", tuple(asked)), Message("assistant", (reply,), True)),  # type: ignore[arg-type]
+            (Message("user", tuple(asked)), Message("assistant", (reply,))),  # type: ignore[arg-type]
             tuple(Picture("", width=one.width, height=one.height) for one in pictures),
         )
         try:
@@ -122,7 +124,9 @@ def _through_cache(family: Family, template: ChatTemplate) -> list[_Probe]:
     return probes
 
 
-def _stock_inputs(processor: Any, probe: _Probe, template: str) -> dict[str, Any]:
+def _stock_inputs(
+    processor: Any, probe: _Probe, template: str, settings: Settings
+) -> dict[str, Any]:
     def part(value: str | int) -> dict[str, Any]:
         if isinstance(value, str):
             return {"type": "text", "text": value}
@@ -132,7 +136,7 @@ def _stock_inputs(processor: Any, probe: _Probe, template: str) -> dict[str, Any
     messages = probe.conversation.messages
     chat = [{"role": one.role, "content": list(map(part, one.parts))} for one in messages]
     asked = {"tokenize": True, "return_dict": True, "return_tensors": "pt"}
-    inputs = processor.apply_chat_template(chat, template, **asked)
+    inputs = processor.apply_chat_template(chat, template, **settings.template_variables | asked)
     return placed(inputs, torch.device("cpu"), torch.float32)
 
 

@@ -78,7 +78,7 @@ class Inputs:
     @cached_property
     def pinned_settings(self) -> Settings:
         """With Hub names tied to commits and defaults worked out, for another process."""
-        defaults = self.model.family.settings.pick(*FIRST_DEFAULTS)
+        defaults = self.model.family.settings.pick(*FIRST_DEFAULTS, "max_sequence_length")
         places = self.source.pinned() | self.eval_sets.pinned() | self.model.pinned()
         return self.settings.model_copy(update=places | defaults)
 

@@ -199,6 +199,7 @@ class SampleMaker:
     def _fits(self, length: int, caps: Sequence[int | None]) -> bool:
         """Raises `RowRejected` instead if it does not, and no other cap is left."""
         limit = self._family.settings.max_sequence_length
+        assert limit, "a family works it out"
         if length > limit and len(caps) == 1:
             needs = f"needs at least {length} tokens; max_sequence_length is {limit}"
             raise RowRejected("context_overflow", needs)

@@ -30,6 +30,7 @@ SPLIT_SETTINGS = (
     "max_validation_groups",
 )
 """Their values name the ledger. Adding one would start a new ledger in every store."""
+_SET_BY_THE_BUILD = ("messages", "tools", "add_generation_prompt", "strftime_now")
 
 
 def is_url(location: str) -> bool:
@@ -163,7 +164,11 @@ class ModelSettings(_Group):
         "for a source of Zebra-CoT shards alone.",
     )
     max_long_edge: int = _setting(CAPS[0], "The largest cap that is tried.", ge=CAPS[-1])
-    max_sequence_length: int = _setting(32768, "A row that cannot fit is rejected.", ge=1)
+    max_sequence_length: int | None = _setting(
+        None,
+        "A row that cannot fit is rejected. Unset, the model's context, but at most 32768.",
+        ge=1,
+    )
     max_aspect_ratio: float = _setting(200.0, "A row with a thinner image is rejected.", ge=1)
     min_pixels: int | None = _setting(None, "Replaces the processor's lower pixel bound.", ge=1)
     max_pixels: int | None = _setting(None, "Replaces the processor's upper pixel bound.", ge=1)
@@ -175,7 +180,7 @@ class ModelSettings(_Group):
         "for a source of Zebra-CoT shards alone.",
     )
     allowed_special_tokens: list[str] = _setting(
-        [], "Special tokens that count as such when a row holds them. Others stay text."
+        [], "Special tokens that count as such in a Zebra-CoT row. Others stay text there."
     )
     chat_template: Literal["checkpoint", "chatml"] = _setting(
         "checkpoint", "`chatml` replaces a Qwen template that drops the assistant's images."
@@ -219,6 +224,19 @@ class ModelSettings(_Group):
     @classmethod
     def _check_template_date(cls, day: Any) -> str:
         return date.fromisoformat(str(day)).isoformat()
+
+    @field_validator("template_variables")
+    @classmethod
+    def _check_template_variables(cls, variables: dict[str, Any]) -> dict[str, Any]:
+        for name, value in variables.items():
+            if name in _SET_BY_THE_BUILD or not name.isidentifier():
+                raise ValueError(f"cannot set {name!r}, which is the build's own or is no name")
+            if value is None:
+                raise ValueError(f"has no value for {name}")
+        # NAME=false on a command line gives a text, which a template would take as true.
+        flags = {"true": True, "false": False}
+        read = {name: flags.get(str(value).lower(), value) for name, value in variables.items()}
+        return json.loads(json.dumps(read, default=str))
 
     @field_validator("marker_format")
     @classmethod

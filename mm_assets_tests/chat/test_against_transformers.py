@@ -135,31 +135,16 @@ def with_template(tmp_path, template):
 PICTURES_FIRST = QWEN_TEMPLATE.replace(
     "in message.content", "in message.content | sort(attribute='type')"
 )
-THINKING = QWEN_TEMPLATE.replace(
-    "{% for part",
-    "{% if loop.last and message.role == 'assistant' %}"
-    "<think>\n\n</think>\n\n{% endif %}{% for part",
-).replace("part.text", "part.text.split('</think>')[-1]")
 WITH_TOOLS = "{{ tools | tojson if tools }}" + QWEN_TEMPLATE.replace(
     "{{ '<|im_end|>", "{{ message.tool_calls | tojson if message.tool_calls }}{{ '<|im_end|>"
 )
 
 
 @pytest.mark.parametrize(
-    ("template", "first", "taught", "warned"),
-    [
-        (QWEN_TEMPLATE.replace("part.text", "part.text | trim"), " a\n", "a", []),
-        (PICTURES_FIRST, "a", "a", []),
-        (THINKING, "a", "a", ["template_adds_thinking"]),
-        (
-            THINKING,
-            "<think>hm</think>a",
-            "a",
-            ["template_adds_thinking", "template_rewrites_turns"],
-        ),
-    ],
+    ("template", "first"),
+    [(QWEN_TEMPLATE.replace("part.text", "part.text | trim"), " a\n"), (PICTURES_FIRST, "a")],
 )
-def test_a_template_may_trim_move_and_rewrite(tmp_path, template, first, taught, warned):
+def test_a_template_may_trim_and_move(tmp_path, template, first):
     chats, processor = with_template(tmp_path, template)
     (item,) = chats.write(
         "a.json", [said("Look <image> here", first, "More", "b", image="1.png")]
@@ -171,14 +156,21 @@ def test_a_template_may_trim_move_and_rewrite(tmp_path, template, first, taught,
         ("assistant", "b"),
     ]
     assert item["input_ids"].tolist() == stock(processor, messages)["input_ids"][0].tolist()
-    assert taught_runs(processor.tokenizer, item["labels"]) == [
-        f"{taught}<|im_end|>",
-        "b<|im_end|>",
-    ]
-    assert list(warnings_of(chats.result)) == warned
+    assert taught_runs(processor.tokenizer, item["labels"]) == ["a<|im_end|>", "b<|im_end|>"]
 
 
-def test_tools_go_through_a_template_that_has_them_and_are_missed_in_one_that_does_not(tmp_path):
+def test_a_row_is_rejected_if_the_template_leaves_part_of_it_out(tmp_path):
+    template = QWEN_TEMPLATE.replace("part.text", "part.text.split('</think>')[-1]")
+    chats, _ = with_template(tmp_path, template.replace("messages", "messages[-2:]"))
+    thinking = said("Why?", "So.")
+    thinking["messages"][1]["reasoning_content"] = "Well."
+    rows = [thinking, said("Why?", "<think>Well.</think>So."), said("a", "b", system="Obey.")]
+    cache = chats.write("a.json", [*rows, said("a", "b")]).cache()
+    reasons = ["template_drops_reasoning"] * 2 + ["template_alters_text"]
+    assert (len(cache), cache.rejects["reason"].tolist()) == (1, reasons)
+
+
+def test_tools_go_through_a_template_that_has_them_and_reject_a_row_under_others(tmp_path):
     tools = [{"type": "function", "function": {"name": "add", "parameters": {"n": 1}}}]
     calls = [{"type": "function", "function": {"name": "add", "arguments": {"n": 2}}}]
     calling = said("Add.", "Wait.", tools=tools)
@@ -192,9 +184,12 @@ def test_tools_go_through_a_template_that_has_them_and_are_missed_in_one_that_do
     )
     assert '"arguments": {"n": 2}' in taught_runs(processor.tokenizer, item["labels"])[0]
 
-    cache = chats.cache(model=MODELS / "qwen3_vl")
-    assert cache.rejects["reason"].tolist() == ["template_drops_reply"]
-    assert warnings_of(chats.result) == {"template_drops_tools": 1}
+    silent = said("Add.", None)
+    silent["messages"][1]["tool_calls"] = calls
+    chats.write("a.json", [calling, said("Hi", "Yes", tools=tools), silent, said("Hi", "Yes")])
+    rejects = chats.cache(model=MODELS / "idefics3").rejects
+    assert rejects["reason"].tolist() == [*["template_drops_tools"] * 2, "template_drops_reply"]
+    assert rejects["detail"].tolist()[2] == "it cannot write tool calls"
 
 
 def test_a_template_that_drops_every_rows_picture_fails_with_the_way_out(tmp_path):
@@ -212,22 +207,26 @@ def test_the_halves_of_a_special_token_stay_text_when_a_template_joins_them(tmp_
     assert item["input_ids"].tolist().count(processor.tokenizer.eos_token_id) == 2
 
 
-def test_a_typed_special_token_is_text_unless_it_is_allowed(tmp_path):
+def test_a_special_token_that_frames_nothing_is_that_token_outside_zebra_rows(tmp_path):
     model = shutil.copytree(MODELS / "qwen3_vl", tmp_path / "model")
     processor = AutoProcessor.from_pretrained(model)
-    processor.tokenizer.add_tokens(["<|box_start|>"], special_tokens=True)
+    processor.tokenizer.add_tokens(["<|box_start|>", "<|box_end|>"], special_tokens=True)
     processor.save_pretrained(model)
-    box, reply = processor.tokenizer.convert_tokens_to_ids("<|box_start|>"), "<|box_start|>(1,2)"
-    chats = Chats(tmp_path, model).write("a.json", [said("Where?", reply)])
-    (item,) = chats.cache()
-    assert box not in item["input_ids"]
-    assert taught_runs(processor.tokenizer, item["labels"]) == [f"{reply}<|im_end|>"]
+    box = processor.tokenizer.convert_tokens_to_ids("<|box_start|>")
+    reply, framing = "<|box_start|>(1,2)<|box_end|>", "<|im_end|><|endoftext|><|video_pad|>"
+    chats = Chats(tmp_path, model).write("a.json", [said("Where?", reply), said("How?", framing)])
+    grounded, framed = chats.cache()
+    expected = stock(processor, [("user", "Where?"), ("assistant", reply)])["input_ids"][0]
+    assert grounded["input_ids"].tolist() == expected.tolist()
+    assert taught_runs(processor.tokenizer, grounded["labels"]) == [f"{reply}<|im_end|>"]
+    special = {*processor.tokenizer.added_tokens_decoder}
+    assert len([label for label in framed["labels"].tolist() if label in special]) == 1
     assert warnings_of(chats.result) == {"special_token_as_text": 1}
 
-    (item,) = chats.cache(allowed_special_tokens=["<|box_start|>"])
-    expected = stock(processor, [("user", "Where?"), ("assistant", reply)])["input_ids"][0]
-    assert (item["input_ids"].tolist(), chats.result["warnings"]) == (expected.tolist(), [])
-    assert box in item["labels"]
+    chats = Chats(tmp_path / "zebra", model)
+    write_shard(chats.source / "a.parquet", [make_row(0, answer=reply)])
+    assert box not in chats.cache()[0]["input_ids"]
+    assert box in chats.cache(allowed_special_tokens=["<|box_start|>"])[0]["labels"]
     for token in ("<|im_start|>", "<|im_end|>", "<|vision_end|>", "<|video_pad|>", "<|none|>"):
         with pytest.raises(SettingsError, match="allowed_special_tokens"):
             chats.build(allowed_special_tokens=[token])
@@ -250,6 +249,14 @@ def test_taught_turns_can_be_the_last_alone_and_a_long_row_is_never_cut(tmp_path
     assert taught_runs(tokenizer, cache[0]["labels"]) == ["d<|im_end|>"]
     assert tokenizer.decode(cache[0]["input_ids"]).startswith("<|im_start|>system\nObey.")
     assert cache.rejects["reason"].tolist() == ["context_overflow"]
+
+
+def test_a_row_must_fit_the_models_context_unless_a_length_is_set(tmp_path):
+    rows = [said("Count.", "7" * 2048), said("Count.", "7")]
+    chats = Chats(tmp_path, MODELS / "idefics3").write("a.json", rows)
+    (detail,) = chats.cache().rejects["detail"]
+    assert detail.endswith("max_sequence_length is 2048")
+    assert len(chats.cache(max_sequence_length=32768)) == 2
 
 
 def test_a_teacher_scores_rows_with_and_without_pictures(tmp_path):

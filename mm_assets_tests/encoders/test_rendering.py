@@ -100,7 +100,7 @@ def test_threads_share_a_model_and_its_renderer(qwen3_vl):
     ("old", "new", "fault"),
     [
         ("== 'image'", "== 'video'", "writes 0 of 1 pictures"),
-        ("{{ part.text }}", "", "leaves out turn 1"),
+        ("{{ part.text }}", "", "leaves out turn 1's text"),
         ("part.text", "raise_exception('text only')", "fails with .*text only"),
         ("part.text", "part.__class__.__mro__", "fails with"),
         ("{% endif %}", "", "not valid Jinja"),

@@ -9,6 +9,7 @@ from PIL import Image
 from mm_assets import open_cache
 from mm_assets_tests.kit.corpus import png
 from mm_assets_tests.kit.project import Project
+from mm_assets_tests.kit.tiny.templates import as_taught
 
 MODELS = Path(__file__).parents[1] / "frozen/format-1/models"
 """Tiny checkpoints that are on disk already."""
@@ -61,6 +62,7 @@ def stock(processor, messages, **options):
         }
         for role, *parts in messages
     ]
+    options.setdefault("chat_template", as_taught(processor.chat_template))
     return processor.apply_chat_template(
         chat, tokenize=True, return_dict=True, return_tensors="pt", **options
     )

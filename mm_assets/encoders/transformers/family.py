@@ -49,6 +49,15 @@ class AnyModel(Family):
     def defaults(self) -> dict[str, Any]:
         return {"profile": "checkpoint"}
 
+    def context(self) -> int | None:
+        """A config.json may leave out what equals transformers' default."""
+
+        def default() -> list[int | None]:
+            text = self._skeleton().config.get_text_config()
+            return [getattr(text, "max_position_embeddings", None)]
+
+        return super().context() or self._remember("context", default)[0]
+
     @once
     def processing(self) -> Processing:
         from mm_assets.encoders.transformers.loading import load_processor

@@ -51,6 +51,9 @@ class UniAR(QwenFamily):
     def defaults(self) -> dict[str, Any]:
         return dict(FIRST_DEFAULTS)
 
+    def context(self) -> None:
+        """The length decides a row's cap, and so its codes, which must not vary with the config."""
+
     def render_identity(self) -> dict[str, Any]:
         # Its inference uses plain ChatML, whatever template the checkpoint has.
         return {"template": "chatml", "marker_format": self.settings.marker_format}

@@ -18,7 +18,9 @@ NAME = "tokenized_rows"
 
 
 def reads(inputs: Inputs, chain: Chain) -> dict[str, str]:
-    return {"path": chain.shard.path}
+    # Outside the contract, which caches that were made without them must still match.
+    stops = ",".join(map(str, inputs.model.family.checkpoint.stop_ids))
+    return {"path": chain.shard.path, "stop_tokens": stops}
 
 
 def size(chain: Chain) -> int:
@@ -69,7 +71,7 @@ def tokenize(worker: Worker, chain: Chain) -> Product:
 
 STAGE = CpuStage(
     name=NAME,
-    version=3,
+    version=4,
     after="validated_rows",
     settings=tuple(sorted({"decode", "max_sequence_length", *SIZING_SETTINGS})),
     contract="tokenizer",

@@ -12,9 +12,11 @@ from transformers import AutoProcessor
 
 from mm_assets.conversation import Conversation, Message, Picture, joined
 from mm_assets.encoders.model import Model
+from mm_assets.errors import SettingsError
 from mm_assets.io.digests import Memo
 from mm_assets.settings import Settings
 from mm_assets_tests.kit.chats import Chats, said, stock, taught_runs, warnings_of
+from mm_assets_tests.kit.checkpoints import edit_json
 from mm_assets_tests.kit.corpus import make_row, write_shard
 from mm_assets_tests.kit.tiny import DATED_TEMPLATE, THINKING_TEMPLATE
 from mm_assets_tests.kit.tiny.templates import CHATML, QWEN_PICTURE
@@ -41,7 +43,8 @@ def test_any_text_around_pictures_gets_the_stock_ids(tiny, model_type):
         numbers, messages = iter(range(9)), []
         for asked, before, after in turns:
             parts = joined(next(numbers) if part is None else part for part in asked) or ("?",)
-            messages += [Message("user", parts), Message("assistant", (f"{before}b{after}",), True)]
+            reply = f"{before}b{after.rstrip() if model_type == 'llava' else after}"
+            messages += [Message("user", parts), Message("assistant", (reply,), True)]
         shown = Conversation(tuple(messages), (Picture("", width=60, height=40),) * next(numbers))
         scaffolds = [family.scaffold(sizing, "user") for sizing in family.sizings(shown, None)]
         typed = [
@@ -54,19 +57,34 @@ def test_any_text_around_pictures_gets_the_stock_ids(tiny, model_type):
 
 
 @pytest.mark.parametrize(
-    ("model_type", "ending", "warned"),
-    [
-        ("gemma3", "<end_of_turn>", []),
-        ("mistral3", "</s>", []),
-        ("llava", "", ["template_never_ends_reply"]),
-    ],
+    ("model_type", "ending"), [("gemma3", "<end_of_turn>"), ("mistral3", "</s>"), ("llava", "</s>")]
 )
-def test_labels_cover_each_reply_and_what_ends_it(tiny, tmp_path, model_type, ending, warned):
+def test_labels_cover_each_reply_and_a_token_that_stops(tiny, tmp_path, model_type, ending):
     row = said("<image>What?", "A maze.", "Sure?<image>", "Yes", images=["0.png", "1.png"])
     cache, warnings, processor = built(tmp_path, tiny(model_type), [row])
     runs = [run.strip() for run in taught_runs(processor.tokenizer, cache[0]["labels"])]
     assert runs == [f"A maze.{ending}", f"Yes{ending}"]
-    assert [kind for kind in warnings if kind.startswith("template")] == warned
+    assert warnings == {}
+
+
+def test_the_added_stop_token_follows_the_generation_config(tiny, tmp_path):
+    model, rows = shutil.copytree(tiny("llava"), tmp_path / "model"), [said("Hi.", "Hello.")]
+    cache, _, processor = built(tmp_path, model, rows)
+    assert taught_runs(processor, cache[0]["labels"])[0].strip() == "Hello.</s>"
+    edit_json(model / "generation_config.json", lambda config: config.update(eos_token_id=[0]))
+    cache, *_ = built(tmp_path, model, rows)
+    assert taught_runs(processor, cache[0]["labels"])[0].strip() == "Hello.<unk>"
+
+
+def test_template_variables_reach_the_template_the_contract_and_the_proof(tiny, tmp_path):
+    template = "{{ mood + ('!' if loud else '.') }}" + CHATML.replace("PICTURE", QWEN_PICTURE)
+    model, variables = tiny("qwen2_vl", template=template), "mood=Calm,loud=false"
+    cache, _, processor = built(tmp_path, model, [said("a", "b")], template_variables=variables)
+    assert processor.decode(cache[0]["input_ids"]).startswith("Calm.<|im_start|>")
+    cache, *_ = built(tmp_path, model, [said("a", "b")], template_variables="mood=Glad,loud=true")
+    assert processor.decode(cache[0]["input_ids"]).startswith("Glad!<|im_start|>")
+    with pytest.raises(SettingsError, match="cannot set 'messages'"):
+        built(tmp_path, model, [said("a", "b")], template_variables="messages=none")
 
 
 def test_a_picture_token_typed_in_a_row_stays_text(tiny, tmp_path):
@@ -91,7 +109,7 @@ def test_a_templates_date_is_a_setting(tiny, tmp_path):
 
 
 @pytest.mark.parametrize("model_type", ["qwen3_vl", "qwen3_5"])
-def test_reasoning_goes_inside_a_thinking_block_and_an_empty_one_warns(tiny, tmp_path, model_type):
+def test_reasoning_goes_inside_a_thinking_block(tiny, tmp_path, model_type):
     own = said("2 + 2?", "4")
     own["messages"][1]["thinking"] = "Add them."
     rows = [own, said("2 + 2?", "4", cot="Add them."), said("What is <think>?", "A tag.")]
@@ -103,7 +121,8 @@ def test_reasoning_goes_inside_a_thinking_block_and_an_empty_one_warns(tiny, tmp
     for item in (cache[0], cache[1]):
         assert item["input_ids"].tolist() == expected
         assert taught_runs(processor, item["labels"]) == ["Add them.\n</think>\n\n4<|im_end|>"]
-    assert warnings["template_adds_thinking"] == 1
+    assert taught_runs(processor, cache[2]["labels"]) == ["</think>\n\nA tag.<|im_end|>"]
+    assert warnings == {}
 
 
 def test_a_zebra_trace_can_be_put_inside_a_thinking_block(tiny, tmp_path):

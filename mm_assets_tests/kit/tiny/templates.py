@@ -81,3 +81,11 @@ THINKING_TEMPLATE = (
     "{% else %}{{ reply }}{% endif %}{% endif %}{{ '<|im_end|>\\n' }}{% endfor %}"
     "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n<think>\\n' }}{% endif %}"
 ).replace("PICTURE", QWEN_PICTURE)
+
+
+def as_taught(template):
+    """With LLaVA's missing stop token, and OneVision's replies opened as its prompt opens them."""
+    if "m.role | upper" in template:
+        stop = "(eos_token if m.role == 'assistant' else '')"
+        return template.replace("part.text + ' '", f"part.text + {stop} + ' '")
+    return template.replace("m.role + ' ' + ", "m.role + ' ' * (m.role != 'assistant') + ")
