@@ -15,7 +15,7 @@ from mm_assets.chat.replies import Marked, Replies
 from mm_assets.chat.stops import Stops
 from mm_assets.chat.typed_tokens import TypedTokens, framing_tokens
 from mm_assets.chat.vocabulary import Vocabulary
-from mm_assets.chat.writer import STAND_IN, Chat, Writer, as_functions
+from mm_assets.chat.writer import STAND_IN, Chat, Writer
 from mm_assets.conversation import Conversation, Message, Picture
 from mm_assets.errors import ModelError, RowRejected, SettingsError
 from mm_assets.settings.fields import Settings
@@ -108,7 +108,7 @@ class ChatTemplate:
     def _writer_for(self, conversation: Conversation, typed: TypedTokens) -> Writer:
         writer = self._writer
         if tools := typed.hide(conversation.tools):
-            writer = writer.given(tools=tools if writer.takes_bare_tools else as_functions(tools))
+            writer = writer.offering(tools)
         # By both sides of a pair, which must have one prompt.
         if any(map(self._reasons, (*conversation.messages, *conversation.rejected))):
             writer = writer.given(enable_thinking=True)
@@ -179,16 +179,13 @@ def _chat(messages: Sequence[Message], typed: TypedTokens) -> Chat:
                 {"type": "text", "text": hide(p)} if isinstance(p, str) else {"type": "image"}
                 for p in message.parts
             ],
-            **(hide(_for_template(message.extra)) if message.extra else {}),
+            **(hide(_with_aliases(message.extra)) if message.extra else {}),
         }
         for message in messages
     ]
 
 
-def _for_template(extra: Mapping[str, Any]) -> dict[str, Any]:
-    fields = dict(extra)
-    if reasoning := extra.get("reasoning_content"):
-        fields["thinking"] = reasoning  # transformers offers it under both names.
-    if calls := extra.get("tool_calls"):
-        fields["tool_calls"] = as_functions(calls)
-    return fields
+def _with_aliases(extra: Mapping[str, Any]) -> dict[str, Any]:
+    """transformers offers a template the reasoning under two names."""
+    reasoning = extra.get("reasoning_content")
+    return {**extra, **({"thinking": reasoning} if reasoning else {})}

@@ -52,13 +52,18 @@ class Writer:
         self.writes_calls = self._shows(calling)
         self._choose_content("tool", tool_exchange(result=STAND_IN))
         bare = {"name": STAND_IN, "description": "?", "parameters": {"properties": {}}}
-        self.takes_bare_tools = self.given(tools=[bare])._shows([asked, answered])
-        """Whether a tool needs no `{"type": "function", "function": ...}` around it."""
+        self._takes_bare_tools = self.given(tools=[bare])._shows([asked, answered])
 
     def given(self, **variables: Any) -> Self:
         other = copy(self)
         other._variables = self._variables | variables
         return other
+
+    def offering(self, tools: Sequence[Turn]) -> Self:
+        """Some templates find a tool only inside the wrapper that OpenAI gives it."""
+        if not self._takes_bare_tools:
+            tools = [{"type": "function", "function": t} if "name" in t else t for t in tools]
+        return self.given(tools=tools)
 
     def write(self, chat: Chat, *, prompt: bool = False) -> str:
         """Raises `RowRejected`."""
@@ -93,17 +98,6 @@ class Writer:
         if self._arguments_as_text and "tool_calls" in message:
             message = message | {"tool_calls": list(map(_with_text, message["tool_calls"]))}
         return message
-
-
-def as_functions(entries: Sequence[Turn]) -> list[Turn]:
-    """Tools or calls, each in the wrapper that OpenAI and transformers give them."""
-
-    def wrapped(entry: Turn) -> Turn:
-        outer = {name: entry[name] for name in ("id", "type") if name in entry}
-        inner = {name: value for name, value in entry.items() if name not in outer}
-        return {"type": "function", **outer, "function": inner}
-
-    return [wrapped(one) if "name" in one and not one.get("function") else one for one in entries]
 
 
 def _with_text(call: Turn) -> Turn:

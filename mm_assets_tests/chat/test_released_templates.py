@@ -133,8 +133,7 @@ def test_a_call_is_taught_and_its_result_is_not_or_the_row_is_rejected(released)
         released.name != "diffusion_gemma"
     ):  # Its twin leaves out a header that the model must write.
         require_twins_runs(released, runs, chat, TOOLS)
-    bare = [ASKED, reply(tool_calls=[{"id": "call00001", **CALL}]), RESULT, MAZE]
-    text, same, _ = released.ours(bare, [ZOOM])
+    text, same, _ = released.ours(chat, [ZOOM])
     assert (same, "Enlarges." in text) == (runs, True)
 
 

@@ -31,7 +31,7 @@ def fit(family, renderer, settings, row):
     for cap in family.geometry.caps:
         sizings = [family.geometry.sizing(*image, cap) for image in images]
         rendered = render(family, turns, sizings, renderer)
-        if len(rendered.input_ids) <= settings.max_sequence_length:
+        if len(rendered.input_ids) <= family.settings.max_sequence_length:
             return cap, sizings, rendered
     raise RowRejected("context_overflow", "")
 
