@@ -1,12 +1,15 @@
 """A record together with the layout that reads it and the files that it names."""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from mm_assets.conversation import Conversation, Picture
 from mm_assets.errors import RowRejected
+from mm_assets.io.digests import digest_bytes
 from mm_assets.sources.containers.base import Record
 from mm_assets.sources.layouts.base import Layout
+from mm_assets.sources.layouts.cells import held_pictures
 
 ReadFile = Callable[[str], bytes]
 
@@ -62,3 +65,17 @@ class Row:
             return next(map(self.picture_bytes, named), None)
         except RowRejected:
             return None
+
+    def recorded_bytes(self, key: str, sha256: str) -> bytes | None:
+        """Of a released sample's picture. None if the row no longer has it.
+
+        The version that released the row may have numbered its pictures otherwise, or accepted
+        what this one rejects, so the digest outranks the key.
+        """
+        if (data := self.image_bytes(key)) and digest_bytes(data) == sha256:
+            return data
+        for content in held_pictures([*self.record.fields.values(), self.record.members]):
+            with suppress(RowRejected):
+                if digest_bytes(data := self.picture_bytes(Picture(key, content))) == sha256:
+                    return data
+        return None

@@ -86,7 +86,7 @@ def test_a_release_made_by_older_code_is_out_of_date_for_that_reason(project, mo
 def test_plan_says_which_field_serves_as_what(tmp_path):
     row = {"question": "q", "A": "x", "B": "y", "answer": 0, "image_path": "0.png", "id": 1}
     chats = Chats(tmp_path).write("a.jsonl", [row | {"bbox": [1, 2], "hint": "h", "why": "w"}])
-    settings = {"ignore_fields": ["hint"], "reply_template": "{{ why }}"}
+    settings = {"ignore_fields": "hint", "reply_template": "{{ why }}"}
     assert plan(chats, "--json", **settings)["files"][0]["fields"] == {
         "question": "prompt",
         "A": "options",

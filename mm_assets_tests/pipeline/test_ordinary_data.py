@@ -11,6 +11,7 @@ from mm_assets.io.local import LocalFolder
 from mm_assets.lineage.audit import audit
 from mm_assets.lineage.diff import diff
 from mm_assets.lineage.trace import trace
+from mm_assets.sources.layouts import chat
 from mm_assets_tests.kit.chats import Chats, said, warnings_of
 from mm_assets_tests.kit.corpus import make_row, png
 
@@ -210,3 +211,33 @@ def test_the_deep_audit_passes_a_row_with_a_picture_that_nothing_refers_to(proje
     project.write("Spare/0.parquet", [make_row(50, question="No reference.")])
     assert warnings_of(project.build()) == {"unreferenced_picture": 1}
     assert audit(str(project.store), deep=True).faults == ()
+
+
+def test_a_release_keeps_the_pictures_of_rows_that_a_later_version_rejects(chats, monkeypatch):
+    chats.write("in/a.json", [said("q", "a", images=["1.png", "2.png"], hint="Unread.")])
+    with monkeypatch.context() as earlier:
+        earlier.setattr(chat, "require_all_read", lambda *_: None)
+        chats.build()
+    shutil.rmtree(chats.store / "scratch/memo")
+    cache = open_cache(chats.store)
+    assert [image.size for image in cache.images(cache[0])] == [(60, 100), (64, 64)]
+    assert audit(str(chats.store)).source == "unchanged"
+
+
+def test_each_dataset_and_evaluation_set_has_its_own_templates(chats, tmp_path):
+    tables = {name: tmp_path / f"{name}.csv" for name in ("sums", "bench")}
+    tables["sums"].write_text("x,y,total\n1,2,3\n2,2,4\n")
+    tables["bench"].write_text("left,right\n2,2\n")
+    sums = {"source": str(tables["sums"]), "prompt_template": "{{ x }} + {{ y }}?"}
+    bench = {"source": str(tables["bench"]), "prompt_template": "{{ left }} + {{ right }}?"}
+    chats.write("a.json", [said("q", "a")])
+
+    def replies(template):
+        datasets = {"sums": sums | {"reply_template": template}}
+        cache = chats.cache(
+            datasets=datasets, eval_sets=[bench], test_fraction=0, validation_fraction=0
+        )
+        return [item["messages"][1]["content"][0]["text"] for item in cache]
+
+    assert replies("{{ total }}") == ["a", "3"]
+    assert replies("It is {{ total }}.") == ["a", "It is 3."]

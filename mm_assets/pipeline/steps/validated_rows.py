@@ -1,12 +1,17 @@
 """Sorts a partition's rows into conversations, with their ids and pictures' facts, and rejects."""
 
+from collections.abc import Mapping
+from dataclasses import replace
+
 from mm_assets.bursts import in_bursts
-from mm_assets.pipeline.choosing.excluded import exclusion_of, purged_row
+from mm_assets.pipeline.choosing.signs import SignReader, text_of
 from mm_assets.pipeline.executors.worker import Worker
 from mm_assets.pipeline.inputs import Chain, Inputs
 from mm_assets.pipeline.row_counts import RowCounts
 from mm_assets.pipeline.steps.stage import CpuStage, Product
-from mm_assets.sources.validation import VALIDATION_SETTINGS, Reject, validate_rows
+from mm_assets.sources.validation import VALIDATION_SETTINGS, ValidRow
+from mm_assets.store.excluded import REJECT_SIGNS, exclusion_of, purged_row
+from mm_assets.store.exclusions import Exclusion
 from mm_assets.store.formats.tables import REJECTS, ROWS, TableWriter
 from mm_assets.store.receipts import Work
 
@@ -25,18 +30,23 @@ def variant(inputs: Inputs, work: Work) -> Work:
 
 def validate(worker: Worker, chain: Chain) -> Product:
     inputs = worker.inputs
-    gone = inputs.exclusions.by_digest(purged=True)
+    gone, names = inputs.exclusions.by_sign(purged=True), inputs.exclusions.purged()
     with (
         TableWriter(inputs.store, NAME, ROWS) as rows,
         TableWriter(inputs.store, NAME, REJECTS) as rejects,
         TableWriter(inputs.store, NAME, REJECTS) as purged,
+        TableWriter(inputs.store, NAME, REJECT_SIGNS) as signs,
     ):
         counts = RowCounts(rejects)
-        read = chain.rows(inputs.source)
-        for row in in_bursts(validate_rows(read, chain.facts, inputs.settings, worker.threads)):
-            if isinstance(row, Reject):
-                counts.reject(row)
-            elif found := gone and exclusion_of(row.stored(), gone):
+        for row in in_bursts(SignReader(inputs, chain).validated(worker.threads)):
+            if not isinstance(row, ValidRow):
+                reject, own = row[0], row[1].stored(row[0].row)
+                if found := next(filter(None, map(gone.get, own["signs"])), None):
+                    purged.add(purged_row(vars(reject), chain.shard.path, found))
+                else:
+                    counts.reject(replace(reject, detail=names.without_names(reject.detail)))
+                    signs.add(own)
+            elif gone and (found := _exclusion(row, gone)):
                 purged.add(purged_row(row.ids, chain.shard.path, found))
             else:
                 rows.add(row.stored())
@@ -44,9 +54,15 @@ def validate(worker: Worker, chain: Chain) -> Product:
             worker.advance(1)
         assert rows.rows + rejects.rows + purged.rows == chain.facts.rows, chain.key
         outputs = {"rows": rows.keep(), "row_rejects": rejects.keep()}
-        return Product(
-            outputs | ({"purged": purged.keep()} if purged.rows else {}), counts.summary()
-        )
+        optional = {"purged": purged, "reject_signs": signs}
+        outputs |= {name: table.keep() for name, table in optional.items() if table.rows}
+        return Product(outputs, counts.summary())
+
+
+def _exclusion(row: ValidRow, gone: Mapping[str, Exclusion]) -> Exclusion | None:
+    """A purged row whose picture's field has been emptied would pass for one of text alone."""
+    bare = None if row.conversation.images else gone.get(text_of(row.conversation))
+    return bare or exclusion_of(row.stored(), gone)
 
 
 STAGE = CpuStage(

@@ -100,17 +100,21 @@ def one_answer(value: Any, *, may_be_spelled: bool, of_options: bool) -> Any:
     Text that reads as a list is one if `may_be_spelled`, and always in a format without lists.
     """
     spelled = may_be_spelled or isinstance(value, Cell)
-    listed = transposed(nested(value) if spelled else value)
+    listed = nested(value) if spelled else value
+    if isinstance(listed, dict) and listed.keys() & {"answer", "text"}:
+        listed = transposed(listed)
     if not isinstance(listed, list):
         if isinstance(value, Cell) and _BRACKETED.fullmatch(value):
             raise RowRejected("invalid_text", f"the answer looks like a list; {_WAY_OUT}")
         return value
     if any(isinstance(one, dict) and one.keys() & {"type", "role", "from"} for one in listed):
-        return listed
+        return value
     return _commonest([_answer_in(one) for one in listed], of_options)
 
 
 def _commonest(answers: Sequence[Any], of_options: bool) -> Any:
+    if any(isinstance(one, list | dict) for one in answers):
+        raise RowRejected("invalid_text", f"the answer is a list of lists or objects; {_WAY_OUT}")
     texts = [as_text(one, "an answer").strip() for one in answers]
     if not (counts := Counter(filter(None, texts))):
         return None

@@ -14,6 +14,8 @@ from mm_assets.conversation import Conversation, Picture, PictureContent, compac
 from mm_assets.errors import RowRejected
 from mm_assets.settings import Settings
 from mm_assets.sources.containers.base import Number, Record, type_name
+from mm_assets.sources.layouts.cells import held_pictures
+from mm_assets.sources.pictures.values import content_in
 from mm_assets.wording import printable
 
 Field = tuple[str, ...]
@@ -82,8 +84,11 @@ class Layout(ABC):
     def picture_contents(self, record: Record) -> Iterator[PictureContent | None]:
         try:
             yield from (picture.content for picture in self.read(record).images)
-        except RowRejected:
-            return
+        except RowRejected as rejected:
+            # So that `ignore_fields` changes neither a shard's picture root nor its digest.
+            names = self.picture_fields(record.names) if rejected.reason == "unread_field" else ()
+            held = held_pictures(record.fields[name] for name in names)
+            yield from (content_in(record.members, content) for content in held)
 
     def group_ids(self, record: Record, config: str, checked: Conversation) -> tuple[str, str]:
         return checked.prompt_ids

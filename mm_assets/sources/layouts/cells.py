@@ -2,13 +2,15 @@
 
 import ast
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
+from mm_assets.conversation import PictureContent
 from mm_assets.errors import RowRejected
 from mm_assets.sources.containers.base import Number
 from mm_assets.sources.containers.json_text import parse_json
+from mm_assets.sources.pictures.values import is_picture_data, is_picture_name, picture_content
 
 _QUOTED = r"""'(?:[^'\\\n]|\\.)*+'|"(?:[^"\\\n]|\\.)*+\""""
 _PRINTED_LIST = re.compile(rf"\s*\[\s*(?:(?:{_QUOTED})[\s,]*+)++\]\s*")
@@ -54,15 +56,15 @@ def transposed(value: Any) -> Any:
 
 
 def leaves(value: Any) -> Iterator[Any]:
-    """The values within it that are neither null nor blank, however deep and in any order."""
+    """The values within it that are neither null nor blank, however deep, in order."""
     waiting = [value]
     while waiting:
         one = waiting.pop()
         if isinstance(one, dict):
             # Beside its bytes, a picture's path says only where it once lay.
-            waiting.extend([one["bytes"]] if one.get("bytes") else one.values())
+            waiting.extend([one["bytes"]] if one.get("bytes") else reversed(one.values()))
         elif isinstance(one, list | tuple):
-            waiting.extend(one)
+            waiting.extend(reversed(one))
         elif one is not None and (not isinstance(one, str | bytes) or one.strip()):
             yield as_number(one)
 
@@ -75,6 +77,17 @@ def as_number(value: Any) -> Any:
 def has_value(value: Any) -> bool:
     """Zero and false are values."""
     return any(True for _ in leaves(nested(value)))
+
+
+def held_pictures(values: Iterable[Any]) -> Iterator[PictureContent]:
+    """Whatever looks like a picture, in the fields of a row that its layout cannot read."""
+    for value in values:
+        with suppress(RowRejected):
+            for content in map(picture_content, leaves(nested(value))):
+                if (isinstance(content, bytes) and is_picture_data(content)) or (
+                    isinstance(content, str) and is_picture_name(content)
+                ):
+                    yield content
 
 
 def truth(value: Any) -> bool | None:

@@ -58,7 +58,7 @@ class ChatLayout(Layout):
         self.templates = _templates(settings)
         """By the role whose last turn each writes."""
         self.other_pictures = lru_cache(256)(self._other_pictures)
-        self._unread = lru_cache(256)(self._not_read)
+        self._unread = lru_cache(256)(self._checked)
 
     def roles(self, names: tuple[str, ...]) -> dict[str, str]:
         roles = self.own_roles(names)
@@ -69,7 +69,7 @@ class ChatLayout(Layout):
         return {name: roles[name] for name in names if name in roles}
 
     def uses(self, names: tuple[str, ...]) -> dict[str, str]:
-        suspected = {name: suspicion(name) for name in self._unread(names)}
+        suspected = {name: suspicion(name) for name in self._not_read(names)}
         unread = {
             name: f"not read, and named like {what}" for name, what in suspected.items() if what
         }
@@ -99,13 +99,18 @@ class ChatLayout(Layout):
         own = not self.templates or Layout.fits(self, record.names)
         return self.shown(record) if own else record.fields
 
-    def pictures(self, record: Record) -> Pictures:
-        """Embedded bytes outrank paths. A `file_name` counts only if it names a picture."""
+    def pictures(self, record: Record, turns: Sequence[Turn] = ()) -> Pictures:
+        """Embedded bytes outrank paths. A `file_name` counts only if it names a picture.
+
+        Where the turns hold their own pictures, a path or an address says where those came from.
+        """
         listed = as_list(self.get(record, EMBEDDED) or self.get(record, IMAGES))
         others = {name: record.fields[name] for name in self.other_pictures(record.names)}
         files = as_list(self.get(record, FILE_NAME))
         if by_number(others):
             listed = [others]
+        elif not listed and any(getattr(p, "value", None) for one in turns for p in one.parts):
+            return {}
         elif others:
             listed = as_list(self.agreed(record, list(others), IMAGES[0]))
         if not listed and all(isinstance(name, str) and is_picture_name(name) for name in files):
@@ -133,8 +138,8 @@ class ChatLayout(Layout):
         if first.role != "system" or not any(str(part).strip() for part in first.parts):
             system = self.get(record, SYSTEM)
             turns = turns if system is None else [self.reader.turn("system", system), *turns]
-        placeholder = self.settings.image_placeholder
-        turns = place(turns, self.pictures(record), placeholder, self.ignored, by_round=by_round)
+        pictures, placeholder = self.pictures(record, turns), self.settings.image_placeholder
+        turns = place(turns, pictures, placeholder, self.ignored, by_round)
         values = [p.value for one in turns for p in one.parts if isinstance(p, PicturePart)]
         messages, other = list(_messages(turns)), list(_messages(rejected))
         taught = [number for number, message in enumerate(messages) if message.taught]
@@ -218,12 +223,19 @@ class ChatLayout(Layout):
         return [name for name in super()._unused(names) if name not in self.other_pictures(names)]
 
     def _not_read(self, names: tuple[str, ...]) -> list[str]:
-        # Whether a file's name is read depends on the row, so it is checked against the pictures.
-        read = {name for name in self.roles(names) if plain_name(name) not in FILE_NAME}
+        read = set(self.roles(names))
         # Where `columns` has chosen among a field's names, the others are meant to be left.
         settled = {key for field in self.fields if self.chosen.keys() & field for key in field}
         left = (name for name in names if name not in read and plain_name(name) not in settled)
         return [name for name in left if not self.ignored(name)]
+
+    def _checked(self, names: tuple[str, ...]) -> list[str]:
+        """Whether a path beside the turns is read depends on the row, so it is checked too."""
+        others = self.other_pictures(names)
+        paths = self.find(names, FILE_NAME) + (
+            [] if by_number(dict.fromkeys(others, 1)) else others
+        )
+        return list(dict.fromkeys([*self._not_read(names), *paths]))
 
 
 def _templates(settings: Settings) -> dict[str, "FieldTemplate"]:

@@ -17,7 +17,10 @@ NUMBERED = re.compile(r"<\|?(?i:image|img)[ _-]?(\d{1,4})\|?>")
 # Of Janus, InternLM-XComposer, XTuner and Data-Juicer.
 _PUBLISHED = (PLACEHOLDER, "<image_placeholder>", "<ImageHere>", "<IMG_CONTEXT>", "<__dj__image>")
 _INLINE = re.compile(r"<img>([^<>\n]+)</img>")
-_OTHER_MEDIA = re.compile(r"<(video|audio)>[^<>\s]+\.\w+[^<>\s]*</\1>|\A<(?:video|audio)>(?!.*</)")
+_OTHER_MEDIA = re.compile(
+    r"<(video|audio)>(?:[^<>\s]++|[^<>\n]{1,1024}\.\w{3,4})</\1>"
+    r"|\A<(?:video|audio)>(?!.*</)|<(?:video|audio)>\Z"
+)
 _TAG = re.compile(r"<[^\s<>/]{1,40}>|\[(?i:image|img)\]")
 _OF_A_PICTURE = re.compile(r"image|img|pic\b|picture|photo|\bfig|vision|visual|media|frame", re.I)
 _SPECIAL_TOKEN = re.compile(r"start|end|token|pad|gen\b|global|\|")
@@ -32,7 +35,6 @@ def place(
     listed: Pictures,
     named: str,
     ignored: Callable[[str], bool],
-    *,
     by_round: bool = False,
 ) -> list[Turn]:
     """The turns, with a value in every picture part, and no marker left in their texts.
@@ -47,7 +49,10 @@ def place(
     whole = "\0".join(text for turn in turns for text in turn.texts)
     placeholder = _placeholder_of(whole, named, len(pictures))
     following = map(PicturePart, pictures.values())
-    numbered = NUMBERED.search(whole.replace(placeholder, "\0"))
+    # With no picture to explain it, such a tag in a reply is text.
+    searched = (turn for turn in turns if pictures or turn.role != "assistant")
+    texts = (text.replace(placeholder, " ") for turn in searched for text in turn.texts)
+    numbered = next(filter(None, map(NUMBERED.search, texts)), None)
     if count := whole.count(placeholder):
         places = counted(count, f"{placeholder} placeholder")
         if numbered or count != len(pictures):
@@ -149,11 +154,12 @@ def _at_numbers(turns: Sequence[Turn], pictures: Pictures) -> list[Turn]:
     seen: set[int] = set()
     for turn in turns:
         for marker in (one for text in turn.texts for one in NUMBERED.finditer(text)):
-            if turn.role == "assistant" and int(marker[1]) in seen:
+            # A reply that only speaks of a picture has such a marker too.
+            if turn.role == "assistant" and (int(marker[1]) in seen or not seen):
                 raise RowRejected(
                     "placeholder_mismatch",
-                    f"a reply has {marker[0]}, which would teach the model to show that picture "
-                    "again; name the picture in words",
+                    f"a reply has {marker[0]}, which would teach the model to show that "
+                    "picture; name the picture in words",
                 )
             seen.add(int(marker[1]))
     numbers = sorted(seen)

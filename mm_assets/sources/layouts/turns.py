@@ -33,8 +33,8 @@ _FOR_THE_TEMPLATE = ("tool_call_id", "name")
 _REASONING = ("reasoning_content", "thinking", "reasoning")
 _HARMLESS = frozenset(
     (
-        *("id", "uuid", "index", "turn", "turn_id", "type", "source", "model", "status"),
-        *("timestamp", "created_at", "lang", "language", "cache_control", "annotations"),
+        *("id", "uuid", "index", "turn", "turn_id", "type", "source", "model"),
+        *("timestamp", "created_at", "lang", "language", "cache_control"),
         *("detail", "image_wh", "width", "height", "format", "mime_type", "media_type"),
     )
 )
@@ -76,6 +76,7 @@ class TurnReader:
         self._role_keys = tuple(filter(None, (tags.get("role_tag"), "role", "from")))
         self._content_keys = tuple(filter(None, (tags.get("content_tag"), "content", "value")))
         self._plain_keys = {*self._role_keys, *self._content_keys}
+        self._keys = {*self._plain_keys, *_MESSAGE_KEYS, "images", "image"}
 
     def turn(self, role: str, content: Any) -> Turn:
         if content is None and role == "user":
@@ -91,7 +92,8 @@ class TurnReader:
     def turns(self, value: Any, role: str) -> list[Turn]:
         """Of a field that holds messages, one message, or the content of a turn by `role`."""
         if isinstance(value, Cell):
-            if self.are_messages(spelled := nested(value), with_content=True):
+            spelled = nested(value)
+            if self.are_messages(spelled, with_content=True) or _are_parts(spelled):
                 value = spelled
             elif _PRINTED_MESSAGES.match(value):
                 raise RowRejected("invalid_message", "a cell holds messages, but not as JSON")
@@ -146,14 +148,7 @@ class TurnReader:
                 continue
             if key.startswith(("video", "audio")):
                 raise unsupported(f"{what} has {key[:100]!r}")
-            way_out = (
-                "size all pictures with the setting max_pixels, and list the key in ignore_fields"
-                if _SIZE_KEY.fullmatch(key)
-                else "if it does not change the row's meaning, list it in ignore_fields"
-            )
-            raise RowRejected(
-                "unread_field", f"{what} has the key {key[:100]!r}, which is not read; {way_out}"
-            )
+            raise _unread(what, key)
 
     def _message(self, role: str, message: dict[str, Any]) -> Turn:
         content = self._one_of(message, self._content_keys)
@@ -165,8 +160,9 @@ class TurnReader:
             made = self.turn(role, content)
         if message.keys() <= self._plain_keys:
             return made
-        known = {*self._plain_keys, *_MESSAGE_KEYS, "images", "image"}
-        self.require_known(message, known, "a message")
+        self.require_known(message, self._keys, "a message")
+        if message.get("type") not in (None, "", "message", "text") and not self._ignored("type"):
+            raise _unread("a message", "type")
         made.taught = made.taught and self._is_switched_on(message)
         made.extra |= {key: as_json(message[key]) for key in _FOR_THE_TEMPLATE if message.get(key)}
         if reasoning := self._one_of(message, _REASONING):
@@ -227,6 +223,23 @@ class TurnReader:
 
 def unsupported(what: str) -> RowRejected:
     return RowRejected("unsupported_media", f"{what}; only pictures are read")
+
+
+def _unread(what: str, key: str) -> RowRejected:
+    way_out = (
+        "size all pictures with the setting max_pixels, and list the key in ignore_fields"
+        if _SIZE_KEY.fullmatch(key)
+        else "if it does not change the row's meaning, list it in ignore_fields"
+    )
+    return RowRejected(
+        "unread_field", f"{what} has the key {key[:100]!r}, which is not read; {way_out}"
+    )
+
+
+def _are_parts(value: Any) -> bool:
+    listed = value if isinstance(value, list) else []
+    kinds = [part.get("type") if isinstance(part, dict) else None for part in listed]
+    return bool(kinds) and all(kind in ("text", "image", "image_url") for kind in kinds)
 
 
 def _apart(part: Any) -> Iterator[Any]:

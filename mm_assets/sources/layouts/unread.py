@@ -152,10 +152,16 @@ def _is_plain(value: Any) -> bool:
     return short or isinstance(value, bool | Number)
 
 
+def _is_prose(text: str) -> bool:
+    """A sentence may end in a file's name."""
+    return text.count(" ") > 3 and not re.search(r"[/\\]", text)
+
+
 def _require_no_media(shown: _Shown, name: str, plain: str, held: Sequence[Any]) -> None:
     # Beside a picture, such a field says where that picture came from.
     origin = bool(shown.pictures) and _PROVENANCE.fullmatch(plain) is not None
     texts = [one for one in held if isinstance(one, str) and not isinstance(one, Number)]
+    files = [name_in_address(text) for text in texts if not _is_prose(text)]
     # A number names a picture only as its id; `num_images` and `has_video` name none.
     names_one = not _FLAG.fullmatch(plain) and (
         any(isinstance(one, bytes) for one in held)
@@ -163,7 +169,7 @@ def _require_no_media(shown: _Shown, name: str, plain: str, held: Sequence[Any])
         or plain.endswith(("id", "ids"))
     )
     is_media = names_one and _MEDIA_NAME.fullmatch(plain)
-    if not origin and (is_media or any(is_media_name(name_in_address(t)) for t in texts)):
+    if not origin and (is_media or any(map(is_media_name, files))):
         raise unsupported(f"it has {name[:100]!r} (ignore_fields lets a field pass)")
     is_named = names_one and _PICTURE_NAME.fullmatch(plain) is not None
     further = _FURTHER_PICTURE.fullmatch(plain) is not None
@@ -178,6 +184,7 @@ def _require_no_media(shown: _Shown, name: str, plain: str, held: Sequence[Any])
             another = another and further
         else:
             another = isinstance(content, str) and is_picture_name(content) and not origin
+            another = another and not _is_prose(one)
             known = (used for used in shown.pictures if isinstance(used, str) or not further)
             another = another and not any(is_same_file(content, used) for used in known)
         if another or (is_named and not shown.pictures):

@@ -106,6 +106,7 @@ def test_a_numbered_marker_takes_the_picture_of_its_number(read, fields, markers
         said("<image1><image2>", "a", image_1="1.png", image_2=None, image_3="3.png"),
         said("<image><image>Is <image 2> red?", "a", images=TWO),
         said("<image1><image2>", "<image2> is red.", images=TWO),
+        said("q", "<image1> is red.", image="1.png"),
         said("<ImageHere>", "a", images=TWO),
         said("Look: <photo>.", "a", image="1.png"),
         said("<img>\nq", "a", image="1.png"),
@@ -139,3 +140,10 @@ def test_with_a_history_each_round_gets_its_picture(read):
     each, one = read(row | {"images": TWO}, row | {"images": TWO[:1]})
     assert placed(each) == [[1, "p"], ["a"], [2, "q"], ["b"]]
     assert placed(one) == [[1, "p"], ["a"], ["q"], ["b"]]
+
+
+def test_a_path_beside_parts_that_hold_their_pictures_is_checked_and_not_placed(read):
+    parts = [BARE | {"image": name} for name in TWO]
+    rows = [said(parts, "a", image_url="https://example.invalid/1"), said(parts, "a", img="3.png")]
+    kept, other = read(*rows)
+    assert (placed(kept), other.reason) == ([[1, 2], ["a"]], "unread_field")
