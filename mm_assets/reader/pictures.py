@@ -9,7 +9,6 @@ from PIL import Image
 from mm_assets.encoders.interface import Step
 from mm_assets.encoders.pixels.recipes import apply_steps
 from mm_assets.errors import ShardError
-from mm_assets.io.digests import digest_bytes
 from mm_assets.sources.facts import OverlayFacts, PartitionFacts
 from mm_assets.sources.mix import Mix
 from mm_assets.sources.pictures.decoding import decode_image
@@ -63,8 +62,8 @@ class SourcePictures:
 def recorded_picture(row: Row, preprocessing: Mapping[str, Any], index: int) -> Image.Image | None:
     """What goes to the image processor, or None if the row no longer has the recorded bytes."""
     image = preprocessing["images"][index]
-    data = row.image_bytes(image["key"])
-    if data is None or digest_bytes(data) != image["sha256"]:
+    data = row.recorded_bytes(image["key"], image["sha256"])
+    if data is None:
         return None
     decoded = decode_image(data, preprocessing["decode"])
     return apply_steps(decoded, [Step(*step) for step in image["steps"]])
