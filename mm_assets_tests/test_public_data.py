@@ -116,15 +116,12 @@ def test_a_reported_input_gives_its_result(build, tokenizer, folder, taught, rej
 
 
 @pytest.mark.slow
-def test_grounding_tokens_warn_and_can_be_allowed(build, conformance):
+def test_grounding_tokens_are_single_ids(build, conformance):
     names = [f"<|{kind}_{edge}|>" for kind in ("object_ref", "box") for edge in ("start", "end")]
     added = json.loads((conformance / "model/added_tokens.json").read_text())
-    for allowed in ([], names):
-        cache, result = build(
-            "reported/grounding-tokens", conformance / "model", allowed_special_tokens=allowed
-        )
-        assert [name for name in names if added[name] in cache[0]["labels"]] == allowed
-        assert warnings_of(result) == ({} if allowed else {"special_token_as_text": 1})
+    cache, result = build("reported/grounding-tokens", conformance / "model")
+    assert [name for name in names if added[name] in cache[0]["labels"]] == names
+    assert warnings_of(result) == {}
 
 
 @pytest.mark.slow

@@ -10,7 +10,7 @@ from mm_assets.errors import RowRejected
 from mm_assets.settings import Settings
 from mm_assets.sources.containers.base import Record
 from mm_assets.sources.layouts.base import plain_name
-from mm_assets.sources.layouts.cells import as_list, objects
+from mm_assets.sources.layouts.cells import as_list, held_pictures, objects
 from mm_assets.sources.layouts.chat import EMBEDDED, FILE_NAME, IMAGES, by_number
 from mm_assets.sources.layouts.messages import MESSAGES
 from mm_assets.sources.layouts.pairs import TEXTS
@@ -20,7 +20,9 @@ from mm_assets.sources.layouts.turns import PicturePart, Turn, TurnReader
 from mm_assets.sources.pictures.values import content_in, is_picture_data
 
 _ASKED = (MESSAGES, PROMPT, ("instruction", "problem"), ("chosen",), ("text",))
-_PICTURE_FIELD = re.compile(r"(.*[_ ])?(image|img|picture|photo)s?(_?\d+|_path|_file|_url)?")
+_PICTURE_FIELD = re.compile(
+    r"(?!(has|is|n|num)_)(.*[_ ])?(image|img|picture|photo)s?(_?\d+|_path|_file|_url)?"
+)
 
 
 class Questions(Prompt):
@@ -55,8 +57,11 @@ class Questions(Prompt):
         others = (v for n, cell in record.fields.items() if n not in named for v in as_list(cell))
         held = (content_in(record.members, v) for v in others if isinstance(v, bytes | dict))
         contents += [one for one in held if isinstance(one, bytes) and is_picture_data(one)]
-        # Benchmarks often keep a picture's former path beside its bytes.
-        contents = [one for one in contents if isinstance(one, bytes)] or contents
+        # Benchmarks often keep a picture's former path or address beside it.
+        embedded = [one for one in contents if isinstance(one, bytes)]
+        paths = [one for one in contents if isinstance(one, str)]
+        unnamed = (value for name, value in record.fields.items() if not self.ignored(name))
+        contents = [*(embedded or paths or contents or held_pictures(unnamed))]
         asked = tuple(Message("user", tuple(one.texts)) for one in said if one.role == "user")
         if not (contents or any(text.strip() for one in asked for text in one.texts)):
             raise RowRejected("empty_text", "it has neither a question nor a picture")

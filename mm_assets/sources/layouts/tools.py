@@ -9,7 +9,7 @@ from mm_assets.sources.layouts.cells import nested, objects
 
 def tools_of(value: Any) -> list[Any]:
     tools = nested(value)
-    return [as_json(_wrapped(_unpadded(t))) for t in objects(tools, "tools")] if tools else []
+    return as_json(_unpadded(objects(tools, "tools"))) if tools else []
 
 
 def calls_of(value: Any) -> list[Any]:

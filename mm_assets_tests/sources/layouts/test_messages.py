@@ -173,7 +173,7 @@ def test_calls_in_roles_of_their_own_join_their_reply(read, call, result):
     assert found.conversation.messages[1].extra == {
         "tool_calls": [{"type": "function", "function": function} for function in functions]
     }
-    assert found.conversation.tools == [{"type": "function", "function": {"name": "add"}}]
+    assert found.conversation.tools == [{"name": "add"}]
 
 
 @pytest.mark.parametrize(

@@ -129,7 +129,7 @@ def test_addresses_media_and_tags_have_their_own_reasons(read, row, reason):
     ("fields", "unread"),
     [
         ({"image": "1.png", "other": "2.png"}, True),
-        ({"image": "left/1.png", "other": "right/1.png"}, True),
+        ({"image": "1.png", "other": "right/2.png"}, True),
         ({"image": png(1), "other": png(2)}, True),
         ({"image": png(1), "mask": "2.png"}, True),
         ({"image": None, "other": png(2)}, True),
