@@ -85,10 +85,6 @@ def doubtful_split_names(shards: Collection[str]) -> dict[str, str]:
     return {shard: shard.split("/")[n] for shard, n in levels.items() if not has_twin(shard)}
 
 
-def has_split_word_inside(shard: str) -> bool:
-    return False
-
-
 class _Claim(NamedTuple):
     level: int
     """Of the name in the path."""

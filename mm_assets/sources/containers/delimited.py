@@ -2,8 +2,9 @@
 
 import csv
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import chain
+from typing import Any
 
 from mm_assets.errors import RowRejected
 from mm_assets.sources.containers.base import (
@@ -22,7 +23,11 @@ from mm_assets.sources.containers.base import (
     require_within_limits,
     too_long,
 )
-from mm_assets.sources.containers.json_text import require_small_json, unambiguous_fields
+from mm_assets.sources.containers.json_text import (
+    TELLING_START,
+    require_small_json,
+    unambiguous_fields,
+)
 
 _DELIMITERS = ",\t;|"
 _NULLS = ("", "NaN", "nan")
@@ -70,20 +75,15 @@ class _Table:
         place = f"line {at}"
         if line is None:
             return too_long(number, place, mark), 1
-        # A reader for each row, since one keeps a buffer of four bytes for each character.
-        reader = csv.reader(
-            chain([line], more),  # type: ignore[arg-type]  # None is a csv.Error.
-            delimiter=self._delimiter,
-            skipinitialspace=self._spaced,
-            strict=True,
-        )
         try:
-            if len(line) > MOST_VALUES:
-                unquoted = line.split('"', 4 * MOST_VALUES)[: 4 * MOST_VALUES : 2]
-                require_within_limits(values=1 + "".join(unquoted).count(self._delimiter))
-            cells = next(reader)
+            # A reader takes four bytes for each character, and a line's start may tell enough.
+            if len(line) > MOST_VALUES and line.count('"') % 2 == 0:
+                _require_small(next(self._reader([line[:TELLING_START]], strict=False)))
         except RowRejected as fault:
             return rejected(number, place, fault, mark), 1
+        reader = self._reader(chain([line], more), strict=True)
+        try:
+            cells = next(reader)
         except csv.Error as error:
             if reader.line_num > 1:
                 # The lines that it swallowed may be rows, which must not vanish.
@@ -91,9 +91,16 @@ class _Table:
                     f"has a quote in {place} that is not closed ({error}). Close or double it."
                 ) from error
             return broken(number, place, f"is not CSV: {error}", mark), 1
-        if not any(map(str.strip, cells)):
-            return None, reader.line_num
-        return self._record(number, place, cells, reader.line_num, mark), reader.line_num
+        taken = reader.line_num
+        del reader
+        blank = not any(map(str.strip, cells))
+        return None if blank else self._record(number, place, cells, taken, mark), taken
+
+    def _reader(self, lines: Iterable[Any], *, strict: bool) -> Any:
+        """A line that is None, for being too long, is a `csv.Error`."""
+        return csv.reader(
+            lines, delimiter=self._delimiter, skipinitialspace=self._spaced, strict=strict
+        )
 
     def _record(
         self, number: int, place: str, cells: list[str], lines: int, mark: Mark | None
@@ -103,9 +110,9 @@ class _Table:
             cause = f"has {len(cells)} cells, and the header has {width}"
             return broken(number, place, cause, mark)
         try:
-            require_small_json(",".join(filter(_may_be_large_json, cells)))
+            _require_small(cells)
         except RowRejected as fault:
-            return rejected(number, place, fault, mark, dict.fromkeys(filter(None, self._names)))
+            return rejected(number, place, fault, mark)
         values = (None if cell in _NULLS else Cell(cell) for cell in cells + [""] * width)
         pairs = [pair for pair in zip(self._names, values, strict=False) if pair[0]]
         try:
@@ -134,8 +141,10 @@ class _Table:
         )
 
 
-def _may_be_large_json(cell: str) -> bool:
-    return len(cell) > DEEPEST and _JSON_START.match(cell) is not None
+def _require_small(cells: list[str]) -> None:
+    require_within_limits(values=len(cells))
+    if spelled := [cell for cell in cells if len(cell) > DEEPEST and _JSON_START.match(cell)]:
+        require_small_json(",".join(spelled))
 
 
 def _may_be_header(line: str) -> bool:

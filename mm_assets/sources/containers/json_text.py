@@ -20,6 +20,8 @@ from mm_assets.sources.containers.base import (
     type_name,
 )
 
+TELLING_START = 8 * MOST_VALUES
+"""So many characters most often show that a far longer text has too many values."""
 _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 _NO_BRACKETS = bytes(byte for byte in range(256) if byte not in b"[]{}")
 
@@ -47,6 +49,8 @@ def require_small_json(text: str) -> None:
     """Raises `RowRejected`. Parsed, the three characters `{},` take a hundred bytes."""
     if len(text) < MOST_VALUES and text.count("[") + text.count("{") <= DEEPEST:
         return
+    if len(text) > TELLING_START:
+        require_small_json(text[:TELLING_START])
     # Each value brings at most two strings, its key and itself, and so four quotes.
     pieces = without_escapes(text.encode("ascii", "replace")).split(b'"', 4 * MOST_VALUES)
     require_within_limits(values=len(pieces) // 4 + 1)

@@ -23,8 +23,10 @@ _BATCH_ROWS = 32
 _BATCH_BYTES = 8 * 2**20
 _WORST_BATCH_BYTES = 64 * 2**20
 _BUFFER_BYTES = 2**18
-_VALUE_BYTES = 8
-_MOST_VALUES_DECODED = 50_000_000
+_NARROW_VALUES = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4}
+_LEVEL_BYTES = 4
+_MOST_DECODED_BYTES = 400_000_000
+"""Of one row. Arrow takes about twice that while its buffers grow."""
 
 
 class Parquet(Container):
@@ -91,20 +93,25 @@ def _batch_rows(footer: pq.RowGroupMetaData) -> int:
     average = _BATCH_BYTES * footer.num_rows // max(footer.total_byte_size, 1)
     # A column's bytes may all be one value that each row repeats through a dictionary.
     columns = map(footer.column, range(footer.num_columns))
-    largest = max(max(c.total_uncompressed_size, _VALUE_BYTES * c.num_values) for c in columns)
+    largest = max(max(c.total_uncompressed_size, _decoded_bytes(c)) for c in columns)
     return max(1, min(_BATCH_ROWS, average, _WORST_BATCH_BYTES // max(largest, 1)))
 
 
 def _too_many_values(footer: pq.RowGroupMetaData) -> RowRejected | None:
     """No row can be passed over undecoded, so one that would exhaust memory costs its group."""
-    values = sum(footer.column(n).num_values for n in range(footer.num_columns))
-    if values <= max(_MOST_VALUES_DECODED, MOST_VALUES * footer.num_rows):
+    columns = list(map(footer.column, range(footer.num_columns)))
+    values, size = sum(c.num_values for c in columns), sum(map(_decoded_bytes, columns))
+    if values <= MOST_VALUES * footer.num_rows or size <= _MOST_DECODED_BYTES:
         return None
     return RowRejected(
         "row_too_large",
         f"is in a row group with {values:,} values, over {MOST_VALUES:,} for each of its rows; "
         "remove the large field",
     )
+
+
+def _decoded_bytes(column: pq.ColumnChunkMetaData) -> int:
+    return column.num_values * (_LEVEL_BYTES + _NARROW_VALUES.get(column.physical_type, 8))
 
 
 def _filled(column: pq.ColumnChunkMetaData) -> int:

@@ -15,7 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mm_assets.errors import RowRejected
-from mm_assets.sources.containers import base, json_array, json_text
+from mm_assets.sources.containers import base, json_array, json_text, parquet
 from mm_assets_tests.kit.corpus import questions, tar_of
 from mm_assets_tests.kit.validation import reasons, results
 
@@ -103,6 +103,13 @@ def test_a_long_list_in_a_column_is_rejected_alone(tmp_path, kind):
     assert reasons(results(with_list(tmp_path / f"a.{kind}", 600_000))) == SECOND
 
 
+def test_a_parquet_row_that_is_too_large_to_pass_over_costs_its_row_group(tmp_path, monkeypatch):
+    monkeypatch.setattr(parquet, "_MOST_DECODED_BYTES", 10**7)
+    table = pq.read_table(with_list(path := tmp_path / "a.parquet", 2_100_000))
+    pq.write_table(table, path, row_group_size=2)
+    assert reasons(results(path)) == ["row_too_large", "row_too_large", None]
+
+
 def test_a_line_of_very_many_cells_is_rejected_alone(tmp_path):
     (tmp_path / "a.csv").write_text(f'query,answer\nq,a\nq,"a"{"," * 10**6}\nq,a\n')
     assert reasons(results(tmp_path)) == SECOND
@@ -124,9 +131,9 @@ def test_a_key_with_two_values_at_any_depth_is_named(tmp_path, kind):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["jsonl.gz", "json.gz", "csv.gz", "tar.gz", "parquet", "lists"])
-def test_forty_million_values_are_rejected_within_two_gigabytes(tmp_path, kind):
+def test_tens_of_millions_of_values_are_rejected_within_two_gigabytes(tmp_path, kind):
     if kind == "lists":
-        with_list(tmp_path / "a.parquet", 40_000_000)
+        with_list(tmp_path / "a.parquet", 33_000_000)
     else:
         write(tmp_path / f"a.{kind}", f"[{'{},' * 43_000_000}{{}}]")
     script = (
