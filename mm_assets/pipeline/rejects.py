@@ -45,8 +45,9 @@ WAYS_OUT = {
     "context_overflow": "Raise max_sequence_length, or lower max_pixels or image_splitting.",
     "template_drops_picture": _CHATML,
     "template_drops_reply": _CHATML,
-    "template_drops_tools": "Describe the tools in the system turn, or use another chat template.",
-    "template_drops_reasoning": "Put the reasoning in the reply's text, or use a thinking model.",
+    "template_drops_tools": _CHATML,
+    "template_drops_reasoning": "Use a template that writes reasoning, check template_variables, "
+    "or list the field in ignore_fields.",
     "template_alters_text": _CHATML,
     "template_refuses_row": _CHATML,
 }

@@ -23,29 +23,13 @@ _OF_ROWS = {
         f"The marker is trained on as text, and no picture takes its place. {_REFERENCE}",
     ),
     "special_token_as_text": (
-        "a special token typed in the text",
-        "It stays ordinary text. Name it in allowed_special_tokens to keep it as one token.",
-    ),
-    "template_rewrites_turns": (
-        "text that the chat template rewrites or leaves out",
-        'The cache holds what the template writes; "mm-assets show" prints that.',
-    ),
-    "template_adds_thinking": (
-        "an empty thinking block that the chat template adds",
-        "The model is trained to answer without thinking first. To put reasoning inside the block, "
-        "give it as reasoning_content (columns can name a field), or set trace_format.",
-    ),
-    "template_never_ends_reply": (
-        "a last reply that the chat template ends with no special token",
-        "The model is not taught where to stop. Add one to the checkpoint's chat template.",
+        "a special token that frames turns or media typed in the text",
+        "It stays ordinary text, so that no row can forge a turn. In a Zebra-CoT row every special "
+        "token does, unless allowed_special_tokens names it.",
     ),
     "template_writes_date": (
         "a date that the chat template writes",
         "It is template_date, and not today's, so that the cache stays the same from day to day.",
-    ),
-    "template_drops_tools": (
-        "tools that the chat template leaves out",
-        "The model is not told of them. Describe them in the system turn, or use another template.",
     ),
 }
 _SKIPS_SHOWN = 3
@@ -141,13 +125,12 @@ def _of_rows(chains: Sequence[Chain]) -> Iterator[BuildWarning]:
             # Format 1 called them doubts.
             for name, found in (summary.get("warnings") or summary.get("doubts") or {}).items():
                 # An older release's receipts also have kinds that a build today would not leave.
-                if name.partition(":")[0] in _OF_ROWS:
+                if name in _OF_ROWS:
                     counts[name] += found["rows"]
                     places[name].setdefault(chain.shard.path, found["first"])
-    for name, count in counts.items():
-        kind, _, subject = name.partition(":")
-        what, effect = (text.format(subject) for text in _OF_ROWS[kind])
-        see = some([f"{path} (row {row})" for path, row in places[name].items()])
+    for kind, count in counts.items():
+        what, effect = _OF_ROWS[kind]
+        see = some([f"{path} (row {row})" for path, row in places[kind].items()])
         yield BuildWarning(
             kind, count, f"{counted(count, 'row')} with {what}", f"See {see}. {effect}"
         )

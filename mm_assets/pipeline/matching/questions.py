@@ -24,8 +24,10 @@ class QuestionIndex:
         for number, (turns, pictures) in enumerate(rows):
             words = _words(" ".join(turns))
             alike[words, tuple(pictures)].append(number)
-            if words and not pictures:
-                self._whole[words].append(number)
+            # Without its later turns too, in which an evaluation row has its options.
+            for asked in {words, _words(turns[0])} if turns and not pictures else ():
+                if asked:
+                    self._whole[asked].append(number)
         self._rows = list(alike.values())
         bags = [(Counter(words), pictures) for words, pictures in alike]
         owners: dict[int, list[int]] = {}
