@@ -16,6 +16,8 @@ _FRAMING_NAME = re.compile(
     r"|(begin|start|end).?of.?(text|turn|sentence|utterance)",
     re.IGNORECASE,
 )
+_FRAMING_ROLE = re.compile(r"(bo|eo|so).|pad|unk|sep|cls|mask")
+_WITHIN_A_REPLY = re.compile(r"[<\[]/?(think|tool_call)[>\]]", re.IGNORECASE)
 
 
 def framing_tokens(vocabulary: Vocabulary, template: str) -> set[str]:
@@ -23,11 +25,18 @@ def framing_tokens(vocabulary: Vocabulary, template: str) -> set[str]:
 
     Names count too, since a template may put a token together, and only a video may need one.
     """
-    known = {*vocabulary.named.values(), *vocabulary.structural}
+    known = {*vocabulary.structural} | {
+        token
+        for name, token in vocabulary.named.items()
+        if _FRAMING_ROLE.fullmatch(name.removesuffix("_token"))
+        or _FRAMING_NAME.search(name)
+        or name in template
+    }
     return {
         token
         for token in vocabulary.controls
-        if token in known or token in template or _FRAMING_NAME.search(token)
+        if (token in known or token in template or _FRAMING_NAME.search(token))
+        and not _WITHIN_A_REPLY.fullmatch(token)
     }
 
 

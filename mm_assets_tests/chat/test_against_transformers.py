@@ -161,7 +161,9 @@ def test_a_template_may_trim_and_move(tmp_path, template, first):
 
 def test_a_row_is_rejected_if_the_template_leaves_part_of_it_out(tmp_path):
     template = QWEN_TEMPLATE.replace("part.text", "part.text.split('</think>')[-1]")
-    chats, _ = with_template(tmp_path, template.replace("messages", "messages if message.role != 'system'"))
+    chats, _ = with_template(
+        tmp_path, template.replace("messages", "messages if message.role != 'system'")
+    )
     thinking = said("Why?", "So.")
     thinking["messages"][1]["reasoning_content"] = "Well."
     rows = [thinking, said("Why?", "<think>Well.</think>So."), said("a", "b", system="Obey.")]

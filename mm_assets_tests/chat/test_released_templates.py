@@ -3,6 +3,8 @@
 import re
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from mm_assets.errors import RowRejected
 from mm_assets_tests.kit.released import FOLDER, Released, source_of
@@ -234,3 +236,42 @@ def test_a_template_that_wants_arguments_as_text_gets_json(tmp_path):
 def test_a_last_turn_may_open_and_end_in_a_way_of_its_own(name, expected, tmp_path):
     runs = seeing(name, tmp_path).ours([ASKED, MAZE, SURE, YES])[1]
     assert runs == [expected.format("A maze."), expected.format("Yes.")]
+
+
+def test_thinking_tags_in_a_reply_are_tokens_even_where_they_are_special(tmp_path):
+    released = Released("qwen3_6", tmp_path, special=["<think>", "</think>"])
+    assert released.ours([ASKED, reply("<think>Walls.</think>A maze.")]) == released.ours(
+        THOUGHTS[:2]
+    )
+
+
+STEPS = st.tuples(st.integers(0, 2), st.booleans(), st.booleans(), st.booleans())
+"""Of a reply: how many calls it makes, and whether it has text, reasons and is taught."""
+
+
+@pytest.mark.parametrize("name", ["gemma4_v10", "qwen3_6", "glm5_3_flash", "mistral_medium_3_5"])
+def test_in_any_chat_the_taught_turns_are_taught_once_and_nothing_else_is(name, tmp_path):
+    released = Released(name, tmp_path)
+
+    @settings(max_examples=25)
+    @given(st.lists(STEPS, min_size=1, max_size=4))
+    def check(steps):
+        chat, wanted, shown = [ASKED], [], []
+        for n, (count, speaks, reasons, taught) in enumerate(steps):
+            calls = [
+                {"id": f"call{n}000{k}", "type": "function", "function": CALL} for k in range(count)
+            ]
+            text, taught = f"said{n}" * (speaks or not calls), taught or not n
+            more = {"tool_calls": calls, "reasoning_content": f"thought{n}" * reasons}
+            chat.append(reply(text, taught=taught, **{k: v for k, v in more.items() if v}))
+            wanted += [({text, more["reasoning_content"]} - {""}, count)] * taught
+            chat += [RESULT | {"tool_call_id": c["id"], "content": f"r_{c['id']}"} for c in calls]
+            chat += [user(f"asked{n}")] * (not calls)
+            shown += [f"r_{call['id']}" for call in calls] or [f"asked{n}"]
+        text, runs, _ = released.ours(chat, TOOLS)
+        marks = r"(?:said|thought|asked|r_call)\d+"
+        assert [({*re.findall(marks, run)}, run.count("zoom")) for run in runs] == wanted
+        assert re.findall(r"(?:asked|r_call)\d+", text) == shown
+        assert len(said := re.findall(r"said\d", text)) == len({*said})
+
+    check()

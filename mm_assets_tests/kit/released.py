@@ -40,10 +40,10 @@ def _base():
 
 
 class Released:
-    def __init__(self, name, folder, source=None, **settings):
+    def __init__(self, name, folder, source=None, special=(), **settings):
         self.name, self.source = name, source or source_of(name)
         self.tokenizer = Tokenizer.from_str(_base())
-        self.tokenizer.add_special_tokens([*NAMED.values(), *_TOKEN.findall(self.source)])
+        self.tokenizer.add_special_tokens([*NAMED.values(), *special, *_TOKEN.findall(self.source)])
         self.tokenizer.save(str(folder / "tokenizer.json"))
         (folder / "tokenizer_config.json").write_text(json.dumps(NAMED))
         shown = self.stock([{"role": "user", "content": [{"type": "image"}]}])

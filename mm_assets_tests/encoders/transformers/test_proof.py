@@ -118,7 +118,7 @@ def test_a_batch_that_has_lost_something_or_is_for_another_model_is_refused(tiny
     for model, given, some, cause in [
         (trial.model, tensors, codes, "keep all of a batch's keys"),
         (trial.model, batch, codes[:0], "codes for 0"),
-        (other.model, batch, codes, "is for a model of type qwen2_vl"),
+        (other.model, batch, codes, "the cache has 'qwen2_vl'"),
     ]:
         with pytest.raises(ModelError, match=cause):
             model_inputs(model, given, some)
