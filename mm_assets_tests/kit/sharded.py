@@ -30,6 +30,8 @@ def zero_3():
 
     # So that it sends through gloo, and compiles no operator of its own for shared memory.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    # Accelerate would take a machine without GPUs for a single process.
+    state.PartialState._prepare_backend = lambda *_: ("gloo", DistributedType.MULTI_CPU)
     return {"deepspeed": ZERO_3, "use_cpu": False}
 
 
@@ -41,6 +43,7 @@ def fsdp_2():
         start(self, *given, fsdp_plugin=fsdp_plugin, **named)
         if fsdp_plugin is not None:
             self.distributed_type, self.fsdp_plugin = DistributedType.FSDP, fsdp_plugin
+            state.PartialState().distributed_type = DistributedType.FSDP
 
     state.AcceleratorState.__init__ = start_sharded
     return {"fsdp": True, "fsdp_config": {"version": 2}}

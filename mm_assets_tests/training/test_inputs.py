@@ -14,6 +14,8 @@ from mm_assets_tests.kit.tiny import MODEL_TYPES
 from mm_assets_tests.kit.trainers import load, lora
 
 QUICK = ("qwen2_5_vl", "qwen3_vl", "idefics3", "gemma3")
+GENERATING = [one for one in MODEL_TYPES if one != "molmo3"]
+"""Its generation names ids that a tiny vocabulary lacks."""
 BLIND = "neither features nor pixels"
 
 
@@ -24,7 +26,7 @@ def batch_of(chats):
 
 @pytest.mark.parametrize(
     "model_type",
-    [pytest.param(t, marks=() if t in QUICK else pytest.mark.slow) for t in MODEL_TYPES],
+    [pytest.param(t, marks=() if t in QUICK else pytest.mark.slow) for t in GENERATING],
 )
 def test_a_frozen_tower_refuses_bare_image_tokens_and_still_generates(tiny, tmp_path, model_type):
     model, processor = load(tiny(model_type)), AutoProcessor.from_pretrained(tiny(model_type))

@@ -1,4 +1,4 @@
-"""Two ranks that shard a model end at the weights that one process reaches from pixels."""
+"""Two ranks that shard a model end at the weights that one process reaches."""
 
 import json
 
@@ -9,7 +9,7 @@ from mm_assets_tests.kit import beside
 from mm_assets_tests.kit.trainers import (
     TRAINERS,
     assert_same_moves,
-    from_pixels,
+    from_cache,
     load,
     lora,
     trained,
@@ -38,11 +38,11 @@ def test_ranks_with_unequal_numbers_of_pictures_equal_one_process(rows, tmp_path
     script = "mm_assets_tests.kit.sharded"
     beside.on_two_ranks(script, tmp_path, sharding, json.dumps(jobs), **variables)
 
-    for name, (kind, _, cut) in JOBS.items():
+    for name, (kind, *_) in JOBS.items():
         chats, saved = made[name], tmp_path / name / "run"
-        own = {"peft_config": lora(exclude_modules=".*visual.blocks.*")} if name == "lora" else {}
-        stock = from_pixels(TRAINERS[kind], chats, own, cut)
-        before = {key: weight.clone() for key, weight in stock.model.state_dict().items()}
+        own = {"peft_config": lora()} if name == "lora" else {}
+        alone = from_cache(TRAINERS[kind], chats, own)
+        before = {key: weight.clone() for key, weight in alone.model.state_dict().items()}
         tuned = PeftModel.from_pretrained(load(chats.model), saved) if own else load(saved)
         found = {key: weight - before[key] for key, weight in tuned.state_dict().items()}
-        assert_same_moves(found, trained(stock))
+        assert_same_moves(found, trained(alone))

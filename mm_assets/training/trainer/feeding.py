@@ -6,23 +6,21 @@ uses its own projector, and a trainer's own loss needs no change.
 
 from __future__ import annotations
 
-import json
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from accelerate.utils import gather_object
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from mm_assets.conversation import IGNORED
 from mm_assets.encoders.forward.arguments import without_adapters
 from mm_assets.encoders.forward.packing import packed_arguments
-from mm_assets.encoders.interface import PICTURES, RECIPE
-from mm_assets.encoders.transformers.projector import on_input, project
+from mm_assets.encoders.transformers.projector import on_input
 from mm_assets.reader.extras import TensorWithExtras
 from mm_assets.training.inputs import model_inputs
+from mm_assets.training.trainer import sharding
 
 PIXELS = "pixel_values"
 """Under this name a model that was not prepared fails on them. It would swallow any other."""
@@ -50,7 +48,7 @@ def accept_features(model: nn.Module, autocast: torch.dtype | None, in_step: boo
     """`in_step` has every rank run the projector equally often, as a sharded one needs."""
     if "_feeder" not in vars(model):
         feeder = vars(model)["_feeder"] = _Feeder()
-        model.register_forward_pre_hook(feeder.before, with_kwargs=True)
+        feeder.hook_id = model.register_forward_pre_hook(feeder.before, with_kwargs=True).id
         model.register_forward_hook(feeder.after, always_call=True)
     vars(model)["_feeder"].autocast, vars(model)["_feeder"].in_step = autocast, in_step
 
@@ -62,7 +60,7 @@ def autocasts(model: nn.Module) -> bool:
 class _Feeder:
     def __init__(self) -> None:
         self.autocast: torch.dtype | None = None
-        self.in_step = False
+        self.in_step, self.hook_id = False, 0
         self._hooks: list[Any] = []
         self._scored: Tensor | None = None
 
@@ -73,9 +71,10 @@ class _Feeder:
         model, named = without_adapters(outer), {n: v for n, v in named.items() if n != PIXELS}
         text = {name: named[name] for name in ("input_ids", "attention_mask")}
         with torch.autocast(model.device.type, self.autocast, self.autocast is not None):
-            named |= model_inputs(model, features.batch | text, features.codes)
             if self.in_step:
-                self._hooks += _keep_step(model, features.batch)
+                sharding.hold_loose_weights(outer, model, self.hook_id)
+                self._hooks += sharding.keep_step(model, features.batch)
+            named |= model_inputs(model, features.batch | text, features.codes)
         real = named["attention_mask"].bool()
         if features.packed:
             named = packed_arguments(model, named)
@@ -85,6 +84,7 @@ class _Feeder:
         scored = None if labels is None else labels[:, 1:].to(real.device) != IGNORED
         arrange = _arranger(real, scored, features.packed)
         if fused:
+            sharding.gather_head(model)
             self._scored, named["shift_labels"] = scored, named["labels"][:, 1:][scored][None]
             hook = model.base_model.register_forward_hook(
                 lambda _, __, out: replace(out, last_hidden_state=arrange(out.last_hidden_state))
@@ -102,21 +102,6 @@ class _Feeder:
             return None
         by_token = {name: value for name, value in output.items() if value.ndim > 1}
         return replace(output, **{name: _spread(value, scored) for name, value in by_token.items()})
-
-
-def _keep_step(model: Any, batch: dict[str, Any]) -> list[Any]:
-    """Runs the projector on blanks until this rank has had as many pictures as any other.
-
-    Each call gathers weights from all ranks, and so does its backward pass. So the output joins the
-    embeddings, times zero, until the returned hook is removed.
-    """
-    own = json.loads(batch.get(PICTURES, "[]"))
-    extra = max(gather_object([own]), key=len)[len(own) :]
-    if not extra:
-        return []
-    rows = project(model, json.loads(batch[RECIPE])["projectors"], None, extra)
-    zero = sum((some * 0).sum() for some in rows.values())
-    return [model.get_input_embeddings().register_forward_hook(lambda _, __, out: out + zero)]
 
 
 def _arranger(real: Tensor, scored: Tensor | None, packed: bool) -> Callable[[Tensor], Tensor]:
