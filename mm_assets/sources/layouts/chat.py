@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from mm_assets.conversation import Conversation, Message, Picture, joined
 from mm_assets.errors import RowRejected
 from mm_assets.settings import Settings
-from mm_assets.sources.containers.base import Cell, ClassName, Record
+from mm_assets.sources.containers.base import Record
 from mm_assets.sources.layouts.base import Field, Layout, as_text, plain_name, snake_name
 from mm_assets.sources.layouts.cells import as_list, has_value, truth
 from mm_assets.sources.layouts.placing import Pictures, place
@@ -191,8 +191,7 @@ class ChatLayout(Layout):
     def refuse_undesirable(self, record: Record) -> None:
         """Unpaired preference data marks a bad reply so."""
         labels = (record.fields[name] for name in self.find(record.names, LABEL))
-        typed = (label for label in labels if isinstance(label, bool | Cell | ClassName))
-        if any(str(label).lower() == "false" for label in typed):
+        if any(str(label).lower() == "false" for label in labels):
             raise RowRejected(
                 "nothing_to_learn",
                 "its label is false, which marks a reply to avoid; list label in ignore_fields "

@@ -103,11 +103,11 @@ def _is_plain(part: str | PicturePart, named: str) -> bool:
 
 
 def _placeholder_of(whole: str, named: str, pictures: int) -> str:
-    """A published one counts in a row that has pictures and lacks the named one."""
-    if named in whole or not pictures:
+    """A published one counts in a row that lacks the named one."""
+    if named in whole:
         return named
     # Whoever names another placeholder may have done so to keep `<image>` as text.
-    usual = whole.count(PLACEHOLDER) == pictures
+    usual = 0 < whole.count(PLACEHOLDER) == pictures
     return next((one for one in _PUBLISHED[0 if usual else 1 :] if one in whole), named)
 
 

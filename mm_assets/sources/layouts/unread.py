@@ -26,11 +26,15 @@ from mm_assets.sources.pictures.values import (
 _WHERE = r"(_?\d+)?(_?(path|file|file_?name|name|url|uri|link|id|bytes|base64|b64|data|list)s?)?"
 _PICTURE_NAME = re.compile(rf"(\w+_)?(image|img|picture|photo|pic|screenshot)s?{_WHERE}(_?\d+)?")
 _MEDIA_NAME = re.compile(rf"(\w+_)?(video|audio)s?{_WHERE}")
-_FURTHER_PICTURE = re.compile(r"(\w+_)?(masks?|depth)(_\w+)?|(image|img)_?\d+")
-_PROVENANCE = re.compile(r"(\w+_)?id|key|title|name|meta(data)?|info|exif|(source|orig)\w*|url")
+_FURTHER_PICTURE = re.compile(r"(\w+_)?(masks?|depth)(_\w+)?|(image|img)_?\d+\w*")
+_PROVENANCE = re.compile(
+    r"(\w+_)?id|key|title|(file_?)?name|meta(data)?|info|exif|url"
+    r"|(source|orig)(?!\w*_(image|img|audio)s?$)\w*"
+)
 _FLAG = re.compile(r"(has|is|with|use|n|num)_\w+")
 _FORM = ("system", "user", "human", "assistant", "gpt", "text", "image")
 """The roles and types in a list of messages, which are not its text."""
+_NUMBERS = re.compile(r"[-+\d.e,;\s()\[\]]+")
 _TAG = re.compile(r"<[^<>]{1,40}>")
 
 
@@ -52,8 +56,12 @@ class _Shown:
         return any((t if t.isascii() else t.strip()) not in self._words for t in texts if t.strip())
 
     def lacks_numbers(self, value: Any) -> bool:
-        numbers = [one for one in leaves(value) if isinstance(one, Number)]
+        spelled = (one for one in leaves(value) if isinstance(one, str) and _NUMBERS.fullmatch(one))
+        numbers = [number for one in spelled for number in re.findall(r"[\d.]+", one)]
         return len(numbers) > 1 and self.lacks_text(numbers)
+
+    def lacks_reply(self, value: Any) -> bool:
+        return self._conversation.messages[-1].role == "user" and self.lacks_text(value)
 
     def has_other_pictures(self, value: Any) -> bool:
         return [content_in(self.record.members, one) for one in as_list(value)] != self.pictures
@@ -66,12 +74,20 @@ _SIDES = "rejected|chosen|negative|worse|better|dispreferred"
 _Test = Callable[[_Shown, Any], bool]
 _EXCHANGE: tuple[tuple[str, _Test, str, str], ...] = (
     (
-        r"(\w+_)?(choices|options)|(option|choice)(_?[a-z]|_?\d+)?|candidates|distractors",
+        r"(\w+_)?(choices|options)|(option|choice)(_?[a-z]|_?\d+|_list|_texts?)?|op[ab]"
+        r"|candidates|distractors",
         _Shown.lacks_text,
         "options",
         _TEMPLATES,
     ),
-    (r"hints?|context|passage", _Shown.lacks_text, "a hint", _NAMED),
+    (
+        "a",
+        lambda shown, v: not _NUMBERS.fullmatch(str(v)) and shown.lacks_text(v),
+        "options",
+        _TEMPLATES,
+    ),
+    (r"answers?", _Shown.lacks_reply, "a reply", _NAMED),
+    (r"hints?(_text)?|context|passage", _Shown.lacks_text, "a hint", _NAMED),
     (
         r"prompt|questions?|query|instruction|input|history|response|completion|output",
         _Shown.lacks_text,
@@ -85,13 +101,19 @@ _EXCHANGE: tuple[tuple[str, _Test, str, str], ...] = (
         _TEMPLATES,
     ),
     (
+        r"annotations|detections",
+        lambda shown, value: "box" in str(value) and shown.lacks_numbers(value),
+        "boxes",
+        _TEMPLATES,
+    ),
+    (
         r"(\w+_)?(loss|train|label)_(mask|scale|weight|flag)s?",
         lambda _, value: not all(map(truth, leaves(value))),
         "loss flags",
         "give each message that is not to be taught the key loss, set to false",
     ),
     (
-        r"loss|(sample_)?weights?|train|trainable",
+        r"loss|(sample_)?weights?|train|trainable|mask",
         lambda _, value: False in map(truth, leaves(value)),
         "a loss flag",
         "give each message that is not to be taught the key loss, set to false",
@@ -140,7 +162,7 @@ def suspicion(name: str) -> str | None:
 @lru_cache(4096)
 def _about(name: str) -> tuple[str, list[tuple[_Test, str, str]], bool]:
     """The name as rules spell it, the rules for it, and whether the name itself says nothing."""
-    plain = "option" if re.fullmatch("[A-H]", name) else snake_name(name)
+    plain = "option" if re.fullmatch("[AB]", name) else snake_name(name)
     rules = [rule[1:] for rule in _EXCHANGE if re.fullmatch(rule[0], plain)]
     named = _PICTURE_NAME.fullmatch(plain) or _MEDIA_NAME.fullmatch(plain)
     return plain, rules, not (rules or named)

@@ -107,6 +107,7 @@ def test_a_numbered_marker_takes_the_picture_of_its_number(read, fields, markers
         said("<image><image>Is <image 2> red?", "a", images=TWO),
         said("<image1><image2>", "<image2> is red.", images=TWO),
         said("q", "<image1> is red.", image="1.png"),
+        said("<ImageHere>q", "a"),
         said("<ImageHere>", "a", images=TWO),
         said("Look: <photo>.", "a", image="1.png"),
         said("<img>\nq", "a", image="1.png"),
