@@ -85,20 +85,20 @@ def doubtful_split_names(shards: Collection[str]) -> dict[str, str]:
     return {shard: shard.split("/")[n] for shard, n in levels.items() if not has_twin(shard)}
 
 
-class _Claim(NamedTuple):
+class _NamedSplit(NamedTuple):
     level: int
     """Of the name in the path."""
     split: str
     sure: bool
 
 
-def _claims(shard: str) -> Iterator[_Claim]:
+def _claims(shard: str) -> Iterator[_NamedSplit]:
     """What each name in a path says, nearest to the file first."""
     names = shard.split("/")
     for level, name in reversed(list(enumerate(names))):
         words = _words(name)
         if said := _of_file(words) if level == len(names) - 1 else _of_folder(words):
-            yield _Claim(level, *said)
+            yield _NamedSplit(level, *said)
 
 
 def _of_file(words: list[str]) -> tuple[str, bool] | None:

@@ -16,7 +16,7 @@ from mm_assets.settings.datasets import DATASET
 from mm_assets.sources import listing
 from mm_assets.sources import overlay as overlays
 from mm_assets.sources.captions import CaptionLines
-from mm_assets.sources.containers import CAPTIONS, container_of
+from mm_assets.sources.containers import CAPTIONS
 from mm_assets.sources.facts import OverlayFacts, PartitionFacts, Shard
 from mm_assets.sources.identity import (
     config_of,
@@ -90,14 +90,13 @@ class Source:
 
     def skipped_rows(self) -> dict[str, tuple[str, int]]:
         """For each file in `skipped`: its config, and its rows if they fit no layout."""
-        found = {}
+        found, counts = self._listed(), {}
         for own, why in self._strays.items():
-            path = self._prefix + own
-            on_purpose = why == listing.BESIDE_ZEBRA or own in self._listed().unlisted
-            read = not on_purpose and own in self._listed().sizes and container_of(own)
-            rows = self._shard_file(path).rows_without_layout() if read else 0
-            found[printable(path)] = config_of(printable(path), self._dataset), rows
-        return found
+            path = printable(self._prefix + own)
+            counted = listing.has_countable_rows(found, own, why)
+            rows = self._shard_file(path).rows_without_layout() if counted else 0
+            counts[path] = config_of(path, self._dataset), rows
+        return counts
 
     def card(self) -> bytes | None:
         """Its README.md; of a Hub dataset, the repository's."""

@@ -54,8 +54,7 @@ def test_a_picture_or_a_text_that_makes_no_caption_is_a_reject(tmp_path):
     (source / "f.txt").symlink_to(tmp_path / "secret")
     first, *others = spoken(results(source))
     assert first[1] == ("assistant", "Fine.")
-    assert others[:3] == ["empty_text", "empty_text", "invalid_text"]
-    assert others[3] in ("unread_field", "empty_text")
+    assert others[:4] == ["empty_text", "empty_text", "invalid_text", "unread_field"]
     assert others[4:] == ["empty_text", "missing_image"]
 
 
@@ -65,6 +64,12 @@ def test_texts_beside_the_pictures_of_other_rows_are_named_and_not_taught(tmp_pa
     source = open_source(tmp_path)
     assert [shard.path for shard in source.shards()] == ["rows.jsonl"]
     assert list(source.skipped) == ["scans/*.txt"]
+
+
+def test_the_json_beside_each_caption_is_no_lost_row(tmp_path):
+    source = open_source(write(tmp_path, {"1.png": 8, "1.txt": b"One.", "1.json": b'{"key": 1}'}))
+    assert [shard.path for shard in source.shards()] == ["*.txt"]
+    assert source.skipped_rows() == {"1.json": ("default", 0)}
 
 
 def test_a_folder_builds_and_follows_an_edited_caption(tmp_path):
