@@ -48,7 +48,7 @@ def accept_features(model: nn.Module, autocast: torch.dtype | None, in_step: boo
     """`in_step` has every rank run the projector equally often, as a sharded one needs."""
     if "_feeder" not in vars(model):
         feeder = vars(model)["_feeder"] = _Feeder()
-        feeder.hook_id = model.register_forward_pre_hook(feeder.before, with_kwargs=True).id
+        model.register_forward_pre_hook(feeder.before, with_kwargs=True)
         model.register_forward_hook(feeder.after, always_call=True)
     vars(model)["_feeder"].autocast, vars(model)["_feeder"].in_step = autocast, in_step
 
@@ -60,7 +60,7 @@ def autocasts(model: nn.Module) -> bool:
 class _Feeder:
     def __init__(self) -> None:
         self.autocast: torch.dtype | None = None
-        self.in_step, self.hook_id = False, 0
+        self.in_step = False
         self._hooks: list[Any] = []
         self._scored: Tensor | None = None
 
@@ -72,7 +72,7 @@ class _Feeder:
         text = {name: named[name] for name in ("input_ids", "attention_mask")}
         with torch.autocast(model.device.type, self.autocast, self.autocast is not None):
             if self.in_step:
-                sharding.hold_loose_weights(outer, model, self.hook_id)
+                sharding.hold_loose_weights(outer, model)
                 self._hooks += sharding.keep_step(model, features.batch)
             named |= model_inputs(model, features.batch | text, features.codes)
         real = named["attention_mask"].bool()

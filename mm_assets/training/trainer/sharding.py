@@ -25,17 +25,17 @@ def keep_step(model: Any, batch: Mapping[str, Any]) -> list[Any]:
     return [model.get_input_embeddings().register_forward_hook(lambda _, __, out: out + zero)]
 
 
-def hold_loose_weights(outer: Any, model: Any, hook: int) -> None:
+def hold_loose_weights(outer: Any, model: Any) -> None:
     """A weight such as a learnt line break is used with the projector, outside its own module.
 
-    ZeRO-3 gathers it with `outer`, whose pre-forward `hook` must then come after DeepSpeed's.
+    ZeRO-3 is told to keep it whole for as long as `outer` runs, forward and backward.
     """
     for weight in model.base_model.parameters(recurse=False):
         if hasattr(weight, "ds_id"):
             from deepspeed import zero
 
             zero.register_external_parameter(outer, weight)
-            outer._forward_pre_hooks.move_to_end(hook)
+            weight.all_gather()
 
 
 def gather_head(model: Any) -> None:
