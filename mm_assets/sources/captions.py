@@ -86,9 +86,9 @@ class CaptionLines:
         texts = map_ahead(self._text, paths, _REMOTE_READERS, 4 * _REMOTE_READERS, lambda _: local)
         captions: dict[str, dict[str, str]] = defaultdict(dict)
         for path, text in zip(paths, texts, strict=True):
-            captions[_stem(path)][_FIELDS[posixpath.splitext(path)[1].lower()]] = text
-            if _BOXES.match(text):  # YOLO's labels. An unread field of boxes rejects its row.
-                captions[_stem(path)]["boxes"] = text
+            # YOLO keeps its labels in such files, and they are no caption.
+            name = "boxes" if _BOXES.match(text) else _FIELDS[posixpath.splitext(path)[1].lower()]
+            captions[_stem(path)][name] = text
         pictures = [path for path in self._paths if not is_caption_name(path)]
         for path in pictures:
             caption = captions.get(_stem(path), {})

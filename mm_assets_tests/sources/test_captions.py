@@ -54,7 +54,7 @@ def test_a_picture_or_a_text_that_makes_no_caption_is_a_reject(tmp_path):
     (source / "f.txt").symlink_to(tmp_path / "secret")
     first, *others = spoken(results(source))
     assert first[1] == ("assistant", "Fine.")
-    assert others[:4] == ["empty_text", "empty_text", "invalid_text", "unread_field"]
+    assert others[:4] == ["empty_text", "empty_text", "invalid_text", "empty_text"]
     assert others[4:] == ["empty_text", "missing_image"]
 
 
