@@ -75,6 +75,7 @@ class Build:
             stack.enter_context(
                 store.files.lock(holder_label(f"run {self.run_id}"), timeout, self._wait)
             )
+            vars(store).pop("purged", None)  # A purge may have come before the lock.
             if self._waited:
                 self._resolved = self._resolve_again() if self._resolve_again else self._resolved
                 self.inputs = Inputs(self._resolved.settings, store=store, progress=self.progress)

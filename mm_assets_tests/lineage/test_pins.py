@@ -1,12 +1,16 @@
 import gc
 import json
+import os
 import pickle
+import shutil
+import time
 
 import pytest
 
 from mm_assets import open_cache
 from mm_assets.errors import SettingsError
 from mm_assets.lineage.gc import collect
+from mm_assets.store.files import readers
 from mm_assets_tests.kit.project import CHESS_0, run_command
 
 
@@ -59,3 +63,36 @@ def test_a_selection_is_a_cache_of_its_own(project, old):
         whole.select([True, False])
     del whole
     assert removed(project) == []
+
+
+def test_a_release_is_kept_for_a_day_after_it_was_last_read(built, monkeypatch):
+    def age(hours):
+        for path in built.store.rglob("*"):
+            os.utime(path, (then := time.time() - 3600 * hours, then))
+
+    def would_go(**options):
+        return collect(str(built.store), 0, **options).removed_releases
+
+    cache = open_cache(built.store)
+    old, note = cache.release, built.store / "scratch/opened" / cache.release
+    built.build(test_fraction=0.5)
+    age(72)
+    # What a kill would leave of a loop that has run for days.
+    monkeypatch.setattr(readers, "monotonic", lambda: time.monotonic() + 72 * 3600)
+    cache[0]
+    assert note.stat().st_mtime > time.time() - 3600
+    age(72)
+    del cache
+    gc.collect()
+    assert (would_go(), would_go(grace_hours=0)) == ([], [old])
+    age(23)
+    assert collect(str(built.store), 0, apply=True).lately_read == [old]
+    age(25)
+    assert collect(str(built.store), 0, apply=True).removed_releases == [old]
+    assert not note.exists()
+
+
+def test_a_store_in_which_no_reading_can_be_noted_still_opens(built):
+    shutil.rmtree(built.store / "scratch")
+    (built.store / "scratch").touch()
+    assert len(list(open_cache(built.store))) == 6

@@ -9,6 +9,7 @@ from markdown_it import MarkdownIt
 
 from mm_assets import open_cache
 from mm_assets.lineage.takedown.exclude import exclude
+from mm_assets.store.store import Store
 from mm_assets_tests.kit.chats import Chats, said
 from mm_assets_tests.kit.dataset_hub import hub  # noqa: F401
 from mm_assets_tests.kit.project import run_command
@@ -48,6 +49,7 @@ def test_a_card_names_each_datasets_origin_and_licence_and_croissant_reads_its_r
         "near": {"source": str(plain.source)},
     }
     settings = {"datasets": {"default": own, **others}}
+    Store(chats.store).mark()
     exclude(str(chats.store), [str(chats.source / "0.png")], [], HOSTILE)
     chats.build(**settings)
 

@@ -16,15 +16,17 @@ from mm_assets.cli.options import (
     flags,
 )
 from mm_assets.cli.output import print_json, say
+from mm_assets.errors import SettingsError
 from mm_assets.wording import counted
+
+_DEFAULT = Path("report.html")
+_SIGNATURE = " · mm-assets</title>".encode()
 
 
 def report(
     store: StoreOption = None,
     release: LastBuildOption = None,
-    output: Annotated[Path, Option(metavar="FILE", help="Where to write the page.")] = Path(
-        "report.html"
-    ),
+    output: Annotated[Path, Option(metavar="FILE", help="Where to write the page.")] = _DEFAULT,
     dataset: Annotated[str | None, Option(metavar="NAME", help="Show its samples.")] = None,
     split: Annotated[str | None, Option(metavar="NAME", help="Show its samples.")] = None,
     sample: Annotated[
@@ -42,6 +44,8 @@ def report(
     from mm_assets.report import Choice, write_report
     from mm_assets.store.last_build import locate_store
 
+    if output == _DEFAULT and output.is_file() and _SIGNATURE not in output.read_bytes():
+        raise SettingsError(f"{output} is not a report of ours. Name another file with --output.")
     choice = Choice(dataset, split, tuple(sample or ()), text, shard, row, samples)
     with progress_bars() as bars:
         written = write_report(

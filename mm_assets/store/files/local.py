@@ -79,8 +79,13 @@ class LocalFiles:
                 path.parent.rmdir()
 
     def list(self, folder: str) -> dict[str, Entry]:
+        def refuse(error: OSError) -> None:
+            # Exclusions that this user may not read must not pass for none.
+            if isinstance(error, PermissionError):
+                raise StoreError(f"{error.filename} cannot be listed. Mend its permissions.")
+
         entries = {}
-        for parent, _, names in os.walk(self.local_folder / folder):
+        for parent, _, names in os.walk(self.local_folder / folder, onerror=refuse):
             prefix = Path(parent).relative_to(self.local_folder).as_posix()
             for name in names:
                 with contextlib.suppress(FileNotFoundError):
