@@ -69,7 +69,7 @@ class Published(Contents):
 
 
 def reject_rate(store: Store, manifest: Receipt, limit: float | None) -> Verdict:
-    """No config rejects over 5% of its rows. Over `max_reject_fraction` there is no release."""
+    """No config rejects over 5% of its rows. Over half, or `max_reject_fraction`, is no release."""
     rates = reject_rates(manifest.summary["configs"])
     threshold = REJECT_RATE_WARNING if limit is None else min(limit, REJECT_RATE_WARNING)
     over = {config: rate for config, rate in rates.items() if rate > threshold}
@@ -115,7 +115,9 @@ def held_out_leaks(published: Published) -> Verdict:
     if not (leaks := search.found):
         return Verdict(f"None of {held_out:,} held-out rows has a copy in train.{exact}")
     if published.provenance.settings["split_unit"] == "images":
-        way_out = "split_unit keeps together only rows whose picture files all match."
+        way_out = (
+            "Name the source's held-out files in eval_sets, to leave their copies out of train."
+        )
     else:
         way_out = 'split_unit = "images" keeps rows with the same question pictures together.'
     return Verdict(

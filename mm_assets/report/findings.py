@@ -51,6 +51,9 @@ def _of_build(subject: Subject) -> Iterator[Finding]:
     if subject.provenance and (moved := subject.provenance.summary["groups_left_train"]):
         detail = "A setting or a file's name moved them. An earlier model may have seen them."
         yield Finding("warning", f"{counted(moved, 'group')} left train", detail)
+    if subject.provenance and (joined := subject.provenance.summary.get("groups_joined_train")):
+        detail = "Scores on this release and the one before cannot be compared."
+        yield Finding("warning", f"{counted(joined, 'held-out group')} joined train", detail)
 
 
 def _of_rejects(census: Census) -> Finding:
@@ -107,8 +110,9 @@ def _of_samples(subject: Subject, census: Census) -> Iterator[Finding]:
     else:
         yield Finding("fine", "No sample is repeated", "All differ in ids, labels or pictures.")
 
-    # From a receipt, since the setting may be left to the model.
-    longest = subject.chains[0].receipts["tokenized_rows"].work.settings["max_sequence_length"]
+    # The setting may be left to the model, and a receipt has what came of that.
+    made = subject.chains[0].receipts["tokenized_rows"].work.settings
+    longest = (subject.provenance.settings if subject.provenance else made)["max_sequence_length"]
     limit = f"max_sequence_length is {longest:,}"
     if shrunk := pc.sum(pc.less(samples["selected_cap"], largest_cap(subject))).as_py():
         title = f"{counted(shrunk, 'sample')} shrunk to fit ({percent(shrunk / rows)})"

@@ -84,7 +84,7 @@ def _blocks(record: Mapping[str, Any], row: Row, folder: Path) -> Iterator[str]:
 
 def _thumbnail(row: Row, preprocessing: Mapping[str, Any], index: int, folder: Path) -> str:
     image = preprocessing["images"][index]
-    data = row.image_bytes(image["key"]) or b""
+    data = row.recorded_bytes(image["key"], image["sha256"]) or b""
     width, height = header_size(data)
     if width * height > _MOST_PIXELS:
         return f"<p><i>A picture of {width:,} x {height:,} pixels</i></p>"

@@ -111,7 +111,7 @@ def test_a_picture_on_both_sides_of_a_split_is_a_leak_however_it_was_saved(proje
     picture = Image.open(io.BytesIO(png(7)))
     copies = [saved(picture, compress_level=1 if same_bytes else n) for n in (0, 1, 9)]
     project.write(MAZE, [make_row(20 + n, problem=[data]) for n, data in enumerate(copies)])
-    project.build()
+    project.build(split_unit="group")
 
     made = published(project)
     verdict = checks.held_out_leaks(made)
@@ -122,7 +122,7 @@ def test_a_picture_on_both_sides_of_a_split_is_a_leak_however_it_was_saved(proje
     assert verdict.warning
     assert 'split_unit = "images"' in verdict.summary
     project.build(split_unit="images")
-    assert bool(checks.held_out_leaks(published(project)).offenders) != same_bytes
+    assert not checks.held_out_leaks(published(project)).offenders
 
 
 def test_contract_agreement_names_a_shard_tokenized_under_another_contract(built):

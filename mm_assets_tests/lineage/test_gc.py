@@ -265,7 +265,8 @@ def test_a_release_stays_while_a_trainer_has_it_open(built):
     assert gc(built).in_use == [old]
     assert len(list(reader)) == len(reader)
     del reader
-    assert (gc(built).removed_releases, listed(built), report.exists()) == ([old], [new], False)
+    removed = gc(built, grace_hours=0).removed_releases
+    assert (removed, listed(built), report.exists()) == ([old], [new], False)
 
 
 def test_building_one_config_does_not_give_up_the_unreleased_codes_of_the_others(project):

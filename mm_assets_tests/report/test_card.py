@@ -50,7 +50,7 @@ def test_a_card_names_each_datasets_origin_and_licence_and_croissant_reads_its_r
     }
     settings = {"datasets": {"default": own, **others}}
     Store(chats.store).mark()
-    exclude(str(chats.store), [str(chats.source / "0.png")], [], HOSTILE)
+    exclude(str(chats.store), [str(chats.source / "0.png")], [], "Jo Bloggs asked")
     chats.build(**settings)
 
     written = card(chats)
@@ -64,7 +64,7 @@ def test_a_card_names_each_datasets_origin_and_licence_and_croissant_reads_its_r
     for said_there in (commit, digest, "empty_text", HOSTILE, "https://example.com/d"):
         assert said_there in loaded.text.replace("\\|", "|")
         assert said_there in metadata
-    assert str(chats.folder) not in loaded.content + metadata
+    assert not any(one in loaded.content + metadata for one in (str(chats.folder), "Bloggs"))
     page = MarkdownIt("commonmark").enable("table").render(loaded.text)
     assert not any(tag in page for tag in ("<img", "<a ", "<strong>f"))
 

@@ -45,7 +45,7 @@ def test_counts_plots_and_provenance_are_those_of_the_release(project):
 def test_leaks_repeats_and_shrunk_samples_are_found(project):
     project.write(CHESS_0, [make_row(0), make_row(0), make_row(1, size=(900, 900))])
     project.write(MAZE, [make_row(seed, problem=[png(107)]) for seed in range(8, 12)])
-    tokenize(project, max_sequence_length=600)
+    tokenize(project, max_sequence_length=600, split_unit="group")
 
     page = Page(project)
 

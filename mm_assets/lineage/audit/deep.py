@@ -111,10 +111,11 @@ def _find_inputs(
 
     def require_source(inputs: Inputs) -> None:
         for one in chains:
-            overlay = one.overlay
-            if inputs.source.inspect(one.key).digests != one.facts.digests or (
-                overlay and inputs.source.overlay_for(one.facts) != overlay
-            ):
+            # Another version's layouts may name other picture files. Each one's digest is compared.
+            overlay, compared = one.overlay, 2 if _is_outdated(one, "validated_rows") else None
+            if inputs.source.inspect(one.key).digests[:compared] != one.facts.digests[
+                :compared
+            ] or (overlay and inputs.source.overlay_for(one.facts) != overlay):
                 raise SourceError(
                     f"{one.shard.path} or its overlay has changed since the release. Name a copy "
                     "of what it was made from with --source and --overlay, or build again."
@@ -158,7 +159,9 @@ def _remake_tokens(
     tokens = Tokens(store.files.fetch(tokens_file), inputs.contract("tokenizer").identity)
     image_keys = read_table(store, one.file("samples"), ["image_keys"])[0]
     remade, other_rows, other_tokens = _Remade(), [], []
-    for row in validate_rows(one.rows(inputs.source, indexes), one.facts, inputs.settings):
+    listed = not _is_outdated(one, "validated_rows")
+    rows = inputs.source.rows(one.facts, one.overlay, indexes, all_pictures=listed)
+    for row in validate_rows(rows, one.facts, inputs.settings):
         sample = None if isinstance(row, Reject) else _sample(maker, row, written_in)
         index = indexes[row.row]
         if isinstance(row, Reject) or not _agree(_as_json(row.stored()), stored[row.row]):
@@ -173,11 +176,15 @@ def _remake_tokens(
         ("validated_rows", rows_file.name, "has rows that the source does not give", other_rows),
         ("tokenized_rows", tokens_file.name, "has tokens that the rows do not give", other_tokens),
     ):
-        if one.receipts[stage].work.version < STAGES[stage].version:
+        if _is_outdated(one, stage):
             remade.outdated += len(others)
         else:
             faults.add_each(name, fault, others)
     return remade
+
+
+def _is_outdated(one: Chain, stage: str) -> bool:
+    return one.receipts[stage].work.version < STAGES[stage].version
 
 
 def _sample(maker: SampleMaker, row: ValidRow, written_in: int) -> Sample | None:

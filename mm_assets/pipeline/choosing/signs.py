@@ -1,19 +1,18 @@
 """What ties a row to an exclusion when the row is rejected, or has lost its picture."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from mm_assets.conversation import Conversation, Picture, PictureContent, fields_id
+from mm_assets.conversation import Conversation, Picture, fields_id
 from mm_assets.errors import MMAssetsError, RowRejected, ShardError
 from mm_assets.io.digests import digest_bytes
 from mm_assets.pipeline.inputs import Chain, Inputs
 from mm_assets.pipeline.recorded import RecordedInputs, recorded_chains
-from mm_assets.sources.containers.base import DECODER, Cell
-from mm_assets.sources.pictures.values import is_picture_data, is_picture_name, picture_content
+from mm_assets.sources.layouts.cells import held_pictures
 from mm_assets.sources.rows import ReadFile, Row
 from mm_assets.sources.validation import PictureCheck, Reject, ValidRow, validate_rows
 from mm_assets.store.contents import Contents
@@ -82,7 +81,7 @@ class SignReader:
             conversation = row.conversation()
             pictures, signs.text = list(conversation.images), text_of(conversation)
         except RowRejected:
-            held = _held([row.record.fields, row.record.members])
+            held = held_pictures([*row.record.fields.values(), row.record.members])
             pictures = [Picture("", content) for content in held]
         for picture in pictures[:_MOST_PICTURES]:
             digests = self._digests(row, picture)
@@ -92,7 +91,7 @@ class SignReader:
             if isinstance(picture.content, str):
                 signs.paths[picture.content] = digests
         if not row.record.fault:
-            signs.written = fields_id(row.layout.shown(row.record), files)
+            signs.written = fields_id(row.layout.written(row.record), files)
         return signs
 
     def _digests(self, row: Row, picture: Picture) -> list[str]:
@@ -157,24 +156,3 @@ def learn_purged(store: Store, exclusions: Exclusions) -> None:
         delete_memos(store, memos_naming(store, exclusions.purged()))
     for key in done:
         memo.put(key, "learned")
-
-
-def _held(values: Iterable[Any]) -> Iterator[PictureContent]:
-    """Whatever looks like a picture, in a row that its layout cannot read."""
-    rest = deque(values)
-    while rest:
-        value = rest.popleft()
-        if isinstance(value, Cell) and value.lstrip().startswith(("[", "{")):
-            with suppress(ValueError, RecursionError):
-                value = DECODER.decode(value)
-        if isinstance(value, Mapping):
-            # Beside its bytes, a picture's path is only where it came from.
-            rest.extend([value["bytes"]] if value.get("bytes") else value.values())
-        elif isinstance(value, list):
-            rest.extend(value)
-        elif isinstance(value, str | bytes):
-            content = picture_content(value)
-            if (isinstance(content, bytes) and is_picture_data(content)) or (
-                isinstance(content, str) and is_picture_name(content)
-            ):
-                yield content

@@ -87,7 +87,8 @@ class RemoteFiles:
         return {name: Entry(s.size, s.changed_at) for name, s in self._bucket.list(folder).items()}
 
     def walk(self, folder: str = "") -> Iterator[str]:
-        return iter(self._bucket.list(folder))
+        with contextlib.suppress(FileNotFoundError):  # As some servers say of an empty prefix.
+            yield from self._bucket.list(folder)
 
     def digest(self, name: str) -> str | None:
         try:

@@ -20,6 +20,7 @@ from mm_assets_tests.kit.s3 import HOST
 
 
 def keep(store, data):
+    store.mark()
     with store.temporary() as temporary:
         temporary.write_bytes(data)
         return store.keep("stage", temporary, ".bin")

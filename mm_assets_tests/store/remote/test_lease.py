@@ -41,6 +41,8 @@ def test_a_lease_names_its_holder_and_is_free_once_given_back(s3_url):
 def test_contenders_never_overlap(s3_url, monkeypatch):
     monkeypatch.setattr(lease, "_POLL_SECONDS", 0.02)
 
+    Store(s3_url).mark()
+
     def add_one(number):
         store = Store(s3_url)
         with store.files.lock(str(number), 60, lambda holder: None):
