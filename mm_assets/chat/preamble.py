@@ -22,6 +22,7 @@ def with_preamble(source: str, render: Mapping[str, Any], tokens: Mapping[str, A
     statements = [
         f"{{% set {name} = {name} if {name} is defined else {value!a} %}}"
         for name, value in render.get("template_variables", {}).items()
+        if name.isidentifier()
     ]
     if day := render.get("template_date"):
         statements.append(_clock(date.fromisoformat(day), source))
