@@ -14,10 +14,12 @@ from mm_assets.conversation import Conversation, Message, Picture, joined
 from mm_assets.encoders.model import Model
 from mm_assets.errors import SettingsError
 from mm_assets.io.digests import Memo
+from mm_assets.lineage.audit import audit
 from mm_assets.settings import Settings
 from mm_assets_tests.kit.chats import Chats, said, stock, taught_runs, warnings_of
 from mm_assets_tests.kit.checkpoints import edit_json
 from mm_assets_tests.kit.corpus import make_row, write_shard
+from mm_assets_tests.kit.released import source_of
 from mm_assets_tests.kit.tiny import DATED_TEMPLATE, THINKING_TEMPLATE
 from mm_assets_tests.kit.tiny.templates import CHATML, QWEN_PICTURE
 
@@ -123,6 +125,23 @@ def test_reasoning_goes_inside_a_thinking_block(tiny, tmp_path, model_type):
         assert taught_runs(processor, item["labels"]) == ["Add them.\n</think>\n\n4<|im_end|>"]
     assert taught_runs(processor, cache[2]["labels"]) == ["</think>\n\nA tag.<|im_end|>"]
     assert warnings == {}
+
+
+def test_openais_tool_calls_build_under_a_released_template(tiny, tmp_path):
+    tools = [{"type": "function", "function": {"name": "zoom", "description": "Enlarges."}}]
+    row = said("<image>What?", None, "Enlarged", "A maze.", "Sure?", "Yes.", image="0.png")
+    call = {"name": "zoom", "arguments": '{"level": 2}'}
+    row["messages"][1]["tool_calls"] = [{"id": "a", "type": "function", "function": call}]
+    row["messages"][2] |= {"role": "tool", "tool_call_id": "a"}
+    model = tiny("qwen3_5", template=source_of("qwen3_5_nothink"))
+
+    cache, warnings, processor = built(tmp_path, model, [row | {"tools": tools}])
+
+    called = "<function=zoom>\n<parameter=level>\n2\n</parameter>\n</function>"
+    replies = [f"<tool_call>\n{called}\n</tool_call>", "A maze.", "Yes."]
+    assert taught_runs(processor, cache[0]["labels"]) == [f"{one}<|im_end|>" for one in replies]
+    assert processor.decode(cache[0]["input_ids"]).count("assistant\n<think>\n\n</think>\n\n") == 3
+    assert (warnings, audit(str(tmp_path / "store"), deep=True).faults) == ({}, ())
 
 
 def test_a_zebra_trace_can_be_put_inside_a_thinking_block(tiny, tmp_path):
