@@ -231,7 +231,8 @@ def random_edit(project, settings, chance):
 
 @pytest.mark.parametrize("seed", range(4))
 def test_random_edits_end_where_a_build_from_scratch_does(project, seed):
-    chance, settings = random.Random(seed), {"precision": "float32"}
+    # An edit may empty a shard.
+    chance, settings = random.Random(seed), {"precision": "float32", "max_reject_fraction": 1}
     for step in range(4):
         for _ in range(3):
             random_edit(project, settings, chance)
