@@ -174,16 +174,16 @@ def test_dagsters_history_loses_the_name_and_never_gets_it_again(chats):
     def fail():
         delete_picture(chats)
         with pytest.raises(ShardError, match="none is found"):
-            run_and_print(chats.resolved(**ALL_TRAIN), None, True)
+            run_and_print(lambda: chats.resolved(**ALL_TRAIN), None, True)
         (chats.source / "people" / NAME).write_bytes(PICTURE)
 
     chats.write("a.jsonl", [HERS]).write("b.jsonl", OTHERS)
-    run_and_print(chats.resolved(**ALL_TRAIN), None, True)
+    run_and_print(lambda: chats.resolved(**ALL_TRAIN), None, True)
     fail()
     assert holders(chats.store / "dagster", [NAME.encode()])
     take_down(chats)
     assert holders(chats.store, [NAME.encode()]) == []
     fail()
     assert holders(chats.store / "dagster", [NAME.encode()]) == []
-    run_and_print(chats.resolved(**ALL_TRAIN), None, True)
+    run_and_print(lambda: chats.resolved(**ALL_TRAIN), None, True)
     assert audit(str(chats.store)).faults == ()
