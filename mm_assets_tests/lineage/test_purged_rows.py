@@ -113,6 +113,18 @@ def test_nor_if_an_embedded_picture_is_emptied(chats):
     assert_gone(chats)
 
 
+def test_nor_if_the_row_cannot_be_read_without_its_picture(chats):
+    def write(pictures):
+        chats.write("a.jsonl", [said(f"<image>Is this {TEXT}?", "Yes.", images=pictures), *OTHERS])
+
+    write(HERS["images"])
+    chats.build(**ALL_TRAIN)
+    take_down(chats)
+    write([])
+    assert chats.build(**ALL_TRAIN)["rejected"] == 1
+    assert_gone(chats)
+
+
 def test_rejected_rows_that_hold_the_picture_go_and_other_rejects_stay(chats):
     rejected = [
         said(f"Is this {TEXT}?", " ", images=HERS["images"]),

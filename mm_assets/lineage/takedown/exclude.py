@@ -203,5 +203,5 @@ def _in_rows(
     for row in table.to_pylist():
         row = {"content_id": content_ids.get(row["row"]) or fields_id_of(row), **row}
         if row[column].startswith(start):
-            others = {"also": fields_id_of(row), "pixels_id": row.get("pixels_id")}
-            yield Content(kind="sample", digest=row["content_id"], **others)
+            also, pixels_id = fields_id_of(row), row.get("pixels_id")
+            yield Content(kind="sample", digest=row["content_id"], also=also, pixels_id=pixels_id)

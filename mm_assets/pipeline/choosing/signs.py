@@ -36,7 +36,7 @@ class Signs:
     paths: dict[str, list[str]] = field(default_factory=dict)
     """Each with those digests, or with none if its file is not there."""
     lost: bool = False
-    """Whether a picture is not there, so that the row could be of any."""
+    """Whether a picture may be gone, so that the row could be of any."""
     text: str | None = None
     written: str | None = None
 
@@ -64,12 +64,7 @@ class SignReader:
 
         def signed(pair: tuple[ValidRow | Reject, Row]) -> ValidRow | tuple[Reject, Signs]:
             result, row = pair
-            if not isinstance(result, Reject):
-                return result
-            signs = self.of(row)
-            # A placeholder with no picture is what stays where a picture's field was emptied.
-            signs.lost |= result.reason == "placeholder_mismatch"
-            return result, signs
+            return (result, self.of(row)) if isinstance(result, Reject) else result
 
         results = validate_rows(noted(), self._chain.facts, inputs.settings, threads)
         pairs, threads = ((one, waiting.popleft()) for one in results), threads or core_count()
@@ -83,6 +78,8 @@ class SignReader:
         except RowRejected:
             held = held_pictures([*row.record.fields.values(), row.record.members])
             pictures = [Picture("", content) for content in held]
+            # That may be why it cannot be read.
+            signs.lost = not pictures
         for picture in pictures[:_MOST_PICTURES]:
             digests = self._digests(row, picture)
             signs.pictures += digests
