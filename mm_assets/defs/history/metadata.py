@@ -37,7 +37,7 @@ def shard(store: Store, receipt: Receipt) -> dict[str, Any]:
     elif stage == "graph_overlay":
         shown = shown or {"overlay": "not needed"}
     elif stage == "eval_overlap":
-        del shown["first_unread"]
+        shown.pop("first_unread", None)  # Only the receipts of earlier versions have it.
     elif stage in _TABLES:
         # Their names may quote a row.
         shown.pop("warnings", None)
