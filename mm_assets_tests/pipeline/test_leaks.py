@@ -13,7 +13,7 @@ from PIL import Image
 from mm_assets import open_cache
 from mm_assets.lineage.audit import audit
 from mm_assets.pipeline.choosing.placing import Links, place
-from mm_assets.pipeline.splits import as_units
+from mm_assets.pipeline.splits import Ranked, as_units
 from mm_assets.settings import Settings
 from mm_assets.store.formats.digests import WHOLE
 from mm_assets.store.ledger import PLACEMENT
@@ -96,6 +96,13 @@ def test_a_new_row_joins_its_held_out_picture_unless_it_ties_that_to_train(chats
     assert splits(chats, rows) == first
 
 
+def test_a_new_row_that_ties_test_to_validation_moves_neither(chats):
+    rows = [asking(chats, n) for n in range(1, 9)]
+    first = splits(chats, rows)
+    test, validation = (first.index(split) + 1 for split in ("test", "validation"))
+    assert splits(chats, [*rows, asking(chats, test, validation)]) == [*first, "validation"]
+
+
 def test_a_picture_that_was_trained_on_beside_another_is_never_held_out(chats):
     first = splits(chats, [asking(chats, n, n + 1) for n in range(0, 16, 2)])
     assert splits(chats, [asking(chats, n) for n in range(16)]) == np.repeat(first, 2).tolist()
@@ -126,34 +133,55 @@ def digests(names):
     return [hashlib.sha256(str(name).encode()).hexdigest() for name in names]
 
 
+def placed_after(ledger, rows, alike, **settings):
+    """Each row is a set of pictures, and `alike` tells whether two pictures are copies."""
+
+    def search(wanted):
+        pairs = [(a, b) for a in wanted for b in range(len(rows)) if touch(rows[a], rows[b], alike)]
+        return np.array(pairs).reshape(-1, 2).T
+
+    prompts = pa.array(digests(map(sorted, rows)))
+    uses = [(number, [picture]) for number, row in enumerate(rows) for picture in row]
+    pictures = np.frombuffer(bytes.fromhex("".join(digests(one for _, one in uses))), WHOLE)
+    links = Links(np.array([number for number, _ in uses]), pictures, search)
+    units = as_units([(pa.table([prompts, prompts], ["unit", "prompt"]), 0, True, None)])
+    placed = place(units, ledger, ledger[:0], Settings(**settings), np.ones(len(rows), bool), links)
+    ledger = np.concatenate([ledger, placed.entries])
+    ranked = Ranked(units, ledger)
+    assert ranked.drawn[ranked.unit].tolist() == placed.splits.tolist()
+    return placed.splits, ledger
+
+
+def touch(row, other, alike):
+    return any(a == b or alike(a, b) for a in row for b in other)
+
+
+@pytest.mark.parametrize(("scenes", "frames"), [(15, 12), (10, 9), (8, 20)])
+def test_scenes_of_many_near_copies_are_drawn_whole_and_stay(scenes, frames):
+    def alike(a, b):
+        return a // frames == b // frames
+
+    rows, settings = [{n} for n in range(scenes * frames)], {"test_fraction": 0.05}
+    first, ledger = placed_after(np.empty(0, PLACEMENT), rows, alike, **settings)
+    assert np.bincount(first).tolist() == [(scenes - 2) * frames, frames, frames]
+    assert placed_after(ledger, rows, alike, **settings)[0].tolist() == first.tolist()
+
+
 @given(
     st.lists(st.lists(st.sets(st.integers(0, 59), min_size=1, max_size=2), min_size=1), max_size=4),
     st.sets(st.tuples(st.integers(0, 59), st.integers(0, 59)), max_size=40),
 )
 def test_no_history_holds_out_a_trained_picture_or_a_copy_of_one_in_train(history, copies):
-    alike = copies | {pair[::-1] for pair in copies} | {(n, n) for n in range(60)}
+    def alike(a, b):
+        return (a, b) in copies or (b, a) in copies
+
     ledger, trained = np.empty(0, PLACEMENT), set()
     for rows in history:
-
-        def touch(one, other, rows=rows):
-            return any((a, b) in alike for a in rows[one] for b in rows[other])
-
-        def search(wanted, rows=rows):
-            pairs = [(a, b) for a in wanted for b in range(len(rows)) if touch(a, b)]
-            return np.array(pairs).reshape(-1, 2).T
-
-        prompts = pa.array(digests(map(sorted, rows)))
-        uses = [(number, [picture]) for number, row in enumerate(rows) for picture in row]
-        pictures = np.frombuffer(bytes.fromhex("".join(digests(one for _, one in uses))), WHOLE)
-        links = Links(np.array([number for number, _ in uses]), pictures, search)
-        units = as_units([(pa.table([prompts, prompts], ["unit", "prompt"]), 0, True, None)])
-        everyone = np.ones(len(rows), bool)
-        placed = place(units, ledger, ledger[:0], Settings(**QUARTERS), everyone, links)
-        train, held_out = np.flatnonzero(placed.splits == 0), np.flatnonzero(placed.splits > 0)
+        codes, ledger = placed_after(ledger, rows, alike, **QUARTERS)
+        train, held_out = np.flatnonzero(codes == 0), np.flatnonzero(codes > 0)
         assert len(train) + len(held_out) == len(rows)
         trained |= {picture for number in train for picture in rows[number]}
-        assert not any(touch(one, other) for one in held_out for other in train)
+        assert not any(touch(rows[a], rows[b], alike) for a in held_out for b in train)
         assert all(trained.isdisjoint(rows[number]) for number in held_out)
-        ledger = np.concatenate([ledger, placed.entries])
-        again = place(units, ledger, ledger[:0], Settings(**QUARTERS), everyone, links)
-        assert (again.splits.tolist(), len(again.entries)) == (placed.splits.tolist(), 0)
+        again, longer = placed_after(ledger, rows, alike, **QUARTERS)
+        assert (again.tolist(), len(longer)) == (codes.tolist(), len(ledger))

@@ -29,12 +29,13 @@ class Draw:
         edges = np.flatnonzero(np.diff(units.config[order])) + 1
         self._configs = list(filter(len, np.split(order, edges)))
 
-    def large(self, cluster: np.ndarray) -> np.ndarray:
-        """The clusters that have so much of a config that they belong in `train`."""
+    def large(self, cluster: np.ndarray, counted: np.ndarray) -> np.ndarray:
+        """The clusters whose `counted` rows are so much of a config that they belong in `train`."""
         found = [np.empty(0, cluster.dtype)]
         for rows in self._configs:
-            clusters, sizes = np.unique(cluster[rows], return_counts=True)
+            sizes = np.unique(cluster[rows], return_counts=True)[1]
             unusual = max(len(rows) / 20, 4 * np.quantile(sizes, 0.5, method="lower"))
+            clusters, sizes = np.unique(cluster[rows[counted[rows]]], return_counts=True)
             found.append(clusters[sizes > max(_FEW_ROWS, min(len(rows) / 3, unusual))])
         return np.concatenate(found)
 

@@ -76,6 +76,7 @@ def place(
 
     own = np.where(given == NO_SPLIT, codes, NO_SPLIT)
     drawn = ranked.lowest((unit, own), (prompt, own), (shown, own[owners]), handed_down)
+    drawn = np.where((drawn > TRAIN) & (known > TRAIN), known, drawn)
     named = ranked.lowest((ranked.worded, given), handed_names)
     taken_back = (drawn == TRAIN) & (ranked.drawn > TRAIN) & bool(links)
     drawn[(ranked.drawn != NO_SPLIT) & ~taken_back] = NO_SPLIT
@@ -104,14 +105,19 @@ def _apart_from_train(
 
     `edges` are pairs of ranks. Near-copies are costly to find, so only held-out samples' are.
     """
-    searched = given != NO_SPLIT
+    searched, own = given != NO_SPLIT, either(known[ranked.unit], known[ranked.prompt])
     for attempt in range(_SEARCHES + 1):
         clusters = _clusters(ranked.count, np.concatenate(edges, axis=1))
-        cluster, placed = clusters[ranked.prompt], ranked.highest(clusters, known)
-        placed[clusters[known == TRAIN]] = placed[draw.large(cluster)] = TRAIN
+        cluster, placed = clusters[ranked.prompt], ranked.lowest((clusters, known))
+        if not attempt:
+            common = draw.large(cluster, np.ones_like(searched))
+        # Few copies in `train` are ever found, so a cluster that is held out would seem unusual.
+        placed[clusters[common]] = placed[draw.large(cluster, own == NO_SPLIT)] = TRAIN
         if attempt == _SEARCHES:
             placed[cluster[~searched]] = TRAIN
-        fixed = either(given, placed[cluster])
+        # Only `train` takes a sample from its split: `test` and `validation` may be connected.
+        fixed = placed[cluster]
+        fixed = either(given, np.where(fixed == TRAIN, TRAIN, either(own, fixed)))
         codes = _whole(draw.fill(fixed, cluster), given, cluster, ranked)
         if not (wanted := (codes > TRAIN) & ~searched).any():
             break

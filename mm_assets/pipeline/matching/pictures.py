@@ -20,6 +20,8 @@ Thumbnails = Callable[[Collection[str]], Mapping[str, np.ndarray]]
 _HASH_BYTES, _LOOKS_BYTES = 8, 264
 _MOST_BITS = 8
 _QUERIES, _PAIRS = 512, 2**16
+_FEW_HASHES = 8192
+"""So many are compared one by one sooner than the parts of a hash are looked up."""
 
 
 class PictureIndex:
@@ -108,8 +110,11 @@ def _hash_index(looks: np.ndarray) -> Any:
     """Hashes within 8 bits are within 2 in one of three parts, so this misses none."""
     import faiss
 
-    index = faiss.IndexBinaryMultiHash(8 * _HASH_BYTES, 3, 21)
-    index.nflip = _MOST_BITS // 3
+    if len(looks) <= _FEW_HASHES:
+        index: Any = faiss.IndexBinaryFlat(8 * _HASH_BYTES)
+    else:
+        index = faiss.IndexBinaryMultiHash(8 * _HASH_BYTES, 3, 21)
+        index.nflip = _MOST_BITS // 3
     index.add(looks[:, :_HASH_BYTES].copy())
     return index
 
