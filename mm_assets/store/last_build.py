@@ -33,6 +33,7 @@ from mm_assets.store.store import Store
 LAST_BUILD = "last-build.toml"
 LAST_ATTEMPT = "last-attempt.toml"
 _HOLDING_OUT = (*SPLIT_SETTINGS, "source_splits", "eval_sets")
+_OUTSIDE_FILE: tuple[Origin, ...] = ("environment", "flag")
 
 
 def save_settings(store: Store, name: str, resolved: Resolved) -> None:
@@ -64,10 +65,19 @@ def build_settings(flags: Mapping[str, Any]) -> Resolved:
     given = resolve(flags)
     saved = _read(Store(given.settings.store), LAST_BUILD)
     kept = [name for name in _HOLDING_OUT if name not in given.origins]
-    layers = [_layer(saved, origin, kept) for origin in ("environment", "flag")]
-    resolved = resolve(flags, layers)
+    # A line that is taken out of the settings file ends its setting. Another folder does not.
+    origins = _OUTSIDE_FILE if given.file else ("file", *_OUTSIDE_FILE)
+    resolved = resolve(flags, [_layer(saved, origin, kept) for origin in origins])
     differing = (n for n in kept if getattr(resolved.settings, n) != getattr(given.settings, n))
     return replace(resolved, kept=tuple(differing))
+
+
+def ended_by_file(resolved: Resolved) -> dict[str, Any]:
+    """How the last build's flags held rows out, where the settings file says otherwise."""
+    saved = _read(Store(resolved.settings.store), LAST_BUILD)
+    names = [name for name in _HOLDING_OUT if resolved.origins.get(name) == "file"]
+    last = {n: v for one in _OUTSIDE_FILE for n, v in _layer(saved, one, names).values.items()}
+    return {name: old for name, old in last.items() if old != getattr(resolved.settings, name)}
 
 
 def resume_settings(

@@ -153,13 +153,14 @@ def test_an_evaluation_set_that_cannot_be_read_is_never_passed_over_in_silence(c
         chats.build(eval_sets=sets)
 
 
-def test_the_index_finds_every_hash_within_eight_bits_and_no_other():
+@pytest.mark.parametrize("count", [600, 9000])
+def test_the_index_finds_every_hash_within_eight_bits_and_no_other(count):
     random = np.random.default_rng(0)
-    bits = random.integers(0, 2, (600, 64), dtype=np.uint8)
+    bits = random.integers(0, 2, (count, 64), dtype=np.uint8)
     flips = np.array([random.permutation(64) < n % 12 for n in range(600)])
     ours, theirs = (
         {f"{side}{n}": np.packbits(row).tobytes().hex() + "00" * 256 for n, row in enumerate(rows)}
-        for side, rows in (("a", bits), ("b", bits ^ flips))
+        for side, rows in (("a", bits), ("b", bits[:600] ^ flips))
     )
 
     def flat(names):

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from mm_assets import open_cache
+from mm_assets.cli.commands.build import say_kept
 from mm_assets.lineage.audit import audit
 from mm_assets.pipeline.choosing.placing import Links, place
 from mm_assets.pipeline.splits import Ranked, as_units
@@ -114,7 +115,9 @@ def test_a_test_file_takes_no_other_question_about_its_picture_out_of_train(chat
     assert found == ["train", "train", "test"]
 
 
-def test_split_settings_and_evaluation_sets_stay_until_a_build_names_others(chats, tmp_path):
+def test_split_settings_and_evaluation_sets_stay_until_a_build_names_others(
+    chats, tmp_path, capsys, monkeypatch
+):
     benchmark = Chats(tmp_path / "benchmark")
     benchmark.write("rows.jsonl", [asking(benchmark, 3)])
     chats.write("rows.jsonl", [asking(chats, n) for n in range(9)])
@@ -125,8 +128,14 @@ def test_split_settings_and_evaluation_sets_stay_until_a_build_names_others(chat
     assert chats.build(system_prompt="Be brief.")["configs"] == first["configs"]
     assert chats.build(eval_sets="")["left_out"] == {}
     (tmp_path / "mm-assets.toml").write_text("test_fraction = 0\n")
+    say_kept(chats.resolved(), as_json=False)
+    assert "Not kept from the store's last build: test_fraction=0.25." in capsys.readouterr().out
     assert chats.build()["groups_joined_train"] == 2
     assert len(open_cache(chats.store, "test")) == 0
+    (tmp_path / "mm-assets.toml").write_text("")
+    assert chats.resolved().settings.test_fraction == 0.01
+    monkeypatch.chdir(benchmark.folder)
+    assert chats.resolved().settings.test_fraction == 0
 
 
 def digests(names):

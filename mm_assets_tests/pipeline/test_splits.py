@@ -139,3 +139,12 @@ def test_a_lost_ledger_stops_the_build_rather_than_move_a_group(project):
     project.write(MAZE, [make_row(1) | {ANSWER: "New."}])
     with pytest.raises(StoreError, match="Both copies of the ledger entry"):
         project.build()
+
+
+def test_zebra_questions_without_pictures_are_placed_by_their_scores_alone(project):
+    """Each has a twin that differs in a comma, which in another layout would tie the two."""
+    asked = [f"What is {n // 2}{',' * (n % 2)} squared?" for n in range(20)]
+    project.write(MAZE, [make_row(n, problem=0, question=text) for n, text in enumerate(asked)])
+    project.build(test_fraction=0.25, validation_fraction=0)
+    maze = open_cache(project.store, configs=["Maze & Co"]).manifest.sort_values("split_score")
+    assert maze["split"].tolist() == ["test"] * 5 + ["train"] * 15

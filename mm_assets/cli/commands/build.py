@@ -46,12 +46,19 @@ def build(
 
 
 def say_kept(resolved: Resolved, as_json: bool) -> None:
-    values = resolved.settings.pick(*resolved.kept)
+    from mm_assets.store.last_build import ended_by_file
+
+    if kept := _as_flags(resolved.settings.pick(*resolved.kept)):
+        say(f"Kept from the store's last build: {kept}. --set gives others.", stderr=as_json)
+    if ended := _as_flags(ended_by_file(resolved)):
+        line = f"Not kept from the store's last build: {ended}. {resolved.file} names others."
+        say(line, style="yellow", stderr=as_json)
+
+
+def _as_flags(values: dict[str, Any]) -> str:
     if "eval_sets" in values:
         values["eval_sets"] = ",".join(table["source"] for table in values["eval_sets"])
-    if values:
-        listed = ", ".join(f"{name}={value}" for name, value in values.items())
-        say(f"Kept from the store's last build: {listed}. --set gives others.", stderr=as_json)
+    return ", ".join(f"{name}={value}" for name, value in values.items())
 
 
 def run_and_print(resolve: Callable[[], Resolved], until: str | None, as_json: bool) -> None:

@@ -23,6 +23,7 @@ from mm_assets.pipeline.matching.stored import (
     thumbnails_among,
     thumbnails_in,
 )
+from mm_assets.sources.layouts.zebra import Zebra
 from mm_assets.store.formats.digests import WHOLE, joined
 from mm_assets.store.formats.tables import read_table
 from mm_assets.store.store import Store
@@ -95,7 +96,8 @@ class _Query:
         self._homes.append((chain, pictures))
         owners = samples[rows.searchsorted(pictures["row"])].tolist()
         self.pictures.update(zip(pictures["pixels"].to_pylist(), owners, strict=True))
-        if len(bare):
+        # Zebra-CoT's contract places a question with no picture by its group alone.
+        if len(bare) and chain.facts.layout != Zebra.name:
             self.questions += questions_in(store, file, bare).values()
             self.askers += samples[rows.searchsorted(bare)].tolist()
 
