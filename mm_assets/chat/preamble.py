@@ -12,6 +12,8 @@ from typing import Any
 import jinja2
 
 from mm_assets.chat.jinja import compile_template
+from mm_assets.chat.writer import Writer, turn
+from mm_assets.errors import RowRejected
 
 _START, _END = "{# Defaults from mm-assets, as in training. #}", "{# End of those defaults. #}"
 _DIRECTIVE = re.compile(r"%-?[A-Za-z]")
@@ -28,14 +30,12 @@ def with_preamble(source: str, render: Mapping[str, Any], tokens: Mapping[str, A
         statements.append(_clock(date.fromisoformat(day), source))
     preamble = "".join(statements)
     if system := render.get("system_prompt"):
-        content = [{"type": "text", "text": system}]
-        turn = {
-            "role": "system",
-            "content": content if _takes_parts(preamble + source, tokens) else system,
-        }
+        first = turn("system", system)
+        if not _takes_parts(preamble + source, tokens):
+            first["content"] = system
         preamble += (
             "{% if messages[0].role != 'system' %}"
-            f"{{% set messages = [{turn!a}] + messages | list %}}{{% endif %}}"
+            f"{{% set messages = [{first!a}] + messages | list %}}{{% endif %}}"
         )
     # Jinja drops this line break, and would otherwise drop one that the template starts with.
     return f"{_START}{preamble}{_END}\n{source}" if preamble else source
@@ -53,12 +53,9 @@ def _clock(day: date, source: str) -> str:
 
 
 def _takes_parts(source: str, tokens: Mapping[str, Any]) -> bool:
-    """Some templates take a system turn only as a string, and print a list as it is."""
-    mark = "\udfff"  # A printed list would show it escaped.
-    chat = [
-        {"role": role, "content": [{"type": "text", "text": text}]}
-        for role, text in (("system", mark), ("user", "?"))
-    ]
-    with suppress(jinja2.TemplateError, TypeError):
-        return mark in compile_template(source).render(messages=chat, **tokens)
+    """Whether the cache gave the template its system turn as a list of parts, or as a string."""
+    template, chat = compile_template(source), [turn("system", "!"), turn("user", "?")]
+    with suppress(jinja2.TemplateError, TypeError, AttributeError, RowRejected):
+        as_parts = template.render(tokens, messages=chat, tools=None, add_generation_prompt=False)
+        return as_parts == Writer(template, tokens).write(chat)
     return False

@@ -57,7 +57,9 @@ def _match_pixels(processor: Any, cache: Cache) -> None:
         cached, usual = encoder["pixels"], type(images)().to_dict()
         names = (cached.keys() | pixel_identity(processor).keys()) - {"class", "processor"}
         options = {name: cached.get(name, usual.get(name)) for name in names}
-        vars(processor).update(cached["processor"])
+        # A mapping there describes another part, such as the one that reads audio.
+        own = {n: v for n, v in cached["processor"].items() if not isinstance(v, Mapping)}
+        vars(processor).update(own)
     else:
         options = _normalisation(encoder["pixels"]) | _sizes(tokenizer, cache)
     # Left in, these older names would override `size`.

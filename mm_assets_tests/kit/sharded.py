@@ -55,12 +55,13 @@ def run(folder, sharding, jobs):
     options = {"zero_3": zero_3, "fsdp_2": fsdp_2}[sharding]()
     for name, job in jobs.items():
         kind = TRAINERS[job["kind"]]
-        args = arguments(kind, folder / name, per_device_train_batch_size=1, **options)
+        args = arguments(kind, folder / name, **options, **job["args"])
         trainer = with_cache(kind)(
             model=load(job["model"]),
             args=args,
             train_dataset=open_cache(job["store"], "all"),
             **{"peft_config": lora()} if job["lora"] else {},
+            **job["own"],
         )
         trainer.train()
         weights = list(trainer.model.parameters())

@@ -39,6 +39,7 @@ def assert_same_prompts(folder, chats):
     [
         ("idefics3", None, {"image_splitting": False, "system_prompt": SYSTEM}),
         ("smolvlm", None, {"image_splitting": False}),
+        ("gemma4", None, {"system_prompt": "Be brief."}),
         ("qwen3_vl", SYSTEM_AS_STRING, {"max_pixels": 8000, "system_prompt": "Be brief."}),
         ("qwen2_vl", None, {"min_pixels": 20000, "chat_template": "chatml", "system_prompt": "Hi"}),
         ("mistral3", DATED_TEMPLATE, {"template_date": "2024-02-29"}),
@@ -48,7 +49,7 @@ def assert_same_prompts(folder, chats):
             {"template_variables": {"tone": {"words": ["dry", "é"]}, "terse": False}},
         ),
     ],
-    ids=["tiles", "general tiles", "most", "least and chatml", "date", "variables"],
+    ids=["tiles", "general tiles", "audio too", "most", "least and chatml", "date", "variables"],
 )
 def test_each_setting_reaches_the_saved_processor(tiny, tmp_path, model_type, template, settings):
     chats = write_rows(tmp_path, tiny(model_type, **{"template": template} if template else {}))

@@ -21,7 +21,13 @@ JOBS = {
     "tower": ("SFTTrainer", "qwen3_vl", "tower"),
     "loose weight": ("Trainer", "llava_onevision", "tower"),
     "lora": ("SFTTrainer", "qwen2_5_vl", "tower"),
+    "packed": ("Trainer", "smolvlm", "tower"),
     "pairs": ("DPOTrainer", "qwen2_5_vl", "tower"),
+}
+ONE_EACH = {"own": {}, "args": {"per_device_train_batch_size": 1}}
+PACKED = {
+    "own": {"packed": True, "tokens_per_batch": 150},
+    "args": {"gradient_accumulation_steps": 8, "max_steps": 1},  # The step has every sample.
 }
 
 
@@ -33,7 +39,8 @@ def test_ranks_with_unequal_numbers_of_pictures_equal_one_process(rows, tmp_path
     for name, (kind, model_type, cut) in JOBS.items():
         chats = made[name] = rows(model_type, kind == "DPOTrainer", name=name, cut=cut)
         places = {"model": str(chats.model), "store": str(chats.store)}
-        jobs[name] = {"kind": kind, "lora": name == "lora", **places}
+        options = PACKED if name == "packed" else ONE_EACH
+        jobs[name] = {"kind": kind, "lora": name == "lora", **places, **options}
 
     script = "mm_assets_tests.kit.sharded"
     beside.on_two_ranks(script, tmp_path, sharding, json.dumps(jobs), **variables)
@@ -41,7 +48,12 @@ def test_ranks_with_unequal_numbers_of_pictures_equal_one_process(rows, tmp_path
     for name, (kind, *_) in JOBS.items():
         chats, saved = made[name], tmp_path / name / "run"
         own = {"peft_config": lora()} if name == "lora" else {}
-        alone = from_cache(TRAINERS[kind], chats, own)
+        alone = from_cache(
+            TRAINERS[kind],
+            chats,
+            own | jobs[name]["own"],
+            **PACKED["args"] if name == "packed" else {},
+        )
         before = {key: weight.clone() for key, weight in alone.model.state_dict().items()}
         tuned = PeftModel.from_pretrained(load(chats.model), saved) if own else load(saved)
         found = {key: weight - before[key] for key, weight in tuned.state_dict().items()}

@@ -336,5 +336,7 @@ class _BeforeFirstStep(TrainerCallback):
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         trainer = self._trainer
         if not trainer._probed:
-            trainer._probe((trainer.model_wrapped if trainer._sharded else trainer.model).eval())
+            model = trainer.model_wrapped if trainer._sharded else trainer.model
+            model.eval()  # DeepSpeed's returns nothing.
+            trainer._probe(model)
             trainer._probed = True
