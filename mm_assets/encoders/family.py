@@ -35,8 +35,12 @@ OPTIONAL_SETTINGS = (
     "feature_dtype",
 )
 """Settings that only some families can honour."""
-FIRST_DEFAULTS = {"profile": "legacy_cap_qwen", "image_splitting": False}
-"""What a source of Zebra-CoT shards alone gets, so that its existing caches stay valid."""
+PIXEL_DEFAULTS = ("profile", "image_splitting")
+"""Settings that the model decides where they are unset."""
+WORKED_OUT = (*PIXEL_DEFAULTS, "max_sequence_length")
+"""Settings that receipts and releases have a value for, though they are unset."""
+_HARMLESS = {"profile": "legacy_cap_qwen", "image_splitting": False}
+"""Releases record these for families that do not read them, and an audit passes them back."""
 LONGEST_SEQUENCE = 32768
 """`max_sequence_length` where it is unset, unless the model's context is shorter."""
 
@@ -65,11 +69,7 @@ class Family(ABC):
     def __init__(self, checkpoint: Checkpoint, settings: Settings, memo: Memo) -> None:
         for name in OPTIONAL_SETTINGS:
             value = getattr(settings, name)
-            neutral = (
-                type(settings).model_fields[name].default,
-                FIRST_DEFAULTS.get(name),
-                "checkpoint",
-            )
+            neutral = (type(settings).model_fields[name].default, _HARMLESS.get(name), "checkpoint")
             if name not in self.honours and value not in neutral:
                 raise SettingsError(
                     f"{name} = {value!r} has no meaning for {checkpoint}, whose family is "
@@ -84,7 +84,7 @@ class Family(ABC):
 
     @abstractmethod
     def defaults(self) -> dict[str, Any]:
-        """For the names of `FIRST_DEFAULTS`: what the model's own inference does."""
+        """For `PIXEL_DEFAULTS`: what the model's own inference does."""
 
     @abstractmethod
     def vocabulary(self) -> Vocabulary: ...

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 from mm_assets.checkpoints.checkpoint import Checkpoint, local_folder, open_checkpoint
 from mm_assets.checkpoints.files import CheckpointFolder
 from mm_assets.encoders import contracts
-from mm_assets.encoders.family import FIRST_DEFAULTS, Family
-from mm_assets.encoders.registry import FIRST_TYPES, family_class
+from mm_assets.encoders.family import Family
+from mm_assets.encoders.registry import family_class
 from mm_assets.encoders.special import tower_subfolder
 from mm_assets.encoders.teacher.contract import scorer_contract, scorer_family
 from mm_assets.encoders.teacher.scoring import Scorer
@@ -25,11 +25,7 @@ if TYPE_CHECKING:
 class Model:
     """Reads nothing until asked, then keeps to the files that it first saw. Safe for threads."""
 
-    def __init__(
-        self, settings: Settings, memo: Memo, zebra_alone: Callable[[], bool] = lambda: False
-    ) -> None:
-        """`zebra_alone` says whether the source gets `FIRST_DEFAULTS`."""
-        self._zebra_alone = zebra_alone
+    def __init__(self, settings: Settings, memo: Memo) -> None:
         self._settings = settings
         self._memo = memo
         self._weighed: dict[str, Contract | None] = {}
@@ -41,17 +37,6 @@ class Model:
 
     def vocabulary(self) -> "Vocabulary":
         return self._student().vocabulary()
-
-    def inherited_defaults(self) -> dict[str, Any]:
-        """The checkpoint's own value of each setting that `FIRST_DEFAULTS` has made differ."""
-        family = self._student()
-        return {
-            name: own
-            for name, own in family.defaults().items()
-            if name in family.honours
-            and getattr(self._settings, name) is None
-            and getattr(family.settings, name) != own
-        }
 
     def pinned(self) -> dict[str, str]:
         """The settings that make another `Model` read the same commits of the Hub."""
@@ -138,10 +123,6 @@ class Model:
     def _student(self) -> Family:
         checkpoint = self._checkpoint()
         settings, model_type = self._settings, checkpoint.config.get("model_type")
-        unset = {n: value for n, value in FIRST_DEFAULTS.items() if getattr(settings, n) is None}
-        as_first = model_type in FIRST_TYPES and settings.cut == "projector"
-        if as_first and unset and settings.profile != "checkpoint" and self._zebra_alone():
-            settings = settings.model_copy(update=unset)
         return family_class(model_type, settings.cut)(checkpoint, settings, self._memo)
 
     @once

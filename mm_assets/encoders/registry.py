@@ -15,8 +15,6 @@ SPECIAL: dict[str, type[SpecialFamily]] = {
     "qwen3_vl_moe": Qwen3VL,
     "uniar": UniAR,
 }
-FIRST_TYPES = ("idefics3", "qwen3_vl", "uniar")
-"""Those that can have caches made under `FIRST_DEFAULTS`."""
 
 
 def family_class(model_type: Any, cut: str = "projector") -> type[Family]:

@@ -13,7 +13,7 @@ from pathlib import PurePosixPath
 
 import numpy as np
 
-from mm_assets.encoders.family import FIRST_DEFAULTS
+from mm_assets.encoders.family import WORKED_OUT
 from mm_assets.errors import MMAssetsError
 from mm_assets.lineage.audit.links import handed_on
 from mm_assets.pipeline.executors.reuse import READ_THREADS
@@ -35,8 +35,6 @@ from mm_assets.store.store import DATA, RECEIPTS, Store, receipt_name
 from mm_assets.threads import map_ahead
 
 _KINDS = ("tokenizer", "encoder", *SCORERS)
-_WORKED_OUT = (*FIRST_DEFAULTS, "max_sequence_length")
-"""The settings that a receipt has a value for, though they are unset."""
 
 
 @dataclass
@@ -56,7 +54,7 @@ class _NextBuild:
         work = receipt.work
         if self.settings and all(
             any(
-                getattr(own, name, None) not in (value, None if name in _WORKED_OUT else value)
+                getattr(own, name, None) not in (value, None if name in WORKED_OUT else value)
                 for name, value in work.settings.items()
             )
             for own in map(self.settings.of, self.settings.dataset_names)

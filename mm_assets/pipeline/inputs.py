@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from mm_assets.encoders.family import FIRST_DEFAULTS
+from mm_assets.encoders.family import WORKED_OUT
 from mm_assets.encoders.model import Model
 from mm_assets.pipeline.matching.evaluation import EvalSets
 from mm_assets.pipeline.progress import Progress
@@ -23,8 +23,6 @@ from mm_assets.store.records import FileRef
 from mm_assets.store.store import Store
 from mm_assets.threads import core_count, map_ahead
 
-_READERS = 8
-
 
 class Inputs:
     def __init__(
@@ -39,7 +37,7 @@ class Inputs:
         self.settings, self.progress = settings, progress or Progress()
         self.store = store or Store(settings.store)
         self.source = Mix(settings, self.store.files.memo)
-        self.model = Model(settings, self.store.files.memo, self._zebra_alone)
+        self.model = Model(settings, self.store.files.memo)
         self.eval_sets = EvalSets(settings, self.store.files.memo)
         self.chosen: dict[str, Any] = {}
         """The latest selection of samples, by what it was made from."""
@@ -71,14 +69,10 @@ class Inputs:
             self.progress.tick()
         return found
 
-    def _zebra_alone(self) -> bool:
-        paths = (shard.path for shard in self.listed_shards)
-        return False not in map_ahead(self.source.is_first_release, paths, _READERS, _READERS)
-
     @cached_property
     def pinned_settings(self) -> Settings:
         """With Hub names tied to commits and defaults worked out, for another process."""
-        defaults = self.model.family.settings.pick(*FIRST_DEFAULTS, "max_sequence_length")
+        defaults = self.model.family.settings.pick(*WORKED_OUT)
         places = self.source.pinned() | self.eval_sets.pinned() | self.model.pinned()
         return self.settings.model_copy(update=places | defaults)
 

@@ -45,20 +45,7 @@ class BuildWarning:
 
 
 def build_warnings(inputs: Inputs, chains: Sequence[Chain]) -> list[BuildWarning]:
-    found = source_warnings(inputs.settings, chains, inputs.source.skipped, inputs.source)
-    inherited = inputs.model.inherited_defaults()
-    # Shards that cannot be read get Zebra-CoT's defaults too, and need not be Zebra-CoT.
-    zebra = (inputs.source.is_first_release(shard.path) for shard in inputs.listed_shards)
-    for name, own in inherited.items() if inherited and any(zebra) else ():
-        used = getattr(inputs.model.family.settings, name)
-        detail = (
-            f"A source of Zebra-CoT shards alone keeps {name}={str(used).lower()}, so the model "
-            f"sees other pixels than at inference. Set {name}={str(own).lower()} to follow the "
-            "checkpoint, which encodes pictures again; or set the present value to keep it."
-        )
-        title = "Pictures are not resized as the checkpoint's processor does it"
-        found.append(BuildWarning("pixels_differ_from_processor", 1, title, detail))
-    return found
+    return source_warnings(inputs.settings, chains, inputs.source.skipped, inputs.source)
 
 
 def source_warnings(

@@ -159,9 +159,7 @@ class ModelSettings(_Group):
     profile: (
         Literal["checkpoint", "legacy_cap_qwen", "understanding_input_grid16_target"] | None
     ) = _setting(
-        None,
-        "How pictures are resized. Unset, `checkpoint`; but `legacy_cap_qwen` for UniAR, and "
-        "for a source of Zebra-CoT shards alone.",
+        None, "How pictures are resized. Unset, `checkpoint`; but `legacy_cap_qwen` for UniAR."
     )
     max_long_edge: int = _setting(CAPS[0], "The largest cap that is tried.", ge=CAPS[-1])
     max_sequence_length: int | None = _setting(
@@ -175,9 +173,7 @@ class ModelSettings(_Group):
     target_canvas_size: int = _setting(512, "Side of a generated image's canvas.", ge=1, le=8192)
     target_background: int = _setting(128, "Grey level of that canvas.", ge=0, le=255)
     image_splitting: bool | None = _setting(
-        None,
-        "Cut pictures into tiles (SmolVLM and Idefics3). Unset, as the checkpoint does; but off "
-        "for a source of Zebra-CoT shards alone.",
+        None, "Cut pictures into tiles (SmolVLM and Idefics3). Unset, as the checkpoint does."
     )
     allowed_special_tokens: list[str] = _setting(
         [], "Special tokens that count as such in a Zebra-CoT row. Others stay text there."

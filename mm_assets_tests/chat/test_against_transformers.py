@@ -277,23 +277,14 @@ def test_a_teacher_scores_rows_with_and_without_pictures(tmp_path):
         )
 
 
-@pytest.mark.parametrize(
-    ("name", "setting"),
-    [("qwen3_vl", {"profile": "checkpoint"}), ("idefics3", {"image_splitting": True})],
-)
-def test_zebra_alone_keeps_its_old_pixels_with_a_warning_until_told_otherwise(
-    tmp_path, name, setting
-):
+@pytest.mark.parametrize("name", ["qwen3_vl", "idefics3"])
+def test_a_zebra_source_is_resized_as_the_models_processor_does(tmp_path, name):
     chats, row = Chats(tmp_path, MODELS / name), make_row(0, size=(113, 47))
     write_shard(chats.source / "a.parquet", [row])
     (chats.source / "shown.png").write_bytes(row["problem_image_1"]["bytes"])
     processor = AutoProcessor.from_pretrained(chats.model)
     ids = stock(processor, [("user", chats.picture("shown.png"))])["input_ids"]
     pads = int((ids == processor.image_token_id).sum())
-
-    def observed(item):
-        return int((item["image_pad_mask"] & ~item["generated_sequence_mask"]).sum())
-
-    assert observed(chats.cache()[0]) != pads
-    assert warnings_of(chats.result) == {"pixels_differ_from_processor": 1}
-    assert (observed(chats.cache(**setting)[0]), chats.result["warnings"]) == (pads, [])
+    item = chats.cache()[0]
+    observed = int((item["image_pad_mask"] & ~item["generated_sequence_mask"]).sum())
+    assert (observed, chats.result["warnings"]) == (pads, [])

@@ -27,8 +27,7 @@ TURNS = exchange(
 
 
 def model_of(location, memo=None, **settings) -> Model:
-    """With the defaults of a Zebra-CoT source."""
-    return Model(Settings(model=str(location), **settings), Memo(memo), lambda: True)
+    return Model(Settings(model=str(location), **settings), Memo(memo))
 
 
 def render(family, turns, sizings, template=None):

@@ -7,6 +7,9 @@ from mm_assets.lineage.audit import audit
 from mm_assets.lineage.diff import diff
 from mm_assets.lineage.gc import collect
 from mm_assets.lineage.trace import trace
+from mm_assets.pipeline.inputs import Inputs
+from mm_assets.pipeline.planning.forecast import forecast
+from mm_assets.pipeline.planning.plan import make_plan
 from mm_assets.pipeline.progress import Progress
 from mm_assets.report import write_report
 from mm_assets.report.sample import find_sample
@@ -23,8 +26,14 @@ SETTINGS = {
         "teacher_model": FROZEN / "models/teacher",
         "teacher_top_k": 4,
         "system_prompt": "Be brief.",
+        "profile": "legacy_cap_qwen",
     },
-    "idefics3": {"include": "Chess,Maze*", "split_unit": "images", "strip_thought_prefixes": True},
+    "idefics3": {
+        "include": "Chess,Maze*",
+        "split_unit": "images",
+        "strip_thought_prefixes": True,
+        "image_splitting": False,
+    },
 }
 PLACES = {"overlay": FROZEN / "overlay"}
 
@@ -76,6 +85,23 @@ def test_a_rebuild_encodes_nothing_and_moves_nothing(frozen):
         assert audit(str(frozen.store), release, drift=False).faults == ()
     collect(str(frozen.store), 0, apply=True, grace_hours=0)
     assert audit(str(frozen.store), drift=False).faults == ()
+
+
+@pytest.mark.parametrize(
+    ("name", "setting", "value"),
+    [("qwen3_vl", "profile", "legacy_cap_qwen"), ("idefics3", "image_splitting", "false")],
+)
+def test_a_plan_names_the_setting_that_keeps_the_features(tmp_path, name, setting, value):
+    frozen = copied(tmp_path, name)
+
+    def advice(**settings):
+        inputs = Inputs(frozen.resolved(**settings).settings)
+        shards = forecast(inputs, make_plan(inputs)).shards
+        return {why.rpartition(" ")[2] for one in shards for why in one.reasons if "To keep" in why}
+
+    unset = {key: own for key, own in frozen.own.items() if key != setting}
+    assert (advice(**unset), advice(**frozen.own)) == ({f"{setting}={value}"}, set())
+    assert frozen.build(**unset)["images_encoded"] > 0
 
 
 def test_a_saved_loader_state_resumes_on_the_old_release(frozen):

@@ -8,7 +8,6 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 from mm_assets.checkpoints.checkpoint import Checkpoint
-from mm_assets.encoders.family import FIRST_DEFAULTS
 from mm_assets.encoders.interface import CODES, Encoder, Output, Sizing
 from mm_assets.encoders.qwen.family import TOWER_PREFIX, VISION_START, QwenFamily, grid_inputs
 from mm_assets.encoders.qwen.tower_config import TowerConfig, projection_shapes
@@ -49,7 +48,7 @@ class UniAR(QwenFamily):
         return _tower(section(config, "vision_config"), TOWER_PREFIX)
 
     def defaults(self) -> dict[str, Any]:
-        return dict(FIRST_DEFAULTS)
+        return super().defaults() | {"profile": "legacy_cap_qwen"}
 
     def context(self) -> None:
         """The length decides a row's cap, and so its codes, which must not vary with the config."""

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from mm_assets.encoders.family import PIXEL_DEFAULTS
 from mm_assets.errors import ShardError
 from mm_assets.pipeline.inputs import Inputs
 from mm_assets.pipeline.planning.plan import PartitionPlan, Plan
@@ -37,7 +38,7 @@ def shard_reasons(inputs: Inputs, planned: PartitionPlan, before: Provenance) ->
             reasons += _stage_reasons(inputs, planned, name, keys[name], before)
         else:
             reasons.append(f"{name} has been switched on")
-    return list(dict.fromkeys(reasons))
+    return list(dict.fromkeys([*reasons, *_ways_to_keep_features(inputs, before)]))
 
 
 def release_reasons(inputs: Inputs, plan: Plan, before: Provenance) -> list[str]:
@@ -87,6 +88,20 @@ def _stage_reasons(
                 yield "other samples are left out"
             elif part != stage.contract:
                 yield _change(_FILES.get(part, f"the digest of its {part}"), was, is_now)
+
+
+def _ways_to_keep_features(inputs: Inputs, before: Provenance) -> Iterator[str]:
+    """Where the release resized pictures in another way than the model's default does."""
+    family, encoder = inputs.model.family, inputs.known_contract("encoder")
+    if encoder and encoder.fingerprint != before.contracts["encoder"].fingerprint:
+        return
+    for name in (name for name in PIXEL_DEFAULTS if name in family.honours):
+        was, unset = before.settings.get(name), getattr(inputs.settings, name) is None
+        if unset and was not in (None, getattr(family.settings, name)):
+            yield (
+                f"{name} is unset, so pictures are resized as at inference and encoded again. "
+                f"To keep the stored features instead, set {name}={str(was).lower()}"
+            )
 
 
 def _settings(old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[str]:
