@@ -7,8 +7,9 @@ reply in another form, the form that it has as the last turn takes its place.
 
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from contextlib import suppress
+from itertools import groupby
 from typing import NamedTuple
 
 from mm_assets.chat.losses import require_reply
@@ -39,51 +40,69 @@ class Replies:
         self._stops = stops
         self._moves_text = False
         """Whether the text of a reply with calls is written after their results."""
+        self._joins = False
+        """Whether the assistant's turns in a row are written as one, and so are one reply."""
         with suppress(RowRejected):
             asked, call, *others = tool_exchange(result=STAND_IN)
             written = writer.write([asked, call | turn("assistant", STAND_IN * 2), *others])
             self._moves_text = written.find(STAND_IN * 2) > written.find(STAND_IN)
+        with suppress(RowRejected):
+            twice = [turn("user", "?"), *[turn("assistant", STAND_IN)] * 2]
+            self._joins = re.search(rf"{STAND_IN}\s*{STAND_IN}", writer.write(twice)) is not None
 
     def marked(self, writer: Writer, chat: Chat, whole: str, taught: Collection[int]) -> Marked:
         """`whole` is what the template writes of the chat. Raises `RowRejected`."""
-        history, last = chat, len(chat) - 1
-        if moved := {n for n in range(last) if self._is_moved(chat[n], chat[n + 1])}:
+        history = chat
+        if moved := {n for n in range(len(chat) - 1) if self._is_moved(chat[n], chat[n + 1])}:
             history = [one | {"content": []} if n in moved else one for n, one in enumerate(chat)]
             whole = writer.write(history)
         text, replies, done = "", [], 0
-        for number in sorted({*taught, *moved}):
-            before, reply = history[:number], chat[number]
+        for numbers in self._replies(chat):
+            first, is_taught = numbers[0], any(n in taught for n in numbers)
+            if not is_taught and numbers[-1] not in moved:
+                continue
+            if is_taught and not all(n in taught for n in numbers):
+                raise _unplaced(first)
+            before, reply = history[:first], chat[first : numbers[-1] + 1]
+            is_last = numbers[-1] == len(chat) - 1
             if not any(one["role"] == "user" for one in before):
-                edit = self._greeting(writer, before, reply, whole)
-            elif number == last and not done:
+                edit = self._greeting(writer, history, first, reply, whole)
+            elif is_last and not done:
                 edit = self._only(writer, before, reply, whole)
             else:
-                edit = self._among_others(writer, before, reply, whole, number == last)
+                edit = self._among_others(writer, before, reply, whole, is_last)
             if min(edit.start, edit.end) < done:
-                raise _unplaced(number)
+                raise _unplaced(first)
             text += whole[done : edit.start] + edit.opening + edit.reply
             start = len(text) - len(edit.reply)
             # The template's line breaks make one token with the prompt's, so neither is taught.
-            if text[start - 1 : start] == "\n" and not text_of(reply)[:1].isspace():
+            own = text_of(reply[0]).rstrip()
+            if text[start - 1 : start] == "\n" and not (own and edit.reply.startswith(own)):
                 start = len(text) - len(edit.reply.lstrip("\n"))
-            replies += [(start, len(text))] * (number in taught)
+            replies += [(start, len(text))] * is_taught
             done = edit.end
         return Marked(text + whole[done:], replies)
+
+    def _replies(self, chat: Chat) -> Iterator[list[int]]:
+        """The numbers of each reply's turns."""
+        for role, numbers in groupby(range(len(chat)), lambda n: chat[n]["role"]):
+            if role == "assistant":
+                yield from [list(numbers)] if self._joins else ([n] for n in numbers)
 
     def _is_moved(self, message: Turn, following: Turn) -> bool:
         calls = "tool_calls" in message and following["role"] == "tool"
         return self._moves_text and calls and bool(message["content"])
 
-    def _only(self, writer: Writer, before: Chat, reply: Turn, whole: str) -> _Edit:
-        """The last turn, where no other is taught, follows exactly the prompt of inference."""
+    def _only(self, writer: Writer, before: Chat, reply: Chat, whole: str) -> _Edit:
+        """The last reply, where no other is taught, follows exactly the prompt of inference."""
         prompt, body, added = self._as_last(writer, before, reply, whole)
         stop = "" if added else self._stops.frame.findall(body)[-1]
         return _Edit(0, whole.rstrip().rfind(stop) + len(stop), prompt, body + added)
 
     def _among_others(
-        self, writer: Writer, before: Chat, reply: Turn, whole: str, is_last: bool
+        self, writer: Writer, before: Chat, reply: Chat, whole: str, is_last: bool
     ) -> _Edit:
-        last = whole if is_last else writer.write([*before, reply])
+        last = whole if is_last else writer.write(before + reply)
         prompt, body, added = self._as_last(writer, before, reply, last)
         if whole.startswith(prompt + body):
             start, opening, end = len(prompt), "", len(prompt) + len(body)
@@ -93,36 +112,43 @@ class Replies:
         there = self._stops.following(whole, end) if added and end >= 0 else ""
         return _Edit(start, end + len(there), opening, body + (there or added))
 
-    def _greeting(self, writer: Writer, before: Chat, reply: Turn, whole: str) -> _Edit:
+    def _greeting(self, writer: Writer, chat: Chat, first: int, reply: Chat, whole: str) -> _Edit:
         """Many templates cannot prompt for a reply that no question comes before."""
-        asked = [*before, turn("user", "?")]
-        _, body, added = self._as_last(writer, asked, reply, writer.write([*asked, reply]))
-        body = body if body in whole else body[max(body.find(text_of(reply).strip()), 0) :]
-        start = whole.find(body)
+        asked = [*chat[:first], turn("user", "?")]
+        _, body, added = self._as_last(writer, asked, reply, writer.write(asked + reply))
+        # Its words may also stand in the system prompt, or in a later reply.
+        blank = writer.write([*chat[:first], turn("assistant", STAND_IN), *chat[first + 1 :]])
+        place = _shared(blank, whole)
+        opening = max(body.find(text_of(reply[0]).strip()), 0)
+        if not (place >= opening and whole.startswith(body, start := place - opening)):
+            body = body[opening:]
+            start = whole.find(body, place)
         there = self._stops.following(whole, start + len(body)) if added else ""
         return _Edit(start, start + len(body) + len(there), "", body + (there or added))
 
     def _as_last(
-        self, writer: Writer, before: Chat, reply: Turn, last: str
+        self, writer: Writer, before: Chat, reply: Chat, last: str
     ) -> tuple[str, str, str]:
         """The generation prompt, what follows it, and a stop token to add."""
         prompt = writer.write(before, prompt=True)
         written = last[len(prompt) :]
         if not last.startswith(prompt):
             written = self._after_prompt(writer, before, reply, prompt, last)
-        body, added = self._stops.cut(written, reply)
-        require_reply(body, reply, len(before))
+        body, added = self._stops.cut(written, reply[-1])
+        for number, message in enumerate(reply, len(before)):
+            require_reply(body, message, number)
         return prompt, body, added
 
     def _after_prompt(
-        self, writer: Writer, before: Chat, reply: Turn, prompt: str, last: str
+        self, writer: Writer, before: Chat, reply: Chat, prompt: str, last: str
     ) -> str:
         """What must follow a generation prompt that the template does not write before a reply."""
-        if "reasoning_content" not in reply:
+        reasons = "reasoning_content" in reply[0]
+        if not reasons:
             # The prompt may open a thinking block, which the template closes only around a text.
-            thought = {"reasoning_content": STAND_IN, "thinking": STAND_IN}
+            thinking = reply[0] | {"reasoning_content": STAND_IN, "thinking": STAND_IN}
             with suppress(RowRejected):
-                empty = writer.write([*before, reply | thought]).replace(STAND_IN, "")
+                empty = writer.write([*before, thinking, *reply[1:]]).replace(STAND_IN, "")
                 if empty.startswith(prompt):
                     return empty[len(prompt) :].lstrip("\n")
         start, opening = self._turn_in(last, writer.write(before), prompt)
@@ -130,7 +156,7 @@ class Replies:
             raise _unplaced(len(before))
         shared = _shared(opening, last[start:])
         extra, written = opening[shared:].strip(), last[start + shared :]
-        if extra and "reasoning_content" in reply:
+        if extra and reasons:
             raise RowRejected(
                 "template_drops_reasoning",
                 f"its generation prompt leaves no room for turn {len(before)}'s reasoning",

@@ -178,6 +178,53 @@ def test_a_greeting_before_the_first_question_is_taught(name, tmp_path):
     assert ["Hello." in runs[0], "A maze." in runs[1], len(runs)] == [True, True, 2]
 
 
+@pytest.mark.parametrize("name", ["qwen3_vl", "qwen3_6", "gemma4_v10"])
+def test_a_greeting_is_not_taken_for_the_same_words_elsewhere(name, tmp_path):
+    released, system = Released(name, tmp_path), {"role": "system", "content": "Open with Hello."}
+    chat = [system, reply("Hello."), ASKED, reply("Hello.")]
+    ids, labels = released.labelled(chat)
+    untaught = released.decode(id_ for id_, label in zip(ids, labels, strict=True) if label < 0)
+    assert ("Open with Hello." in untaught, untaught.count("Hello.")) == (True, 1)
+
+
+@pytest.mark.parametrize("name", ["gemma4_v5", "mistral_medium_3_5"])
+def test_turns_that_a_template_joins_are_one_reply(name, tmp_path):
+    released = Released(name, tmp_path)
+    chat = [ASKED, reply("Let me look."), reply(tool_calls=CALLS), RESULT, MAZE, YES]
+    text, (called, answered), _ = released.ours(chat, TOOLS)
+    assert text.replace("<|channel>thought\n<channel|>", "") == released.stock(chat, TOOLS)
+    assert (called.startswith("Let me look."), "zoom" in called) == (True, True)
+    assert re.fullmatch(r"A maze\.\s*Yes\.(</s>|<turn\|>)", answered)
+    with pytest.raises(RowRejected, match="does not keep turn 1 apart"):
+        released.ours([ASKED, MAZE | {"taught": False}, YES])
+
+
+@pytest.mark.parametrize("name", ["gemma4_v10", "muse_spark", "qwen3_vl"])
+def test_results_without_ids_answer_the_calls_in_order(name, tmp_path):
+    def chat(*ids):
+        functions = [CALL, CALL | {"name": "crop"}]
+        calls = [{"type": "function", "function": function} for function in functions]
+        results = [{"role": "tool", "content": text} for text in ("Enlarged", "Cropped")]
+        for id_, call, result in zip(ids, calls, results, strict=False):
+            call["id"] = result["tool_call_id"] = id_
+        return [ASKED, reply(tool_calls=calls), *results, MAZE]
+
+    released = Released(name, tmp_path)
+    assert released.ours(chat(), TOOLS) == released.ours(chat("first", "second"), TOOLS)
+
+
+def test_a_template_that_demands_ids_takes_a_row_without_them(tmp_path):
+    calls, result = [{"type": "function", "function": CALL}], {"role": "tool", "content": "Done"}
+    chat = [ASKED, reply(tool_calls=calls), result, MAZE]
+    text, (called, _), _ = seeing("mistral_nemo", tmp_path).ours(chat, TOOLS)
+    assert re.search(r'"id": "(\w{9})"', called)[1] == re.search(r'"call_id": "(\w+)"', text)[1]
+
+
+def test_white_space_that_the_template_trims_changes_no_label(tmp_path):
+    released = Released("qwen3_6", tmp_path)
+    assert released.ours([ASKED, reply("\n A maze.\n")]) == released.ours([ASKED, MAZE])
+
+
 SEEING = (
     "{% set shown = namespace(all=[]) %}{% for m in messages %}{% if m.role == 'user' %}"
     "{% set text %}{% for part in m.content %}{{ part.text or '<image>' }}{% endfor %}{% endset %}"

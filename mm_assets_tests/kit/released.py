@@ -64,14 +64,17 @@ class Released:
     def decode(self, ids):
         return self.tokenizer.decode(list(ids), skip_special_tokens=False)
 
-    def ours(self, chat, tools=()):
-        """The text, the taught runs, and the ids."""
+    def labelled(self, chat, tools=()):
         messages = tuple(map(_message, chat))
         pictures = tuple(Picture("") for message in messages for _ in message.images)
         conversation = Conversation(messages, pictures, tools=tools)
         rendered = self.template.render(conversation, [self._scaffold] * len(pictures))
-        ids = rendered.input_ids.tolist()
-        return self.decode(ids), taught_runs(self, rendered.labels), ids
+        return rendered.input_ids.tolist(), rendered.labels
+
+    def ours(self, chat, tools=()):
+        """The text, the taught runs, and the ids."""
+        ids, labels = self.labelled(chat, tools)
+        return self.decode(ids), taught_runs(self, labels), ids
 
     def stock(self, chat, tools=(), **variables):
         return self._render(self.source, chat, tools, variables)[0][0]
