@@ -91,7 +91,7 @@ class Conversation:
     misplaced_images: tuple[str, ...] = ()
     """Keys of the pictures that stand in another turn than their names suggest."""
     warnings: tuple[str, ...] = ()
-    """Each a kind, or `kind:subject`. They are counted for the partition, and not stored."""
+    """Their kinds. They are counted for the partition, and not stored."""
 
     @cached_property
     def image_roles(self) -> list[ImageRole]:

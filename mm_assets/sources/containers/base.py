@@ -66,7 +66,6 @@ class Record:
     """Where an editor shows it, such as `line 3`."""
     members: Mapping[str, bytes] = field(default_factory=dict)
     """Files that come with the row, by name."""
-    warnings: tuple[str, ...] = ()
     names: tuple[str, ...] = field(init=False)
     """With a name that the row gives twice in it twice."""
 
@@ -84,13 +83,6 @@ class Fields(dict[str, Any]):
         self.names = tuple(name for name, _ in pairs) if len(pairs) > len(self) else None
 
 
-DECODER = json.JSONDecoder(
-    object_pairs_hook=Fields,
-    parse_int=Number,
-    parse_float=Number,
-    parse_constant=lambda word: None if word == "NaN" else Number(word),
-    strict=False,
-)
 _TYPES = {Number: "number", str: "string", bool: "boolean", list: "array", dict: "object"}
 
 

@@ -16,6 +16,7 @@ from mm_assets.sources.containers.base import (
     Record,
     Unreadable,
     between,
+    broken,
     too_long,
 )
 from mm_assets.sources.containers.json_lines import parse_line
@@ -26,6 +27,7 @@ _MEDIA = {
     "video": ("mp4", "webm", "mkv", "avi", "mov", "m4v", "mpg", "mpeg"),
     "audio": ("wav", "mp3", "flac", "ogg", "opus", "m4a", "aac"),
 }
+_TEXTS = ("txt", "text", "caption", "cls", "question", "answer", "prompt", "response")
 _ANNOTATION = re.compile(
     r"(?<![a-z])(mask|matte|alpha|seg|segm|segmentation|depth|thumb|thumbnail)s?(?![a-z])", re.I
 )
@@ -105,10 +107,14 @@ def _sample(
             if (own := parse_line(number, place, text, mark)).fault:
                 return own
             record = replace(own, fields={**record.fields, **own.fields}) if record.fields else own
-        elif kind.lower() in ("txt", "text", "caption"):
+        elif kind.lower() in _TEXTS:
             fields[name or kind] = data.decode("utf-8-sig", "surrogateescape").rstrip("\r\n")
         else:
             fields |= {medium: suffix for medium, known in _MEDIA.items() if kind.lower() in known}
+    for name, value in fields.items():
+        in_json = record.fields.get(name) or value
+        if name not in _MEDIA and str(in_json).split() != str(value).split():
+            return broken(number, place, f"has {name[:100]!r} twice, with values that differ", mark)
     fields = {**record.fields, **fields}
     named = fields.get("images") or fields.get("image") or [None]
     names = named if isinstance(named, list) else [named]

@@ -14,7 +14,7 @@ from mm_assets.settings import Settings
 from mm_assets.sources.containers.base import Unreadable
 from mm_assets.sources.layouts.base import SECOND_NAMES, Layout, plain_name
 from mm_assets.sources.layouts.caption import Caption
-from mm_assets.sources.layouts.described import Description
+from mm_assets.sources.layouts.described import DatasetEntry
 from mm_assets.sources.layouts.messages import Messages
 from mm_assets.sources.layouts.pairs import Pairs
 from mm_assets.sources.layouts.preference import Preference
@@ -42,8 +42,8 @@ LAYOUT_SETTINGS = (
 class Layouts:
     """Every layout, under one build's settings."""
 
-    def __init__(self, settings: Settings, description: Description | None = None) -> None:
-        self._settings, self._description = settings, description or Description()
+    def __init__(self, settings: Settings, description: DatasetEntry | None = None) -> None:
+        self._settings, self._description = settings, description or DatasetEntry()
         self._described: dict[str, Layouts] = {}
         self._all = {kind.name: kind(settings, self._description.tags) for kind in _LAYOUTS}
         self._forced = settings.layout
@@ -69,7 +69,7 @@ class Layouts:
         if entry is None:
             return self
         if (key := json.dumps(entry, sort_keys=True)) not in self._described:
-            description, own = Description.of(entry), self._settings.columns
+            description, own = DatasetEntry.of(entry), self._settings.columns
             # The setting comes first, and so outranks the entry.
             more = {k: name for k, name in description.columns.items() if k not in own}
             more = {k: name for k, name in more.items() if name not in own.values()}
@@ -100,6 +100,8 @@ class Layouts:
             if plain_name(name) not in SECOND_NAMES or name in settings.columns.values()
         )
         firm = [layout for layout in found if layout.fits(usual)]
+        # Alpaca's `text` is its other fields run together, and no caption.
+        firm = [] if firm == [self._all[Caption.name]] else firm
         return [layout for layout in found if layout.name == meant] or firm or found
 
     def recognise(self, names: Collection[str]) -> Layout:

@@ -1,17 +1,20 @@
 """A picture and its caption, as in WebDataset and an imagefolder."""
 
+import re
 from collections.abc import Mapping
 from typing import ClassVar
 
 from mm_assets.conversation import Conversation
 from mm_assets.errors import RowRejected
-from mm_assets.sources.containers.base import Record
-from mm_assets.sources.layouts.base import Field, as_text
+from mm_assets.sources.containers.base import Cell, Record
+from mm_assets.sources.layouts.base import Field, as_text, snake_name
+from mm_assets.sources.layouts.cells import has_value, nested
 from mm_assets.sources.layouts.chat import FILE_NAME, SHARED, ChatLayout
 from mm_assets.sources.layouts.placing import place
 from mm_assets.sources.layouts.turns import Turn
 
 CAPTION = ("caption", "text", "txt")
+_OF_A_QUESTION = re.compile(r"(\w+_)?(answers?|solution)|questions?(_id)?")
 
 
 class Caption(ChatLayout):
@@ -26,7 +29,7 @@ class Caption(ChatLayout):
         return worded and bool(self.listing_fields(names))
 
     def read(self, record: Record) -> Conversation:
-        text = as_text(self.text_of(record, "assistant"), "the caption")
+        text = self._caption(record)
         if not (pictures := self.pictures(record)):
             raise RowRejected("missing_image", "a caption needs a picture, and the row has none")
         # The pictures go to the user's turn, so a marker in the caption is only taken out.
@@ -38,3 +41,25 @@ class Caption(ChatLayout):
         asked = template.render(record) if template else self.settings.caption_prompt
         turns = [Turn("user", [asked], False), Turn("assistant", [text], True)]
         return self.conversation(record, turns)
+
+    def _caption(self, record: Record) -> str:
+        for name in () if self.templates or self.settings.layout else self._unread(record.names):
+            if _OF_A_QUESTION.fullmatch(snake_name(name)) and has_value(record.fields[name]):
+                raise RowRejected(
+                    "unread_field",
+                    f"the field {name[:100]!r} suggests a question and its answer, not a caption; "
+                    "name both in columns, as prompt and completion; or, to teach the caption "
+                    "alone, list the field in ignore_fields",
+                )
+        value = self.text_of(record, "assistant")
+        listed = nested(value) if isinstance(value, Cell) else value
+        if isinstance(listed, list) and all(isinstance(one, str) for one in listed):
+            if listed[1:]:
+                name = self.find(record.names, CAPTION)[0]
+                raise RowRejected(
+                    "invalid_text",
+                    f"the caption is a list of {len(listed)} texts; to teach the first, set "
+                    f"""reply_template='{{{{ row["{name}"][0] }}}}'""",
+                )
+            value = "".join(listed)
+        return as_text(value, "the caption")

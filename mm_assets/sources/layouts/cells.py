@@ -43,7 +43,9 @@ def objects(value: Any, what: str) -> list[dict[str, Any]]:
         raise RowRejected("empty_text", f"the row has no {what}")
     value = transposed(value)
     if not isinstance(value, list) or not all(isinstance(item, dict) for item in value):
-        raise RowRejected("invalid_message", f"the {what} are not a JSON list of objects")
+        printed = isinstance(value, str) and value.startswith("[{'")
+        cause = ", but as Python prints one; write the cell with json.dumps" if printed else ""
+        raise RowRejected("invalid_message", f"the {what} are not a JSON list of objects{cause}")
     return value
 
 

@@ -129,8 +129,9 @@ class ChatLayout(Layout):
         kept: Sequence[str] = (),
     ) -> Conversation:
         """`kept` names fields that are read, and are metadata too."""
-        if media := [n for n in self.find(record.names, MEDIA) if as_list(record.fields[n])]:
-            raise unsupported(f"it has {media[0]!r}")
+        for name in self.find(record.names, MEDIA):
+            if has_value(media := record.fields[name]) and truth(media) is not False:
+                raise unsupported(f"it has {name!r}")
         if not any(one.role == "user" for one in turns):
             raise RowRejected("invalid_message", "no message is the user's")
         self._refuse_bad_tag(record)
@@ -190,7 +191,8 @@ class ChatLayout(Layout):
 
     def refuse_undesirable(self, record: Record) -> None:
         """Unpaired preference data marks a bad reply so."""
-        labels = (record.fields[name] for name in self.find(record.names, LABEL))
+        worded = {name for template in self.templates.values() for name in template.names}
+        labels = (record.fields[n] for n in self.find(record.names, LABEL) if n not in worded)
         if any(str(label).lower() == "false" for label in labels):
             raise RowRejected(
                 "nothing_to_learn",
@@ -244,7 +246,7 @@ def _templates(settings: Settings) -> dict[str, "FieldTemplate"]:
     # Imported late, since most plans have no use for Jinja.
     from mm_assets.sources.layouts.templates import FieldTemplate
 
-    return {role: FieldTemplate(name, getattr(settings, name)) for role, name in sources.items()}
+    return {role: FieldTemplate(name, settings) for role, name in sources.items()}
 
 
 def by_number(value: Any) -> Pictures | None:

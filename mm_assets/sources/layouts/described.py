@@ -14,7 +14,7 @@ _FORMATS = {"alpaca": "prompt", "sharegpt": "messages", "openai": "messages"}
 
 
 @dataclass(frozen=True)
-class Description:
+class DatasetEntry:
     columns: Mapping[str, str] = field(default_factory=dict)
     """As the setting `columns` would have them."""
     tags: Mapping[str, str] = field(default_factory=dict)

@@ -16,7 +16,8 @@ PLACEHOLDER = "<image>"
 NUMBERED = re.compile(r"<\|?(?i:image|img)[ _-]?(\d{1,4})\|?>")
 # Of Janus, InternLM-XComposer, XTuner and Data-Juicer.
 _PUBLISHED = (PLACEHOLDER, "<image_placeholder>", "<ImageHere>", "<IMG_CONTEXT>", "<__dj__image>")
-_INLINE = re.compile(r"<img>([^<>\n]+)</img>")
+_INLINE = re.compile(r"<im(?:g|age)>([^<>\n]+)</im(?:g|age)>")
+_CLOSED = re.compile(r"<image>[^<>\n]{0,200}</image>")
 _OTHER_MEDIA = re.compile(
     r"<(video|audio)>(?:[^<>\s]++|[^<>\n]{1,1024}\.\w{3,4})</\1>"
     r"|\A<(?:video|audio)>(?!.*</)|<(?:video|audio)>\Z"
@@ -43,6 +44,10 @@ def place(
     """
     if not listed and all(_is_plain(part, named) for turn in turns for part in turn.parts):
         return list(turns)
+    if any(map(_is_markup, turns)):
+        others = [turn for turn in turns if not _is_markup(turn)]
+        placed = iter(place(others, listed, named, ignored, by_round))
+        return [turn if _is_markup(turn) else next(placed) for turn in turns]
     turns = [with_inline_pictures(turn) for turn in turns]
     parts = [part for turn in turns for part in turn.parts if isinstance(part, PicturePart)]
     pictures = dict(enumerate(_values(parts, list(listed.values())), 1)) if parts else listed
@@ -53,6 +58,12 @@ def place(
     searched = (turn for turn in turns if pictures or turn.role != "assistant")
     texts = (text.replace(placeholder, " ") for turn in searched for text in turn.texts)
     numbered = next(filter(None, map(NUMBERED.search, texts)), None)
+    if placeholder == PLACEHOLDER and pictures and (closed := _CLOSED.search(whole)):
+        raise RowRejected(
+            "placeholder_mismatch",
+            f"{closed[0]} is more than a placeholder; if all of it marks a picture's place, set "
+            "image_placeholder to it",
+        )
     if count := whole.count(placeholder):
         places = counted(count, f"{placeholder} placeholder")
         if numbered or count != len(pictures):
@@ -76,7 +87,7 @@ def place(
 
 
 def shows_picture(turn: Turn, named: str) -> bool:
-    return any(
+    return not _is_markup(turn) and any(
         isinstance(part, PicturePart) or named in part or NUMBERED.search(part)
         for part in with_inline_pictures(turn).parts
     )
@@ -100,6 +111,12 @@ def mismatch(places: str, pictures: int) -> RowRejected:
 
 def _is_plain(part: str | PicturePart, named: str) -> bool:
     return isinstance(part, str) and "<" not in part and named not in part
+
+
+def _is_markup(turn: Turn) -> bool:
+    """A reply in SVG or RSS, whose `<image>` is an element."""
+    is_text = turn.role == "assistant" and turn.texts == turn.parts
+    return is_text and any("</image>" in text for text in turn.texts)
 
 
 def _placeholder_of(whole: str, named: str, pictures: int) -> str:

@@ -49,7 +49,7 @@ class Prompt(ChatLayout):
 
     def read(self, record: Record) -> Conversation:
         found = self.find(record.names, COMPLETION)
-        answer = [name for name in found if name in self.find(record.names, ANSWER)]
+        answer = [n for n in found if n in self.find(record.names, ANSWER) or _is_plural(n)]
         # Beside an `answer`, a label is more likely that answer's class.
         if not answer:
             self.refuse_undesirable(record)
@@ -87,7 +87,8 @@ class Prompt(ChatLayout):
         for last in [one for one in turns if one.role == "user"][-1:]:
             asked = "".join(last.texts)
             if lines := self.further_lines(record, asked):
-                last.parts.append("\n".join(["", *lines] if asked else lines))
+                # Each line is a part, or a marker that ends one would absorb its line break.
+                last.parts += [f"\n{one}" if asked or n else one for n, one in enumerate(lines)]
         return turns
 
     def further_lines(self, record: Record, asked: str) -> list[str]:
@@ -107,7 +108,7 @@ class Prompt(ChatLayout):
         options = self._options(record)
         if answer:
             # MMMU spells the answers to an open question as it spells options.
-            spelled = "answers" in map(plain_name, answer) or self.find(record.names, OPTIONS)
+            spelled = any(map(_is_plural, answer)) or self.find(record.names, OPTIONS)
             value = answers.one_answer(
                 value, may_be_spelled=bool(spelled), of_options=bool(options)
             )
@@ -144,3 +145,8 @@ class Prompt(ChatLayout):
 
     def _unused(self, names: tuple[str, ...]) -> list[str]:
         return [name for name in super()._unused(names) if name not in self._inputs(names)]
+
+
+def _is_plural(name: str) -> bool:
+    """Such as A-OKVQA's `direct_answers`."""
+    return plain_name(name).endswith("answers")

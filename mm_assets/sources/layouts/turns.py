@@ -28,7 +28,7 @@ _ROLE_TAGS = {
     "function_tag": _CALL,
 }
 TAGS = ("role_tag", "content_tag", *_ROLE_TAGS)
-_SWITCHES = ("loss", "weight", "loss_weight", "loss_scale", "train")
+_SWITCHES = ("loss", "weight", "loss_weight", "loss_scale", "loss_mask", "train", "training")
 _FOR_THE_TEMPLATE = ("tool_call_id", "name")
 _REASONING = ("reasoning_content", "thinking", "reasoning")
 _HARMLESS = frozenset(
@@ -43,6 +43,7 @@ _TEXT_KEYS = ("text", "value", "content")
 _PICTURE_KEYS = {*HOLDERS, "bytes", "data"}
 _MEDIA_KEY = re.compile(r"(image|video|audio)(s|_url)?")
 _SIZE_KEY = re.compile(r"(min|max|total)_pixels|resized_(height|width)")
+_PICK = "pick the text with prompt_template or reply_template"
 _PRINTED_MESSAGES = re.compile(r"\[\{'(role|from|content)': ")
 
 
@@ -83,20 +84,18 @@ class TurnReader:
             # Or else the row's pictures would fill the turn, and hide that its question is lost.
             raise RowRejected("empty_text", "a turn of the user is missing, null or blank")
         if isinstance(content, list | dict):
-            listed = content if isinstance(content, list) else [content]
+            listed = map(_unspelled, content) if isinstance(content, list) else [content]
             parts = [self._part(role, one) for part in listed for one in _apart(part)]
+        elif role == "user" and '"image' in str(content) and _are_parts(nested(content)):
+            raise RowRejected("invalid_message", "a turn's parts are JSON text, not a list")
         else:
             parts = [self._part(role, content)]
         return Turn(role, parts, role == "assistant")
 
     def turns(self, value: Any, role: str) -> list[Turn]:
         """Of a field that holds messages, one message, or the content of a turn by `role`."""
-        if isinstance(value, Cell):
-            spelled = nested(value)
-            if self.are_messages(spelled, with_content=True) or _are_parts(spelled):
-                value = spelled
-            elif _PRINTED_MESSAGES.match(value):
-                raise RowRejected("invalid_message", "a cell holds messages, but not as JSON")
+        if isinstance(value, str) and value.lstrip()[:1] in ("[", "{"):
+            value = self._spelled(value, role)
         listed = value if isinstance(value, list) else [value]
         if self.are_messages(listed):
             return self.messages(listed)
@@ -105,7 +104,7 @@ class TurnReader:
         answers = role == "assistant" and all("text" in p and not p.get("type") for p in parts)
         if len(listed) > 1 and (answers or len(parts) < len(listed)):
             raise RowRejected(
-                "invalid_text", f"the {role}'s text is a list of {len(listed)} values"
+                "invalid_text", f"the {role}'s text is a list of {len(listed)} values; {_PICK}"
             )
         return [self.turn(role, value)]
 
@@ -150,17 +149,30 @@ class TurnReader:
                 raise unsupported(f"{what} has {key[:100]!r}")
             raise _unread(what, key)
 
+    def _spelled(self, text: str, role: str) -> Any:
+        """Where a format has lists, a reply that spells a whole dialogue or parts is text."""
+        is_cell = isinstance(text, Cell)
+        value = nested(text) if is_cell or '"role"' in text or '"from"' in text else text
+        sure = is_cell or role == "user"
+        if sure and _PRINTED_MESSAGES.match(text):
+            raise RowRejected("invalid_message", "a cell holds messages, but not as JSON")
+        if self.are_messages(value, with_content=True):
+            own = isinstance(value, list) and (sure or all(m.get("role") == role for m in value))
+            return value if is_cell or own else text
+        return value if is_cell and _are_parts(value) else text
+
     def _message(self, role: str, message: dict[str, Any]) -> Turn:
         content = self._one_of(message, self._content_keys)
+        if not (plain := message.keys() <= self._plain_keys):
+            self.require_known(message, self._keys, "a message")
         if role == _CALL:
             made = Turn("assistant", [], True, {"tool_calls": calls_of(content)})
         elif role == "tool" and isinstance(content, dict) and not content.keys() & {"type", "text"}:
             raise RowRejected("invalid_text", "a tool's result is a JSON object, not text")
         else:
             made = self.turn(role, content)
-        if message.keys() <= self._plain_keys:
+        if plain:
             return made
-        self.require_known(message, self._keys, "a message")
         if message.get("type") not in (None, "", "message", "text") and not self._ignored("type"):
             raise _unread("a message", "type")
         made.taught = made.taught and self._is_switched_on(message)
@@ -218,6 +230,8 @@ class TurnReader:
             return PicturePart(self.picture(part), index)
         if "video" in kind or "audio" in kind:
             raise unsupported(f"a part is {kind[:100]!r}")
+        if not part.get("type"):
+            raise RowRejected("invalid_message", f"{what} has the key {kind[:100]!r}; {_PICK}")
         raise RowRejected("invalid_message", f"a part has the type {kind[:100]!r}")
 
 
@@ -240,6 +254,12 @@ def _are_parts(value: Any) -> bool:
     listed = value if isinstance(value, list) else []
     kinds = [part.get("type") if isinstance(part, dict) else None for part in listed]
     return bool(kinds) and all(kind in ("text", "image", "image_url") for kind in kinds)
+
+
+def _unspelled(part: Any) -> Any:
+    """A tool that drops the features of `datasets` leaves each `Json` part as its text."""
+    value = nested(part) if isinstance(part, str) and '"type"' in part else part
+    return value if _are_parts([value]) else part
 
 
 def _apart(part: Any) -> Iterator[Any]:

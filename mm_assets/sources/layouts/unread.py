@@ -26,7 +26,10 @@ from mm_assets.sources.pictures.values import (
 _WHERE = r"(_?\d+)?(_?(path|file|file_?name|name|url|uri|link|id|bytes|base64|b64|data|list)s?)?"
 _PICTURE_NAME = re.compile(rf"(\w+_)?(image|img|picture|photo|pic|screenshot)s?{_WHERE}(_?\d+)?")
 _MEDIA_NAME = re.compile(rf"(\w+_)?(video|audio)s?{_WHERE}")
-_FURTHER_PICTURE = re.compile(r"(\w+_)?(masks?|depth)(_\w+)?|(image|img)_?\d+\w*")
+_FURTHER_PICTURE = re.compile(
+    r"(\w+_)?(masks?|depth)(_\w+)?|(image|img)_?(url_|path_)?\d+\w*"
+    r"|(second|other|ref|reference|target|right|after|edited|conditioning)_(image|img)\w*"
+)
 _PROVENANCE = re.compile(
     r"(\w+_)?id|key|title|(file_?)?name|meta(data)?|info|exif|url"
     r"|(source|orig)(?!\w*_(image|img|audio)s?$)\w*"
@@ -60,6 +63,20 @@ class _Shown:
         numbers = [number for one in spelled for number in re.findall(r"[\d.]+", one)]
         return len(numbers) > 1 and self.lacks_text(numbers)
 
+    @cached_property
+    def _reply(self) -> str:
+        return _words(" ".join(self._conversation.messages[-1].texts))
+
+    @property
+    def is_picked(self) -> bool:
+        """Whether the reply could be an option's letter or place."""
+        return re.fullmatch(r" [a-j\d] ", self._reply) is not None
+
+    def lacks_options(self, value: Any) -> bool:
+        """A question may mention its options without saying which one the reply stands for."""
+        unexplained = self.is_picked and self._words.count(self._reply) == 1
+        return self.lacks_text(value) or (unexplained and isinstance(value, list))
+
     def lacks_reply(self, value: Any) -> bool:
         return self._conversation.messages[-1].role == "user" and self.lacks_text(value)
 
@@ -69,30 +86,39 @@ class _Shown:
 
 _TEMPLATES = "write it into the turns with prompt_template or reply_template"
 _NAMED = "name it in columns, or use it in prompt_template or reply_template"
+_LEAVE_OUT = 'to leave such replies out, set columns={kto_tag="%s"}'
 _REPLIES = "response|answer|reply|completion|output|message|conversation|text|caption|tool"
 _SIDES = "rejected|chosen|negative|worse|better|dispreferred"
 _Test = Callable[[_Shown, Any], bool]
 _EXCHANGE: tuple[tuple[str, _Test, str, str], ...] = (
     (
         r"(\w+_)?(choices|options)|(option|choice)(_?[a-z]|_?\d+|_list|_texts?)?|op[ab]"
-        r"|candidates|distractors",
-        _Shown.lacks_text,
+        r"|candidates|candidate_answers|distractors|alternatives|opts",
+        _Shown.lacks_options,
         "options",
         _TEMPLATES,
     ),
     (
-        "a",
-        lambda shown, v: not _NUMBERS.fullmatch(str(v)) and shown.lacks_text(v),
+        r"a|ans(wer)?_?([a-e\d]|list)|possible_answers",
+        lambda shown, value: shown.is_picked and shown.lacks_text(value),
         "options",
         _TEMPLATES,
     ),
     (r"answers?", _Shown.lacks_reply, "a reply", _NAMED),
     (r"hints?(_text)?|context|passage", _Shown.lacks_text, "a hint", _NAMED),
     (
-        r"prompt|questions?|query|instruction|input|history|response|completion|output",
+        r"prompt|questions?|query|problem|instructions?|inputs?|response|completion|output"
+        r"|((chat|conversation|dialog|dialogue)_)?history|conversation|dialog(ue)?"
+        r"|sys(tem)?_(prompt|message|instruction)s?",
         _Shown.lacks_text,
         "a part of the exchange",
         _NAMED,
+    ),
+    (
+        "chat_template_kwargs",
+        lambda *_: True,
+        "variables for the chat template",
+        "give them for all rows in template_variables, and list the field in ignore_fields",
     ),
     (
         r"(?!face_)(\w+_)?b?box(es)?(_\w+)?|objects|points?|regions?|polygons?",
@@ -119,11 +145,12 @@ _EXCHANGE: tuple[tuple[str, _Test, str, str], ...] = (
         "give each message that is not to be taught the key loss, set to false",
     ),
     (
-        r"(is_)?(correct|desirable)",
+        r"correct(ness)?|desirable",
         lambda _, value: str(value).lower() == "false",
         "the mark of a bad reply",
-        'to leave such replies out, set columns={kto_tag="%s"}',
+        _LEAVE_OUT,
     ),
+    (r"is_(correct|desirable)", lambda _, v: truth(v) is False, "a bad reply's mark", _LEAVE_OUT),
     (
         rf"({_SIDES})_(image|img|picture)s?",
         _Shown.has_other_pictures,

@@ -139,3 +139,11 @@ def test_a_second_picture_of_unknown_use_is_named_and_not_shown(tmp_path, other)
 def test_a_named_text_is_a_field(tmp_path):
     members = sample("png") | {"a.question.txt": b"q\n", "a.answer.json": b'"a"', "a.json": b"{}"}
     assert spoken(read(tmp_path, members)) == [[("user", 0, "q"), ("assistant", "a")]]
+
+
+def test_members_named_like_fields_are_read_and_never_override_the_json(tmp_path):
+    members = {"0.png": NARROW, "0.question": b"q", "0.answer": b"a", "0.cls": b"3"}
+    members |= {"1.json": b'{"question": "q", "answer": "a"}', "1.answer.txt": b"b"}
+    kept, twice = read(tmp_path, members)
+    assert spoken([kept, twice]) == [[("user", 0, "q"), ("assistant", "a")], "broken_line"]
+    assert kept.conversation.metadata == {"cls": "3"}

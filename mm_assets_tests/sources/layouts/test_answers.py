@@ -57,7 +57,7 @@ def test_a_hint_comes_before_the_options_and_no_options_is_an_open_question(read
 def test_options_may_be_pictures(read):
     row = {"question": "Like <image 1>?", "options": "['<image 3>', '<image 2>']", "answer": "A"}
     (found,) = read(row | {f"image_{n}": f"{n}.png" if n < 4 else None for n in range(1, 8)})
-    assert spoken([found]) == [[("user", "Like ", 0, "?\nA. ", 1, "B. ", 2), ("assistant", "A")]]
+    assert spoken([found]) == [[("user", "Like ", 0, "?\nA. ", 1, "\nB. ", 2), ("assistant", "A")]]
     assert [image.width for image in found.conversation.images] == [1, 3, 2]
 
 
@@ -141,3 +141,8 @@ def test_lists_that_pandas_and_numpy_print_in_csv_are_lists(tmp_path):
 
 def test_text_in_a_format_with_lists_stays_text(read):
     assert reply(read({"question": "q", "answer": "[1, 2, 3, 4]"})) == ["[1, 2, 3, 4]"]
+
+
+def test_a_field_of_answers_under_another_name_is_a_vote(read):
+    row = {"question": "q", "direct_answers": "['owl', 'cat', 'cat']"}
+    assert reply(read(row, columns={"completion": "direct_answers"})) == ["cat"]

@@ -148,3 +148,13 @@ def test_a_path_beside_parts_that_hold_their_pictures_is_checked_and_not_placed(
     rows = [said(parts, "a", image_url="https://example.invalid/1"), said(parts, "a", img="3.png")]
     kept, other = read(*rows)
     assert (placed(kept), other.reason) == ([[1, 2], ["a"]], "unread_field")
+
+
+def test_an_image_element_is_a_picture_in_a_question_and_text_in_a_reply(read):
+    svg = "<svg><image></image></svg>"
+    rows = [said(asked, svg, image="1.png") for asked in ("q", "<image>q", "<image>1.png</image>q")]
+    assert list(map(placed, read(*rows))) == [[[1, "q"], [svg]]] * 3
+    marker = "(<image>./</image>)"
+    row = said(f"{marker}\nq", "a", image="1.png")
+    assert spoken(read(row)) == ["placeholder_mismatch"]
+    assert placed(read(row, image_placeholder=marker)[0]) == [[1, "q"], ["a"]]

@@ -1,3 +1,5 @@
+import json
+
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -111,3 +113,39 @@ def test_a_zebra_cot_column_that_occurs_twice_fails_the_shard(tmp_path):
     pq.write_table(pa.table([["text"]] * 4, names=names), tmp_path / "a.parquet")
     with pytest.raises(ShardError, match=r"^a\.parquet has the columns 'Question', 'Question'"):
         results(tmp_path)
+
+
+def test_alpacas_text_is_not_taken_for_a_caption(read):
+    row = {"instruction": "q", "output": "a", "text": "### q ### a", "image": "1.png"}
+    with pytest.raises(ShardError, match="fits the layouts prompt and caption"):
+        read(row)
+    assert spoken(read(row, layout="prompt")) == [[("user", 0, "q"), PLAIN[1]]]
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.csv", "a.parquet"])
+def test_several_captions_are_rejected_with_a_template_that_works(read, name):
+    rows = [{"image": "1.png", "Caption": listed} for listed in (["a"], ["a", "b"])]
+    one, several = read(*rows, name=name, caption_prompt="q")
+    template = several.detail.partition("reply_template=")[2].strip("'")
+    found = [one, *read(*rows, name=name, caption_prompt="q", reply_template=template)]
+    assert spoken(found) == [[("user", 0, "q"), PLAIN[1]]] * 3
+
+
+def test_messages_and_parts_that_lost_their_features_are_never_taught_as_json(read):
+    parts = [json.dumps({"type": "text", "text": text}) for text in "qa"]
+    assert spoken(read(said(parts[:1], parts[1:]))) == [PLAIN]
+    whole = json.dumps([{"type": "image"}, {"type": "text", "text": "q"}])
+    assert spoken(read(said(whole, "a", image="1.png"))) == ["invalid_message"]
+    rows = [{"prompt": write([ASKED]), "completion": write([TOLD])} for write in (json.dumps, str)]
+    assert spoken(read(*rows, name="a.parquet")) == [PLAIN, "invalid_message"]
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [json.dumps([ASKED, TOLD]), '[{"type": "text", "text": "a"}]', '{"x": 1, "x": 2}', "[" * 200],
+    ids=["dialogue", "parts", "repeated key", "deep"],
+)
+def test_a_reply_in_json_is_text(read, reply):
+    expected = [[PLAIN[0], ("assistant", reply)]]
+    assert spoken(read({"prompt": "q", "completion": reply})) == expected
+    assert spoken(read(said("q", reply))) == expected

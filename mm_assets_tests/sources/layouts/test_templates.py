@@ -64,7 +64,13 @@ def test_a_value_is_text_as_typed_and_never_a_template(tmp_path):
         ("{{ 'a' ~ gap }}", "'gap' is null"),
         ("{{ listed | join }}", "an item of 'listed' is null"),
         ("{{ box.values }}", "method"),
+        ("{{ 'a' ~ listed }}", "an item of 'listed' is null"),
         ("{{ 1 / 0 }}", "division"),
+        ("{{ question | dictsort }}", "items"),
+        ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "recursion"),
+        ("{{ question * 10**7 }}", "too large"),
+        ("{{ 9 ** (9**6) }}", "too large"),
+        ("{% for _ in range(2000) %}{% set _ = range(2000) %}{% endfor %}", "steps"),
         ("{{ question.__class__ }}", "unsafe"),
         ("{{ listed.append(1) }}", "unsafe"),
     ],
@@ -98,3 +104,19 @@ def test_an_exclusion_knows_a_row_however_templates_reword_it(read):
     assert read(row)[0].fields_id == read(row, reply_template="{{ n }}")[0].fields_id
     tables = read({"n": 1}, {"n": 2}, prompt_template="q", reply_template="{{ n }}")
     assert tables[0].fields_id != tables[1].fields_id
+
+
+def test_a_template_stops_at_the_longest_text(read):
+    template = "{% for _ in range(200) %}{{ question }}{% endfor %}{{ never_reached }}"
+    found = read({"question": "q"}, reply_template=template, max_text_characters=100)
+    assert spoken(found) == ["row_too_large"]
+
+
+def test_a_filter_that_yields_items_writes_a_list(read):
+    found = read({"question": "q", "n": ["a"]}, reply_template="{{ n | map('upper') }}")
+    assert spoken(found)[0][1] == ("assistant", '["A"]')
+
+
+def test_a_false_label_that_a_template_reads_marks_no_bad_reply(read):
+    found = read({"question": "q", "label": False}, reply_template="{{ 'y' if label else 'n' }}")
+    assert spoken(found)[0][1] == ("assistant", "n")
