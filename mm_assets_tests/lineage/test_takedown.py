@@ -23,6 +23,7 @@ from mm_assets.lineage.takedown.purge import purge
 from mm_assets.lineage.takedown.sightings import find_picture
 from mm_assets.report.page import write_release_report
 from mm_assets.store.pins import write_pin
+from mm_assets.store.releases import current_id
 from mm_assets.store.store import Store
 from mm_assets_tests.kit.chats import Chats, said
 from mm_assets_tests.kit.corpus import png, saved
@@ -202,8 +203,8 @@ def test_purge_breaks_a_pin_or_a_reader_only_by_force(chats):
 
 
 @pytest.mark.slow
-def test_a_kill_anywhere_leaves_a_store_that_reads_and_a_second_run_finishes(chats):
-    chats.build(**ALL_TRAIN)
+def test_a_kill_anywhere_leaves_a_whole_store_and_a_second_run_finishes(chats):
+    first = chats.build(**ALL_TRAIN)["release"]
     needles = traces_of(open_cache(chats.store)[0])
     take_down(chats)
     kept = shutil.copytree(chats.store, chats.folder / "kept")
@@ -211,7 +212,11 @@ def test_a_kill_anywhere_leaves_a_store_that_reads_and_a_second_run_finishes(cha
         shutil.rmtree(chats.store)
         shutil.copytree(kept, chats.store)
         status = build_with_fault(chats, "kill", at, "purge")
-        assert len(list(open_cache(chats.store))) in (3, 5)
+        if current_id(Store(chats.store)) == first:
+            with pytest.raises(StoreError, match="2 excluded samples"):
+                open_cache(chats.store)
+        else:
+            assert len(list(open_cache(chats.store))) == 3
         purge(str(chats.store), apply=True)
         report = audit(str(chats.store), drift=False)
         assert (report.faults, report.excluded.files, holders(chats.store, needles)) == (

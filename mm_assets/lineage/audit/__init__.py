@@ -100,7 +100,9 @@ def audit(
     # Damage makes a file untraceable, and has been named.
     if excluded and not faults.sorted():
         faults.add_each(
-            exclusions.FOLDER, "has purged content that remains", excluded.despite_purge
+            exclusions.FOLDER,
+            "lists purged content, which these files may hold",
+            excluded.despite_purge,
         )
     if excluded and excluded.samples_listed:
         listed = counted(excluded.samples_listed, "excluded sample")

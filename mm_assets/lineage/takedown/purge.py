@@ -1,6 +1,6 @@
 """Removes every byte that was made from excluded content.
 
-The successor is published first and files go last, so a kill leaves a store that reads. A second
+The successor is published first and files go last, so a kill leaves a whole release. A second
 run finds what is left in the same way as the first.
 """
 
