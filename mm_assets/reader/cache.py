@@ -11,10 +11,11 @@ import sys
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NoReturn
+from traceback import walk_stack
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from torch.utils.data import Dataset, MapDataPipe, get_worker_info
+from torch.utils.data import Dataset, get_worker_info
 
 from mm_assets.errors import ModelError, SettingsError, ShardChanged, ShardError
 from mm_assets.libraries import require_library
@@ -110,11 +111,17 @@ class Cache(Dataset[dict[str, Any]]):
             if configs is not None:
                 keep &= self._of_configs(configs)[self._listed.places[rows, 0]]
             self._chosen = rows[keep]
-        if split is None and self._held_out():
-            self.__class__ = UnsplitCache
+        self._unasked = self._held_out() if split is None else 0
+        """How many of its samples are held out, unless a split was named."""
 
     def require_split(self) -> None:
         """Raises if it has held-out samples, and was opened without a split."""
+        if self._unasked:
+            raise SettingsError(
+                f"{self._store.location} was opened without a split, and {self._unasked:,} of "
+                f"these {len(self):,} samples are held out for validation or testing. Give "
+                'open_cache split="train", or split="all" to load the held-out samples too.'
+            )
 
     def _held_out(self) -> int:
         if self._chosen is None:
@@ -165,11 +172,14 @@ class Cache(Dataset[dict[str, Any]]):
         return self._views
 
     def _views(self, indexes: Sequence[int]) -> list[dict[str, Any]]:
+        self.require_split()
         still_reading(self._store, self.release)
         rows = [self._rows.item(operator.index(index)) for index in indexes]
         return self._samples.views(rows)
 
     def __getitem__(self, index: int) -> dict[str, Any]:
+        if self._unasked and _asked_by_loader():
+            self.require_split()
         still_reading(self._store, self.release)
         return self._samples.item(self._rows.item(operator.index(index)))
 
@@ -197,6 +207,7 @@ class Cache(Dataset[dict[str, Any]]):
         subset = copy.copy(self)
         subset._filters = None
         subset._chosen = self._rows[chosen if is_mask else chosen.astype(int)]
+        subset._unasked = self._unasked and subset._held_out()
         return subset
 
     def by_id(self, sample_id: str) -> dict[str, Any]:
@@ -301,30 +312,7 @@ class Cache(Dataset[dict[str, Any]]):
         return np.array([part.config in wanted for part in self._record.partitions])
 
 
-class UnsplitCache(Cache, MapDataPipe):
-    """A cache with held-out samples that nobody asked for. It serves look-ups, and no loader.
-
-    It is a data pipe because a `DataLoader` tells only those that it is about to read them.
-    """
-
-    def require_split(self, *_: object) -> NoReturn:
-        raise SettingsError(
-            f"{self._store.location} was opened without a split, and {self._held_out():,} of these "
-            f"{len(self):,} samples are held out for validation or testing. Give open_cache "
-            'split="train", or split="all" to load the held-out samples too.'
-        )
-
-    # A loader calls the first before it reads, and the second through a `Subset` or a wrapper that
-    # forwards attributes. The third would make a `ConcatDataset`, which passes on neither.
-    apply_sharding = __getitems__ = __add__ = require_split
-
-    def __getitem__(self, index: int) -> dict[str, Any]:
-        if get_worker_info():  # Whatever wraps it.
-            self.require_split()
-        return super().__getitem__(index)
-
-    def select(self, wanted: ArrayLike) -> Cache:
-        subset = super().select(wanted)
-        if not subset._held_out():
-            subset.__class__ = Cache
-        return subset
+def _asked_by_loader() -> bool:
+    """Only the stack tells, since any dataset may stand between a `DataLoader` and a cache."""
+    callers = (frame.f_globals.get("__name__", "") for frame, _ in walk_stack(sys._getframe()))
+    return any(name.startswith("torch.utils.data._utils") for name in callers)

@@ -34,6 +34,14 @@ class Forwarding:
         return self.cache[index]
 
 
+class Own:
+    def __init__(self, cache):
+        self.cache = cache
+
+    def __getitem__(self, index):
+        return self.cache[index]
+
+
 def resumable(dataset):
     return ResumableLoader(dataset, TokenBudgetSampler([1] * len(dataset), 4), collate_fn=JOIN)
 
@@ -48,6 +56,8 @@ LOADERS = {
     "wrapper": lambda cache: DataLoader(Forwarding(cache), batch_sampler=[[0]], collate_fn=JOIN),
     "sum": lambda cache: DataLoader(cache + cache, 2, collate_fn=JOIN),
     "joined": lambda cache: DataLoader(ConcatDataset([cache]), collate_fn=JOIN, num_workers=1),
+    "joined in process": lambda cache: DataLoader(ConcatDataset([cache]), collate_fn=JOIN),
+    "own dataset": lambda cache: DataLoader(Own(cache), sampler=[0], collate_fn=JOIN),
     "stateful": lambda cache: StatefulDataLoader(cache, 2, collate_fn=JOIN),
     "stateful workers": pytest.param(
         lambda cache: StatefulDataLoader(cache, collate_fn=JOIN, num_workers=1),
@@ -73,6 +83,7 @@ def test_look_ups_give_what_all_gives(built):
     assert [item["sample_id"] for item in cache] == cache.manifest["sample_id"].tolist() == ids
     assert JOIN([cache[0], cache.by_id(ids[1])])[0]["sample_ids"] == ids[:2]
     assert cache.images(cache[0])
+    assert Subset(cache, [1])[0]["sample_id"] == ids[1]
     held_out = (whole.manifest["split"] != "train").sum()
     with pytest.raises(SettingsError, match=f"{held_out} of these 11 samples"):
         cache.require_split()

@@ -5,10 +5,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import ConcatDataset, DataLoader, Subset
+from torch.utils.data import DataLoader
 
 from mm_assets.errors import SettingsError
-from mm_assets.reader.cache import Cache
 from mm_assets.reader.sampling.sampler import TokenBudgetSampler
 
 
@@ -20,23 +19,12 @@ class _Preview:
         return self._sampler.preview()
 
 
-def _require_splits(dataset: Any) -> None:
-    if isinstance(dataset, Cache):
-        dataset.require_split()
-    elif isinstance(dataset, Subset):
-        _require_splits(dataset.dataset)
-    elif isinstance(dataset, ConcatDataset):
-        for part in dataset.datasets:
-            _require_splits(part)
-
-
 class ResumableLoader:
     """A `DataLoader` over `sampler`, which takes `options`. Resumes with any ranks and workers."""
 
     def __init__(self, dataset: Any, sampler: TokenBudgetSampler, **options: Any) -> None:
         if not options.get("in_order", True):
             raise SettingsError("A resume needs batches in their order. Leave in_order out.")
-        _require_splits(dataset)
         if len(dataset) != (samples := len(sampler._lengths)):
             raise SettingsError(
                 f"The dataset has {len(dataset)} samples, but the sampler has {samples} lengths. "
