@@ -46,7 +46,8 @@ def tokenizer():
             88,
             ["unknown_role"] * 12,
         ),
-        ("xcomposer", {"image_placeholder": "<ImageHere>"}, 6, 6, []),
+        # Two of its rows are longer than the tiny Idefics3's context.
+        ("xcomposer", {"image_placeholder": "<ImageHere>", "max_sequence_length": 8192}, 6, 6, []),
         ("webdataset-cc12m", {}, 6, 6, []),
         ("captions-data-juicer", {"image_placeholder": "<__dj__image>"}, 6, 6, []),
         (

@@ -8,8 +8,6 @@ from typing import Any
 from mm_assets.sources.validation import Reject
 from mm_assets.store.formats.tables import TableWriter
 
-_MOST_WARNINGS = 50
-
 
 class RowCounts:
     def __init__(self, rejects: TableWriter) -> None:
@@ -25,13 +23,7 @@ class RowCounts:
     def accept(self, row: int, warnings: Iterable[str]) -> None:
         self._accepted += 1
         for warning in set(warnings):
-            # One that names a subject could otherwise come in as many forms as there are rows.
-            if (
-                warning in self._warnings
-                or ":" not in warning
-                or len(self._warnings) < _MOST_WARNINGS
-            ):
-                self._warnings.setdefault(warning, {"rows": 0, "first": row})["rows"] += 1
+            self._warnings.setdefault(warning, {"rows": 0, "first": row})["rows"] += 1
 
     def summary(self) -> dict[str, Any]:
         counts = {"accepted": self._accepted, "rejected": self._rejects.rows}

@@ -1,7 +1,7 @@
 """`prompt_template` and `reply_template`: Jinja in its sandbox, over a row's fields."""
 
 import json
-from collections.abc import Iterator, MappingView
+from collections.abc import ItemsView, Iterator, KeysView, ValuesView
 from typing import Any
 
 import jinja2
@@ -117,8 +117,8 @@ def _typed(value: Any, name: str) -> Any:
 def _printed(value: Any) -> Any:
     if value is None or (callable(value) and not isinstance(value, jinja2.Undefined)):
         raise jinja2.TemplateError('it writes null or a method; a key such as "items" needs [ ]')
-    if isinstance(value, Iterator | MappingView):  # What filters such as `map` give.
-        value = list(value)  # type: ignore[call-overload]
+    if isinstance(value, Iterator | ItemsView | KeysView | ValuesView):  # As `map` gives.
+        value = list(value)
     # Python would print a null within them as "Undefined".
     return _to_json(value) if isinstance(value, list | tuple | dict) else value
 
