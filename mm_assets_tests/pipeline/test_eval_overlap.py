@@ -12,8 +12,11 @@ from PIL import Image, ImageDraw, ImageFilter
 
 from benchmarks.overlap import match_rates
 from mm_assets.errors import SourceError
+from mm_assets.io.digests import Memo
 from mm_assets.lineage.audit import audit
+from mm_assets.pipeline.matching.evaluation import EvalSets
 from mm_assets.pipeline.matching.pictures import PictureIndex
+from mm_assets.settings import Settings
 from mm_assets_tests.kit.chats import Chats, said
 from mm_assets_tests.kit.corpus import make_row, saved, write_shard
 from mm_assets_tests.kit.pages import Page, having, text
@@ -151,6 +154,27 @@ def test_an_evaluation_set_that_cannot_be_read_is_never_passed_over_in_silence(c
     (chats.folder / "bench/a.jpg").write_text("no picture")
     with pytest.raises(SourceError, match=r"2 of 2 rows of .* cannot be read"):
         chats.build(eval_sets=sets)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "holds_rows"),
+    [
+        ("more.xlsx", "PK", True),
+        ("more.jsonl.zst", "zstd", True),
+        ("more.csv", "frage,antwort\nWer?,Ich.\nWo?,Hier.\n", True),
+        ("info.json", '{"version": 1}', False),
+        ("images.zip", "PK", False),
+    ],
+)
+def test_a_skipped_file_of_evaluation_rows_fails_the_build(tmp_path, name, text, holds_rows):
+    (tmp_path / "test.jsonl").write_text('{"question": "Why?"}')
+    (tmp_path / name).write_text(text)
+    sets = EvalSets(Settings(eval_sets=[{"source": str(tmp_path)}]), Memo(None))
+    if holds_rows:
+        with pytest.raises(SourceError, match=f"In eval_sets, .*: {name} .* could stay in train"):
+            sets.parts()
+        sets = EvalSets(Settings(eval_sets=[{"source": str(tmp_path / "test.jsonl")}]), Memo(None))
+    assert [row.turns for row in sets.index().rows] == [["Why?"]]
 
 
 @pytest.mark.parametrize("count", [600, 9000])

@@ -176,6 +176,17 @@ def test_scenes_of_many_near_copies_are_drawn_whole_and_stay(scenes, frames):
     assert placed_after(ledger, rows, alike, **settings)[0].tolist() == first.tolist()
 
 
+@pytest.mark.parametrize(("frames", "held_out"), [(30, 30), (300, 0)])
+def test_a_chain_of_copies_is_drawn_whole_or_stays_in_train(frames, held_out):
+    def alike(a, b):
+        return a // frames == b // frames and abs(a - b) == 1
+
+    rows, ledger = [{n} for n in range(600)], np.empty(0, PLACEMENT)
+    codes = placed_after(ledger, rows, alike, validation_fraction=0)[0].reshape(-1, frames)
+    assert (codes == codes[:, :1]).all()
+    assert np.count_nonzero(codes) == held_out
+
+
 @given(
     st.lists(st.lists(st.sets(st.integers(0, 59), min_size=1, max_size=2), min_size=1), max_size=4),
     st.sets(st.tuples(st.integers(0, 59), st.integers(0, 59)), max_size=40),

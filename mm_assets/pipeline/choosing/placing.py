@@ -14,8 +14,8 @@ from mm_assets.store.ledger import PLACEMENT
 
 _STEP = 1 << 20
 _NONE = np.empty(0, WHOLE)
-_SEARCHES = 12
-"""Each reads every partition, and follows chains of copies one link further."""
+_FEWEST_SEARCHES, _MOST_SEARCHES, _SAMPLES_SEARCHED = 12, 64, 2_000_000
+"""Each reads every sample to follow chains of copies one link further, so large stores get few."""
 
 
 @dataclass(frozen=True)
@@ -106,14 +106,15 @@ def _apart_from_train(
     `edges` are pairs of ranks. Near-copies are costly to find, so only held-out samples' are.
     """
     searched, own = given != NO_SPLIT, either(known[ranked.unit], known[ranked.prompt])
-    for attempt in range(_SEARCHES + 1):
+    searches = np.clip(_SAMPLES_SEARCHED // max(len(given), 1), _FEWEST_SEARCHES, _MOST_SEARCHES)
+    for attempt in range(searches + 1):
         clusters = _clusters(ranked.count, np.concatenate(edges, axis=1))
         cluster, placed = clusters[ranked.prompt], ranked.lowest((clusters, known))
         if not attempt:
             common = draw.large(cluster, np.ones_like(searched))
         # Few copies in `train` are ever found, so a cluster that is held out would seem unusual.
         placed[clusters[common]] = placed[draw.large(cluster, own == NO_SPLIT)] = TRAIN
-        if attempt == _SEARCHES:
+        if attempt == searches:
             placed[cluster[~searched]] = TRAIN
         # Only `train` takes a sample from its split: `test` and `validation` may be connected.
         fixed = placed[cluster]

@@ -13,6 +13,7 @@ from mm_assets.io.digests import Memo, digest_json
 from mm_assets.pipeline.matching.pictures import PictureIndex, read_thumbnails
 from mm_assets.pipeline.matching.questions import QuestionIndex
 from mm_assets.settings import Settings
+from mm_assets.sources.containers import container_of, is_archive
 from mm_assets.sources.facts import PartitionFacts
 from mm_assets.sources.layouts.questions import Questions
 from mm_assets.sources.rows import Row
@@ -71,6 +72,7 @@ class EvalSets:
             try:
                 keys = (k for s in source.shards() for k in source.partition_keys(s.path) or ())
                 found += [(number, source.inspect(key)) for key in keys]
+                _require_no_skipped_rows(source)
             except MMAssetsError as error:
                 raise SourceError(f"In eval_sets, {self.location(number)}: {error}") from error
         return found
@@ -162,3 +164,13 @@ class EvalSets:
             shard = self.parts()[part][1].path
             found |= read_thumbnails(self._rows(part, rows), rows, self._settings.decode, shard)
         return found
+
+
+def _require_no_skipped_rows(source: Source) -> None:
+    """A lone object describes its set, and an archive usually remains from its pictures."""
+    for path, (_, rows) in source.skipped_rows().items():
+        if rows > 1 or not (container_of(path) or is_archive(path)):
+            raise SourceError(
+                f"{path} {source.skipped[path]} Copies of its rows could stay in train. If it "
+                "holds no evaluation rows, name the set's other files one by one."
+            )
