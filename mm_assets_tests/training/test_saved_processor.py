@@ -92,6 +92,15 @@ def test_a_tuned_model_trains_again_on_a_cache_with_other_settings(rows):
         assert_same_prompts(first.folder / name, chats)
 
 
+def test_a_base_model_is_saved_to_stop_where_its_template_ends_a_turn(rows):
+    chats = rows("qwen2_5_vl")
+    model, tokenizer = load(chats.model), AutoTokenizer.from_pretrained(chats.model)
+    text_end, turn_end = tokenizer.convert_tokens_to_ids(["<|endoftext|>", "<|im_end|>"])
+    model.generation_config.eos_token_id = text_end
+    from_cache(Trainer, chats, {"model": model}).save_model()
+    assert load(chats.folder / "run").generation_config.eos_token_id == [text_end, turn_end]
+
+
 def test_a_callers_own_system_turn_comes_first(rows):
     chats = rows("qwen2_5_vl", False, max_pixels=6000, system_prompt="Be brief.")
     plain = AutoProcessor.from_pretrained(chats.model)

@@ -21,7 +21,7 @@ JOBS = {
     "tower": ("SFTTrainer", "qwen3_vl", "tower"),
     "loose weight": ("Trainer", "llava_onevision", "tower"),
     "lora": ("SFTTrainer", "qwen2_5_vl", "tower"),
-    "packed": ("Trainer", "smolvlm", "tower"),
+    "packed": ("Trainer", "qwen2_5_vl", "tower"),
     "pairs": ("DPOTrainer", "qwen2_5_vl", "tower"),
 }
 ONE_EACH = {"own": {}, "args": {"per_device_train_batch_size": 1}}

@@ -22,7 +22,7 @@ from mm_assets.reader.cache import Cache
 from mm_assets.reader.sampling.sampler import TokenBudgetSampler
 from mm_assets.reader.sampling.weights import shares_of, weighted
 from mm_assets.training.inputs import freeze_tower
-from mm_assets.training.trainer import checks, record
+from mm_assets.training.trainer import checks, record, saving
 from mm_assets.training.trainer.adapters import drop_tower_adapters
 from mm_assets.training.trainer.aside import bring_back, set_aside
 from mm_assets.training.trainer.batches import BudgetLoader, Collator, EvenEpochs, WeightedOrder
@@ -67,7 +67,8 @@ class FromCache:
         self._cut = facts.contracts_of(self._cache)["encoder"].identity.get("cut", "projector")
         self._adopted, self._probed = None, False
         self._construct(named)
-        self._processor = checks.processor_for(self._cache, self.model, self.processing_class)
+        model = without_adapters(unwrapped(self.model))
+        self._processor = saving.processor_for(self._cache, model, self.processing_class)
         self.train_dataset, self.eval_dataset = train, held_out
         self.data_collator = self._collator()
         if self._packed and self._budget is None:
@@ -237,6 +238,8 @@ class FromCache:
 
     def save_model(self: Any, output_dir: str | None = None, *arguments: Any, **named: Any) -> None:
         if self.args.should_save:
+            model = without_adapters(unwrapped(self.model))
+            saving.add_stop_tokens(self._cache, model, self._processor)
             record.write_record(output_dir or self.args.output_dir, self._cache, self._batching())
         self._wrapped.save_model(self, output_dir, *arguments, **named)
         if self.args.should_save and self._processor is not self.processing_class:

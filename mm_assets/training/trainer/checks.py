@@ -1,6 +1,5 @@
 """What must hold of a model before it takes a step from a cache."""
 
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -14,7 +13,6 @@ from mm_assets.encoders.verify import UNCOMPARED
 from mm_assets.errors import MMAssetsError, ModelError
 from mm_assets.reader.cache import Cache
 from mm_assets.reader.facts import contracts_of, picture_counts
-from mm_assets.training.processor import match_processor
 from mm_assets.training.trainer.batches import REFERENCE, Collator
 from mm_assets.training.trainer.feeding import PIXELS, autocasts
 
@@ -26,30 +24,6 @@ def require_tower(cache: Cache, model: Any, sharded: bool) -> None:
     """Where a trainer shards a model, a rank may hold none of it, so its checkpoint is checked."""
     origin = without_adapters(model).name_or_path
     cache.verify(model=origin if sharded and origin else model)
-
-
-def processor_for(cache: Cache, model: Any, given: Any) -> Any:
-    """The processor to save: the `given` one, or else the model's own, with any given tokenizer."""
-    if hasattr(given, "image_processor"):
-        return match_processor(given, cache)
-    from transformers import AutoProcessor
-
-    is_tokenizer = given is not None
-    if is_tokenizer:
-        cache.verify(tokenizer=given)
-    origin = without_adapters(unwrapped(model)).name_or_path
-    for place in filter(None, (origin, contracts_of(cache)["tokenizer"].details["model"])):
-        with suppress(OSError, ValueError):
-            processor = AutoProcessor.from_pretrained(place, trust_remote_code=False)
-            if hasattr(processor, "image_processor"):
-                break
-    else:
-        raise ModelError(
-            f"{origin or 'The model'} has no processor, and one must be saved with the tuned model "
-            "to resize pictures and write prompts as the cache did. Give one as processing_class."
-        )
-    processor.tokenizer = given if is_tokenizer else processor.tokenizer
-    return match_processor(processor, cache)
 
 
 def require_same_tower(cache: Cache, saved: Any, model: Any) -> None:
