@@ -15,6 +15,7 @@ from mm_assets_tests.kit.trial import ROWS, Trial
 
 LLAVA_PICTURES = "llava-lmms-finetune/example_data/images"
 SIDES = {"chosen": "better_response", "rejected": "worse_response"}
+LONG = {"max_sequence_length": 32_768}
 
 
 @pytest.fixture
@@ -47,7 +48,7 @@ def tokenizer():
             ["unknown_role"] * 12,
         ),
         # Two of its rows are longer than the tiny Idefics3's context.
-        ("xcomposer", {"image_placeholder": "<ImageHere>", "max_sequence_length": 8192}, 6, 6, []),
+        ("xcomposer", {"image_placeholder": "<ImageHere>", **LONG}, 6, 6, []),
         ("webdataset-cc12m", {}, 6, 6, []),
         ("captions-data-juicer", {"image_placeholder": "<__dj__image>"}, 6, 6, []),
         (
