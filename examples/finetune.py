@@ -1,7 +1,7 @@
 """A training loop of your own: fine-tunes a language model from a cache, and can be resumed.
 
     mm-assets demo --store smol --model HuggingFaceTB/SmolVLM-256M-Instruct \\
-        --set max_source_shards=1    # one shard of six, which takes minutes on a CPU
+        --set image_splitting=false --set max_source_shards=1    # takes minutes on a CPU
     python examples/finetune.py --store smol --steps 20
 
 Run it again with more --steps to go on from its checkpoint.

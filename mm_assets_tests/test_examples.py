@@ -27,7 +27,7 @@ def losses(project, capsys, **options):
 
 def test_a_resumed_fine_tune_repeats_an_unbroken_one(project, capsys):
     project.model = write_idefics3(project.folder / "student")
-    project.build(precision="float32")
+    project.build(precision="float32", image_splitting=False)
     options = {"tokens": 400, "rate": 0.01}
     whole = losses(project, capsys, steps=7, checkpoint="whole.pt", **options)
     parts = [losses(project, capsys, steps=steps, **options) for steps in (1, 3, 7)]
@@ -37,13 +37,13 @@ def test_a_resumed_fine_tune_repeats_an_unbroken_one(project, capsys):
         AutoProcessor.from_pretrained(folder).image_processor.do_image_splitting
         for folder in (project.model, project.folder / "tuned")
     ]
-    assert splitting == [True, False]  # A cache of Zebra-CoT rows has no tiles.
+    assert splitting == [True, False]
 
 
 def test_a_fine_tune_says_what_does_not_fit_and_stops_if_nothing_does(project, capsys):
     project.model = write_idefics3(project.folder / "student")
     project.write(CHESS_0, [make_row(n, reasoning=1 + n) for n in range(4)])
-    project.build(precision="float32")
+    project.build(precision="float32", image_splitting=False)
     lengths = open_cache(project.store, "train").lengths
     with pytest.raises(SystemExit, match=f"None of the {len(lengths)} training samples fits"):
         losses(project, capsys, tokens=lengths.min() - 1)
@@ -69,7 +69,7 @@ def test_a_public_file_teaches_smolvlm2_its_answers_through_lora(conformance, tm
 def test_real_smolvlm_on_real_rows_from_the_source_to_a_falling_loss(conformance, tmp_path, capsys):
     project = Project(tmp_path, SMOLVLM)
     project.source = next(conformance.glob("real/source/*Visual Search/train-00000-*"))
-    project.build_by_command(precision="float32", teacher_model=SMOLVLM)
+    project.build_by_command(precision="float32", teacher_model=SMOLVLM, image_splitting=False)
     cache = open_cache(project.store, "train")
     model = AutoModelForImageTextToText.from_pretrained(SMOLVLM, dtype=torch.float32).eval()
     processor = AutoProcessor.from_pretrained(SMOLVLM, do_image_splitting=False)

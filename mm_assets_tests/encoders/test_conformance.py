@@ -75,7 +75,7 @@ def test_real_rows_get_the_ids_of_smolvlms_own_processor(conformance):
     from transformers import AutoProcessor
 
     name = "HuggingFaceTB/SmolVLM-256M-Instruct"
-    family = model_of(name).family
+    family = model_of(name, image_splitting=False).family
     processor = AutoProcessor.from_pretrained(name)
     paths = (conformance / "real/source").glob("*/*.parquet")
     rows = [row for path in paths for row in pq.read_table(path, columns=list(TEXTS)).to_pylist()]
