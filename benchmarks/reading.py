@@ -69,7 +69,8 @@ def build_stores(folder):
     }
     for name, model in models.items():
         places = [f"--source={folder / 'source'}", f"--model={model}", f"--store={folder / name}"]
-        options = ["--set=feature_dtype=bfloat16"] * (name == "features")
+        options = ["--set=image_splitting=false"]
+        options += ["--set=feature_dtype=bfloat16"] * (name == "features")
         command = [sys.executable, "-m", "mm_assets", "build", "--set=precision=float32"]
         subprocess.run([*command, *places, *options], check=True, stdout=sys.stderr)
         yield name, folder / name

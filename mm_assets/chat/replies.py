@@ -18,6 +18,8 @@ from mm_assets.chat.writer import STAND_IN, Chat, Turn, Writer, text_of, tool_ex
 from mm_assets.errors import RowRejected
 
 _PIECE = re.compile(r"<[^<>]*>|\[[^][]*\]|\w+|.", re.DOTALL)
+_SHORT_CHAT = 4
+"""Replies up to which leaving some out saves nothing."""
 
 
 class Marked(NamedTuple):
@@ -33,6 +35,13 @@ class _Edit(NamedTuple):
     end: int
     opening: str
     reply: str
+
+
+class _Place(NamedTuple):
+    """Where a reply ends: in the chat, and in the whole chat's text."""
+
+    turn: int
+    character: int
 
 
 class Replies:
@@ -57,6 +66,7 @@ class Replies:
             history = [one | {"content": []} if n in moved else one for n, one in enumerate(chat)]
             whole = writer.write(history)
         text, replies, done = "", [], 0
+        places: list[_Place] = []
         for numbers in self._replies(chat):
             first, is_taught = numbers[0], any(n in taught for n in numbers)
             if not is_taught and numbers[-1] not in moved:
@@ -70,7 +80,8 @@ class Replies:
             elif is_last and not done:
                 edit = self._only(writer, before, reply, whole)
             else:
-                edit = self._among_others(writer, before, reply, whole, is_last)
+                near = self._without_middle(writer, history, first, reply, whole, places)
+                edit = near or self._among_others(writer, before, reply, whole, is_last)
             if min(edit.start, edit.end) < done:
                 raise _unplaced(first)
             text += whole[done : edit.start] + edit.opening + edit.reply
@@ -80,7 +91,7 @@ class Replies:
             if text[start - 1 : start] == "\n" and not (own and edit.reply.startswith(own)):
                 start = len(text) - len(edit.reply.lstrip("\n"))
             replies += [(start, len(text))] * is_taught
-            done = edit.end
+            places.append(_Place(numbers[-1] + 1, done := edit.end))
         return Marked(text + whole[done:], replies)
 
     def _replies(self, chat: Chat) -> Iterator[list[int]]:
@@ -111,6 +122,30 @@ class Replies:
             end = self._stops.end(whole, start, body, added)
         there = self._stops.following(whole, end) if added and end >= 0 else ""
         return _Edit(start, end + len(there), opening, body + (there or added))
+
+    def _without_middle(
+        self, writer: Writer, chat: Chat, first: int, reply: Chat, whole: str, ends: list[_Place]
+    ) -> _Edit | None:
+        """The same from a chat that skips the rounds between the first reply and the previous one.
+
+        Writing all that comes before each reply takes minutes for some hundred turns. None if the
+        template writes the shorter chat's turns in another way.
+        """
+        if len(ends) < _SHORT_CHAT or chat[ends[0].turn]["role"] != chat[ends[-1].turn]["role"]:
+            return None
+        head, previous, after = ends[0], ends[-1], first + len(reply)
+        before = chat[: head.turn] + chat[previous.turn : first]
+        with suppress(RowRejected):
+            short = writer.write(before + chat[first : after + 1])
+            edit = self._among_others(writer, before, reply, short, is_last=False)
+            if (
+                head.character <= edit.start <= edit.end
+                and short.startswith(whole[: head.character])
+                and whole.startswith(short[head.character : edit.end], previous.character)
+            ):
+                shift = previous.character - head.character
+                return edit._replace(start=edit.start + shift, end=edit.end + shift)
+        return None
 
     def _greeting(self, writer: Writer, chat: Chat, first: int, reply: Chat, whole: str) -> _Edit:
         """Many templates cannot prompt for a reply that no question comes before."""

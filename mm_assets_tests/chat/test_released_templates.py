@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from mm_assets.chat.writer import Writer
 from mm_assets.errors import RowRejected
 from mm_assets_tests.kit.released import FOLDER, Released, source_of
 
@@ -218,6 +219,18 @@ def test_a_template_that_demands_ids_takes_a_row_without_them(tmp_path):
     chat = [ASKED, reply(tool_calls=calls), result, MAZE]
     text, (called, _), _ = seeing("mistral_nemo", tmp_path).ours(chat, TOOLS)
     assert re.search(r'"id": "(\w{9})"', called)[1] == re.search(r'"call_id": "(\w+)"', text)[1]
+
+
+def test_a_long_chat_is_written_as_its_rounds_are_and_not_once_for_each(tmp_path, monkeypatch):
+    released, chat = Released("qwen3_6", tmp_path), [ASKED, MAZE]
+    for n in range(60):
+        chat += [user(f"Step {n % 3}?"), reply(f"Go {n % 2}.", reasoning_content=f"Turn {n}.")]
+    turns, write = [], Writer.write
+    monkeypatch.setattr(Writer, "write", lambda *a, **k: turns.append(len(a[1])) or write(*a, **k))
+    _, runs, ids = released.ours(chat)
+    text, expected = released.twin(chat, enable_thinking=True)
+    assert (ids, runs) == (released.tokenizer.encode(text).ids, stripped(expected))
+    assert sum(turns) < 15 * len(chat)
 
 
 def test_white_space_that_the_template_trims_changes_no_label(tmp_path):
