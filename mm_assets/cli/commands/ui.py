@@ -37,6 +37,7 @@ def ui(
     from mm_assets.defs.launching.instance import dagster_home, open_instance
     from mm_assets.defs.launching.server import require_free, serve
     from mm_assets.errors import SettingsError
+    from mm_assets.io.disk import explained_disk_errors
     from mm_assets.pipeline.inputs import Inputs
     from mm_assets.report.serving import serving_pages
     from mm_assets.store.last_build import resume_settings
@@ -62,6 +63,9 @@ def ui(
     if options := {name: getattr(settings, name) for name in given.keys() - {"store"}}:
         require_crons(settings)
         Inputs(settings, fetch=False).source.shards()
+    if not opened.exists():
+        with explained_disk_errors(opened.location):
+            opened.mark()
     # SIGINT too, which a shell leaves ignored in a background job and all that the job starts.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
