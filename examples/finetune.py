@@ -4,7 +4,8 @@
         --set image_splitting=false --set max_source_shards=1    # takes minutes on a CPU
     python examples/finetune.py --store smol --steps 20
 
-Run it again with more --steps to go on from its checkpoint.
+Run it again with more --steps to go on from its checkpoint. The tuned model is saved with a
+processor that resizes pictures and writes prompts as the cache did.
 """
 
 import argparse
