@@ -8,7 +8,7 @@ from operator import itemgetter
 from typing import Any, Self
 
 from mm_assets.bursts import in_bursts
-from mm_assets.conversation import Conversation, Picture, compact_json, fields_id
+from mm_assets.conversation import Conversation, Picture, compact_json
 from mm_assets.errors import RowRejected, ShardError, working_on
 from mm_assets.io.digests import digest_bytes
 from mm_assets.io.folder import LFS_POINTER
@@ -18,6 +18,7 @@ from mm_assets.sources.identity import sample_id
 from mm_assets.sources.layouts import LAYOUT_SETTINGS
 from mm_assets.sources.layouts.base import ShardMisread
 from mm_assets.sources.rows import Row
+from mm_assets.sources.written import fields_ids
 from mm_assets.threads import core_count, map_ahead
 
 VALIDATION_SETTINGS = (*LAYOUT_SETTINGS, "decode", "max_image_pixels")
@@ -41,6 +42,7 @@ class ValidRow:
     """The columns `IDS` of the store's tables."""
     conversation: Conversation
     fields_id: str
+    """Those of `fields_ids`, parted by spaces. Most rows have one."""
 
     @property
     def sample_id(self) -> str:
@@ -98,8 +100,8 @@ def validate_rows(
         names = ("group_id", "images_group_id", "prompt_id", "images_prompt_id")
         ids = {"sample_id": address, "row": row.number, "content_id": conversation.content_id}
         ids.update(zip(names, (*groups, *conversation.prompt_ids), strict=True))
-        written = fields_id(row.layout.written(row.record), (image.sha256 for image in images))
-        return ValidRow(ids, conversation, written)
+        written = fields_ids(row.layout, row.record, [image.sha256 for image in images])
+        return ValidRow(ids, conversation, " ".join(written))
 
     def read(row: Row) -> tuple[Row, bool]:
         """With whether it has no picture to decode."""

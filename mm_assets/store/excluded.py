@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from mm_assets.conversation import fields_id
 from mm_assets.errors import StoreError
 from mm_assets.store.contents import Contents
-from mm_assets.store.exclusions import Exclusion, Exclusions
+from mm_assets.store.exclusions import FORMER, Exclusion, Exclusions
 from mm_assets.store.formats.tables import read_table, stream_rows
 from mm_assets.store.records import FileRef
 from mm_assets.store.store import Store
@@ -27,14 +27,20 @@ REJECT_SIGNS = pa.schema(
 """For each row that validation rejects, the digests that an exclusion of it could have."""
 
 
-def fields_id_of(row: Mapping[str, Any]) -> str:
+def fields_ids_of(row: Mapping[str, Any]) -> list[str]:
+    """Today's, then those of an earlier version. A row of format 1 has only its fields."""
+    if stored := row.get("fields_id"):
+        return stored.split()
     pictures = (image["sha256"] for image in row["images"])
-    return row.get("fields_id") or fields_id({name: row[name] for name in _FIRST_FIELDS}, pictures)
+    return [fields_id({name: row[name] for name in _FIRST_FIELDS}, pictures)]
 
 
 def exclusion_of(row: Mapping[str, Any], excluded: Mapping[str, Exclusion]) -> Exclusion | None:
     pictures = (image[name] for image in row["images"] for name in ("sha256", "pixels_sha256"))
-    digests = (*pictures, row.get("content_id", ""), row.get("pixels_id", ""), fields_id_of(row))
+    written = fields_ids_of(row)
+    # Rows that are told apart today may share an earlier digest, which so binds no two of them.
+    written += [] if written[1:] else [FORMER + written[0]]
+    digests = (*pictures, row.get("content_id", ""), row.get("pixels_id", ""), *written)
     return next((excluded[digest] for digest in digests if digest in excluded), None)
 
 
@@ -42,9 +48,11 @@ def excluded_rows(store: Store, rows: FileRef, excluded: Mapping[str, Exclusion]
     """The digest that each is excluded by."""
     table = read_table(store, rows, [name for name in ID_COLUMNS if name not in _FIRST_FIELDS])
     if "fields_id" in table.column_names:  # Most partitions have none, and columns show that fast.
-        columns = [table[name] for name in ("content_id", "fields_id", "pixels_id")]
+        columns = [table[name] for name in ("content_id", "pixels_id")]
+        columns.append(pc.list_flatten(pc.split_pattern(table["fields_id"], " ")))
         columns += pc.list_flatten(table["images"]).flatten()
-        if all(excluded.keys().isdisjoint(column.to_numpy()) for column in columns):
+        digests = {digest.removeprefix(FORMER) for digest in excluded}
+        if all(digests.isdisjoint(column.to_numpy()) for column in columns):
             return {}
     found = ((row, exclusion_of(row, excluded)) for row in stream_rows(store, rows, ID_COLUMNS))
     return {row["row"]: one.digest for row, one in found if one}

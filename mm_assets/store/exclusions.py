@@ -15,6 +15,8 @@ from mm_assets.store.releases import readable_provenances
 from mm_assets.store.store import Store
 
 FOLDER = "exclusions"
+FORMER = "former "
+"""Marks a digest that counts only for a row with no other `fields_id`."""
 
 
 class Content(StoreRecord):
@@ -24,6 +26,8 @@ class Content(StoreRecord):
     also: str | None = None
     """Of that picture's pixels, or that sample's `fields_id`."""
     pixels_id: str | None = None
+    former: tuple[str, ...] = ()
+    """That sample's `fields_id` in the releases of an earlier version, if that differs."""
     signs: tuple[str, ...] = ()
     """Of its purged rows' texts and paths, which tell those rows once the picture is gone."""
     names: tuple[str, ...] = ()
@@ -46,8 +50,14 @@ class Exclusion:
     who: str
     when: datetime
     purged: bool = False
+    former: tuple[str, ...] = ()
     signs: tuple[str, ...] = ()
     names: tuple[str, ...] = ()
+
+    @property
+    def digests(self) -> list[str]:
+        former = (FORMER + digest for digest in self.former)
+        return list(filter(None, (self.digest, self.also, self.pixels_id, *former)))
 
     def content(self, signs: Iterable[str] = (), names: Iterable[str] = ()) -> Content:
         return Content.model_validate(vars(self) | {"signs": (*signs,), "names": (*names,)})
@@ -106,7 +116,7 @@ class Exclusions:
 
     def by_digest(self, *, purged: bool = False) -> dict[str, Exclusion]:
         chosen = (one for one in self.active.values() if one.purged or not purged)
-        return {d: one for one in chosen for d in (one.digest, one.also, one.pixels_id) if d}
+        return {digest: one for one in chosen for digest in one.digests}
 
     def by_sign(self, *, purged: bool = False) -> dict[str, Exclusion]:
         """With `by_digest`."""

@@ -13,7 +13,9 @@ from mm_assets.store.files.memo import MEMO
 from mm_assets.store.store import Store
 
 # What may stand around a file's name, in a path or in a sentence that quotes one.
-_PIECE = re.compile(r"""[^/\\'",]+""")
+# Dagster's history is JSON, in which a letter such as ë is an escape.
+_PIECE = re.compile(r"""(?:[^/\\'",]+|\\u[0-9a-f]{4})+""")
+_ESCAPES = re.compile(r"(?:\\u[0-9a-f]{4})+")
 _OWN_MEMO = re.compile(rf"{MEMO}/([0-9a-f]{{64}}|[0-9a-f]{{32}}\.tmp|survey)")
 _ONLY_A_DIGEST = re.compile(rb'\["[0-9a-f]{64}", "[0-9a-f]{64}"\]')
 
@@ -23,8 +25,14 @@ def text_id(texts: Iterable[str]) -> str:
     return digest_json(["text", "".join("".join(texts).split())])
 
 
-def path_id(path: str) -> str:
-    return digest_json(["path", path.strip()])
+def path_id(config: str, path: str) -> str:
+    """In another config the same path is another file."""
+    return digest_json(["path", config, path.strip()])
+
+
+def pathless_id(text: str) -> str:
+    """Stands in for the paths of a purged row with this `text_id`, where they are not known."""
+    return digest_json(["pathless", text])
 
 
 def name_id(path: str) -> str:
@@ -79,6 +87,7 @@ def delete_memos(store: Store, names: Iterable[str]) -> None:
 
 
 def _piece_id(piece: str) -> str:
+    piece = _ESCAPES.sub(lambda escapes: json.loads(f'"{escapes[0]}"'), piece)
     return digest_bytes(f"name\0{piece.strip()}".encode(errors="replace"))
 
 

@@ -21,7 +21,9 @@ from mm_assets_tests.kit.corpus import png
 from mm_assets_tests.kit.pages import Page
 from mm_assets_tests.kit.stores import holders
 
-NAME, TEXT = "jo-bloggs.png", "Jo Bloggs of Quince Lane"
+NAME, TEXT = "zoë-bloggs.png", "Jo Bloggs of Quince Lane"
+ENDING = b"-bloggs.png"
+"""Of the name, however its first letters are spelled."""
 PICTURE = png(77, (90, 90))
 HERS = said(f"Is this {TEXT}?", "Yes.", images=[f"people/{NAME}"])
 OTHERS = [said("And this?", "A maze.", images=["1.png"]), said("Count.", "1, 2, 3.")]
@@ -58,13 +60,13 @@ def assert_gone(chats):
         [],
     )
     sketch = looks.looks_of(looks.thumbnail_of(Image.open(io.BytesIO(PICTURE)).convert("RGB")))
-    assert holders(chats.store, [one.encode() for one in (NAME, TEXT, sketch)]) == []
+    assert holders(chats.store, [ENDING, TEXT.encode(), sketch.encode()]) == []
 
 
 @pytest.mark.parametrize("then", ["kept", "deleted", "deleted and moved", "deleted and reworded"])
 def test_nothing_of_a_purged_row_comes_back(chats, then):
     chats.build(**ALL_TRAIN)
-    assert holders(chats.store / "scratch/memo", [NAME.encode()])
+    assert holders(chats.store / "scratch/memo", [ENDING])
     take_down(chats)
     if "deleted" in then:
         delete_picture(chats)
@@ -93,7 +95,7 @@ def test_nor_if_the_picture_was_deleted_first(chats):
     chats.build(**ALL_TRAIN)
     delete_picture(chats)
     chats.build(**ALL_TRAIN)
-    assert holders(chats.store / "data/split_manifest", [NAME.encode()])
+    assert holders(chats.store / "data/split_manifest", [ENDING])
     assert len(take_down(chats).withdrawn) == 2
     assert_gone(chats)
 
@@ -170,7 +172,7 @@ def test_the_audit_fails_on_each_kind_of_file_that_comes_back(chats):
     chats.build(**ALL_TRAIN)
     backup = shutil.copytree(chats.store, chats.folder / "backup")
     take_down(chats)
-    names = holders(backup, [NAME.encode(), TEXT.encode(), b"absent.png"])
+    names = holders(backup, [ENDING, TEXT.encode(), b"absent.png"])
     names = [name for name in names if not name.startswith("data/split_manifest")]
     assert {name.split("/")[1] for name in names} == {"validated_rows", "tokenized_rows", "memo"}
     for name in names:
@@ -192,10 +194,29 @@ def test_dagsters_history_loses_the_name_and_never_gets_it_again(chats):
     chats.write("a.jsonl", [HERS]).write("b.jsonl", OTHERS)
     run_and_print(lambda: chats.resolved(**ALL_TRAIN), None, True)
     fail()
-    assert holders(chats.store / "dagster", [NAME.encode()])
+    assert holders(chats.store / "dagster", [ENDING])
     take_down(chats)
-    assert holders(chats.store, [NAME.encode()]) == []
+    assert holders(chats.store, [ENDING]) == []
     fail()
-    assert holders(chats.store / "dagster", [NAME.encode()]) == []
+    assert holders(chats.store / "dagster", [ENDING]) == []
     run_and_print(lambda: chats.resolved(**ALL_TRAIN), None, True)
     assert audit(str(chats.store)).faults == ()
+
+
+def test_other_rows_that_lack_a_picture_are_not_taken_for_a_purged_one(chats):
+    def caption(path):
+        return {"text": "A photo.", "image": path}
+
+    chats.write("a.jsonl", [caption(f"people/{NAME}"), caption("absent.png"), caption("1.png")])
+    chats.write("b/c.jsonl", [said("Who?", "No one.", images=HERS["images"]), *OTHERS])
+    (chats.source / "b/people").mkdir()
+    for name in ("1.png", f"people/{NAME}"):
+        shutil.copy(chats.source / "1.png", chats.source / "b" / name)
+    chats.build(**ALL_TRAIN)
+    take_down(chats)
+    delete_picture(chats)
+    (chats.source / "b/people" / NAME).unlink()
+    cache = chats.cache(**ALL_TRAIN)
+    assert list(cache.left_out["shard"]) == ["a.jsonl"]
+    assert list(cache.rejects["reason"]) == ["missing_image"] * 2
+    assert_gone(chats)

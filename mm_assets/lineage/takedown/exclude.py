@@ -15,7 +15,7 @@ from mm_assets.lineage.takedown.sightings import DIGEST, Sighting, near_copies, 
 from mm_assets.pipeline.matching.stored import pictures_in
 from mm_assets.store import releases
 from mm_assets.store.contents import Contents
-from mm_assets.store.excluded import ID_COLUMNS, fields_id_of, listed_excluded
+from mm_assets.store.excluded import ID_COLUMNS, fields_ids_of, listed_excluded
 from mm_assets.store.exclusions import Content, Exclusion, Exclusions
 from mm_assets.store.formats.tables import read_table
 from mm_assets.store.records import Damaged, FileRef
@@ -201,7 +201,13 @@ def _in_rows(
     if column in table.column_names:
         table = table.filter(pc.starts_with(table[column], start))
     for row in table.to_pylist():
-        row = {"content_id": content_ids.get(row["row"]) or fields_id_of(row), **row}
+        also, *former = fields_ids_of(row)
+        row = {"content_id": content_ids.get(row["row"]) or also, **row}
         if row[column].startswith(start):
-            also, pixels_id = fields_id_of(row), row.get("pixels_id")
-            yield Content(kind="sample", digest=row["content_id"], also=also, pixels_id=pixels_id)
+            yield Content(
+                kind="sample",
+                digest=row["content_id"],
+                also=also,
+                pixels_id=row.get("pixels_id"),
+                former=tuple(former),
+            )

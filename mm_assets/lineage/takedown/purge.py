@@ -38,6 +38,7 @@ from mm_assets.store.files.readers import is_held
 from mm_assets.store.formats.packs import PackKind, open_pack, write_pack
 from mm_assets.store.formats.tables import stream_rows
 from mm_assets.store.pins import read_pins
+from mm_assets.store.purged import pathless_id
 from mm_assets.store.records import FORMAT, Damaged, Deed
 from mm_assets.store.store import Store
 from mm_assets.store.withdrawals import Withdrawal, write_withdrawal
@@ -111,12 +112,18 @@ def _current(store: Store) -> str | None:
 def _signs(store: Store, exclusions: Exclusions, remains: Remains) -> Iterator[Content]:
     """Every exclusion, and what the store and any source in reach tell of its rows."""
     yield from (one.content() for one in exclusions.active.values())
+    yield from (in_source := list(_source_signs(store, exclusions, remains)))
+    read = {(one.digest, sign) for one in in_source for sign in one.signs}
     for file in (file for file in rows_files(store) if remains.rows[file.sha256]):
         gone = remains.rows[file.sha256] or {}
         for row in stream_rows(store, file, ["row", "conversation", "images"]):
             if row["row"] in gone and row["images"] and "conversation" in row:
                 text = text_of(Conversation.from_json(json.loads(row["conversation"]), ()))
-                yield exclusions.active[gone[row["row"]]].content([text])
+                if (digest := gone[row["row"]], text) not in read:
+                    yield exclusions.active[digest].content([text, pathless_id(text)])
+
+
+def _source_signs(store: Store, exclusions: Exclusions, remains: Remains) -> Iterator[Content]:
     read = set()
     for one in remains.releases:
         with suppress(MMAssetsError):

@@ -16,7 +16,7 @@ from mm_assets.store.store import Store
 _PREVIEW = re.compile(r'"Sample `[0-9a-f]{24}`: row (?:[^"\\]|\\.)*"')
 _PREVIEW_START = re.compile(rb'"Sample `[0-9a-f]{24}`: row |data:image/jpeg;base64,')
 # The message of a failed run may quote a path.
-_QUOTED_NAME = re.compile(rb"""[/']([^/\\'",]{1,255})(?=[',])""")
+_QUOTED_NAME = re.compile(rb"""[/']((?:[^/\\'",]|\\u[0-9a-f]{4}){1,255})(?=[',])""")
 _TEXT_OF_A_REJECT = b'<dl class="pairs texts">'
 _WAIT_SECONDS = 60
 
@@ -49,7 +49,8 @@ def _tainted_history(store: Store, purged: Purged) -> Iterator[Path]:
         with suppress(FileNotFoundError, IsADirectoryError):
             data = path.read_bytes() if path.suffix in (".db", ".db-wal") else b""
             names = set(_QUOTED_NAME.findall(data)) if purged.names else ()
-            if _PREVIEW_START.search(data) or purged.is_in([n.decode("latin-1") for n in names]):
+            texts = [name.decode(errors="replace") for name in names]
+            if _PREVIEW_START.search(data) or purged.is_in(texts):
                 yield path
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from mm_assets.conversation import Conversation, Picture, fields_id
+from mm_assets.conversation import Conversation, Picture
 from mm_assets.errors import MMAssetsError, RowRejected, ShardError
 from mm_assets.io.digests import digest_bytes
 from mm_assets.pipeline.inputs import Chain, Inputs
@@ -15,10 +15,18 @@ from mm_assets.pipeline.recorded import RecordedInputs, recorded_chains
 from mm_assets.sources.layouts.cells import held_pictures
 from mm_assets.sources.rows import ReadFile, Row
 from mm_assets.sources.validation import PictureCheck, Reject, ValidRow, validate_rows
+from mm_assets.sources.written import fields_ids
 from mm_assets.store.contents import Contents
 from mm_assets.store.exclusions import Content, Exclusions
 from mm_assets.store.formats.tables import read_table
-from mm_assets.store.purged import delete_memos, memos_naming, name_id, path_id, text_id
+from mm_assets.store.purged import (
+    delete_memos,
+    memos_naming,
+    name_id,
+    path_id,
+    pathless_id,
+    text_id,
+)
 from mm_assets.store.records import Damaged
 from mm_assets.store.releases import readable_current
 from mm_assets.store.store import Store
@@ -29,8 +37,9 @@ _MOST_PICTURES = 256
 
 @dataclass
 class Signs:
-    """Of one row. All but the paths are digests."""
+    """Of one row. All but the config and the paths are digests."""
 
+    config: str
     pictures: list[str] = field(default_factory=list)
     """Of their files and their pixels."""
     paths: dict[str, list[str]] = field(default_factory=dict)
@@ -38,14 +47,15 @@ class Signs:
     lost: bool = False
     """Whether a picture may be gone, so that the row could be of any."""
     text: str | None = None
-    written: str | None = None
+    written: list[str] = field(default_factory=list)
 
     def stored(self, row: int) -> dict[str, Any]:
         """As `REJECT_SIGNS` has it. Rows with other pictures may well have the same text."""
-        absent = [path_id(path) for path, digests in self.paths.items() if not digests]
-        text = [self.text] if self.lost or not self.pictures else []
-        signs = filter(None, [*self.pictures, self.written, *absent, *text])
-        return {"row": row, "signs": list(signs), "lost": self.lost}
+        absent = [path_id(self.config, path) for path, its in self.paths.items() if not its]
+        signs = [*self.pictures, *self.written, *absent]
+        if self.text and (self.lost or not self.pictures):
+            signs.append(pathless_id(self.text) if absent else self.text)
+        return {"row": row, "signs": signs, "lost": self.lost}
 
 
 class SignReader:
@@ -71,7 +81,7 @@ class SignReader:
         return map_ahead(signed, pairs, threads, threads, lambda one: type(one[0]) is ValidRow)
 
     def of(self, row: Row) -> Signs:
-        signs, files = Signs(), []
+        signs, files = Signs(self._chain.shard.config), []
         try:
             conversation = row.conversation()
             pictures, signs.text = list(conversation.images), text_of(conversation)
@@ -88,7 +98,7 @@ class SignReader:
             if isinstance(picture.content, str):
                 signs.paths[picture.content] = digests
         if not row.record.fault:
-            signs.written = fields_id(row.layout.written(row.record), files)
+            signs.written = fields_ids(row.layout, row.record, files)
         return signs
 
     def _digests(self, row: Row, picture: Picture) -> list[str]:
@@ -121,9 +131,10 @@ def learned(
     for row in inputs.source.rows(chain.facts, chain.overlay, rows, all_pictures=False):
         found, one = reader.of(row), exclusions.active[rows[row.number]]
         own = {one.digest, one.also}
-        signs = [path_id(path) for path, its in found.paths.items() if not its or own & set(its)]
+        paths = [path for path, its in found.paths.items() if not its or own & set(its)]
+        signs = [path_id(found.config, path) for path in paths]
         if found.text and (found.pictures or found.lost):
-            signs.append(found.text)
+            signs += [found.text] if paths else [found.text, pathless_id(found.text)]
         yield one.content(signs, map(name_id, found.paths))
 
 

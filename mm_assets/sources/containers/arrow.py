@@ -102,11 +102,12 @@ def batch_records(
             if values > MOST_VALUES or depth > DEEPEST:
                 require_within_limits(*_extent(batch.slice(number - start, 1).columns))
             pairs = [(name, _cell(column[number - start])) for name, column in columns]
+            raw = {name: value for name, value in pairs if name in features}
             pairs = decoded(pairs, features) if features else pairs
         except RowRejected as fault:
             yield rejected(number, place, fault, here)
         else:
-            yield Record(number, Fields(pairs), mark=here, place=place)
+            yield Record(number, Fields(pairs), mark=here, place=place, raw=raw)
 
 
 def _extent(arrays: list[pa.Array]) -> tuple[int, int]:

@@ -66,6 +66,8 @@ class Record:
     """Where an editor shows it, such as `line 3`."""
     members: Mapping[str, bytes] = field(default_factory=dict)
     """Files that come with the row, by name."""
+    raw: Mapping[str, Any] = field(default_factory=dict)
+    """Some fields as they are stored: a `ClassLabel`, `Json`, or all pictures in a tar's order."""
     names: tuple[str, ...] = field(init=False)
     """With a name that the row gives twice in it twice."""
 

@@ -122,6 +122,8 @@ def _sample(
         # Whatever the JSON names is where the picture came from, and not where it is.
         places = len(_PLACE.findall(repr(fields))) if len(pictures) > 1 else 1
         fields |= {"image": None, **_picture_fields(pictures, places)}
+        if fields["images"] != (in_order := list(pictures.values())):
+            record = replace(record, raw={"images": in_order})
     return replace(record, fields=fields, members=members)
 
 

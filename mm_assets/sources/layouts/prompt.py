@@ -11,7 +11,7 @@ from mm_assets.settings import Settings
 from mm_assets.sources.containers.base import Record
 from mm_assets.sources.layouts import answers
 from mm_assets.sources.layouts.base import Field, as_text, plain_name
-from mm_assets.sources.layouts.cells import nested
+from mm_assets.sources.layouts.cells import has_value, nested
 from mm_assets.sources.layouts.chat import KTO_TAG, SHARED, ChatLayout
 from mm_assets.sources.layouts.turns import Turn
 
@@ -35,6 +35,7 @@ class Prompt(ChatLayout):
     def __init__(self, settings: Settings, tags: Mapping[str, str] | None = None) -> None:
         super().__init__(settings, tags)
         self._option_columns = lru_cache(256)(self._find_option_columns)
+        self._further_fields = lru_cache(256)(self._find_further_fields)
 
     def fits(self, names: tuple[str, ...]) -> bool:
         return all(role in self.templates or self.find(names, f) for role, f in self.sides.items())
@@ -46,6 +47,11 @@ class Prompt(ChatLayout):
         # Under a template, what it leaves out of the user's turn is not read.
         left = (INPUT[0], OPTIONS[0], HINT[0]) if "user" in self.templates else ()
         return {name: role for name, role in roles.items() if role not in left}
+
+    def written(self, record: Record) -> Mapping[str, Any]:
+        """With the options and the hint, even ignored ones: they tell stock questions apart."""
+        further = ((name, record.fields[name]) for name in self._further_fields(record.names))
+        return {**super().written(record), **{n: v for n, v in further if has_value(v)}}
 
     def read(self, record: Record) -> Conversation:
         found = self.find(record.names, COMPLETION)
@@ -137,6 +143,11 @@ class Prompt(ChatLayout):
         columns = sorted(((one[1] or one[2]).upper(), one[0]) for one in found)
         run = {key: name for n, (key, name) in enumerate(columns) if key == chr(ord("A") + n)}
         return run if len(run) > 1 and not self.find(names, OPTIONS) else {}
+
+    def _find_further_fields(self, names: tuple[str, ...]) -> list[str]:
+        named = [name for name in names if plain_name(name) in OPTIONS + HINT]
+        chosen = self.find(names, OPTIONS) + self.find(names, HINT)
+        return [*named, *chosen, *self._option_columns(names).values()]
 
     def _inputs(self, names: tuple[str, ...]) -> list[str]:
         """Alpaca's `input` goes on where its `instruction` ends."""
