@@ -16,6 +16,7 @@ _RECEIPT = re.compile(r"receipts/\w+/[0-9a-f]{64}\.json")
 _OF_THE_SYSTEM = (
     r"(lost\+found|\.snapshots?|\.zfs|\.Trash(es|-\d+)|\.fseventsd|\.Spotlight-V100)(/.*)?"
     r"|(.*/)?(\.DS_Store|\._.*|\.nfs\w+)|Thumbs\.db|desktop\.ini|\.(git)?keep|\.gitignore"
+    r"|\.ipynb_checkpoints/"
 )
 # What `plan`, `ui`, the demo and Dagster itself write before a first build has marked the store.
 _BEFORE_A_BUILD = (

@@ -10,10 +10,9 @@ import pytest
 
 from mm_assets import open_cache
 from mm_assets.errors import StoreError
+from mm_assets.lineage.audit import audit
 from mm_assets.lineage.takedown.exclude import exclude
 from mm_assets.lineage.takedown.purge import purge
-from mm_assets.pipeline.choosing import signs
-from mm_assets.sources import validation
 from mm_assets.store.exclusions import Content, Exclusions
 from mm_assets.store.store import Store
 from mm_assets_tests.kit.chats import Chats, said
@@ -77,20 +76,21 @@ def test_what_0_2_excluded_stays_out(tmp_path, actions):
     assert bool(holders(chats.store, [b"Yellow."])) == ("purge" not in actions)
 
 
-def test_an_exclusion_reaches_back_to_a_release_that_read_the_row_otherwise(tmp_path, monkeypatch):
-    row = {"question": "Which?", "choices": ["a", "b"], "answer": "B"}
-    chats = Chats(tmp_path).write("a.jsonl", [row, {"question": "Who?", "answer": "Jo."}])
-    with monkeypatch.context() as patch:
-        for module in (validation, signs):
-            ids = module.fields_ids
-            patch.setattr(module, "fields_ids", lambda *given, ids=ids: ids(*given)[-1:])
-        old = chats.build(ignore_fields=["choices"])["release"]
-    manifest = chats.cache().manifest
-    exclude(str(chats.store), [], list(manifest[manifest["row"] == 0]["sample_id"]), "Asked for")
-    with pytest.raises(StoreError, match="1 excluded sample"):
-        open_cache(chats.store, "all", old)
-    assert old in purge(str(chats.store), apply=True).withdrawn
-    assert holders(chats.store, [b"Which?"]) == []
+@pytest.mark.parametrize("kind", ["sample", "image"])
+def test_a_purge_reaches_back_to_a_release_that_did_not_read_the_picture(tmp_path, kind):
+    rows = [{"question": f"Who is {n}?", "answer": "Jo.", "image_path": f"{n}.png"} for n in (1, 2)]
+    chats = Chats(tmp_path).write("a.jsonl", rows)
+    old = chats.build(ignore_fields=["image_path"])["release"]
+    manifest, store = chats.cache(ignore_fields=[]).manifest, str(chats.store)
+    if kind == "sample":
+        exclude(store, [], list(manifest[manifest["row"] == 0]["sample_id"]), "Asked for")
+        with pytest.raises(StoreError, match="1 excluded sample"):
+            open_cache(store, "all", old)
+    else:
+        exclude(store, [str(chats.source / "1.png")], [], "Asked for")
+    assert old in purge(store, apply=True).withdrawn
+    assert holders(chats.store, [b"Who is 1?"]) == []
+    assert (list(open_cache(store).manifest["row"]), audit(store).faults) == ([1], ())
 
 
 def test_rows_with_other_options_or_pictures_stay(tmp_path):

@@ -92,7 +92,8 @@ def test_a_mistyped_store_is_not_made(chats):
 def test_a_new_volume_a_plan_and_dagsters_own_files_do_not_stand_in_a_builds_way(chats):
     left = [".DS_Store", "dagster/history/runs.db", f"scratch/drafts/{'a' * 32}"]
     put(chats.store, dict.fromkeys(left, ""))
-    (chats.store / "lost+found").mkdir()
+    for name in ("lost+found", ".ipynb_checkpoints"):
+        (chats.store / name).mkdir()
     assert run("plan", *chats.options()).exit_code == 0
     with ThreadPoolExecutor(2) as pool:
         first, second = pool.map(lambda _: chats.build(), range(2))

@@ -32,8 +32,8 @@ from mm_assets.pipeline.choosing.signs import learned, text_of
 from mm_assets.pipeline.recorded import RecordedInputs, recorded_chains
 from mm_assets.store import releases
 from mm_assets.store.contents import Contents
-from mm_assets.store.excluded import listed_excluded
-from mm_assets.store.exclusions import Content, Exclusions
+from mm_assets.store.excluded import fields_ids_of, listed_excluded
+from mm_assets.store.exclusions import FORMER, Content, Exclusions
 from mm_assets.store.files.readers import is_held
 from mm_assets.store.formats.packs import PackKind, open_pack, write_pack
 from mm_assets.store.formats.tables import stream_rows
@@ -116,11 +116,14 @@ def _signs(store: Store, exclusions: Exclusions, remains: Remains) -> Iterator[C
     read = {(one.digest, sign) for one in in_source for sign in one.signs}
     for file in (file for file in rows_files(store) if remains.rows[file.sha256]):
         gone = remains.rows[file.sha256] or {}
-        for row in stream_rows(store, file, ["row", "conversation", "images"]):
+        for row in stream_rows(store, file, ["row", "fields_id", "conversation", "images"]):
             if row["row"] in gone and row["images"] and "conversation" in row:
                 text = text_of(Conversation.from_json(json.loads(row["conversation"]), ()))
+                # An older release may have the row's text and file name without its picture.
+                signs = [FORMER + former for former in fields_ids_of(row)[1:]]
                 if (digest := gone[row["row"]], text) not in read:
-                    yield exclusions.active[digest].content([text, pathless_id(text)])
+                    signs += [text, pathless_id(text)]
+                yield exclusions.active[digest].content(signs)
 
 
 def _source_signs(store: Store, exclusions: Exclusions, remains: Remains) -> Iterator[Content]:
