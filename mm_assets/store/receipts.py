@@ -23,7 +23,7 @@ class Work(StoreRecord):
 
     def reading(self, **changes: str | None) -> "Work":
         """With other inputs. None takes one away."""
-        inputs = {name: digest for name, digest in {**self.inputs, **changes}.items() if digest}
+        inputs = {name: one for name, one in {**self.inputs, **changes}.items() if one is not None}
         return Work(stage=self.stage, version=self.version, settings=self.settings, inputs=inputs)
 
 
