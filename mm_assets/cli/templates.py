@@ -42,6 +42,7 @@ _EXAMPLES = {
     "overlay": "Graph-Algorithms",
     "max_source_shards": 2,
     "revision": "main",
+    "max_sequence_length": 4096,
     "min_pixels": 65536,
     "max_pixels": 1048576,
     "system_prompt": "Think step by step.",

@@ -32,11 +32,11 @@ def test_version():
 
 
 def test_plan_names_each_files_layout_and_picture_root(chats):
-    (chats.source / "dataset_info.json").write_text('{"demo": {"file_name": "a.json"}}')
+    (chats.source / "notes.json").write_text('{"demo": {"file_name": "a.json"}}')
     lines = [" ".join(line.split()) for line in run("plan", *chats.options()).stdout.splitlines()]
     assert "data/a.json messages . 2 1" in lines
     assert "val.jsonl preference none needed 1 1 validation" in lines
-    assert any(line.startswith("1 data file skipped. dataset_info.json has") for line in lines)
+    assert any(line.startswith("1 data file skipped. notes.json has") for line in lines)
     files = json.loads(run("plan", "--json", *chats.options()).stdout)["files"]
     assert [(file["layout"], file["picture_root"]) for file in files] == [
         ("messages", "."),

@@ -76,7 +76,7 @@ def test_splits_stay_sticky_after_the_release_that_placed_them_has_gone(built):
     assert gc(built).removed_releases == [first]
     assert ledgers.items() <= lasting_files(built.store).items()
     built.write(CHESS_0, rows)
-    assert built.build()["release"] == first
+    assert built.build(test_fraction=0.01)["release"] == first
 
 
 def fail_in_one_shard(project):
