@@ -46,6 +46,16 @@ def test_qlora_ends_where_it_does_from_pixels_through_an_unquantised_tower(rows,
     assert_same_moves(adapter_moves(ours), adapter_moves(theirs))
 
 
+def test_the_trainer_may_load_and_quantise_the_model_itself(rows):
+    """It then has transformers' kernels on, which replace the forward of the tower's norms."""
+    chats = rows("qwen2_5_vl")
+    config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    own = {"model": str(chats.model), "quantization_config": config, "peft_config": lora()}
+    trainer = from_cache(SFTTrainer, chats, own)
+    assert any(move.any() for move in adapter_moves(trainer).values())
+    assert all(weight.numel() for weight in trainer.model.parameters())
+
+
 def test_qlora_trains_a_quantised_projector_under_the_cut(rows):
     chats = rows("qwen2_5_vl", cut="tower")
     own = {"model": nf4(chats.model, bnb_4bit_use_double_quant=True), "peft_config": lora()}

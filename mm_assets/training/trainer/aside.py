@@ -48,14 +48,12 @@ def _wholly(module: nn.Module, unused: set[int]) -> Iterator[nn.Module]:
 
 class _Aside:
     def __init__(self, module: nn.Module) -> None:
-        self._module, self._before, self._forward = (
-            module,
-            vars(module).get("forward"),
-            module.forward,
-        )
+        self._module = module
         self.keep()
-        vars(module)["forward"] = self._run
+        # Hooks, since the `kernels` library replaces a layer's forward whenever the mode changes.
         self._hooks = [
+            module.register_forward_pre_hook(_fetch),
+            module.register_forward_hook(_empty, always_call=True),
             module.register_state_dict_post_hook(_save),
             module.register_load_state_dict_pre_hook(_fetch),
             module.register_load_state_dict_post_hook(_keep),
@@ -63,7 +61,7 @@ class _Aside:
 
     def keep(self) -> None:
         self.kept = {name: weight.data.cpu() for name, weight in self._module.named_parameters()}
-        self._empty()
+        _empty(self._module)
 
     def fetch(self) -> None:
         for name, weight in self._module.named_parameters():
@@ -73,20 +71,11 @@ class _Aside:
         self.fetch()
         for hook in self._hooks:
             hook.remove()
-        del vars(self._module)["forward"]
-        if self._before:
-            vars(self._module)["forward"] = self._before
 
-    def _empty(self) -> None:
-        for weight in self._module.parameters():
-            weight.data = weight.new_empty(0)
 
-    def _run(self, *arguments: Any, **named: Any) -> Any:
-        self.fetch()
-        try:
-            return self._forward(*arguments, **named)
-        finally:
-            self._empty()
+def _empty(module: nn.Module, *_: Any) -> None:
+    for weight in module.parameters():
+        weight.data = weight.new_empty(0)
 
 
 def _save(module: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
