@@ -4,7 +4,7 @@ The template then writes the cache's prompts for a caller who passes nothing but
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from datetime import date
 from typing import Any
@@ -38,11 +38,16 @@ def with_preamble(source: str, render: Mapping[str, Any], tokens: Mapping[str, A
             f"{{% set messages = [{first!a}] + messages | list %}}{{% endif %}}"
         )
     # Jinja drops this line break, and would otherwise drop one that the template starts with.
-    return f"{_START}{preamble}{_END}\n{source}" if preamble else source
+    whole = f"{_START}{preamble}{_END}\n"
+    # A model that was tuned with the same settings has it already.
+    return whole + source if preamble and not source.startswith(whole) else source
 
 
-def without_preamble(source: str) -> str:
-    return source.partition(f"{_END}\n")[2] if source.startswith(_START) else source
+def peeled(source: str) -> Iterator[str]:
+    """`source`, and then what is left without each preamble in turn."""
+    yield source
+    while source.startswith(_START):
+        yield (source := source.partition(f"{_END}\n")[2])
 
 
 def _clock(day: date, source: str) -> str:

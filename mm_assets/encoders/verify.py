@@ -4,11 +4,12 @@ import json
 import os
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from tokenizers import Tokenizer
 
-from mm_assets.chat.preamble import without_preamble
+from mm_assets.chat.preamble import peeled
 from mm_assets.chat.vocabulary import Vocabulary, tokenizer_identity
 from mm_assets.checkpoints.checkpoint import Checkpoint, open_checkpoint
 from mm_assets.checkpoints.weights import FLOAT_TYPES, LazyWeights
@@ -73,7 +74,7 @@ def cached_template(processor: Any, render: Mapping[str, Any]) -> str | None:
 
 def _as_cached(source: str | None, render: Mapping[str, Any]) -> str | None:
     """A trainer saves a template with a preamble."""
-    forms = (source, without_preamble(source)) if source else ()
+    forms = peeled(source) if source else ()
     return next((f for f in forms if digest_bytes(f.encode()) == render["template_sha256"]), None)
 
 
@@ -189,8 +190,20 @@ def tower_mismatches(encoder: Contract, model: Any) -> Iterator[str]:
         yield f"model: the adapter on {live.adapted[0]} may change the vision tower"
     if (same := live.has_digest()) is None:
         yield from _through_checkpoints(encoder, model, live)
-    elif not same:
+    elif not same and not _is_as_loaded(encoder, model, live):
         yield _OTHER_WEIGHTS
+
+
+def _is_as_loaded(encoder: Contract, model: Any, live: "LiveTower") -> bool:
+    """A right tower lacks the digest once it has been in float16, or has had a part deleted."""
+    with suppress(MMAssetsError):
+        saved = _saved_weights(encoder, *_origin(model)) if model.name_or_path else None
+        return saved is not None and live.weights.keys() <= saved.keys() and live.came_from(saved)
+    return False
+
+
+def _origin(model: Any) -> tuple[str, str | None]:
+    return model.name_or_path, getattr(model.config, "_commit_hash", None)
 
 
 def _through_checkpoints(encoder: Contract, model: Any, live: "LiveTower") -> Iterator[str]:
@@ -200,17 +213,14 @@ def _through_checkpoints(encoder: Contract, model: Any, live: "LiveTower") -> It
     that one is itself quantised, and only if every weight can be held against it.
     """
     origin, cause = model.name_or_path, "it was not loaded from a checkpoint"
-    places = [(origin, getattr(model.config, "_commit_hash", None))] if origin else []
+    places = [_origin(model)] if origin else []
     if live.weights:
         places.append((encoder.details["model"], encoder.details["revision"]))
     verdict = None
     for number, (location, revision) in enumerate(places):
         is_origin = bool(origin) and not number
         try:
-            family = _family(
-                encoder, _open(location, None if os.path.isdir(location) else revision)
-            )
-            saved = _saved_weights(encoder, family) if _has_weights(encoder, family) else None
+            saved = _saved_weights(encoder, location, revision)
         except MMAssetsError as error:
             cause = f"its checkpoint cannot stand in for it ({error})" if is_origin else cause
             continue
@@ -224,7 +234,13 @@ def _through_checkpoints(encoder: Contract, model: Any, live: "LiveTower") -> It
     )
 
 
-def _saved_weights(encoder: Contract, family: Family) -> Mapping[str, Any]:
+def _saved_weights(
+    encoder: Contract, location: str, revision: str | None
+) -> Mapping[str, Any] | None:
+    """A checkpoint's tower, or None if that is not the cache's."""
+    family = _family(encoder, _open(location, None if os.path.isdir(location) else revision))
+    if not _has_weights(encoder, family):
+        return None
     if isinstance(family, SpecialFamily):
         spec = family.tower
         stored = family.checkpoint.checked_tensors(family.subfolder, spec.prefix, spec.shapes)

@@ -11,6 +11,7 @@ import torch
 from torch.utils.data import get_worker_info
 
 from mm_assets.conversation import IGNORED
+from mm_assets.encoders.forward.guard import NO_PIXELS
 from mm_assets.encoders.forward.keys import ENCODER, ENCODERS
 from mm_assets.encoders.interface import PICTURES, RECIPE
 from mm_assets.errors import SettingsError
@@ -111,6 +112,9 @@ def collate_images(
     batch["image_roles"] = [role for item in items for role in item["image_roles"]]
     batch["sample_ids"] = [item["sample_id"] for item in items]
     batch[ENCODERS] = sorted({item[ENCODER] for item in items if ENCODER in item})
+    # UniAR's forward makes no loss, and its users add their own arguments to a batch.
+    if batch["image_roles"] and _kind(first)[0] != "bits":
+        batch["pixel_values"] = NO_PIXELS
     if RECIPE in first:
         batch[RECIPE] = first[RECIPE]
     if pictures := [picture for item in items for picture in _tower_inputs(item)]:

@@ -21,6 +21,10 @@ from mm_assets.errors import ModelError
 from mm_assets.libraries import require_library
 from mm_assets.store.contract import Contract
 
+_UNNAMED = (
+    f"The batch has lost its {ENCODERS}, so the model's tower was not compared with the cache's. "
+    "Keep all of a batch's keys; model_inputs moves the tensors to the model's device."
+)
 _compared: WeakKeyDictionary[Any, set[str]] = WeakKeyDictionary()
 
 
@@ -38,6 +42,8 @@ def model_inputs(model: Any, batch: Mapping[str, Any], codes: torch.Tensor) -> d
             _require_fit(inner, Contract.model_validate_json(contract))
             _compared[inner].add(contract)
     inputs = forward_arguments(model, batch, codes, getattr(codes, "extras", {}))
+    if ENCODERS not in batch:
+        warnings.warn(_UNNAMED, stacklevel=2)
     if FEATURES in inputs:
         require_arrival(inner, inputs)
     return inputs

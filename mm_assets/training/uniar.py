@@ -80,7 +80,7 @@ def _with_filler(
     filled["attention_mask"][-1, start : start + len(tokens)] = 1
     merge, grids = config.vision_config.spatial_merge_size, batch["image_grid_thw"]
     filled["image_grid_thw"] = torch.cat([grids, grids.new_tensor([[1, merge, merge * missing]])])
-    return filled, torch.cat([codes, codes.new_zeros((missing, *codes.shape[1:]))])
+    return {**batch, **filled}, torch.cat([codes, codes.new_zeros((missing, *codes.shape[1:]))])
 
 
 def _causal(layer: Any, arguments: tuple, named: dict[str, Any]) -> Any:

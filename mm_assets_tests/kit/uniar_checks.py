@@ -99,6 +99,12 @@ for packed in (collate_packed(ITEMS), collate(ITEMS, cache.pad_token_id, unpack=
     with TestCase().assertRaisesRegex(MMAssetsError, "packed"):  # noqa: PT027
         uniar_loss(model, *packed)
 
+other = make(False, "sdpa")
+for weight in other.visual.parameters():
+    weight.data += 0.1
+with TestCase().assertRaisesRegex(MMAssetsError, "tower's weights are not"):  # noqa: PT027
+    uniar_loss(other, *collate(ITEMS, cache.pad_token_id))
+
 batch, _ = collate(ITEMS, cache.pad_token_id)
 with TestCase().assertRaisesRegex(MMAssetsError, "neither features nor pixels"):  # noqa: PT027
     model(batch["input_ids"], batch["attention_mask"], labels=batch["labels"])

@@ -1,10 +1,13 @@
 """What stops a loop of one's own from training without its pictures, or with another tower's."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
+from accelerate.utils import send_to_device
 from peft import get_peft_model
+from torch.utils.data import DataLoader
 from transformers import AutoProcessor
 
 from mm_assets import collate, freeze_tower, model_inputs, open_cache
@@ -60,6 +63,20 @@ def test_collates_batch_alone_is_refused(rows, model_type, adapters):
     assert model(input_ids=text, labels=text).loss.isfinite()
 
 
+@pytest.mark.parametrize("model_type", ["qwen2_5_vl", "qwen3_vl", "idefics3"])
+def test_collates_batch_is_refused_by_a_model_that_was_never_frozen(rows, model_type):
+    chats = rows(model_type)
+    cache, model = open_cache(chats.store, "all"), load(chats.model)
+    to_batch = partial(collate, pad_token_id=cache.pad_token_id)
+    batch, codes = next(iter(DataLoader(cache, 8, collate_fn=to_batch, num_workers=1)))
+    moved = {name: one.to("cpu") if hasattr(one, "to") else one for name, one in batch.items()}
+    for given in (batch, moved, send_to_device(batch, "cpu")):
+        with pytest.raises(ModelError, match=BLIND):
+            model(**given)
+        assert model(**model_inputs(model, given, codes)).loss.isfinite()
+    assert "pixel_values" not in to_batch([cache[1]])[0]
+
+
 def test_generation_may_draw_an_image_token_and_may_keep_no_cache(tiny, tmp_path):
     model, processor = load(tiny("qwen3_vl")), AutoProcessor.from_pretrained(tiny("qwen3_vl"))
     inputs = stock(processor, [("user", Chats(tmp_path).picture("0.png"), "What?")])
@@ -84,6 +101,32 @@ def test_model_inputs_notices_another_tower(rows, tiny, model_type):
         model_inputs(adapted, batch, codes)
     for dtype in (torch.bfloat16, torch.float16):
         assert "mm_encoder_outputs" in model_inputs(load(chats.model, dtype=dtype), batch, codes)
+
+
+@pytest.mark.parametrize("model_type", ["qwen2_5_vl", "idefics3"])
+def test_the_right_tower_may_have_been_in_float16_or_have_lost_its_blocks(rows, tiny, model_type):
+    def without_blocks(folder):
+        model = load(folder)
+        for part in list(model.modules()):
+            if isinstance(part, torch.nn.ModuleList) and "Vision" in type(part[0]).__name__:
+                del part[:]
+        return model
+
+    chats = rows(model_type)
+    batch, codes = batch_of(chats)
+    for make in (lambda folder: load(folder, dtype=torch.float16).float(), without_blocks):
+        assert "mm_encoder_outputs" in model_inputs(make(chats.model), batch, codes)
+        with pytest.raises(ModelError, match="tower's weights are not"):
+            model_inputs(make(tiny(model_type, seed=1)), batch, codes)
+
+
+def test_a_batch_of_tensors_alone_still_trains_and_is_warned_of(rows):
+    chats = rows("qwen3_vl")
+    model, (batch, codes) = load(chats.model), batch_of(chats)
+    tensors = {name: value for name, value in batch.items() if torch.is_tensor(value)}
+    with pytest.warns(UserWarning, match="tower was not compared"):
+        loss = model(**model_inputs(model, tensors, codes)).loss
+    assert loss == model(**model_inputs(model, batch, codes)).loss
 
 
 def test_the_tower_is_read_once_for_each_cache(rows, tiny, tmp_path):

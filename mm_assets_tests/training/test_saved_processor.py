@@ -92,6 +92,21 @@ def test_a_tuned_model_trains_again_on_a_cache_with_other_settings(rows):
         assert_same_prompts(first.folder / name, chats)
 
 
+def test_a_cache_built_from_a_tuned_model_adds_only_defaults_that_differ(rows, tmp_path):
+    first = rows("qwen2_5_vl", False, max_pixels=6000, system_prompt="Be brief.")
+    from_cache(Trainer, first).save_model()
+    tuned, templates = first.folder / "run", []
+    for name, system in [("same", "Be brief."), ("other", "Be long.")]:
+        chats = write_rows(tmp_path / name, tuned)
+        chats.build(system_prompt=system)
+        from_cache(Trainer, chats).save_model()
+        saved = chats.folder / "run"
+        assert_same_prompts(saved, chats)
+        open_cache(first.store).verify(tokenizer=saved)
+        templates.append((saved / "chat_template.jinja").read_text())
+    assert templates[0] == (tuned / "chat_template.jinja").read_text() != templates[1]
+
+
 def test_a_base_model_is_saved_to_stop_where_its_template_ends_a_turn(rows):
     chats = rows("qwen2_5_vl")
     model, tokenizer = load(chats.model), AutoTokenizer.from_pretrained(chats.model)

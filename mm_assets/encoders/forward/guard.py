@@ -1,18 +1,44 @@
 """Stops a forward that has image tokens and nothing to put in their place.
 
-A stock model embeds them as it does words, and gives the loss of having seen no picture.
+A stock model embeds them as it does words, and gives the loss of having seen no picture. `NoPixels`
+stops a whole batch in any model, and `guard` stops any call of one model.
 """
 
 import inspect
 import json
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 from mm_assets.encoders.interface import RECIPE
 from mm_assets.errors import ModelError
 
 _PICTURES = ("pixel_values", "mm_encoder_outputs", "online_rollout_codes", "inputs_embeds")
 """How the names start of the arguments that carry pictures."""
+_REFUSAL = (
+    "The model was given image tokens with neither features nor pixels, so it would not see the "
+    "pictures. Call model(**model_inputs(model, batch, codes))."
+)
+
+
+class _NoPixelsError(ModelError, AttributeError):
+    """Also an `AttributeError`, for code that asks each value of a batch whether it has `to`."""
+
+
+class NoPixels(str):
+    """A batch's `pixel_values`, which raises when a model uses it.
+
+    It is a string, which loaders and trainers pass on as it is.
+    """
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise _NoPixelsError(_REFUSAL)
+
+    @classmethod
+    def __torch_function__(cls, *_: Any, **__: Any) -> NoReturn:
+        raise ModelError(_REFUSAL)
+
+
+NO_PIXELS = NoPixels("none: give the batch and its codes to model_inputs")
 
 
 def guard(module: Any) -> None:
@@ -31,15 +57,12 @@ def _require_pictures(module: Any, arguments: tuple, named: dict[str, Any]) -> N
         return
     pad = getattr(module.config, "image_token_id", None)
     pad = json.loads(named[RECIPE])["pad"] if RECIPE in named else pad
-    if pad is None or not (pads := int((ids == pad).sum())):
+    if pad is None or not (ids == pad).any():
         return
     # A few models have a name of their own for pixels.
     tower = getattr(module, "get_image_features", None)
     if not (tower and _holds(named.get(_parameters(tower)[0]))):
-        raise ModelError(
-            f"The model was given {pads} image tokens with neither features nor pixels, so it "
-            "would not see the pictures. Call model(**model_inputs(model, batch, codes))."
-        )
+        raise ModelError(_REFUSAL)
 
 
 def _parameters(function: Any) -> list[str]:
@@ -47,4 +70,6 @@ def _parameters(function: Any) -> list[str]:
 
 
 def _holds(value: Any) -> bool:
-    return any(map(_holds, value.values())) if isinstance(value, Mapping) else value is not None
+    if isinstance(value, Mapping):
+        return any(map(_holds, value.values()))
+    return value is not None and not isinstance(value, NoPixels)

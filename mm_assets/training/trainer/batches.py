@@ -10,6 +10,7 @@ import torch
 from torch.utils.data import DataLoader, Sampler
 
 from mm_assets.conversation import IGNORED
+from mm_assets.encoders.forward.keys import ENCODERS
 from mm_assets.encoders.interface import PICTURES, RECIPE
 from mm_assets.reader.batches import Item, collate
 from mm_assets.reader.sampling.epochs import Rules, draw
@@ -30,6 +31,7 @@ class Collator:
     def __call__(self, items: Sequence[Item]) -> dict[str, Any]:
         batch, codes = collate(items, self.pad_token_id)
         described = {n: batch[n] for n in ("image_grid_thw", RECIPE, PICTURES) if n in batch}
+        described[ENCODERS] = ()  # The trainer has compared the tower before setting it aside.
         text = {name: batch[name] for name in ("input_ids", "attention_mask", "labels")}
         return text | {PIXELS: CachedFeatures(described, codes, self.packed)}
 
