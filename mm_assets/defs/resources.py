@@ -29,8 +29,6 @@ from mm_assets.store.rollbacks import read_hold
 
 # Resource keys have a prefix so that they merge into any code location.
 SETTINGS, BUILD, RELEASE = "mm_settings", "mm_build", "mm_release"
-_KEEP = "(last build)"
-"""Stands for the present value, in a launchpad of version 0.1."""
 _GROUPS: dict[str, tuple[type[BaseModel], str]] = {
     "mm_source": (SourceSettings, "the data"),
     "mm_store": (StoreSettings, "the store, its splits and its schedules"),
@@ -81,7 +79,7 @@ def resources(site: Site, loaded: Settings) -> dict[str, Any]:
         # From the run and not the resources, whose defaults are as old as the code location.
         typed: Any = context.run.run_config.get("resources") or {}
         configs = ((typed.get(key) or {}).get("config") or {} for key in groups)
-        given = {name: value for one in configs for name, value in one.items() if value != _KEEP}
+        given = {name: value for one in configs for name, value in one.items()}
         return RunSettings(site, None if AUTOMATIC_TAG in context.run.tags and not given else given)
 
     @dg.resource(

@@ -72,7 +72,7 @@ def test_the_launchpad_keeps_what_it_leaves_out_and_can_unset(instance, built):
     given = {"max_reject_fraction": None, "test_fraction": 0, "columns": {}, "include": ["Ch*"]}
     assert run(instance, ["tokenizer_contract"], **given).success
     assert resume_settings({}).settings.include == []
-    assert run(instance, ["cache_release"], **given, max_long_edge="(last build)").success
+    assert run(instance, ["cache_release"], **given).success
 
     settings = resume_settings({}).settings
     assert (settings.max_long_edge, settings.system_prompt) == (128, "Draw.")

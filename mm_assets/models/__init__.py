@@ -1,1 +1,0 @@
-"""Kept so that `mm_assets.models.inputs` can still be imported."""
