@@ -82,6 +82,7 @@ def test_any_model_gives_the_same_release_on_a_cluster(cluster, tiny, tmp_path):
 @contextmanager
 def pool_on(cluster, project, progress=None, **changes):
     settings = project.resolved(dask_scheduler=cluster.address, **changes).settings
+    Store(settings.store).mark()  # As a build does before it opens a pool.
     with closing(DaskPool(Inputs(settings), "run", progress or Progress())) as pool:
         yield pool
 
