@@ -135,7 +135,7 @@ def test_a_teacher_never_runs_on_random_weights(idefics3, copy_of, misshapen):
 @pytest.mark.slow
 def test_real_smolvlm_teaches_what_a_live_forward_gives():
     name = "HuggingFaceTB/SmolVLM-256M-Instruct"
-    model = taught(name, name)
+    model = taught(name, name, image_splitting=False)
     row = converse(model.family)
     found = score(model.load_scorer("teacher", "cpu"), row)
     processor = AutoProcessor.from_pretrained(name)

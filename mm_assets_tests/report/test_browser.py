@@ -23,7 +23,7 @@ def test_hostile_text_stays_text_and_the_page_stands_alone_at_any_width(project,
     rows = [make_row(n, problem=[png(0, (900, 90))], question=asked + str(n)) for n in range(3)]
     rows.append(make_row(3, question=TEXT, trace=reference(f"reasoning_image_{TEXT}")))
     project.write(f"{NAME}/{NAME}.parquet", rows)
-    tokenize(project, system_prompt=TEXT)
+    tokenize(project, system_prompt=TEXT, split_unit="group")  # So that there are leaks to show.
     url = Page(project).path.as_uri()
     tab, events = browser.new_page(viewport={"width": 1280, "height": 800}), []
     tab.on("request", lambda request: request.url == url or events.append(request.url))

@@ -189,6 +189,7 @@ from mm_assets.pipeline.progress import Progress
 from mm_assets.pipeline.executors.dask_pool import DaskPool
 from mm_assets_tests.kit import chores
 inputs = Inputs(Settings(**{project.settings(dask_scheduler=cluster.address)!r}))
+inputs.store.mark()
 DaskPool(inputs, "run", Progress()).submit(chores.until_cancelled, {str(tmp_path)!r}).result()
 """
     root = chores.__file__.rpartition("mm_assets_tests")[0]
