@@ -16,7 +16,7 @@ from PIL import Image
 
 from mm_assets.pipeline.matching.pictures import PictureIndex
 from mm_assets.sources.pictures.decoding import decode_image
-from mm_assets.sources.pictures.looks import looks_of, pixels_digest, thumbnail_of
+from mm_assets.sources.pictures.sketches import pixels_digest, sketch_of, thumbnail_of
 
 COPIES = {
     "JPEG 75": (1, Image.Resampling.BICUBIC, "JPEG", 75),
@@ -45,7 +45,7 @@ def match_rates(folders: Sequence[Path]) -> Counter[str]:
                 saved, fast = io.BytesIO(), {"compress_level": 1, "method": 0}
                 picture.resize(size, resampling).save(saved, form, quality=quality, **fast)
                 copies[f"{name} {kind}"] = thumbnail_of(decode_image(saved.getvalue(), "visual"))
-    originals, others = ({n: looks_of(t) for n, t in some.items()} for some in (small, copies))
+    originals, others = ({n: sketch_of(t) for n, t in some.items()} for some in (small, copies))
     index = PictureIndex(originals, lambda _: small)
     found = index.copies(others, lambda _: copies)
     missed = [name[65:] for name in copies if name[:64] not in found.get(name, ())]

@@ -14,8 +14,8 @@ IGNORED = -100
 
 ImageRole = Literal["observation", "generated_state"]
 Part = str | int
-"""A text, or an index into the conversation's images."""
-PictureContent = bytes | str | RowRejected
+"""A text, or an index into the conversation's media."""
+MediaContent = bytes | str | RowRejected
 """The bytes, a path as it was typed, or the reason why there is neither."""
 
 # Made once, since `json.dumps` makes an encoder for each call that has an option.
@@ -40,7 +40,7 @@ class Message:
         return [part for part in self.parts if isinstance(part, str)]
 
     @property
-    def images(self) -> list[int]:
+    def media(self) -> list[int]:
         return [part for part in self.parts if isinstance(part, int)]
 
     def as_chat(self) -> dict[str, Any]:
@@ -59,19 +59,19 @@ class Message:
 
 
 @dataclass(frozen=True)
-class Picture:
+class Media:
     """One use of a picture. A layout gives its content, and validation swaps that for facts."""
 
     key: str
     """Its name within the row."""
-    content: PictureContent | None = None
+    content: MediaContent | None = None
     sha256: str = ""
     width: int = 0
     height: int = 0
     """Width and height after decoding, so after any EXIF rotation."""
     pixels_sha256: str | None = None
     """Of the decoded pixels. In format 1, only observations have it."""
-    looks: str | None = None
+    sketch: str | None = None
     """For finding near-copies. Format 1 has none."""
     generated: bool = False
     """Whether it is in a taught turn."""
@@ -80,7 +80,7 @@ class Picture:
 @dataclass(frozen=True)
 class Conversation:
     messages: tuple[Message, ...]
-    images: tuple[Picture, ...] = ()
+    media: tuple[Media, ...] = ()
     """In the order in which the messages show them."""
     rejected: tuple[Message, ...] = ()
     """The other reply of a preference pair. It replaces all from the first taught turn on."""
@@ -98,7 +98,7 @@ class Conversation:
         return [
             "generated_state" if message.taught else "observation"
             for message in self.messages
-            for _ in message.images
+            for _ in message.media
         ]
 
     @property
@@ -109,13 +109,13 @@ class Conversation:
     @cached_property
     def content_id(self) -> str:
         """Of the conversation alone, so it is the same in any layout, file or dataset."""
-        return self._id([image.sha256 for image in self.images])
+        return self._id([image.sha256 for image in self.media])
 
     @property
     def pixels_id(self) -> str:
         """The same, whichever way its pictures are saved."""
         return (
-            self._id([one.pixels_sha256 for one in self.images]) if self.images else self.content_id
+            self._id([one.pixels_sha256 for one in self.media]) if self.media else self.content_id
         )
 
     def _id(self, pictures: Sequence[str | None]) -> str:
@@ -133,7 +133,7 @@ class Conversation:
 
     def scoped_prompt_ids(self, scope: str, wording: str | None) -> tuple[str, str]:
         first = next(message for message in self.messages if message.role == "user")
-        digests = [bytes.fromhex(self.images[index].sha256) for index in first.images]
+        digests = [bytes.fromhex(self.media[index].sha256) for index in first.media]
         words = " ".join((wording or " ".join(first.texts)).split()).casefold()
 
         def digest(text: str) -> str:
@@ -153,10 +153,10 @@ class Conversation:
         }
 
     @classmethod
-    def from_json(cls, value: Mapping[str, Any], images: Iterable[Picture]) -> Self:
+    def from_json(cls, value: Mapping[str, Any], media: Iterable[Media]) -> Self:
         return cls(
             tuple(map(Message.from_chat, value["messages"])),
-            tuple(images),
+            tuple(media),
             tuple(map(Message.from_chat, value["rejected_messages"])),
             value["tools"],
             value["metadata"],

@@ -29,7 +29,7 @@ _IMAGES_A_CALL = 3
 
 
 @dataclass(frozen=True)
-class Picture:
+class Media:
     data: bytes
     sizing: Sizing
 
@@ -70,15 +70,15 @@ class Parts:
         self._encoder = self._family.load_encoder("cpu")
         self._plain_pixels = plain.Pixels(model)
 
-    def pictures(self, row: Row) -> list[Picture]:
+    def pictures(self, row: Row) -> list[Media]:
         geometry, conversation = self._family.geometry, row.valid.conversation
-        uses = zip(conversation.images, conversation.image_roles, row.files, strict=True)
+        uses = zip(conversation.media, conversation.image_roles, row.files, strict=True)
         return [
-            Picture(data, geometry.sizing(image.width, image.height, role, geometry.caps[0]))
+            Media(data, geometry.sizing(image.width, image.height, role, geometry.caps[0]))
             for image, role, data in uses
         ]
 
-    def flops(self, picture: Picture) -> float:
+    def flops(self, picture: Media) -> float:
         """Of the matrix products, with the patch embedding at its folded size."""
         vision, patches = self._vision, picture.patches
         width, levels = vision["hidden_size"], 1 + len(vision["deepstack_visual_indexes"])
@@ -87,7 +87,7 @@ class Parts:
         embedding = 3 * vision["patch_size"] ** 2 * width
         return 2.0 * patches * (vision["depth"] * block + levels * head + embedding)
 
-    def time_towers(self, pictures: Sequence[Picture]) -> TowerFigures:
+    def time_towers(self, pictures: Sequence[Media]) -> TowerFigures:
         calls = [
             pictures[at : at + _IMAGES_A_CALL] for at in range(0, len(pictures), _IMAGES_A_CALL)
         ]
@@ -136,11 +136,11 @@ class Parts:
             by_threads[threads] = len(pictures) / best
         return PixelFigures(plain_rate, our_rate, by_threads)
 
-    def _prepare(self, picture: Picture) -> torch.Tensor:
+    def _prepare(self, picture: Media) -> torch.Tensor:
         return self._encoder.prepare(decode_image(picture.data, "visual"), picture.sizing.steps)
 
     def _tower_calls(
-        self, stock: plain.Tower, pictures: Sequence[Picture]
+        self, stock: plain.Tower, pictures: Sequence[Media]
     ) -> list[Callable[[], np.ndarray]]:
         """The stock tower and ours, each with its pixels ready."""
         ours = torch.cat([self._prepare(picture) for picture in pictures])

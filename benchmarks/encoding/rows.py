@@ -48,7 +48,7 @@ def read_rows(settings: Settings, count: int) -> list[Row]:
         )
         valid = {row.row: row for row in judged if isinstance(row, ValidRow)}
         for row in source.rows(facts, overlay, only=valid.keys()):
-            images = valid[row.number].conversation.images
+            images = valid[row.number].conversation.media
             texts = tuple(row.layout.shown(row.record).values())
             rows.append(
                 Row(valid[row.number], texts, tuple(row.image_bytes(i.key) for i in images))
@@ -66,13 +66,13 @@ def distinct_copies(rows: Sequence[Row], count: int) -> list[Row]:
 
 def write_source(rows: Sequence[Row], folder: Path, group_rows: int = 50) -> Path:
     """Writes a source of one shard, which needs no overlay, and returns the shard."""
-    keys = sorted({image.key for row in rows for image in row.valid.conversation.images})
+    keys = sorted({image.key for row in rows for image in row.valid.conversation.media})
     texts = ["Question", "Text Reasoning Trace", "Final Answer"]
     schema = pa.schema([(name, pa.string()) for name in texts] + [(key, _IMAGE) for key in keys])
 
     def cells(row: Row) -> Iterator[tuple[str, object]]:
         yield from zip(texts, row.texts, strict=True)
-        for image, data in zip(row.valid.conversation.images, row.files, strict=True):
+        for image, data in zip(row.valid.conversation.media, row.files, strict=True):
             yield image.key, {"bytes": data}
 
     shard = folder / "benchmark" / "train.parquet"

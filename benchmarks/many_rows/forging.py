@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from mm_assets.pipeline.inputs import Chain, Inputs
-from mm_assets.pipeline.recorded import recorded_chains
+from mm_assets.pipeline.inputs import Inputs, PartitionState
+from mm_assets.pipeline.recorded import recorded_partitions
 from mm_assets.settings import Settings
 from mm_assets.sources.identity import sample_id
 from mm_assets.store.contents import Contents
@@ -51,7 +51,7 @@ def build_original(folder: Path) -> None:
 def forge(folder: Path, name: str, seeds: Sequence[int]) -> None:
     """A partition for each seed, which decides its content."""
     store = inputs_of(folder).store
-    (original,) = recorded_chains(Contents(store, (folder / "original").read_text()))
+    (original,) = recorded_partitions(Contents(store, (folder / "original").read_text()))
     tables = {table: read_table(store, original.file(table)) for table in _MADE_BY}
     keys = {}
     for number, seed in enumerate(seeds):
@@ -63,21 +63,25 @@ def forge(folder: Path, name: str, seeds: Sequence[int]) -> None:
         changed |= {table: file.sha256 for table, file in files.items()}
         keys[path] = {}
         for stage, receipt in original.receipts.items():
-            work = receipt.work.reading(
-                **{k: v for k, v in changed.items() if k in receipt.work.inputs}
+            spec = receipt.spec.reading(
+                **{k: v for k, v in changed.items() if k in receipt.spec.inputs}
             )
             outputs = {output: files.get(output, file) for output, file in receipt.outputs.items()}
             summary = receipt.summary | (place if stage == "source_shards" else {})
             store.commit(
-                type(receipt)(work=work, outputs=outputs, summary=summary, maker=receipt.maker)
+                type(receipt)(
+                    spec=spec, outputs=outputs, summary=summary, run_info=receipt.run_info
+                )
             )
-            keys[path][stage] = work.key
+            keys[path][stage] = spec.key
     (folder / f"{name}.json").write_text(json.dumps(keys))
 
 
-def forged_chains(folder: Path, name: str, store: Store) -> list[Chain]:
+def forged_partitions(folder: Path, name: str, store: Store) -> list[PartitionState]:
     return [
-        Chain.recorded(path, {stage: store.receipt(stage, key) for stage, key in keys.items()})
+        PartitionState.recorded(
+            path, {stage: store.receipt(stage, key) for stage, key in keys.items()}
+        )
         for path, keys in json.loads((folder / f"{name}.json").read_text()).items()
     ]
 
@@ -96,13 +100,13 @@ def _tables(
     new |= {"prompt_id": new["group_id"], "images_prompt_id": new["images_group_id"]}
     new["sample_id"] = pa.array([sample_id(config, path, row) for row in range(ROWS)])
     # A hash, and a few means, which is enough to keep pictures from looking alike.
-    looks = np.frombuffer(random.bytes(ROWS * 16), "S16").astype("S264")
-    facts = {"sha256": digests(), "pixels_sha256": digests(), "looks": as_hex(looks)}
-    pictures = pa.Table.from_struct_array(original["rows"]["images"].combine_chunks().flatten())
+    sketches = np.frombuffer(random.bytes(ROWS * 16), "S16").astype("S264")
+    facts = {"sha256": digests(), "pixels_sha256": digests(), "sketch": as_hex(sketches)}
+    pictures = pa.Table.from_struct_array(original["rows"]["media"].combine_chunks().flatten())
     pictures = with_columns(pictures, facts).to_struct_array().combine_chunks()
     keys, offsets = digests(), np.arange(ROWS + 1, dtype=np.int32)
-    new["images"] = pa.ListArray.from_arrays(offsets, pictures)
-    new["image_keys"] = pa.ListArray.from_arrays(offsets, keys)
+    new["media"] = pa.ListArray.from_arrays(offsets, pictures)
+    new["feature_keys"] = pa.ListArray.from_arrays(offsets, keys)
     images = original["images"].take(np.zeros(ROWS, np.int32))
     return {
         "rows": with_columns(original["rows"], new),

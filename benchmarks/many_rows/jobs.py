@@ -14,7 +14,7 @@ from typing import Any
 import psutil
 
 from benchmarks.many_rows import forging, reshuffling
-from benchmarks.many_rows.forging import ROWS, forged_chains, inputs_of
+from benchmarks.many_rows.forging import ROWS, forged_partitions, inputs_of
 from mm_assets.lineage.checks import require_sound
 from mm_assets.lineage.diff import diff
 from mm_assets.lineage.gc import collect
@@ -27,9 +27,9 @@ from mm_assets.settings.datasets import DATASET
 from mm_assets.sources.identity import sample_id
 
 
-def _publish(folder: Path, chains: str = "first", name: str = "first") -> str:
+def _publish(folder: Path, partitions: str = "first", name: str = "first") -> str:
     inputs = inputs_of(folder)
-    forged = forged_chains(folder, chains, inputs.store)
+    forged = forged_partitions(folder, partitions, inputs.store)
     manifest = build_manifest(inputs, forged, "benchmark")
     published = publish_release(inputs, forged, manifest, "benchmark", require_sound)
     (folder / name).write_text(published.release)

@@ -9,18 +9,18 @@ import numpy as np
 import pyarrow as pa
 
 from benchmarks.many_rows.forging import ROWS, inputs_of, project_in
-from mm_assets.pipeline.authorship import maker
 from mm_assets.pipeline.executors.local import LocalPool
 from mm_assets.pipeline.executors.scheduling import run_model_stage
-from mm_assets.pipeline.inputs import Chain
+from mm_assets.pipeline.inputs import PartitionState
 from mm_assets.pipeline.progress import Progress
+from mm_assets.pipeline.run_info import run_info
 from mm_assets.pipeline.steps import encoded_cache
 from mm_assets.sources.facts import Shard
 from mm_assets.store.formats.digests import WHOLE, as_hex
 from mm_assets.store.formats.packs import PackKind, write_pack
 from mm_assets.store.formats.tables import keep_table
 from mm_assets.store.formats.tensors import RowType
-from mm_assets.store.receipts import Receipt, Work
+from mm_assets.store.receipts import Receipt, TaskSpec
 from mm_assets.store.records import FileRef
 
 # One output, of four bytes a picture, so that copying hides nothing.
@@ -51,11 +51,13 @@ def prepare(folder: Path, partitions: int) -> None:
 def assemble(folder: Path) -> None:
     inputs, jobs = inputs_of(folder), []
     for number, file in enumerate(json.loads((folder / "tables.json").read_text())):
-        work = Work(stage="tokenized_rows", version=0, settings={}, inputs={})
+        spec = TaskSpec(stage="tokenized_rows", version=0, settings={}, inputs={})
         outputs = {"images": FileRef(**file)}
-        receipt = Receipt(work=work, outputs=outputs, summary={}, maker=maker("benchmark", 0))
-        chain = Chain(Shard(path=f"{number}.jsonl", config="", size=0)).extended(receipt)
-        jobs.append((chain, _STAGE.work(inputs, chain)))
+        receipt = Receipt(spec=spec, outputs=outputs, summary={}, run_info=run_info("benchmark", 0))
+        partition = PartitionState(Shard(path=f"{number}.jsonl", config="", size=0)).extended(
+            receipt
+        )
+        jobs.append((partition, _STAGE.spec(inputs, partition)))
     with closing(LocalPool(inputs, "benchmark", Progress())) as pool:
         for outcome in run_model_stage(inputs, _STAGE, jobs, pool, Progress()):
             assert outcome.result.summary["reused"] == ROWS

@@ -16,13 +16,13 @@ from mm_assets.chat.stops import Stops
 from mm_assets.chat.typed_tokens import TypedTokens, framing_tokens
 from mm_assets.chat.vocabulary import Vocabulary
 from mm_assets.chat.writer import STAND_IN, Chat, Writer
-from mm_assets.conversation import Conversation, Message, Picture
+from mm_assets.conversation import Conversation, Media, Message
 from mm_assets.errors import ModelError, RowRejected, SettingsError
 from mm_assets.settings.fields import Settings
 
 _OTHER_DAY = date(1999, 12, 28)
 _PROBE = Conversation(
-    (Message("user", (0, "What is it?")), Message("assistant", ("A disc.",), True)), (Picture(""),)
+    (Message("user", (0, "What is it?")), Message("assistant", ("A disc.",), True)), (Media(""),)
 )
 
 

@@ -62,7 +62,7 @@ def asset_checks(site: Site) -> list[dg.AssetChecksDefinition]:
         def published() -> Published:
             store = Store(settings.store)
             found = Published(store, find_id(store, None))
-            found.gated = building and found.provenance.maker.run_id == context.run.run_id
+            found.gated = building and found.provenance.run_info.run_id == context.run.run_id
             return found
 
         finders: dict[str, Callable[..., Verdict]] = {

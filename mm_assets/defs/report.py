@@ -25,7 +25,7 @@ def reported_release(build: Build) -> Fact:
         # Imported late, so that loading the code location does not pay for it.
         from mm_assets.report import write_build_report
 
-        write_build_report(build.inputs, build.complete_chains, provenance)
+        write_build_report(build.inputs, build.complete_partitions, provenance)
     except Exception as error:  # No fault in a report is worth a build.
         build.progress.say(f"Release {provenance.release} has no report: {error!r}")
     current = readable_current(store)

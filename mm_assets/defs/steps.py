@@ -17,10 +17,10 @@ from mm_assets.defs.history.events import (
 )
 from mm_assets.defs.history.facts import (
     Fact,
-    chain_facts,
     contract_fact,
     exclusions_fact,
     off_fact,
+    partition_facts,
     recorded_facts,
     shard_fact,
     why_off,
@@ -89,11 +89,13 @@ def materialize_whole(
         return
     with _step(context, build):
         if of_all := context.asset_key.path[-1] in _OF_EVERY_PARTITION:
-            add_keys(context.instance, site, (chain.key for chain in build.inputs.partitions))
+            add_keys(
+                context.instance, site, (partition.key for partition in build.inputs.partitions)
+            )
             build.run_missing()
         fact = make(build)
         if of_all:
-            facts = chain_facts(build.inputs, build.complete_chains)
+            facts = partition_facts(build.inputs, build.complete_partitions)
             facts += [
                 exclusions_fact(build.inputs.exclusions),
                 shown_manifest(build),
@@ -173,7 +175,7 @@ def _refuse(context: dg.AssetExecutionContext, site: Site, turn: RunTurn) -> Eve
 def _shards(context: dg.AssetExecutionContext, site: Site, build: Build) -> list[str]:
     """The run's range; and every stale partition, if it has none or is to end in a release."""
     listed, keys = (
-        dict.fromkeys(chain.key for chain in build.inputs.partitions),
+        dict.fromkeys(partition.key for partition in build.inputs.partitions),
         run_keys(context.instance, site, context.run),
     )
     selected = context.job_def.asset_layer.executable_asset_keys
@@ -206,20 +208,20 @@ def _run_stage(
         # It runs whichever earlier stages a shard lacks, in a run that selected them or not.
         shards = build.prepare_for(name, shards)
         own = [contract_fact(inputs.contract(stage.contract))] if stage.contract else []
-        facts = chain_facts(inputs, map(build.chain, shards))
+        facts = partition_facts(inputs, map(build.partition, shards))
         _report_upstream(context, site, [*facts, *own])
     pointers = event_pointers(context.instance, site, name)
     with closing(build.run_stage(name, shards)) as receipts:
         for shard, _ in receipts:
-            chain = build.chain(shard)
+            partition = build.partition(shard)
             if name == "tokenized_rows":
                 from mm_assets.report.preview import write_preview
 
                 try:
-                    write_preview(inputs, chain)
+                    write_preview(inputs, partition)
                 except Exception as error:  # No fault in a preview is worth a build.
                     context.log.warning(f"{shard} has no preview: {error!r}")
-            fact = shard_fact(inputs.store, shard, chain.receipts, name)
+            fact = shard_fact(inputs.store, shard, partition.receipts, name)
             yield materialization(site, fact, pointers)
 
 

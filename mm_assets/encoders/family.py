@@ -114,8 +114,8 @@ class Family(ABC):
 
     def sizings(self, conversation: Conversation, cap: int | None) -> list[Sizing]:
         found: list[Sizing] = []
-        for picture, role in zip(conversation.images, conversation.image_roles, strict=True):
-            place = Place(len(found), len(conversation.images))
+        for picture, role in zip(conversation.media, conversation.image_roles, strict=True):
+            place = Place(len(found), len(conversation.media))
             try:
                 found.append(self.geometry.sizing(picture.width, picture.height, role, cap, place))
             except RowRejected as rejected:

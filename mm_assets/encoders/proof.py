@@ -20,7 +20,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from mm_assets.chat.template import ChatTemplate
-from mm_assets.conversation import Conversation, Message, Picture
+from mm_assets.conversation import Conversation, Media, Message
 from mm_assets.encoders.family import Family
 from mm_assets.encoders.forward.arguments import forward_arguments
 from mm_assets.encoders.forward.arrival import arriving
@@ -104,7 +104,7 @@ def _through_cache(family: Family, template: ChatTemplate) -> list[_Probe]:
         pictures = [both[number] for number in shown]
         conversation = Conversation(
             (Message("user", tuple(asked)), Message("assistant", (reply,))),  # type: ignore[arg-type]
-            tuple(Picture("", width=one.width, height=one.height) for one in pictures),
+            tuple(Media("", width=one.width, height=one.height) for one in pictures),
         )
         try:
             sizings = family.sizings(conversation, family.geometry.caps[0])

@@ -53,7 +53,7 @@ def newest_first(store: Store) -> list[Listed]:
         with suppress(Damaged, OSError):
             provenance = releases.read_provenance(store, release_id)
         if provenance:
-            found.append(Listed(release_id, release, provenance, provenance.maker.finished_at))
+            found.append(Listed(release_id, release, provenance, provenance.run_info.finished_at))
         elif entry := entries.get(releases.release_name(release_id)):
             written = datetime.fromtimestamp(entry.modified, UTC)
             found.append(Listed(release_id, release, None, written))

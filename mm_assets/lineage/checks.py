@@ -17,7 +17,7 @@ from mm_assets.lineage.audit.placements import check_placements
 from mm_assets.lineage.leaks import find_leaks
 from mm_assets.pipeline.inputs import Inputs
 from mm_assets.pipeline.planning.plan import make_plan
-from mm_assets.pipeline.recorded import RecordedInputs, recorded_chains
+from mm_assets.pipeline.recorded import RecordedInputs, recorded_partitions
 from mm_assets.pipeline.rejects import reject_rates
 from mm_assets.pipeline.steps.order import STAGES
 from mm_assets.sources.identity import config_of, dataset_of
@@ -108,7 +108,7 @@ def split_integrity(published: Published) -> Verdict:
 def held_out_leaks(published: Published) -> Verdict:
     """No held-out row's question, or picture in it, has a near-copy in `train`."""
     tables = (table for _, table in published.listed(["sample_id", "row"]))
-    partitions = list(zip(recorded_chains(published), tables, strict=True))
+    partitions = list(zip(recorded_partitions(published), tables, strict=True))
     search = find_leaks(RecordedInputs(published), partitions)
     held_out = pc.sum(pc.not_equal(published.manifest(["split"])[0], "train")).as_py() or 0
     exact = " The source is out of reach, so only exact copies count." * search.unconfirmed
@@ -171,8 +171,8 @@ def release_freshness(published: Published, inputs: Inputs) -> Verdict:
     offenders = []
     for shard in plan.shards:
         path, keys = (
-            shard.chain.key,
-            {s: r.work.key for s, r in shard.chain.receipts.items()},
+            shard.partition.key,
+            {s: r.spec.key for s, r in shard.partition.receipts.items()},
         )
         if path not in released:
             offenders.append(Offender(path, shard.problem or "is new"))
@@ -180,7 +180,7 @@ def release_freshness(published: Published, inputs: Inputs) -> Verdict:
             changed := [s for s in STAGES if keys.get(s) != released[path].get(s)] or shard.missing
         ):
             offenders.append(Offender(path, shard.problem or f"is stale from {changed[0]} on"))
-    listed = {chain.key for chain in plan.chains}
+    listed = {partition.key for partition in plan.partitions}
     offenders += [Offender(path, "is orphaned") for path in released if path not in listed]
     return Verdict(
         f'Release {release_id} is stale. "mm-assets plan" says why.',

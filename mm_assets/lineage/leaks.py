@@ -12,13 +12,13 @@ import pyarrow.compute as pc
 
 from mm_assets.errors import MMAssetsError
 from mm_assets.io.digests import digest_bytes, digest_json
-from mm_assets.pipeline.inputs import Chain, Inputs
+from mm_assets.pipeline.inputs import Inputs, PartitionState
 from mm_assets.pipeline.matching.pictures import PictureIndex
 from mm_assets.pipeline.matching.questions import QuestionIndex
 from mm_assets.pipeline.matching.stored import (
-    looks_in,
     prompt_pictures,
     questions_in,
+    sketches_in,
     thumbnails_among,
     thumbnails_in,
 )
@@ -53,17 +53,17 @@ class _HeldOut:
     """The digest of the pixels under each key."""
 
 
-def find_leaks(inputs: Inputs, partitions: Sequence[tuple[Chain, pa.Table]]) -> Leaks:
+def find_leaks(inputs: Inputs, partitions: Sequence[tuple[PartitionState, pa.Table]]) -> Leaks:
     """Each partition comes with the `sample_id`, `row` and `split` of its listed samples."""
     finder, unconfirmed = _Finder(inputs, partitions), False
     twins: dict[str, list[str]] = {}
     askers: dict[int, str] = {}
-    for chain, samples in partitions if finder.rows else ():
+    for partition, samples in partitions if finder.rows else ():
         train = samples.filter(pc.field("split") == "train")
         if not train.num_rows:
             continue
-        key = [chain.file("rows").sha256, digest_bytes(train["row"].to_numpy().tobytes())]
-        search = partial(finder.search, chain, train)
+        key = [partition.file("rows").sha256, digest_bytes(train["row"].to_numpy().tobytes())]
+        search = partial(finder.search, partition, train)
         try:
             pictures, asked = inputs.store.files.memo.remember(["leaks 2", finder.key, key], search)
         except MMAssetsError:
@@ -80,14 +80,16 @@ def find_leaks(inputs: Inputs, partitions: Sequence[tuple[Chain, pa.Table]]) -> 
 
 
 class _Finder:
-    def __init__(self, inputs: Inputs, partitions: Sequence[tuple[Chain, pa.Table]]) -> None:
+    def __init__(
+        self, inputs: Inputs, partitions: Sequence[tuple[PartitionState, pa.Table]]
+    ) -> None:
         self._inputs = inputs
         self.rows: list[_HeldOut] = []
-        self._homes: list[tuple[Chain, pa.Table]] = []
-        for chain, samples in partitions:
+        self._homes: list[tuple[PartitionState, pa.Table]] = []
+        for partition, samples in partitions:
             if (own := samples.filter(pc.field("split") != "train")).num_rows:
-                self._homes.append((chain, pictures := self._shown(chain, own)[0]))
-                asked = questions_in(inputs.store, chain.file("rows"), own["row"].to_pylist())
+                self._homes.append((partition, pictures := self._shown(partition, own)[0]))
+                asked = questions_in(inputs.store, partition.file("rows"), own["row"].to_pylist())
                 keys: dict[int, dict[str, str]] = defaultdict(dict)
                 for picture in pictures.select(["row", "key", "pixels"]).to_pylist():
                     keys[picture["row"]][picture["key"]] = picture["pixels"]
@@ -99,27 +101,32 @@ class _Finder:
         self.key = digest_json([[row.turns, row.pictures] for row in self.rows])
         self._indexes: tuple[PictureIndex, QuestionIndex] | None = None
 
-    def search(self, chain: Chain, train: pa.Table, exact: bool = False) -> list[Any]:
+    def search(self, partition: PartitionState, train: pa.Table, exact: bool = False) -> list[Any]:
         """For held-out pictures, and then for held-out rows, the first sample that repeats each."""
         if self._indexes is None:
-            looks = {k: v for _, pictures in self._homes for k, v in looks_in(pictures).items()}
+            sketches = {
+                k: v for _, pictures in self._homes for k, v in sketches_in(pictures).items()
+            }
             questions = QuestionIndex((one.turns, list(one.pictures.values())) for one in self.rows)
             thumbnails = partial(thumbnails_among, self._inputs, self._homes)
-            self._indexes = PictureIndex(looks, thumbnails), questions
-        (index, questions), (pictures, bare) = self._indexes, self._shown(chain, train)
-        looks, read = looks_in(pictures), partial(thumbnails_in, self._inputs, chain, pictures)
-        copies = index.exact(looks) if exact else index.copies(looks, read)
+            self._indexes = PictureIndex(sketches, thumbnails), questions
+        (index, questions), (pictures, bare) = self._indexes, self._shown(partition, train)
+        sketches, read = (
+            sketches_in(pictures),
+            partial(thumbnails_in, self._inputs, partition, pictures),
+        )
+        copies = index.exact(sketches) if exact else index.copies(sketches, read)
         ids = dict(zip(train["row"].to_pylist(), train["sample_id"].to_pylist(), strict=True))
         twins: dict[str, list[str]] = {}
         for picture in pictures.select(["row", "key", "pixels"]).to_pylist() if copies else ():
             for held_out in copies.get(picture["pixels"], ()):
                 twins.setdefault(held_out, [ids[picture["row"]], picture["key"]])
-        file, askers = chain.file("rows"), dict[int, str]()
+        file, askers = partition.file("rows"), dict[int, str]()
         asked = questions_in(self._inputs.store, file, bare) if questions and len(bare) else {}
         for row, same in zip(asked, questions.find(list(asked.values())), strict=True):
             for number in same:
                 askers.setdefault(number, ids[row])
         return [twins, list(askers.items())]
 
-    def _shown(self, chain: Chain, samples: pa.Table) -> tuple[pa.Table, np.ndarray]:
-        return prompt_pictures(self._inputs.store, chain.file("rows"), samples["row"])
+    def _shown(self, partition: PartitionState, samples: pa.Table) -> tuple[pa.Table, np.ndarray]:
+        return prompt_pictures(self._inputs.store, partition.file("rows"), samples["row"])

@@ -6,7 +6,7 @@ from mm_assets.store import releases
 from mm_assets.store.contents import Contents
 from mm_assets.store.excluded import listed_excluded
 from mm_assets.store.exclusions import Exclusions
-from mm_assets.store.records import Deed
+from mm_assets.store.records import WhoAndWhen
 from mm_assets.store.rollbacks import Rollback, record_rollback
 from mm_assets.store.store import Store
 from mm_assets.wording import counted
@@ -34,7 +34,9 @@ def roll_back(
             )
         current = releases.readable_current(store)
         previous = current[0].id if current else None
-        done = Rollback(**dict(Deed.now()), previous=previous, release=release.id, reason=reason)
+        done = Rollback(
+            **dict(WhoAndWhen.now()), previous=previous, release=release.id, reason=reason
+        )
         # The hold comes first, or after a kill the sensor could undo the move.
         record_rollback(store, done)
         if not store.files.swap(releases.CURRENT, pointer, f"{release.id}\n".encode()):

@@ -18,7 +18,7 @@ from mm_assets.store.contents import Contents
 from mm_assets.store.formats.tables import read_table
 from mm_assets.store.formats.tokens import position_counts
 from mm_assets.store.ledger import NAMED
-from mm_assets.store.receipts import Maker, Receipt
+from mm_assets.store.receipts import Receipt, RunInfo
 from mm_assets.store.records import Damaged
 from mm_assets.store.releases import Partition, Release
 from mm_assets.store.store import Store, receipt_name
@@ -199,7 +199,7 @@ def _follow(store: Store, release: Release, row: dict[str, Any], absent_from: st
         receipts = {stage: receipts[stage] for stage in stages[: reached + 1]}
         kinds = {"tokenizer": provenance.contracts["tokenizer"]} if images else {}
     why = None if accepted else Rejection(row["reason"], row["detail"])
-    published = _run("cache_release", releases.provenance_name(release.id), provenance.maker)
+    published = _run("cache_release", releases.provenance_name(release.id), provenance.run_info)
     return Trace(
         sample_id=row["sample_id"],
         release=release.id,
@@ -275,7 +275,7 @@ def _unplaced_images(
             sizes={"decoded": [image["width"], image["height"]]},
         )
         for row in rows
-        for image in row["images"]
+        for image in row["media"]
     ]
 
 
@@ -307,9 +307,9 @@ def _placement(contents: Contents, partition: Partition, row: dict[str, Any]) ->
 
 
 def _receipt_run(receipt: Receipt) -> Run:
-    stage = receipt.work.stage
-    return _run(stage, receipt_name(stage, receipt.work.key), receipt.maker)
+    stage = receipt.spec.stage
+    return _run(stage, receipt_name(stage, receipt.spec.key), receipt.run_info)
 
 
-def _run(stage: str, name: str, maker: Maker) -> Run:
-    return Run(stage, name, **maker.model_dump(exclude={"seconds"}))
+def _run(stage: str, name: str, run_info: RunInfo) -> Run:
+    return Run(stage, name, **run_info.model_dump(exclude={"seconds"}))

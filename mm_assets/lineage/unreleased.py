@@ -17,10 +17,10 @@ from mm_assets.encoders.family import WORKED_OUT
 from mm_assets.errors import MMAssetsError
 from mm_assets.lineage.audit.links import handed_on
 from mm_assets.pipeline.executors.reuse import READ_THREADS
-from mm_assets.pipeline.inputs import Chain, Inputs
+from mm_assets.pipeline.inputs import Inputs, PartitionState
 from mm_assets.pipeline.planning.plan import PartitionPlan, plan_partitions
 from mm_assets.pipeline.steps import cache_release, proof
-from mm_assets.pipeline.steps.contracts import contract_work
+from mm_assets.pipeline.steps.contracts import contract_spec
 from mm_assets.pipeline.steps.order import MODEL_STAGES, STAGES, wanted_stages
 from mm_assets.pipeline.steps.stage import ModelStage
 from mm_assets.settings import Settings
@@ -51,19 +51,19 @@ class _NextBuild:
     doubts: list[str] = field(default_factory=list)
 
     def might_use(self, receipt: Receipt) -> bool:
-        work = receipt.work
+        spec = receipt.spec
         if self.settings and all(
             any(
                 getattr(own, name, None) not in (value, None if name in WORKED_OUT else value)
-                for name, value in work.settings.items()
+                for name, value in spec.settings.items()
             )
             for own in map(self.settings.of, self.settings.dataset_names)
         ):
             return False
         return all(
-            self.fingerprints.get(kind, "") in (None, work.inputs[kind])
+            self.fingerprints.get(kind, "") in (None, spec.inputs[kind])
             for kind in _KINDS
-            if kind in work.inputs
+            if kind in spec.inputs
         )
 
 
@@ -77,16 +77,16 @@ def reusable(store: Store, released: Set[str], kept: Set[str]) -> tuple[set[str]
         return set(), []
     receipts = read_receipts(store)
     chosen = {name for name, r in receipts.items() if name not in released and coming.might_use(r)}
-    works = [r.work for shard in coming.shards for r in shard.chain.receipts.values()]
+    specs = [r.spec for shard in coming.shards for r in shard.partition.receipts.values()]
     for kind, fingerprint in coming.fingerprints.items():
         if coming.inputs and fingerprint:
-            works.append(contract_work(coming.inputs.contract(kind)))
+            specs.append(contract_spec(coming.inputs.contract(kind)))
     if coming.inputs and all(coming.fingerprints.get(kind) for kind in proof.CONTRACTS):
-        works.append(proof.proof_work(coming.inputs))
-    chosen |= {receipt_name(work.stage, work.key) for work in works} & receipts.keys()
+        specs.append(proof.proof_spec(coming.inputs))
+    chosen |= {receipt_name(spec.stage, spec.key) for spec in specs} & receipts.keys()
     _add_earlier_stages(chosen, receipts, coming)
     names = chosen | {file.name for name in chosen for file in receipts[name].outputs.values()}
-    tokenized = [r for n in chosen if (r := receipts[n]).work.stage == "tokenized_rows"]
+    tokenized = [r for n in chosen if (r := receipts[n]).spec.stage == "tokenized_rows"]
     for stage in MODEL_STAGES:
         if stage.contract not in coming.fingerprints:
             continue
@@ -95,8 +95,8 @@ def reusable(store: Store, released: Set[str], kept: Set[str]) -> tuple[set[str]
         else:
             for folder in (f"{DATA}/{stage.name}", CHECKPOINTS):
                 names |= store.files.list(folder).keys() - released
-            done = (r.work for r in receipts.values() if r.work.stage == stage.name)
-            contracts = {work.inputs[stage.contract] for work in done}
+            done = (r.spec for r in receipts.values() if r.spec.stage == stage.name)
+            contracts = {spec.inputs[stage.contract] for spec in done}
         wanted = distinct(joined(_wanted_keys(store, stage, tokenized), SHORT))
         for contract in contracts:
             names |= _packs(store, stage, contract, wanted, released, kept | names)
@@ -131,7 +131,7 @@ def _next_build(store: Store) -> _NextBuild:
             and inputs.settings.max_source_shards is None
             and not inputs.settings.include
             and not any(shard.missing for shard in coming.shards)
-            and cache_release.published(inputs, [s.chain for s in coming.shards]) is not None
+            and cache_release.published(inputs, [s.partition for s in coming.shards]) is not None
         )
     except (MMAssetsError, OSError) as error:
         coming.doubts.append(str(error))
@@ -155,12 +155,12 @@ def _add_earlier_stages(
 ) -> None:
     """A build reaches a receipt only by way of those before it."""
     for stage in reversed(STAGES.values()):
-        later = (receipts[name].work for name in chosen)
-        read = {item for work in later if work.stage == stage.name for item in work.inputs.items()}
+        later = (receipts[name].spec for name in chosen)
+        read = {item for spec in later if spec.stage == stage.name for item in spec.inputs.items()}
         chosen.update(
             name
             for name, receipt in receipts.items()
-            if receipt.work.stage == stage.after
+            if receipt.spec.stage == stage.after
             and coming.might_use(receipt)
             and handed_on(receipt, stage.takes).items() <= read
         )
@@ -170,9 +170,9 @@ def _wanted_keys(
     store: Store, stage: ModelStage, tokenized: Iterable[Receipt]
 ) -> Iterator[np.ndarray]:
     for receipt in tokenized:
-        shard = Shard(path=receipt.work.inputs["path"], config="", size=0)
+        shard = Shard(path=receipt.spec.inputs["path"], config="", size=0)
         with suppress(Damaged):
-            yield stage.keys(store, Chain(shard).extended(receipt))
+            yield stage.keys(store, PartitionState(shard).extended(receipt))
 
 
 def _packs(

@@ -19,20 +19,20 @@ from mm_assets.pipeline.executors.assignment import Job
 from mm_assets.pipeline.executors.local import LocalPool
 from mm_assets.pipeline.executors.scheduling import Outcome, run_cpu_stage, run_model_stage
 from mm_assets.pipeline.executors.worker import Pool
-from mm_assets.pipeline.inputs import Chain, Inputs
+from mm_assets.pipeline.inputs import Inputs, PartitionState
 from mm_assets.pipeline.planning.plan import Plan, make_plan, plan_partition, plan_partitions
 from mm_assets.pipeline.progress import Progress
 from mm_assets.pipeline.steps.cache_release import publish_release
 from mm_assets.pipeline.steps.contracts import record_contract
 from mm_assets.pipeline.steps.order import STAGES, wanted_stages
-from mm_assets.pipeline.steps.proof import proof_work, record_proof
+from mm_assets.pipeline.steps.proof import proof_spec, record_proof
 from mm_assets.pipeline.steps.split_manifest import Manifest, build_manifest
 from mm_assets.pipeline.steps.stage import CpuStage, ModelStage, Stage
 from mm_assets.settings.resolution import Resolved
 from mm_assets.store.exclusions import Exclusions
 from mm_assets.store.last_build import LAST_ATTEMPT, LAST_BUILD, save_settings
 from mm_assets.store.receipts import Receipt
-from mm_assets.store.records import Deed
+from mm_assets.store.records import WhoAndWhen
 from mm_assets.store.releases import Gate, Provenance, current_id
 from mm_assets.store.rollbacks import end_hold
 from mm_assets.store.store import Store
@@ -65,7 +65,7 @@ class Build:
         self._resolved, self._resolve_again = resolved, resolve_again
         self._waited = False
         self._first_stale: list[str] | None = None
-        self._chains: dict[str, Chain] = {}
+        self._partitions: dict[str, PartitionState] = {}
         self._manifest: Manifest | None = None
 
     def __enter__(self) -> Self:
@@ -98,7 +98,7 @@ class Build:
         self.inputs.eval_sets.parts()
         self.inputs.contract("tokenizer")
         self.inputs.model.require_scorers()
-        self._chains = {chain.key: chain for chain in self.inputs.partitions}
+        self._partitions = {partition.key: partition for partition in self.inputs.partitions}
         self._require_readable()
 
     def _require_readable(self) -> None:
@@ -134,14 +134,14 @@ class Build:
         plan = make_plan(self.inputs, until, self.progress)
         while plan.release and self._follow_exclusions():
             plan = make_plan(self.inputs, until, self.progress)
-        self._chains = {chain.key: chain for chain in plan.chains}
+        self._partitions = {partition.key: partition for partition in plan.partitions}
         self._conclude(plan.release)
         if plan.stale and not until:
             self.require_device()
         return plan
 
-    def chain(self, shard: str) -> Chain:
-        return self._chains[shard]
+    def partition(self, shard: str) -> PartitionState:
+        return self._partitions[shard]
 
     def run_contract(self, kind: str) -> Receipt:
         if kind == "encoder":
@@ -150,8 +150,10 @@ class Build:
 
     def prepare_for(self, name: str, keys: Sequence[str]) -> list[str]:
         """Runs the earlier stages that these partitions lack, and returns those that are ready."""
-        keys, after = [key for key in keys if key in self._chains], STAGES[name].after
-        if after and (lacking := [key for key in keys if after not in self._chains[key].receipts]):
+        keys, after = [key for key in keys if key in self._partitions], STAGES[name].after
+        if after and (
+            lacking := [key for key in keys if after not in self._partitions[key].receipts]
+        ):
             for _ in self.run_stage(after, lacking):
                 pass
         if isinstance(STAGES[name], ModelStage):
@@ -163,9 +165,9 @@ class Build:
         stages = wanted_stages(self.inputs.settings, "tokenized_rows")
         for _ in self.run_stage("eval_overlap", keys) if self.inputs.settings.eval_sets else ():
             pass
-        planned = plan_partitions(self.inputs, stages, self._chains.values())
-        chosen = with_left_out(self.inputs, [one.chain for one in planned])
-        self._chains = {chain.key: chain for chain in chosen}
+        planned = plan_partitions(self.inputs, stages, self._partitions.values())
+        chosen = with_left_out(self.inputs, [one.partition for one in planned])
+        self._partitions = {partition.key: partition for partition in chosen}
 
     def run_stage(self, name: str, shards: Sequence[str]) -> Generator[tuple[str, Receipt]]:
         """Yields each partition with the stage's receipt, old or new; the rest are in `failures`.
@@ -176,31 +178,33 @@ class Build:
         shards = self.prepare_for(name, shards)
         jobs: list[Job] = []
         for shard in shards:
-            planned = plan_partition(self.inputs, [stage], self._chains[shard])
-            self._chains[shard] = chain = planned.chain
+            planned = plan_partition(self.inputs, [stage], self._partitions[shard])
+            self._partitions[shard] = partition = planned.partition
             if planned.problem:
                 self.failures[shard] = planned.problem
             elif not planned.missing:
-                yield shard, chain.receipts[name]
-            elif work := stage.work(self.inputs, chain):
-                jobs.append((chain, work))
+                yield shard, partition.receipts[name]
+            elif spec := stage.spec(self.inputs, partition):
+                jobs.append((partition, spec))
         for outcome in self._run(stage, jobs) if jobs else ():
             self.computed[name] += outcome.computed
             if isinstance(outcome.result, ShardError):
                 self.failures[outcome.shard] = str(outcome.result)
                 continue
-            self._chains[outcome.shard] = self._chains[outcome.shard].extended(outcome.result)
+            self._partitions[outcome.shard] = self._partitions[outcome.shard].extended(
+                outcome.result
+            )
             self.built_shards.add(outcome.shard)
             yield outcome.shard, outcome.result
 
     @property
     def _noun(self) -> str:
-        return "partitions" if len(self._chains) > len(self.inputs.shards) else "shards"
+        return "partitions" if len(self._partitions) > len(self.inputs.shards) else "shards"
 
     def raise_failures(self) -> None:
         if self.failures:
             causes = [cause for _, cause in sorted(self.failures.items())]
-            count = f"{len(causes)} of {len(self._chains)} {self._noun} failed"
+            count = f"{len(causes)} of {len(self._partitions)} {self._noun} failed"
             ending = f"{count}, so no release was published. Work on the others is kept."
             raise ShardError("\n".join([*dict.fromkeys(causes), ending]))
 
@@ -219,15 +223,15 @@ class Build:
 
     def _stale(self, until: str | None = None) -> list[str]:
         stages = wanted_stages(self.inputs.settings, until)
-        planned = plan_partitions(self.inputs, stages, self._chains.values())
-        self._chains = {one.chain.key: one.chain for one in planned}
-        return [one.chain.key for one in planned if one.missing]
+        planned = plan_partitions(self.inputs, stages, self._partitions.values())
+        self._partitions = {one.partition.key: one.partition for one in planned}
+        return [one.partition.key for one in planned if one.missing]
 
     def run_manifest(self) -> Manifest:
         if self._follow_exclusions():
             self.run_missing()
         if self._manifest is None:
-            self._manifest = build_manifest(self.inputs, self.complete_chains, self.run_id)
+            self._manifest = build_manifest(self.inputs, self.complete_partitions, self.run_id)
         return self._manifest
 
     def run_release(self, gate: Gate | None = None) -> Provenance:
@@ -246,9 +250,11 @@ class Build:
                 save_settings(store, LAST_BUILD, self._resolved)
 
         while True:
-            manifest, chains = self.run_manifest(), self.complete_chains
+            manifest, partitions = self.run_manifest(), self.complete_partitions
             with suppress(_Outdated):
-                provenance = publish_release(self.inputs, chains, manifest, self.run_id, passing)
+                provenance = publish_release(
+                    self.inputs, partitions, manifest, self.run_id, passing
+                )
                 if not self._exclusions_changed():
                     self._conclude(provenance)
                     learn_purged(self.inputs.store, self.inputs.exclusions)
@@ -265,9 +271,9 @@ class Build:
         self.progress.say("The exclusions have changed during the build, which follows them.")
         del self.inputs.exclusions
         self.inputs.chosen.clear()
-        vars(self).pop("complete_chains", None)
+        vars(self).pop("complete_partitions", None)
         self._manifest = None
-        self._chains = {chain.key: chain for chain in self.inputs.partitions}
+        self._partitions = {partition.key: partition for partition in self.inputs.partitions}
         return True
 
     def _conclude(self, release: Provenance | None) -> None:
@@ -282,22 +288,24 @@ class Build:
         return self.run_release()
 
     @cached_property
-    def complete_chains(self) -> list[Chain]:
+    def complete_partitions(self) -> list[PartitionState]:
         """Planned afresh, which catches a shard that changed after its own stages were done."""
         self.raise_failures()
         stages = wanted_stages(self.inputs.settings)
         unbuilt = []
-        afresh = [replace(chain, receipts={}, left_out=()) for chain in self._chains.values()]
+        afresh = [
+            replace(partition, receipts={}, left_out=()) for partition in self._partitions.values()
+        ]
         for planned in plan_partitions(self.inputs, stages, afresh):
-            shard = planned.chain.key
-            chain = self._chains[shard]
+            shard = planned.partition.key
+            partition = self._partitions[shard]
             if planned.problem:
                 self.failures[shard] = planned.problem
-            elif planned.missing and planned.missing[0] in chain.receipts:
+            elif planned.missing and planned.missing[0] in partition.receipts:
                 self.failures[shard] = f"{shard} {CHANGED}."
             elif planned.missing:
                 unbuilt.append(f"{shard} (from {planned.missing[0]} on)")
-            self._chains[shard] = planned.chain
+            self._partitions[shard] = planned.partition
         self.raise_failures()
         if unbuilt:
             more = [f"and {len(unbuilt) - _SHOWN} more"] if len(unbuilt) > _SHOWN else []
@@ -306,13 +314,13 @@ class Build:
                 f"{', '.join([*unbuilt[:_SHOWN], *more])}. "
                 'Materialize those partitions, or run "mm-assets build".'
             )
-        return list(self._chains.values())
+        return list(self._partitions.values())
 
     def _run(self, stage: Stage, jobs: Sequence[Job]) -> Iterator[Outcome]:
         if stage.contract == "encoder":
             self._prove()
         size = stage.size if isinstance(stage, CpuStage) and stage.in_processes else None
-        rows = sum(size(chain) for chain, _ in jobs) if size and len(jobs) > 1 else 0
+        rows = sum(size(partition) for partition, _ in jobs) if size and len(jobs) > 1 else 0
         with closing(self._open_pool(rows)) as pool:
             if isinstance(stage, ModelStage):
                 yield from run_model_stage(self.inputs, stage, jobs, pool, self.progress)
@@ -322,7 +330,7 @@ class Build:
 
     def _prove(self) -> None:
         inputs = self.inputs
-        if inputs.model.family.in_transformers and not inputs.store.done(proof_work(inputs)):
+        if inputs.model.family.in_transformers and not inputs.store.done(proof_spec(inputs)):
             self.progress.say("Proving that the model gets the same from features as from pixels.")
         record_proof(inputs, self.run_id)
 
@@ -337,5 +345,5 @@ class Build:
 
 
 def holder_label(purpose: str) -> str:
-    now = Deed.now()
+    now = WhoAndWhen.now()
     return f"{purpose} (process {os.getpid()} of {now.who}, since {now.when:%Y-%m-%d %H:%M:%S} UTC)"

@@ -53,17 +53,18 @@ class Inputs:
         return self.listed_shards[: self.settings.max_source_shards]
 
     @cached_property
-    def partitions(self) -> list["Chain"]:
-        """An empty chain for each. A shard that may be cut is read through, unless it is known."""
+    def partitions(self) -> list["PartitionState"]:
+        """With no receipts yet. A shard that may be cut is read through, unless it is known."""
 
-        def chains(shard: Shard) -> list[Chain]:
+        def partitions(shard: Shard) -> list[PartitionState]:
             return [
-                Chain(shard, n) for n in range(len(self.source.partition_keys(shard.path) or ()))
+                PartitionState(shard, n)
+                for n in range(len(self.source.partition_keys(shard.path) or ()))
             ]
 
         found = []
         self.progress.start("reading", len(self.shards), "shards")
-        for some in map_ahead(chains, self.shards, core_count(), 4 * core_count()):
+        for some in map_ahead(partitions, self.shards, core_count(), 4 * core_count()):
             found += some
             self.progress.advance(1)
             self.progress.tick()
@@ -85,9 +86,9 @@ class Inputs:
         sources, memo = self.source.datasets.items(), self.store.files.memo
         return {name: credit_of(self.settings, name, source, memo) for name, source in sources}
 
-    def cut_shards(self, chains: Sequence["Chain"]) -> dict[str, str]:
+    def cut_shards(self, partitions: Sequence["PartitionState"]) -> dict[str, str]:
         """The digest of each shard that has several partitions."""
-        paths = (chain.shard.path for chain in chains if chain.number == 1)
+        paths = (partition.shard.path for partition in partitions if partition.number == 1)
         return {path: self.source.of(path).file_digest(path) for path in paths}
 
     @property
@@ -106,7 +107,7 @@ class Inputs:
 
 
 @dataclass(frozen=True)
-class Chain:
+class PartitionState:
     """The receipts that one partition has so far, by stage."""
 
     shard: Shard
@@ -117,7 +118,7 @@ class Chain:
     """The indexes of the samples that are known to need no features."""
 
     @classmethod
-    def recorded(cls, key: str, receipts: Mapping[str, Receipt]) -> "Chain":
+    def recorded(cls, key: str, receipts: Mapping[str, Receipt]) -> "PartitionState":
         return cls(
             Shard(**receipts["source_shards"].summary), parse_partition_key(key)[1], receipts
         )
@@ -126,8 +127,8 @@ class Chain:
     def key(self) -> str:
         return partition_key(self.shard.path, self.number)
 
-    def extended(self, receipt: Receipt) -> "Chain":
-        return replace(self, receipts={**self.receipts, receipt.work.stage: receipt})
+    def extended(self, receipt: Receipt) -> "PartitionState":
+        return replace(self, receipts={**self.receipts, receipt.spec.stage: receipt})
 
     @property
     def facts(self) -> PartitionFacts:

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from mm_assets.errors import SourceError
-from mm_assets.pipeline.inputs import Chain, Inputs
+from mm_assets.pipeline.inputs import Inputs, PartitionState
 from mm_assets.pipeline.rejects import WAYS_OUT, count_by_config
 from mm_assets.store.releases import Release
 from mm_assets.wording import counted
@@ -14,17 +14,19 @@ _FEWEST_ROWS, _MOST_LOST = 20, 0.5
 _UNREAD = "Mend the file, set columns so that it is read, or move it out of the source."
 
 
-def refuse_losses(inputs: Inputs, chains: Sequence[Chain], before: Release | None) -> None:
+def refuse_losses(
+    inputs: Inputs, partitions: Sequence[PartitionState], before: Release | None
+) -> None:
     """`before` is the current release."""
     limit, rows = inputs.settings.max_reject_fraction, Counter[str]()
     lost: dict[str, Counter[str]] = defaultdict(Counter)
-    for chain in chains:
-        rows[chain.shard.config] += chain.facts.rows
-    for config, counts in count_by_config(chains).items():
+    for partition in partitions:
+        rows[partition.shard.config] += partition.facts.rows
+    for config, counts in count_by_config(partitions).items():
         lost[config].update(counts["reasons"])
     lines = []
     if not inputs.settings.max_source_shards:
-        vanished = _vanished(inputs, chains, before) if before else {}
+        vanished = _vanished(inputs, partitions, before) if before else {}
         for path, (config, count) in (inputs.source.skipped_rows() | vanished).items():
             rows[config] += count
             lost[config] += Counter({f"in {path}, which is not read": count})
@@ -45,13 +47,13 @@ def refuse_losses(inputs: Inputs, chains: Sequence[Chain], before: Release | Non
 
 
 def _vanished(
-    inputs: Inputs, chains: Sequence[Chain], before: Release
+    inputs: Inputs, partitions: Sequence[PartitionState], before: Release
 ) -> dict[str, tuple[str, int]]:
     """The released shards that are still there and give no row: each one's config and old rows."""
-    read, skipped = {one.shard.path for one in chains if one.facts.rows}, inputs.source.skipped
+    read, skipped = {one.shard.path for one in partitions if one.facts.rows}, inputs.source.skipped
     # A shard that has been compressed is skipped under a longer name.
     paths = {path.rpartition(".")[0]: path for path in skipped}
-    paths |= {path: path for path in (*skipped, *(one.shard.path for one in chains))}
+    paths |= {path: path for path in (*skipped, *(one.shard.path for one in partitions))}
     found: dict[str, tuple[str, int]] = {}
     for partition in before.partitions:
         if partition.rows and partition.shard not in read and (path := paths.get(partition.shard)):

@@ -1,8 +1,8 @@
-"""The inputs and the chains of a release, as its records have them."""
+"""The inputs and the partitions of a release, as its records have them."""
 
 from collections.abc import Sequence
 
-from mm_assets.pipeline.inputs import Chain, Inputs
+from mm_assets.pipeline.inputs import Inputs, PartitionState
 from mm_assets.store.contents import Contents
 from mm_assets.store.contract import Contract
 from mm_assets.threads import map_ahead
@@ -22,18 +22,18 @@ class RecordedInputs(Inputs):
     def known_contract(self, kind: str) -> Contract | None:
         return self._provenance.contracts.get(kind)
 
-    def cut_shards(self, chains: Sequence[Chain]) -> dict[str, str]:
+    def cut_shards(self, partitions: Sequence[PartitionState]) -> dict[str, str]:
         return self._provenance.shard_digests
 
 
-def recorded_chains(contents: Contents) -> list[Chain]:
+def recorded_partitions(contents: Contents) -> list[PartitionState]:
     store, receipts = contents.store, contents.provenance.shard_receipts
 
-    def chain(key: str) -> Chain:
+    def recorded(key: str) -> PartitionState:
         stages = (stage.name for stage in contents.release.description.stages)
-        return Chain.recorded(
+        return PartitionState.recorded(
             key, {name: store.receipt(name, receipts[key][name]) for name in stages}
         )
 
     keys = (partition.key for partition in contents.release.partitions)
-    return list(map_ahead(chain, keys, _READERS, 4 * _READERS))
+    return list(map_ahead(recorded, keys, _READERS, 4 * _READERS))

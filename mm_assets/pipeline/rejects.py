@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from mm_assets.errors import SourceError
-from mm_assets.pipeline.inputs import Chain
+from mm_assets.pipeline.inputs import PartitionState
 from mm_assets.store.formats.tables import REJECTS, read_table
 from mm_assets.store.store import Store
 from mm_assets.wording import counted, some
@@ -53,23 +53,25 @@ WAYS_OUT = {
 }
 
 
-def merged_rejects(store: Store, chains: Sequence[Chain]) -> pa.Table:
+def merged_rejects(store: Store, partitions: Sequence[PartitionState]) -> pa.Table:
     tables = [
-        read_table(store, chain.file(name)).cast(REJECTS)
-        for chain in chains
+        read_table(store, partition.file(name)).cast(REJECTS)
+        for partition in partitions
         for name in ("row_rejects", "token_rejects")
     ]
     return pa.concat_tables(tables).sort_by([("shard", "ascending"), ("row", "ascending")])
 
 
-def count_by_config(chains: Sequence[Chain]) -> dict[str, dict[str, Any]]:
+def count_by_config(partitions: Sequence[PartitionState]) -> dict[str, dict[str, Any]]:
     """Accepted and rejected rows, and the reasons, of partitions that are tokenized."""
     configs: dict[str, dict[str, Any]] = {}
-    for chain in chains:
-        counts = configs.setdefault(chain.shard.config, {"rows": 0, "rejected": 0, "reasons": {}})
-        counts["rows"] += chain.receipts["tokenized_rows"].summary["accepted"]
+    for partition in partitions:
+        counts = configs.setdefault(
+            partition.shard.config, {"rows": 0, "rejected": 0, "reasons": {}}
+        )
+        counts["rows"] += partition.receipts["tokenized_rows"].summary["accepted"]
         for stage in ("validated_rows", "tokenized_rows"):
-            summary = chain.receipts[stage].summary
+            summary = partition.receipts[stage].summary
             counts["rejected"] += summary["rejected"]
             counts["reasons"] = dict(Counter(counts["reasons"]) + Counter(summary["reasons"]))
     return configs
@@ -90,18 +92,18 @@ def reject_rates(configs: Mapping[str, Mapping[str, Any]]) -> dict[str, float]:
     }
 
 
-def require_samples(store: Store, chains: Sequence[Chain]) -> None:
-    configs = count_by_config(chains)
+def require_samples(store: Store, partitions: Sequence[PartitionState]) -> None:
+    configs = count_by_config(partitions)
     if any(counts["rows"] for counts in configs.values()):
         return
     ending = "No row was accepted, so no release was published."
-    if any("purged" in dict(chain.files()) for chain in chains):
+    if any("purged" in dict(partition.files()) for partition in partitions):
         raise SourceError(f"Every row that was accepted has been excluded and purged.\n{ending}")
     if not (reasons := all_reasons(configs)):
-        shards = some(list(dict.fromkeys(chain.shard.path for chain in chains)))
+        shards = some(list(dict.fromkeys(partition.shard.path for partition in partitions)))
         raise SourceError(f"The source has no rows in {shards}. Check --source.\n{ending}")
     (reason, count), *others = reasons.most_common()
-    rejects = merged_rejects(store, chains)
+    rejects = merged_rejects(store, partitions)
     (first,) = rejects.filter(pc.equal(rejects["reason"], reason)).slice(0, 1).to_pylist()
     lines = [
         f"{reason} rejects {count:,} of {counted(reasons.total(), 'row')}. {WAYS_OUT[reason]}",

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from mm_assets.bursts import bursts
-from mm_assets.conversation import IGNORED, Picture
+from mm_assets.conversation import IGNORED, Media
 from mm_assets.encoders.interface import Sizing
 from mm_assets.errors import RowRejected, working_on
 from mm_assets.io.digests import digest_json
@@ -36,14 +36,14 @@ class Sample:
     decode: str
 
     @cached_property
-    def image_keys(self) -> list[str]:
+    def feature_keys(self) -> list[str]:
         """With the encoder contract, a key decides an image's features."""
         return [digest_json([p.sha256, self.decode, s.steps, s.grid]) for p, s in self._pictures]
 
     @property
     def content_key(self) -> str:
         sides = filter(None, (self.rendered, self.rejected))
-        return content_key([(one.input_ids, one.labels) for one in sides], self.image_keys)
+        return content_key([(one.input_ids, one.labels) for one in sides], self.feature_keys)
 
     def tensors(self) -> dict[str, Any]:
         """As `TokensWriter.add` takes them."""
@@ -59,7 +59,7 @@ class Sample:
             "labels": rendered.labels,
             "generated_mask": generated,
             "grids": [sizing.grid for sizing in self.sizings],
-            "image_keys": self.image_keys,
+            "feature_keys": self.feature_keys,
             "rejected": (other.input_ids, other.labels) if other else ((), ()),
         }
 
@@ -96,8 +96,8 @@ class Sample:
             "visual_positions": sum(sizing.positions for sizing in self.sizings),
             "selected_cap": self.cap,
             "trace_problem_image_columns": conversation.misplaced_images,
-            "image_columns": [picture.key for picture in conversation.images],
-            "image_keys": self.image_keys,
+            "media_names": [picture.key for picture in conversation.media],
+            "feature_keys": self.feature_keys,
             "metadata": _spell_metadata(conversation.metadata),
         }
 
@@ -110,12 +110,12 @@ class Sample:
                 "grid": sizing.grid,
                 "positions": sizing.positions,
             }
-            for key, (picture, sizing) in zip(self.image_keys, self._pictures, strict=True)
+            for key, (picture, sizing) in zip(self.feature_keys, self._pictures, strict=True)
         }
 
     @property
-    def _pictures(self) -> list[tuple[Picture, Sizing]]:
-        return list(zip(self.row.conversation.images, self.sizings, strict=True))
+    def _pictures(self) -> list[tuple[Media, Sizing]]:
+        return list(zip(self.row.conversation.media, self.sizings, strict=True))
 
 
 class _Draft(NamedTuple):
@@ -170,11 +170,11 @@ class SampleMaker:
 
     def _draft(self, row: ValidRow, caps: Sequence[int | None] = ()) -> _Draft:
         conversation, family = row.conversation, self._family
-        caps = caps or (self.geometry.caps if conversation.images else (None,))
+        caps = caps or (self.geometry.caps if conversation.media else (None,))
         sizings = family.sizings(conversation, caps[0])
         if not self._fits(sum(sizing.positions for sizing in sizings), caps):
             return self._draft(row, caps[1:])
-        speakers = [message.role for message in conversation.messages for _ in message.images]
+        speakers = [message.role for message in conversation.messages for _ in message.media]
         scaffolds = list(map(family.scaffold, sizings, speakers))
         sides = [self._template.draft(conversation, scaffolds)]
         if conversation.rejected:

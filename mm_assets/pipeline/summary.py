@@ -14,12 +14,14 @@ def summarise(build: Build, release: Provenance | None, ran: bool) -> dict[str, 
     """`release` is None for a build that stopped short of one."""
     shards, store = build.inputs.shards, build.inputs.store
     summary = release.summary if release else {}
-    chains = [build.chain(one.key) for one in build.inputs.partitions]
-    require_samples(store, chains)
-    built = {chain.shard.path for chain in chains if chain.key in build.built_shards}
-    warnings = [*build_warnings(build.inputs, chains), *split_warnings(summary)]
+    partitions = [build.partition(one.key) for one in build.inputs.partitions]
+    require_samples(store, partitions)
+    built = {
+        partition.shard.path for partition in partitions if partition.key in build.built_shards
+    }
+    warnings = [*build_warnings(build.inputs, partitions), *split_warnings(summary)]
     warnings += proof_warnings(build.inputs) if release else ()
-    configs = summary.get("configs") or count_by_config(chains)
+    configs = summary.get("configs") or count_by_config(partitions)
     encoded = build.computed["encoded_cache"]
     return {
         "release": release and release.release,
@@ -34,7 +36,7 @@ def summarise(build: Build, release: Provenance | None, ran: bool) -> dict[str, 
         "shards_built": len(built),
         "shards_reused": len(shards) - len(built),
         "shards_removed": summary.get("shards_removed", 0) if ran else 0,
-        "partitions": len(chains),
+        "partitions": len(partitions),
         "partitions_built": len(build.built_shards),
         "images_encoded": encoded,
         "images_reused": max(0, summary.get("distinct_images", 0) - encoded),
@@ -50,9 +52,11 @@ def summarise(build: Build, release: Provenance | None, ran: bool) -> dict[str, 
 
 def typical_sample(build: Build) -> str | None:
     """The id of an early sample that is not left out, with a picture if one has any."""
-    for chain in (build.chain(one.key) for one in build.inputs.partitions):
-        table = read_table(build.inputs.store, chain.file("samples"), ["sample_id", "image_keys"])
-        kept = [row for n, row in enumerate(table.to_pylist()) if n not in chain.left_out]
+    for partition in (build.partition(one.key) for one in build.inputs.partitions):
+        table = read_table(
+            build.inputs.store, partition.file("samples"), ["sample_id", "feature_keys"]
+        )
+        kept = [row for n, row in enumerate(table.to_pylist()) if n not in partition.left_out]
         if kept:
-            return next((row for row in kept if row["image_keys"]), kept[0])["sample_id"]
+            return next((row for row in kept if row["feature_keys"]), kept[0])["sample_id"]
     return None

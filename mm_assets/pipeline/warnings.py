@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from mm_assets.pipeline.inputs import Chain, Inputs
-from mm_assets.pipeline.steps.proof import proof_work
+from mm_assets.pipeline.inputs import Inputs, PartitionState
+from mm_assets.pipeline.steps.proof import proof_spec
 from mm_assets.settings import Settings
 from mm_assets.sources.identity import held_out_split
 from mm_assets.sources.layouts.zebra import Zebra
@@ -44,27 +44,27 @@ class BuildWarning:
     detail: str
 
 
-def build_warnings(inputs: Inputs, chains: Sequence[Chain]) -> list[BuildWarning]:
-    return source_warnings(inputs.settings, chains, inputs.source.skipped, inputs.source)
+def build_warnings(inputs: Inputs, partitions: Sequence[PartitionState]) -> list[BuildWarning]:
+    return source_warnings(inputs.settings, partitions, inputs.source.skipped, inputs.source)
 
 
 def source_warnings(
     settings: Settings,
-    chains: Sequence[Chain],
+    partitions: Sequence[PartitionState],
     skipped: Mapping[str, str],
     source: Mix | None = None,
 ) -> list[BuildWarning]:
     """`skipped` is `Source.skipped`. Rows count once their partition has been through a stage."""
-    found = list(_of_rows(chains))
+    found = list(_of_rows(partitions))
     unset = {n for n in settings.dataset_names if settings.of(n).source_splits is None}
-    named = [c for c in chains if c.shard.dataset in unset and held_out_split(c.shard.own_path)]
+    named = [c for c in partitions if c.shard.dataset in unset and held_out_split(c.shard.own_path)]
     ignored = dict.fromkeys(
-        chain.shard.path
-        for chain in named
+        partition.shard.path
+        for partition in named
         if (
-            chain.facts.layout == Zebra.name
-            if chain.receipts
-            else source and source.is_first_release(chain.shard.path)
+            partition.facts.layout == Zebra.name
+            if partition.receipts
+            else source and source.is_first_release(partition.shard.path)
         )
     )
     if ignored:
@@ -98,23 +98,23 @@ def split_warnings(summary: Mapping) -> Iterator[BuildWarning]:
 
 
 def proof_warnings(inputs: Inputs) -> Iterator[BuildWarning]:
-    receipt = inputs.store.done(proof_work(inputs))
+    receipt = inputs.store.done(proof_spec(inputs))
     if receipt and receipt.summary["passed"] is None and inputs.model.family.in_transformers:
         detail = f"transformers cannot load the checkpoint: {receipt.summary['reason']}."
         yield BuildWarning("proof_not_run", 1, "Features were not proven equal to pixels", detail)
 
 
-def _of_rows(chains: Sequence[Chain]) -> Iterator[BuildWarning]:
+def _of_rows(partitions: Sequence[PartitionState]) -> Iterator[BuildWarning]:
     places: dict[str, dict[str, int]] = defaultdict(dict)
     counts: dict[str, int] = defaultdict(int)
-    for chain in chains:
-        for summary in (receipt.summary for receipt in chain.receipts.values()):
+    for partition in partitions:
+        for summary in (receipt.summary for receipt in partition.receipts.values()):
             # Format 1 called them doubts.
             for name, found in (summary.get("warnings") or summary.get("doubts") or {}).items():
                 # An older release's receipts also have kinds that a build today would not leave.
                 if name in _OF_ROWS:
                     counts[name] += found["rows"]
-                    places[name].setdefault(chain.shard.path, found["first"])
+                    places[name].setdefault(partition.shard.path, found["first"])
     for kind, count in counts.items():
         what, effect = _OF_ROWS[kind]
         see = some([f"{path} (row {row})" for path, row in places[kind].items()])

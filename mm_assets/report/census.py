@@ -17,7 +17,7 @@ from mm_assets.store.formats.digests import SHORT, as_digests, count_distinct, r
 from mm_assets.store.formats.tables import REJECTS, SPLITS, read_table, split_names, tally
 
 _COUNTS = ["sequence_length", "supervised_tokens", "visual_positions", "selected_cap"]
-_LISTS = {"images": "image_columns", "misplaced": "trace_problem_image_columns"}
+_LISTS = {"images": "media_names", "misplaced": "trace_problem_image_columns"}
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Reuse:
 @dataclass(frozen=True)
 class Census:
     samples: pa.Table
-    """Lengths and counts, and each sample's `split`, `chain` and `index` within that chain."""
+    """Lengths and counts, and each sample's `split`, `partition` and `index` within it."""
     total: Counts
     configs: Sequence[Counts]
     reuse: Reuse
@@ -67,11 +67,11 @@ def take_census(subject: Subject) -> Census:
     listed, absent = _listed(subject)
     # First, so that what it sorts has gone before the samples are read.
     reuse, repeats = _reuse_and_repeats(subject, listed)
-    tables, counted = list(_samples(subject, listed)), count_by_config(subject.chains)
+    tables, counted = list(_samples(subject, listed)), count_by_config(subject.partitions)
     samples, parts, partitions = pa.concat_tables(tables), defaultdict(list), []
-    for chain, table in zip(subject.chains, tables, strict=True):
-        parts[chain.shard.config].append(table)
-        partitions.append((chain, table.select(["sample_id", "row", "split"])))
+    for partition, table in zip(subject.partitions, tables, strict=True):
+        parts[partition.shard.config].append(table)
+        partitions.append((partition, table.select(["sample_id", "row", "split"])))
     configs = [
         _count(name, pa.concat_tables(tables), counted[name]["reasons"])
         for name, tables in parts.items()
@@ -80,8 +80,8 @@ def take_census(subject: Subject) -> Census:
     search = find_leaks(subject.inputs, partitions)
     leaks = search.found
     total = _count("Total", samples, reasons)
-    leaked = with_ids(samples, [leak.sample_id for leak in leaks])["chain"].to_pylist()
-    by_config = Counter(subject.chains[number].shard.config for number in leaked).most_common()
+    leaked = with_ids(samples, [leak.sample_id for leak in leaks])["partition"].to_pylist()
+    by_config = Counter(subject.partitions[number].shard.config for number in leaked).most_common()
     return Census(
         samples,
         total,
@@ -104,23 +104,25 @@ def _listed(subject: Subject) -> tuple[Listed, pa.Table]:
     if subject.provenance:
         contents = Contents(subject.store, subject.provenance.release)
         return contents.places(), contents.left_out()
-    selection = select(subject.inputs, subject.chains)
+    selection = select(subject.inputs, subject.partitions)
     kept, splits = selection.kept, selection.placed.splits
-    listed = [(np.flatnonzero(kept[s]), splits[s][kept[s]]) for s in spans(subject.chains)]
-    absent = left_out(subject.inputs, subject.chains, selection)
+    listed = [(np.flatnonzero(kept[s]), splits[s][kept[s]]) for s in spans(subject.partitions)]
+    absent = left_out(subject.inputs, subject.partitions, selection)
     return listed, pa.concat_tables([REJECTS.empty_table(), *absent])
 
 
 def _samples(subject: Subject, listed: Listed) -> Iterator[pa.Table]:
     columns = ["sample_id", "row", *_COUNTS, *_LISTS.values()]
-    for number, (chain, (indexes, splits)) in enumerate(zip(subject.chains, listed, strict=True)):
-        table = read_table(subject.store, chain.file("samples"), columns).take(indexes)
+    for number, (partition, (indexes, splits)) in enumerate(
+        zip(subject.partitions, listed, strict=True)
+    ):
+        table = read_table(subject.store, partition.file("samples"), columns).take(indexes)
         yield pa.table(
             {
                 **{name: table[name] for name in columns[:2]},
                 **{name: table[name].cast(pa.int32()) for name in _COUNTS},
                 **{name: pc.list_value_length(table[of]) for name, of in _LISTS.items()},
-                "chain": np.full(len(indexes), number, np.int32),
+                "partition": np.full(len(indexes), number, np.int32),
                 "index": indexes.astype(np.int32),
                 "split": split_names(splits),
             }
@@ -146,11 +148,13 @@ def _count(name: str, samples: pa.Table, reasons: Mapping[str, int]) -> Counts:
 
 def _reuse_and_repeats(subject: Subject, listed: Listed) -> tuple[Reuse, int]:
     contents, keys, positions, uses = bytearray(), bytearray(), bytearray(), 0
-    for chain, (indexes, _) in zip(subject.chains, listed, strict=True):
-        samples = read_table(subject.store, chain.file("samples"), ["content_key", "image_keys"])
-        images = read_table(subject.store, chain.file("images"), ["key", "positions"])
+    for partition, (indexes, _) in zip(subject.partitions, listed, strict=True):
+        samples = read_table(
+            subject.store, partition.file("samples"), ["content_key", "feature_keys"]
+        )
+        images = read_table(subject.store, partition.file("images"), ["key", "positions"])
         own = samples.take(indexes)
-        used = pc.list_flatten(own["image_keys"])
+        used = pc.list_flatten(own["feature_keys"])
         if own.num_rows < samples.num_rows:
             images = images.filter(pc.is_in(images["key"], used))
         contents += as_digests(own["content_key"]).tobytes()

@@ -35,7 +35,7 @@ class Choice:
         return ", ".join(f"{name} {value!r}" for name, value in given.items() if value is not None)
 
     def require_known(self, subject: Subject) -> None:
-        shards = [chain.shard for chain in subject.chains]
+        shards = [partition.shard for partition in subject.partitions]
         for name, known in (
             ("dataset", sorted({shard.dataset for shard in shards})),
             ("split", SPLITS),
@@ -48,18 +48,18 @@ class Choice:
 
     def of_samples(self, subject: Subject, samples: pa.Table) -> pa.Table:
         """`samples` is the census's."""
-        paths = pa.array([chain.shard.path for chain in subject.chains])
-        shards = pa.DictionaryArray.from_arrays(samples["chain"].combine_chunks(), paths)
+        paths = pa.array([partition.shard.path for partition in subject.partitions])
+        shards = pa.DictionaryArray.from_arrays(samples["partition"].combine_chunks(), paths)
         samples = self._by_place(subject, samples.append_column("shard", shards))
         if self.split:
             samples = samples.filter(pc.field("split") == self.split)
         if not self.text:
             return samples
-        keep, chains = np.zeros(samples.num_rows, np.bool_), samples["chain"].to_numpy()
+        keep, partitions = np.zeros(samples.num_rows, np.bool_), samples["partition"].to_numpy()
         wanted = " ".join(self.text.casefold().split())
-        numbers, edges = samples["row"].to_numpy(), chains.searchsorted(range(len(paths) + 1))
+        numbers, edges = samples["row"].to_numpy(), partitions.searchsorted(range(len(paths) + 1))
         for number in np.flatnonzero(np.diff(edges)).tolist():
-            rows = stream_rows(subject.store, subject.chains[number].file("rows"), _TEXTS)
+            rows = stream_rows(subject.store, subject.partitions[number].file("rows"), _TEXTS)
             saying = [row["row"] for row in rows if wanted in _said(row)]
             span = slice(*edges[number : number + 2])
             keep[span] = np.isin(numbers[span], saying)
@@ -70,7 +70,7 @@ class Choice:
         return rows[:0] if self.split or self.text else self._by_place(subject, rows)
 
     def _by_place(self, subject: Subject, rows: pa.Table) -> pa.Table:
-        datasets = {chain.shard.dataset for chain in subject.chains}
+        datasets = {partition.shard.dataset for partition in subject.partitions}
         if self.dataset:
             paths = rows["shard"].unique().to_pylist()
             own = [path for path in paths if dataset_of(path, datasets) == self.dataset]

@@ -39,7 +39,7 @@ def _of_build(subject: Subject) -> Iterator[Finding]:
     if subject.caveat:
         yield Finding("warning", "This page may not match the source", subject.caveat)
     summary = subject.provenance.summary if subject.provenance else {}
-    warnings = source_warnings(subject.inputs.settings, subject.chains, subject.skipped)
+    warnings = source_warnings(subject.inputs.settings, subject.partitions, subject.skipped)
     for warning in (*warnings, *split_warnings(summary)):
         yield Finding("warning", warning.title, warning.detail)
     if subject.inputs.settings.max_source_shards:
@@ -111,7 +111,7 @@ def _of_samples(subject: Subject, census: Census) -> Iterator[Finding]:
         yield Finding("fine", "No sample is repeated", "All differ in ids, labels or pictures.")
 
     # The setting may be left to the model, and a receipt has what came of that.
-    made = subject.chains[0].receipts["tokenized_rows"].work.settings
+    made = subject.partitions[0].receipts["tokenized_rows"].spec.settings
     longest = (subject.provenance.settings if subject.provenance else made)["max_sequence_length"]
     limit = f"max_sequence_length is {longest:,}"
     if shrunk := pc.sum(pc.less(samples["selected_cap"], largest_cap(subject))).as_py():

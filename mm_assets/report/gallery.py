@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from mm_assets.errors import MMAssetsError
-from mm_assets.pipeline.inputs import Chain
+from mm_assets.pipeline.inputs import PartitionState
 from mm_assets.report import transcript
 from mm_assets.report.census import Census
 from mm_assets.report.pictures import Figure, figures
@@ -43,7 +43,7 @@ class Scope:
 class Card:
     facts: Mapping[str, Any]
     """The sample's row of the census."""
-    chain: Chain
+    partition: PartitionState
     longest: bool
     question: str
     turns: Sequence[Sequence[transcript.Passage]]
@@ -66,22 +66,24 @@ def make_gallery(subject: Subject, census: Census, scope: Scope, asked: pa.Table
         chosen = asked[: scope.samples].to_pylist()
     else:
         chosen = _choose(subject, census, scope) if census.total.rows else []
-    chosen = [f for f in chosen if f["row"] not in subject.excluded(subject.chains[f["chain"]])]
+    chosen = [
+        f for f in chosen if f["row"] not in subject.excluded(subject.partitions[f["partition"]])
+    ]
     if not chosen:
         return Gallery([], None, None)
     vocabulary, model_problem = subject.vocabulary()
-    by_chain = defaultdict(list)
+    by_partition = defaultdict(list)
     for facts in chosen:
-        by_chain[facts["chain"]].append(facts)
+        by_partition[facts["partition"]].append(facts)
     cards, source_problem = {}, None
-    for number, samples in by_chain.items():
-        chain = subject.chains[number]
-        tokens = subject.tokens(chain)
+    for number, samples in by_partition.items():
+        partition = subject.partitions[number]
+        tokens = subject.tokens(partition)
         try:
             wanted = [facts["row"] for facts in samples]
-            rows = {r.number: r for r in chain.rows(subject.inputs.source, wanted)}
+            rows = {r.number: r for r in partition.rows(subject.inputs.source, wanted)}
         except MMAssetsError:
-            rows, source_problem = {}, source_problem or chain.shard.path
+            rows, source_problem = {}, source_problem or partition.shard.path
         reader = _Reader(subject, tokens, vocabulary, scope, _PICTURE_BYTES // len(chosen))
         for facts in samples:
             longest = facts["sequence_length"] == census.total.longest
@@ -95,11 +97,11 @@ def _choose(subject: Subject, census: Census, scope: Scope) -> list[dict[str, An
     Each config's samples come from one shard, which spares a remote source and a remote store.
     """
     samples = census.samples
-    edges = np.searchsorted(samples["chain"], range(len(subject.chains) + 1)).tolist()
+    edges = np.searchsorted(samples["partition"], range(len(subject.partitions) + 1)).tolist()
     ids = {n: samples["sample_id"][a:b] for n, (a, b) in enumerate(pairwise(edges)) if a < b}
     drawn: dict[str, list[int]] = {}
     for number in ids if scope.first_rows else sorted(ids, key=lambda n: pc.min(ids[n]).as_py()):
-        config = subject.chains[number].shard.config
+        config = subject.partitions[number].shard.config
         if config not in drawn and len(drawn) < scope.most_samples:
             own = ids[number]
             order = np.arange(len(own)) if scope.first_rows else pc.sort_indices(own).to_numpy()
@@ -135,7 +137,7 @@ class _Reader:
         )
         return Card(
             facts=facts,
-            chain=self.subject.chains[facts["chain"]],
+            partition=self.subject.partitions[facts["partition"]],
             longest=longest,
             question=" ".join(asked)[:200],
             turns=turns,

@@ -14,7 +14,7 @@ from markupsafe import Markup
 
 from mm_assets.errors import SettingsError
 from mm_assets.lineage.checks import REJECT_RATE_WARNING
-from mm_assets.pipeline.inputs import Chain, Inputs
+from mm_assets.pipeline.inputs import Inputs, PartitionState
 from mm_assets.pipeline.progress import Progress
 from mm_assets.pipeline.rejects import merged_rejects
 from mm_assets.report import plots, wording
@@ -72,12 +72,14 @@ def write_report(
     return _write(subject, scope, output.absolute(), choice)
 
 
-def write_build_report(inputs: Inputs, chains: Sequence[Chain], provenance: Provenance) -> Path:
+def write_build_report(
+    inputs: Inputs, partitions: Sequence[PartitionState], provenance: Provenance
+) -> Path:
     """Of a release that was just built: the same counts, and a gallery that reads few rows."""
     path = inputs.store.files.local_folder / report_name(provenance.release)
     skipped = inputs.source.skipped
     _write(
-        Subject(inputs, chains, provenance.contracts, provenance, skipped=skipped),
+        Subject(inputs, partitions, provenance.contracts, provenance, skipped=skipped),
         _QUICK,
         path,
         Choice(),
@@ -94,7 +96,7 @@ def _write(subject: Subject, scope: Scope, path: Path, choice: Choice) -> Report
     census = take_census(subject)
     found = findings(subject, census)
     asked = choice.of_samples(subject, census.samples) if choice else None
-    rejects = choice.of_absent(subject, merged_rejects(subject.store, subject.chains))
+    rejects = choice.of_absent(subject, merged_rejects(subject.store, subject.partitions))
     left_out = choice.of_absent(subject, census.left_out)
     fitting = None if asked is None else asked.num_rows + rejects.num_rows + left_out.num_rows
     rows = _rows(subject, census, scope, asked, rejects, left_out)

@@ -9,13 +9,13 @@ import pyarrow.compute as pc
 from mm_assets.errors import MMAssetsError, RowRejected
 from mm_assets.io.digests import digest_bytes
 from mm_assets.lineage.leaks import Leak
-from mm_assets.pipeline.inputs import Chain
+from mm_assets.pipeline.inputs import PartitionState
 from mm_assets.report.census import Census, with_ids
 from mm_assets.report.pictures import small_url
 from mm_assets.report.subject import Subject
 from mm_assets.report.wording import clipped
 from mm_assets.sources.pictures.decoding import decode_image
-from mm_assets.sources.pictures.looks import pixels_digest
+from mm_assets.sources.pictures.sketches import pixels_digest
 from mm_assets.sources.rows import Row
 from mm_assets.store.formats.tables import read_table
 
@@ -38,7 +38,7 @@ def leak_pairs(subject: Subject, census: Census, leaks: Sequence[Leak]) -> list[
     def side(sample_id: str, image: str | None) -> Side:
         sample = samples[sample_id]
         role = f"{sample['split']} · {sample_id}"
-        return _own(subject, role, subject.chains[sample["chain"]], sample["row"], image)
+        return _own(subject, role, subject.partitions[sample["partition"]], sample["row"], image)
 
     return [(side(k.sample_id, k.image), side(k.train_sample_id, k.train_image)) for k in leaks]
 
@@ -47,27 +47,31 @@ def overlap_pairs(subject: Subject, left_out: Sequence[dict]) -> Iterator[tuple[
     """Of rows that were left out as `eval_overlap`."""
     sets = subject.inputs.eval_sets
     for row in left_out:
-        own = (chain for chain in subject.chains if chain.shard.path == row["shard"])
-        chain = next(c for c in own if row["row"] < c.facts.first_row + c.facts.rows)
-        table = read_table(subject.store, chain.file("overlaps"))
+        own = (
+            partition for partition in subject.partitions if partition.shard.path == row["shard"]
+        )
+        partition = next(c for c in own if row["row"] < c.facts.first_row + c.facts.rows)
+        table = read_table(subject.store, partition.file("overlaps"))
         (pair,) = table.filter(pc.field("row") == row["row"]).to_pylist()
         number, shard, theirs = pair["eval_set"], pair["eval_shard"], pair["eval_row"]
         place, read = f"{shard}, row {theirs}", partial(sets.row, number, shard, theirs)
         yield (
-            _own(subject, f"left out · {row['sample_id']}", chain, row["row"], pair["image"]),
+            _own(subject, f"left out · {row['sample_id']}", partition, row["row"], pair["image"]),
             _side(subject, f"evaluation set {number + 1}", place, read, pair["eval_image"]),
         )
 
 
-def _own(subject: Subject, role: str, chain: Chain, number: int, image: str | None) -> Side:
+def _own(
+    subject: Subject, role: str, partition: PartitionState, number: int, image: str | None
+) -> Side:
     def read() -> Row:
         (row,) = subject.inputs.source.rows(
-            chain.facts, chain.overlay, [number], all_pictures=False
+            partition.facts, partition.overlay, [number], all_pictures=False
         )
         return row
 
-    place = f"{chain.shard.path}, row {number}"
-    if number in subject.excluded(chain):
+    place = f"{partition.shard.path}, row {number}"
+    if number in subject.excluded(partition):
         return Side(role, place)
     return _side(subject, role, place, read, image)
 

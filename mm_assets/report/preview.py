@@ -8,7 +8,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from mm_assets.pipeline.inputs import Chain, Inputs
+from mm_assets.pipeline.inputs import Inputs, PartitionState
 from mm_assets.pipeline.steps.encoded_cache import checked
 from mm_assets.report.wording import clipped
 from mm_assets.sources.pictures.decoding import decode_image, header_size
@@ -32,18 +32,22 @@ HEAD = (
 )
 
 
-def write_preview(inputs: Inputs, chain: Chain) -> None:
+def write_preview(inputs: Inputs, partition: PartitionState) -> None:
     """Reads one row of the source, once for each receipt of `tokenized_rows`."""
-    store, receipt = inputs.store, chain.receipts["tokenized_rows"]
-    folder = store.files.local_folder / preview_folder(receipt.work.key)
+    store, receipt = inputs.store, partition.receipts["tokenized_rows"]
+    folder = store.files.local_folder / preview_folder(receipt.spec.key)
     if (folder / "index.html").exists():
         return
-    tokens = Tokens(store.files.fetch(chain.file("tokens")), inputs.contract("tokenizer").identity)
-    hidden = remembered_rows(store, chain.file("rows"), inputs.exclusions)
+    tokens = Tokens(
+        store.files.fetch(partition.file("tokens")), inputs.contract("tokenizer").identity
+    )
+    hidden = remembered_rows(store, partition.file("rows"), inputs.exclusions)
     records = map(tokens.record, range(len(tokens)))
     if (record := next((one for one in records if one["row"] not in hidden), None)) is None:
         return
-    (row,) = inputs.source.rows(chain.facts, chain.overlay, [record["row"]], all_pictures=False)
+    (row,) = inputs.source.rows(
+        partition.facts, partition.overlay, [record["row"]], all_pictures=False
+    )
     with store.temporary() as draft:
         draft.mkdir()
         (draft / "index.html").write_text(HEAD + "\n".join(_blocks(record, row, draft)), "utf-8")
@@ -57,7 +61,7 @@ def write_preview(inputs: Inputs, chain: Chain) -> None:
 
 def write_rejects(store: Store, receipt: Receipt, rejects: pa.Table) -> str:
     """Returns the page's name."""
-    name = f"{preview_folder(receipt.work.key)}/rejects.html"
+    name = f"{preview_folder(receipt.spec.key)}/rejects.html"
     if not (path := store.files.local_folder / name).exists():
         rows = [rejects.column_names, *(row.values() for row in rejects.to_pylist())]
         cells = ("".join(f"<td>{escape(plain(cell))}" for cell in row) for row in rows)

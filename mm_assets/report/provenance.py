@@ -8,7 +8,7 @@ from typing import Any
 from mm_assets.pipeline.steps import cache_release, split_manifest
 from mm_assets.report.subject import Subject
 from mm_assets.settings import Settings
-from mm_assets.store.receipts import Maker
+from mm_assets.store.receipts import RunInfo
 
 
 @dataclass(frozen=True)
@@ -25,8 +25,8 @@ class Link:
 def links(subject: Subject) -> list[Link]:
     """In the order of the asset graph. A stage that has not run has none."""
     by_stage = {
-        stage: [chain.receipts[stage] for chain in subject.chains]
-        for stage in subject.chains[0].receipts
+        stage: [partition.receipts[stage] for partition in subject.partitions]
+        for stage in subject.partitions[0].receipts
     }
     provenance, name = subject.provenance, split_manifest.NAME
     if provenance:
@@ -34,12 +34,12 @@ def links(subject: Subject) -> list[Link]:
     found = [
         _link(
             stage,
-            [receipt.maker for receipt in receipts],
+            [receipt.run_info for receipt in receipts],
             sum(file.size for file in {f for r in receipts for f in r.outputs.values()}),
         )
         for stage, receipts in by_stage.items()
     ]
-    return [*found, _link(cache_release.NAME, [provenance.maker], 0)] if provenance else found
+    return [*found, _link(cache_release.NAME, [provenance.run_info], 0)] if provenance else found
 
 
 def chosen_settings(settings: Settings) -> dict[str, Any]:
@@ -47,14 +47,14 @@ def chosen_settings(settings: Settings) -> dict[str, Any]:
     return settings.model_dump(exclude={"store"}, exclude_defaults=True)
 
 
-def _link(stage: str, makers: Sequence[Maker], size: int) -> Link:
-    newest_first = sorted(makers, key=lambda maker: maker.finished_at, reverse=True)
+def _link(stage: str, runs: Sequence[RunInfo], size: int) -> Link:
+    newest_first = sorted(runs, key=lambda run_info: run_info.finished_at, reverse=True)
     return Link(
         stage=stage,
-        receipts=len(makers),
+        receipts=len(runs),
         bytes=size,
-        seconds=sum(maker.seconds for maker in makers),
+        seconds=sum(run_info.seconds for run_info in runs),
         finished_at=newest_first[0].finished_at,
-        runs=list(dict.fromkeys(maker.run_id for maker in newest_first)),
-        devices=sorted({maker.device for maker in makers}),
+        runs=list(dict.fromkeys(run_info.run_id for run_info in newest_first)),
+        devices=sorted({run_info.device for run_info in runs}),
     )

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from mm_assets.errors import MMAssetsError
-from mm_assets.pipeline.inputs import Chain
+from mm_assets.pipeline.inputs import PartitionState
 from mm_assets.report.gallery import Scope
 from mm_assets.report.subject import Subject
 from mm_assets.report.wording import clipped
@@ -41,11 +41,13 @@ def reject_examples(subject: Subject, table: pa.Table, scope: Scope) -> dict[str
         for reject in _choose(table, reason, scope) if reason != "eval_overlap" else ():
             by_shard[reject.shard].append(reject)
     examples = defaultdict(list)
-    for chain in subject.chains:
-        first = chain.facts.first_row
-        rejects = [r for r in by_shard[chain.shard.path] if 0 <= r.row - first < chain.facts.rows]
+    for partition in subject.partitions:
+        first = partition.facts.first_row
+        rejects = [
+            r for r in by_shard[partition.shard.path] if 0 <= r.row - first < partition.facts.rows
+        ]
         near = (r for r in rejects if not scope.first_rows or r.row - first < _FIRST_ROWS)
-        hidden = _hidden(subject, chain) if rejects else set()
+        hidden = _hidden(subject, partition) if rejects else set()
         wanted = [r.row for r in near if r.reason != "excluded" and r.row not in hidden]
         rows, absence = {}, 'Its text is far into the shard. "mm-assets report" reads it.'
         if scope.first_rows and subject.inputs.exclusions.active:
@@ -55,7 +57,9 @@ def reject_examples(subject: Subject, table: pa.Table, scope: Scope) -> dict[str
             if wanted:
                 rows = {
                     r.number: r
-                    for r in subject.inputs.source.of(chain.key).text_rows(chain.facts, wanted)
+                    for r in subject.inputs.source.of(partition.key).text_rows(
+                        partition.facts, wanted
+                    )
                 }
         except MMAssetsError:
             absence = "Its text is not shown: the shard is out of reach, or has changed."
@@ -68,16 +72,16 @@ def reject_examples(subject: Subject, table: pa.Table, scope: Scope) -> dict[str
     return examples
 
 
-def _hidden(subject: Subject, chain: Chain) -> set[int]:
+def _hidden(subject: Subject, partition: PartitionState) -> set[int]:
     """The rows that are excluded, and the rejected ones that cannot be shown not to be."""
     if not (excluded := subject.inputs.exclusions.by_sign()):
         return set()
-    files = dict(chain.files())
+    files = dict(partition.files())
     hidden = set(read_table(subject.store, files["row_rejects"], ["row"])[0].to_pylist())
     for row in stream_rows(subject.store, files["reject_signs"]) if "reject_signs" in files else ():
         if not row["lost"] and excluded.keys().isdisjoint(row["signs"]):
             hidden.discard(row["row"])
-    return hidden.union(subject.excluded(chain))
+    return hidden.union(subject.excluded(partition))
 
 
 def _choose(table: pa.Table, reason: str, scope: Scope) -> Sequence[Reject]:

@@ -40,35 +40,35 @@ def find_sample(store: str, sample_id: str, release: str | None, progress: Progr
     subject = find_subject(store, release, progress)
     columns = ["sample_id", "row", "sequence_length", "supervised_tokens"]
     matches = []
-    for chain in subject.chains:
-        table = read_table(subject.store, chain.file("samples"), columns)
+    for partition in subject.partitions:
+        table = read_table(subject.store, partition.file("samples"), columns)
         found = pc.indices_nonzero(pc.starts_with(table[0], start).combine_chunks()).to_pylist()
-        matches += [(chain, index, table.slice(index, 1).to_pylist()[0]) for index in found]
+        matches += [(partition, index, table.slice(index, 1).to_pylist()[0]) for index in found]
     if len(matches) > 1:
         raise StoreError(f"{len(matches):,} ids start with {start!r}. Give more of it.")
     if not matches:
-        rejects = merged_rejects(subject.store, subject.chains)
+        rejects = merged_rejects(subject.store, subject.partitions)
         for row in rejects.filter(pc.starts_with(rejects["sample_id"], start)).to_pylist()[:1]:
             where = f"{row['shard']}, row {row['row']}"
             raise StoreError(f"{where} was rejected as {row['reason']}: {row['detail']}")
         raise StoreError(
             f'No sample has the id {sample_id}. "mm-assets trace" also searches older releases.'
         )
-    ((chain, index, facts),) = matches
-    if facts["row"] in subject.excluded(chain):
+    ((partition, index, facts),) = matches
+    if facts["row"] in subject.excluded(partition):
         raise StoreError(f'{facts["sample_id"]} is excluded. "mm-assets exclude --list" says why.')
     if subject.provenance:
         left_out = Contents(subject.store, subject.provenance.release).left_out()
         for row in left_out.filter(pc.field("sample_id") == facts["sample_id"]).to_pylist():
             where = f"{row['shard']}, row {row['row']}"
             raise StoreError(f"{where} is left out as {row['reason']}: {row['detail']}")
-    tokens, (vocabulary, problem) = subject.tokens(chain), subject.vocabulary()
+    tokens, (vocabulary, problem) = subject.tokens(partition), subject.vocabulary()
     record = tokens.record(index)
     return ShownSample(
         facts["sample_id"],
         record["content_id"],
         subject.provenance.release if subject.provenance else None,
-        chain.shard.path,
+        partition.shard.path,
         record["row"],
         facts["sequence_length"],
         facts["supervised_tokens"],

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from mm_assets.errors import MMAssetsError, StoreError
-from mm_assets.pipeline.inputs import Chain, Inputs
+from mm_assets.pipeline.inputs import Inputs, PartitionState
 from mm_assets.pipeline.planning.plan import PartitionPlan, make_plan
 from mm_assets.pipeline.progress import Progress
-from mm_assets.pipeline.recorded import recorded_chains
+from mm_assets.pipeline.recorded import recorded_partitions
 from mm_assets.settings.fields import SPLIT_SETTINGS
 from mm_assets.store import releases
 from mm_assets.store.contents import Contents
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class Subject:
     inputs: Inputs
-    chains: Sequence[Chain]
+    partitions: Sequence[PartitionState]
     contracts: Mapping[str, Contract]
     provenance: Provenance | None
     """None for unreleased work."""
@@ -42,14 +42,14 @@ class Subject:
 
     @property
     def shards(self) -> int:
-        return len({chain.shard.path for chain in self.chains})
+        return len({partition.shard.path for partition in self.partitions})
 
-    def excluded(self, chain: Chain) -> Collection[int]:
+    def excluded(self, partition: PartitionState) -> Collection[int]:
         """The accepted rows that must not be shown, though a release may still list them."""
-        return remembered_rows(self.store, chain.file("rows"), self.inputs.exclusions)
+        return remembered_rows(self.store, partition.file("rows"), self.inputs.exclusions)
 
-    def tokens(self, chain: Chain) -> Tokens:
-        file = self.store.files.fetch(chain.file("tokens"))
+    def tokens(self, partition: PartitionState) -> Tokens:
+        file = self.store.files.fetch(partition.file("tokens"))
         return Tokens(file, self.contracts["tokenizer"].identity)
 
     def vocabulary(self) -> tuple["Vocabulary | None", str | None]:
@@ -82,28 +82,28 @@ def find_subject(location: str, release: str | None, progress: Progress | None) 
         current = _released(store, releases.find_id(store, None))
         return replace(current, caveat=f"Newer, unreleased work could not be looked for. {error}")
 
-    chains = [shard.chain for shard in shards if not shard.missing]
+    partitions = [shard.partition for shard in shards if not shard.missing]
     lacking = [shard for shard in shards if shard.missing]
     skipped = inputs.source.skipped
-    if found := _release_of(inputs, chains, whole=not lacking):
+    if found := _release_of(inputs, partitions, whole=not lacking):
         published = releases.readable_current(store)
         if settings.max_source_shards and published and not published[0].partial:
             found = published[0].id
         caveat = _lacking(lacking, "that a build would now make anew")
         return replace(_released(store, found), caveat=caveat, skipped=skipped)
-    if not chains:
+    if not partitions:
         raise StoreError(
             f"{location} has no release and no tokenized shard. "
             'Run "mm-assets build", or "mm-assets build --until tokenized_rows".'
         )
     contracts = {"tokenizer": inputs.contract("tokenizer")}
     caveat = _lacking(lacking, "left out, as not tokenized")
-    return Subject(inputs, chains, contracts, None, caveat, skipped)
+    return Subject(inputs, partitions, contracts, None, caveat, skipped)
 
 
-def _release_of(inputs: Inputs, chains: Sequence[Chain], whole: bool) -> str | None:
-    """The release that holds these chains. Unless they are the `whole` plan, it may hold more."""
-    if not chains:
+def _release_of(inputs: Inputs, partitions: Sequence[PartitionState], whole: bool) -> str | None:
+    """The release with these partitions. Unless they are the `whole` plan, it may have more."""
+    if not partitions:
         has_release = bool(releases.release_ids(inputs.store))
         return releases.find_id(inputs.store, None) if has_release else None
     current = releases.current_id(inputs.store)
@@ -114,11 +114,11 @@ def _release_of(inputs: Inputs, chains: Sequence[Chain], whole: bool) -> str | N
         for provenance in releases.readable_provenances(inputs.store)
         if split_settings <= provenance.settings.items()
         and all((provenance.settings.get(name) or None) == (on or None) for name, on in choosing)
-        and (not whole or len(provenance.shard_receipts) == len(chains))
+        and (not whole or len(provenance.shard_receipts) == len(partitions))
         and all(
-            provenance.shard_receipts.get(chain.key, {}).get(stage) == receipt.work.key
-            for chain in chains
-            for stage, receipt in chain.receipts.items()
+            provenance.shard_receipts.get(partition.key, {}).get(stage) == receipt.spec.key
+            for partition in partitions
+            for stage, receipt in partition.receipts.items()
         )
     ]
     return current if current in matches else next(iter(matches), None)
@@ -128,7 +128,7 @@ def _released(store: Store, release_id: str) -> Subject:
     contents = Contents(store, release_id)
     provenance = contents.provenance
     inputs = Inputs(provenance.as_settings(store.location), fetch=False)
-    return Subject(inputs, recorded_chains(contents), provenance.contracts, provenance)
+    return Subject(inputs, recorded_partitions(contents), provenance.contracts, provenance)
 
 
 def _lacking(shards: Sequence[PartitionPlan], state: str) -> str | None:
@@ -137,4 +137,4 @@ def _lacking(shards: Sequence[PartitionPlan], state: str) -> str | None:
     problem = next((shard.problem for shard in shards if shard.problem), None)
     more = f" and {len(shards) - 1:,} more" if len(shards) > 1 else ""
     way_out = problem or 'Run "mm-assets build".'
-    return f"Shards {state}: {shards[0].chain.key}{more}. {way_out}"
+    return f"Shards {state}: {shards[0].partition.key}{more}. {way_out}"

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from mm_assets.conversation import Conversation, Picture
+from mm_assets.conversation import Conversation, Media
 from mm_assets.errors import RowRejected
 from mm_assets.io.digests import digest_bytes
 from mm_assets.sources.containers.base import Record
@@ -36,7 +36,7 @@ class Row:
         self._conversation = self._conversation or self.layout.read(self.record)
         return self._conversation
 
-    def picture_bytes(self, picture: Picture) -> bytes:
+    def picture_bytes(self, picture: Media) -> bytes:
         """Raises `RowRejected`."""
         content = picture.content
         if isinstance(content, RowRejected):
@@ -52,7 +52,7 @@ class Row:
         spare = any(map(self._is_there, self.layout.spare_pictures(self.record, conversation)))
         return ("unreferenced_picture",) * spare + conversation.warnings
 
-    def _is_there(self, picture: Picture) -> bool:
+    def _is_there(self, picture: Media) -> bool:
         try:
             return bool(self.picture_bytes(picture))
         except RowRejected as rejected:
@@ -61,7 +61,7 @@ class Row:
     def image_bytes(self, key: str) -> bytes | None:
         """None if the row has no such picture."""
         try:
-            named = (picture for picture in self.conversation().images if picture.key == key)
+            named = (picture for picture in self.conversation().media if picture.key == key)
             return next(map(self.picture_bytes, named), None)
         except RowRejected:
             return None
@@ -76,6 +76,6 @@ class Row:
             return data
         for content in held_pictures([*self.record.fields.values(), self.record.members]):
             with suppress(RowRejected):
-                if digest_bytes(data := self.picture_bytes(Picture(key, content))) == sha256:
+                if digest_bytes(data := self.picture_bytes(Media(key, content))) == sha256:
                     return data
         return None

@@ -8,7 +8,7 @@ from operator import itemgetter
 from typing import Any, Self
 
 from mm_assets.bursts import in_bursts
-from mm_assets.conversation import Conversation, Picture, compact_json
+from mm_assets.conversation import Conversation, Media, compact_json
 from mm_assets.errors import RowRejected, ShardError, working_on
 from mm_assets.io.digests import digest_bytes
 from mm_assets.io.folder import LFS_POINTER
@@ -58,12 +58,12 @@ class ValidRow:
             "fields_id": self.fields_id,
             "pixels_id": self.conversation.pixels_id,
             "conversation": compact_json(self.conversation.as_json()),
-            "images": list(map(vars, self.conversation.images)),
+            "media": list(map(vars, self.conversation.media)),
         }
 
     @classmethod
     def from_stored(cls, row: dict[str, Any]) -> Self:
-        images = [Picture(**image) for image in row.pop("images")]
+        images = [Media(**image) for image in row.pop("media")]
         conversation = Conversation.from_json(json.loads(row.pop("conversation")), images)
         del row["pixels_id"]
         return cls(row, conversation, row.pop("fields_id"))
@@ -91,7 +91,7 @@ def validate_rows(
                 images, warnings = check.pictures(row), row.warnings()
                 conversation = row.conversation()
                 if images or warnings:
-                    conversation = replace(conversation, images=images, warnings=warnings)
+                    conversation = replace(conversation, media=images, warnings=warnings)
                 groups = row.layout.group_ids(row.record, facts.config, conversation)
         except ShardMisread as fault:
             raise ShardError(f"{facts.path}, row {row.number}: {fault.detail}.") from None
@@ -106,7 +106,7 @@ def validate_rows(
     def read(row: Row) -> tuple[Row, bool]:
         """With whether it has no picture to decode."""
         with suppress(RowRejected), working_on(f"{facts.path}, row {row.number}"):
-            return row, not row.conversation().images
+            return row, not row.conversation().media
         return row, True
 
     threads, ready = threads or core_count(), in_bursts(map(read, in_bursts(rows)))
@@ -118,15 +118,15 @@ class PictureCheck:
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._seen: dict[str, Picture] = {}
+        self._seen: dict[str, Media] = {}
 
-    def pictures(self, row: Row) -> tuple[Picture, ...]:
+    def pictures(self, row: Row) -> tuple[Media, ...]:
         conversation = row.conversation()
-        if not conversation.images:
+        if not conversation.media:
             return ()
         checked, faults = [], []
-        drawn = {n for message in conversation.messages if message.taught for n in message.images}
-        for number, picture in enumerate(conversation.images):
+        drawn = {n for message in conversation.messages if message.taught for n in message.media}
+        for number, picture in enumerate(conversation.media):
             try:
                 facts = self.facts(row.picture_bytes(picture))
                 checked.append(replace(facts, key=picture.key, generated=number in drawn))
@@ -139,7 +139,7 @@ class PictureCheck:
             raise RowRejected(*min(faults, key=lambda fault: _IMAGE_REASONS.index(fault[0])))
         return tuple(checked)
 
-    def facts(self, data: bytes) -> Picture:
+    def facts(self, data: bytes) -> Media:
         digest = digest_bytes(data)
         facts = self._seen.get(digest)
         if facts is None:
@@ -148,9 +148,9 @@ class PictureCheck:
             facts = self._seen[digest] = self._decode(digest, data)
         return facts
 
-    def _decode(self, digest: str, data: bytes) -> Picture:
+    def _decode(self, digest: str, data: bytes) -> Media:
         # Imported late, since planning needs `VALIDATION_SETTINGS` and no Pillow.
-        from mm_assets.sources.pictures import decoding, looks
+        from mm_assets.sources.pictures import decoding, sketches
 
         if data.startswith(LFS_POINTER):
             raise RowRejected("undecodable_image", 'a Git LFS pointer; run "git lfs pull"')
@@ -165,6 +165,10 @@ class PictureCheck:
         decoding.require_one_page(data)
         with decoding.memory_turn(size):
             image = decoding.decode_image(data, self._settings.decode)
-            size, pixels, small = image.size, looks.pixels_digest(image), looks.thumbnail_of(image)
+            size, pixels, small = (
+                image.size,
+                sketches.pixels_digest(image),
+                sketches.thumbnail_of(image),
+            )
             del image  # Before the next huge picture has its turn.
-        return Picture("", None, digest, *size, pixels, looks.looks_of(small))
+        return Media("", None, digest, *size, pixels, sketches.sketch_of(small))

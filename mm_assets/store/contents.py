@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from mm_assets.conversation import Conversation, Picture
+from mm_assets.conversation import Conversation, Media
 from mm_assets.store.formats import index
 from mm_assets.store.formats.tables import (
     MANIFEST,
@@ -46,7 +46,7 @@ class Contents:
         tokens = self.tokens(partition)
         rows = []
         for record in map(tokens.record, range(len(tokens))):
-            pictures = (Picture("", sha256=i["sha256"]) for i in record["preprocessing"]["images"])
+            pictures = (Media("", sha256=i["sha256"]) for i in record["preprocessing"]["images"])
             ids = Conversation.from_json(record, pictures).prompt_ids
             prompts = dict(zip(("prompt_id", "images_prompt_id"), ids, strict=True))
             rows.append({"content_id": record["content_id"], "metadata": "{}", **prompts})

@@ -17,7 +17,7 @@ from mm_assets.store.store import Store
 from mm_assets.wording import counted
 
 _FIRST_FIELDS = ("question", "trace", "answer")
-_LEAVES = [f"images.list.element.{name}" for name in ("sha256", "pixels_sha256")]
+_LEAVES = [f"media.list.element.{name}" for name in ("sha256", "pixels_sha256")]
 ID_COLUMNS = ["row", "content_id", "fields_id", "pixels_id", *_FIRST_FIELDS, *_LEAVES]
 """What `exclusion_of` needs of a table of rows, in either format."""
 REJECT_SIGNS = pa.schema(
@@ -31,12 +31,12 @@ def fields_ids_of(row: Mapping[str, Any]) -> list[str]:
     """Today's, then those of an earlier version. A row of format 1 has only its fields."""
     if stored := row.get("fields_id"):
         return stored.split()
-    pictures = (image["sha256"] for image in row["images"])
+    pictures = (image["sha256"] for image in row["media"])
     return [fields_id({name: row[name] for name in _FIRST_FIELDS}, pictures)]
 
 
 def exclusion_of(row: Mapping[str, Any], excluded: Mapping[str, Exclusion]) -> Exclusion | None:
-    pictures = (image[name] for image in row["images"] for name in ("sha256", "pixels_sha256"))
+    pictures = (image[name] for image in row["media"] for name in ("sha256", "pixels_sha256"))
     written = fields_ids_of(row)
     # Rows that are told apart today may share an earlier digest, which so binds no two of them.
     written += [] if written[1:] else [FORMER + written[0]]
@@ -50,7 +50,7 @@ def excluded_rows(store: Store, rows: FileRef, excluded: Mapping[str, Exclusion]
     if "fields_id" in table.column_names:  # Most partitions have none, and columns show that fast.
         columns = [table[name] for name in ("content_id", "pixels_id")]
         columns.append(pc.list_flatten(pc.split_pattern(table["fields_id"], " ")))
-        columns += pc.list_flatten(table["images"]).flatten()
+        columns += pc.list_flatten(table["media"]).flatten()
         digests = {digest.removeprefix(FORMER) for digest in excluded}
         if all(digests.isdisjoint(column.to_numpy()) for column in columns):
             return {}
@@ -105,7 +105,7 @@ def refuse_excluded(contents: Contents) -> None:
     exclusions = Exclusions(contents.store, ())
     if (
         not exclusions.active
-        or contents.provenance.work.inputs.get("exclusions") == exclusions.digest
+        or contents.provenance.spec.inputs.get("exclusions") == exclusions.digest
     ):
         return
     if count := listed_excluded(contents, exclusions):

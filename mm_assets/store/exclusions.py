@@ -10,7 +10,7 @@ from typing import Literal
 from mm_assets.io.digests import digest_json
 from mm_assets.store.journal import Journal
 from mm_assets.store.purged import Purged
-from mm_assets.store.records import Deed, FileRef, StoreRecord, seal, unseal
+from mm_assets.store.records import FileRef, StoreRecord, WhoAndWhen, seal, unseal
 from mm_assets.store.releases import readable_provenances
 from mm_assets.store.store import Store
 
@@ -34,7 +34,7 @@ class Content(StoreRecord):
     """Of the names of those rows' picture files."""
 
 
-class ExclusionEntry(Deed):
+class ExclusionEntry(WhoAndWhen):
     action: Literal["exclude", "undo", "purge"]
     contents: list[Content]
     reason: str
@@ -154,4 +154,4 @@ class Exclusions:
 
 def _entry(action: str, contents: Sequence[Content], reason: str) -> ExclusionEntry:
     fields = {"action": action, "contents": contents, "reason": reason}
-    return ExclusionEntry.model_validate(Deed.now().model_dump() | fields)
+    return ExclusionEntry.model_validate(WhoAndWhen.now().model_dump() | fields)

@@ -4,11 +4,13 @@ from datetime import datetime
 from functools import cached_property
 from typing import Any
 
+from pydantic import Field
+
 from mm_assets.io.digests import digest_json
 from mm_assets.store.records import FileRef, StoreRecord
 
 
-class Work(StoreRecord):
+class TaskSpec(StoreRecord):
     """All that decides a stage's output. No location, time or worker count belongs here."""
 
     stage: str
@@ -21,13 +23,15 @@ class Work(StoreRecord):
     def key(self) -> str:
         return digest_json([self.stage, self.version, self.settings, self.inputs])
 
-    def reading(self, **changes: str | None) -> "Work":
+    def reading(self, **changes: str | None) -> "TaskSpec":
         """With other inputs. None takes one away."""
         inputs = {name: one for name, one in {**self.inputs, **changes}.items() if one is not None}
-        return Work(stage=self.stage, version=self.version, settings=self.settings, inputs=inputs)
+        return TaskSpec(
+            stage=self.stage, version=self.version, settings=self.settings, inputs=inputs
+        )
 
 
-class Maker(StoreRecord):
+class RunInfo(StoreRecord):
     run_id: str
     finished_at: datetime
     seconds: float
@@ -37,13 +41,13 @@ class Maker(StoreRecord):
 
 
 class Receipt(StoreRecord):
-    work: Work
+    spec: TaskSpec = Field(validation_alias="work", serialization_alias="work")
     outputs: dict[str, FileRef]
     summary: dict[str, Any]
-    maker: Maker
+    run_info: RunInfo = Field(validation_alias="maker", serialization_alias="maker")
 
     @cached_property
     def data_version(self) -> str:
         """Changes when the content does, and not when the same content is made again."""
         digests = {name: file.sha256 for name, file in self.outputs.items()}
-        return digest_json(digests or self.work.inputs)[:16]
+        return digest_json(digests or self.spec.inputs)[:16]

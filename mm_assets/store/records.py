@@ -13,11 +13,11 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from mm_assets.errors import StoreError
 from mm_assets.io.digests import digest_json
 
-FORMAT = 2
+FORMAT = 3
 
 
 class StoreRecord(BaseModel):
-    model_config = ConfigDict(frozen=True)
+    model_config = ConfigDict(frozen=True, validate_by_name=True, serialize_by_alias=True)
 
 
 R = TypeVar("R", bound=StoreRecord)
@@ -31,17 +31,17 @@ class FileRef(StoreRecord):
     size: int
 
 
-class Deed(StoreRecord):
+class WhoAndWhen(StoreRecord):
     who: str
     when: datetime
 
     @staticmethod
-    def now() -> "Deed":
+    def now() -> "WhoAndWhen":
         try:
             user = getpass.getuser()
         except (KeyError, OSError):
             user = str(os.getuid())
-        return Deed(who=f"{user} on {socket.gethostname()}", when=datetime.now(UTC))
+        return WhoAndWhen(who=f"{user} on {socket.gethostname()}", when=datetime.now(UTC))
 
 
 class Damaged(StoreError):

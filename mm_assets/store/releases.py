@@ -16,10 +16,11 @@ from mm_assets.settings.datasets import DATASET, NOT_INHERITED
 from mm_assets.store.contract import Contract
 from mm_assets.store.description import Credit, Description
 from mm_assets.store.pins import pinned
-from mm_assets.store.receipts import Maker, Work
+from mm_assets.store.receipts import RunInfo, TaskSpec
 from mm_assets.store.records import FORMAT, Damaged, FileRef, StoreRecord, seal
 from mm_assets.store.store import Store
-from mm_assets.store.upgrade import upgrade_release
+from mm_assets.store.upgrade.format_1 import upgrade_release
+from mm_assets.store.upgrade.tables import upgrade_columns
 from mm_assets.store.withdrawals import refuse_withdrawn
 
 CURRENT = "current"
@@ -81,10 +82,10 @@ class Provenance(StoreRecord):
     """The receipt of a release. Reaching the same content by another way writes it anew."""
 
     release: str
-    work: Work
-    maker: Maker
+    spec: TaskSpec = Field(validation_alias="work", serialization_alias="work")
+    run_info: RunInfo = Field(validation_alias="maker", serialization_alias="maker")
     created_at: datetime
-    """When the release was first published; `maker` has the latest time."""
+    """When the release was first published; `run_info` has the latest time."""
     settings: dict[str, Any]
     """All of them, with Hub locations pinned to the commits that were read."""
     contracts: dict[str, Contract]
@@ -195,7 +196,11 @@ def read_release(store: Store, release_id: str) -> Release:
 
     def as_newest(body: dict[str, Any]) -> dict[str, Any]:
         written = {**body, "id": _id_of(body)}
-        return upgrade_release(written, identity_of) if body["format"] == 1 else written
+        if body["format"] == 1:
+            written = upgrade_release(written, identity_of)
+        tables = written["description"]["tables"]
+        tables = {name: upgrade_columns(name, columns) for name, columns in tables.items()}
+        return {**written, "description": {**written["description"], "tables": tables}}
 
     release = store.read_record(Release, release_name(release_id), as_newest)
     if release.id != release_id:
@@ -218,7 +223,7 @@ def readable_provenances(store: Store) -> list[Provenance]:
             found.append(read_provenance(store, release_id))
         except Damaged:
             continue
-    return sorted(found, key=lambda provenance: provenance.maker.finished_at, reverse=True)
+    return sorted(found, key=lambda provenance: provenance.run_info.finished_at, reverse=True)
 
 
 def readable_current(store: Store) -> tuple[Release, Provenance] | None:

@@ -2,7 +2,7 @@
 
 import re
 
-from mm_assets.store.records import Deed, seal
+from mm_assets.store.records import WhoAndWhen, seal
 from mm_assets.store.store import Store
 
 _FOLDER = "rollbacks"
@@ -10,7 +10,7 @@ _NAME = re.compile(rf"{_FOLDER}/\d+T\d+\.json")
 _HOLD = "hold.json"
 
 
-class Rollback(Deed):
+class Rollback(WhoAndWhen):
     previous: str | None
     release: str
     reason: str | None

@@ -21,7 +21,7 @@ from mm_assets.store.marker import (
     marker_bytes,
     marker_damage,
 )
-from mm_assets.store.receipts import Receipt, Work
+from mm_assets.store.receipts import Receipt, TaskSpec
 from mm_assets.store.records import Damaged, FileRef, R, seal, unseal
 
 if TYPE_CHECKING:
@@ -137,24 +137,24 @@ class Store:
     def receipt(self, stage: str, key: str) -> Receipt:
         name = receipt_name(stage, key)
         receipt = self.read_record(Receipt, name)
-        if receipt.work.key != key:
+        if receipt.spec.key != key:
             raise Damaged(name, "is the receipt of other work")
         return receipt
 
-    def done(self, work: Work) -> Receipt | None:
+    def done(self, spec: TaskSpec) -> Receipt | None:
         """The receipt for this work, if it and all its files are intact."""
         try:
-            receipt = self.receipt(work.stage, work.key)
+            receipt = self.receipt(spec.stage, spec.key)
         except Damaged:
             return None
         return receipt if all(map(self.files.holds, receipt.outputs.values())) else None
 
     def commit(self, receipt: Receipt) -> Receipt:
         """Returns the receipt that stands: the first one wins, unless it is beyond repair."""
-        name, data = receipt_name(receipt.work.stage, receipt.work.key), seal(receipt)
+        name, data = receipt_name(receipt.spec.stage, receipt.spec.key), seal(receipt)
         if self.files.swap(name, None, data):
             return receipt
-        if first := self.done(receipt.work):
+        if first := self.done(receipt.spec):
             return first
         self.files.write(name, data)
         return receipt

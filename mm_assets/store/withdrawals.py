@@ -3,14 +3,14 @@
 import re
 
 from mm_assets.errors import StoreError
-from mm_assets.store.records import Deed, seal
+from mm_assets.store.records import WhoAndWhen, seal
 from mm_assets.store.store import Store
 
 _FOLDER = "withdrawn"
 _NAME = re.compile(rf"{_FOLDER}/[0-9a-f]{{16}}\.json")
 
 
-class Withdrawal(Deed):
+class Withdrawal(WhoAndWhen):
     release: str
     exclusions: list[str]
     reasons: list[str]

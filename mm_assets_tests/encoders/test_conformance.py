@@ -26,7 +26,7 @@ def fit(family, renderer, settings, row):
     turns = Zebra(settings).read(Record(0, row))
     images = [
         (*decode_image(picture.content, "visual").size, role)
-        for picture, role in zip(turns.images, turns.image_roles, strict=True)
+        for picture, role in zip(turns.media, turns.image_roles, strict=True)
     ]
     for cap in family.geometry.caps:
         sizings = [family.geometry.sizing(*image, cap) for image in images]
@@ -82,6 +82,6 @@ def test_real_rows_get_the_ids_of_smolvlms_own_processor(conformance):
     assert len(rows) == 61
     for row in rows:
         turns = Zebra(Settings(answer_format="\n{answer}")).read(Record(0, row))
-        ours = converse(family, turns, [(32, 32)] * len(turns.images))
+        ours = converse(family, turns, [(32, 32)] * len(turns.media))
         theirs = ours.processed(processor, do_image_splitting=False, do_resize=False)
         assert ours.rendered.input_ids.tolist() == theirs["input_ids"][0].tolist()

@@ -6,7 +6,7 @@ import numpy as np
 from PIL import Image
 
 from mm_assets.chat.labels import Rendered
-from mm_assets.conversation import Conversation, Message, Picture
+from mm_assets.conversation import Conversation, Media, Message
 from mm_assets.encoders.interface import Sizing
 from mm_assets.encoders.model import Model
 from mm_assets.encoders.pixels.recipes import apply_steps
@@ -17,7 +17,7 @@ from mm_assets.settings.fields import Settings
 def exchange(user, assistant):
     """As Zebra-CoT gives it. A number is a picture."""
     messages = (Message("user", user), Message("assistant", assistant, taught=True))
-    pictures = tuple(Picture("") for message in messages for _ in message.images)
+    pictures = tuple(Media("") for message in messages for _ in message.media)
     return Conversation(messages, pictures, reply_apart=True)
 
 
@@ -31,7 +31,7 @@ def model_of(location, memo=None, **settings) -> Model:
 
 
 def render(family, turns, sizings, template=None):
-    roles = [message.role for message in turns.messages for _ in message.images]
+    roles = [message.role for message in turns.messages for _ in message.media]
     return (template or family.template()).render(turns, list(map(family.scaffold, sizings, roles)))
 
 

@@ -41,7 +41,7 @@ def inflate(project, shards, rows, configs=18):
             "rows": {"sample_id": ids},
             "samples": {
                 "sample_id": ids,
-                "image_columns": [["picture"] * 5] * rows,
+                "media_names": [["picture"] * 5] * rows,
                 "content_key": digests(rows, 64),
                 "sequence_length": random.lognormal(7.8, 0.7, rows).clip(max=32768).astype(int),
                 "selected_cap": random.choice([960, 768, 512], rows, p=[0.97, 0.02, 0.01]),
@@ -58,13 +58,15 @@ def inflate(project, shards, rows, configs=18):
         }
         shard_receipts[shard] = {}
         for stage, receipt in receipts.items():
-            work = type(receipt.work)(stage=stage, version=0, inputs={"path": shard})
+            spec = type(receipt.spec)(stage=stage, version=0, inputs={"path": shard})
             outputs = {name: files.get(name, file) for name, file in receipt.outputs.items()}
             summary = receipt.summary | summaries.get(stage, {})
             store.commit(
-                type(receipt)(work=work, outputs=outputs, summary=summary, maker=receipt.maker)
+                type(receipt)(
+                    spec=spec, outputs=outputs, summary=summary, run_info=receipt.run_info
+                )
             )
-            shard_receipts[shard][stage] = work.key
+            shard_receipts[shard][stage] = spec.key
         partitions.append(first.model_copy(update={"key": shard, "shard": shard, "config": config}))
 
     splits = random.choice(["train", "validation", "test"], shards * rows, p=[0.98, 0.01, 0.01])

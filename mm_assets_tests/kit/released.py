@@ -14,7 +14,7 @@ from mm_assets.chat.labels import Scaffold
 from mm_assets.chat.template import ChatTemplate
 from mm_assets.chat.vocabulary import Vocabulary
 from mm_assets.checkpoints.checkpoint import open_checkpoint
-from mm_assets.conversation import Conversation, Message, Picture
+from mm_assets.conversation import Conversation, Media, Message
 from mm_assets.io.digests import Memo
 from mm_assets.settings import Settings
 from mm_assets_tests.kit.chats import taught_runs
@@ -66,7 +66,7 @@ class Released:
 
     def labelled(self, chat, tools=()):
         messages = tuple(map(_message, chat))
-        pictures = tuple(Picture("") for message in messages for _ in message.images)
+        pictures = tuple(Media("") for message in messages for _ in message.media)
         conversation = Conversation(messages, pictures, tools=tools)
         rendered = self.template.render(conversation, [self._scaffold] * len(pictures))
         return rendered.input_ids.tolist(), rendered.labels

@@ -32,7 +32,7 @@ def reasons(found):
 
 def samples(found):
     """What the rows hold, apart from where they lie."""
-    return [(row.conversation.messages, row.conversation.images) for row in found]
+    return [(row.conversation.messages, row.conversation.media) for row in found]
 
 
 def spoken(found):

@@ -39,9 +39,9 @@ def assert_found(project, name, words):
 def edit_sample(monkeypatch, edit):
     add = TokensWriter.add
 
-    def faulty(self, input_ids, labels, generated_mask, grids, image_keys, record, rejected):
+    def faulty(self, input_ids, labels, generated_mask, grids, feature_keys, record, rejected):
         parts = {"ids": input_ids.copy(), "labels": labels.copy(), "mask": generated_mask.copy()}
-        parts |= {"grids": grids, "keys": image_keys, "record": record, "rejected": rejected}
+        parts |= {"grids": grids, "keys": feature_keys, "record": record, "rejected": rejected}
         add(self, *(parts | edit(**parts)).values())
 
     monkeypatch.setattr(TokensWriter, "add", faulty)
@@ -216,14 +216,14 @@ def rewrite_provenance(project, **changes):
 
 def rewrite_receipt(project, stage, edit):
     """Under its new key, and named by the provenance."""
-    chains = current_records(project)[1].shard_receipts
-    receipt = Store(project.store).receipt(stage, chains[MAZE][stage]).model_dump()
+    partitions = current_records(project)[1].shard_receipts
+    receipt = Store(project.store).receipt(stage, partitions[MAZE][stage]).model_dump()
     edit(receipt)
     forged = Receipt(**receipt)
-    name = receipt_name(stage, forged.work.key)
+    name = receipt_name(stage, forged.spec.key)
     (project.store / name).write_bytes(seal(forged))
     rewrite_provenance(
-        project, shard_receipts=chains | {MAZE: chains[MAZE] | {stage: forged.work.key}}
+        project, shard_receipts=partitions | {MAZE: partitions[MAZE] | {stage: forged.spec.key}}
     )
     return name
 

@@ -143,7 +143,9 @@ def test_unreleased_work_keeps_the_earlier_receipts_that_lead_to_it(built):
         list(build.run_stage("encoded_cache", [MAZE]))
         assert build.computed["encoded_cache"] == 0
         assert "again" not in {
-            r.maker.run_id for s, r in build.chain(MAZE).receipts.items() if s != "encoded_cache"
+            r.run_info.run_id
+            for s, r in build.partition(MAZE).receipts.items()
+            if s != "encoded_cache"
         }
 
 

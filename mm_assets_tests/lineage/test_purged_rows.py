@@ -15,7 +15,7 @@ from mm_assets.lineage.audit import audit
 from mm_assets.lineage.takedown.exclude import exclude
 from mm_assets.lineage.takedown.purge import purge
 from mm_assets.lineage.takedown.sightings import find_picture
-from mm_assets.sources.pictures import looks
+from mm_assets.sources.pictures import sketches
 from mm_assets_tests.kit.chats import Chats, said
 from mm_assets_tests.kit.corpus import png
 from mm_assets_tests.kit.pages import Page
@@ -59,7 +59,9 @@ def assert_gone(chats):
         (),
         [],
     )
-    sketch = looks.looks_of(looks.thumbnail_of(Image.open(io.BytesIO(PICTURE)).convert("RGB")))
+    sketch = sketches.sketch_of(
+        sketches.thumbnail_of(Image.open(io.BytesIO(PICTURE)).convert("RGB"))
+    )
     assert holders(chats.store, [ENDING, TEXT.encode(), sketch.encode()]) == []
 
 

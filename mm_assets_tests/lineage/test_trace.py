@@ -44,7 +44,7 @@ def test_a_sample_is_followed_from_its_file_to_its_split(taught_once):
 
 
 def test_each_stage_names_the_run_that_did_it(built):
-    first = current_records(built)[1].maker.run_id
+    first = current_records(built)[1].run_info.run_id
     second = built.build(system_prompt="Draw.")["run_id"]
     runs = {run.stage: run.run_id for run in trace(str(built.store), IN_MAZE).runs}
     stages = ("validated_rows", "tokenized_rows", "encoded_cache", "cache_release")

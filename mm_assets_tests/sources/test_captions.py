@@ -17,9 +17,7 @@ def write(folder, files):
 
 
 def captions(found):
-    return [
-        (row.conversation.images[0].width, *row.conversation.messages[1].parts) for row in found
-    ]
+    return [(row.conversation.media[0].width, *row.conversation.messages[1].parts) for row in found]
 
 
 @pytest.mark.parametrize("scheme", ["", "memory:/"])

@@ -33,7 +33,7 @@ def replies(found):
 def test_each_row_has_one_picture_and_teaches_its_colour(reported, case, form, rows):
     found, source = results(reported / case), open_source(reported / case)
     assert sorted(replies(found)) == sorted(map(form.format, COLOURS[:rows]))
-    assert [len(row.conversation.images) for row in found] == [1] * rows
+    assert [len(row.conversation.media) for row in found] == [1] * rows
     assert source.shards()
     assert source.skipped == {}
 
@@ -54,7 +54,7 @@ def test_a_reject_names_its_cause(reported, case, details):
 def test_the_frames_of_a_tar_brighten(reported):
     source = open_source(reported / "tar-picture-order")
     (row,) = source.rows(*partitions(source), None, [1])
-    frames = (Image.open(io.BytesIO(row.picture_bytes(one))) for one in row.conversation().images)
+    frames = (Image.open(io.BytesIO(row.picture_bytes(one))) for one in row.conversation().media)
     assert [frame.convert("L").getpixel((0, 0)) for frame in frames] == list(range(0, 201, 20))
 
 

@@ -62,20 +62,20 @@ def test_role_and_order_follow_the_text_not_the_columns(tmp_path):
     same = png(size=(30, 20))
     trace = DRAWN + reference("problem_image_2")
     (row,) = judged(tmp_path, make_row(problem=[same, same], question=SHOWN, trace=trace))
-    pairs = zip(row.conversation.images, row.conversation.image_roles, strict=True)
+    pairs = zip(row.conversation.media, row.conversation.image_roles, strict=True)
     assert [(image.key, role, image.width, image.height) for image, role in pairs] == [
         ("problem_image_1", "observation", 30, 20),
         ("reasoning_image_1", "generated_state", 64, 64),
         ("problem_image_2", "generated_state", 30, 20),
     ]
-    assert all(image.pixels_sha256 for image in row.conversation.images)
+    assert all(image.pixels_sha256 for image in row.conversation.media)
     assert row.conversation.misplaced_images == ("problem_image_2",)
 
 
 def test_one_picture_in_two_formats_has_one_pixel_digest(tmp_path):
     again = saved(Image.open(io.BytesIO(png(1))), "BMP")
     (row,) = judged(tmp_path, make_row(problem=[png(1), again, png(2)]))
-    first, second, third, _ = row.conversation.images
+    first, second, third, _ = row.conversation.media
     assert first.sha256 != second.sha256
     assert first.pixels_sha256 == second.pixels_sha256 != third.pixels_sha256
 

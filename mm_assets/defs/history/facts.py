@@ -9,7 +9,7 @@ from typing import Any
 from mm_assets.defs.graph import CONTRACTS
 from mm_assets.defs.history import metadata
 from mm_assets.errors import SettingsError
-from mm_assets.pipeline.inputs import Chain, Inputs
+from mm_assets.pipeline.inputs import Inputs, PartitionState
 from mm_assets.pipeline.planning.plan import Plan
 from mm_assets.pipeline.steps.order import STAGES
 from mm_assets.store.contract import Contract
@@ -36,7 +36,7 @@ def shard_fact(store: Store, shard: str, receipts: Mapping[str, Receipt], stage:
     receipt = receipts[stage]
     reads = {name: earlier.data_version for name, earlier in receipts.items()}
     if kind := STAGES[stage].contract:
-        reads[f"{kind}_contract"] = receipt.work.inputs[kind][:_DIGITS]
+        reads[f"{kind}_contract"] = receipt.spec.inputs[kind][:_DIGITS]
     return Fact(stage, shard, receipt.data_version, reads, partial(metadata.shard, store, receipt))
 
 
@@ -89,12 +89,12 @@ def release_fact(store: Store, provenance: Provenance) -> Fact:
     return Fact("cache_release", None, provenance.release, reads, shown)
 
 
-def chain_facts(inputs: Inputs, chains: Iterable[Chain]) -> list[Fact]:
-    """Every receipt of these chains, and the contracts that they were made under."""
+def partition_facts(inputs: Inputs, partitions: Iterable[PartitionState]) -> list[Fact]:
+    """Every receipt of these partitions, and the contracts that they were made under."""
     facts = [
-        shard_fact(inputs.store, chain.key, chain.receipts, stage)
-        for chain in chains
-        for stage in chain.receipts
+        shard_fact(inputs.store, partition.key, partition.receipts, stage)
+        for partition in partitions
+        for stage in partition.receipts
     ]
     kinds = {STAGES[fact.asset].contract for fact in facts}
     return [*facts, *(contract_fact(inputs.contract(k)) for k in CONTRACTS.values() if k in kinds)]
@@ -102,7 +102,7 @@ def chain_facts(inputs: Inputs, chains: Iterable[Chain]) -> list[Fact]:
 
 def plan_facts(inputs: Inputs, plan: Plan) -> list[Fact]:
     closing = _closing_facts(inputs.store, plan.release) if plan.release else []
-    return [*chain_facts(inputs, plan.chains), *closing]
+    return [*partition_facts(inputs, plan.partitions), *closing]
 
 
 def recorded_facts(store: Store, provenance: Provenance) -> Iterator[Fact]:

@@ -31,7 +31,7 @@ _TABLES = {"validated_rows": tables.ROWS, "tokenized_rows": tables.SAMPLES}
 
 
 def shard(store: Store, receipt: Receipt) -> dict[str, Any]:
-    stage, shown = receipt.work.stage, dict(receipt.summary)
+    stage, shown = receipt.spec.stage, dict(receipt.summary)
     if stage == "source_shards":
         shown |= {_SCHEMA: _schema(shown.pop("columns")), _SHARD_ROWS: shown["rows"]}
     elif stage == "graph_overlay":
@@ -46,7 +46,7 @@ def shard(store: Store, receipt: Receipt) -> dict[str, Any]:
             _SHARD_ROWS: shown["accepted"],
             "reject_rate": round(reject_rate(shown["accepted"], shown["rejected"]), 4),
             "rejects_by_reason": _reasons(reasons),
-            "rows_per_second": _rate(rows, receipt.maker.seconds),
+            "rows_per_second": _rate(rows, receipt.run_info.seconds),
             **_preview(store, receipt),
             **_rejects(store, receipt),
             _SCHEMA: _arrow_schema(_TABLES[stage]),
@@ -56,7 +56,7 @@ def shard(store: Store, receipt: Receipt) -> dict[str, Any]:
         outputs = {name: f"{kind} {shape}" for name, (kind, *shape) in shown.pop("schema").items()}
         shown |= {
             f"{unit}_per_second": _rate(shown["computed"], shown["model_seconds"]),
-            "device": receipt.maker.device,
+            "device": receipt.run_info.device,
             _SCHEMA: _schema(outputs),
         }
     return _values(shown | _origin(receipt))
@@ -84,7 +84,7 @@ def release(store: Store, provenance: Provenance) -> dict[str, Any]:
             ),
             "shards": len({parse_partition_key(key)[0] for key in provenance.shard_receipts}),
             **_totals(provenance.summary),
-            "made_by_run": provenance.maker.run_id,
+            "made_by_run": provenance.run_info.run_id,
             "settings": provenance.settings,
         }
     )
@@ -133,7 +133,7 @@ def _as_text(sentence: str) -> str:
 
 
 def _preview(store: Store, receipt: Receipt) -> dict[str, Any]:
-    name = preview_folder(receipt.work.key)
+    name = preview_folder(receipt.spec.key)
     if not (store.files.local_folder / name / "index.html").exists():
         return {}
     numbers = sorted(int(path.stem) for path in (store.files.local_folder / name).glob("*.jpg"))
@@ -186,10 +186,10 @@ def _totals(summary: Mapping[str, Any]) -> dict[str, Any]:
 
 def _origin(receipt: Receipt) -> dict[str, Any]:
     return {
-        "seconds": receipt.maker.seconds,
+        "seconds": receipt.run_info.seconds,
         "bytes": sum(file.size for file in receipt.outputs.values()) or None,
-        "receipt": receipt.work.key,
-        "made_by_run": receipt.maker.run_id,
+        "receipt": receipt.spec.key,
+        "made_by_run": receipt.run_info.run_id,
     }
 
 

@@ -50,7 +50,7 @@ def sync_history(
     if current is None or store.files.lock_holder():
         return cursor
     provenance, hold, audit = current[1], read_hold(store), last_verdict(store)
-    published_at = provenance.maker.finished_at
+    published_at = provenance.run_info.finished_at
     since = max(published_at, hold.when) if hold else published_at
     reached = f"{provenance.release} {since.isoformat()}"
     if not (cursor or "").startswith(reached):

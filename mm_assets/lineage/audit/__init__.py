@@ -109,7 +109,7 @@ def audit(
         faults.add(release_name(release_id), f"lists {listed}, so it does not open")
     report = AuditReport(release_id, faults.sorted(), evidence.files_checked, excluded=excluded)
     if proof := evidence.proof:
-        proven = {**proof.summary, "transformers": proof.work.inputs.get("transformers")}
+        proven = {**proof.summary, "transformers": proof.spec.inputs.get("transformers")}
         report = replace(report, proof=proven)
     provenance = evidence.provenance
     _leave(opened, report)

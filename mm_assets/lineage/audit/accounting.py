@@ -216,7 +216,7 @@ def _check_listing(
     derived = {
         **{n: pa.repeat(v, len(places)) for n, v in (constant | {"cache_shard": number}).items()},
         "cache_index": places,
-        "images": pc.list_value_length(samples["image_keys"]).cast(pa.int64()),
+        "images": pc.list_value_length(samples["feature_keys"]).cast(pa.int64()),
         "split_score": list(map(identity.split_score, samples["group_id"].to_pylist())),
     }
     wrong = _differ(rows, samples) | _differ(rows, pa.table(derived))

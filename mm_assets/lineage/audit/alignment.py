@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from mm_assets.conversation import IGNORED, Conversation, Picture
+from mm_assets.conversation import IGNORED, Conversation, Media
 from mm_assets.io.digests import digest_json
 from mm_assets.lineage.audit.evidence import Evidence
 from mm_assets.lineage.audit.faults import Faults
@@ -83,7 +83,7 @@ def _spare_entries(
     left_out: Callable[[], np.ndarray],
 ) -> set[bytes]:
     """Those that only samples which are left out have."""
-    column = "image_keys" if features.table == "images" else features.key_column
+    column = "feature_keys" if features.table == "images" else features.key_column
     samples = read_table(evidence.store, partition.files["samples"], ["sample_id", column])
     return only_of(samples[column], places_in(as_digests(samples["sample_id"]), left_out()) >= 0)
 
@@ -155,14 +155,14 @@ class _SampleChecker:
         if not len(ids) == len(labels) == len(generated) == sample["sequence_length"] > 0:
             yield "has ids, labels or masks of another length than the sample's"
             return
-        pictures = [Picture("", sha256=one["sha256"]) for one in record["preprocessing"]["images"]]
+        pictures = [Media("", sha256=one["sha256"]) for one in record["preprocessing"]["images"]]
         if any(record[name] != sample[name] for name in _SHARED if name in sample):
             yield "holds another sample's record"
         if Conversation.from_json(record, pictures).content_id != record["content_id"]:
             yield "has messages that do not give the sample's content id"
         if ids.min() < 0 or ids.max() >= self.identity["vocab_size"]:
             yield "has ids outside the vocabulary"
-        if content_key(tokens.replies(index), sample["image_keys"]) != sample["content_key"]:
+        if content_key(tokens.replies(index), sample["feature_keys"]) != sample["content_key"]:
             yield "has tokens that do not give the sample's content key"
 
         special, roles = self.identity["special_tokens"], record["image_roles"]
@@ -209,7 +209,7 @@ class _SampleChecker:
         sample: Mapping[str, Any],
         preprocessing: Mapping[str, Any],
     ) -> bool:
-        described, keys = preprocessing["images"], sample["image_keys"]
+        described, keys = preprocessing["images"], sample["feature_keys"]
         if len({len(entries), len(grids), len(described), len(keys)}) > 1:
             return False
         for entry, grid, count, image, key in zip(

@@ -17,7 +17,7 @@ from mm_assets.lineage.audit import tolerance
 from mm_assets.lineage.audit.evidence import Evidence
 from mm_assets.lineage.audit.faults import Faults
 from mm_assets.pipeline.executors.worker import Worker
-from mm_assets.pipeline.inputs import Chain, Inputs
+from mm_assets.pipeline.inputs import Inputs, PartitionState
 from mm_assets.pipeline.samples import Sample, SampleMaker
 from mm_assets.pipeline.steps.order import MODEL_STAGES, STAGES
 from mm_assets.pipeline.steps.stage import ModelStage
@@ -61,10 +61,12 @@ def remake(
     assert release
     assert provenance
     chosen = _choose(evidence, release, samples, seed)
-    chains = [_chain(evidence, provenance, shard) for shard in chosen]
-    inputs = _find_inputs(evidence, provenance, today, chains)
+    partitions = [_partition(evidence, provenance, shard) for shard in chosen]
+    inputs = _find_inputs(evidence, provenance, today, partitions)
     maker = SampleMaker(inputs)
-    made = [_remake_tokens(inputs, maker, c, chosen[c.key], release.format, faults) for c in chains]
+    made = [
+        _remake_tokens(inputs, maker, c, chosen[c.key], release.format, faults) for c in partitions
+    ]
     if outdated := sum(one.outdated for one in made):
         note(
             f"Of the samples that an earlier version made, {outdated:,} come out otherwise in "
@@ -76,7 +78,7 @@ def remake(
         for stage in MODEL_STAGES:
             if stage.contract in provenance.contracts:
                 comparison = _Comparison(stage, inputs, faults)
-                for one, its in zip(chains, made, strict=True):
+                for one, its in zip(partitions, made, strict=True):
                     alike = its.same if stage.contract in SCORERS else its.same_pictures
                     comparison.compare(worker, one, alike)
                 comparison.finish()
@@ -97,20 +99,20 @@ def _choose(evidence: Evidence, release: Release, samples: int, seed: int) -> Ch
     return dict(sorted(chosen.items()))
 
 
-def _chain(evidence: Evidence, provenance: Provenance, shard: str) -> Chain:
+def _partition(evidence: Evidence, provenance: Provenance, shard: str) -> PartitionState:
     keys = provenance.shard_receipts[shard]
     receipts = {stage: evidence.receipts[stage, key] for stage, key in keys.items()}
-    return Chain.recorded(shard, receipts)
+    return PartitionState.recorded(shard, receipts)
 
 
 def _find_inputs(
-    evidence: Evidence, provenance: Provenance, today: Settings, chains: list[Chain]
+    evidence: Evidence, provenance: Provenance, today: Settings, partitions: list[PartitionState]
 ) -> Inputs:
     """Tries today's locations, then the recorded ones, which pin a Hub name to its commit."""
     recorded = provenance.as_settings(evidence.store.location)
 
     def require_source(inputs: Inputs) -> None:
-        for one in chains:
+        for one in partitions:
             # Another version's layouts may name other picture files. Each one's digest is compared.
             overlay, compared = one.overlay, 2 if _is_outdated(one, "validated_rows") else None
             if inputs.source.inspect(one.key).digests[:compared] != one.facts.digests[
@@ -149,7 +151,7 @@ def _find_inputs(
 def _remake_tokens(
     inputs: Inputs,
     maker: SampleMaker,
-    one: Chain,
+    one: PartitionState,
     indexes: Mapping[int, int],
     written_in: int,
     faults: Faults,
@@ -157,7 +159,7 @@ def _remake_tokens(
     store, rows_file, tokens_file = inputs.store, one.file("rows"), one.file("tokens")
     stored = {row["row"]: row for row in stream_rows(store, rows_file) if row["row"] in indexes}
     tokens = Tokens(store.files.fetch(tokens_file), inputs.contract("tokenizer").identity)
-    image_keys = read_table(store, one.file("samples"), ["image_keys"])[0]
+    feature_keys = read_table(store, one.file("samples"), ["feature_keys"])[0]
     remade, other_rows, other_tokens = _Remade(), [], []
     listed = not _is_outdated(one, "validated_rows")
     rows = inputs.source.rows(one.facts, one.overlay, indexes, all_pictures=listed)
@@ -170,7 +172,7 @@ def _remake_tokens(
             remade.same.append(sample)
         else:
             other_tokens.append(row.sample_id)
-        if sample and list(sample.image_keys) == image_keys[index].as_py():
+        if sample and list(sample.feature_keys) == feature_keys[index].as_py():
             remade.same_pictures.append(sample)
     for stage, name, fault, others in (
         ("validated_rows", rows_file.name, "has rows that the source does not give", other_rows),
@@ -183,8 +185,8 @@ def _remake_tokens(
     return remade
 
 
-def _is_outdated(one: Chain, stage: str) -> bool:
-    return one.receipts[stage].work.version < STAGES[stage].version
+def _is_outdated(one: PartitionState, stage: str) -> bool:
+    return one.receipts[stage].spec.version < STAGES[stage].version
 
 
 def _sample(maker: SampleMaker, row: ValidRow, written_in: int) -> Sample | None:
@@ -209,8 +211,8 @@ def _is_stored(maker: SampleMaker, sample: Sample, tokens: Tokens, index: int) -
 def _agree(made: Mapping[str, Any], stored: Mapping[str, Any]) -> bool:
     """In all that both have, since formats differ in what they keep."""
     # A hash's bits are roundings, and format 1 has no digest of a generated picture's pixels.
-    unequal = {"images", "looks", *([] if stored.get("pixels_sha256") else ["pixels_sha256"])}
-    ours, theirs = made.get("images", []), stored.get("images", [])
+    unequal = {"media", "sketch", *([] if stored.get("pixels_sha256") else ["pixels_sha256"])}
+    ours, theirs = made.get("media", []), stored.get("media", [])
     return (
         all(made[name] == stored[name] for name in made.keys() & stored.keys() - unequal)
         and len(ours) == len(theirs)
@@ -234,12 +236,12 @@ class _Comparison:
         self._wrong_bits: Counter[str] = Counter()
         """Both by file, over the images that are within the tolerance on their own."""
 
-    def compare(self, worker: Worker, one: Chain, samples: list[Sample]) -> None:
+    def compare(self, worker: Worker, one: PartitionState, samples: list[Sample]) -> None:
         model = self._stage.contract
         owners = {
             bytes.fromhex(key): sample.row.sample_id
             for sample in samples
-            for key in ([sample.content_key] if model in SCORERS else sample.image_keys)
+            for key in ([sample.content_key] if model in SCORERS else sample.feature_keys)
         }
         if not owners:
             return
@@ -276,7 +278,7 @@ class _Comparison:
                 f"the encoder's; {limit:.1%} is allowed",
             )
 
-    def _open(self, one: Chain, output: str, contract: str) -> Pack:
+    def _open(self, one: PartitionState, output: str, contract: str) -> Pack:
         pack = open_pack(self._store, one.file(output).name, contract)
         if pack is None:
             raise MMAssetsError(f"{one.file(output).name} went during the audit. Audit again.")

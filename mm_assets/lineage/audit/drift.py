@@ -68,7 +68,7 @@ def source_drift(evidence: Evidence, provenance: Provenance, settings: Settings)
         key = made[shard].get("graph_overlay", "")
         if (receipt := evidence.receipts.get(("graph_overlay", key))) is None:
             return Drift("unknown", (f"{shard} has no receipt to be compared with.",))
-        read = receipt.work.inputs
+        read = receipt.spec.inputs
         try:
             facts = source.inspect(shard)
             file = provenance.shard_digests.get(facts.path)

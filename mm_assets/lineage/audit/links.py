@@ -30,7 +30,7 @@ _SETTINGS_IN_CONTRACTS = {
 
 def handed_on(earlier: Receipt, takes: Sequence[str]) -> dict[str, str]:
     """The inputs that a stage has from the receipt of the stage before it."""
-    return {name: earlier.outputs[name].sha256 for name in takes} or earlier.work.inputs
+    return {name: earlier.outputs[name].sha256 for name in takes} or earlier.spec.inputs
 
 
 def check_links(evidence: Evidence, faults: Faults) -> None:
@@ -49,7 +49,7 @@ def check_links(evidence: Evidence, faults: Faults) -> None:
             for partition in release.partitions:
                 _check_partition(evidence, release, provenance, partition, faults)
             _check_manifest(evidence, release, provenance, faults)
-            _check_release_work(evidence, provenance, faults)
+            _check_release_spec(evidence, provenance, faults)
 
 
 def _check_contracts(
@@ -106,15 +106,15 @@ def _check_partition(
         provenance_name(evidence.release_id),
         f"does not name one receipt for each stage of {shard}",
     )
-    chain = {s: r for s, key in keys.items() if (r := evidence.receipts.get((s, key)))}
+    receipts = {s: r for s, key in keys.items() if (r := evidence.receipts.get((s, key)))}
     for stage in wanted:
-        if receipt := chain.get(stage.name):
+        if receipt := receipts.get(stage.name):
             with faults.parsing(_name(receipt)):
                 expected: dict[str, str | None] = (
-                    {"path": partition.shard} if "path" in receipt.work.inputs else {}
+                    {"path": partition.shard} if "path" in receipt.spec.inputs else {}
                 )
-                if stage.after in chain:
-                    expected |= handed_on(chain[stage.after], stage.takes)
+                if stage.after in receipts:
+                    expected |= handed_on(receipts[stage.after], stage.takes)
                 if stage.contract and stage.contract in evidence.contracts:
                     expected[stage.contract] = evidence.contracts[stage.contract].fingerprint
                 _check_inputs(receipt, expected, faults)
@@ -123,18 +123,18 @@ def _check_partition(
                     receipt, {i: receipt.summary.get(s) for i, s in repeated.items()}, faults
                 )
             own = provenance.settings_of(partition.dataset)
-            _check_settings(_name(receipt), receipt.work.settings, own, faults)
+            _check_settings(_name(receipt), receipt.spec.settings, own, faults)
             for output, file in receipt.outputs.items():
                 faults.require(
                     partition.files.get(output) == file,
                     _name(receipt),
                     f"made other {output} than the release holds for {shard}",
                 )
-    if len(chain) == len(keys):
-        made = {output for receipt in chain.values() for output in receipt.outputs}
+    if len(receipts) == len(keys):
+        made = {output for receipt in receipts.values() for output in receipt.outputs}
         for output in partition.files.keys() - made:
             faults.add(partition.files[output].name, f"is in no receipt of {shard}")
-    if source := chain.get("source_shards"):
+    if source := receipts.get("source_shards"):
         faults.require(
             (source.summary["config"], source.summary.get("first_row", 0), source.summary["rows"])
             == (partition.config, partition.first_row, partition.rows),
@@ -153,7 +153,7 @@ def _check_manifest(
             for part in release.partitions
         ]
         _check_inputs(receipt, {"shards": digest_json(digests)}, faults)
-        _check_settings(_name(receipt), receipt.work.settings, provenance.settings, faults)
+        _check_settings(_name(receipt), receipt.spec.settings, provenance.settings, faults)
         faults.require(
             receipt.outputs
             == {"manifest": release.manifest, "rejects": release.rejects}
@@ -167,26 +167,26 @@ def _check_manifest(
         )
 
 
-def _check_release_work(evidence: Evidence, provenance: Provenance, faults: Faults) -> None:
-    name, chains = provenance_name(evidence.release_id), provenance.shard_receipts
+def _check_release_spec(evidence: Evidence, provenance: Provenance, faults: Faults) -> None:
+    name, partitions = provenance_name(evidence.release_id), provenance.shard_receipts
     expected = {kind: contract.fingerprint for kind, contract in evidence.contracts.items()}
-    if all(pair in evidence.receipts for keys in chains.values() for pair in keys.items()):
+    if all(pair in evidence.receipts for keys in partitions.values() for pair in keys.items()):
         versions = {
             shard: {s: [key, evidence.receipts[s, key].data_version] for s, key in keys.items()}
-            for shard, keys in chains.items()
+            for shard, keys in partitions.items()
         }
         expected["shards"] = digest_json(versions)
     faults.require(
-        expected.items() <= provenance.work.inputs.items(),
+        expected.items() <= provenance.spec.inputs.items(),
         name,
         "was published from other receipts or contracts than it names",
     )
-    _check_settings(name, provenance.work.settings, provenance.settings, faults)
+    _check_settings(name, provenance.spec.settings, provenance.settings, faults)
 
 
 def _check_inputs(receipt: Receipt, expected: Mapping[str, str | None], faults: Faults) -> None:
     for name, digest in expected.items():
-        if (read := receipt.work.inputs.get(name)) != digest:
+        if (read := receipt.spec.inputs.get(name)) != digest:
             faults.add(
                 _name(receipt), f"breaks the chain: its input {name} is {read}, not {digest}"
             )
@@ -201,4 +201,4 @@ def _check_settings(
 
 
 def _name(receipt: Receipt) -> str:
-    return receipt_name(receipt.work.stage, receipt.work.key)
+    return receipt_name(receipt.spec.stage, receipt.spec.key)

@@ -5,14 +5,14 @@ from contextlib import suppress
 
 from mm_assets.errors import StoreError
 from mm_assets.lineage.audit.faults import Fault
-from mm_assets.store.records import Deed, seal
+from mm_assets.store.records import WhoAndWhen, seal
 from mm_assets.store.store import Store
 
 _NAME = "scratch/audit.json"
 _KEPT = 200
 
 
-class AuditVerdict(Deed):
+class AuditVerdict(WhoAndWhen):
     release: str
     files: int
     count: int
@@ -23,7 +23,7 @@ class AuditVerdict(Deed):
 def verdict_of(release: str, files: int, faults: Sequence[Fault]) -> AuditVerdict:
     first = [(one.name, one.fault) for one in faults[:_KEPT]]
     return AuditVerdict(
-        **dict(Deed.now()), release=release, files=files, count=len(faults), faults=first
+        **dict(WhoAndWhen.now()), release=release, files=files, count=len(faults), faults=first
     )
 
 

@@ -96,7 +96,7 @@ class Compared:
         if likeness in _IN_TOKENS:
             tokens = self.contents.tokens(partition)
             return (_IN_TOKENS[likeness](tokens, index) for index in indexes)
-        table = self.contents.samples(partition, ["image_keys", "content_key"]).take(indexes)
+        table = self.contents.samples(partition, ["feature_keys", "content_key"]).take(indexes)
         keys = {"images": table[0].to_pylist(), "samples": [[one] for one in table[1].to_pylist()]}
         if likeness == "pixels":
             return ("".join(own).encode() for own in keys["images"])

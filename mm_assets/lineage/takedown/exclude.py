@@ -117,7 +117,7 @@ def read_list(file: Path) -> tuple[list[str], list[str]]:
 
 def _pictures(store: Store, named: Sequence[str]) -> Iterator[Content]:
     from mm_assets.sources.pictures.decoding import decode_image
-    from mm_assets.sources.pictures.looks import pixels_digest
+    from mm_assets.sources.pictures.sketches import pixels_digest
 
     current, pixels = releases.readable_current(store), dict[str, str | None]()
     decode = current[1].settings["decode"] if current else "visual"

@@ -29,7 +29,7 @@ from mm_assets.lineage.takedown.remains import (
 from mm_assets.lineage.takedown.rewriting import republish
 from mm_assets.lineage.takedown.scratch import clear_scratch
 from mm_assets.pipeline.choosing.signs import learned, text_of
-from mm_assets.pipeline.recorded import RecordedInputs, recorded_chains
+from mm_assets.pipeline.recorded import RecordedInputs, recorded_partitions
 from mm_assets.store import releases
 from mm_assets.store.contents import Contents
 from mm_assets.store.excluded import fields_ids_of, listed_excluded
@@ -39,7 +39,7 @@ from mm_assets.store.formats.packs import PackKind, open_pack, write_pack
 from mm_assets.store.formats.tables import stream_rows
 from mm_assets.store.pins import read_pins
 from mm_assets.store.purged import pathless_id
-from mm_assets.store.records import FORMAT, Damaged, Deed
+from mm_assets.store.records import FORMAT, Damaged, WhoAndWhen
 from mm_assets.store.store import Store
 from mm_assets.store.withdrawals import Withdrawal, write_withdrawal
 
@@ -116,8 +116,8 @@ def _signs(store: Store, exclusions: Exclusions, remains: Remains) -> Iterator[C
     read = {(one.digest, sign) for one in in_source for sign in one.signs}
     for file in (file for file in rows_files(store) if remains.rows[file.sha256]):
         gone = remains.rows[file.sha256] or {}
-        for row in stream_rows(store, file, ["row", "fields_id", "conversation", "images"]):
-            if row["row"] in gone and row["images"] and "conversation" in row:
+        for row in stream_rows(store, file, ["row", "fields_id", "conversation", "media"]):
+            if row["row"] in gone and row["media"] and "conversation" in row:
                 text = text_of(Conversation.from_json(json.loads(row["conversation"]), ()))
                 # An older release may have the row's text and file name without its picture.
                 signs = [FORMER + former for former in fields_ids_of(row)[1:]]
@@ -131,11 +131,11 @@ def _source_signs(store: Store, exclusions: Exclusions, remains: Remains) -> Ite
     for one in remains.releases:
         with suppress(MMAssetsError):
             inputs = RecordedInputs(contents := Contents(store, one.id))
-            for chain in recorded_chains(contents):
-                key, rows = chain.facts.sha256, remains.of(dict(chain.files()))
+            for partition in recorded_partitions(contents):
+                key, rows = partition.facts.sha256, remains.of(dict(partition.files()))
                 with suppress(MMAssetsError):
                     if rows and (place := (key, *rows)) not in read:
-                        yield from learned(inputs, chain, rows, exclusions)
+                        yield from learned(inputs, partition, rows, exclusions)
                         read.add(place)
 
 
@@ -169,7 +169,7 @@ def _remove(store: Store, remains: Remains, exclusions: Exclusions, current: str
         digests = _digests(one, remains)
         reasons = list(dict.fromkeys(exclusions.active[digest].reason for digest in digests))
         gone = Withdrawal(
-            **dict(Deed.now()),
+            **dict(WhoAndWhen.now()),
             release=one.id,
             exclusions=digests,
             reasons=reasons or ["it was damaged, so that could not be ruled out"],

@@ -150,17 +150,17 @@ def _clean_receipts(
 ) -> Iterator[tuple[str, Receipt]]:
     """A manifest is kept only by its release, since it is quickly made again."""
     clean, order = set(clean_rows), list(STAGES)
-    of_partitions = {name: one for name, one in receipts.items() if one.work.stage in STAGES}
+    of_partitions = {name: one for name, one in receipts.items() if one.spec.stage in STAGES}
     for name, receipt in sorted(
-        of_partitions.items(), key=lambda one: order.index(one[1].work.stage)
+        of_partitions.items(), key=lambda one: order.index(one[1].spec.stage)
     ):
-        read = [receipt.work.inputs.get(table) for table in STAGES[receipt.work.stage].takes]
+        read = [receipt.spec.inputs.get(table) for table in STAGES[receipt.spec.stage].takes]
         read += traced_to(receipt.outputs)
         if clean.issuperset(read):
             clean.update(file.sha256 for file in receipt.outputs.values())
             yield name, receipt
     for name, receipt in receipts.items():
-        if receipt.work.stage not in (*STAGES, split_manifest.NAME):
+        if receipt.spec.stage not in (*STAGES, split_manifest.NAME):
             yield name, receipt
 
 
@@ -168,14 +168,14 @@ def _allowed(
     store: Store, receipts: Iterable[Receipt], rows: Mapping[str, Mapping[int, str] | None]
 ) -> np.ndarray:
     def keys_of(receipt: Receipt) -> Iterator[np.ndarray]:
-        excluded = rows.get(receipt.work.inputs.get("rows", ""))
+        excluded = rows.get(receipt.spec.inputs.get("rows", ""))
         if "samples" in receipt.outputs and excluded is not None:
             with suppress(Damaged):
-                columns = ["row", "content_key", "image_keys"]
+                columns = ["row", "content_key", "feature_keys"]
                 table = read_table(store, receipt.outputs["samples"], columns)
                 gone = pc.is_in(table["row"], pa.array(excluded, pa.int64()))
                 table = table.filter(pc.invert(gone))
                 yield as_digests(table["content_key"])
-                yield as_digests(pc.list_flatten(table["image_keys"]))
+                yield as_digests(pc.list_flatten(table["feature_keys"]))
 
     return distinct(joined((keys for receipt in receipts for keys in keys_of(receipt)), SHORT))

@@ -13,13 +13,13 @@ import pyarrow.compute as pc
 from mm_assets.errors import MMAssetsError, StoreError
 from mm_assets.lineage.checks import require_sound
 from mm_assets.lineage.takedown.remains import Remains
-from mm_assets.pipeline.authorship import maker
 from mm_assets.pipeline.choosing.selection import with_left_out
 from mm_assets.pipeline.executors.local import LocalPool
 from mm_assets.pipeline.executors.scheduling import count_missing, run_model_stage
-from mm_assets.pipeline.inputs import Chain, Inputs
+from mm_assets.pipeline.inputs import Inputs, PartitionState
 from mm_assets.pipeline.progress import Progress
-from mm_assets.pipeline.recorded import RecordedInputs, recorded_chains
+from mm_assets.pipeline.recorded import RecordedInputs, recorded_partitions
+from mm_assets.pipeline.run_info import run_info
 from mm_assets.pipeline.steps import proof
 from mm_assets.pipeline.steps.cache_release import publish_release
 from mm_assets.pipeline.steps.order import MODEL_STAGES
@@ -29,7 +29,7 @@ from mm_assets.store.contents import Contents
 from mm_assets.store.excluded import REJECT_SIGNS, purged_row
 from mm_assets.store.formats.tables import TABLES, TableWriter, read_table, stream_rows
 from mm_assets.store.formats.tokens import Tokens, TokensWriter
-from mm_assets.store.receipts import Receipt, Work
+from mm_assets.store.receipts import Receipt, TaskSpec
 from mm_assets.store.records import FileRef
 
 Gone = Mapping[int, str]
@@ -40,36 +40,38 @@ _EVERY_ROW = ("rows", "row_rejects")
 def republish(contents: Contents, remains: Remains, run_id: str) -> str:
     """Returns the new release, which is current."""
     inputs, progress = RecordedInputs(contents), Progress()
-    before = recorded_chains(contents)
-    chains = [
-        _Rewriter(inputs, chain, gone, run_id).chain() if gone else chain
-        for chain, gone in ((chain, remains.of(dict(chain.files()))) for chain in before)
+    before = recorded_partitions(contents)
+    partitions = [
+        _Rewriter(inputs, partition, gone, run_id).partition() if gone else partition
+        for partition, gone in (
+            (partition, remains.of(dict(partition.files()))) for partition in before
+        )
     ]
-    chains = with_left_out(inputs, chains)
+    partitions = with_left_out(inputs, partitions)
     for stage in (stage for stage in MODEL_STAGES if stage.name in before[0].receipts):
-        chains = _with_packs(inputs, stage, chains, before, run_id, progress)
+        partitions = _with_packs(inputs, stage, partitions, before, run_id, progress)
     proven = inputs.store.receipt(proof.NAME, contents.provenance.store_receipts[proof.NAME])
-    manifest = build_manifest(inputs, chains, run_id)
-    return publish_release(inputs, chains, manifest, run_id, require_sound, proven).release
+    manifest = build_manifest(inputs, partitions, run_id)
+    return publish_release(inputs, partitions, manifest, run_id, require_sound, proven).release
 
 
 def _with_packs(
     inputs: Inputs,
     stage: ModelStage,
-    chains: list[Chain],
-    before: list[Chain],
+    partitions: list[PartitionState],
+    before: list[PartitionState],
     run_id: str,
     progress: Progress,
-) -> list[Chain]:
+) -> list[PartitionState]:
     receipts, jobs = {}, []
-    for chain, old in zip(chains, before, strict=True):
-        table = {name: chain.file(name).sha256 for name in stage.takes}
-        work = old.receipts[stage.name].work.reading(**table, unneeded=None)
-        work = stage.vary(inputs, chain, work)
-        if receipt := inputs.store.done(work):
-            receipts[chain.key] = receipt
+    for partition, old in zip(partitions, before, strict=True):
+        table = {name: partition.file(name).sha256 for name in stage.takes}
+        spec = old.receipts[stage.name].spec.reading(**table, unneeded=None)
+        spec = stage.vary(inputs, partition, spec)
+        if receipt := inputs.store.done(spec):
+            receipts[partition.key] = receipt
         else:
-            jobs.append((chain, work))
+            jobs.append((partition, spec))
     if jobs and any(count_missing(inputs, stage, jobs).values()):
         raise StoreError(
             "The current release lacks features that its successor needs, as after an undone "
@@ -80,17 +82,17 @@ def _with_packs(
             if isinstance(outcome.result, MMAssetsError):
                 raise outcome.result
             receipts[outcome.shard] = outcome.result
-    return [chain.extended(receipts[chain.key]) for chain in chains]
+    return [partition.extended(receipts[partition.key]) for partition in partitions]
 
 
 class _Rewriter:
     """Writes what each stage before the models would, were it run again."""
 
-    def __init__(self, inputs: Inputs, chain: Chain, gone: Gone, run_id: str) -> None:
+    def __init__(self, inputs: Inputs, partition: PartitionState, gone: Gone, run_id: str) -> None:
         self._inputs, self._store, self._run_id = inputs, inputs.store, run_id
-        self._old, self._gone = chain, gone
+        self._old, self._gone = partition, gone
 
-    def chain(self) -> Chain:
+    def partition(self) -> PartitionState:
         purged = next(self._inputs.exclusions.purges())
         receipts = dict(self._old.receipts)
         receipts["validated_rows"] = self._commit("validated_rows", self._validated, purged=purged)
@@ -104,17 +106,19 @@ class _Rewriter:
         self, stage: str, make: Callable[[str], tuple[dict, dict]], **inputs: str | None
     ) -> Receipt:
         old, started = self._old.receipts[stage], time.monotonic()
-        work: Work = old.work.reading(**inputs)
-        if receipt := self._store.done(work):
+        spec: TaskSpec = old.spec.reading(**inputs)
+        if receipt := self._store.done(spec):
             return receipt
         outputs, summary = make(stage)
         if warnings := old.summary.get("warnings"):
             # One with a subject quotes its first row.
             kept = (n for n, w in warnings.items() if ":" not in n or w["first"] not in self._gone)
             summary["warnings"] = {name: warnings[name] for name in kept}
-        made = maker(self._run_id, time.monotonic() - started)
+        made = run_info(self._run_id, time.monotonic() - started)
         outputs, summary = old.outputs | outputs, old.summary | summary
-        return self._store.commit(Receipt(work=work, outputs=outputs, summary=summary, maker=made))
+        return self._store.commit(
+            Receipt(spec=spec, outputs=outputs, summary=summary, run_info=made)
+        )
 
     def _write(self, stage: str, table: str, rows: Any) -> FileRef:
         with TableWriter(
@@ -155,7 +159,7 @@ class _Rewriter:
         store, old = self._store, self._old
         outputs = {name: self._filtered(stage, name) for name in ("samples", "token_rejects")}
         samples, rejects = (read_table(store, file) for file in outputs.values())
-        uses = pc.list_flatten(samples["image_keys"])
+        uses = pc.list_flatten(samples["feature_keys"])
         images = read_table(store, old.file("images"))
         images = images.filter(pc.is_in(images["key"], uses))
         outputs["images"] = self._write(stage, "images", images.to_pylist())
@@ -173,7 +177,7 @@ class _Rewriter:
         if not store.files.holds(file):
             store.checked(file)
         tokens = Tokens(store.files.fetch(file), self._inputs.contract("tokenizer").identity)
-        samples = stream_rows(store, self._old.file("samples"), ["row", "image_keys"])
+        samples = stream_rows(store, self._old.file("samples"), ["row", "feature_keys"])
         with store.temporary() as path, TokensWriter(path) as writer:
             for index, sample in enumerate(samples):
                 if sample["row"] not in self._gone:
@@ -183,7 +187,7 @@ class _Rewriter:
                         tokens.labels[span],
                         tokens.generated_mask[span],
                         tokens.image_grid_thw[images].tolist(),
-                        sample["image_keys"],
+                        sample["feature_keys"],
                         tokens.record(index),
                         tokens.rejected(index),
                     )

@@ -14,12 +14,12 @@ import pyarrow.compute as pc
 from mm_assets.errors import MMAssetsError, RowRejected, SettingsError
 from mm_assets.io.digests import digest_bytes
 from mm_assets.lineage.catalog import newest_first
-from mm_assets.pipeline.inputs import Chain
+from mm_assets.pipeline.inputs import PartitionState
 from mm_assets.pipeline.matching.pictures import PictureIndex
-from mm_assets.pipeline.matching.stored import looks_in, pictures_in, thumbnails_in
-from mm_assets.pipeline.recorded import RecordedInputs, recorded_chains
+from mm_assets.pipeline.matching.stored import pictures_in, sketches_in, thumbnails_in
+from mm_assets.pipeline.recorded import RecordedInputs, recorded_partitions
 from mm_assets.sources.identity import sample_id
-from mm_assets.sources.pictures import looks
+from mm_assets.sources.pictures import sketches
 from mm_assets.sources.pictures.decoding import decode_image
 from mm_assets.store.contents import Contents
 from mm_assets.store.excluded import remembered_rows
@@ -80,7 +80,9 @@ def find_picture(location: str, named: str) -> Sightings:
     withdrawn = [
         w.release for w in read_withdrawals(store) if exclusion and exclusion.digest in w.exclusions
     ]
-    found = search.sightings(lambda chain: [*search.uses(chain), *_purged(store, chain, exclusion)])
+    found = search.sightings(
+        lambda partition: [*search.uses(partition), *_purged(store, partition, exclusion)]
+    )
     return Sightings(digest, exclusion, found, withdrawn, list(search.unsearched))
 
 
@@ -90,9 +92,9 @@ def near_copies(
     """Those in rows that are not excluded, and the shards that could not be searched."""
     search = _Search(store, named)
 
-    def left(chain: Chain) -> list[_Seen]:
-        near = [one for one in search.uses(chain) if one[2] == "near-copy"]
-        gone = remembered_rows(store, chain.file("rows"), exclusions) if near else {}
+    def left(partition: PartitionState) -> list[_Seen]:
+        near = [one for one in search.uses(partition) if one[2] == "near-copy"]
+        gone = remembered_rows(store, partition.file("rows"), exclusions) if near else {}
         return [one for one in near if one[0] not in gone]
 
     return search.sightings(left), list(search.unsearched)
@@ -107,13 +109,13 @@ class _Search:
             with suppress(Damaged):
                 contents = Contents(store, one.id)
                 self._releases.append(
-                    (contents, RecordedInputs(contents), recorded_chains(contents))
+                    (contents, RecordedInputs(contents), recorded_partitions(contents))
                 )
         # The newest release that has a table is the likeliest to have its source in place.
         self._homes = {
-            chain.file("rows").sha256: (inputs, chain)
-            for _, inputs, chains in self._releases[::-1]
-            for chain in chains
+            partition.file("rows").sha256: (inputs, partition)
+            for _, inputs, partitions in self._releases[::-1]
+            for partition in partitions
         }
         self.pixels: dict[str, str | None] = {}
         """By the digest of the file."""
@@ -123,24 +125,24 @@ class _Search:
             digest, data = read_picture(name)
             self.pixels[digest] = self.pixels.get(digest) if data is None else self._add(name, data)
         self._add_from_source()
-        sketches = {pixels: looks.looks_of(small) for pixels, small in self._small.items()}
-        self._index = PictureIndex(sketches, lambda _: self._small)
+        known = {pixels: sketches.sketch_of(small) for pixels, small in self._small.items()}
+        self._index = PictureIndex(known, lambda _: self._small)
         self._in_rows = cache(self._search_rows)
 
-    def sightings(self, seen: Callable[[Chain], Iterable[_Seen]]) -> list[Sighting]:
+    def sightings(self, seen: Callable[[PartitionState], Iterable[_Seen]]) -> list[Sighting]:
         found: dict[tuple[str, str], Sighting] = {}
-        for contents, _, chains in self._releases:
-            for chain in chains:
-                for row, sha256, match in seen(chain):
-                    id_ = sample_id(chain.shard.config, chain.shard.path, row)
-                    new = Sighting(id_, chain.shard.path, row, sha256, match, {})
+        for contents, _, partitions in self._releases:
+            for partition in partitions:
+                for row, sha256, match in seen(partition):
+                    id_ = sample_id(partition.shard.config, partition.shard.path, row)
+                    new = Sighting(id_, partition.shard.path, row, sha256, match, {})
                     found.setdefault((id_, sha256), new).releases[contents.release.id] = "rejected"
             _fill_in_states(contents, found.values())
         return list(found.values())
 
-    def uses(self, chain: Chain) -> Iterator[_Seen]:
-        yield from self._in_rows(chain.file("rows").sha256)
-        file = dict(chain.files()).get("reject_signs")
+    def uses(self, partition: PartitionState) -> Iterator[_Seen]:
+        yield from self._in_rows(partition.file("rows").sha256)
+        file = dict(partition.files()).get("reject_signs")
         for row in stream_rows(self._store, file) if file else ():
             # A picture's pixels follow its file.
             for digest, following in pairwise([*row["signs"], ""]):
@@ -153,16 +155,16 @@ class _Search:
         return "same pixels" if pixels in self.pixels.values() else None
 
     def _search_rows(self, table: str) -> list[_Seen]:
-        (inputs, chain), near = self._homes[table], [*filter(None, self.pixels.values())]
-        pictures = pictures_in(self._store, chain.file("rows"))
+        (inputs, partition), near = self._homes[table], [*filter(None, self.pixels.values())]
+        pictures = pictures_in(self._store, partition.file("rows"))
         unknown = not self._small.keys() >= set(self.pixels.values())
-        if pictures.num_rows and (unknown or pictures["looks"].null_count):
-            self.unsearched[chain.shard.path] = None
+        if pictures.num_rows and (unknown or pictures["sketch"].null_count):
+            self.unsearched[partition.shard.path] = None
         try:
-            read = partial(thumbnails_in, inputs, chain, pictures)
-            near += self._index.copies(looks_in(pictures), read)
+            read = partial(thumbnails_in, inputs, partition, pictures)
+            near += self._index.copies(sketches_in(pictures), read)
         except MMAssetsError:
-            self.unsearched[chain.shard.path] = None
+            self.unsearched[partition.shard.path] = None
         files = list(self.pixels)
         wanted = pc.field("pixels").isin([*files, *near]) | pc.field("sha256").isin(files)
         return [
@@ -177,26 +179,26 @@ class _Search:
             raise SettingsError(
                 f"{name} is no picture that can be read: {rejected.detail}."
             ) from None
-        self._small[pixels := looks.pixels_digest(image)] = looks.thumbnail_of(image)
+        self._small[pixels := sketches.pixels_digest(image)] = sketches.thumbnail_of(image)
         return pixels
 
     def _add_from_source(self) -> None:
         """The pictures that were named by their digests."""
-        for inputs, chain in self._homes.values():
+        for inputs, partition in self._homes.values():
             if not (
                 lacking := [d for d, pixels in self.pixels.items() if pixels not in self._small]
             ):
                 return
-            own = pictures_in(self._store, chain.file("rows"))
+            own = pictures_in(self._store, partition.file("rows"))
             own = own.filter(pc.field("sha256").isin(lacking))
             found = dict(zip(own["sha256"].to_pylist(), own["pixels"].to_pylist(), strict=True))
             self.pixels |= found
             with suppress(MMAssetsError):
-                self._small |= thumbnails_in(inputs, chain, own, set(found.values()))
+                self._small |= thumbnails_in(inputs, partition, own, set(found.values()))
 
 
-def _purged(store: Store, chain: Chain, exclusion: Exclusion | None) -> list[_Seen]:
-    if not (exclusion and (file := dict(chain.files()).get("purged"))):
+def _purged(store: Store, partition: PartitionState, exclusion: Exclusion | None) -> list[_Seen]:
+    if not (exclusion and (file := dict(partition.files()).get("purged"))):
         return []
     purged = read_table(store, file).filter(pc.field("detail") == exclusion.digest)
     return [(row, exclusion.digest, "purged") for row in purged["row"].to_pylist()]

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from itertools import chain as chained
+from itertools import chain
 
 import numpy as np
 
-from mm_assets.pipeline.inputs import Chain, Inputs
+from mm_assets.pipeline.inputs import Inputs, PartitionState
 from mm_assets.pipeline.splits import UNIT_COLUMNS
 from mm_assets.settings.fields import SPLIT_SETTINGS
 from mm_assets.store.contents import Contents
@@ -21,7 +21,7 @@ _PICTURES = UNIT_COLUMNS["images"][1]
 
 
 def inherited_placements(
-    inputs: Inputs, chains: Sequence[Chain], earlier: Sequence[Provenance]
+    inputs: Inputs, partitions: Sequence[PartitionState], earlier: Sequence[Provenance]
 ) -> np.ndarray:
     """`earlier` are the store's releases, the latest first.
 
@@ -38,9 +38,9 @@ def inherited_placements(
     found = [_of_releases(store, related, folders[0], column)]
     if own != by_groups:
         expected = [file for provenance in related for file in provenance.ledger]
-        found.append(_of_groups(store, chains, open_ledger(store, by_groups, expected)[1]))
-        found += [_of_reworded_rows(store, chains, latest) for latest in related[:1]]
-    return joined(chained(*found), PLACEMENT)
+        found.append(_of_groups(store, partitions, open_ledger(store, by_groups, expected)[1]))
+        found += [_of_reworded_rows(store, partitions, latest) for latest in related[:1]]
+    return joined(chain(*found), PLACEMENT)
 
 
 def _of_releases(
@@ -57,39 +57,41 @@ def _of_releases(
                     yield as_placements(table)
 
 
-def _of_groups(store: Store, chains: Sequence[Chain], ledger: np.ndarray) -> Iterator[np.ndarray]:
+def _of_groups(
+    store: Store, partitions: Sequence[PartitionState], ledger: np.ndarray
+) -> Iterator[np.ndarray]:
     """The ledger of groups also knows rows whose releases `gc` has removed."""
     yield ledger[ledger["named"]]
     drawn = np.sort(ledger[~ledger["named"]], order="unit")
     units = drawn["unit"].copy()
-    for chain in chains if len(drawn) else ():
-        samples = read_table(store, chain.file("samples"), [*UNIT_COLUMNS["group"], _PICTURES])
+    for partition in partitions if len(drawn) else ():
+        samples = read_table(store, partition.file("samples"), [*UNIT_COLUMNS["group"], _PICTURES])
         for column in UNIT_COLUMNS["group"]:
             places = places_in(as_digests(samples[column], WHOLE), units)
             yield _placed(as_digests(samples[_PICTURES], WHOLE), places, drawn["split"])
 
 
 def _of_reworded_rows(
-    store: Store, chains: Sequence[Chain], latest: Provenance
+    store: Store, partitions: Sequence[PartitionState], latest: Provenance
 ) -> Iterator[np.ndarray]:
     """A row of an unchanged file keeps its place, whatever a setting makes of its prompt."""
     with suppress(Damaged):
-        contents, by_key = Contents(store, latest.release), {one.key: one for one in chains}
+        contents, by_key = Contents(store, latest.release), {one.key: one for one in partitions}
         changed = {
-            number: (before, chain)
+            number: (before, partition)
             for number, before in enumerate(contents.release.partitions)
-            if (chain := by_key.get(before.key))
+            if (partition := by_key.get(before.key))
             and not before.source_split
-            and chain.file("samples") != before.files["samples"]
+            and partition.file("samples") != before.files["samples"]
         }
         listed = contents.places() if changed else []
-        for number, (before, chain) in changed.items():
+        for number, (before, partition) in changed.items():
             key = latest.shard_receipts[before.key]["source_shards"]
-            if store.receipt("source_shards", key).summary["sha256"] == chain.facts.sha256:
+            if store.receipt("source_shards", key).summary["sha256"] == partition.facts.sha256:
                 indexes, codes = listed[number]
                 then = read_table(store, before.files["samples"], ["row"])[0].to_numpy()[indexes]
-                now = read_table(store, chain.file("samples"), ["row", _PICTURES])
-                rows = now["row"].to_numpy() - chain.facts.first_row
+                now = read_table(store, partition.file("samples"), ["row", _PICTURES])
+                rows = now["row"].to_numpy() - partition.facts.first_row
                 places = places_in(rows, then - before.first_row)
                 yield _placed(as_digests(now[_PICTURES], WHOLE), places, codes)
 

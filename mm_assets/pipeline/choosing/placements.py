@@ -7,7 +7,7 @@ import numpy as np
 from mm_assets.pipeline import splits
 from mm_assets.pipeline.choosing.inherited import inherited_placements
 from mm_assets.pipeline.choosing.placing import Links, Placing, place
-from mm_assets.pipeline.inputs import Chain, Inputs
+from mm_assets.pipeline.inputs import Inputs, PartitionState
 from mm_assets.pipeline.matching.copies import CopySearch, picture_uses
 from mm_assets.pipeline.recorded import RecordedInputs
 from mm_assets.pipeline.splits import UNIT_COLUMNS
@@ -18,31 +18,33 @@ from mm_assets.store.releases import readable_provenances
 
 
 def place_samples(
-    inputs: Inputs, chains: Sequence[Chain], in_draw: np.ndarray
+    inputs: Inputs, partitions: Sequence[PartitionState], in_draw: np.ndarray
 ) -> tuple[Ledger, Placing]:
     store, settings = inputs.store, inputs.settings
     earlier = readable_provenances(store)
     expected = [file for provenance in earlier for file in provenance.ledger]
     ledger, placements = open_ledger(store, settings.pick(*SPLIT_SETTINGS), expected)
-    inherited = inherited_placements(inputs, chains, earlier)
-    named = [splits.source_split(chain.facts, settings) for chain in chains]
+    inherited = inherited_placements(inputs, partitions, earlier)
+    named = [splits.source_split(partition.facts, settings) for partition in partitions]
     by_names = any(named) or placements["named"].any() or inherited["named"].any()
     columns = [*UNIT_COLUMNS[settings.split_unit], *["prompt_id"] * bool(by_names)]
-    configs = {name: n for n, name in enumerate(sorted({one.shard.config for one in chains}))}
+    configs = {name: n for n, name in enumerate(sorted({one.shard.config for one in partitions}))}
     units = splits.as_units(
         (
-            read_table(store, chain.file("samples"), list(set(columns))).select(columns),
-            configs[chain.shard.config],
-            splits.follows_names(chain.facts, settings),
+            read_table(store, partition.file("samples"), list(set(columns))).select(columns),
+            configs[partition.shard.config],
+            splits.follows_names(partition.facts, settings),
             split,
         )
-        for chain, split in zip(chains, named, strict=True)
+        for partition, split in zip(partitions, named, strict=True)
     )
     links = None
     if settings.split_unit == "images":
         # A purge has no source to compare pictures in, and places no new row.
-        search = _no_copies if isinstance(inputs, RecordedInputs) else CopySearch(inputs, chains)
-        links = Links(*picture_uses(store, chains), search)
+        search = (
+            _no_copies if isinstance(inputs, RecordedInputs) else CopySearch(inputs, partitions)
+        )
+        links = Links(*picture_uses(store, partitions), search)
     return ledger, place(units, placements, inherited, settings, in_draw, links)
 
 

@@ -12,7 +12,7 @@ from mm_assets.io.digests import digest_json
 from mm_assets.pipeline.choosing import where
 from mm_assets.pipeline.choosing.placements import place_samples
 from mm_assets.pipeline.choosing.placing import Placing
-from mm_assets.pipeline.inputs import Chain, Inputs
+from mm_assets.pipeline.inputs import Inputs, PartitionState
 from mm_assets.store.excluded import remembered_rows
 from mm_assets.store.formats.digests import SHORT, as_digests, joined, ranks
 from mm_assets.store.formats.tables import REJECTS, read_table
@@ -37,72 +37,79 @@ class Selection:
         return self.reasons == 0
 
 
-def spans(chains: Sequence[Chain]) -> list[slice]:
+def spans(partitions: Sequence[PartitionState]) -> list[slice]:
     """Where each partition's samples lie among all."""
-    sizes = (chain.receipts["tokenized_rows"].summary["accepted"] for chain in chains)
+    sizes = (partition.receipts["tokenized_rows"].summary["accepted"] for partition in partitions)
     edges = list(accumulate(sizes, initial=0))
     return list(map(slice, edges, edges[1:]))
 
 
-def with_left_out(inputs: Inputs, chains: Sequence[Chain]) -> list[Chain]:
-    """The same chains. Those far enough along now know which of their samples need no features."""
+def with_left_out(inputs: Inputs, partitions: Sequence[PartitionState]) -> list[PartitionState]:
+    """Those that are far enough along learn which of their samples need no features."""
     settings = inputs.settings
     filters = any(settings.of(name).where for name in settings.dataset_names)
     needed = {"tokenized_rows", *(["eval_overlap"] if settings.eval_sets else [])}
-    ready = [chain for chain in chains if needed <= chain.receipts.keys()]
+    ready = [partition for partition in partitions if needed <= partition.receipts.keys()]
     if not (ready and (filters or settings.eval_sets or inputs.exclusions.active)):
-        return list(chains)
+        return list(partitions)
     # A duplicate's features are made anyway, and which copy stays can depend on any partition.
     spare = np.isin(select(inputs, ready).reasons, (_EXCLUDED, _WHERE, _OVERLAP))
     found = {c.key: np.flatnonzero(spare[s]) for c, s in zip(ready, spans(ready), strict=True)}
-    return [replace(c, left_out=tuple(map(int, found.get(c.key, ())))) for c in chains]
+    return [replace(c, left_out=tuple(map(int, found.get(c.key, ())))) for c in partitions]
 
 
-def select(inputs: Inputs, chains: Sequence[Chain]) -> Selection:
+def select(inputs: Inputs, partitions: Sequence[PartitionState]) -> Selection:
     stages = ("validated_rows", "eval_overlap", "tokenized_rows")
-    key = digest_json([[r.work.key for s in stages if (r := c.receipts.get(s))] for c in chains])
+    key = digest_json(
+        [[r.spec.key for s in stages if (r := c.receipts.get(s))] for c in partitions]
+    )
     if key not in inputs.chosen:
         inputs.chosen.clear()
-        inputs.chosen[key] = _select(inputs, chains)
+        inputs.chosen[key] = _select(inputs, partitions)
     return inputs.chosen[key]
 
 
-def _select(inputs: Inputs, chains: Sequence[Chain]) -> Selection:
-    store, parts = inputs.store, list(zip(chains, spans(chains), strict=True))
+def _select(inputs: Inputs, partitions: Sequence[PartitionState]) -> Selection:
+    store, parts = inputs.store, list(zip(partitions, spans(partitions), strict=True))
     reasons = np.zeros(parts[-1][1].stop, np.uint8)
 
-    def mark(reason: int, chain: Chain, span: slice, rows: dict[int, str]) -> None:
+    def mark(reason: int, partition: PartitionState, span: slice, rows: dict[int, str]) -> None:
         if rows:
-            numbers = read_table(store, chain.file("samples"), ["row"])[0].to_numpy()
+            numbers = read_table(store, partition.file("samples"), ["row"])[0].to_numpy()
             reasons[span][np.isin(numbers, list(rows)) & (reasons[span] == 0)] = reason
 
     filtered = defaultdict(list)
-    for chain, span in parts:
-        mark(_EXCLUDED, chain, span, _excluded(inputs, chain))
-        filtered[inputs.settings.of(chain.shard.dataset).where].append((chain, span))
+    for partition, span in parts:
+        mark(_EXCLUDED, partition, span, _excluded(inputs, partition))
+        filtered[inputs.settings.of(partition.shard.dataset).where].append((partition, span))
     for condition, some in filtered.items():
         if condition:
             places = np.r_[tuple(span for _, span in some)]
-            failed = ~where.holds(store, [chain for chain, _ in some], condition)
+            failed = ~where.holds(store, [partition for partition, _ in some], condition)
             reasons[places[failed & (reasons[places] == 0)]] = _WHERE
-    for chain, span in parts:
-        mark(_OVERLAP, chain, span, dict(_overlaps(inputs, chain)))
-    ledger, placed = place_samples(inputs, chains, reasons == 0)
+    for partition, span in parts:
+        mark(_OVERLAP, partition, span, dict(_overlaps(inputs, partition)))
+    ledger, placed = place_samples(inputs, partitions, reasons == 0)
     reasons[(reasons == _OVERLAP) & (placed.splits > 0)] = 0
-    repeats = _repeats(inputs, chains, reasons == 0)
+    repeats = _repeats(inputs, partitions, reasons == 0)
     if inputs.settings.drop_duplicates:
         reasons[repeats] = _DUPLICATE
     return Selection(ledger, placed, reasons, int(repeats.sum()))
 
 
-def _repeats(inputs: Inputs, chains: Sequence[Chain], listed: np.ndarray) -> np.ndarray:
+def _repeats(
+    inputs: Inputs, partitions: Sequence[PartitionState], listed: np.ndarray
+) -> np.ndarray:
     """Whether each sample is listed, and is not the copy of its content that stays."""
-    tables = (read_table(inputs.store, chain.file("samples"), ["content_id"]) for chain in chains)
+    tables = (
+        read_table(inputs.store, partition.file("samples"), ["content_id"])
+        for partition in partitions
+    )
     (contents,), count = ranks(joined((as_digests(table[0]) for table in tables), SHORT))
     seen, repeats = np.zeros(count, np.bool_), listed.copy()
     # The copy that stays is the one that an epoch shows most.
-    weights = (-inputs.credits[chain.shard.dataset].weight for chain in chains)
-    for _, span in sorted(zip(weights, spans(chains), strict=True), key=lambda pair: pair[0]):
+    weights = (-inputs.credits[partition.shard.dataset].weight for partition in partitions)
+    for _, span in sorted(zip(weights, spans(partitions), strict=True), key=lambda pair: pair[0]):
         own = span.start + np.flatnonzero(listed[span])
         distinct, first = np.unique(contents[own], return_index=True)
         repeats[own[first]] = seen[distinct]
@@ -110,22 +117,24 @@ def _repeats(inputs: Inputs, chains: Sequence[Chain], listed: np.ndarray) -> np.
     return repeats
 
 
-def left_out(inputs: Inputs, chains: Sequence[Chain], selection: Selection) -> Iterator[pa.Table]:
+def left_out(
+    inputs: Inputs, partitions: Sequence[PartitionState], selection: Selection
+) -> Iterator[pa.Table]:
     """The samples that are not listed and the rows that have been purged, by shard and row."""
-    parts = zip(chains, spans(chains), strict=True)
-    for chain, span in sorted(parts, key=lambda part: (part[0].shard.path, part[0].number)):
-        if tables := list(_left_out(inputs, chain, selection.reasons[span])):
+    parts = zip(partitions, spans(partitions), strict=True)
+    for partition, span in sorted(parts, key=lambda part: (part[0].shard.path, part[0].number)):
+        if tables := list(_left_out(inputs, partition, selection.reasons[span])):
             yield pa.concat_tables(tables).sort_by("row")
 
 
-def _excluded(inputs: Inputs, chain: Chain) -> dict[int, str]:
+def _excluded(inputs: Inputs, partition: PartitionState) -> dict[int, str]:
     exclusions = inputs.exclusions
-    found = remembered_rows(inputs.store, chain.file("rows"), exclusions)
+    found = remembered_rows(inputs.store, partition.file("rows"), exclusions)
     return {row: str(exclusions.active[digest]) for row, digest in found.items()}
 
 
-def _overlaps(inputs: Inputs, chain: Chain) -> Iterator[tuple[int, str]]:
-    receipt = chain.receipts.get("eval_overlap")
+def _overlaps(inputs: Inputs, partition: PartitionState) -> Iterator[tuple[int, str]]:
+    receipt = partition.receipts.get("eval_overlap")
     if receipt and receipt.summary["overlaps"]:
         for one in read_table(inputs.store, receipt.outputs["overlaps"]).to_pylist():
             place = (
@@ -134,16 +143,19 @@ def _overlaps(inputs: Inputs, chain: Chain) -> Iterator[tuple[int, str]]:
             yield one["row"], f"{one['image'] or 'its question'} is in {place}"
 
 
-def _left_out(inputs: Inputs, chain: Chain, reasons: np.ndarray) -> Iterator[pa.Table]:
-    if file := dict(chain.files()).get("purged"):
+def _left_out(inputs: Inputs, partition: PartitionState, reasons: np.ndarray) -> Iterator[pa.Table]:
+    if file := dict(partition.files()).get("purged"):
         purged = read_table(inputs.store, file).to_pylist()
         rows = [row | {"detail": str(inputs.exclusions.active[row["detail"]])} for row in purged]
         yield pa.Table.from_pylist(rows, REJECTS)
     if len(out := np.flatnonzero(reasons)):
         wanted = ["row", "content_id", "sample_id"]
-        samples = read_table(inputs.store, chain.file("samples"), wanted).take(out)
-        failing = f"fails {inputs.settings.of(chain.shard.dataset).where}"
-        by_row = {_EXCLUDED: _excluded(inputs, chain), _OVERLAP: dict(_overlaps(inputs, chain))}
+        samples = read_table(inputs.store, partition.file("samples"), wanted).take(out)
+        failing = f"fails {inputs.settings.of(partition.shard.dataset).where}"
+        by_row = {
+            _EXCLUDED: _excluded(inputs, partition),
+            _OVERLAP: dict(_overlaps(inputs, partition)),
+        }
 
         def detail(reason: int, row: int, content: str) -> str:
             if reason in by_row:
@@ -153,7 +165,7 @@ def _left_out(inputs: Inputs, chain: Chain, reasons: np.ndarray) -> Iterator[pa.
         facts = (samples[name].to_pylist() for name in wanted[:2])
         columns = [
             samples["sample_id"],
-            pa.repeat(chain.shard.path, len(out)),
+            pa.repeat(partition.shard.path, len(out)),
             samples["row"],
             pa.array(REASONS).take(reasons[out] - 1),
             list(map(detail, reasons[out].tolist(), *facts)),

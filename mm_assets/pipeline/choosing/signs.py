@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from mm_assets.conversation import Conversation, Picture
+from mm_assets.conversation import Conversation, Media
 from mm_assets.errors import MMAssetsError, RowRejected, ShardError
 from mm_assets.io.digests import digest_bytes
-from mm_assets.pipeline.inputs import Chain, Inputs
-from mm_assets.pipeline.recorded import RecordedInputs, recorded_chains
+from mm_assets.pipeline.inputs import Inputs, PartitionState
+from mm_assets.pipeline.recorded import RecordedInputs, recorded_partitions
 from mm_assets.sources.layouts.cells import held_pictures
 from mm_assets.sources.rows import ReadFile, Row
 from mm_assets.sources.validation import PictureCheck, Reject, ValidRow, validate_rows
@@ -59,8 +59,8 @@ class Signs:
 
 
 class SignReader:
-    def __init__(self, inputs: Inputs, chain: Chain) -> None:
-        self._inputs, self._chain = inputs, chain
+    def __init__(self, inputs: Inputs, partition: PartitionState) -> None:
+        self._inputs, self._partition = inputs, partition
         self._check = PictureCheck(inputs.settings)
 
     def validated(self, threads: int | None) -> Iterator[ValidRow | tuple[Reject, Signs]]:
@@ -68,7 +68,7 @@ class SignReader:
         inputs, waiting = self._inputs, deque[Row]()
 
         def noted() -> Iterator[Row]:
-            for row in self._chain.rows(inputs.source):
+            for row in self._partition.rows(inputs.source):
                 waiting.append(row)
                 yield row
 
@@ -76,18 +76,18 @@ class SignReader:
             result, row = pair
             return (result, self.of(row)) if isinstance(result, Reject) else result
 
-        results = validate_rows(noted(), self._chain.facts, inputs.settings, threads)
+        results = validate_rows(noted(), self._partition.facts, inputs.settings, threads)
         pairs, threads = ((one, waiting.popleft()) for one in results), threads or core_count()
         return map_ahead(signed, pairs, threads, threads, lambda one: type(one[0]) is ValidRow)
 
     def of(self, row: Row) -> Signs:
-        signs, files = Signs(self._chain.shard.config), []
+        signs, files = Signs(self._partition.shard.config), []
         try:
             conversation = row.conversation()
-            pictures, signs.text = list(conversation.images), text_of(conversation)
+            pictures, signs.text = list(conversation.media), text_of(conversation)
         except RowRejected:
             held = held_pictures([*row.record.fields.values(), row.record.members])
-            pictures = [Picture("", content) for content in held]
+            pictures = [Media("", content) for content in held]
             # That may be why it cannot be read.
             signs.lost = not pictures
         for picture in pictures[:_MOST_PICTURES]:
@@ -101,7 +101,7 @@ class SignReader:
             signs.written = fields_ids(row.layout, row.record, files)
         return signs
 
-    def _digests(self, row: Row, picture: Picture) -> list[str]:
+    def _digests(self, row: Row, picture: Media) -> list[str]:
         digests = []
         with suppress(RowRejected, ShardError):
             try:
@@ -114,8 +114,8 @@ class SignReader:
 
     @cached_property
     def _read_any(self) -> ReadFile:
-        chain, source = self._chain, self._inputs.source
-        (row,) = source.rows(chain.facts, None, [chain.facts.first_row], all_pictures=False)
+        partition, source = self._partition, self._inputs.source
+        (row,) = source.rows(partition.facts, None, [partition.facts.first_row], all_pictures=False)
         return row.read_file
 
 
@@ -124,11 +124,11 @@ def text_of(conversation: Conversation) -> str:
 
 
 def learned(
-    inputs: Inputs, chain: Chain, rows: Mapping[int, str], exclusions: Exclusions
+    inputs: Inputs, partition: PartitionState, rows: Mapping[int, str], exclusions: Exclusions
 ) -> Iterator[Content]:
     """What the source tells of these rows, each given with its exclusion's digest."""
-    reader = SignReader(inputs, chain)
-    for row in inputs.source.rows(chain.facts, chain.overlay, rows, all_pictures=False):
+    reader = SignReader(inputs, partition)
+    for row in inputs.source.rows(partition.facts, partition.overlay, rows, all_pictures=False):
         found, one = reader.of(row), exclusions.active[rows[row.number]]
         own = {one.digest, one.also}
         paths = [path for path, its in found.paths.items() if not its or own & set(its)]
@@ -152,12 +152,14 @@ def learn_purged(store: Store, exclusions: Exclusions) -> None:
         if not (unread := {name for name, key in keys.items() if not memo.get(key)}):
             return
         inputs = RecordedInputs(contents := Contents(store, release.id))
-        for chain in (chain for chain in recorded_chains(contents) if chain.key in unread):
-            table = read_table(store, chain.file("purged")).to_pylist()
+        for partition in (
+            partition for partition in recorded_partitions(contents) if partition.key in unread
+        ):
+            table = read_table(store, partition.file("purged")).to_pylist()
             rows = {r["row"]: r["detail"] for r in table if r["detail"] in exclusions.active}
             with suppress(MMAssetsError):
-                found += learned(inputs, chain, rows, exclusions)
-                done.append(keys[chain.key])
+                found += learned(inputs, partition, rows, exclusions)
+                done.append(keys[partition.key])
     if news := exclusions.news(one for one in found if exclusions.active[one.digest].purged):
         exclusions.record("purge", news, "")
     if done:

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from mm_assets.errors import SettingsError
-from mm_assets.pipeline.inputs import Chain
+from mm_assets.pipeline.inputs import PartitionState
 from mm_assets.store.formats.tables import read_table
 from mm_assets.store.store import Store
 from mm_assets.wording import some
@@ -31,12 +31,12 @@ def parse(where: str) -> Any:
         return duckdb.SQLExpression(where)
 
 
-def holds(store: Store, chains: Sequence[Chain], where: str) -> np.ndarray:
+def holds(store: Store, partitions: Sequence[PartitionState], where: str) -> np.ndarray:
     """For each sample of these partitions."""
     import duckdb
 
     kept: dict[str, bool] = {}
-    tables = [_columns(store, chain, where.casefold(), kept) for chain in chains]
+    tables = [_columns(store, partition, where.casefold(), kept) for partition in partitions]
     table = pa.concat_tables(tables, promote_options="default")
     table = pa.table({n: _typed(table[n]) if kept.get(n) else table[n] for n in table.column_names})
     with _explained(where, list(kept)), duckdb.connect(config=_CONFIG) as database:  # type: ignore[arg-type]
@@ -48,12 +48,14 @@ def holds(store: Store, chains: Sequence[Chain], where: str) -> np.ndarray:
     return found[0].fill_null(False).to_numpy()
 
 
-def _columns(store: Store, chain: Chain, where: str, kept: dict[str, bool]) -> pa.Table:
+def _columns(
+    store: Store, partition: PartitionState, where: str, kept: dict[str, bool]
+) -> pa.Table:
     """Notes in `kept` whether each kept column may be other than text."""
-    samples = read_table(store, chain.file("samples"), [*_STORED, "image_keys", "metadata"])
-    count, shard = samples.num_rows, chain.shard
+    samples = read_table(store, partition.file("samples"), [*_STORED, "feature_keys", "metadata"])
+    count, shard = samples.num_rows, partition.shard
     columns = {name: samples[name] for name in _STORED}
-    columns["images"] = pc.list_value_length(samples["image_keys"])
+    columns["images"] = pc.list_value_length(samples["feature_keys"])
     own = {"dataset": shard.dataset, "config": shard.config, "shard": shard.path}
     columns |= {name: pa.repeat(value, count) for name, value in own.items()}
     rows = json.loads(f"[{','.join(samples['metadata'].to_pylist())}]")

@@ -7,18 +7,18 @@ import numpy as np
 
 from mm_assets.pipeline.executors.extents import Extents
 from mm_assets.pipeline.executors.reuse import Holdings
-from mm_assets.pipeline.inputs import Chain, Inputs
+from mm_assets.pipeline.inputs import Inputs, PartitionState
 from mm_assets.pipeline.steps.stage import ModelStage
 from mm_assets.store.formats.digests import SHORT, joined
-from mm_assets.store.receipts import Receipt, Work
+from mm_assets.store.receipts import Receipt, TaskSpec
 
-Job = tuple[Chain, Work]
+Job = tuple[PartitionState, TaskSpec]
 
 
 @dataclass(frozen=True)
 class Portion:
-    chain: Chain
-    work: Work
+    partition: PartitionState
+    spec: TaskSpec
     missing: np.ndarray
     """The numbers, within the partition, of the entries that it computes."""
     waits_for: np.ndarray
@@ -31,7 +31,7 @@ class Assignment:
     def __init__(self, inputs: Inputs, stage: ModelStage, jobs: Sequence[Job]) -> None:
         store = self._store = inputs.store
         self._stage = stage
-        keys = (stage.keys(store, chain) for chain, _ in jobs)
+        keys = (stage.keys(store, partition) for partition, _ in jobs)
         self._holdings = Holdings(store, stage.pack_kinds(inputs), joined(keys, SHORT))
         self._holdings.find_in_partitions(stage.name)
         finished = self._holdings.whole()
@@ -39,17 +39,17 @@ class Assignment:
         self._held = self._holdings.whole()
         owners = np.full(len(finished), -1, np.int32)
         self.shares: list[Portion] = []
-        for number, (chain, work) in enumerate(largest_first(jobs)):
-            slots, spare = self._entries(chain)
+        for number, (partition, spec) in enumerate(largest_first(jobs)):
+            slots, spare = self._entries(partition)
             needed = np.flatnonzero(~finished[slots] & ~spare)
             slots, first = np.unique(slots[needed], return_index=True)
             own, waits_for = owners[slots] < 0, np.setdiff1d(owners[slots], [-1])
             owners[slots[own]] = number
             missing = np.sort(needed[first[own & ~self._held[slots]]]).astype(np.int32)
-            self.shares.append(Portion(chain, work, missing, waits_for))
+            self.shares.append(Portion(partition, spec, missing, waits_for))
 
     def extents(self, share: Portion) -> dict[str, Extents]:
-        slots, spare = self._entries(share.chain)
+        slots, spare = self._entries(share.partition)
         # Whether an entry is a hole must not depend on which shard ends first.
         return self._holdings.extents(slots, hidden=spare & ~self._held[slots])
 
@@ -57,10 +57,10 @@ class Assignment:
         """Its checkpoints have gone, and its packs take their place."""
         self._holdings.find_in((file.name for file in receipt.outputs.values()), replace=True)
 
-    def _entries(self, chain: Chain) -> tuple[np.ndarray, np.ndarray]:
+    def _entries(self, partition: PartitionState) -> tuple[np.ndarray, np.ndarray]:
         """Their slots, and whether only samples that are left out have each."""
-        keys = self._stage.keys(self._store, chain)
-        spare = np.array(list(self._stage.unneeded(self._store, chain)), SHORT)
+        keys = self._stage.keys(self._store, partition)
+        spare = np.array(list(self._stage.unneeded(self._store, partition)), SHORT)
         return self._holdings.slots(keys), np.isin(keys, spare)
 
 

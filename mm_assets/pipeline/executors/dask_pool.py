@@ -23,7 +23,7 @@ import distributed
 from mm_assets.errors import CHANGED, ShardError, StoreError, WorkerError
 from mm_assets.io.retries import describe
 from mm_assets.pipeline.executors.dask_worker import TOPIC, VERSIONS, Order, serve, source_fault
-from mm_assets.pipeline.inputs import Chain, Inputs
+from mm_assets.pipeline.inputs import Inputs, PartitionState
 from mm_assets.pipeline.progress import Progress
 
 _MARKS = "scratch/dask"
@@ -270,7 +270,7 @@ class DaskPool:
 
 
 def _deadly(order: Order, address: str) -> WorkerError:
-    where = "".join(f" of {a.shard.path}" for a in order.arguments if isinstance(a, Chain))
+    where = "".join(f" of {a.shard.path}" for a in order.arguments if isinstance(a, PartitionState))
     return WorkerError(
         f"{_DEATHS} workers died at one task{where}, the last being {address}. "
         "Their logs say why; if it was memory, raise --memory-limit or lower "

@@ -16,12 +16,12 @@ from distributed import get_worker
 from mm_assets.encoders.running.devices import lease, resolve_devices
 from mm_assets.errors import CHANGED, MMAssetsError, ShardError, WorkerError
 from mm_assets.pipeline.executors.worker import Cancelled, Worker
-from mm_assets.pipeline.inputs import Chain, Inputs
+from mm_assets.pipeline.inputs import Inputs, PartitionState
 from mm_assets.pipeline.steps import graph_overlay, source_shards
 from mm_assets.pipeline.steps.order import STAGES
 from mm_assets.pipeline.steps.stage import Stage
 from mm_assets.settings import Settings
-from mm_assets.store.receipts import Work
+from mm_assets.store.receipts import TaskSpec
 
 TOPIC = "mm-assets"
 # Read at import: a worker that outlives an upgrade still runs the old code.
@@ -66,28 +66,28 @@ def serve(versions: dict[str, Any], order: bytes) -> tuple[str, bytes]:
 
 def source_fault(inputs: Inputs, arguments: Sequence[Any]) -> str | None:
     """How a task's shard or overlay file, as this process sees it, is not what was planned."""
-    chain, work = _among(arguments, Chain), _among(arguments, Work)
-    if chain is None or work is None:
+    partition, spec = _among(arguments, PartitionState), _among(arguments, TaskSpec)
+    if partition is None or spec is None:
         return None
-    planned = {work.stage: work, **{name: r.work for name, r in chain.receipts.items()}}
+    planned = {spec.stage: spec, **{name: r.spec for name, r in partition.receipts.items()}}
     for stage in (source_shards.STAGE, graph_overlay.STAGE):
         try:
-            if stage.name in planned and stage.work(inputs, chain) != planned[stage.name]:
-                return f"{chain.shard.path} {CHANGED}."
+            if stage.name in planned and stage.spec(inputs, partition) != planned[stage.name]:
+                return f"{partition.shard.path} {CHANGED}."
         except ShardError as error:
             return str(error)
     return None
 
 
 def _carry_out(order: Order, reporter: "_Reporter") -> tuple[str, Any]:
-    stage, work = _among(order.arguments, Stage), _among(order.arguments, Work)
+    stage, spec = _among(order.arguments, Stage), _among(order.arguments, TaskSpec)
     threads = get_worker().state.nthreads
     try:
         with _opening:
             inputs = _inputs(order.mark, order.settings.model_dump_json())
         worker = Worker(inputs, order.run_id, reporter.advance, reporter.note, threads=threads)
-        if stage and work:
-            worker.require_contract(stage.contract, work)
+        if stage and spec:
+            worker.require_contract(stage.contract, spec)
         if order.on_device:
             worker = _seat.take(worker)
     except (MMAssetsError, PermissionError) as error:

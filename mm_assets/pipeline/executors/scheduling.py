@@ -38,12 +38,12 @@ def run_cpu_stage(
     stage: CpuStage, jobs: Sequence[Job], pool: Pool, progress: Progress
 ) -> Iterator[Outcome]:
     if stage.size:
-        progress.start(stage.name, sum(stage.size(chain) for chain, _ in jobs), "rows")
+        progress.start(stage.name, sum(stage.size(partition) for partition, _ in jobs), "rows")
     else:
         progress.start(stage.name, len(jobs), "partitions")
     running = _Running()
-    for chain, work in largest_first(jobs):
-        running.add(chain.key, pool.submit(run_stage, stage, chain, work))
+    for partition, spec in largest_first(jobs):
+        running.add(partition.key, pool.submit(run_stage, stage, partition, spec))
     for shard, future in running.as_they_end(progress):
         progress.advance(0 if stage.size else 1)
         try:
@@ -55,14 +55,16 @@ def run_cpu_stage(
 
 def count_missing(inputs: Inputs, stage: ModelStage, jobs: Sequence[Job]) -> dict[str, int]:
     """How many entries each shard would compute."""
-    return {share.chain.key: len(share.missing) for share in Assignment(inputs, stage, jobs).shares}
+    return {
+        share.partition.key: len(share.missing) for share in Assignment(inputs, stage, jobs).shares
+    }
 
 
 def run_model_stage(
     inputs: Inputs, stage: ModelStage, jobs: Sequence[Job], pool: Pool, progress: Progress
 ) -> Iterator[Outcome]:
     """Goes round again for shards whose entries' owner failed, or whose entries were lost."""
-    left = {chain.key: (chain, work) for chain, work in jobs}
+    left = {partition.key: (partition, spec) for partition, spec in jobs}
     efforts: dict[str, list[Effort]] = defaultdict(list)
     fruitless = 0
     while left:
@@ -86,7 +88,7 @@ def _run_round(
     pool: Pool,
     progress: Progress,
 ) -> Iterator[tuple[str, Receipt | ShardError]]:
-    running, shares = _Running(), {share.chain.key: share for share in assignment.shares}
+    running, shares = _Running(), {share.partition.key: share for share in assignment.shares}
     total = sum(len(share.missing) for share in shares.values())
     if total:
         progress.start(stage.name, total, stage.unit)
@@ -95,7 +97,7 @@ def _run_round(
             # A shard with more than one device's share of the work is cut up, so none idles.
             parts = min(len(share.missing), math.ceil(len(share.missing) * devices / total))
             for part in range(parts):
-                task = (stage, share.chain, share.work, share.missing[part::parts])
+                task = (stage, share.partition, share.spec, share.missing[part::parts])
                 running.add(shard, pool.submit(compute_entries, *task, on_device=True))
     unassembled = dict(shares)
     failed: set[str] = set()
@@ -106,13 +108,13 @@ def _run_round(
 
     def check(shard: str) -> None:
         if shard in unassembled and not (running.tasks[shard] or waits[shard]):
-            ready.append(unassembled.pop(shard).chain.key)
+            ready.append(unassembled.pop(shard).partition.key)
 
     def assemble_ready() -> None:
         # Only so many, since each holds the places of all its entries.
         while ready and len(assembling) < _ASSEMBLIES_QUEUED:
             share = shares[shard := ready.popleft()]
-            task = (stage, share.chain, share.work, assignment.extents(share), efforts[shard])
+            task = (stage, share.partition, share.spec, assignment.extents(share), efforts[shard])
             assembling.add(future := pool.submit(assemble_partition, *task))
             running.add(shard, future)
 

@@ -12,16 +12,16 @@ import numpy as np
 
 from mm_assets.encoders.running.devices import describe
 from mm_assets.errors import ShardChanged, working_on
-from mm_assets.pipeline.authorship import maker
 from mm_assets.pipeline.executors.extents import Extents, Reader
 from mm_assets.pipeline.executors.reuse import READ_THREADS, Holdings
 from mm_assets.pipeline.executors.saving import Saver
 from mm_assets.pipeline.executors.worker import Worker
-from mm_assets.pipeline.inputs import Chain
+from mm_assets.pipeline.inputs import PartitionState
+from mm_assets.pipeline.run_info import run_info
 from mm_assets.pipeline.steps.stage import CpuStage, ModelStage
 from mm_assets.store.formats.digests import SHORT
 from mm_assets.store.formats.packs import CHECKPOINTS, Checked, PackKind, write_checked
-from mm_assets.store.receipts import Receipt, Work
+from mm_assets.store.receipts import Receipt, TaskSpec
 from mm_assets.store.records import FileRef
 from mm_assets.store.store import Store
 from mm_assets.threads import map_ahead
@@ -40,32 +40,38 @@ class Effort:
     device: str
 
 
-def run_stage(worker: Worker, stage: CpuStage, chain: Chain, work: Work) -> Receipt:
+def run_stage(
+    worker: Worker, stage: CpuStage, partition: PartitionState, spec: TaskSpec
+) -> Receipt:
     started = time.monotonic()
-    worker.require_contract(stage.contract, work)
-    with working_on(chain.key):
-        product = stage.run(worker, chain)
-    if stage.work(worker.inputs, chain) != work:
-        raise ShardChanged(chain.shard.path)
-    made = maker(worker.run_id, time.monotonic() - started)
-    receipt = Receipt(work=work, outputs=product.outputs, summary=product.summary, maker=made)
+    worker.require_contract(stage.contract, spec)
+    with working_on(partition.key):
+        product = stage.run(worker, partition)
+    if stage.spec(worker.inputs, partition) != spec:
+        raise ShardChanged(partition.shard.path)
+    made = run_info(worker.run_id, time.monotonic() - started)
+    receipt = Receipt(spec=spec, outputs=product.outputs, summary=product.summary, run_info=made)
     return worker.inputs.store.commit(receipt)
 
 
 def compute_entries(
-    worker: Worker, stage: ModelStage, chain: Chain, work: Work, numbers: np.ndarray
+    worker: Worker,
+    stage: ModelStage,
+    partition: PartitionState,
+    spec: TaskSpec,
+    numbers: np.ndarray,
 ) -> Effort:
     """Puts entries through the model, and saves them as checkpoints as it goes."""
     started = time.monotonic()
-    worker.require_contract(stage.contract, work)
+    worker.require_contract(stage.contract, spec)
     store, kinds = worker.inputs.store, stage.pack_kinds(worker.inputs)
-    entries = stage.entries(store, chain)
+    entries = stage.entries(store, partition)
     keys = [entries[number][0] for number in numbers.tolist()]
-    saved, slots = _saved(store, kinds, keys, store.files.list(_checkpoints(work)))
+    saved, slots = _saved(store, kinds, keys, store.files.list(_checkpoints(spec)))
     missing = set(compress(keys, ~saved.whole()[slots]))
-    saver = Saver(store, _checkpoints(work), kinds, worker.inputs.settings.checkpoint_seconds)
-    with closing(saver), working_on(chain.key):
-        for key, outputs in stage.compute(worker, chain, missing) if missing else ():
+    saver = Saver(store, _checkpoints(spec), kinds, worker.inputs.settings.checkpoint_seconds)
+    with closing(saver), working_on(partition.key):
+        for key, outputs in stage.compute(worker, partition, missing) if missing else ():
             saver.add(key, outputs)
             worker.advance(1)
     return Effort(len(keys), time.monotonic() - started, describe(worker.device))
@@ -74,23 +80,23 @@ def compute_entries(
 def assemble_partition(
     worker: Worker,
     stage: ModelStage,
-    chain: Chain,
-    work: Work,
+    partition: PartitionState,
+    spec: TaskSpec,
     borrowed: Mapping[str, Extents],
     efforts: Sequence[Effort],
 ) -> Receipt:
     """Copies a shard's entries from other packs and its own checkpoints into files of its own."""
     started = time.monotonic()
-    worker.require_contract(stage.contract, work)
+    worker.require_contract(stage.contract, spec)
     store, kinds = worker.inputs.store, stage.pack_kinds(worker.inputs)
-    entries, spare = stage.entries(store, chain), stage.unneeded(store, chain)
-    checkpoints = list(store.files.list(_checkpoints(work)))
+    entries, spare = stage.entries(store, partition), stage.unneeded(store, partition)
+    checkpoints = list(store.files.list(_checkpoints(spec)))
     saved, slots = _saved(store, kinds, [key for key, _ in entries], checkpoints)
     own, beat = saved.extents(slots), partial(worker.advance, 0)
     lost: list[str | None] = []
 
     def assemble(kind: PackKind) -> FileRef | None:
-        with working_on(chain.key), store.temporary() as temporary, ExitStack() as stack:
+        with working_on(partition.key), store.temporary() as temporary, ExitStack() as stack:
             sources = [borrowed[kind.output], own[kind.output]]
             readers = [(one, one.reader(store)) for one in sources]
             if store.copy:
@@ -106,7 +112,7 @@ def assemble_partition(
         # Only now, so that the next survey sees all the damage at once.
         for name in filter(None, set(lost)):
             store.files.delete(name) if name.startswith(CHECKPOINTS) else store.files.digest(name)
-        raise EntryLost(chain.key)
+        raise EntryLost(partition.key)
     computed = sum(effort.entries for effort in efforts)
     model_seconds = sum(effort.seconds for effort in efforts)
     summary = {
@@ -118,15 +124,15 @@ def assemble_partition(
         "schema": {k.output: [k.row_type.dtype, *k.row_type.shape] for k in kinds},
     }
     devices = ", ".join(sorted({effort.device for effort in efforts})) or "none (all reused)"
-    made = maker(worker.run_id, model_seconds + time.monotonic() - started, devices)
-    receipt = store.commit(Receipt(work=work, outputs=outputs, summary=summary, maker=made))
+    made = run_info(worker.run_id, model_seconds + time.monotonic() - started, devices)
+    receipt = store.commit(Receipt(spec=spec, outputs=outputs, summary=summary, run_info=made))
     for name in checkpoints:
         store.files.delete(name)
     return receipt
 
 
-def _checkpoints(work: Work) -> str:
-    return f"{CHECKPOINTS}/{work.key}"
+def _checkpoints(spec: TaskSpec) -> str:
+    return f"{CHECKPOINTS}/{spec.key}"
 
 
 def _saved(

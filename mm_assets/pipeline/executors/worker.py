@@ -8,7 +8,7 @@ from typing import Any, Protocol, TypeVar
 from mm_assets.encoders.running.devices import describe, within_memory, working_precision
 from mm_assets.errors import WorkerError
 from mm_assets.pipeline.inputs import Inputs
-from mm_assets.store.receipts import Work
+from mm_assets.store.receipts import TaskSpec
 from mm_assets.threads import core_count
 
 Loaded = TypeVar("Loaded")
@@ -32,11 +32,11 @@ class Worker:
     def run(self, task: Callable[..., Any], *arguments: Any) -> Any:
         return task(self, *arguments)
 
-    def require_contract(self, kind: str | None, work: Work) -> None:
-        if kind and (found := self.inputs.contract(kind).fingerprint) != work.inputs[kind]:
+    def require_contract(self, kind: str | None, spec: TaskSpec) -> None:
+        if kind and (found := self.inputs.contract(kind).fingerprint) != spec.inputs[kind]:
             raise WorkerError(
                 f"A worker's {kind} has fingerprint {found[:12]}, but the build's has "
-                f"{work.inputs[kind][:12]}. Give every worker the same checkpoint."
+                f"{spec.inputs[kind][:12]}. Give every worker the same checkpoint."
             )
 
     def warm(self, kind: str, load: Callable[[str], Loaded]) -> Loaded:

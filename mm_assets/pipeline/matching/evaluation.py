@@ -34,7 +34,7 @@ class EvalRow:
     row: int
     turns: list[str]
     pictures: list[list[str]]
-    """The key, the digest of the pixels and the looks of each."""
+    """The key, the digest of the pixels and the sketch of each."""
     fault: str | None
     """Why all or part of it could not be read."""
 
@@ -95,9 +95,11 @@ class EvalSets:
         ]
         self._require_all_read(rows)
         places = {pixels: (row, key) for row in reversed(rows) for key, pixels, _ in row.pictures}
-        looks = {pixels: looks for row in rows for _, pixels, looks in row.pictures}
+        sketches = {pixels: sketch for row in rows for _, pixels, sketch in row.pictures}
         questions = QuestionIndex((row.turns, [one[1] for one in row.pictures]) for row in rows)
-        return EvalIndex(rows, questions, PictureIndex(looks, partial(self._small, places)), places)
+        return EvalIndex(
+            rows, questions, PictureIndex(sketches, partial(self._small, places)), places
+        )
 
     def _require_all_read(self, rows: list[EvalRow]) -> None:
         """The copies of a row that is not read would stay in `train`."""
@@ -141,10 +143,10 @@ class EvalSets:
                 conversation = row.conversation()
             except RowRejected as rejected:
                 return [row.number, [], pictures, rejected.detail]
-            for picture in conversation.images:
+            for picture in conversation.media:
                 try:
                     facts = check.facts(row.picture_bytes(picture))
-                    pictures.append([picture.key, facts.pixels_sha256, facts.looks])
+                    pictures.append([picture.key, facts.pixels_sha256, facts.sketch])
                 except RowRejected as rejected:
                     fault = f"{picture.key}: {rejected.detail}"
             turns = [" ".join(message.texts) for message in conversation.messages]

@@ -13,7 +13,7 @@ import numpy as np
 from mm_assets.errors import ShardChanged
 from mm_assets.sources.rows import Row
 
-Looks = Mapping[str, str | None]
+Sketches = Mapping[str, str | None]
 """By the digest of the pixels."""
 Thumbnails = Callable[[Collection[str]], Mapping[str, np.ndarray]]
 
@@ -25,20 +25,20 @@ _FEW_HASHES = 8192
 
 
 class PictureIndex:
-    def __init__(self, looks: Looks, thumbnails: Thumbnails) -> None:
-        self._known, self._read = set(looks), thumbnails
-        self._names, self._looks = _as_array(looks)
+    def __init__(self, sketches: Sketches, thumbnails: Thumbnails) -> None:
+        self._known, self._read = set(sketches), thumbnails
+        self._names, self._sketches = _as_array(sketches)
         self._thumbnails: dict[str, np.ndarray] = {}
-        self._index: Any = _hash_index(self._looks) if self._names else None
+        self._index: Any = _hash_index(self._sketches) if self._names else None
 
-    def exact(self, looks: Looks) -> dict[str, list[str]]:
-        return {name: [name] for name in looks if name in self._known}
+    def exact(self, sketches: Sketches) -> dict[str, list[str]]:
+        return {name: [name] for name in sketches if name in self._known}
 
-    def copies(self, looks: Looks, thumbnails: Thumbnails) -> dict[str, list[str]]:
+    def copies(self, sketches: Sketches, thumbnails: Thumbnails) -> dict[str, list[str]]:
         """For each picture that has any, its copies in the index, the nearest first."""
-        found, pairs = defaultdict(list, self.exact(looks)), list(self._candidates(looks))
+        found, pairs = defaultdict(list, self.exact(sketches)), list(self._candidates(sketches))
         if pairs:
-            from mm_assets.sources.pictures.looks import copy_gap
+            from mm_assets.sources.pictures.sketches import copy_gap
 
             theirs = self._load(pairs, thumbnails)
             measured = ((copy_gap(theirs[a], self._thumbnails[b]), a, b) for a, b in pairs)
@@ -46,16 +46,19 @@ class PictureIndex:
                 found[name].append(copy)
         return dict(found)
 
-    def links(self, looks: Looks, thumbnails: Thumbnails) -> list[tuple[str, str]]:
+    def links(self, sketches: Sketches, thumbnails: Thumbnails) -> list[tuple[str, str]]:
         """Enough pairs of a picture and its copy in the index to connect all copies.
 
         A pair that others connect already is not compared, so many copies cost little.
         """
-        found, pairs = [(name, name) for name in self.exact(looks)], list(self._candidates(looks))
+        found, pairs = (
+            [(name, name) for name in self.exact(sketches)],
+            list(self._candidates(sketches)),
+        )
         if pairs:
             from scipy.cluster.hierarchy import DisjointSet
 
-            from mm_assets.sources.pictures.looks import copy_gap
+            from mm_assets.sources.pictures.sketches import copy_gap
 
             theirs, connected = self._load(pairs, thumbnails), DisjointSet(chain(*pairs))
             for name, copy in (pair for pair in pairs if not connected.connected(*pair)):
@@ -72,10 +75,10 @@ class PictureIndex:
             self._thumbnails.update(self._read(unread))
         return thumbnails({name for name, _ in pairs})
 
-    def _candidates(self, looks: Looks) -> Iterator[tuple[str, str]]:
-        from mm_assets.sources.pictures.looks import MOST_LEVELS
+    def _candidates(self, sketches: Sketches) -> Iterator[tuple[str, str]]:
+        from mm_assets.sources.pictures.sketches import MOST_LEVELS
 
-        names, array = _as_array(looks)
+        names, array = _as_array(sketches)
         for start in range(0, len(names) if self._index else 0, _QUERIES):
             some = array[start : start + _QUERIES]
             edges, _, near = self._index.range_search(some[:, :_HASH_BYTES].copy(), _MOST_BITS + 1)
@@ -83,7 +86,7 @@ class PictureIndex:
             for first in range(0, len(near), _PAIRS):
                 a, b = asked[first : first + _PAIRS], near[first : first + _PAIRS]
                 # The means of blocks differ by no more than their pixels, so this loses no copy.
-                gaps = _gaps(some[a, _HASH_BYTES:], self._looks[b, _HASH_BYTES:]).max(axis=1)
+                gaps = _gaps(some[a, _HASH_BYTES:], self._sketches[b, _HASH_BYTES:]).max(axis=1)
                 close = gaps <= MOST_LEVELS + 1
                 pairs = zip(a[close].tolist(), b[close].tolist(), strict=True)
                 named = ((names[start + one], self._names[other]) for one, other in pairs)
@@ -94,7 +97,7 @@ def read_thumbnails(
     rows: Iterable[Row], wanted: Mapping[int, Mapping[str, str]], decode: str, shard: str
 ) -> dict[str, np.ndarray]:
     """`wanted` has, for each row's number, the digest of the pixels under some of its keys."""
-    from mm_assets.sources.pictures import decoding, looks
+    from mm_assets.sources.pictures import decoding, sketches
 
     found = {}
     for row in rows:
@@ -102,25 +105,25 @@ def read_thumbnails(
             if (data := row.image_bytes(key)) is None:
                 raise ShardChanged(f"{shard}, row {row.number}, {key}")
             with decoding.memory_turn(decoding.header_size(data)):
-                found[pixels] = looks.thumbnail_of(decoding.decode_image(data, decode))
+                found[pixels] = sketches.thumbnail_of(decoding.decode_image(data, decode))
     return found
 
 
-def _hash_index(looks: np.ndarray) -> Any:
+def _hash_index(sketches: np.ndarray) -> Any:
     """Hashes within 8 bits are within 2 in one of three parts, so this misses none."""
     import faiss
 
-    if len(looks) <= _FEW_HASHES:
+    if len(sketches) <= _FEW_HASHES:
         index: Any = faiss.IndexBinaryFlat(8 * _HASH_BYTES)
     else:
         index = faiss.IndexBinaryMultiHash(8 * _HASH_BYTES, 3, 21)
         index.nflip = _MOST_BITS // 3
-    index.add(looks[:, :_HASH_BYTES].copy())
+    index.add(sketches[:, :_HASH_BYTES].copy())
     return index
 
 
-def _as_array(looks: Looks) -> tuple[list[str], np.ndarray]:
-    known = {name: value for name, value in looks.items() if value}
+def _as_array(sketches: Sketches) -> tuple[list[str], np.ndarray]:
+    known = {name: value for name, value in sketches.items() if value}
     data = bytes.fromhex("".join(known.values()))
     return list(known), np.frombuffer(data, np.uint8).reshape(-1, _LOOKS_BYTES)
 

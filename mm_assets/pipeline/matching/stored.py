@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from mm_assets.pipeline.inputs import Chain, Inputs
+from mm_assets.pipeline.inputs import Inputs, PartitionState
 from mm_assets.pipeline.matching.pictures import read_thumbnails
 from mm_assets.store.formats.tables import read_table
 from mm_assets.store.records import FileRef
@@ -17,18 +17,18 @@ from mm_assets.store.store import Store
 
 
 def pictures_in(store: Store, rows: FileRef) -> pa.Table:
-    """`row`, `key`, `sha256`, `pixels`, `looks` and `generated`, for each use of a picture."""
-    table = read_table(store, rows, ["row", "images"])
-    cells = table["images"].combine_chunks()
+    """`row`, `key`, `sha256`, `pixels`, `sketch` and `generated`, for each use of a picture."""
+    table = read_table(store, rows, ["row", "media"])
+    cells = table["media"].combine_chunks()
     images = pa.Table.from_struct_array(cells.flatten())
-    pixels, first_format = images["pixels_sha256"], "looks" not in images.column_names
+    pixels, first_format = images["pixels_sha256"], "sketch" not in images.column_names
     return pa.table(
         {
             "row": table["row"].take(pc.list_parent_indices(cells)),
             "key": images["key"],
             "sha256": images["sha256"],
             "pixels": pc.coalesce(pixels, images["sha256"]),
-            "looks": pa.nulls(len(images), pa.string()) if first_format else images["looks"],
+            "sketch": pa.nulls(len(images), pa.string()) if first_format else images["sketch"],
             "generated": pixels.is_null() if first_format else images["generated"],
         }
     )
@@ -42,8 +42,8 @@ def prompt_pictures(store: Store, rows: FileRef, numbers: Any) -> tuple[pa.Table
     return pictures, np.setdiff1d(numbers, pictures["row"])
 
 
-def looks_in(pictures: pa.Table) -> dict[str, str | None]:
-    return dict(zip(pictures["pixels"].to_pylist(), pictures["looks"].to_pylist(), strict=True))
+def sketches_in(pictures: pa.Table) -> dict[str, str | None]:
+    return dict(zip(pictures["pixels"].to_pylist(), pictures["sketch"].to_pylist(), strict=True))
 
 
 def questions_in(store: Store, rows: FileRef, numbers: Iterable[int]) -> dict[int, list[str]]:
@@ -54,24 +54,24 @@ def questions_in(store: Store, rows: FileRef, numbers: Iterable[int]) -> dict[in
 
 
 def thumbnails_in(
-    inputs: Inputs, chain: Chain, pictures: pa.Table, pixels: Collection[str]
+    inputs: Inputs, partition: PartitionState, pictures: pa.Table, pixels: Collection[str]
 ) -> dict[str, np.ndarray]:
     """From the source, since the store holds no picture."""
     first = pc.index_in(pa.array(list(pixels), pa.string()), pictures["pixels"]).drop_null()
     wanted: dict[int, dict[str, str]] = defaultdict(dict)
     for picture in pictures.take(first).to_pylist():
         wanted[picture["row"]][picture["key"]] = picture["pixels"]
-    rows = chain.rows(inputs.source, wanted) if wanted else ()
-    return read_thumbnails(rows, wanted, inputs.settings.decode, chain.shard.path)
+    rows = partition.rows(inputs.source, wanted) if wanted else ()
+    return read_thumbnails(rows, wanted, inputs.settings.decode, partition.shard.path)
 
 
 def thumbnails_among(
-    inputs: Inputs, homes: Iterable[tuple[Chain, pa.Table]], pixels: Collection[str]
+    inputs: Inputs, homes: Iterable[tuple[PartitionState, pa.Table]], pixels: Collection[str]
 ) -> dict[str, np.ndarray]:
     """Each of the `homes` is a partition with some of its pictures."""
     found: dict[str, np.ndarray] = {}
-    for chain, pictures in homes:
-        found |= thumbnails_in(inputs, chain, pictures, set(pixels) - found.keys())
+    for partition, pictures in homes:
+        found |= thumbnails_in(inputs, partition, pictures, set(pixels) - found.keys())
     return found
 
 

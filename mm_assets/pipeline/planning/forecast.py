@@ -60,13 +60,13 @@ def forecast(inputs: Inputs, plan: Plan) -> Forecast:
     images = _images_to_encode(inputs, plan)
     shards = [_shard(inputs, shard, before, images) for shard in plan.shards]
     if before and inputs.settings.max_source_shards is None:
-        orphans = before.shard_receipts.keys() - {chain.key for chain in plan.chains}
+        orphans = before.shard_receipts.keys() - {partition.key for partition in plan.partitions}
         shards += [ShardForecast(shard, "orphaned") for shard in sorted(orphans)]
     reasons = []
     if not plan.release and not plan.stale:
         reasons = release_reasons(inputs, plan, before) if before else ["there is none yet"]
     release = plan.release.release if plan.release else None
-    warnings = build_warnings(inputs, plan.chains)
+    warnings = build_warnings(inputs, plan.partitions)
     return Forecast(
         _files(inputs, plan),
         shards,
@@ -79,11 +79,11 @@ def forecast(inputs: Inputs, plan: Plan) -> Forecast:
 
 def _files(inputs: Inputs, plan: Plan) -> list[FileForecast]:
     files = []
-    for path, chains in groupby(
-        (s.chain for s in plan.shards if not s.problem), lambda c: c.shard.path
+    for path, partitions in groupby(
+        (s.partition for s in plan.shards if not s.problem), lambda c: c.shard.path
     ):
         with suppress(ShardError):
-            parts = [c.facts if c.receipts else inputs.source.inspect(c.key) for c in chains]
+            parts = [c.facts if c.receipts else inputs.source.inspect(c.key) for c in partitions]
             root = next((part.picture_root for part in parts if part.picture_root), None)
             root = inputs.settings.image_root if root == IMAGE_ROOT else root
             split = source_split(parts[0], inputs.settings)
@@ -97,7 +97,7 @@ def _files(inputs: Inputs, plan: Plan) -> list[FileForecast]:
 def _shard(
     inputs: Inputs, planned: PartitionPlan, before: Provenance | None, images: dict[str, int]
 ) -> ShardForecast:
-    path = planned.chain.key
+    path = planned.partition.key
     count = images.get(path) if encoded_cache.STAGE.name in planned.missing else 0
     if planned.problem:
         return ShardForecast(path, "failing", planned.missing, (planned.problem,), count)
@@ -111,6 +111,8 @@ def _shard(
 
 def _images_to_encode(inputs: Inputs, plan: Plan) -> dict[str, int]:
     stage = encoded_cache.STAGE
-    chains = [shard.chain for shard in plan.shards if stage.name in shard.missing]
-    jobs = [(chain, work) for chain in chains if (work := stage.work(inputs, chain))]
+    partitions = [shard.partition for shard in plan.shards if stage.name in shard.missing]
+    jobs = [
+        (partition, spec) for partition in partitions if (spec := stage.spec(inputs, partition))
+    ]
     return count_missing(inputs, stage, jobs) if jobs else {}

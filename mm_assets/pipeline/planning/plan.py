@@ -6,7 +6,7 @@ from functools import partial
 
 from mm_assets.errors import ShardError
 from mm_assets.pipeline.choosing.selection import with_left_out
-from mm_assets.pipeline.inputs import Chain, Inputs
+from mm_assets.pipeline.inputs import Inputs, PartitionState
 from mm_assets.pipeline.progress import Progress
 from mm_assets.pipeline.steps import (
     cache_release,
@@ -22,7 +22,7 @@ _REMOTE_THREADS = 16
 
 @dataclass(frozen=True)
 class PartitionPlan:
-    chain: Chain
+    partition: PartitionState
     missing: tuple[str, ...]
     """The stages with no receipt. Those after the first may turn out to need no work."""
     problem: str | None = None
@@ -36,53 +36,55 @@ class Plan:
 
     @property
     def stale(self) -> list[str]:
-        return [shard.chain.key for shard in self.shards if shard.missing]
+        return [shard.partition.key for shard in self.shards if shard.missing]
 
     @property
-    def chains(self) -> list[Chain]:
-        return [shard.chain for shard in self.shards]
+    def partitions(self) -> list[PartitionState]:
+        return [shard.partition for shard in self.shards]
 
 
-def plan_partition(inputs: Inputs, stages: Iterable[Stage], chain: Chain) -> PartitionPlan:
-    """Extends a chain by the receipts that the store already has."""
+def plan_partition(
+    inputs: Inputs, stages: Iterable[Stage], partition: PartitionState
+) -> PartitionPlan:
+    """Extends a partition by the receipts that the store already has."""
     missing, problem = [], None
     for stage in stages:
-        if stage.name in chain.receipts:
+        if stage.name in partition.receipts:
             continue
         try:
-            work = stage.work(inputs, chain)
+            spec = stage.spec(inputs, partition)
         except ShardError as error:
-            work, problem = None, str(error)
-        if work and (receipt := inputs.store.done(work)):
-            chain = chain.extended(receipt)
+            spec, problem = None, str(error)
+        if spec and (receipt := inputs.store.done(spec)):
+            partition = partition.extended(receipt)
         else:
             missing.append(stage.name)
-    return PartitionPlan(chain, tuple(missing), problem)
+    return PartitionPlan(partition, tuple(missing), problem)
 
 
 def plan_partitions(
     inputs: Inputs,
     stages: Sequence[Stage],
-    chains: Iterable[Chain],
+    partitions: Iterable[PartitionState],
     progress: Progress | None = None,
 ) -> list[PartitionPlan]:
     # With a store at a URL, the time goes in waiting for answers.
     threads = max(core_count(), _REMOTE_THREADS if is_url(inputs.store.location) else 1)
 
-    def each(some: Iterable[Chain]) -> Iterator[PartitionPlan]:
+    def each(some: Iterable[PartitionState]) -> Iterator[PartitionPlan]:
         return map_ahead(partial(plan_partition, inputs, stages), some, threads, 4 * threads)
 
     planned, progress = [], progress or Progress()
     with inputs.store.files.surveying():
-        for one in each(chains):
+        for one in each(partitions):
             planned.append(one)
             progress.advance(1)
             progress.tick()
     if not any(stage.name in one.missing for one in planned for stage in MODEL_STAGES):
         return planned
     # Packs with holes are found only once it is known which samples are left out.
-    chosen = with_left_out(inputs, [one.chain for one in planned])
-    again = each(chain for chain in chosen if chain.left_out)
+    chosen = with_left_out(inputs, [one.partition for one in planned])
+    again = each(partition for partition in chosen if partition.left_out)
     return [next(again) if c.left_out else one for c, one in zip(chosen, planned, strict=True)]
 
 
@@ -94,9 +96,9 @@ def make_plan(inputs: Inputs, until: str | None = None, progress: Progress | Non
     for stage in stages:
         if stage.contract:
             inputs.known_contract(stage.contract)
-    chains, progress = inputs.partitions, progress or Progress()
-    progress.start("plan", len(chains), "partitions")
-    shards = plan_partitions(inputs, stages, chains, progress)
+    partitions, progress = inputs.partitions, progress or Progress()
+    progress.start("plan", len(partitions), "partitions")
+    shards = plan_partitions(inputs, stages, partitions, progress)
     complete = until is None and not any(shard.missing for shard in shards)
-    release = cache_release.published(inputs, [s.chain for s in shards]) if complete else None
+    release = cache_release.published(inputs, [s.partition for s in shards]) if complete else None
     return Plan(shards, release)

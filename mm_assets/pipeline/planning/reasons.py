@@ -31,7 +31,7 @@ _FILES = {
 
 
 def shard_reasons(inputs: Inputs, planned: PartitionPlan, before: Provenance) -> list[str]:
-    keys = before.shard_receipts[planned.chain.key]
+    keys = before.shard_receipts[planned.partition.key]
     reasons: list[str] = []
     for name in planned.missing:
         if name in keys:
@@ -44,17 +44,17 @@ def shard_reasons(inputs: Inputs, planned: PartitionPlan, before: Provenance) ->
 def release_reasons(inputs: Inputs, plan: Plan, before: Provenance) -> list[str]:
     """For a plan with no stale shard, whose release is still to be published."""
     names = [name for stage in STAGES.values() for name in stage.settings]
-    names += [*before.work.settings, *cache_release.LOCATIONS]
+    names += [*before.spec.settings, *cache_release.LOCATIONS]
     reasons = list(_settings(before.settings, inputs.pinned_settings.pick(*names)))
     for kind in inputs.contract_kinds:
         reasons += _contract(inputs, kind, before)
-    work = cache_release.release_work(inputs, plan.chains)
+    spec = cache_release.release_spec(inputs, plan.partitions)
     for name, what in (("exclusions", "the exclusions have"), ("credits", "a dataset's card has")):
-        if before.work.inputs.get(name, work.inputs[name]) != work.inputs[name]:
+        if before.spec.inputs.get(name, spec.inputs[name]) != spec.inputs[name]:
             reasons += [f"{what} changed"] if name == "exclusions" or not reasons else []
-    if work.version != before.work.version:
-        reasons.append(_change("the code of split_manifest", before.work.version, work.version))
-    if work.key == before.work.key:
+    if spec.version != before.spec.version:
+        reasons.append(_change("the code of split_manifest", before.spec.version, spec.version))
+    if spec.key == before.spec.key:
         return reasons or ["one of its files is missing or damaged"]
     return reasons or ["its shards are not those of the source"]
 
@@ -63,27 +63,27 @@ def _stage_reasons(
     inputs: Inputs, planned: PartitionPlan, name: str, key: str, before: Provenance
 ) -> Iterator[str]:
     stage = STAGES[name]
-    dataset = planned.chain.shard.dataset
+    dataset = planned.partition.shard.dataset
     now = inputs.pinned_settings.of(dataset).pick(*stage.settings)
     yield from _settings(before.settings_of(dataset), now)
     if stage.contract:
         yield from _contract(inputs, stage.contract, before)
     try:
         old = inputs.store.receipt(name, key)
-        new = stage.work(inputs, planned.chain)
+        new = stage.spec(inputs, planned.partition)
     except Damaged as damage:
         yield f"{damage.name} {damage.fault}"
         return
     except ShardError:
         return
-    if old.work.version != stage.version:
-        yield _change(f"the code of {name}", old.work.version, stage.version)
+    if old.spec.version != stage.version:
+        yield _change(f"the code of {name}", old.spec.version, stage.version)
     if new and new.key == key:
         for file in old.outputs.values():
             if not inputs.store.files.holds(file):
                 yield f"{file.name} is missing or damaged"
     elif new:
-        for part, was, is_now in differences(old.work.inputs, new.inputs):
+        for part, was, is_now in differences(old.spec.inputs, new.inputs):
             if part == "unneeded":
                 yield "other samples are left out"
             elif part != stage.contract:

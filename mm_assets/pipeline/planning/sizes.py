@@ -28,18 +28,18 @@ def estimate_bytes(inputs: Inputs, shards: Sequence[PartitionPlan]) -> int:
     supervised += 8 if inputs.settings.reference_model else 0
     per_row: dict[str, float] = {}
     total = 0.0
-    for chain in (shard.chain for shard in shards if not shard.problem):
-        if "tokenized_rows" in chain.receipts:
-            images = read_table(inputs.store, chain.file("images"), ["positions"])
-            samples = read_table(inputs.store, chain.file("samples"), ["supervised_tokens"])
+    for partition in (shard.partition for shard in shards if not shard.problem):
+        if "tokenized_rows" in partition.receipts:
+            images = read_table(inputs.store, partition.file("images"), ["positions"])
+            samples = read_table(inputs.store, partition.file("samples"), ["supervised_tokens"])
             total += position * sum(images[0].to_pylist()) + supervised * sum(
                 samples[0].to_pylist()
             )
-            total += sum(f.size for name, f in chain.files() if f.name.endswith(".parquet"))
-            total += chain.file("tokens").size
+            total += sum(f.size for name, f in partition.files() if f.name.endswith(".parquet"))
+            total += partition.file("tokens").size
             continue
         with suppress(ShardError):
-            facts = inputs.source.inspect(chain.key)
+            facts = inputs.source.inspect(partition.key)
             if facts.rows and facts.config not in per_row:
                 per_row[facts.config] = _sampled_row_bytes(inputs, facts, position, supervised)
             total += facts.rows * per_row.get(facts.config, 0)

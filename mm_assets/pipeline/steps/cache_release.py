@@ -4,14 +4,14 @@ import time
 from collections.abc import Sequence
 
 from mm_assets.io.digests import digest_json
-from mm_assets.pipeline.authorship import maker
 from mm_assets.pipeline.choosing.moves import count_moves
-from mm_assets.pipeline.inputs import Chain, Inputs
+from mm_assets.pipeline.inputs import Inputs, PartitionState
 from mm_assets.pipeline.losses import refuse_losses
 from mm_assets.pipeline.recorded import RecordedInputs
+from mm_assets.pipeline.run_info import run_info
 from mm_assets.pipeline.splits import source_split
 from mm_assets.pipeline.steps import proof, split_manifest
-from mm_assets.pipeline.steps.contracts import contract_work, record_contract
+from mm_assets.pipeline.steps.contracts import contract_spec, record_contract
 from mm_assets.pipeline.steps.order import wanted_stages
 from mm_assets.pipeline.steps.split_manifest import ATTACHMENTS, Manifest
 from mm_assets.pipeline.steps.stage import ModelStage
@@ -19,7 +19,7 @@ from mm_assets.settings.fields import MODEL_PLACES, SOURCE_PLACES, SPLIT_SETTING
 from mm_assets.store import releases
 from mm_assets.store.description import ID_SCHEME, Description, FeatureSet, StageSpec
 from mm_assets.store.formats.tables import TABLES
-from mm_assets.store.receipts import Receipt, Work
+from mm_assets.store.receipts import Receipt, TaskSpec
 from mm_assets.store.records import Damaged
 from mm_assets.store.releases import Partition, Provenance, Release
 
@@ -27,14 +27,14 @@ NAME = "cache_release"
 LOCATIONS = (*SOURCE_PLACES, *MODEL_PLACES, "datasets", "eval_sets")
 
 
-def release_work(inputs: Inputs, chains: Sequence[Chain]) -> Work:
+def release_spec(inputs: Inputs, partitions: Sequence[PartitionState]) -> TaskSpec:
     """Every key comes from one `Inputs`, so shards made under other settings cannot get in."""
     shards = {
-        chain.key: {s: [r.work.key, r.data_version] for s, r in chain.receipts.items()}
-        for chain in chains
+        partition.key: {s: [r.spec.key, r.data_version] for s, r in partition.receipts.items()}
+        for partition in partitions
     }
     contracts = {kind: inputs.contract(kind).fingerprint for kind in inputs.contract_kinds}
-    return Work(
+    return TaskSpec(
         stage=NAME,
         version=split_manifest.VERSION,
         settings=inputs.settings.pick(
@@ -47,7 +47,7 @@ def release_work(inputs: Inputs, chains: Sequence[Chain]) -> Work:
         ),
         inputs={
             "shards": digest_json(shards),
-            "files": digest_json(inputs.cut_shards(chains)),
+            "files": digest_json(inputs.cut_shards(partitions)),
             "exclusions": inputs.exclusions.digest,
             "credits": digest_json({n: one.model_dump() for n, one in inputs.credits.items()}),
             **contracts,
@@ -55,16 +55,16 @@ def release_work(inputs: Inputs, chains: Sequence[Chain]) -> Work:
     )
 
 
-def published(inputs: Inputs, chains: Sequence[Chain]) -> Provenance | None:
-    """The release of these complete chains, if it is in place and whole."""
-    store, key = inputs.store, release_work(inputs, chains).key
+def published(inputs: Inputs, partitions: Sequence[PartitionState]) -> Provenance | None:
+    """The release of these complete partitions, if it is in place and whole."""
+    store, key = inputs.store, release_spec(inputs, partitions).key
     current = releases.readable_current(store)
     if current is None:
         return None
     beside_a_full_release = inputs.settings.max_source_shards and not current[0].partial
     candidates = releases.readable_provenances(store) if beside_a_full_release else [current[1]]
     for provenance in candidates:
-        if provenance.work.key == key and _whole(inputs, provenance):
+        if provenance.spec.key == key and _whole(inputs, provenance):
             return provenance
     return None
 
@@ -82,25 +82,25 @@ def _whole(inputs: Inputs, provenance: Provenance) -> bool:
     whole = [release.manifest, release.rejects, *release.attachments.values()]
     return (
         all(provenance.settings.get(name) == value for name, value in locations.items())
-        and all(store.done(contract_work(contract)) for contract in contracts.values())
+        and all(store.done(contract_spec(contract)) for contract in contracts.values())
         and all(map(store.files.holds, [*whole, *provenance.ledger, *provenance.exclusions]))
     )
 
 
 def publish_release(
     inputs: Inputs,
-    chains: Sequence[Chain],
+    partitions: Sequence[PartitionState],
     manifest: Manifest,
     run_id: str,
     gate: releases.Gate | None,
     proven: Receipt | None = None,
 ) -> Provenance:
-    if provenance := published(inputs, chains):
+    if provenance := published(inputs, partitions):
         return provenance
     started, store = time.monotonic(), inputs.store
     current = releases.readable_current(store)
     if not isinstance(inputs, RecordedInputs):  # A purge must not be held up.
-        refuse_losses(inputs, chains, current[0] if current else None)
+        refuse_losses(inputs, partitions, current[0] if current else None)
     contracts = {kind: record_contract(inputs, kind, run_id) for kind in inputs.contract_kinds}
     wholes = [*contracts.values(), proven or proof.record_proof(inputs, run_id), manifest.receipt]
     release = Release(
@@ -109,17 +109,17 @@ def publish_release(
         contracts={kind: receipt.outputs["contract"] for kind, receipt in contracts.items()},
         partitions=[
             Partition(
-                key=chain.key,
-                shard=chain.shard.path,
-                config=chain.shard.config,
-                dataset=chain.shard.dataset,
-                layout=chain.facts.layout,
-                first_row=chain.facts.first_row,
-                rows=chain.facts.rows,
-                source_split=source_split(chain.facts, inputs.settings),
-                files=dict(chain.files()),
+                key=partition.key,
+                shard=partition.shard.path,
+                config=partition.shard.config,
+                dataset=partition.shard.dataset,
+                layout=partition.facts.layout,
+                first_row=partition.facts.first_row,
+                rows=partition.facts.rows,
+                source_split=source_split(partition.facts, inputs.settings),
+                files=dict(partition.files()),
             )
-            for chain in chains
+            for partition in partitions
         ],
         manifest=manifest.receipt.outputs["manifest"],
         rejects=manifest.receipt.outputs["rejects"],
@@ -135,31 +135,31 @@ def publish_release(
         ledger.append(manifest.selection.placed.entries)
     moves = count_moves(store, release, manifest.selection)
     had = {one.shard for one in current[0].partitions} if current and not release.partial else set()
-    made = maker(run_id, time.monotonic() - started)
+    made = run_info(run_id, time.monotonic() - started)
     try:
         created_at = releases.read_provenance(store, release.id).created_at
     except Damaged:
         created_at = made.finished_at
     provenance = Provenance(
         release=release.id,
-        work=release_work(inputs, chains),
-        maker=made,
+        spec=release_spec(inputs, partitions),
+        run_info=made,
         created_at=created_at,
         settings=inputs.pinned_settings.model_dump(exclude={"store"}),
         contracts={kind: inputs.contract(kind) for kind in contracts},
-        store_receipts={r.work.stage: r.work.key for r in wholes},
+        store_receipts={r.spec.stage: r.spec.key for r in wholes},
         shard_receipts={
-            chain.key: {stage: r.work.key for stage, r in chain.receipts.items()}
-            for chain in chains
+            partition.key: {stage: r.spec.key for stage, r in partition.receipts.items()}
+            for partition in partitions
         },
-        shard_digests=inputs.cut_shards(chains),
+        shard_digests=inputs.cut_shards(partitions),
         ledger=ledger.files,
         exclusions=inputs.exclusions.journal.files,
         summary={
             **counts,
             "partial": release.partial,
             **moves,
-            "shards_removed": len(had - {chain.shard.path for chain in chains}),
+            "shards_removed": len(had - {partition.shard.path for partition in partitions}),
         },
     )
     releases.publish(store, release, provenance, gate)

@@ -12,7 +12,7 @@ from mm_assets.encoders.interface import Step
 from mm_assets.errors import ShardChanged
 from mm_assets.io.digests import digest_bytes, digest_json
 from mm_assets.pipeline.executors.worker import Worker
-from mm_assets.pipeline.inputs import Chain, Inputs
+from mm_assets.pipeline.inputs import Inputs, PartitionState
 from mm_assets.pipeline.steps.stage import ModelStage
 from mm_assets.sources.pictures.decoding import decode_image, header_size
 from mm_assets.store.contract import Contract
@@ -44,14 +44,14 @@ def kinds(contract: Contract) -> list[PackKind]:
 
 
 def encode(
-    worker: Worker, chain: Chain, keys: Set[bytes]
+    worker: Worker, partition: PartitionState, keys: Set[bytes]
 ) -> Iterator[tuple[bytes, Mapping[str, np.ndarray]]]:
     from mm_assets.encoders.running.batching import encode_images
 
     inputs = worker.inputs
     encoder = worker.warm("encoder", inputs.model.family.load_encoder)
     origins = {kind.output: kind.origin for kind in STAGE.pack_kinds(inputs) if kind.origin}
-    with closing(_jobs(inputs, chain, keys)) as jobs:
+    with closing(_jobs(inputs, partition, keys)) as jobs:
         encoded = encode_images(
             encoder,
             jobs,
@@ -67,23 +67,23 @@ def encode(
                 yield key, outputs
 
 
-def _jobs(inputs: Inputs, chain: Chain, keys: Set[bytes]) -> "Generator[ImageJob]":
+def _jobs(inputs: Inputs, partition: PartitionState, keys: Set[bytes]) -> "Generator[ImageJob]":
     from mm_assets.encoders.running.batching import ImageJob
 
     wanted = {
         image["key"]: image
-        for image in stream_rows(inputs.store, chain.file("images"))
+        for image in stream_rows(inputs.store, partition.file("images"))
         if bytes.fromhex(image["key"]) in keys
     }
     first_uses: dict[int, list[tuple[str, dict[str, Any]]]] = defaultdict(list)
-    columns = ["row", "image_columns", "image_keys"]
-    for sample in stream_rows(inputs.store, chain.file("samples"), columns):
-        for column, key in zip(sample["image_columns"], sample["image_keys"], strict=True):
+    columns = ["row", "media_names", "feature_keys"]
+    for sample in stream_rows(inputs.store, partition.file("samples"), columns):
+        for column, key in zip(sample["media_names"], sample["feature_keys"], strict=True):
             if key in wanted:
                 first_uses[sample["row"]].append((column, wanted.pop(key)))
-    for row in chain.rows(inputs.source, first_uses.keys()):
+    for row in partition.rows(inputs.source, first_uses.keys()):
         for column, image in first_uses[row.number]:
-            where = f"{chain.shard.path}, row {row.number}, {column}"
+            where = f"{partition.shard.path}, row {row.number}, {column}"
             data = checked(row.image_bytes(column), image["sha256"], where)
             yield ImageJob(
                 key=bytes.fromhex(image["key"]),

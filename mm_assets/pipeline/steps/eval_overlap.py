@@ -6,25 +6,25 @@ from typing import Any
 import numpy as np
 
 from mm_assets.pipeline.executors.worker import Worker
-from mm_assets.pipeline.inputs import Chain, Inputs
+from mm_assets.pipeline.inputs import Inputs, PartitionState
 from mm_assets.pipeline.matching.evaluation import EvalRow
-from mm_assets.pipeline.matching.stored import looks_in, pictures_in, questions_in, thumbnails_in
+from mm_assets.pipeline.matching.stored import pictures_in, questions_in, sketches_in, thumbnails_in
 from mm_assets.pipeline.steps.stage import CpuStage, Product
 from mm_assets.store.formats.tables import OVERLAPS, TableWriter, read_table
 
 NAME = "eval_overlap"
 
 
-def reads(inputs: Inputs, chain: Chain) -> dict[str, str]:
+def reads(inputs: Inputs, partition: PartitionState) -> dict[str, str]:
     return {"eval_sets": inputs.eval_sets.digest()}
 
 
-def size(chain: Chain) -> int:
-    return chain.receipts["validated_rows"].summary["accepted"]
+def size(partition: PartitionState) -> int:
+    return partition.receipts["validated_rows"].summary["accepted"]
 
 
-def find_overlaps(worker: Worker, chain: Chain) -> Product:
-    inputs, file = worker.inputs, chain.file("rows")
+def find_overlaps(worker: Worker, partition: PartitionState) -> Product:
+    inputs, file = worker.inputs, partition.file("rows")
     store, index = inputs.store, inputs.eval_sets.index()
 
     def place(row: EvalRow) -> dict[str, Any]:
@@ -34,7 +34,7 @@ def find_overlaps(worker: Worker, chain: Chain) -> Product:
     found: dict[int, dict[str, Any]] = {}
     pictures = pictures_in(store, file)
     copies = index.pictures.copies(
-        looks_in(pictures), partial(thumbnails_in, inputs, chain, pictures)
+        sketches_in(pictures), partial(thumbnails_in, inputs, partition, pictures)
     )
     for picture in pictures.select(["row", "key", "pixels"]).to_pylist() if copies else ():
         if picture["pixels"] in copies:
@@ -46,7 +46,7 @@ def find_overlaps(worker: Worker, chain: Chain) -> Product:
     for number, same in zip(asked, index.questions.find(list(asked.values())), strict=True):
         if same:
             found[number] = place(index.rows[same[0]])
-    worker.advance(size(chain))
+    worker.advance(size(partition))
     summary = {
         "overlaps": len(found),
         "eval_rows": len(index.rows),

@@ -1,13 +1,13 @@
 """Checks a shard against the overlay file that completes it, if it needs one."""
 
 from mm_assets.pipeline.executors.worker import Worker
-from mm_assets.pipeline.inputs import Chain, Inputs
+from mm_assets.pipeline.inputs import Inputs, PartitionState
 from mm_assets.pipeline.steps.stage import CpuStage, Product
 
 
-def reads(inputs: Inputs, chain: Chain) -> dict[str, str]:
+def reads(inputs: Inputs, partition: PartitionState) -> dict[str, str]:
     digests = {}
-    if overlay := inputs.source.overlay_for(chain.facts):
+    if overlay := inputs.source.overlay_for(partition.facts):
         digests["overlay"] = overlay.sha256
         digests["overlay_path"] = overlay.path
         digests["overlay_columns"] = ", ".join(overlay.columns)
@@ -16,12 +16,12 @@ def reads(inputs: Inputs, chain: Chain) -> dict[str, str]:
     return digests
 
 
-def verify_overlay(worker: Worker, chain: Chain) -> Product:
+def verify_overlay(worker: Worker, partition: PartitionState) -> Product:
     source = worker.inputs.source
-    overlay = source.overlay_for(chain.facts)
+    overlay = source.overlay_for(partition.facts)
     if overlay is None:
         return Product({}, {})
-    source.of(chain.key).verify_overlay(chain.facts, overlay)
+    source.of(partition.key).verify_overlay(partition.facts, overlay)
     return Product({}, overlay.model_dump())
 
 

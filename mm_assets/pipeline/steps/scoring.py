@@ -10,7 +10,7 @@ from mm_assets.encoders.running.devices import within_memory
 from mm_assets.encoders.teacher.scoring import Scorer, Shown
 from mm_assets.errors import working_on
 from mm_assets.pipeline.executors.worker import Worker
-from mm_assets.pipeline.inputs import Chain
+from mm_assets.pipeline.inputs import PartitionState
 from mm_assets.pipeline.steps.encoded_cache import checked
 from mm_assets.pipeline.steps.stage import ModelStage
 from mm_assets.settings import Settings
@@ -43,21 +43,23 @@ def scoring_stage(
 
 
 def _compute(
-    model: str, score: Score, worker: Worker, chain: Chain, keys: Set[bytes]
+    model: str, score: Score, worker: Worker, partition: PartitionState, keys: Set[bytes]
 ) -> Iterator[tuple[bytes, Mapping[str, np.ndarray]]]:
     inputs = worker.inputs
     scorer = worker.warm(model, partial(inputs.model.load_scorer, model))
     tokens = Tokens(
-        inputs.store.files.fetch(chain.file("tokens")), inputs.contract("tokenizer").identity
+        inputs.store.files.fetch(partition.file("tokens")), inputs.contract("tokenizer").identity
     )
-    samples = read_table(inputs.store, chain.file("samples"), ["content_key", "row"]).to_pylist()
+    samples = read_table(
+        inputs.store, partition.file("samples"), ["content_key", "row"]
+    ).to_pylist()
     indexes = {bytes.fromhex(sample["content_key"]): i for i, sample in enumerate(samples)}
     wanted = {samples[indexes[key]]["row"]: key for key in keys}
-    for row in chain.rows(inputs.source, wanted.keys()):
+    for row in partition.rows(inputs.source, wanted.keys()):
         key = wanted[row.number]
         among_images = tokens.spans(indexes[key])[1]
         images = tokens.record(indexes[key])["preprocessing"]["images"]
-        where = f"{chain.shard.path}, row {row.number}"
+        where = f"{partition.shard.path}, row {row.number}"
         way_out = "Free it, or leave long samples out with the setting where."
         with working_on(where), within_memory(worker.device, f"Scoring {where}", way_out):
             found = (checked(row.image_bytes(one["key"]), one["sha256"], where) for one in images)

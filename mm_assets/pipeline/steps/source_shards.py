@@ -1,12 +1,12 @@
 """Records what a partition's rows are, and where. The shard itself is never copied."""
 
 from mm_assets.pipeline.executors.worker import Worker
-from mm_assets.pipeline.inputs import Chain, Inputs
+from mm_assets.pipeline.inputs import Inputs, PartitionState
 from mm_assets.pipeline.steps.stage import CpuStage, Product
 
 
-def reads(inputs: Inputs, chain: Chain) -> dict[str, str]:
-    facts = inputs.source.inspect(chain.key)
+def reads(inputs: Inputs, partition: PartitionState) -> dict[str, str]:
+    facts = inputs.source.inspect(partition.key)
     found = {
         "path": facts.path,
         "shard": facts.sha256,
@@ -19,8 +19,8 @@ def reads(inputs: Inputs, chain: Chain) -> dict[str, str]:
     return {name: str(value) for name, value in found.items() if value}
 
 
-def record_partition(worker: Worker, chain: Chain) -> Product:
-    return Product({}, worker.inputs.source.inspect(chain.key).model_dump())
+def record_partition(worker: Worker, partition: PartitionState) -> Product:
+    return Product({}, worker.inputs.source.inspect(partition.key).model_dump())
 
 
 STAGE = CpuStage(name="source_shards", version=3, after=None, reads=reads, run=record_partition)

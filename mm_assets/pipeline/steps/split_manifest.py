@@ -12,10 +12,10 @@ import pyarrow.compute as pc
 
 from mm_assets.errors import SourceError
 from mm_assets.io.digests import digest_bytes, digest_json
-from mm_assets.pipeline.authorship import maker
 from mm_assets.pipeline.choosing.selection import Selection, left_out, select, spans
-from mm_assets.pipeline.inputs import Chain, Inputs
+from mm_assets.pipeline.inputs import Inputs, PartitionState
 from mm_assets.pipeline.rejects import count_by_config, merged_rejects, require_samples
+from mm_assets.pipeline.run_info import run_info
 from mm_assets.settings.fields import SPLIT_SETTINGS
 from mm_assets.sources.identity import split_score
 from mm_assets.store.formats.digests import SHORT, as_digests, count_distinct
@@ -30,7 +30,7 @@ from mm_assets.store.formats.tables import (
     split_names,
     tally,
 )
-from mm_assets.store.receipts import Receipt, Work
+from mm_assets.store.receipts import Receipt, TaskSpec
 
 NAME = "split_manifest"
 VERSION = 5
@@ -44,14 +44,14 @@ class Manifest:
     selection: Selection
 
 
-def build_manifest(inputs: Inputs, chains: Sequence[Chain], run_id: str) -> Manifest:
+def build_manifest(inputs: Inputs, partitions: Sequence[PartitionState], run_id: str) -> Manifest:
     """Reads the ledger and leaves it as it is: only a release makes a placement stick."""
     started, store = time.monotonic(), inputs.store
-    require_samples(store, chains)
-    selection = select(inputs, chains)
+    require_samples(store, partitions)
+    selection = select(inputs, partitions)
     splits, kept, reasons = selection.placed.splits, selection.kept, Counter[str]()
     with TableWriter(store, NAME, REJECTS) as absent:
-        for table in left_out(inputs, chains, selection):
+        for table in left_out(inputs, partitions, selection):
             absent.add_table(table)
             reasons.update(tally(table["reason"]))
         if not kept.any():
@@ -61,40 +61,43 @@ def build_manifest(inputs: Inputs, chains: Sequence[Chain], run_id: str) -> Mani
                 "eval_sets and the exclusions."
             )
         outputs = {"left_out": absent.keep()} if reasons else {}
-    digests = [[c.key, *(c.file(name).sha256 for name in MANIFEST_INPUTS)] for c in chains]
-    work = Work(
+    digests = [[c.key, *(c.file(name).sha256 for name in MANIFEST_INPUTS)] for c in partitions]
+    spec = TaskSpec(
         stage=NAME,
         version=VERSION,
         settings=inputs.settings.pick(*SPLIT_SETTINGS, "source_splits"),
         inputs={"shards": digest_json(digests), "placements": digest_bytes(splits[kept].tobytes())},
     ).reading(left_out=outputs["left_out"].sha256 if reasons else None)
-    if receipt := store.done(work):
+    if receipt := store.done(spec):
         return Manifest(receipt, selection)
-    configs, image_keys = count_by_config(chains), bytearray()
+    configs, feature_keys = count_by_config(partitions), bytearray()
     datasets: dict[str, Counter[str]] = defaultdict(Counter)
     with (
         TableWriter(store, NAME, MANIFEST) as manifest,
         store.temporary() as path,
         IndexWriter(path) as index,
     ):
-        for number, (chain, span) in enumerate(zip(chains, spans(chains), strict=True)):
-            samples, indexes = read_table(store, chain.file("samples")), np.flatnonzero(kept[span])
-            out = chain.facts.rows - len(indexes)
-            out -= (rejected := count_by_config([chain])[chain.shard.config]["rejected"])
-            own, counts = split_names(splits[span][indexes]), configs[chain.shard.config]
+        for number, (partition, span) in enumerate(zip(partitions, spans(partitions), strict=True)):
+            samples, indexes = (
+                read_table(store, partition.file("samples")),
+                np.flatnonzero(kept[span]),
+            )
+            out = partition.facts.rows - len(indexes)
+            out -= (rejected := count_by_config([partition])[partition.shard.config]["rejected"])
+            own, counts = split_names(splits[span][indexes]), configs[partition.shard.config]
             counts["rows"] -= samples.num_rows - len(indexes)
             samples = samples.take(indexes)
-            manifest.add_table(rows := _manifest_rows(number, chain, samples, own, indexes))
+            manifest.add_table(rows := _manifest_rows(number, partition, samples, own, indexes))
             index.add(rows)
             found = dict.fromkeys(SPLITS, 0) | tally(own) | ({"left_out": out} if out else {})
             counts.update((name, counts.get(name, 0) + count) for name, count in found.items())
-            datasets[chain.shard.dataset].update(found, rows=len(indexes), rejected=rejected)
-            image_keys += as_digests(pc.list_flatten(samples["image_keys"])).tobytes()
+            datasets[partition.shard.dataset].update(found, rows=len(indexes), rejected=rejected)
+            feature_keys += as_digests(pc.list_flatten(samples["feature_keys"])).tobytes()
         index.finish()
         outputs["index"] = store.keep(NAME, path, ".safetensors")
-        outputs["rejects"] = keep_table(store, NAME, merged_rejects(store, chains))
+        outputs["rejects"] = keep_table(store, NAME, merged_rejects(store, partitions))
         outputs["manifest"] = manifest.keep()
-    uses = np.frombuffer(image_keys, SHORT)
+    uses = np.frombuffer(feature_keys, SHORT)
     summary = {
         "rows": int(kept.sum()),
         "rejected": sum(counts["rejected"] for counts in configs.values()),
@@ -106,24 +109,24 @@ def build_manifest(inputs: Inputs, chains: Sequence[Chain], run_id: str) -> Mani
         "configs": configs,
         "datasets": {name: dict(counts) for name, counts in datasets.items()},
     }
-    made = maker(run_id, time.monotonic() - started)
-    receipt = store.commit(Receipt(work=work, outputs=outputs, summary=summary, maker=made))
+    made = run_info(run_id, time.monotonic() - started)
+    receipt = store.commit(Receipt(spec=spec, outputs=outputs, summary=summary, run_info=made))
     return Manifest(receipt, selection)
 
 
 def _manifest_rows(
-    number: int, chain: Chain, samples: pa.Table, own: pa.Array, indexes: np.ndarray
+    number: int, partition: PartitionState, samples: pa.Table, own: pa.Array, indexes: np.ndarray
 ) -> pa.Table:
     count = samples.num_rows
     added: dict[str, Any] = {
         "split": own,
         "split_score": [split_score(group) for group in samples["group_id"].to_pylist()],
-        "config": pa.repeat(chain.shard.config, count),
-        "dataset": pa.repeat(chain.shard.dataset, count),
-        "shard": pa.repeat(chain.shard.path, count),
+        "config": pa.repeat(partition.shard.config, count),
+        "dataset": pa.repeat(partition.shard.dataset, count),
+        "shard": pa.repeat(partition.shard.path, count),
         "cache_shard": pa.repeat(number, count),
         "cache_index": indexes,
-        "images": pc.list_value_length(samples["image_keys"]).cast(pa.int64()),
+        "images": pc.list_value_length(samples["feature_keys"]).cast(pa.int64()),
     }
     columns = {name: added[name] if name in added else samples[name] for name in MANIFEST.names}
     return pa.Table.from_pydict(columns, MANIFEST)

@@ -8,12 +8,12 @@ import numpy as np
 
 from mm_assets.io.digests import digest_bytes
 from mm_assets.pipeline.executors.worker import Worker
-from mm_assets.pipeline.inputs import Chain, Inputs
+from mm_assets.pipeline.inputs import Inputs, PartitionState
 from mm_assets.store.contract import Contract
 from mm_assets.store.formats.digests import as_digests
 from mm_assets.store.formats.packs import PackKind, only_of
 from mm_assets.store.formats.tables import read_table
-from mm_assets.store.receipts import Work
+from mm_assets.store.receipts import TaskSpec
 from mm_assets.store.records import FileRef
 from mm_assets.store.store import Store
 
@@ -34,21 +34,21 @@ class Stage:
     contract: str | None = None
     takes: tuple[str, ...] = ()
     """The files of `after` that it reads. With none, it takes over all of that one's inputs."""
-    reads: Callable[[Inputs, Chain], dict[str, str]] | None = None
+    reads: Callable[[Inputs, PartitionState], dict[str, str]] | None = None
     """The digests of any further inputs, other than the contract."""
     switch: str | None = None
     """The setting without which it is off."""
-    variant: Callable[[Inputs, Work], Work] | None = None
+    variant: Callable[[Inputs, TaskSpec], TaskSpec] | None = None
     """Gives the work to look for or to do, where more than one would serve."""
 
-    def work(self, inputs: Inputs, chain: Chain) -> Work | None:
+    def spec(self, inputs: Inputs, partition: PartitionState) -> TaskSpec | None:
         """None while an earlier stage or the contract is missing, so that no key can be known."""
-        if self.after and self.after not in chain.receipts:
+        if self.after and self.after not in partition.receipts:
             return None
-        digests = {name: chain.file(name).sha256 for name in self.takes}
+        digests = {name: partition.file(name).sha256 for name in self.takes}
         if self.after and not self.takes:
-            digests |= chain.receipts[self.after].work.inputs
-        digests |= self.reads(inputs, chain) if self.reads else {}
+            digests |= partition.receipts[self.after].spec.inputs
+        digests |= self.reads(inputs, partition) if self.reads else {}
         if self.contract:
             contract = inputs.known_contract(self.contract)
             if contract is None:
@@ -58,21 +58,21 @@ class Stage:
         own = (
             inputs.model.family.settings
             if self.contract
-            else inputs.settings.of(chain.shard.dataset)
+            else inputs.settings.of(partition.shard.dataset)
         )
         settings = own.pick(*self.settings)
-        work = Work(stage=self.name, version=self.version, settings=settings, inputs=digests)
-        return self.vary(inputs, chain, work)
+        spec = TaskSpec(stage=self.name, version=self.version, settings=settings, inputs=digests)
+        return self.vary(inputs, partition, spec)
 
-    def vary(self, inputs: Inputs, chain: Chain, work: Work) -> Work:
-        return self.variant(inputs, work) if self.variant else work
+    def vary(self, inputs: Inputs, partition: PartitionState, spec: TaskSpec) -> TaskSpec:
+        return self.variant(inputs, spec) if self.variant else spec
 
 
 @dataclass(frozen=True, kw_only=True)
 class CpuStage(Stage):
-    run: Callable[[Worker, Chain], Product]
+    run: Callable[[Worker, PartitionState], Product]
     """Reports each row that it reads to the worker."""
-    size: Callable[[Chain], int] | None = None
+    size: Callable[[PartitionState], int] | None = None
     """How many rows that will be."""
     in_processes: bool = False
     """Whether many rows get processes of their own, each of which loads all that `run` needs."""
@@ -88,32 +88,34 @@ class ModelStage(Stage):
     key_column: str
     rows_column: str
     """Of the table that it takes."""
-    compute: Callable[[Worker, Chain, Set[bytes]], Iterator[tuple[bytes, Mapping[str, np.ndarray]]]]
+    compute: Callable[
+        [Worker, PartitionState, Set[bytes]], Iterator[tuple[bytes, Mapping[str, np.ndarray]]]
+    ]
 
-    def entries(self, store: Store, chain: Chain) -> list[tuple[bytes, int]]:
+    def entries(self, store: Store, partition: PartitionState) -> list[tuple[bytes, int]]:
         """The key and the number of rows of each entry, in the order of the partition."""
         columns = [self.key_column, self.rows_column]
-        keys, rows = read_table(store, chain.file(self.takes[0]), columns).to_pydict().values()
+        keys, rows = read_table(store, partition.file(self.takes[0]), columns).to_pydict().values()
         return list(zip(map(bytes.fromhex, keys), rows, strict=True))
 
-    def keys(self, store: Store, chain: Chain) -> np.ndarray:
+    def keys(self, store: Store, partition: PartitionState) -> np.ndarray:
         """The first half of each."""
-        return as_digests(read_table(store, chain.file(self.takes[0]), [self.key_column])[0])
+        return as_digests(read_table(store, partition.file(self.takes[0]), [self.key_column])[0])
 
-    def unneeded(self, store: Store, chain: Chain) -> set[bytes]:
+    def unneeded(self, store: Store, partition: PartitionState) -> set[bytes]:
         """The entries that only samples which are left out have."""
-        if not chain.left_out:
+        if not partition.left_out:
             return set()
-        column = "image_keys" if self.takes[0] == "images" else self.key_column
-        keys = read_table(store, chain.file("samples"), [column])[0]
-        return only_of(keys, np.isin(np.arange(len(keys)), chain.left_out))
+        column = "feature_keys" if self.takes[0] == "images" else self.key_column
+        keys = read_table(store, partition.file("samples"), [column])[0]
+        return only_of(keys, np.isin(np.arange(len(keys)), partition.left_out))
 
-    def vary(self, inputs: Inputs, chain: Chain, work: Work) -> Work:
+    def vary(self, inputs: Inputs, partition: PartitionState, spec: TaskSpec) -> TaskSpec:
         """Packs with every entry serve any choice of samples. Otherwise they may have holes."""
-        if not chain.left_out or inputs.store.done(work):
-            return work
-        spare = b"".join(sorted(self.unneeded(inputs.store, chain)))
-        return work.reading(unneeded=digest_bytes(spare) if spare else None)
+        if not partition.left_out or inputs.store.done(spec):
+            return spec
+        spare = b"".join(sorted(self.unneeded(inputs.store, partition)))
+        return spec.reading(unneeded=digest_bytes(spare) if spare else None)
 
     def pack_kinds(self, inputs: Inputs) -> list[PackKind]:
         return sorted(self.kinds(inputs.contract(self.contract)), key=lambda kind: kind.output)

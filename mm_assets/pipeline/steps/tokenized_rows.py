@@ -6,7 +6,7 @@ from mm_assets.bursts import in_bursts
 from mm_assets.encoders.interface import SIZING_SETTINGS
 from mm_assets.errors import RowRejected
 from mm_assets.pipeline.executors.worker import Worker
-from mm_assets.pipeline.inputs import Chain, Inputs
+from mm_assets.pipeline.inputs import Inputs, PartitionState
 from mm_assets.pipeline.row_counts import RowCounts
 from mm_assets.pipeline.samples import SampleMaker
 from mm_assets.pipeline.steps.stage import CpuStage, Product
@@ -17,18 +17,18 @@ from mm_assets.store.formats.tokens import TokensWriter
 NAME = "tokenized_rows"
 
 
-def reads(inputs: Inputs, chain: Chain) -> dict[str, str]:
+def reads(inputs: Inputs, partition: PartitionState) -> dict[str, str]:
     # Outside the contract, which caches that were made without them must still match.
     stops = ",".join(map(str, inputs.model.family.checkpoint.stop_ids))
-    return {"path": chain.shard.path, "stop_tokens": stops}
+    return {"path": partition.shard.path, "stop_tokens": stops}
 
 
-def size(chain: Chain) -> int:
-    return chain.receipts["validated_rows"].summary["accepted"]
+def size(partition: PartitionState) -> int:
+    return partition.receipts["validated_rows"].summary["accepted"]
 
 
-def tokenize(worker: Worker, chain: Chain) -> Product:
-    store, shard = worker.inputs.store, chain.shard.path
+def tokenize(worker: Worker, partition: PartitionState) -> Product:
+    store, shard = worker.inputs.store, partition.shard.path
     maker = SampleMaker(worker.inputs)
     geometry = maker.geometry.describe()
     distinct: dict[str, dict[str, Any]] = {}
@@ -41,7 +41,7 @@ def tokenize(worker: Worker, chain: Chain) -> Product:
         TableWriter(store, NAME, IMAGES) as images,
     ):
         counts = RowCounts(rejects)
-        rows = in_bursts(map(ValidRow.from_stored, stream_rows(store, chain.file("rows"))))
+        rows = in_bursts(map(ValidRow.from_stored, stream_rows(store, partition.file("rows"))))
         for row, sample in maker.make_all(rows, shard):
             worker.advance(1)
             if isinstance(sample, RowRejected):
@@ -71,7 +71,7 @@ def tokenize(worker: Worker, chain: Chain) -> Product:
 
 STAGE = CpuStage(
     name=NAME,
-    version=4,
+    version=5,
     after="validated_rows",
     settings=tuple(sorted({"decode", "max_sequence_length", *SIZING_SETTINGS})),
     contract="tokenizer",

@@ -8,7 +8,7 @@ from pathlib import PurePath
 
 import pyarrow.compute as pc
 
-from mm_assets.pipeline.recorded import recorded_chains
+from mm_assets.pipeline.recorded import recorded_partitions
 from mm_assets.pipeline.rejects import all_reasons
 from mm_assets.settings import is_url
 from mm_assets.store.contents import Contents
@@ -62,12 +62,16 @@ def short(place: str) -> str:
 
 def gather_facts(store: Store, release_id: str) -> CardFacts:
     contents = Contents(store, release_id)
-    release, provenance, chains = contents.release, contents.provenance, recorded_chains(contents)
+    release, provenance, partitions = (
+        contents.release,
+        contents.provenance,
+        recorded_partitions(contents),
+    )
     manifest, datasets = contents.manifest(["dataset", "split"]), []
     for name, credit in release.datasets.items():
         files: dict[str, SourceFile] = {}
-        for chain in (chain for chain in chains if chain.shard.dataset == name):
-            facts, overlay = chain.facts, chain.overlay
+        for partition in (partition for partition in partitions if partition.shard.dataset == name):
+            facts, overlay = partition.facts, partition.overlay
             digest = provenance.shard_digests.get(facts.path, facts.sha256)
             rows = facts.first_row + facts.rows
             files[facts.path] = SourceFile(

@@ -10,7 +10,7 @@ from fnmatch import fnmatchcase
 from functools import lru_cache
 from typing import Any, ClassVar
 
-from mm_assets.conversation import Conversation, Picture, PictureContent, compact_json
+from mm_assets.conversation import Conversation, Media, MediaContent, compact_json
 from mm_assets.errors import RowRejected
 from mm_assets.settings import Settings
 from mm_assets.sources.containers.base import Number, Record, type_name
@@ -73,7 +73,7 @@ class Layout(ABC):
     def check(self, types: Mapping[str, str], *, in_every_row: bool) -> None:  # noqa: B027
         """May raise `Unreadable` for a shard whose every row would be misread."""
 
-    def spare_pictures(self, record: Record, conversation: Conversation) -> list[Picture]:
+    def spare_pictures(self, record: Record, conversation: Conversation) -> list[Media]:
         """Those that the row seems to mean for the user's turn, and that nothing refers to."""
         return []
 
@@ -81,9 +81,9 @@ class Layout(ABC):
         """False only if it is sure, without reading the row. `spelled` holds its fields' `repr`."""
         return True
 
-    def picture_contents(self, record: Record) -> Iterator[PictureContent | None]:
+    def picture_contents(self, record: Record) -> Iterator[MediaContent | None]:
         try:
-            yield from (picture.content for picture in self.read(record).images)
+            yield from (picture.content for picture in self.read(record).media)
         except RowRejected as rejected:
             # So that `ignore_fields` changes neither a shard's picture root nor its digest.
             names = self.picture_fields(record.names) if rejected.reason == "unread_field" else ()

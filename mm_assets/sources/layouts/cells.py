@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
-from mm_assets.conversation import PictureContent
+from mm_assets.conversation import MediaContent
 from mm_assets.errors import RowRejected
 from mm_assets.sources.containers.base import Number
 from mm_assets.sources.containers.json_text import parse_json
@@ -81,7 +81,7 @@ def has_value(value: Any) -> bool:
     return any(True for _ in leaves(nested(value)))
 
 
-def held_pictures(values: Iterable[Any]) -> Iterator[PictureContent]:
+def held_pictures(values: Iterable[Any]) -> Iterator[MediaContent]:
     """Whatever looks like a picture, in the fields of a row that its layout cannot read."""
     for value in values:
         with suppress(RowRejected):

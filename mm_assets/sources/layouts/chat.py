@@ -8,7 +8,7 @@ from functools import lru_cache
 from itertools import count
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from mm_assets.conversation import Conversation, Message, Picture, joined
+from mm_assets.conversation import Conversation, Media, Message, joined
 from mm_assets.errors import RowRejected
 from mm_assets.settings import Settings
 from mm_assets.sources.containers.base import Record
@@ -146,7 +146,7 @@ class ChatLayout(Layout):
         taught = [number for number, message in enumerate(messages) if message.taught]
         if not taught:
             raise RowRejected("nothing_to_learn", "no assistant's turn is taught")
-        if other and any(message.images for message in (*messages[taught[0] :], *other)):
+        if other and any(message.media for message in (*messages[taught[0] :], *other)):
             raise RowRejected("invalid_message", "a reply of a preference pair holds a picture")
         if reasoning := as_text(self.get(record, REASONING), "the reasoning").strip():
             last = messages[taught[-1]]
@@ -162,7 +162,7 @@ class ChatLayout(Layout):
         contents = (content_in(record.members, value) for value in values)
         conversation = Conversation(
             tuple(messages),
-            tuple(Picture(f"image_{n}", content) for n, content in enumerate(contents)),
+            tuple(Media(f"image_{n}", content) for n, content in enumerate(contents)),
             tuple(other),
             tools,
             self.metadata(record, kept),

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
-from mm_assets.conversation import Conversation, Message, Picture
+from mm_assets.conversation import Conversation, Media, Message
 from mm_assets.errors import RowRejected
 from mm_assets.settings import Settings
 from mm_assets.sources.containers.base import Record
@@ -65,7 +65,7 @@ class Questions(Prompt):
         asked = tuple(Message("user", tuple(one.texts)) for one in said if one.role == "user")
         if not (contents or any(text.strip() for one in asked for text in one.texts)):
             raise RowRejected("empty_text", "it has neither a question nor a picture")
-        return Conversation(asked, tuple(Picture(f"image_{n}", c) for n, c in enumerate(contents)))
+        return Conversation(asked, tuple(Media(f"image_{n}", c) for n, c in enumerate(contents)))
 
     def _turns(self, record: Record) -> Iterator[Turn]:
         turn = self.reader.turn

@@ -46,7 +46,7 @@ class _Shown:
 
     def __init__(self, record: Record, conversation: Conversation) -> None:
         self.record, self._conversation = record, conversation
-        self.pictures = [picture.content for picture in conversation.images]
+        self.pictures = [picture.content for picture in conversation.media]
 
     @cached_property
     def _words(self) -> str:

@@ -9,7 +9,7 @@ from functools import lru_cache
 from itertools import count
 from typing import Any
 
-from mm_assets.conversation import Conversation, Message, Picture, PictureContent, joined
+from mm_assets.conversation import Conversation, Media, MediaContent, Message, joined
 from mm_assets.errors import RowRejected
 from mm_assets.settings import Settings
 from mm_assets.sources.containers.base import Record, Unreadable
@@ -86,15 +86,15 @@ class Zebra(Layout):
         keys = ((name, key) for name in names for key in self.keys([name]))
         return {name: key if key in TEXT_COLUMNS else "images" for name, key in keys}
 
-    def picture_contents(self, record: Record) -> Iterator[PictureContent]:
+    def picture_contents(self, record: Record) -> Iterator[MediaContent]:
         with suppress(RowRejected):
             cells = self.cells(record)
             yield from (cell_content(cells[key]) for key in cells if key not in TEXT_COLUMNS)
 
-    def spare_pictures(self, record: Record, conversation: Conversation) -> list[Picture]:
+    def spare_pictures(self, record: Record, conversation: Conversation) -> list[Media]:
         cells = self.cells(record)
-        spare = cells.keys() - {picture.key.casefold() for picture in conversation.images}
-        return [Picture(k, cell_content(cells[k])) for k in spare if k.startswith(PROBLEM_PREFIX)]
+        spare = cells.keys() - {picture.key.casefold() for picture in conversation.media}
+        return [Media(k, cell_content(cells[k])) for k in spare if k.startswith(PROBLEM_PREFIX)]
 
     def cells(self, record: Record) -> dict[str, Any]:
         """By key."""
@@ -129,7 +129,7 @@ class Zebra(Layout):
         )
         return Conversation(
             (Message("user", user), Message("assistant", assistant, taught=True)),
-            tuple(Picture(key, cell_content(cells.get(key.casefold()))) for key in shown + drawn),
+            tuple(Media(key, cell_content(cells.get(key.casefold()))) for key in shown + drawn),
             metadata=self.metadata(record),
             reply_apart=True,
             misplaced_images=tuple(key for key in drawn if key.startswith(PROBLEM_PREFIX)),

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from mm_assets.conversation import PictureContent
+from mm_assets.conversation import MediaContent
 from mm_assets.errors import RowRejected
 from mm_assets.sources.containers.base import type_name
 
@@ -50,7 +50,7 @@ def is_picture_data(data: bytes) -> bool:
     return _BASE64.match(base64.b64encode(data[:48]).decode()) is not None
 
 
-def cell_content(value: Any) -> PictureContent:
+def cell_content(value: Any) -> MediaContent:
     """Bytes, a path, or an object whose `path` is used only where its `bytes` is null."""
     if isinstance(value, dict):
         data = value.get("bytes")
@@ -75,7 +75,7 @@ def held_picture(value: Any) -> Any:
     return value
 
 
-def picture_content(value: Any) -> PictureContent:
+def picture_content(value: Any) -> MediaContent:
     content = cell_content(held_picture(value))
     if not isinstance(content, str):
         return content
@@ -88,14 +88,14 @@ def picture_content(value: Any) -> PictureContent:
     return content.removeprefix("file://")
 
 
-def content_in(members: Mapping[str, bytes], value: Any) -> PictureContent:
+def content_in(members: Mapping[str, bytes], value: Any) -> MediaContent:
     """As `picture_content`, where a path may name a file that came with the row."""
     content = picture_content(value)
     named = members and isinstance(content, str)
     return members.get(posixpath.basename(str(content)), content) if named else content
 
 
-def _decoded(text: Any, what: str) -> PictureContent:
+def _decoded(text: Any, what: str) -> MediaContent:
     if isinstance(text, str):
         packed = "".join(text.split()).rstrip("=")
         with suppress(ValueError):

@@ -11,13 +11,14 @@ import pyarrow.parquet as pq
 
 from mm_assets.store.records import FileRef
 from mm_assets.store.store import Store
+from mm_assets.store.upgrade.tables import stored_columns, upgrade_table
 
 SPLITS = ("train", "validation", "test")
 NO_SPLIT, TRAIN = -1, 0
 """Among codes, which are places in `SPLITS`."""
 
 _BATCH_ROWS = 256
-_GROUP_ROWS = {b"1": 256, b"2": 2048}
+_GROUP_ROWS = {b"1": 256, b"2": 2048, b"3": 2048}
 """By a table's format. Small groups are slow, but a released table must keep its bytes."""
 _BATCH_CHARACTERS = 2**22
 _TEXT, _COUNT, _TEXTS = pa.string(), pa.int64(), pa.list_(pa.string())
@@ -46,16 +47,16 @@ _PICTURE = pa.struct(
         width=_COUNT,
         height=_COUNT,
         pixels_sha256=_TEXT,
-        looks=_TEXT,
+        sketch=_TEXT,
         generated=pa.bool_(),
     )
 )
 ROWS = _schema(
-    2, **IDS, fields_id=_TEXT, pixels_id=_TEXT, conversation=_TEXT, images=pa.list_(_PICTURE)
+    3, **IDS, fields_id=_TEXT, pixels_id=_TEXT, conversation=_TEXT, media=pa.list_(_PICTURE)
 )
 REJECTS = _schema(sample_id=_TEXT, shard=_TEXT, row=_COUNT, reason=_TEXT, detail=_TEXT)
 SAMPLES = _schema(
-    2,
+    3,
     **IDS,
     content_key=_TEXT,  # covers ids, labels and image keys: all that a model sees
     sequence_length=_COUNT,
@@ -64,8 +65,8 @@ SAMPLES = _schema(
     visual_positions=_COUNT,
     selected_cap=_COUNT,
     trace_problem_image_columns=_TEXTS,
-    image_columns=_TEXTS,
-    image_keys=_TEXTS,
+    media_names=_TEXTS,
+    feature_keys=_TEXTS,
     metadata=_TEXT,  # JSON, since a field's type may differ from row to row
 )
 IMAGES = _schema(
@@ -194,7 +195,8 @@ def read_table(store: Store, file: FileRef, columns: Sequence[str] | None = None
     # Arrow keeps what it has freed, so each step of a build would add to the last one's memory.
     pa.default_memory_pool().release_unused()
     with pq.ParquetFile(store.checked(file)) as table:
-        return table.read(columns, use_threads=False)
+        schema = table.schema_arrow
+        return upgrade_table(schema, table.read(stored_columns(schema, columns), use_threads=False))
 
 
 def stream_tables(
@@ -202,8 +204,10 @@ def stream_tables(
 ) -> Iterator[pa.Table]:
     """Checked against its digest, and read a row group at a time."""
     with pq.ParquetFile(store.checked(file)) as table:
+        schema = table.schema_arrow
+        stored = stored_columns(schema, columns)
         for group in range(table.num_row_groups):
-            yield table.read_row_group(group, columns, use_threads=False)
+            yield upgrade_table(schema, table.read_row_group(group, stored, use_threads=False))
 
 
 def in_pieces(tables: Iterable[pa.Table], sizes: Iterable[int]) -> Iterator[pa.Table]:
@@ -221,7 +225,6 @@ def stream_rows(
     store: Store, file: FileRef, columns: Sequence[str] | None = None
 ) -> Iterator[dict[str, Any]]:
     """Checked against its digest."""
-    with pq.ParquetFile(store.checked(file)) as table:
-        for group in range(table.num_row_groups):
-            for batch in table.iter_batches(_BATCH_ROWS, [group], columns, use_threads=False):
-                yield from batch.to_pylist()
+    for table in stream_tables(store, file, columns):
+        for batch in table.to_batches(_BATCH_ROWS):
+            yield from batch.to_pylist()

@@ -13,7 +13,7 @@ from zlib_ng.zlib_ng import crc32
 from mm_assets.conversation import compact_json
 from mm_assets.io.digests import digest_bytes, digest_json
 from mm_assets.store.formats.tensors import RowType, TensorWriter, map_tensors
-from mm_assets.store.upgrade import upgrade_sample
+from mm_assets.store.upgrade.format_1 import upgrade_sample
 
 # Ids and labels are equally long, so the 64-bit tensors after them are aligned.
 _TENSORS = {
@@ -44,7 +44,7 @@ class TokensWriter(TensorWriter):
     def __init__(self, path: Path) -> None:
         super().__init__(path, _TENSORS, {"mm_assets_format": "2"})
         self._ends = [0, 0, 0, 0]
-        self._image_keys: list[str] = []
+        self._feature_keys: list[str] = []
         self._checksums, self._image_counts = array("L"), array("L")
 
     def add(
@@ -53,7 +53,7 @@ class TokensWriter(TensorWriter):
         labels: np.ndarray,
         generated_mask: np.ndarray,
         grids: Sequence[Sequence[int]],
-        image_keys: Sequence[str],
+        feature_keys: Sequence[str],
         record: Mapping[str, Any],
         rejected: tuple[Sequence[int], Sequence[int]] | tuple[np.ndarray, np.ndarray] = ((), ()),
     ) -> None:
@@ -69,15 +69,15 @@ class TokensWriter(TensorWriter):
             self.append("records", text),
         ]
         self._checksums.append(_checksum(written))
-        self._image_counts.append(len(image_keys))
-        self._image_keys += image_keys
+        self._image_counts.append(len(feature_keys))
+        self._feature_keys += feature_keys
         for column, part in enumerate((input_ids, grids, text, rejected[0])):
             self._ends[column] += len(part)
 
-    def finish_with(self, distinct_image_keys: Sequence[str]) -> None:
-        entries = {key: entry for entry, key in enumerate(distinct_image_keys)}
+    def finish_with(self, distinct_feature_keys: Sequence[str]) -> None:
+        entries = {key: entry for entry, key in enumerate(distinct_feature_keys)}
         self.append("starts", self._ends)
-        used = np.array([entries[key] for key in self._image_keys], "<i8")
+        used = np.array([entries[key] for key in self._feature_keys], "<i8")
         self.append("image_entries", used)
         own = pairwise(accumulate(self._image_counts, initial=0))
         checksums = zip(own, self._checksums, strict=True)
@@ -161,6 +161,8 @@ def position_counts(record: Mapping[str, Any]) -> list[int]:
     return [sum(stop - start for start, stop in spans) for spans in record["image_spans"]]
 
 
-def content_key(replies: Sequence[tuple[np.ndarray, np.ndarray]], image_keys: Sequence[str]) -> str:
+def content_key(
+    replies: Sequence[tuple[np.ndarray, np.ndarray]], feature_keys: Sequence[str]
+) -> str:
     tokens = [digest_bytes(ids.tobytes() + labels.tobytes()) for ids, labels in replies]
-    return digest_json([*tokens, image_keys])
+    return digest_json([*tokens, feature_keys])

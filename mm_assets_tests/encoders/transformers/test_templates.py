@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from PIL import Image
 from transformers import AutoProcessor
 
-from mm_assets.conversation import Conversation, Message, Picture, joined
+from mm_assets.conversation import Conversation, Media, Message, joined
 from mm_assets.encoders.model import Model
 from mm_assets.errors import SettingsError
 from mm_assets.io.digests import Memo
@@ -47,7 +47,7 @@ def test_any_text_around_pictures_gets_the_stock_ids(tiny, model_type):
             parts = joined(next(numbers) if part is None else part for part in asked) or ("?",)
             reply = f"{before}b{after.rstrip() if model_type == 'llava' else after}"
             messages += [Message("user", parts), Message("assistant", (reply,), True)]
-        shown = Conversation(tuple(messages), (Picture("", width=60, height=40),) * next(numbers))
+        shown = Conversation(tuple(messages), (Media("", width=60, height=40),) * next(numbers))
         scaffolds = [family.scaffold(sizing, "user") for sizing in family.sizings(shown, None)]
         typed = [
             (m.role, *(p if isinstance(p, str) else picture for p in m.parts)) for m in messages

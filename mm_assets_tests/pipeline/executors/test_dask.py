@@ -204,10 +204,10 @@ DaskPool(inputs, "run", Progress()).submit(chores.until_cancelled, {str(tmp_path
 def test_a_shard_that_changes_is_the_shards_fault_and_not_a_workers(cluster, project, monkeypatch):
     submit = DaskPool.submit
 
-    def after_an_edit(self, task, stage, chain, *rest, **options):
-        if (stage.name, chain.shard.path) == ("validated_rows", CHESS_0):
+    def after_an_edit(self, task, stage, partition, *rest, **options):
+        if (stage.name, partition.shard.path) == ("validated_rows", CHESS_0):
             project.write(CHESS_0, [make_row(50)])
-        return submit(self, task, stage, chain, *rest, **options)
+        return submit(self, task, stage, partition, *rest, **options)
 
     monkeypatch.setattr(DaskPool, "submit", after_an_edit)
     with pytest.raises(ShardError, match=f"{CHESS_0} changed during the build"):

@@ -25,7 +25,7 @@ def test_pictures_embedded_as_datasets_writes_them_need_no_files(tmp_path, kind)
     cells = [{"bytes": png(size=(width, 8)), "path": "gone.png"} for width in (1, 2)]
     rows = [row | {"images": cells[:n]} for n, row in enumerate(questions(3))]
     found = results(write_rows(tmp_path / f"a.{kind}", rows))
-    assert [[image.width for image in row.conversation.images] for row in found] == [
+    assert [[image.width for image in row.conversation.media] for row in found] == [
         [],
         [1],
         [1, 2],

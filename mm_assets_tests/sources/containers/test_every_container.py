@@ -28,7 +28,7 @@ def test_a_conversation_reads_the_same_from_any_container(tmp_path, kind):
     row = {"messages": messages, "images": ["p.png"], "id": "x1"}
     (found,) = results(write_rows(tmp_path / f"a.{kind}", [row]))
     assert spoken([found]) == [[("user", 0, AWKWARD), ("assistant", "007")]]
-    assert [(image.width, image.height) for image in found.conversation.images] == [(5, 7)]
+    assert [(image.width, image.height) for image in found.conversation.media] == [(5, 7)]
     assert found.conversation.metadata == {"id": "x1"}
 
 

@@ -24,7 +24,7 @@ def captioned(text):
 
 
 def widths(found):
-    return [[image.width for image in row.conversation.images] for row in found]
+    return [[image.width for image in row.conversation.media] for row in found]
 
 
 def test_neighbours_with_one_stem_make_a_row(tmp_path):

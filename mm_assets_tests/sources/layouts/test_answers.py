@@ -58,7 +58,7 @@ def test_options_may_be_pictures(read):
     row = {"question": "Like <image 1>?", "options": "['<image 3>', '<image 2>']", "answer": "A"}
     (found,) = read(row | {f"image_{n}": f"{n}.png" if n < 4 else None for n in range(1, 8)})
     assert spoken([found]) == [[("user", "Like ", 0, "?\nA. ", 1, "\nB. ", 2), ("assistant", "A")]]
-    assert [image.width for image in found.conversation.images] == [1, 3, 2]
+    assert [image.width for image in found.conversation.media] == [1, 3, 2]
 
 
 @pytest.mark.parametrize(

@@ -131,7 +131,7 @@ def test_a_messages_own_pictures_go_to_its_start(read):
     row["messages"][0]["images"], row["messages"][2]["images"] = ["2.png"], ["3.png", "1.png"]
     (found,) = read(row)
     assert spoken([found])[0][::2] == [("user", 0, "q"), ("user", 1, 2, "more")]
-    assert [image.width for image in found.conversation.images] == [2, 3, 1]
+    assert [image.width for image in found.conversation.media] == [2, 3, 1]
 
 
 def test_an_untyped_part_keeps_both_its_picture_and_its_text(read):

@@ -12,7 +12,7 @@ def text(words):
 
 def placed(row):
     """Each turn's parts, with a picture as its width."""
-    images = row.conversation.images
+    images = row.conversation.media
     return [
         [part if isinstance(part, str) else images[part].width for part in message.parts]
         for message in row.conversation.messages

@@ -13,7 +13,7 @@ def questions(folder, row):
     (found,) = source.rows(partitions(source)[0], None)
     conversation = found.conversation()
     texts = ["".join(message.texts) for message in conversation.messages]
-    return texts, [picture.content for picture in conversation.images]
+    return texts, [picture.content for picture in conversation.media]
 
 
 @pytest.mark.parametrize(

@@ -78,7 +78,7 @@ def test_two_names_for_one_field_must_agree_until_one_is_chosen(read):
 
 def test_a_picture_field_that_first_occurs_late_is_read(read):
     found = read(*[said("q", "a")] * 150, said("q", "a", image="2.png"))
-    assert [image.width for image in found[-1].conversation.images] == [2]
+    assert [image.width for image in found[-1].conversation.media] == [2]
 
 
 def test_unused_fields_are_metadata_unless_keep_columns_chooses(read):

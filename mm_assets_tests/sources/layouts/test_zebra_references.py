@@ -48,7 +48,7 @@ def test_a_conversation_loses_no_character(asked, reasoned, answered):
         raise
 
     def typed(parts):
-        return "".join(p if isinstance(p, str) else reference(made.images[p].key) for p in parts)
+        return "".join(p if isinstance(p, str) else reference(made.media[p].key) for p in parts)
 
     user, assistant = (message.parts for message in made.messages)
     assert typed(user) == question

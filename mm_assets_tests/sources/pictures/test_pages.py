@@ -20,4 +20,4 @@ def test_a_tiff_of_several_pages_is_rejected_but_previews_are_no_pages(
             writer.newFrame()
     (tmp_path / "scan.tif").write_bytes(buffer.getvalue())
     (found,) = results(write_rows(tmp_path / "a.jsonl", [{"image": "scan.tif", "text": "A page."}]))
-    assert detail in found.detail if detail else found.conversation.images
+    assert detail in found.detail if detail else found.conversation.media

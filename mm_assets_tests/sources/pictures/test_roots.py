@@ -27,7 +27,7 @@ def found(source, *paths, **settings):
     """The width of each path's picture, or why there is none."""
     write_rows(source / SHARD, [said("q", "a", image=str(path)) for path in paths])
     rows = results(source, **settings)
-    return [getattr(row, "reason", None) or row.conversation.images[0].width for row in rows]
+    return [getattr(row, "reason", None) or row.conversation.media[0].width for row in rows]
 
 
 @pytest.mark.parametrize(("root", "width"), [(".", 1), ("set", 2), ("set/labels", 3)])
@@ -58,7 +58,7 @@ def test_the_scan_finds_a_picture_however_a_row_names_it(source, name, row, colu
     put(source, {"p.png": 3})
     write_rows(source / name, [row])
     (accepted,) = results(source, columns=columns)
-    assert [picture.width for picture in accepted.conversation.images] == [3]
+    assert [picture.width for picture in accepted.conversation.media] == [3]
 
 
 def test_a_shard_has_one_root_for_all_its_rows(source):
@@ -112,7 +112,7 @@ def test_each_linked_dataset_has_its_own_pictures_and_no_others(tmp_path, source
             f"../{other.upper()}/img/p.png",
         ]
         write_rows(real / "labels/a.json", [said("q", "a", image=str(path)) for path in paths])
-    widths = [getattr(r, "reason", None) or r.conversation.images[0].width for r in results(source)]
+    widths = [getattr(r, "reason", None) or r.conversation.media[0].width for r in results(source)]
     refused = ["missing_image", "unsafe_image_path", "unsafe_image_path"]
     assert widths == [1, 1, *refused, 2, 2, *refused]
 
@@ -145,4 +145,4 @@ def test_a_path_finds_its_file_in_another_unicode_normalisation(tmp_path, typed,
     file.write_bytes(png(size=(5, 7)))
     write_rows(tmp_path / "a.jsonl", [{"image": normalize(typed, "사진/café.png"), "text": "One."}])
     (found,) = results(tmp_path)
-    assert found.conversation.images[0].width == 5
+    assert found.conversation.media[0].width == 5

@@ -23,7 +23,7 @@ def judged(tmp_path, row, data=DATA):
 
 
 def digests(row):
-    return [image.sha256 for image in row.conversation.images]
+    return [image.sha256 for image in row.conversation.media]
 
 
 @pytest.mark.parametrize(

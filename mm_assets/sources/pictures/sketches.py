@@ -45,7 +45,7 @@ def copy_gap(one: np.ndarray, other: np.ndarray) -> float | None:
     return largest if colours.max() <= _COLOUR_LEVELS + _NOISE_TIMES * noise else None
 
 
-def looks_of(thumbnail: np.ndarray) -> str:
+def sketch_of(thumbnail: np.ndarray) -> str:
     """In hex: a perceptual hash of 8 bytes, then the mean of each of 256 blocks."""
     import imagehash
 

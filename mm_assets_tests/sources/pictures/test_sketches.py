@@ -1,6 +1,6 @@
 from PIL import Image
 
-from mm_assets.sources.pictures.looks import copy_gap, thumbnail_of
+from mm_assets.sources.pictures.sketches import copy_gap, thumbnail_of
 
 
 def test_another_colour_of_the_same_grey_is_no_copy_but_a_slight_tint_is():

@@ -1,4 +1,4 @@
-"""Who made a receipt."""
+"""The run, host and library versions that a receipt records."""
 
 import socket
 from datetime import UTC, datetime
@@ -6,7 +6,7 @@ from functools import cache
 from importlib.metadata import version
 from platform import python_version
 
-from mm_assets.store.receipts import Maker
+from mm_assets.store.receipts import RunInfo
 
 _LIBRARIES = (
     "mm-assets",
@@ -24,8 +24,8 @@ def library_versions() -> dict[str, str]:
     return {"python": python_version(), **{name: version(name) for name in _LIBRARIES}}
 
 
-def maker(run_id: str, seconds: float, device: str = "cpu") -> Maker:
-    return Maker(
+def run_info(run_id: str, seconds: float, device: str = "cpu") -> RunInfo:
+    return RunInfo(
         run_id=run_id,
         finished_at=datetime.now(UTC),
         seconds=round(seconds, 3),

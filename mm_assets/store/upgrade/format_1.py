@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from mm_assets.conversation import Conversation, Message, Picture
+from mm_assets.conversation import Conversation, Media, Message
 
 _STAGES: list[dict[str, Any]] = [
     {"name": "source_shards"},
@@ -97,7 +97,7 @@ def upgrade_sample(
         Message(role, tuple(e.get("text", e.get("index")) for e in events), role == "assistant")
         for role, events in record.pop("trajectory").items()
     )
-    images = tuple(Picture(i["key"], sha256=i["sha256"]) for i in record["preprocessing"]["images"])
+    images = tuple(Media(i["key"], sha256=i["sha256"]) for i in record["preprocessing"]["images"])
     conversation = Conversation(messages, images, reply_apart=True)
     runs = iter(pad_runs)
     image_spans: list[list[list[int]]] = []
