@@ -13,6 +13,7 @@ from mm_assets.store.contents import Contents
 from mm_assets.store.exclusions import FORMER, Exclusion, Exclusions
 from mm_assets.store.formats.tables import read_table, stream_rows
 from mm_assets.store.records import FileRef
+from mm_assets.store.releases import readable_provenances
 from mm_assets.store.store import Store
 from mm_assets.wording import counted
 
@@ -25,6 +26,12 @@ REJECT_SIGNS = pa.schema(
     metadata={"mm_assets_format": "2"},
 )
 """For each row that validation rejects, the digests that an exclusion of it could have."""
+
+
+def read_exclusions(store: Store) -> Exclusions:
+    """Refuses a ledger that lacks an entry which a release names."""
+    named = [file for one in readable_provenances(store) for file in one.exclusions]
+    return Exclusions(store.files, named)
 
 
 def fields_ids_of(row: Mapping[str, Any]) -> list[str]:

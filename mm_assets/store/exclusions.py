@@ -85,7 +85,8 @@ class Exclusions:
     def record(self, action: str, contents: Sequence[Content], reason: str) -> None:
         self.journal.append(seal(entry := _entry(action, contents, reason)))
         self._follow(entry)
-        self._store.purged = self.purged()
+        if isinstance(self._store, Store):
+            self._store.purged = self.purged()
 
     def assume_purged(self, contents: Sequence[Content]) -> None:
         """Records nothing."""

@@ -5,11 +5,12 @@ Nothing can make them again, so each is written twice, and either copy mends the
 
 import re
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 
 from mm_assets.errors import StoreError
 from mm_assets.io.digests import digest_bytes
+from mm_assets.store.files.interface import Files
 from mm_assets.store.records import FileRef
-from mm_assets.store.store import Store
 
 _COPIES = ("entries", "copies")
 
@@ -17,7 +18,7 @@ _COPIES = ("entries", "copies")
 class Journal:
     def __init__(
         self,
-        store: Store,
+        files: Files,
         folder: str,
         suffix: str,
         expected: Iterable[FileRef],
@@ -28,10 +29,11 @@ class Journal:
 
         `take` gets each entry's name and bytes, in order.
         """
-        self._store, self._folder, self._suffix, self._danger = store, folder, suffix, danger
+        files = getattr(files, "files", files)
+        self._files, self._folder, self._suffix, self._danger = files, folder, suffix, danger
         self._sizes: dict[str, int] = {}
         self._unsound: list[str] = []
-        names = [*store.files.list(folder), *(file.name for file in expected)]
+        names = [*files.list(folder), *(file.name for file in expected)]
         pattern = re.compile(rf"{folder}/\w+/(\d+-[0-9a-f]{{64}}{re.escape(suffix)})")
         for entry in sorted({match[1] for name in names if (match := pattern.fullmatch(name))}):
             good = self._good_copies(entry)
@@ -60,17 +62,22 @@ class Journal:
 
     def _write(self, entry: str, data: bytes) -> None:
         for name in self._names(entry):
-            if self._store.read(name) != data:
-                self._store.files.write(name, data)
+            if self._read(name) != data:
+                self._files.write(name, data)
 
     def _good_copies(self, entry: str) -> list[bytes]:
-        copies = filter(None, map(self._store.read, self._names(entry)))
+        copies = filter(None, map(self._read, self._names(entry)))
         if good := [data for data in copies if digest_bytes(data) == _digest_in(entry)]:
             return good
         raise StoreError(
             f"Both copies of the ledger entry {self._folder}/entries/{entry} are missing or "
             f"damaged, so {self._danger}. Restore one from a backup, or build into a new store."
         )
+
+    def _read(self, name: str) -> bytes | None:
+        with suppress(FileNotFoundError):
+            return self._files.read(name)
+        return None
 
     def _names(self, entry: str) -> list[str]:
         return [f"{self._folder}/{copy}/{entry}" for copy in _COPIES]
