@@ -25,7 +25,7 @@ def inherited_placements(
 ) -> np.ndarray:
     """`earlier` are the store's releases, the latest first.
 
-    Placing by pictures goes on from the ledger that placed by groups under the same fractions.
+    Placements by pictures goes on from the ledger that placed by groups under the same fractions.
     """
     store, own = inputs.store, inputs.settings.pick(*SPLIT_SETTINGS)
     by_groups, column = own | {"split_unit": "group"}, UNIT_COLUMNS[own["split_unit"]][1]

@@ -1,14 +1,15 @@
 """Reads what places a store's samples: its ledger, to which nothing is added, and its tables."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
 from mm_assets.pipeline import splits
 from mm_assets.pipeline.choosing.inherited import inherited_placements
-from mm_assets.pipeline.choosing.placing import Links, Placing, place
+from mm_assets.pipeline.choosing.placing import Links, Placements, place
 from mm_assets.pipeline.inputs import Inputs, PartitionState
-from mm_assets.pipeline.matching.copies import CopySearch, picture_uses
+from mm_assets.pipeline.matching.copies import find_copies, picture_uses
 from mm_assets.pipeline.recorded import RecordedInputs
 from mm_assets.pipeline.splits import UNIT_COLUMNS
 from mm_assets.settings.fields import SPLIT_SETTINGS
@@ -19,7 +20,7 @@ from mm_assets.store.releases import readable_provenances
 
 def place_samples(
     inputs: Inputs, partitions: Sequence[PartitionState], in_draw: np.ndarray
-) -> tuple[Ledger, Placing]:
+) -> tuple[Ledger, Placements]:
     store, settings = inputs.store, inputs.settings
     earlier = readable_provenances(store)
     expected = [file for provenance in earlier for file in provenance.ledger]
@@ -41,9 +42,8 @@ def place_samples(
     links = None
     if settings.split_unit == "images":
         # A purge has no source to compare pictures in, and places no new row.
-        search = (
-            _no_copies if isinstance(inputs, RecordedInputs) else CopySearch(inputs, partitions)
-        )
+        recorded = isinstance(inputs, RecordedInputs)
+        search = _no_copies if recorded else partial(find_copies, inputs, partitions)
         links = Links(*picture_uses(store, partitions), search)
     return ledger, place(units, placements, inherited, settings, in_draw, links)
 

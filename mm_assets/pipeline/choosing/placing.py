@@ -30,7 +30,7 @@ class Links:
 
 
 @dataclass(frozen=True)
-class Placing:
+class Placements:
     splits: np.ndarray
     """Each sample's code. One that is not in the draw has a split only if its cluster has."""
     entries: np.ndarray
@@ -50,7 +50,7 @@ def place(
     settings: Settings,
     in_draw: np.ndarray,
     links: Links | None = None,
-) -> Placing:
+) -> Placements:
     """`inherited` are further placements, which count after the ledger's, and join it.
 
     With `links`, no drawn sample is connected with one that is, or ever was, in `train`.
@@ -84,7 +84,7 @@ def place(
     numbers = (unit, prompt, ranked.worded, handed, shown)
     digests = (units.unit, units.prompt, units.worded, inherited["unit"], pictures)
     sources = {id(pair[1]): pair for pair in zip(numbers, digests, strict=True)}
-    return Placing(
+    return Placements(
         codes,
         _as_entries([drawn, named], list(sources.values())),
         by_a_name=bool((given != NO_SPLIT).any()),

@@ -11,7 +11,7 @@ import pyarrow as pa
 from mm_assets.io.digests import digest_json
 from mm_assets.pipeline.choosing import where
 from mm_assets.pipeline.choosing.placements import place_samples
-from mm_assets.pipeline.choosing.placing import Placing
+from mm_assets.pipeline.choosing.placing import Placements
 from mm_assets.pipeline.inputs import Inputs, PartitionState
 from mm_assets.store.excluded import remembered_rows
 from mm_assets.store.formats.digests import SHORT, as_digests, joined, ranks
@@ -26,7 +26,7 @@ _EXCLUDED, _WHERE, _OVERLAP, _DUPLICATE = range(1, len(REASONS) + 1)
 @dataclass(frozen=True)
 class Selection:
     ledger: Ledger
-    placed: Placing
+    placed: Placements
     reasons: np.ndarray
     """For each sample 0 if it is listed, or else its reason's number."""
     duplicates: int

@@ -4,25 +4,17 @@ Samples are numbered through all partitions, in order.
 """
 
 import hashlib
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from functools import cached_property, partial
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from mm_assets.io.digests import digest_json
 from mm_assets.pipeline.inputs import Inputs, PartitionState
 from mm_assets.pipeline.matching.pictures import PictureIndex
-from mm_assets.pipeline.matching.questions import QuestionIndex
-from mm_assets.pipeline.matching.stored import (
-    prompt_pictures,
-    questions_in,
-    sketches_in,
-    thumbnails_among,
-    thumbnails_in,
-)
+from mm_assets.pipeline.matching.prompts import Prompts
+from mm_assets.pipeline.matching.stored import prompt_pictures
 from mm_assets.sources.layouts.zebra import Zebra
 from mm_assets.store.formats.digests import WHOLE, joined
 from mm_assets.store.formats.tables import read_table
@@ -51,81 +43,39 @@ def picture_uses(
     return joined(owners, np.uint32), np.frombuffer(pictures, WHOLE)
 
 
-class CopySearch:
-    def __init__(self, inputs: Inputs, partitions: Sequence[PartitionState]) -> None:
-        self._inputs, self._partitions = inputs, partitions
-
-    def __call__(self, wanted: np.ndarray) -> np.ndarray:
-        """Pairs of samples, (2, pairs), that connect the `wanted` ones with all their copies."""
-        memo, query, pairs = self._inputs.store.files.memo, _Query(self._inputs), []
-        for partition, start, rows in self._with_rows():
-            own = wanted[slice(*wanted.searchsorted([start, start + len(rows)]))]
-            query.add(partition, rows[own - start], own)
-        asked = digest_json([list(query.pictures), query.questions])
-        sought = np.array([*query.pictures.values(), *query.askers], np.int64)
-        for partition, start, rows in self._with_rows():
-            key = ["copies", asked, partition.file("rows").sha256, partition.file("samples").sha256]
-            found = memo.remember(key, partial(query.find, partition, rows))
-            numbers, copies = np.array(found, np.int64).reshape(-1, 2).T
-            pairs.append(np.stack([sought[numbers], start + rows.searchsorted(copies)]))
-        return np.concatenate(pairs, axis=1)
-
-    def _with_rows(self) -> Iterator[tuple[PartitionState, int, np.ndarray]]:
-        """Each with the number of its first sample, and its samples' rows."""
-        start = 0
-        for partition in self._partitions:
-            rows = read_table(self._inputs.store, partition.file("samples"), ["row"])[0].to_numpy()
-            yield partition, start, rows
-            start += len(rows)
-
-
-class _Query:
-    """The pictures of some samples' prompts, and the questions of those that have none."""
-
-    def __init__(self, inputs: Inputs) -> None:
-        self._inputs = inputs
-        self._homes: list[tuple[PartitionState, pa.Table]] = []
-        self.pictures: dict[str, int] = {}
-        """A sample that shows each, by the digest of its pixels."""
-        self.questions: list[list[str]] = []
-        self.askers: list[int] = []
-
-    def add(self, partition: PartitionState, rows: np.ndarray, samples: np.ndarray) -> None:
-        if not len(rows):
-            return
-        store, file = self._inputs.store, partition.file("rows")
-        pictures, bare = prompt_pictures(store, file, pa.array(rows))
-        self._homes.append((partition, pictures))
-        owners = samples[rows.searchsorted(pictures["row"])].tolist()
-        self.pictures.update(zip(pictures["pixels"].to_pylist(), owners, strict=True))
+def find_copies(
+    inputs: Inputs, partitions: Sequence[PartitionState], wanted: np.ndarray
+) -> np.ndarray:
+    """Pairs of samples, (2, pairs), that connect the `wanted` ones with all their copies."""
+    prompts, pairs = Prompts(inputs), []
+    for partition, start, rows in _with_rows(inputs.store, partitions):
+        own = wanted[slice(*wanted.searchsorted([start, start + len(rows)]))]
         # Zebra-CoT's contract places a question with no picture by its group alone.
-        if len(bare) and partition.facts.layout != Zebra.name:
-            self.questions += questions_in(store, file, bare).values()
-            self.askers += samples[rows.searchsorted(bare)].tolist()
+        by_question = partition.facts.layout != Zebra.name
+        prompts.add(partition, rows[own - start], with_pictures=False, without=by_question)
+    owners = {pixels: n for n, row in enumerate(prompts.rows) for pixels in row.pictures.values()}
 
-    def find(self, partition: PartitionState, rows: np.ndarray) -> list[list[int]]:
-        """Pairs of a place among the pictures and then the questions, and a row that repeats it."""
-        store, file = self._inputs.store, partition.file("rows")
-        pictures, bare = prompt_pictures(store, file, pa.array(rows))
-        found: list[list[int]] = []
-        if self.pictures and pictures.num_rows:
-            read = partial(thumbnails_in, self._inputs, partition, pictures)
-            places, copies = {one: n for n, one in enumerate(self.pictures)}, defaultdict(list)
-            for pixels, copy in self._pictures.links(sketches_in(pictures), read):
-                copies[pixels].append(places[copy])
-            for use in pictures.select(["pixels", "row"]).to_pylist() if copies else ():
-                found += ([place, use["row"]] for place in copies.get(use["pixels"], ()))
-        if self._questions and len(bare):
-            asked = questions_in(store, file, bare)
-            for row, same in zip(asked, self._questions.find(list(asked.values())), strict=True):
-                found += ([len(self.pictures) + number, row] for number in same)
-        return found
+    def links(partition: PartitionState, rows: np.ndarray) -> list[tuple[int, int]]:
+        """Pairs of a place among `wanted`, and a row that repeats it."""
+        shown, askers = prompts.copies_in(partition, rows, PictureIndex.links)
+        found = [(owners[pixels], row) for pixels, uses in shown.items() for row, _ in uses]
+        return found + [(number, row) for number, same in askers.items() for row in same]
 
-    @cached_property
-    def _pictures(self) -> PictureIndex:
-        sketches = {k: v for _, pictures in self._homes for k, v in sketches_in(pictures).items()}
-        return PictureIndex(sketches, partial(thumbnails_among, self._inputs, self._homes))
+    for partition, start, rows in _with_rows(inputs.store, partitions):
+        files = [partition.file(name).sha256 for name in ("rows", "samples")]
+        key = ["copies 2", prompts.digest, *files]
+        found = inputs.store.files.memo.remember(key, partial(links, partition, rows))
+        numbers, copies = np.array(found, np.int64).reshape(-1, 2).T
+        pairs.append(np.stack([wanted[numbers], start + rows.searchsorted(copies)]))
+    return np.concatenate(pairs, axis=1)
 
-    @cached_property
-    def _questions(self) -> QuestionIndex:
-        return QuestionIndex((turns, ()) for turns in self.questions)
+
+def _with_rows(
+    store: Store, partitions: Sequence[PartitionState]
+) -> Iterator[tuple[PartitionState, int, np.ndarray]]:
+    """Each with the number of its first sample, and its samples' rows."""
+    start = 0
+    for partition in partitions:
+        rows = read_table(store, partition.file("samples"), ["row"])[0].to_numpy()
+        yield partition, start, rows
+        start += len(rows)

@@ -3,7 +3,6 @@
 The hash only proposes pairs: it also matches two positions of one chess game. Pixels decide.
 """
 
-from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from itertools import chain
 from typing import Any
@@ -17,7 +16,7 @@ Sketches = Mapping[str, str | None]
 """By the digest of the pixels."""
 Thumbnails = Callable[[Collection[str]], Mapping[str, np.ndarray]]
 
-_HASH_BYTES, _LOOKS_BYTES = 8, 264
+_HASH_BYTES, _SKETCH_BYTES = 8, 264
 _MOST_BITS = 8
 _QUERIES, _PAIRS = 512, 2**16
 _FEW_HASHES = 8192
@@ -31,31 +30,29 @@ class PictureIndex:
         self._thumbnails: dict[str, np.ndarray] = {}
         self._index: Any = _hash_index(self._sketches) if self._names else None
 
-    def exact(self, sketches: Sketches) -> dict[str, list[str]]:
+    def exact(self, sketches: Sketches, thumbnails: Thumbnails) -> dict[str, list[str]]:
+        """As `copies`, for equal pixels alone. It reads no thumbnail."""
         return {name: [name] for name in sketches if name in self._known}
 
     def copies(self, sketches: Sketches, thumbnails: Thumbnails) -> dict[str, list[str]]:
         """For each picture that has any, its copies in the index, the nearest first."""
-        found, pairs = defaultdict(list, self.exact(sketches)), list(self._candidates(sketches))
-        if pairs:
+        found = self.exact(sketches, thumbnails)
+        if pairs := list(self._candidates(sketches)):
             from mm_assets.sources.pictures.sketches import copy_gap
 
             theirs = self._load(pairs, thumbnails)
             measured = ((copy_gap(theirs[a], self._thumbnails[b]), a, b) for a, b in pairs)
             for _, name, copy in sorted(pair for pair in measured if pair[0] is not None):
-                found[name].append(copy)
-        return dict(found)
+                found.setdefault(name, []).append(copy)
+        return found
 
-    def links(self, sketches: Sketches, thumbnails: Thumbnails) -> list[tuple[str, str]]:
-        """Enough pairs of a picture and its copy in the index to connect all copies.
+    def links(self, sketches: Sketches, thumbnails: Thumbnails) -> dict[str, list[str]]:
+        """As `copies`, with only enough of them to connect all copies.
 
         A pair that others connect already is not compared, so many copies cost little.
         """
-        found, pairs = (
-            [(name, name) for name in self.exact(sketches)],
-            list(self._candidates(sketches)),
-        )
-        if pairs:
+        found = self.exact(sketches, thumbnails)
+        if pairs := list(self._candidates(sketches)):
             from scipy.cluster.hierarchy import DisjointSet
 
             from mm_assets.sources.pictures.sketches import copy_gap
@@ -64,7 +61,7 @@ class PictureIndex:
             for name, copy in (pair for pair in pairs if not connected.connected(*pair)):
                 if copy_gap(theirs[name], self._thumbnails[copy]) is not None:
                     connected.merge(name, copy)
-                    found.append((name, copy))
+                    found.setdefault(name, []).append(copy)
         return found
 
     def _load(
@@ -125,7 +122,7 @@ def _hash_index(sketches: np.ndarray) -> Any:
 def _as_array(sketches: Sketches) -> tuple[list[str], np.ndarray]:
     known = {name: value for name, value in sketches.items() if value}
     data = bytes.fromhex("".join(known.values()))
-    return list(known), np.frombuffer(data, np.uint8).reshape(-1, _LOOKS_BYTES)
+    return list(known), np.frombuffer(data, np.uint8).reshape(-1, _SKETCH_BYTES)
 
 
 def _gaps(one: np.ndarray, other: np.ndarray) -> np.ndarray:

@@ -65,16 +65,6 @@ def thumbnails_in(
     return read_thumbnails(rows, wanted, inputs.settings.decode, partition.shard.path)
 
 
-def thumbnails_among(
-    inputs: Inputs, homes: Iterable[tuple[PartitionState, pa.Table]], pixels: Collection[str]
-) -> dict[str, np.ndarray]:
-    """Each of the `homes` is a partition with some of its pictures."""
-    found: dict[str, np.ndarray] = {}
-    for partition, pictures in homes:
-        found |= thumbnails_in(inputs, partition, pictures, set(pixels) - found.keys())
-    return found
-
-
 def _asked(row: dict[str, Any]) -> list[str]:
     if "question" in row:  # Format 1.
         return [row["question"]]
