@@ -54,7 +54,7 @@ def open_ledger(
         found.extend(as_placements(table_from_bytes(data)).tobytes())
 
     danger = "trained-on groups could move to a held-out split"
-    journal = Journal(store, folder, ".parquet", expected, danger, take)
+    journal = Journal(store.files, folder, ".parquet", expected, danger, take)
     journal.mend()
     return Ledger(folder, journal), np.frombuffer(found, PLACEMENT)
 

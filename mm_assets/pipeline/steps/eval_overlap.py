@@ -1,5 +1,6 @@
 """Lists a partition's rows that repeat a picture or a question of an evaluation set."""
 
+from collections.abc import Iterable, Set
 from functools import partial
 from typing import Any
 
@@ -10,7 +11,9 @@ from mm_assets.pipeline.inputs import Inputs, PartitionState
 from mm_assets.pipeline.matching.evaluation import EvalRow
 from mm_assets.pipeline.matching.stored import pictures_in, questions_in, sketches_in, thumbnails_in
 from mm_assets.pipeline.steps.stage import CpuStage, Product
-from mm_assets.store.formats.tables import OVERLAPS, TableWriter, read_table
+from mm_assets.store.formats.tables import OVERLAPS, TableWriter, read_table, stream_rows
+from mm_assets.store.receipts import Receipt
+from mm_assets.store.store import Store
 
 NAME = "eval_overlap"
 
@@ -47,15 +50,20 @@ def find_overlaps(worker: Worker, partition: PartitionState) -> Product:
         if same:
             found[number] = place(index.rows[same[0]])
     worker.advance(size(partition))
-    summary = {
-        "overlaps": len(found),
-        "eval_rows": len(index.rows),
-        "eval_pictures": len(index.places),
-    }
+    rows = ({"row": number, **found[number]} for number in sorted(found))
+    return _write(store, rows, {"eval_rows": len(index.rows), "eval_pictures": len(index.places)})
+
+
+def without_rows(store: Store, old: Receipt, gone: Set[int]) -> Product:
+    rows = stream_rows(store, old.outputs["overlaps"])
+    return _write(store, (row for row in rows if row["row"] not in gone), old.summary)
+
+
+def _write(store: Store, rows: Iterable[dict[str, Any]], summary: dict[str, Any]) -> Product:
     with TableWriter(store, NAME, OVERLAPS) as overlaps:
-        for number in sorted(found):
-            overlaps.add({"row": number, **found[number]})
-        return Product({"overlaps": overlaps.keep()}, summary)
+        for row in rows:
+            overlaps.add(row)
+        return Product({"overlaps": overlaps.keep()}, summary | {"overlaps": overlaps.rows})
 
 
 STAGE = CpuStage(
