@@ -24,6 +24,8 @@ CODES = "codes"
 RECIPE, PICTURES = "forward_recipe", "tower_inputs"
 """Keys of an item and a batch, whose values are JSON: how the model takes features, and with
 `cut = "tower"` what each picture's pixels looked like."""
+ENCODER, ENCODERS = "encoder_contract", "encoder_contracts"
+"""Keys of an item, for that contract as JSON, and of a batch, for the distinct ones of its items."""
 AMONG_OTHERS = "processor_among_others"
 """The step of a processor that treats a picture otherwise when its row has another."""
 
