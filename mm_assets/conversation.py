@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
 from typing import Any, Literal, Self
 
@@ -60,21 +60,73 @@ class Message:
 
 @dataclass(frozen=True)
 class Media:
-    """One use of a picture. A layout gives its content, and validation swaps that for facts."""
+    """One use of a picture, or of a clip.
+
+    A layout gives its kind, its content and any range. Validation swaps the content for facts.
+    """
 
     key: str
     """Its name within the row."""
     content: MediaContent | None = None
+    _: KW_ONLY
+    kind: str = "image"
+    start: float | None = None
+    end: float | None = None
+    """The range of the file that is meant, in seconds. None is the file's own start or end."""
     sha256: str = ""
+    """Of the whole file."""
     width: int = 0
     height: int = 0
-    """Width and height after decoding, so after any EXIF rotation."""
+    """Width and height after decoding, so after any rotation."""
+    frames: int = 1
+    fps: float | None = None
     pixels_sha256: str | None = None
     """Of the decoded pixels. In format 1, only observations have it."""
     sketch: str | None = None
     """For finding near-copies. Format 1 has none."""
     generated: bool = False
     """Whether it is in a taught turn."""
+
+    @property
+    def content_id(self) -> str:
+        """Two ranges of one file are different media."""
+        if self.start is None and self.end is None:
+            return self.sha256
+        return _digest([self.sha256, self.start, self.end])
+
+
+@dataclass(frozen=True)
+class Request:
+    """What an encoder is asked for. With the encoder's contract, its key decides the features."""
+
+    kind: str
+    input_digest: str
+    parameters: Mapping[str, Any]
+    """All that decides what the encoder sees of the input, as JSON. Their order counts."""
+    grid: tuple[int, int, int]
+    """Frames or tiles, then patches down and across."""
+    positions: int
+    """That the features fill in a sequence."""
+
+    @cached_property
+    def key(self) -> str:
+        return _digest([self.input_digest, *self.parameters.values(), self.grid])
+
+    def stored(self) -> dict[str, Any]:
+        """As a row of the table `requests`."""
+        return {
+            "key": self.key,
+            "kind": self.kind,
+            "input_digest": self.input_digest,
+            "parameters": compact_json(self.parameters),
+            "grid": list(self.grid),
+            "positions": self.positions,
+        }
+
+    @classmethod
+    def from_stored(cls, row: Mapping[str, Any]) -> Self:
+        parameters, grid = json.loads(row["parameters"]), tuple(row["grid"])
+        return cls(row["kind"], row["input_digest"], parameters, grid, row["positions"])
 
 
 @dataclass(frozen=True)
@@ -88,8 +140,6 @@ class Conversation:
     metadata: Mapping[str, Any] = field(default_factory=dict)
     reply_apart: bool = False
     """Tokenise the last turn apart from its prompt, and teach it to the template's very end."""
-    misplaced_images: tuple[str, ...] = ()
-    """Keys of the pictures that stand in another turn than their names suggest."""
     warnings: tuple[str, ...] = ()
     """Their kinds. They are counted for the partition, and not stored."""
 
@@ -109,7 +159,7 @@ class Conversation:
     @cached_property
     def content_id(self) -> str:
         """Of the conversation alone, so it is the same in any layout, file or dataset."""
-        return self._id([image.sha256 for image in self.media])
+        return self._id([one.content_id for one in self.media])
 
     @property
     def pixels_id(self) -> str:
@@ -124,7 +174,7 @@ class Conversation:
             return [message.role, parts, message.taught, message.extra]
 
         whole = [list(map(spelled, self.messages)), list(map(spelled, self.rejected)), self.tools]
-        return hashlib.sha256(_canonical(whole).encode()).hexdigest()
+        return _digest(whole)
 
     @cached_property
     def prompt_ids(self) -> tuple[str, str]:
@@ -133,7 +183,7 @@ class Conversation:
 
     def scoped_prompt_ids(self, scope: str, wording: str | None) -> tuple[str, str]:
         first = next(message for message in self.messages if message.role == "user")
-        digests = [bytes.fromhex(self.media[index].sha256) for index in first.media]
+        digests = [bytes.fromhex(self.media[index].content_id) for index in first.media]
         words = " ".join((wording or " ".join(first.texts)).split()).casefold()
 
         def digest(text: str) -> str:
@@ -142,14 +192,13 @@ class Conversation:
         return (whole := digest(words)), digest("") if digests else whole
 
     def as_json(self) -> dict[str, Any]:
-        """All but the pictures and the warnings."""
+        """All but the media and the warnings."""
         return {
             "messages": [message.as_chat() for message in self.messages],
             "rejected_messages": [message.as_chat() for message in self.rejected],
             "tools": list(self.tools),
             "metadata": self.metadata,
             "reply_apart": self.reply_apart,
-            "source_anomalies": {"trace_problem_image_columns": list(self.misplaced_images)},
         }
 
     @classmethod
@@ -161,8 +210,11 @@ class Conversation:
             value["tools"],
             value["metadata"],
             value["reply_apart"],
-            tuple(value["source_anomalies"]["trace_problem_image_columns"]),
         )
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(_canonical(value).encode()).hexdigest()
 
 
 def fields_id(fields: Mapping[str, Any], pictures: Iterable[str]) -> str:

@@ -1,4 +1,4 @@
-"""Turns one conversation into a sample, from its text and its pictures' sizes alone."""
+"""Turns one conversation into a sample, from its text and its media's sizes alone."""
 
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from mm_assets.bursts import bursts
-from mm_assets.conversation import IGNORED, Media
+from mm_assets.conversation import IGNORED, Media, Request
 from mm_assets.encoders.interface import Sizing
 from mm_assets.errors import RowRejected, working_on
-from mm_assets.io.digests import digest_json
 from mm_assets.pipeline.inputs import Inputs
+from mm_assets.sources.layouts.zebra import trace_problem_image_columns
 from mm_assets.sources.validation import ValidRow
-from mm_assets.store.formats.tokens import content_key
+from mm_assets.store.formats.tokens import content_key, target_outline
 
 if TYPE_CHECKING:
     from mm_assets.chat.labels import Labeller, Rendered
@@ -36,9 +36,17 @@ class Sample:
     decode: str
 
     @cached_property
+    def requests(self) -> list[Request]:
+        return [
+            Request(
+                m.kind, m.sha256, {"decode": self.decode, "steps": s.steps}, s.grid, s.positions
+            )
+            for m, s in self._media
+        ]
+
+    @cached_property
     def feature_keys(self) -> list[str]:
-        """With the encoder contract, a key decides an image's features."""
-        return [digest_json([p.sha256, self.decode, s.steps, s.grid]) for p, s in self._pictures]
+        return [request.key for request in self.requests]
 
     @property
     def content_key(self) -> str:
@@ -68,12 +76,13 @@ class Sample:
         images = [
             {"key": picture.key, "sha256": picture.sha256, "sizes": one.sizes, "steps": one.steps}
             | ({"inputs": one.inputs} if one.inputs else {})
-            for picture, one in self._pictures
+            for picture, one in self._media
         ]
+        conversation = self.row.conversation.as_json()
         return {
             **{name: self.row.ids[name] for name in ("sample_id", "row", "group_id", "content_id")},
-            **self.row.conversation.as_json(),
-            "target_render": self.rendered.target_render,
+            **conversation,
+            "target": target_outline(self.rendered.target_render, conversation["messages"]),
             "reply_spans": self.rendered.reply_spans,
             "image_spans": self.rendered.image_spans,
             "image_roles": self.row.conversation.image_roles,
@@ -87,34 +96,23 @@ class Sample:
 
     def table_row(self) -> dict[str, Any]:
         conversation = self.row.conversation
+        names, roles = [media.key for media in conversation.media], conversation.image_roles
         return {
             **self.row.ids,
             "content_key": self.content_key,
             "sequence_length": len(self.rendered.input_ids),
             "supervised_tokens": int(np.count_nonzero(self.rendered.labels != IGNORED)),
-            "generated_images": conversation.image_roles.count("generated_state"),
+            "generated_images": roles.count("generated_state"),
             "visual_positions": sum(sizing.positions for sizing in self.sizings),
             "selected_cap": self.cap,
-            "trace_problem_image_columns": conversation.misplaced_images,
-            "media_names": [picture.key for picture in conversation.media],
+            "trace_problem_image_columns": trace_problem_image_columns(names, roles),
+            "media_names": names,
             "feature_keys": self.feature_keys,
             "metadata": _spell_metadata(conversation.metadata),
         }
 
-    def image_rows(self) -> dict[str, dict[str, Any]]:
-        return {
-            key: {
-                "key": key,
-                "sha256": picture.sha256,
-                "steps": [tuple(step) for step in sizing.steps],
-                "grid": sizing.grid,
-                "positions": sizing.positions,
-            }
-            for key, (picture, sizing) in zip(self.feature_keys, self._pictures, strict=True)
-        }
-
     @property
-    def _pictures(self) -> list[tuple[Media, Sizing]]:
+    def _media(self) -> list[tuple[Media, Sizing]]:
         return list(zip(self.row.conversation.media, self.sizings, strict=True))
 
 

@@ -1,8 +1,11 @@
 """A record together with the layout that reads it and the files that it names."""
 
+import hashlib
+import io
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import BinaryIO
 
 from mm_assets.conversation import Conversation, Media
 from mm_assets.errors import RowRejected
@@ -12,6 +15,15 @@ from mm_assets.sources.layouts.base import Layout
 from mm_assets.sources.layouts.cells import held_pictures
 
 ReadFile = Callable[[str], bytes]
+
+
+def digest_of(file: BinaryIO) -> str:
+    """Its SHA-256. It is left at its start."""
+    digest = hashlib.sha256()
+    while piece := file.read(1 << 20):
+        digest.update(piece)
+    file.seek(0)
+    return digest.hexdigest()
 
 
 @dataclass
@@ -35,6 +47,10 @@ class Row:
             raise self.record.fault
         self._conversation = self._conversation or self.layout.read(self.record)
         return self._conversation
+
+    def open(self, media: Media) -> BinaryIO:
+        """Its file, for its kind to read. Raises `RowRejected`."""
+        return io.BytesIO(self.picture_bytes(media))
 
     def picture_bytes(self, picture: Media) -> bytes:
         """Raises `RowRejected`."""

@@ -10,20 +10,19 @@ from typing import Any, Self
 from mm_assets.bursts import in_bursts
 from mm_assets.conversation import Conversation, Media, compact_json
 from mm_assets.errors import RowRejected, ShardError, working_on
-from mm_assets.io.digests import digest_bytes
-from mm_assets.io.folder import LFS_POINTER
 from mm_assets.settings import Settings
 from mm_assets.sources.facts import PartitionFacts
 from mm_assets.sources.identity import sample_id
+from mm_assets.sources.kinds import kind_named
 from mm_assets.sources.layouts import LAYOUT_SETTINGS
 from mm_assets.sources.layouts.base import ShardMisread
-from mm_assets.sources.rows import Row
+from mm_assets.sources.rows import Row, digest_of
 from mm_assets.sources.written import fields_ids
 from mm_assets.threads import core_count, map_ahead
 
 VALIDATION_SETTINGS = (*LAYOUT_SETTINGS, "decode", "max_image_pixels")
 
-_IMAGE_REASONS = (
+_MEDIA_REASONS = (
     "web_address",
     "unsafe_image_path",
     "invalid_text",
@@ -31,12 +30,13 @@ _IMAGE_REASONS = (
     "image_too_large",
     "undecodable_image",
 )
-_IMAGES_REMEMBERED = 50_000
+_RANKS = {reason: rank for rank, reason in enumerate(_MEDIA_REASONS)}
+_MEDIA_REMEMBERED = 50_000
 
 
 @dataclass(frozen=True)
 class ValidRow:
-    """A conversation whose pictures have been checked, and its ids."""
+    """A conversation whose media have been checked, and its ids."""
 
     ids: Mapping[str, Any]
     """The columns `IDS` of the store's tables."""
@@ -63,8 +63,8 @@ class ValidRow:
 
     @classmethod
     def from_stored(cls, row: dict[str, Any]) -> Self:
-        images = [Media(**image) for image in row.pop("media")]
-        conversation = Conversation.from_json(json.loads(row.pop("conversation")), images)
+        media = [Media(**one) for one in row.pop("media")]
+        conversation = Conversation.from_json(json.loads(row.pop("conversation")), media)
         del row["pixels_id"]
         return cls(row, conversation, row.pop("fields_id"))
 
@@ -82,16 +82,16 @@ def validate_rows(
     rows: Iterable[Row], facts: PartitionFacts, settings: Settings, threads: int | None = None
 ) -> Generator[ValidRow | Reject]:
     """One result for every row, in order. Pillow and hashlib free the GIL, so threads scale."""
-    check = PictureCheck(settings)
+    check = MediaCheck(settings)
 
     def judge(row: Row) -> ValidRow | Reject:
         address = sample_id(facts.config, facts.path, row.number)
         try:
             with working_on(f"{facts.path}, row {row.number}"):
-                images, warnings = check.pictures(row), row.warnings()
+                media, warnings = check.of_row(row), row.warnings()
                 conversation = row.conversation()
-                if images or warnings:
-                    conversation = replace(conversation, media=images, warnings=warnings)
+                if media or warnings:
+                    conversation = replace(conversation, media=media, warnings=warnings)
                 groups = row.layout.group_ids(row.record, facts.config, conversation)
         except ShardMisread as fault:
             raise ShardError(f"{facts.path}, row {row.number}: {fault.detail}.") from None
@@ -100,11 +100,11 @@ def validate_rows(
         names = ("group_id", "images_group_id", "prompt_id", "images_prompt_id")
         ids = {"sample_id": address, "row": row.number, "content_id": conversation.content_id}
         ids.update(zip(names, (*groups, *conversation.prompt_ids), strict=True))
-        written = fields_ids(row.layout, row.record, [image.sha256 for image in images])
+        written = fields_ids(row.layout, row.record, [one.sha256 for one in media])
         return ValidRow(ids, conversation, " ".join(written))
 
     def read(row: Row) -> tuple[Row, bool]:
-        """With whether it has no picture to decode."""
+        """With whether it has nothing to decode."""
         with suppress(RowRejected), working_on(f"{facts.path}, row {row.number}"):
             return row, not row.conversation().media
         return row, True
@@ -113,62 +113,45 @@ def validate_rows(
     return map_ahead(lambda one: judge(one[0]), ready, threads, 4 * threads, itemgetter(1))
 
 
-class PictureCheck:
-    """Decodes a row's pictures in full, and a repeated one only once."""
+class MediaCheck:
+    """Decodes media in full, and repeated ones only once."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._seen: dict[str, Media] = {}
+        self._seen: dict[tuple[str, str], Media] = {}
 
-    def pictures(self, row: Row) -> tuple[Media, ...]:
+    def of_row(self, row: Row) -> tuple[Media, ...]:
         conversation = row.conversation()
         if not conversation.media:
             return ()
         checked, faults = [], []
         drawn = {n for message in conversation.messages if message.taught for n in message.media}
-        for number, picture in enumerate(conversation.media):
+        for number, media in enumerate(conversation.media):
             try:
-                facts = self.facts(row.picture_bytes(picture))
-                checked.append(replace(facts, key=picture.key, generated=number in drawn))
+                facts = self.describe(row, media)
+                checked.append(replace(facts, key=media.key, generated=number in drawn))
             except RowRejected as rejected:
                 faults.append(
-                    (rejected.reason, f"{row.layout.describe(picture.key)}: {rejected.detail}")
+                    (rejected.reason, f"{row.layout.describe(media.key)}: {rejected.detail}")
                 )
         if faults:
-            # The order of the reasons decides, not that of the pictures.
-            raise RowRejected(*min(faults, key=lambda fault: _IMAGE_REASONS.index(fault[0])))
+            # The order of the reasons decides, not that of the media.
+            raise RowRejected(*min(faults, key=lambda fault: _RANKS.get(fault[0], len(_RANKS))))
         return tuple(checked)
 
-    def facts(self, data: bytes) -> Media:
-        digest = digest_bytes(data)
-        facts = self._seen.get(digest)
-        if facts is None:
-            if len(self._seen) >= _IMAGES_REMEMBERED:
-                self._seen.clear()
-            facts = self._seen[digest] = self._decode(digest, data)
+    def describe(self, row: Row, media: Media) -> Media:
+        """Raises `RowRejected`."""
+        with row.open(media) as file:
+            media = replace(media, key="", content=None, sha256=digest_of(file))
+            facts = self._seen.get(name := (media.kind, media.content_id))
+            if facts is None:
+                if len(self._seen) >= _MEDIA_REMEMBERED:
+                    self._seen.clear()
+                facts = kind_named(media.kind).describe(file, media, self._settings)
+                self._seen[name] = facts
         return facts
 
-    def _decode(self, digest: str, data: bytes) -> Media:
-        # Imported late, since planning needs `VALIDATION_SETTINGS` and no Pillow.
-        from mm_assets.sources.pictures import decoding, sketches
 
-        if data.startswith(LFS_POINTER):
-            raise RowRejected("undecodable_image", 'a Git LFS pointer; run "git lfs pull"')
-        width, height = size = decoding.header_size(data)
-        shown = f"{width:,} x {height:,} pixels"
-        if width * height > (limit := self._settings.max_image_pixels):
-            raise RowRejected("image_too_large", f"{shown}; max_image_pixels is {limit:,}")
-        if max(size) > decoding.LONGEST_SIDE:
-            raise RowRejected(
-                "image_too_large", f"{shown}; a side may have {decoding.LONGEST_SIDE:,}"
-            )
-        decoding.require_one_page(data)
-        with decoding.memory_turn(size):
-            image = decoding.decode_image(data, self._settings.decode)
-            size, pixels, small = (
-                image.size,
-                sketches.pixels_digest(image),
-                sketches.thumbnail_of(image),
-            )
-            del image  # Before the next huge picture has its turn.
-        return Media("", None, digest, *size, pixels, sketches.sketch_of(small))
+class PictureCheck(MediaCheck):  # TRANSITION
+    def facts(self, data: bytes) -> Media:
+        return self.describe(Row(None, None, None), Media("", data))  # type: ignore[arg-type]

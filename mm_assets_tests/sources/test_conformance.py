@@ -27,4 +27,3 @@ def test_ids_groups_roles_and_rejects_are_the_expected_ones(conformance, corpus)
             assert result.ids["group_id"] == row["group_id"]
             assert split_score(result.ids["group_id"]) == row["split_score"]
             assert result.conversation.image_roles == row["image_roles"]
-            assert list(result.conversation.misplaced_images) == row["trace_problem_image_columns"]

@@ -69,7 +69,6 @@ def test_role_and_order_follow_the_text_not_the_columns(tmp_path):
         ("problem_image_2", "generated_state", 30, 20),
     ]
     assert all(image.pixels_sha256 for image in row.conversation.media)
-    assert row.conversation.misplaced_images == ("problem_image_2",)
 
 
 def test_one_picture_in_two_formats_has_one_pixel_digest(tmp_path):

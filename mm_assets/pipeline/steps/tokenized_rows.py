@@ -1,8 +1,7 @@
-"""Writes a partition's samples, and the list of distinct images that they need features for."""
-
-from typing import Any
+"""Writes a partition's samples, and the distinct requests for features that they make."""
 
 from mm_assets.bursts import in_bursts
+from mm_assets.conversation import Request
 from mm_assets.encoders.interface import SIZING_SETTINGS
 from mm_assets.errors import RowRejected
 from mm_assets.pipeline.executors.worker import Worker
@@ -11,7 +10,14 @@ from mm_assets.pipeline.row_counts import RowCounts
 from mm_assets.pipeline.samples import SampleMaker
 from mm_assets.pipeline.steps.stage import CpuStage, Product
 from mm_assets.sources.validation import Reject, ValidRow
-from mm_assets.store.formats.tables import IMAGES, REJECTS, SAMPLES, TableWriter, stream_rows
+from mm_assets.store.formats.tables import (
+    IMAGES,
+    REJECTS,
+    REQUESTS,
+    SAMPLES,
+    TableWriter,
+    stream_rows,
+)
 from mm_assets.store.formats.tokens import TokensWriter
 
 NAME = "tokenized_rows"
@@ -31,14 +37,15 @@ def tokenize(worker: Worker, partition: PartitionState) -> Product:
     store, shard = worker.inputs.store, partition.shard.path
     maker = SampleMaker(worker.inputs)
     geometry = maker.geometry.describe()
-    distinct: dict[str, dict[str, Any]] = {}
+    distinct: dict[str, Request] = {}
     totals = dict.fromkeys(("tokens", "image_uses", "visual_positions"), 0)
     with (
         store.temporary() as path,
         TokensWriter(path) as tokens,
         TableWriter(store, NAME, SAMPLES) as samples,
         TableWriter(store, NAME, REJECTS) as rejects,
-        TableWriter(store, NAME, IMAGES) as images,
+        TableWriter(store, NAME, REQUESTS) as requests,
+        TableWriter(store, NAME, IMAGES) as images,  # TRANSITION
     ):
         counts = RowCounts(rejects)
         rows = in_bursts(map(ValidRow.from_stored, stream_rows(store, partition.file("rows"))))
@@ -51,19 +58,23 @@ def tokenize(worker: Worker, partition: PartitionState) -> Product:
             counts.accept(row.row, [*sample.rendered.warnings, *other])
             tokens.add(**sample.tensors(), record=sample.record(geometry))
             samples.add(described := sample.table_row())
-            distinct.update(sample.image_rows())
+            distinct.update(zip(sample.feature_keys, sample.requests, strict=True))
             totals["tokens"] += described["sequence_length"]
             totals["image_uses"] += len(sample.sizings)
             totals["visual_positions"] += described["visual_positions"]
         # Sorted, so that neither the order of rows nor their text can change the list.
         keys = sorted(distinct)
         for key in keys:
-            images.add(distinct[key])
+            requests.add(distinct[key].stored())
+            one = distinct[key]  # TRANSITION
+            steps = list(map(tuple, one.parameters["steps"]))  # TRANSITION
+            images.add(one.stored() | {"sha256": one.input_digest, "steps": steps})  # TRANSITION
         tokens.finish_with(keys)
         outputs = {
             "tokens": store.keep(NAME, path, ".safetensors"),
             "samples": samples.keep(),
-            "images": images.keep(),
+            "requests": requests.keep(),
+            "images": images.keep(),  # TRANSITION
             "token_rejects": rejects.keep(),
         }
         return Product(outputs, {**counts.summary(), "distinct_images": len(keys), **totals})

@@ -132,7 +132,6 @@ class Zebra(Layout):
             tuple(Media(key, cell_content(cells.get(key.casefold()))) for key in shown + drawn),
             metadata=self.metadata(record),
             reply_apart=True,
-            misplaced_images=tuple(key for key in drawn if key.startswith(PROBLEM_PREFIX)),
             warnings=warnings,
         )
 
@@ -169,6 +168,12 @@ class Zebra(Layout):
             if found:
                 matched[key] = found[0]
         return matched
+
+
+def trace_problem_image_columns(names: Iterable[str], roles: Iterable[str]) -> list[str]:
+    """The pictures that are named as a question's, and stand in the trace."""
+    pairs = zip(names, roles, strict=True)
+    return [n for n, role in pairs if role == "generated_state" and n.startswith(PROBLEM_PREFIX)]
 
 
 def _check_references(shown: list[str], drawn: list[str]) -> None:

@@ -1,6 +1,7 @@
 """The store's Parquet tables: their schemas, and streaming them in and out."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from base64 import b64decode
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any, Self
 
@@ -17,11 +18,12 @@ SPLITS = ("train", "validation", "test")
 NO_SPLIT, TRAIN = -1, 0
 """Among codes, which are places in `SPLITS`."""
 
+_ARROW_SCHEMA = b"ARROW:schema"
 _BATCH_ROWS = 256
 _GROUP_ROWS = {b"1": 256, b"2": 2048, b"3": 2048}
 """By a table's format. Small groups are slow, but a released table must keep its bytes."""
 _BATCH_CHARACTERS = 2**22
-_TEXT, _COUNT, _TEXTS = pa.string(), pa.int64(), pa.list_(pa.string())
+_TEXT, _COUNT, _NUMBER, _TEXTS = pa.string(), pa.int64(), pa.float64(), pa.list_(pa.string())
 
 
 def _schema(format: int = 1, **columns: pa.DataType) -> pa.Schema:
@@ -40,25 +42,30 @@ IDS = {
     "prompt_id": _TEXT,
     "images_prompt_id": _TEXT,
 }
-_PICTURE = pa.struct(
+_MEDIA = pa.struct(
     _schema(
         key=_TEXT,
+        kind=_TEXT,
+        start=_NUMBER,
+        end=_NUMBER,
         sha256=_TEXT,
         width=_COUNT,
         height=_COUNT,
+        frames=_COUNT,
+        fps=_NUMBER,
         pixels_sha256=_TEXT,
         sketch=_TEXT,
         generated=pa.bool_(),
     )
 )
 ROWS = _schema(
-    3, **IDS, fields_id=_TEXT, pixels_id=_TEXT, conversation=_TEXT, media=pa.list_(_PICTURE)
+    3, **IDS, fields_id=_TEXT, pixels_id=_TEXT, conversation=_TEXT, media=pa.list_(_MEDIA)
 )
 REJECTS = _schema(sample_id=_TEXT, shard=_TEXT, row=_COUNT, reason=_TEXT, detail=_TEXT)
 SAMPLES = _schema(
     3,
     **IDS,
-    content_key=_TEXT,  # covers ids, labels and image keys: all that a model sees
+    content_key=_TEXT,  # covers ids, labels and feature keys: all that a model sees
     sequence_length=_COUNT,
     supervised_tokens=_COUNT,
     generated_images=_COUNT,
@@ -69,7 +76,16 @@ SAMPLES = _schema(
     feature_keys=_TEXTS,
     metadata=_TEXT,  # JSON, since a field's type may differ from row to row
 )
-IMAGES = _schema(
+REQUESTS = _schema(
+    3,
+    key=_TEXT,
+    kind=_TEXT,
+    input_digest=_TEXT,
+    parameters=_TEXT,  # JSON, since each kind has its own
+    grid=pa.list_(_COUNT),
+    positions=_COUNT,
+)
+IMAGES = _schema(  # TRANSITION
     key=_TEXT,
     sha256=_TEXT,
     steps=pa.list_(pa.struct(_schema(method=_TEXT, width=_COUNT, height=_COUNT, fill=_COUNT))),
@@ -81,7 +97,7 @@ MANIFEST = _schema(
     sample_id=_TEXT,
     split=_TEXT,
     group_id=_TEXT,
-    split_score=pa.float64(),
+    split_score=_NUMBER,
     config=_TEXT,
     shard=_TEXT,
     row=_COUNT,
@@ -111,6 +127,7 @@ TABLES = {
     "rows": ROWS,
     "samples": SAMPLES,
     "images": IMAGES,
+    "requests": REQUESTS,
     "manifest": MANIFEST,
     "overlaps": OVERLAPS,
     **dict.fromkeys(("row_rejects", "token_rejects", "rejects", "purged", "left_out"), REJECTS),
@@ -196,7 +213,8 @@ def read_table(store: Store, file: FileRef, columns: Sequence[str] | None = None
     pa.default_memory_pool().release_unused()
     with pq.ParquetFile(store.checked(file)) as table:
         schema = table.schema_arrow
-        return upgrade_table(schema, table.read(stored_columns(schema, columns), use_threads=False))
+        stored = table.read(stored_columns(schema, columns), use_threads=False)
+        return upgrade_table(schema, stored, columns)
 
 
 def stream_tables(
@@ -207,7 +225,29 @@ def stream_tables(
         schema = table.schema_arrow
         stored = stored_columns(schema, columns)
         for group in range(table.num_row_groups):
-            yield upgrade_table(schema, table.read_row_group(group, stored, use_threads=False))
+            rows = table.read_row_group(group, stored, use_threads=False)
+            yield upgrade_table(schema, rows, columns)
+
+
+def filtered_table(
+    store: Store, stage: str, file: FileRef, keep: np.ndarray | Callable[[pa.Table], Any]
+) -> FileRef:
+    """The rows that a mask keeps, in the bytes that a stage would have written for them alone.
+
+    `keep` is the mask, or makes it for some of the rows. An old table stays in its own format.
+    """
+    with pq.ParquetFile(store.checked(file)) as table:
+        # As it was given to the writer: `schema_arrow` names the items of lists otherwise.
+        schema = pa.ipc.read_schema(pa.py_buffer(b64decode(table.metadata.metadata[_ARROW_SCHEMA])))
+        with TableWriter(store, stage, schema) as writer:
+            start = 0
+            for group in range(table.num_row_groups):
+                rows = table.read_row_group(group, use_threads=False)
+                own = slice(start, start := start + len(rows))
+                mask = keep(upgrade_table(schema, rows, None)) if callable(keep) else keep[own]
+                for row in rows.filter(mask).to_pylist():
+                    writer.add(row)
+            return writer.keep()
 
 
 def in_pieces(tables: Iterable[pa.Table], sizes: Iterable[int]) -> Iterator[pa.Table]:

@@ -1,8 +1,8 @@
 """A partition's tokens file: every sample's ids, labels, grids and JSON record, end to end."""
 
 from array import array
-from collections.abc import Iterable, Mapping, Sequence
-from itertools import accumulate, pairwise
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from itertools import accumulate, dropwhile, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,10 @@ from zlib_ng.zlib_ng import crc32
 from mm_assets.conversation import compact_json
 from mm_assets.io.digests import digest_bytes, digest_json
 from mm_assets.store.formats.tensors import RowType, TensorWriter, map_tensors
+from mm_assets.store.records import FileRef
+from mm_assets.store.store import Store
 from mm_assets.store.upgrade.format_1 import upgrade_sample
+from mm_assets.store.upgrade.tables import upgrade_record, upgrade_tensors
 
 # Ids and labels are equally long, so the 64-bit tensors after them are aligned.
 _TENSORS = {
@@ -21,12 +24,12 @@ _TENSORS = {
     "labels": RowType("I32"),
     "rejected_input_ids": RowType("I32"),
     "rejected_labels": RowType("I32"),
-    # Where each sample starts among the tokens, the images, the bytes of `records` and the
+    # Where each sample starts among the tokens, the media, the bytes of `records` and the
     # tokens of rejected sides.
     "starts": RowType("I64", (4,)),
-    "image_grid_thw": RowType("I64", (3,)),
-    # Each image's entry in the partition's packs.
-    "image_entries": RowType("I64"),
+    "grids": RowType("I64", (3,)),
+    # The row of the table `requests` for each of the media.
+    "entries": RowType("I64"),
     # A CRC-32 of each sample's part of the other tensors. Older files lack it.
     "checksums": RowType("I64"),
     "generated_mask": RowType("BOOL"),
@@ -42,10 +45,10 @@ def _checksum(parts: Iterable[Any], checksum: int = 0) -> int:
 
 class TokensWriter(TensorWriter):
     def __init__(self, path: Path) -> None:
-        super().__init__(path, _TENSORS, {"mm_assets_format": "2"})
+        super().__init__(path, _TENSORS, {"mm_assets_format": "3"})
         self._ends = [0, 0, 0, 0]
-        self._feature_keys: list[str] = []
-        self._checksums, self._image_counts = array("L"), array("L")
+        self._feature_keys: list[Hashable] = []
+        self._checksums, self._media_counts = array("L"), array("L")
 
     def add(
         self,
@@ -53,7 +56,7 @@ class TokensWriter(TensorWriter):
         labels: np.ndarray,
         generated_mask: np.ndarray,
         grids: Sequence[Sequence[int]],
-        feature_keys: Sequence[str],
+        feature_keys: Sequence[Hashable],
         record: Mapping[str, Any],
         rejected: tuple[Sequence[int], Sequence[int]] | tuple[np.ndarray, np.ndarray] = ((), ()),
     ) -> None:
@@ -63,40 +66,41 @@ class TokensWriter(TensorWriter):
             self.append("input_ids", input_ids),
             self.append("labels", labels),
             self.append("generated_mask", generated_mask),
-            self.append("image_grid_thw", grids if len(grids) else b""),
+            self.append("grids", grids if len(grids) else b""),
             self.append("rejected_input_ids", rejected[0] if len(rejected[0]) else b""),
             self.append("rejected_labels", rejected[1] if len(rejected[0]) else b""),
             self.append("records", text),
         ]
         self._checksums.append(_checksum(written))
-        self._image_counts.append(len(feature_keys))
+        self._media_counts.append(len(feature_keys))
         self._feature_keys += feature_keys
         for column, part in enumerate((input_ids, grids, text, rejected[0])):
             self._ends[column] += len(part)
 
-    def finish_with(self, distinct_feature_keys: Sequence[str]) -> None:
+    def finish_with(self, distinct_feature_keys: Sequence[Hashable]) -> None:
         entries = {key: entry for entry, key in enumerate(distinct_feature_keys)}
         self.append("starts", self._ends)
         used = np.array([entries[key] for key in self._feature_keys], "<i8")
-        self.append("image_entries", used)
-        own = pairwise(accumulate(self._image_counts, initial=0))
+        self.append("entries", used)
+        own = pairwise(accumulate(self._media_counts, initial=0))
         checksums = zip(own, self._checksums, strict=True)
         self.append("checksums", [_checksum([used[slice(*span)]], c) for span, c in checksums])
         self.finish()
 
 
 class Tokens:
-    """A mapped tokens file, of either format."""
+    """A mapped tokens file, of any format."""
 
     def __init__(self, path: Path, tokenizer: Mapping[str, Any]) -> None:
         """`tokenizer` is the identity of its contract."""
-        self._tensors = tensors = map_tensors(path)
+        self._tensors = tensors = upgrade_tensors(map_tensors(path))
         self._tokenizer = tokenizer
         self.input_ids = tensors["input_ids"]
         self.labels = tensors["labels"]
         self.generated_mask = tensors["generated_mask"]
-        self.image_grid_thw = tensors["image_grid_thw"]
-        self.image_entries = tensors["image_entries"]
+        self.grids = tensors["grids"]
+        self.entries = tensors["entries"]
+        self.image_grid_thw, self.image_entries = self.grids, self.entries  # TRANSITION
         self._starts = tensors["starts"]
         self.has_checksums = "checksums" in tensors
 
@@ -104,14 +108,14 @@ class Tokens:
         return len(self._starts) - 1
 
     def spans(self, index: int) -> tuple[slice, slice]:
-        """A sample's part of the per-token arrays, and of the per-image arrays."""
+        """A sample's part of the per-token arrays, and of `grids` and `entries`."""
         first, last = self._starts[index : index + 2].tolist()
         return slice(first[0], last[0]), slice(first[1], last[1])
 
     def holds(self, index: int, sample_id: str) -> bool:
         """Whether that sample lies there, and is as it was written as far as the file can tell."""
         first, last = self._starts[index : index + 2].tolist()
-        tokens, images, text = map(slice, first[:3], last[:3])
+        tokens, media, text = map(slice, first[:3], last[:3])
         record = self._tensors["records"][text].tobytes()
         if sample_id.encode() not in record:
             return False
@@ -121,10 +125,10 @@ class Tokens:
             self.input_ids[tokens],
             self.labels[tokens],
             self.generated_mask[tokens],
-            self.image_grid_thw[images],
+            self.grids[media],
             *self.rejected(index),
             record,
-            self.image_entries[images],
+            self.entries[media],
         )
         return _checksum(parts) == self._tensors["checksums"].item(index)
 
@@ -135,25 +139,68 @@ class Tokens:
         return [side for side in sides if len(side[0])]
 
     def rejected_lengths(self) -> np.ndarray:
-        return np.diff(self._starts[:, 3:].sum(axis=1))
+        return np.diff(self._starts[:, 3])
 
     def rejected(self, index: int) -> tuple[np.ndarray, np.ndarray]:
         """The ids and labels of a preference pair's other side. Empty for other samples."""
-        if "rejected_labels" not in self._tensors:
-            return self.input_ids[:0], self.labels[:0]
         span = slice(*self._starts[index : index + 2, 3].tolist())
         return self._tensors["rejected_input_ids"][span], self._tensors["rejected_labels"][span]
 
-    def record(self, index: int) -> dict[str, Any]:
+    def stored_record(self, index: int) -> dict[str, Any]:
         first, last = self._starts[index : index + 2, 2].tolist()
-        record = from_json(self._tensors["records"][first:last].tobytes(), cache_strings="keys")
+        return dict(from_json(self._tensors["records"][first:last].tobytes(), cache_strings="keys"))
+
+    def record(self, index: int) -> dict[str, Any]:
+        record = upgrade_record(self.stored_record(index))
         if "messages" in record:
             return record
-        among_tokens, among_images = self.spans(index)
+        among_tokens, among_media = self.spans(index)
         pads = self.input_ids[among_tokens] == self._tokenizer["special_tokens"]["image_pad"]
         runs = np.flatnonzero(np.diff(pads, prepend=False, append=False)).reshape(-1, 2)
-        positions = self.image_grid_thw[among_images].prod(1) // self._tokenizer["merge_size"] ** 2
+        positions = self.grids[among_media].prod(1) // self._tokenizer["merge_size"] ** 2
         return upgrade_sample(record, len(pads), runs.tolist(), positions.tolist())
+
+
+def filtered_tokens(
+    store: Store, stage: str, file: FileRef, keep_samples: np.ndarray, keep_entries: np.ndarray
+) -> FileRef:
+    """The samples that a mask keeps, for a table of requests that the second mask has filtered."""
+    tokens = Tokens(store.checked(file), {})
+    with store.temporary() as path, TokensWriter(path) as writer:
+        for index in np.flatnonzero(keep_samples).tolist():
+            span, media = tokens.spans(index)
+            writer.add(
+                tokens.input_ids[span],
+                tokens.labels[span],
+                tokens.generated_mask[span],
+                tokens.grids[media].tolist(),
+                tokens.entries[media].tolist(),
+                tokens.stored_record(index),
+                tokens.rejected(index),
+            )
+        writer.finish_with(np.flatnonzero(keep_entries).tolist())
+        return store.keep(stage, path, ".safetensors")
+
+
+def target_outline(target: str, messages: Sequence[Mapping[str, Any]]) -> list[str | int]:
+    """The text from the first taught reply on, with numbers for what the messages already hold."""
+    outline: list[str | int] = []
+    for number, text in enumerate(_target_texts(messages)):
+        if text and (start := target.find(text)) >= 0:
+            outline += [target[:start], number]
+            target = target[start + len(text) :]
+    return [*outline, target]
+
+
+def target_render(record: Mapping[str, Any]) -> str:
+    texts = _target_texts(record["messages"])
+    return "".join([part if isinstance(part, str) else texts[part] for part in record["target"]])
+
+
+def _target_texts(messages: Sequence[Mapping[str, Any]]) -> list[str]:
+    later = dropwhile(lambda message: not message["taught"], messages)
+    # Stripped, since many templates strip them.
+    return [part["text"].strip() for one in later for part in one["content"] if "text" in part]
 
 
 def position_counts(record: Mapping[str, Any]) -> list[int]:

@@ -1,0 +1,44 @@
+"""Finds in the source the media that a partition's requests are for."""
+
+from collections import defaultdict
+from collections.abc import Generator, Set
+from contextlib import suppress
+from functools import partial
+from typing import BinaryIO
+
+from mm_assets.conversation import Request
+from mm_assets.errors import RowRejected, ShardChanged
+from mm_assets.pipeline.inputs import Inputs, PartitionState
+from mm_assets.sources.kinds import MediaJob, kind_named
+from mm_assets.sources.rows import Row, digest_of
+from mm_assets.store.formats.tables import stream_rows
+
+
+def media_jobs(inputs: Inputs, partition: PartitionState, keys: Set[bytes]) -> Generator[MediaJob]:
+    """A job for each of `keys`, in the order in which the source first shows their media."""
+    wanted = {
+        row["key"]: Request.from_stored(row)
+        for row in stream_rows(inputs.store, partition.file("requests"))
+        if bytes.fromhex(row["key"]) in keys
+    }
+    first_uses: dict[int, list[tuple[str, Request]]] = defaultdict(list)
+    columns = ["row", "media_names", "feature_keys"]
+    for sample in stream_rows(inputs.store, partition.file("samples"), columns):
+        for name, key in zip(sample["media_names"], sample["feature_keys"], strict=True):
+            if key in wanted:
+                first_uses[sample["row"]].append((name, wanted.pop(key)))
+    for row in partition.rows(inputs.source, first_uses.keys()):
+        for name, request in first_uses[row.number]:
+            place = f"{partition.shard.path}, row {row.number}, {name}"
+            file = open_checked(row, name, request.input_digest, place)
+            load = partial(kind_named(request.kind).load, file, request.parameters)
+            yield MediaJob(request, load, place)
+
+
+def open_checked(row: Row, name: str, sha256: str, place: str) -> BinaryIO:
+    """Features outlive a failed build, so their input is checked before they are filed by key."""
+    with suppress(RowRejected):
+        for media in row.conversation().media:
+            if media.key == name and digest_of(file := row.open(media)) == sha256:
+                return file
+    raise ShardChanged(place)
