@@ -12,7 +12,7 @@ class StageSpec(StoreRecord):
 
 
 class FeatureSet(StoreRecord):
-    """What one model made for each row of a table, as a pack for each output."""
+    """What one model made for each row of a table, and where a partition lists it."""
 
     stage: str
     contract: str
@@ -23,6 +23,8 @@ class FeatureSet(StoreRecord):
     """The safetensors type and the shape of one row."""
     ragged: bool = False
     """Whether an entry may have other rows than `rows_column` says."""
+    entries: str | None = None
+    """Which of a partition's files is the table of entries. Formats 1 and 2 have none."""
 
 
 class Credit(StoreRecord):
@@ -47,7 +49,7 @@ class Description(StoreRecord):
     """The settings whose values name its ledger."""
 
     def outputs(self, table: str) -> list[str]:
-        """The packs that have an entry for each row of `table`."""
+        """The outputs that have an entry for each row of `table`."""
         return [n for one in self.feature_sets.values() if one.table == table for n in one.outputs]
 
 

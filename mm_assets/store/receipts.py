@@ -9,6 +9,9 @@ from pydantic import Field
 from mm_assets.io.digests import digest_json
 from mm_assets.store.records import FileRef, StoreRecord
 
+ENTRIES = "_entries"
+"""After the kind of its contract, it names a model stage's one output."""
+
 
 class TaskSpec(StoreRecord):
     """All that decides a stage's output. No location, time or worker count belongs here."""
@@ -40,11 +43,31 @@ class RunInfo(StoreRecord):
     versions: dict[str, str]
 
 
+class ReferencesRecord(StoreRecord):
+    """Where the entries of a table lie. Unlike a receipt, it is replaced when they move."""
+
+    entries: FileRef
+    contract: str
+    outputs: dict[str, tuple[str, list[int]]]
+    """The safetensors type and the shape of one row."""
+    segments: list[FileRef]
+    places: FileRef
+    """For each output of each entry, a number among `segments` and an offset."""
+
+    def files(self) -> list[FileRef]:
+        return [self.places, *self.segments]
+
+
 class Receipt(StoreRecord):
     spec: TaskSpec = Field(validation_alias="work", serialization_alias="work")
     outputs: dict[str, FileRef]
     summary: dict[str, Any]
     run_info: RunInfo = Field(validation_alias="maker", serialization_alias="maker")
+
+    @property
+    def entries(self) -> FileRef | None:
+        """A model stage's table of entries."""
+        return next((file for name, file in self.outputs.items() if name.endswith(ENTRIES)), None)
 
     @cached_property
     def data_version(self) -> str:

@@ -21,7 +21,7 @@ from mm_assets.store.marker import (
     marker_bytes,
     marker_damage,
 )
-from mm_assets.store.receipts import Receipt, TaskSpec
+from mm_assets.store.receipts import Receipt, ReferencesRecord, TaskSpec
 from mm_assets.store.records import Damaged, FileRef, R, seal, unseal
 
 if TYPE_CHECKING:
@@ -29,10 +29,15 @@ if TYPE_CHECKING:
 
 DATA = "data"
 RECEIPTS = "receipts"
+REFERENCES = "references"
 
 
 def receipt_name(stage: str, key: str) -> str:
     return f"{RECEIPTS}/{stage}/{key}.json"
+
+
+def references_name(entries: FileRef) -> str:
+    return f"{REFERENCES}/{entries.name.split('/')[1]}/{entries.sha256}.json"
 
 
 class Store:
@@ -125,9 +130,9 @@ class Store:
     def temporary(self) -> AbstractContextManager[Path]:
         return temporary_path(self.files.local_folder)
 
-    def keep(self, stage: str, temporary: Path, suffix: str) -> FileRef:
+    def keep(self, stage: str, temporary: Path, suffix: str, sha256: str | None = None) -> FileRef:
         """Moves a finished draft in under its digest. This also mends a damaged copy."""
-        sha256 = digest_file(temporary)
+        sha256 = sha256 or digest_file(temporary)
         name = f"{DATA}/{stage}/{sha256}{suffix}"
         file = FileRef(name=name, sha256=sha256, size=temporary.stat().st_size)
         if not self.files.holds(file):
@@ -141,13 +146,24 @@ class Store:
             raise Damaged(name, "is the receipt of other work")
         return receipt
 
+    def references(self, entries: FileRef) -> ReferencesRecord:
+        record = self.read_record(ReferencesRecord, references_name(entries))
+        if record.entries != entries:
+            raise Damaged(references_name(entries), "holds the references of other entries")
+        return record
+
+    def files_of(self, receipt: Receipt) -> list[FileRef]:
+        """Its outputs, and the files in which its entries lie. Raises `Damaged`."""
+        beyond = self.references(receipt.entries).files() if receipt.entries else []
+        return [*receipt.outputs.values(), *beyond]
+
     def done(self, spec: TaskSpec) -> Receipt | None:
         """The receipt for this work, if it and all its files are intact."""
         try:
             receipt = self.receipt(spec.stage, spec.key)
+            return receipt if all(map(self.files.holds, self.files_of(receipt))) else None
         except Damaged:
             return None
-        return receipt if all(map(self.files.holds, receipt.outputs.values())) else None
 
     def commit(self, receipt: Receipt) -> Receipt:
         """Returns the receipt that stands: the first one wins, unless it is beyond repair."""

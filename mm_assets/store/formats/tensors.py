@@ -3,12 +3,13 @@
 The safetensors library wants every tensor in memory to write a file, and copies what it reads.
 """
 
+import hashlib
 import json
 import math
 import mmap
 import shutil
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property
@@ -17,12 +18,15 @@ from typing import IO, Self
 
 import numpy as np
 
+from mm_assets.store.records import FileRef
+from mm_assets.store.store import Store
+
 HEADER_BYTES = 2048
-"""Fixed, so that data can be written before the header is known."""
+"""Fixed, so that data can be written before the header is known. A segment's may be a multiple."""
 
 _NUMPY = {"BOOL": "?", "U8": "u1", "I32": "<i4", "I64": "<i8", "F16": "<f2", "F32": "<f4"}
 # NumPy has no bfloat16, so its bits travel as integers.
-_NUMPY["BF16"] = "<i2"
+_NUMPY |= {"BF16": "<i2", "U32": "<u4"}
 
 
 @dataclass(frozen=True)
@@ -46,6 +50,10 @@ class Extent:
     row_type: RowType
     start: int
     rows: int
+
+    @property
+    def stop(self) -> int:
+        return self.start + self.rows * self.row_type.size
 
 
 class TensorWriter:
@@ -85,35 +93,72 @@ class TensorWriter:
         return data
 
     def finish(self) -> None:
-        header: dict[str, object] = {"__metadata__": dict(self._metadata)}
-        start = 0
-        for name, row_type in self._tensors.items():
-            sink, size = self._sinks[name], self._sizes[name]
+        for sink in self._sinks.values():
             if sink is not self._file:
                 sink.seek(0)
                 shutil.copyfileobj(sink, self._file)
-            header[name] = {
-                "dtype": row_type.dtype,
-                "shape": [size // row_type.size, *row_type.shape],
-                "data_offsets": [start, start + size],
-            }
-            start += size
-        text = json.dumps(header, separators=(",", ":")).encode().ljust(HEADER_BYTES - 8)
-        assert len(text) == HEADER_BYTES - 8
+        header = _header(self._tensors, self._sizes, self._metadata)
+        assert len(header) == HEADER_BYTES
         self._file.seek(0)
-        self._file.write(len(text).to_bytes(8, "little") + text)
+        self._file.write(header)
         self._file.close()
 
 
+def keep_tensors(
+    store: Store,
+    stage: str,
+    suffix: str,
+    tensors: Mapping[str, tuple[RowType, Sequence[bytes]]],
+    metadata: Mapping[str, str],
+) -> tuple[FileRef, dict[str, Extent]]:
+    """For tensors that are in memory, in pieces. The file is hashed as it is written."""
+    types = {name: row_type for name, (row_type, _) in tensors.items()}
+    sizes = {name: sum(map(len, pieces)) for name, (_, pieces) in tensors.items()}
+    header = _header(types, sizes, {"mm_assets_format": "3", **metadata})
+    digest = hashlib.sha256()
+    with store.temporary() as path:
+        with path.open("wb") as file:
+            for piece in (header, *(piece for _, pieces in tensors.values() for piece in pieces)):
+                digest.update(piece)
+                file.write(piece)
+        return store.keep(stage, path, suffix, digest.hexdigest()), parse_header(header)[1]
+
+
+def _header(
+    types: Mapping[str, RowType], sizes: Mapping[str, int], metadata: Mapping[str, str]
+) -> bytes:
+    header: dict[str, object] = {"__metadata__": dict(metadata)}
+    start = 0
+    for name, row_type in types.items():
+        header[name] = {
+            "dtype": row_type.dtype,
+            "shape": [sizes[name] // row_type.size, *row_type.shape],
+            "data_offsets": [start, start + sizes[name]],
+        }
+        start += sizes[name]
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-(len(text) + 8) % HEADER_BYTES)
+    return len(text).to_bytes(8, "little") + text
+
+
+def read_header(
+    read: Callable[[int, int], bytes], size: int
+) -> tuple[dict[str, str], dict[str, Extent]]:
+    """Of a file of `size` bytes, whose header may be longer than `HEADER_BYTES`."""
+    head = read(0, HEADER_BYTES)
+    length = 8 + int.from_bytes(head[:8], "little")
+    return parse_header(read(0, length) if HEADER_BYTES < length <= size else head)
+
+
 def parse_header(head: bytes) -> tuple[dict[str, str], dict[str, Extent]]:
-    """Metadata and extents from a file's first `HEADER_BYTES`. Raises `ValueError` on damage."""
+    """Metadata and extents from a file's whole header. Raises `ValueError` on damage."""
     try:
-        header = json.loads(head[8:HEADER_BYTES])
+        header = json.loads(head[8:])
         metadata = dict(header.pop("__metadata__"))
         extents = {
             name: Extent(
                 RowType(entry["dtype"], tuple(entry["shape"][1:])),
-                HEADER_BYTES + entry["data_offsets"][0],
+                len(head) + entry["data_offsets"][0],
                 entry["shape"][0],
             )
             for name, entry in header.items()

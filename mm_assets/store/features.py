@@ -1,0 +1,215 @@
+"""A stage's features as a whole: which entries the store has, and moving them between segments."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator, Set
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from itertools import chain
+
+import numpy as np
+import pyarrow as pa
+
+from mm_assets.store.formats.digests import SHORT, WHOLE, distinct, joined, places_in
+from mm_assets.store.formats.segments import (
+    KEY,
+    SEGMENT_BYTES,
+    FeatureKind,
+    Outputs,
+    References,
+    made_by,
+    open_segment,
+    write_segment,
+)
+from mm_assets.store.receipts import RunInfo
+from mm_assets.store.records import Damaged, FileRef
+from mm_assets.store.references import read_references, references_records, write_references
+from mm_assets.store.store import DATA, Store
+from mm_assets.store.upgrade.packs import pack_sets, unfinished_packs
+from mm_assets.threads import map_ahead
+
+READ_THREADS = 8
+_SEGMENT = re.compile(rf"{DATA}/\w+/([0-9a-f]{{64}})\.safetensors")
+_PLACE = np.dtype([("rows", "u4"), ("checksums", "u4"), ("numbers", "u4"), ("offsets", "i8")])
+
+
+@dataclass(frozen=True)
+class Derivation:
+    """Entries of another kind, from which the wanted ones can be made with no model."""
+
+    kind: FeatureKind
+    convert: Callable[[Outputs], Outputs] = dict
+    keys: Callable[[pa.Table], Iterable[bytes]] | None = None
+    """The key under which that kind has each row of the stage's table, if it is another."""
+
+
+class Features:
+    """Where some wanted entries of one kind lie. It holds arrays, for millions of them."""
+
+    def __init__(self, store: Store, kind: FeatureKind, wanted: np.ndarray) -> None:
+        """`wanted` has the first half of each key. They may repeat, and are sorted in place."""
+        self._store, self.kind, self._wanted = store, kind, distinct(wanted)
+        self._places = np.zeros((len(self._wanted), len(kind.names)), _PLACE)
+        self._segments: dict[FileRef, int] = {}
+        self._holds = cache(store.files.holds)
+        self.damaged: set[FileRef] = set()
+        """The segments, among those with wanted entries, that are not as they were written."""
+
+    def search(self, stage: str) -> "Features":
+        """Entries that partitions use come first, in case a task ran twice and rounded apart."""
+        for source in chain(_in_use(self._store, stage), segment_indexes(self._store, stage)):
+            self.add(source)
+        return self
+
+    def add(self, source: References, ids: np.ndarray | None = None) -> None:
+        """Notes the wanted entries that it has intact. `ids` stand in for its keys."""
+        if source.kind != self.kind:
+            return
+        ids = source.short_keys() if ids is None else ids
+        new = np.flatnonzero(self.missing(ids) & source.filled())
+        source, slots = source.take(new), self.slots(ids[new])
+        sound = np.array([self._holds(segment) for segment in source.segments], np.bool_)
+        self.damaged.update(s for s, ok in zip(source.segments, sound, strict=True) if not ok)
+        intact = sound[source.numbers].all(axis=1)
+        for entry in np.flatnonzero(~intact).tolist():
+            intact[entry] = source.read(self._store, entry) is not None
+        numbers = [self._segments.setdefault(one, len(self._segments)) for one in source.segments]
+        source = replace(source, numbers=np.array(numbers, np.int64)[source.numbers])
+        for name in _PLACE.names or ():
+            self._places[name][slots[intact]] = getattr(source, name)[intact]
+
+    def slots(self, keys: np.ndarray) -> np.ndarray:
+        """A number below `len(self)` for each of these wanted keys."""
+        return self._wanted.searchsorted(keys.astype(SHORT))
+
+    def __len__(self) -> int:
+        return len(self._wanted)
+
+    def missing(self, keys: np.ndarray) -> np.ndarray:
+        """Whether each key is wanted, and has not been found."""
+        slots = places_in(keys.astype(SHORT), self._wanted)
+        missing = slots >= 0
+        missing[missing] = ~self._places["rows"][slots[missing]].any(axis=1)
+        return missing
+
+    def references(self, keys: np.ndarray, holes: np.ndarray | None = None) -> References:
+        """For whole keys. An entry that is missing, or among `holes`, is a hole."""
+        places = self._places[self.slots(keys)]
+        if holes is not None:
+            places[holes] = 0
+        whole = keys.astype(WHOLE).view(np.uint8).reshape(-1, *KEY.shape)
+        columns = {name: places[name] for name in _PLACE.names or ()}
+        return References(self.kind, list(self._segments), whole, **columns).take(
+            np.arange(len(keys))
+        )
+
+
+def segment_files(store: Store, stage: str) -> list[FileRef]:
+    """The oldest first, which is near to the order of the source."""
+    listed = sorted(store.files.list(f"{DATA}/{stage}").items(), key=lambda one: one[1].modified)
+    named = ((name, _SEGMENT.fullmatch(name), entry.size) for name, entry in listed)
+    return [FileRef(name=name, sha256=found[1], size=size) for name, found, size in named if found]
+
+
+def segment_indexes(store: Store, stage: str) -> Iterator[References]:
+    """What each segment says that it holds. A segment that cannot be parsed is in none of them."""
+    files, others = segment_files(store, stage), unfinished_packs(store)
+    opened = map_ahead(partial(open_segment, store), files, READ_THREADS, READ_THREADS)
+    for file, index in zip(files, opened, strict=True):
+        if index is None:
+            others.append(file)
+        else:
+            yield index
+    yield from pack_sets(store, stage, others)
+
+
+def move(
+    store: Store,
+    stage: str,
+    going: Set[str],
+    keep: Callable[[References], np.ndarray] | None = None,
+) -> None:
+    """Empties the segments that are named in `going`, which the caller may then delete.
+
+    Each entry that a partition refers to is saved, and each that `keep` picks in a segment's index.
+    It is copied to a new segment, unless another has the same bytes, and then all references are
+    pointed there. So a kill loses nothing. References to an entry that is damaged stay as they are.
+    """
+
+    def inside(source: References) -> np.ndarray:
+        named = np.array([one.name in going for one in source.segments] + [False])
+        return named[source.numbers].any(axis=1) & source.filled()
+
+    # Copies, since each map would hold a file descriptor.
+    users = [one.take(np.arange(len(one))) for one in _in_use(store, stage, going)]
+    leaving = [one for one in segment_indexes(store, stage) if inside(one).any()]
+    wanted = [one.take(np.flatnonzero(keep(one) & one.filled())) for one in leaving if keep]
+    wanted += [one.take(np.flatnonzero(inside(one))) for one in users]
+    for kind in {one.kind for one in wanted if len(one)}:
+        versions = joined((_versions(one) for one in wanted if one.kind == kind), SHORT)
+        saved = Features(store, kind, versions)
+        for index in segment_indexes(store, stage):
+            useful = not inside(index).any() and saved.missing(_versions(index)).any()
+            if useful and all(map(store.files.holds, index.segments)):
+                saved.add(index, _versions(index))
+        # The references know an entry even where its segment's own index is damaged.
+        _copy(store, stage, saved, [one for one in (*leaving, *wanted) if one.kind == kind])
+        for user in (one for one in users if one.kind == kind):
+            moved = np.flatnonzero(inside(user))
+            moved = moved[~saved.missing(_versions(user)[moved])]
+            new = saved.references(_versions(user)[moved])
+            numbers, offsets = user.numbers.copy(), user.offsets.copy()
+            numbers[moved], offsets[moved] = new.numbers + len(user.segments), new.offsets
+            segments = [*user.segments, *new.segments]
+            changed = replace(user, segments=segments, numbers=numbers, offsets=offsets)
+            write_references(store, stage, changed.take(np.arange(len(user))))
+
+
+def _copy(store: Store, stage: str, saved: Features, sources: Iterable[References]) -> None:
+    """The intact entries that `saved` lacks. A new segment holds the work of one run and device."""
+    entries: dict[bytes, Outputs] = {}
+    made: RunInfo | None = None
+    size = 0
+
+    def flush() -> None:
+        nonlocal size
+        if entries:
+            index = write_segment(store, stage, saved.kind, entries, made)
+            saved.add(index, _versions(index))
+        entries.clear()
+        size = 0
+
+    maker_of, gathered = cache(partial(made_by, store)), set[bytes]()
+    for source in sources:
+        versions = _versions(source)
+        lacking = np.flatnonzero(saved.missing(versions) & source.filled()).tolist()
+        read = map_ahead(partial(source.read, store), lacking, READ_THREADS, READ_THREADS)
+        for entry, outputs in zip(lacking, read, strict=True):
+            if outputs is None or versions[entry] in gathered:
+                continue
+            key, maker = source.keys[entry].tobytes(), maker_of(source.segment_of(entry))
+            if size >= SEGMENT_BYTES or key in entries or _run(maker) != _run(made):
+                flush()
+            entries[key], made, size = outputs, maker, size + sum(map(len, outputs.values()))
+            gathered.add(versions[entry])
+    flush()
+
+
+def _run(made: RunInfo | None) -> tuple[str, ...] | None:
+    return (made.run_id, made.host, made.device) if made else None
+
+
+def _versions(references: References) -> np.ndarray:
+    """Like short keys, but two entries have the same one only if they have the same bytes."""
+    halves = references.keys[:, : SHORT.itemsize].copy().view(np.uint64)
+    for checksums in references.checksums.T:
+        halves[:, 1] = halves[:, 1] * np.uint64(2**32 + 15) + checksums.astype(np.uint64)
+    return halves.view(SHORT)[:, 0]
+
+
+def _in_use(store: Store, stage: str, segments: Set[str] | None = None) -> Iterator[References]:
+    """Those of every partition, or of those that have entries in one of these segments."""
+    for record in references_records(store, stage):
+        if segments is None or any(one.name in segments for one in record.segments):
+            with suppress(Damaged):
+                yield read_references(store, record.entries)
