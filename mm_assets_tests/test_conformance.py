@@ -1,7 +1,6 @@
 """Whole builds against answers made with UniAR's own code."""
 
 import json
-import shutil
 
 import numpy as np
 import pytest
@@ -17,21 +16,9 @@ SETTINGS = {
 }
 
 
-# Uncapped, these configs' pictures have up to 16,800 patches, and take minutes. One shard stays.
-TOO_SLOW_UNCAPPED = ("RPM/", "Jigsaw/train-00001")
-
-
-def build(conformance, folder, corpus, left_out=(), **settings):
+def build(conformance, folder, corpus, **settings):
     project = Project(folder, conformance / "model")
     project.source = conformance / corpus / "source"
-    if left_out:
-        shards, project.source = project.source, folder / "some"
-        for shard in shards.glob("*/*"):
-            if not any(name in str(shard) for name in left_out):
-                (copy := project.source / shard.relative_to(shards)).parent.mkdir(
-                    parents=True, exist_ok=True
-                )
-                shutil.copy(shard, copy)
     if corpus == "real":
         settings["overlay"] = conformance / corpus / "overlay"
     return project.build_by_command(**settings), open_cache(project.store)
@@ -57,12 +44,8 @@ def agreeing_bits(item, tensors):
     ],
 )
 def test_a_build_gives_the_expected_cache(conformance, tmp_path, corpus, name):
-    slow = TOO_SLOW_UNCAPPED if (corpus, name) == ("real", "grid16") else ()
-    result, cache = build(
-        conformance, tmp_path, corpus, slow, precision="float32", **SETTINGS[name]
-    )
+    result, cache = build(conformance, tmp_path, corpus, precision="float32", **SETTINGS[name])
     rows, tensors = expected(conformance, corpus, name)
-    rows = [row for row in rows if not any(part in row["shard"] for part in slow)]
 
     rejected = {row["sample_id"]: row["rejected"] for row in rows if "rejected" in row}
     assert dict(zip(cache.rejects["sample_id"], cache.rejects["reason"], strict=True)) == rejected
