@@ -1,0 +1,15 @@
+from .errors import MMAssetsError as MMAssetsError
+from .reader.batches import collate as collate
+from .reader.batches import unpack_codes as unpack_codes
+from .reader.cache import open_cache as open_cache
+from .reader.extras import TensorWithExtras as TensorWithExtras
+from .reader.packing import collate_packed as collate_packed
+from .reader.sampling.resumable import ResumableLoader as ResumableLoader
+from .reader.sampling.sampler import TokenBudgetSampler as TokenBudgetSampler
+from .training.bagel import BagelDataset as BagelDataset
+from .training.inputs import freeze_tower as freeze_tower
+from .training.inputs import model_inputs as model_inputs
+from .training.naflex import ImageDataset as ImageDataset
+from .training.processor import match_processor as match_processor
+from .training.trainer.wrapper import with_cache as with_cache
+from .training.uniar import uniar_loss as uniar_loss
