@@ -5,7 +5,8 @@ import os
 import platform
 import re
 import tempfile
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -52,28 +53,23 @@ def resolve_devices(settings: "GpuSettings") -> list[str]:
 
 
 @contextlib.contextmanager
-def lease(device: str, on_wait: Callable[[str], None]) -> Iterator[None]:
-    """Holds a GPU against every other build on this machine. The kernel frees it on any exit."""
-    if device == "cpu":
-        yield
-        return
-    path = Path(tempfile.gettempdir(), "mm-assets-devices", f"{_physical_name(device)}.lock")
-    lock = FileLock(path, mode=0o666, thread_local=False)
-    try:
-        _make_shared_folder(path.parent)
-        try:
-            lock.acquire(blocking=False)
-        except Timeout:
-            on_wait(f"Waiting for {describe(device)}, which another build holds ({path}).")
-            lock.acquire(poll_interval=0.2)
-    except OSError as error:
-        raise WorkerError(
-            f"Cannot lease {device}: {error}. Make {path.parent} writable for all users."
-        ) from error
-    try:
-        yield
-    finally:
-        lock.release()
+def lease(
+    devices: Sequence[str], on_wait: Callable[[str], None], beat: Callable[[], None] = lambda: None
+) -> Iterator[str]:
+    """Holds the first free device against every other worker on this machine.
+
+    The kernel frees it on any exit. `beat` is called during a wait, and may raise to end it.
+    """
+    devices = [devices] if isinstance(devices, str) else devices
+    with contextlib.ExitStack() as held:
+        if not (device := _lock_first(devices, held)):
+            names = " or ".join(map(describe, devices))
+            on_wait(f"Waiting for {names}, which another build holds ({_lock_folder()}).")
+        while not device:
+            time.sleep(0.2)
+            beat()
+            device = _lock_first(devices, held)
+        yield device
 
 
 def describe(device: str) -> str:
@@ -136,6 +132,28 @@ def _has_bfloat16(device: str) -> bool:
     return any(capabilities.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16", "sve_bf16"))
 
 
+def _lock_first(devices: Sequence[str], held: contextlib.ExitStack) -> str | None:
+    folder = _lock_folder()
+    for device in devices:
+        if device == "cpu":
+            return device
+        path = folder / f"{_physical_name(device)}.lock"
+        try:
+            # Not sticky: Linux's protected_regular forbids O_CREAT on another user's file there.
+            with contextlib.suppress(FileExistsError):
+                folder.mkdir()
+                folder.chmod(0o777)
+            held.enter_context(FileLock(path, mode=0o666, thread_local=False, blocking=False))
+            return device
+        except Timeout:
+            continue
+        except OSError as error:
+            raise WorkerError(
+                f"Cannot lease {device}: {error}. Make {folder} writable for all users."
+            ) from error
+    return None
+
+
 def _physical_name(device: str) -> str:
     """The same for a GPU whatever number `CUDA_VISIBLE_DEVICES` gives it."""
     if device == "mps":
@@ -145,11 +163,8 @@ def _physical_name(device: str) -> str:
     return f"cuda-{torch.cuda.get_device_properties(device).uuid}"
 
 
-def _make_shared_folder(folder: Path) -> None:
-    # Not sticky: Linux's protected_regular forbids O_CREAT on another user's file in such a folder.
-    with contextlib.suppress(FileExistsError):
-        folder.mkdir()
-        folder.chmod(0o777)
+def _lock_folder() -> Path:
+    return Path(tempfile.gettempdir(), "mm-assets-devices")
 
 
 def _processor_name() -> str:

@@ -1,6 +1,8 @@
-"""The workers of one machine: some for CPU tasks, and a leased one for each device."""
+"""The workers of one machine: a thread pool for CPU tasks, and one with a thread for each device.
 
-import queue
+Where threads would hold each other up, each hands its tasks to a process of its own.
+"""
+
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -17,89 +19,63 @@ from mm_assets.pipeline.progress import Progress
 from mm_assets.threads import core_count
 
 # Each task spreads its rows over all cores; several at once only hide their serial parts.
-_SHARDS_AT_ONCE = 4
+_TASKS_AT_ONCE = 4
 # Short rows are nearly all Python, which threads cannot share. This many pay for a process's start.
 _ROWS_PER_PROCESS, _MOST_PROCESSES = 20_000, 16
 
 
 class LocalPool:
     def __init__(self, inputs: Inputs, run_id: str, progress: Progress, rows: int = 0) -> None:
-        """`rows` are those that its CPU tasks will read."""
-        self._progress = progress
-        self._closed = threading.Event()
+        self._progress, self._closed = progress, False
         self._worker = Worker(inputs, run_id, self._advance, progress.note)
+        self._thread, self._held = threading.local(), ExitStack()
         processes = min(rows // _ROWS_PER_PROCESS, _MOST_PROCESSES, core_count())
-        self._processes: dict[int, WorkerProcess] | None = {} if processes > 1 else None
-        self._share = core_count() // max(1, processes)
-        self._threads = ThreadPoolExecutor(
-            processes if processes > 1 else min(_SHARDS_AT_ONCE, core_count())
-        )
-        self._queue: queue.SimpleQueue[tuple[Future, Callable[..., Any], tuple] | None]
-        self._queue = queue.SimpleQueue()
-        self._serving: list[threading.Thread] = []
+        threads = processes if processes > 1 else min(_TASKS_AT_ONCE, core_count())
+        self._for_cpu = ThreadPoolExecutor(threads, "cpu", self._start, (["cpu"], processes))
+        self._for_devices: ThreadPoolExecutor | None = None
 
     def submit(self, task: Callable[..., Any], *arguments: Any, on_device: bool = False) -> Future:
-        if not on_device:
-            return self._threads.submit(self._run, task, *arguments)
-        assert self._devices
-        future: Future = Future()
-        self._queue.put((future, task, arguments))
-        return future
+        if on_device and not self._for_devices:
+            count = self.device_count()
+            self._for_devices = ThreadPoolExecutor(
+                count, "device", self._start, (self._devices, count)
+            )
+        executor = (on_device and self._for_devices) or self._for_cpu
+        return executor.submit(lambda: self._thread.run(task, *arguments))
 
     def device_count(self) -> int:
         return len(self._devices)
 
     def close(self) -> None:
-        self._closed.set()
-        self._queue.put(None)
-        self._threads.shutdown(cancel_futures=True)
-        for process in (self._processes or {}).values():
-            process.close()
-        for thread in list(self._serving):
-            thread.join()
-
-    def _run(self, task: Callable[..., Any], *arguments: Any) -> Any:
-        if self._processes is None:
-            return self._worker.run(task, *arguments)
-        unstarted = WorkerProcess(replace(self._worker, threads=self._share))
-        return self._processes.setdefault(threading.get_ident(), unstarted).run(task, *arguments)
+        self._closed = True
+        with self._held:
+            for executor in filter(None, (self._for_cpu, self._for_devices)):
+                executor.shutdown(cancel_futures=True)
 
     @cached_property
     def _devices(self) -> list[str]:
-        """Started on first use, since finding a device imports torch."""
-        devices = resolve_devices(self._worker.inputs.settings)
-        for device in devices:
-            threading.Thread(target=self._serve, args=(device, len(devices)), daemon=True).start()
-        return devices
+        """Found on first use, since finding a device imports torch."""
+        return resolve_devices(self._worker.inputs.settings)
+
+    def _start(self, devices: list[str], processes: int) -> None:
+        """Runs before a thread takes any task, so a GPU that another build holds delays none."""
+        try:
+            beat = partial(self._advance, 0)
+            device = self._held.enter_context(lease(devices, self._progress.note, beat))
+        except Exception as error:
+            self._thread.run = partial(_raise, error)
+            return
+        threads = max(1, core_count() // max(1, processes))
+        worker = replace(self._worker, device=device, threads=threads, models={})
+        if processes > 1:
+            self._thread.run = self._held.enter_context(closing(WorkerProcess(worker))).run
+        else:
+            self._thread.run = worker.run
 
     def _advance(self, count: int) -> None:
         self._progress.advance(count)
-        if self._closed.is_set():
+        if self._closed:
             raise Cancelled
-
-    def _serve(self, device: str, devices: int) -> None:
-        # The lease comes before the first task, so a GPU that another build holds delays nothing.
-        threads = max(1, core_count() // devices)
-        worker = replace(self._worker, device=device, threads=threads, models={})
-        with ExitStack() as stack:
-            run: Callable[..., Any]
-            try:
-                stack.enter_context(lease(device, self._progress.note))
-            except Exception as error:
-                run = partial(_raise, error)
-            else:
-                alone = devices == 1
-                run = (
-                    worker.run if alone else stack.enter_context(closing(WorkerProcess(worker))).run
-                )
-            self._serving.append(threading.current_thread())
-            while (item := self._queue.get()) and not self._closed.is_set():
-                future, task, arguments = item
-                try:
-                    future.set_result(run(task, *arguments))
-                except BaseException as error:
-                    future.set_exception(error)
-            self._queue.put(None)
 
 
 def _raise(error: Exception, *_: Any) -> None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
 from mm_assets.encoders.running.devices import describe, within_memory, working_precision
-from mm_assets.errors import WorkerError
+from mm_assets.errors import MMAssetsError, WorkerError
 from mm_assets.pipeline.inputs import Inputs
 from mm_assets.store.receipts import TaskSpec
 from mm_assets.threads import core_count
@@ -16,6 +16,10 @@ Loaded = TypeVar("Loaded")
 
 class Cancelled(Exception):
     """Raised inside a task, by `advance`, once its build has ended."""
+
+
+class Unfit(WorkerError):
+    """This worker cannot do the build's tasks, though another may."""
 
 
 @dataclass(frozen=True)
@@ -33,8 +37,12 @@ class Worker:
         return task(self, *arguments)
 
     def require_contract(self, kind: str | None, spec: TaskSpec) -> None:
-        if kind and (found := self.inputs.contract(kind).fingerprint) != spec.inputs[kind]:
-            raise WorkerError(
+        try:
+            found = kind and self.inputs.contract(kind).fingerprint
+        except (MMAssetsError, PermissionError) as error:
+            raise Unfit(str(error)) from None
+        if kind and found and found != spec.inputs[kind]:
+            raise Unfit(
                 f"A worker's {kind} has fingerprint {found[:12]}, but the build's has "
                 f"{spec.inputs[kind][:12]}. Give every worker the same checkpoint."
             )
