@@ -8,10 +8,10 @@ from contextlib import suppress
 
 from mm_assets.pipeline.inputs import Inputs, PartitionState
 from mm_assets.pipeline.steps.order import MODEL_STAGES, wanted_stages
-from mm_assets.store.formats.packs import CHECKPOINTS
 from mm_assets.store.records import Damaged, StoreRecord, seal
 from mm_assets.store.releases import readable_provenances
 from mm_assets.store.store import RECEIPTS, Store, receipt_name
+from mm_assets.store.upgrade.packs import UNFINISHED
 
 DRAFT = "scratch/draft.json"
 ANY_CONTRACT = "any"
@@ -40,7 +40,7 @@ def read_draft(store: Store) -> Draft:
     provenances = readable_provenances(store)
     groups = (g for one in provenances for g in (one.store_receipts, *one.shard_receipts.values()))
     released = {receipt_name(*pair) for group in groups for pair in group.items()}
-    unreleased = store.files.list(RECEIPTS).keys() - released or store.files.list(CHECKPOINTS)
+    unreleased = store.files.list(RECEIPTS).keys() - released or store.files.list(UNFINISHED)
     return Draft(incomplete=bool(unreleased))
 
 
@@ -87,5 +87,6 @@ def _contracts(inputs: Inputs, until: str | None) -> Iterator[str]:
         if stage not in wanted_stages(inputs.settings, until):
             yield ANY_CONTRACT  # To work it out could mean downloading the weights.
             continue
-        for kind in stage.pack_kinds(inputs):
-            yield from (one.contract for one in (kind, kind.origin and kind.origin.kind) if one)
+        yield stage.kind(inputs).contract
+        if derivation := stage.derivation(inputs):
+            yield derivation.kind.contract

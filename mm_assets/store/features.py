@@ -3,12 +3,11 @@
 import re
 from collections.abc import Callable, Iterable, Iterator, Set
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache, partial
 from itertools import chain
 
 import numpy as np
-import pyarrow as pa
 
 from mm_assets.store.formats.digests import SHORT, WHOLE, distinct, joined, places_in
 from mm_assets.store.formats.segments import (
@@ -25,22 +24,12 @@ from mm_assets.store.receipts import RunInfo
 from mm_assets.store.records import Damaged, FileRef
 from mm_assets.store.references import read_references, references_records, write_references
 from mm_assets.store.store import DATA, Store
-from mm_assets.store.upgrade.packs import pack_sets, unfinished_packs
+from mm_assets.store.upgrade.packs import mend_pack, named_packs, pack_sets, unfinished_packs
 from mm_assets.threads import map_ahead
 
 READ_THREADS = 8
 _SEGMENT = re.compile(rf"{DATA}/\w+/([0-9a-f]{{64}})\.safetensors")
 _PLACE = np.dtype([("rows", "u4"), ("checksums", "u4"), ("numbers", "u4"), ("offsets", "i8")])
-
-
-@dataclass(frozen=True)
-class Derivation:
-    """Entries of another kind, from which the wanted ones can be made with no model."""
-
-    kind: FeatureKind
-    convert: Callable[[Outputs], Outputs] = dict
-    keys: Callable[[pa.Table], Iterable[bytes]] | None = None
-    """The key under which that kind has each row of the stage's table, if it is another."""
 
 
 class Features:
@@ -163,6 +152,20 @@ def move(
             segments = [*user.segments, *new.segments]
             changed = replace(user, segments=segments, numbers=numbers, offsets=offsets)
             write_references(store, stage, changed.take(np.arange(len(user))))
+
+
+def repair(store: Store, stage: str, damaged: Set[FileRef]) -> None:
+    """Moves what is intact out of damaged segments, and deletes them.
+
+    A reference to an entry that was hit is mended too, once the same bytes have been made again.
+    """
+    move(store, stage, {file.name for file in damaged}, References.filled)
+    named = named_packs(store, stage)
+    for file in damaged:
+        if file in named:
+            mend_pack(store, file, segment_indexes(store, stage))
+        else:
+            store.files.delete(file.name)
 
 
 def _copy(store: Store, stage: str, saved: Features, sources: Iterable[References]) -> None:

@@ -8,6 +8,7 @@ from pathlib import Path
 import pyarrow.parquet as pq
 
 from mm_assets.store import releases
+from mm_assets.store.references import references_of
 from mm_assets.store.store import Store
 from mm_assets_tests.kit.corpus import make_row
 from mm_assets_tests.kit.project import CHESS_0, MAZE, Project
@@ -55,7 +56,13 @@ def current_records(project):
 
 
 def file_of(project, output, partition=0):
-    return current_records(project)[0].partitions[partition].files[output]
+    """For an output of a model, the segment that has the partition's first entry."""
+    release = current_records(project)[0]
+    for features in release.description.feature_sets.values():
+        if output in features.outputs:
+            found = references_of(Store(project.store), release.partitions[partition], features)
+            return found.segment_of(found.filled().argmax(), found.kind.names.index(output))
+    return release.partitions[partition].files[output]
 
 
 def flip(path, at=0.5):

@@ -1,41 +1,38 @@
 """What a worker can be asked to do. Each task may be run twice, and any may be killed."""
 
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
-from contextlib import ExitStack, closing
+from collections.abc import Generator, Iterator, Mapping
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import partial
-from itertools import compress
-from tempfile import TemporaryFile
 
 import numpy as np
 
 from mm_assets.encoders.running.devices import describe
 from mm_assets.errors import ShardChanged, working_on
-from mm_assets.pipeline.executors.extents import Extents, Reader
-from mm_assets.pipeline.executors.reuse import READ_THREADS, Holdings
+from mm_assets.io.digests import digest_json
 from mm_assets.pipeline.executors.saving import Saver
 from mm_assets.pipeline.executors.worker import Worker
 from mm_assets.pipeline.inputs import PartitionState
 from mm_assets.pipeline.run_info import run_info
 from mm_assets.pipeline.steps.stage import CpuStage, ModelStage
-from mm_assets.store.formats.digests import SHORT
-from mm_assets.store.formats.packs import CHECKPOINTS, Checked, PackKind, write_checked
+from mm_assets.store.features import READ_THREADS
+from mm_assets.store.formats.segments import Outputs, References, open_segment, write_segment
 from mm_assets.store.receipts import Receipt, TaskSpec
-from mm_assets.store.records import FileRef
+from mm_assets.store.records import Damaged, FileRef, seal
 from mm_assets.store.store import Store
 from mm_assets.threads import map_ahead
 
-_RUN_ENTRIES, _RUN_BYTES = 64, 1 << 20
-
-
-class EntryLost(Exception):
-    """An entry that was counted on has been damaged or deleted since, so it must be made again."""
+CHUNK_NOTES = "scratch/chunks"
+"""Which segments each chunk has saved, for the worker that takes over from one that died."""
+NO_DEVICE = "none (all reused)"
 
 
 @dataclass(frozen=True)
-class Effort:
-    entries: int
+class ChunkResult:
+    segments: list[References]
+    computed: int
+    """The entries that went through a model."""
     seconds: float
     device: str
 
@@ -54,130 +51,63 @@ def run_stage(
     return worker.inputs.store.commit(receipt)
 
 
-def compute_entries(
+def run_chunk(
     worker: Worker,
     stage: ModelStage,
     partition: PartitionState,
     spec: TaskSpec,
     numbers: np.ndarray,
-) -> Effort:
-    """Puts entries through the model, and saves them as checkpoints as it goes."""
-    started = time.monotonic()
+    origins: References | None = None,
+) -> ChunkResult:
+    """Makes these entries of a partition, with the model or from `origins`, saving as it goes."""
+    started, inputs = time.monotonic(), worker.inputs
     worker.require_contract(stage.contract, spec)
-    store, kinds = worker.inputs.store, stage.pack_kinds(worker.inputs)
-    entries = stage.entries(store, partition)
-    keys = [entries[number][0] for number in numbers.tolist()]
-    saved, slots = _saved(store, kinds, keys, store.files.list(_checkpoints(spec)))
-    missing = set(compress(keys, ~saved.whole()[slots]))
-    saver = Saver(store, _checkpoints(spec), kinds, worker.inputs.settings.checkpoint_seconds)
-    with closing(saver), working_on(partition.key):
-        for key, outputs in stage.compute(worker, partition, missing) if missing else ():
+    store, kind = inputs.store, stage.kind(inputs)
+    device = describe(worker.device) if origins is None else NO_DEVICE
+    notes = f"{CHUNK_NOTES}/{digest_json([worker.run_id, spec.key, numbers.tolist()])}"
+    segments = list(_noted_segments(store, notes))
+
+    def save(entries: Mapping[bytes, Outputs]) -> None:
+        made = run_info(worker.run_id, time.monotonic() - started, device)
+        segments.append(index := write_segment(store, stage.name, kind, entries, made))
+        store.files.write(f"{notes}/{index.segments[0].sha256}.json", seal(index.segments[0]))
+
+    keys = {key.tobytes() for key in stage.keys(store, partition)[numbers].view("V32")}
+    keys.difference_update(*(index.key_list() for index in segments))
+    if origins is None:
+        computed = stage.compute(worker, partition, keys) if keys else ()
+        results = ((key, {n: one[n].tobytes() for n in kind.names}) for key, one in computed)
+    else:
+        results = _derived(worker, stage, origins, keys)
+    saver = Saver(save, inputs.settings.checkpoint_seconds)
+    with closing(saver), working_on(partition.key), closing(results):
+        for key, outputs in results:
             saver.add(key, outputs)
-            worker.advance(1)
-    return Effort(len(keys), time.monotonic() - started, describe(worker.device))
+            worker.advance(int(origins is None))
+    count = len(numbers) if origins is None else 0
+    return ChunkResult(segments, count, time.monotonic() - started, device)
 
 
-def assemble_partition(
-    worker: Worker,
-    stage: ModelStage,
-    partition: PartitionState,
-    spec: TaskSpec,
-    borrowed: Mapping[str, Extents],
-    efforts: Sequence[Effort],
-) -> Receipt:
-    """Copies a shard's entries from other packs and its own checkpoints into files of its own."""
-    started = time.monotonic()
-    worker.require_contract(stage.contract, spec)
-    store, kinds = worker.inputs.store, stage.pack_kinds(worker.inputs)
-    entries, spare = stage.entries(store, partition), stage.unneeded(store, partition)
-    checkpoints = list(store.files.list(_checkpoints(spec)))
-    saved, slots = _saved(store, kinds, [key for key, _ in entries], checkpoints)
-    own, beat = saved.extents(slots), partial(worker.advance, 0)
-    lost: list[str | None] = []
-
-    def assemble(kind: PackKind) -> FileRef | None:
-        with working_on(partition.key), store.temporary() as temporary, ExitStack() as stack:
-            sources = [borrowed[kind.output], own[kind.output]]
-            readers = [(one, one.reader(store)) for one in sources]
-            if store.copy:
-                spool = stack.enter_context(TemporaryFile(dir=temporary.parent))
-                readers = [(one, one.spooled(store, spool, beat)) for one in sources]
-            write_checked(temporary, kind, _gather(kind, readers, entries, spare, worker, lost))
-            return None if lost else store.keep(stage.name, temporary, ".safetensors")
-
-    # Side by side, since each output is gigabytes to copy, hash and flush.
-    files = zip(kinds, map_ahead(assemble, kinds, worker.threads, len(kinds)), strict=True)
-    outputs = {kind.output: file for kind, file in files if file}
-    if lost:
-        # Only now, so that the next survey sees all the damage at once.
-        for name in filter(None, set(lost)):
-            store.files.delete(name) if name.startswith(CHECKPOINTS) else store.files.digest(name)
-        raise EntryLost(partition.key)
-    computed = sum(effort.entries for effort in efforts)
-    model_seconds = sum(effort.seconds for effort in efforts)
-    summary = {
-        "entries": len(entries),
-        "computed": computed,
-        "reused": len(entries) - len(spare) - computed,
-        "positions": sum(rows for _, rows in entries),
-        "model_seconds": round(model_seconds, 3),
-        "schema": {k.output: [k.row_type.dtype, *k.row_type.shape] for k in kinds},
-    }
-    devices = ", ".join(sorted({effort.device for effort in efforts})) or "none (all reused)"
-    made = run_info(worker.run_id, model_seconds + time.monotonic() - started, devices)
-    receipt = store.commit(Receipt(spec=spec, outputs=outputs, summary=summary, run_info=made))
-    for name in checkpoints:
-        store.files.delete(name)
-    return receipt
+def _noted_segments(store: Store, notes: str) -> Iterator[References]:
+    for name in store.files.list(notes):
+        with suppress(Damaged):
+            file = store.read_record(FileRef, name)
+            if store.files.holds(file) and (index := open_segment(store, file)):
+                yield index
 
 
-def _checkpoints(spec: TaskSpec) -> str:
-    return f"{CHECKPOINTS}/{spec.key}"
-
-
-def _saved(
-    store: Store, kinds: Sequence[PackKind], keys: Sequence[bytes], checkpoints: Iterable[str]
-) -> tuple[Holdings, np.ndarray]:
-    holdings = Holdings(store, kinds, np.array(keys, SHORT))
-    holdings.find_in(checkpoints, replace=False)
-    return holdings, holdings.slots(np.array(keys, SHORT))
-
-
-def _gather(
-    kind: PackKind,
-    sources: Sequence[tuple[Extents, Reader]],
-    entries: Sequence[tuple[bytes, int]],
-    spare: Set[bytes],
-    worker: Worker,
-    lost: list[str | None],
-) -> Iterator[Checked]:
-    """Adds to `lost` the packs that lack an entry which is needed, or None if it is in none."""
-
-    def read(number: int) -> Checked:
-        (key, rows), tried = entries[number], list[str | None]()
-        for extents, reader in sources:
-            pack, checksum, *_ = extents.places[number].item()
-            if not pack:
-                continue
-            (name, its_kind), data = extents.packs[pack], reader(number)
-            if its_kind.checksum(key, data) == checksum:
-                if kind.origin and its_kind != kind:
-                    data = kind.origin.convert(data)
-                    checksum = kind.checksum(key, data)
-                assert kind.ragged or len(data) == rows * kind.row_type.size, f"{name}: {key.hex()}"
-                return key, data, checksum
-            tried.append(name)
-        if key not in spare:
-            lost.extend(tried or [None])
-        return key, b"", kind.checksum(key, b"")
-
-    def read_run(run: range) -> list[Checked]:
-        worker.advance(0)
-        return list(map(read, run))
-
-    # Small entries go to a thread several at once, since handing over costs more than they do.
-    largest = max(int(extents.places["length"].max(initial=1)) for extents, _ in sources)
-    step, numbers = max(1, min(_RUN_ENTRIES, _RUN_BYTES // largest)), range(len(entries))
-    runs = (numbers[start : start + step] for start in numbers[::step])
-    for run in map_ahead(read_run, runs, READ_THREADS, 2 * READ_THREADS):
-        yield from run
+def _derived(
+    worker: Worker, stage: ModelStage, origins: References, keys: set[bytes]
+) -> Generator[tuple[bytes, Outputs]]:
+    store, derivation = worker.inputs.store, stage.derivation(worker.inputs)
+    assert derivation
+    wanted = {entry: key for entry, key in enumerate(origins.key_list()) if key in keys}
+    found = map_ahead(partial(origins.read, store), wanted, READ_THREADS, READ_THREADS)
+    damaged = set()
+    for (entry, key), outputs in zip(wanted.items(), found, strict=True):
+        if outputs:
+            yield key, derivation.convert(outputs)
+        else:
+            damaged.update(origins.take(np.array([entry])).segments)
+    for segment in damaged:
+        store.files.digest(segment.name)  # So the next search knows, and has the entry computed.

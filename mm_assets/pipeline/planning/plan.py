@@ -8,9 +8,7 @@ from mm_assets.errors import ShardError
 from mm_assets.pipeline.choosing.selection import with_left_out
 from mm_assets.pipeline.inputs import Inputs, PartitionState
 from mm_assets.pipeline.progress import Progress
-from mm_assets.pipeline.steps import (
-    cache_release,
-)
+from mm_assets.pipeline.steps import cache_release
 from mm_assets.pipeline.steps.order import MODEL_STAGES, wanted_stages
 from mm_assets.pipeline.steps.stage import Stage
 from mm_assets.settings import is_url
@@ -82,7 +80,7 @@ def plan_partitions(
             progress.tick()
     if not any(stage.name in one.missing for one in planned for stage in MODEL_STAGES):
         return planned
-    # Packs with holes are found only once it is known which samples are left out.
+    # Tables of entries with holes are found only once it is known which samples are left out.
     chosen = with_left_out(inputs, [one.partition for one in planned])
     again = each(partition for partition in chosen if partition.left_out)
     return [next(again) if c.left_out else one for c, one in zip(chosen, planned, strict=True)]

@@ -7,10 +7,10 @@ from mm_assets.errors import RowRejected, ShardError
 from mm_assets.pipeline.inputs import Inputs
 from mm_assets.pipeline.planning.plan import PartitionPlan
 from mm_assets.pipeline.samples import SampleMaker
+from mm_assets.pipeline.steps import encoded_cache, teacher_topk
 from mm_assets.sources.facts import PartitionFacts
 from mm_assets.sources.validation import ValidRow, validate_rows
 from mm_assets.store.formats.features import row_type
-from mm_assets.store.formats.tables import read_table
 
 _SAMPLED_ROWS = 16
 # An id, a label and a mask, and about as much again for the text in records and tables.
@@ -30,11 +30,8 @@ def estimate_bytes(inputs: Inputs, shards: Sequence[PartitionPlan]) -> int:
     total = 0.0
     for partition in (shard.partition for shard in shards if not shard.problem):
         if "tokenized_rows" in partition.receipts:
-            images = read_table(inputs.store, partition.file("images"), ["positions"])
-            samples = read_table(inputs.store, partition.file("samples"), ["supervised_tokens"])
-            total += position * sum(images[0].to_pylist()) + supervised * sum(
-                samples[0].to_pylist()
-            )
+            total += position * encoded_cache.STAGE.rows(inputs.store, partition).sum()
+            total += supervised * teacher_topk.STAGE.rows(inputs.store, partition).sum()
             total += sum(f.size for name, f in partition.files() if f.name.endswith(".parquet"))
             total += partition.file("tokens").size
             continue

@@ -6,8 +6,6 @@ from collections.abc import Sequence
 from mm_assets.io.digests import digest_json
 from mm_assets.pipeline.choosing.moves import count_moves
 from mm_assets.pipeline.inputs import Inputs, PartitionState
-from mm_assets.pipeline.losses import refuse_losses
-from mm_assets.pipeline.recorded import RecordedInputs
 from mm_assets.pipeline.run_info import run_info
 from mm_assets.pipeline.splits import source_split
 from mm_assets.pipeline.steps import proof, split_manifest
@@ -99,8 +97,6 @@ def publish_release(
         return provenance
     started, store = time.monotonic(), inputs.store
     current = releases.readable_current(store)
-    if not isinstance(inputs, RecordedInputs):  # A purge must not be held up.
-        refuse_losses(inputs, partitions, current[0] if current else None)
     contracts = {kind: record_contract(inputs, kind, run_id) for kind in inputs.contract_kinds}
     wholes = [*contracts.values(), proven or proof.record_proof(inputs, run_id), manifest.receipt]
     release = Release(
@@ -182,11 +178,9 @@ def _describe(inputs: Inputs) -> Description:
                 table=stage.takes[0],
                 key_column=stage.key_column,
                 rows_column=stage.rows_column,
-                outputs={
-                    kind.output: (kind.row_type.dtype, list(kind.row_type.shape))
-                    for kind in stage.pack_kinds(inputs)
-                },
-                ragged=stage.pack_kinds(inputs)[0].ragged,
+                outputs=stage.kind(inputs).described(),
+                ragged=stage.is_ragged(inputs),
+                entries=stage.output,
             )
             for stage in stages
             if isinstance(stage, ModelStage)

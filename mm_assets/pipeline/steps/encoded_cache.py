@@ -13,34 +13,44 @@ from mm_assets.errors import ShardChanged
 from mm_assets.io.digests import digest_bytes, digest_json
 from mm_assets.pipeline.executors.worker import Worker
 from mm_assets.pipeline.inputs import Inputs, PartitionState
-from mm_assets.pipeline.steps.stage import ModelStage
+from mm_assets.pipeline.steps.stage import Derivation, ModelStage
 from mm_assets.sources.pictures.decoding import decode_image, header_size
 from mm_assets.store.contract import Contract
 from mm_assets.store.formats.features import convert, row_type
-from mm_assets.store.formats.packs import Derivation, PackKind
+from mm_assets.store.formats.segments import FeatureKind, Outputs
 from mm_assets.store.formats.tables import stream_rows
+from mm_assets.store.formats.tensors import RowType
 
 if TYPE_CHECKING:
     from mm_assets.encoders.running.batching import ImageJob
 
 
-def kinds(contract: Contract) -> list[PackKind]:
+def outputs(contract: Contract) -> dict[str, RowType]:
+    return _row_types(contract.identity["outputs"])
+
+
+def is_ragged(contract: Contract) -> bool:
+    return bool(contract.identity.get("cut") == "tower")
+
+
+def derive(contract: Contract) -> Derivation | None:
     """Features in another type than `precision` are made from those in that type."""
-    identity, outputs = contract.identity, contract.identity["outputs"]
-    precision, ragged = identity["precision"], identity.get("cut") == "tower"
-    plain = {name: output | {"dtype": precision} for name, output in outputs.items()}
-    plain_contract = digest_json(identity | {"outputs": plain})
+    stored, precision = contract.identity["outputs"], contract.identity["precision"]
+    other = {n: one for n, one in stored.items() if one["dtype"] not in ("bits", precision)}
+    if not other:
+        return None
+    plain = stored | {name: one | {"dtype": precision} for name, one in other.items()}
 
-    def kind(name: str, dtype: str, shape: list[int]) -> PackKind:
-        origin = None
-        if dtype not in ("bits", precision):
-            origin = Derivation(
-                PackKind(plain_contract, name, row_type(precision, shape)),
-                partial(convert, old=precision, new=dtype, width=shape[0]),
-            )
-        return PackKind(contract.fingerprint, name, row_type(dtype, shape), ragged, origin)
+    def converted(entry: Outputs) -> Outputs:
+        new = {n: convert(entry[n], precision, o["dtype"], o["shape"][0]) for n, o in other.items()}
+        return {**entry, **new}
 
-    return [kind(name, **output) for name, output in outputs.items()]
+    fingerprint = digest_json(contract.identity | {"outputs": plain})
+    return Derivation(FeatureKind(fingerprint, _row_types(plain)), converted)
+
+
+def _row_types(described: Mapping[str, Any]) -> dict[str, RowType]:
+    return {name: row_type(one["dtype"], one["shape"]) for name, one in described.items()}
 
 
 def encode(
@@ -50,7 +60,7 @@ def encode(
 
     inputs = worker.inputs
     encoder = worker.warm("encoder", inputs.model.family.load_encoder)
-    origins = {kind.output: kind.origin for kind in STAGE.pack_kinds(inputs) if kind.origin}
+    derivation = STAGE.derivation(inputs)
     with closing(_jobs(inputs, partition, keys)) as jobs:
         encoded = encode_images(
             encoder,
@@ -61,10 +71,11 @@ def encode(
             precision=inputs.settings.precision,
         )
         with closing(encoded):
-            for key, outputs in encoded:
-                for name, origin in origins.items():
-                    outputs[name] = np.frombuffer(origin.convert(outputs[name].tobytes()), np.uint8)
-                yield key, outputs
+            for key, arrays in encoded:
+                if derivation:
+                    stored = derivation.convert({n: one.tobytes() for n, one in arrays.items()})
+                    arrays = {n: np.frombuffer(one, np.uint8) for n, one in stored.items()}
+                yield key, arrays
 
 
 def _jobs(inputs: Inputs, partition: PartitionState, keys: Set[bytes]) -> "Generator[ImageJob]":
@@ -105,13 +116,16 @@ def checked(data: bytes | None, sha256: str, where: str) -> bytes:
 
 STAGE = ModelStage(
     name="encoded_cache",
-    version=1,
+    version=2,
     after="tokenized_rows",
     contract="encoder",
     unit="images",
-    takes=("images",),
-    kinds=kinds,
+    takes=("requests",),
+    outputs=outputs,
     key_column="key",
     rows_column="positions",
+    uses_column="feature_keys",
     compute=encode,
+    ragged=is_ragged,
+    derive=derive,
 )

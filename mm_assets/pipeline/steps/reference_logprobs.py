@@ -1,6 +1,7 @@
 """The log-probability that DPO's reference model gives each taught token of both replies."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 
@@ -8,14 +9,18 @@ from mm_assets.encoders.teacher.scoring import Scorer, Shown
 from mm_assets.pipeline.steps.scoring import Replies, scoring_stage
 from mm_assets.settings import Settings
 from mm_assets.store.contract import Contract
-from mm_assets.store.formats.packs import PackKind
 from mm_assets.store.formats.tensors import RowType
 
 NAME = "reference_logprobs"
 
 
-def kinds(contract: Contract) -> list[PackKind]:
-    return [PackKind(contract.fingerprint, NAME, RowType("F32"), ragged=True)]
+def outputs(contract: Contract) -> dict[str, RowType]:
+    return {NAME: RowType("F32")}
+
+
+def is_ragged(contract: Contract) -> bool:
+    """An entry has both replies, and `supervised_tokens` counts the chosen one."""
+    return True
 
 
 def score(
@@ -24,4 +29,4 @@ def score(
     return {NAME: scorer.label_logprobs(replies, shown)}
 
 
-STAGE = scoring_stage(NAME, "reference", kinds, score)
+STAGE = replace(scoring_stage(NAME, "reference", outputs, score), ragged=is_ragged)

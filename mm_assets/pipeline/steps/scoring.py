@@ -16,8 +16,8 @@ from mm_assets.pipeline.steps.stage import ModelStage
 from mm_assets.settings import Settings
 from mm_assets.sources.pictures.decoding import decode_image
 from mm_assets.store.contract import Contract
-from mm_assets.store.formats.packs import PackKind
 from mm_assets.store.formats.tables import read_table
+from mm_assets.store.formats.tensors import RowType
 from mm_assets.store.formats.tokens import Tokens
 
 Replies = Sequence[tuple[np.ndarray, np.ndarray]]
@@ -25,19 +25,20 @@ Score = Callable[[Scorer, Replies, Shown, Settings], Mapping[str, np.ndarray]]
 
 
 def scoring_stage(
-    name: str, model: str, kinds: Callable[[Contract], list[PackKind]], score: Score
+    name: str, model: str, outputs: Callable[[Contract], dict[str, RowType]], score: Score
 ) -> ModelStage:
     return ModelStage(
         name=name,
-        version=1,
+        version=2,
         after="tokenized_rows",
         contract=model,
         switch=f"{model}_model",
         unit="samples",
         takes=("samples",),
-        kinds=kinds,
+        outputs=outputs,
         key_column="content_key",
         rows_column="supervised_tokens",
+        uses_column="content_key",
         compute=partial(_compute, model, score),
     )
 
@@ -66,7 +67,7 @@ def _compute(
             shown = Shown(
                 [decode_image(data, inputs.settings.decode) for data in found],
                 [tuple(Step(*step) for step in image["steps"]) for image in images],
-                [tuple(grid) for grid in tokens.image_grid_thw[among_images].tolist()],
+                [tuple(grid) for grid in tokens.grids[among_images].tolist()],
             )
             scores = score(scorer, tokens.replies(indexes[key]), shown, inputs.settings)
         yield key, scores

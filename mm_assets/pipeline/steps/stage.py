@@ -5,15 +5,18 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from mm_assets.io.digests import digest_bytes
 from mm_assets.pipeline.executors.worker import Worker
 from mm_assets.pipeline.inputs import Inputs, PartitionState
 from mm_assets.store.contract import Contract
-from mm_assets.store.formats.digests import as_digests
-from mm_assets.store.formats.packs import PackKind, only_of
+from mm_assets.store.formats.digests import WHOLE, as_digests, only_of
+from mm_assets.store.formats.segments import FeatureKind, Outputs
 from mm_assets.store.formats.tables import read_table
-from mm_assets.store.receipts import TaskSpec
+from mm_assets.store.formats.tensors import RowType
+from mm_assets.store.receipts import ENTRIES, TaskSpec
 from mm_assets.store.records import FileRef
 from mm_assets.store.store import Store
 
@@ -78,44 +81,77 @@ class CpuStage(Stage):
     """Whether many rows get processes of their own, each of which loads all that `run` needs."""
 
 
+@dataclass(frozen=True)
+class Derivation:
+    """Entries of another kind, from which a stage's own can be made with no model."""
+
+    kind: FeatureKind
+    convert: Callable[[Outputs], Outputs]
+
+
 @dataclass(frozen=True, kw_only=True)
 class ModelStage(Stage):
     """Puts keyed entries through a model, each at most once in the life of a store."""
 
     contract: str
     unit: str
-    kinds: Callable[[Contract], list[PackKind]]
+    outputs: Callable[[Contract], dict[str, RowType]]
     key_column: str
     rows_column: str
     """Of the table that it takes."""
+    uses_column: str
+    """Of `samples`: the key, or the list of keys, that each sample needs."""
     compute: Callable[
         [Worker, PartitionState, Set[bytes]], Iterator[tuple[bytes, Mapping[str, np.ndarray]]]
     ]
+    ragged: Callable[[Contract], bool] | None = None
+    """Whether an entry may have other rows than `rows_column` says."""
+    derive: Callable[[Contract], Derivation | None] | None = None
 
-    def entries(self, store: Store, partition: PartitionState) -> list[tuple[bytes, int]]:
-        """The key and the number of rows of each entry, in the order of the partition."""
-        columns = [self.key_column, self.rows_column]
-        keys, rows = read_table(store, partition.file(self.takes[0]), columns).to_pydict().values()
-        return list(zip(map(bytes.fromhex, keys), rows, strict=True))
+    @property
+    def output(self) -> str:
+        """The name of its table of entries, among a partition's files."""
+        return f"{self.contract}{ENTRIES}"
+
+    def kind(self, inputs: Inputs) -> FeatureKind:
+        contract = inputs.contract(self.contract)
+        return FeatureKind(contract.fingerprint, self.outputs(contract))
+
+    def is_ragged(self, inputs: Inputs) -> bool:
+        return bool(self.ragged and self.ragged(inputs.contract(self.contract)))
+
+    def derivation(self, inputs: Inputs) -> Derivation | None:
+        return self.derive(inputs.contract(self.contract)) if self.derive else None
 
     def keys(self, store: Store, partition: PartitionState) -> np.ndarray:
-        """The first half of each."""
-        return as_digests(read_table(store, partition.file(self.takes[0]), [self.key_column])[0])
+        """Of each entry, in the order of its table."""
+        return as_digests(_column(store, partition, self.takes[0], self.key_column), WHOLE)
+
+    def rows(self, store: Store, partition: PartitionState) -> np.ndarray:
+        return _column(store, partition, self.takes[0], self.rows_column).to_numpy()
+
+    def needed(self, store: Store, partition: PartitionState) -> np.ndarray:
+        """The numbers of the entries that samples which stay have, in the order of the source."""
+        uses = _column(store, partition, "samples", self.uses_column)
+        uses = uses.filter(~np.isin(np.arange(len(uses)), partition.left_out))
+        uses = pc.list_flatten(uses) if pa.types.is_list(uses.type) else uses
+        keys = _column(store, partition, self.takes[0], self.key_column)
+        return pc.index_in(uses, keys).unique().to_numpy()
 
     def unneeded(self, store: Store, partition: PartitionState) -> set[bytes]:
         """The entries that only samples which are left out have."""
         if not partition.left_out:
             return set()
-        column = "feature_keys" if self.takes[0] == "images" else self.key_column
-        keys = read_table(store, partition.file("samples"), [column])[0]
+        keys = _column(store, partition, "samples", self.uses_column)
         return only_of(keys, np.isin(np.arange(len(keys)), partition.left_out))
 
     def vary(self, inputs: Inputs, partition: PartitionState, spec: TaskSpec) -> TaskSpec:
-        """Packs with every entry serve any choice of samples. Otherwise they may have holes."""
+        """A table with every entry serves any choice of samples. Otherwise it may have holes."""
         if not partition.left_out or inputs.store.done(spec):
             return spec
         spare = b"".join(sorted(self.unneeded(inputs.store, partition)))
         return spec.reading(unneeded=digest_bytes(spare) if spare else None)
 
-    def pack_kinds(self, inputs: Inputs) -> list[PackKind]:
-        return sorted(self.kinds(inputs.contract(self.contract)), key=lambda kind: kind.output)
+
+def _column(store: Store, partition: PartitionState, table: str, name: str) -> pa.ChunkedArray:
+    return read_table(store, partition.file(table), [name])[0]

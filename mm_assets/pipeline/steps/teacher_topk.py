@@ -8,17 +8,15 @@ from mm_assets.encoders.teacher.scoring import Scorer, Shown
 from mm_assets.pipeline.steps.scoring import Replies, scoring_stage
 from mm_assets.settings import Settings
 from mm_assets.store.contract import Contract
-from mm_assets.store.formats.packs import PackKind
 from mm_assets.store.formats.tensors import RowType
 
 
-def kinds(contract: Contract) -> list[PackKind]:
-    outputs = {
+def outputs(contract: Contract) -> dict[str, RowType]:
+    return {
         "teacher_ids": RowType("I32", (contract.identity["k"],)),
         "teacher_logprobs": RowType("F16", (contract.identity["k"],)),
         "teacher_other_logprob": RowType("F16"),
     }
-    return [PackKind(contract.fingerprint, *output) for output in outputs.items()]
 
 
 def score(
@@ -27,4 +25,4 @@ def score(
     return scorer.top_k(*replies[0], shown, settings.teacher_top_k)
 
 
-STAGE = scoring_stage("teacher_topk", "teacher", kinds, score)
+STAGE = scoring_stage("teacher_topk", "teacher", outputs, score)

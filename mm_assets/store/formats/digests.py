@@ -80,3 +80,11 @@ def places_in(wanted: np.ndarray, ordered: np.ndarray) -> np.ndarray:
         return np.full(len(wanted), -1)
     places = np.searchsorted(ordered, wanted).clip(max=len(ordered) - 1)
     return np.where(ordered[places] == wanted, places, -1)
+
+
+def only_of(keys: pa.ChunkedArray, chosen: np.ndarray) -> set[bytes]:
+    """The entries that no other than the chosen samples have. Each has a key, or a list of them."""
+    own, other = (keys.filter(mask) for mask in (chosen, ~chosen))
+    if pa.types.is_list(keys.type):
+        own, other = pc.list_flatten(own), pc.list_flatten(other)
+    return set(map(bytes.fromhex, own.filter(pc.invert(pc.is_in(own, other))).to_pylist()))

@@ -6,7 +6,7 @@ which they were written.
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import PurePosixPath
@@ -15,7 +15,7 @@ import numpy as np
 
 from mm_assets.io.digests import digest_bytes, digest_file
 from mm_assets.store.description import FeatureSet
-from mm_assets.store.formats.segments import KEY, FeatureKind, Outputs, References
+from mm_assets.store.formats.segments import KEY, SEGMENT_BYTES, FeatureKind, References
 from mm_assets.store.formats.tensors import HEADER_BYTES, parse_header, read_tensor
 from mm_assets.store.records import Damaged, FileRef
 from mm_assets.store.releases import Partition
@@ -83,19 +83,27 @@ def named_packs(store: Store, stage: str) -> set[FileRef]:
     return {file for named in _packs_of_receipts(store, stage) for file in named}
 
 
-def mend_pack(store: Store, file: FileRef, find: Callable[[bytes], Outputs | None]) -> None:
+def mend_pack(store: Store, file: FileRef, indexes: Iterable[References]) -> None:
     """Puts entries that were computed again in a damaged pack, if that gives it its old bytes."""
     if (pack := open_pack(store, file)) is None:
         return
-    (output,), step = pack.kind.names, 64 << 20
+    hit = {key: entry for entry, key in enumerate(pack.key_list()) if not pack.read(store, entry)}
+    patches = {
+        pack.offsets.item(hit[key]): outputs[pack.kind.names[0]]
+        for index in indexes
+        if index.kind.contract == pack.kind.contract and pack.kind.names[0] in index.kind.outputs
+        for entry, key in enumerate(index.key_list())
+        if key in hit and (outputs := index.read(store, entry))
+    }
+    if not patches or not all(0 <= offset < file.size for offset in patches):
+        return
     with store.temporary() as path:
         with path.open("wb") as draft:
-            for start in range(0, file.size, step):
-                draft.write(store.files.read(file.name, start, step))
-            for entry in np.flatnonzero(pack.filled()).tolist():
-                if not pack.read(store, entry) and (found := find(pack.keys[entry].tobytes())):
-                    draft.seek(min(max(pack.offsets.item(entry), 0), file.size))
-                    draft.write(found[output])
+            for start in range(0, file.size, SEGMENT_BYTES):
+                draft.write(store.files.read(file.name, start, SEGMENT_BYTES))
+            for offset, data in patches.items():
+                draft.seek(offset)
+                draft.write(data)
         if digest_file(path) == file.sha256:
             store.files.adopt(file.name, path, file.sha256)
 
