@@ -3,12 +3,10 @@
 import json
 import math
 from collections.abc import Mapping, Sequence
-from functools import partial
 from typing import Any, Literal
 
 import numpy as np
 import torch
-from torch.utils.data import get_worker_info
 
 from mm_assets.conversation import IGNORED
 from mm_assets.encoders.forward.guard import NO_PIXELS
@@ -16,17 +14,13 @@ from mm_assets.encoders.forward.keys import ENCODER, ENCODERS
 from mm_assets.encoders.interface import PICTURES, RECIPE
 from mm_assets.errors import SettingsError
 from mm_assets.reader.extras import TensorWithExtras, cat_extras
-from mm_assets.reader.worker_transfer import for_transfer, join_for_transfer, on_arrival
-from mm_assets.store.formats.features import GROUP
+from mm_assets.reader.sample import Item, as_array, unread
+from mm_assets.reader.stored import FEATURE_KEYS, as_features, join_features
+from mm_assets.reader.unsplit import refuse_held_out
+from mm_assets.reader.worker_transfer import for_transfer
 from mm_assets.store.formats.tokens import position_counts
 
-Item = Mapping[str, Any]
 Rows = Literal["all", "generated", "observed", "none"]
-
-PIECES, OUTPUTS = "pieces", "outputs"
-"""Keys of a view of a sample: each output's rows where they lie, and the encoder's outputs."""
-
-_FEATURE_TYPES = {"bfloat16": torch.bfloat16, "float32": torch.float32}
 
 
 def collate(
@@ -48,16 +42,10 @@ def collate(
     return for_transfer(padded | visual), codes
 
 
-def takes_views(collate_fn: Any) -> bool:
-    """Whether it is ours, so that no code of the user's would see a view in place of an item."""
-    function = collate_fn.func if type(collate_fn) is partial else collate_fn
-    return function is collate or vars(type(function)).get("takes_views") is True
-
-
 def _padded(
     items: Sequence[Item], fills: Mapping[str, int], mask: str = "attention_mask"
 ) -> dict[str, torch.Tensor]:
-    lengths = [len(item[next(iter(fills))]) for item in items]
+    lengths = [len(as_array(item, next(iter(fills)))) for item in items]
     shape = (len(items), max(lengths))
     # NumPy, because its slices cost a tenth of torch's and start no threads.
     arrays: dict[str, np.ndarray] = {
@@ -67,7 +55,7 @@ def _padded(
     for row, (item, length) in enumerate(zip(items, lengths, strict=True)):
         attended[row, :length] = 1
         for name, array in arrays.items():
-            array[row, :length] = _array(item[name])
+            array[row, :length] = as_array(item, name)
     return {name: torch.from_numpy(array) for name, array in {**arrays, mask: attended}.items()}
 
 
@@ -100,6 +88,7 @@ def collate_images(
         raise SettingsError("There are no items to collate.")
     first = items[0]
     for item in items:
+        refuse_held_out(item)
         if _kind(item) != _kind(first) or item.get(RECIPE) != first.get(RECIPE):
             raise SettingsError(
                 f"Samples {first['sample_id']} and {item['sample_id']} hold different codes, "
@@ -122,17 +111,9 @@ def collate_images(
             raise SettingsError('With cut = "tower" a row is no position, so rows must be all.')
         batch[PICTURES] = json.dumps(pictures)
 
-    if PIECES in first:
-        packed, extras = _from_pieces(items)
-    else:
-        packed = join(items, "visual_codes_packed")
-        extras = cat_extras([item["extras"] for item in items])
+    packed, extras = _features(items)
     if rows != "all":
         packed, extras = _choose(packed, extras, first, _mask(rows, batch["generated_flat_mask"]))
-    if unpack and PIECES in first and _kind(first)[0] == "bits" and get_worker_info():
-        # Eight times the bytes, so they are made where they arrive.
-        kind = {name: first[name] for name in ("visual_codes_dtype", "visual_codes_shape")}
-        return batch, on_arrival(unpack_codes, TensorWithExtras(packed, extras), kind)
     if unpack:
         return batch, TensorWithExtras(_unpack(packed, first), extras)
     batch["visual_codes_shape"] = (len(packed), *first["visual_codes_shape"][1:])
@@ -142,24 +123,21 @@ def collate_images(
 
 
 def join(items: Sequence[Item], name: str) -> torch.Tensor:
-    return torch.from_numpy(np.concatenate([_array(item[name]) for item in items]))
+    return torch.from_numpy(np.concatenate([as_array(item, name) for item in items]))
 
 
-def _array(values: torch.Tensor | np.ndarray) -> np.ndarray:
-    return values if isinstance(values, np.ndarray) else values.numpy()
-
-
-def _from_pieces(views: Sequence[Item]) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
-    first, joined = views[0], {}
-    for name in first[PIECES]:
-        joined[name] = join_for_transfer([one for view in views for one in view[PIECES][name]])
-    for name in first["position_extras"]:
-        joined[name] = as_features(joined[name].view(torch.uint8), **first[OUTPUTS][name])
-    return joined.pop("codes").view(torch.uint8), joined
+def _features(items: Sequence[Item]) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
+    found = [unread(item, name) for item in items for name in FEATURE_KEYS]
+    stored = [one for one in found if one and found[0] and one.encoding is found[0].encoding]
+    if len(stored) == len(found):
+        return join_features(stored[:: len(FEATURE_KEYS)], to_send=True)
+    packed = np.concatenate([item["visual_codes_packed"] for item in items])
+    return torch.from_numpy(packed), cat_extras([item["extras"] for item in items])
 
 
 def _tower_inputs(item: Item) -> list[dict[str, Any]]:
-    if RECIPE not in item or PIECES in item:
+    stored = unread(item, "preprocessing")
+    if RECIPE not in item or (stored and not stored.encoding.ragged):
         return []
     pictures = zip(item["preprocessing"]["images"], position_counts(item), strict=True)
     return [{"inputs": one["inputs"], "positions": n} for one, n in pictures if "inputs" in one]
@@ -201,18 +179,6 @@ def _unpack(packed: torch.Tensor, owner: Item) -> torch.Tensor:
     else:
         values = shift_out_bits(packed)[:, : math.prod(shape)]
     return values.reshape(len(packed), *shape)
-
-
-def as_features(packed: torch.Tensor, dtype: str, shape: Sequence[int]) -> torch.Tensor:
-    """From (rows, bytes), on any device. int8 comes out as bfloat16."""
-    kind, width = _FEATURE_TYPES.get(dtype, torch.bfloat16), math.prod(shape)
-    if not len(packed):
-        # An empty array has no strides to view by.
-        return packed.new_empty((0, *shape), dtype=kind)
-    if dtype != "int8":
-        return packed.contiguous().view(kind).reshape(len(packed), *shape)
-    scales = packed[:, width:].flatten().clone().view(kind).view(len(packed), -1)
-    return packed[:, :width].view(torch.int8) * scales.repeat_interleave(GROUP, dim=1)[:, :width]
 
 
 def shift_out_bits(packed: torch.Tensor) -> torch.Tensor:

@@ -7,11 +7,9 @@ import json
 import logging
 import operator
 import os
-import sys
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
-from traceback import walk_stack
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -19,9 +17,10 @@ from torch.utils.data import Dataset, get_worker_info
 
 from mm_assets.errors import ModelError, SettingsError, ShardChanged, ShardError
 from mm_assets.libraries import require_library
-from mm_assets.reader.batches import takes_views
 from mm_assets.reader.checked import CheckedSamples
+from mm_assets.reader.sample import Sample
 from mm_assets.reader.sampling.weights import share, weighted
+from mm_assets.reader.unsplit import UnaskedSplit, no_split
 from mm_assets.settings.datasets import DATASET
 from mm_assets.store.contents import Contents
 from mm_assets.store.files.local_copy import DEFAULT_GB, LocalCopy
@@ -117,11 +116,7 @@ class Cache(Dataset[dict[str, Any]]):
     def require_split(self) -> None:
         """Raises if it has held-out samples, and was opened without a split."""
         if self._unasked:
-            raise SettingsError(
-                f"{self._store.location} was opened without a split, and {self._unasked:,} of "
-                f"these {len(self):,} samples are held out for validation or testing. Give "
-                'open_cache split="train", or split="all" to load the held-out samples too.'
-            )
+            raise no_split(f"{self._unasked:,} of these {len(self):,} samples are")
 
     def _held_out(self) -> int:
         if self._chosen is None:
@@ -156,35 +151,24 @@ class Cache(Dataset[dict[str, Any]]):
         return len(self._rows)
 
     @property
-    def __getitems__(self) -> Callable[[Sequence[int]], list[dict[str, Any]]]:
-        """Only for a `DataLoader` that joins this very cache to our own `collate`.
-
-        Were it always there, a wrapper that forwards attributes would lose its `__getitem__`.
-        """
-        asker = sys._getframe(1).f_locals.get("self")
-        fetcher = vars(asker) if type(asker).__module__.startswith("torch.utils.data") else {}
-        direct = fetcher.get("dataset") is self and takes_views(fetcher.get("collate_fn"))
-        cut = self._provenance.contracts["encoder"].identity.get("cut")
-        # A worker's batch is made to be sent, and that of a loader inside it would not be.
-        nested = (worker := get_worker_info()) is not None and worker.dataset is not self
-        if not direct or nested or cut == "tower" or type(self) is not Cache:
-            raise AttributeError("__getitems__")
-        return self._views
-
-    def _views(self, indexes: Sequence[int]) -> list[dict[str, Any]]:
-        self.require_split()
-        still_reading(self._store, self.release)
-        rows = [self._rows.item(operator.index(index)) for index in indexes]
-        return self._samples.views(rows)
+    def __getitems__(self) -> Callable[[Sequence[int]], None] | None:
+        """Only a `DataLoader` calls this, and without it goes through any wrapper's `__getitem__`."""
+        return (lambda _: self.require_split()) if self._unasked else None
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        if self._unasked and _asked_by_loader():
-            self.require_split()
-        still_reading(self._store, self.release)
-        return self._samples.item(self._rows.item(operator.index(index)))
+        sample = self._sample(index)
+        if self._unasked and sample["split"] != "train":
+            sample["split"] = UnaskedSplit(sample["split"])
+        return sample
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        return map(self.__getitem__, range(len(self)))
+        return (self._sample(index).loaded() for index in range(len(self)))
+
+    def _sample(self, index: int) -> Sample:
+        if self._unasked and get_worker_info():
+            self.require_split()
+        still_reading(self._store, self.release)
+        return self._samples.sample(self._rows.item(operator.index(index)))
 
     def __getstate__(self) -> dict[str, Any]:
         cached = {name for name, value in vars(Cache).items() if isinstance(value, cached_property)}
@@ -211,7 +195,7 @@ class Cache(Dataset[dict[str, Any]]):
         return subset
 
     def by_id(self, sample_id: str) -> dict[str, Any]:
-        return self[self._index(sample_id)]
+        return self._sample(self._index(sample_id)).loaded()
 
     def _index(self, sample_id: str) -> int:
         wanted = sample_id.encode()
@@ -310,9 +294,3 @@ class Cache(Dataset[dict[str, Any]]):
                 f"Release {self.release} has no config {unknown[0]!r}, only {known}."
             )
         return np.array([part.config in wanted for part in self._record.partitions])
-
-
-def _asked_by_loader() -> bool:
-    """Only the stack tells, since any dataset may stand between a `DataLoader` and a cache."""
-    callers = (frame.f_globals.get("__name__", "") for frame, _ in walk_stack(sys._getframe()))
-    return any(name.startswith("torch.utils.data._utils") for name in callers)

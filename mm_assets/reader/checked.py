@@ -1,19 +1,49 @@
 """The one way from a row of the index to its sample, which checks every byte that it gives out."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from typing import Any
+import math
+import mmap
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple, NoReturn
 
+import numpy as np
+
+from mm_assets.encoders.forward.keys import ENCODER
+from mm_assets.encoders.interface import RECIPE
 from mm_assets.errors import MMAssetsError, StoreError
-from mm_assets.reader.maps import Maps
-from mm_assets.reader.partition import MappedPartition
-from mm_assets.sources.identity import split_score
+from mm_assets.reader.maps import Maps, over_budget
+from mm_assets.reader.sample import Sample
+from mm_assets.reader.stored import Encoding, StoredSample
 from mm_assets.store.contract import Contract
 from mm_assets.store.formats.index import Index
+from mm_assets.store.formats.segments import FeatureKind, References
 from mm_assets.store.formats.tables import SPLITS
-from mm_assets.store.records import Damaged
-from mm_assets.store.releases import Release
+from mm_assets.store.formats.tensors import map_file
+from mm_assets.store.formats.tokens import Tokens
+from mm_assets.store.records import Damaged, FileRef
+from mm_assets.store.references import references_of
+from mm_assets.store.releases import Partition, Release
 from mm_assets.store.store import Store
+
+
+@dataclass(frozen=True, eq=False)
+class _MappedPartition:
+    partition: Partition
+    tokens: Tokens
+    references: list[References]
+    """For each of the release's feature sets."""
+
+
+class _Piece(NamedTuple):
+    """One output of one entry."""
+
+    kind: FeatureKind
+    output: str
+    key: bytes
+    checksum: int
+    segment: FileRef
+    data: np.ndarray
 
 
 class CheckedSamples:
@@ -26,65 +56,158 @@ class CheckedSamples:
         split: str | None,
     ) -> None:
         self._store, self._release, self._index, self._split = store, release, index, split
-        self._maps = Maps(store, release, contracts)
+        self._sets = list(release.description.feature_sets.values())
+        # Checksums are of the release's own contracts, whatever the references say.
+        self._kinds = [
+            FeatureKind.of(contracts[s.contract].fingerprint, s.outputs) for s in self._sets
+        ]
+        self._tokenizer, encoder = contracts["tokenizer"].identity, contracts["encoder"]
+        outputs, recipe = encoder.identity["outputs"], encoder.details.get("recipe")
+        self._encoding = Encoding(
+            image_pad=self._tokenizer["special_tokens"]["image_pad"],
+            row_types={name: one for kind in self._kinds for name, one in kind.outputs.items()},
+            outputs=outputs,
+            ragged=encoder.identity.get("cut") == "tower",
+        )
+        self._of_every_sample = {
+            "visual_codes_dtype": outputs["codes"]["dtype"],
+            "position_extras": tuple(sorted(outputs.keys() - {"codes"})),
+            ENCODER: encoder.model_dump_json(),
+            **({RECIPE: recipe} if recipe else {}),
+        }
+        room = store.copy.limit if store.copy else math.inf
+        for_tokens = min(sum(one.files["tokens"].size for one in release.partitions), room / 2)
+        self._partitions = Maps[_MappedPartition](1 + 2 * len(self._sets), for_tokens)
+        self._segments = Maps[mmap.mmap](1, room - for_tokens)
+        self._hashed: set[FileRef] = set()
 
-    def item(self, row: int) -> dict[str, Any]:
-        with self._naming_damage([row]):
-            partition, within, _ = self._find(row)
-            item = partition.item(within)
-            partition.check_features(within)
-            item["split"] = SPLITS[self._index.splits.item(row)]
-        item["split_score"] = split_score(item["group_id"])
-        return item
+    def sample(self, row: int) -> Sample:
+        try:
+            sample = self._sample(row)
+        except Exception as error:
+            self._name_damage(row, error)
+        # Or a program that keeps many samples would keep as many maps.
+        return sample.loaded() if over_budget() else sample
 
-    def views(self, rows: Sequence[int]) -> list[dict[str, Any]]:
-        with self._naming_damage(rows):
-            found = list(map(self._find, rows))
-            views = [partition.view(within, sample_id) for partition, within, sample_id in found]
-            # Last, when the disk has been asked for the features of the whole batch.
-            for partition, within, _ in found:
-                partition.check_features(within)
-        return views
-
-    def _find(self, row: int) -> tuple[MappedPartition, int, str]:
+    def _sample(self, row: int) -> Sample:
         """The index was hashed when it was opened. Later damage makes it disagree with the rest."""
         index = self._index
-        if self._split and SPLITS[index.splits.item(row)] != self._split:
+        split, sample_id = SPLITS[index.splits.item(row)], index.ids.item(row).decode()
+        if self._split not in (None, split):
             raise LookupError(f"Row {row} of the index is not in {self._split}.")
-        (number, within), sample_id = index.places[row].tolist(), index.ids.item(row).decode()
-        partition = self._maps[number]
-        partition.check_tokens(within, sample_id)
-        return partition, within, sample_id
-
-    @contextmanager
-    def _naming_damage(self, rows: Sequence[int]) -> Iterator[None]:
-        """Damage to a header or an offset can raise anything. The digests say whose fault it is."""
+        number, within = index.places[row].tolist()
+        mapped = self._partition(number)
+        _check_tokens(mapped, within, sample_id)
         try:
-            yield
-        except Exception as error:
-            if isinstance(error, MMAssetsError) and not isinstance(error, Damaged):
+            _check_pieces(pieces := list(self._pieces(mapped, within)))
+        except (StoreError, OSError):
+            # `gc` and a repair move entries to new segments, and delete the old ones.
+            self._partitions.close(number)
+            if _segments_of(self._partition(number)) == _segments_of(mapped):
                 raise
-            if (damage := self._damage(rows, error)) is None:
-                raise
-            self._maps.close()  # A repair makes a new file, which the old map would not show.
-            copied = " If only its local copy was damaged, the next read downloads it again."
-            # Not `Damaged` itself, which a loader's worker cannot hand on.
-            raise StoreError(
-                f"{self._store.location}/{damage.name} is damaged: it {damage.fault}. Run "
-                '"mm-assets build" again to repair it, or restore it from a backup.'
-                + (copied if self._store.copy else "")
-            ) from error
+            return self._sample(row)
 
-    def _damage(self, rows: Sequence[int], error: Exception) -> Damaged | None:
+        def check_again() -> None:
+            try:
+                _check_tokens(mapped, within, sample_id)
+                _check_pieces(pieces)
+            except Exception as error:
+                self._name_damage(row, error)
+
+        partition, encoding = mapped.partition, self._encoding
+        features: dict[str, list[np.ndarray]] = {name: [] for name in encoding.row_types}
+        for piece in pieces:
+            features[piece.output].append(piece.data)
+        stored = StoredSample(
+            encoding, mapped.tokens, within, partition.shard, features, check_again
+        )
+        known: dict[str, Any] = {
+            "sample_id": sample_id,
+            "split": split,
+            "config": partition.config,
+            "dataset": partition.dataset,
+        }
+        return Sample(known | self._of_every_sample | stored.values())
+
+    def _partition(self, number: int) -> _MappedPartition:
+        partition = self._release.partitions[number]
+        file = partition.files["tokens"]
+
+        def open_it() -> _MappedPartition:
+            tokens = Tokens(self._store.files.fetch(file), self._tokenizer)
+            if not tokens.has_checksums and file not in self._hashed:
+                self._store.checked(file)
+                self._hashed.add(file)
+            references = [references_of(self._store, partition, one) for one in self._sets]
+            return _MappedPartition(partition, tokens, references)
+
+        return self._partitions.get(number, file.size, open_it)
+
+    def _pieces(self, mapped: _MappedPartition, within: int) -> Iterator[_Piece]:
+        """It asks the disk for each, so that all of a sample's are read side by side."""
+        media = mapped.tokens.entries[mapped.tokens.spans(within)[1]].tolist()
+        for features, kind, found in zip(self._sets, self._kinds, mapped.references, strict=True):
+            for entry in [within] if features.table == "samples" else media:
+                key = found.keys[entry].tobytes()
+                for column, output in enumerate(kind.names):
+                    at = entry, column
+                    segment, offset = found.segments[found.numbers.item(at)], found.offsets.item(at)
+                    length = found.rows.item(at) * kind.outputs[output].size
+                    open_it = partial(self._map_segment, segment)
+                    memory = self._segments.get(segment.name, segment.size, open_it)
+                    start = offset % mmap.PAGESIZE
+                    memory.madvise(mmap.MADV_WILLNEED, offset - start, start + length)
+                    data = np.frombuffer(memory, np.uint8, length, offset)
+                    yield _Piece(kind, output, key, found.checksums.item(at), segment, data)
+
+    def _map_segment(self, segment: FileRef) -> mmap.mmap:
+        return map_file(self._store.files.fetch(segment))
+
+    def _name_damage(self, row: int, error: Exception) -> NoReturn:
+        """Damage to a header or an offset can raise anything. The digests say whose fault it is."""
+        if isinstance(error, MMAssetsError) and not isinstance(error, Damaged):
+            raise error
+        if (damage := self._damage(row, error)) is None:
+            raise error
+        # A repair makes a new file, which the old map would not show.
+        self._partitions.close()
+        self._segments.close()
+        copied = " If only its local copy was damaged, the next read downloads it again."
+        # Not `Damaged` itself, which a loader's worker cannot hand on.
+        raise StoreError(
+            f"{self._store.location}/{damage.name} is damaged: it {damage.fault}. Run "
+            '"mm-assets build" again to repair it, or restore it from a backup.'
+            + (copied if self._store.copy else "")
+        ) from error
+
+    def _damage(self, row: int, error: Exception) -> Damaged | None:
         """Hashing a damaged file also tells the next build to repair it."""
         known = error if isinstance(error, Damaged) else None
         try:
             if index := self._release.attachments.get("index"):
                 self._store.checked(index)
-            for number in set(self._index.places[list(rows), 0].tolist()):
-                for file in self._release.partitions[number].files.values():
-                    if file.name == known.name if known else file.name.endswith(".safetensors"):
-                        self._store.checked(file)
+            partition = self._release.partitions[self._index.places.item(row, 0)]
+            self._store.checked(partition.files["tokens"])
+            for features in self._sets:
+                for segment in references_of(self._store, partition, features).segments:
+                    if known is None or known.name == segment.name:
+                        self._store.checked(segment)
         except Damaged as damage:
             return damage
         return known
+
+
+def _segments_of(mapped: _MappedPartition) -> list[FileRef]:
+    return [segment for references in mapped.references for segment in references.segments]
+
+
+def _check_tokens(mapped: _MappedPartition, within: int, sample_id: str) -> None:
+    if not mapped.tokens.holds(within, sample_id):
+        name = mapped.partition.files["tokens"].name
+        raise Damaged(name, f"does not match its checksum in sample {sample_id}")
+
+
+def _check_pieces(pieces: list[_Piece]) -> None:
+    for kind, output, key, checksum, segment, data in pieces:
+        if kind.checksum(output, key, data.data) != checksum:
+            raise Damaged(segment.name, f"does not match its checksum in entry {key.hex()}")

@@ -1,67 +1,75 @@
-"""The partitions that stay mapped, within one budget of file descriptors for the process."""
+"""The files that stay mapped, within one budget of file descriptors for the process."""
 
+import logging
 import os
 import resource
 import threading
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Hashable
+from typing import Any, Generic, TypeVar
 
-from mm_assets.reader.partition import MappedPartition
-from mm_assets.store.contract import Contract
-from mm_assets.store.releases import Release
-from mm_assets.store.store import Store
+T = TypeVar("T")
 
 _MOST_MAPS = 30_000
 """Linux allows a process 65,530 maps by default."""
 
-_everyones: "weakref.WeakSet[Maps]" = weakref.WeakSet()
+_everyones: "weakref.WeakSet[Maps[Any]]" = weakref.WeakSet()
+_descriptors: set[object] = set()
+"""A mark for each that is in use, also by a closed map that an unread sample keeps alive."""
 _lock = threading.Lock()
 os.register_at_fork(
     before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
 )
 
 
-class Maps:
-    """One cache's partitions by number. Dropping it closes them."""
+def over_budget(more: int = 0) -> bool:
+    """Each map keeps a file descriptor, and half of the process's allowance is left to others."""
+    allowed = resource.getrlimit(resource.RLIMIT_NOFILE)[0] % (1 << 63)
+    return len(_descriptors) + more > min(allowed // 2, _MOST_MAPS)
 
-    def __init__(self, store: Store, release: Release, contracts: Mapping[str, Contract]) -> None:
-        partitions, self._description = release.partitions, release.description
-        self._store, self._partitions, self._contracts = store, partitions, contracts
-        self._files = sum(f.name.endswith(".safetensors") for f in partitions[0].files.values())
-        self._room = store.copy.room_for(partitions) if store.copy else len(partitions)
-        self._open: dict[int, MappedPartition] = {}
-        self._hashed: set[int] = set()
 
-    def __getitem__(self, number: int) -> MappedPartition:
-        mapped = self._open.get(number)
-        if mapped is None:
-            mapped = MappedPartition(
-                self._store, self._partitions[number], self._description, self._contracts
-            )
-            if not mapped.has_token_checksums and number not in self._hashed:
-                self._store.checked(self._partitions[number].files["tokens"])
-                self._hashed.add(number)
-            with _lock:
-                _everyones.add(self)
-                self._make_room()
-                self._open[number] = mapped
+class Maps(Generic[T]):
+    """Things of one kind that a cache has mapped. Dropping it closes them."""
+
+    def __init__(self, descriptors: int, room: float) -> None:
+        """Each takes `descriptors`. `room` is in bytes: a map keeps an evicted local copy on disk."""
+        self._each, self._room, self._warned = descriptors, room, False
+        self._open: dict[Hashable, tuple[T, int]] = {}
+        self._size = 0
+
+    def get(self, key: Hashable, size: int, open_it: Callable[[], T]) -> T:
+        if found := self._open.get(key):
+            return found[0]
+        with _lock:
+            _everyones.add(self)
+            self._make_room(size)
+        mapped, marks = open_it(), {object() for _ in range(self._each)}
+        _descriptors.update(marks)
+        weakref.finalize(mapped, _descriptors.difference_update, marks)
+        with _lock:
+            self._close(key)  # Another thread may have been quicker.
+            self._open[key], self._size = (mapped, size), self._size + size
         return mapped
 
-    def close(self) -> None:
+    def close(self, key: Hashable | None = None) -> None:
         with _lock:
-            self._open.clear()
+            for one in list(self._open) if key is None else [key]:
+                self._close(one)
 
-    def _make_room(self) -> None:
-        if self._open and len(self._open) >= self._room:
-            self._close_oldest()
-        # Each map keeps a file descriptor, so half of the process's allowance is left to others.
-        budget = min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] % (1 << 63) // 2, _MOST_MAPS)
-        everyones = list(_everyones)
-        while sum(map(Maps._descriptors, everyones)) > max(budget - self._files, 0):
-            max(everyones, key=Maps._descriptors)._close_oldest()
+    def _make_room(self, size: int) -> None:
+        while self._open and self._size + size > self._room:
+            if not self._warned:
+                self._warned = True
+                logging.getLogger(__name__).warning(
+                    "The release has more to read than local_copy_gb holds. Shuffled reading will "
+                    "download files again and again; raise it."
+                )
+            self._close(next(iter(self._open)))
+        while over_budget(self._each):
+            fullest = max(_everyones, key=lambda maps: maps._each * len(maps._open))
+            if not fullest._open:
+                return
+            fullest._close(next(iter(fullest._open)))
 
-    def _descriptors(self) -> int:
-        return self._files * len(self._open)
-
-    def _close_oldest(self) -> None:
-        del self._open[next(iter(self._open))]
+    def _close(self, key: Hashable) -> None:
+        self._size -= self._open.pop(key, (None, 0))[1]

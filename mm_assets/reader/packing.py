@@ -9,8 +9,9 @@ import torch
 from mm_assets.conversation import IGNORED
 from mm_assets.encoders.interface import RECIPE
 from mm_assets.errors import SettingsError
-from mm_assets.reader.batches import Item, Rows, collate_images, join
+from mm_assets.reader.batches import Rows, collate_images, join
 from mm_assets.reader.extras import TensorWithExtras
+from mm_assets.reader.sample import Item, as_array
 from mm_assets.reader.worker_transfer import for_transfer
 
 
@@ -29,9 +30,10 @@ def collate_packed(
             "Packing has not been shown to keep this model's samples apart. Use collate, or "
             "with_cache and packed=True, which tries it first."
         )
-    for name in ("input_ids", "labels", "generated_sequence_mask"):
-        batch[name] = join(items, name)[None]
-    lengths = [item["input_ids"].shape[0] for item in items]
+    for name in ("input_ids", "labels"):
+        batch[name] = join(items, name)[None].long()
+    batch["generated_sequence_mask"] = join(items, "generated_sequence_mask")[None]
+    lengths = [len(as_array(item, "input_ids")) for item in items]
     bounds = torch.tensor([0, *lengths]).cumsum(0)
     # Or the end of one sample would be trained to predict the start of the next.
     batch["labels"][0, bounds[:-1]] = IGNORED

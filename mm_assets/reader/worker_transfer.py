@@ -48,22 +48,20 @@ def _arrive(batch: dict[str, Any], inline: list[str]) -> dict[str, Any]:
     return batch
 
 
-def join_for_transfer(pieces: Sequence[np.ndarray]) -> torch.Tensor:
+def join_bytes(pieces: Sequence[np.ndarray], to_send: bool) -> torch.Tensor:
     """On Linux, a worker writes them to shared memory, which torch would otherwise copy them to.
 
     Unlike torch's own, that memory is not zeroed first, and /dev/shm does not limit it.
     """
-    like = torch.from_numpy(np.empty(0, pieces[0].dtype))
-    if not (rows := sum(map(len, pieces))):
-        # An empty array has no strides to view by.
-        return like.new_empty((0, *pieces[0].shape[1:]))
-    if not (get_worker_info() and hasattr(os, "memfd_create")):
+    if not any(map(len, pieces)):
+        return torch.empty(0, dtype=torch.uint8)  # An empty array has no strides to view by.
+    if not (to_send and get_worker_info() and hasattr(os, "memfd_create")):
         return torch.from_numpy(np.concatenate(pieces))
     with open(os.memfd_create("mm-assets-batch"), "wb") as file:
         file.writelines(piece.data for piece in pieces)
         file.flush()
         storage = cast(Any, torch.UntypedStorage)._new_shared_fd_cpu(file.fileno(), file.tell())
-    return like.new_empty(0).set_(storage).view(rows, *pieces[0].shape[1:])
+    return torch.empty(0, dtype=torch.uint8).set_(storage)
 
 
 def on_arrival(function: Callable[..., Result], *arguments: Any) -> Result:

@@ -1,0 +1,58 @@
+"""What `cache[i]` gives: a dict that is copied out of the store when a program first reads it."""
+
+from collections.abc import Iterator, Mapping, MutableMapping
+from typing import Any
+
+import numpy as np
+
+from mm_assets.reader.stored import StoredSample
+
+Item = Mapping[str, Any]
+"""A `Sample`, or any mapping that a program has made of one."""
+
+
+class Sample(MutableMapping[str, Any], dict[str, Any]):  # type: ignore[misc]
+    """Each value that is dear to make is a `StoredSample`, until one of those values is read.
+
+    `collate` does not read them: it looks at the stored bytes, so a loader parses no record and
+    copies each byte once. A copy or a pickle of a sample is a plain dict.
+    """
+
+    __setitem__, __delitem__ = dict.__setitem__, dict.__delitem__
+    __len__, __contains__, __reversed__ = dict.__len__, dict.__contains__, dict.__reversed__
+    __ne__ = object.__ne__
+
+    def __getitem__(self, name: str) -> Any:
+        value = dict.__getitem__(self, name)
+        return dict.__getitem__(self.loaded(), name) if type(value) is StoredSample else value
+
+    def __iter__(self) -> Iterator[str]:
+        # With dict's own, `{**sample}` and `sample | other` would go around `__getitem__`.
+        return dict.__iter__(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
+    def __repr__(self) -> str:
+        return repr(dict(self))
+
+    def loaded(self) -> "Sample":
+        """Itself, with tensors of its own. It then keeps no file of the store mapped."""
+        values = None
+        for name, value in dict.items(self):
+            if type(value) is StoredSample:
+                values = values or value.load()
+                self[name] = values[name]
+        return self
+
+
+def unread(item: Item, name: str) -> StoredSample | None:
+    """Where that value lies, unless the program has had the value and may have changed it."""
+    value = dict.get(item, name) if type(item) is Sample else None
+    return value if type(value) is StoredSample else None
+
+
+def as_array(item: Item, name: str) -> np.ndarray:
+    """One of the item's tensors, for reading only."""
+    stored = unread(item, name)
+    return stored.arrays[name] if stored else np.asarray(item[name])

@@ -1,0 +1,141 @@
+"""One sample as it lies in mapped files, and the values of an item that are worked out from it."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from mm_assets.reader.worker_transfer import join_bytes
+from mm_assets.sources.identity import split_score
+from mm_assets.sources.layouts.zebra import trace_problem_image_columns
+from mm_assets.store.formats.features import GROUP
+from mm_assets.store.formats.tensors import RowType
+from mm_assets.store.formats.tokens import Tokens, position_counts, target_render
+
+FEATURE_KEYS = ("visual_codes_packed", "extras")
+_RECORD_KEYS = (
+    *("content_id", "group_id", "split_score", "source", "metadata", "source_anomalies"),
+    *("messages", "rejected_messages", "taught_messages", "tools", "trajectory", "target_render"),
+    *("reply_spans", "prefix_length", "image_spans", "preprocessing"),
+)
+_FEATURE_TYPES = {"bfloat16": torch.bfloat16, "float32": torch.float32}
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """What all samples of a release have in common."""
+
+    image_pad: int
+    row_types: Mapping[str, RowType]
+    """Of every output, a teacher's too."""
+    outputs: Mapping[str, Mapping[str, Any]]
+    """The `dtype` and `shape` of each of the encoder's outputs."""
+    ragged: bool
+    """Whether the rows of features are the tower's, and not one for each position."""
+
+
+class StoredSample:
+    def __init__(
+        self,
+        encoding: Encoding,
+        tokens: Tokens,
+        index: int,
+        shard: str,
+        pieces: Mapping[str, list[np.ndarray]],
+        check: Callable[[], None],
+    ) -> None:
+        """`pieces` has each output's bytes, entry by entry. `check` raises if any byte is wrong."""
+        self.encoding, self.pieces = encoding, pieces
+        self._tokens, self._index, self._shard, self._check = tokens, index, shard, check
+        among_tokens, among_images = tokens.spans(index)
+        ids, generated = tokens.input_ids[among_tokens], tokens.generated_mask[among_tokens]
+        pads, grids = ids == encoding.image_pad, tokens.grids[among_images]
+        flat, start = generated[pads], 0
+        counts = [len(piece) // encoding.row_types["codes"].size for piece in pieces["codes"]]
+        self._rows, self._roles, drawn = sum(counts), [], []
+        for count in position_counts(tokens.record(index)) if encoding.ragged else counts:
+            self._roles.append("generated_state" if flat[start] else "observation")
+            drawn += [count] if flat[start] else []
+            start += count
+        self.arrays = {
+            "input_ids": ids,
+            "labels": tokens.labels[among_tokens],
+            "image_grid_thw": grids,
+            "image_pad_mask": pads,
+            "generated_sequence_mask": generated,
+            "generated_flat_mask": flat,
+            "generated_image_token_counts": np.array(drawn, np.int64),
+        }
+        if len((other := tokens.rejected(index))[0]):
+            self.arrays["rejected_input_ids"], self.arrays["rejected_labels"] = other
+
+    def values(self) -> dict[str, Any]:
+        """Those that cost nothing, and itself in the place of each that `load` gives."""
+        values: dict[str, Any] = dict.fromkeys((*self.arrays, *FEATURE_KEYS, *_RECORD_KEYS), self)
+        values["image_roles"] = self._roles
+        values["visual_codes_shape"] = (self._rows, *self.encoding.outputs["codes"]["shape"])
+        return values
+
+    def load(self) -> dict[str, Any]:
+        self._check()  # A program may have kept the sample for long, and a map follows its file.
+        values = self._record()
+        for name, array in self.arrays.items():
+            values[name] = torch.from_numpy(array.astype(bool if array.dtype == bool else np.int64))
+        return values | dict(zip(FEATURE_KEYS, join_features([self]), strict=True))
+
+    def _record(self) -> dict[str, Any]:
+        record = self._tokens.record(self._index)
+        record["split_score"] = split_score(record["group_id"])
+        record["source"] = {"shard": self._shard, "row": record["row"]}
+        record["prefix_length"] = record["reply_spans"][0][0]
+        record["trajectory"], record["target_render"] = _trajectory(record), target_render(record)
+        names = [image["key"] for image in record["preprocessing"]["images"]]
+        misplaced = trace_problem_image_columns(names, record["image_roles"])
+        record["source_anomalies"] = {"trace_problem_image_columns": misplaced}
+        record["taught_messages"] = [message.pop("taught") for message in record["messages"]]
+        for message in record["rejected_messages"]:
+            del message["taught"]
+        return record
+
+
+def _trajectory(record: Mapping[str, Any]) -> dict[str, list[dict[str, Any]]]:
+    """The parts of all the user's turns, and of all the assistant's."""
+    images, roles = record["preprocessing"]["images"], record["image_roles"]
+    trajectory: dict[str, list[dict[str, Any]]] = {"user": [], "assistant": []}
+    for message in record["messages"]:
+        for part in message["content"] if message["role"] in trajectory else ():
+            index = part.get("index")
+            more = {} if index is None else {"key": images[index]["key"], "role": roles[index]}
+            trajectory[message["role"]].append({**part, **more})
+    return trajectory
+
+
+def join_features(
+    samples: Sequence[StoredSample], to_send: bool = False
+) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
+    """The packed codes and the extras of samples that have one encoding."""
+    encoding, joined = samples[0].encoding, {}
+    for name, row_type in encoding.row_types.items():
+        data = join_bytes([piece for sample in samples for piece in sample.pieces[name]], to_send)
+        if name not in encoding.outputs:
+            joined[name] = data.view(getattr(torch, row_type.numpy.name)).view(-1, *row_type.shape)
+        elif name == "codes":
+            joined[name] = data.view(-1, row_type.size)
+        else:
+            joined[name] = as_features(data.view(-1, row_type.size), **encoding.outputs[name])
+    return joined.pop("codes"), joined
+
+
+def as_features(packed: torch.Tensor, dtype: str, shape: Sequence[int]) -> torch.Tensor:
+    """From (rows, bytes), on any device. int8 comes out as bfloat16."""
+    kind, width = _FEATURE_TYPES.get(dtype, torch.bfloat16), math.prod(shape)
+    if not len(packed):
+        # An empty array has no strides to view by.
+        return packed.new_empty((0, *shape), dtype=kind)
+    if dtype != "int8":
+        return packed.contiguous().view(kind).reshape(len(packed), *shape)
+    scales = packed[:, width:].flatten().clone().view(kind).view(len(packed), -1)
+    return packed[:, :width].view(torch.int8) * scales.repeat_interleave(GROUP, dim=1)[:, :width]
