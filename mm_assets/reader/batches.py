@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -10,11 +11,10 @@ import torch
 
 from mm_assets.conversation import IGNORED
 from mm_assets.encoders.forward.guard import NO_PIXELS
-from mm_assets.encoders.forward.keys import ENCODER, ENCODERS
-from mm_assets.encoders.interface import PICTURES, RECIPE
+from mm_assets.encoders.interface import ENCODER, ENCODERS, PICTURES, RECIPE
 from mm_assets.errors import SettingsError
 from mm_assets.reader.extras import TensorWithExtras, cat_extras
-from mm_assets.reader.sample import Item, as_array, unread
+from mm_assets.reader.sample import Item, peek, unread
 from mm_assets.reader.stored import FEATURE_KEYS, as_features, join_features
 from mm_assets.reader.unsplit import refuse_held_out
 from mm_assets.reader.worker_transfer import for_transfer
@@ -33,19 +33,19 @@ def collate(
     """
     if pad_token_id is None:
         raise SettingsError("pad_token_id is None. Give any text token's id, such as the EOS id.")
-    visual, codes = collate_images(items, rows, unpack)
+    batch, packed = collate_images(items, rows)
     fills = {"input_ids": pad_token_id, "labels": IGNORED, "generated_sequence_mask": False}
-    padded = _padded(items, fills)
+    batch = _padded(items, fills) | batch
     if all("rejected_labels" in item for item in items):
         fills = {"rejected_input_ids": pad_token_id, "rejected_labels": IGNORED}
-        padded |= _padded(items, fills, "rejected_attention_mask")
-    return for_transfer(padded | visual), codes
+        batch |= _padded(items, fills, "rejected_attention_mask")
+    return finish(batch, packed, items[0], unpack)
 
 
 def _padded(
     items: Sequence[Item], fills: Mapping[str, int], mask: str = "attention_mask"
 ) -> dict[str, torch.Tensor]:
-    lengths = [len(as_array(item, next(iter(fills)))) for item in items]
+    lengths = [len(peek(item, next(iter(fills)))) for item in items]
     shape = (len(items), max(lengths))
     # NumPy, because its slices cost a tenth of torch's and start no threads.
     arrays: dict[str, np.ndarray] = {
@@ -55,7 +55,7 @@ def _padded(
     for row, (item, length) in enumerate(zip(items, lengths, strict=True)):
         attended[row, :length] = 1
         for name, array in arrays.items():
-            array[row, :length] = as_array(item, name)
+            array[row, :length] = peek(item, name)
     return {name: torch.from_numpy(array) for name, array in {**arrays, mask: attended}.items()}
 
 
@@ -80,19 +80,19 @@ def unpack_codes(
     return TensorWithExtras(_unpack(packed, owner), extras)
 
 
-def collate_images(
-    items: Sequence[Item], rows: Rows, unpack: bool
-) -> tuple[dict[str, Any], TensorWithExtras]:
-    """The codes, and the fields of a batch that do not depend on how its tokens are laid out."""
+def collate_images(items: Sequence[Item], rows: Rows) -> tuple[dict[str, Any], TensorWithExtras]:
+    """The packed codes, and the fields that a padded batch and a packed one have alike."""
     if not items:
         raise SettingsError("There are no items to collate.")
-    first = items[0]
+    # A model's older releases may have no recipe.
+    first = next((item for item in items if RECIPE in item), items[0])
+    kind = _kind(first)
     for item in items:
         refuse_held_out(item)
-        if _kind(item) != _kind(first) or item.get(RECIPE) != first.get(RECIPE):
+        if _kind(item) != kind or (RECIPE in item and item[RECIPE] != first[RECIPE]):
             raise SettingsError(
                 f"Samples {first['sample_id']} and {item['sample_id']} hold different codes, "
-                f"{_kind(first)} and {_kind(item)}. Collate items of one model's cache."
+                f"{kind} and {_kind(item)}. Collate items of one model's cache."
             )
     batch: dict[str, Any] = {
         name: join(items, name)
@@ -102,7 +102,7 @@ def collate_images(
     batch["sample_ids"] = [item["sample_id"] for item in items]
     batch[ENCODERS] = sorted({item[ENCODER] for item in items if ENCODER in item})
     # UniAR's forward makes no loss, and its users add their own arguments to a batch.
-    if batch["image_roles"] and _kind(first)[0] != "bits":
+    if batch["image_roles"] and kind[0] != "bits":
         batch["pixel_values"] = NO_PIXELS
     if RECIPE in first:
         batch[RECIPE] = first[RECIPE]
@@ -114,16 +114,22 @@ def collate_images(
     packed, extras = _features(items)
     if rows != "all":
         packed, extras = _choose(packed, extras, first, _mask(rows, batch["generated_flat_mask"]))
-    if unpack:
-        return batch, TensorWithExtras(_unpack(packed, first), extras)
-    batch["visual_codes_shape"] = (len(packed), *first["visual_codes_shape"][1:])
-    batch["visual_codes_dtype"] = first["visual_codes_dtype"]
-    batch["position_extras"] = first["position_extras"]
     return batch, TensorWithExtras(packed, extras)
 
 
+def finish(
+    batch: dict[str, Any], packed: TensorWithExtras, first: Item, unpack: bool
+) -> tuple[dict[str, Any], TensorWithExtras]:
+    about = {name: first[name] for name in ("visual_codes_dtype", "position_extras")}
+    about["visual_codes_shape"] = (len(packed), *first["visual_codes_shape"][1:])
+    if not unpack:
+        return for_transfer(batch | about, lambda: packed, bits=False)
+    bits = about["visual_codes_dtype"] == "bits"
+    return for_transfer(batch, partial(unpack_codes, packed, about), bits)
+
+
 def join(items: Sequence[Item], name: str) -> torch.Tensor:
-    return torch.from_numpy(np.concatenate([as_array(item, name) for item in items]))
+    return torch.from_numpy(np.concatenate([peek(item, name) for item in items]))
 
 
 def _features(items: Sequence[Item]) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:

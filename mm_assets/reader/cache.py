@@ -152,7 +152,7 @@ class Cache(Dataset[dict[str, Any]]):
 
     @property
     def __getitems__(self) -> Callable[[Sequence[int]], None] | None:
-        """Only a `DataLoader` calls this, and without it goes through any wrapper's `__getitem__`."""
+        """Only a `DataLoader` calls it. Given None, it goes through any wrapper's `__getitem__`."""
         return (lambda _: self.require_split()) if self._unasked else None
 
     def __getitem__(self, index: int) -> dict[str, Any]:

@@ -4,13 +4,11 @@ import math
 import mmap
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 
-from mm_assets.encoders.forward.keys import ENCODER
-from mm_assets.encoders.interface import RECIPE
+from mm_assets.encoders.interface import ENCODER, RECIPE
 from mm_assets.errors import MMAssetsError, StoreError
 from mm_assets.reader.maps import Maps, over_budget
 from mm_assets.reader.sample import Sample
@@ -35,15 +33,8 @@ class _MappedPartition:
     """For each of the release's feature sets."""
 
 
-class _Piece(NamedTuple):
-    """One output of one entry."""
-
-    kind: FeatureKind
-    output: str
-    key: bytes
-    checksum: int
-    segment: FileRef
-    data: np.ndarray
+_Piece = tuple[FeatureKind, str, bytes, int, FileRef, np.ndarray]
+"""One output of one entry: kind, output, key, checksum, segment and bytes."""
 
 
 class CheckedSamples:
@@ -116,8 +107,8 @@ class CheckedSamples:
 
         partition, encoding = mapped.partition, self._encoding
         features: dict[str, list[np.ndarray]] = {name: [] for name in encoding.row_types}
-        for piece in pieces:
-            features[piece.output].append(piece.data)
+        for _, output, _, _, _, data in pieces:
+            features[output].append(data)
         stored = StoredSample(
             encoding, mapped.tokens, within, partition.shard, features, check_again
         )
@@ -147,21 +138,23 @@ class CheckedSamples:
         """It asks the disk for each, so that all of a sample's are read side by side."""
         media = mapped.tokens.entries[mapped.tokens.spans(within)[1]].tolist()
         for features, kind, found in zip(self._sets, self._kinds, mapped.references, strict=True):
-            for entry in [within] if features.table == "samples" else media:
-                key = found.keys[entry].tobytes()
-                for column, output in enumerate(kind.names):
+            entries = [within] if features.table == "samples" else media
+            for column, output in enumerate(kind.names):
+                size, last = kind.outputs[output].size, None
+                for entry in entries:
                     at = entry, column
                     segment, offset = found.segments[found.numbers.item(at)], found.offsets.item(at)
-                    length = found.rows.item(at) * kind.outputs[output].size
-                    open_it = partial(self._map_segment, segment)
-                    memory = self._segments.get(segment.name, segment.size, open_it)
-                    start = offset % mmap.PAGESIZE
-                    memory.madvise(mmap.MADV_WILLNEED, offset - start, start + length)
-                    data = np.frombuffer(memory, np.uint8, length, offset)
-                    yield _Piece(kind, output, key, found.checksums.item(at), segment, data)
+                    if segment is not last:
+                        memory, last = self._segment(segment), segment
+                    length, before = found.rows.item(at) * size, offset % mmap.PAGESIZE
+                    memory.madvise(mmap.MADV_WILLNEED, offset - before, before + length)
+                    key, checksum = found.keys[entry].tobytes(), found.checksums.item(at)
+                    data = np.ndarray(length, np.uint8, memory, offset)
+                    yield kind, output, key, checksum, segment, data
 
-    def _map_segment(self, segment: FileRef) -> mmap.mmap:
-        return map_file(self._store.files.fetch(segment))
+    def _segment(self, file: FileRef) -> mmap.mmap:
+        fetch = self._store.files.fetch
+        return self._segments.get(file.name, file.size, lambda: map_file(fetch(file)))
 
     def _name_damage(self, row: int, error: Exception) -> NoReturn:
         """Damage to a header or an offset can raise anything. The digests say whose fault it is."""

@@ -32,7 +32,7 @@ class Maps(Generic[T]):
     """Things of one kind that a cache has mapped. Dropping it closes them."""
 
     def __init__(self, descriptors: int, room: float) -> None:
-        """Each takes `descriptors`. `room` is in bytes: a map keeps an evicted local copy on disk."""
+        """Each takes `descriptors`. `room` is in bytes: a map keeps a local copy on disk."""
         self._each, self._room, self._warned = descriptors, room, False
         self._open: dict[Hashable, tuple[T, int]] = {}
         self._size = 0

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, MutableMapping
 from typing import Any
 
-import numpy as np
+import torch
 
 from mm_assets.reader.stored import StoredSample
 
@@ -52,7 +52,9 @@ def unread(item: Item, name: str) -> StoredSample | None:
     return value if type(value) is StoredSample else None
 
 
-def as_array(item: Item, name: str) -> np.ndarray:
-    """One of the item's tensors, for reading only."""
-    stored = unread(item, name)
-    return stored.arrays[name] if stored else np.asarray(item[name])
+def peek(item: Item, name: str) -> Any:
+    """A value for reading only, with an array for a tensor. It leaves a sample unread."""
+    value = dict.__getitem__(item, name) if type(item) is Sample else item[name]
+    if type(value) is StoredSample:
+        return value.arrays[name] if name in value.arrays else value.record()[name]
+    return value.numpy() if isinstance(value, torch.Tensor) else value

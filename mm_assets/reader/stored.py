@@ -81,24 +81,28 @@ class StoredSample:
 
     def load(self) -> dict[str, Any]:
         self._check()  # A program may have kept the sample for long, and a map follows its file.
-        values = self._record()
+        values = _completed(self.record(), self._shard)
         for name, array in self.arrays.items():
             values[name] = torch.from_numpy(array.astype(bool if array.dtype == bool else np.int64))
         return values | dict(zip(FEATURE_KEYS, join_features([self]), strict=True))
 
-    def _record(self) -> dict[str, Any]:
-        record = self._tokens.record(self._index)
-        record["split_score"] = split_score(record["group_id"])
-        record["source"] = {"shard": self._shard, "row": record["row"]}
-        record["prefix_length"] = record["reply_spans"][0][0]
-        record["trajectory"], record["target_render"] = _trajectory(record), target_render(record)
-        names = [image["key"] for image in record["preprocessing"]["images"]]
-        misplaced = trace_problem_image_columns(names, record["image_roles"])
-        record["source_anomalies"] = {"trace_problem_image_columns": misplaced}
-        record["taught_messages"] = [message.pop("taught") for message in record["messages"]]
-        for message in record["rejected_messages"]:
-            del message["taught"]
-        return record
+    def record(self) -> dict[str, Any]:
+        return self._tokens.record(self._index)
+
+
+def _completed(record: dict[str, Any], shard: str) -> dict[str, Any]:
+    """With the values of an item that are not stored, since they follow from those that are."""
+    record["split_score"] = split_score(record["group_id"])
+    record["source"] = {"shard": shard, "row": record["row"]}
+    record["prefix_length"] = record["reply_spans"][0][0]
+    record["trajectory"], record["target_render"] = _trajectory(record), target_render(record)
+    names = [image["key"] for image in record["preprocessing"]["images"]]
+    misplaced = trace_problem_image_columns(names, record["image_roles"])
+    record["source_anomalies"] = {"trace_problem_image_columns": misplaced}
+    record["taught_messages"] = [message.pop("taught") for message in record["messages"]]
+    for message in record["rejected_messages"]:
+        del message["taught"]
+    return record
 
 
 def _trajectory(record: Mapping[str, Any]) -> dict[str, list[dict[str, Any]]]:

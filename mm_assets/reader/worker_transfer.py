@@ -3,20 +3,22 @@
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar, cast
+from functools import cached_property, partial
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch.utils.data import get_worker_info
 
-Result = TypeVar("Result")
-
 _INLINE_TYPES = (torch.int64, torch.int32, torch.bool)
 
 
-def for_transfer(batch: dict[str, Any]) -> dict[str, Any]:
-    """The trainer's process gets a plain dict of tensors either way."""
-    return _Outgoing(batch) if get_worker_info() else batch
+def for_transfer(batch: dict[str, Any], unpack: Callable[[], Any], bits: bool) -> tuple[Any, Any]:
+    """A batch and its codes. The trainer's process gets a plain dict in a tuple either way."""
+    if not get_worker_info():
+        return batch, unpack()
+    pair = _Unpacking(_Outgoing(batch), unpack)
+    return cast(tuple[Any, Any], pair if bits else tuple(pair))
 
 
 class _Outgoing(dict[str, Any]):
@@ -64,18 +66,39 @@ def join_bytes(pieces: Sequence[np.ndarray], to_send: bool) -> torch.Tensor:
     return torch.empty(0, dtype=torch.uint8).set_(storage)
 
 
-def on_arrival(function: Callable[..., Result], *arguments: Any) -> Result:
-    """Something that pickles to the function's result."""
-    return cast(Result, _Deferred(function, arguments))
+@dataclass
+class _Unpacking(Sequence[Any]):
+    """A batch and its bits, which take eight times the bytes once `unpack` has made them.
+
+    That happens when they are looked at, which need not be before they have left the worker.
+    """
+
+    batch: dict[str, Any]
+    unpack: Callable[[], Any]
+
+    @cached_property
+    def _codes(self) -> Any:
+        return self.unpack()
+
+    def __len__(self) -> int:
+        return 2
+
+    def __getitem__(self, index: Any) -> Any:
+        return (self.batch, self._codes)[index]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        codes = self._codes if "_codes" in vars(self) else _OnArrival(self.unpack)
+        return tuple, ((self.batch, codes),)
 
 
 @dataclass(frozen=True)
-class _Deferred:
-    function: Callable[..., Any]
-    arguments: tuple[Any, ...]
+class _OnArrival:
+    """Pickles to the function's result."""
+
+    function: Callable[[], Any]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return self.function, self.arguments
+        return self.function, ()
 
 
 def bits_for_transfer(tensor: torch.Tensor) -> Any:
@@ -83,7 +106,8 @@ def bits_for_transfer(tensor: torch.Tensor) -> Any:
     is_bytes = tensor.dtype == torch.uint8 and tensor.is_cpu and tensor.numel()
     # The values are looked at now, since a collate_fn may have changed them.
     if get_worker_info() and is_bytes and tensor.numpy().max() <= 1:
-        return on_arrival(_spread, torch.from_numpy(np.packbits(tensor.numpy())), tensor.shape)
+        packed = torch.from_numpy(np.packbits(tensor.numpy()))
+        return _OnArrival(partial(_spread, packed, tensor.shape))
     return tensor
 
 
