@@ -21,7 +21,7 @@ _ONES = re.compile(b"\1+")
 
 
 @dataclass(frozen=True)
-class Scaffold:
+class MediaTokens:
     """What stands for an image."""
 
     markup: str
@@ -78,22 +78,22 @@ class Labeller:
         self._add([self._vocabulary.controls[token]] * count, in_reply, in_reply and labelled)
         self._last_control = token
 
-    def image(self, scaffold: Scaffold, in_reply: bool) -> None:
-        if scaffold.announcement:
-            before, token, after = scaffold.announcement
+    def image(self, tokens: MediaTokens, in_reply: bool) -> None:
+        if tokens.announcement:
+            before, token, after = tokens.announcement
             self.text(before, in_reply)
             self.control(token, in_reply)
             self.text(after, in_reply)
         self._images.append(pads := [])
-        repeats = cycle(scaffold.repeats)
-        for position, part in enumerate(self._vocabulary.split(scaffold.markup)):
+        repeats = cycle(tokens.repeats)
+        for position, part in enumerate(self._vocabulary.split(tokens.markup)):
             if not position % 2:
                 self.text(part, in_reply, False)
-            elif part == scaffold.pad:
+            elif part == tokens.pad:
                 self.control(part, in_reply, False, next(repeats))
                 pads.append(len(self._pieces) - 1)
             else:
-                self.control(part, in_reply, part in scaffold.taught)
+                self.control(part, in_reply, part in tokens.taught)
 
     def cut(self, next_control: str | None = None) -> None:
         """No token spans this place. One that spans a reply's edge belongs to the reply."""

@@ -9,7 +9,7 @@ from typing import Any
 import jinja2
 
 from mm_assets.chat.jinja import compile_template
-from mm_assets.chat.labels import Labeller, Rendered, Scaffold
+from mm_assets.chat.labels import Labeller, MediaTokens, Rendered
 from mm_assets.chat.losses import require_pictures, require_prompts, thought
 from mm_assets.chat.replies import Marked, Replies
 from mm_assets.chat.stops import Stops
@@ -54,7 +54,7 @@ class ChatTemplate:
                     "Take it out of allowed_special_tokens."
                 )
         self._typed = TypedTokens(frames)
-        self._typed_in_zebra = TypedTokens({*controls} - {*allowed})
+        self._typed_when_apart = TypedTokens({*controls} - {*allowed})
         variables = {
             **vocabulary.named,
             # A fixed day, since the same row must always give the same tokens.
@@ -65,7 +65,7 @@ class ChatTemplate:
             self._writer = Writer(compile_template(source), variables)
             self._stops = Stops(self._writer, frames, stops)
             self._replies = Replies(self._writer, self._stops)
-            self.render(_PROBE, [Scaffold("", "", (1,))])
+            self.render(_PROBE, [MediaTokens("", "", (1,))])
         except (jinja2.TemplateError, RowRejected) as error:
             fault = getattr(error, "detail", f"it is not valid Jinja ({error})")
             raise ModelError(
@@ -74,27 +74,27 @@ class ChatTemplate:
                 "for a Qwen model set chat_template to chatml."
             ) from None
 
-    def render(self, conversation: Conversation, scaffolds: Sequence[Scaffold]) -> Rendered:
+    def render(self, conversation: Conversation, media: Sequence[MediaTokens]) -> Rendered:
         """Raises `RowRejected`."""
-        draft = self.draft(conversation, scaffolds)
+        draft = self.draft(conversation, media)
         return draft.finish(self._vocabulary.encode(draft.runs))
 
     def draft(
-        self, conversation: Conversation, scaffolds: Sequence[Scaffold], *, rejected: bool = False
+        self, conversation: Conversation, media: Sequence[MediaTokens], *, rejected: bool = False
     ) -> Labeller:
         """Of the conversation, or of its `rejected` side. Raises `RowRejected`."""
         own = conversation.rejected_side if rejected else conversation.messages
         messages = own if own[0].role == "system" else (*self._system, *own)
-        typed = self._typed_in_zebra if conversation.reply_apart else self._typed
+        typed = self._typed_when_apart if conversation.reply_apart else self._typed
         chat, writer = _chat(messages, typed), self._writer_for(conversation, typed)
         whole = self._whole(writer, chat, bool(conversation.tools))
         if conversation.reply_apart:
-            require_pictures(whole, self._placeholder, len(scaffolds))
+            require_pictures(whole, self._placeholder, len(media))
             text, replies = self._to_the_end(writer, chat, whole)
         else:
             taught = [number for number, message in enumerate(messages) if message.taught]
             text, replies = self._replies.marked(writer, chat, whole, taught)
-        require_pictures(text, self._placeholder, len(scaffolds))
+        require_pictures(text, self._placeholder, len(media))
         require_prompts(text, chat)
         warnings = []
         if typed.occur_in([conversation.tools, *([one.texts, one.extra] for one in own)]):
@@ -102,7 +102,7 @@ class ChatTemplate:
         if self._dated and writer.given(strftime_now=_OTHER_DAY.strftime).write(chat) != whole:
             warnings.append("template_writes_date")
         labeller = Labeller(self._vocabulary, tuple(warnings))
-        self._label(labeller, text, replies, scaffolds, typed, conversation.reply_apart)
+        self._label(labeller, text, replies, media, typed, conversation.reply_apart)
         return labeller
 
     def _writer_for(self, conversation: Conversation, typed: TypedTokens) -> Writer:
@@ -128,7 +128,7 @@ class ChatTemplate:
         return whole
 
     def _to_the_end(self, writer: Writer, chat: Chat, whole: str) -> Marked:
-        """Zebra-CoT's rule: the text is as typed, and all after the prompt is taught."""
+        """For a reply apart: the text is as typed, and all after the prompt is taught."""
         prompt = writer.write(chat[:-1], prompt=True)
         texts = (part.get("text", "") for message in chat for part in message["content"])
         if not whole.startswith(prompt) or any(text.strip() not in whole for text in texts):
@@ -142,11 +142,11 @@ class ChatTemplate:
         labeller: Labeller,
         text: str,
         replies: Sequence[tuple[int, int]],
-        scaffolds: Sequence[Scaffold],
+        media: Sequence[MediaTokens],
         typed: TypedTokens,
         apart: bool,
     ) -> None:
-        images = iter(scaffolds)
+        images = iter(media)
         if not text.startswith(self._vocabulary.named.get("bos_token") or STAND_IN):
             labeller.open()
         in_reply = bytearray(len(text))

@@ -6,7 +6,7 @@ from typing import Any
 from mm_assets.checkpoints.checkpoint import Checkpoint
 from mm_assets.io.digests import Memo
 
-_VERSION = 2
+_VERSION = 3
 """Raise it when anything that is remembered would come out differently."""
 
 

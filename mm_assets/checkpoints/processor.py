@@ -1,7 +1,6 @@
 """A checkpoint's image processor, read from its config and never run."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 from mm_assets.checkpoints.checkpoint import Checkpoint
@@ -9,13 +8,6 @@ from mm_assets.errors import ModelError
 
 RESAMPLING = {1: "lanczos", 2: "bilinear", 3: "bicubic"}
 """By Pillow's numbers."""
-
-
-@dataclass(frozen=True)
-class Normalisation:
-    mean: list[float]
-    std: list[float]
-    rescale: float
 
 
 class ProcessorConfig:
@@ -44,19 +36,17 @@ class ProcessorConfig:
     def flag(self, name: str) -> bool:
         return bool(self._values[name])
 
-    def resampling(self, *supported: str) -> str:
+    def pixels(self, *resamplings: str) -> dict[str, Any]:
+        """How it normalises, and which of `resamplings` it resizes with."""
         method = RESAMPLING.get(self._values["resample"], "")
-        self.require("resample", method in supported, " or ".join(supported))
-        return method
-
-    def normalisation(self) -> Normalisation:
+        self.require("resample", method in resamplings, " or ".join(resamplings))
         normalise = self._values.get("do_normalize", True)
         rescale = self._values["rescale_factor"] if self._values.get("do_rescale", True) else 1
         self.require("rescale_factor", isinstance(rescale, int | float), "a number")
         std = self._per_channel("image_std") if normalise else [1.0] * 3
         self.require("image_std", all(std), "other than zero")
         mean = self._per_channel("image_mean") if normalise else [0.0] * 3
-        return Normalisation(mean, std, float(rescale))
+        return {"mean": mean, "std": std, "rescale": float(rescale), "resample": method}
 
     def require(self, name: str, holds: bool, wanted: str) -> None:
         if not holds:

@@ -1,6 +1,7 @@
 """The tokenizer and encoder contracts of a checkpoint, remembered between processes."""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import asdict
 from importlib.metadata import version
 from typing import Any
@@ -8,7 +9,6 @@ from typing import Any
 from mm_assets.checkpoints.memo import is_remembered, remember
 from mm_assets.checkpoints.weights import WeightsDigest
 from mm_assets.encoders.family import Family
-from mm_assets.encoders.special import SpecialFamily
 from mm_assets.errors import ModelError
 from mm_assets.store.contract import Contract
 
@@ -24,7 +24,7 @@ def tokenizer_contract(family: Family) -> Contract:
         render["template_variables"] = variables
     # Making the template tries it, so that a bad one fails before any row is read.
     remember(family.checkpoint, family.memo, ["templates", render], lambda: bool(family.template()))
-    processor = dict(family.processor_identity)
+    processor = dict(family.geometry.identity)
     return Contract(
         kind="tokenizer",
         identity={
@@ -50,13 +50,13 @@ def encoder_contract(family: Family, fetch: bool) -> Contract | None:
             "family": family.checkpoint.config["model_type"],
             "weights": weights.sha256,
             "tower": family.tower_identity(),
-            "pixels": family.pixel_identity(),
+            "pixels": family.geometry.pixels,
             "precision": settings.precision,
             "outputs": {
                 name: {"dtype": output.dtype, "shape": list(output.shape)}
                 for name, output in outputs.items()
             },
-            **({"cut": settings.cut} if recipe else {}),
+            **({"cut": settings.cut} if family.geometry.runs_processor else {}),
         },
         details={
             **provenance(family),
@@ -74,7 +74,7 @@ def vocabulary_facts(family: Family) -> dict[str, Any]:
 
     def read() -> dict[str, Any]:
         vocabulary = family.vocabulary()
-        ids = {name: vocabulary.controls[token] for name, token in family.tokens.items()}
+        ids = {name: vocabulary.controls[token] for name, token in family.geometry.tokens.items()}
         pad = vocabulary.token_id(vocabulary.named.get("pad_token") or "")
         if pad is None:
             raise ModelError(
@@ -84,7 +84,7 @@ def vocabulary_facts(family: Family) -> dict[str, Any]:
         identity = vocabulary.identity() | {"special_tokens": ids | {"pad": pad}}
         return {"identity": identity, "class": vocabulary.class_name}
 
-    reader = None if isinstance(family, SpecialFamily) else version("transformers")
+    reader = version("transformers") if family.geometry.runs_processor else None
     facts = remember(checkpoint, family.memo, ["vocabulary", reader], read)
     tokens = embedded_tokens(facts["identity"])
     for name, size in _embedding_sizes(family).items():
@@ -135,13 +135,11 @@ def _embedding_sizes(family: Family) -> dict[str, int | None]:
     checkpoint = family.checkpoint
 
     def rows_of(tensor: str) -> int | None:
-        try:
-            return remember(checkpoint, family.memo, tensor, lambda: [checkpoint.rows_of(tensor)])[
-                0
-            ]
-        except ModelError:
-            # The language model's files are not needed, so one that cannot be read stops nothing.
-            return None
+        # The language model's files are not needed, so one that cannot be read stops nothing.
+        with suppress(ModelError):
+            found = remember(checkpoint, family.memo, tensor, lambda: [checkpoint.rows_of(tensor)])
+            return found[0]
+        return None
 
     sizes = {"config_vocab_size": config_vocab_size(checkpoint.config)}
     if not family.input_embeddings:

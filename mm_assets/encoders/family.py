@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from mm_assets.checkpoints.checkpoint import Checkpoint
 from mm_assets.checkpoints.weights import WeightsDigest
 from mm_assets.conversation import Conversation
-from mm_assets.encoders.interface import Encoder, Geometry, Output, Place, Sizing
+from mm_assets.encoders.geometry import Geometry
+from mm_assets.encoders.interface import Encoder, NumberInRow, Output, Sizing
 from mm_assets.encoders.running.devices import working_precision
 from mm_assets.errors import RowRejected, SettingsError
 from mm_assets.io.digests import Memo, digest_bytes
+from mm_assets.threads import once
 
 if TYPE_CHECKING:
-    from mm_assets.chat.labels import Scaffold
+    import torch
+
+    from mm_assets.chat.labels import MediaTokens
     from mm_assets.chat.template import ChatTemplate
     from mm_assets.chat.vocabulary import Vocabulary
     from mm_assets.settings.fields import Settings
@@ -48,59 +52,46 @@ LONGEST_SEQUENCE = 32768
 class Family(ABC):
     """For one checkpoint. Making one reads no weights."""
 
-    title: ClassVar[str]
-    honours: ClassVar[tuple[str, ...]]
-    """Which of `OPTIONAL_SETTINGS` the family reads."""
     in_transformers: ClassVar[bool] = True
     """Whether transformers can run its language model."""
     input_embeddings: ClassVar[str | None] = None
 
-    tokens: Mapping[str, str]
-    """Structural control tokens, by the name that the tokenizer contract gives them."""
-    placeholder: str
-    """What the chat template writes for an image."""
     geometry: Geometry
-    processor_identity: dict[str, Any]
-    """All that the geometry takes from the checkpoint and from settings outside
-    `SIZING_SETTINGS`. It has `merge_size`."""
     outputs: Mapping[str, Output]
     """In the settings' `precision`, or as bits."""
 
-    def __init__(self, checkpoint: Checkpoint, settings: Settings, memo: Memo) -> None:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        settings: Settings,
+        memo: Memo,
+        honours: Sequence[str],
+        defaults: Mapping[str, Any],
+    ) -> None:
+        """The model reads `honours` of `OPTIONAL_SETTINGS`. `defaults` are for `PIXEL_DEFAULTS`."""
         for name in OPTIONAL_SETTINGS:
             value = getattr(settings, name)
             neutral = (type(settings).model_fields[name].default, _HARMLESS.get(name), "checkpoint")
-            if name not in self.honours and value not in neutral:
+            if name not in honours and value not in neutral:
                 raise SettingsError(
-                    f"{name} = {value!r} has no meaning for {checkpoint}, whose family is "
-                    f"{self.title}. Leave the setting out."
+                    f"{name} = {value!r} has no meaning for {checkpoint}. Leave the setting out."
                 )
-        self.checkpoint, self.memo = checkpoint, memo
-        unset = {n: v for n, v in self.defaults().items() if getattr(settings, n) is None}
+        self.checkpoint, self.memo, self.honours = checkpoint, memo, honours
+        unset = {name: value for name, value in defaults.items() if getattr(settings, name) is None}
         self.settings = settings.model_copy(update=unset)
         if settings.max_sequence_length is None:
             longest = min(self.context() or LONGEST_SEQUENCE, LONGEST_SEQUENCE)
             self.settings = self.settings.model_copy(update={"max_sequence_length": longest})
 
     @abstractmethod
-    def defaults(self) -> dict[str, Any]:
-        """For `PIXEL_DEFAULTS`: what the model's own inference does."""
-
-    @abstractmethod
-    def vocabulary(self) -> Vocabulary: ...
-
-    @abstractmethod
-    def scaffold(self, sizing: Sizing, role: str) -> Scaffold:
-        """What stands for an image in a turn of `role`."""
-
-    @abstractmethod
     def tower_identity(self) -> dict[str, Any]: ...
 
     @abstractmethod
-    def pixel_identity(self) -> dict[str, Any]: ...
+    def tower_files(self) -> list[str]: ...
 
     @abstractmethod
-    def tower_files(self) -> list[str]: ...
+    def tower_weights(self) -> Mapping[str, torch.Tensor]:
+        """Under the names that their digest has."""
 
     @abstractmethod
     def weigh_tower(self) -> WeightsDigest: ...
@@ -112,12 +103,24 @@ class Family(ABC):
     @abstractmethod
     def read_encoder(self, device: str, precision: str) -> Encoder: ...
 
+    @once
+    def vocabulary(self) -> Vocabulary:
+        return self.geometry.read_vocabulary(self.checkpoint)
+
+    def media_tokens(self, sizing: Sizing, role: str) -> MediaTokens:
+        """What stands for an image in a turn of `role`."""
+        return self.geometry.media_tokens(sizing)
+
+    def scaffold(self, sizing: Sizing, role: str) -> MediaTokens:
+        return self.media_tokens(sizing, role)
+
     def sizings(self, conversation: Conversation, cap: int | None) -> list[Sizing]:
         found: list[Sizing] = []
         for picture, role in zip(conversation.media, conversation.image_roles, strict=True):
-            place = Place(len(found), len(conversation.media))
+            size = picture.width, picture.height
+            in_row = NumberInRow(len(found), len(conversation.media))
             try:
-                found.append(self.geometry.sizing(picture.width, picture.height, role, cap, place))
+                found.append(self.geometry.sizing(*size, role, cap, in_row))
             except RowRejected as rejected:
                 raise RowRejected(rejected.reason, f"{picture.key}: {rejected.detail}") from None
         return found
@@ -128,7 +131,7 @@ class Family(ABC):
         return positions if type(positions) is int and positions > 0 else None
 
     def recipe(self) -> str | None:
-        """How the model's forward takes features, for a family with no code of its own for that."""
+        """How the forward of a model in transformers takes features."""
         return None
 
     def rows_for_position(self, output: str) -> float:
@@ -166,7 +169,7 @@ class Family(ABC):
         name, source, vocabulary = str(self.checkpoint), self.template_source(), self.vocabulary()
         if self.settings.chat_template == "chatml" and "<|im_end|>" not in vocabulary.controls:
             raise SettingsError(f"{name} has no tokens for ChatML. Leave chat_template out.")
-        stops = self.checkpoint.stop_ids
-        template = ChatTemplate(name, source, vocabulary, self.placeholder, stops, self.settings)
+        stops, placeholder = self.checkpoint.stop_ids, self.geometry.placeholder
+        template = ChatTemplate(name, source, vocabulary, placeholder, stops, self.settings)
         self.checkpoint.files.require_unchanged()
         return template

@@ -1,4 +1,4 @@
-"""What a geometry and an encoder offer. Nothing here, or in making a family, imports torch."""
+"""What a geometry gives and an encoder takes. Nothing here, or in making a family, imports torch."""
 
 from __future__ import annotations
 
@@ -6,17 +6,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
+from mm_assets.conversation import Media, Request
+
 if TYPE_CHECKING:
     import torch
-    from PIL import Image
-
-    from mm_assets.conversation import ImageRole
 
 Grid = tuple[int, int, int]
 """Frames or tiles, then patches down and across."""
 
-ALONE = 2**62
-"""The `least_patches` of an encoder that takes one picture at a time."""
+UNIAR = "uniar"
+"""The one `model_type` that is not in transformers."""
 
 CODES = "codes"
 """The name of an encoder's main output. Its other outputs are extras."""
@@ -25,7 +24,7 @@ RECIPE, PICTURES = "forward_recipe", "tower_inputs"
 """Keys of an item and a batch, whose values are JSON: how the model takes features, and with
 `cut = "tower"` what each picture's pixels looked like."""
 ENCODER, ENCODERS = "encoder_contract", "encoder_contracts"
-"""Keys of an item, for that contract as JSON, and of a batch, for the distinct ones of its items."""
+"""Keys of an item, for that contract as JSON, and of a batch, for the distinct ones in it."""
 AMONG_OTHERS = "processor_among_others"
 """The step of a processor that treats a picture otherwise when its row has another."""
 
@@ -49,10 +48,10 @@ class Step(NamedTuple):
     fill: int = 0
 
 
-class Place(NamedTuple):
-    """A picture's number among those of its row."""
+class NumberInRow(NamedTuple):
+    """Which of its row's pictures this is."""
 
-    index: int = 0  # type: ignore[assignment]
+    number: int = 0
     among: int = 1
 
 
@@ -72,6 +71,14 @@ class Sizing:
     inputs: Mapping[str, Any] | None = None
     """With `cut = "tower"`, an outline of the processor's output."""
 
+    def request(self, media: Media, decode: str) -> Request:
+        parameters = {"decode": decode, "steps": self.steps}
+        return Request(media.kind, media.sha256, parameters, self.grid, self.positions)
+
+
+def steps_of(request: Request) -> list[Step]:
+    return [Step(*step) for step in request.parameters["steps"]]
+
 
 @dataclass(frozen=True)
 class Output:
@@ -81,29 +88,21 @@ class Output:
     shape: tuple[int, ...]
 
 
-class Geometry(Protocol):
-    @property
-    def caps(self) -> Sequence[int | None]:
-        """The caps to try for a row, in order."""
-
-    def sizing(
-        self, width: int, height: int, role: ImageRole, cap: int | None, place: Place = ...
-    ) -> Sizing:
-        """Raises `RowRejected` for an image that the processor cannot take."""
-
-    def describe(self) -> dict[str, Any]:
-        """The part of an item's `preprocessing` that all rows share."""
-
-
 class Encoder(Protocol):
-    least_patches: int
-    """What a picture counts for in a batch, at least. `encode` gets a batch's end to end."""
+    """Only an encoder and its geometry look inside a request's parameters."""
 
     shares_cores: bool
     """Whether two batches on a CPU can be in flight at once, and fill each other's gaps."""
+    ragged: bool
+    """Whether an output may have other rows than one for each position. Requests then go alone."""
 
-    def prepare(self, image: Image.Image, steps: Sequence[Step]) -> Any:
-        """A picture on the CPU, as uint8 rows or as a list. Several threads call this at once."""
+    def patches(self, request: Request) -> int:
+        """What the request counts for in a batch."""
 
-    def encode(self, pixels: Any, grids: Sequence[Grid]) -> dict[str, torch.Tensor]:
-        """Each output, as (rows, width) on the device, in the type that it was computed in."""
+    def prepare(self, loaded: Any, request: Request) -> Any:
+        """The CPU's share of the work on one decoded input. Several threads call this at once."""
+
+    def encode(
+        self, prepared: Sequence[Any], requests: Sequence[Request]
+    ) -> dict[str, torch.Tensor]:
+        """Each output, as (rows, width) on the device, with the requests' rows end to end."""

@@ -8,17 +8,16 @@ from torch import Tensor, nn
 
 from mm_assets.checkpoints.weights import FLOAT_TYPES, digest_live_weights
 from mm_assets.encoders.forward.arguments import is_sharded
-from mm_assets.encoders.special import TowerSpec
 from mm_assets.encoders.transformers import parts
 from mm_assets.store.contract import Contract
+from mm_assets.store.upgrade.contracts import WEIGHT_PREFIXES
 
 _REQUANTISED_ERROR = 0.005
 """Quantising the same weights twice gives the same values, but for a rare tie."""
 
 
 class LiveTower:
-    def __init__(self, model: Any, encoder: Contract, spec: TowerSpec | None) -> None:
-        """`spec` is None on the general path."""
+    def __init__(self, model: Any, encoder: Contract) -> None:
         self._encoder = encoder
         self.weights: dict[str, Tensor] = {}
         """Under the names that the contract's digest has. Sharded ones are not here."""
@@ -28,28 +27,22 @@ class LiveTower:
         """Whether `weights` has them all, in types that a digest can decide on."""
         if is_sharded(model):  # Reading those would wait for the other ranks.
             return
-        state = model.state_dict(keep_vars=True)
-        state = state if spec else parts.tower_weights(model, encoder.identity["cut"])
-        prefix = spec.prefix if spec else ""
+        cut = encoder.identity.get("cut")
+        state = parts.tower_weights(model, cut or "projector")
+        prefix = "" if cut else WEIGHT_PREFIXES[encoder.identity["family"]]
         for name, layer in model.named_modules():
             if f"{name}.base_layer.weight" not in state:
                 continue
             own = {key: state.pop(key) for key in list(state) if key.startswith(f"{name}.")}
             state |= {k.replace(".base_layer", ""): own[k] for k in own if ".base_layer." in k}
-            in_tower = not spec or f"{name}.weight".removeprefix(prefix) in spec.shapes
-            if in_tower and not is_untrained(layer, model.peft_config):
+            if not is_untrained(layer, model.peft_config):
                 self.adapted.append(name)
-        found = {name: state.get(prefix + name) for name in (spec.shapes if spec else state)}
-        self.weights = {
-            name: one
+        found = {n.removeprefix(prefix): one for n, one in state.items() if not _is_index(one)}
+        self.weights = {n: one for n, one in found.items() if _is_4bit(one) or _is_ordinary(one)}
+        self.is_plain = not getattr(model, "is_quantized", False) and all(
+            name in self.weights and not _is_4bit(one) and "modules_to_save" not in name
             for name, one in found.items()
-            if one is not None and (_is_4bit(one) or _is_ordinary(one))
-        }
-        counted = [n for n, one in found.items() if one is None or not _is_index(one)]
-        self.is_plain = all(
-            name in self.weights and not _is_4bit(found[name]) and "modules_to_save" not in name
-            for name in counted
-        ) and not getattr(model, "is_quantized", False)
+        )
 
     def has_digest(self) -> bool | None:
         """Whether these are the contract's weights, or None if its digests cannot tell."""

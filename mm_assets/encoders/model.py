@@ -8,10 +8,11 @@ from mm_assets.checkpoints.checkpoint import Checkpoint, local_folder, open_chec
 from mm_assets.checkpoints.files import CheckpointFolder
 from mm_assets.encoders import contracts
 from mm_assets.encoders.family import Family
-from mm_assets.encoders.registry import family_class
-from mm_assets.encoders.special import tower_subfolder
+from mm_assets.encoders.interface import UNIAR
 from mm_assets.encoders.teacher.contract import scorer_contract, scorer_family
 from mm_assets.encoders.teacher.scoring import Scorer
+from mm_assets.encoders.transformers.family import AnyModel
+from mm_assets.encoders.uniar.family import UniAR, tower_subfolder
 from mm_assets.errors import ModelError
 from mm_assets.io.digests import Memo
 from mm_assets.settings.fields import SCORERS, Settings
@@ -20,6 +21,11 @@ from mm_assets.threads import once
 
 if TYPE_CHECKING:
     from mm_assets.chat.vocabulary import Vocabulary
+
+
+def family_of(checkpoint: Checkpoint, settings: Settings, memo: Memo) -> Family:
+    kind = UniAR if checkpoint.config.get("model_type") == UNIAR else AnyModel
+    return kind(checkpoint, settings, memo)
 
 
 class Model:
@@ -90,8 +96,8 @@ class Model:
     def proof(self) -> dict[str, Any]:
         """`passed` is None, with a `reason`, if there is nothing to hold the cache against."""
         family = self._student()
-        if not family.in_transformers:
-            return {"passed": None, "reason": f"transformers cannot run {family.title}"}
+        if not isinstance(family, AnyModel):
+            return {"passed": None, "reason": "transformers cannot run UniAR"}
         from mm_assets.encoders.proof import prove
 
         return prove(family)
@@ -121,9 +127,7 @@ class Model:
 
     @once
     def _student(self) -> Family:
-        checkpoint = self._checkpoint()
-        settings, model_type = self._settings, checkpoint.config.get("model_type")
-        return family_class(model_type, settings.cut)(checkpoint, settings, self._memo)
+        return family_of(self._checkpoint(), self._settings, self._memo)
 
     @once
     def _scoring_checkpoints(self) -> dict[str, Checkpoint]:

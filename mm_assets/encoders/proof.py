@@ -10,7 +10,6 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import date
-from textwrap import shorten
 from typing import Any
 
 import numpy as np
@@ -21,17 +20,16 @@ from torch.nn.utils.rnn import pad_sequence
 
 from mm_assets.chat.template import ChatTemplate
 from mm_assets.conversation import Conversation, Media, Message
-from mm_assets.encoders.family import Family
 from mm_assets.encoders.forward.arguments import forward_arguments
 from mm_assets.encoders.forward.arrival import arriving
 from mm_assets.encoders.interface import CODES, PICTURES, RECIPE, Sizing
 from mm_assets.encoders.pixels.recipes import apply_steps
 from mm_assets.encoders.transformers import parts
+from mm_assets.encoders.transformers.family import AnyModel
 from mm_assets.encoders.transformers.features import placed
-from mm_assets.encoders.transformers.loading import attempting, load_processor, refusal
+from mm_assets.encoders.transformers.loading import attempting, refusal
 from mm_assets.encoders.transformers.processing import PROBE_SIZES
-from mm_assets.encoders.transformers.skeleton import Skeleton
-from mm_assets.errors import ModelError, RowRejected
+from mm_assets.errors import RowRejected
 from mm_assets.settings.fields import Settings
 
 TOLERANCE = 1e-3
@@ -56,22 +54,16 @@ class _Probe:
     features: list[dict[str, Tensor]]
 
 
-def prove(built: Family) -> dict[str, Any]:
+def prove(built: AnyModel) -> dict[str, Any]:
     """What was measured. Raises `ModelError` if the two sides differ."""
-    checkpoint, special = built.checkpoint, built.recipe() is None
+    checkpoint = built.checkpoint
     shared = [name for name in _SIDES_SHARE if name in (*built.honours, "profile")]
     chosen = built.settings.pick(*shared, "template_date", "template_variables")
     settings = Settings(**chosen, precision="float32")
-    family = type(built)(checkpoint, settings, built.memo)
+    family = AnyModel(checkpoint, settings, built.memo)
     probes = _through_cache(family, family.template())
-    try:
-        processor = load_processor(checkpoint, settings)
-        model = Skeleton(checkpoint).load(torch.float32, "cpu", language=None)
-    except ModelError as error:
-        if not special:
-            raise
-        # A special case needs less of a checkpoint than transformers does.
-        return {"passed": None, "reason": shorten(str(error.__cause__ or error), 200).rstrip(".")}
+    processor = family.stock.processing().processor
+    model = family.stock.skeleton().load(torch.float32, "cpu", language=None)
     # transformers' clock cannot be set, so the date is written into its copy of the template.
     day = date.fromisoformat(settings.template_date)
     own = processor.chat_template if settings.chat_template == "checkpoint" else None
@@ -88,11 +80,11 @@ def prove(built: Family) -> dict[str, Any]:
         return {"passed": True, **_compare(family, model, probes, stock)}
 
 
-def _name(family: Family) -> str:
+def _name(family: AnyModel) -> str:
     return str(family.checkpoint) + ' with cut = "tower"' * (family.settings.cut == "tower")
 
 
-def _through_cache(family: Family, template: ChatTemplate) -> list[_Probe]:
+def _through_cache(family: AnyModel, template: ChatTemplate) -> list[_Probe]:
     encoder, generator = family.load_encoder("cpu"), np.random.default_rng(0)
     noise = (
         generator.integers(256, size=(h // 8, w // 8, 3), dtype=np.uint8) for w, h in PROBE_SIZES
@@ -108,14 +100,15 @@ def _through_cache(family: Family, template: ChatTemplate) -> list[_Probe]:
         )
         try:
             sizings = family.sizings(conversation, family.geometry.caps[0])
-            rendered = template.render(conversation, [family.scaffold(s, "user") for s in sizings])
+            rendered = template.render(conversation, [*map(family.geometry.media_tokens, sizings)])
         except RowRejected as why:
             raise refusal(family.checkpoint, f"a plain conversation fails ({why.detail})") from None
         keys = [(number, s.steps, s.grid) for number, s in zip(shown, sizings, strict=True)]
-        for key in keys:
+        for key, media, sizing in zip(keys, conversation.media, sizings, strict=True):
             if key not in encoded:
+                request = sizing.request(media, family.settings.decode)
                 with attempting(family.checkpoint, "running its tower"):
-                    rows = encoder.encode(encoder.prepare(both[key[0]], key[1]), [key[2]])
+                    rows = encoder.encode([encoder.prepare(both[key[0]], request)], [request])
                 encoded[key] = {name: some.clone() for name, some in rows.items()}
         ids = torch.from_numpy(rendered.input_ids).long()
         probes.append(_Probe(conversation, pictures, sizings, ids, [encoded[k] for k in keys]))
@@ -141,7 +134,7 @@ def _stock_inputs(
 
 
 def _compare(
-    family: Family, model: Any, probes: Sequence[_Probe], stock: Sequence[Mapping[str, Any]]
+    family: AnyModel, model: Any, probes: Sequence[_Probe], stock: Sequence[Mapping[str, Any]]
 ) -> dict[str, Any]:
     name = _name(family)
 
@@ -179,7 +172,7 @@ def _compare(
     return measured
 
 
-def _batch(family: Family, probes: Sequence[_Probe]) -> dict[str, Any]:
+def _batch(family: AnyModel, probes: Sequence[_Probe]) -> dict[str, Any]:
     sizings = [sizing for probe in probes for sizing in probe.sizings]
     vocabulary = family.vocabulary()
     pad = vocabulary.token_id(vocabulary.named["pad_token"]) or 0
@@ -188,7 +181,8 @@ def _batch(family: Family, probes: Sequence[_Probe]) -> dict[str, Any]:
         "input_ids": pad_sequence([one.ids for one in probes], True, pad),
         "attention_mask": pad_sequence([torch.ones_like(one.ids) for one in probes], True),
         "image_grid_thw": torch.tensor([sizing.grid for sizing in sizings]),
-        **({RECIPE: recipe, PICTURES: json.dumps(pictures)} if (recipe := family.recipe()) else {}),
+        RECIPE: family.recipe(),
+        PICTURES: json.dumps(pictures),
     }
 
 

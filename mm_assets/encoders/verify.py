@@ -5,33 +5,33 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+import torch
 from tokenizers import Tokenizer
 
 from mm_assets.chat.preamble import peeled
 from mm_assets.chat.vocabulary import Vocabulary, tokenizer_identity
 from mm_assets.checkpoints.checkpoint import Checkpoint, open_checkpoint
-from mm_assets.checkpoints.weights import FLOAT_TYPES, LazyWeights
 from mm_assets.encoders import contracts
 from mm_assets.encoders.family import Family
 from mm_assets.encoders.forward.arguments import unwrapped, without_adapters
-from mm_assets.encoders.registry import SPECIAL
-from mm_assets.encoders.special import SpecialFamily
-from mm_assets.encoders.transformers.family import AnyModel
+from mm_assets.encoders.geometry import TOKEN_SETTINGS
+from mm_assets.encoders.interface import UNIAR
+from mm_assets.encoders.live_tower import LiveTower
+from mm_assets.encoders.model import family_of
+from mm_assets.encoders.qwen.tower_config import vision_config
+from mm_assets.encoders.transformers.identity import tower_identity
+from mm_assets.encoders.uniar import family as uniar
 from mm_assets.errors import MMAssetsError, ModelError
 from mm_assets.io.digests import Memo, digest_bytes
 from mm_assets.libraries import require_library
 from mm_assets.settings.fields import Settings
 from mm_assets.store.contract import Contract, differences
 
-if TYPE_CHECKING:
-    from mm_assets.encoders.live_tower import LiveTower
-
 UNCOMPARED = "model: the tower cannot be compared"
 _BY_SETTINGS = ("size", "min_pixels", "max_pixels", "do_image_splitting")
 _OF_A_CALL = re.compile(r"\.(output_hidden_states|output_attentions|return_dict) is")
-_TOKEN_SETTINGS = {"image_pad": "image_token_id"}
 _OTHER_WEIGHTS = "model: the vision tower's weights are not the ones that made the cache's codes"
 
 
@@ -47,8 +47,8 @@ def mismatches(
     What a build's settings may decide (precision, formats, pixel bounds) is not compared.
     """
     found: list[str] = []
-    if not _special(encoder_contract):
-        require_library("transformers", "5.27", "Verifying a cache from the general path")
+    if (model_type := encoder_contract.identity["family"]) != UNIAR:
+        require_library("transformers", "5.27", f"Verifying a cache for {model_type}")
     if tokenizer is not None:
         found += _tokenizer_mismatches(tokenizer_contract, encoder_contract, tokenizer)
     if isinstance(model, str | os.PathLike):
@@ -56,10 +56,6 @@ def mismatches(
     elif model is not None:
         found += _live_model_mismatches(tokenizer_contract, encoder_contract, unwrapped(model))
     return found
-
-
-def _special(encoder: Contract) -> type[SpecialFamily] | None:
-    return None if "cut" in encoder.identity else SPECIAL[encoder.identity["family"]]
 
 
 def _open(location: str | os.PathLike[str], revision: str | None = None) -> Checkpoint:
@@ -81,8 +77,8 @@ def _as_cached(source: str | None, render: Mapping[str, Any]) -> str | None:
 def _tokenizer_mismatches(contract: Contract, encoder: Contract, tokenizer: Any) -> Iterator[str]:
     if isinstance(tokenizer, str | os.PathLike):
         checkpoint = _open(tokenizer)
-        if special := _special(encoder):
-            actual = Vocabulary(checkpoint, special.tokens.values()).identity()
+        if "cut" not in encoder.identity:  # Its geometry read the files itself.
+            actual = Vocabulary(checkpoint).identity()
         else:
             from mm_assets.encoders.transformers.loading import load_tokenizer
 
@@ -130,11 +126,12 @@ def _checkpoint_mismatches(
         yield from problems
         return
     family = _family(encoder, checkpoint)
-    if not _special(encoder):
-        yield from _differing("model: tower", encoder.identity["tower"], family.tower_identity())
+    if problems := _other_tower(encoder, family.tower_identity()):
+        yield from problems
+        return
     cached, given = (
         {name: value for name, value in pixels.items() if name not in _BY_SETTINGS}
-        for pixels in (encoder.identity["pixels"], family.pixel_identity())
+        for pixels in (encoder.identity["pixels"], family.geometry.pixels)
     )
     yield from _differing("model: pixels", cached, given)
     if not _has_weights(encoder, family):
@@ -147,7 +144,7 @@ def _family(encoder: Contract, checkpoint: Checkpoint) -> Family:
     has_copy = checkpoint.files.has(f"{tower}/config.json")
     chosen = {"tower": tower if has_copy else "root", "cut": encoder.identity.get("cut")}
     settings = Settings.model_validate({name: value for name, value in chosen.items() if value})
-    return (_special(encoder) or AnyModel)(checkpoint, settings, Memo(None))
+    return family_of(checkpoint, settings, Memo(None))
 
 
 def _has_weights(encoder: Contract, family: Family) -> bool:
@@ -160,8 +157,6 @@ def _has_weights(encoder: Contract, family: Family) -> bool:
 
 
 def _live_model_mismatches(tokenizer: Contract, encoder: Contract, model: Any) -> Iterator[str]:
-    import torch
-
     if not (isinstance(model, torch.nn.Module) and hasattr(model, "config")):
         raise ModelError(
             f"A {type(model).__name__} cannot be checked as a model. Give a transformers model, "
@@ -174,18 +169,13 @@ def _live_model_mismatches(tokenizer: Contract, encoder: Contract, model: Any) -
 
 def tower_mismatches(encoder: Contract, model: Any) -> Iterator[str]:
     """Of a loaded model without its wrappers."""
-    from mm_assets.encoders.live_tower import LiveTower
-
-    config, special = model.config.to_dict(), _special(encoder)
-    if problems := list(_shape_mismatches(encoder, config)):
+    config = model.config
+    if problems := _other_type(encoder, config.model_type) or _other_tower(
+        encoder, _live_identity(encoder, config)
+    ):
         yield from problems
         return
-    if not special:
-        from mm_assets.encoders.transformers.identity import tower_identity
-
-        lines = _differing("model: tower", encoder.identity["tower"], tower_identity(model.config))
-        yield from (line for line in lines if not _OF_A_CALL.search(line))
-    live = LiveTower(model, encoder, special.tower_of(config) if special else None)
+    live = LiveTower(model, encoder)
     if live.adapted:
         yield f"model: the adapter on {live.adapted[0]} may change the vision tower"
     if (same := live.has_digest()) is None:
@@ -194,7 +184,7 @@ def tower_mismatches(encoder: Contract, model: Any) -> Iterator[str]:
         yield _OTHER_WEIGHTS
 
 
-def _is_as_loaded(encoder: Contract, model: Any, live: "LiveTower") -> bool:
+def _is_as_loaded(encoder: Contract, model: Any, live: LiveTower) -> bool:
     """A right tower lacks the digest once it has been in float16, or has had a part deleted."""
     with suppress(MMAssetsError):
         saved = _saved_weights(encoder, *_origin(model)) if model.name_or_path else None
@@ -206,7 +196,7 @@ def _origin(model: Any) -> tuple[str, str | None]:
     return model.name_or_path, getattr(model.config, "_commit_hash", None)
 
 
-def _through_checkpoints(encoder: Contract, model: Any, live: "LiveTower") -> Iterator[str]:
+def _through_checkpoints(encoder: Contract, model: Any, live: LiveTower) -> Iterator[str]:
     """For a tower that is sharded, quantised or in float16: a checkpoint has the digest.
 
     The model's own checkpoint vouches for weights that cannot be read. The cache's serves where
@@ -239,41 +229,32 @@ def _saved_weights(
 ) -> Mapping[str, Any] | None:
     """A checkpoint's tower, or None if that is not the cache's."""
     family = _family(encoder, _open(location, None if os.path.isdir(location) else revision))
-    if not _has_weights(encoder, family):
-        return None
-    if isinstance(family, SpecialFamily):
-        spec = family.tower
-        stored = family.checkpoint.checked_tensors(family.subfolder, spec.prefix, spec.shapes)
-        return LazyWeights(stored)
-    import torch
-
-    from mm_assets.encoders.transformers.parts import tower_weights
-    from mm_assets.encoders.transformers.skeleton import Skeleton
-
-    dtype = getattr(torch, FLOAT_TYPES[encoder.details["weight_dtypes"][0]][0])
-    weights = tower_weights(Skeleton(family.checkpoint).load(dtype, "cpu"), family.settings.cut)
-    return {name: one for name, one in weights.items() if one.is_floating_point()}
+    return family.tower_weights() if _has_weights(encoder, family) else None
 
 
-def _shape_mismatches(encoder: Contract, config: Mapping[str, Any]) -> Iterator[str]:
-    model_type = encoder.identity["family"]
-    if config.get("model_type") != model_type:
-        yield from _differing("model", {"type": model_type}, {"type": config.get("model_type")})
-    elif special := _special(encoder):
-        given = special.tower_of(config).identity
-        yield from _differing("model: tower", encoder.identity["tower"], given)
+def _live_identity(encoder: Contract, config: Any) -> dict[str, Any]:
+    if config.model_type == UNIAR:
+        return uniar.tower_identity(vision_config(config.to_dict()))
+    return tower_identity(config, in_full="cut" not in encoder.identity)
+
+
+def _other_type(encoder: Contract, model_type: Any) -> list[str]:
+    return list(_differing("model", {"type": encoder.identity["family"]}, {"type": model_type}))
+
+
+def _other_tower(encoder: Contract, identity: Mapping[str, Any]) -> list[str]:
+    lines = _differing("model: tower", encoder.identity["tower"], identity)
+    return [line for line in lines if not _OF_A_CALL.search(line)]
 
 
 def _config_mismatches(
     tokenizer: Contract, encoder: Contract, config: Mapping[str, Any]
 ) -> Iterator[str]:
-    yield from _shape_mismatches(encoder, config)
-    if config.get("model_type") != encoder.identity["family"]:
+    if other := _other_type(encoder, config.get("model_type")):
+        yield from other
         return
-    special = _special(encoder)
     for name, id_ in tokenizer.identity["special_tokens"].items():
-        setting = (special.token_settings if special else _TOKEN_SETTINGS).get(name, "")
-        if config.get(setting) is not None:
+        if config.get(setting := TOKEN_SETTINGS.get(name, "")) is not None:
             yield from _differing("model", {setting: id_}, {setting: config[setting]})
     rows = contracts.config_vocab_size(config)
     tokens = contracts.embedded_tokens(tokenizer.identity)

@@ -14,9 +14,11 @@ from mm_assets.encoders.forward.arguments import (
     unwrapped,
     without_adapters,
 )
+from mm_assets.encoders.forward.arrival import FEATURES, require_arrival
 from mm_assets.encoders.forward.guard import guard
-from mm_assets.encoders.forward.keys import ENCODERS
-from mm_assets.encoders.registry import SPECIAL
+from mm_assets.encoders.forward.packing_check import require_packed_batch
+from mm_assets.encoders.interface import ENCODERS, UNIAR
+from mm_assets.encoders.transformers.parts import tower_weights
 from mm_assets.errors import ModelError
 from mm_assets.libraries import require_library
 from mm_assets.store.contract import Contract
@@ -30,12 +32,10 @@ _compared: WeakKeyDictionary[Any, set[str]] = WeakKeyDictionary()
 
 def model_inputs(model: Any, batch: Mapping[str, Any], codes: torch.Tensor) -> dict[str, Any]:
     """The keyword arguments of `model`'s forward, on its device, for what `collate` returned."""
-    from mm_assets.encoders.forward.arrival import FEATURES, require_arrival
-
     require_unpacked(batch, codes)
     model = unwrapped(model)
-    if model.config.model_type != "uniar":
-        require_library("transformers", "5.0", "Giving a model cached features")
+    if model.config.model_type != UNIAR:
+        require_library("transformers", "5.27", "Giving a model cached features")
     inner = without_adapters(model)
     for contract in batch.get(ENCODERS, ()):
         if contract not in _compared.setdefault(inner, set()):
@@ -46,6 +46,7 @@ def model_inputs(model: Any, batch: Mapping[str, Any], codes: torch.Tensor) -> d
         warnings.warn(_UNNAMED, stacklevel=2)
     if FEATURES in inputs:
         require_arrival(inner, inputs)
+    require_packed_batch(model, batch, inputs)
     return inputs
 
 
@@ -84,15 +85,7 @@ def freeze_tower(model: Any, cut: Literal["projector", "tower"] = "projector") -
     """
     guard(unwrapped(model))
     guard(model := without_adapters(unwrapped(model)))
-    family = SPECIAL.get(model.config.model_type)
-    if family is None or family.in_transformers:
-        from mm_assets.encoders.transformers.parts import tower_weights
-
+    if model.config.model_type != UNIAR:
         guard(model.base_model)  # PEFT calls the model's forward, and so passes its hooks by.
-        for weight in tower_weights(model, cut).values():
-            weight.requires_grad_(False)
-        return
-    tower = family.tower_of(model.config.to_dict())
-    for name in tower.shapes:
-        # The whole layer, with any adapter on it.
-        model.get_submodule((tower.prefix + name).rpartition(".")[0]).requires_grad_(False)
+    for weight in tower_weights(model, cut).values():
+        weight.requires_grad_(False)

@@ -10,6 +10,7 @@ from torch.nn.functional import cross_entropy, pad
 
 from mm_assets.conversation import IGNORED
 from mm_assets.encoders.forward.arguments import unwrapped, without_adapters
+from mm_assets.encoders.interface import UNIAR
 from mm_assets.encoders.transformers.projector import on_input
 from mm_assets.errors import ModelError
 from mm_assets.reader.extras import TensorWithExtras
@@ -24,7 +25,7 @@ def uniar_loss(model: Any, batch: Mapping[str, Any], codes: Tensor) -> TensorWit
     """
     outer = unwrapped(model)
     inner = without_adapters(outer)
-    if inner.config.model_type != "uniar" or not hasattr(inner, "output_layer_vistok"):
+    if inner.config.model_type != UNIAR or not hasattr(inner, "output_layer_vistok"):
         raise ModelError(
             f"uniar_loss needs a UniAR model with vistok_pred, which this {type(inner).__name__} "
             "is not. For other models, use model_inputs or with_cache."

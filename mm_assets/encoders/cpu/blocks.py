@@ -1,6 +1,6 @@
-"""Gives each block of a stock tower a faster twin, which must first agree with it.
+"""Gives each block of a stock tower a faster copy, which must first agree with it.
 
-A twin has packed weights, a fused GELU and our attention, and gives each core a tile of its own.
+The copy has packed weights, a fused GELU and our attention, and gives each core a tile of its own.
 """
 
 import copy
@@ -35,11 +35,11 @@ def speed_up(blocks: Sequence[nn.Module], device: torch.device, dtype: torch.dty
     AttentionInterface.register(_ATTENTION, _attend)
     pool, all_cores = TileThreads(torch.get_num_threads(), None), threading.Lock()
     for block in blocks:
-        vars(block)["forward"] = Twin(block, pool, all_cores)
+        vars(block)["forward"] = FastBlock(block, pool, all_cores)
     return True
 
 
-class Twin:
+class FastBlock:
     def __init__(self, block: nn.Module, pool: TileThreads, all_cores: threading.Lock) -> None:
         self._stock, self._pool, self._all_cores = block.forward, pool, all_cores
         shared = {id(tensor): tensor for tensor in (*block.parameters(), *block.buffers())}
@@ -74,7 +74,7 @@ class Twin:
         return output
 
     def _try(self, call: "_Arguments") -> Tensor | None:
-        """The twin's output, unless it fails or differs on the first two tiles."""
+        """The copy's output, unless it fails or differs on the first two tiles."""
         some = slice(2 if call.tiles > 1 else None)
         try:
             output = self._run(call.copy())

@@ -2,16 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from itertools import takewhile
-from typing import TYPE_CHECKING
 
 import numpy as np
 from PIL import Image
 
 from mm_assets.encoders.interface import Step
 from mm_assets.sources.pictures.decoding import is_huge, strips
-
-if TYPE_CHECKING:
-    import torch
 
 _Resize = Callable[[Image.Image, tuple[int, int]], Image.Image]
 
@@ -32,36 +28,24 @@ def final_pixels(image: Image.Image, steps: Sequence[Step]) -> np.ndarray:
     if wrong := [step.method for step in rest if step.method != "processor"]:
         raise ValueError(f"{wrong[0]!r} cannot follow the processor's resize")
 
-    def resize(pixels: "torch.Tensor", height: int, width: int) -> "torch.Tensor":
+    def resize(pixels: torch.Tensor, height: int, width: int) -> torch.Tensor:
         # torchvision's kernel, without the cost of importing it.
         size = (height, width)
-        return torch.nn.functional.interpolate(pixels[None], size, mode="bicubic", antialias=True)[
-            0
-        ]
-
-    return processor_steps(image, rest, resize).permute(1, 2, 0).numpy()
-
-
-def processor_steps(
-    image: Image.Image,
-    steps: Sequence[Step],
-    resize: "Callable[[torch.Tensor, int, int], torch.Tensor]",
-) -> "torch.Tensor":
-    """The picture as (3, height, width) uint8, after `resize` to each step's height and width."""
-    import torch
+        return torch.nn.functional.interpolate(pixels, size, mode="bicubic", antialias=True)
 
     def as_tensor(picture: Image.Image) -> torch.Tensor:
-        return torch.from_numpy(np.array(picture)).permute(2, 0, 1)  # Channels last is fast.
+        # (1, 3, height, width), with the channels last in memory, which is fast.
+        return torch.from_numpy(np.array(picture)).permute(2, 0, 1)[None]
 
-    if steps and is_huge(image.size):
+    if rest and is_huge(image.size):
         # The kernel resizes across first and rounds, so doing that in strips changes no byte.
-        narrow = [resize(as_tensor(s), s.height, steps[0].width) for _, s in strips(image)]
-        pixels = torch.cat(narrow, dim=1)
+        narrow = [resize(as_tensor(s), s.height, rest[0].width) for _, s in strips(image)]
+        pixels = torch.cat(narrow, dim=2)
     else:
         pixels = as_tensor(image)
-    for step in steps:
+    for step in rest:
         pixels = resize(pixels, step.height, step.width)
-    return pixels
+    return pixels[0].permute(1, 2, 0).numpy()
 
 
 def _before_processor(steps: Sequence[Step]) -> list[Step]:

@@ -1,1 +1,1 @@
-"""What the families built on Qwen3-VL share: geometry, rendering and the vision tower."""
+"""Qwen3-VL's sizes and vision tower, in our own faster code. UniAR has the same trunk."""

@@ -9,6 +9,8 @@ from mm_assets.errors import ModelError
 
 Shapes = dict[str, tuple[int, ...]]
 
+TOWER_PREFIX = "model.visual."
+
 # A config may leave out what equals transformers' default, so these must equal theirs.
 _DEFAULT_SIZES = {
     "depth": 27,
@@ -43,9 +45,7 @@ class TowerConfig:
 
     @classmethod
     def from_vision_config(cls, vision: Mapping[str, Any]) -> Self:
-        sizes = {name: vision.get(name, default) for name, default in _DEFAULT_SIZES.items()}
-        for name, size in sizes.items():
-            _require(type(size) is int and size > 0, name, size, "a positive integer")
+        sizes = {name: positive(vision, name, default) for name, default in _DEFAULT_SIZES.items()}
         taps = vision.get("deepstack_visual_indexes", [8, 16, 24])
         _require(
             isinstance(taps, list | tuple)
@@ -99,6 +99,26 @@ class TowerConfig:
             shapes |= _layer(f"{block}.mlp.linear_fc1", self.intermediate_size, width)
             shapes |= _layer(f"{block}.mlp.linear_fc2", width, self.intermediate_size)
         return shapes
+
+    def merger_shapes(self, out: int) -> Shapes:
+        """The last merger normalises each patch; the others, the patches of a position together."""
+        merged = self.hidden_size * self.spatial_merge_size**2
+        shapes = projection_shapes("merger", self.hidden_size, merged, merged, out)
+        for tap in range(len(self.deepstack_visual_indexes)):
+            shapes |= projection_shapes(f"deepstack_merger_list.{tap}", merged, merged, merged, out)
+        return shapes
+
+
+def vision_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    if not isinstance(config.get("vision_config"), Mapping):
+        raise ModelError("config.json has no vision_config. Give the checkpoint of a whole model.")
+    return config["vision_config"]
+
+
+def positive(vision: Mapping[str, Any], name: str, default: int | None = None) -> int:
+    size = vision.get(name, default)
+    _require(type(size) is int and size > 0, name, size, "a positive integer")
+    return size
 
 
 def projection_shapes(name: str, norm: int, inner: int, hidden: int, out: int) -> Shapes:

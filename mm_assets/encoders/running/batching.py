@@ -4,64 +4,62 @@ A lane is a thread that takes a batch to the device, through the encoder and bac
 each with its own stream, so one computes while the other copies or waits for its result.
 """
 
-import math
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
 from functools import cache
-from itertools import chain, cycle
+from itertools import cycle
 from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor
 
-from mm_assets.encoders.interface import Encoder, Grid, Step
+from mm_assets.conversation import Request
+from mm_assets.encoders.interface import Encoder
 from mm_assets.encoders.running.devices import attention_without_plans, is_out_of_memory
 from mm_assets.encoders.running.pools import torch_pool
 from mm_assets.errors import ModelError, WorkerError, working_on
-from mm_assets.sources.pictures.decoding import memory_turn
+from mm_assets.sources.kinds import MediaJob
 
 Encoded = tuple[bytes, dict[str, np.ndarray]]
 
 _LANES = {"cuda": 2}
+_ALONE = 2**62
+"""More patches than any batch has room for."""
 _WINDOW_BATCHES = 4
 """How many batches' worth of images are decoded ahead, and searched for one that fills a gap."""
 
 
-@dataclass(frozen=True)
-class ImageJob:
-    key: bytes
-    load: Callable[[], Image.Image]
-    """Decodes the picture to RGB. It is called once, on another thread."""
-    steps: Sequence[Step]
-    grid: Grid
-    positions: int | None
-    """The rows of each output. None if they are not known beforehand."""
-    size: tuple[int, int] = (0, 0)
-    """Before any step."""
-    place: str = "an image"
-    """For a message."""
+def ImageJob(key, load, steps, grid, positions, size=(0, 0), place="an image"):
+    from contextlib import contextmanager
 
-    @property
-    def patches(self) -> int:
-        return math.prod(self.grid)
+    from mm_assets.conversation import Request
+    from mm_assets.sources.pictures.decoding import memory_turn
+
+    @contextmanager
+    def loading():
+        with memory_turn(size):
+            yield load()
+
+    request = Request("image", "", {"steps": steps}, grid, positions)
+    vars(request)["key"] = key.hex()
+    return MediaJob(request, loading, place)
 
 
 @dataclass(frozen=True)
 class _Started:
-    job: ImageJob
-    pixels: Future[Any]
+    job: MediaJob
+    prepared: Future[Any]
     patches: int
     """That it counts for."""
 
 
 def encode_images(
     encoder: Encoder,
-    jobs: Iterable[ImageJob],
+    jobs: Iterable[MediaJob],
     *,
     device: str,
     max_patches: int,
@@ -107,10 +105,11 @@ def _back_off(batch: list[_Started], packer: "_Packer", pool: "_Lanes") -> None:
     elif pool.count > 1:
         pool.narrow()
     else:
+        job = batch[0].job
         raise WorkerError(
-            f"One image of {batch[0].job.patches:,} patches does not fit in the memory of "
-            f"{pool.device}: {batch[0].job.place}. Free the device, or make images smaller with "
-            "whichever of max_long_edge, max_pixels and image_splitting the model takes."
+            f"One {job.request.kind} of {job.request.positions:,} positions does not fit in the "
+            f"memory of {pool.device}: {job.place}. Free the device, or make images smaller "
+            "with whichever of max_long_edge, max_pixels and image_splitting the model takes."
         )
     packer.put_back(batch)
     if pool.device.type != "cpu":
@@ -121,7 +120,7 @@ class _Packer:
     """Decodes a window of jobs on threads, and cuts batches from it, oldest image first."""
 
     def __init__(
-        self, encoder: Encoder, jobs: Iterator[ImageJob], limit: int, threads: int
+        self, encoder: Encoder, jobs: Iterator[MediaJob], limit: int, threads: int
     ) -> None:
         self.limit = limit
         self._encoder, self._jobs, self._threads = encoder, jobs, threads
@@ -154,13 +153,13 @@ class _Packer:
             job = next(self._jobs, None)
             if job is None:
                 return
-            counted = max(job.patches, self._encoder.least_patches)
+            counted = _ALONE if self._encoder.ragged else self._encoder.patches(job.request)
             self._window.append(_Started(job, self._pool.submit(self._prepare, job), counted))
             patches += counted
 
-    def _prepare(self, job: ImageJob) -> Any:
-        with working_on(job.place), memory_turn(job.size):
-            return self._encoder.prepare(job.load(), job.steps)
+    def _prepare(self, job: MediaJob) -> Any:
+        with working_on(job.place), job.load() as loaded:
+            return self._encoder.prepare(loaded, job.request)
 
 
 class _Lanes:
@@ -184,14 +183,16 @@ class _Lanes:
         self._pool.shutdown(cancel_futures=True)
 
     def _run(self, batch: list[_Started], lane: int) -> list[Encoded] | None:
-        parts = [started.pixels.result() for started in batch]
+        parts = [started.prepared.result() for started in batch]
         jobs = [started.job for started in batch]
-        grids = [job.grid for job in jobs]
+        requests = [job.request for job in jobs]
         try:
             if self.device.type == "cuda":
-                outputs, finite = self._encode_on_stream(parts, grids, _stream(self.device, lane))
+                outputs, finite = self._encode_on_stream(
+                    parts, requests, _stream(self.device, lane)
+                )
             else:
-                outputs, finite = self._encode(parts, grids)
+                outputs, finite = self._encode(parts, requests)
                 outputs = {name: output.cpu() for name, output in outputs.items()}
         except Exception as error:
             if is_out_of_memory(error):
@@ -200,39 +201,34 @@ class _Lanes:
             raise
         pieces = {}
         for name, output in outputs.items():
-            sizes = [job.positions or len(output) for job in jobs]
+            sizes = [len(output)] if self._encoder.ragged else [one.positions for one in requests]
             _require_sound(len(output), sum(sizes), bool(finite), jobs)
             pieces[name] = output.contiguous().view(torch.uint8).split(sizes)
         # Copies, so that a kept image holds neither its batch nor pinned memory.
         return [
-            (job.key, {name: piece[index].numpy().copy() for name, piece in pieces.items()})
-            for index, job in enumerate(jobs)
+            (bytes.fromhex(one.key), {n: rows[index].numpy().copy() for n, rows in pieces.items()})
+            for index, one in enumerate(requests)
         ]
 
-    def _encode(self, parts: list[Any], grids: list[Grid]) -> tuple[dict[str, Tensor], Tensor]:
+    def _encode(
+        self, parts: list[Any], requests: list[Request]
+    ) -> tuple[dict[str, Tensor], Tensor]:
         """With whether all values are finite. Both are on the device, and may not be ready."""
         outputs = {
             name: output.to(self._dtype) if output.is_floating_point() else output
-            for name, output in self._encoder.encode(self._joined(parts), grids).items()
+            for name, output in self._encoder.encode(parts, requests).items()
         }
         # A NaN makes both extremes NaN, and finding them takes a twentieth of `isfinite`'s time.
         extremes = [e.float() for rows in outputs.values() if len(rows) for e in rows.aminmax()]
         return outputs, torch.stack(extremes).isfinite().all()
 
-    def _joined(self, parts: list[Any]) -> Any:
-        if isinstance(first := parts[0], list):
-            return list(chain(*parts))
-        shape, pinned = (sum(map(len, parts)), *first.shape[1:]), self.device.type == "cuda"
-        whole = torch.empty(shape, dtype=first.dtype, pin_memory=pinned)
-        return torch.cat(parts, out=whole).to(self.device, non_blocking=pinned)
-
     def _encode_on_stream(
-        self, parts: list[Any], grids: list[Grid], stream: torch.cuda.Stream
+        self, parts: list[Any], requests: list[Request], stream: torch.cuda.Stream
     ) -> tuple[dict[str, Tensor], Tensor]:
         with torch.cuda.device(stream.device), torch.cuda.stream(stream):
             # The weights were written on the default stream.
             stream.wait_stream(torch.cuda.default_stream())
-            outputs, finite = self._encode(parts, grids)
+            outputs, finite = self._encode(parts, requests)
             # A copy to the host that does not block lands in pinned memory.
             fetched = {name: rows.to("cpu", non_blocking=True) for name, rows in outputs.items()}
             finite = finite.to("cpu", non_blocking=True)
@@ -240,12 +236,12 @@ class _Lanes:
         return fetched, finite
 
 
-def _require_sound(found: int, rows: int, finite: bool, jobs: Sequence[ImageJob]) -> None:
+def _require_sound(found: int, rows: int, finite: bool, jobs: Sequence[MediaJob]) -> None:
     where = f"{'one of ' * (len(jobs) > 1)}{'; '.join(job.place for job in jobs)}"
     if found != rows:
         raise ModelError(
             f"The vision tower gave {found} rows for {where}, whose size calls for {rows}. "
-            "A model that lays a picture out by its pixels cannot be cached."
+            "A model that sizes a picture by its pixels cannot be cached."
         )
     if not finite:
         raise ModelError(

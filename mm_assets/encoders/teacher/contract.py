@@ -7,29 +7,28 @@ from mm_assets.checkpoints.memo import remember
 from mm_assets.checkpoints.weights import WeightsDigest, digest_weights
 from mm_assets.encoders import contracts
 from mm_assets.encoders.family import Family
-from mm_assets.encoders.registry import family_class
+from mm_assets.encoders.interface import UNIAR
 from mm_assets.encoders.transformers.family import AnyModel
+from mm_assets.encoders.transformers.stock import PROCESSOR_SETTINGS
 from mm_assets.errors import ModelError, SettingsError
 from mm_assets.io.digests import digest_json
 from mm_assets.settings.fields import Settings
 from mm_assets.store.contract import Contract, differences
 
-_SHARED_SETTINGS = ("precision", "min_pixels", "max_pixels", "image_splitting")
 _BOOKKEEPING = ("transformers_version", "_name_or_path")
 
 
 def scorer_family(role: str, checkpoint: Checkpoint, student: Family) -> Family:
     """Refuses a model that cannot read the student's rows. Needs no weights."""
-    kind = family_class(checkpoint.config.get("model_type"))
-    if not kind.in_transformers:
+    if checkpoint.config.get("model_type") == UNIAR:
         raise ModelError(
-            f"{checkpoint} cannot be a {role}: transformers cannot run {kind.title}'s language "
-            "model. Choose a model that it can."
+            f"{checkpoint} cannot be a {role}: transformers cannot run UniAR's language model. "
+            "Choose a model that it can."
         )
-    # A special case follows pixel steps, which the general path leaves to the processor.
-    kind = AnyModel if isinstance(student, AnyModel) else kind
-    shared = {"precision", *student.honours} & {"precision", *kind.honours} & {*_SHARED_SETTINGS}
-    scorer = kind(checkpoint, Settings(**student.settings.pick(*shared)), student.memo)
+    shared = [name for name in PROCESSOR_SETTINGS if name in student.honours]
+    settings = Settings(**student.settings.pick("precision", *shared))
+    # It gets the student's requests, which have no sizes if the student's processor is run.
+    scorer = AnyModel(checkpoint, settings, student.memo, student.geometry.runs_processor)
     ours, theirs = (contracts.vocabulary_facts(family)["identity"] for family in (student, scorer))
     if ours["vocab_fingerprint"] != theirs["vocab_fingerprint"]:
         raise ModelError(
@@ -37,13 +36,10 @@ def scorer_family(role: str, checkpoint: Checkpoint, student: Family) -> Family:
             f"({theirs['vocab_size']} tokens against {ours['vocab_size']}), so their token ids "
             f"mean different things. Choose a {role} with the student's tokenizer."
         )
-    layouts = [one.processor_identity for one in (student, scorer)]
-    if isinstance(scorer, AnyModel):
-        layouts = [_layout(one) for one in (student, scorer)]
-    if differing := list(differences(*layouts)):
+    if differing := list(differences(*map(_pad_counts, (student, scorer)))):
         listed = ", ".join(f"{name} {new} against {old}" for name, old, new in differing)
         raise ModelError(
-            f"The {role} {checkpoint} would lay an image out in another number of pads than "
+            f"The {role} {checkpoint} would give an image another number of pads than "
             f"{student.checkpoint} ({listed}). Choose a {role} with the student's image "
             "geometry; if only pixel bounds differ, set min_pixels and max_pixels for both."
         )
@@ -55,16 +51,16 @@ def scorer_family(role: str, checkpoint: Checkpoint, student: Family) -> Family:
     return scorer
 
 
-def _layout(family: Family) -> dict[str, Any]:
-    """The pads of pictures of several sizes, as the checkpoint's processor counts them."""
+def _pad_counts(family: Family) -> dict[str, int]:
+    """Of pictures of several sizes, with no resizing but the processor's."""
 
     def count() -> dict[str, int]:
         own = type(family)(family.checkpoint, Settings(**settings), family.memo).geometry
         sizes = ((30, 20), (640, 480), (300, 1000), (3000, 2000))
         return {f"{w}x{h}": own.sizing(w, h, "observation", None).positions for w, h in sizes}
 
-    settings = {"profile": "checkpoint", **family.settings.pick(*_SHARED_SETTINGS)}
-    return remember(family.checkpoint, family.memo, ["layout", settings], count)
+    settings = {"profile": "checkpoint", **family.settings.pick(*PROCESSOR_SETTINGS)}
+    return remember(family.checkpoint, family.memo, ["pad counts", settings], count)
 
 
 def scorer_contract(role: str, scorer: Family, own: dict[str, Any], fetch: bool) -> Contract | None:
@@ -85,7 +81,7 @@ def scorer_contract(role: str, scorer: Family, own: dict[str, Any], fetch: bool)
             "family": checkpoint.config["model_type"],
             "weights": weights.sha256,
             "config": digest_json(_without_bookkeeping(checkpoint.config)),
-            "pixels": scorer.pixel_identity(),
+            "pixels": scorer.geometry.pixels,
             **own,
             "precision": scorer.settings.precision,
             "vocab_fingerprint": vocabulary["vocab_fingerprint"],

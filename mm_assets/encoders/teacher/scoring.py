@@ -3,32 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from mm_assets.conversation import IGNORED
 from mm_assets.encoders.family import Family
-from mm_assets.encoders.forward.arguments import forward_arguments
-from mm_assets.encoders.interface import CODES, RECIPE, Grid, Step
+from mm_assets.encoders.interface import CODES, RECIPE
 from mm_assets.encoders.running.devices import attention_without_plans, working_precision
 from mm_assets.errors import ModelError
+from mm_assets.sources.kinds import MediaJob
 
 if TYPE_CHECKING:
     import numpy as np
     import torch
-    from PIL import Image
 
 _POSITIONS_AT_ONCE = 64
 _LOWEST_FLOAT16 = -65504.0
-
-
-@dataclass(frozen=True)
-class Shown:
-    """A sample's pictures."""
-
-    images: Sequence[Image.Image]
-    steps: Sequence[Sequence[Step]]
-    grids: Sequence[Grid]
 
 
 class Scorer:
@@ -38,7 +27,7 @@ class Scorer:
         self._role, self._device = role, device
         self._vocab_size = vocab_size
         self._encoder = family.load_encoder(device)
-        self._recipe = {RECIPE: recipe} if (recipe := family.recipe()) else {}
+        self._recipe = family.recipe()
         self._model = _load_language_model(role, family, device)
         for parameter in self._model.parameters():
             # A copy even on the CPU, where transformers leaves weights mapped from their file.
@@ -47,12 +36,12 @@ class Scorer:
         family.checkpoint.files.require_unchanged()
 
     def top_k(
-        self, input_ids: np.ndarray, labels: np.ndarray, shown: Shown, k: int
+        self, input_ids: np.ndarray, labels: np.ndarray, media: Sequence[MediaJob], k: int
     ) -> dict[str, np.ndarray]:
         import torch
 
         with torch.inference_mode(), attention_without_plans(self._device):
-            scored = self._logprobs(input_ids, labels, shown, self._encode(shown))
+            scored = self._logprobs(input_ids, labels, media, self._encode(media))
             chunks = [self._summarise(logprobs, k) for logprobs, _ in scored]
         ids, logprobs, other = (
             torch.cat(parts).cpu().numpy() for parts in zip(*chunks, strict=True)
@@ -60,27 +49,28 @@ class Scorer:
         return {"teacher_ids": ids, "teacher_logprobs": logprobs, "teacher_other_logprob": other}
 
     def label_logprobs(
-        self, replies: Sequence[tuple[np.ndarray, np.ndarray]], shown: Shown
+        self, replies: Sequence[tuple[np.ndarray, np.ndarray]], media: Sequence[MediaJob]
     ) -> np.ndarray:
         """Of each reply in turn. One is its ids and its labels, with the prompt."""
         import torch
 
         with torch.inference_mode(), attention_without_plans(self._device):
-            features = self._encode(shown)
+            features = self._encode(media)
             chunks = [
                 logprobs.gather(1, wanted[:, None])[:, 0]
                 for reply in replies
-                for logprobs, wanted in self._logprobs(*reply, shown, features)
+                for logprobs, wanted in self._logprobs(*reply, media, features)
             ]
         return torch.cat(chunks).cpu().numpy()
 
-    def _encode(self, shown: Shown) -> dict[str, torch.Tensor]:
+    def _encode(self, media: Sequence[MediaJob]) -> dict[str, torch.Tensor]:
         import torch
 
-        encoded = [
-            self._encoder.encode(self._encoder.prepare(image, recipe), [grid])
-            for image, recipe, grid in zip(shown.images, shown.steps, shown.grids, strict=True)
-        ]
+        encoded = []
+        for job in media:
+            with job.load() as loaded:
+                prepared = self._encoder.prepare(loaded, job.request)
+            encoded.append(self._encoder.encode([prepared], [job.request]))
         names = encoded[0] if encoded else ()
         return {name: torch.cat([one[name] for one in encoded]) for name in names}
 
@@ -88,13 +78,14 @@ class Scorer:
         self,
         input_ids: np.ndarray,
         labels: np.ndarray,
-        shown: Shown,
+        media: Sequence[MediaJob],
         features: dict[str, torch.Tensor],
     ) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         """With the labels that they predict, a few at a time."""
         import numpy as np
         import torch
 
+        from mm_assets.encoders.forward.arguments import forward_arguments
         from mm_assets.encoders.forward.arrival import require_arrival
 
         (targets,) = np.nonzero(np.asarray(labels) != IGNORED)
@@ -102,8 +93,8 @@ class Scorer:
             raise ValueError("the first position is supervised, and nothing predicts it")
         batch = {
             "input_ids": torch.tensor(input_ids, dtype=torch.int64)[None],
-            "image_grid_thw": torch.tensor([list(grid) for grid in shown.grids]),
-            **self._recipe,
+            "image_grid_thw": torch.tensor([job.request.grid for job in media]),
+            RECIPE: self._recipe,
         }
         codes = features.get(CODES, torch.empty(0))
         inputs = forward_arguments(self._model, batch, codes, features)

@@ -1,21 +1,24 @@
 """The encoder of any model: its own processor, then its own `get_image_features`."""
 
+import math
 import threading
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
 from PIL import Image
 from torch import Tensor
 
+from mm_assets.conversation import Request
 from mm_assets.encoders.cpu.blocks import speed_up
-from mm_assets.encoders.interface import ALONE, CODES, Grid, Place, Step
+from mm_assets.encoders.interface import CODES, NumberInRow, steps_of
 from mm_assets.encoders.pixels.recipes import apply_steps
 from mm_assets.encoders.running.devices import is_out_of_memory
 from mm_assets.encoders.transformers.features import as_rows, placed, run_tower
-from mm_assets.encoders.transformers.geometry import encoded_at
+from mm_assets.encoders.transformers.geometry import encoded_as
 from mm_assets.encoders.transformers.parts import tower_blocks
 from mm_assets.encoders.transformers.processing import Processed, Processing
 from mm_assets.encoders.transformers.projector import Recorder
@@ -23,15 +26,16 @@ from mm_assets.errors import ModelError
 
 Rows = dict[str, Tensor]
 
-_TILE_PATCHES = 1024
-"""What a picture counts for at least, since its grid may count positions of 16 patches each."""
+_PATCH_VALUES = 3 * 16**2
+_FEWEST = 1024
+"""The patches that a picture counts for at least, so that few are held at once."""
 _VALUES_AT_ONCE = 16 * 3 * 512**2
 _ROUNDING = {torch.float32: 1e-4, torch.bfloat16: 0.05}
 """By how much of its norm a picture's features may differ among others."""
 
 
 class AnyEncoder:
-    """Pictures of one layout go through the tower together, if the first such came out as alone."""
+    """Pictures of one shape go through the tower together, if the first such came out as alone."""
 
     def __init__(
         self,
@@ -44,28 +48,37 @@ class AnyEncoder:
         self._model, self._processing = model, processing
         self._dtype, self._device = dtype, torch.device(device)
         self._recorder = Recorder(model, projectors) if projectors else None
-        self.least_patches = ALONE if projectors else _TILE_PATCHES
+        self.ragged = bool(projectors)
         self._blocks, self._trying = tower_blocks(model), threading.Lock()
         self.shares_cores = speed_up(self._blocks, self._device, dtype)
-        self.stacks: bool | None = None
+        self.stacks: bool | None = processing.has_equal_tiles or None
         """Whether the tower takes pictures together. None until that has been tried."""
+        probe = processing.probes[0]
+        self._patches_each = _values(probe) / _PATCH_VALUES / processing.positions(probe)
 
-    def prepare(self, image: Image.Image, steps: Sequence[Step]) -> list[Processed]:
-        return [self._processing.of_picture(apply_steps(image, steps), encoded_at(steps))]
+    def patches(self, request: Request) -> int:
+        own = request.positions * self._patches_each
+        return max(math.prod(request.grid) if self._processing.gives_grids else int(own), _FEWEST)
+
+    def prepare(self, loaded: Image.Image, request: Request) -> Processed:
+        processing, steps = self._processing, steps_of(request)
+        one = processing.of_picture(apply_steps(loaded, steps), encoded_as(steps))
+        grid = processing.grid(one, NumberInRow()) if processing.gives_grids else request.grid
+        if (processing.positions(one), grid) != (request.positions, request.grid):
+            raise ModelError(
+                "The processor gives a picture other positions than its size calls for. A model "
+                "that sizes a picture by its pixels cannot be cached."
+            )
+        return replace(one, tensors=placed(one.tensors, torch.device("cpu"), self._dtype))
 
     @torch.no_grad()
-    def encode(self, pixels: Sequence[Processed], grids: Sequence[Grid]) -> Rows:
-        if [self._processing.grid(one, Place()) for one in pixels] != list(grids):
-            raise ModelError(
-                "The processor lays a picture out by its pixels, and not by its size, so this "
-                "model cannot be cached."
-            )
+    def encode(self, prepared: Sequence[Processed], requests: Sequence[Request]) -> Rows:
         if self._recorder:
-            tensors = placed(pixels[0].tensors, self._device, self._dtype)
+            tensors = placed(prepared[0].tensors, self._device, self._dtype)
             return self._recorder.record(lambda: run_tower(self._model, tensors))
         found: dict[int, Rows] = {}
-        for numbers in _alike(pixels):
-            found.update(zip(numbers, self._each([pixels[n] for n in numbers]), strict=True))
+        for numbers in _alike(prepared):
+            found.update(zip(numbers, self._each([prepared[n] for n in numbers]), strict=True))
         return {name: torch.cat([found[n][name] for n in sorted(found)]) for name in found[0]}
 
     def _each(self, alike: Sequence[Processed]) -> list[Rows]:
@@ -129,10 +142,15 @@ def _noting_dense_masks(blocks: Sequence[torch.nn.Module]) -> Iterator[list[torc
         yield masks
 
 
+def _values(picture: Processed) -> int:
+    """Of its pixels, which are its largest tensor."""
+    return max(value.numel() for value in picture.tensors.values() if isinstance(value, Tensor))
+
+
 def _alike(pictures: Sequence[Processed]) -> Iterator[list[int]]:
     """The numbers of those that differ in nothing but their pixels' values, a few at a time."""
 
-    def layout(value: Any) -> Hashable:
+    def form(value: Any) -> Hashable:
         if not isinstance(value, Tensor):
             return object()
         return value.shape, None if value.is_floating_point() else value.numpy().tobytes()
@@ -140,9 +158,7 @@ def _alike(pictures: Sequence[Processed]) -> Iterator[list[int]]:
     groups = defaultdict(list)
     for number, picture in enumerate(pictures):
         tensors = picture.tensors
-        groups[picture.markup, *tensors, *map(layout, tensors.values())].append(number)
+        groups[picture.markup, *tensors, *map(form, tensors.values())].append(number)
     for numbers in groups.values():
-        tensors = pictures[numbers[0]].tensors
-        largest = max(value.numel() for value in tensors.values() if isinstance(value, Tensor))
-        step = max(1, _VALUES_AT_ONCE // largest)
+        step = max(1, _VALUES_AT_ONCE // _values(pictures[numbers[0]]))
         yield from (numbers[start : start + step] for start in range(0, len(numbers), step))

@@ -1,190 +1,138 @@
-"""Any model behind the family interface. What it learns from transformers is remembered."""
+"""Every model of transformers behind the family interface."""
 
 from __future__ import annotations
 
 import json
-import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import cached_property
-from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
 from mm_assets.checkpoints.checkpoint import Checkpoint
-from mm_assets.checkpoints.memo import remember
-from mm_assets.checkpoints.weights import FLOAT_TYPES, WeightsDigest, digest_live_weights
+from mm_assets.checkpoints.weights import (
+    FLOAT_TYPES,
+    LazyWeights,
+    WeightsDigest,
+    digest_live_weights,
+    digest_weights,
+)
 from mm_assets.encoders.family import Family
-from mm_assets.encoders.interface import Encoder, Output, Place, Sizing
+from mm_assets.encoders.interface import CODES, Encoder, Output
+from mm_assets.encoders.qwen.geometry import QwenGeometry
+from mm_assets.encoders.qwen.tower_config import TOWER_PREFIX
+from mm_assets.encoders.tiles import TileGeometry
 from mm_assets.encoders.transformers.geometry import ProcessorGeometry
-from mm_assets.errors import SettingsError
+from mm_assets.encoders.transformers.stock import PROCESSOR_SETTINGS, Stock
 from mm_assets.io.digests import Memo
 from mm_assets.settings.fields import Settings
-from mm_assets.threads import once
+from mm_assets.store.upgrade.contracts import WEIGHT_PREFIXES
 
 if TYPE_CHECKING:
-    from mm_assets.chat.labels import Scaffold
-    from mm_assets.chat.vocabulary import Vocabulary
-    from mm_assets.encoders.transformers.processing import Processing
-    from mm_assets.encoders.transformers.skeleton import Skeleton
+    import torch
 
-_PROCESSOR_SETTINGS = ("min_pixels", "max_pixels", "image_splitting")
+_ARITHMETIC: dict[str, type[TileGeometry | QwenGeometry]] = {
+    "idefics3": TileGeometry,
+    "qwen3_vl": QwenGeometry,
+    "qwen3_vl_moe": QwenGeometry,
+}
+"""The model types whose sizes are known without running their processor."""
 
 
 class AnyModel(Family):
-    title = "transformers' general path"
-    honours = (*_PROCESSOR_SETTINGS, "chat_template", "cut", "feature_dtype")
+    def __init__(
+        self, checkpoint: Checkpoint, settings: Settings, memo: Memo, run_processor: bool = False
+    ) -> None:
+        """`run_processor` passes over any arithmetic, as `cut = "tower"` does."""
+        self._type = str(checkpoint.config.get("model_type"))
+        own = None if run_processor or settings.cut == "tower" else _ARITHMETIC.get(self._type)
+        kind = own or ProcessorGeometry
+        honours = (*kind.honours, "cut", "feature_dtype")
+        super().__init__(checkpoint, settings, memo, honours, kind.defaults(checkpoint))
+        if own:
+            self.geometry = own(checkpoint, self.settings)
+        else:
+            self.geometry = ProcessorGeometry(checkpoint, self.settings, self.stock)
+        self._prefix = WEIGHT_PREFIXES[self._type] if own else ""
 
-    def __init__(self, checkpoint: Checkpoint, settings: Settings, memo: Memo) -> None:
-        super().__init__(checkpoint, settings, memo)
-        if self.settings.profile != "checkpoint":
-            raise SettingsError(
-                f"profile = {settings.profile!r} has no meaning here: {checkpoint} resizes "
-                "pictures with its own processor. Leave the setting out."
-            )
-        self.geometry = ProcessorGeometry(self, self.settings)
-        facts = self._remember("processor", self._read_processor)
-        self.tokens, self.placeholder = {"image_pad": facts["pad"]}, facts["placeholder"]
-        self.processor_identity = {"merge_size": None, **facts["pixels"], "cut": settings.cut}
-        self._facts = facts
-
-    def defaults(self) -> dict[str, Any]:
-        return {"profile": "checkpoint"}
+    @cached_property
+    def stock(self) -> Stock:
+        options = self.settings.pick(*(n for n in PROCESSOR_SETTINGS if n in self.honours))
+        return Stock(self.checkpoint, options, self.settings.cut, self.memo)
 
     def context(self) -> int | None:
         """A config.json may leave out what equals transformers' default."""
 
         def default() -> list[int | None]:
-            text = self._skeleton().config.get_text_config()
+            text = self.stock.skeleton().config.get_text_config()
             return [getattr(text, "max_position_embeddings", None)]
 
-        return super().context() or self._remember("context", default)[0]
-
-    @once
-    def processing(self) -> Processing:
-        from mm_assets.encoders.transformers.loading import load_processor
-        from mm_assets.encoders.transformers.processing import Processing
-
-        config = self._skeleton().config
-        processor = load_processor(self.checkpoint, self.settings)
-        return Processing(str(self.checkpoint), processor, config)
-
-    @once
-    def vocabulary(self) -> Vocabulary:
-        from mm_assets.chat.vocabulary import Vocabulary
-        from mm_assets.encoders.transformers.loading import refusal
-
-        processing = self.processing()
-        tokenizer = processing.processor.tokenizer
-        if not hasattr(tokenizer, "backend_tokenizer"):
-            raise refusal(self.checkpoint, "its tokenizer is not one of the tokenizers library")
-        vocabulary = Vocabulary(
-            self.checkpoint, processing.markup_tokens(), tokenizer, processing.opening()
-        )
-        if processing.pad not in vocabulary.controls:
-            raise refusal(self.checkpoint, f"{processing.pad} is no special token of its tokenizer")
-        return vocabulary
-
-    def scaffold(self, sizing: Sizing, role: str) -> Scaffold:
-        from mm_assets.chat.labels import Scaffold
-
-        pad = self.tokens["image_pad"]
-        run = re.compile(f"(?:{re.escape(pad)})+")
-        repeats = tuple(len(found) // len(pad) for found in run.findall(sizing.markup))
-        return Scaffold(run.sub(lambda _: pad, sizing.markup), pad, repeats)
-
-    def tower_identity(self) -> dict[str, Any]:
-        return self._facts["tower"]
-
-    def pixel_identity(self) -> dict[str, Any]:
-        return self._facts["pixels"]
+        return super().context() or self.stock.remember("context", default)[0]
 
     @cached_property
     def outputs(self) -> Mapping[str, Output]:  # type: ignore[override]
-        widths = self._survey["widths"]
+        widths = self.stock.survey()["widths"]
         return {name: Output(self.settings.precision, (widths[name],)) for name in widths}
 
     def rows_for_position(self, output: str) -> float:
-        return self._survey["rows"][output]
+        return self.stock.survey()["rows"][output]
 
     def recipe(self) -> str:
-        more = {"model_type": self.checkpoint.config["model_type"], "outputs": list(self.outputs)}
-        return json.dumps(self._survey["recipe"] | more)
+        more = {"model_type": self._type, "outputs": list(self.outputs)}
+        return json.dumps(self.stock.survey()["recipe"] | more)
 
-    def takes_one_position(self, width: int, height: int) -> bool:
-        """Tried on a picture of a size that has one. Some towers squeeze that dimension away."""
+    def tower_identity(self) -> dict[str, Any]:
+        def read() -> dict[str, Any]:
+            from mm_assets.encoders.transformers.identity import tower_identity
+            from mm_assets.encoders.transformers.loading import attempting
 
-        def attempt() -> bool:
-            from PIL import Image
+            with attempting(self.checkpoint, "reading its configs"):
+                return tower_identity(self.stock.skeleton().config, in_full)
 
-            from mm_assets.encoders.transformers.features import run_tower
-
-            processed = self.processing().of_picture(Image.new("RGB", (width, height)), Place())
-            try:
-                run_tower(self._skeleton().hollow(), processed.tensors)
-            except (RuntimeError, IndexError, ValueError):
-                return False
-            return True
-
-        return self._remember("one position", attempt)
-
-    def weights_key(self) -> list[Any]:
-        return ["loaded tower", self.settings.cut]
+        in_full = not self.geometry.runs_processor
+        return self.stock.remember(["tower", in_full], read)
 
     def tower_files(self) -> list[str]:
-        return self._remember("files", lambda: self._skeleton().files())
+        return self.stock.remember("files", lambda: self.stock.skeleton().files())
 
-    def weigh_tower(self) -> WeightsDigest:
-        """Of the loaded weights, since transformers renames and regroups the stored ones."""
+    def tower_weights(self) -> Mapping[str, torch.Tensor]:
         import torch
 
         from mm_assets.encoders.transformers.parts import tower_weights
 
-        types = {one.dtype for one in self._skeleton().stored().values()} & FLOAT_TYPES.keys()
-        stored = types.pop() if len(types) == 1 else "F32"
-        model = self._skeleton().load(getattr(torch, FLOAT_TYPES[stored][0]), "cpu")
-        weights = tower_weights(model, self.settings.cut)
-        weights = {name: weight for name, weight in weights.items() if weight.is_floating_point()}
-        exact = digest_live_weights(weights, stored)
-        rounded = exact if stored == "BF16" else digest_live_weights(weights, "BF16")
-        return WeightsDigest(exact, rounded, [stored])
+        model = self.stock.skeleton().load(getattr(torch, FLOAT_TYPES[self._stored_type][0]), "cpu")
+        weights = tower_weights(model, self.settings.cut).items()
+        return {n.removeprefix(self._prefix): one for n, one in weights if one.is_floating_point()}
+
+    def weigh_tower(self) -> WeightsDigest:
+        """Of the loaded weights, for the types whose stored ones transformers may rename."""
+        if self._prefix:
+            stored = self.stock.skeleton().stored().items()
+            return digest_weights({name.removeprefix(self._prefix): one for name, one in stored})
+        weights, dtype = self.tower_weights(), self._stored_type
+        exact = digest_live_weights(weights, dtype)
+        rounded = exact if dtype == "BF16" else digest_live_weights(weights, "BF16")
+        return WeightsDigest(exact, rounded, [dtype])
+
+    def weights_key(self) -> list[Any]:
+        return ["loaded tower", self.settings.cut, self._prefix]
 
     def read_encoder(self, device: str, precision: str) -> Encoder:
+        if isinstance(self.geometry, QwenGeometry):
+            from mm_assets.encoders.qwen.encoder import Qwen3VLEncoder
+
+            trunk = self.geometry.trunk
+            shapes = trunk.tensor_shapes() | trunk.merger_shapes(*self.outputs[CODES].shape)
+            weights = LazyWeights(self.checkpoint.checked_tensors("", TOWER_PREFIX, shapes))
+            return Qwen3VLEncoder(trunk, weights, self.geometry.pixels, device, precision)
         import torch
 
         from mm_assets.encoders.transformers.encoder import AnyEncoder
 
-        dtype, projectors = getattr(torch, precision), self._survey["recipe"].get("projectors")
-        model = self._skeleton().load(dtype, device)
-        return AnyEncoder(model, self.processing(), projectors, dtype, device)
-
-    @once
-    def _skeleton(self) -> Skeleton:
-        from mm_assets.encoders.transformers.skeleton import Skeleton
-
-        return Skeleton(self.checkpoint)
-
-    def _read_processor(self) -> dict[str, Any]:
-        from mm_assets.encoders.transformers import identity
-        from mm_assets.encoders.transformers.loading import attempting
-
-        processing = self.processing()
-        with attempting(self.checkpoint, "reading its configs"):
-            return {
-                "pad": processing.pad,
-                "placeholder": processing.placeholder,
-                "pixels": identity.pixel_identity(processing.processor),
-                "tower": identity.tower_identity(self._skeleton().config),
-            }
+        dtype, recipe = getattr(torch, precision), self.stock.survey()["recipe"]
+        model = self.stock.skeleton().load(dtype, device)
+        return AnyEncoder(model, self.stock.processing(), recipe.get("projectors"), dtype, device)
 
     @cached_property
-    def _survey(self) -> dict[str, Any]:
-        def make() -> dict[str, Any]:
-            from mm_assets.encoders.transformers.survey import survey
-
-            model, name = self._skeleton().hollow(), str(self.checkpoint)
-            return survey(name, model, self.processing(), self.settings.cut)
-
-        return self._remember("survey", make)
-
-    def _remember(self, what: str, compute: Callable[[], Any]) -> Any:
-        key = [what, version("transformers"), self.settings.pick(*_PROCESSOR_SETTINGS, "cut")]
-        return remember(self.checkpoint, self.memo, key, compute)
+    def _stored_type(self) -> str:
+        """float32, if the tower has several."""
+        types = {one.dtype for one in self.stock.skeleton().stored().values()} & FLOAT_TYPES.keys()
+        return types.pop() if len(types) == 1 else "F32"

@@ -8,6 +8,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from mm_assets.store.upgrade.contracts import tower_in_full
+
 _NOT_THE_TOWER = re.compile(
     r"^_|text_config|audio|_token_(id|index)s?$|^(architectures|dtype|transformers_version|use_cache"
     r"|vocab_size|tie_word_embeddings|id2label|label2id|initializer_range|\w*dropout\w*)$"
@@ -15,7 +17,9 @@ _NOT_THE_TOWER = re.compile(
 _NOT_THE_PIXELS = re.compile(r"^_|processor_class|auto_map|chat_template|video|audio|tokenizer")
 
 
-def tower_identity(config: Any) -> dict[str, Any]:
+def tower_identity(config: Any, in_full: bool) -> dict[str, Any]:
+    """`in_full` is for a contract that has no `cut`."""
+
     def changed(part: Any, usual: Any) -> dict[str, Any]:
         found = _beyond(part.to_dict(), usual.to_dict(), _NOT_THE_TOWER)
         for name in part.sub_configs:
@@ -26,7 +30,10 @@ def tower_identity(config: Any) -> dict[str, Any]:
                 found[name] = {"model_type": inner.model_type, **changed(inner, default)}
         return found
 
-    return changed(config, type(config)())
+    found = changed(config, type(config)())
+    if in_full:
+        return tower_in_full(config.model_type, found, config.get_text_config().hidden_size)
+    return found
 
 
 def pixel_identity(processor: Any) -> dict[str, Any]:

@@ -15,7 +15,6 @@ from transformers.utils import logging
 from mm_assets.checkpoints.checkpoint import Checkpoint
 from mm_assets.checkpoints.files import TEXT_FILES
 from mm_assets.errors import MMAssetsError, ModelError, SettingsError
-from mm_assets.settings.fields import Settings
 
 _OPTIONS = {
     "min_pixels": "min_pixels",
@@ -50,13 +49,14 @@ def attempting(model: object, action: str) -> Iterator[None]:
 def model_class(model_type: Any, model: object, config: Mapping[str, Any]) -> Any:
     """Refuses a type that transformers lacks, or whose forward cannot take features."""
     name = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.get(str(model_type))
+    hint = "" if name else _conversion_hint(config)
     if name is None and "auto_map" in config:
-        raise refusal(model, f"it needs its own code, which is never run{_twin(config)}")
+        raise refusal(model, f"it needs its own code, which is never run{hint}")
     if name is None:
         raise refusal(
             model,
             f"its model_type {model_type!r} is no image-text model in transformers "
-            f"{transformers.__version__}{_twin(config)}",
+            f"{transformers.__version__}{hint}",
         )
     with attempting(model, f"importing {name}"):
         kind = getattr(transformers, name)
@@ -82,12 +82,8 @@ def load_config(checkpoint: Checkpoint) -> Any:
     return config
 
 
-def load_processor(checkpoint: Checkpoint, settings: Settings) -> Any:
-    options = {
-        option: value
-        for name, option in _OPTIONS.items()
-        if (value := getattr(settings, name)) is not None
-    }
+def load_processor(checkpoint: Checkpoint, settings: Mapping[str, Any]) -> Any:
+    options = {_OPTIONS[name]: value for name, value in settings.items() if value is not None}
     with attempting(checkpoint, "loading its processor"):
         processor = transformers.AutoProcessor.from_pretrained(
             _text_folder(checkpoint), trust_remote_code=False, **options
@@ -116,21 +112,21 @@ def _text_folder(checkpoint: Checkpoint) -> Path:
     return paths[0].parent
 
 
-def _twin(config: Mapping[str, Any]) -> str:
+def _conversion_hint(config: Mapping[str, Any]) -> str:
     def plain(name: Any) -> str:
         return re.sub(r"[^a-z0-9]", "", str(name).lower())
 
     names = [
         plain(name) for name in (config.get("model_type"), *(config.get("architectures") or ()))
     ]
-    twins = [
+    similar = [
         model_type
         for model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
         if any(name.startswith(plain(model_type)) for name in names)
     ]
-    if not twins:
+    if not similar:
         return ""
-    twin = max(twins, key=len)
-    found = re.search(r"\[([\w.-]+/[\w.-]+)\]", transformers.CONFIG_MAPPING[twin].__doc__ or "")
+    native = max(similar, key=len)
+    found = re.search(r"\[([\w.-]+/[\w.-]+)\]", transformers.CONFIG_MAPPING[native].__doc__ or "")
     example = f", such as {found[1]}" if found else ""
-    return f"; use a checkpoint converted to transformers' own {twin!r}{example}"
+    return f"; use a checkpoint converted to transformers' own {native!r}{example}"

@@ -7,8 +7,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from mm_assets.encoders.interface import UNIAR
+
 _OTHER_SENSES = re.compile(r"audio|speech|sound")
 _PROJECTOR = re.compile(r"projector|merger|connector|aligner|adapter|embed_vision|resampler")
+_UNIAR_TOWER = re.compile(r"model\.visual\.(patch_embed|pos_embed|blocks|bsq_input_proj)")
 
 
 def language_parts(model: Any) -> dict[str, nn.Module]:
@@ -36,6 +39,9 @@ def tower_blocks(model: Any) -> list[nn.Module]:
 
 def tower_weights(model: Any, cut: str) -> dict[str, torch.Tensor]:
     """The weights that cached features stand in for, with any adapters on them."""
+    state = model.state_dict(keep_vars=True)
+    if model.config.model_type == UNIAR:
+        return {name: weight for name, weight in state.items() if _UNIAR_TOWER.match(name)}
     live = [*language_parts(model), *(projectors(model) if cut == "tower" else ())]
     # A loose weight, such as a learnt line break, is put between the projector's outputs.
     loose = [model, model.base_model] if cut == "tower" else []
@@ -43,7 +49,7 @@ def tower_weights(model: Any, cut: str) -> dict[str, torch.Tensor]:
     prefixes = tuple(f"{name}." for name in live)
     return {
         name: weight
-        for name, weight in model.state_dict(keep_vars=True).items()
+        for name, weight in state.items()
         if not name.startswith(prefixes) and id(weight) not in trained
     }
 

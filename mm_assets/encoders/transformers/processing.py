@@ -11,8 +11,9 @@ from typing import Any
 import torch
 from PIL import Image
 
-from mm_assets.encoders.interface import Grid, Place
+from mm_assets.encoders.interface import Grid, NumberInRow
 from mm_assets.encoders.pixels.sizes import Size
+from mm_assets.encoders.transformers.identity import pixel_identity
 from mm_assets.encoders.transformers.loading import attempting, refusal
 
 PROBE_SIZES = ((256, 64), (70, 300))
@@ -20,6 +21,7 @@ PROBE_SIZES = ((256, 64), (70, 300))
 GRID = "image_grid_thw"
 _EDGE = "\ue000"
 _COMPANION = (56, 56)
+_EQUAL_TILES = ("Idefics3ImageProcessor", "SmolVLMImageProcessor")
 
 
 @dataclass(frozen=True)
@@ -53,55 +55,68 @@ class Processing:
     """Safe for threads."""
 
     def __init__(self, name: str, processor: Any, config: Any) -> None:
-        self.processor = processor
+        self._name, self.processor = name, processor
+        self.has_equal_tiles = type(processor.image_processor).__name__ in _EQUAL_TILES
         self._lock, self._takes_shapes = threading.Lock(), True
         token = getattr(processor, "image_placeholder_token", getattr(processor, "image_token", ""))
         if not token:
             raise refusal(name, "its processor has no token that marks a picture's place")
         self.placeholder = str(getattr(token, "content", token))
         with attempting(name, "running its processor"):
-            alone = [self.of_size(size, Place()) for size in PROBE_SIZES]
-            firsts = [self.of_size(size, Place(0, 2)) for size in PROBE_SIZES]
-            second = self.of_size(PROBE_SIZES[0], Place(1, 2))
+            alone = [self.of_size(size, NumberInRow()) for size in PROBE_SIZES]
+            firsts = [self.of_size(size, NumberInRow(0, 2)) for size in PROBE_SIZES]
+            second = self.of_size(PROBE_SIZES[0], NumberInRow(1, 2))
             tokenizer = processor.tokenizer
             ids = Counter(tokenizer.encode(alone[0].markup, add_special_tokens=False))
             configured = getattr(config, "image_token_id", -1)
             self.pad_id: int = configured if configured in ids else ids.most_common(1)[0][0]
         self.pad: str = tokenizer.convert_ids_to_tokens(self.pad_id)
         self.probes = [*alone, *firsts, second]
-        self.minds_company = list(map(self.positions, alone)) != list(map(self.positions, firsts))
-        """Whether a picture is laid out otherwise when its row has another."""
+        self.differs_among_others = list(map(self.positions, alone)) != list(
+            map(self.positions, firsts)
+        )
+        """Whether a picture gets other positions when its row has another."""
         self._numbers = second.markup != firsts[0].markup
         self.gives_grids = all(len(one.tensors.get(GRID, ())) == 1 for one in alone)
 
-    def relevant(self, place: Place) -> Place:
-        """The simplest place at which a picture gets the same markup."""
-        if self._numbers:
-            return place
-        return Place(0, 2) if self.minds_company and place.among > 1 else Place()
+    def facts(self) -> dict[str, Any]:
+        """What a contract needs, as JSON."""
+        with attempting(self._name, "reading its configs"):
+            pixels = pixel_identity(self.processor)
+        return {"pad": self.pad, "placeholder": self.placeholder, "pixels": pixels}
 
-    def of_size(self, size: Size, place: Place) -> Processed:
+    def relevant(self, in_row: NumberInRow) -> NumberInRow:
+        """The simplest one at which a picture gets the same markup."""
+        if self._numbers:
+            return in_row
+        return (
+            NumberInRow(0, 2) if self.differs_among_others and in_row.among > 1 else NumberInRow()
+        )
+
+    def of_size(self, size: Size, in_row: NumberInRow) -> Processed:
         """Without pixels, where the processor can work on shapes alone."""
         if self._takes_shapes:
             try:
-                return self._run(size, place, _shape_only)
+                return self._run(size, in_row, _shape_only)
             except Exception:  # It looks at pixels, or else it refuses the size again below.
-                processed = self._run(size, place, _blank)
+                processed = self._run(size, in_row, _blank)
                 self._takes_shapes = False
                 return processed
-        return self._run(size, place, _blank)
+        return self._run(size, in_row, _blank)
 
-    def of_picture(self, picture: Image.Image, place: Place) -> Processed:
-        pictures = [_blank(_COMPANION)] * place.among
-        pictures[place.index] = picture
-        return self._call(pictures, place.index)
+    def of_picture(self, picture: Image.Image, in_row: NumberInRow) -> Processed:
+        pictures = [_blank(_COMPANION)] * in_row.among
+        pictures[in_row.number] = picture
+        # Padding equal tiles would only copy them, and add a mask of ones that is nearly as large.
+        unpadded = {"do_pad": False} if self.has_equal_tiles else {}
+        return self._call(pictures, in_row.number, **unpadded)
 
     def positions(self, processed: Processed) -> int:
         return processed.markup.count(self.pad)
 
-    def grid(self, processed: Processed, place: Place) -> Grid:
+    def grid(self, processed: Processed, in_row: NumberInRow) -> Grid:
         if self.gives_grids:
-            return tuple(processed.tensors[GRID][place.index].tolist())
+            return tuple(processed.tensors[GRID][in_row.number].tolist())
         return 1, 1, self.positions(processed)
 
     def outline(self, processed: Processed) -> dict[str, Any]:
@@ -129,18 +144,18 @@ class Processing:
         ids = self.processor.tokenizer.encode(self.pad)
         return ids[: ids.index(self.pad_id)]
 
-    def _run(self, size: Size, place: Place, make: Any) -> Processed:
-        sizes = [size if index == place.index else _COMPANION for index in range(place.among)]
-        processed = self._call(list(map(make, sizes)), place.index)
+    def _run(self, size: Size, in_row: NumberInRow, make: Any) -> Processed:
+        sizes = [size if index == in_row.number else _COMPANION for index in range(in_row.among)]
+        processed = self._call(list(map(make, sizes)), in_row.number)
         if any(_is_small(value) and value.is_meta for value in processed.tensors.values()):
             raise ValueError("a size was worked out from pixels")
         return processed
 
-    def _call(self, pictures: Sequence[Any], index: int) -> Processed:
+    def _call(self, pictures: Sequence[Any], index: int, **options: Any) -> Processed:
         processor = copy.copy(self.processor)
         processor.tokenizer = listener = _Listener(processor.tokenizer, self._lock)
         text = _EDGE.join(["", *[self.placeholder] * len(pictures), ""])
-        tensors = processor(text=[text], images=[pictures], return_tensors="pt")
+        tensors = processor(text=[text], images=[pictures], return_tensors="pt", **options)
         heard = next(text for text in reversed(listener.texts) if _EDGE in text)
         markup = heard.split(_EDGE)[index + 1]
         return Processed(markup, dict(tensors), listener.adds_special_tokens)

@@ -75,7 +75,7 @@ class Skeleton:
             more = f" and {len(bad) - 3} more" if len(bad) > 3 else ""
             raise ModelError(
                 f"{self._checkpoint} has missing or misshapen weights in its vision tower: "
-                f"{', '.join(bad[:3])}{more}. Use a complete checkpoint in transformers' layout."
+                f"{', '.join(bad[:3])}{more}. Use a complete checkpoint as transformers saves it."
             )
         model.to(device)
         for name, part in model.set_aside.items():

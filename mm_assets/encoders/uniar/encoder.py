@@ -1,42 +1,20 @@
 """UniAR's encoder: the Qwen tower, and a binary quantiser on each of its levels."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import torch
-from PIL import Image
 from torch import Tensor
 
-from mm_assets.encoders.interface import CODES, Grid, Step
+from mm_assets.conversation import Request
+from mm_assets.encoders.interface import CODES
 from mm_assets.encoders.qwen.tower.forward import Tower
-from mm_assets.encoders.qwen.tower.layers import Placement
-from mm_assets.encoders.qwen.tower_config import TowerConfig
 
 
-class UniAREncoder:
-    least_patches = 1
+class UniAREncoder(Tower):
+    head_names = ("bsq_input_proj", "bsq_input_proj_list_{}")
 
-    def __init__(
-        self,
-        config: TowerConfig,
-        weights: Mapping[str, Tensor],
-        *,
-        mean: Sequence[float],
-        std: Sequence[float],
-        rescale: float,
-        precision: str,
-        device: str,
-    ) -> None:
-        taps = range(len(config.deepstack_visual_indexes))
-        heads = ["bsq_input_proj", *(f"bsq_input_proj_list_{tap}" for tap in taps)]
-        placement = Placement.named(device, precision)
-        self._tower = Tower(config, weights, heads, placement, mean=mean, std=std, rescale=rescale)
-        self.shares_cores = self._tower.shares_cores
-        self._bit_values = torch.tensor([128, 64, 32, 16, 8, 4, 2, 1], dtype=torch.uint8).to(device)
-
-    def prepare(self, image: Image.Image, steps: Sequence[Step]) -> Tensor:
-        return self._tower.prepare(image, steps)
-
-    def encode(self, pixels: Tensor, grids: Sequence[Grid]) -> dict[str, Tensor]:
-        values = torch.cat(self._tower(pixels, grids), dim=1)  # (positions, levels * 4 * bsq_dim)
-        bits = (values > 0).view(len(values), -1, 8)
-        return {CODES: (bits * self._bit_values).sum(-1, dtype=torch.uint8)}
+    def encode(self, prepared: Sequence[Tensor], requests: Sequence[Request]) -> dict[str, Tensor]:
+        values = torch.cat(self.levels(prepared, requests), 1)  # (positions, levels * 4 * bsq_dim)
+        bits = (values > 0).view(len(values), -1, 8).byte()
+        shifts = torch.arange(7, -1, -1, dtype=torch.uint8, device=bits.device)
+        return {CODES: (bits << shifts).sum(-1, dtype=torch.uint8)}

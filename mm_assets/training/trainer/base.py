@@ -160,7 +160,7 @@ class FromCache:
 
     def _probe(self: Any, model: Any) -> None:
         if self._packed:
-            checks.require_packing(self._cache, model, self._sharded)
+            checks.require_packing(self._cache, model)
 
     # Batches
 

@@ -10,8 +10,7 @@ import torch
 from torch.utils.data import DataLoader, Sampler
 
 from mm_assets.conversation import IGNORED
-from mm_assets.encoders.forward.keys import ENCODERS
-from mm_assets.encoders.interface import PICTURES, RECIPE
+from mm_assets.encoders.interface import ENCODERS, PICTURES, RECIPE
 from mm_assets.reader.batches import Item, collate
 from mm_assets.reader.sampling.epochs import Rules, draw
 from mm_assets.reader.sampling.sampler import TokenBudgetSampler

@@ -53,10 +53,6 @@ def accept_features(model: nn.Module, autocast: torch.dtype | None, in_step: boo
     vars(model)["_feeder"].autocast, vars(model)["_feeder"].in_step = autocast, in_step
 
 
-def autocasts(model: nn.Module) -> bool:
-    return vars(model)["_feeder"].autocast is not None
-
-
 class _Feeder:
     def __init__(self) -> None:
         self.autocast: torch.dtype | None = None

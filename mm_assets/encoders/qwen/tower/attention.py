@@ -15,7 +15,7 @@ from torch import Tensor
 
 from mm_assets.encoders.cpu.attention import padded, plain, two_products
 from mm_assets.encoders.cpu.tile_threads import TileThreads
-from mm_assets.encoders.qwen.tower.layers import Placement
+from mm_assets.encoders.qwen.tower.layers import TensorOptions
 from mm_assets.encoders.qwen.tower_config import TowerConfig
 from mm_assets.encoders.running.devices import is_out_of_memory
 
@@ -33,14 +33,14 @@ class Attention(Protocol):
 
 def attention_for(
     config: TowerConfig,
-    placement: Placement,
+    options: TensorOptions,
     pool: TileThreads,
     lengths: Sequence[int],
     turns: Tensor,
 ) -> Attention:
-    if placement.device.type == "cpu":
-        return _ByHeads(config, placement, pool, lengths, turns)
-    return _WholeBatch(lengths, turns, _has_varlen(placement, config.head_size))
+    if options.device.type == "cpu":
+        return _ByHeads(config, options, pool, lengths, turns)
+    return _WholeBatch(lengths, turns, _has_varlen(options, config.head_size))
 
 
 def pair_up(qkv: Tensor, heads: int) -> Tensor:
@@ -63,18 +63,18 @@ class _ByHeads:
     def __init__(
         self,
         config: TowerConfig,
-        placement: Placement,
+        options: TensorOptions,
         pool: TileThreads,
         lengths: Sequence[int],
         turns: Tensor,
     ) -> None:
         self._pool, self._turns = pool, turns
-        self._by_products = placement.dtype == torch.bfloat16 and placement.has_onednn
+        self._by_products = options.dtype == torch.bfloat16 and options.has_onednn
         heads, patches, size = config.num_heads, len(turns), config.head_size
         self._size = size
-        self._queries_keys = torch.empty(2, heads, patches, size, dtype=placement.dtype)
-        self._values = torch.ones(heads, patches, padded(size), dtype=placement.dtype)
-        self._mixed = torch.empty(patches, heads, size, dtype=placement.dtype)
+        self._queries_keys = torch.empty(2, heads, patches, size, dtype=options.dtype)
+        self._values = torch.ones(heads, patches, padded(size), dtype=options.dtype)
+        self._mixed = torch.empty(patches, heads, size, dtype=options.dtype)
         spans = pairwise(accumulate(lengths, initial=0))
         self._tasks = [
             (slice(head, head + step), slice(start, stop))
@@ -138,11 +138,11 @@ def _varlen(qkv: Tensor, bounds: Tensor, longest: int) -> Tensor:
 
 
 @cache
-def _has_varlen(placement: Placement, head_size: int) -> bool:
+def _has_varlen(options: TensorOptions, head_size: int) -> bool:
     """The kernel needs a recent NVIDIA GPU and half precision. It must also prove itself right."""
     generator = torch.Generator().manual_seed(0)
-    qkv = placement.put(torch.randn(200, 3, 2, head_size, generator=generator) / 2)
-    bounds = torch.tensor([0, 40, 200], dtype=torch.int32, device=placement.device)
+    qkv = options.put(torch.randn(200, 3, 2, head_size, generator=generator) / 2)
+    bounds = torch.tensor([0, 40, 200], dtype=torch.int32, device=options.device)
     images = qkv.permute(1, 2, 0, 3).split([40, 160], dim=2)
     wanted = torch.cat([plain(*image).transpose(0, 1) for image in images])
     try:

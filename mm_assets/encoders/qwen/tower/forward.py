@@ -1,17 +1,20 @@
 """Qwen3-VL's vision tower, for inference alone: transformers' arithmetic, arranged for speed."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from functools import partial
+from typing import Any, ClassVar
 
 import torch
 from PIL import Image
 from torch import Tensor
 
+from mm_assets.conversation import Request
 from mm_assets.encoders.cpu.tile_threads import TileThreads
-from mm_assets.encoders.interface import Grid, Step
+from mm_assets.encoders.interface import steps_of
 from mm_assets.encoders.pixels.recipes import final_pixels
 from mm_assets.encoders.qwen.tower.attention import Attention, attention_for, pair_up
-from mm_assets.encoders.qwen.tower.layers import Linear, Norm, Placement, Projection, Weights
+from mm_assets.encoders.qwen.tower.layers import Linear, Norm, Projection, TensorOptions, Weights
 from mm_assets.encoders.qwen.tower.positions import Positions
 from mm_assets.encoders.qwen.tower_config import TowerConfig
 from mm_assets.errors import ModelError
@@ -22,55 +25,63 @@ _MID_GREY = 128
 
 
 class Tower:
-    """`heads` names the projection of each level: the last block's, then each deepstack tap's."""
+    """An encoder but for `encode`, which a subclass makes of the `levels`."""
+
+    head_names: ClassVar[tuple[str, str]]
+    """Of the projection on the last block, and with its number that on each deepstack tap."""
+    ragged = False
 
     def __init__(
         self,
         config: TowerConfig,
         weights: Weights,
-        heads: Sequence[str],
-        placement: Placement,
-        *,
-        mean: Sequence[float],
-        std: Sequence[float],
-        rescale: float,
+        pixels: Mapping[str, Any],
+        device: str,
+        precision: str,
     ) -> None:
-        self._config, self._placement = config, placement
-        if placement.device.type == "cpu":
+        """`pixels` has the processor's `mean`, `std` and `rescale`."""
+        self._config = config
+        self._options = options = TensorOptions(torch.device(device), getattr(torch, precision))
+        if options.device.type == "cpu":
             self._pool = TileThreads(torch.get_num_threads(), _TILE_VALUES // config.hidden_size)
         else:
             self._pool = TileThreads(1, None)
         self.shares_cores = self._pool.is_shared
-        weight, bias = _fold_patch_embedding(weights, mean, std, rescale)
-        self._embed = Linear(weight, None, placement)
+        weight, bias = _fold_patch_embedding(
+            weights, pixels["mean"], pixels["std"], pixels["rescale"]
+        )
+        self._embed = Linear(weight, None, options)
         # Interpolation keeps a constant, so the bias can ride on the table and stay in float32.
-        self._positions = Positions(config, weights["pos_embed.weight"].detach() + bias, placement)
+        self._positions = Positions(config, weights["pos_embed.weight"].detach() + bias, options)
         self._blocks = self._pool.map(
-            lambda number: _Block(config, weights, f"blocks.{number}", placement),
+            lambda number: _Block(config, weights, f"blocks.{number}", options),
             range(config.depth),
         )
-        taps = (config.depth - 1, *config.deepstack_visual_indexes)
-        self._heads = [
-            (tap, Projection(weights, name, placement))
-            for tap, name in zip(taps, heads, strict=True)
-        ]
+        last, tapped = self.head_names
+        taps = config.deepstack_visual_indexes
+        heads = [(config.depth - 1, last), *((tap, tapped.format(n)) for n, tap in enumerate(taps))]
+        self._heads = [(tap, Projection(weights, name, options)) for tap, name in heads]
 
-    def prepare(self, image: Image.Image, steps: Sequence[Step]) -> Tensor:
+    def patches(self, request: Request) -> int:
+        return math.prod(request.grid)
+
+    def prepare(self, loaded: Image.Image, request: Request) -> Tensor:
         """(patches, side * side * 3) uint8, the patches in the image processor's order."""
-        pixels = final_pixels(image, steps)
+        pixels = final_pixels(loaded, steps_of(request))
         side, merge = self._config.patch_size, self._config.spatial_merge_size
         blocks = pixels.reshape(-1, merge, side, pixels.shape[1] // side // merge, merge, side * 3)
         return torch.from_numpy(blocks.transpose(0, 3, 1, 4, 2, 5).reshape(-1, side * side * 3))
 
     @torch.inference_mode()
-    def __call__(self, pixels: Tensor, grids: Sequence[Grid]) -> list[Tensor]:
+    def levels(self, prepared: Sequence[Tensor], requests: Sequence[Request]) -> list[Tensor]:
         """Each level after its head, as (positions, width)."""
         config, pool = self._config, self._pool
+        pixels, grids = self._on_device(prepared), [request.grid for request in requests]
         lengths = [down * across for _, down, across in grids]
         if sum(lengths) != len(pixels):
-            raise ValueError(f"{len(pixels)} patches were prepared for the grids {list(grids)}")
+            raise ValueError(f"{len(pixels)} patches were prepared for the grids {grids}")
         learned, turns = map(torch.cat, zip(*pool.map(self._positions.of, grids), strict=True))
-        attention = attention_for(config, self._placement, pool, lengths, turns)
+        attention = attention_for(config, self._options, pool, lengths, turns)
         joined = config.spatial_merge_size**2
         tiles = pool.tiles(len(pixels), joined)
 
@@ -86,9 +97,15 @@ class Tower:
         _require_finite(outputs)
         return outputs
 
+    def _on_device(self, prepared: Sequence[Tensor]) -> Tensor:
+        device, first = self._options.device, prepared[0]
+        shape, pinned = (sum(map(len, prepared)), first.shape[1]), device.type == "cuda"
+        whole = torch.empty(shape, dtype=first.dtype, pin_memory=pinned)
+        return torch.cat(list(prepared), out=whole).to(device, non_blocking=pinned)
+
     def _enter(self, pixels: Tensor, learned: Tensor, attention: Attention, tile: slice) -> Tensor:
         # Whole numbers this small are exact in bfloat16.
-        centred = pixels[tile].to(self._placement.device).to(learned.dtype).sub_(_MID_GREY)
+        centred = pixels[tile].to(learned.dtype).sub_(_MID_GREY)
         rows = self._embed.onto(learned[tile], centred)
         attention.put(tile, self._blocks[0].before_attention(rows))
         return rows
@@ -106,19 +123,19 @@ class Tower:
 
 class _Block:
     def __init__(
-        self, config: TowerConfig, weights: Weights, name: str, placement: Placement
+        self, config: TowerConfig, weights: Weights, name: str, options: TensorOptions
     ) -> None:
         self._config = config
-        self._norm1 = Norm(weights, f"{name}.norm1", placement)
+        self._norm1 = Norm(weights, f"{name}.norm1", options)
         self._qkv = Linear(
             pair_up(weights[f"{name}.attn.qkv.weight"], config.num_heads),
             pair_up(weights[f"{name}.attn.qkv.bias"], config.num_heads),
-            placement,
+            options,
         )
-        self._out = Linear.read(weights, f"{name}.attn.proj", placement)
-        self._norm2 = Norm(weights, f"{name}.norm2", placement)
-        self._up = Linear.read(weights, f"{name}.mlp.linear_fc1", placement)
-        self._down = Linear.read(weights, f"{name}.mlp.linear_fc2", placement)
+        self._out = Linear.read(weights, f"{name}.attn.proj", options)
+        self._norm2 = Norm(weights, f"{name}.norm2", options)
+        self._up = Linear.read(weights, f"{name}.mlp.linear_fc1", options)
+        self._down = Linear.read(weights, f"{name}.mlp.linear_fc2", options)
 
     def before_attention(self, rows: Tensor) -> Tensor:
         return self._qkv(self._norm1(rows)).view(len(rows), 3, self._config.num_heads, -1)

@@ -16,13 +16,9 @@ _NORM_EPSILON = 1e-6
 
 
 @dataclass(frozen=True)
-class Placement:
+class TensorOptions:
     device: torch.device
     dtype: torch.dtype
-
-    @classmethod
-    def named(cls, device: str, precision: str) -> Self:
-        return cls(torch.device(device), getattr(torch, precision))
 
     @property
     def has_onednn(self) -> bool:
@@ -34,18 +30,18 @@ class Placement:
 
 
 class Linear:
-    def __init__(self, weight: Tensor, bias: Tensor | None, placement: Placement) -> None:
+    def __init__(self, weight: Tensor, bias: Tensor | None, options: TensorOptions) -> None:
         self.inputs = weight.shape[1]
-        self._fused = placement.has_onednn
-        self._bias = None if bias is None else placement.put(bias)
+        self._fused = options.has_onednn
+        self._bias = None if bias is None else options.put(bias)
         if self._fused:
-            self._weight = onednn.pack(weight.detach().to(placement.dtype))
+            self._weight = onednn.pack(weight.detach().to(options.dtype))
         else:
-            self._weight = placement.put(weight)
+            self._weight = options.put(weight)
 
     @classmethod
-    def read(cls, weights: Weights, name: str, placement: Placement) -> Self:
-        return cls(weights[f"{name}.weight"], weights[f"{name}.bias"], placement)
+    def read(cls, weights: Weights, name: str, options: TensorOptions) -> Self:
+        return cls(weights[f"{name}.weight"], weights[f"{name}.bias"], options)
 
     def __call__(self, rows: Tensor) -> Tensor:
         if self._fused:
@@ -64,9 +60,9 @@ class Linear:
 
 
 class Norm:
-    def __init__(self, weights: Weights, name: str, placement: Placement) -> None:
-        self._weight = placement.put(weights[f"{name}.weight"])
-        self._bias = placement.put(weights[f"{name}.bias"])
+    def __init__(self, weights: Weights, name: str, options: TensorOptions) -> None:
+        self._weight = options.put(weights[f"{name}.weight"])
+        self._bias = options.put(weights[f"{name}.bias"])
 
     def __call__(self, rows: Tensor) -> Tensor:
         """A norm that is wider than the rows takes several at a time, and leaves them joined."""
@@ -78,10 +74,10 @@ class Norm:
 class Projection:
     """A quantiser's head or a merger. The shapes of its weights say where patches are joined."""
 
-    def __init__(self, weights: Weights, name: str, placement: Placement) -> None:
-        self._norm = Norm(weights, f"{name}.norm", placement)
-        self._up = Linear.read(weights, f"{name}.linear_fc1", placement)
-        self._down = Linear.read(weights, f"{name}.linear_fc2", placement)
+    def __init__(self, weights: Weights, name: str, options: TensorOptions) -> None:
+        self._norm = Norm(weights, f"{name}.norm", options)
+        self._up = Linear.read(weights, f"{name}.linear_fc1", options)
+        self._down = Linear.read(weights, f"{name}.linear_fc2", options)
 
     def __call__(self, rows: Tensor) -> Tensor:
         return self._down(self._up.then_gelu(self._norm(rows).view(-1, self._up.inputs), "none"))

@@ -9,39 +9,39 @@ from torch import Tensor
 from torch.nn import functional
 
 from mm_assets.encoders.interface import Grid
-from mm_assets.encoders.qwen.tower.layers import Placement
+from mm_assets.encoders.qwen.tower.layers import TensorOptions
 from mm_assets.encoders.qwen.tower_config import TowerConfig
 
 _CACHED_GRIDS = 16
 _LARGEST_CACHED = 4096
 
 
-class Places(NamedTuple):
+class PositionEmbeddings(NamedTuple):
     learned: Tensor  # (patches, width)
     turns: Tensor  # (patches, head size / 2) complex64
     """Each also scales by the fourth root of 1 / head size, so that scores need no scaling."""
 
 
 class Positions:
-    def __init__(self, config: TowerConfig, table: Tensor, placement: Placement) -> None:
-        self._config, self._placement = config, placement
+    def __init__(self, config: TowerConfig, table: Tensor, options: TensorOptions) -> None:
+        self._config, self._options = config, options
         side, rates = math.isqrt(len(table)), config.head_size // 4
-        square = table.to(placement.device, torch.float32).view(1, side, side, -1)
+        square = table.to(options.device, torch.float32).view(1, side, side, -1)
         self._table = square.permute(0, 3, 1, 2)
-        self._rates = (1 / config.rope_theta ** (torch.arange(rates) / rates)).to(placement.device)
+        self._rates = (1 / config.rope_theta ** (torch.arange(rates) / rates)).to(options.device)
         self._cached = lru_cache(_CACHED_GRIDS)(lambda grid, stream: self._compute(grid))
 
-    def of(self, grid: Grid) -> Places:
+    def of(self, grid: Grid) -> PositionEmbeddings:
         if math.prod(grid) > _LARGEST_CACHED:
             return self._compute(grid)
         # A tensor is safe only on the CUDA stream that made it.
-        device = self._placement.device
+        device = self._options.device
         stream = torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else None
         return self._cached(tuple(grid), stream)
 
-    def _compute(self, grid: Grid) -> Places:
+    def _compute(self, grid: Grid) -> PositionEmbeddings:
         _, down, across = grid
-        device = self._placement.device
+        device = self._options.device
         learned = functional.interpolate(
             self._table, (down, across), mode="bilinear", align_corners=True
         )
@@ -49,8 +49,8 @@ class Positions:
         places = torch.stack(torch.meshgrid(axes, indexing="ij"), dim=-1)
         angles = self._in_patch_order((places[..., None] * self._rates).flatten(2))
         turns = torch.stack([angles.cos(), angles.sin()], dim=-1) * self._config.head_size**-0.25
-        return Places(
-            self._in_patch_order(learned[0].permute(1, 2, 0).to(self._placement.dtype)),
+        return PositionEmbeddings(
+            self._in_patch_order(learned[0].permute(1, 2, 0).to(self._options.dtype)),
             torch.view_as_complex(turns),
         )
 

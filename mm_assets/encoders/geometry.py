@@ -1,0 +1,81 @@
+"""The processor's share of a build: how a picture is resized, and which tokens stand for it."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from mm_assets.checkpoints.checkpoint import Checkpoint
+from mm_assets.conversation import ImageRole
+from mm_assets.encoders.interface import NumberInRow, Sizing
+from mm_assets.errors import ModelError
+
+if TYPE_CHECKING:
+    from mm_assets.chat.labels import MediaTokens
+    from mm_assets.chat.vocabulary import Vocabulary
+
+TOKEN_SETTINGS = {
+    "image_pad": "image_token_id",
+    "vision_start": "vision_start_token_id",
+    "vision_end": "vision_end_token_id",
+    "image_gen": "image_gen_token_id",
+}
+"""The entries of config.json that must agree with a geometry's `tokens`."""
+
+
+class Geometry(ABC):
+    honours: ClassVar[tuple[str, ...]]
+    """The optional settings that it reads."""
+    runs_processor: ClassVar[bool] = False
+    """If not, tokenising imports neither torch nor transformers."""
+
+    caps: Sequence[int | None] = (None,)
+    """The caps to try for a row, in order."""
+    tokens: Mapping[str, str]
+    """Structural control tokens, by the name that the tokenizer contract gives them."""
+    placeholder: str
+    """What the chat template writes for an image."""
+    identity: dict[str, Any]
+    """All that sizes take from the checkpoint and from settings outside `SIZING_SETTINGS`. It has
+    `merge_size`."""
+    pixels: dict[str, Any]
+    """All that decides a picture's pixels besides its request."""
+
+    @classmethod
+    def defaults(cls, checkpoint: Checkpoint) -> dict[str, Any]:
+        """For `PIXEL_DEFAULTS`: what the model's own inference does."""
+        return {"profile": "checkpoint", "image_splitting": False}
+
+    @abstractmethod
+    def sizing(
+        self, width: int, height: int, role: ImageRole, cap: int | None, in_row: NumberInRow = ...
+    ) -> Sizing:
+        """Raises `RowRejected` for an image that the processor cannot take."""
+
+    @abstractmethod
+    def media_tokens(self, sizing: Sizing) -> MediaTokens: ...
+
+    @abstractmethod
+    def describe(self) -> dict[str, Any]:
+        """The part of an item's `preprocessing` that all rows share."""
+
+    def read_vocabulary(self, checkpoint: Checkpoint) -> Vocabulary:
+        from mm_assets.chat.vocabulary import Vocabulary
+
+        vocabulary = Vocabulary(checkpoint, self.tokens.values())
+        for name, token in self.tokens.items():
+            if token not in vocabulary.controls:
+                raise ModelError(
+                    f"{token} is not one token in the tokenizer of {checkpoint}. Use the "
+                    "tokenizer that was released with the model."
+                )
+            setting = TOKEN_SETTINGS.get(name, "")
+            configured = checkpoint.config.get(setting)
+            if configured not in (None, vocabulary.controls[token]):
+                raise ModelError(
+                    f"{token} is {vocabulary.controls[token]} in the tokenizer of {checkpoint}, "
+                    f"and {setting} in its config.json is {configured}. Use the tokenizer that "
+                    "was saved with the model."
+                )
+        return vocabulary

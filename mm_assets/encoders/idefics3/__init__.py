@@ -1,1 +1,0 @@
-"""Idefics3 and SmolVLM: continuous features of square tiles."""
