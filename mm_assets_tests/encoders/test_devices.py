@@ -10,7 +10,10 @@ import torch
 
 from mm_assets.encoders.running.devices import lease, resolve_devices, working_precision
 from mm_assets.errors import WorkerError
+from mm_assets.pipeline.progress import Progress
 from mm_assets.settings import Settings
+from mm_assets_tests.kit import chores
+from mm_assets_tests.kit.chats import Chats
 
 
 @pytest.fixture
@@ -70,11 +73,11 @@ def test_a_gpu_is_leased_by_its_identity_whatever_its_number(machine):
     waiting, leased = threading.Event(), threading.Event()
 
     def other_build():
-        with lease("cuda:0", lambda _: waiting.set()):
+        with lease(["cuda:0"], lambda _: waiting.set()):
             leased.set()
 
     machine("a", "b")
-    with lease("cuda:1", pytest.fail):
+    with lease(["cuda:1"], pytest.fail):
         machine("b")
         other = threading.Thread(target=other_build)
         other.start()
@@ -88,32 +91,48 @@ def test_other_gpus_and_the_cpu_need_no_wait_and_any_user_may_lock(machine, tmp_
     machine("a", "b")
     waits = []
     with (
-        lease("cuda:0", waits.append),
-        lease("cuda:1", waits.append),
-        lease("cpu", waits.append),
-        lease("cpu", waits.append),
+        lease(["cuda:0"], waits.append),
+        lease(["cuda:1"], waits.append),
+        lease(["cpu"], waits.append),
+        lease(["cpu"], waits.append),
     ):
         modes = [stat.S_IMODE(path.stat().st_mode) for path in sorted(tmp_path.rglob("*"))]
     assert not waits
     assert modes == [0o777, 0o666, 0o666]
 
 
+def test_a_build_uses_the_free_gpu_and_does_not_wait_for_the_other(machine, tmp_path):
+    machine("a", "b")
+    progress = Progress(heard := chores.Listener())
+    with (
+        lease(["cuda:0"], pytest.fail),
+        chores.pool_of(Chats(tmp_path), progress, device="cuda") as pool,
+    ):
+        futures = [pool.submit(chores.place, on_device=True) for _ in range(4)]
+        [(_, device)] = {future.result() for future in futures}
+        chores.wait_until(lambda: progress.tick() or heard.notes)
+    assert device == "cuda:1"
+    assert "which another build holds" in heard.notes[0]
+    with lease(["cuda:1"], pytest.fail):
+        pass
+
+
 def test_a_killed_holder_frees_its_device(machine, monkeypatch, tmp_path):
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     code = (
         "from mm_assets.encoders.running.devices import lease\n"
-        "with lease('mps', print): print('held', flush=True); input()"
+        "with lease(['mps'], print): print('held', flush=True); input()"
     )
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", code], text=True, **pipes) as holder:
         assert holder.stdout.readline() == "held\n"
-        with lease("mps", lambda _: holder.kill()):
+        with lease(["mps"], lambda _: holder.kill()):
             assert holder.wait(30) < 0
 
 
 def test_a_lock_folder_that_cannot_be_used_is_a_worker_error(machine, tmp_path):
     (tmp_path / "mm-assets-devices").write_text("in the way")
-    with pytest.raises(WorkerError, match="Cannot lease mps"), lease("mps", pytest.fail):
+    with pytest.raises(WorkerError, match="Cannot lease mps"), lease(["mps"], pytest.fail):
         pass
 
 

@@ -1,33 +1,72 @@
 """Tasks for tests of a pool, in a module that a worker process can import."""
 
+import ctypes
 import os
+import resource
 import signal
 import time
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from mm_assets.pipeline.executors.pool import open_pool
+from mm_assets.pipeline.executors.saving import Saver
 from mm_assets.pipeline.executors.worker import Cancelled
+from mm_assets.pipeline.inputs import Inputs
+from mm_assets.pipeline.progress import Progress
 
 
-def whereabouts(worker, seconds=0.0):
-    time.sleep(seconds)
+class Listener:
+    def __init__(self):
+        self.notes, self.positions = [], {}
+
+    def note(self, text):
+        self.notes.append(text)
+
+    def show(self, position):
+        self.positions[position.stage] = position
+
+
+@contextmanager
+def pool_of(project, progress=None, **changes):
+    inputs = Inputs(project.resolved(**changes).settings)
+    inputs.store.mark()  # As a build does before it opens a pool.
+    with open_pool(inputs, "run", progress or Progress()) as pool:
+        yield pool
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline, f"{condition} stayed false for {seconds} s"
+        time.sleep(0.05)
+    return found
+
+
+def place(worker):
+    return os.getpid(), worker.device
+
+
+def meet(worker, folder, count):
+    """Ends once `count` processes have run it. Returns this one's id, and its model's."""
+    Path(folder).mkdir(exist_ok=True)
+    Path(folder, str(os.getpid())).touch()
+    wait_until(lambda: len(os.listdir(folder)) >= count)
     return os.getpid(), [id(model) for model in worker.models.values()]
 
 
-def clock(worker, seconds=0.0):
-    started = time.time()
-    time.sleep(seconds)
-    return started
-
-
-def until_cancelled(worker, folder):
-    Path(folder, "started").touch()
+def until(worker, file):
+    """Runs until `file` exists. Beside it, it leaves `started` with its id, and `cancelled`."""
+    Path(file).with_name(f"started-{os.getpid()}").touch()
     try:
-        while True:
-            worker.advance(0)
-            time.sleep(0.02)
+        wait_until(lambda: worker.advance(0) or Path(file).exists())
     except Cancelled:
-        Path(folder, "cancelled").touch()
+        Path(file).with_name("cancelled").touch()
         raise
+    return os.getpid()
+
+
+def started_in(folder):
+    return [int(path.name.partition("-")[2]) for path in Path(folder).glob("started-*")]
 
 
 def chatter(worker):
@@ -40,25 +79,31 @@ def fail(worker):
     return {}["a bug"]
 
 
-def die(worker):
-    os.kill(os.getpid(), signal.SIGKILL)
+def crash(worker):
+    """As a decoder does that reads past its buffer."""
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    ctypes.string_at(0)
 
 
-def die_after_images(count, mark):
-    """Makes this worker, unless another was first, die once it has encoded `count` images."""
-    from mm_assets.encoders.running import batching as pipeline
+def die_after_entries(count, folder):
+    """Logs what this worker's model makes. Unless another was first, it dies after `count`."""
+    add, made = Saver.add, []
 
-    real = pipeline.encode_images
+    def doomed(saver, key, outputs):
+        if len(made) == count and not Path(folder, "died").exists():
+            with suppress(FileExistsError):
+                Path(folder, "died").mkdir()
+                saver.close()
+                os.kill(os.getpid(), signal.SIGKILL)
+        made.append(key)
+        with Path(folder, "made").open("a") as log:
+            log.write(f"{key.hex()}\n")
+        add(saver, key, outputs)
 
-    def doomed(*arguments, **options):
-        for number, encoded in enumerate(real(*arguments, **options)):
-            if number == count:
-                try:
-                    os.mkdir(mark)
-                except FileExistsError:
-                    pipeline.encode_images = real
-                else:
-                    die(None)
-            yield encoded
+    Saver.add = doomed
 
-    pipeline.encode_images = doomed
+
+def pretend_mps(present):
+    import torch
+
+    torch.backends.mps.is_available = lambda: present

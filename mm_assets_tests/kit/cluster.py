@@ -8,20 +8,13 @@ import json
 import os
 import subprocess
 import sys
-import time
 from pathlib import Path
+
+from mm_assets_tests.kit.chores import wait_until
 
 HOST = "127.0.0.1"
 _LOOPBACK = ["--host", HOST, "--dashboard-address", f"{HOST}:0", "--no-dashboard"]
 _ROOT = str(Path(__file__).parents[2])
-
-
-def wait_until(condition, seconds=120):
-    deadline = time.monotonic() + seconds
-    while not (found := condition()):
-        assert time.monotonic() < deadline, f"{condition} stayed false for {seconds} s"
-        time.sleep(0.05)
-    return found
 
 
 class Cluster:
@@ -69,9 +62,6 @@ class Cluster:
         found = self.client.sync(self.client.scheduler.identity, n_workers=-1)["workers"]
         return {w["name"]: address for address, w in found.items() if w["status"] == "running"}
 
-    def logs(self):
-        return "".join(path.read_text() for path in self._folder.glob("*.log"))
-
     def close(self):
         self.client.close()
         for process in [*self.workers.values(), self.scheduler]:
@@ -81,11 +71,12 @@ class Cluster:
     def _start(self, name, arguments, first_on_path=None, environment=None):
         program, *options = arguments
         path = os.pathsep.join(map(str, filter(None, [first_on_path, _ROOT])))
+        own = {"TMPDIR": str(self._folder)}  # Where devices are leased.
         with (self._folder / f"{name}.log").open("ab") as log:
             return subprocess.Popen(
                 [sys.executable, "-m", f"distributed.cli.{program}", *options, *_LOOPBACK],
                 cwd=self._folder,
-                env={**os.environ, "PYTHONPATH": path, **(environment or {})},
+                env={**os.environ, "PYTHONPATH": path, **own, **(environment or {})},
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,

@@ -3,45 +3,32 @@ import signal
 import subprocess
 import sys
 from concurrent.futures import wait
-from contextlib import closing, contextmanager
+from contextlib import closing
 
 import dagster as dg
-import numpy as np
 import psutil
 import pytest
 
-from mm_assets import open_cache
 from mm_assets.defs.launching.instance import open_instance
 from mm_assets.demo.standin import write_standin
 from mm_assets.errors import SettingsError, ShardError, WorkerError
-from mm_assets.pipeline.build import Build
-from mm_assets.pipeline.inputs import Inputs
 from mm_assets.pipeline.progress import Progress
 from mm_assets.store.store import Store
 from mm_assets_tests.kit import chores
-from mm_assets_tests.kit.chats import Chats
-from mm_assets_tests.kit.cluster import HOST, Cluster, wait_until
-from mm_assets_tests.kit.corpus import make_row
-from mm_assets_tests.kit.project import CHESS_0, COMMAND, MAZE
+from mm_assets_tests.kit.chats import Chats, said
+from mm_assets_tests.kit.chores import Listener, wait_until
+from mm_assets_tests.kit.cluster import HOST, Cluster
+from mm_assets_tests.kit.corpus import png
+from mm_assets_tests.kit.project import COMMAND
 from mm_assets_tests.kit.trial import ROWS
 
-pytest.importorskip("distributed", reason="Dask is not installed; it comes with mm-assets[dask]")
-from mm_assets.pipeline.executors.dask_pool import DaskPool
+distributed = pytest.importorskip("distributed", reason="Dask comes with mm-assets[dask]")
+from mm_assets.pipeline.executors.dask_pool import DaskPool  # noqa: E402
 
 pytestmark = pytest.mark.slow
 
-EXACT = {"precision": "float32"}
-
-
-class Listener:
-    def __init__(self):
-        self.notes, self.positions = [], {}
-
-    def note(self, text):
-        self.notes.append(text)
-
-    def show(self, position):
-        self.positions[position.stage] = position
+# A picture to a batch, so that features do not depend on how the work is cut.
+EXACT = {"precision": "float32", "max_vision_patch_tokens": 1}
 
 
 @pytest.fixture(scope="module")
@@ -60,63 +47,46 @@ def cluster(running):
     return running
 
 
-@pytest.fixture(scope="module")
-def spare(tmp_path_factory):
-    with closing(Cluster(tmp_path_factory.mktemp("dask"))) as cluster:
-        yield cluster
+@pytest.fixture
+def empty(running):
+    running.kill(*running.workers)
+    return running
 
 
 @pytest.fixture
-def empty(spare):
-    spare.kill(*spare.workers)
-    return spare
+def chats(tmp_path):
+    return with_pictures(Chats(tmp_path), "rows.jsonl", range(10, 34))
+
+
+@pytest.fixture
+def notes(monkeypatch):
+    monkeypatch.setattr(Progress, "note", staticmethod((heard := []).append))
+    return heard
+
+
+def with_pictures(chats, shard, numbers, size=(64, 64)):
+    for number in numbers:
+        (chats.source / f"{number}.png").write_bytes(png(number, size))
+    return chats.write(shard, [said(f"<image>{n}?", "So.", image=f"{n}.png") for n in numbers])
+
+
+def pool_on(cluster, project, progress=None, **changes):
+    return chores.pool_of(project, progress, dask_scheduler=cluster.address, **changes)
+
+
+def build_on(cluster, project, **changes):
+    return project.build(dask_scheduler=cluster.address, **EXACT, **changes)
+
+
+def local_release(project, **changes):
+    return project.build(store=project.folder / "local", **EXACT, **changes)["release"]
 
 
 def test_any_model_gives_the_same_release_on_a_cluster(cluster, tiny, tmp_path):
     chats = Chats(tmp_path, tiny("llava_onevision")).write("rows.jsonl", ROWS)
-    settings = {"cut": "tower", "feature_dtype": "int8", **EXACT}
-    expected = chats.build(store=tmp_path / "alone", **settings)["release"]
-    assert chats.build(dask_scheduler=cluster.address, **settings)["release"] == expected
-
-
-@contextmanager
-def pool_on(cluster, project, progress=None, **changes):
-    settings = project.resolved(dask_scheduler=cluster.address, **changes).settings
-    Store(settings.store).mark()  # As a build does before it opens a pool.
-    with closing(DaskPool(Inputs(settings), "run", progress or Progress())) as pool:
-        yield pool
-
-
-def build_on(cluster, project, **changes):
-    heard = Listener()
-    resolved = project.resolved(dask_scheduler=cluster.address, **EXACT, **changes)
-    with Build(resolved, "run", Progress(heard)) as build:
-        build.run_all()
-    return build, heard
-
-
-def assert_like_a_local_build(project):
-    project.build(store=project.folder / "local", **EXACT)
-    local, ours = open_cache(project.folder / "local"), open_cache(project.store)
-    assert ours.manifest.drop(columns="trace_problem_image_columns").equals(
-        local.manifest.drop(columns="trace_problem_image_columns")
-    )
-    assert ours.rejects.equals(local.rejects)
-    for one, other in zip(ours, local, strict=True):
-        assert one["input_ids"].equal(other["input_ids"])
-        assert one["labels"].equal(other["labels"])
-        flipped = one["visual_codes_packed"] ^ other["visual_codes_packed"]
-        assert np.unpackbits(flipped.numpy()).mean() <= 1e-3
-
-
-def test_a_cluster_makes_what_one_machine_makes_and_reports_progress(cluster, project):
-    build, heard = build_on(cluster, project)
-
-    assert_like_a_local_build(project)
-    assert build.computed["encoded_cache"] == 24
-    assert heard.positions["encoded_cache"].done == 24
-    assert heard.positions["validated_rows"].done == 13
-    assert not list(project.store.glob("scratch/dask/*"))
+    settings = {"cut": "tower", "feature_dtype": "int8"}
+    assert build_on(cluster, chats, **settings)["release"] == local_release(chats, **settings)
+    assert not list(chats.store.glob("scratch/dask/*"))
 
 
 def test_every_socket_is_on_loopback(cluster):
@@ -125,27 +95,26 @@ def test_every_socket_is_on_loopback(cluster):
     assert {end.ip for s in sockets for end in (s.laddr, s.raddr) if end} == {HOST}
 
 
-def test_the_model_stays_warm_while_source_and_model_are_read_afresh(cluster, project, tmp_path):
-    def models():
-        with pool_on(cluster, project) as pool:
-            both = [pool.submit(chores.whereabouts, 0.2, on_device=True) for _ in range(2)]
+def test_the_model_stays_warm_while_source_and_model_are_read_afresh(cluster, chats, tmp_path):
+    def models(folder):
+        with pool_on(cluster, chats) as pool:
+            both = [pool.submit(chores.meet, folder, 2, on_device=True) for _ in range(2)]
             return dict(future.result() for future in both)
 
-    model = project.own_model()
-    build_on(cluster, project)
-    before = models()
+    chats.model = write_standin(tmp_path / "model")
+    build_on(cluster, chats)
+    before = models(tmp_path / "before")
     assert [len(held) for held in before.values()] == [1, 1]
 
-    project.write(MAZE, [make_row(seed) for seed in range(20, 24)])
-    assert build_on(cluster, project)[0].computed["encoded_cache"] == 8
-    assert models() == before
+    with_pictures(chats, "more.jsonl", range(40, 48))
+    assert build_on(cluster, chats)["images_encoded"] == 8
+    assert models(tmp_path / "after") == before
 
-    write_standin(model, seed=1)
-    assert build_on(cluster, project)[0].computed["encoded_cache"] == 24
-    assert_like_a_local_build(project)
+    write_standin(chats.model, seed=1)
+    assert build_on(cluster, chats)["release"] == local_release(chats)
 
 
-def test_every_task_may_run_twice(cluster, project, monkeypatch):
+def test_every_task_may_run_twice(cluster, chats, monkeypatch):
     submit = DaskPool.submit
 
     def twice(self, *arguments, **options):
@@ -154,17 +123,14 @@ def test_every_task_may_run_twice(cluster, project, monkeypatch):
         wait([twin])
         return future
 
-    with monkeypatch.context() as patch:
-        patch.setattr(DaskPool, "submit", twice)
-        build_on(cluster, project)
-    assert_like_a_local_build(project)
+    monkeypatch.setattr(DaskPool, "submit", twice)
+    assert build_on(cluster, chats)["release"] == local_release(chats)
 
 
-def test_notes_counts_and_bugs_come_back(cluster, project):
-    heard = Listener()
-    progress = Progress(heard)
+def test_notes_counts_and_bugs_come_back(cluster, chats):
+    progress = Progress(heard := Listener())
     progress.start("stage", 10, "rows")
-    with pool_on(cluster, project, progress) as pool:
+    with pool_on(cluster, chats, progress) as pool:
         pool.submit(chores.chatter).result()
         with pytest.raises(KeyError) as bug:
             pool.submit(chores.fail).result()
@@ -174,67 +140,65 @@ def test_notes_counts_and_bugs_come_back(cluster, project):
     assert "chores.py" in bug.value.__notes__[0]
 
 
-def test_closing_the_pool_stops_a_running_task(cluster, project, tmp_path):
-    with pool_on(cluster, project) as pool:
-        pool.submit(chores.until_cancelled, tmp_path)
-        wait_until((tmp_path / "started").exists)
-    wait_until((tmp_path / "cancelled").exists, 20)
+def test_dask_has_every_task_until_the_pool_is_closed(cluster, chats, tmp_path):
+    def tasks():
+        return sum(map(len, cluster.client.processing().values()))
+
+    with pool_on(cluster, chats) as pool:
+        for _ in range(20):
+            pool.submit(chores.until, tmp_path / "never", on_device=True)
+        wait_until(lambda: tasks() == 20 and chores.started_in(tmp_path))
+    wait_until(lambda: (tmp_path / "cancelled").exists() and not tasks(), 20)
 
 
-def test_a_killed_client_stops_its_running_task(cluster, project, tmp_path):
+def test_a_killed_client_stops_its_running_task(cluster, tmp_path):
     script = f"""
-from mm_assets.settings import Settings
-from mm_assets.pipeline.inputs import Inputs
-from mm_assets.pipeline.progress import Progress
-from mm_assets.pipeline.executors.dask_pool import DaskPool
-from mm_assets_tests.kit import chores
-inputs = Inputs(Settings(**{project.settings(dask_scheduler=cluster.address)!r}))
-inputs.store.mark()
-DaskPool(inputs, "run", Progress()).submit(chores.until_cancelled, {str(tmp_path)!r}).result()
+from mm_assets_tests.kit import chats, chores
+with chores.pool_of(chats.Chats({str(tmp_path)!r}), dask_scheduler={cluster.address!r}) as pool:
+    pool.submit(chores.until, {str(tmp_path / "never")!r}).result()
 """
     root = chores.__file__.rpartition("mm_assets_tests")[0]
     with subprocess.Popen([sys.executable, "-c", script], cwd=root) as client:
         try:
-            wait_until((tmp_path / "started").exists)
+            wait_until(lambda: chores.started_in(tmp_path))
         finally:
             client.kill()
     wait_until((tmp_path / "cancelled").exists, 20)
 
 
-def test_a_shard_that_changes_is_the_shards_fault_and_not_a_workers(cluster, project, monkeypatch):
+def test_a_shard_that_changes_is_the_shards_fault_and_not_a_workers(cluster, chats, monkeypatch):
     submit = DaskPool.submit
 
-    def after_an_edit(self, task, stage, partition, *rest, **options):
-        if (stage.name, partition.shard.path) == ("validated_rows", CHESS_0):
-            project.write(CHESS_0, [make_row(50)])
-        return submit(self, task, stage, partition, *rest, **options)
+    def after_an_edit(self, task, stage, *rest, **options):
+        if stage.name == "validated_rows":
+            chats.write("rows.jsonl", [said("Is it so?", "No.")])
+        return submit(self, task, stage, *rest, **options)
 
     monkeypatch.setattr(DaskPool, "submit", after_an_edit)
-    with pytest.raises(ShardError, match=f"{CHESS_0} changed during the build"):
-        build_on(cluster, project)
+    with pytest.raises(ShardError, match=r"rows\.jsonl changed during the build"):
+        build_on(cluster, chats)
 
 
 def test_workers_of_another_version_or_without_the_package_are_passed_over(
-    cluster, project, tmp_path
+    cluster, chats, tmp_path, notes
 ):
     (tmp_path / "old/mm_assets-0.0.1.dist-info").mkdir(parents=True)
     (tmp_path / "old/mm_assets-0.0.1.dist-info/METADATA").write_text(
         "Metadata-Version: 2.1\nName: mm-assets\nVersion: 0.0.1\n"
     )
-    cluster.add("old", gpu=False, first_on_path=tmp_path / "old")
-    cluster.add("bare", gpu=False, first_on_path=cluster.bare)
+    cluster.add("old", first_on_path=tmp_path / "old")
+    cluster.add("bare", first_on_path=cluster.bare)
 
-    build, heard = build_on(cluster, project)
+    assert build_on(cluster, chats)["images_encoded"] == 24
 
-    assert build.computed["encoded_cache"] == 24
     where = cluster.addresses()
-    assert any(f"{where['old']} has version 0.0.1 of mm-assets" in note for note in heard.notes)
-    assert any(f"{where['bare']} cannot import mm-assets" in note for note in heard.notes)
+    assert any(f"{where['old']} has version 0.0.1 of mm-assets" in note for note in notes)
+    assert any(f"{where['bare']} cannot import mm-assets" in note for note in notes)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
 @pytest.mark.parametrize(
-    ("place", "said"),
+    ("place", "cause"),
     [
         ("store", "is not the same store here"),
         ("source", "does not see the same source as the build"),
@@ -242,113 +206,152 @@ def test_workers_of_another_version_or_without_the_package_are_passed_over(
     ],
 )
 def test_a_worker_that_sees_something_else_at_a_path_is_refused(
-    cluster, project, tmp_path, place, said
+    cluster, chats, tmp_path, monkeypatch, place, cause
 ):
     # One path, and another folder for each process: that is how two machines' disks look.
+    monkeypatch.chdir(tmp_path)
     name = f"{tmp_path.name}-{place}"
     theirs = psutil.Process(cluster.workers["a"].pid).cwd()
     if place == "model":
-        shutil.copytree(project.model, tmp_path / name)
+        write_standin(tmp_path / name)
         write_standin(tmp_path / "other", seed=1).rename(f"{theirs}/{name}")
     if place == "source":
-        shutil.copytree(project.source, tmp_path / name)
+        shutil.copytree(chats.source, tmp_path / name)
 
-    with pytest.raises(WorkerError, match=f"(?s)2 connected, 2 refused.*{said}"):
-        build_on(cluster, project, dask_timeout=0.5, **{place: f"/proc/self/cwd/{name}"})
+    with pytest.raises(WorkerError, match=f"(?s)2 connected, 2 refused.*{cause}"):
+        build_on(cluster, chats, dask_timeout=0.5, **{place: f"/proc/self/cwd/{name}"})
 
 
-def test_a_worker_killed_in_mid_shard_loses_none_of_its_checkpoints(cluster, project, tmp_path):
-    cluster.client.run(chores.die_after_images, 3, str(tmp_path / "died"))
+def test_of_two_workers_with_one_gpu_the_second_is_refused(cluster, chats, notes):
+    cluster.client.run(chores.pretend_mps, True)
+    with pool_on(cluster, chats, device="mps") as pool:
+        futures = [pool.submit(chores.place, on_device=True) for _ in range(6)]
+        [(_, device)] = {future.result() for future in futures}
+    cluster.client.run(chores.pretend_mps, False)
+    assert device == "mps"
+    assert any("Other processes hold every device here (mps)" in note for note in notes)
 
-    _, heard = build_on(cluster, project, checkpoint_seconds=0)
+
+def test_a_task_that_a_busy_worker_does_not_start_goes_to_another(cluster, chats, tmp_path):
+    with pool_on(cluster, chats) as other_build:
+        other_build.submit(chores.until, tmp_path / "never", on_device=True)
+        [busy] = wait_until(lambda: chores.started_in(tmp_path))
+        with pool_on(cluster, chats, store=tmp_path / "second") as pool:
+            futures = [pool.submit(chores.place, on_device=True) for _ in range(6)]
+            assert busy not in {future.result(60)[0] for future in futures}
+            # A task that was taken back must not also run once its first worker is free.
+            wait_until(lambda: sum(map(len, cluster.client.processing().values())) == 1, 20)
+
+
+def test_a_stopped_command_ends_its_tasks_and_dagster_has_its_metadata(cluster, chats, tmp_path):
+    with_pictures(chats, "large.jsonl", range(100, 220), size=(896, 896))
+    chats.model = write_standin(tmp_path / "model")
+    options = chats.options(dask_scheduler=cluster.address, checkpoint_seconds=0)
+    with subprocess.Popen(
+        [*COMMAND, "build", *options],
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as command:
+        wait_until(lambda: any(chats.store.glob("data/encoded_cache/*.safetensors")), 120)
+        command.send_signal(signal.SIGINT)
+    assert command.returncode == 130
+    with pool_on(cluster, chats) as pool:
+        wait([pool.submit(chores.meet, tmp_path / "free", 2, on_device=True) for _ in range(2)])
+    with open_instance(Store(chats.store)) as instance:
+        events = instance.fetch_materializations(dg.AssetKey("tokenized_rows"), 9).records
+    shown = {event.partition_key: event.asset_materialization.metadata for event in events}
+    assert [shown[key]["accepted"].value for key in ("large.jsonl", "rows.jsonl")] == [120, 24]
+    # Both workers were free again before they could have finished.
+    assert 0 < chats.build(dask_scheduler=cluster.address)["images_encoded"] < 144
+
+
+def test_a_worker_that_is_killed_costs_only_its_unsaved_work(cluster, chats, tmp_path, notes):
+    with_pictures(chats, "rows.jsonl", range(10, 106))
+    cluster.client.run(chores.die_after_entries, 3, str(tmp_path))
+
+    assert build_on(cluster, chats)["release"] == local_release(chats)
 
     assert sum(process.poll() is not None for process in cluster.workers.values()) == 1
-    assert any("has gone. Its task goes to another" in note for note in heard.notes)
-    assert heard.positions["encoded_cache"].done <= 24
-    assert_like_a_local_build(project)
+    assert any("has gone. Its task goes to another" in note for note in notes)
+    made = (tmp_path / "made").read_text().split()
+    assert len(made) == len(set(made)) == 96
 
 
-def test_device_tasks_keep_their_order_and_let_a_cpu_task_past(cluster, project):
-    cluster.kill("b" if "b" in cluster.workers else "a")
-    with pool_on(cluster, project) as pool:
-        encodes = [pool.submit(chores.clock, 0.2, on_device=True) for _ in range(4)]
-        assembly = pool.submit(chores.clock)
-        starts = [future.result() for future in encodes]
-        assert starts == sorted(starts)
-        assert assembly.result() < starts[2]
+def test_a_worker_that_joins_late_gets_tasks_though_the_first_has_spare_threads(
+    empty, chats, tmp_path
+):
+    empty.add("early", threads=8)
+    with pool_on(empty, chats) as pool:
+        both = [pool.submit(chores.meet, tmp_path / "met", 2, on_device=True) for _ in range(2)]
+        wait_until((tmp_path / "met").exists)
+        empty.add("late", threads=8)
+        assert len({future.result()[0] for future in both}) == 2
 
 
-def test_no_gpu_worker_is_an_error_after_the_timeout(empty, project):
+def test_without_a_gpu_worker_or_any_worker_the_timeout_ends_the_build(empty, chats):
     empty.add("cpu", gpu=False)
-    with pool_on(empty, project, dask_timeout=1) as pool:
-        assert pool.submit(chores.clock).result()
+    with pool_on(empty, chats, dask_timeout=1) as pool:
+        assert pool.submit(chores.place).result()
         with pytest.raises(WorkerError, match=r"lacked a fit worker with a GPU resource.*1 conn"):
-            pool.submit(chores.clock, on_device=True).result()
+            pool.submit(chores.place, on_device=True).result()
+        with pytest.raises(WorkerError, match=r"lacked a fit worker \(0 connected"):
+            pool.submit(chores.crash).result()
 
 
-def test_the_death_of_the_last_worker_is_an_error_after_the_timeout(empty, project):
-    empty.add("only")
-    with (
-        pool_on(empty, project, dask_timeout=1) as pool,
-        pytest.raises(WorkerError, match=r"lacked a fit worker \(0 connected"),
-    ):
-        pool.submit(chores.die).result()
-
-
-def test_a_task_that_keeps_killing_workers_is_given_up(empty, project):
+def test_a_task_that_keeps_killing_workers_is_given_up(empty, chats):
     empty.add("x", "y", "z")
     with (
-        pool_on(empty, project) as pool,
+        pool_on(empty, chats) as pool,
         pytest.raises(WorkerError, match="3 workers died at one task"),
     ):
-        pool.submit(chores.die).result()
+        pool.submit(chores.crash).result()
 
 
-def test_a_scheduler_that_dies_or_was_never_there_is_named(project, tmp_path):
-    with closing(Cluster(tmp_path)) as doomed, pool_on(doomed, project, dask_timeout=3) as pool:
-        future = pool.submit(chores.clock)
+def test_a_task_is_not_blamed_for_deaths_while_it_waits(empty, chats, tmp_path):
+    folders = [tmp_path / name for name in "012"]
+    for folder in folders:
+        folder.mkdir()
+    with pool_on(empty, chats) as pool:
+        futures = [pool.submit(chores.until, folder / "go", on_device=True) for folder in folders]
+        # Two deaths at each of the first two tasks. At four, Dask gives up all that were waiting.
+        for name, folder in zip("wxyz", sorted(folders[:2] * 2), strict=True):
+            empty.add(name)
+            if name == "y":
+                (folders[0] / "go").touch()
+            wait_until(lambda n=name, f=folder: empty.workers[n].pid in chores.started_in(f))
+            empty.kill(name)
+        for folder in folders:
+            (folder / "go").touch()
+        empty.add("last")
+        assert {future.result(60) for future in futures[1:]} == {empty.workers["last"].pid}
+
+
+def test_an_adaptive_cluster_grows_from_no_worker_to_one_and_then_to_two(chats, tmp_path):
+    loopback = {"dashboard_address": f"{HOST}:0", "worker_dashboard_address": f"{HOST}:0"}
+    workers = {"threads_per_worker": 1, "resources": {"GPU": 1}, "memory_limit": 0}
+    with distributed.LocalCluster(
+        n_workers=0, host=HOST, scheduler_port=0, local_directory=tmp_path, **loopback, **workers
+    ) as cluster:
+        cluster.adapt(minimum=0, maximum=2, interval="200ms", wait_count=1000)
+        with chores.pool_of(chats, dask_scheduler=cluster.scheduler_address) as pool:
+            first, _ = pool.submit(chores.place, on_device=True).result()
+            assert len(cluster.workers) == 1
+            task = (chores.meet, tmp_path / "met", 2)
+            futures = [pool.submit(*task, on_device=True) for _ in range(16)]
+            assert len({future.result()[0] for future in futures} - {first}) == 1
+
+
+def test_a_scheduler_that_dies_or_was_never_there_is_named(chats, tmp_path):
+    with closing(Cluster(tmp_path)) as doomed, pool_on(doomed, chats, dask_timeout=3) as pool:
+        future = pool.submit(chores.place)
         doomed.client.close()
         doomed.scheduler.kill()
         with pytest.raises(WorkerError, match=f"{doomed.address} has gone"):
             future.result()
     with pytest.raises(WorkerError, match=f"No Dask scheduler answers at {doomed.address}"):
-        project.build(dask_scheduler=doomed.address, dask_timeout=0.3)
+        build_on(doomed, chats, dask_timeout=0.3)
 
 
-def test_without_dask_the_extra_is_named(project, monkeypatch):
+def test_without_dask_the_extra_is_named(chats, monkeypatch):
     monkeypatch.setitem(sys.modules, "distributed", None)
     with pytest.raises(SettingsError, match=r"mm-assets\[dask\]"):
-        project.build(dask_scheduler=f"tcp://{HOST}:1")
-
-
-def test_a_task_that_a_busy_worker_does_not_start_goes_to_another(cluster, project, tmp_path):
-    with pool_on(cluster, project) as other_build:
-        other_build.submit(chores.until_cancelled, tmp_path, on_device=True)
-        wait_until((tmp_path / "started").exists)
-        project.store = project.folder / "second"
-        with pool_on(cluster, project, dask_timeout=2) as pool:
-            both = [pool.submit(chores.whereabouts, on_device=True) for _ in range(2)]
-            assert len({future.result(60)[0] for future in both}) == 1
-            # A task that was taken back must not also run once its first worker is free.
-            wait_until(lambda: sum(map(len, cluster.client.processing().values())) == 1, 20)
-
-
-def test_a_dagster_run_on_dask_has_metadata_and_ends_its_tasks_when_stopped(cluster, project):
-    project.write(MAZE, [make_row(seed, size=(896, 896)) for seed in range(200, 260)])
-    options = project.options(dask_scheduler=cluster.address, checkpoint_seconds=0)
-    with subprocess.Popen(
-        [*COMMAND, "build", *options],
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-    ) as command:
-        wait_until(lambda: any(project.store.glob("scratch/checkpoints/*/*")), 120)
-        command.send_signal(signal.SIGINT)
-    assert command.returncode == 130
-    with pool_on(cluster, project) as pool:
-        # Both workers are free again, long before they could have finished.
-        free = [pool.submit(chores.whereabouts, on_device=True) for _ in range(2)]
-        assert len({future.result(60)[0] for future in free}) == 2
-    assert len(list(project.store.glob("scratch/checkpoints/*/*"))) < 60
-    with open_instance(Store(project.store)) as instance:
-        events = instance.fetch_materializations(dg.AssetKey("tokenized_rows"), 9).records
-    shown = {event.partition_key: event.asset_materialization.metadata for event in events}
-    assert (shown[MAZE]["accepted"].value, shown[CHESS_0]["accepted"].value) == (60, 4)
+        chats.build(dask_scheduler=f"tcp://{HOST}:1")

@@ -6,7 +6,7 @@ import psutil
 
 from mm_assets import open_cache
 from mm_assets.lineage.diff import diff
-from mm_assets.pipeline.executors import local, scheduling
+from mm_assets.pipeline.executors import local
 from mm_assets.pipeline.progress import Progress
 from mm_assets_tests.kit.chats import Chats, said
 from mm_assets_tests.kit.corpus import png
@@ -35,8 +35,7 @@ def test_processes_give_the_release_that_threads_give_and_count_every_row(tmp_pa
     assert not any(child.is_running() for child in children)
 
 
-def test_rows_that_are_shuffled_between_shards_keep_their_features(tmp_path, monkeypatch):
-    monkeypatch.setattr(scheduling, "_ASSEMBLIES_QUEUED", 2)
+def test_rows_that_are_shuffled_between_shards_keep_their_features(tmp_path):
     project, shuffle = Chats(tmp_path), random.Random(0).shuffle
     for number in range(4, 20):
         (project.source / f"{number}.png").write_bytes(png(number))
