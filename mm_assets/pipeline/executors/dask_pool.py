@@ -209,9 +209,9 @@ class DaskPool:
         if self._watcher.done() or self._client.status != "running":
             raise self._scheduler_lost()
         if len(dead := starts if starts and starts[-1] in self._gone else starts[:-1]) >= _DEATHS:
-            where = " and ".join(sorted({p.shard.path for p in order.given(PartitionState)}))
+            where = f" of {one.shard.path}" if (one := order.given(PartitionState)) else ""
             raise WorkerError(
-                f"{_DEATHS} workers died at one task{where and f' of {where}'}, the last being "
+                f"{_DEATHS} workers died at one task{where}, the last being "
                 f"{dead[-1]}. Their logs say why; if it was memory, raise --memory-limit or lower "
                 "max_vision_patch_tokens. Finished work is kept."
             )

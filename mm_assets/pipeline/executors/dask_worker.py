@@ -2,7 +2,7 @@
 
 import pickle
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -41,27 +41,21 @@ class Order:
     arguments: tuple[Any, ...]
     on_device: bool
 
-    def given(self, kind: type, arguments: Sequence[Any] | None = None) -> Iterator[Any]:
-        """The arguments of one type, also from within lists and tuples."""
-        for argument in self.arguments if arguments is None else arguments:
-            if isinstance(argument, kind):
-                yield argument
-            elif isinstance(argument, list | tuple):
-                yield from self.given(kind, argument)
+    def given(self, kind: type) -> Any:
+        return next((argument for argument in self.arguments if isinstance(argument, kind)), None)
 
     def source_fault(self, inputs: Inputs) -> str | None:
-        """How a shard or overlay file, as this process sees it, is not what was planned."""
-        own = {spec.stage: spec for spec in self.given(TaskSpec)}
-        for partition in self.given(PartitionState):
-            planned = own | {name: receipt.spec for name, receipt in partition.receipts.items()}
-            for stage in (
-                s for s in (source_shards.STAGE, graph_overlay.STAGE) if s.name in planned
-            ):
-                try:
-                    if stage.spec(inputs, partition) != planned[stage.name]:
-                        return f"{partition.shard.path} {CHANGED}."
-                except ShardError as error:
-                    return str(error)
+        """How the task's shard or overlay, as this process sees it, is not what was planned."""
+        partition, spec = self.given(PartitionState), self.given(TaskSpec)
+        if partition is None or spec is None:
+            return None
+        planned = {spec.stage: spec, **{name: r.spec for name, r in partition.receipts.items()}}
+        for stage in (source_shards.STAGE, graph_overlay.STAGE):
+            try:
+                if stage.name in planned and stage.spec(inputs, partition) != planned[stage.name]:
+                    return f"{partition.shard.path} {CHANGED}."
+            except ShardError as error:
+                return str(error)
         return None
 
 

@@ -64,7 +64,7 @@ class Worker:
 
 class Pool(Protocol):
     def submit(self, task: Callable[..., Any], *arguments: Any, on_device: bool = False) -> Future:
-        """Runs `task(worker, *arguments)`. Tasks start in the order that they were given."""
+        """Runs `task(worker, *arguments)`. Tasks start in about this order, and may run twice."""
 
     def device_count(self) -> int: ...
 
