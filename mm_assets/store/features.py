@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Iterator, Set
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
-from itertools import chain
 
 import numpy as np
 
@@ -20,7 +19,7 @@ from mm_assets.store.formats.segments import (
     open_segment,
     write_segment,
 )
-from mm_assets.store.receipts import RunInfo
+from mm_assets.store.receipts import ReferencesRecord, RunInfo
 from mm_assets.store.records import Damaged, FileRef
 from mm_assets.store.references import read_references, references_records, write_references
 from mm_assets.store.store import DATA, Store
@@ -39,15 +38,18 @@ class Features:
         """`wanted` has the first half of each key. They may repeat, and are sorted in place."""
         self._store, self.kind, self._wanted = store, kind, distinct(wanted)
         self._places = np.zeros((len(self._wanted), len(kind.names)), _PLACE)
-        self._segments: dict[FileRef, int] = {}
-        self._holds = cache(store.files.holds)
+        self._segments: list[FileRef] = []
+        self._holds, self._number = cache(store.files.holds), cache(self._numbered)
         self.damaged: set[FileRef] = set()
         """The segments, among those with wanted entries, that are not as they were written."""
 
     def search(self, stage: str) -> "Features":
         """Entries that partitions use come first, in case a task ran twice and rounded apart."""
-        for source in chain(_in_use(self._store, stage), segment_indexes(self._store, stage)):
+        for source in _in_use(self._store, stage, lambda one: one.contract == self.kind.contract):
             self.add(source)
+        if self.missing(self._wanted).any():
+            for source in segment_indexes(self._store, stage):
+                self.add(source)
         return self
 
     def add(self, source: References, ids: np.ndarray | None = None) -> None:
@@ -62,10 +64,14 @@ class Features:
         intact = sound[source.numbers].all(axis=1)
         for entry in np.flatnonzero(~intact).tolist():
             intact[entry] = source.read(self._store, entry) is not None
-        numbers = [self._segments.setdefault(one, len(self._segments)) for one in source.segments]
-        source = replace(source, numbers=np.array(numbers, np.int64)[source.numbers])
+        numbers = np.array(list(map(self._number, source.segments)), np.int64)
+        source = replace(source, numbers=numbers[source.numbers])
         for name in _PLACE.names or ():
             self._places[name][slots[intact]] = getattr(source, name)[intact]
+
+    def _numbered(self, segment: FileRef) -> int:
+        self._segments.append(segment)
+        return len(self._segments) - 1
 
     def slots(self, keys: np.ndarray) -> np.ndarray:
         """A number below `len(self)` for each of these wanted keys."""
@@ -88,9 +94,7 @@ class Features:
             places[holes] = 0
         whole = keys.astype(WHOLE).view(np.uint8).reshape(-1, *KEY.shape)
         columns = {name: places[name] for name in _PLACE.names or ()}
-        return References(self.kind, list(self._segments), whole, **columns).take(
-            np.arange(len(keys))
-        )
+        return References(self.kind, self._segments, whole, **columns).take(slice(None))
 
 
 def segment_files(store: Store, stage: str) -> list[FileRef]:
@@ -130,7 +134,8 @@ def move(
         return named[source.numbers].any(axis=1) & source.filled()
 
     # Copies, since each map would hold a file descriptor.
-    users = [one.take(np.arange(len(one))) for one in _in_use(store, stage, going)]
+    using = _in_use(store, stage, lambda record: any(one.name in going for one in record.segments))
+    users = [one.take(np.arange(len(one))) for one in using]
     leaving = [one for one in segment_indexes(store, stage) if inside(one).any()]
     wanted = [one.take(np.flatnonzero(keep(one) & one.filled())) for one in leaving if keep]
     wanted += [one.take(np.flatnonzero(inside(one))) for one in users]
@@ -151,7 +156,7 @@ def move(
             numbers[moved], offsets[moved] = new.numbers + len(user.segments), new.offsets
             segments = [*user.segments, *new.segments]
             changed = replace(user, segments=segments, numbers=numbers, offsets=offsets)
-            write_references(store, stage, changed.take(np.arange(len(user))))
+            write_references(store, stage, changed.take(slice(None)))
 
 
 def repair(store: Store, stage: str, damaged: Set[FileRef]) -> None:
@@ -210,9 +215,9 @@ def _versions(references: References) -> np.ndarray:
     return halves.view(SHORT)[:, 0]
 
 
-def _in_use(store: Store, stage: str, segments: Set[str] | None = None) -> Iterator[References]:
-    """Those of every partition, or of those that have entries in one of these segments."""
-    for record in references_records(store, stage):
-        if segments is None or any(one.name in segments for one in record.segments):
-            with suppress(Damaged):
-                yield read_references(store, record.entries)
+def _in_use(
+    store: Store, stage: str, chosen: Callable[[ReferencesRecord], bool]
+) -> Iterator[References]:
+    for record in filter(chosen, references_records(store, stage)):
+        with suppress(Damaged):
+            yield read_references(store, record.entries)

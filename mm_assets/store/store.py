@@ -1,8 +1,8 @@
 """A store: immutable files named by their digest, and the receipts that name them."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
-from functools import cached_property
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import cache, cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -53,6 +53,7 @@ class Store:
             if self.copy
             else LocalFiles(Path(self.location).expanduser().absolute())
         )
+        self._holds: Callable[[FileRef], bool] | None = None
         self.damage = self._look_at_marker()
         """The audit names it and a build mends it. Until then nothing is written."""
         self.files.memo.storable = self._storable
@@ -157,11 +158,25 @@ class Store:
         beyond = self.references(receipt.entries).files() if receipt.entries else []
         return [*receipt.outputs.values(), *beyond]
 
+    @contextmanager
+    def surveying(self) -> Iterator[None]:
+        """For asking `done` of many partitions, which may all share the same segments."""
+        with self.files.surveying():
+            self._holds = cache(self.files.holds)
+            try:
+                yield
+            finally:
+                self._holds = None
+
     def done(self, spec: TaskSpec) -> Receipt | None:
         """The receipt for this work, if it and all its files are intact."""
         try:
             receipt = self.receipt(spec.stage, spec.key)
-            return receipt if all(map(self.files.holds, self.files_of(receipt))) else None
+            return (
+                receipt
+                if all(map(self._holds or self.files.holds, self.files_of(receipt)))
+                else None
+            )
         except Damaged:
             return None
 

@@ -1,10 +1,11 @@
 """Hands a stage's work to a pool, all at once, and yields each partition as it is done."""
 
 import math
-from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, wait
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -79,176 +80,151 @@ def run_model_stage(
     results: dict[str, list[ChunkResult]] = defaultdict(list)
     damaged: set[FileRef] = set()
     fruitless = 0
-    while left:
-        jobs = list(left.values())
-        features = _search(inputs, stage, stage.kind(inputs), jobs)
-        if features.damaged:
-            damaged |= features.damaged
-            repair(store, stage.name, features.damaged)
-            features = _search(inputs, stage, features.kind, jobs)
-        running = _submit(inputs, stage, jobs, features, pool, progress)
-        ended = _as_they_end(inputs, stage, jobs, features, running, results, progress)
-
-        def record(one: tuple[Job, References | ShardError]) -> Outcome:
-            job, found = one
-            own = results[job[0].key]
-            if not isinstance(found, ShardError):
-                found = _record(inputs, stage, job, found, own, run_id)
-            return Outcome(job[0].key, found, sum(result.computed for result in own))
-
+    while count := len(left):
+        needs = _Needs(inputs, stage, list(left.values()), run_id, results)
+        if found := needs.features.damaged:
+            damaged |= found
+            repair(store, stage.name, found)
+            needs = replace(needs)  # Which searches again.
+        ended = needs.meet(pool, progress)
         # In a bucket, the time goes in waiting for answers.
-        for outcome in map_ahead(record, ended, READ_THREADS, READ_THREADS if store.copy else 1):
-            del left[outcome.partition_key]
-            yield outcome
-        fruitless = fruitless + 1 if len(left) == len(jobs) else 0
+        for one in map_ahead(needs.record, ended, READ_THREADS, READ_THREADS if store.copy else 1):
+            del left[one.partition_key]
+            yield one
+        fruitless = fruitless + 1 if len(left) == count else 0
         if fruitless == _FRUITLESS_ROUNDS:
             raise StoreError(
                 f"What {stage.name} writes for {next(iter(left))} does not read back. Check the "
                 f"disk under {store.location}, and that nothing is deleting its files."
             )
-    if damaged:  # For other releases, now that the entries which were hit have been made again.
+    if damaged:  # For other releases, since the entries that were hit have been made again.
         repair(store, stage.name, damaged)
-    deque(map_ahead(store.files.delete, store.files.list(CHUNK_NOTES), READ_THREADS, READ_THREADS))
+    list(map_ahead(store.files.delete, store.files.list(CHUNK_NOTES), READ_THREADS, READ_THREADS))
 
 
 def count_missing(inputs: Inputs, stage: ModelStage, jobs: Sequence[Job]) -> dict[str, int]:
     """How many entries would go through the model for each partition."""
-    features = _search(inputs, stage, stage.kind(inputs), jobs)
-    return {job[0].key: len(new) for job, new, _, _ in _missing(inputs, stage, jobs, features)}
+    return {job[0].key: len(new) for job, new, _ in _Needs(inputs, stage, jobs).missing()}
 
 
 def record_entries(
     inputs: Inputs, stage: ModelStage, jobs: Sequence[Job], run_id: str
 ) -> dict[str, Receipt]:
     """The receipts of those partitions for which the store has every entry. It needs no model."""
-    features = _search(inputs, stage, stage.kind(inputs), jobs)
-    found = ((job, _references(inputs, stage, job[0], features)) for job in jobs)
-    return {
-        job[0].key: _record(inputs, stage, job, references, [], run_id)
-        for job, references in found
-        if references is not None
-    }
+    needs = _Needs(inputs, stage, jobs, run_id)
+    found = ((job, needs.references(job[0])) for job in jobs)
+    return {job[0].key: needs.commit(job, one) for job, one in found if one is not None}
 
 
-def _search(inputs: Inputs, stage: ModelStage, kind: FeatureKind, jobs: Sequence[Job]) -> Features:
-    keys = joined((stage.keys(inputs.store, partition) for partition, _ in jobs), SHORT)
-    return Features(inputs.store, kind, keys).search(stage.name)
+@dataclass(frozen=True)
+class _Needs:
+    """The entries that some partitions need, against those that the store has."""
+
+    inputs: Inputs
+    stage: ModelStage
+    jobs: Sequence[Job]
+    run_id: str = ""
+    results: dict[str, list[ChunkResult]] = field(default_factory=lambda: defaultdict(list))
+
+    @cached_property
+    def features(self) -> Features:
+        return self._search(self.stage.kind(self.inputs))
+
+    @cached_property
+    def origins(self) -> Features | None:
+        derivation = self.stage.derivation(self.inputs)
+        return self._search(derivation.kind) if derivation else None
+
+    def _search(self, kind: FeatureKind) -> Features:
+        keys = joined((self._keys(partition) for partition, _ in self.jobs), SHORT)
+        return Features(self.inputs.store, kind, keys).search(self.stage.name)
+
+    def _keys(self, partition: PartitionState) -> np.ndarray:
+        return self.stage.keys(self.inputs.store, partition)
+
+    def missing(self) -> Iterator[tuple[Job, np.ndarray, np.ndarray]]:
+        """The entries that each partition is the first to lack: to compute, and to derive."""
+        features, origins = self.features, self.origins
+        claimed = np.zeros(len(features), np.bool_)
+        for partition, spec in self.jobs:
+            numbers = self.stage.needed(self.inputs.store, partition)
+            keys = self._keys(partition)[numbers]
+            own = features.missing(keys) & ~claimed[features.slots(keys)]
+            claimed[features.slots(keys)] = True
+            new = own & origins.missing(keys) if origins else own
+            yield (partition, spec), numbers[new], numbers[own & ~new]
+
+    def meet(self, pool: Pool, progress: Progress) -> Iterator[tuple[Job, References | ShardError]]:
+        """A partition's entries are in its own chunks or in earlier ones, so they end in order."""
+        running = self._submit(pool, progress)
+        for partition, spec in self.jobs:
+            failure = None
+            for future in running.pop(partition.key, ()):
+                _wait_for(future, progress)
+                try:
+                    result = future.result()
+                except ShardError as error:
+                    failure = error
+                    continue
+                while result.segments:
+                    self.features.add(result.segments.pop())
+                self.results[partition.key].append(result)
+            if (found := failure or self.references(partition)) is not None:
+                yield (partition, spec), found
+
+    def _submit(self, pool: Pool, progress: Progress) -> dict[str, list[Future]]:
+        """Cuts what is missing into even chunks. Each has one partition, whose rows it reads."""
+        missing, size, running = list(self.missing()), _CHUNK_ENTRIES, defaultdict(list)
+        if total := sum(len(new) for _, new, _ in missing):
+            progress.start(self.stage.name, total, self.stage.unit)
+            # A device idles at the start of a chunk, so one that is alone gets as few as can be.
+            if (devices := pool.device_count()) > 1:
+                size = min(size, math.ceil(total / (devices * _CHUNKS_FOR_A_DEVICE)))
+        for (partition, spec), new, derivable in missing:
+            submit = partial(pool.submit, run_chunk, self.stage, partition, spec)
+            for numbers in _even_parts(new, size):
+                running[partition.key].append(submit(numbers, on_device=True))
+            for numbers in _even_parts(derivable, _CHUNK_ENTRIES):
+                assert self.origins
+                origins = self.origins.references(self._keys(partition)[numbers])
+                running[partition.key].append(submit(numbers, origins))
+        return running
+
+    def references(self, partition: PartitionState) -> References | None:
+        """None unless every entry that is needed lies in a sound segment."""
+        keys, unneeded = self._keys(partition), self.stage.unneeded(self.inputs.store, partition)
+        holes = np.isin(keys, np.array(list(unneeded), WHOLE))
+        found = self.features.references(keys, holes)
+        sound = self.features.damaged.isdisjoint(found.segments)
+        return found if sound and (found.filled() | holes).all() else None
+
+    def record(self, ended: tuple[Job, References | ShardError]) -> Outcome:
+        job, found = ended
+        result = found if isinstance(found, ShardError) else self.commit(job, found)
+        return Outcome(job[0].key, result, sum(one.computed for one in self.results[job[0].key]))
+
+    def commit(self, job: Job, references: References) -> Receipt:
+        (partition, spec), stage, store = job, self.stage, self.inputs.store
+        rows, filled = stage.rows(store, partition), references.filled()
+        assert stage.is_ragged(self.inputs) or (references.rows == rows[:, None])[filled].all()
+        results = [one for one in self.results[partition.key] if one.computed]
+        computed, seconds = sum(r.computed for r in results), sum(r.seconds for r in results)
+        summary = {
+            "entries": len(references),
+            "computed": computed,
+            "reused": int(filled.sum()) - computed,
+            "positions": int(rows.sum()),
+            "model_seconds": round(seconds, 3),
+            "schema": {n: [t.dtype, *t.shape] for n, t in references.kind.outputs.items()},
+        }
+        devices = ", ".join(sorted({result.device for result in results})) or NO_DEVICE
+        made = run_info(self.run_id, seconds, devices)
+        outputs = {stage.output: write_references(store, stage.name, references)}
+        return store.commit(Receipt(spec=spec, outputs=outputs, summary=summary, run_info=made))
 
 
-def _missing(
-    inputs: Inputs, stage: ModelStage, jobs: Sequence[Job], features: Features
-) -> Iterator[tuple[Job, np.ndarray, np.ndarray, References | None]]:
-    """The entries that each partition is the first to lack, in the order of the source.
-
-    It gives the numbers of those to compute, of those to derive, and where their origins lie.
-    """
-    derivation = stage.derivation(inputs)
-    origins = _search(inputs, stage, derivation.kind, jobs) if derivation else None
-    claimed = np.zeros(len(features), np.bool_)
-    for partition, spec in jobs:
-        keys, numbers = stage.keys(inputs.store, partition), stage.needed(inputs.store, partition)
-        numbers = numbers[features.missing(keys[numbers]) & ~claimed[features.slots(keys[numbers])]]
-        claimed[features.slots(keys[numbers])] = True
-        new = origins.missing(keys[numbers]) if origins else np.ones(len(numbers), np.bool_)
-        held = origins.references(keys[numbers[~new]]) if origins else None
-        yield (partition, spec), numbers[new], numbers[~new], held
-
-
-def _submit(
-    inputs: Inputs,
-    stage: ModelStage,
-    jobs: Sequence[Job],
-    features: Features,
-    pool: Pool,
-    progress: Progress,
-) -> dict[str, deque[Future]]:
-    """Cuts what is missing into even chunks. Each has one partition, whose rows it reads."""
-    missing = list(_missing(inputs, stage, jobs, features))
-    size, running = _CHUNK_ENTRIES, defaultdict[str, deque[Future]](deque)
-    if total := sum(len(new) for _, new, _, _ in missing):
-        progress.start(stage.name, total, stage.unit)
-        # A device idles at the start of a chunk, so one that is alone gets as few as can be.
-        if (devices := pool.device_count()) > 1:
-            size = min(size, math.ceil(total / (devices * _CHUNKS_FOR_A_DEVICE)))
-    for job, new, derivable, origins in missing:
-        for part in _even_parts(len(new), size):
-            running[job[0].key].append(
-                pool.submit(run_chunk, stage, *job, new[part], on_device=True)
-            )
-        for part in _even_parts(len(derivable), _CHUNK_ENTRIES):
-            assert origins is not None
-            task = (stage, *job, derivable[part], origins.take(part))
-            running[job[0].key].append(pool.submit(run_chunk, *task))
-    return running
-
-
-def _even_parts(count: int, size: int) -> list[np.ndarray]:
-    return np.array_split(np.arange(count), math.ceil(count / size)) if count else []
-
-
-def _as_they_end(
-    inputs: Inputs,
-    stage: ModelStage,
-    jobs: Iterable[Job],
-    features: Features,
-    running: dict[str, deque[Future]],
-    results: dict[str, list[ChunkResult]],
-    progress: Progress,
-) -> Iterator[tuple[Job, References | ShardError]]:
-    """A partition's entries are in its own chunks or in earlier ones, so this goes in order."""
-    for partition, spec in jobs:
-        failure = None
-        for future in running.pop(partition.key, ()):
-            _wait_for(future, progress)
-            try:
-                result = future.result()
-            except ShardError as error:
-                failure = failure or error
-                continue
-            while result.segments:
-                features.add(result.segments.pop())
-            results[partition.key].append(result)
-        found = failure or _references(inputs, stage, partition, features)
-        if found is not None:
-            yield (partition, spec), found
-
-
-def _references(
-    inputs: Inputs, stage: ModelStage, partition: PartitionState, features: Features
-) -> References | None:
-    """None unless every entry that is needed lies in a sound segment."""
-    keys = stage.keys(inputs.store, partition)
-    holes = np.isin(keys, np.array(list(stage.unneeded(inputs.store, partition)), WHOLE))
-    references = features.references(keys, holes)
-    whole = (references.filled() | holes).all() and features.damaged.isdisjoint(references.segments)
-    return references if whole else None
-
-
-def _record(
-    inputs: Inputs,
-    stage: ModelStage,
-    job: Job,
-    references: References,
-    results: Sequence[ChunkResult],
-    run_id: str,
-) -> Receipt:
-    (partition, spec), store = job, inputs.store
-    rows, filled = stage.rows(store, partition), references.filled()
-    assert stage.is_ragged(inputs) or (references.rows == rows[:, None])[filled].all()
-    computed = sum(result.computed for result in results)
-    model_seconds = sum(result.seconds for result in results if result.computed)
-    summary = {
-        "entries": len(references),
-        "computed": computed,
-        "reused": int(filled.sum()) - computed,
-        "positions": int(rows.sum()),
-        "model_seconds": round(model_seconds, 3),
-        "schema": {n: [dtype, *shape] for n, (dtype, shape) in references.kind.described().items()},
-    }
-    devices = ", ".join(sorted({one.device for one in results if one.computed})) or NO_DEVICE
-    made = run_info(run_id, sum(result.seconds for result in results), devices)
-    outputs = {stage.output: write_references(store, stage.name, references)}
-    return store.commit(Receipt(spec=spec, outputs=outputs, summary=summary, run_info=made))
+def _even_parts(numbers: np.ndarray, size: int) -> list[np.ndarray]:
+    return np.array_split(numbers, math.ceil(len(numbers) / size)) if len(numbers) else []
 
 
 def _wait_for(future: Future, progress: Progress) -> None:

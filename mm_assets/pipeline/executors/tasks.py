@@ -75,15 +75,13 @@ def run_chunk(
     keys = {key.tobytes() for key in stage.keys(store, partition)[numbers].view("V32")}
     keys.difference_update(*(index.key_list() for index in segments))
     if origins is None:
-        computed = stage.compute(worker, partition, keys) if keys else ()
-        results = ((key, {n: one[n].tobytes() for n in kind.names}) for key, one in computed)
+        results = _computed(worker, stage, partition, keys)
     else:
         results = _derived(worker, stage, origins, keys)
     saver = Saver(save, inputs.settings.checkpoint_seconds)
     with closing(saver), working_on(partition.key), closing(results):
         for key, outputs in results:
             saver.add(key, outputs)
-            worker.advance(int(origins is None))
     count = len(numbers) if origins is None else 0
     return ChunkResult(segments, count, time.monotonic() - started, device)
 
@@ -96,6 +94,14 @@ def _noted_segments(store: Store, notes: str) -> Iterator[References]:
                 yield index
 
 
+def _computed(
+    worker: Worker, stage: ModelStage, partition: PartitionState, keys: set[bytes]
+) -> Generator[tuple[bytes, Outputs]]:
+    for key, arrays in stage.compute(worker, partition, keys) if keys else ():
+        yield key, {name: array.tobytes() for name, array in arrays.items()}
+        worker.advance(1)
+
+
 def _derived(
     worker: Worker, stage: ModelStage, origins: References, keys: set[bytes]
 ) -> Generator[tuple[bytes, Outputs]]:
@@ -105,6 +111,7 @@ def _derived(
     found = map_ahead(partial(origins.read, store), wanted, READ_THREADS, READ_THREADS)
     damaged = set()
     for (entry, key), outputs in zip(wanted.items(), found, strict=True):
+        worker.advance(0)
         if outputs:
             yield key, derivation.convert(outputs)
         else:

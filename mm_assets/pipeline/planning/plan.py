@@ -73,7 +73,7 @@ def plan_partitions(
         return map_ahead(partial(plan_partition, inputs, stages), some, threads, 4 * threads)
 
     planned, progress = [], progress or Progress()
-    with inputs.store.files.surveying():
+    with inputs.store.surveying():
         for one in each(partitions):
             planned.append(one)
             progress.advance(1)

@@ -98,7 +98,7 @@ class References:
     def segment_of(self, entry: int, column: int = 0) -> FileRef:
         return self.segments[self.numbers.item(entry, column)]
 
-    def take(self, entries: np.ndarray) -> Self:
+    def take(self, entries: np.ndarray | slice) -> Self:
         """These entries, with only the segments that they lie in."""
         rows, numbers = self.rows[entries], self.numbers[entries]
         used = np.unique(numbers[rows.any(axis=1)])

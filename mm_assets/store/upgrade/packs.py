@@ -87,7 +87,8 @@ def mend_pack(store: Store, file: FileRef, indexes: Iterable[References]) -> Non
     """Puts entries that were computed again in a damaged pack, if that gives it its old bytes."""
     if (pack := open_pack(store, file)) is None:
         return
-    hit = {key: entry for entry, key in enumerate(pack.key_list()) if not pack.read(store, entry)}
+    filled = np.flatnonzero(pack.filled()).tolist()
+    hit = {pack.keys[entry].tobytes(): entry for entry in filled if not pack.read(store, entry)}
     patches = {
         pack.offsets.item(hit[key]): outputs[pack.kind.names[0]]
         for index in indexes
