@@ -7,7 +7,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from mm_assets.conversation import Conversation, Media
 from mm_assets.store.formats import index
 from mm_assets.store.formats.tables import (
     MANIFEST,
@@ -20,6 +19,7 @@ from mm_assets.store.formats.tables import (
 from mm_assets.store.formats.tokens import Tokens
 from mm_assets.store.releases import Partition, Provenance, read_provenance, read_release
 from mm_assets.store.store import Store
+from mm_assets.store.upgrade.format_1 import later_columns
 
 Listed = list[tuple[np.ndarray, np.ndarray]]
 """For each partition, the indexes of its listed samples, and the codes of their splits."""
@@ -44,12 +44,7 @@ class Contents:
         if len(stored) == len(columns):
             return table
         tokens = self.tokens(partition)
-        rows = []
-        for record in map(tokens.record, range(len(tokens))):
-            pictures = (Media("", sha256=i["sha256"]) for i in record["preprocessing"]["images"])
-            ids = Conversation.from_json(record, pictures).prompt_ids
-            prompts = dict(zip(("prompt_id", "images_prompt_id"), ids, strict=True))
-            rows.append({"content_id": record["content_id"], "metadata": "{}", **prompts})
+        rows = [later_columns(tokens.record(index)) for index in range(len(tokens))]
         added = pa.Table.from_pylist(rows, SAMPLES)
         return pa.table({name: (table if name in stored else added)[name] for name in columns})
 
@@ -63,7 +58,6 @@ class Contents:
 
     def index(self) -> index.Index:
         if file := self.release.attachments.get("index"):
-            self.store.checked(file)
             return index.Index.mapped(self.store, file)
         return index.Index.in_memory(self.manifest(index.COLUMNS))
 

@@ -48,9 +48,5 @@ class Description(StoreRecord):
     ledger_settings: list[str]
     """The settings whose values name its ledger."""
 
-    def outputs(self, table: str) -> list[str]:
-        """The outputs that have an entry for each row of `table`."""
-        return [n for one in self.feature_sets.values() if one.table == table for n in one.outputs]
-
 
 ID_SCHEME = "sha256-of-config-shard-row"

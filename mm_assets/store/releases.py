@@ -185,19 +185,10 @@ def find_id(store: Store, wanted: str | None) -> str:
 
 
 def read_release(store: Store, release_id: str) -> Release:
-    def identity_of(file: Mapping[str, Any]) -> Mapping[str, Any]:
-        # A damaged contract is the audit's to name, and no reason not to read the release.
-        with suppress(Damaged):
-            return store.read_record(ContractFile, file["name"]).identity
-        with suppress(Damaged):
-            contracts = read_provenance(store, release_id).contracts
-            return contracts[file["name"].split("/")[1].removesuffix("_contract")].identity
-        return {}
-
     def as_newest(body: dict[str, Any]) -> dict[str, Any]:
         written = {**body, "id": _id_of(body)}
         if body["format"] == 1:
-            written = upgrade_release(written, identity_of)
+            written = upgrade_release(store, written)
         tables = written["description"]["tables"]
         tables = {name: upgrade_columns(name, columns) for name, columns in tables.items()}
         return {**written, "description": {**written["description"], "tables": tables}}

@@ -172,13 +172,10 @@ class Store:
         """The receipt for this work, if it and all its files are intact."""
         try:
             receipt = self.receipt(spec.stage, spec.key)
-            return (
-                receipt
-                if all(map(self._holds or self.files.holds, self.files_of(receipt)))
-                else None
-            )
+            files = self.files_of(receipt)
         except Damaged:
             return None
+        return receipt if all(map(self._holds or self.files.holds, files)) else None
 
     def commit(self, receipt: Receipt) -> Receipt:
         """Returns the receipt that stands: the first one wins, unless it is beyond repair."""

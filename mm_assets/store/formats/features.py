@@ -8,6 +8,7 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
+from ml_dtypes import bfloat16
 
 from mm_assets.store.formats.tensors import RowType
 
@@ -28,9 +29,9 @@ def as_float32(data: bytes, dtype: str, width: int) -> np.ndarray:
     stored = row_type(dtype, [width])
     rows = np.frombuffer(data, stored.numpy).reshape(-1, *stored.shape)
     if dtype == "int8":
-        scales = _widened(rows[:, width:].copy().view("<i2"))
+        scales = rows[:, width:].copy().view(bfloat16).astype(np.float32)
         return rows[:, :width].view(np.int8) * scales.repeat(GROUP, axis=1)[:, :width]
-    return _widened(rows) if dtype == "bfloat16" else rows
+    return rows.view(bfloat16).astype(np.float32) if dtype == "bfloat16" else rows
 
 
 def convert(data: bytes, old: str, new: str, width: int) -> bytes:
@@ -38,20 +39,14 @@ def convert(data: bytes, old: str, new: str, width: int) -> bytes:
     if new == "float32":
         return values.tobytes()
     if new == "bfloat16":
-        return to_bfloat16(values).tobytes()
+        return values.astype(bfloat16).tobytes()
     largest = np.maximum.reduceat(np.abs(values), range(0, width, GROUP), axis=1)
     # Rounded up, so that no value is clipped.
     scales = (((largest / np.float32(127)).view("<u4") + 0xFFFF) >> 16).astype("<u2")
-    steps = _widened(scales).repeat(GROUP, axis=1)[:, :width]
+    steps = scales.view(bfloat16).astype(np.float32).repeat(GROUP, axis=1)[:, :width]
     levels = np.divide(values, steps, out=np.zeros_like(values), where=steps > 0).round()
     return np.hstack([levels.astype(np.int8).view(np.uint8), scales.view(np.uint8)]).tobytes()
 
 
 def to_bfloat16(values: np.ndarray) -> np.ndarray:
-    """The bits of float32 values, rounded to the nearest and ties to even, as torch rounds."""
-    bits = values.view("<u4")
-    return ((bits + (0x7FFF + ((bits >> 16) & 1))) >> 16).astype("<u2")
-
-
-def _widened(bits: np.ndarray) -> np.ndarray:
-    return (bits.astype(np.int32) << 16).view(np.float32)
+    return values.astype(bfloat16)

@@ -4,10 +4,13 @@ Everything in this file describes format 1, and so must never follow a change to
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from mm_assets.conversation import Conversation, Media, Message
+from mm_assets.store.records import Damaged, StoreRecord
+from mm_assets.store.store import Store
 
 _STAGES: list[dict[str, Any]] = [
     {"name": "source_shards"},
@@ -50,21 +53,35 @@ _LEDGER_SETTINGS = (
 )
 
 
-def upgrade_release(
-    body: Mapping[str, Any], identity_of: Callable[[Mapping[str, Any]], Mapping[str, Any]]
-) -> dict[str, Any]:
-    """`identity_of` reads the contract that a file of the release holds."""
+class _Contract(StoreRecord):
+    identity: dict[str, Any]
+
+
+class _Provenance(StoreRecord):
+    contracts: dict[str, _Contract]
+
+
+def upgrade_release(store: Store, body: Mapping[str, Any]) -> dict[str, Any]:
+    def identity_of(kind: str) -> Mapping[str, Any]:
+        # A damaged contract is the audit's to name, and no reason not to read the release.
+        with suppress(Damaged):
+            return store.read_record(_Contract, contracts[kind]["name"]).identity
+        with suppress(Damaged):
+            provenance = store.read_record(_Provenance, f"releases/{body['id']}.provenance.json")
+            return provenance.contracts[kind].identity
+        return {}
+
     contracts = body["contracts"]
     types = {"bfloat16": "BF16", "float32": "F32"}
     outputs = {
         name: ("U8", [math.prod(one["shape"]) // 8])
         if one["dtype"] == "bits"
         else (types[one["dtype"]], one["shape"])
-        for name, one in identity_of(contracts["encoder"]).get("outputs", {}).items()
+        for name, one in identity_of("encoder").get("outputs", {}).items()
     }
     sets = {"encoder": ("encoded_cache", "encoder", "images", "key", "positions", outputs)}
     if "teacher" in contracts:
-        top = [identity_of(contracts["teacher"]).get("k", 0)]
+        top = [identity_of("teacher").get("k", 0)]
         outputs = {
             "teacher_ids": ("I32", top),
             "teacher_logprobs": ("F16", top),
@@ -86,6 +103,18 @@ def upgrade_release(
             "manifest_reads": ["samples", "row_rejects", "token_rejects"],
             "ledger_settings": _LEDGER_SETTINGS.split(),
         },
+    }
+
+
+def later_columns(record: Mapping[str, Any]) -> dict[str, str]:
+    """Those that a row of `samples` lacks, from the sample's record among the tokens."""
+    pictures = (Media("", sha256=i["sha256"]) for i in record["preprocessing"]["images"])
+    prompt_id, images_prompt_id = Conversation.from_json(record, pictures).prompt_ids
+    return {
+        "content_id": record["content_id"],
+        "metadata": "{}",
+        "prompt_id": prompt_id,
+        "images_prompt_id": images_prompt_id,
     }
 
 
