@@ -1,4 +1,4 @@
-"""What a geometry gives and an encoder takes. Nothing here, or in making a family, imports torch."""
+"""What a geometry gives and an encoder takes. Neither this nor making a family imports torch."""
 
 from __future__ import annotations
 
@@ -53,6 +53,9 @@ class NumberInRow(NamedTuple):
 
     number: int = 0
     among: int = 1
+
+
+ALONE = NumberInRow()
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from mm_assets.checkpoints.checkpoint import Checkpoint
 from mm_assets.checkpoints.processor import ProcessorConfig
 from mm_assets.conversation import ImageRole
 from mm_assets.encoders.geometry import Geometry
-from mm_assets.encoders.interface import NumberInRow, Sizing
+from mm_assets.encoders.interface import ALONE, NumberInRow, Sizing
 from mm_assets.encoders.pixels.sizes import Size, Sizes
 from mm_assets.settings.fields import Settings
 
@@ -58,12 +58,7 @@ class TileGeometry(Geometry):
         return super().defaults(checkpoint) | {"image_splitting": splits}
 
     def sizing(
-        self,
-        width: int,
-        height: int,
-        role: ImageRole,
-        cap: int | None,
-        in_row: NumberInRow = NumberInRow(),
+        self, width: int, height: int, role: ImageRole, cap: int | None, in_row: NumberInRow = ALONE
     ) -> Sizing:
         sizes, tile = Sizes(width, height), self._tile
         sizes.require_ratio(self._settings.max_aspect_ratio)

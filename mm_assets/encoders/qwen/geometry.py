@@ -9,7 +9,7 @@ from mm_assets.checkpoints.checkpoint import Checkpoint
 from mm_assets.checkpoints.processor import ProcessorConfig
 from mm_assets.conversation import ImageRole
 from mm_assets.encoders.geometry import Geometry
-from mm_assets.encoders.interface import NumberInRow, Sizing
+from mm_assets.encoders.interface import ALONE, NumberInRow, Sizing
 from mm_assets.encoders.pixels.sizes import Size, Sizes
 from mm_assets.encoders.qwen.tower_config import TowerConfig, vision_config
 from mm_assets.errors import ModelError, SettingsError
@@ -82,12 +82,7 @@ class QwenGeometry(Geometry):
             self.caps = tuple(cap for cap in CAPS if cap <= settings.max_long_edge)
 
     def sizing(
-        self,
-        width: int,
-        height: int,
-        role: ImageRole,
-        cap: int | None,
-        in_row: NumberInRow = NumberInRow(),
+        self, width: int, height: int, role: ImageRole, cap: int | None, in_row: NumberInRow = ALONE
     ) -> Sizing:
         settings, sizes = self._settings, Sizes(width, height)
         if cap is not None:

@@ -33,22 +33,6 @@ _WINDOW_BATCHES = 4
 """How many batches' worth of images are decoded ahead, and searched for one that fills a gap."""
 
 
-def ImageJob(key, load, steps, grid, positions, size=(0, 0), place="an image"):
-    from contextlib import contextmanager
-
-    from mm_assets.conversation import Request
-    from mm_assets.sources.pictures.decoding import memory_turn
-
-    @contextmanager
-    def loading():
-        with memory_turn(size):
-            yield load()
-
-    request = Request("image", "", {"steps": steps}, grid, positions)
-    vars(request)["key"] = key.hex()
-    return MediaJob(request, loading, place)
-
-
 @dataclass(frozen=True)
 class _Started:
     job: MediaJob

@@ -8,7 +8,8 @@ from mm_assets.checkpoints.weights import WeightsDigest, digest_weights
 from mm_assets.encoders import contracts
 from mm_assets.encoders.family import Family
 from mm_assets.encoders.interface import UNIAR
-from mm_assets.encoders.transformers.family import AnyModel
+from mm_assets.encoders.transformers.family import ARITHMETIC, AnyModel
+from mm_assets.encoders.transformers.geometry import ProcessorGeometry
 from mm_assets.encoders.transformers.stock import PROCESSOR_SETTINGS
 from mm_assets.errors import ModelError, SettingsError
 from mm_assets.io.digests import digest_json
@@ -20,12 +21,13 @@ _BOOKKEEPING = ("transformers_version", "_name_or_path")
 
 def scorer_family(role: str, checkpoint: Checkpoint, student: Family) -> Family:
     """Refuses a model that cannot read the student's rows. Needs no weights."""
-    if checkpoint.config.get("model_type") == UNIAR:
+    if (model_type := str(checkpoint.config.get("model_type"))) == UNIAR:
         raise ModelError(
             f"{checkpoint} cannot be a {role}: transformers cannot run UniAR's language model. "
             "Choose a model that it can."
         )
-    shared = [name for name in PROCESSOR_SETTINGS if name in student.honours]
+    honours = ARITHMETIC.get(model_type, ProcessorGeometry).honours
+    shared = {*PROCESSOR_SETTINGS} & {*student.honours} & {*honours}
     settings = Settings(**student.settings.pick("precision", *shared))
     # It gets the student's requests, which have no sizes if the student's processor is run.
     scorer = AnyModel(checkpoint, settings, student.memo, student.geometry.runs_processor)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from mm_assets.conversation import Request
 from mm_assets.encoders.cpu.blocks import speed_up
-from mm_assets.encoders.interface import CODES, NumberInRow, steps_of
+from mm_assets.encoders.interface import ALONE, CODES, steps_of
 from mm_assets.encoders.pixels.recipes import apply_steps
 from mm_assets.encoders.running.devices import is_out_of_memory
 from mm_assets.encoders.transformers.features import as_rows, placed, run_tower
@@ -63,7 +63,7 @@ class AnyEncoder:
     def prepare(self, loaded: Image.Image, request: Request) -> Processed:
         processing, steps = self._processing, steps_of(request)
         one = processing.of_picture(apply_steps(loaded, steps), encoded_as(steps))
-        grid = processing.grid(one, NumberInRow()) if processing.gives_grids else request.grid
+        grid = processing.grid(one, ALONE) if processing.gives_grids else request.grid
         if (processing.positions(one), grid) != (request.positions, request.grid):
             raise ModelError(
                 "The processor gives a picture other positions than its size calls for. A model "

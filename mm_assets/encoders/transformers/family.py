@@ -29,7 +29,7 @@ from mm_assets.store.upgrade.contracts import WEIGHT_PREFIXES
 if TYPE_CHECKING:
     import torch
 
-_ARITHMETIC: dict[str, type[TileGeometry | QwenGeometry]] = {
+ARITHMETIC: dict[str, type[TileGeometry | QwenGeometry]] = {
     "idefics3": TileGeometry,
     "qwen3_vl": QwenGeometry,
     "qwen3_vl_moe": QwenGeometry,
@@ -43,7 +43,7 @@ class AnyModel(Family):
     ) -> None:
         """`run_processor` passes over any arithmetic, as `cut = "tower"` does."""
         self._type = str(checkpoint.config.get("model_type"))
-        own = None if run_processor or settings.cut == "tower" else _ARITHMETIC.get(self._type)
+        own = None if run_processor or settings.cut == "tower" else ARITHMETIC.get(self._type)
         kind = own or ProcessorGeometry
         honours = (*kind.honours, "cut", "feature_dtype")
         super().__init__(checkpoint, settings, memo, honours, kind.defaults(checkpoint))

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from mm_assets.checkpoints.checkpoint import Checkpoint
 from mm_assets.conversation import ImageRole
 from mm_assets.encoders.geometry import Geometry
-from mm_assets.encoders.interface import AMONG_OTHERS, NumberInRow, Sizing, Step
+from mm_assets.encoders.interface import ALONE, AMONG_OTHERS, NumberInRow, Sizing, Step
 from mm_assets.encoders.pixels.sizes import Size, Sizes
 from mm_assets.encoders.transformers.stock import PROCESSOR_SETTINGS, Stock
 from mm_assets.errors import RowRejected, SettingsError
@@ -43,12 +43,7 @@ class ProcessorGeometry(Geometry):
         return {"profile": "checkpoint"}
 
     def sizing(
-        self,
-        width: int,
-        height: int,
-        role: ImageRole,
-        cap: int | None,
-        in_row: NumberInRow = NumberInRow(),
+        self, width: int, height: int, role: ImageRole, cap: int | None, in_row: NumberInRow = ALONE
     ) -> Sizing:
         Sizes(width, height).require_ratio(self._settings.max_aspect_ratio)
         return self._known((width, height), self._stock.processing().relevant(in_row))
@@ -109,7 +104,7 @@ class ProcessorGeometry(Geometry):
 
             from mm_assets.encoders.transformers.features import run_tower
 
-            processed = self._stock.processing().of_picture(Image.new("RGB", size), NumberInRow())
+            processed = self._stock.processing().of_picture(Image.new("RGB", size), ALONE)
             try:
                 run_tower(self._stock.skeleton().hollow(), processed.tensors)
             except (RuntimeError, IndexError, ValueError):

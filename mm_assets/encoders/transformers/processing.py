@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from PIL import Image
 
-from mm_assets.encoders.interface import Grid, NumberInRow
+from mm_assets.encoders.interface import ALONE, Grid, NumberInRow
 from mm_assets.encoders.pixels.sizes import Size
 from mm_assets.encoders.transformers.identity import pixel_identity
 from mm_assets.encoders.transformers.loading import attempting, refusal
@@ -63,7 +63,7 @@ class Processing:
             raise refusal(name, "its processor has no token that marks a picture's place")
         self.placeholder = str(getattr(token, "content", token))
         with attempting(name, "running its processor"):
-            alone = [self.of_size(size, NumberInRow()) for size in PROBE_SIZES]
+            alone = [self.of_size(size, ALONE) for size in PROBE_SIZES]
             firsts = [self.of_size(size, NumberInRow(0, 2)) for size in PROBE_SIZES]
             second = self.of_size(PROBE_SIZES[0], NumberInRow(1, 2))
             tokenizer = processor.tokenizer
@@ -89,9 +89,7 @@ class Processing:
         """The simplest one at which a picture gets the same markup."""
         if self._numbers:
             return in_row
-        return (
-            NumberInRow(0, 2) if self.differs_among_others and in_row.among > 1 else NumberInRow()
-        )
+        return NumberInRow(0, 2) if self.differs_among_others and in_row.among > 1 else ALONE
 
     def of_size(self, size: Size, in_row: NumberInRow) -> Processed:
         """Without pixels, where the processor can work on shapes alone."""

@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from mm_assets.encoders.interface import CODES, NumberInRow
+from mm_assets.encoders.interface import ALONE, CODES
 from mm_assets.encoders.transformers import parts
 from mm_assets.encoders.transformers.features import as_rows, form_of, run_tower
 from mm_assets.encoders.transformers.loading import attempting, refusal
@@ -29,7 +29,7 @@ def survey(name: str, model: Any, processing: Processing, cut: str) -> dict[str,
         for module in part.modules():
             module.register_forward_pre_hook(refuse)
     with attempting(name, "running its tower"):
-        processed = processing.of_picture(Image.new("RGB", PROBE_SIZES[0], "red"), NumberInRow())
+        processed = processing.of_picture(Image.new("RGB", PROBE_SIZES[0], "red"), ALONE)
 
         def run() -> Any:
             # Blocks keep their input's shape in most towers, and skipping them is much quicker.

@@ -1,28 +1,20 @@
 """The features of each distinct image of a partition."""
 
-from collections import defaultdict
-from collections.abc import Generator, Iterator, Mapping, Set
+from collections.abc import Iterator, Mapping, Set
 from contextlib import closing
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from mm_assets.encoders.interface import Step
-from mm_assets.errors import ShardChanged
-from mm_assets.io.digests import digest_bytes, digest_json
+from mm_assets.io.digests import digest_json
 from mm_assets.pipeline.executors.worker import Worker
-from mm_assets.pipeline.inputs import Inputs, PartitionState
+from mm_assets.pipeline.inputs import PartitionState
+from mm_assets.pipeline.requests import media_jobs
 from mm_assets.pipeline.steps.stage import Derivation, ModelStage
-from mm_assets.sources.pictures.decoding import decode_image, header_size
 from mm_assets.store.contract import Contract
 from mm_assets.store.formats.features import convert, row_type
 from mm_assets.store.formats.segments import FeatureKind, Outputs
-from mm_assets.store.formats.tables import stream_rows
 from mm_assets.store.formats.tensors import RowType
-
-if TYPE_CHECKING:
-    from mm_assets.encoders.running.batching import ImageJob
 
 
 def outputs(contract: Contract) -> dict[str, RowType]:
@@ -61,7 +53,7 @@ def encode(
     inputs = worker.inputs
     encoder = worker.warm("encoder", inputs.model.family.load_encoder)
     derivation = STAGE.derivation(inputs)
-    with closing(_jobs(inputs, partition, keys)) as jobs:
+    with closing(media_jobs(inputs, partition, keys)) as jobs:
         encoded = encode_images(
             encoder,
             jobs,
@@ -76,42 +68,6 @@ def encode(
                     stored = derivation.convert({n: one.tobytes() for n, one in arrays.items()})
                     arrays = {n: np.frombuffer(one, np.uint8) for n, one in stored.items()}
                 yield key, arrays
-
-
-def _jobs(inputs: Inputs, partition: PartitionState, keys: Set[bytes]) -> "Generator[ImageJob]":
-    from mm_assets.encoders.running.batching import ImageJob
-
-    wanted = {
-        image["key"]: image
-        for image in stream_rows(inputs.store, partition.file("images"))
-        if bytes.fromhex(image["key"]) in keys
-    }
-    first_uses: dict[int, list[tuple[str, dict[str, Any]]]] = defaultdict(list)
-    columns = ["row", "media_names", "feature_keys"]
-    for sample in stream_rows(inputs.store, partition.file("samples"), columns):
-        for column, key in zip(sample["media_names"], sample["feature_keys"], strict=True):
-            if key in wanted:
-                first_uses[sample["row"]].append((column, wanted.pop(key)))
-    for row in partition.rows(inputs.source, first_uses.keys()):
-        for column, image in first_uses[row.number]:
-            where = f"{partition.shard.path}, row {row.number}, {column}"
-            data = checked(row.image_bytes(column), image["sha256"], where)
-            yield ImageJob(
-                key=bytes.fromhex(image["key"]),
-                load=partial(decode_image, data, inputs.settings.decode),
-                steps=tuple(Step(**step) for step in image["steps"]),
-                grid=tuple(image["grid"]),
-                positions=None if inputs.settings.cut == "tower" else image["positions"],
-                size=header_size(data),
-                place=where,
-            )
-
-
-def checked(data: bytes | None, sha256: str, where: str) -> bytes:
-    """Features outlive a failed build, so each picture is checked before it is filed by key."""
-    if data is None or digest_bytes(data) != sha256:
-        raise ShardChanged(where)
-    return data
 
 
 STAGE = ModelStage(

@@ -5,23 +5,24 @@ from functools import partial
 
 import numpy as np
 
-from mm_assets.encoders.interface import Step
+from mm_assets.conversation import Request
 from mm_assets.encoders.running.devices import within_memory
-from mm_assets.encoders.teacher.scoring import Scorer, Shown
+from mm_assets.encoders.teacher.scoring import Scorer
 from mm_assets.errors import working_on
 from mm_assets.pipeline.executors.worker import Worker
 from mm_assets.pipeline.inputs import PartitionState
-from mm_assets.pipeline.steps.encoded_cache import checked
+from mm_assets.pipeline.requests import open_checked
 from mm_assets.pipeline.steps.stage import ModelStage
 from mm_assets.settings import Settings
-from mm_assets.sources.pictures.decoding import decode_image
+from mm_assets.sources.kinds import MediaJob, kind_named
+from mm_assets.sources.rows import Row
 from mm_assets.store.contract import Contract
-from mm_assets.store.formats.tables import read_table
+from mm_assets.store.formats.tables import read_table, stream_rows
 from mm_assets.store.formats.tensors import RowType
 from mm_assets.store.formats.tokens import Tokens
 
 Replies = Sequence[tuple[np.ndarray, np.ndarray]]
-Score = Callable[[Scorer, Replies, Shown, Settings], Mapping[str, np.ndarray]]
+Score = Callable[[Scorer, Replies, Sequence[MediaJob], Settings], Mapping[str, np.ndarray]]
 
 
 def scoring_stage(
@@ -51,23 +52,27 @@ def _compute(
     tokens = Tokens(
         inputs.store.files.fetch(partition.file("tokens")), inputs.contract("tokenizer").identity
     )
-    samples = read_table(
-        inputs.store, partition.file("samples"), ["content_key", "row"]
-    ).to_pylist()
+    columns = ["content_key", "row", "media_names", "feature_keys"]
+    samples = read_table(inputs.store, partition.file("samples"), columns).to_pylist()
+    requests = {one["key"]: one for one in stream_rows(inputs.store, partition.file("requests"))}
     indexes = {bytes.fromhex(sample["content_key"]): i for i, sample in enumerate(samples)}
     wanted = {samples[indexes[key]]["row"]: key for key in keys}
     for row in partition.rows(inputs.source, wanted.keys()):
-        key = wanted[row.number]
-        among_images = tokens.spans(indexes[key])[1]
-        images = tokens.record(indexes[key])["preprocessing"]["images"]
-        where = f"{partition.shard.path}, row {row.number}"
+        key, where = wanted[row.number], f"{partition.shard.path}, row {row.number}"
+        sample = samples[indexes[key]]
+        uses = zip(sample["media_names"], sample["feature_keys"], strict=True)
         way_out = "Free it, or leave long samples out with the setting where."
         with working_on(where), within_memory(worker.device, f"Scoring {where}", way_out):
-            found = (checked(row.image_bytes(one["key"]), one["sha256"], where) for one in images)
-            shown = Shown(
-                [decode_image(data, inputs.settings.decode) for data in found],
-                [tuple(Step(*step) for step in image["steps"]) for image in images],
-                [tuple(grid) for grid in tokens.grids[among_images].tolist()],
-            )
-            scores = score(scorer, tokens.replies(indexes[key]), shown, inputs.settings)
+            media = [
+                media_job(row, name, Request.from_stored(requests[feature_key]), where)
+                for name, feature_key in uses
+            ]
+            scores = score(scorer, tokens.replies(indexes[key]), media, inputs.settings)
         yield key, scores
+
+
+def media_job(row: Row, name: str, request: Request, place: str) -> MediaJob:
+    file = open_checked(row, name, request.input_digest, place)
+    return MediaJob(
+        request, partial(kind_named(request.kind).load, file, request.parameters), place
+    )

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import count, islice
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -24,8 +24,6 @@ REFERENCE = "reference_logprobs"
 class Collator:
     pad_token_id: int
     packed: bool = False
-    takes_views: ClassVar[bool] = True
-    """A subclass does not inherit it."""
 
     def __call__(self, items: Sequence[Item]) -> dict[str, Any]:
         batch, codes = collate(items, self.pad_token_id)
