@@ -53,6 +53,10 @@ class Sample:
         sides = filter(None, (self.rendered, self.rejected))
         return content_key([(one.input_ids, one.labels) for one in sides], self.feature_keys)
 
+    @property
+    def warnings(self) -> list[str]:
+        return [*self.rendered.warnings, *(self.rejected.warnings if self.rejected else ())]
+
     def tensors(self) -> dict[str, Any]:
         """As `TokensWriter.add` takes them."""
         rendered, other = self.rendered, self.rejected
@@ -67,7 +71,6 @@ class Sample:
             "labels": rendered.labels,
             "generated_mask": generated,
             "grids": [sizing.grid for sizing in self.sizings],
-            "feature_keys": self.feature_keys,
             "rejected": (other.input_ids, other.labels) if other else ((), ()),
         }
 

@@ -1,8 +1,8 @@
 """What samples are placed in splits by.
 
 A *unit* is what is counted and ordered within a config: a group, or its pictures alone. A *prompt*
-is the same thing by content alone. The two differ only for Zebra-CoT, whose groups name their
-config. The ledger holds both, so a placement survives the renaming of a config.
+is the same thing by content alone. The two differ only where a layout's groups name their config.
+The ledger holds both, so a placement survives the renaming of a config.
 """
 
 from collections.abc import Iterable
@@ -11,12 +11,14 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
+from mm_assets.pipeline.inputs import Inputs
 from mm_assets.settings import Settings
-from mm_assets.sources.facts import PartitionFacts
+from mm_assets.sources.facts import Shard
 from mm_assets.sources.identity import held_out_split
-from mm_assets.sources.layouts.zebra import Zebra
 from mm_assets.store.formats.digests import WHOLE, as_digests, ranks
 from mm_assets.store.formats.tables import NO_SPLIT, SPLITS, TRAIN
+from mm_assets.store.releases import readable_current
+from mm_assets.store.upgrade.sources import was_drawn
 
 UNIT_COLUMNS = {
     "group": ("group_id", "prompt_id"),
@@ -24,14 +26,22 @@ UNIT_COLUMNS = {
 }
 
 
-def follows_names(facts: PartitionFacts, settings: Settings) -> bool:
+def follows_names(facts: Shard, settings: Settings) -> bool:
     """Whether a name in the source can put a partition's rows in a split."""
-    chosen = settings.of(facts.dataset).source_splits
-    return facts.layout not in (Zebra.name, None) if chosen is None else chosen
+    return settings.of(facts.dataset).source_splits is not False
 
 
-def source_split(facts: PartitionFacts, settings: Settings) -> str | None:
-    return held_out_split(facts.own_path) if follows_names(facts, settings) else None
+def named_split(inputs: Inputs, shard: Shard) -> str | None:
+    """The held-out split that a shard's name puts its rows in."""
+    split, chosen = held_out_split(shard.own_path), inputs.settings.of(shard.dataset).source_splits
+    if split and chosen is None:
+        current = readable_current(inputs.store)
+        chosen = not (current and was_drawn(shard.path, current[0].partitions))
+    return split if chosen else None
+
+
+def source_split(facts: Shard, settings: Settings) -> str | None:  # TRANSITION
+    return named_split(Inputs(settings), facts)
 
 
 @dataclass(frozen=True)
@@ -45,11 +55,11 @@ class Units:
     config: np.ndarray
     follows: np.ndarray
     named: np.ndarray
-    """The code of its `source_split`."""
+    """The code of its `named_split`."""
 
 
 def as_units(partitions: Iterable[tuple[pa.Table, int, bool, str | None]]) -> Units:
-    """Each has a table, its config's number, `follows_names` and `source_split`.
+    """Each has a table, its config's number, `follows_names` and `named_split`.
 
     The table holds `UNIT_COLUMNS`, and then `prompt_id` if any row is under a held-out name.
     """

@@ -5,11 +5,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from mm_assets.pipeline.inputs import Inputs, PartitionState
+from mm_assets.pipeline.splits import named_split
 from mm_assets.pipeline.steps.proof import proof_spec
 from mm_assets.settings import Settings
 from mm_assets.sources.identity import held_out_split
-from mm_assets.sources.layouts.zebra import Zebra
-from mm_assets.sources.mix import Mix
+from mm_assets.store.upgrade.sources import warnings_in
 from mm_assets.wording import counted, some
 
 _REFERENCE = "A reference is written <image_start>[problem_image_1]<image_end>."
@@ -44,33 +44,22 @@ class BuildWarning:
     detail: str
 
 
-def build_warnings(inputs: Inputs, partitions: Sequence[PartitionState]) -> list[BuildWarning]:
-    return source_warnings(inputs.settings, partitions, inputs.source.skipped, inputs.source)
-
-
-def source_warnings(
-    settings: Settings,
-    partitions: Sequence[PartitionState],
-    skipped: Mapping[str, str],
-    source: Mix | None = None,
+def build_warnings(
+    inputs: Inputs, partitions: Sequence[PartitionState], skipped: Mapping[str, str] | None = None
 ) -> list[BuildWarning]:
-    """`skipped` is `Source.skipped`. Rows count once their partition has been through a stage."""
+    """`skipped` replaces `Source.skipped`. Rows count once they have been through a stage."""
     found = list(_of_rows(partitions))
-    unset = {n for n in settings.dataset_names if settings.of(n).source_splits is None}
-    named = [c for c in partitions if c.shard.dataset in unset and held_out_split(c.shard.own_path)]
-    ignored = dict.fromkeys(
-        partition.shard.path
-        for partition in named
-        if (
-            partition.facts.layout == Zebra.name
-            if partition.receipts
-            else source and source.is_first_release(partition.shard.path)
-        )
-    )
+    skipped = inputs.source.skipped if skipped is None else skipped
+    ignored = [
+        shard.path
+        for shard in dict.fromkeys(partition.shard for partition in partitions)
+        if inputs.settings.of(shard.dataset).source_splits is None
+        and held_out_split(shard.own_path) != named_split(inputs, shard)
+    ]
     if ignored:
         detail = (
-            f"Zebra-CoT shards' names are ignored, so train draws on {some(list(ignored))} like "
-            "any other shard. Set source_splits=true to hold those rows out."
+            f"Earlier releases drew train from {some(ignored)}, so this one does too. Set "
+            "source_splits=true to hold those rows out, and score no older model on them."
         )
         title = f"{counted(len(ignored), 'shard')} named like held-out data"
         found.append(BuildWarning("held_out_name", len(ignored), title, detail))
@@ -81,6 +70,10 @@ def source_warnings(
         title = f"{counted(len(skipped), 'data file')} skipped"
         found.append(BuildWarning("skipped_file", len(skipped), title, detail))
     return found
+
+
+def source_warnings(settings: Settings, partitions, skipped):  # type: ignore  # TRANSITION
+    return build_warnings(Inputs(settings), partitions, skipped)
 
 
 def split_warnings(summary: Mapping) -> Iterator[BuildWarning]:
@@ -108,9 +101,8 @@ def _of_rows(partitions: Sequence[PartitionState]) -> Iterator[BuildWarning]:
     places: dict[str, dict[str, int]] = defaultdict(dict)
     counts: dict[str, int] = defaultdict(int)
     for partition in partitions:
-        for summary in (receipt.summary for receipt in partition.receipts.values()):
-            # Format 1 called them doubts.
-            for name, found in (summary.get("warnings") or summary.get("doubts") or {}).items():
+        for receipt in partition.receipts.values():
+            for name, found in warnings_in(receipt.summary).items():
                 # An older release's receipts also have kinds that a build today would not leave.
                 if name in _OF_ROWS:
                     counts[name] += found["rows"]

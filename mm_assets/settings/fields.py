@@ -101,8 +101,8 @@ class SourceSettings(_Group):
     )
     source_splits: bool | None = _setting(
         None,
-        "Rows under a `test`, `validation`, `val` or `dev` name go to that split. Unset, they do "
-        "in every layout but `zebra`.",
+        "Rows under a `test`, `validation`, `val` or `dev` name go to that split. Unset, they do, "
+        "but an ambiguous name fails.",
     )
     partition_rows: int = _setting(4096, "Mean rows of a partition, where a shard is cut.", ge=1)
     max_source_shards: int | None = _setting(

@@ -4,6 +4,7 @@ from pydantic import BaseModel, ConfigDict
 
 from mm_assets.settings.datasets import DATASET
 from mm_assets.sources.identity import prefix_of
+from mm_assets.store.upgrade.sources import FIRST_LAYOUT
 
 
 class _Frozen(BaseModel):
@@ -33,7 +34,7 @@ class PartitionFacts(Shard):
     rows: int
     columns: dict[str, str]
     """Name and type of each column, as the file spells them."""
-    layout: str | None = "zebra"
+    layout: str | None = FIRST_LAYOUT
     """None for a file with no rows."""
     picture_root: str | None = None
     """What its paths count from: a folder of the source, or `image_root`. None without paths."""

@@ -2,7 +2,8 @@
 
 import hashlib
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
+from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from mm_assets.settings.datasets import DATASET
@@ -40,6 +41,11 @@ def dataset_of(shard: str, datasets: Collection[str]) -> str:
 
 def config_of(shard: str, dataset: str = DATASET) -> str:
     return shard.partition("/")[0] if "/" in shard else dataset
+
+
+def matches(config: str, globs: Iterable[str]) -> bool:
+    # A config's own name always picks it, even if it holds a bracket.
+    return any(config == glob or fnmatchcase(config, glob) for glob in globs)
 
 
 def partition_key(shard: str, number: int) -> str:

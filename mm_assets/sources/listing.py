@@ -1,7 +1,6 @@
 """Which of a source's files are shards, and why the others are not."""
 
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from posixpath import dirname, join
 
@@ -11,14 +10,12 @@ from mm_assets.io.folder import Folder
 from mm_assets.settings import Settings
 from mm_assets.sources.captions import CaptionLines, captioned_folders, is_caption_name
 from mm_assets.sources.containers import CAPTIONS, container_of, is_always_a_shard, looks_like_data
-from mm_assets.sources.identity import config_of, doubtful_split_names
-from mm_assets.sources.overlay import matches
+from mm_assets.sources.identity import config_of, doubtful_split_names, matches
 from mm_assets.sources.pictures.values import is_picture_name
 from mm_assets.sources.shard_file import ShardFile
 from mm_assets.sources.side_files import SavedDatasets, stores_among
 from mm_assets.wording import printable
 
-_BESIDE_ZEBRA = "lies beside Zebra-CoT shards. To read it, give it a source of its own."
 _SHOWN = 10
 _BESIDE_ROWS = (
     "may be the captions of the pictures there, which are read only in a source with no other "
@@ -106,20 +103,14 @@ def _find(
     )
 
 
-def strays(
-    found: Listing, settings: Settings, open_file: Callable[[str], ShardFile]
-) -> dict[str, str]:
+def strays(found: Listing, open_file: Callable[[str], ShardFile]) -> dict[str, str]:
     """Each file to skip, and why, worded to follow its name."""
     paths = [path for path in found.sizes if path not in found.unlisted]
     doubtful = [path for path in paths if not is_always_a_shard(path)]
     for path in paths:
         if is_always_a_shard(path) and printable(path) != path:
             raise SourceError(f"The name {printable(path)} is not UTF-8. Rename the file.")
-    zebra = (is_first_release(open_file, path) for path in paths if is_always_a_shard(path))
-    if doubtful and not settings.layout and any(zebra):
-        skipped = dict.fromkeys(doubtful, _BESIDE_ZEBRA)
-    else:
-        skipped = {path: why for path in doubtful if (why := _why_stray(path, open_file))}
+    skipped = {path: why for path in doubtful if (why := _why_stray(path, open_file))}
     # Beside rows, such texts are more often the labels or the OCR of the rows' pictures.
     has_rows = len(paths) > len(skipped)
     for path in found.captions:
@@ -128,20 +119,13 @@ def strays(
     return dict(sorted((skipped | found.unlisted).items()))
 
 
-def has_countable_rows(found: Listing, path: str, why: str) -> bool:
+def has_countable_rows(found: Listing, path: str) -> bool:
     """Whether a skipped file can be opened, and was not skipped on purpose."""
-    if why == _BESIDE_ZEBRA or path in found.unlisted or path not in found.sizes:
+    if path in found.unlisted or path not in found.sizes:
         return False
     # img2dataset writes each picture's origin into a .json beside its caption.
     is_sidecar = path.endswith(".json") and join(dirname(path), CAPTIONS) in found.captions
     return not is_sidecar and printable(path) == path and container_of(path) is not None
-
-
-def is_first_release(open_file: Callable[[str], ShardFile], path: str) -> bool | None:
-    """None where it cannot be told. The plan reports such a shard."""
-    with suppress(ShardError):
-        return layout.first_release if (layout := open_file(path).layout()) else None
-    return None
 
 
 def nothing_to_read(source: str | None, skipped: Mapping[str, str]) -> SourceError:

@@ -45,9 +45,6 @@ class Mix:
         """The settings that name the commits of Hub datasets that are being read."""
         return self._settings.moved({name: one.pinned() for name, one in self.datasets.items()})
 
-    def is_first_release(self, path: str) -> bool | None:
-        return self.of(path).is_first_release(path)
-
     def layout_of(self, path: str) -> Layout | None:
         return self.of(path).layout_of(path)
 

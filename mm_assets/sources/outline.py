@@ -109,7 +109,7 @@ def make_outline(
         some_paths = heapq.nsmallest(_PATHS_SAMPLED, {*some_paths, *paths}, key=_shuffled)
         first, digest, paths, filled = rows, hashlib.sha256(), set(), 0.0
 
-    for record in in_bursts(_every_record(container, name, unread_columns(columns, layout))):
+    for record in in_bursts(_every_record(container, name, _unread_columns(columns, layout))):
         rows += 1
         if record.mark:
             marks.append(record.mark)
@@ -137,11 +137,11 @@ def make_outline(
     return Outline(dict(columns), ranges, marks, some_paths, embeds)
 
 
-def unread_columns(columns: dict[str, str], layout: Layout) -> list[str]:
+def _unread_columns(columns: dict[str, str], layout: Layout) -> list[str]:
     """Bytes that the layout has no use for, unless they may be the pictures that it lacks."""
     names = tuple(columns)
     pictures = layout.picture_fields(names)
-    has_pictures = layout.first_release or len(pictures) + len(layout.unused(names)) != len(names)
+    has_pictures = len(pictures) + len(layout.unused(names)) != len(names)
     return [n for n in layout.unused(names) if has_pictures and "binary" in columns[n]]
 
 
@@ -153,7 +153,7 @@ def paths_of(records: Iterable[Record], layout: Layout) -> list[str]:
 def _stays_whole(columns: dict[str, str], layout: Layout) -> bool:
     """Parquet with embedded pictures comes in shards already, and reading it through is dear."""
     pictures = layout.picture_fields(tuple(columns))
-    return layout.first_release or any("binary" in columns[name] for name in pictures)
+    return layout.stays_whole or any("binary" in columns[name] for name in pictures)
 
 
 def _every_record(container: Container, name: str, skipped: list[str]) -> Iterator[Record]:

@@ -24,7 +24,7 @@ from mm_assets.sources.layouts import LAYOUT_SETTINGS, RECOGNITION_SETTINGS, Lay
 from mm_assets.sources.layouts.base import Layout
 from mm_assets.sources.outline import Head, Outline
 from mm_assets.sources.pictures.files import PictureFiles
-from mm_assets.sources.pictures.roots import PictureRoot, find_root, own_folder
+from mm_assets.sources.pictures.roots import PictureRoot, find_root
 from mm_assets.sources.side_files import Descriptions
 from mm_assets.threads import once
 
@@ -160,14 +160,10 @@ class ShardFile:
 
     @once
     def root(self) -> PictureRoot:
-        layout, outline = self.layout(), self.outline()
-        confined = layout is None or layout.first_release
-        if confined and not self._image_root:
-            return own_folder(self._folder, self._path)
+        outline = self.outline()
         with self._naming_failures():
-            required = not (confined or outline.embeds)
             return find_root(
-                self._folder, self._path, self._image_root, outline.some_paths, required
+                self._folder, self._path, self._image_root, outline.some_paths, not outline.embeds
             )
 
     def pictures(self, number: int) -> PictureFiles:
@@ -190,8 +186,6 @@ class ShardFile:
             return
         before = bisect_right(outline.marks, wanted[0], key=itemgetter(0))
         mark = outline.marks[before - 1] if before else None
-        if layout.first_release:  # Any other warns of pictures in the columns that it leaves.
-            skipped = [*skipped, *outlines.unread_columns(outline.columns, layout)]
         with self._naming_failures(), self._container(self._folder.is_remote) as container:
             records = container.records(wanted, mark, skipped)
             for number in wanted:
@@ -215,9 +209,7 @@ class ShardFile:
     def _outline_key(self, *more: Any) -> list[Any]:
         layout, chosen = self.layout(), self._settings.pick(*LAYOUT_SETTINGS, "partition_rows")
         assert layout
-        # Which paths a Zebra-CoT shard names depends on nothing but its columns.
-        reading = [layout.name, chosen["columns"] if layout.first_release else chosen]
-        reading.append(self.description)
+        reading = [layout.name, chosen, self.description]
         container = [self._path.partition(".")[2], self._folder.is_remote]
         return ["outline", _OUTLINE_VERSION, self.sha256(), container, reading, *more]
 

@@ -2,8 +2,7 @@
 
 import threading
 from collections.abc import Collection, Iterator
-from dataclasses import replace
-from typing import cast
+from typing import Any
 
 from mm_assets.errors import SettingsError, ShardChanged, ShardError, SourceError
 from mm_assets.io.digests import Memo
@@ -14,7 +13,6 @@ from mm_assets.io.locations import open_folder
 from mm_assets.settings import Settings
 from mm_assets.settings.datasets import DATASET
 from mm_assets.sources import listing
-from mm_assets.sources import overlay as overlays
 from mm_assets.sources.captions import CaptionLines
 from mm_assets.sources.containers import CAPTIONS
 from mm_assets.sources.facts import OverlayFacts, PartitionFacts, Shard
@@ -28,7 +26,7 @@ from mm_assets.sources.identity import (
 from mm_assets.sources.layouts import Layouts
 from mm_assets.sources.layouts.base import Layout
 from mm_assets.sources.layouts.questions import Questions
-from mm_assets.sources.layouts.zebra import Zebra
+from mm_assets.sources.overlay import Overlay
 from mm_assets.sources.pictures.files import PictureFiles, pictures_changed_at, read_picture
 from mm_assets.sources.pictures.roots import homes_of
 from mm_assets.sources.rows import ReadFile, Row
@@ -49,12 +47,12 @@ class Source:
         self._settings, self._memo = settings, memo
         self._dataset, self._prefix = dataset, prefix_of(dataset)
         self._layouts = Layouts(settings)
-        self._zebra = cast(Zebra, self._layouts[Zebra.name])
         self._folder = open_folder(settings.source, memo)
-        self._overlay, self._image_root = (
+        overlay, self._image_root = (
             open_folder(place, memo) if place else None
             for place in (settings.overlay, settings.image_root)
         )
+        self._overlay = Overlay(settings, overlay, self._open)
         self._files: dict[tuple[Folder, str], ShardFile] = {}
         self._descriptions = Descriptions(self._folder)
         self._listing: listing.Listing | None = None
@@ -72,7 +70,7 @@ class Source:
         self._descriptions, self._files = Descriptions(self._folder), {}
         found = self._listing = listing.list_source(self._folder, self._settings, self._memo)
         prefix = self._prefix
-        strays = listing.strays(found, self._settings, lambda own: self._shard_file(prefix + own))
+        strays = listing.strays(found, lambda own: self._shard_file(prefix + own))
         self._strays = strays
         captioned = found.captions.keys() - strays.keys()
         sizes = found.sizes | {path: self._shard_file(prefix + path).size for path in captioned}
@@ -91,9 +89,9 @@ class Source:
     def skipped_rows(self) -> dict[str, tuple[str, int]]:
         """For each file in `skipped`: its config, and its rows if they fit no layout."""
         found, counts = self._listed(), {}
-        for own, why in self._strays.items():
+        for own in self._strays:
             path = printable(self._prefix + own)
-            counted = listing.has_countable_rows(found, own, why)
+            counted = listing.has_countable_rows(found, own)
             rows = self._shard_file(path).rows_without_layout() if counted else 0
             counts[path] = config_of(path, self._dataset), rows
         return counts
@@ -110,10 +108,6 @@ class Source:
         except OSError as error:
             raise SourceError(f"The card of {folder.location} cannot be read: {error}.") from error
 
-    def is_first_release(self, path: str) -> bool | None:
-        """Whether a shard has the one layout that format 1 knew. None where that cannot be told."""
-        return listing.is_first_release(self._shard_file, path)
-
     def layout_of(self, path: str) -> Layout | None:
         """None for a shard with no rows."""
         return self._shard_file(path).layout()
@@ -128,7 +122,7 @@ class Source:
             file = self._shard_file(path)
             if not (read or file.has_head()):
                 return None
-            if (layout := file.layout()) and not layout.first_release:
+            if file.layout():
                 self._require_plain_split_name(path)
                 if not (read or file.is_outlined()):
                     return None
@@ -140,7 +134,8 @@ class Source:
 
     def pinned(self) -> dict[str, str]:
         """Each setting that names a Hub dataset, as the URL of the commit that is being read."""
-        folders = {"source": self._folder, "overlay": self._overlay, "image_root": self._image_root}
+        overlay = self._overlay.folder
+        folders = {"source": self._folder, "overlay": overlay, "image_root": self._image_root}
         return {name: f.pinned() for name, f in folders.items() if isinstance(f, HubFolder)}
 
     def file_digest(self, path: str) -> str:
@@ -173,28 +168,12 @@ class Source:
 
     def overlay_for(self, facts: PartitionFacts) -> OverlayFacts | None:
         """None for a shard that needs no overlay."""
-        if facts.layout != Zebra.name or not self._may_have_overlay(facts.own_path):
-            return None
-        own = self._zebra.keys(facts.columns)
-        if not (lacking := overlays.lacking(own, self._settings)):
-            return None
-        path = self._overlay_path(facts.own_path)
-        file = self._overlay_file(path, facts)
-        offered = self._zebra.keys(file.outline().columns)
-        if not (taken := overlays.taken_columns(own, offered, self._settings)):
-            raise ShardError(
-                f"{file.name} adds no column to {facts.path}, which lacks {lacking[0]}. "
-                "Check the settings overlay and overlay_columns."
-            )
-        pictures = file.pictures(0).sha256
-        return OverlayFacts(
-            path=path, sha256=file.sha256(), columns=taken, pictures_sha256=pictures
-        )
+        return self._overlay.facts_for(facts)
 
     def verify_overlay(self, facts: PartitionFacts, overlay: OverlayFacts) -> None:
         """Raises `ShardError` unless the two files agree in all three texts on every row."""
-        shard, extra = self._same_shard(facts)[0], self._same_overlay(facts, overlay)
-        overlays.require_same_text(shard, extra, facts.rows, self._zebra)
+        shard, extra = self._same_shard(facts)[0], self._overlay.same_file(facts, overlay)
+        self._overlay.require_same_text(shard, extra, facts.rows)
 
     def rows(
         self,
@@ -217,23 +196,20 @@ class Source:
         def reader(file: ShardFile, number: int, recorded: str | None) -> ReadFile:
             if not all_pictures:
                 root = file.root()
-                return lambda typed: read_picture(root, typed, root.look([typed])[typed], file.name)
+                return lambda typed: read_picture(typed, root.look([typed])[typed], file.name)
             pictures = file.pictures(number)
             if pictures.sha256 != recorded:
                 raise ShardChanged(f"A picture file of {file.name}")
             checked.append(pictures)
             return pictures.read
 
-        layout, read = shard.layout() or self._zebra, reader(shard, number, facts.pictures_sha256)
-        if overlay is None:
-            yield from (Row(record, layout, read) for record in shard.records(numbers))
-        else:
-            checked.append(extra := self._same_overlay(facts, overlay))
+        layout, read = shard.layout(), reader(shard, number, facts.pictures_sha256)
+        records, borrowed = shard.records(numbers), {}
+        if overlay:
+            checked.append(extra := self._overlay.same_file(facts, overlay))
             borrowed = dict.fromkeys(overlay.columns, reader(extra, 0, overlay.pictures_sha256))
-            for ours, theirs in zip(shard.records(numbers), extra.records(numbers), strict=True):
-                taken = (n for n in theirs.fields if self._zebra.keys([n]) & borrowed.keys())
-                added = {name: theirs.fields[name] for name in taken}
-                yield Row(replace(ours, fields={**ours.fields, **added}), layout, read, borrowed)
+            records = self._overlay.completed(records, extra.records(numbers), overlay.columns)
+        yield from (Row(record, layout, read, borrowed) for record in records if layout)
         for one in checked:
             one.check_unchanged()
 
@@ -242,7 +218,8 @@ class Source:
         shard, _ = self._same_shard(facts)
         skipped = [name for name, kind in facts.columns.items() if "binary" in kind]
         records = shard.records(sorted(set(only)), skipped)
-        return (Row(record, shard.layout() or self._zebra, lambda path: b"") for record in records)
+        layout = shard.layout()
+        return (Row(record, layout, lambda path: b"") for record in records if layout)
 
     def changed_at(self, key: str) -> float:
         """When a partition's shard, overlay or a picture last changed or went: epoch seconds."""
@@ -257,8 +234,8 @@ class Source:
                 None, {self._image_root, *(h.folder for h in homes_of(self._folder, path))}
             )
             times = [state.changed_at, *(pictures_changed_at(f, key, self._memo) for f in homes)]
-            if self._overlay and self._may_have_overlay(path):
-                extra = self._overlay.entry(self._overlay_path(path))
+            if self._overlay.folder and (its_path := self._overlay.path_for(path)):
+                extra = self._overlay.folder.entry(its_path)
                 times.append(extra.changed_at if extra else 0.0)
         except OSError as error:
             raise ShardError(f"{path} or its overlay is out of reach: {error}") from error
@@ -285,42 +262,21 @@ class Source:
                 "ignore all names. Renaming settles it too."
             )
 
-    def _may_have_overlay(self, path: str) -> bool:
-        return overlays.matches(config_of(path), self._settings.overlay_configs)
-
-    def _overlay_path(self, path: str) -> str:
-        try:
-            named = self._overlay.only_file if self._overlay else None
-        except OSError as error:
-            raise ShardError(f"The overlay of {path} is out of reach: {error}") from error
-        return named or overlays.overlay_path(path, config_of(path), self._settings)
-
-    def _open(self, folder: Folder, path: str, name: str, *, is_shard: bool) -> ShardFile:
+    def _open(self, folder: Folder, path: str, name: str, *more: Any) -> ShardFile:
         """The same object while the file stays the same, so that it is looked at only once."""
         known = self._files.get((folder, path))
         if known and known.is_unchanged():
             return known
-        own = (self._image_root, self._descriptions, self._captions(path)) if is_shard else ()
-        file = ShardFile(folder, path, name, self._settings, self._layouts, self._memo, *own)
+        file = ShardFile(folder, path, name, self._settings, self._layouts, self._memo, *more)
         with self._opening:
             if self._files.get((folder, path)) is known:
                 self._files[folder, path] = file
             return self._files[folder, path]
 
     def _shard_file(self, path: str) -> ShardFile:
-        return self._open(self._folder, path.removeprefix(self._prefix), path, is_shard=True)
-
-    def _overlay_file(self, path: str, facts: PartitionFacts) -> ShardFile:
-        if self._overlay is None:
-            raise ShardError(
-                f"{facts.path} lacks image columns that it must take from an overlay, and none is "
-                f"set. Pass --overlay with the folder that holds {path} (for Zebra-CoT, "
-                "hf://datasets/multimodal-reasoning-lab/Graph-Algorithms), or take the config out "
-                "of the setting overlay_configs."
-            )
-        file = self._open(self._overlay, path, f"The overlay file {path}", is_shard=False)
-        overlays.require_same_length(facts.path, facts.rows, file)
-        return file
+        own = path.removeprefix(self._prefix)
+        more = self._image_root, self._descriptions, self._captions(own)
+        return self._open(self._folder, own, path, *more)
 
     def _same_shard(self, facts: PartitionFacts) -> tuple[ShardFile, int]:
         """The file, and the number that the partition has in it now."""
@@ -331,12 +287,6 @@ class Source:
             if first_row == facts.first_row and _digest(file, number) == facts.sha256:
                 return file, number
         raise ShardChanged(facts.path)
-
-    def _same_overlay(self, facts: PartitionFacts, overlay: OverlayFacts) -> ShardFile:
-        file = self._overlay_file(overlay.path, facts)
-        if file.sha256() != overlay.sha256:
-            raise ShardChanged(file.name)
-        return file
 
 
 def _digest(file: ShardFile, number: int) -> str:

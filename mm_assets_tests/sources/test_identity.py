@@ -4,7 +4,7 @@ from datasets.data_files import SPLIT_KEYWORDS
 from mm_assets.errors import ShardError
 from mm_assets.sources.identity import doubtful_split_names, held_out_split
 from mm_assets.sources.layouts.questions import Questions
-from mm_assets_tests.kit.corpus import make_row, questions, write_rows, write_shard
+from mm_assets_tests.kit.corpus import questions, write_rows
 from mm_assets_tests.kit.validation import results
 
 
@@ -76,4 +76,3 @@ def test_an_ambiguous_name_fails_its_shard_where_names_would_count(tmp_path):
         results(tmp_path)
     for settings in {"source_splits": True}, {"source_splits": False}, {"layout": Questions.name}:
         assert len(results(tmp_path, **settings)) == 2
-    assert len(results(write_shard(tmp_path / "my_test_rows.parquet", [make_row()]))) == 1

@@ -1,22 +1,15 @@
 """Stores that the second release wrote, held to what a client saw in them then."""
 
 import json
-import math
 
 import pytest
-from transformers import Trainer
 
-from mm_assets import open_cache, with_cache
+from mm_assets import open_cache
 from mm_assets.errors import StoreError
 from mm_assets.lineage.audit import audit
-from mm_assets.lineage.gc import collect
-from mm_assets.lineage.trace import trace
-from mm_assets.report import write_report
 from mm_assets.store.last_build import resume_settings
-from mm_assets_tests.kit import client, trainers
 from mm_assets_tests.kit.corpus import write_lines
 from mm_assets_tests.kit.frozen import FIRST, SECOND, Frozen, assert_kept
-from mm_assets_tests.kit.stores import lasting_files
 
 SMOLVLM, QWEN = SECOND / "models/smolvlm", FIRST / "models/qwen3_vl"
 CAPTIONS = {"source": str(SECOND / "source/captions"), "weight": 2, "license": "cc0-1.0"}
@@ -55,47 +48,24 @@ def stores(*names):
     return pytest.mark.parametrize("frozen", names, indirect=True)
 
 
-def view(frozen, release=None):
-    places = {name: table["source"] for name, table in frozen.own.get("datasets", {}).items()}
-    return frozen.view(release, source={"default": frozen.source, **places})
+@stores(*(name for name in STORES if name not in ("leaky", "mixed")))
+def test_a_store_works_as_it_lies_and_its_rebuild_encodes_and_moves_nothing(frozen):
+    frozen.assert_works_as_it_lies()
+    frozen.assert_rebuild_changes_nothing()
+    frozen.assert_sound_after_gc()
 
 
-def test_every_release_opens_resumes_and_audits_and_nothing_is_written(frozen):
-    before = lasting_files(frozen.store)
-    for seen in frozen.seen:
-        assert_kept(seen, view(frozen, seen["release"]))
-        loader = client.loader_of(open_cache(frozen.store, "train", seen["release"]))
-        loader.load_state_dict(seen["loader_state"])
-        assert [batch["sample_ids"] for batch, _ in loader] == seen["batches_after_state"]
-        assert audit(str(frozen.store), seen["release"], drift=False).faults == ()
-    report = audit(str(frozen.store), deep=True, flags=frozen.places())
-    assert (report.faults, report.samples_remade) == ((), len(seen["items"]))
-    assert (report.source, report.model) == ("unchanged", "unchanged")
-    first = seen["items"][0]
-    assert trace(str(frozen.store), first["sample_id"]).placement.split == first["split"]
-    assert write_report(str(frozen.store), frozen.folder / "page.html").rows == len(seen["items"])
-    assert lasting_files(frozen.store) == before
-
-
-@stores("mixed", "tower", "int8", "idefics3", "leaky")
-def test_an_old_release_verifies_and_trains(frozen):
-    cache, model = open_cache(frozen.store, "train"), trainers.load(frozen.model)
-    cache.verify(model=model)
-    options = {"max_steps": 1, "train_sampling_strategy": "random"}
-    arguments = trainers.arguments(Trainer, frozen.folder, **options)
-    trainer = with_cache(Trainer)(model=model, args=arguments, train_dataset=cache)
-    assert math.isfinite(loss := trainer.train().training_loss)
-    assert loss > 0
-
-
-@stores(*(name for name in STORES if name != "leaky"))
-def test_a_rebuild_encodes_nothing_and_moves_nothing(frozen):
-    seen, result = frozen.seen[-1], frozen.build(**frozen.own)
-    work = ("images_encoded", "teacher_samples_scored", "reference_samples_scored")
-    assert [result[name] for name in (*work, "groups_left_train")] == [0, 0, 0, 0]
-    assert_kept(seen | {"release": result["release"]}, view(frozen))
-    collect(str(frozen.store), 0, apply=True, grace_hours=0)
-    assert audit(str(frozen.store), drift=False).faults == ()
+@stores("mixed")
+def test_so_does_one_with_a_pin_and_a_purge_and_both_still_hold(frozen):
+    frozen.assert_works_as_it_lies()
+    frozen.assert_rebuild_changes_nothing()
+    frozen.assert_sound_after_gc()
+    assert_kept(frozen.seen[0], frozen.view("paper-v1"))
+    cache = open_cache(frozen.store)
+    assert cache.left_out[["shard", "row"]].values.tolist() == [["captions:rows.jsonl", 3]]
+    (withdrawn,) = (frozen.store / "withdrawn").iterdir()
+    with pytest.raises(StoreError, match="withdrawn"):
+        open_cache(frozen.store, release=withdrawn.stem)
 
 
 @stores("leaky")
@@ -117,18 +87,7 @@ def test_an_upgrade_ends_leaks_and_holds_out_nothing_that_was_trained_on(frozen,
 
 
 @stores("leaky")
-def test_the_automation_does_not_keep_an_old_default(frozen):
+def test_a_leaky_store_works_as_it_lies_and_the_automation_keeps_no_old_default(frozen):
+    frozen.assert_works_as_it_lies()
     settings = resume_settings({"store": str(frozen.store)}).settings
     assert (settings.split_unit, settings.test_fraction) == ("images", 0.2)
-
-
-@stores("mixed")
-def test_a_pin_and_a_purge_still_hold(frozen):
-    frozen.build(**frozen.own)
-    collect(str(frozen.store), 0, apply=True, grace_hours=0)
-    assert_kept(frozen.seen[0], view(frozen, "paper-v1"))
-    cache = open_cache(frozen.store)
-    assert cache.left_out[["shard", "row"]].values.tolist() == [["captions:rows.jsonl", 3]]
-    (withdrawn,) = (frozen.store / "withdrawn").iterdir()
-    with pytest.raises(StoreError, match="withdrawn"):
-        open_cache(frozen.store, release=withdrawn.stem)

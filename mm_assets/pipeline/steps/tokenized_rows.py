@@ -1,5 +1,8 @@
 """Writes a partition's samples, and the distinct requests for features that they make."""
 
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from typing import Any, NamedTuple
+
 from mm_assets.bursts import in_bursts
 from mm_assets.conversation import Request
 from mm_assets.encoders.interface import SIZING_SETTINGS
@@ -18,7 +21,10 @@ from mm_assets.store.formats.tables import (
     TableWriter,
     stream_rows,
 )
-from mm_assets.store.formats.tokens import TokensWriter
+from mm_assets.store.formats.tokens import Tokens, TokensWriter
+from mm_assets.store.receipts import Receipt
+from mm_assets.store.store import Store
+from mm_assets.store.upgrade.tables import requests_name
 
 NAME = "tokenized_rows"
 
@@ -33,10 +39,52 @@ def size(partition: PartitionState) -> int:
     return partition.receipts["validated_rows"].summary["accepted"]
 
 
+class _Written(NamedTuple):
+    """What the store holds of a sample."""
+
+    columns: Mapping[str, Any]
+    tensors: Mapping[str, Any]
+    record: Mapping[str, Any]
+    requests: Sequence[Request]
+    warnings: Sequence[str] = ()
+
+
 def tokenize(worker: Worker, partition: PartitionState) -> Product:
     store, shard = worker.inputs.store, partition.shard.path
     maker = SampleMaker(worker.inputs)
     geometry = maker.geometry.describe()
+
+    def results() -> Iterator[_Written | Reject]:
+        rows = in_bursts(map(ValidRow.from_stored, stream_rows(store, partition.file("rows"))))
+        for row, one in maker.make_all(rows, shard):
+            worker.advance(1)
+            if isinstance(one, RowRejected):
+                yield Reject(row.sample_id, shard, row.row, one.reason, one.detail)
+            else:
+                record = one.record(geometry)
+                yield _Written(one.table_row(), one.tensors(), record, one.requests, one.warnings)
+
+    return _write(store, results())
+
+
+def without_rows(store: Store, old: Receipt, gone: Set[int]) -> Product:
+    """What `tokenize` would give without these rows, from its outputs alone. It has no warnings."""
+    files = old.outputs
+    tokens = Tokens(store.checked(files["tokens"]), {})
+    requests = list(map(Request.from_stored, stream_rows(store, files[requests_name(files)])))
+
+    def results() -> Iterator[_Written | Reject]:
+        for index, columns in enumerate(stream_rows(store, files["samples"])):
+            if columns["row"] not in gone:
+                own = [requests[entry] for entry in tokens.entries[tokens.spans(index)[1]]]
+                yield _Written(columns, tokens.tensors(index), tokens.record(index), own)
+        rejects = stream_rows(store, files["token_rejects"])
+        yield from (Reject(**row) for row in rejects if row["row"] not in gone)
+
+    return _write(store, results())
+
+
+def _write(store: Store, results: Iterable[_Written | Reject]) -> Product:
     distinct: dict[str, Request] = {}
     totals = dict.fromkeys(("tokens", "image_uses", "visual_positions"), 0)
     with (
@@ -48,27 +96,24 @@ def tokenize(worker: Worker, partition: PartitionState) -> Product:
         TableWriter(store, NAME, IMAGES) as images,  # TRANSITION
     ):
         counts = RowCounts(rejects)
-        rows = in_bursts(map(ValidRow.from_stored, stream_rows(store, partition.file("rows"))))
-        for row, sample in maker.make_all(rows, shard):
-            worker.advance(1)
-            if isinstance(sample, RowRejected):
-                counts.reject(Reject(row.sample_id, shard, row.row, sample.reason, sample.detail))
+        for one in results:
+            if isinstance(one, Reject):
+                counts.reject(one)
                 continue
-            other = sample.rejected.warnings if sample.rejected else ()
-            counts.accept(row.row, [*sample.rendered.warnings, *other])
-            tokens.add(**sample.tensors(), record=sample.record(geometry))
-            samples.add(described := sample.table_row())
-            distinct.update(zip(sample.feature_keys, sample.requests, strict=True))
-            totals["tokens"] += described["sequence_length"]
-            totals["image_uses"] += len(sample.sizings)
-            totals["visual_positions"] += described["visual_positions"]
+            counts.accept(one.columns["row"], one.warnings)
+            keys = one.columns["feature_keys"]
+            tokens.add(**one.tensors, feature_keys=keys, record=one.record)
+            samples.add(one.columns)
+            distinct.update(zip(keys, one.requests, strict=True))
+            totals["tokens"] += one.columns["sequence_length"]
+            totals["image_uses"] += len(keys)
+            totals["visual_positions"] += one.columns["visual_positions"]
         # Sorted, so that neither the order of rows nor their text can change the list.
         keys = sorted(distinct)
         for key in keys:
             requests.add(distinct[key].stored())
-            one = distinct[key]  # TRANSITION
-            steps = list(map(tuple, one.parameters["steps"]))  # TRANSITION
-            images.add(one.stored() | {"sha256": one.input_digest, "steps": steps})  # TRANSITION
+            steps = list(map(tuple, (r := distinct[key]).parameters["steps"]))  # TRANSITION
+            images.add(r.stored() | {"sha256": r.input_digest, "steps": steps})  # TRANSITION
         tokens.finish_with(keys)
         outputs = {
             "tokens": store.keep(NAME, path, ".safetensors"),

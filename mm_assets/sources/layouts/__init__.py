@@ -1,7 +1,7 @@
 """Layouts. Each turns a record into a conversation.
 
 For a new one, subclass `ChatLayout` with `name`, `needs`, `required`, `fields` and `read`, as
-`pairs.py` does, and add it to `_LAYOUTS`. `unread.py` judges the fields that it leaves. A new
+`pairs.py` does, and add it to `LAYOUTS`. `unread.py` judges the fields that it leaves. A new
 reject reason needs a remedy in `pipeline/rejects.py` and a row in `docs/rejects.md`.
 """
 
@@ -22,7 +22,7 @@ from mm_assets.sources.layouts.prompt import INPUT, Prompt
 from mm_assets.sources.layouts.questions import Questions
 from mm_assets.sources.layouts.zebra import IMAGE_PREFIXES, Zebra
 
-_LAYOUTS: tuple[type[Layout], ...] = (Zebra, Messages, Pairs, Prompt, Preference, Caption)
+LAYOUTS = {kind.name: kind for kind in (Zebra, Messages, Pairs, Prompt, Preference, Caption)}
 _NAMING_SETTINGS = ("columns", "prompt_template", "reply_template", "ignore_fields")
 RECOGNITION_SETTINGS = ("layout", *_NAMING_SETTINGS)
 LAYOUT_SETTINGS = (
@@ -45,13 +45,13 @@ class Layouts:
     def __init__(self, settings: Settings, description: DatasetEntry | None = None) -> None:
         self._settings, self._description = settings, description or DatasetEntry()
         self._described: dict[str, Layouts] = {}
-        self._all = {kind.name: kind(settings, self._description.tags) for kind in _LAYOUTS}
+        self._all = {name: kind(settings, self._description.tags) for name, kind in LAYOUTS.items()}
         self._forced = settings.layout
         if self._forced == Questions.name:
             self._all[Questions.name] = Questions(settings, self._description.tags)
         if self._forced not in (None, *self._all):
             raise SettingsError(f"Setting layout must be one of {', '.join(self._all)}.")
-        fields = [*(field for kind in _LAYOUTS for field in kind.fields), *Prompt.consulted, INPUT]
+        fields = [*(f for kind in LAYOUTS.values() for f in kind.fields), *Prompt.consulted, INPUT]
         keys = dict.fromkeys(key for field in fields for key in field)
         for key in map(plain_name, settings.columns):
             if key not in keys and not key.startswith(IMAGE_PREFIXES):
@@ -60,9 +60,6 @@ class Layouts:
                     f"column names, and its keys are {', '.join(keys)}, problem_image_N and "
                     "reasoning_image_N."
                 )
-
-    def __getitem__(self, name: str) -> Layout:
-        return self._all[name]
 
     def described(self, entry: Mapping[str, Any] | None) -> "Layouts":
         """For a file with this entry in LLaMA-Factory's `dataset_info.json`."""
@@ -91,7 +88,7 @@ class Layouts:
             meant: str | None = Prompt.name
         elif settings.prompt_template or settings.reply_template:
             # A template stands in for a missing field, and so lets more layouts fit.
-            meant = min(found, key=lambda layout: _LAYOUTS.index(type(layout))).name
+            meant = found[0].name
         else:
             meant = self._description.layout
         usual = tuple(

@@ -39,8 +39,10 @@ class Layout(ABC):
     """What it makes turns of. The row's other fields are metadata, also those that it consults."""
     outranks: ClassVar[tuple[str, ...]] = ()
     """Layouts that also fit its rows, and would lose part of them."""
-    first_release: ClassVar[bool] = False
-    """Such a shard is never cut, its paths stay in its own folder, and its name sets no split."""
+    stays_whole: ClassVar[bool] = False
+    """Whether its shards are never cut into partitions."""
+    clusters_questions: ClassVar[bool] = True
+    """Whether rows with no picture share a split if their questions are copies."""
 
     def __init__(self, settings: Settings, tags: Mapping[str, str] | None = None) -> None:
         """`tags` are those of LLaMA-Factory's `dataset_info.json`."""
@@ -149,7 +151,7 @@ class Layout(ABC):
                 raise RowRejected("row_too_large", f"{count:,} {unit}; {setting} is {limit:,}")
 
     def _is_metadata(self, value: Any) -> bool:
-        if isinstance(value, list | dict) and not self.first_release:
+        if isinstance(value, list | dict):
             with suppress(TypeError):  # It holds bytes.
                 return len(compact_json(value)) <= _LONGEST_METADATA
         return isinstance(value, bool) or (

@@ -34,7 +34,8 @@ class Zebra(Layout):
     needs = "Question, Text Reasoning Trace and Final Answer"
     required = fields = tuple((key,) for key in TEXT_COLUMNS)
     outranks = ("messages", "pairs", "prompt", "preference", "caption")
-    first_release = True
+    stays_whole = True  # An overlay completes a whole file.
+    clusters_questions = False
 
     def __init__(self, settings: Settings, tags: Mapping[str, str] | None = None) -> None:
         super().__init__(settings, tags)

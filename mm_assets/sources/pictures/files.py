@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable
 from mm_assets.errors import RowRejected, ShardChanged, ShardError
 from mm_assets.io.digests import Memo, digest_bytes, digest_json
 from mm_assets.io.folder import Folder
-from mm_assets.sources.pictures.roots import PictureFile, PictureRoot
+from mm_assets.sources.pictures.roots import PictureFile, PictureRoot, outside
 from mm_assets.threads import core_count, map_ahead
 
 _LARGEST_FILE = 2**30
@@ -35,7 +35,7 @@ class PictureFiles:
                 f"{self._key} mixes embedded images with paths in a way that its footer does not "
                 "show. Embed every image, or give every one as a path."
             )
-        data = read_picture(self._root, typed, file, self._key)
+        data = read_picture(typed, file, self._key)
         assert isinstance(file, PictureFile)
         if digest_bytes(data) != self._digests[file]:
             raise self._changed(file)
@@ -66,11 +66,11 @@ class PictureFiles:
         return ShardChanged(f"{file.path}, a picture of {self._key},")
 
 
-def read_picture(root: PictureRoot, typed: str, file: PictureFile | RowRejected, key: str) -> bytes:
+def read_picture(typed: str, file: PictureFile | RowRejected, key: str) -> bytes:
     if isinstance(file, RowRejected):
         raise RowRejected(file.reason, file.detail)
     if file.behind_link:
-        raise root.outside(typed, "leads through a link")
+        raise outside(typed, "leads through a link")
     if file.state is None or not file.state.size:
         raise RowRejected("missing_image", f"the file {file.path!r} is absent or empty")
     if file.state.size > _LARGEST_FILE:

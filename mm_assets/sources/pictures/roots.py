@@ -67,11 +67,8 @@ def spellings(path: str) -> list[str]:
 
 
 class PictureRoot:
-    def __init__(self, homes: Sequence[Home], start: str, beside: str | None, name: str) -> None:
-        """A path counts from `start`. One that climbs, and is not found, is tried from `beside`.
-
-        Without `beside`, a path must be relative and stay below `start`.
-        """
+    def __init__(self, homes: Sequence[Home], start: str, beside: str, name: str) -> None:
+        """A path counts from `start`. One that climbs, and is not found, is tried from `beside`."""
         self.homes, self.name = homes, name
         self._start, self._beside = start, beside
         self._tops = [(home, posixpath.join(home.top, "")) for home in homes]
@@ -95,17 +92,11 @@ class PictureRoot:
     def count_found(self, typed: Collection[str]) -> int:
         return sum(bool(getattr(file, "state", None)) for file in self.look(typed).values())
 
-    def outside(self, typed: str, how: str = "leads") -> RowRejected:
-        bounds = "the source and image_root" if self._beside else "the shard's folder"
-        return _unsafe(typed, f"{how} out of {bounds}")
-
     def _places(self, typed: str) -> list[tuple[Home, str]] | RowRejected:
         path = _cleaned(typed)
         if not isinstance(path, str):
             return path
-        if self._beside is None and path.startswith(("/", "../")):
-            return self.outside(typed)
-        starts = [self._start, *([self._beside] if self._beside and path.startswith("../") else [])]
+        starts = [self._start, *([self._beside] if path.startswith("../") else [])]
         ends = [posixpath.normpath(posixpath.join(s, p)) for p in spellings(path) for s in starts]
         places = [
             (home, end.removeprefix(top))
@@ -113,7 +104,7 @@ class PictureRoot:
             for home, top in self._tops
             if end.startswith(top)
         ]
-        return places or self.outside(typed)
+        return places or outside(typed)
 
 
 def homes_of(source: Folder, shard: str) -> list[Home]:
@@ -123,11 +114,6 @@ def homes_of(source: Folder, shard: str) -> list[Home]:
         if (link := Path(source.location, folder)).is_symlink():
             homes += [Home(source, str(folder)), Home(LocalFolder(str(link.resolve())))]
     return homes
-
-
-def own_folder(source: Folder, shard: str) -> PictureRoot:
-    home = Home(source, posixpath.dirname(shard))
-    return PictureRoot([home], posixpath.join(home.top, home.base), None, home.base or ".")
 
 
 def find_root(
@@ -205,6 +191,10 @@ def _cleaned(typed: str) -> str | RowRejected:
     if len(path) > _LONGEST_PATH or re.search(r"[\x00-\x1f\ud800-\udfff]", path):
         return _unsafe(typed, "is no file name")
     return posixpath.normpath(path)
+
+
+def outside(typed: str, how: str = "leads") -> RowRejected:
+    return _unsafe(typed, f"{how} out of the source and image_root")
 
 
 def _unsafe(typed: str, cause: str) -> RowRejected:

@@ -1,7 +1,7 @@
 """A partition's tokens file: every sample's ids, labels, grids and JSON record, end to end."""
 
 from array import array
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import accumulate, dropwhile, pairwise
 from pathlib import Path
 from typing import Any
@@ -13,8 +13,6 @@ from zlib_ng.zlib_ng import crc32
 from mm_assets.conversation import compact_json
 from mm_assets.io.digests import digest_bytes, digest_json
 from mm_assets.store.formats.tensors import RowType, TensorWriter, map_tensors
-from mm_assets.store.records import FileRef
-from mm_assets.store.store import Store
 from mm_assets.store.upgrade.format_1 import upgrade_sample
 from mm_assets.store.upgrade.tables import upgrade_record, upgrade_tensors
 
@@ -47,7 +45,7 @@ class TokensWriter(TensorWriter):
     def __init__(self, path: Path) -> None:
         super().__init__(path, _TENSORS, {"mm_assets_format": "3"})
         self._ends = [0, 0, 0, 0]
-        self._feature_keys: list[Hashable] = []
+        self._feature_keys: list[str] = []
         self._checksums, self._media_counts = array("L"), array("L")
 
     def add(
@@ -56,7 +54,7 @@ class TokensWriter(TensorWriter):
         labels: np.ndarray,
         generated_mask: np.ndarray,
         grids: Sequence[Sequence[int]],
-        feature_keys: Sequence[Hashable],
+        feature_keys: Sequence[str],
         record: Mapping[str, Any],
         rejected: tuple[Sequence[int], Sequence[int]] | tuple[np.ndarray, np.ndarray] = ((), ()),
     ) -> None:
@@ -77,7 +75,7 @@ class TokensWriter(TensorWriter):
         for column, part in enumerate((input_ids, grids, text, rejected[0])):
             self._ends[column] += len(part)
 
-    def finish_with(self, distinct_feature_keys: Sequence[Hashable]) -> None:
+    def finish_with(self, distinct_feature_keys: Sequence[str]) -> None:
         entries = {key: entry for entry, key in enumerate(distinct_feature_keys)}
         self.append("starts", self._ends)
         used = np.array([entries[key] for key in self._feature_keys], "<i8")
@@ -146,12 +144,21 @@ class Tokens:
         span = slice(*self._starts[index : index + 2, 3].tolist())
         return self._tensors["rejected_input_ids"][span], self._tensors["rejected_labels"][span]
 
-    def stored_record(self, index: int) -> dict[str, Any]:
-        first, last = self._starts[index : index + 2, 2].tolist()
-        return dict(from_json(self._tensors["records"][first:last].tobytes(), cache_strings="keys"))
+    def tensors(self, index: int) -> dict[str, Any]:
+        """As `TokensWriter.add` takes them."""
+        among_tokens, among_media = self.spans(index)
+        return {
+            "input_ids": self.input_ids[among_tokens],
+            "labels": self.labels[among_tokens],
+            "generated_mask": self.generated_mask[among_tokens],
+            "grids": self.grids[among_media],
+            "rejected": self.rejected(index),
+        }
 
     def record(self, index: int) -> dict[str, Any]:
-        record = upgrade_record(self.stored_record(index))
+        first, last = self._starts[index : index + 2, 2].tolist()
+        text = self._tensors["records"][first:last].tobytes()
+        record = upgrade_record(from_json(text, cache_strings="keys"))
         if "messages" in record:
             return record
         among_tokens, among_media = self.spans(index)
@@ -159,27 +166,6 @@ class Tokens:
         runs = np.flatnonzero(np.diff(pads, prepend=False, append=False)).reshape(-1, 2)
         positions = self.grids[among_media].prod(1) // self._tokenizer["merge_size"] ** 2
         return upgrade_sample(record, len(pads), runs.tolist(), positions.tolist())
-
-
-def filtered_tokens(
-    store: Store, stage: str, file: FileRef, keep_samples: np.ndarray, keep_entries: np.ndarray
-) -> FileRef:
-    """The samples that a mask keeps, for a table of requests that the second mask has filtered."""
-    tokens = Tokens(store.checked(file), {})
-    with store.temporary() as path, TokensWriter(path) as writer:
-        for index in np.flatnonzero(keep_samples).tolist():
-            span, media = tokens.spans(index)
-            writer.add(
-                tokens.input_ids[span],
-                tokens.labels[span],
-                tokens.generated_mask[span],
-                tokens.grids[media].tolist(),
-                tokens.entries[media].tolist(),
-                tokens.stored_record(index),
-                tokens.rejected(index),
-            )
-        writer.finish_with(np.flatnonzero(keep_entries).tolist())
-        return store.keep(stage, path, ".safetensors")
 
 
 def target_outline(target: str, messages: Sequence[Mapping[str, Any]]) -> list[str | int]:

@@ -98,7 +98,7 @@ def test_a_json_document_is_not_mistaken_for_broken_lines(shard):
     ],
     ids=ascii,
 )
-def test_a_path_out_of_the_folder_is_a_reject_and_is_never_opened(shard, monkeypatch, path):
+def test_a_path_out_of_the_source_is_a_reject_and_is_never_opened(shard, monkeypatch, path):
     outside = shard.parent.parent / "outside.png"
     outside.write_bytes(png())
     (shard.parent / "link.png").symlink_to(outside)
@@ -111,7 +111,7 @@ def test_a_path_out_of_the_folder_is_a_reject_and_is_never_opened(shard, monkeyp
 
     monkeypatch.setattr(LocalFolder, "read", watched)
     with_second_line(shard, **{DRAWN: path.format(outside=outside)})
-    found = results(outside.parent)
+    found = results(shard.parent)
     assert reasons(found) == [None, "unsafe_image_path", None]
     assert b"secret" not in found[1].detail.encode()
     assert str(shard) in opened
