@@ -94,5 +94,5 @@ def assert_kept(then, now, where=""):
         assert len(then) == len(now), where
         for number, pair in enumerate(zip(then, now, strict=True)):
             assert_kept(*pair, f"{where}[{number}]")
-    else:
+    elif (where, then) != (".packed_batch", None):  # A later version may pack for more models.
         assert then == now, where
