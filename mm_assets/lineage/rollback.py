@@ -4,8 +4,7 @@ from mm_assets.errors import StoreError
 from mm_assets.lineage.gc import alone
 from mm_assets.store import releases
 from mm_assets.store.contents import Contents
-from mm_assets.store.excluded import listed_excluded
-from mm_assets.store.exclusions import Exclusions
+from mm_assets.store.excluded import listed_excluded, read_exclusions
 from mm_assets.store.records import WhoAndWhen
 from mm_assets.store.rollbacks import Rollback, record_rollback
 from mm_assets.store.store import Store
@@ -27,7 +26,7 @@ def roll_back(
                 )
         if not force and release.partial:
             raise StoreError(f"Release {release.id} is a trial. Pass --force to use it anyway.")
-        if not force and (count := listed_excluded(contents, Exclusions(store))):
+        if not force and (count := listed_excluded(contents, read_exclusions(store))):
             raise StoreError(
                 f"Release {release.id} has {counted(count, 'sample')} that have been excluded "
                 "since, so it does not open. Undo the exclusion, or pass --force."

@@ -7,20 +7,19 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from mm_assets.conversation import fields_id
 from mm_assets.errors import StoreError
 from mm_assets.store.contents import Contents
-from mm_assets.store.exclusions import FORMER, Exclusion, Exclusions
+from mm_assets.store.exclusions import Exclusion, Exclusions
 from mm_assets.store.formats.tables import read_table, stream_rows
 from mm_assets.store.records import FileRef
 from mm_assets.store.releases import readable_provenances
 from mm_assets.store.store import Store
+from mm_assets.store.upgrade.row_ids import FORMAT_1_FIELDS, FORMER, fields_digests
 from mm_assets.wording import counted
 
-_FIRST_FIELDS = ("question", "trace", "answer")
 _LEAVES = [f"media.list.element.{name}" for name in ("sha256", "pixels_sha256")]
-ID_COLUMNS = ["row", "content_id", "fields_id", "pixels_id", *_FIRST_FIELDS, *_LEAVES]
-"""What `exclusion_of` needs of a table of rows, in either format."""
+ID_COLUMNS = ["row", "content_id", "fields_id", "pixels_id", *FORMAT_1_FIELDS, *_LEAVES]
+"""What `exclusion_of` needs of a table of rows, in any format."""
 REJECT_SIGNS = pa.schema(
     {"row": pa.int64(), "signs": pa.list_(pa.string()), "lost": pa.bool_()},
     metadata={"mm_assets_format": "2"},
@@ -34,26 +33,15 @@ def read_exclusions(store: Store) -> Exclusions:
     return Exclusions(store.files, named)
 
 
-def fields_ids_of(row: Mapping[str, Any]) -> list[str]:
-    """Today's, then those of an earlier version. A row of format 1 has only its fields."""
-    if stored := row.get("fields_id"):
-        return stored.split()
-    pictures = (image["sha256"] for image in row["media"])
-    return [fields_id({name: row[name] for name in _FIRST_FIELDS}, pictures)]
-
-
 def exclusion_of(row: Mapping[str, Any], excluded: Mapping[str, Exclusion]) -> Exclusion | None:
     pictures = (image[name] for image in row["media"] for name in ("sha256", "pixels_sha256"))
-    written = fields_ids_of(row)
-    # Rows that are told apart today may share an earlier digest, which so binds no two of them.
-    written += [] if written[1:] else [FORMER + written[0]]
-    digests = (*pictures, row.get("content_id", ""), row.get("pixels_id", ""), *written)
+    digests = (*pictures, row.get("content_id", ""), row.get("pixels_id", ""), *fields_digests(row))
     return next((excluded[digest] for digest in digests if digest in excluded), None)
 
 
 def excluded_rows(store: Store, rows: FileRef, excluded: Mapping[str, Exclusion]) -> dict[int, str]:
     """The digest that each is excluded by."""
-    table = read_table(store, rows, [name for name in ID_COLUMNS if name not in _FIRST_FIELDS])
+    table = read_table(store, rows, [name for name in ID_COLUMNS if name not in FORMAT_1_FIELDS])
     if "fields_id" in table.column_names:  # Most partitions have none, and columns show that fast.
         columns = [table[name] for name in ("content_id", "pixels_id")]
         columns.append(pc.list_flatten(pc.split_pattern(table["fields_id"], " ")))
@@ -109,7 +97,7 @@ def listed_excluded(contents: Contents, exclusions: Exclusions) -> int:
 
 
 def refuse_excluded(contents: Contents) -> None:
-    exclusions = Exclusions(contents.store, ())
+    exclusions = Exclusions(contents.store.files)
     if (
         not exclusions.active
         or contents.provenance.spec.inputs.get("exclusions") == exclusions.digest
@@ -121,9 +109,3 @@ def refuse_excluded(contents: Contents) -> None:
             'not open. Run "mm-assets build", and open the release that it publishes; or end the '
             'exclusion with "mm-assets exclude --undo".'
         )
-
-
-def purged_row(ids: Mapping[str, Any], shard: str, exclusion: Exclusion) -> dict[str, Any]:
-    """All that stays of it."""
-    place = {"sample_id": ids["sample_id"], "shard": shard, "row": ids["row"]}
-    return place | {"reason": "excluded", "detail": exclusion.digest}

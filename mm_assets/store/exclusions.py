@@ -1,25 +1,24 @@
-"""The append-only record of what is excluded, by content, and of what has been purged."""
+"""The append-only ledger of what is excluded, by content, and of what has been purged."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import cached_property
 from typing import Literal
 
 from mm_assets.io.digests import digest_json
+from mm_assets.store.files.interface import Files
 from mm_assets.store.journal import Journal
 from mm_assets.store.purged import Purged
-from mm_assets.store.records import FileRef, StoreRecord, WhoAndWhen, seal, unseal
-from mm_assets.store.releases import readable_provenances
-from mm_assets.store.store import Store
+from mm_assets.store.records import FileRef, WhoAndWhen, seal, unseal
+from mm_assets.store.upgrade.row_ids import as_former
 
 FOLDER = "exclusions"
-FORMER = "former "
-"""Marks a digest that counts only for a row with no other `fields_id`."""
+Action = Literal["exclude", "undo", "purge"]
 
 
-class Content(StoreRecord):
+@dataclass(frozen=True, kw_only=True)
+class Content:
     kind: Literal["image", "sample"]
     digest: str
     """Of a picture's file, or a sample's `content_id`."""
@@ -34,80 +33,66 @@ class Content(StoreRecord):
     """Of the names of those rows' picture files."""
 
 
-class ExclusionEntry(WhoAndWhen):
-    action: Literal["exclude", "undo", "purge"]
-    contents: list[Content]
-    reason: str
-
-
-@dataclass(frozen=True)
-class Exclusion:
-    kind: str
-    digest: str
-    also: str | None
-    pixels_id: str | None
+@dataclass(frozen=True, kw_only=True)
+class Exclusion(Content):
     reason: str
     who: str
     when: datetime
     purged: bool = False
-    former: tuple[str, ...] = ()
-    signs: tuple[str, ...] = ()
-    names: tuple[str, ...] = ()
 
-    @property
-    def digests(self) -> list[str]:
-        former = (FORMER + digest for digest in self.former)
-        return list(filter(None, (self.digest, self.also, self.pixels_id, *former)))
-
-    def content(self, signs: Iterable[str] = (), names: Iterable[str] = ()) -> Content:
-        return Content.model_validate(vars(self) | {"signs": (*signs,), "names": (*names,)})
+    def knowing(self, signs: Iterable[str] = (), names: Iterable[str] = ()) -> "Exclusion":
+        return replace(self, signs=tuple(sorted({*signs})), names=tuple(sorted({*names})))
 
     def __str__(self) -> str:
         """For a release's tables, which are handed on. The reason may name a person."""
         return f"{self.kind} {self.digest[:16]}"
 
 
+class ExclusionEntry(WhoAndWhen):
+    action: Action
+    contents: list[Content]
+    reason: str
+
+
 class Exclusions:
     """As they stood when this was made."""
 
-    def __init__(self, store: Store, expected: Iterable[FileRef] | None = None) -> None:
-        if expected is None:
-            expected = [file for one in readable_provenances(store) for file in one.exclusions]
-        self._store = store
+    def __init__(self, files: Files, expected: Iterable[FileRef] = ()) -> None:
         self.active: dict[str, Exclusion] = {}
         self._purges: list[frozenset[str]] = [frozenset()]
+        self._unsaved: list[ExclusionEntry] = []
 
         def take(name: str, data: bytes) -> None:
             self._follow(unseal(ExclusionEntry, data, name))
 
-        self.journal = Journal(store, FOLDER, ".json", expected, "excluded rows could return", take)
+        self.journal = Journal(files, FOLDER, ".json", expected, "excluded rows could return", take)
 
-    def record(self, action: str, contents: Sequence[Content], reason: str) -> None:
-        self.journal.append(seal(entry := _entry(action, contents, reason)))
-        self._follow(entry)
-        if isinstance(self._store, Store):
-            self._store.purged = self.purged()
+    def add(self, action: Action, contents: Sequence[Content], reason: str = "") -> None:
+        """Only in memory, until `save`."""
+        if contents:
+            now = dict(WhoAndWhen.now())
+            entry = ExclusionEntry(**now, action=action, contents=list(contents), reason=reason)
+            self._unsaved.append(entry)
+            self._follow(entry)
 
-    def assume_purged(self, contents: Sequence[Content]) -> None:
-        """Records nothing."""
-        self._follow(_entry("purge", contents, ""))
-
-    def news(self, contents: Iterable[Content]) -> list[Content]:
-        """What a purge of these would add to the record."""
-        signs, names = defaultdict[str, set[str]](set), defaultdict[str, set[str]](set)
-        for content in contents:
-            signs[content.digest].update(content.signs)
-            names[content.digest].update(content.names)
-        found = (
-            one.content(
-                sorted(signs[d].difference(one.signs)), sorted(names[d].difference(one.names))
+    def add_purge(self, learned: Iterable[Content]) -> bool:
+        """Marks these as purged. Returns whether any of their signs and names is new."""
+        found: dict[str, list[Content]] = {}
+        for content in learned:
+            found.setdefault(content.digest, []).append(content)
+        news = [
+            (one := self.active[digest]).knowing(
+                {sign for content in some for sign in content.signs}.difference(one.signs),
+                {name for content in some for name in content.names}.difference(one.names),
             )
-            for d, one in self.active.items()
-            if d in signs
-        )
-        return [
-            new for new in found if new.signs or new.names or not self.active[new.digest].purged
+            for digest, some in found.items()
         ]
+        self.add("purge", [one for one in news if one.signs or one.names or not one.purged])
+        return any(one.signs or one.names for one in news)
+
+    def save(self) -> None:
+        while self._unsaved:
+            self.journal.append(seal(self._unsaved.pop(0)))
 
     @cached_property
     def digest(self) -> str:
@@ -116,8 +101,12 @@ class Exclusions:
         )
 
     def by_digest(self, *, purged: bool = False) -> dict[str, Exclusion]:
-        chosen = (one for one in self.active.values() if one.purged or not purged)
-        return {digest: one for one in chosen for digest in one.digests}
+        return {
+            digest: one
+            for one in self.active.values()
+            for digest in (one.digest, one.also, one.pixels_id, *as_former(one.former))
+            if digest and (one.purged or not purged)
+        }
 
     def by_sign(self, *, purged: bool = False) -> dict[str, Exclusion]:
         """With `by_digest`."""
@@ -129,12 +118,10 @@ class Exclusions:
         pictures = {d for one in gone if one.kind == "image" for d in (one.digest, one.also) if d}
         return Purged(pictures, {name for one in gone for name in one.names})
 
-    def purges(self) -> Iterator[str | None]:
+    def purges(self) -> list[str | None]:
         """A digest of what is purged, then of each earlier state that dropped nothing else."""
-        now = self._purges[-1]
-        for state in dict.fromkeys(reversed(self._purges)):
-            if state <= now:
-                yield digest_json(sorted(state)) if state else None
+        states = (one for one in dict.fromkeys(reversed(self._purges)) if one <= self._purges[-1])
+        return [digest_json(sorted(state)) if state else None for state in states]
 
     def _follow(self, entry: ExclusionEntry) -> None:
         vars(self).pop("digest", None)
@@ -145,14 +132,9 @@ class Exclusions:
             elif entry.action == "exclude":
                 facts = entry.model_dump(include={"reason", "who", "when"})
                 facts |= {n: getattr(known, n) for n in ("purged", "signs", "names") if known}
-                self.active[content.digest] = Exclusion(**content.model_dump() | facts)
+                self.active[content.digest] = Exclusion(**vars(content) | facts)
             elif known:
                 signs, names = known.signs + content.signs, known.names + content.names
                 self.active[content.digest] = replace(known, purged=True, signs=signs, names=names)
         if entry.action != "exclude" or self._purges[-1]:
             self._purges.append(frozenset(self.by_sign(purged=True)))
-
-
-def _entry(action: str, contents: Sequence[Content], reason: str) -> ExclusionEntry:
-    fields = {"action": action, "contents": contents, "reason": reason}
-    return ExclusionEntry.model_validate(WhoAndWhen.now().model_dump() | fields)

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from mm_assets.io.digests import digest_bytes, digest_json
+from mm_assets.store.files.interface import Files
 from mm_assets.store.files.local import LocalFiles
 from mm_assets.store.files.memo import MEMO
-from mm_assets.store.store import Store
 
 # What may stand around a file's name, in a path or in a sentence that quotes one.
 # Dagster's history is JSON, in which a letter such as ë is an escape.
@@ -55,6 +55,11 @@ class Purged:
         """Whether a JSON value names one of the pictures, or holds its digest."""
         return any(t in self.pictures or self.without_names(t) != t for t in _texts(value))
 
+    def is_in_memo(self, data: bytes) -> bool:
+        with suppress(ValueError):
+            return bool(self.pictures or self.names) and self.is_in(json.loads(data))
+        return False
+
     def storable(self, value: Any) -> Any:
         """For a memo. A table of picture files is of use without some of them."""
         if not (self.pictures or self.names) or not self.is_in(value):
@@ -64,26 +69,14 @@ class Purged:
         return None
 
 
-def memos(store: Store) -> Iterator[tuple[str, bytes]]:
+def memos(files: Files) -> Iterator[tuple[Files, str, bytes]]:
     """Each that holds more than a file's digest, on this machine and in a bucket."""
-    for files in [LocalFiles(store.files.local_folder), *([store.files] if store.copy else [])]:
-        for name in filter(_OWN_MEMO.fullmatch, files.list(MEMO)):
+    places = [files] if isinstance(files, LocalFiles) else [LocalFiles(files.local_folder), files]
+    for place in places:
+        for name in filter(_OWN_MEMO.fullmatch, place.list(MEMO)):
             with suppress(FileNotFoundError):
-                if not _ONLY_A_DIGEST.fullmatch(data := files.read(name)):
-                    yield name, data
-
-
-def memos_naming(store: Store, purged: Purged) -> Iterator[str]:
-    for name, data in memos(store) if purged.pictures or purged.names else ():
-        with suppress(ValueError):
-            if purged.is_in(json.loads(data)):
-                yield name
-
-
-def delete_memos(store: Store, names: Iterable[str]) -> None:
-    for name in set(names):
-        (store.files.local_folder / name).unlink(missing_ok=True)
-        store.files.delete(name)
+                if not _ONLY_A_DIGEST.fullmatch(data := place.read(name)):
+                    yield place, name, data
 
 
 def _piece_id(piece: str) -> str:

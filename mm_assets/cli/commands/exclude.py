@@ -63,16 +63,16 @@ def _print_near_copies(done: "Excluded") -> None:
     if done.unsearched:
         say(
             f"Near-copies could not be looked for in {some(done.unsearched)}. That takes the "
-            "picture's file, and the source of a release in format 2.",
+            "picture's file, and the source of a release in format 2 or later.",
             style="yellow",
         )
 
 
 def _list(location: str, as_json: bool) -> None:
-    from mm_assets.store.exclusions import Exclusions
+    from mm_assets.store.excluded import read_exclusions
     from mm_assets.store.store import Store
 
-    active = list(Exclusions(Store.existing(location)).active.values())
+    active = list(read_exclusions(Store.existing(location)).active.values())
     if as_json:
         print_json(
             [{k: v for k, v in vars(x).items() if k not in ("signs", "names")} for x in active]

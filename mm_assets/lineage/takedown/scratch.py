@@ -1,4 +1,4 @@
-"""What a store holds of its rows outside its data: pages, memos, drafts and Dagster's history."""
+"""What holds rows outside a store's data: pages, memos, temporary files, Dagster's history."""
 
 import re
 import sqlite3
@@ -8,7 +8,7 @@ from pathlib import Path
 
 from mm_assets.errors import StoreError
 from mm_assets.store.files.local import drafts
-from mm_assets.store.purged import Purged, delete_memos, memos, memos_naming
+from mm_assets.store.purged import Purged, memos
 from mm_assets.store.releases import delete_pages, own_pages
 from mm_assets.store.store import Store
 
@@ -31,15 +31,18 @@ def tainted_scratch(store: Store, clean: Set[str], purged: Purged) -> list[str]:
         or (path.suffix == ".html" and _TEXT_OF_A_REJECT in path.read_bytes())
     ]
     found += [*drafts(folder), *_tainted_history(store, purged)]
-    previews = (name for name, data in memos(store) if _PREVIEW_START.search(data))
-    names = [path.relative_to(folder).as_posix() for path in found]
-    return list(dict.fromkeys([*names, *previews, *memos_naming(store, purged)]))
+    return [path.relative_to(folder).as_posix() for path in found] + [
+        name
+        for _, name, data in memos(store.files)
+        if _PREVIEW_START.search(data) or purged.is_in_memo(data)
+    ]
 
 
 def clear_scratch(store: Store, purged: Purged) -> None:
     """Of the memo only files' digests stay, which would take longest to find again."""
     delete_pages(own_pages(store))
-    delete_memos(store, [name for name, _ in memos(store)])
+    for place, name, _ in memos(store.files):
+        place.delete(name)
     for database in {path.with_suffix(".db") for path in _tainted_history(store, purged)}:
         _clear_history(database, purged)
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 from mm_assets.conversation import Conversation, Media
@@ -18,21 +19,16 @@ from mm_assets.sources.validation import PictureCheck, Reject, ValidRow, validat
 from mm_assets.sources.written import fields_ids
 from mm_assets.store.contents import Contents
 from mm_assets.store.exclusions import Content, Exclusions
-from mm_assets.store.formats.tables import read_table
-from mm_assets.store.purged import (
-    delete_memos,
-    memos_naming,
-    name_id,
-    path_id,
-    pathless_id,
-    text_id,
-)
+from mm_assets.store.formats.tables import stream_rows
+from mm_assets.store.purged import memos, name_id, path_id, pathless_id, text_id
 from mm_assets.store.records import Damaged
 from mm_assets.store.releases import readable_current
 from mm_assets.store.store import Store
 from mm_assets.threads import core_count, map_ahead
 
 _MOST_PICTURES = 256
+SignedReject = tuple[Reject, dict[str, Any] | None]
+"""With its row of `REJECT_SIGNS`, which a release of version 0.2 lacks."""
 
 
 @dataclass
@@ -63,7 +59,7 @@ class SignReader:
         self._inputs, self._partition = inputs, partition
         self._check = PictureCheck(inputs.settings)
 
-    def validated(self, threads: int | None) -> Iterator[ValidRow | tuple[Reject, Signs]]:
+    def validated(self, threads: int | None) -> Iterator[ValidRow | SignedReject]:
         """As `validate_rows`, in one pass over the partition."""
         inputs, waiting = self._inputs, deque[Row]()
 
@@ -72,9 +68,11 @@ class SignReader:
                 waiting.append(row)
                 yield row
 
-        def signed(pair: tuple[ValidRow | Reject, Row]) -> ValidRow | tuple[Reject, Signs]:
+        def signed(pair: tuple[ValidRow | Reject, Row]) -> ValidRow | SignedReject:
             result, row = pair
-            return (result, self.of(row)) if isinstance(result, Reject) else result
+            if isinstance(result, ValidRow):
+                return result
+            return result, self.of(row).stored(row.number)
 
         results = validate_rows(noted(), self._partition.facts, inputs.settings, threads)
         pairs, threads = ((one, waiting.popleft()) for one in results), threads or core_count()
@@ -123,10 +121,24 @@ def text_of(conversation: Conversation) -> str:
     return text_id(text for message in conversation.messages for text in message.texts)
 
 
-def learned(
+def signs_in_source(
+    contents: Contents, exclusions: Exclusions, rows: Mapping[str, Mapping[int, str]]
+) -> Iterator[tuple[str, list[Content]]]:
+    """What a release's source tells of some rows of each partition, where it is in reach.
+
+    Each row is given with its exclusion's digest.
+    """
+    with suppress(MMAssetsError):  # A build repairs damage, and comes here again.
+        inputs = RecordedInputs(contents)
+        for partition in recorded_partitions(contents) if rows else ():
+            with suppress(MMAssetsError):
+                if (own := rows.get(partition.key)) is not None:
+                    yield partition.key, list(_learned(inputs, partition, own, exclusions))
+
+
+def _learned(
     inputs: Inputs, partition: PartitionState, rows: Mapping[int, str], exclusions: Exclusions
 ) -> Iterator[Content]:
-    """What the source tells of these rows, each given with its exclusion's digest."""
     reader = SignReader(inputs, partition)
     for row in inputs.source.rows(partition.facts, partition.overlay, rows, all_pictures=False):
         found, one = reader.of(row), exclusions.active[rows[row.number]]
@@ -135,7 +147,7 @@ def learned(
         signs = [path_id(found.config, path) for path in paths]
         if found.text and (found.pictures or found.lost):
             signs += [found.text] if paths else [found.text, pathless_id(found.text)]
-        yield one.content(signs, map(name_id, found.paths))
+        yield one.knowing(signs, map(name_id, found.paths))
 
 
 def learn_purged(store: Store, exclusions: Exclusions) -> None:
@@ -143,26 +155,22 @@ def learn_purged(store: Store, exclusions: Exclusions) -> None:
 
     A purge cannot learn those of a source that is out of reach, or of rows that come later.
     """
-    if not exclusions.by_digest(purged=True) or not (current := readable_current(store)):
+    if not (gone := exclusions.by_digest(purged=True)) or not (current := readable_current(store)):
         return
-    (release, provenance), memo, found, done = current, store.files.memo, list[Content](), []
-    some = (one.key for one in release.partitions if "purged" in one.files)
-    keys = {key: ["signs", provenance.shard_receipts[key]] for key in some}
-    with suppress(Damaged):  # The build repairs that, and comes here again.
-        if not (unread := {name for name, key in keys.items() if not memo.get(key)}):
-            return
-        inputs = RecordedInputs(contents := Contents(store, release.id))
-        for partition in (
-            partition for partition in recorded_partitions(contents) if partition.key in unread
-        ):
-            table = read_table(store, partition.file("purged")).to_pylist()
-            rows = {r["row"]: r["detail"] for r in table if r["detail"] in exclusions.active}
-            with suppress(MMAssetsError):
-                found += learned(inputs, partition, rows, exclusions)
-                done.append(keys[partition.key])
-    if news := exclusions.news(one for one in found if exclusions.active[one.digest].purged):
-        exclusions.record("purge", news, "")
-    if done:
-        delete_memos(store, memos_naming(store, exclusions.purged()))
-    for key in done:
-        memo.put(key, "learned")
+    (release, provenance), memo, unread = current, store.files.memo, {}
+    keys = {key: ["signs", receipts] for key, receipts in provenance.shard_receipts.items()}
+    for one in release.partitions:
+        with suppress(Damaged):
+            if "purged" in one.files and not memo.get(keys[one.key]):
+                rows = stream_rows(store, one.files["purged"])
+                unread[one.key] = {r["row"]: r["detail"] for r in rows if r["detail"] in gone}
+    if not (learned := dict(signs_in_source(Contents(store, release.id), exclusions, unread))):
+        return
+    exclusions.add_purge(chain.from_iterable(learned.values()))
+    exclusions.save()
+    store.purged = exclusions.purged()
+    for place, name, data in memos(store.files):
+        if store.purged.is_in_memo(data):
+            place.delete(name)
+    for key in learned:
+        memo.put(keys[key], "learned")

@@ -1,19 +1,24 @@
 """Sorts a partition's rows into conversations, with their ids and pictures' facts, and rejects."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
+from itertools import chain
+from typing import Any
+
+import pyarrow as pa
 
 from mm_assets.bursts import in_bursts
-from mm_assets.pipeline.choosing.signs import SignReader, text_of
+from mm_assets.pipeline.choosing.signs import SignedReject, SignReader, text_of
 from mm_assets.pipeline.executors.worker import Worker
 from mm_assets.pipeline.inputs import Inputs, PartitionState
 from mm_assets.pipeline.row_counts import RowCounts
 from mm_assets.pipeline.steps.stage import CpuStage, Product
-from mm_assets.sources.validation import VALIDATION_SETTINGS, ValidRow
-from mm_assets.store.excluded import REJECT_SIGNS, exclusion_of, purged_row
-from mm_assets.store.exclusions import Exclusion
-from mm_assets.store.formats.tables import REJECTS, ROWS, TableWriter
-from mm_assets.store.receipts import TaskSpec
+from mm_assets.sources.validation import VALIDATION_SETTINGS, Reject, ValidRow
+from mm_assets.store.excluded import REJECT_SIGNS, exclusion_of
+from mm_assets.store.exclusions import Exclusion, Exclusions
+from mm_assets.store.formats.tables import REJECTS, ROWS, TableWriter, keep_table, stream_rows
+from mm_assets.store.receipts import Receipt, TaskSpec
+from mm_assets.store.store import Store
 
 NAME = "validated_rows"
 
@@ -29,34 +34,70 @@ def variant(inputs: Inputs, spec: TaskSpec) -> TaskSpec:
 
 
 def validate(worker: Worker, partition: PartitionState) -> Product:
-    inputs = worker.inputs
-    gone, names = inputs.exclusions.by_sign(purged=True), inputs.exclusions.purged()
+    def checked() -> Iterator[ValidRow | SignedReject]:
+        for row in in_bursts(SignReader(worker.inputs, partition).validated(worker.threads)):
+            yield row
+            worker.advance(1)
+
+    store, exclusions = worker.inputs.store, worker.inputs.exclusions
+    return _write(store, exclusions, partition.shard.path, checked(), [], partition.facts.rows)
+
+
+def without_purged(store: Store, exclusions: Exclusions, old: Receipt) -> Product:
+    """What `validate` would give once these are purged, from an earlier receipt's tables."""
+
+    def stored(table: str) -> Iterator[dict[str, Any]]:
+        return stream_rows(store, old.outputs[table]) if table in old.outputs else iter(())
+
+    signs, purged = {one["row"]: one for one in stored("reject_signs")}, list(stored("purged"))
+    rejects = ((Reject(**one), signs.get(one["row"])) for one in stored("row_rejects"))
+    rows = chain(map(ValidRow.from_stored, stored("rows")), rejects)
+    total = old.summary["accepted"] + old.summary["rejected"] + len(purged)
+    return _write(store, exclusions, old.spec.inputs["path"], rows, purged, total)
+
+
+def _write(
+    store: Store,
+    exclusions: Exclusions,
+    shard: str,
+    rows: Iterable[ValidRow | SignedReject],
+    purged: list[dict[str, Any]],
+    total: int,
+) -> Product:
+    """Of a purged row it keeps only the place, with those that are in `purged` already."""
+    gone, names = exclusions.by_sign(purged=True), exclusions.purged()
+
+    def drop(row: ValidRow | Reject, exclusion: Exclusion) -> None:
+        purged.append(vars(Reject(row.sample_id, shard, row.row, "excluded", exclusion.digest)))
+
     with (
-        TableWriter(inputs.store, NAME, ROWS) as rows,
-        TableWriter(inputs.store, NAME, REJECTS) as rejects,
-        TableWriter(inputs.store, NAME, REJECTS) as purged,
-        TableWriter(inputs.store, NAME, REJECT_SIGNS) as signs,
+        TableWriter(store, NAME, ROWS) as accepted,
+        TableWriter(store, NAME, REJECTS) as rejects,
+        TableWriter(store, NAME, REJECT_SIGNS) as signs,
     ):
         counts = RowCounts(rejects)
-        for row in in_bursts(SignReader(inputs, partition).validated(worker.threads)):
+        for row in rows:
             if not isinstance(row, ValidRow):
-                reject, own = row[0], row[1].stored(row[0].row)
-                if found := next(filter(None, map(gone.get, own["signs"])), None):
-                    purged.add(purged_row(vars(reject), partition.shard.path, found))
-                else:
-                    counts.reject(replace(reject, detail=names.without_names(reject.detail)))
+                reject, own = row
+                if found := next(filter(None, map(gone.get, own["signs"] if own else ())), None):
+                    drop(reject, found)
+                    continue
+                counts.reject(replace(reject, detail=names.without_names(reject.detail)))
+                if own:
                     signs.add(own)
             elif gone and (found := _exclusion(row, gone)):
-                purged.add(purged_row(row.ids, partition.shard.path, found))
+                drop(row, found)
             else:
-                rows.add(row.stored())
+                accepted.add(row.stored())
                 counts.accept(row.row, row.conversation.warnings)
-            worker.advance(1)
-        assert rows.rows + rejects.rows + purged.rows == partition.facts.rows, partition.key
-        outputs = {"rows": rows.keep(), "row_rejects": rejects.keep()}
-        optional = {"purged": purged, "reject_signs": signs}
-        outputs |= {name: table.keep() for name, table in optional.items() if table.rows}
-        return Product(outputs, counts.summary())
+        assert accepted.rows + rejects.rows + len(purged) == total, shard
+        outputs = {"rows": accepted.keep(), "row_rejects": rejects.keep()}
+        if signs.rows:
+            outputs["reject_signs"] = signs.keep()
+    if purged:
+        table = pa.Table.from_pylist(purged, REJECTS).sort_by("row")
+        outputs["purged"] = keep_table(store, NAME, table)
+    return Product(outputs, counts.summary())
 
 
 def _exclusion(row: ValidRow, gone: Mapping[str, Exclusion]) -> Exclusion | None:
