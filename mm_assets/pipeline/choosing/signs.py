@@ -155,7 +155,8 @@ def learn_purged(store: Store, exclusions: Exclusions) -> None:
 
     A purge cannot learn those of a source that is out of reach, or of rows that come later.
     """
-    if not (gone := exclusions.by_digest(purged=True)) or not (current := readable_current(store)):
+    gone = {digest for digest, one in exclusions.active.items() if one.purged}
+    if not gone or not (current := readable_current(store)):
         return
     (release, provenance), memo, unread = current, store.files.memo, {}
     keys = {key: ["signs", receipts] for key, receipts in provenance.shard_receipts.items()}
