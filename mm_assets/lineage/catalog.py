@@ -21,6 +21,10 @@ class Listed:
     """The last time: a build that goes back to earlier content publishes its release again."""
 
     @property
+    def records(self) -> list[str]:
+        return [releases.release_name(self.id), releases.provenance_name(self.id)]
+
+    @property
     def partial(self) -> bool:
         if self.release:
             return self.release.partial

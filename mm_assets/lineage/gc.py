@@ -1,42 +1,39 @@
-"""Removes old releases, and the files that nothing else needs."""
+"""Removes old releases and the files that nothing else needs, and compacts segments."""
 
-import re
+import errno
+import shutil
 import time
-from collections.abc import Iterator, Mapping, Sequence, Set
-from contextlib import contextmanager, suppress
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Set
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
+import numpy as np
+
 from mm_assets.errors import SettingsError, StoreError
-from mm_assets.io.folder import Entry
-from mm_assets.lineage.audit.evidence import receipt_keys
-from mm_assets.lineage.catalog import Listed, newest_first
-from mm_assets.lineage.unreleased import reusable
-from mm_assets.pipeline.build import holder_label
-from mm_assets.pipeline.steps import proof, split_manifest
-from mm_assets.pipeline.steps.order import STAGES
+from mm_assets.lineage.catalog import Listed
+from mm_assets.lineage.inventory import Inventory, UsedEntries, alone
+from mm_assets.pipeline.draft import ANY_CONTRACT, Draft, read_draft, write_draft
+from mm_assets.pipeline.steps.order import MODEL_STAGES
 from mm_assets.settings import is_url
 from mm_assets.store import releases
+from mm_assets.store.exclusions import Exclusions
 from mm_assets.store.files.readers import OPENED, is_held, last_read
-from mm_assets.store.formats.packs import CHECKPOINTS
 from mm_assets.store.pins import read_pins
+from mm_assets.store.receipts import ReferencesRecord
 from mm_assets.store.records import Damaged
-from mm_assets.store.store import DATA, RECEIPTS, Store, receipt_name
-from mm_assets.threads import map_ahead
+from mm_assets.store.references import read_references, references_records
+from mm_assets.store.store import DATA, Store, references_name
 
 GRACE_HOURS = 24.0
-
-_STAGE = "|".join([*STAGES, split_manifest.NAME, proof.NAME, r"[a-z]+_contract"])
-_DIGEST = "[0-9a-f]{64}"
-_OWN_FILES = {
-    "release records": (releases.RELEASES, r"[0-9a-f]{16}\.json"),
-    "provenance records": (releases.RELEASES, r"[0-9a-f]{16}\.provenance\.json"),
-    "receipts": (RECEIPTS, rf"(?:{_STAGE})/{_DIGEST}\.json"),
-    "data files": (DATA, rf"(?:{_STAGE})/{_DIGEST}\.(?:json|parquet|safetensors)"),
-    "checkpoints": (CHECKPOINTS, rf"{_DIGEST}/[0-9a-f]{{32}}\.safetensors"),
-}
-"""All that may be deleted, in the order of deleting: nothing goes before what names it."""
-_DELETE_THREADS = 8
+_LEAST_DEAD, _SMALL_BYTES = 0.1, 8 << 20
+"""A larger segment is copied only to free that share of it."""
+_INCOMPLETE = (
+    "A stopped build left work that no draft release lists, so any file may be needed. Finish a "
+    "build of the whole source, or pass --drop-draft to give that work up."
+)
+_NO_ROOM = "The disk has no room to compact segments. Free a little more, and run gc again."
 
 
 @dataclass(frozen=True)
@@ -50,17 +47,24 @@ class Collection:
     pins: dict[str, str]
     removed_releases: list[str]
     files: list[str]
+    compacted: list[str]
+    """The segments, among those files, whose live entries move to new ones."""
     bytes_freed: int
-    """Or that would be, in a dry run."""
+    """In a dry run, what compacting frees is an estimate."""
     bytes_unreleased: int
-    """Kept because the last build's settings would reuse it."""
+    """Kept for the draft release, or for the repair of a damaged one."""
     bytes_in_grace: int
     doubts: list[str]
-    """What could not be found out about the next build, so that more was kept."""
+    """Why more was kept."""
 
 
 def collect(
-    store: str, keep: int, *, apply: bool = False, grace_hours: float | None = None
+    store: str,
+    keep: int,
+    *,
+    apply: bool = False,
+    grace_hours: float | None = None,
+    drop_draft: bool = False,
 ) -> Collection:
     """A dry run, unless `apply`. Keeps the current, the pinned and the `keep` newest full ones.
 
@@ -71,92 +75,52 @@ def collect(
         grace_hours = GRACE_HOURS if is_url(store) else 0.0
     if keep < 0 or not grace_hours >= 0:
         raise SettingsError("The number of releases to keep and the grace period start from 0.")
-    opened = Store.existing(store)
+    inventory = Inventory(opened := Store.existing(store))
     with alone(opened, "gc", apply):
-        groups = own_files(opened)
-        entries = {name: entry for group in groups for name, entry in group.items()}
-        since = time.time() - 3600 * grace_hours
-        young = {name for name, entry in entries.items() if grace_hours and entry.modified > since}
-        listed = newest_first(opened)
-        pins = read_pins(opened)
-        staying = _staying(opened, listed, keep, young) | {
-            one.id for one in listed if one.id in pins.values()
-        }
-        in_use = [one.id for one in listed if one.id not in staying and is_held(opened, one.id)]
+        files, since = inventory.files, time.time() - 3600 * grace_hours
+        young = {name for name, entry in files.items() if grace_hours and entry.modified > since}
+        pins, ids = read_pins(opened), [one.id for one in inventory.releases]
+        staying = _staying(inventory, keep, young) | set(pins.values())
+        in_use = [id_ for id_ in ids if id_ not in staying and is_held(opened, id_)]
         staying.update(in_use)
         read, since = last_read(opened), time.time() - 3600 * read_hours
-        unkept = (one.id for one in listed if read_hours and one.id not in staying)
+        unkept = (id_ for id_ in ids if read_hours and id_ not in staying)
         lately_read = [id_ for id_ in unkept if id_ in read and read[id_] > since]
         staying.update(lately_read)
-        names = {one.id: names_of(opened, one) for one in listed}
-        kept = {name for release_id in staying for name in names[release_id]}
-        needed, doubts = reusable(opened, set().union(*names.values()), kept)
-        spare = entries.keys() - kept
-        going = spare - needed - young
+        kept = [one for one in inventory.releases if one.id in staying]
+        draft = Draft() if drop_draft else read_draft(opened)
+        spare = files.keys() - inventory.names(kept)
+        needed, used = _drafted(inventory, draft, kept)
+        dead, bytes_unreleased = _dead_shares(inventory, spare, needed, young, used)
+        going = {name: share for name, share in dead.items() if name not in young}
+        doubts = [_INCOMPLETE] * draft.incomplete
+        freed = sum(round(files[name].size * share) for name, share in going.items())
         if apply:
-            delete(opened, groups, going)
-            keys = {PurePosixPath(name).stem for name in going if not name.startswith(DATA)}
-            pages = releases.own_pages(opened).items()
-            releases.delete_pages(path for path, key in pages if key in keys)
-            for release_id in keys & read.keys():
-                opened.files.delete(f"{OPENED}/{release_id}")
-
-    def size(some: set[str]) -> int:
-        return sum(entries[name].size for name in some)
-
+            with suppress(OSError):  # So that what a kill leaves is not taken for a build's work.
+                write_draft(opened, draft)
+            _delete(inventory, {name for name, share in going.items() if share == 1}, read.keys())
+            doubts += _compact(inventory, {n: s for n, s in going.items() if s < 1}, used)
+            after = Inventory(opened)
+            freed = inventory.size(files) - after.size(after.files)
+            going = {name: share for name, share in going.items() if name not in after.files}
     return Collection(
         applied=apply,
-        kept_releases=[one.id for one in listed if one.id in staying],
+        kept_releases=[one.id for one in kept],
         in_use=in_use,
         lately_read=lately_read,
         pins=pins,
-        removed_releases=[one.id for one in listed if one.id not in staying],
-        files=[name for name in entries if name in going],
-        bytes_freed=size(going),
-        bytes_unreleased=size(spare & needed),
-        bytes_in_grace=size(spare - needed - going),
+        removed_releases=[id_ for id_ in ids if id_ not in staying],
+        files=sorted(going),
+        compacted=sorted(name for name, share in going.items() if share < 1),
+        bytes_freed=freed,
+        bytes_unreleased=bytes_unreleased,
+        bytes_in_grace=sum(round(files[name].size * dead[name]) for name in dead.keys() & young),
         doubts=doubts,
     )
 
 
-def delete(store: Store, groups: Sequence[Mapping[str, Entry]], going: Set[str]) -> None:
-    for group in groups:
-        some = [name for name in group if name in going]
-        for _ in map_ahead(store.files.delete, some, _DELETE_THREADS, 4 * _DELETE_THREADS):
-            pass
-
-
-@contextmanager
-def alone(store: Store, command: str, locking: bool) -> Iterator[None]:
-    """A dry run takes no lock, so that it delays no build."""
-    holder = None
-    # A store that this user may only read still has a dry run.
-    with suppress(OSError):
-        holder = store.files.lock_holder()
-    if holder:
-        raise StoreError(
-            f"{store.location} is held by {holder}. Run {command} once that has ended."
-        )
-    if locking:
-        with store.files.lock(holder_label(command), 0, lambda holder: None):
-            yield
-    else:
-        yield
-
-
-def own_files(store: Store) -> list[Mapping[str, Entry]]:
-    listings = {folder: store.files.list(folder) for folder in {f for f, _ in _OWN_FILES.values()}}
-    return [
-        {
-            n: entry
-            for n, entry in listings[folder].items()
-            if re.fullmatch(f"{folder}/{pattern}", n)
-        }
-        for folder, pattern in _OWN_FILES.values()
-    ]
-
-
-def _staying(store: Store, listed: list[Listed], keep: int, young: set[str]) -> set[str]:
+def _staying(inventory: Inventory, keep: int, young: Set[str]) -> set[str]:
+    store, listed = inventory.store, inventory.releases
     current = releases.readable_current(store)
     if current is None and (listed or store.read(releases.CURRENT) is not None):
         raise StoreError(
@@ -164,20 +128,97 @@ def _staying(store: Store, listed: list[Listed], keep: int, young: set[str]) -> 
             'known. "mm-assets audit" names the damage, and "mm-assets build" repairs it.'
         )
     full = [one for one in listed if not one.partial]
-    recent = [one for one in listed if not young.isdisjoint(_records(one))]
+    recent = [one for one in listed if not young.isdisjoint(one.records)]
     staying = {one.id for one in [*listed[:keep], *full[:keep], *recent]}
     return staying | {current[0].id} if current else staying
 
 
-def _records(listed: Listed) -> list[str]:
-    return [releases.release_name(listed.id), releases.provenance_name(listed.id)]
+def _drafted(
+    inventory: Inventory, draft: Draft, kept: list[Listed]
+) -> tuple[set[str], UsedEntries]:
+    """The files and the entries that the next build may want, though no release has them.
+
+    A damaged release counts as a draft, since its repair looks its entries up again.
+    """
+    store, receipts = inventory.store, inventory.receipts
+    drafted = {name for one in draft.attempts.values() for name in one.among(receipts)}
+    contracts = {contract for one in draft.attempts.values() for contract in one.contracts}
+    for one in (one for one in kept if not _has_its_features(inventory, one)):
+        drafted |= inventory.receipts_of(one)
+        contracts.add(ANY_CONTRACT)
+    needed = inventory.names([], drafted)
+    if draft.incomplete:
+        needed = inventory.files.keys() - {n for one in inventory.releases for n in one.records}
+    samples = {file for file in inventory.tables("samples") if file.name in needed}
+    return needed, UsedEntries(store, samples, None if ANY_CONTRACT in contracts else contracts)
 
 
-def names_of(store: Store, listed: Listed) -> set[str]:
-    """Every file of a release but its ledger, which is never deleted."""
-    keys = receipt_keys(listed.provenance) if listed.provenance else []
-    files = listed.release.files() if listed.release else []
-    for pair in () if listed.release else keys:
+def _has_its_features(inventory: Inventory, listed: Listed) -> bool:
+    store, stages = inventory.store, [stage.name for stage in MODEL_STAGES]
+    receipts = filter(None, map(inventory.receipts.get, inventory.receipts_of(listed)))
+    return all(store.done(one.spec) for one in receipts if one.spec.stage in stages)
+
+
+def _dead_shares(
+    inventory: Inventory, spare: Set[str], needed: Set[str], young: Set[str], used: UsedEntries
+) -> tuple[dict[str, float], int]:
+    """How much of each spare file is worth freeing, and the bytes that only the draft keeps."""
+    store, dead = inventory.store, dict.fromkeys(spare - needed, 1.0)
+    drafted = {name: inventory.files[name].size for name in spare & needed}
+    offsets: dict[str, list[np.ndarray]] = defaultdict(list)
+    for record in _records(store):
+        if (name := references_name(record.entries)) in dead and name not in young:
+            continue
+        for file in (record.entries, *record.files()):
+            dead.pop(file.name, None)
         with suppress(Damaged):
-            files += store.receipt(*pair).outputs.values()
-    return {*_records(listed), *(receipt_name(*pair) for pair in keys), *(f.name for f in files)}
+            own = read_references(store, record.entries)
+            for number, segment in enumerate(own.segments if name not in drafted else ()):
+                offsets[segment.name].append(own.offsets[(own.numbers == number) & (own.rows > 0)])
+    # After a purge, the audit must be able to trace every entry to a row.
+    least = 0 if Exclusions(store.files).by_digest(purged=True) else _LEAST_DEAD
+    for index in inventory.indexes():
+        wanted = used.among(index)[:, None]
+        for number, segment in enumerate(index.segments):
+            lengths = np.where(index.numbers == number, index.lengths(), 0)
+            referred = np.isin(index.offsets, np.concatenate([[], *offsets[segment.name]]))
+            live = lengths[referred | wanted].sum()
+            if live and segment.name in spare and segment.name not in needed:
+                drafted[segment.name] = int(live - lengths[referred].sum())
+                dead[segment.name] = share = float(1 - live / lengths.sum())
+                if share <= (least if segment.size > _SMALL_BYTES else 0):
+                    del dead[segment.name]
+    return dead, sum(drafted.values())
+
+
+def _delete(inventory: Inventory, names: Set[str], noted: Set[str]) -> None:
+    inventory.delete(names)
+    keys = {PurePosixPath(name).stem for name in names if not name.startswith(DATA)}
+    pages = releases.own_pages(inventory.store).items()
+    releases.delete_pages(path for path, key in pages if key in keys)
+    for release_id in keys & noted:
+        inventory.store.files.delete(f"{OPENED}/{release_id}")
+
+
+def _compact(inventory: Inventory, dead: Mapping[str, float], used: UsedEntries) -> list[str]:
+    """As many at a time as the disk has room for, and first those that free the most."""
+    store, waiting = inventory.store, sorted(dead, key=dead.__getitem__, reverse=True)
+    while waiting:
+        room = np.inf if store.copy else shutil.disk_usage(store.files.local_folder).free / 2
+        sizes = np.cumsum([inventory.files[name].size for name in waiting])
+        count = max(1, int(sizes.searchsorted(room)))
+        some, waiting = set(waiting[:count]), waiting[count:]
+        try:
+            used.move_out_of(some)
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                return [_NO_ROOM]
+            raise
+        # After a kill, a new segment may be one of these again. A damaged entry does not move.
+        inventory.delete(some - {file.name for one in _records(store) for file in one.segments})
+    return []
+
+
+def _records(store: Store) -> Iterator[ReferencesRecord]:
+    for stage in MODEL_STAGES:
+        yield from references_records(store, stage.name)

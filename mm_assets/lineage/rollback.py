@@ -1,7 +1,7 @@
 """Moves `current` to another release, and holds the automation there."""
 
 from mm_assets.errors import StoreError
-from mm_assets.lineage.gc import alone
+from mm_assets.lineage.inventory import alone
 from mm_assets.store import releases
 from mm_assets.store.contents import Contents
 from mm_assets.store.excluded import listed_excluded, read_exclusions

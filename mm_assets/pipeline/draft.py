@@ -3,11 +3,13 @@
 It names receipts and contracts, so `gc` needs neither the source nor the model to read it.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
+from typing import Self
 
 from mm_assets.pipeline.inputs import Inputs, PartitionState
 from mm_assets.pipeline.steps.order import MODEL_STAGES, wanted_stages
+from mm_assets.store.receipts import Receipt
 from mm_assets.store.records import Damaged, StoreRecord, seal
 from mm_assets.store.releases import readable_provenances
 from mm_assets.store.store import RECEIPTS, Store, receipt_name
@@ -26,12 +28,25 @@ class Attempt(StoreRecord):
     contracts: list[str] = []  # noqa: RUF012 (pydantic copies defaults)
     """The fingerprints under which features are looked up."""
 
+    def among(self, receipts: Mapping[str, Receipt]) -> list[str]:
+        """The names of its own."""
+        named = set(self.receipts)
+        return [n for n, one in receipts.items() if n in named or one.run_info.run_id in self.runs]
+
 
 class Draft(StoreRecord):
     attempts: dict[str, Attempt] = {}  # noqa: RUF012 (pydantic copies defaults)
     """By their `include`, since a release of some shards says nothing of the work on others."""
     incomplete: bool = False
     """Whether the store has unreleased work from before the draft, which may need any feature."""
+
+    def following(self, receipts: Mapping[str, Receipt], successors: Mapping[str, Receipt]) -> Self:
+        """With the receipts that a purge has put in the place of its own, by their keys."""
+        attempts = {}
+        for part, one in self.attempts.items():
+            new = filter(None, (successors.get(receipts[n].spec.key) for n in one.among(receipts)))
+            attempts[part] = one.model_copy(update={"receipts": _with(one.receipts, new)})
+        return self.model_copy(update={"attempts": attempts})
 
 
 def read_draft(store: Store) -> Draft:
@@ -55,10 +70,9 @@ def add_to_draft(
     """Notes the receipts that a build has found so far."""
     draft, part = read_draft(inputs.store), _part(inputs)
     before = draft.attempts.get(part, Attempt())
-    found = (receipt_name(s, r.spec.key) for one in partitions for s, r in one.receipts.items())
     attempt = Attempt(
         runs=sorted({*before.runs, run_id}),
-        receipts=sorted({*before.receipts, *found}),
+        receipts=_with(before.receipts, (r for one in partitions for r in one.receipts.values())),
         contracts=sorted({*before.contracts, *_contracts(inputs, until)}),
     )
     attempts = draft.attempts | {part: attempt}
@@ -74,6 +88,10 @@ def end_draft(inputs: Inputs) -> None:
         draft = read_draft(inputs.store)
         draft.attempts.pop(part, None)
     write_draft(inputs.store, draft)
+
+
+def _with(names: Iterable[str], receipts: Iterable[Receipt]) -> list[str]:
+    return sorted({*names, *(receipt_name(one.spec.stage, one.spec.key) for one in receipts)})
 
 
 def _part(inputs: Inputs) -> str:

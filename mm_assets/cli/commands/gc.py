@@ -25,13 +25,17 @@ def gc(
             show_default="24, but 0 for the files of a local store",
         ),
     ] = None,
+    drop_draft: Annotated[
+        bool, Option("--drop-draft", help="Give up the work of builds that did not publish.")
+    ] = False,
     as_json: JsonOption = False,
 ) -> None:
-    """Remove old releases, and the files that nothing else needs."""
+    """Remove old releases, and the files and features that nothing else needs."""
     from mm_assets.lineage.gc import collect
     from mm_assets.store.last_build import locate_store
 
-    done = collect(locate_store(flags(store=store)), keep, apply=apply, grace_hours=grace_hours)
+    location = locate_store(flags(store=store))
+    done = collect(location, keep, apply=apply, grace_hours=grace_hours, drop_draft=drop_draft)
     if as_json:
         print_json(asdict(done))
         return
@@ -44,11 +48,13 @@ def gc(
         say(f"remove  {release}")
     if done.bytes_unreleased:
         say(f"Keeping {decimal(done.bytes_unreleased)} that the next build may reuse.")
-        for doubt in done.doubts:
-            say(f"  In doubt, so keeping more: {doubt}", style="yellow")
+    for doubt in done.doubts:
+        say(doubt, style="yellow")
     if done.bytes_in_grace:
         say(f"Keeping {decimal(done.bytes_in_grace)} that is within the grace period.")
     amount = f"{decimal(done.bytes_freed)} in {counted(len(done.files), 'file')}"
+    if done.compacted:
+        amount += f", {len(done.compacted):,} of them by compacting"
     if not done.files:
         say("Nothing to remove.", style="bold")
     elif apply:

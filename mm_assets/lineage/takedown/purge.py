@@ -7,40 +7,32 @@ run finds what is left in the same way as the first.
 import json
 import os
 import uuid
-from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
-import numpy as np
-
 from mm_assets.conversation import Conversation
-from mm_assets.errors import MMAssetsError, StoreError
-from mm_assets.lineage.catalog import Listed
-from mm_assets.lineage.gc import alone, delete
-from mm_assets.lineage.takedown.remains import (
-    PACK_FOLDERS,
-    Remains,
-    find_remains,
-    rows_files,
-    salvage_folder,
-)
-from mm_assets.lineage.takedown.rewriting import republish
+from mm_assets.errors import StoreError
+from mm_assets.lineage.inventory import Inventory, alone
+from mm_assets.lineage.takedown.remains import Remains
+from mm_assets.lineage.takedown.rewriting import republish, rewrite
 from mm_assets.lineage.takedown.scratch import clear_scratch
-from mm_assets.pipeline.choosing.signs import learned, text_of
-from mm_assets.pipeline.recorded import RecordedInputs, recorded_partitions
+from mm_assets.pipeline.choosing.signs import signs_in_source, text_of
+from mm_assets.pipeline.draft import read_draft, write_draft
+from mm_assets.pipeline.steps import validated_rows
 from mm_assets.store import releases
 from mm_assets.store.contents import Contents
-from mm_assets.store.excluded import fields_ids_of, listed_excluded
-from mm_assets.store.exclusions import FORMER, Content, Exclusions
+from mm_assets.store.excluded import listed_excluded, read_exclusions
+from mm_assets.store.exclusions import Content, Exclusions
 from mm_assets.store.files.readers import is_held
-from mm_assets.store.formats.packs import PackKind, open_pack, write_pack
-from mm_assets.store.formats.tables import stream_rows
+from mm_assets.store.formats.tables import read_table, stream_rows
 from mm_assets.store.pins import read_pins
 from mm_assets.store.purged import pathless_id
+from mm_assets.store.receipts import Receipt
 from mm_assets.store.records import FORMAT, Damaged, WhoAndWhen
 from mm_assets.store.store import Store
+from mm_assets.store.upgrade.row_ids import as_former, fields_ids_of, is_format_1
 from mm_assets.store.withdrawals import Withdrawal, write_withdrawal
 
 
@@ -62,111 +54,122 @@ def purge(location: str, *, apply: bool = False, force: bool = False) -> Purge:
     """A dry run, unless `apply`. It needs neither the source nor the model."""
     store = Store.existing(location)
     with alone(store, "purge", apply):
-        exclusions = Exclusions(store)
-        current = _current(store)
+        exclusions = read_exclusions(store)
+        # There is none after a purge that left no sample to publish.
+        current = None if store.read(releases.CURRENT) is None else releases.find_id(store, None)
         if not exclusions.active:
             return Purge(apply, 0, [], current, [], [], 0, [])
-        remains = find_remains(store, exclusions)
-        news = exclusions.news(_signs(store, exclusions, remains))
-        if any(one.signs or one.names for one in news):
-            (after := Exclusions(store)).assume_purged(news)
-            remains = find_remains(store, after)
-        withdrawn, obstacles = [one.id for one in remains.releases], _obstacles(store, remains)
+        remains = Remains(store, exclusions)
+        if exclusions.add_purge(_signs(exclusions, remains)):
+            remains = Remains(store, exclusions)
+        withdrawn, replaced = [one.id for one in remains.releases], None
         if current and current in withdrawn:
-            contents = Contents(store, current)
-            if listed_excluded(contents, exclusions) == contents.provenance.summary["rows"]:
-                current = None
-            else:
-                _require_rewritable(contents, remains)
+            contents, current = Contents(store, current), None
+            if listed_excluded(contents, exclusions) < contents.provenance.summary["rows"]:
+                _require_rewritable(replaced := contents, exclusions)
+        obstacles = _obstacles(store, withdrawn)
         if apply and obstacles and not force:
             way_out = "Nothing was purged. End those, or pass --force to break them."
             raise StoreError("\n".join([*obstacles, way_out]))
         if apply:
-            if news:
-                exclusions.record("purge", news, "")
-            if current in withdrawn:
-                store.mark()
-                current = republish(contents, remains, f"purge-{uuid.uuid4()}")
-                remains = find_remains(store, exclusions)
+            exclusions.save()
+            store.purged, run_id = exclusions.purged(), f"purge-{uuid.uuid4()}"
+            successors = _drop_rows(remains, exclusions, replaced, run_id)
+            if replaced:
+                # No release may be published on a damaged segment.
+                damaged = {s.name for s in remains.inventory.segments if not store.files.holds(s)}
+                Remains(store, exclusions).allowed.move_out_of(damaged)
+                current = republish(replaced, successors, run_id)
             if current is None:
                 store.files.delete(releases.CURRENT)
-            _remove(store, remains, exclusions, current)
-    sizes = {name: entry.size for group in remains.groups for name, entry in group.items()}
+            remains = Remains(store, exclusions)
+            _remove(remains, exclusions, current)
     return Purge(
         applied=apply,
         exclusions=len(exclusions.active),
         withdrawn=withdrawn,
-        successor=None if current in withdrawn else current,
+        successor=current,
         obstacles=obstacles,
-        files=[*sorted(remains.files), *remains.scratch],
-        bytes_removed=sum(map(sizes.__getitem__, remains.files)),
+        files=remains.names,
+        bytes_removed=remains.inventory.size(remains.files),
         out_of_reach=_out_of_reach(store),
     )
 
 
-def _current(store: Store) -> str | None:
-    """None also after a purge that left no sample to publish."""
-    return releases.find_id(store, None) if store.read(releases.CURRENT) is not None else None
-
-
-def _signs(store: Store, exclusions: Exclusions, remains: Remains) -> Iterator[Content]:
+def _signs(exclusions: Exclusions, remains: Remains) -> Iterator[Content]:
     """Every exclusion, and what the store and any source in reach tell of its rows."""
-    yield from (one.content() for one in exclusions.active.values())
-    yield from (in_source := list(_source_signs(store, exclusions, remains)))
+    store, in_source, done = remains.inventory.store, list[Content](), set[tuple]()
+    for one in remains.releases:
+        own = {p.key: p.files for p in one.release.partitions} if one.release else {}
+        places = {key: (key, *files.values()) for key, files in own.items()}
+        rows = {k: gone for k in own if places[k] not in done and (gone := remains.of(own[k]))}
+        for key, learned in signs_in_source(store, one.id, exclusions, rows):
+            in_source += learned
+            done.add(places[key])
+    yield from (*exclusions.active.values(), *in_source)
     read = {(one.digest, sign) for one in in_source for sign in one.signs}
-    for file in (file for file in rows_files(store) if remains.rows[file.sha256]):
-        gone = remains.rows[file.sha256] or {}
+    for file in remains.inventory.tables("rows"):
+        if not (gone := dict(remains.rows[file.sha256] or {})):
+            continue
         for row in stream_rows(store, file, ["row", "fields_id", "conversation", "media"]):
-            if row["row"] in gone and row["media"] and "conversation" in row:
+            if row["row"] in gone and row["media"] and not is_format_1(row):
                 text = text_of(Conversation.from_json(json.loads(row["conversation"]), ()))
                 # An older release may have the row's text and file name without its picture.
-                signs = [FORMER + former for former in fields_ids_of(row)[1:]]
+                signs = as_former(fields_ids_of(row)[1:])
                 if (digest := gone[row["row"]], text) not in read:
                     signs += [text, pathless_id(text)]
-                yield exclusions.active[digest].content(signs)
+                yield exclusions.active[digest].knowing(signs)
 
 
-def _source_signs(store: Store, exclusions: Exclusions, remains: Remains) -> Iterator[Content]:
-    read = set()
-    for one in remains.releases:
-        with suppress(MMAssetsError):
-            inputs = RecordedInputs(contents := Contents(store, one.id))
-            for partition in recorded_partitions(contents):
-                key, rows = partition.facts.sha256, remains.of(dict(partition.files()))
-                with suppress(MMAssetsError):
-                    if rows and (place := (key, *rows)) not in read:
-                        yield from learned(inputs, partition, rows, exclusions)
-                        read.add(place)
+def _obstacles(store: Store, ids: list[str]) -> list[str]:
+    pins = [f"Release {i} is pinned as {name}." for name, i in read_pins(store).items() if i in ids]
+    return pins + [f"Release {i} is open in a running process." for i in ids if is_held(store, i)]
 
 
-def _obstacles(store: Store, remains: Remains) -> list[str]:
-    ids = [one.id for one in remains.releases]
-    pins = [
-        f"Release {id_} is pinned as {name}."
-        for name, id_ in read_pins(store).items()
-        if id_ in ids
-    ]
-    return pins + [
-        f"Release {id_} is open in a running process." for id_ in ids if is_held(store, id_)
-    ]
+def _require_rewritable(contents: Contents, exclusions: Exclusions) -> None:
+    store, release = contents.store, contents.release
+    way_out = 'Run "mm-assets build", and then purge.'
+    if release.format == 1:
+        raise StoreError(f"Release {release.id} is in format 1, which is never written. {way_out}")
+    for partition in release.partitions:
+        packs = {name for one in release.description.feature_sets.values() for name in one.outputs}
+        for name, file in partition.files.items():
+            if name not in packs and not store.files.holds(file):
+                raise Damaged(file.name, "is missing or damaged")
+        purged = stream_rows(store, table) if (table := partition.files.get("purged")) else ()
+        if any(row["detail"] not in exclusions.active for row in purged):
+            raise StoreError(
+                f"Release {release.id} lacks rows that are no longer excluded. {way_out}"
+            )
 
 
-def _require_rewritable(contents: Contents, remains: Remains) -> None:
-    release = contents.release
-    if release.format < FORMAT:
-        raise StoreError(
-            f"Release {release.id} is in format {release.format}, which is never written again. "
-            'Run "mm-assets build", which encodes nothing for that, and then purge.'
-        )
-    for file in release.files():
-        if remains.rows.get(file.sha256, {}) is None:
-            raise Damaged(file.name, "cannot be read")
+def _drop_rows(
+    remains: Remains, exclusions: Exclusions, replaced: Contents | None, run_id: str
+) -> dict[str, Receipt]:
+    """Also from older releases and from stopped builds, whose other features so stay traceable."""
+    inventory, store, successors = remains.inventory, remains.inventory.store, dict[str, Receipt]()
+    write_draft(store, draft := read_draft(store))
+    store.mark()
+    # A release is in one format.
+    older = replaced.release.files() if replaced and replaced.release.format < FORMAT else []
+    for old in inventory.receipts.values():
+        if old.spec.stage == validated_rows.NAME:
+            with suppress(Damaged):
+                wanted = remains.of(old.outputs) or old.outputs["rows"] in older
+                if wanted and not is_format_1(
+                    read_table(store, old.outputs["rows"], ["fields_id"]).column_names
+                ):
+                    successors.update(rewrite(inventory, exclusions, old, run_id))
+    write_draft(store, draft.following(inventory.receipts, successors))
+    return successors
 
 
-def _remove(store: Store, remains: Remains, exclusions: Exclusions, current: str | None) -> None:
+def _remove(remains: Remains, exclusions: Exclusions, current: str | None) -> None:
+    inventory, store = remains.inventory, remains.inventory.store
     for one in remains.releases:
         assert one.id != current
-        digests = _digests(one, remains)
+        partitions = one.release.partitions if one.release else []
+        digests = list(dict.fromkeys(d for p in partitions for d in remains.of(p.files).values()))
         reasons = list(dict.fromkeys(exclusions.active[digest].reason for digest in digests))
         gone = Withdrawal(
             **dict(WhoAndWhen.now()),
@@ -176,42 +179,25 @@ def _remove(store: Store, remains: Remains, exclusions: Exclusions, current: str
             successor=current,
         )
         write_withdrawal(store, gone)
-    _salvage(store, remains, salvage_folder(exclusions))
-    for name in remains.files if store.copy else ():
-        store.copy.forget(PurePosixPath(name).stem)  # type: ignore[union-attr]
-    delete(store, remains.groups, remains.files)
+    segments = {file for file in inventory.segments if file.name in remains.files}
+    damaged = {file for file in segments if not store.files.holds(file)}
+    inventory.delete(remains.files - {file.name for file in segments})
+    remains.allowed.move_out_of({file.name for file in segments})
+    # Where only its index was damaged, moving a segment's entries has made it whole again.
+    inventory.delete({f.name for f in segments if f not in damaged or not store.files.holds(f)})
     clear_scratch(store, exclusions.purged())
-
-
-def _digests(listed: Listed, remains: Remains) -> list[str]:
-    partitions = listed.release.partitions if listed.release else []
-    digests = (d for p in partitions for d in remains.of(p.files).values())
-    return list(dict.fromkeys(digests))
-
-
-def _salvage(store: Store, remains: Remains, folder: str) -> None:
-    """Keeps the other features of the packs that go, where no pack that stays has them."""
-    names = [name for group in remains.groups for name in group if name.startswith(PACK_FOLDERS)]
-    kept: dict[PackKind, np.ndarray] = defaultdict(lambda: np.zeros(len(remains.allowed), np.bool_))
-    for name in sorted(names, key=remains.files.__contains__):
-        if (pack := open_pack(store, name)) is None:
-            continue
-        places = pack.places_among(remains.allowed)
-        indexes = np.flatnonzero((places >= 0) & pack.filled())
-        indexes = indexes[~kept[pack.kind][places[indexes]]]
-        if name in remains.files and len(indexes):
-            entries = ((pack.keys[i].tobytes(), data) for i in indexes if (data := pack.read(i)))
-            with store.temporary() as temporary:
-                write_pack(temporary, pack.kind, entries)
-                store.files.adopt(f"{folder}/{uuid.uuid4().hex}.safetensors", temporary)
-        kept[pack.kind][places[indexes]] = True
+    if store.copy:  # Nothing tells which store a copy is of, if that store has deleted the file.
+        held = {PurePosixPath(name).name[:64] for name in Inventory(store).files}
+        for sha256 in {path.stem for path in store.copy.folder.glob("*copy")} - held:
+            store.copy.forget(sha256)
 
 
 def _out_of_reach(store: Store) -> list[str]:
+    home = os.environ.get("DAGSTER_HOME")
     places = [
         "the source, backups and copies of the store, reports written elsewhere, and models that "
         "were trained on it",
-        f"what a shared Dagster instance holds{_home()}",
+        "what a shared Dagster instance holds" + (f", such as {home}" if home else ""),
     ]
     if store.copy:
         places += [
@@ -219,7 +205,3 @@ def _out_of_reach(store: Store) -> list[str]:
             "other machines' downloaded copies, reports and Dagster history, or any reader",
         ]
     return places
-
-
-def _home() -> str:
-    return f", such as {home}" if (home := os.environ.get("DAGSTER_HOME")) else ""

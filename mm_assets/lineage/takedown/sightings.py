@@ -153,14 +153,22 @@ class _Search:
         found: dict[tuple[str, str], Sighting] = {}
         for contents, _, partitions in self._releases:
             own = [
-                (sample_id(one.shard.config, one.shard.path, row), one.shard.path, row, sha256, match)
+                (
+                    sample_id(one.shard.config, one.shard.path, row),
+                    one.shard.path,
+                    row,
+                    sha256,
+                    match,
+                )
                 for one in partitions
                 for row, sha256, match in seen(one)
             ]
             states = dict(_states(contents, [id_ for id_, *_ in own])) if own else {}
             for new in (Sighting(*fields, {}) for fields in own):
                 state = states.get(new.sample_id, "rejected")
-                found.setdefault((new.sample_id, new.sha256), new).releases[contents.release.id] = state
+                found.setdefault((new.sample_id, new.sha256), new).releases[contents.release.id] = (
+                    state
+                )
         return list(found.values())
 
     def uses(self, partition: PartitionState) -> Iterator[_Seen]:
@@ -195,6 +203,7 @@ class _Search:
             for one in pictures.filter(wanted).to_pylist()
         ]
 
+
 def _purged(store: Store, partition: PartitionState, exclusion: Exclusion | None) -> list[_Seen]:
     if not (exclusion and (file := dict(partition.files()).get("purged"))):
         return []
@@ -206,4 +215,6 @@ def _states(contents: Contents, ids: Sequence[str]) -> Iterator[tuple[str, str]]
     """The split of each of these samples, or why it is left out."""
     left_out = contents.left_out().select(["sample_id", "reason"])
     for table in (contents.manifest(["sample_id", "split"]), left_out):
-        yield from zip(*table.filter(pc.field("sample_id").isin(ids)).to_pydict().values(), strict=True)
+        yield from zip(
+            *table.filter(pc.field("sample_id").isin(ids)).to_pydict().values(), strict=True
+        )

@@ -122,14 +122,14 @@ def text_of(conversation: Conversation) -> str:
 
 
 def signs_in_source(
-    contents: Contents, exclusions: Exclusions, rows: Mapping[str, Mapping[int, str]]
+    store: Store, release_id: str, exclusions: Exclusions, rows: Mapping[str, Mapping[int, str]]
 ) -> Iterator[tuple[str, list[Content]]]:
     """What a release's source tells of some rows of each partition, where it is in reach.
 
     Each row is given with its exclusion's digest.
     """
     with suppress(MMAssetsError):  # A build repairs damage, and comes here again.
-        inputs = RecordedInputs(contents)
+        inputs = RecordedInputs(contents := Contents(store, release_id))
         for partition in recorded_partitions(contents) if rows else ():
             with suppress(MMAssetsError):
                 if (own := rows.get(partition.key)) is not None:
@@ -165,7 +165,7 @@ def learn_purged(store: Store, exclusions: Exclusions) -> None:
             if "purged" in one.files and not memo.get(keys[one.key]):
                 rows = stream_rows(store, one.files["purged"])
                 unread[one.key] = {r["row"]: r["detail"] for r in rows if r["detail"] in gone}
-    if not (learned := dict(signs_in_source(Contents(store, release.id), exclusions, unread))):
+    if not (learned := dict(signs_in_source(store, release.id, exclusions, unread))):
         return
     exclusions.add_purge(chain.from_iterable(learned.values()))
     exclusions.save()

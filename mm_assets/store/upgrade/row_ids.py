@@ -1,6 +1,6 @@
 """How an exclusion knows a row that an earlier version stored, or excluded."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from typing import Any
 
 from mm_assets.conversation import fields_id
@@ -11,6 +11,11 @@ FORMER = "former "
 
 Rows that are told apart today may share an earlier digest, which so binds no two of them.
 """
+
+
+def is_format_1(columns: Container[str]) -> bool:
+    """Of a table of rows, or a row. It holds no conversation, so it cannot be written again."""
+    return "fields_id" not in columns
 
 
 def as_former(digests: Iterable[str]) -> list[str]:
