@@ -211,7 +211,7 @@ def _compact(inventory: Inventory, dead: Mapping[str, float], used: UsedEntries)
         try:
             used.move_out_of(some)
         except OSError as error:
-            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
                 return [_NO_ROOM]
             raise
         # After a kill, a new segment may be one of these again. A damaged entry does not move.

@@ -1,11 +1,14 @@
 """Moves `current` to another release, and holds the automation there."""
 
+from itertools import product
+
 from mm_assets.errors import StoreError
 from mm_assets.lineage.inventory import alone
 from mm_assets.store import releases
 from mm_assets.store.contents import Contents
 from mm_assets.store.excluded import listed_excluded, read_exclusions
 from mm_assets.store.records import WhoAndWhen
+from mm_assets.store.references import feature_files
 from mm_assets.store.rollbacks import Rollback, record_rollback
 from mm_assets.store.store import Store
 from mm_assets.wording import counted
@@ -18,7 +21,9 @@ def roll_back(
     with alone(store, "rollback", True):
         contents = Contents(store, releases.find_id(store, wanted))
         release, pointer = contents.release, store.read(releases.CURRENT)
-        for file in [*release.files(), *contents.provenance.ledger]:
+        sets = product(release.partitions, release.description.feature_sets.values())
+        features = (file for pair in sets for file in feature_files(store, *pair))
+        for file in dict.fromkeys([*release.files(), *features, *contents.provenance.ledger]):
             if not store.files.holds(file):
                 raise StoreError(
                     f"Release {release.id} is not whole: {file.name} is missing or damaged. Choose "
