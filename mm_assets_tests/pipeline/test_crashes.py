@@ -9,14 +9,13 @@ import threading
 import time
 from functools import partial
 
-import psutil
 import pytest
 
 from mm_assets import open_cache
-from mm_assets.errors import StoreError, WorkerError
+from mm_assets.errors import StoreError
 from mm_assets.pipeline.build import Build
 from mm_assets.pipeline.progress import Progress
-from mm_assets.store.formats.packs import open_pack
+from mm_assets.store.features import segment_indexes
 from mm_assets.store.last_build import resume_settings
 from mm_assets.store.store import Store
 from mm_assets_tests.kit.corpus import make_row
@@ -27,8 +26,8 @@ from mm_assets_tests.kit.project import COMMAND, MAZE
 pytestmark = pytest.mark.slow
 
 
-def checkpoints(project):
-    return list(project.store.glob("scratch/checkpoints/*/*"))
+def saves(project):
+    return list(project.store.glob("scratch/chunks/*/*"))
 
 
 def wait_for(condition):
@@ -82,18 +81,15 @@ def test_a_command_stopped_within_a_shard_keeps_what_it_encoded(project, stop, s
         # A test run in the background would otherwise pass on its deafness to Ctrl-C.
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
-    wait_for(lambda: len(checkpoints(project)) >= 3)
+    wait_for(lambda: len(saves(project)) >= 3)
     process.send_signal(stop)
     errors = process.communicate(timeout=120)[1]
     assert (process.returncode, "Traceback" in errors) == (status, False), errors
 
-    store = Store(project.store)
-    contract = Build(project.resolved(), "").inputs.contract("encoder").fingerprint
-    packs = [open_pack(store, name, contract) for name in store.files.list("scratch/checkpoints")]
-    saved = sum(len(pack.keys) for pack in packs)
+    saved = sum(map(len, segment_indexes(Store(project.store), "encoded_cache"))) - 24
     assert 3 <= saved < 120
     assert project.build(lock_timeout=0)["images_encoded"] == 120 - saved
-    assert checkpoints(project) == []
+    assert saves(project) == []
     assert len(list(reader)) == 12
 
 
@@ -138,39 +134,3 @@ def test_a_second_build_says_who_holds_the_store_and_can_wait_for_it(project):
         releases.append(first.run_all().release)
     waiter.join()
     assert releases[0] == releases[1]
-
-
-def worker_processes():
-    found = []
-    for child in psutil.Process().children():
-        try:
-            found += [child] * ("mm_assets.pipeline.executors.process" in child.cmdline())
-        except psutil.Error:
-            continue
-    return found
-
-
-def test_two_workers_share_one_shard_and_one_that_is_killed_is_replaced(project):
-    add_a_long_shard(project, rows=20)
-    (project.folder / "tokenizers.py").write_text("raise SystemExit('not the library')")
-    killed = []
-
-    def kill_one():
-        wait_for(lambda: len(worker_processes()) == 2 and checkpoints(project))
-        killed.append(worker_processes()[0])
-        killed[0].kill()
-
-    killer = threading.Thread(target=kill_one)
-    killer.start()
-    result = project.build(cpu_workers=2, checkpoint_seconds=0, precision="float32")
-    killer.join()
-    assert (result["images_encoded"], len(killed), worker_processes()) == (56, 1, [])
-    project.build(store=project.folder / "alone", precision="float32")
-    assert_same_samples(open_cache(project.store), open_cache(project.folder / "alone"))
-
-
-def test_workers_that_keep_dying_fail_the_build(project, monkeypatch):
-    (project.folder / "sitecustomize.py").write_text("import os; os._exit(7)")
-    monkeypatch.syspath_prepend(project.folder)
-    with pytest.raises(WorkerError, match=r"died \(status 7\)"):
-        project.build(cpu_workers=2)

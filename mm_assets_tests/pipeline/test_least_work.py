@@ -12,7 +12,8 @@ from mm_assets.io.local import LocalFolder
 from mm_assets_tests.kit.checkpoints import edit_json
 from mm_assets_tests.kit.corpus import ANSWER, QUESTION, make_row, png, write_shard
 from mm_assets_tests.kit.edits import assert_same_samples, nudge_weight
-from mm_assets_tests.kit.project import CHESS_0, CHESS_1, MAZE
+from mm_assets_tests.kit.project import CHESS_0, CHESS_1, MAZE, Project
+from mm_assets_tests.kit.stores import copy_of
 
 
 def release(project):
@@ -23,10 +24,16 @@ def codes_files(project):
     return sorted((project.store / "data/encoded_cache").iterdir())
 
 
+@pytest.fixture(scope="module")
+def original(tmp_path_factory, standin):
+    project = Project(tmp_path_factory.mktemp("least"), standin).with_shards()
+    assert project.build()["images_encoded"] == 24
+    return project
+
+
 @pytest.fixture
-def built(project, encoded):
-    project.own_model()
-    assert encoded(project) == 24
+def built(original, tmp_path):
+    (project := copy_of(original, tmp_path)).own_model()
     return project
 
 
@@ -49,6 +56,7 @@ def test_touching_or_moving_things_keeps_the_release_and_redoes_no_shard(built):
 
 
 def test_a_build_with_nothing_to_do_reads_no_shard(built, monkeypatch):
+    built.build()
     opened, read = [], LocalFolder.read
     monkeypatch.setattr(LocalFolder, "read", lambda *call: opened.append(call[1]) or read(*call))
     assert built.build()["shards_reused"] == 3
@@ -173,7 +181,9 @@ def test_a_removed_shard_leaves_the_manifest_and_can_come_back(built, encoded):
 
 @pytest.mark.parametrize("victim", [CHESS_0, CHESS_1, MAZE])
 @pytest.mark.parametrize("batch", [1, 24])
-def test_a_shard_that_changes_during_a_build_is_never_recorded(project, monkeypatch, victim, batch):
+def test_a_shard_that_changes_during_a_build_is_never_recorded(
+    project, original, monkeypatch, victim, batch
+):
     encode, calls = UniAREncoder.encode, []
 
     def rewrite_then_encode(self, pixels, grids):
@@ -190,8 +200,7 @@ def test_a_shard_that_changes_during_a_build_is_never_recorded(project, monkeypa
 
     project.write(victim, project.rows[victim])
     project.build()
-    project.build(store=project.folder / "scratch-built")
-    assert_same_samples(open_cache(project.store), open_cache(project.folder / "scratch-built"))
+    assert_same_samples(open_cache(project.store), open_cache(original.store))
 
 
 def random_edit(project, settings, chance):

@@ -132,7 +132,7 @@ def test_diff_follows_content_when_rows_shift(chats):
     assert (found.moved, found.unchanged) == ([], 10)
 
 
-def packs(chats):
+def feature_files(chats):
     return {path.name for path in (chats.store / "data/encoded_cache").iterdir()}
 
 
@@ -143,7 +143,7 @@ def test_a_large_file_is_cut_and_an_edit_spares_the_other_partitions(chats):
     assert cache.manifest["cache_shard"].nunique() == chats.result["partitions"] > 3
     assert cache.manifest["row"].tolist() == cache.manifest["id"].tolist() == list(range(60))
     assert cache.images(cache[57])[0].tobytes() == chats.picture("p57.png").tobytes()
-    before = packs(chats)
+    before = feature_files(chats)
 
     listed[30]["messages"][1]["content"] = "Mended."
     chats.write("a.json", listed)
@@ -154,7 +154,7 @@ def test_a_large_file_is_cut_and_an_edit_spares_the_other_partitions(chats):
 
     result = chats.write("a.json", [*with_pictures(chats, [99]), *listed]).build(partition_rows=8)
     assert result["images_encoded"] == 1
-    assert len(packs(chats) - before) <= len(before) / 3
+    assert len(feature_files(chats) - before) <= len(before) / 3
     report = audit(str(chats.store), deep=True)
     assert (report.faults, report.source) == ((), "unchanged")
     last = trace(str(chats.store), open_cache(chats.store)[60]["sample_id"])

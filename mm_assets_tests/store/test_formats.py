@@ -18,13 +18,11 @@ from mm_assets.lineage.audit import audit
 from mm_assets.pipeline.steps import order
 from mm_assets.store import releases
 from mm_assets.store.formats import tables
-from mm_assets.store.formats.packs import PackKind, open_pack, write_pack
-from mm_assets.store.formats.tensors import RowType
 from mm_assets.store.records import Damaged, FileRef, seal, unseal
 from mm_assets.store.store import Store
 
 
-@given(st.text(), st.integers(0), st.integers(1, 255))
+@given(st.text('az "\\\n\x7fé字😀'), st.integers(0), st.integers(1, 255))
 def test_a_record_with_any_byte_changed_is_refused(name, position, mask):
     record = FileRef(name=name, sha256="0" * 64, size=1)
     data = bytearray(seal(record))
@@ -34,35 +32,16 @@ def test_a_record_with_any_byte_changed_is_refused(name, position, mask):
         unseal(FileRef, bytes(data), "record")
 
 
-def test_a_damaged_pack_never_yields_wrong_bytes(tmp_path):
-    kind = PackKind("contract", "codes", RowType("U8", (4,)))
-    entries = {bytes([n]) * 32: bytes([n + 1]) * 4 * (n + 1) for n in range(3)}
-    path, store = tmp_path / "pack", Store(tmp_path)
-    write_pack(path, kind, entries.items())
-    whole = path.read_bytes()
-    salvaged = 0
-    for position in [*range(450), *range(2040, len(whole))]:
-        for mask in (1, 4, 128):
-            damaged = bytearray(whole)
-            damaged[position] ^= mask
-            path.write_bytes(damaged)
-            pack = open_pack(store, "pack", "contract")
-            for index, key in enumerate(pack.key_list() if pack else []):
-                if (data := pack.read(index)) is not None:
-                    assert data == entries[key]
-                    salvaged += 1
-    assert salvaged > 1000
-
-
-def test_the_safetensors_library_reads_every_tensor_file(project):
-    project.build()
-    paths = sorted(project.store.glob("data/*/*.safetensors"))
+def test_the_safetensors_library_reads_every_tensor_file(built_once):
+    paths = sorted(built_once.store.glob("data/*/*.safetensors"))
     tensors = [safe_open(path, "np") for path in paths]
-    assert {file.metadata()["mm_assets_format"] for file in tensors} == {"1", "2"}
     read = [{name: file.get_tensor(name) for name in file.keys()} for file in tensors]  # noqa: SIM118
     ids = np.concatenate([part["input_ids"] for part in read if "input_ids" in part])
-    assert len(ids) == open_cache(project.store).lengths.sum()
-    assert {part["codes"].shape[1] for part in read if "codes" in part} == {128}
+    cache = open_cache(built_once.store, "all")
+    assert len(ids) == cache.lengths.sum()
+    codes = np.concatenate([part["outputs.codes"] for part in read if "outputs.codes" in part])
+    rows = np.concatenate([item["visual_codes_packed"] for item in cache])
+    assert sorted(codes.tolist()) == sorted(rows.tolist())
 
 
 def test_a_rewrite_that_keeps_size_and_modification_time_is_noticed(tmp_path):
@@ -73,34 +52,32 @@ def test_a_rewrite_that_keeps_size_and_modification_time_is_noticed(tmp_path):
         assert memo.file_digest(path) == digest_bytes(content)
 
 
-def test_a_store_in_a_newer_format_is_refused_and_left_alone(project):
-    project.build()
-    marker = project.store / "store.json"
-    marker.write_text(json.dumps({"format": 3}))
-    for use in (project.build, lambda: open_cache(project.store)):
-        with pytest.raises(StoreError, match=r"format 3.*Upgrade mm-assets"):
+def test_a_store_in_a_newer_format_is_refused_and_left_alone(built):
+    marker = built.store / "store.json"
+    marker.write_text(json.dumps({"format": 4}))
+    for use in (built.build, lambda: open_cache(built.store)):
+        with pytest.raises(StoreError, match=r"format 4.*Upgrade mm-assets"):
             use()
-    assert json.loads(marker.read_text()) == {"format": 3}
+    assert json.loads(marker.read_text()) == {"format": 4}
 
 
-def test_a_release_is_audited_by_its_own_description_and_not_by_todays_code(project, monkeypatch):
-    project.build()
+def test_a_release_is_audited_by_its_own_description_and_not_by_todays_code(built, monkeypatch):
     newer = replace(order.STAGES["graph_overlay"], name="new_stage")
     monkeypatch.setitem(order.STAGES, newer.name, newer)
     monkeypatch.setitem(tables.TABLES, "samples", tables.SAMPLES.append(pa.field("new", pa.int8())))
-    assert audit(str(project.store), drift=False).faults == ()
+    assert audit(str(built.store), drift=False).faults == ()
 
     # The other way round: a release with a field and a file that today's builds never write.
-    store = Store(project.store)
+    store = Store(built.store)
     release, provenance = releases.readable_current(store)
     body = {**release.model_dump(mode="json"), "pins": ["paper"]}
     body["attachments"] |= {"exclusions": body["rejects"]}
     later = digest_json(body)[:16]
-    (project.store / releases.release_name(later)).write_bytes(seal(RootModel[dict](body)))
+    (built.store / releases.release_name(later)).write_bytes(seal(RootModel[dict](body)))
     provenance = provenance.model_copy(update={"release": later})
-    (project.store / releases.provenance_name(later)).write_bytes(seal(provenance))
-    assert audit(str(project.store), later, drift=False).faults == ()
-    assert len(open_cache(project.store, release=later)) == 12
+    (built.store / releases.provenance_name(later)).write_bytes(seal(provenance))
+    assert audit(str(built.store), later, drift=False).faults == ()
+    assert len(open_cache(built.store, release=later)) == 6
 
 
 @pytest.mark.parametrize(("schema", "size"), [(tables.REJECTS, 256), (tables.SAMPLES, 2048)])

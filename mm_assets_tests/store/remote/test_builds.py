@@ -17,12 +17,13 @@ from mm_assets.lineage.gc import collect
 from mm_assets.lineage.trace import trace
 from mm_assets.pipeline.build import Build
 from mm_assets.store.files import lease
-from mm_assets.store.releases import current_id, read_release
+from mm_assets.store.releases import current_id
 from mm_assets.store.store import Store
 from mm_assets_tests.kit.cluster import Cluster
 from mm_assets_tests.kit.corpus import make_row, write_lines
 from mm_assets_tests.kit.project import MAZE, Project, run_command
 from mm_assets_tests.kit.s3 import ACCESS_KEY, SECRET_KEY
+from mm_assets_tests.kit.stores import file_of
 
 
 @pytest.fixture(scope="module")
@@ -84,7 +85,7 @@ def test_a_store_copied_to_a_bucket_is_traced_audited_mended_and_collected(
     sample = open_cache(s3_url)[0]["sample_id"]
     assert trace(s3_url, sample).sample_id == sample
 
-    hit = read_release(Store(s3_url), local[1]).partitions[0].files["codes"]
+    hit = file_of(project, "codes")
     data = bytearray(bucket.cat_file(f"{s3_url}/{hit.name}"))
     data[len(data) // 2] ^= 1
     bucket.pipe_file(f"{s3_url}/{hit.name}", bytes(data), Metadata={"sha256": hit.sha256})

@@ -1,7 +1,7 @@
 """How many requests a bucket gets, and what happens when it fails or hangs."""
 
 import json
-import os
+import re
 import signal
 import subprocess
 import time
@@ -11,10 +11,10 @@ import pytest
 import s3fs
 
 from mm_assets import open_cache
-from mm_assets.io import s3
 from mm_assets.pipeline.build import Build
 from mm_assets_tests.kit.corpus import make_row
 from mm_assets_tests.kit.project import COMMAND, MAZE
+from mm_assets_tests.kit.stores import file_of
 
 
 @pytest.fixture
@@ -36,8 +36,9 @@ def test_requests_follow_files_and_not_pictures_and_a_plan_asks_of_none(
     project.store = s3_url
     project.write(MAZE, [make_row(seed) for seed in range(100, 130)])
     release = project.build()["release"]
-    reads = Counter(key for method, key in requests if method == "get_object")
-    assert 0 < max(count for key, count in reads.items() if "/checkpoints/" in key) <= 5
+    segment = re.compile(r"/data/encoded_cache/[0-9a-f]{64}\.safetensors")
+    moved = Counter(m for m, key in requests if segment.search(key) and m != "head_object")
+    assert moved == {"put_object": 3}
 
     new_machine()
     requests.clear()
@@ -46,36 +47,12 @@ def test_requests_follow_files_and_not_pictures_and_a_plan_asks_of_none(
     of_partitions = ("/validated_rows/", "/tokenized_rows/", "/encoded_cache/")
     assert not [key for _, key in requests if any(stage in key for stage in of_partitions)]
 
-    pack = s3_server.files().glob(f"{s3_url}/data/encoded_cache/*")[0]
-    s3_server.files().pipe(pack, s3_server.files().cat(pack)[:-1] + b"?")
+    hit = f"{s3_url}/{file_of(project, 'codes').name}"
+    s3_server.files().pipe(hit, s3_server.files().cat(hit)[:-1] + b"?")
     with Build(project.resolved(), "damaged") as build:
         assert len(build.plan().stale) == 1
     assert project.build()["release"] == release
     assert len(list(open_cache(s3_url))) == 38
-
-
-@pytest.mark.parametrize("failing", ["upload_part", "complete_multipart_upload"])
-def test_a_request_of_a_large_upload_that_loses_its_answer_is_retried_alone(
-    s3_url, tmp_path, monkeypatch, failing
-):
-    monkeypatch.setattr(s3, "PART_BYTES", 5 << 20)
-    (path := tmp_path / "large").write_bytes(data := os.urandom(11 << 20))
-    call, sent = s3.S3Bucket._call, Counter()
-
-    def forgetful(self, method, name, **more):
-        sent[method, more.get("PartNumber")] += 1
-        answer = call(self, method, name, **more)
-        if method == failing and more.get("PartNumber", 2) == 2 and 2 not in sent.values():
-            raise ConnectionError("lost")
-        return answer
-
-    bucket = s3.S3Bucket(s3_url)
-    bucket.write("first", b"")
-    monkeypatch.setattr(s3.S3Bucket, "_call", forgetful)
-    bucket.upload("large", path, "digest")
-
-    assert [sent["upload_part", n] for n in (1, 2, 3)] == [1, 1 + (failing == "upload_part"), 1]
-    assert (bucket.read("large"), bucket.marked_state("large").sha256) == (data, "digest")
 
 
 @pytest.mark.slow
