@@ -14,7 +14,6 @@ from mm_assets import open_cache
 from mm_assets.errors import ShardError
 from mm_assets.lineage.audit import audit
 from mm_assets.pipeline.executors import scheduling
-from mm_assets.pipeline.executors.local import LocalPool
 from mm_assets.store.features import move, segment_files, segment_indexes
 from mm_assets.store.files.local import LocalFiles
 from mm_assets.store.formats.segments import made_by, write_segment
@@ -130,9 +129,10 @@ def test_segments_follow_the_source_and_tell_who_made_them(original):
 
 def test_a_release_id_depends_on_no_cut_and_no_compaction(original, tmp_path, monkeypatch):
     chats, release = two_shards(tmp_path), original.result["release"]
-    monkeypatch.setattr(LocalPool, "device_count", lambda _: 2)
+    monkeypatch.setattr(scheduling, "_CHUNK_ENTRIES", 2)
     assert chats.build(checkpoint_seconds=0)["release"] == release
-    assert len(cut := segments(chats)) == 7
+    cut = segments(chats)
+    assert len(cut) == 7
 
     before = features(chats)
     move(store := Store(chats.store), STAGE, cut)
@@ -161,9 +161,10 @@ def test_a_bad_shard_leaves_its_shared_picture_to_another(tmp_path, monkeypatch)
         return run_chunk(worker, stage, partition, *more)
 
     chats = two_shards(tmp_path)
-    with monkeypatch.context() as patch, pytest.raises(ShardError, match="1 of 2 shards failed"):
-        patch.setattr(scheduling, "run_chunk", failing)
+    monkeypatch.setattr(scheduling, "run_chunk", failing)
+    with pytest.raises(ShardError, match="1 of 2 shards failed"):
         chats.build()
+    monkeypatch.undo()
     assert chats.build()["images_encoded"] == 3
 
 

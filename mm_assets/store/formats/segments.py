@@ -6,6 +6,7 @@ loses only the entries that were hit.
 """
 
 import json
+import uuid
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -156,7 +157,12 @@ def write_segment(
     # The widest first, so that each is aligned.
     for name in sorted(kind.names, key=lambda name: -kind.outputs[name].numpy.itemsize):
         tensors[f"outputs.{name}"] = kind.outputs[name], [one[name] for one in entries.values()]
-    metadata = {"contract": kind.contract, "made": made.model_dump_json() if made else "null"}
+    metadata = {
+        "contract": kind.contract,
+        "made": made.model_dump_json() if made else "null",
+        # Or a copy of entries could take the name of the segment that is then deleted.
+        "salt": uuid.uuid4().hex,
+    }
     file, extents = keep_tensors(store, stage, ".safetensors", tensors, metadata)
     keys = np.frombuffer(b"".join(entries), np.uint8).reshape(-1, *KEY.shape)
     firsts = [extents[f"outputs.{name}"].start for name in kind.names]
