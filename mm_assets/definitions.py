@@ -6,5 +6,5 @@ from mm_assets.defs.location import CacheComponent, cache_definitions
 
 __all__ = ["CacheComponent", "cache_definitions", "defs"]
 
-# In one process, a run's steps share one lock and one plan. Each step is parallel inside.
+# A run has one step, which is parallel inside, so a process of its own would only cost seconds.
 defs = dg.Definitions.merge(cache_definitions(), dg.Definitions(executor=dg.in_process_executor))

@@ -1,129 +1,148 @@
-"""The assets. Most have a module of the same name in `pipeline/steps/`."""
+"""An asset for each step in `graph.py`, and their checks. One op runs whichever are selected."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, suppress
+from functools import partial
 
 import dagster as dg
 
-from mm_assets.defs.graph import DEPS, code_version
-from mm_assets.defs.history.facts import (
-    Fact,
-    card_fact,
-    contract_fact,
-    exclusions_fact,
-)
-from mm_assets.defs.report import reported_release, shown_manifest
-from mm_assets.defs.resources import BUILD, RELEASE
-from mm_assets.defs.site import Site
-from mm_assets.defs.steps import Events, materialize_shards, materialize_whole
+from mm_assets.defs.automation.crons import require_crons
+from mm_assets.defs.automation.runs import AUTOMATIC_TAG, BACKFILL_TAG
+from mm_assets.defs.checks import check_specs, run_checks
+from mm_assets.defs.history.events import Event, History
+from mm_assets.defs.history.facts import build_facts
+from mm_assets.defs.history.ownership import claim
+from mm_assets.defs.history.recording import outcome_events, restoring_events
+from mm_assets.defs.namespace import Namespace
+from mm_assets.defs.partitions import run_keys, selected_keys
+from mm_assets.defs.resources import RELEASE, as_failure, launchpad_keys, run_settings
+from mm_assets.errors import MMAssetsError, StoreError
+from mm_assets.graph import STEPS, needed_for, run_steps
+from mm_assets.io.disk import explained_disk_errors
 from mm_assets.pipeline.build import Build
-from mm_assets.pipeline.steps.order import STAGES
-from mm_assets.store.releases import find_id
+from mm_assets.pipeline.progress import Position, Progress
+from mm_assets.pipeline.steps.order import MODEL_STAGES, STAGES
+from mm_assets.store.rollbacks import read_hold
+from mm_assets.store.store import Store
 
-_MODEL = {"pytorch", "gpu"}
-_SHOWN: dict[str, tuple[set[str], str]] = {
-    "source_shards": (
-        {"parquet"},
-        "One record per partition: digest, rows, fields, layout and picture root.",
-    ),
-    "graph_overlay": (
-        {"parquet"},
-        "One record per partition: the overlay that completes a Zebra-CoT shard, row by row.",
-    ),
-    "validated_rows": (
-        {"parquet"},
-        "One conversation per accepted row, with its ids and its pictures' digests; and rejects.",
-    ),
-    "eval_overlap": (
-        {"parquet"},
-        "Off unless `eval_sets` is set. The rows that repeat an evaluation picture or question.",
-    ),
-    "tokenized_rows": (
-        {"huggingface"},
-        "One sample per row that fits: cap, grids, ids and labels, from image sizes alone.",
-    ),
-    "encoded_cache": (
-        _MODEL,
-        "One entry per distinct image of a partition: its features. No image is encoded twice.",
-    ),
-    "teacher_topk": (
-        _MODEL,
-        "Off unless `teacher_model` is set. One row per supervised token: a teacher's top-k.",
-    ),
-    "reference_logprobs": (
-        _MODEL,
-        "Off unless `reference_model` is set. One row per taught token of both replies, for DPO.",
-    ),
-    "tokenizer_contract": (
-        {"huggingface"},
-        "One record per store: the vocabulary, template and geometry that tokens are made with.",
-    ),
-    "encoder_contract": (
-        {"huggingface"},
-        "One record per store: the tower's weights, the normalisation and the precision.",
-    ),
-    "exclusions": (
-        {"json"},
-        "The pictures and samples that `mm-assets exclude` has recorded. No release lists them.",
-    ),
-    "split_manifest": (
-        {"parquet"},
-        "One row per sample, with its split. A group that a release has placed never moves.",
-    ),
-    "cache_release": (
-        {"json"},
-        "One immutable record naming every file of the cache by digest. `open_cache` reads it.",
-    ),
-    "dataset_card": (
-        {"markdown"},
-        "The current release's dataset card and Croissant metadata, with each dataset's licence.",
-    ),
-}
+_LOG_SECONDS = 15.0
+# Without an output, Dagster skips the users' own assets that follow. But it would record one as a
+# materialization of the run's whole range, under one data version. This key keeps it from that.
+_OWN_EVENTS_ONLY = {"__source_asset_observation__": True}
 
 
-def _contract(build: Build, kind: str) -> Fact:
-    build.run_contract(kind)
-    return contract_fact(build.inputs.contract(kind))
-
-
-_WHOLE: dict[str, Callable[[Build], Fact]] = {
-    "tokenizer_contract": lambda build: _contract(build, "tokenizer"),
-    "encoder_contract": lambda build: _contract(build, "encoder"),
-    "exclusions": lambda build: exclusions_fact(build.inputs.exclusions),
-    "split_manifest": shown_manifest,
-    "cache_release": reported_release,
-    "dataset_card": lambda build: card_fact(build.inputs.store, find_id(build.inputs.store, None)),
-}
-
-
-def assets(site: Site) -> list[dg.AssetsDefinition]:
-    shards = dg.DynamicPartitionsDefinition(name=site.partitions)
-
-    def define(name: str) -> dg.AssetsDefinition:
-        options: dict[str, Any] = {"dagster_type": dg.Nothing}
-        if name in STAGES:
-            # One run for a whole range: a run for each shard would load the model again each time.
-            options |= {"partitions_def": shards, "backfill_policy": dg.BackfillPolicy.single_run()}
-        elif name == "cache_release":
-            options = {"io_manager_key": site.name(RELEASE), "dagster_type": dg.Any}
-
-        @dg.asset(
-            key=site.key(name),
-            deps=list(map(site.key, DEPS[name])),
-            kinds=_SHOWN[name][0],
-            description=_SHOWN[name][1],
-            code_version=code_version(name),
-            group_name=site.name("mm_assets"),
-            required_resource_keys={site.name(BUILD)},
-            output_required=False,
-            **options,
+def assets(namespace: Namespace) -> dg.AssetsDefinition:
+    partitions = dg.DynamicPartitionsDefinition(name=namespace.partitions)
+    specs = {
+        name: dg.AssetSpec(
+            namespace.key(name),
+            deps=list(map(namespace.key, step.deps)),
+            kinds=set(step.kinds),
+            description=step.description,
+            group_name=namespace.name("mm_assets"),
+            partitions_def=partitions if name in STAGES else None,
         )
-        def asset(context: dg.AssetExecutionContext) -> Events:
-            if name in STAGES:
-                yield from materialize_shards(context, site)
-            else:
-                yield from materialize_whole(context, site, _WHOLE[name])
+        for name, step in STEPS.items()
+    }
+    specs["cache_release"] = specs["cache_release"].with_io_manager_key(namespace.name(RELEASE))
 
-        return asset
+    @dg.multi_asset(
+        name=namespace.name("build"),
+        specs=list(specs.values()),
+        check_specs=check_specs(namespace),
+        can_subset=True,
+        # One run for a whole range: a run for each partition would load the model again each time.
+        backfill_policy=dg.BackfillPolicy.single_run(),
+        required_resource_keys=launchpad_keys(namespace),
+    )
+    def build(context: dg.AssetExecutionContext) -> Iterator[Event | dg.Output]:
+        checks = {key.name for key in context.selected_asset_check_keys}
+        with as_failure("the store"):
+            if context.selected_asset_keys:
+                yield from _build(context, namespace, checks)
+            else:  # Checks alone take no lock.
+                settings = run_settings(context.run, namespace).settings
+                yield from run_checks(context.instance, namespace, settings, checks)
+        for key in context.selected_asset_keys:
+            name = context.assets_def.get_output_name_for_asset_key(key)
+            yield dg.Output(None, name, metadata=_OWN_EVENTS_ONLY)
 
-    return list(map(define, DEPS))
+    return build
+
+
+def _build(
+    context: dg.AssetExecutionContext, namespace: Namespace, checks: set[str]
+) -> Iterator[Event]:
+    instance, run = context.instance, context.run
+    steps = needed_for(targets := [key.path[-1] for key in context.selected_asset_keys])
+    named, history = run_keys(instance, namespace, run), History(instance, namespace)
+    # Dagster waits for an event of all that the run names, changed or not.
+    history.again.update((t, key) for t in targets for key in (named if t in STAGES else [None]))
+    with ExitStack() as stack:
+        try:
+            with explained_disk_errors("the store"):
+                build = _start(stack, context, namespace, steps)
+                keys = selected_keys(instance, namespace, build, named, "split_manifest" in steps)
+        except MMAssetsError:
+            with suppress(MMAssetsError, OSError):
+                claim(instance, namespace, store := Store(namespace.resolve({}).settings.store))
+                yield from restoring_events(history, store)
+            raise
+        error = None
+        try:
+            with (
+                explained_disk_errors(build.inputs.store.location),
+                closing(run_steps(build, targets, keys)) as receipts,
+            ):
+                for stage, key in receipts:
+                    history.again.add((stage, key))
+                    yield from history.events(build_facts(build, steps, [key]))
+        except MMAssetsError as raised:
+            error = raised
+        yield from outcome_events(
+            context.op_execution_context, history, build, steps, error, checks
+        )
+
+
+def _start(
+    stack: ExitStack, context: dg.AssetExecutionContext, namespace: Namespace, steps: list[str]
+) -> Build:
+    """Refuses bad settings before anything is written, and takes the store's lock."""
+    run, resolve = context.run, partial(run_settings, context.run, namespace)
+    require_crons((resolved := resolve()).settings)
+    build = Build(resolved, run.run_id, Progress(_LogWatcher(context.log)), resolve)
+    if any(stage.name in steps for stage in MODEL_STAGES):
+        build.require_device()
+    claim(context.instance, namespace, build.inputs.store)
+    while True:
+        try:
+            stack.enter_context(build)
+            break
+        except StoreError as held:
+            # The runs of one backfill take turns, however long each of them needs.
+            backfill = run.tags.get(BACKFILL_TAG)
+            runs = backfill and context.instance.get_run_ids(dg.RunsFilter.for_backfill(backfill))
+            if not any(f"run {run_id}" in str(held) for run_id in runs or [run.run_id]):
+                raise
+    # A rollback may have come between a tick and its run.
+    if AUTOMATIC_TAG in run.tags and (hold := read_hold(build.inputs.store)):
+        raise StoreError(hold.holding())
+    if changed := [name for name, origin in resolved.origins.items() if origin == "launchpad"]:
+        context.log.info(
+            f"The launchpad changes {', '.join(changed)}, which stays if this run moves current."
+        )
+    return build
+
+
+class _LogWatcher:
+    def __init__(self, log: dg.DagsterLogManager) -> None:
+        self._log = log
+        self._logged = 0.0
+
+    def show(self, position: Position) -> None:
+        if position.done == position.total or abs(position.seconds - self._logged) >= _LOG_SECONDS:
+            self._logged = position.seconds
+            self._log.info(f"{position.stage}: {position.done} of {position.total} {position.unit}")
+
+    def note(self, text: str) -> None:
+        self._log.warning(text)

@@ -2,7 +2,7 @@
 
 import dagster as dg
 
-from mm_assets.defs.site import Site
+from mm_assets.defs.namespace import Namespace
 from mm_assets.store.releases import find_id
 from mm_assets.store.store import Store
 
@@ -20,8 +20,8 @@ class CacheRelease(dict[str, str]):
 
 
 class ReleaseHandover(dg.IOManager):
-    def __init__(self, site: Site) -> None:
-        self._site = site
+    def __init__(self, namespace: Namespace) -> None:
+        self._namespace = namespace
 
     def handle_output(self, context: dg.OutputContext, obj: object) -> None:
         """The store has it already."""
@@ -33,5 +33,5 @@ class ReleaseHandover(dg.IOManager):
             return CacheRelease(
                 {name: str(made.metadata[name].value) for name in ("store", "release")}
             )
-        store = Store.existing(self._site.resolve({}).settings.store)
+        store = Store.existing(self._namespace.resolve({}).settings.store)
         return CacheRelease(store=store.location, release=find_id(store, None))

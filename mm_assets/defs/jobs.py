@@ -1,34 +1,35 @@
-"""The jobs that the command line, the schedules and the sensor run."""
+"""The jobs that the launchpad, the schedules and the sensor run."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import dagster as dg
 
 from mm_assets.defs.checks import freshness
-from mm_assets.defs.history.audits import as_verdict, evaluation
+from mm_assets.defs.history.evaluations import as_verdict, evaluation
 from mm_assets.defs.history.metadata import table
 from mm_assets.defs.history.ownership import claim
-from mm_assets.defs.resources import SETTINGS, as_failure
-from mm_assets.defs.site import Site
+from mm_assets.defs.namespace import Namespace
+from mm_assets.defs.resources import as_failure, launchpad_keys, run_settings
 from mm_assets.lineage.checks import Published
 from mm_assets.store.releases import readable_current, release_ids
 from mm_assets.store.store import Store
 
 
-def build_job(site: Site) -> Any:
+def build_job(namespace: Namespace) -> Any:
     return dg.define_asset_job(
-        site.name("build_cache"),
-        selection=dg.AssetSelection.groups(site.name("mm_assets")),
+        namespace.name("build_cache"),
+        selection=dg.AssetSelection.groups(namespace.name("mm_assets")),
         executor_def=dg.in_process_executor,
         description="Builds what is stale, and publishes a release.",
     )
 
 
-def audit_job(site: Site) -> dg.JobDefinition:
+def audit_job(namespace: Namespace) -> dg.JobDefinition:
     @dg.op(
-        name=site.name("audit_release"),
-        required_resource_keys={site.name(SETTINGS)},
+        name=namespace.name("audit_release"),
+        required_resource_keys=launchpad_keys(namespace),
         out=dg.Out(dg.Nothing),
         config_schema={
             "release": dg.Field(dg.Any, "current", description="An id, its start, or a pin."),
@@ -40,9 +41,9 @@ def audit_job(site: Site) -> dg.JobDefinition:
     ) -> Iterator[dg.AssetCheckEvaluation | dg.Output]:
         """Fails with the name of every file that is not as the release says."""
         with as_failure("the store"):
-            yield from _audit(context, site)
+            yield from _audit(context, namespace)
 
-    @dg.job(name=site.name("audit_cache"), executor_def=dg.in_process_executor)
+    @dg.job(name=namespace.name("audit_cache"), executor_def=dg.in_process_executor)
     def audit_cache() -> None:
         """Checks every file of a release against its digest, and its chain back to the source."""
         audit_release()
@@ -51,12 +52,12 @@ def audit_job(site: Site) -> dg.JobDefinition:
 
 
 def _audit(
-    context: dg.OpExecutionContext, site: Site
+    context: dg.OpExecutionContext, namespace: Namespace
 ) -> Iterator[dg.AssetCheckEvaluation | dg.Output]:
     from mm_assets.lineage.audit import audit
 
-    store = Store.existing(getattr(context.resources, site.name(SETTINGS)).settings.store)
-    claim(context.instance, site, store)
+    store = Store.existing(run_settings(context.run, namespace).settings.store)
+    claim(context.instance, namespace, store)
     wanted = _as_typed(context.op_config["release"], store)
     report = audit(store.location, wanted, deep=context.op_config["deep"])
     metadata: dict[str, Any] = {
@@ -69,7 +70,7 @@ def _audit(
         context.log.warning(drift)
     current, verdict = readable_current(store), as_verdict(report.verdict())
     if is_current := current is None or current[0].id == report.release:
-        yield evaluation(context.instance, site, "audit", verdict)
+        yield evaluation(context.instance, namespace, "audit", lambda: verdict)
     if report.damage:
         faults = table(["name", "fault"], [(one.name, one.fault) for one in report.damage])
         raise dg.Failure(
@@ -77,8 +78,8 @@ def _audit(
         )
     if is_current and report.release:
         # Right after a build a release is fresh, so here is where that check earns its keep.
-        fresh = freshness(Published(store, report.release), site)
-        yield evaluation(context.instance, site, "release_freshness", fresh)
+        fresh = partial(freshness, Published(store, report.release), namespace)
+        yield evaluation(context.instance, namespace, "release_freshness", fresh)
     if not report.passed:
         why = f"The release is whole, but the deep audit {report.faults[0].fault}."
         raise dg.Failure(why, metadata=metadata, allow_retries=False)

@@ -7,10 +7,9 @@ import dagster as dg
 
 from mm_assets.defs.assets import assets
 from mm_assets.defs.automation.ticks import schedules, sensors
-from mm_assets.defs.checks import asset_checks
 from mm_assets.defs.jobs import audit_job, build_job
+from mm_assets.defs.namespace import Namespace
 from mm_assets.defs.resources import resources
-from mm_assets.defs.site import Site
 from mm_assets.errors import MMAssetsError
 from mm_assets.settings import Settings
 
@@ -22,19 +21,20 @@ def cache_definitions(
 
     It names no executor, so that it merges into a code location that has its own.
     """
-    site = Site(prefix, None if settings is None else Path(settings).expanduser().absolute())
+    namespace = Namespace(
+        prefix, None if settings is None else Path(settings).expanduser().absolute()
+    )
     try:
-        loaded = site.resolve({}).settings
+        loaded = namespace.resolve({}).settings
     except (MMAssetsError, OSError):  # Each run and tick says what is wrong.
         loaded = Settings()
-    jobs = build_job(site), audit_job(site)
+    jobs = build_job(namespace), audit_job(namespace)
     return dg.Definitions(
-        assets=assets(site),
-        asset_checks=asset_checks(site),
+        assets=[assets(namespace)],
         jobs=jobs,
-        schedules=schedules(site, loaded, *jobs),
-        sensors=sensors(site, jobs[0]),
-        resources=resources(site, loaded),
+        schedules=schedules(namespace, loaded, *jobs),
+        sensors=sensors(namespace, jobs[0]),
+        resources=resources(namespace, loaded),
     )
 
 

@@ -1,25 +1,26 @@
-"""One build: it holds the store's lock, and runs whichever stages it is asked for."""
+"""One build: it holds the store's lock, and has a method for each kind of step in `graph.py`."""
 
 import os
 from collections import Counter
-from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import replace
-from functools import cached_property
 from importlib.util import find_spec
 from typing import Self
 
 from mm_assets.encoders.running.devices import resolve_devices
-from mm_assets.errors import CHANGED, MMAssetsError, SettingsError, ShardError, StoreError
+from mm_assets.errors import CHANGED, SettingsError, ShardError, StoreError
 from mm_assets.io.disk import explained_disk_errors
 from mm_assets.pipeline.choosing import where
 from mm_assets.pipeline.choosing.selection import with_left_out
 from mm_assets.pipeline.choosing.signs import learn_purged
+from mm_assets.pipeline.draft import add_to_draft, end_draft
 from mm_assets.pipeline.executors.assignment import Job
 from mm_assets.pipeline.executors.local import LocalPool
 from mm_assets.pipeline.executors.scheduling import Outcome, run_cpu_stage, run_model_stage
 from mm_assets.pipeline.executors.worker import Pool
 from mm_assets.pipeline.inputs import Inputs, PartitionState
+from mm_assets.pipeline.losses import refuse_losses
 from mm_assets.pipeline.planning.plan import Plan, make_plan, plan_partition, plan_partitions
 from mm_assets.pipeline.progress import Progress
 from mm_assets.pipeline.steps.cache_release import publish_release
@@ -29,19 +30,17 @@ from mm_assets.pipeline.steps.proof import proof_spec, record_proof
 from mm_assets.pipeline.steps.split_manifest import Manifest, build_manifest
 from mm_assets.pipeline.steps.stage import CpuStage, ModelStage, Stage
 from mm_assets.settings.resolution import Resolved
+from mm_assets.store.contract import Contract
 from mm_assets.store.exclusions import Exclusions
 from mm_assets.store.last_build import LAST_ATTEMPT, LAST_BUILD, save_settings
-from mm_assets.store.receipts import Receipt
 from mm_assets.store.records import WhoAndWhen
 from mm_assets.store.releases import Gate, Provenance, current_id
 from mm_assets.store.rollbacks import end_hold
 from mm_assets.store.store import Store
 
-_SHOWN = 10
 
-
-class _Outdated(StoreError):
-    """The exclusions have changed since a release was put together."""
+class ExclusionsChanged(StoreError):
+    """The build has forgotten all that it planned under the old ones, and must begin again."""
 
 
 class Build:
@@ -56,17 +55,20 @@ class Build:
         self.progress = progress or Progress()
         self.inputs = Inputs(resolved.settings, progress=self.progress)
         self.run_id = run_id
+        self.partitions: dict[str, PartitionState] = {}
         self.failures: dict[str, str] = {}
-        self.built_shards: set[str] = set()
-        self.discovered: set[str] = set()
-        """Partitions that Dagster did not know when the run was launched."""
+        """The cause, by partition."""
+        self.built: set[tuple[str, str]] = set()
+        """The stage and the partition's key of each new receipt."""
         self.computed: Counter[str] = Counter()
         """Entries that went through a model, by stage."""
+        self.contracts: dict[str, Contract] = {}
+        self.manifest: Manifest | None = None
+        self.release: Provenance | None = None
         self._resolved, self._resolve_again = resolved, resolve_again
         self._waited = False
-        self._first_stale: list[str] | None = None
-        self._partitions: dict[str, PartitionState] = {}
-        self._manifest: Manifest | None = None
+        self._keys: list[str] = []
+        self._until: str | None = None
 
     def __enter__(self) -> Self:
         store, timeout = self.inputs.store, self.inputs.settings.lock_timeout
@@ -98,7 +100,7 @@ class Build:
         self.inputs.eval_sets.parts()
         self.inputs.contract("tokenizer")
         self.inputs.model.require_scorers()
-        self._partitions = {partition.key: partition for partition in self.inputs.partitions}
+        self._keep(self.inputs.partitions)
         self._require_readable()
 
     def _require_readable(self) -> None:
@@ -130,195 +132,138 @@ class Build:
         self._waited = True
         self.progress.say(f"Waiting: the store is held by {holder}.")
 
+    @property
+    def worked(self) -> bool:
+        return bool(self.built or self.manifest)
+
+    def begin(self, steps: Sequence[str], keys: Collection[str] | None) -> None:
+        """Finds the work that is done already. That may be all of it, and then sets `release`."""
+        stages = [name for name in steps if name in STAGES]
+        self._until = None if "split_manifest" in steps else (stages or list(STAGES)[:1])[-1]
+        if self._until and keys is not None:
+            self._keys = [key for key in self.partitions if key in keys]
+        elif stages:
+            self._keys = self.plan(self._until).stale
+        if not self.release:
+            self._draft()
+
     def plan(self, until: str | None = None) -> Plan:
         plan = make_plan(self.inputs, until, self.progress)
-        while plan.release and self._follow_exclusions():
-            plan = make_plan(self.inputs, until, self.progress)
-        self._partitions = {partition.key: partition for partition in plan.partitions}
-        self._conclude(plan.release)
-        if plan.stale and not until:
+        self._keep(plan.partitions)
+        if plan.release:
+            self._conclude(plan.release)
+        elif plan.stale and not until:
             self.require_device()
         return plan
 
-    def partition(self, shard: str) -> PartitionState:
-        return self._partitions[shard]
-
-    def run_contract(self, kind: str) -> Receipt:
+    def run_contract(self, kind: str) -> None:
+        inputs = self.inputs
         if kind == "encoder":
-            self._prove()
-        return record_contract(self.inputs, kind, self.run_id)
+            if inputs.model.family.in_transformers and not inputs.store.done(proof_spec(inputs)):
+                self.progress.say(
+                    "Proving that the model gets the same from features as from pixels."
+                )
+            record_proof(inputs, self.run_id)
+        record_contract(inputs, kind, self.run_id)
+        self.contracts[kind] = inputs.contract(kind)
 
-    def prepare_for(self, name: str, keys: Sequence[str]) -> list[str]:
-        """Runs the earlier stages that these partitions lack, and returns those that are ready."""
-        keys, after = [key for key in keys if key in self._partitions], STAGES[name].after
-        if after and (
-            lacking := [key for key in keys if after not in self._partitions[key].receipts]
-        ):
-            for _ in self.run_stage(after, lacking):
-                pass
-        if isinstance(STAGES[name], ModelStage):
-            self._choose([key for key in keys if key not in self.failures])
-        return [key for key in keys if key not in self.failures]
-
-    def _choose(self, keys: Sequence[str]) -> None:
-        """Finds out what is left out, before a model spends time on it."""
-        stages = wanted_stages(self.inputs.settings, "tokenized_rows")
-        for _ in self.run_stage("eval_overlap", keys) if self.inputs.settings.eval_sets else ():
-            pass
-        planned = plan_partitions(self.inputs, stages, self._partitions.values())
-        chosen = with_left_out(self.inputs, [one.partition for one in planned])
-        self._partitions = {partition.key: partition for partition in chosen}
-
-    def run_stage(self, name: str, shards: Sequence[str]) -> Generator[tuple[str, Receipt]]:
-        """Yields each partition with the stage's receipt, old or new; the rest are in `failures`.
-
-        Earlier stages that one lacks are run first. None of them needs a GPU.
-        """
+    def run_stage(self, name: str) -> Iterator[tuple[str, str]]:
+        """Yields what it adds to `built`. A partition that fails joins `failures`."""
         stage = STAGES[name]
-        shards = self.prepare_for(name, shards)
+        if stage not in wanted_stages(self.inputs.settings):
+            return
+        if isinstance(stage, ModelStage) and self._lacking(name):
+            # What is left out is found first, so that the model spends no time on it.
+            yield from self.run_stage("eval_overlap")
+            earlier = wanted_stages(self.inputs.settings, "tokenized_rows")
+            known = plan_partitions(self.inputs, earlier, self.partitions.values())
+            self._keep(with_left_out(self.inputs, [one.partition for one in known]))
         jobs: list[Job] = []
-        for shard in shards:
-            planned = plan_partition(self.inputs, [stage], self._partitions[shard])
-            self._partitions[shard] = partition = planned.partition
+        for key in self._lacking(name):
+            planned = plan_partition(self.inputs, [stage], self.partitions[key])
+            self.partitions[key] = partition = planned.partition
             if planned.problem:
-                self.failures[shard] = planned.problem
-            elif not planned.missing:
-                yield shard, partition.receipts[name]
-            elif spec := stage.spec(self.inputs, partition):
+                self.failures[key] = planned.problem
+            elif planned.missing and (spec := stage.spec(self.inputs, partition)):
                 jobs.append((partition, spec))
+        self._draft()
         for outcome in self._run(stage, jobs) if jobs else ():
+            key = outcome.shard
             self.computed[name] += outcome.computed
             if isinstance(outcome.result, ShardError):
-                self.failures[outcome.shard] = str(outcome.result)
-                continue
-            self._partitions[outcome.shard] = self._partitions[outcome.shard].extended(
-                outcome.result
-            )
-            self.built_shards.add(outcome.shard)
-            yield outcome.shard, outcome.result
-
-    @property
-    def _noun(self) -> str:
-        return "partitions" if len(self._partitions) > len(self.inputs.shards) else "shards"
+                self.failures[key] = str(outcome.result)
+            else:
+                self.partitions[key] = self.partitions[key].extended(outcome.result)
+                self.built.add((name, key))
+                yield name, key
 
     def raise_failures(self) -> None:
         if self.failures:
             causes = [cause for _, cause in sorted(self.failures.items())]
-            count = f"{len(causes)} of {len(self._partitions)} {self._noun} failed"
+            noun = "partitions" if len(self.partitions) > len(self.inputs.shards) else "shards"
+            count = f"{len(causes)} of {len(self.partitions)} {noun} failed"
             ending = f"{count}, so no release was published. Work on the others is kept."
             raise ShardError("\n".join([*dict.fromkeys(causes), ending]))
 
-    def run_missing(self) -> None:
-        """Whatever any partition still lacks."""
-        stale = [key for key in self._stale() if key not in self.failures]
-        for stage in wanted_stages(self.inputs.settings) if stale else ():
-            for _ in self.run_stage(stage.name, stale):
-                pass
+    def run_manifest(self) -> None:
+        """Plans afresh first, which catches a shard that changed after its own stages were done."""
+        self.raise_failures()
+        self._require_same_exclusions()
+        afresh = [replace(one, receipts={}, left_out=()) for one in self.partitions.values()]
+        for planned in plan_partitions(self.inputs, wanted_stages(self.inputs.settings), afresh):
+            key = planned.partition.key
+            self.partitions[key] = planned.partition
+            if planned.missing:
+                self.failures[key] = planned.problem or f"{key} {CHANGED}."
+        self.raise_failures()
+        self.manifest = build_manifest(self.inputs, list(self.partitions.values()), self.run_id)
 
-    def stale(self, until: str | None) -> list[str]:
-        """The partitions that lacked something when this was first asked."""
-        if self._first_stale is None:
-            self._first_stale = self._stale(until)
-        return self._first_stale
-
-    def _stale(self, until: str | None = None) -> list[str]:
-        stages = wanted_stages(self.inputs.settings, until)
-        planned = plan_partitions(self.inputs, stages, self._partitions.values())
-        self._partitions = {one.partition.key: one.partition for one in planned}
-        return [one.partition.key for one in planned if one.missing]
-
-    def run_manifest(self) -> Manifest:
-        if self._follow_exclusions():
-            self.run_missing()
-        if self._manifest is None:
-            self._manifest = build_manifest(self.inputs, self.complete_partitions, self.run_id)
-        return self._manifest
-
-    def run_release(self, gate: Gate | None = None) -> Provenance:
+    def run_release(self, gate: Gate) -> None:
         """`exclude` takes no lock, so this looks just before `current` moves, and just after.
 
         Between those two looks, readers refuse a release that lists an excluded sample.
         """
 
         def passing(store: Store, release_id: str) -> None:
-            if gate:
-                gate(store, release_id)
-            if self._exclusions_changed():
-                raise _Outdated
+            gate(store, release_id)
+            self._require_same_exclusions()
             if not self.inputs.settings.max_source_shards:
                 # Before `current` moves, or after a kill the automation would move it back.
                 save_settings(store, LAST_BUILD, self._resolved)
 
-        while True:
-            manifest, partitions = self.run_manifest(), self.complete_partitions
-            with suppress(_Outdated):
-                provenance = publish_release(
-                    self.inputs, partitions, manifest, self.run_id, passing
-                )
-                if not self._exclusions_changed():
-                    self._conclude(provenance)
-                    learn_purged(self.inputs.store, self.inputs.exclusions)
-                    return provenance
+        assert self.manifest
+        inputs, partitions = self.inputs, list(self.partitions.values())
+        refuse_losses(inputs, partitions)
+        self._conclude(publish_release(inputs, partitions, self.manifest, self.run_id, passing))
+        learn_purged(inputs.store, inputs.exclusions)
 
-    def _exclusions_changed(self) -> bool:
-        known = self.inputs.exclusions
-        return Exclusions(self.inputs.store, known.journal.files).digest != known.digest
-
-    def _follow_exclusions(self) -> bool:
-        """If they have changed, forgets all that was planned under the old ones."""
-        if not self._exclusions_changed():
-            return False
-        self.progress.say("The exclusions have changed during the build, which follows them.")
-        del self.inputs.exclusions
-        self.inputs.chosen.clear()
-        vars(self).pop("complete_partitions", None)
-        self._manifest = None
-        self._partitions = {partition.key: partition for partition in self.inputs.partitions}
-        return True
-
-    def _conclude(self, release: Provenance | None) -> None:
-        store = self.inputs.store
-        if release and release.release == current_id(store):
+    def _conclude(self, release: Provenance) -> None:
+        self._require_same_exclusions()
+        self.release, self.contracts, store = release, dict(release.contracts), self.inputs.store
+        if release.release == current_id(store):
             save_settings(store, LAST_BUILD, self._resolved)
             end_hold(store)
+            end_draft(self.inputs)
 
-    def run_all(self) -> Provenance:
-        """The whole graph, without Dagster."""
-        self.run_missing()
-        return self.run_release()
+    def _require_same_exclusions(self) -> None:
+        known = self.inputs.exclusions
+        if Exclusions(self.inputs.store.files, known.journal.files).digest != known.digest:
+            self.progress.say("The exclusions have changed during the build, which follows them.")
+            del self.inputs.exclusions
+            self.inputs.chosen.clear()
+            raise ExclusionsChanged
 
-    @cached_property
-    def complete_partitions(self) -> list[PartitionState]:
-        """Planned afresh, which catches a shard that changed after its own stages were done."""
-        self.raise_failures()
-        stages = wanted_stages(self.inputs.settings)
-        unbuilt = []
-        afresh = [
-            replace(partition, receipts={}, left_out=()) for partition in self._partitions.values()
-        ]
-        for planned in plan_partitions(self.inputs, stages, afresh):
-            shard = planned.partition.key
-            partition = self._partitions[shard]
-            if planned.problem:
-                self.failures[shard] = planned.problem
-            elif planned.missing and planned.missing[0] in partition.receipts:
-                self.failures[shard] = f"{shard} {CHANGED}."
-            elif planned.missing:
-                unbuilt.append(f"{shard} (from {planned.missing[0]} on)")
-            self._partitions[shard] = planned.partition
-        self.raise_failures()
-        if unbuilt:
-            more = [f"and {len(unbuilt) - _SHOWN} more"] if len(unbuilt) > _SHOWN else []
-            raise MMAssetsError(
-                f"{len(unbuilt)} {self._noun} are not built under the present settings: "
-                f"{', '.join([*unbuilt[:_SHOWN], *more])}. "
-                'Materialize those partitions, or run "mm-assets build".'
-            )
-        return list(self._partitions.values())
+    def _keep(self, partitions: Sequence[PartitionState]) -> None:
+        self.partitions = {partition.key: partition for partition in partitions}
+
+    def _lacking(self, stage: str) -> list[str]:
+        healthy = (key for key in self._keys if key not in self.failures)
+        return [key for key in healthy if stage not in self.partitions[key].receipts]
+
+    def _draft(self) -> None:
+        add_to_draft(self.inputs, self.run_id, self.partitions.values(), self._until)
 
     def _run(self, stage: Stage, jobs: Sequence[Job]) -> Iterator[Outcome]:
-        if stage.contract == "encoder":
-            self._prove()
         size = stage.size if isinstance(stage, CpuStage) and stage.in_processes else None
         rows = sum(size(partition) for partition, _ in jobs) if size and len(jobs) > 1 else 0
         with closing(self._open_pool(rows)) as pool:
@@ -327,12 +272,6 @@ class Build:
             else:
                 assert isinstance(stage, CpuStage)
                 yield from run_cpu_stage(stage, jobs, pool, self.progress)
-
-    def _prove(self) -> None:
-        inputs = self.inputs
-        if inputs.model.family.in_transformers and not inputs.store.done(proof_spec(inputs)):
-            self.progress.say("Proving that the model gets the same from features as from pixels.")
-        record_proof(inputs, self.run_id)
 
     def _open_pool(self, rows: int) -> Pool:
         if self.inputs.settings.dask_scheduler is None:

@@ -17,6 +17,7 @@ from mm_assets.sources.mix import Mix
 from mm_assets.sources.rows import Row
 from mm_assets.store.contract import Contract
 from mm_assets.store.description import Credit
+from mm_assets.store.excluded import read_exclusions
 from mm_assets.store.exclusions import Exclusions
 from mm_assets.store.receipts import Receipt
 from mm_assets.store.records import FileRef
@@ -79,7 +80,7 @@ class Inputs:
 
     @cached_property
     def exclusions(self) -> Exclusions:
-        return Exclusions(self.store)
+        return read_exclusions(self.store)
 
     @cached_property
     def credits(self) -> dict[str, Credit]:

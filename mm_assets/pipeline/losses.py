@@ -1,12 +1,12 @@
 """Keeps back a release that has lost much of its source."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
 
 from mm_assets.errors import SourceError
 from mm_assets.pipeline.inputs import Inputs, PartitionState
-from mm_assets.pipeline.rejects import WAYS_OUT, count_by_config
-from mm_assets.store.releases import Release
+from mm_assets.pipeline.rejects import WAYS_OUT, count_by_config, reject_rates
+from mm_assets.store.releases import Release, readable_current
 from mm_assets.wording import counted
 
 _FEWEST_ROWS, _MOST_LOST = 20, 0.5
@@ -14,31 +14,32 @@ _FEWEST_ROWS, _MOST_LOST = 20, 0.5
 _UNREAD = "Mend the file, set columns so that it is read, or move it out of the source."
 
 
-def refuse_losses(
-    inputs: Inputs, partitions: Sequence[PartitionState], before: Release | None
-) -> None:
-    """`before` is the current release."""
-    limit, rows = inputs.settings.max_reject_fraction, Counter[str]()
-    lost: dict[str, Counter[str]] = defaultdict(Counter)
-    for partition in partitions:
-        rows[partition.shard.config] += partition.facts.rows
-    for config, counts in count_by_config(partitions).items():
-        lost[config].update(counts["reasons"])
+def refuse_losses(inputs: Inputs, partitions: Sequence[PartitionState]) -> None:
+    """By the rates that the check `reject_rate` shows, with unread rows counted as rejected."""
+    limit, configs = inputs.settings.max_reject_fraction, count_by_config(partitions)
     lines = []
     if not inputs.settings.max_source_shards:
-        vanished = _vanished(inputs, partitions, before) if before else {}
+        current = readable_current(inputs.store)
+        vanished = _vanished(inputs, partitions, current[0]) if current else {}
         for path, (config, count) in (inputs.source.skipped_rows() | vanished).items():
-            rows[config] += count
-            lost[config] += Counter({f"in {path}, which is not read": count})
+            counts = configs.setdefault(config, {"rows": 0, "rejected": 0, "reasons": {}})
+            counts["rejected"] += count
+            counts["reasons"][f"in {path}, which is not read"] = count
         for path, (_, count) in vanished.items() if limit is None else ():
             why = inputs.source.skipped.get(path, "is empty now. Restore it, or delete it.")
             lines.append(f"{path} has {counted(count, 'row')} in the current release, but {why}")
-    for config, causes in lost.items():
-        usual = _MOST_LOST if rows[config] >= _FEWEST_ROWS else 1
-        if causes and causes.total() / rows[config] > (usual if limit is None else limit):
-            listed = ", ".join(f"{count:,} {cause}" for cause, count in causes.most_common())
-            share = f"{causes.total() / rows[config]:.1%} of its {counted(rows[config], 'row')}"
-            way_out = WAYS_OUT.get(causes.most_common()[0][0], _UNREAD)
+    for partition in partitions:
+        # Purged rows are neither accepted nor rejected.
+        own = count_by_config([partition])[config := partition.shard.config]
+        configs[config]["rows"] += partition.facts.rows - own["rows"] - own["rejected"]
+    for config, rate in reject_rates(configs).items():
+        rows = configs[config]["rows"] + configs[config]["rejected"]
+        usual = _MOST_LOST if rows >= _FEWEST_ROWS else 1
+        if rate > (usual if limit is None else limit):
+            causes = (+Counter(configs[config]["reasons"])).most_common()
+            listed = ", ".join(f"{count:,} {cause}" for cause, count in causes)
+            share = f"{rate:.1%} of its {counted(rows, 'row')}"
+            way_out = WAYS_OUT.get(causes[0][0], _UNREAD)
             lines.append(f"{config} loses {share} ({listed}). {way_out}")
     if lines:
         allowed = "Set" if limit is None else f"It may lose {limit:.1%}. Raise"

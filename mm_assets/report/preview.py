@@ -14,6 +14,7 @@ from mm_assets.report.wording import clipped
 from mm_assets.sources.pictures.decoding import decode_image, header_size
 from mm_assets.sources.rows import Row
 from mm_assets.store.excluded import remembered_rows
+from mm_assets.store.formats.tables import read_table
 from mm_assets.store.formats.tokens import Tokens
 from mm_assets.store.receipts import Receipt
 from mm_assets.store.releases import preview_folder
@@ -32,7 +33,16 @@ HEAD = (
 )
 
 
-def write_preview(inputs: Inputs, partition: PartitionState) -> None:
+def write_pages(inputs: Inputs, partition: PartitionState) -> None:
+    """Those that are not there yet, or that a purge has cleared."""
+    for stage in partition.receipts.keys() & {"validated_rows", "tokenized_rows"}:
+        if partition.receipts[stage].summary["rejected"]:
+            write_rejects(inputs.store, partition.receipts[stage])
+    if "tokenized_rows" in partition.receipts:
+        _write_preview(inputs, partition)
+
+
+def _write_preview(inputs: Inputs, partition: PartitionState) -> None:
     """Reads one row of the source, once for each receipt of `tokenized_rows`."""
     store, receipt = inputs.store, partition.receipts["tokenized_rows"]
     folder = store.files.local_folder / preview_folder(receipt.spec.key)
@@ -59,16 +69,22 @@ def write_preview(inputs: Inputs, partition: PartitionState) -> None:
             file.replace(folder / file.name)
 
 
-def write_rejects(store: Store, receipt: Receipt, rejects: pa.Table) -> str:
+def write_rejects(store: Store, receipt: Receipt) -> str:
     """Returns the page's name."""
     name = f"{preview_folder(receipt.spec.key)}/rejects.html"
     if not (path := store.files.local_folder / name).exists():
+        rejects = rejects_of(store, receipt)
         rows = [rejects.column_names, *(row.values() for row in rejects.to_pylist())]
         cells = ("".join(f"<td>{escape(plain(cell))}" for cell in row) for row in rows)
         path.parent.mkdir(parents=True, exist_ok=True)
         table = "\n<tr>".join(cells)
         path.write_text(f"{HEAD}<title>Rejected rows</title><table><tr>{table}</table>", "utf-8")
     return name
+
+
+def rejects_of(store: Store, receipt: Receipt) -> pa.Table:
+    (file,) = (file for name, file in receipt.outputs.items() if name.endswith("_rejects"))
+    return read_table(store, file)
 
 
 def _blocks(record: Mapping[str, Any], row: Row, folder: Path) -> Iterator[str]:

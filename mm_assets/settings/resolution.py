@@ -6,7 +6,7 @@ import os
 import re
 import tomllib
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
@@ -37,8 +37,10 @@ class Resolved:
     origins: Mapping[str, Origin]
     """Where each setting that is not a default came from."""
     file: Path | None
-    kept: tuple[str, ...] = ()
+    kept: Mapping[str, Any] = field(default_factory=dict)
     """The settings that only the store's last build gave."""
+    ended: Mapping[str, Any] = field(default_factory=dict)
+    """How the last build's flags held rows out, where the settings file says otherwise."""
 
 
 def resolve(flags: Mapping[str, Any], under: Iterable[Layer] = ()) -> Resolved:
@@ -131,8 +133,8 @@ def _located(table: Any, folder: Path) -> Any:
 
 
 def _parse(name: str, text: str, folder: Path) -> Any:
-    field = Settings.model_fields[name]
-    kinds = set(map(get_origin, (field.annotation, *get_args(field.annotation))))
+    setting = Settings.model_fields[name]
+    kinds = set(map(get_origin, (setting.annotation, *get_args(setting.annotation))))
     if kinds & {list, dict}:
         return _parse_collection(name, text, dict in kinds)
     if not text.strip():
@@ -147,7 +149,7 @@ def _parse(name: str, text: str, folder: Path) -> Any:
     if name in MODELS:
         is_folder = text.startswith((".", "/", "~")) or (folder / text).is_dir()
         return _locate(text, folder) if is_folder else text
-    if field.default is None and str not in get_args(field.annotation):
+    if setting.default is None and str not in get_args(setting.annotation):
         return None if text.lower() in ("none", "null") else text
     return text
 

@@ -1,7 +1,7 @@
 """The settings that a store remembers.
 
 The UI, the automation and the audit start from those of the last build that published, so as not
-to undo it. Those of the last attempt only lead `report` and `gc` to its unreleased work.
+to undo it. Those of the last attempt only lead `report` and the UI to its unreleased work.
 """
 
 import os
@@ -64,20 +64,21 @@ def build_settings(flags: Mapping[str, Any]) -> Resolved:
     """
     given = resolve(flags)
     saved = _read(Store(given.settings.store), LAST_BUILD)
-    kept = [name for name in _HOLDING_OUT if name not in given.origins]
     # A line that is taken out of the settings file ends its setting. Another folder does not.
     origins = _OUTSIDE_FILE if given.file else ("file", *_OUTSIDE_FILE)
-    resolved = resolve(flags, [_layer(saved, origin, kept) for origin in origins])
-    differing = (n for n in kept if getattr(resolved.settings, n) != getattr(given.settings, n))
-    return replace(resolved, kept=tuple(differing))
-
-
-def ended_by_file(resolved: Resolved) -> dict[str, Any]:
-    """How the last build's flags held rows out, where the settings file says otherwise."""
-    saved = _read(Store(resolved.settings.store), LAST_BUILD)
-    names = [name for name in _HOLDING_OUT if resolved.origins.get(name) == "file"]
-    last = {n: v for one in _OUTSIDE_FILE for n, v in _layer(saved, one, names).values.items()}
-    return {name: old for name, old in last.items() if old != getattr(resolved.settings, name)}
+    last = [_layer(saved, origin, _HOLDING_OUT) for origin in origins]
+    resolved = resolve(flags, last)
+    changed = {
+        name: old
+        for layer in last
+        for name, old in layer.values.items()
+        if old != getattr(given.settings, name)
+    }
+    return replace(
+        resolved,
+        kept={name: old for name, old in changed.items() if name not in given.origins},
+        ended={name: old for name, old in changed.items() if given.origins.get(name) == "file"},
+    )
 
 
 def resume_settings(
@@ -87,19 +88,21 @@ def resume_settings(
 
     A settings file outranks all that the last build did not take from flags, so an edit to it
     reaches the next scheduled rebuild. Work `by_hand` on a store that has published nothing goes
-    on from the last attempt.
+    on from the last attempt, but only where the file is silent, since that attempt may have failed.
     """
     store = Store(location := locate_store(flags))
-    saved = _read(store, LAST_BUILD) or (_read(store, LAST_ATTEMPT) if by_hand else {})
+    published = _read(store, LAST_BUILD)
+    saved = published or (_read(store, LAST_ATTEMPT) if by_hand else {})
     if file is None:
         file = Path(saved["settings_file"]) if "settings_file" in saved else None
         file = file if file and file.is_file() and FILE_VARIABLE not in os.environ else find_file()
     return merge(
         [
             _layer(saved, "environment"),
+            _layer(saved, "flag"),
             file_layer(file) if file else _layer(saved, "file"),
             environment_layer(),
-            _layer(saved, "flag"),
+            _layer(published, "flag"),
             flag_layer({**flags, "store": location}),
         ],
         file,

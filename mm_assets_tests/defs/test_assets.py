@@ -2,10 +2,10 @@ import re
 from html import escape
 
 import pytest
+from mm_assets.defs.site import DEFAULT
 from PIL import Image
 
 from mm_assets.defs.partitions import range_tags, sync_keys
-from mm_assets.defs.site import DEFAULT
 from mm_assets.pipeline.inputs import Inputs
 from mm_assets.report import preview
 from mm_assets.sources.identity import sample_id

@@ -8,11 +8,11 @@ from contextlib import closing
 import dagster as dg
 import pytest
 from dagster._core.test_utils import create_run_for_test
+from mm_assets.defs.launching.instance import open_instance
+from mm_assets.defs.site import DEFAULT
 
 from mm_assets.definitions import defs
 from mm_assets.defs.automation import rebuild, runs
-from mm_assets.defs.launching.instance import open_instance
-from mm_assets.defs.site import DEFAULT
 from mm_assets.errors import MMAssetsError
 from mm_assets.sources.shard_file import ShardFile
 from mm_assets.store.last_build import resume_settings

@@ -8,13 +8,13 @@ import dagster as dg
 import pytest
 import yaml
 from markdown_it import MarkdownIt
+from mm_assets.defs.site import DEFAULT
 
 from mm_assets import open_cache
 from mm_assets.definitions import cache_definitions
 from mm_assets.defs.automation.rebuild import decide
 from mm_assets.defs.history.sync import sync_history
 from mm_assets.defs.jobs import _as_typed
-from mm_assets.defs.site import DEFAULT
 from mm_assets.lineage.audit import audit
 from mm_assets.lineage.rollback import roll_back
 from mm_assets.store.store import Store

@@ -3,11 +3,11 @@ import uuid
 
 import dagster as dg
 import pytest
-
-from mm_assets.defs.history.sync import sync_history, sync_shards
 from mm_assets.defs.launching.instance import open_instance
 from mm_assets.defs.launching.launch import run_build
 from mm_assets.defs.site import DEFAULT
+
+from mm_assets.defs.history.sync import sync_history, sync_shards
 from mm_assets.errors import ShardError, StoreError
 from mm_assets.pipeline.build import Build
 from mm_assets.pipeline.progress import Progress

@@ -6,11 +6,11 @@ from contextlib import ExitStack
 import dagster as dg
 import pytest
 from dagster._core.definitions.reconstruct import ReconstructableRepository
+from mm_assets.defs.launching.instance import open_instance
+from mm_assets.defs.site import DEFAULT
 
 from mm_assets.definitions import cache_definitions
-from mm_assets.defs.launching.instance import open_instance
 from mm_assets.defs.partitions import add_keys, range_tags
-from mm_assets.defs.site import DEFAULT
 from mm_assets.settings import Settings
 from mm_assets.store.last_build import resume_settings
 from mm_assets.store.releases import current_id

@@ -5,9 +5,9 @@ from dagster._core.definitions.data_version import CachingStaleStatusResolver
 from dagster._core.loader import LoadingContextForTest
 
 from mm_assets.definitions import defs
-from mm_assets.defs.graph import DEPS
-from mm_assets.defs.partitions import range_tags, sync_keys
-from mm_assets.defs.site import DEFAULT
+from mm_assets.defs.namespace import Namespace
+from mm_assets.defs.partitions import sync_keys
+from mm_assets.graph import STEPS
 from mm_assets.pipeline.inputs import Inputs
 from mm_assets.pipeline.steps.order import STAGES
 from mm_assets.settings.fields import (
@@ -17,6 +17,7 @@ from mm_assets.settings.fields import (
     StoreSettings,
 )
 
+DEFAULT = Namespace()
 QUIET = {"loggers": {"console": {"config": {"log_level": "CRITICAL"}}}}
 GROUPS = {
     "mm_source": SourceSettings,
@@ -34,12 +35,15 @@ def launchpad(**settings):
     return {**QUIET, "resources": resources}
 
 
+def range_tags(keys):
+    tag = "dagster/asset_partition_range"
+    return {f"{tag}_start": keys[0], f"{tag}_end": keys[-1]}
+
+
 def materialize(instance, project, assets=None, shards=None, tags=None, **settings):
     """As the UI does, with the project's places typed into the launchpad."""
     sync_keys(instance, DEFAULT, Inputs(project.resolved().settings))
-    keys = range_tags(
-        instance, DEFAULT, shards or instance.get_dynamic_partitions(DEFAULT.partitions)
-    )
+    keys = range_tags(shards or instance.get_dynamic_partitions(DEFAULT.partitions))
     return run(instance, assets, {**keys, **(tags or {})}, **project.settings(**settings))
 
 
@@ -76,7 +80,7 @@ def version(instance, asset, shard=None):
 
 
 def event_count(instance):
-    return sum(len(instance.fetch_materializations(dg.AssetKey(a), 1000).records) for a in DEPS)
+    return sum(len(instance.fetch_materializations(dg.AssetKey(a), 1000).records) for a in STEPS)
 
 
 def partition_states(instance, asset):
@@ -88,14 +92,14 @@ def partition_states(instance, asset):
 
 
 def unsynced(instance):
-    """Whatever Dagster calls stale or missing, other than the assets that are off."""
+    """Whatever Dagster calls stale or missing."""
     resolver = CachingStaleStatusResolver(
         instance, defs.resolve_asset_graph(), LoadingContextForTest(instance)
     )
     keys = instance.get_dynamic_partitions(DEFAULT.partitions)
     return {
         (asset, shard): status
-        for asset in DEPS.keys() - {name for name, stage in STAGES.items() if stage.switch}
+        for asset in STEPS
         for shard in (keys if asset in STAGES else [None])
         if (status := resolver.get_status(dg.AssetKey(asset), shard).value) != "FRESH"
     }

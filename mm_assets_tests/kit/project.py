@@ -7,8 +7,9 @@ import sys
 import uuid
 from pathlib import Path
 
+from mm_assets.building import build
+from mm_assets.graph import run_steps
 from mm_assets.pipeline.build import Build
-from mm_assets.pipeline.summary import summarise
 from mm_assets.store.last_build import build_settings
 from mm_assets_tests.kit.corpus import make_row, write_shard
 
@@ -60,9 +61,14 @@ class Project:
         return build_settings(self.settings(**changes))
 
     def build(self, **changes):
-        """In this process and without Dagster, so it is quick. Returns what `--json` prints."""
-        with Build(self.resolved(**changes), str(uuid.uuid4())) as build:
-            return summarise(build, build.run_all(), ran=True)
+        """As the command does, but Dagster is not told. Returns what `--json` prints."""
+        return build(lambda: self.resolved(**changes), history=False)
+
+    def run_steps(self, target, keys=None, **changes):
+        """Makes one asset of some partitions, and what that needs. Returns the ended `Build`."""
+        with Build(self.resolved(**changes), str(uuid.uuid4())) as running:
+            list(run_steps(running, [target], keys))
+        return running
 
     def options(self, **changes):
         return [f"--set={name}={value}" for name, value in self.settings(**changes).items()]

@@ -1,6 +1,5 @@
 """`mm-assets build`."""
 
-import uuid
 from collections.abc import Callable, Mapping
 from enum import StrEnum
 from functools import partial
@@ -46,55 +45,49 @@ def build(
 
 
 def say_kept(resolved: Resolved, as_json: bool) -> None:
-    from mm_assets.store.last_build import ended_by_file
-
-    if kept := _as_flags(resolved.settings.pick(*resolved.kept)):
+    if kept := _as_flags(resolved.kept):
         say(f"Kept from the store's last build: {kept}. --set gives others.", stderr=as_json)
-    if ended := _as_flags(ended_by_file(resolved)):
+    if ended := _as_flags(resolved.ended):
         line = f"Not kept from the store's last build: {ended}. {resolved.file} names others."
         say(line, style="yellow", stderr=as_json)
 
 
-def _as_flags(values: dict[str, Any]) -> str:
+def _as_flags(values: Mapping[str, Any]) -> str:
     if "eval_sets" in values:
-        values["eval_sets"] = ",".join(table["source"] for table in values["eval_sets"])
+        values = {**values, "eval_sets": ",".join(one["source"] for one in values["eval_sets"])}
     return ", ".join(f"{name}={value}" for name, value in values.items())
 
 
 def run_and_print(resolve: Callable[[], Resolved], until: str | None, as_json: bool) -> None:
-    """`resolve` is called again after a wait for another build, whose settings may stay."""
+    from mm_assets import building
     from mm_assets.cli.bars import progress_bars
-    from mm_assets.io.disk import explained_disk_errors
-    from mm_assets.pipeline.build import Build
     from mm_assets.pipeline.progress import Progress
-    from mm_assets.pipeline.summary import summarise, typical_sample
     from mm_assets.report.sample import find_sample
     from mm_assets.store.releases import release_ids
+    from mm_assets.store.store import Store
 
     say_kept(resolved := resolve(), as_json)
-    if resolved.origins.keys() & {"rebuild_cron", "audit_cron"}:
-        from mm_assets.defs.automation.crons import require_crons
-
-        require_crons(resolved.settings)
-    with (
-        progress_bars() as bars,
-        explained_disk_errors(resolved.settings.store),
-        Build(resolved, str(uuid.uuid4()), Progress(bars), resolve) as started,
-    ):
-        first = not release_ids(started.inputs.store)
-        plan = started.plan(until)
-        from mm_assets.defs.launching.launch import run_build
-
-        ran = run_build(started, plan, until)
-        result = summarise(started, None if until else plan.release or started.run_release(), ran)
+    first = not release_ids(Store(resolved.settings.store))
+    with progress_bars() as bars:
+        result = building.build(resolve, until=until, progress=Progress(bars))
     if as_json:
         print_json(result)
         return
     _print(result, bool(resolved.settings.test_fraction or resolved.settings.validation_fraction))
-    if first and (sample := typical_sample(started)):
+    if first and result["release"]:
+        sample = _typical_sample(result["store"], result["release"])
         print_sample(
             find_sample(result["store"], sample, result["release"], Progress()), brief=True
         )
+
+
+def _typical_sample(store: str, release: str) -> str:
+    """The id of the first sample with a picture, or else of the first."""
+    from mm_assets.store.contents import Contents
+    from mm_assets.store.store import Store
+
+    ids, images = Contents(Store(store), release).manifest(["sample_id", "images"]).columns
+    return ids[int((images.to_numpy() > 0).argmax())].as_py()
 
 
 def _print(result: Mapping[str, Any], wants_held_out: bool) -> None:

@@ -32,10 +32,10 @@ def ui(
 ) -> None:
     """Open the Dagster UI on a store. Its runs start from the last build's settings and these."""
     from mm_assets.defs.automation.crons import require_crons
-    from mm_assets.defs.history.ownership import site_of
+    from mm_assets.defs.history.instance import dagster_home, open_instance
+    from mm_assets.defs.history.ownership import namespace_of
     from mm_assets.defs.history.sync import sync_shards
-    from mm_assets.defs.launching.instance import dagster_home, open_instance
-    from mm_assets.defs.launching.server import require_free, serve
+    from mm_assets.defs.server import require_free, serve
     from mm_assets.errors import SettingsError
     from mm_assets.io.disk import explained_disk_errors
     from mm_assets.pipeline.inputs import Inputs
@@ -83,12 +83,12 @@ def ui(
             threading.Event().wait()
         home = dagster_home(opened, warn)
         with open_instance(opened, lambda _: None) as instance:
-            if prefix := (site := site_of(instance, opened)).prefix:
+            if prefix := (namespace := namespace_of(instance, opened)).prefix:
                 raise SettingsError(
                     f"DAGSTER_HOME shows this store under the prefix {prefix}. Use that "
                     "instance's UI with --pages-only, or unset DAGSTER_HOME."
                 )
-            if problem := sync_shards(instance, site, settings):
+            if problem := sync_shards(instance, namespace, settings):
                 warn(problem)
         say("Starting Dagster.", stderr=True)
         serve(opened, home, options, port, announce)

@@ -1,4 +1,4 @@
-"""Whether a tick should start a build, and of what."""
+"""Whether a tick should start a build."""
 
 import threading
 import time
@@ -9,12 +9,11 @@ from itertools import takewhile
 import dagster as dg
 
 from mm_assets.defs.automation.runs import AUTOMATIC_TAG, waiting_run
-from mm_assets.defs.automation.selection import launch_for
-from mm_assets.defs.history.events import report
-from mm_assets.defs.history.facts import plan_facts
+from mm_assets.defs.history.events import History
+from mm_assets.defs.history.facts import release_facts
 from mm_assets.defs.history.ownership import claim
-from mm_assets.defs.partitions import add_keys, sync_keys
-from mm_assets.defs.site import Site
+from mm_assets.defs.namespace import Namespace
+from mm_assets.defs.partitions import sync_keys
 from mm_assets.errors import MMAssetsError
 from mm_assets.io.digests import digest_json
 from mm_assets.pipeline.inputs import Inputs
@@ -34,7 +33,7 @@ _ATTEMPTS = 3
 
 
 def decide(
-    instance: dg.DagsterInstance, site: Site, settings: Settings
+    instance: dg.DagsterInstance, namespace: Namespace, settings: Settings
 ) -> dg.RunRequest | dg.SkipReason:
     """Asks the plan rather than a run key, so a change that is undone and redone is rebuilt."""
     deadline = time.monotonic() + TICK_SECONDS
@@ -43,7 +42,7 @@ def decide(
         return dg.SkipReason(f"The store is held by {holder}.")
     if hold := read_hold(store):
         return dg.SkipReason(hold.holding())
-    if run_id := waiting_run(instance, site):
+    if run_id := waiting_run(instance, namespace):
         return dg.SkipReason(f"Run {run_id} is already queued or starting.")
     if not (settings.source or settings.datasets):
         return dg.SkipReason("No release has been published, and no settings file names a source.")
@@ -66,25 +65,23 @@ def decide(
             f"{latest} changed {still:.0f} s ago and may still be being copied "
             f"(settle_seconds is {settings.settle_seconds:g})."
         )
-    claim(instance, site, inputs.store)
+    claim(instance, namespace, inputs.store)
     inputs.model.require_scorers()
-    sync_keys(instance, site, inputs)
+    sync_keys(instance, namespace, inputs)
     plan = _plan_by(deadline, inputs)
     if plan and plan.release:
-        report(instance, site, plan_facts(inputs, plan), deadline=deadline)
+        facts = release_facts(store, plan.release, plan.partitions)
+        History(instance, namespace).report(facts, deadline=deadline)
         return dg.SkipReason(f"Nothing is stale: release {plan.release.release} is up to date.")
     pointer = (inputs.store.read(CURRENT) or b"").hex()
     state = digest_json(
         [inputs.pinned_settings.model_dump(), changes, pointer, inputs.exclusions.digest]
     )[:16]
-    if reason := _tried_enough(instance, site, state, planned=plan is not None):
+    if reason := _tried_enough(instance, namespace, state, planned=plan is not None):
         return dg.SkipReason(reason)
-    # With no plan the run hashes what is new, and skips each shard that turns out fresh.
-    stale = plan.stale if plan else instance.get_dynamic_partitions(site.partitions)
-    add_keys(instance, site, stale)
-    launch = launch_for(instance, site, stale, settings)
-    tags = {**launch.tags, **_AUTOMATIC, _INPUTS_TAG: state}
-    return dg.RunRequest(asset_selection=launch.assets, tags=tags)
+    # These build whatever is stale. A range of partitions would cost events for the fresh ones too.
+    last = [namespace.key("cache_release"), namespace.key("dataset_card")]
+    return dg.RunRequest(asset_selection=last, tags={**_AUTOMATIC, _INPUTS_TAG: state})
 
 
 @dataclass(frozen=True)
@@ -127,10 +124,10 @@ def _cause(instance: dg.DagsterInstance, run: dg.DagsterRun) -> str:
 
 
 def _tried_enough(
-    instance: dg.DagsterInstance, site: Site, state: str, *, planned: bool
+    instance: dg.DagsterInstance, namespace: Namespace, state: str, *, planned: bool
 ) -> str | None:
     recent = instance.get_runs(
-        dg.RunsFilter(job_name=site.name("build_cache"), tags=_AUTOMATIC), limit=_ATTEMPTS
+        dg.RunsFilter(job_name=namespace.name("build_cache"), tags=_AUTOMATIC), limit=_ATTEMPTS
     )
     same = list(takewhile(lambda run: run.tags.get(_INPUTS_TAG) == state, recent))
     if not same:

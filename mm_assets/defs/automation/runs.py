@@ -4,8 +4,8 @@ from datetime import UTC, datetime, timedelta
 
 import dagster as dg
 
-from mm_assets.defs.graph import DEPS
-from mm_assets.defs.site import Site
+from mm_assets.defs.namespace import Namespace
+from mm_assets.graph import STEPS
 
 BACKFILL_TAG = "dagster/backfill"
 AUTOMATIC_TAG = "mm_assets/automatic"
@@ -25,13 +25,15 @@ def close_dead_runs(instance: dg.DagsterInstance, store: str) -> None:
         instance.report_run_failed(run, "Its process was killed.")
 
 
-def waiting_run(instance: dg.DagsterInstance, site: Site) -> str | None:
+def waiting_run(instance: dg.DagsterInstance, namespace: Namespace) -> str | None:
     """The id of a run of these assets that is about to take the store's lock."""
-    ours = set(map(site.key, DEPS))
+    ours = set(map(namespace.key, STEPS))
     recently = datetime.now(UTC) - _START_UP
     for record in instance.get_run_records(dg.RunsFilter(statuses=[_Status.QUEUED, *_UNFINISHED])):
         run = record.dagster_run
-        builds = run.job_name == site.name("build_cache") or ours & (run.asset_selection or set())
+        builds = run.job_name == namespace.name("build_cache") or ours & (
+            run.asset_selection or set()
+        )
         alive = run.status == _Status.QUEUED or record.update_timestamp > recently
         if builds and alive and COMMAND_LINE_TAG not in run.tags:
             return run.run_id

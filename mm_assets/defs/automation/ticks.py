@@ -9,27 +9,27 @@ import dagster as dg
 from mm_assets.defs.automation.crons import require_crons
 from mm_assets.defs.automation.rebuild import TICK_SECONDS, decide
 from mm_assets.defs.history.sync import sync_history, sync_shards
+from mm_assets.defs.namespace import Namespace
 from mm_assets.defs.resources import as_failure
-from mm_assets.defs.site import Site
 from mm_assets.errors import SettingsError
 from mm_assets.settings import Settings
 from mm_assets.store.releases import release_ids
 from mm_assets.store.store import Store
 
 _Tick = dg.RunRequest | dg.SkipReason
-_Evaluate = Callable[[dg.DagsterInstance, Site, Settings], _Tick]
+_Evaluate = Callable[[dg.DagsterInstance, Namespace, Settings], _Tick]
 _INTERVAL_SECONDS = 60
 
 
-def _tick(instance: dg.DagsterInstance, site: Site, evaluate: _Evaluate) -> _Tick:
+def _tick(instance: dg.DagsterInstance, namespace: Namespace, evaluate: _Evaluate) -> _Tick:
     """Settings are read at each tick. One that cannot do its work fails, with the cause."""
     with as_failure("the store"):
-        return evaluate(instance, site, site.resolve().settings)
+        return evaluate(instance, namespace, namespace.resolve().settings)
 
 
-def sensors(site: Site, build_job: Any) -> list[dg.SensorDefinition]:
+def sensors(namespace: Namespace, build_job: Any) -> list[dg.SensorDefinition]:
     @dg.sensor(
-        name=site.name("sync_shard_keys"),
+        name=namespace.name("sync_shard_keys"),
         minimum_interval_seconds=_INTERVAL_SECONDS,
         default_status=dg.DefaultSensorStatus.RUNNING,
     )
@@ -37,44 +37,46 @@ def sensors(site: Site, build_job: Any) -> list[dg.SensorDefinition]:
         """Lists the source, and reports what the store has and history lacks. Starts no run."""
         instance, deadline = context.instance, time.monotonic() + TICK_SECONDS
         with as_failure("the store"):
-            settings = site.resolve({}).settings
-            problem, store = sync_shards(instance, site, settings), Store(settings.store)
-            context.update_cursor(sync_history(instance, site, store, context.cursor, deadline))
+            settings = namespace.resolve({}).settings
+            problem, store = sync_shards(instance, namespace, settings), Store(settings.store)
+            context.update_cursor(
+                sync_history(instance, namespace, store, context.cursor, deadline)
+            )
         return dg.SkipReason(problem or "The partitions are the source's shards.")
 
     @dg.sensor(
-        name=site.name("rebuild_on_change"),
+        name=namespace.name("rebuild_on_change"),
         job=build_job,
         minimum_interval_seconds=_INTERVAL_SECONDS,
     )
     def rebuild_on_change(context: dg.SensorEvaluationContext) -> _Tick:
         """Builds what is stale once a shard, the model or a setting has changed and is still."""
-        return _tick(context.instance, site, decide)
+        return _tick(context.instance, namespace, decide)
 
     return [sync_shard_keys, rebuild_on_change]
 
 
 def schedules(
-    site: Site, loaded: Settings, build_job: Any, audit_job: Any
+    namespace: Namespace, loaded: Settings, build_job: Any, audit_job: Any
 ) -> list[dg.ScheduleDefinition]:
     """Their times are those of the settings when the code location loads, which must not fail."""
 
     def schedule(name: str, job: Any, setting: str, evaluate: _Evaluate) -> dg.ScheduleDefinition:
-        def checked(instance: dg.DagsterInstance, site: Site, now: Settings) -> _Tick:
+        def checked(instance: dg.DagsterInstance, namespace: Namespace, now: Settings) -> _Tick:
             require_crons(now, setting)
-            return evaluate(instance, site, now)
+            return evaluate(instance, namespace, now)
 
         try:
             require_crons(timing := loaded, setting)
         except SettingsError:
             timing = Settings()
         return dg.ScheduleDefinition(
-            name=site.name(name),
+            name=namespace.name(name),
             job=job,
             cron_schedule=getattr(timing, setting),
             execution_timezone=loaded.timezone,
             description=f"Ticks at `{setting}` in `timezone`, as they were when this was loaded.",
-            execution_fn=lambda context: _tick(context.instance, site, checked),
+            execution_fn=lambda context: _tick(context.instance, namespace, checked),
         )
 
     return [
@@ -83,11 +85,11 @@ def schedules(
     ]
 
 
-def _audit(instance: dg.DagsterInstance, site: Site, settings: Settings) -> _Tick:
+def _audit(instance: dg.DagsterInstance, namespace: Namespace, settings: Settings) -> _Tick:
     store = Store(settings.store)
     # A store whose `current` is lost has releases, and is just what an audit is for.
     if release_ids(store):
         return dg.RunRequest()
-    if instance.get_latest_materialization_event(site.key("cache_release")):
+    if instance.get_latest_materialization_event(namespace.key("cache_release")):
         Store.existing(settings.store)
     return dg.SkipReason("There is no release to audit.")

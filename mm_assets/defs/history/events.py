@@ -3,49 +3,26 @@
 import math
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from datetime import datetime
-from itertools import takewhile
+from functools import cache, partial
+from itertools import count
 
 import dagster as dg
-from dagster._core.events import AssetMaterializationPlannedData
 
-from mm_assets.defs.graph import DEPS, code_version
-from mm_assets.defs.history.facts import Fact, off_fact
-from mm_assets.defs.site import Site
+from mm_assets.defs.history.evaluations import last_evaluations
+from mm_assets.defs.history.facts import Fact
+from mm_assets.defs.namespace import Namespace
+from mm_assets.graph import STEPS
 from mm_assets.pipeline.steps.order import STAGES
-from mm_assets.settings import Settings
+
+Event = dg.AssetMaterialization | dg.AssetCheckEvaluation
+Place = tuple[str, str | None]
+"""An asset, and its partition if it has any."""
 
 _DATA_VERSION = "dagster/data_version"
 _MATERIALIZED = dg.DagsterEventType.ASSET_MATERIALIZATION
-_EVENTS_SEARCHED = 50
-_MANY = "by partition"
-
-
-def event_pointers(instance: dg.DagsterInstance, site: Site, asset: str) -> dict[str, str]:
-    """Each upstream asset's latest event. Dagster calls `asset` stale for changes after these."""
-    pointers = dict.fromkeys(DEPS[asset], "NULL")
-    for record in instance.get_asset_records(list(map(site.key, pointers))) if pointers else ():
-        if latest := record.asset_entry.last_materialization_record:
-            pointers[record.asset_entry.asset_key.path[-1]] = str(latest.storage_id)
-    return pointers
-
-
-def materialization(site: Site, fact: Fact, pointers: Mapping[str, str]) -> dg.AssetMaterialization:
-    """With the tags that Dagster puts on the events that it makes itself."""
-    tags = {
-        _DATA_VERSION: fact.version,
-        "dagster/data_version_is_user_provided": "true",
-        "dagster/code_version": code_version(fact.asset),
-    }
-    for dep, pointer in pointers.items():
-        key = site.key(dep).to_user_string()
-        tags[f"dagster/input_data_version/{key}"] = fact.reads.get(dep, _MANY)
-        tags[f"dagster/input_event_pointer/{key}"] = pointer
-    return dg.AssetMaterialization(
-        site.key(fact.asset), partition=fact.partition, metadata=fact.metadata(), tags=tags
-    )
 
 
 @dataclass(frozen=True)
@@ -54,110 +31,107 @@ class _Latest:
 
     version: str | None
     event: int
-    changed_by: int
-    """The event that brought this version, or a later one."""
-    tried_since: bool
+    tried_since: bool = False
     """A later run meant to materialize it and did not, so the UI may show it as failed."""
 
 
-def report(
-    instance: dg.DagsterInstance,
-    site: Site,
-    facts: Iterable[Fact],
-    *,
-    as_of: datetime | None = None,
-    deadline: float = math.inf,
-) -> bool:
-    """Adds a runless event wherever history lacks a fact, or would call it stale or failed.
+class History:
+    """What an instance shows of one cache. It is read once, and then follows its own events."""
 
-    Facts that held `as_of` some time leave all later events standing. Returns False if the
-    `deadline`, in `time.monotonic` seconds, came first.
-    """
-    by_asset: dict[str, dict[str | None, Fact]] = defaultdict(dict)
-    for fact in facts:
-        by_asset[fact.asset][fact.partition] = fact
-    # When each version came, by asset and partition. The partition None covers a whole asset.
-    changes: dict[tuple[str, str | None], float] = defaultdict(float)
-    for asset in filter(by_asset.__contains__, DEPS):
-        history = _latest(instance, site.key(asset))
-        newest_to_replace = (
-            _last_event_before(instance, site.key(asset), as_of) if as_of else math.inf
-        )
-        pointers = None
-        for fact in by_asset[asset].values():
-            latest = history.get(fact.partition)
-            upstream = [(dep, fact.partition if dep in STAGES else None) for dep in DEPS[asset]]
-            inputs_changed = max((changes[key] for key in upstream), default=0)
-            if latest is None:
+    def __init__(self, instance: dg.DagsterInstance, namespace: Namespace) -> None:
+        self.instance, self.namespace = instance, namespace
+        self.again: set[Place] = set()
+        """These get an event even if history has their fact."""
+        self.reported: set[Place] = set()
+        self._latest = cache(partial(_latest, instance, namespace))
+        self._last_before = cache(partial(_last_event_before, instance, namespace))
+        self._confirmed: dict[Place, int] = defaultdict(int)
+        """The event that shows a fact. With no partition, the last such event of the asset."""
+        self._repeated: set[str] = set()
+        self._next_event = count(2**62)
+
+    def events(self, facts: Iterable[Fact], as_of: datetime | None = None) -> Iterator[Event]:
+        """One wherever history lacks a fact, or would call it failed or unsynced.
+
+        Dagster calls an event unsynced if an upstream one is later, so facts come upstream first.
+        Facts that held `as_of` some time leave later work and later failures standing.
+        """
+        for fact in facts:
+            asset, place = fact.asset, (fact.asset, fact.partition)
+            latest = self._latest(asset).get(fact.partition)
+            if latest is None or place in self.again:
                 due = True
             elif latest.version != fact.version:
-                due = latest.event <= newest_to_replace
+                due = not as_of or latest.event <= self._last_before(asset, as_of)
+            elif latest.tried_since:
+                due = not as_of
             else:
-                due = inputs_changed > latest.event or (latest.tried_since and not as_of)
+                deps = ((d, fact.partition if d in STAGES else None) for d in STEPS[asset].deps)
+                due = any(self._confirmed[dep] > latest.event for dep in deps)
             if due:
-                if time.monotonic() > deadline:
-                    return False
-                pointers = pointers or event_pointers(instance, site, asset)
-                instance.report_runless_asset_event(materialization(site, fact, pointers))
+                if latest and latest.version == fact.version:
+                    self._repeated.add(asset)
+                latest = _Latest(fact.version, next(self._next_event))
+                self._latest(asset)[fact.partition] = latest
+                self.again.discard(place)
+                self.reported.add(place)
+                yield dg.AssetMaterialization(
+                    self.namespace.key(asset),
+                    partition=fact.partition,
+                    metadata=fact.metadata(),
+                    tags={_DATA_VERSION: fact.version},
+                )
             if latest and latest.version == fact.version:
-                changed: float = latest.changed_by
-            else:
-                changed = math.inf if due else 0
-            for key in {(asset, fact.partition), (asset, None)}:
-                changes[key] = max(changes[key], changed)
-    return True
+                for one in (place, (asset, None)):
+                    self._confirmed[one] = max(self._confirmed[one], latest.event)
+
+    def report(
+        self, facts: Iterable[Fact], as_of: datetime | None = None, deadline: float = math.inf
+    ) -> bool:
+        """Outside any run. Returns False if `deadline`, in `time.monotonic` seconds, came first."""
+        for event in self.events(facts, as_of):
+            if time.monotonic() > deadline:
+                return False
+            self.instance.report_runless_asset_event(event)
+        for event in last_evaluations(self.instance, self.namespace, self._repeated):
+            self.instance.report_runless_asset_event(event)
+        return True
+
+    def newest_event(self) -> int:
+        records = self.instance.get_asset_records(list(map(self.namespace.key, STEPS)))
+        return max((r.asset_entry.last_materialization_storage_id or 0 for r in records), default=0)
 
 
-def report_switched_off(instance: dg.DagsterInstance, site: Site, settings: Settings) -> None:
-    """One event each, without which the UI warns that the manifest lacks an input."""
-    for name, stage in STAGES.items():
-        is_off = stage.switch and not getattr(settings, stage.switch)
-        if is_off and not instance.get_latest_materialization_event(site.key(name)):
-            instance.report_runless_asset_event(materialization(site, off_fact(name, None), {}))
-
-
-def report_planned(
-    instance: dg.DagsterInstance, run: dg.DagsterRun, step: str, key: dg.AssetKey, shard: str
-) -> None:
-    """For a partition outside a run's range, which then shows as failed if the run fails."""
-    planned = AssetMaterializationPlannedData(key, shard)
-    event = dg.DagsterEvent.build_asset_materialization_planned_event(run.job_name, step, planned)
-    instance.report_dagster_event(event, run.run_id)
-
-
-def _latest(instance: dg.DagsterInstance, key: dg.AssetKey) -> dict[str | None, _Latest]:
-    log = instance.event_log_storage
-    if key.path[-1] in STAGES:
+def _latest(
+    instance: dg.DagsterInstance, namespace: Namespace, asset: str
+) -> dict[str | None, _Latest]:
+    log, key = instance.event_log_storage, namespace.key(asset)
+    if asset in STAGES:
         tags = log.get_latest_tags_by_partition(key, _MATERIALIZED, [_DATA_VERSION])
         events = instance.get_latest_storage_id_by_partition(key, _MATERIALIZED)
         tried = log.get_latest_asset_partition_materialization_attempts_without_materializations(
             key
         )
         return {
-            shard: _Latest(
-                tags.get(shard, {}).get(_DATA_VERSION),
-                event,
-                event,
-                shard in tried and tried[shard][1] > event,
+            one: _Latest(
+                tags.get(one, {}).get(_DATA_VERSION), event, one in tried and tried[one][1] > event
             )
-            for shard, event in events.items()
+            for one, event in events.items()
         }
-    records = instance.fetch_materializations(key, _EVENTS_SEARCHED).records
-    if not records:
-        return {}
-    version, event = _version(records[0]), records[0].storage_id
-    *_, first = takewhile(lambda record: _version(record) == version, records)
-    planned = instance.get_latest_planned_materialization_info(key)
-    tried_since = planned is not None and planned.storage_id > event
-    return {None: _Latest(version, event, first.storage_id, tried_since)}
+    for record in instance.fetch_materializations(key, 1).records:
+        made, planned = (
+            record.asset_materialization,
+            instance.get_latest_planned_materialization_info(key),
+        )
+        version = (made.tags or {}).get(_DATA_VERSION) if made else None
+        tried_since = planned is not None and planned.storage_id > record.storage_id
+        return {None: _Latest(version, record.storage_id, tried_since)}
+    return {}
 
 
-def _version(record: dg.EventLogRecord) -> str | None:
-    event = record.asset_materialization
-    return (event.tags or {}).get(_DATA_VERSION) if event else None
-
-
-def _last_event_before(instance: dg.DagsterInstance, key: dg.AssetKey, moment: datetime) -> int:
-    earlier = dg.AssetRecordsFilter(key, before_timestamp=moment.timestamp())
+def _last_event_before(
+    instance: dg.DagsterInstance, namespace: Namespace, asset: str, moment: datetime
+) -> int:
+    earlier = dg.AssetRecordsFilter(namespace.key(asset), before_timestamp=moment.timestamp())
     records = instance.fetch_materializations(earlier, 1).records
     return records[0].storage_id if records else 0

@@ -9,7 +9,7 @@ from typing import Any
 import dagster as dg
 import pyarrow as pa
 
-from mm_assets.errors import StoreError
+from mm_assets.errors import SettingsError, StoreError
 from mm_assets.lineage.checks import Verdict
 from mm_assets.pipeline.rejects import all_reasons, reject_rate
 from mm_assets.sources.identity import parse_partition_key
@@ -19,7 +19,7 @@ from mm_assets.store.formats import tables
 from mm_assets.store.formats.tables import SPLITS
 from mm_assets.store.pages import page_url
 from mm_assets.store.receipts import Receipt
-from mm_assets.store.releases import Provenance, preview_folder, report_name
+from mm_assets.store.releases import Provenance, card_folder, preview_folder, report_name
 from mm_assets.store.store import Store
 
 _SCHEMA = "dagster/column_schema"
@@ -30,7 +30,7 @@ _QUOTED = re.compile(r"""(?<!\w)('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")|(?<=fails 
 _TABLES = {"validated_rows": tables.ROWS, "tokenized_rows": tables.SAMPLES}
 
 
-def shard(store: Store, receipt: Receipt) -> dict[str, Any]:
+def stage(store: Store, receipt: Receipt) -> dict[str, Any]:
     stage, shown = receipt.spec.stage, dict(receipt.summary)
     if stage == "source_shards":
         shown |= {_SCHEMA: _schema(shown.pop("columns")), _SHARD_ROWS: shown["rows"]}
@@ -73,7 +73,7 @@ def manifest(receipt: Receipt) -> dict[str, Any]:
     return _values(_totals(receipt.summary) | schema | _origin(receipt))
 
 
-def release(store: Store, provenance: Provenance) -> dict[str, Any]:
+def release(store: Store, provenance: Provenance, trial: Provenance | None) -> dict[str, Any]:
     return _values(
         {
             "release": provenance.release,
@@ -86,8 +86,25 @@ def release(store: Store, provenance: Provenance) -> dict[str, Any]:
             **_totals(provenance.summary),
             "made_by_run": provenance.run_info.run_id,
             "settings": provenance.settings,
+            "trial_beside_it": trial and trial.release,
         }
     )
+
+
+def card(store: Store, release: str) -> dict[str, Any]:
+    from mm_assets.report.card import write_card
+    from mm_assets.report.card.facts import gather_facts
+
+    folder, facts = card_folder(release), gather_facts(store, release)
+    with suppress(SettingsError):  # The server of pages tries again.
+        write_card(store, release, store.files.local_folder / folder, facts)
+    licences = [[one.name, one.credit.license or "unknown"] for one in facts.datasets]
+    return {
+        "card": link(store, f"{folder}/README.md"),
+        "croissant": link(store, f"{folder}/croissant.json"),
+        "licences": table(["dataset", "licence"], licences),
+        "warnings": table(["warning"], [[one] for one in facts.warnings]),
+    }
 
 
 def exclusions(found: Exclusions) -> dict[str, Any]:
@@ -102,7 +119,7 @@ def link(store: Store, name: str) -> dg.UrlMetadataValue:
 
 
 def outcome(find: Callable[[], Verdict]) -> dict[str, Any]:
-    """The fields that a check's result and its evaluation share."""
+    """The fields of a check's evaluation."""
     try:
         verdict = find()
     except StoreError as error:
@@ -145,17 +162,15 @@ def _preview(store: Store, receipt: Receipt) -> dict[str, Any]:
 def _rejects(store: Store, receipt: Receipt) -> dict[str, Any]:
     if not receipt.summary["rejected"]:
         return {}
-    from mm_assets.report.preview import write_rejects
+    from mm_assets.report.preview import rejects_of, write_rejects
 
-    (file,) = (file for name, file in receipt.outputs.items() if name.endswith("_rejects"))
-    rejects = tables.read_table(store, file)
     rows = [
         [one["row"], one["sample_id"], one["reason"], _QUOTED.sub("…", one["detail"])]
-        for one in rejects[:_REJECTS_LISTED].to_pylist()
+        for one in rejects_of(store, receipt)[:_REJECTS_LISTED].to_pylist()
     ]
     shown: dict[str, Any] = {"rejects": table(["row", "sample_id", "reason", "detail"], rows)}
     with suppress(OSError):
-        shown["all_rejects"] = link(store, write_rejects(store, receipt, rejects))
+        shown["all_rejects"] = link(store, write_rejects(store, receipt))
     return shown
 
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import dagster as dg
 
-from mm_assets.defs.site import Site
+from mm_assets.defs.namespace import Namespace
 from mm_assets.errors import StoreError
 from mm_assets.store.marker import NotAStore
 from mm_assets.store.releases import release_ids
@@ -18,17 +18,17 @@ class Taken(StoreError):
     """Another store's history has these asset keys."""
 
 
-def site_of(instance: dg.DagsterInstance, store: Store) -> Site:
+def namespace_of(instance: dg.DagsterInstance, store: Store) -> Namespace:
     """For the command line, which knows no prefix."""
     prefixes = (prefix for prefix, place in _owners(instance).items() if place == store.location)
-    return Site(max(prefixes, default="") or None)
+    return Namespace(max(prefixes, default="") or None)
 
 
-def claim(instance: dg.DagsterInstance, site: Site, store: Store) -> None:
-    prefix = site.prefix or ""
+def claim(instance: dg.DagsterInstance, namespace: Namespace, store: Store) -> None:
+    prefix = namespace.prefix or ""
     if (owner := _owners(instance).get(prefix)) == store.location:
         return
-    event = instance.get_latest_materialization_event(site.key("cache_release"))
+    event = instance.get_latest_materialization_event(namespace.key("cache_release"))
     made = event.asset_materialization if event else None
     shown = {name: value.value for name, value in made.metadata.items()} if made else {}
     other = owner or shown.get("store")
@@ -40,7 +40,7 @@ def claim(instance: dg.DagsterInstance, site: Site, store: Store) -> None:
         moved = not shown or shown.get("release") in release_ids(store)
         if _is_store(str(other)) or not moved:
             raise Taken(
-                f"This Dagster instance's {site.key('cache_release').to_user_string()} shows the "
+                f"This Dagster instance's {namespace.key('cache_release').to_user_string()} shows the "
                 f"store {other}. Give {store.location} a prefix of its own in cache_definitions; "
                 "or, if the other store is gone, wipe that asset."
             )

@@ -1,6 +1,6 @@
-"""Checks' results that come from elsewhere than their own step."""
+"""Checks' results as Dagster events."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator
 
 import dagster as dg
 from dagster._core.definitions.asset_checks.asset_check_evaluation import (
@@ -11,10 +11,21 @@ from dagster._core.storage.asset_check_execution_record import (
 )
 
 from mm_assets.defs.history.metadata import outcome
-from mm_assets.defs.site import Site
+from mm_assets.defs.namespace import Namespace
 from mm_assets.lineage.audit.verdicts import AuditVerdict
 from mm_assets.lineage.checks import Offender, Verdict
 from mm_assets.wording import counted
+
+CHECKS = {
+    "reject_rate": "split_manifest",
+    "row_accounting": "cache_release",
+    "split_integrity": "cache_release",
+    "held_out_leaks": "cache_release",
+    "contract_agreement": "cache_release",
+    "audit": "cache_release",
+    "release_freshness": "cache_release",
+}
+"""The asset that each function of `lineage/checks.py` judges."""
 
 
 def as_verdict(audit: AuditVerdict) -> Verdict:
@@ -28,19 +39,20 @@ def as_verdict(audit: AuditVerdict) -> Verdict:
 
 
 def evaluation(
-    instance: dg.DagsterInstance, site: Site, check: str, verdict: Verdict
+    instance: dg.DagsterInstance, namespace: Namespace, check: str, find: Callable[[], Verdict]
 ) -> dg.AssetCheckEvaluation:
-    key = site.key("cache_release")
+    key = namespace.key(CHECKS[check])
     return dg.AssetCheckEvaluation(
-        key, check, target_materialization_data=_target(instance, key), **outcome(lambda: verdict)
+        key, check, target_materialization_data=_target(instance, key), **outcome(find)
     )
 
 
 def last_evaluations(
-    instance: dg.DagsterInstance, checks: Iterable[dg.AssetCheckKey]
+    instance: dg.DagsterInstance, namespace: Namespace, assets: Collection[str]
 ) -> Iterator[dg.AssetCheckEvaluation]:
-    """To be said again by a run that changed nothing."""
-    for check in sorted(checks):
+    """To be said again of assets that have not changed, whose checks would look failed or unrun."""
+    for name in (name for name, asset in CHECKS.items() if asset in assets):
+        check = dg.AssetCheckKey(namespace.key(CHECKS[name]), name)
         records = instance.event_log_storage.get_asset_check_execution_history(
             check, 1, status=COMPLETED_ASSET_CHECK_EXECUTION_RECORD_STATUSES
         )

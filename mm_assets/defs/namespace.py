@@ -26,7 +26,7 @@ from mm_assets.store.store import Store
 
 
 @dataclass(frozen=True)
-class Site:
+class Namespace:
     prefix: str | None = None
     file: Path | None = None
 
@@ -71,6 +71,3 @@ class Site:
         own = DEFAULT_STORE if self.file else f"{DEFAULT_STORE}-{self.prefix}"
         folder = file.parent if file else Path.cwd()
         return locate_store({"store": file_layer(file).values.get("store", str(folder / own))})
-
-
-DEFAULT = Site()

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import dagster as dg
 
-from mm_assets.defs.history.ownership import Taken, claim, site_of
+from mm_assets.defs.history.ownership import Taken, claim, namespace_of
 from mm_assets.errors import StoreError
 from mm_assets.io.disk import explained_disk_errors
 from mm_assets.store.store import Store
@@ -25,7 +25,7 @@ def dagster_home(store: Store, note: Callable[[str], None] = print) -> Path:
     if home := os.environ.get("DAGSTER_HOME"):
         with _open(Path(home).expanduser()) as instance:
             try:
-                claim(instance, site_of(instance, store), store)
+                claim(instance, namespace_of(instance, store), store)
                 return Path(home).expanduser()
             except Taken as taken:
                 note(f"{taken} Meanwhile it keeps a history of its own.")

@@ -1,0 +1,142 @@
+"""Tells Dagster how a build ended, whether it ran in a Dagster run or outside."""
+
+import time
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+import dagster as dg
+from dagster._core.events import AssetMaterializationPlannedData
+
+from mm_assets.defs.automation.crons import require_crons
+from mm_assets.defs.automation.runs import COMMAND_LINE_TAG, close_dead_runs
+from mm_assets.defs.checks import run_checks
+from mm_assets.defs.history.evaluations import CHECKS, last_evaluations
+from mm_assets.defs.history.events import Event, History, Place
+from mm_assets.defs.history.facts import build_facts, release_facts
+from mm_assets.defs.history.instance import open_instance
+from mm_assets.defs.history.ownership import namespace_of
+from mm_assets.defs.partitions import sync_keys
+from mm_assets.errors import MMAssetsError, StoreError
+from mm_assets.graph import needed_for
+from mm_assets.pipeline.build import Build
+from mm_assets.pipeline.steps.order import STAGES
+from mm_assets.store.releases import readable_current
+from mm_assets.store.store import Store
+
+# Without it the job's own page in the UI lists none of these runs.
+_LOCATION = {".dagster/repository": "__repository__@mm_assets"}
+_QUIET = {"loggers": {"console": {"config": {"log_level": "CRITICAL"}}}}
+_SECONDS_AFTER_CTRL_C = 3.0
+
+
+def outcome_events(
+    context: dg.OpExecutionContext,
+    history: History,
+    build: Build,
+    steps: Sequence[str],
+    error: BaseException | None,
+    checks: Collection[str] = (),
+) -> Iterator[Event]:
+    """All that a build made, then its checks and these `checks`. After an `error`, the run fails."""
+    instance, namespace, store = history.instance, history.namespace, build.inputs.store
+    if error is None:
+        _write_report(build)
+        yield from history.events(build_facts(build, steps))
+        names = {*checks, *(name for name, asset in CHECKS.items() if asset in steps)}
+        built_by = build.run_id if build.release else None
+        yield from run_checks(instance, namespace, build.inputs.settings, names, built_by)
+        return
+    if isinstance(error, MMAssetsError) and not build.failures and readable_current(store):
+        yield from restoring_events(history, store)
+    else:
+        yield from history.events(build_facts(build, steps))
+        yield from last_evaluations(instance, namespace, steps)
+        # Dagster calls failed what a failed run meant to make, and has no other way to say so.
+        for asset, key in _unmade(build, steps):
+            planned = AssetMaterializationPlannedData(namespace.key(asset), key)
+            event = dg.DagsterEvent.build_asset_materialization_planned_event(
+                context.job_name, context.op.name, planned
+            )
+            instance.report_dagster_event(event, context.run.run_id)
+    # Dagster keeps the message, which may name a purged row's picture.
+    message = store.purged.without_names(str(error) or type(error).__name__)
+    raise dg.Failure(message, allow_retries=False) from None
+
+
+def restoring_events(history: History, store: Store) -> Iterator[Event]:
+    """For a run that fails with the current release unharmed, which history then shows again.
+
+    Otherwise all that the run meant to make would look failed, and its checks too.
+    """
+    if current := readable_current(store):
+        history.again |= history.reported
+        facts = release_facts(store, current[1])
+        yield from history.events(facts, current[1].run_info.finished_at)
+    yield from last_evaluations(history.instance, history.namespace, CHECKS.values())
+
+
+def _unmade(build: Build, steps: Sequence[str]) -> Iterator[Place]:
+    for key in build.failures:
+        made = build.partitions[key].receipts
+        yield from ((name, key) for name in steps if name in STAGES and name not in made)
+    if "cache_release" in steps:
+        yield "cache_release", None
+
+
+def _write_report(build: Build) -> None:
+    if build.release:
+        # Imported late, so that loading the code location does not pay for it.
+        from mm_assets.report import write_build_report
+
+        try:
+            write_build_report(build.inputs, list(build.partitions.values()), build.release)
+        except Exception as error:  # No fault in a report is worth a build.
+            build.progress.say(f"Release {build.release.release} has no report: {error!r}")
+
+
+@contextmanager
+def recording(build: Build, targets: Sequence[str]) -> Iterator[None]:
+    """Around a build outside Dagster. It becomes a run, unless it had nothing to do."""
+    store, steps = build.inputs.store, needed_for(targets)
+    require_crons(build.inputs.settings)
+    # Opened first, so that a history that is out of order does not show only after hours.
+    with open_instance(store, build.progress.say) as instance:
+        history = History(instance, namespace_of(instance, store))
+        close_dead_runs(instance, store.location)
+        sync_keys(instance, history.namespace, build.inputs)
+        try:
+            yield
+        except (Exception, KeyboardInterrupt) as error:
+            with suppress(Exception):  # The build's own error is the one to tell.
+                _record_run(history, build, steps, error)
+            raise
+        if build.worked:
+            _record_run(history, build, steps, None)
+        else:
+            history.report(build_facts(build, steps))
+
+
+def _record_run(
+    history: History, build: Build, steps: Sequence[str], error: BaseException | None
+) -> None:
+    history.again |= {*build.built, ("split_manifest", None), ("cache_release", None)}
+    started, hurried = time.monotonic(), isinstance(error, KeyboardInterrupt)
+
+    @dg.op(name="record_build", out={})
+    def record(context: dg.OpExecutionContext) -> Iterator[Event]:
+        for event in outcome_events(context, history, build, steps, error):
+            if hurried and time.monotonic() - started > _SECONDS_AFTER_CTRL_C:
+                raise dg.Failure("Interrupted. The next build reports the rest of its work.")
+            yield event
+
+    job = dg.GraphDefinition(history.namespace.name("build_cache"), node_defs=[record]).to_job()
+    tags = {**_LOCATION, COMMAND_LINE_TAG: build.inputs.store.location}
+    try:
+        result = job.execute_in_process(_QUIET, history.instance, run_id=build.run_id, tags=tags)
+    except dg.DagsterExecutionInterruptedError:
+        raise KeyboardInterrupt from None
+    failed = [check for check in result.get_asset_check_evaluations() if not check.passed]
+    for check in failed:
+        build.progress.say(f"Check {check.check_name}: {check.metadata['summary'].value}")
+    if any(check.severity == dg.AssetCheckSeverity.ERROR for check in failed):
+        raise StoreError('The release failed a check. Run "mm-assets audit" before training on it.')

@@ -1,1 +1,0 @@
-"""Opening a Dagster instance, and starting a run or the UI on it."""
