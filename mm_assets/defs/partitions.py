@@ -55,7 +55,7 @@ def selected_keys(
     named: Sequence[str],
     whole: bool,
 ) -> set[str] | None:
-    """The partitions of a run that has `named` some, or None for all. Dagster learns of new ones."""
+    """The partitions of a run that `named` some, or None for all. Dagster learns of new ones."""
     known = set(instance.get_dynamic_partitions(namespace.partitions))
     add_keys(instance, namespace, build.partitions)
     if absent := [key for key in named if key not in build.partitions]:

@@ -3,22 +3,20 @@
 import os
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from dataclasses import replace
-from importlib.util import find_spec
 from typing import Self
 
 from mm_assets.encoders.running.devices import resolve_devices
-from mm_assets.errors import CHANGED, SettingsError, ShardError, StoreError
+from mm_assets.errors import CHANGED, ShardError, StoreError
 from mm_assets.io.disk import explained_disk_errors
 from mm_assets.pipeline.choosing import where
 from mm_assets.pipeline.choosing.selection import with_left_out
 from mm_assets.pipeline.choosing.signs import learn_purged
 from mm_assets.pipeline.draft import add_to_draft, end_draft
 from mm_assets.pipeline.executors.assignment import Job
-from mm_assets.pipeline.executors.local import LocalPool
+from mm_assets.pipeline.executors.pool import open_pool
 from mm_assets.pipeline.executors.scheduling import Outcome, run_cpu_stage, run_model_stage
-from mm_assets.pipeline.executors.worker import Pool
 from mm_assets.pipeline.inputs import Inputs, PartitionState
 from mm_assets.pipeline.losses import refuse_losses
 from mm_assets.pipeline.planning.plan import Plan, make_plan, plan_partition, plan_partitions
@@ -266,21 +264,12 @@ class Build:
     def _run(self, stage: Stage, jobs: Sequence[Job]) -> Iterator[Outcome]:
         size = stage.size if isinstance(stage, CpuStage) and stage.in_processes else None
         rows = sum(size(partition) for partition, _ in jobs) if size and len(jobs) > 1 else 0
-        with closing(self._open_pool(rows)) as pool:
+        with open_pool(self.inputs, self.run_id, self.progress, rows) as pool:
             if isinstance(stage, ModelStage):
                 yield from run_model_stage(self.inputs, stage, jobs, pool, self.progress)
             else:
                 assert isinstance(stage, CpuStage)
                 yield from run_cpu_stage(stage, jobs, pool, self.progress)
-
-    def _open_pool(self, rows: int) -> Pool:
-        if self.inputs.settings.dask_scheduler is None:
-            return LocalPool(self.inputs, self.run_id, self.progress, rows)
-        if find_spec("distributed") is None:
-            raise SettingsError('dask_scheduler needs Dask. Install "mm-assets[dask]".')
-        from mm_assets.pipeline.executors.dask_pool import DaskPool
-
-        return DaskPool(self.inputs, self.run_id, self.progress)
 
 
 def holder_label(purpose: str) -> str:

@@ -4,7 +4,6 @@ import pytest
 from typer.testing import CliRunner
 
 from mm_assets.cli import app
-from mm_assets.pipeline.build import Build
 from mm_assets.pipeline.steps import split_manifest
 from mm_assets_tests.kit.chats import Chats
 from mm_assets_tests.kit.corpus import make_row
@@ -62,8 +61,7 @@ def test_plan_counts_the_images_that_the_build_then_encodes(project):
     project.build()
     assert plan(project, "--json", precision="float32")["images_to_encode"] == 24
     project.write(MAZE, [*project.rows[CHESS_0], make_row(70)])
-    with Build(project.resolved(), "run") as build:
-        list(build.run_stage("tokenized_rows", [MAZE]))
+    project.run_steps("tokenized_rows", [MAZE])
     assert plan(project, "--json")["images_to_encode"] == project.build()["images_encoded"] == 2
 
 

@@ -2,10 +2,9 @@ import re
 from html import escape
 
 import pytest
-from mm_assets.defs.site import DEFAULT
 from PIL import Image
 
-from mm_assets.defs.partitions import range_tags, sync_keys
+from mm_assets.defs.partitions import sync_keys
 from mm_assets.pipeline.inputs import Inputs
 from mm_assets.report import preview
 from mm_assets.sources.identity import sample_id
@@ -15,11 +14,13 @@ from mm_assets_tests.kit.chats import Chats, said
 from mm_assets_tests.kit.checkpoints import write_idefics3
 from mm_assets_tests.kit.corpus import make_row, reference, write_shard
 from mm_assets_tests.kit.orchestration import (
+    DEFAULT,
     errors,
     event_count,
     latest,
     materialize,
     partition_states,
+    range_tags,
     run,
     unsynced,
     version,
@@ -59,9 +60,7 @@ def test_a_file_that_is_cut_has_an_event_for_each_partition(instance, project, t
     sync_keys(instance, DEFAULT, Inputs(chats.resolved(partition_rows=8).settings))
     keys = instance.get_dynamic_partitions(DEFAULT.partitions)
 
-    result = run(
-        instance, tags=range_tags(instance, DEFAULT, keys), **chats.settings(partition_rows=8)
-    )
+    result = run(instance, tags=range_tags(keys), **chats.settings(partition_rows=8))
 
     assert result.success
     keys = instance.get_dynamic_partitions(DEFAULT.partitions)

@@ -8,11 +8,10 @@ from contextlib import closing
 import dagster as dg
 import pytest
 from dagster._core.test_utils import create_run_for_test
-from mm_assets.defs.launching.instance import open_instance
-from mm_assets.defs.site import DEFAULT
 
 from mm_assets.definitions import defs
 from mm_assets.defs.automation import rebuild, runs
+from mm_assets.defs.history.instance import open_instance
 from mm_assets.errors import MMAssetsError
 from mm_assets.sources.shard_file import ShardFile
 from mm_assets.store.last_build import resume_settings
@@ -20,7 +19,7 @@ from mm_assets.store.releases import current_id
 from mm_assets.store.store import Store
 from mm_assets_tests.kit.corpus import make_row
 from mm_assets_tests.kit.hub import REPOSITORY, Hub
-from mm_assets_tests.kit.orchestration import QUIET, run
+from mm_assets_tests.kit.orchestration import DEFAULT, QUIET, run
 from mm_assets_tests.kit.project import CHESS_0, CHESS_1, MAZE
 
 CLOSING = ["exclusions", "split_manifest", "cache_release", "dataset_card"]

@@ -8,7 +8,6 @@ import dagster as dg
 import pytest
 import yaml
 from markdown_it import MarkdownIt
-from mm_assets.defs.site import DEFAULT
 
 from mm_assets import open_cache
 from mm_assets.definitions import cache_definitions
@@ -20,7 +19,15 @@ from mm_assets.lineage.rollback import roll_back
 from mm_assets.store.store import Store
 from mm_assets_tests.kit.chats import Chats, said
 from mm_assets_tests.kit.corpus import make_row
-from mm_assets_tests.kit.orchestration import GROUPS, QUIET, errors, latest, partition_states, run
+from mm_assets_tests.kit.orchestration import (
+    DEFAULT,
+    GROUPS,
+    QUIET,
+    errors,
+    latest,
+    partition_states,
+    run,
+)
 from mm_assets_tests.kit.project import CHESS_0, CHESS_1, MAZE, Project, run_command
 from mm_assets_tests.kit.stores import file_of, flip
 

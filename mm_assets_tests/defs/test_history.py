@@ -1,21 +1,19 @@
 import shutil
-import uuid
 
 import dagster as dg
 import pytest
-from mm_assets.defs.launching.instance import open_instance
-from mm_assets.defs.launching.launch import run_build
-from mm_assets.defs.site import DEFAULT
 
+from mm_assets.building import build
+from mm_assets.defs.history.instance import open_instance
 from mm_assets.defs.history.sync import sync_history, sync_shards
 from mm_assets.errors import ShardError, StoreError
-from mm_assets.pipeline.build import Build
 from mm_assets.pipeline.progress import Progress
 from mm_assets.store.last_build import resume_settings
 from mm_assets.store.ledger import Ledger
 from mm_assets.store.store import Store
 from mm_assets_tests.kit.corpus import make_row
 from mm_assets_tests.kit.orchestration import (
+    DEFAULT,
     event_count,
     materialize,
     partition_states,
@@ -35,8 +33,7 @@ class Notes(list):
 
 def build_as_the_command_does(project, notes=None, **settings):
     progress = Progress(Notes() if notes is None else notes)
-    with Build(project.resolved(**settings), str(uuid.uuid4()), progress) as build:
-        return run_build(build, build.plan(), None)
+    return build(lambda: project.resolved(**settings), progress=progress)["run_id"]
 
 
 def sync(instance, cursor=None, **options):
@@ -71,7 +68,7 @@ def test_the_command_keeps_the_graph_synced_through_edits_failures_and_undoing(b
         notes = Notes()
         assert build_as_the_command_does(built, notes)
         assert unsynced(instance) == {}
-        assert notes[1:] == [
+        assert notes == [
             "Check reject_rate: Over 5.0% of the rows are rejected in Chess (11.1%). "
             '"mm-assets report" shows why.'
         ]

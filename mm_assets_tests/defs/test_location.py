@@ -6,16 +6,15 @@ from contextlib import ExitStack
 import dagster as dg
 import pytest
 from dagster._core.definitions.reconstruct import ReconstructableRepository
-from mm_assets.defs.launching.instance import open_instance
-from mm_assets.defs.site import DEFAULT
 
 from mm_assets.definitions import cache_definitions
-from mm_assets.defs.partitions import add_keys, range_tags
+from mm_assets.defs.history.instance import open_instance
+from mm_assets.defs.partitions import add_keys
 from mm_assets.settings import Settings
 from mm_assets.store.last_build import resume_settings
 from mm_assets.store.releases import current_id
 from mm_assets.store.store import Store
-from mm_assets_tests.kit.orchestration import errors, launchpad, run, unsynced
+from mm_assets_tests.kit.orchestration import DEFAULT, errors, launchpad, range_tags, run, unsynced
 from mm_assets_tests.kit.project import MAZE
 
 TEAM_LOCATION = """
@@ -110,7 +109,7 @@ def merged_run(project, assets):
             job,
             instance,
             run_config=launchpad(**project.settings(lock_timeout=1)),
-            tags=range_tags(instance, DEFAULT, project.rows),
+            tags=range_tags(list(project.rows)),
             asset_selection=assets and list(map(dg.AssetKey, assets)),
         ) as result:
             assert result.success

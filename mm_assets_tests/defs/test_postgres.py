@@ -8,11 +8,10 @@ from pathlib import Path
 
 import dagster as dg
 import pytest
-from mm_assets.defs.site import DEFAULT
 
 from mm_assets.defs.history.sync import sync_history
 from mm_assets.store.store import Store
-from mm_assets_tests.kit.orchestration import event_count, unsynced, version
+from mm_assets_tests.kit.orchestration import DEFAULT, event_count, unsynced, version
 from mm_assets_tests.kit.servers import HOST, free_port, require, serving, wait_for
 
 

@@ -12,9 +12,9 @@ from urllib.parse import quote
 import dagster as dg
 import psutil
 import pytest
-from mm_assets.defs.launching.instance import open_instance
 from playwright.sync_api import expect
 
+from mm_assets.defs.history.instance import open_instance
 from mm_assets.store.releases import current_id
 from mm_assets.store.store import Store
 from mm_assets_tests.kit.browser import find_chromium, launched

@@ -39,10 +39,11 @@ def claim(instance: dg.DagsterInstance, namespace: Namespace, store: Store) -> N
     if other not in (None, store.location) and not is_own:
         moved = not shown or shown.get("release") in release_ids(store)
         if _is_store(str(other)) or not moved:
+            asset = namespace.key("cache_release").to_user_string()
             raise Taken(
-                f"This Dagster instance's {namespace.key('cache_release').to_user_string()} shows the "
-                f"store {other}. Give {store.location} a prefix of its own in cache_definitions; "
-                "or, if the other store is gone, wipe that asset."
+                f"This Dagster instance's {asset} shows the store {other}. Give {store.location} a "
+                "prefix of its own in cache_definitions; or, if the other store is gone, wipe that "
+                "asset."
             )
     if owner:
         instance.delete_dynamic_partition(_OWNERS, f"{prefix}={owner}")

@@ -37,7 +37,7 @@ def outcome_events(
     error: BaseException | None,
     checks: Collection[str] = (),
 ) -> Iterator[Event]:
-    """All that a build made, then its checks and these `checks`. After an `error`, the run fails."""
+    """All that a build made, then its checks and these `checks`. An `error` fails the run."""
     instance, namespace, store = history.instance, history.namespace, build.inputs.store
     if error is None:
         _write_report(build)
