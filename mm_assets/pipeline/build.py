@@ -32,7 +32,7 @@ from mm_assets.store.contract import Contract
 from mm_assets.store.exclusions import Exclusions
 from mm_assets.store.last_build import LAST_ATTEMPT, LAST_BUILD, save_settings
 from mm_assets.store.records import WhoAndWhen
-from mm_assets.store.releases import Gate, Provenance, current_id
+from mm_assets.store.releases import Gate, Provenance, current_id, readable_current
 from mm_assets.store.rollbacks import end_hold
 from mm_assets.store.store import Store
 
@@ -231,7 +231,8 @@ class Build:
 
         assert self.manifest
         inputs, partitions = self.inputs, list(self.partitions.values())
-        refuse_losses(inputs, partitions)
+        current = readable_current(inputs.store)
+        refuse_losses(inputs, partitions, current[0] if current else None)
         self._conclude(publish_release(inputs, partitions, self.manifest, self.run_id, passing))
         learn_purged(inputs.store, inputs.exclusions)
 

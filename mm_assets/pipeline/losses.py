@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from mm_assets.errors import SourceError
 from mm_assets.pipeline.inputs import Inputs, PartitionState
 from mm_assets.pipeline.rejects import WAYS_OUT, count_by_config, reject_rates
-from mm_assets.store.releases import Release, readable_current
+from mm_assets.store.releases import Release
 from mm_assets.wording import counted
 
 _FEWEST_ROWS, _MOST_LOST = 20, 0.5
@@ -14,13 +14,17 @@ _FEWEST_ROWS, _MOST_LOST = 20, 0.5
 _UNREAD = "Mend the file, set columns so that it is read, or move it out of the source."
 
 
-def refuse_losses(inputs: Inputs, partitions: Sequence[PartitionState]) -> None:
-    """By the rates that the check `reject_rate` shows, with unread rows counted as rejected."""
+def refuse_losses(
+    inputs: Inputs, partitions: Sequence[PartitionState], before: Release | None
+) -> None:
+    """By the rates that the check `reject_rate` shows, with unread rows counted as rejected.
+
+    `before` is the current release.
+    """
     limit, configs = inputs.settings.max_reject_fraction, count_by_config(partitions)
     lines = []
     if not inputs.settings.max_source_shards:
-        current = readable_current(inputs.store)
-        vanished = _vanished(inputs, partitions, current[0]) if current else {}
+        vanished = _vanished(inputs, partitions, before) if before else {}
         for path, (config, count) in (inputs.source.skipped_rows() | vanished).items():
             counts = configs.setdefault(config, {"rows": 0, "rejected": 0, "reasons": {}})
             counts["rejected"] += count

@@ -90,7 +90,10 @@ def test_a_bad_shard_is_failed_and_the_others_materialized(instance, project):
 
 def test_one_asset_of_one_shard_makes_its_inputs_and_the_release_makes_the_rest(instance, project):
     assert materialize(instance, project, ["encoded_cache"], [MAZE]).success
-    assert {shard for _, shard in unsynced(instance)} == {CHESS_0, CHESS_1, None}
+    assert {key for asset, key in unsynced(instance) if asset == "encoded_cache"} == {
+        CHESS_0,
+        CHESS_1,
+    }
     assert len(list(project.store.glob("receipts/validated_rows/*"))) == 1
 
     assert run(instance, ["cache_release", "dataset_card"], store=str(project.store)).success

@@ -48,13 +48,16 @@ def materialize(instance, project, assets=None, shards=None, tags=None, **settin
 
 
 def run(instance, assets=None, tags=None, **settings):
-    return defs.resolve_job_def("build_cache").execute_in_process(
+    result = defs.resolve_job_def("build_cache").execute_in_process(
         launchpad(**settings),
         instance=instance,
         asset_selection=assets and list(map(dg.AssetKey, assets)),
         tags=tags,
         raise_on_error=False,
     )
+    for failure in (event.event_specific_data for event in result.get_step_failure_events()):
+        assert failure.user_failure_data, failure.error.to_string()
+    return result
 
 
 def errors(instance, result):
