@@ -63,7 +63,7 @@ def assets(namespace: Namespace) -> dg.AssetsDefinition:
             else:  # Checks alone take no lock.
                 settings = run_settings(context.run, namespace).settings
                 yield from run_checks(context.instance, namespace, settings, checks)
-        for key in context.selected_asset_keys:
+        for key in filter(context.selected_asset_keys.__contains__, map(namespace.key, STEPS)):
             name = context.assets_def.get_output_name_for_asset_key(key)
             yield dg.Output(None, name, metadata=_OWN_EVENTS_ONLY)
 
@@ -96,7 +96,7 @@ def _build(
             ):
                 for stage, key in receipts:
                     history.again.add((stage, key))
-                    yield from history.events(build_facts(build, steps, [key]))
+                    yield from history.events(build_facts(build, [key]))
         except MMAssetsError as raised:
             error = raised
         yield from outcome_events(

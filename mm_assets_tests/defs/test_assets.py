@@ -34,11 +34,11 @@ def test_one_run_gives_each_shard_one_event_with_its_own_version_and_numbers(ins
     result = materialize(instance, project)
 
     assert result.success
-    assert event_count(instance) == 5 * len(SHARDS) + 6 + 3  # the last for the assets that are off
+    assert event_count(instance) == 8 * len(SHARDS) + 6
     for asset in ("source_shards", "validated_rows", "tokenized_rows", "encoded_cache"):
         assert len({version(instance, asset, shard) for shard in SHARDS}) == len(SHARDS)
     assert unsynced(instance) == {}
-    assert set(partition_states(instance, "teacher_topk").values()) == {None}
+    assert "teacher_model" in latest(instance, "teacher_topk", MAZE).metadata["switched_off"].value
     assert version(instance, "cache_release") == project.build(store="other")["release"]
 
     validated = latest(instance, "validated_rows", CHESS_1).metadata

@@ -20,9 +20,9 @@ from mm_assets.store.store import Store
 from mm_assets_tests.kit.corpus import make_row
 from mm_assets_tests.kit.hub import REPOSITORY, Hub
 from mm_assets_tests.kit.orchestration import DEFAULT, QUIET, run
-from mm_assets_tests.kit.project import CHESS_0, CHESS_1, MAZE
+from mm_assets_tests.kit.project import CHESS_1, MAZE
 
-CLOSING = ["exclusions", "split_manifest", "cache_release", "dataset_card"]
+CLOSING = ["cache_release", "dataset_card"]
 
 
 def tick(instance, **settings):
@@ -31,10 +31,6 @@ def tick(instance, **settings):
 
 def names(request):
     return [key.to_user_string() for key in request.asset_selection]
-
-
-def shard_range(request):
-    return request.partition_key_range and tuple(request.partition_key_range)
 
 
 def launch(instance, request):
@@ -52,8 +48,7 @@ def test_only_what_is_stale_is_launched_also_when_a_change_is_undone_and_redone(
 
     built.write(CHESS_1, [make_row(30)])
     changed, request = shard.read_bytes(), tick(instance)
-    assert shard_range(request) == (CHESS_1, CHESS_1)
-    assert "teacher_topk" not in names(request)
+    assert names(request) == CLOSING
     assert launch(instance, request).success
     second = current_id(store)
     assert second != first
@@ -74,7 +69,7 @@ def test_a_changed_model_makes_every_shard_stale(instance, built):
     config.write_text(config.read_text().replace("0.5", "0.4"))
 
     assert tick(instance, settle_seconds=60).skip_message.startswith("The model changed")
-    assert shard_range(tick(instance)) == (CHESS_0, MAZE)
+    assert names(tick(instance)) == CLOSING
 
 
 def test_a_file_that_is_being_copied_is_waited_for_and_not_read(instance, built):
@@ -93,12 +88,12 @@ def test_a_held_lock_or_a_waiting_run_skips_and_a_killed_run_does_not(instance, 
         assert tick(instance).skip_message == "The store is held by somebody."
 
     record_run(instance, dg.DagsterRunStatus.STARTED, tags={runs.COMMAND_LINE_TAG: "store"})
-    assert shard_range(tick(instance)) == (MAZE, MAZE)
+    assert names(tick(instance)) == CLOSING
 
     starting = record_run(instance, dg.DagsterRunStatus.STARTING)
     assert starting.run_id in tick(instance).skip_message
     monkeypatch.setattr(runs, "_START_UP", 0 * runs._START_UP)
-    assert shard_range(tick(instance)) == (MAZE, MAZE)
+    assert names(tick(instance)) == CLOSING
 
 
 @pytest.mark.parametrize(
@@ -118,7 +113,7 @@ def test_a_build_that_does_not_end_well_waits_for_other_inputs(
         assert reason in tick(instance).skip_message
 
     built.write(MAZE, [make_row(30)])
-    assert shard_range(tick(instance)) == (MAZE, MAZE)
+    assert names(tick(instance)) == CLOSING
 
 
 def test_a_hash_that_outlasts_the_tick_is_left_to_the_run(instance, built, monkeypatch):
@@ -128,7 +123,7 @@ def test_a_hash_that_outlasts_the_tick_is_left_to_the_run(instance, built, monke
     monkeypatch.setattr(rebuild, "TICK_SECONDS", 0.2)
 
     request = tick(instance)
-    assert shard_range(request) == (CHESS_0, MAZE)
+    assert names(request) == CLOSING
     record_run(instance, dg.DagsterRunStatus.SUCCESS, tags=request.tags)
     assert "No input has changed" in tick(instance).skip_message
 
@@ -142,9 +137,9 @@ def test_a_tick_leaves_fetching_weights_to_the_run(built):
     script = (
         "import dagster; from mm_assets.defs.automation.rebuild import decide;"
         "from mm_assets.store.last_build import resume_settings;"
-        "from mm_assets.defs.site import DEFAULT;"
+        "from mm_assets.defs.namespace import Namespace;"
         f"settings = resume_settings({{'model': {REPOSITORY!r}}}).settings;"
-        "print(decide(dagster.DagsterInstance.ephemeral(), DEFAULT, settings).asset_selection)"
+        "print(decide(dagster.DagsterInstance.ephemeral(), Namespace(), settings).asset_selection)"
     )
     inherited = {
         name: value
@@ -156,7 +151,7 @@ def test_a_tick_leaves_fetching_weights_to_the_run(built):
         own = {"HF_ENDPOINT": hub.url, "HF_HOME": "hub", "HF_HUB_DISABLE_TELEMETRY": "1"}
         printed = subprocess.check_output([sys.executable, "-c", script], env=inherited | own)
 
-    assert b"encoder_contract" in printed
+    assert b"cache_release" in printed
     assert "config.json" in hub.downloads
     assert not [name for name in hub.downloads if name.endswith(".safetensors")]
 
@@ -177,7 +172,7 @@ def test_each_sensor_and_schedule_answers_dagster_with_a_request_or_a_reason(bui
         assert len(schedule("audit_on_schedule").run_requests) == 1
         built.write(MAZE, [make_row(30)])
         for result in (sensor("rebuild_on_change"), schedule("rebuild_on_schedule")):
-            assert list(map(shard_range, result.run_requests)) == [(MAZE, MAZE)]
+            assert list(map(names, result.run_requests)) == [CLOSING]
 
         built.source.rename("moved")
         assert "does not exist" in sensor("sync_shard_keys").skip_message

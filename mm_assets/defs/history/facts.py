@@ -29,32 +29,28 @@ class Fact:
     """Called only for a fact that becomes an event, which few do."""
 
 
-def build_facts(
-    build: Build, steps: Collection[str], keys: Iterable[str] | None = None
-) -> Iterator[Fact]:
-    """What a build has of these steps so far. With `keys`, only up to those partitions' stages."""
+def build_facts(build: Build, keys: Iterable[str] | None = None) -> Iterator[Fact]:
+    """All that a build has so far. With `keys`, only up to the stages of those partitions."""
     from mm_assets.report.preview import write_pages
 
     inputs, store = build.inputs, build.inputs.store
     off = STAGES.keys() - {stage.name for stage in wanted_stages(inputs.settings)}
-    yield from (f for f in _first_facts(build.contracts, inputs.exclusions) if f.asset in steps)
+    yield from _first_facts(build.contracts, inputs.exclusions)
     for key in build.partitions if keys is None else keys:
         try:
             write_pages(inputs, build.partitions[key])
         except Exception as error:  # No fault in a preview is worth a build.
             build.progress.say(store.purged.without_names(f"{key} has no preview: {error!r}"))
-        facts = _partition_facts(store, key, build.partitions[key].receipts, off)
-        yield from (fact for fact in facts if fact.asset in steps)
+        yield from _partition_facts(store, key, build.partitions[key].receipts, off)
     if keys is None and (made := build.release or build.manifest):
         current = readable_current(store)
         if current and inputs.settings.max_source_shards and not current[0].partial:
             # The assets stand for what `open_cache` gives, and a trial only lies beside that.
-            last = _last_facts(store, current[1], trial=build.release)
+            yield from _last_facts(store, current[1], trial=build.release)
         elif isinstance(made, Provenance):
-            last = _last_facts(store, made)
+            yield from _last_facts(store, made)
         else:
-            last = [_manifest_fact(made.receipt)]
-        yield from (fact for fact in last if fact.asset in steps)
+            yield _manifest_fact(made.receipt)
 
 
 def release_facts(

@@ -41,15 +41,16 @@ def outcome_events(
     instance, namespace, store = history.instance, history.namespace, build.inputs.store
     if error is None:
         _write_report(build)
-        yield from history.events(build_facts(build, steps))
-        names = {*checks, *(name for name, asset in CHECKS.items() if asset in steps)}
+        yield from history.events(build_facts(build))
+        shown = {*steps, *(asset for asset, _ in history.reported)}
+        names = {*checks, *(name for name, asset in CHECKS.items() if asset in shown)}
         built_by = build.run_id if build.release else None
         yield from run_checks(instance, namespace, build.inputs.settings, names, built_by)
         return
     if isinstance(error, MMAssetsError) and not build.failures and readable_current(store):
         yield from restoring_events(history, store)
     else:
-        yield from history.events(build_facts(build, steps))
+        yield from history.events(build_facts(build))
         yield from last_evaluations(instance, namespace, steps)
         # Dagster calls failed what a failed run meant to make, and has no other way to say so.
         for asset, key in _unmade(build, steps):
@@ -113,7 +114,7 @@ def recording(build: Build, targets: Sequence[str]) -> Iterator[None]:
         if build.worked:
             _record_run(history, build, steps, None)
         else:
-            history.report(build_facts(build, steps))
+            history.report(build_facts(build))
 
 
 def _record_run(
