@@ -14,9 +14,8 @@ from mm_assets.pipeline.choosing import where
 from mm_assets.pipeline.choosing.selection import with_left_out
 from mm_assets.pipeline.choosing.signs import learn_purged
 from mm_assets.pipeline.draft import add_to_draft, end_draft
-from mm_assets.pipeline.executors.assignment import Job
 from mm_assets.pipeline.executors.pool import open_pool
-from mm_assets.pipeline.executors.scheduling import Outcome, run_cpu_stage, run_model_stage
+from mm_assets.pipeline.executors.scheduling import Job, Outcome, run_cpu_stage, run_model_stage
 from mm_assets.pipeline.inputs import Inputs, PartitionState
 from mm_assets.pipeline.losses import refuse_losses
 from mm_assets.pipeline.planning.plan import Plan, make_plan, plan_partition, plan_partitions
@@ -186,7 +185,7 @@ class Build:
                 jobs.append((partition, spec))
         self._draft()
         for outcome in self._run(stage, jobs) if jobs else ():
-            key = outcome.shard
+            key = outcome.partition_key
             self.computed[name] += outcome.computed
             if isinstance(outcome.result, ShardError):
                 self.failures[key] = str(outcome.result)
@@ -267,7 +266,9 @@ class Build:
         rows = sum(size(partition) for partition, _ in jobs) if size and len(jobs) > 1 else 0
         with open_pool(self.inputs, self.run_id, self.progress, rows) as pool:
             if isinstance(stage, ModelStage):
-                yield from run_model_stage(self.inputs, stage, jobs, pool, self.progress)
+                yield from run_model_stage(
+                    self.inputs, stage, jobs, pool, self.progress, self.run_id
+                )
             else:
                 assert isinstance(stage, CpuStage)
                 yield from run_cpu_stage(stage, jobs, pool, self.progress)

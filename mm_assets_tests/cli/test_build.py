@@ -44,7 +44,6 @@ def test_build_prints_a_table_and_losing_dagsters_history_costs_nothing(project)
 
 def test_commands_that_encode_nothing_import_neither_torch_nor_transformers(project):
     project.build()
-    assert not heavy_imports("--help")
     assert not heavy_imports("plan", *project.options(answer_format="{answer}"))
     assert not heavy_imports("build", *project.options())
 

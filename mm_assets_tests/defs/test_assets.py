@@ -1,12 +1,17 @@
 import re
+import shutil
 from html import escape
+from pathlib import Path
 
-import pytest
+import dagster as dg
 from PIL import Image
 
+from mm_assets.building import build
+from mm_assets.defs.history.instance import open_instance
 from mm_assets.defs.partitions import sync_keys
+from mm_assets.graph import STEPS
 from mm_assets.pipeline.inputs import Inputs
-from mm_assets.report import preview
+from mm_assets.pipeline.steps.order import STAGES
 from mm_assets.sources.identity import sample_id
 from mm_assets.store.releases import current_id
 from mm_assets.store.store import Store
@@ -15,6 +20,7 @@ from mm_assets_tests.kit.checkpoints import write_idefics3
 from mm_assets_tests.kit.corpus import make_row, reference, write_shard
 from mm_assets_tests.kit.orchestration import (
     DEFAULT,
+    check_states,
     errors,
     event_count,
     latest,
@@ -30,16 +36,38 @@ from mm_assets_tests.kit.project import CHESS_0, CHESS_1, MAZE
 SHARDS = (CHESS_0, CHESS_1, MAZE)
 
 
-def test_one_run_gives_each_shard_one_event_with_its_own_version_and_numbers(instance, project):
-    result = materialize(instance, project)
+def shown(instance):
+    """Each asset's last event, with what it shows, and each check's last result."""
+    places = [(name, key) for name in STEPS for key in (SHARDS if name in STAGES else [None])]
+    events = {
+        one: (version(instance, *one), latest(instance, *one).metadata.keys()) for one in places
+    }
+    return events, check_states(instance)
 
-    assert result.success
+
+def test_the_command_a_whole_run_and_the_release_alone_show_the_same(instance, project):
+    result = build(project.resolved)
+    with open_instance(Store(project.store)) as own:
+        assert own.get_run_by_id(result["run_id"]).is_success
+        assert unsynced(own) == {}
+        by_command = shown(own)
+    assert "preview" in by_command[0]["tokenized_rows", MAZE][1]
+    assert [name for name, state in by_command[1].items() if state != "SUCCEEDED"] == [
+        "reject_rate"
+    ]
+    with dg.DagsterInstance.ephemeral() as other:
+        assert run(other, ["cache_release"], **project.settings(store="alone")).success
+        assert shown(other) == by_command
+
+    assert materialize(instance, project, store="whole").success
+
+    assert shown(instance) == by_command
     assert event_count(instance) == 8 * len(SHARDS) + 6
     for asset in ("source_shards", "validated_rows", "tokenized_rows", "encoded_cache"):
         assert len({version(instance, asset, shard) for shard in SHARDS}) == len(SHARDS)
     assert unsynced(instance) == {}
     assert "teacher_model" in latest(instance, "teacher_topk", MAZE).metadata["switched_off"].value
-    assert version(instance, "cache_release") == project.build(store="other")["release"]
+    assert version(instance, "cache_release") == result["release"]
 
     validated = latest(instance, "validated_rows", CHESS_1).metadata
     assert (validated["accepted"].value, validated["rejected"].value) == (4, 1)
@@ -51,7 +79,13 @@ def test_one_run_gives_each_shard_one_event_with_its_own_version_and_numbers(ins
     assert (reject["row"], reject["sample_id"]) == (4, sample_id("Chess", CHESS_1, 4))
     assert "group_id" in [c.name for c in validated["dagster/column_schema"].schema.columns]
     assert latest(instance, "encoded_cache", MAZE).metadata["images_per_second"].value > 0
-    assert latest(instance, "cache_release").metadata["dagster/row_count"].value == 12
+    release = latest(instance, "cache_release").metadata
+    assert release["dagster/row_count"].value == 12
+    page = Path(release["report_path"].value)
+    assert page.is_relative_to(project.folder / "whole/scratch")
+    assert release["report"].value.endswith(f"/{page.name}")
+    assert "current" not in page.read_text().partition("<h1>")[2].partition("</h1>")[0]
+    assert all(words in page.read_text() for words in (result["release"], "What is in figure 8?"))
 
 
 def test_a_file_that_is_cut_has_an_event_for_each_partition(instance, project, tmp_path):
@@ -87,44 +121,47 @@ def test_a_bad_shard_is_failed_and_the_others_materialized(instance, project):
         }
     assert current_id(Store(project.store)) is None
 
+    project.write(CHESS_1, project.rows[CHESS_1])
+    (project.source / MAZE).write_bytes(b"PAR1 and no more")
+    assert not run(instance, ["cache_release"], **project.settings()).success
+    states = {CHESS_0: "MATERIALIZED", CHESS_1: "MATERIALIZED", MAZE: "FAILED"}
+    assert partition_states(instance, "encoded_cache") == states
 
-def test_one_asset_of_one_shard_makes_its_inputs_and_the_release_makes_the_rest(instance, project):
+
+def test_one_asset_makes_its_inputs_and_leaves_what_follows_to_the_release(instance, project):
+    def release():
+        assert run(instance, ["cache_release"], store=str(project.store)).success
+        assert unsynced(instance) == {}
+
     assert materialize(instance, project, ["encoded_cache"], [MAZE]).success
-    assert {key for asset, key in unsynced(instance) if asset == "encoded_cache"} == {
-        CHESS_0,
-        CHESS_1,
-    }
+    assert {key for _, key in unsynced(instance)} == {CHESS_0, CHESS_1, None}
     assert len(list(project.store.glob("receipts/validated_rows/*"))) == 1
+    release()
 
-    assert run(instance, ["cache_release", "dataset_card"], store=str(project.store)).success
-    assert unsynced(instance) == {}
+    project.write(MAZE, [make_row(seed, answer="Another.") for seed in range(8, 12)])
+    assert materialize(instance, project, ["tokenized_rows"], [MAZE]).success
+    assert unsynced(instance)["encoded_cache", MAZE] == "STALE"
+    assert {key for _, key in unsynced(instance)} <= {MAZE, None}
+    release()
 
-
-def test_rebuilding_one_asset_leaves_what_follows_unsynced_until_it_is_rebuilt(instance, built):
-    assert run(instance, ["cache_release", "dataset_card"]).success
-    assert unsynced(instance) == {}
-    built.write(MAZE, [make_row(seed, answer="Another.") for seed in range(8, 12)])
-
-    assert materialize(instance, built, ["tokenized_rows"], [MAZE]).success
-    assert unsynced(instance) == {("encoded_cache", MAZE): "STALE"}
-
-    assert run(instance, ["cache_release", "dataset_card"]).success
-    assert unsynced(instance) == {}
+    # As after a purge.
+    shutil.rmtree(project.store / "scratch/reports")
+    release()
+    assert len(list(project.store.glob("scratch/reports/previews/*/index.html"))) == len(SHARDS)
+    assert len(list(project.store.glob("scratch/reports/previews/*/rejects.html"))) == 1
 
 
-def test_a_shard_that_has_left_the_source_says_so(instance, built):
-    result = materialize(instance, built, ["source_shards"], [MAZE], include=["Chess"])
-
-    assert f"{MAZE}: no longer in the source, or left out" in errors(instance, result)[0]
-
-
-def test_the_teacher_that_is_off_lets_a_backfill_go_on(instance, built):
-    result = materialize(instance, built, ["teacher_topk"], tags={"dagster/backfill": "some"})
-
-    assert result.success
-    assert set(partition_states(instance, "teacher_topk").values()) == {"MATERIALIZED"}
-    assert "teacher_model" in latest(instance, "teacher_topk", MAZE).metadata["switched_off"].value
+def test_each_run_of_a_backfill_has_an_event_for_all_that_it_names(instance, built):
+    for _ in range(2):
+        assets = ["encoded_cache", "teacher_topk"]
+        result = materialize(instance, built, assets, tags={"dagster/backfill": "some"})
+        events = result.get_asset_materialization_events()
+        named = {(asset, key) for asset in assets for key in SHARDS}
+        assert {(event.asset_key.path[-1], event.partition) for event in events} >= named
     assert not (built.store / "receipts" / "teacher_topk").exists()
+
+    result = materialize(instance, built, ["source_shards"], [MAZE], include=["Chess"])
+    assert f"{MAZE}: no longer in the source, or left out" in errors(instance, result)[0]
 
 
 def test_a_teacher_that_is_on_scores_each_shard_before_the_manifest(instance, project):
@@ -154,58 +191,67 @@ def test_a_preview_has_small_pictures_and_keeps_row_text_as_text(instance, proje
     assert "Final Answer" in text
 
 
-def test_a_preview_that_fails_costs_only_itself(instance, project, monkeypatch):
-    monkeypatch.setattr(preview, "_THUMBNAIL", None)
+def test_a_preview_or_a_report_that_cannot_be_written_costs_only_a_warning(instance, built):
+    (built.store / "scratch" / "reports").write_text("in the way")
 
-    assert materialize(instance, project, ["tokenized_rows"], [MAZE]).success
+    result = run(instance, ["cache_release"])
+
+    assert result.success
     assert "preview" not in latest(instance, "tokenized_rows", MAZE).metadata
+    logged = " ".join(entry.user_message for entry in instance.all_logs(result.run_id))
+    assert all(f"has no {page}" in logged for page in ("preview", "report"))
 
 
-@pytest.mark.parametrize(
-    ("settings", "message"),
-    [
-        ({"precision": "float8"}, "Setting precision (from the launchpad): should be 'bfloat16'"),
-        ({"max_source_shards": "few"}, "Setting max_source_shards"),
-        ({"source": "nowhere"}, "nowhere does not exist"),
-        ({"teacher_model": "./nowhere"}, "Setting teacher_model: "),
-        ({"device": "cuda:99"}, "device is cuda:99"),
-        ({"columns": {"question": "nothing"}}, "under the setting columns"),
-        ({"rebuild_cron": "every night"}, "rebuild_cron is not a cron line"),
-        ({"where": "row >"}, "Setting where"),
-    ],
-)
-def test_a_bad_launchpad_value_gets_one_message_and_changes_nothing(
-    instance, built, settings, message
-):
+REFUSED = [
+    ({"precision": "float8"}, "Setting precision (from the launchpad): should be 'bfloat16'"),
+    ({"max_source_shards": "few"}, "Setting max_source_shards"),
+    ({"source": "nowhere"}, "nowhere does not exist"),
+    ({"teacher_model": "./nowhere"}, "Setting teacher_model: "),
+    ({"device": "cuda:99"}, "device is cuda:99"),
+    ({"columns": {"question": "nothing"}}, "under the setting columns"),
+    ({"rebuild_cron": "every night"}, "rebuild_cron is not a cron line"),
+    ({"where": "row >"}, "Setting where"),
+]
+FOUND_LATER = [({"where": "lenght < 5"}, "lenght"), ({"max_sequence_length": 20}, "No row was")]
+
+
+def test_a_bad_launchpad_value_gets_one_message_and_changes_nothing(instance, built):
     def saved():
         return {path.name: path.read_bytes() for path in built.store.glob("*.toml")}
 
-    before, release = saved(), current_id(Store(built.store))
+    assert run(instance).success
+    files, before = saved(), shown(instance)
+    for settings, message in REFUSED:
+        (said,) = errors(instance, run(instance, ["cache_release"], **settings))
+        assert message in said
+    assert (saved(), shown(instance)) == (files, before)
 
-    result = materialize(instance, built, **settings)
-
-    assert not result.success
-    (said,) = errors(instance, result)
-    assert message in said
-    assert saved() == before
-    assert set(partition_states(instance, "encoded_cache").values()) == {"MATERIALIZED"}
-    (event,) = (
-        e
-        for e in result.get_asset_materialization_events()
-        if e.asset_key.path == ["cache_release"]
-    )
-    assert event.materialization.metadata["release"].value == release
+    for settings, message in (REFUSED[0], *FOUND_LATER):
+        (said,) = errors(instance, materialize(instance, built, **settings))
+        assert message in said
+        assert set(partition_states(instance, "encoded_cache").values()) == {"MATERIALIZED"}
+        assert latest(instance, "tokenized_rows", MAZE).metadata["accepted"].value == 4
+        assert shown(instance) == before
+    assert saved()["last-build.toml"] == files["last-build.toml"]
 
 
-@pytest.mark.parametrize("tags", [{}, {"dagster/partition": MAZE}], ids=["none", "one"])
-def test_a_launchpad_run_with_no_partition_or_one_rebuilds_the_whole_source(instance, built, tags):
+def test_the_settings_file_outranks_a_first_run_that_failed(instance, project):
+    settings, store = project.settings(max_sequence_length=20), str(project.store)
+    assert not run(instance, ["cache_release"], **settings).success
+    (project.folder / "mm-assets.toml").write_text("max_sequence_length = 4000\n")
+
+    assert run(instance, ["cache_release"], store=store).success
+
+
+def test_a_launchpad_run_with_no_partition_or_one_rebuilds_the_whole_source(instance, built):
     instance.add_dynamic_partitions(DEFAULT.partitions, [MAZE])
+    for tags, prompt in (({"dagster/partition": MAZE}, "Draw."), ({}, "Think.")):
+        assert run(instance, None, tags, system_prompt=prompt).success
 
-    assert run(instance, None, tags, system_prompt="Draw.").success
-
-    assert unsynced(instance) == {}
-    assert set(partition_states(instance, "tokenized_rows")) == set(SHARDS)
-    assert version(instance, "cache_release") == built.build(system_prompt="Draw.")["release"]
+        assert unsynced(instance) == {}
+        assert set(partition_states(instance, "tokenized_rows")) == set(SHARDS)
+        again = built.build(system_prompt=prompt)
+        assert (again["run_id"], again["release"]) == (None, version(instance, "cache_release"))
 
 
 def test_a_rejects_detail_quotes_nothing_of_its_row_but_the_whole_list_does(instance, project):
@@ -219,7 +265,6 @@ def test_a_rejects_detail_quotes_nothing_of_its_row_but_the_whole_list_does(inst
 
 
 def test_after_a_trial_the_asset_still_shows_the_current_release(instance, built):
-    assert run(instance).success
     assert run(instance, ["cache_release"], max_source_shards=1).success
     assert unsynced(instance) == {}
     shown = latest(instance, "cache_release").metadata

@@ -2,7 +2,6 @@ import os
 import subprocess
 import sys
 import threading
-import time
 from contextlib import closing
 
 import dagster as dg
@@ -41,7 +40,9 @@ def record_run(instance, status, **options):
     return create_run_for_test(instance, "build_cache", status=status, **options)
 
 
-def test_only_what_is_stale_is_launched_also_when_a_change_is_undone_and_redone(instance, built):
+def test_a_build_is_launched_for_each_change_also_when_a_change_is_undone_and_redone(
+    instance, built
+):
     store, shard = Store(built.store), built.source / CHESS_1
     first, original = current_id(store), shard.read_bytes()
     assert tick(instance).skip_message == f"Nothing is stale: release {first} is up to date."
@@ -62,7 +63,7 @@ def test_only_what_is_stale_is_launched_also_when_a_change_is_undone_and_redone(
     assert "Nothing is stale" in tick(instance).skip_message
 
 
-def test_a_changed_model_makes_every_shard_stale(instance, built):
+def test_a_changed_model_is_waited_for_and_then_built(instance, built):
     model = built.own_model()
     built.build(settle_seconds=0)
     config = model / "preprocessor_config.json"
@@ -96,23 +97,18 @@ def test_a_held_lock_or_a_waiting_run_skips_and_a_killed_run_does_not(instance, 
     assert names(tick(instance)) == CLOSING
 
 
-@pytest.mark.parametrize(
-    ("status", "times", "reason"), [("FAILURE", 3, "3 failed attempts"), ("CANCELED", 1, "cancel")]
-)
-def test_a_build_that_does_not_end_well_waits_for_other_inputs(
-    instance, built, status, times, reason
-):
+def test_a_build_that_does_not_end_well_waits_for_other_inputs(instance, built):
     (built.source / MAZE).write_bytes(b"broken")
-    for _ in range(times):
-        record_run(instance, dg.DagsterRunStatus(status), tags=tick(instance).tags)
-
-    if status == "FAILURE":
-        with pytest.raises(MMAssetsError, match=reason):
-            tick(instance)
-    else:
-        assert reason in tick(instance).skip_message
+    for _ in range(3):
+        record_run(instance, dg.DagsterRunStatus.FAILURE, tags=tick(instance).tags)
+    with pytest.raises(MMAssetsError, match="3 failed attempts"):
+        tick(instance)
 
     built.write(MAZE, [make_row(30)])
+    record_run(instance, dg.DagsterRunStatus.CANCELED, tags=tick(instance).tags)
+    assert "cancelled" in tick(instance).skip_message
+
+    built.write(MAZE, [make_row(31)])
     assert names(tick(instance)) == CLOSING
 
 
@@ -204,12 +200,8 @@ def test_the_audit_job_notices_a_stale_release_and_fails_on_a_flipped_byte(insta
     assert any(file.name in fault.data["name"] for fault in faults)
 
 
-def test_a_shard_that_has_just_gone_is_waited_for(instance, built):
-    time.sleep(1.1)
-    (built.source / MAZE).unlink()
-    assert tick(instance, settle_seconds=1).skip_message.startswith(f"{MAZE} changed")
-    assert names(tick(instance)) == CLOSING
-
-
-def test_an_unfinished_trial_is_not_taken_for_an_up_to_date_store(instance, built):
+def test_a_shard_that_has_just_gone_is_waited_for_and_a_trial_is_not_followed(instance, built):
     assert "was a trial" in tick(instance, max_source_shards=1).skip_message
+    (built.source / MAZE).unlink()
+    assert tick(instance, settle_seconds=60).skip_message.startswith(f"{MAZE} changed")
+    assert names(tick(instance)) == CLOSING

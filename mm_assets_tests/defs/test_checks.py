@@ -1,9 +1,11 @@
 import io
 
+import dagster as dg
 import pyarrow as pa
 import pytest
 from PIL import Image
 
+from mm_assets.definitions import defs
 from mm_assets.lineage import checks
 from mm_assets.pipeline.inputs import Inputs
 from mm_assets.sources.identity import sample_id
@@ -11,8 +13,9 @@ from mm_assets.store.formats.tables import MANIFEST, keep_table, read_table
 from mm_assets.store.releases import current_id, provenance_name, publish
 from mm_assets.store.store import Store
 from mm_assets_tests.kit.corpus import make_row, png, saved
-from mm_assets_tests.kit.orchestration import run
+from mm_assets_tests.kit.orchestration import QUIET, errors, run
 from mm_assets_tests.kit.project import CHESS_0, CHESS_1, MAZE
+from mm_assets_tests.kit.stores import file_of, flip
 
 
 def published(project):
@@ -42,40 +45,35 @@ def listed(evaluation):
     return [record.data["id"] for record in evaluation.metadata["offending_ids"].records]
 
 
-def test_a_sound_release_passes_all_but_the_reject_rate_which_warns(instance, built):
-    result = run(instance, ["split_manifest", "cache_release"])
-
-    found = evaluations(result)
-    assert result.success
-    assert {name for name, check in found.items() if check.passed} == {
-        "row_accounting",
-        "split_integrity",
-        "held_out_leaks",
-        "contract_agreement",
-        "release_freshness",
-        "audit",
-    }
+def test_the_reject_rate_warns_then_stops_a_release_and_the_other_checks_pass(instance, built):
+    found = evaluations(run(instance, ["cache_release"]))
+    assert [name for name, check in found.items() if not check.passed] == ["reject_rate"]
+    assert len(found) == 7
     assert found["reject_rate"].severity.value == "WARN"
     assert listed(found["reject_rate"]) == [sample_id("Chess", CHESS_1, 4)]
 
-
-def test_a_reject_rate_over_the_limit_is_an_error_and_there_is_no_release(instance, built):
-    before = current_id(Store(built.store))
-
-    result = run(
-        instance, ["split_manifest", "cache_release"], max_reject_fraction=0.1, test_fraction=0
-    )
-
-    assert not result.success
-    assert evaluations(result)["reject_rate"].severity.value == "ERROR"
+    before, strict = current_id(Store(built.store)), {"max_reject_fraction": 0.1}
+    found = evaluations(run(instance, ["split_manifest"], **strict))
+    assert found["reject_rate"].severity.value == "ERROR"
+    result = run(instance, ["cache_release"], **strict, test_fraction=0)
+    assert "Chess loses 11.1% of its 9 rows" in errors(instance, result)[0]
     assert current_id(Store(built.store)) == before
 
-
-def test_a_low_reject_rate_passes(instance, built):
     built.write(CHESS_0, [make_row(0, question=f"Number {n}?") for n in range(20)])
-    built.build()
-
     assert evaluations(run(instance, ["split_manifest"]))["reject_rate"].passed
+
+
+def test_checks_alone_take_no_lock_and_audit_every_file(instance, built):
+    flip(built.store / file_of(built, "tokens").name)
+    keys = {dg.AssetCheckKey(dg.AssetKey("cache_release"), n) for n in ("audit", "row_accounting")}
+    job = defs.resolve_job_def("build_cache").get_subset(
+        asset_selection=set(), asset_check_selection=keys
+    )
+    with Store(built.store).files.lock("a build", 0, print):
+        found = evaluations(job.execute_in_process(QUIET, instance))
+    assert found.keys() == {"audit", "row_accounting"}
+    assert found["audit"].description.startswith(("The audit found", "`The audit found"))
+    assert not found["audit"].passed
 
 
 def test_row_accounting_names_lost_repeated_and_unknown_rows(built):

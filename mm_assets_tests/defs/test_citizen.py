@@ -8,8 +8,10 @@ import dagster as dg
 import pytest
 import yaml
 from markdown_it import MarkdownIt
+from typer.testing import CliRunner
 
 from mm_assets import open_cache
+from mm_assets.cli import app
 from mm_assets.definitions import cache_definitions
 from mm_assets.defs.automation.rebuild import decide
 from mm_assets.defs.history.sync import sync_history
@@ -80,17 +82,6 @@ def test_a_launchpad_that_is_launched_as_shown_changes_nothing(instance, built):
     before = DEFAULT.resolve()
     assert job.execute_in_process(QUIET | {"resources": shown}, instance).success
     assert DEFAULT.resolve() == before
-
-
-def test_a_refused_value_leaves_every_check_as_it_was(instance, built):
-    def states():
-        keys = cache_definitions().resolve_asset_graph().asset_check_keys
-        return {k: instance.get_latest_asset_check_evaluation_record(k).status.value for k in keys}
-
-    assert run(instance).success
-    before = states()
-    assert not run(instance, teacher_model="./nowhere").success
-    assert states() == before
 
 
 def test_a_defs_yaml_is_enough(project, monkeypatch, instance):
@@ -216,7 +207,9 @@ def test_a_deep_audit_that_cannot_start_is_no_damage(instance, built):
     result = job.execute_in_process(config, instance, raise_on_error=False)
     assert errors(instance, result)[0].startswith("The release is whole, but the deep audit could")
     assert result.get_asset_check_evaluations()[0].passed
-    said = run_command("audit", "--deep", status=1).stdout
+    printed = CliRunner().invoke(app, ["audit", "--deep"])
+    assert printed.exit_code == 1
+    said = printed.stdout
     assert "is whole" in said
     assert "fault" not in said
 

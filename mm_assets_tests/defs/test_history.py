@@ -14,9 +14,11 @@ from mm_assets.store.store import Store
 from mm_assets_tests.kit.corpus import make_row
 from mm_assets_tests.kit.orchestration import (
     DEFAULT,
+    check_states,
     event_count,
     materialize,
     partition_states,
+    run,
     unsynced,
     version,
 )
@@ -95,25 +97,33 @@ def test_lost_history_comes_back_from_the_store_alone(instance, built):
     assert event_count(instance) == events
 
 
-def test_a_release_made_elsewhere_replaces_older_events(instance, built):
+def test_the_sensor_mends_what_only_looks_unsynced_but_leaves_a_failed_shard(instance, built):
+    assert run(instance, ["cache_release"]).success
+    cursor, checks = sync(instance), check_states(instance)
+    assert run(instance, ["tokenizer_contract"]).success
+    assert unsynced(instance)
+    cursor = sync(instance, cursor)
+    assert (unsynced(instance), check_states(instance)) == ({}, checks)
+
+    (built.source / MAZE).write_bytes(b"PAR1 and no more")
+    assert not run(instance, ["cache_release"]).success
+    assert run(instance, ["tokenizer_contract"]).success
+    sync(instance, cursor)
+    assert partition_states(instance, "tokenized_rows")[MAZE] == "FAILED"
+
+
+def test_a_release_made_elsewhere_replaces_older_events_but_not_newer_work(instance, built):
     cursor = sync(instance)
     release = built.build(answer_format=" So: {answer}")["release"]
-
-    sync(instance, cursor)
-
+    cursor = sync(instance, cursor)
     assert version(instance, "cache_release") == release
     assert unsynced(instance) == {}
 
-
-def test_work_newer_than_the_release_is_not_reverted(instance, built):
+    released = version(instance, "tokenized_rows", MAZE)
     reworded(built)
     materialize(instance, built, ["tokenized_rows"], [MAZE])
-    newer = version(instance, "tokenized_rows", MAZE)
-
-    sync(instance)
-
-    assert version(instance, "tokenized_rows", MAZE) == newer
-    assert version(instance, "tokenized_rows", CHESS_0)
+    sync(instance, cursor)
+    assert version(instance, "tokenized_rows", MAZE) != released
 
 
 def test_syncing_keys_reads_no_shard_and_opens_no_model(instance, built):
@@ -158,7 +168,7 @@ def test_a_check_that_finds_the_release_wrong_stops_it_before_current_moves(buil
     before = lasting_files(built.store)
 
     with pytest.raises(StoreError, match=r"check split_integrity: .* units that the ledger lacks"):
-        build_as_the_command_does(built, test_fraction=0)
+        built.build(test_fraction=0)
 
     after = lasting_files(built.store)
     assert after["current"] == before["current"]

@@ -150,5 +150,5 @@ def test_a_run_outwaits_its_own_backfill_but_not_a_stranger(instance, built):
 
     with ExitStack() as held:
         held.enter_context(files.lock(f"run {sibling}", 0, print))
-        threading.Timer(1.5, held.close).start()
+        threading.Timer(0.5, held.close).start()
         assert run(instance, ["tokenizer_contract"], backfill, lock_timeout=0).success

@@ -138,7 +138,7 @@ def test_the_ui_builds_an_empty_store_as_the_command_does_and_its_sensor_rebuild
         sensor = f'sensorSelector: {{{LOCATION}, sensorName: "rebuild_on_change"}}'
         graphql(port, f"mutation {{ startSensor({sensor}) {{ __typename }} }}")
         (run,) = wait_for(lambda: finished_runs(instance, **{"mm_assets/automatic": "true"}))
-        assert run.tags["dagster/asset_partition_range_start"] == "New/train-0.parquet"
+        assert latest(instance, "cache_release").metadata["made_by_run"].value == run.run_id
         assert current_id(store) != expected
         node = 'assetNodeOrError(assetKey: {path: ["encoded_cache"]})'
         fields = "partitionKeys partitionStats { numMaterialized numPartitions }"

@@ -86,6 +86,11 @@ def event_count(instance):
     return sum(len(instance.fetch_materializations(dg.AssetKey(a), 1000).records) for a in STEPS)
 
 
+def check_states(instance):
+    keys = sorted(defs.resolve_asset_graph().asset_check_keys)
+    return {k.name: instance.get_latest_asset_check_evaluation_record(k).status.value for k in keys}
+
+
 def partition_states(instance, asset):
     keys = instance.get_dynamic_partitions(DEFAULT.partitions)
     states = instance.get_status_by_partition(
