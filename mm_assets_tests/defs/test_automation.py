@@ -40,9 +40,7 @@ def record_run(instance, status, **options):
     return create_run_for_test(instance, "build_cache", status=status, **options)
 
 
-def test_a_build_is_launched_for_each_change_also_when_a_change_is_undone_and_redone(
-    instance, built
-):
+def test_each_change_is_built_also_when_it_is_undone_and_redone(instance, built):
     store, shard = Store(built.store), built.source / CHESS_1
     first, original = current_id(store), shard.read_bytes()
     assert tick(instance).skip_message == f"Nothing is stale: release {first} is up to date."
