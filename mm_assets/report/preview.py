@@ -8,8 +8,8 @@ from typing import Any
 
 import pyarrow as pa
 
+from mm_assets.errors import CHANGED, SourceError
 from mm_assets.pipeline.inputs import Inputs, PartitionState
-from mm_assets.pipeline.steps.encoded_cache import checked
 from mm_assets.report.wording import clipped
 from mm_assets.sources.pictures.decoding import decode_image, header_size
 from mm_assets.sources.rows import Row
@@ -104,11 +104,12 @@ def _blocks(record: Mapping[str, Any], row: Row, folder: Path) -> Iterator[str]:
 
 def _thumbnail(row: Row, preprocessing: Mapping[str, Any], index: int, folder: Path) -> str:
     image = preprocessing["images"][index]
-    data = row.recorded_bytes(image["key"], image["sha256"]) or b""
+    if (data := row.recorded_bytes(image["key"], image["sha256"])) is None:
+        raise SourceError(f"Its picture {image['key']} {CHANGED}.")
     width, height = header_size(data)
     if width * height > _MOST_PIXELS:
         return f"<p><i>A picture of {width:,} x {height:,} pixels</i></p>"
-    picture = decode_image(checked(data, image["sha256"], image["key"]), preprocessing["decode"])
+    picture = decode_image(data, preprocessing["decode"])
     picture.thumbnail(_THUMBNAIL)
     picture.save(folder / f"{index}.jpg", quality=70)
     return f'<img src="{index}.jpg" alt="picture {index + 1}">'

@@ -39,9 +39,7 @@ SHARDS = (CHESS_0, CHESS_1, MAZE)
 def shown(instance):
     """Each asset's last event, with what it shows, and each check's last result."""
     places = [(name, key) for name in STEPS for key in (SHARDS if name in STAGES else [None])]
-    events = {
-        one: (version(instance, *one), latest(instance, *one).metadata.keys()) for one in places
-    }
+    events = {at: (version(instance, *at), latest(instance, *at).metadata.keys()) for at in places}
     return events, check_states(instance)
 
 

@@ -19,6 +19,8 @@ from mm_assets.store.formats import tables
 from mm_assets.store.formats.tables import SPLITS
 from mm_assets.store.pages import page_url
 from mm_assets.store.receipts import Receipt
+from mm_assets.store.records import Damaged
+from mm_assets.store.references import read_references
 from mm_assets.store.releases import Provenance, card_folder, preview_folder, report_name
 from mm_assets.store.store import Store
 
@@ -57,9 +59,10 @@ def stage(store: Store, receipt: Receipt) -> dict[str, Any]:
         shown |= {
             f"{unit}_per_second": _rate(shown["computed"], shown["model_seconds"]),
             "device": receipt.run_info.device,
+            **_feature_bytes(store, receipt),
             _SCHEMA: _schema(outputs),
         }
-    return _values(shown | _origin(receipt))
+    return _values(_origin(receipt) | shown)
 
 
 def contract(contract: Contract) -> dict[str, Any]:
@@ -147,6 +150,13 @@ def _as_text(sentence: str) -> str:
 
     marked = re.search(r"[\\`*\[\]<>~&@\n]|://|www\.|\b_|_\b|^\W", sentence)
     return code_span(sentence) if marked else sentence
+
+
+def _feature_bytes(store: Store, receipt: Receipt) -> dict[str, int]:
+    with suppress(Damaged):  # The check `audit` tells of that.
+        if receipt.entries:
+            return {"bytes": int(read_references(store, receipt.entries).lengths().sum())}
+    return {}
 
 
 def _preview(store: Store, receipt: Receipt) -> dict[str, Any]:
