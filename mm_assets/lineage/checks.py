@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from mm_assets.errors import ModelError, StoreError
 from mm_assets.lineage.audit.accounting import check_accounting
-from mm_assets.lineage.audit.evidence import Evidence, gather
+from mm_assets.lineage.audit.evidence import Evidence, entry_tables, gather
 from mm_assets.lineage.audit.faults import Faults
 from mm_assets.lineage.audit.links import check_links
 from mm_assets.lineage.audit.placements import check_placements
@@ -24,6 +24,8 @@ from mm_assets.sources.identity import config_of, dataset_of
 from mm_assets.store.contents import Contents
 from mm_assets.store.formats.tables import read_table
 from mm_assets.store.receipts import Receipt
+from mm_assets.store.records import Damaged
+from mm_assets.store.releases import release_name
 from mm_assets.store.store import Store
 from mm_assets.wording import some
 
@@ -56,16 +58,19 @@ class Published(Contents):
         if self.gated:
             return Verdict(passed)
         evidence, unreadable = self._gathered
-        check(evidence, faults := deepcopy(unreadable))
+        faults = deepcopy(unreadable)
+        if evidence and not faults.sorted():
+            with faults.catching(release_name(self.release.id)):
+                check(evidence, faults)
         if not (found := faults.sorted()):
             return Verdict(passed)
         offenders = [Offender(*offender) for offender in faults.offenders.items()]
         return Verdict(f"{found[0].name} {found[0].fault}.", offenders)
 
     @cached_property
-    def _gathered(self) -> tuple[Evidence, Faults]:
+    def _gathered(self) -> tuple[Evidence | None, Faults]:
         faults = Faults()
-        return gather(self.store, self.release.id, faults, None), faults
+        return gather(self.store, self.release.id, faults)[0], faults
 
 
 def reject_rate(store: Store, manifest: Receipt, limit: float | None) -> Verdict:
@@ -153,8 +158,13 @@ def require_sound(store: Store, release_id: str) -> None:
 
 def audit(published: Published) -> Verdict:
     """The last audit's verdict. A build checks only that no file is known to be damaged."""
-    files = list(dict.fromkeys(published.release.files()))
-    if damaged := [file.name for file in files if not published.store.files.holds(file)]:
+    store, files, damaged = published.store, set(published.release.files()), []
+    for table in entry_tables(published.release):
+        try:
+            files.update(store.references(table).files())
+        except Damaged as damage:
+            damaged.append(damage.name)
+    if damaged := sorted({*damaged, *(file.name for file in files if not store.files.holds(file))}):
         offenders = [Offender(name, "is missing or damaged") for name in damaged]
         return Verdict(f"{damaged[0]} is missing or damaged.", offenders)
     return Verdict(f"All {len(files):,} files matched their digests when they were last read.")

@@ -15,11 +15,13 @@ from mm_assets.pipeline.splits import UNIT_COLUMNS
 from mm_assets.sources import identity
 from mm_assets.store import releases
 from mm_assets.store.contents import Contents
+from mm_assets.store.formats.segments import made_by
 from mm_assets.store.formats.tables import read_table
 from mm_assets.store.formats.tokens import position_counts
 from mm_assets.store.ledger import NAMED
 from mm_assets.store.receipts import Receipt, RunInfo
-from mm_assets.store.records import Damaged
+from mm_assets.store.records import Damaged, FileRef
+from mm_assets.store.references import references_of
 from mm_assets.store.releases import Partition, Release
 from mm_assets.store.store import Store, receipt_name
 
@@ -36,6 +38,25 @@ class Origin:
 
 
 @dataclass(frozen=True)
+class Run:
+    stage: str
+    receipt: str
+    run_id: str
+    finished_at: datetime
+    host: str
+    device: str
+    versions: dict[str, str]
+
+
+@dataclass(frozen=True)
+class TracedOutput:
+    segment: str
+    offset: int
+    length: int
+    """Both in bytes."""
+
+
+@dataclass(frozen=True)
 class TracedImage:
     column: str
     role: str
@@ -46,7 +67,10 @@ class TracedImage:
     grid: list[int] | None = None
     positions: int | None = None
     entry: int | None = None
-    """In the partition's packs. A row that did not fit has none of these three."""
+    """Among the partition's entries. A row that is no sample has nothing from `grid` on."""
+    features: dict[str, TracedOutput] | None = None
+    encoded_by: Run | None = None
+    """As its segment says. None for features that format 1 or 2 stored."""
 
 
 @dataclass(frozen=True)
@@ -78,17 +102,6 @@ class TracedContract:
     model: str
     revision: str
     precision: str | None
-
-
-@dataclass(frozen=True)
-class Run:
-    stage: str
-    receipt: str
-    run_id: str
-    finished_at: datetime
-    host: str
-    device: str
-    versions: dict[str, str]
 
 
 @dataclass(frozen=True)
@@ -237,6 +250,20 @@ def _images(
 ) -> list[TracedImage]:
     tokens = contents.tokens(partition)
     record, (_, span) = tokens.record(index), tokens.spans(index)
+    features = contents.release.description.feature_sets["encoder"]
+    references = references_of(contents.store, partition, features)
+
+    def outputs(entry: int) -> dict[str, TracedOutput]:
+        offsets, lengths = references.offsets[entry].tolist(), references.lengths()[entry].tolist()
+        return {
+            name: TracedOutput(references.segment_of(entry, n).name, offsets[n], lengths[n])
+            for n, name in enumerate(references.kind.names)
+        }
+
+    def encoded_by(segment: FileRef) -> Run | None:
+        made = made_by(contents.store, segment)
+        return _run(features.stage, segment.name, made) if made else None
+
     return [
         TracedImage(
             column=image["key"],
@@ -247,13 +274,15 @@ def _images(
             grid=grid,
             positions=positions,
             entry=entry,
+            features=outputs(entry),
+            encoded_by=encoded_by(references.segment_of(entry)),
         )
         for image, role, positions, grid, entry in zip(
             record["preprocessing"]["images"],
             record["image_roles"],
             position_counts(record),
-            tokens.image_grid_thw[span].tolist(),
-            tokens.image_entries[span].tolist(),
+            tokens.grids[span].tolist(),
+            tokens.entries[span].tolist(),
             strict=True,
         )
     ]
@@ -267,9 +296,7 @@ def _unplaced_images(
     return [
         TracedImage(
             column=image["key"],
-            role="generated_state"
-            if image.get("generated", not image["pixels_sha256"])
-            else "observation",
+            role="generated_state" if image["generated"] else "observation",
             from_overlay=image["key"] in borrowed,
             sha256=image["sha256"],
             sizes={"decoded": [image["width"], image["height"]]},
@@ -287,6 +314,12 @@ def _placement(contents: Contents, partition: Partition, row: dict[str, Any]) ->
     unit = sample[columns[0]]
     named = (NAMED + sample[name] for name in ("prompt_id", columns[1]))
     placing = pc.field("unit").isin([unit, *named]) & (pc.field("split") == row["split"])
+    files = {n: f.name for n, f in partition.files.items() if f.name.endswith(".safetensors")}
+    for features in contents.release.description.feature_sets.values():
+        if features.table == "samples":
+            found = references_of(store, partition, features)
+            for column, output in enumerate(found.kind.names):
+                files[output] = found.segment_of(row["cache_index"], column).name
     copied = ("split", "group_id", "split_score", "cache_shard", "cache_index", "selected_cap")
     return TracedSample(
         content_id=sample["content_id"],
@@ -302,7 +335,7 @@ def _placement(contents: Contents, partition: Partition, row: dict[str, Any]) ->
         ),
         sequence_length=sample["sequence_length"],
         supervised_tokens=sample["supervised_tokens"],
-        files={n: f.name for n, f in partition.files.items() if f.name.endswith(".safetensors")},
+        files=files,
     )
 
 

@@ -6,16 +6,18 @@ import posixpath
 import shutil
 import subprocess
 import sys
+from itertools import groupby
 
 import pytest
 
 from mm_assets.errors import StoreError
 from mm_assets.io import digests
 from mm_assets.lineage.audit import audit
-from mm_assets.store.formats.tables import read_table
-from mm_assets.store.formats.tensors import HEADER_BYTES
+from mm_assets.pipeline.progress import Progress
+from mm_assets.store.features import segment_indexes
 from mm_assets.store.store import Store
 from mm_assets_tests.kit.corpus import make_row
+from mm_assets_tests.kit.forging import compact
 from mm_assets_tests.kit.project import MAZE, Project
 from mm_assets_tests.kit.stores import current_records, file_of, flip, lasting_files
 
@@ -44,40 +46,45 @@ def swapped(store, name, files):
 
 
 def entries_in(project):
-    """For each pack, the figure in a build's result that it bears on, and its number of entries."""
-    store, packs = Store(project.store), {}
-    for partition in current_records(project)[0].partitions:
-        for output, file in partition.files.items():
-            if file.name.startswith(("data/encoded_cache", "data/teacher_topk")):
-                by_sample = output.startswith("teacher_")
-                listing = read_table(store, partition.files["samples" if by_sample else "images"])
-                figure = "teacher_samples_scored" if by_sample else "images_encoded"
-                packs[file.name] = figure, listing.num_rows
-    return packs
+    """For each segment, the figure in a build's result that it bears on, and its entries."""
+    store = Store(project.store)
+    figures = {"encoded_cache": "images_encoded", "teacher_topk": "teacher_samples_scored"}
+    return {
+        index.segments[0].name: (figure, len(index))
+        for stage, figure in figures.items()
+        for index in segment_indexes(store, stage)
+    }
 
 
 def damage_each(project, damage, chosen=lambda name: True, **settings):
-    files, packs = lasting_files(project.store), entries_in(project)
+    """Each file is named when it alone is damaged. A build then repairs a folder at a time."""
+    files, segments = lasting_files(project.store), entries_in(project)
     pristine = shutil.copytree(project.store, project.folder / "pristine")
     names = list(filter(chosen, files))
     for name in names:
         hit = damage(project.store, name, files)
         assert named(project) == hit
+        for one in hit:
+            (project.store / one).write_bytes(files[one])
+    for _, alike in groupby(sorted(names, key=kind_of), kind_of):
+        hit = set().union(*(damage(project.store, name, files) for name in alike))
         result = project.build(**settings)
-        # A flip in a pack's header costs the pack, and any other flip one entry.
-        in_one_entry = damage is flipped and len(files[name]) // 2 >= HEADER_BYTES
         for figure in ("images_encoded", "teacher_samples_scored"):
-            lost = sum(
-                count for one in hit for its, count in [packs.get(one, ("", 0))] if its == figure
-            )
-            assert result[figure] <= (min(lost, 1) if in_one_entry else lost), name
-        assert named(project) == set(), name
+            lost = [
+                count for its, count in map(segments.get, hit & segments.keys()) if its == figure
+            ]
+            assert result[figure] <= (len(lost) if damage is flipped else sum(lost)), hit
+        assert named(project) == set(), hit
         if lasting_files(project.store).keys() != files.keys():
-            # A repair that came out with other bytes made a release of its own.
+            # A repair moved entries, or came out with other bytes and made a release of its own.
             shutil.rmtree(project.store)
             shutil.copytree(pristine, project.store)
         files = lasting_files(project.store)
     return names
+
+
+def kind_of(name):
+    return posixpath.dirname(name) or name, posixpath.basename(name).partition(".")[2]
 
 
 @pytest.mark.parametrize(
@@ -95,7 +102,7 @@ def test_so_is_damage_to_features_extras_and_a_teachers_files(taught, teaching, 
     taught.source.joinpath(MAZE).unlink()
     shutil.rmtree(taught.store)
     taught.build(**teaching)
-    names = damage_each(taught, damage, lambda n: "teacher" in n or "data/encoded" in n, **teaching)
+    names = damage_each(taught, damage, lambda n: "teacher" in n or "encoded" in n, **teaching)
     assert len(names) >= 8
 
 
@@ -137,7 +144,7 @@ def test_a_file_that_cannot_be_read_is_a_fault(built, monkeypatch):
 
 def test_rot_that_a_build_cannot_see_is_repaired_once_an_audit_has_seen_it(built):
     file = file_of(built, "codes")
-    flip(built.store / file.name)
+    flip(built.store / file.name, 0.9)
     # As if the file's inode, size and times had stayed as they were.
     Store(built.store).files.memo.vouch(built.store / file.name, file.sha256)
     assert built.build()["shards_built"] == 0
@@ -189,6 +196,19 @@ def test_audit_imports_no_model_library_even_with_nothing_remembered(taught):
     )
     output = subprocess.check_output([sys.executable, "-c", script, taught.store], text=True)
     assert output.strip() == "True unchanged set()"
+
+
+def test_entries_that_move_during_an_audit_are_no_fault(built):
+    before = file_of(built, "codes")
+
+    class Compacting(Progress):
+        def start(self, *arguments):
+            super().start(*arguments)
+            if file_of(built, "codes") == before:
+                compact(built.store)
+
+    assert named(built, progress=Compacting()) == set()
+    assert not (built.store / before.name).exists()
 
 
 def test_a_missing_store_is_an_error_and_is_not_created(tmp_path):

@@ -8,24 +8,25 @@ import pyarrow as pa
 import pytest
 
 from mm_assets.lineage.audit import audit
-from mm_assets.pipeline.executors import tasks
 from mm_assets.pipeline.steps import split_manifest
 from mm_assets.store import releases
 from mm_assets.store.formats.index import IndexWriter
-from mm_assets.store.formats.packs import PackKind, write_pack
+from mm_assets.store.formats.segments import FeatureKind, write_segment
 from mm_assets.store.formats.tables import TableWriter
+from mm_assets.store.formats.tensors import RowType
 from mm_assets.store.formats.tokens import TokensWriter
 from mm_assets.store.ledger import Ledger, open_ledger
 from mm_assets.store.receipts import Receipt
 from mm_assets.store.records import seal
-from mm_assets.store.store import Store, receipt_name
+from mm_assets.store.store import Store, receipt_name, references_name
 from mm_assets_tests.kit.corpus import make_row, png
+from mm_assets_tests.kit.forging import with_references
 from mm_assets_tests.kit.project import CHESS_0, MAZE
 from mm_assets_tests.kit.stores import current_records, file_of
 
 
 def build_anew(project, **settings):
-    """From no receipts. The packs stay, so that no model is loaded."""
+    """From no receipts. The segments stay, so that no model is loaded."""
     for folder in ("receipts", "releases", "ledgers"):
         shutil.rmtree(project.store / folder)
     project.build(**settings)
@@ -77,35 +78,54 @@ def test_tokens_that_do_not_line_up_fail(built, monkeypatch, edit, words):
     assert_found(built, file_of(built, "tokens").name, words)
 
 
-def shifted(entries, size):
-    (first, a), (second, b), *rest = entries
-    return [(first, a + b[:size]), (second, b[size:]), *rest]
+class Unbound(FeatureKind):
+    def checksum(self, output, key, data):
+        return FeatureKind("0" * 64, self.outputs).checksum(output, key, data)
+
+
+def of_references(edit):
+    return with_references(lambda store, stage, references: edit(references))
+
+
+def of_kind(edit):
+    def rewritten(store, stage, references):
+        entries = {key: references.read(store, n) for n, key in enumerate(references.key_list())}
+        return write_segment(store, stage, edit(references.kind), entries, None)
+
+    return with_references(rewritten)
+
+
+def one_misplaced(references):
+    """The second entry, which is not among those that an audit reads, points to the first."""
+    offsets = references.offsets.copy()
+    offsets[1] = offsets[0]
+    return replace(references, offsets=offsets)
+
+
+def as_bytes(kind):
+    return replace(kind, outputs={n: RowType("U8", (t.size,)) for n, t in kind.outputs.items()})
 
 
 @pytest.mark.parametrize(
-    ("edit", "words"),
+    ("forge", "blamed", "words"),
     [
-        (lambda kind, entries: (kind, entries[::-1]), "another order"),
-        (lambda kind, entries: (kind, shifted(entries, kind.row_type.size)), "numbers of rows"),
-        (lambda kind, entries: (replace(kind, contract="0" * 64), entries), "release's contract"),
-        (lambda kind, entries: (replace(kind, output="other"), entries), "another output"),
-        (lambda kind, entries: (Unbound(**vars(kind)), entries), "checksums"),
+        (of_references(lambda r: r.take(np.arange(len(r))[::-1])), "entries", "another order"),
+        (of_references(lambda r: replace(r, rows=r.rows - 1)), "entries", "numbers of rows"),
+        (of_references(lambda r: replace(r, rows=r.rows * 0)), "entries", "numbers of rows"),
+        (of_references(one_misplaced), "references", "other bytes than those of its entries"),
+        (of_kind(lambda k: replace(k, contract="0" * 64)), "entries", "release's contract"),
+        (of_kind(lambda k: Unbound(k.contract, k.outputs)), "segment", "checksums"),
+        (of_kind(as_bytes), "entries", "another type or shape"),
     ],
 )
-@pytest.mark.parametrize("output", ["codes", "teacher_ids"])
-def test_packs_that_do_not_line_up_fail(taught, teaching, monkeypatch, output, edit, words):
-    def faulty(path, kind, entries):
-        entries = [(key, data) for key, data, _ in entries]
-        write_pack(path, *(edit(kind, entries) if kind.output == output else (kind, entries)))
-
-    monkeypatch.setattr(tasks, "write_checked", faulty)
+def test_features_that_do_not_line_up_fail(taught, teaching, monkeypatch, forge, blamed, words):
+    monkeypatch.setattr(*forge)
     build_anew(taught, **teaching)
-    assert_found(taught, file_of(taught, output).name, words)
-
-
-class Unbound(PackKind):
-    def checksum(self, key, data):
-        return PackKind("0" * 64, self.output, self.row_type).checksum(key, data)
+    faults = {fault.name: fault.fault for fault in audit(str(taught.store), drift=False).faults}
+    for model, output in (("encoder", "codes"), ("teacher", "teacher_ids")):
+        entries = file_of(taught, f"{model}_entries")
+        names = {"entries": entries.name, "references": references_name(entries)}
+        assert words in faults[names.get(blamed) or file_of(taught, output).name]
 
 
 @pytest.mark.parametrize(
@@ -154,7 +174,7 @@ def edit_table(monkeypatch, column, edit):
         (lambda rows: rows[1:], "loses rows"),
         (lambda rows: [row | {"cache_index": 0} for row in rows], "disagrees with the samples"),
         (lambda rows: [row | {"split": "dev"} for row in rows], "disagrees with the samples"),
-        (lambda rows: [*rows, rows[0] | {"shard": "stray"}], "shards that the release lacks"),
+        (lambda rows: [*rows[:-1], rows[-1] | {"shard": "stray"}], "disagrees with the samples"),
         (lambda rows: [row | {"split": "train"} for row in rows], "another split than the ledger"),
     ],
 )
@@ -238,7 +258,7 @@ def rewrite_receipt(project, stage, edit):
         ("validated_rows", "shard"),
         ("tokenized_rows", "rows"),
         ("tokenized_rows", "tokenizer"),
-        ("encoded_cache", "images"),
+        ("encoded_cache", "requests"),
         ("encoded_cache", "encoder"),
         ("teacher_topk", "samples"),
         ("teacher_topk", "teacher"),
@@ -259,9 +279,9 @@ def test_a_receipt_under_other_settings_fails(built):
 
 
 def test_a_receipt_that_made_other_files_fails(built):
-    other = {"codes": file_of(built, "codes", 0).model_dump()}
+    other = {"encoder_entries": file_of(built, "encoder_entries", 0).model_dump()}
     forged = rewrite_receipt(built, "encoded_cache", lambda r: r.update(outputs=other))
-    assert_found(built, forged, "made other codes than the release holds")
+    assert_found(built, forged, "made other encoder_entries than the release holds")
 
 
 def test_a_provenance_that_misstates_the_release_fails(built):

@@ -6,11 +6,10 @@ import pytest
 
 from mm_assets.chat.labels import Labeller
 from mm_assets.lineage.audit import DEEP, audit, tolerance
-from mm_assets.pipeline.executors import tasks
 from mm_assets.sources.layouts.zebra import Zebra
-from mm_assets.store.formats.packs import write_pack
 from mm_assets_tests.kit.checkpoints import edit_json, write_idefics3
 from mm_assets_tests.kit.corpus import make_row
+from mm_assets_tests.kit.forging import with_entries
 from mm_assets_tests.kit.project import CHESS_0, MAZE
 from mm_assets_tests.kit.stores import file_of
 
@@ -28,16 +27,6 @@ def build_wrongly(project, owner, name, faulty, **settings):
         project.build(**settings)
     assert audit(str(project.store), drift=False).passed
     return {fault.name: fault.fault for fault in deep(project).faults}
-
-
-def with_entries(output, edit):
-    def faulty(path, kind, entries):
-        keys, data, _ = zip(*entries, strict=True)
-        write_pack(
-            path, kind, zip(keys, edit(data) if kind.output == output else data, strict=True)
-        )
-
-    return tasks, "write_checked", faulty
 
 
 def flipping(share):

@@ -2,10 +2,9 @@ import pytest
 
 from mm_assets.errors import StoreError
 from mm_assets.lineage.diff import Difference, diff
-from mm_assets.pipeline.executors import tasks
 from mm_assets.sources.identity import sample_id
-from mm_assets.store.formats.packs import write_pack
 from mm_assets_tests.kit.corpus import make_row, png
+from mm_assets_tests.kit.forging import with_entries
 from mm_assets_tests.kit.project import CHESS_0, MAZE
 from mm_assets_tests.kit.stores import current_records, file_of
 
@@ -74,15 +73,18 @@ def test_a_teacher_that_is_dropped_changes_every_sample(taught):
 
 
 def test_a_repair_that_came_out_with_other_bytes_shows_as_recomputed(built, monkeypatch):
-    monkeypatch.setattr(
-        tasks,
-        "write_checked",
-        lambda path, kind, entries: write_pack(
-            path, kind, ((k, b"\0" + d[1:]) for k, d, _ in entries)
-        ),
-    )
     (built.store / file_of(built, "codes", 1).name).unlink()
+    monkeypatch.setattr(*with_entries("codes", lambda entries: [b"\0" + e[1:] for e in entries]))
     assert aspects(after_building(built)) == {(MAZE, 0): ["recomputed"], (MAZE, 2): ["recomputed"]}
+
+
+def test_the_same_entries_in_other_segments_are_no_change(built, monkeypatch):
+    before = file_of(built, "codes", 1)
+    built.write(MAZE, [*built.rows[MAZE], make_row(6)])
+    monkeypatch.setattr(*with_entries("codes", list))
+    found = after_building(built)
+    assert file_of(built, "codes", 1) != before
+    assert (len(found.added), found.changed, found.unchanged) == (1, [], 6)
 
 
 def test_an_unknown_release_is_refused(built_once):

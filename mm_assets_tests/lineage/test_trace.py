@@ -1,11 +1,12 @@
 import pyarrow.parquet as pq
 import pytest
 
+from mm_assets import open_cache
 from mm_assets.errors import StoreError
 from mm_assets.io.digests import digest_bytes, digest_file
 from mm_assets.lineage.trace import trace
 from mm_assets.sources.identity import sample_id
-from mm_assets_tests.kit.corpus import GRAPH, make_row, reference, write_graph_shard
+from mm_assets_tests.kit.corpus import GRAPH, make_row, png, reference, write_graph_shard
 from mm_assets_tests.kit.project import CHESS_0, MAZE
 from mm_assets_tests.kit.stores import current_records, file_of, flip
 
@@ -13,8 +14,6 @@ IN_MAZE = sample_id("Maze & Co", MAZE, 2)
 
 
 def test_a_sample_is_followed_from_its_file_to_its_split(taught_once):
-    from mm_assets import open_cache
-
     found, item = (
         trace(str(taught_once.store), IN_MAZE[:9]),
         open_cache(taught_once.store).by_id(IN_MAZE),
@@ -49,6 +48,18 @@ def test_each_stage_names_the_run_that_did_it(built):
     runs = {run.stage: run.run_id for run in trace(str(built.store), IN_MAZE).runs}
     stages = ("validated_rows", "tokenized_rows", "encoded_cache", "cache_release")
     assert [runs[stage] for stage in stages] == [first, second, first, second]
+
+
+def test_each_picture_names_its_bytes_and_the_run_that_encoded_them(built):
+    first = current_records(built)[1].run_info.run_id
+    built.write(MAZE, [*built.rows[MAZE][:2], make_row(5, reasoning=[png(77)])])
+    second = built.build()["run_id"]
+    images = trace(str(built.store), IN_MAZE).images
+    assert [image.encoded_by.run_id for image in images] == [first, second]
+    places = [image.features["codes"] for image in images]
+    data = [(built.store / p.segment).read_bytes()[p.offset :][: p.length] for p in places]
+    item = open_cache(built.store).by_id(IN_MAZE)
+    assert b"".join(data) == item["visual_codes_packed"].numpy().tobytes()
 
 
 def test_images_from_the_overlay_are_marked(built):

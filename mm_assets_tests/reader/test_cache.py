@@ -1,4 +1,5 @@
 import copy
+import gc
 import pickle
 import resource
 import subprocess
@@ -9,17 +10,18 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from torch.utils.data import DataLoader, Subset
+from torch.utils.data import DataLoader, Subset, default_convert
 from transformers import AutoModelForImageTextToText, AutoTokenizer
 
 from mm_assets import collate, collate_packed, model_inputs, open_cache, unpack_codes
 from mm_assets.demo.standin import write_standin
 from mm_assets.errors import ModelError, SettingsError, StoreError
-from mm_assets.store.releases import read_release
-from mm_assets.store.store import Store
+from mm_assets.reader.maps import Maps
 from mm_assets_tests.kit.checkpoints import write_idefics3, write_qwen3_vl
 from mm_assets_tests.kit.corpus import GRAPH, make_row
-from mm_assets_tests.kit.project import CHESS_0, CHESS_1, MAZE
+from mm_assets_tests.kit.forging import compact
+from mm_assets_tests.kit.project import CHESS_0, CHESS_1, Project
+from mm_assets_tests.kit.stores import copy_of, file_of
 
 
 def assert_same(actual, expected):
@@ -36,9 +38,21 @@ def assert_same(actual, expected):
         assert actual == expected
 
 
-def mapped_codes(project, cache):
-    release = read_release(Store(project.store), cache.release)
-    names = {str(project.store / part.files["codes"].name) for part in release.partitions}
+@pytest.fixture(scope="module")
+def three_shards(tmp_path_factory, standin):
+    project = Project(tmp_path_factory.mktemp("three"), standin).with_shards()
+    project.build()
+    return project
+
+
+@pytest.fixture
+def project(three_shards, tmp_path):
+    gc.collect()  # The maps of earlier tests count against the process's budget.
+    return copy_of(three_shards, tmp_path)
+
+
+def mapped_codes(project):
+    names = {str(project.store / file_of(project, "codes", n).name) for n in range(3)}
     return [region for region in psutil.Process().memory_maps() if region.path in names]
 
 
@@ -63,7 +77,7 @@ def test_items_agree_with_their_manifest_rows(built):
 
 
 def test_the_stand_in_gives_balanced_bits_that_depend_on_the_picture(built):
-    cache = open_cache(built.store, configs="Chess")
+    cache = open_cache(built.store, "all", configs="Chess")
     assert 0.45 < collate(list(cache), 0)[1].float().mean() < 0.55
     one, other = (collate([cache[index]], 0, rows="observed")[1] for index in (0, 1))
     assert (one != other).float().mean() > 0.3
@@ -110,7 +124,7 @@ def test_wrong_calls_say_what_there_is(built, tmp_path):
 
 
 def test_editing_an_item_or_a_batch_leaves_the_cache_alone(built):
-    cache = open_cache(built.store)
+    cache = open_cache(built.store, "all")
     before = copy.deepcopy(cache[0])
     batch, codes = collate([cache[0]], 0, unpack=False)
     for value in [*cache[0].values(), *batch.values(), codes]:
@@ -134,6 +148,29 @@ def test_a_loader_gives_the_batch_that_single_items_give(built, collator):
     (batch,) = DataLoader(Subset(cache, order), batch_size=7, collate_fn=collator)
     expected = collator([cache[index] for index in order])
     assert_same(batch, expected)
+
+
+def test_an_item_is_a_dict_to_every_way_of_reading_it(built):
+    cache = open_cache(built.store, "all")
+    expected = dict(next(iter(cache)))
+    copies = (dict, copy.copy, copy.deepcopy, dict.copy, lambda item: {**item}, lambda i: {} | i)
+    others = (lambda item: dict(item.items()), lambda item: pickle.loads(pickle.dumps(item)))
+    for make in (*copies, *others, lambda item: item | {}, default_convert, lambda item: item):
+        assert_same(made := make(cache[0]), expected)
+        assert isinstance(made, dict)
+    assert_same(list(cache[0].values()), list(expected.values()))
+    assert_same(
+        [cache[0].get("labels"), cache[0].pop("tools")], [expected["labels"], expected["tools"]]
+    )
+    assert "Stored" not in repr(cache[0])
+
+    item = cache[0]
+    item["labels"], item["weight"] = torch.zeros_like(expected["labels"]), 2
+    del item["messages"], cache
+    assert not collate([item], 0)[0]["labels"].any()
+    assert item.keys() ^ expected.keys() == {"messages", "weight"}
+    assert_same(item["visual_codes_packed"], expected["visual_codes_packed"])
+    assert not item["labels"].any()
 
 
 def test_items_edited_in_a_collator_are_collated_as_edited(built):
@@ -190,37 +227,60 @@ def test_a_spawned_worker_is_sent_no_index_and_maps_the_same_file(built):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_codes_are_mapped_only_once_read_and_never_become_private_memory(project):
-    project.build()
     cache = open_cache(project.store)
-    assert mapped_codes(project, cache) == []
+    assert mapped_codes(project) == []
     assert len(list(cache)) == 12
-    regions = mapped_codes(project, cache)
+    regions = mapped_codes(project)
     assert [(region.rss > 0, region.anonymous) for region in regions] == [(True, 0)] * 3
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_few_file_descriptors_limit_the_maps_and_not_the_reading(project, monkeypatch):
-    project.build()
     expected = list(open_cache(project.store))
     monkeypatch.setattr(resource, "getrlimit", lambda _: (4, 4))
     cache = open_cache(project.store)
     assert_same(list(cache), expected)
-    assert len(mapped_codes(project, cache)) == 1
+    assert len(mapped_codes(project)) == 1
 
 
 def test_all_caches_of_a_process_share_half_of_its_descriptors(project, monkeypatch):
-    project.build()
     expected = list(open_cache(project.store))
     monkeypatch.setattr(resource, "getrlimit", lambda _: (16, 16))
     caches = [open_cache(project.store) for _ in range(4)]
     for cache in caches * 2:
         assert_same(list(cache), expected)
+    kept = [cache[index] for cache in caches for index in range(len(cache))]
     files = [file.path for file in psutil.Process().open_files()]
-    assert sum(path.endswith(".safetensors") for path in files if "split_man" not in path) == 8
+    # Eight, and the four of the last sample that was read.
+    assert sum(path.endswith(".safetensors") for path in files if "split_man" not in path) <= 12
+    assert_same(kept, expected * 4)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_readers_and_their_workers_read_on_when_entries_move(project, monkeypatch):
+    collator = partial(collate, pad_token_id=0)
+    expected = list(DataLoader(open_cache(project.store, "all"), 4, collate_fn=collator))
+    before, cache = file_of(project, "codes"), open_cache(project.store, "all")
+    loader = DataLoader(cache, 4, collate_fn=collator, num_workers=1, persistent_workers=True)
+    # No segment stays mapped, so each must be found again through references that are stale.
+    monkeypatch.setattr(Maps, "get", forgetting_segments(Maps.get))
+    assert_same(list(loader), expected)
+    kept = [cache[index] for index in range(4)]
+    compact(project.store)
+    assert not (project.store / before.name).exists()
+    assert_same(collator(kept), expected[0])
+    assert_same(list(loader), expected)
+    assert_same(list(DataLoader(cache, 4, collate_fn=collator)), expected)
+
+
+def forgetting_segments(get):
+    return lambda maps, key, size, open_it: (
+        open_it() if isinstance(key, str) else get(maps, key, size, open_it)
+    )
 
 
 def test_a_cache_and_its_workers_stay_on_their_release(project):
-    first = project.build()["release"]
+    first = open_cache(project.store).release
     expected = list(open_cache(project.store))
     unread = open_cache(project.store)
     project.write(CHESS_0, [make_row(50)])
@@ -237,8 +297,7 @@ def test_a_cache_and_its_workers_stay_on_their_release(project):
 
 
 def test_a_cut_file_is_named_when_it_is_first_read(project):
-    release = read_release(Store(project.store), project.build()["release"])
-    (file,) = (part.files["codes"] for part in release.partitions if part.shard == MAZE)
+    file = file_of(project, "codes", -1)
     path = project.store / file.name
     path.write_bytes(path.read_bytes()[:-1])
     cache = open_cache(project.store)
@@ -266,7 +325,7 @@ def test_features_and_extras_reach_the_model_padded_or_packed(project, write_mod
     project.model = write_model(project.folder / "model")
     project.write(CHESS_0, [make_row(n, reasoning=1 + n, size=(64, 96)) for n in range(3)])
     project.build(include=["Chess"], precision="float32", teacher_model=project.model)
-    cache = open_cache(project.store)
+    cache = open_cache(project.store, "all")
     items = [cache[2], cache[0], cache[5]]
     batch, codes = collate(items, cache.pad_token_id)
 

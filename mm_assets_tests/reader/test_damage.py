@@ -15,10 +15,13 @@ from torch.utils.data import DataLoader
 
 from mm_assets import MMAssetsError, collate, collate_packed, open_cache
 from mm_assets.errors import StoreError
+from mm_assets.store.features import segment_files
 from mm_assets.store.formats.tensors import HEADER_BYTES, parse_header
+from mm_assets.store.references import feature_files
 from mm_assets.store.releases import provenance_name, readable_current, release_name
-from mm_assets.store.store import Store
+from mm_assets.store.store import Store, references_name
 from mm_assets_tests.kit.client import plain
+from mm_assets_tests.kit.forging import compact
 from mm_assets_tests.kit.loaders import drained
 from mm_assets_tests.kit.stores import copy_of, file_of
 
@@ -53,7 +56,7 @@ def regions(path):
     data = path.read_bytes()
     if path.suffix != ".safetensors":
         return [range(len(data))]
-    extents = parse_header(data)[1].values()
+    extents = parse_header(data[:HEADER_BYTES])[1].values()
     tensors = [range(e.start, e.start + e.rows * e.row_type.size) for e in extents]
     return [*[range(len(data[:HEADER_BYTES].rstrip()))] * 3, *filter(None, tensors)]
 
@@ -62,8 +65,17 @@ def files_read(store):
     release = readable_current(Store(store))[0]
     names = ["store.json", "current", release_name(release.id), provenance_name(release.id)]
     names += [release.attachments.get("index", release.manifest).name]
-    first = release.partitions[0].files.values()
-    return names + [file.name for file in first if file.name.endswith(".safetensors")]
+    first = release.partitions[0]
+    names += [file.name for file in first.files.values() if file.name.endswith(".safetensors")]
+    for features in release.description.feature_sets.values():
+        names += [file.name for file in feature_files(Store(store), first, features)]
+        names += [references_name(first.files[features.entries])] if features.entries else []
+    return names
+
+
+def first_bit(path, output):
+    extents = parse_header(path.read_bytes()[:HEADER_BYTES])[1]
+    return 8 * extents.get(f"outputs.{output}", extents.get("input_ids")).start
 
 
 @pytest.fixture(params=["new", "format-1/stores/qwen3_vl", "format-2/stores/scored"])
@@ -103,8 +115,15 @@ def test_damage_after_a_first_reading_is_found_on_every_path(taught, output, rea
     cache, name = open_cache(taught.store, "all"), file_of(taught, output).name
     list(cache)
     message = re.escape(f"{taught.store / name} is damaged") + '.*"mm-assets build"'
-    with flipped(taught.store / name, 8 * HEADER_BYTES), pytest.raises(StoreError, match=message):
-        READS[read](cache)
+    kept, bit = (
+        list(map(cache.__getitem__, range(len(cache)))),
+        first_bit(taught.store / name, output),
+    )
+    with flipped(taught.store / name, bit):
+        with pytest.raises(StoreError, match=message):
+            READS[read](cache)
+        with pytest.raises(StoreError, match=message):
+            list(map(dict, kept))
 
 
 def test_damage_to_an_open_index_never_gives_a_sample_of_another_split(built, tmp_path):
@@ -131,22 +150,31 @@ def test_a_build_repairs_what_a_reader_found_and_the_same_cache_reads_on(taught,
     assert plain(list(cache)) == expected
 
 
-def test_a_damaged_local_copy_of_a_bucket_is_named_and_downloaded_again(
+def test_a_bucket_s_reader_mends_its_copy_fetches_little_and_follows_a_move(
     built, s3_server, s3_url, tmp_path
 ):
     s3_server.files().put(f"{built.store}/", s3_url, recursive=True)
     cache, file = open_cache(s3_url, "all", local_copy=tmp_path), file_of(built, "codes")
     expected = plain(list(cache))
-    flip(tmp_path / f"{file.sha256}.copy", 8 * HEADER_BYTES)
+    flip(path := tmp_path / f"{file.sha256}.copy", first_bit(path, "codes"))
     with pytest.raises(StoreError, match=f"{file.name}.*local copy"):
         list(cache)
     assert plain(list(cache)) == expected
+
+    unread = open_cache(s3_url, "all", local_copy=tmp_path / "one")
+    assert plain(unread[0]) == expected[0]
+    fetched = {path.stem for path in (tmp_path / "one").glob("*.copy")}
+    assert fetched & {one.sha256 for one in segment_files(Store(s3_url), "encoded_cache")} == {
+        file.sha256
+    }
+    compact(s3_url)
+    assert plain(list(unread)) == expected
 
 
 def test_a_samples_checksum_is_zlibs_over_its_tensors(built):
     stored = load_file(built.store / file_of(built, "tokens").name)
     tokens, images, text, _ = stored["starts"][1]
     parts = [stored[name][:tokens] for name in ("input_ids", "labels", "generated_mask")]
-    parts += [stored["image_grid_thw"][:images], stored["records"][:text]]
-    parts += [stored["image_entries"][:images]]
+    parts += [stored["grids"][:images], stored["records"][:text]]
+    parts += [stored["entries"][:images]]
     assert stored["checksums"][0] == zlib.crc32(b"".join(part.tobytes() for part in parts))

@@ -1,4 +1,4 @@
-"""A loader's path from indexes to a batch, held to batches made of whole items."""
+"""Batches made of unread samples, held to those made of plain dicts."""
 
 from functools import partial
 
@@ -7,7 +7,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, Subset
 
 from mm_assets import collate, open_cache
-from mm_assets.reader.partition import MappedPartition
+from mm_assets.reader.stored import StoredSample
 from mm_assets_tests.kit.chats import MODELS, Chats, said
 from mm_assets_tests.kit.trial import ROWS
 
@@ -20,9 +20,9 @@ PAIRS = [
 
 def require_equal(cache, monkeypatch, workers=0, **options):
     join = partial(collate, pad_token_id=cache.pad_token_id, **options)
-    wanted = [join([cache[index] for index in some]) for some in BATCHES]
+    wanted = [join([{**cache[index]} for index in some]) for some in BATCHES]
     with monkeypatch.context() as patch:
-        patch.setattr(MappedPartition, "item", lambda *_: pytest.fail("An item was made."))
+        patch.setattr(StoredSample, "load", lambda *_: pytest.fail("A sample was copied."))
         found = list(DataLoader(cache, batch_sampler=BATCHES, collate_fn=join, num_workers=workers))
     for (batch, codes), (whole, whole_codes) in zip(found, wanted, strict=True):
         assert (type(batch), type(codes)) == (type(whole), type(whole_codes))

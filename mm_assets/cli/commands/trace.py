@@ -147,6 +147,11 @@ def _image(image: "TracedImage") -> list[str]:
     if image.grid:
         grid = "x".join(map(str, image.grid))
         lines.append(f"grid {grid}, {image.positions} positions, entry {image.entry}")
+    for name, one in (image.features or {}).items():
+        lines.append(f"{name}: {one.length:,} bytes at {one.offset:,} of {one.segment}")
+    if run := image.encoded_by:
+        when = f"{run.finished_at:%Y-%m-%d %H:%M:%S}"
+        lines.append(f"encoded by run {run.run_id} at {when}, on {run.host}, {run.device}")
     return lines
 
 

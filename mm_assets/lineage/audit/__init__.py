@@ -82,12 +82,12 @@ def audit(
     release_id = choose_release(opened, release, faults)
     if release_id is None:
         return AuditReport(None, faults.sorted(), files_checked=2)
-    evidence = gather(opened, release_id, faults, progress)
-    with faults.parsing(release_name(release_id)):
-        check_accounting(evidence, faults)
-        check_placements(evidence, faults)
-    check_links(evidence, faults)
-    check_alignment(evidence, faults)
+    evidence, checked = gather(opened, release_id, faults, progress)
+    # What files say of each other is worth comparing only once each is as it was written.
+    if evidence and not faults.sorted():
+        for check in (check_accounting, check_placements, check_links, check_alignment):
+            with faults.catching(release_name(release_id)):
+                check(evidence, faults)
     # Imported late, since it is built on parts of this package.
     from mm_assets.lineage.takedown.remains import standing
 
@@ -107,18 +107,16 @@ def audit(
     if excluded and excluded.samples_listed:
         listed = counted(excluded.samples_listed, "excluded sample")
         faults.add(release_name(release_id), f"lists {listed}, so it does not open")
-    report = AuditReport(release_id, faults.sorted(), evidence.files_checked, excluded=excluded)
+    report = AuditReport(release_id, faults.sorted(), checked, excluded=excluded)
+    _leave(opened, report)
+    if evidence is None:
+        return replace(report, source="unknown", model="unknown")
     if proof := evidence.proof:
         proven = {**proof.summary, "transformers": proof.spec.inputs.get("transformers")}
         report = replace(report, proof=proven)
-    provenance = evidence.provenance
-    _leave(opened, report)
-    if provenance is None:
-        return replace(report, source="unknown", model="unknown")
-    today = settings_today(opened, provenance, flags or {})
+    today = settings_today(opened, evidence.provenance, flags or {})
     if drift:
-        source = source_drift(evidence, provenance, today)
-        model = model_drift(opened, provenance, today)
+        source, model = source_drift(evidence, today), model_drift(evidence, today)
         notes = source.notes + model.notes
         report = replace(report, source=source.state, model=model.state, drift=notes)
     if deep and report.passed:

@@ -5,7 +5,7 @@ import random
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import chain, islice, zip_longest
 from typing import Any
 
@@ -25,10 +25,10 @@ from mm_assets.settings import Settings
 from mm_assets.settings.fields import MODEL_PLACES, SCORERS, SOURCE_PLACES
 from mm_assets.sources.validation import Reject, ValidRow, validate_rows
 from mm_assets.store.contract import differences
-from mm_assets.store.formats.packs import Pack, open_pack
 from mm_assets.store.formats.tables import read_table, stream_rows
-from mm_assets.store.formats.tokens import Tokens
-from mm_assets.store.releases import Provenance, Release
+from mm_assets.store.formats.tokens import Tokens, target_render
+from mm_assets.store.references import references_of
+from mm_assets.store.upgrade.audits import as_kept
 
 Chosen = dict[str, dict[int, int]]
 """A partition's key, to the number of a row, to that sample's index in the partition."""
@@ -58,11 +58,9 @@ def remake(
     Raises `MMAssetsError` if the release's own source, model or a device is not to be had.
     """
     release, provenance = evidence.release, evidence.provenance
-    assert release
-    assert provenance
-    chosen = _choose(evidence, release, samples, seed)
-    partitions = [_partition(evidence, provenance, shard) for shard in chosen]
-    inputs = _find_inputs(evidence, provenance, today, partitions)
+    chosen = _choose(evidence, samples, seed)
+    partitions = [_partition(evidence, key) for key in chosen]
+    inputs = _find_inputs(evidence, today, partitions)
     maker = SampleMaker(inputs)
     made = [
         _remake_tokens(inputs, maker, c, chosen[c.key], release.format, faults) for c in partitions
@@ -72,12 +70,11 @@ def remake(
             f"Of the samples that an earlier version made, {outdated:,} come out otherwise in "
             'this one. Run "mm-assets build" to correct them.'
         )
-    device = resolve_devices(inputs.settings)[0]
-    with lease(device, note):
+    with lease(resolve_devices(inputs.settings), note) as device:
         worker = Worker(inputs, "audit", note=note, device=device)
         for stage in MODEL_STAGES:
             if stage.contract in provenance.contracts:
-                comparison = _Comparison(stage, inputs, faults)
+                comparison = _Comparison(evidence, stage, faults)
                 for one, its in zip(partitions, made, strict=True):
                     alike = its.same if stage.contract in SCORERS else its.same_pictures
                     comparison.compare(worker, one, alike)
@@ -85,10 +82,10 @@ def remake(
     return sum(map(len, chosen.values()))
 
 
-def _choose(evidence: Evidence, release: Release, samples: int, seed: int) -> Chosen:
+def _choose(evidence: Evidence, samples: int, seed: int) -> Chosen:
     """Takes from each config in turn, so that a small one is not passed over."""
-    columns = ["config", "cache_shard", "row", "cache_index"]
-    rows = read_table(evidence.store, release.manifest, columns).to_pylist()
+    release, columns = evidence.release, ["config", "cache_shard", "row", "cache_index"]
+    rows = evidence.table(release.manifest, columns).to_pylist()
     random.Random(seed).shuffle(rows)
     by_config = defaultdict(list)
     for row in rows:
@@ -99,17 +96,14 @@ def _choose(evidence: Evidence, release: Release, samples: int, seed: int) -> Ch
     return dict(sorted(chosen.items()))
 
 
-def _partition(evidence: Evidence, provenance: Provenance, shard: str) -> PartitionState:
-    keys = provenance.shard_receipts[shard]
-    receipts = {stage: evidence.receipts[stage, key] for stage, key in keys.items()}
-    return PartitionState.recorded(shard, receipts)
+def _partition(evidence: Evidence, key: str) -> PartitionState:
+    pairs = evidence.provenance.shard_receipts[key].items()
+    return PartitionState.recorded(key, {pair[0]: evidence.receipts[pair] for pair in pairs})
 
 
-def _find_inputs(
-    evidence: Evidence, provenance: Provenance, today: Settings, partitions: list[PartitionState]
-) -> Inputs:
+def _find_inputs(evidence: Evidence, today: Settings, partitions: list[PartitionState]) -> Inputs:
     """Tries today's locations, then the recorded ones, which pin a Hub name to its commit."""
-    recorded = provenance.as_settings(evidence.store.location)
+    recorded = evidence.provenance.as_settings(evidence.store.location)
 
     def require_source(inputs: Inputs) -> None:
         for one in partitions:
@@ -124,7 +118,7 @@ def _find_inputs(
                 )
 
     def require_model(inputs: Inputs) -> None:
-        for kind, old in provenance.contracts.items():
+        for kind, old in evidence.provenance.contracts.items():
             if changed := list(differences(old.identity, inputs.contract(kind).identity)):
                 flag = f"--{kind}-model" if kind in SCORERS else "--model"
                 raise ModelError(
@@ -164,11 +158,11 @@ def _remake_tokens(
     listed = not _is_outdated(one, "validated_rows")
     rows = inputs.source.rows(one.facts, one.overlay, indexes, all_pictures=listed)
     for row in validate_rows(rows, one.facts, inputs.settings):
-        sample = None if isinstance(row, Reject) else _sample(maker, row, written_in)
+        sample = None if isinstance(row, Reject) else _sample(maker, row)
         index = indexes[row.row]
-        if isinstance(row, Reject) or not _agree(_as_json(row.stored()), stored[row.row]):
+        if isinstance(row, Reject) or not _agree(row.stored(), stored[row.row], written_in):
             other_rows.append(row.sample_id)
-        elif sample and _is_stored(maker, sample, tokens, index):
+        elif sample and _is_stored(maker, sample, tokens, index, written_in):
             remade.same.append(sample)
         else:
             other_tokens.append(row.sample_id)
@@ -189,52 +183,50 @@ def _is_outdated(one: PartitionState, stage: str) -> bool:
     return one.receipts[stage].spec.version < STAGES[stage].version
 
 
-def _sample(maker: SampleMaker, row: ValidRow, written_in: int) -> Sample | None:
-    if written_in == 1:  # It kept no metadata.
-        row = replace(row, conversation=replace(row.conversation, metadata={}))
+def _sample(maker: SampleMaker, row: ValidRow) -> Sample | None:
     with suppress(RowRejected):
         return maker.make(row)
     return None
 
 
-def _is_stored(maker: SampleMaker, sample: Sample, tokens: Tokens, index: int) -> bool:
+def _is_stored(
+    maker: SampleMaker, sample: Sample, tokens: Tokens, index: int, written_in: int
+) -> bool:
     (among_tokens, among_images), made = tokens.spans(index), sample.tensors()
+    records = sample.record(maker.geometry.describe()), tokens.record(index)
+    ours, theirs = ({**record, "target": target_render(record)} for record in records)
     return (
         np.array_equal(made["input_ids"], tokens.input_ids[among_tokens])
         and np.array_equal(made["labels"], tokens.labels[among_tokens])
         and np.array_equal(made["rejected"], tokens.rejected(index))
-        and _as_json(made["grids"]) == tokens.image_grid_thw[among_images].tolist()
-        and _agree(_as_json(sample.record(maker.geometry.describe())), tokens.record(index))
+        and list(map(list, made["grids"])) == tokens.grids[among_images].tolist()
+        and _agree(ours, theirs, written_in)
     )
 
 
-def _agree(made: Mapping[str, Any], stored: Mapping[str, Any]) -> bool:
-    """In all that both have, since formats differ in what they keep."""
-    # A hash's bits are roundings, and format 1 has no digest of a generated picture's pixels.
-    unequal = {"media", "sketch", *([] if stored.get("pixels_sha256") else ["pixels_sha256"])}
-    ours, theirs = made.get("media", []), stored.get("media", [])
+def _agree(made: Mapping[str, Any], stored: Mapping[str, Any], written_in: int) -> bool:
+    made = as_kept(json.loads(json.dumps(made)), stored, written_in)
+    ours, theirs = made.pop("media", []), stored.get("media", [])
+    made.pop("sketch", None)  # Its bits are roundings.
     return (
-        all(made[name] == stored[name] for name in made.keys() & stored.keys() - unequal)
+        made.items() <= stored.items()
         and len(ours) == len(theirs)
-        and all(map(_agree, ours, theirs))
+        and all(_agree(*pair, written_in) for pair in zip(ours, theirs, strict=True))
     )
-
-
-def _as_json(value: Any) -> Any:
-    return json.loads(json.dumps(value))
 
 
 class _Comparison:
-    """Puts entries through one stage's model, shard by shard."""
+    """Puts entries through one stage's model, partition by partition."""
 
-    def __init__(self, stage: ModelStage, inputs: Inputs, faults: Faults) -> None:
-        self._stage, self._store, self._faults = stage, inputs.store, faults
-        self._kinds = stage.pack_kinds(inputs)
-        self._outputs = inputs.contract(stage.contract).identity.get("outputs", {})
-        self._limits = tolerance.TOLERANCES[inputs.settings.precision]
+    def __init__(self, evidence: Evidence, stage: ModelStage, faults: Faults) -> None:
+        self._stage, self._store, self._faults = stage, evidence.store, faults
+        self._features = evidence.release.description.feature_sets[stage.contract]
+        self._partitions = {one.key: one for one in evidence.release.partitions}
+        self._outputs = evidence.contracts[stage.contract].identity.get("outputs", {})
+        self._limits = tolerance.TOLERANCES[evidence.provenance.settings["precision"]]
         self._bits: Counter[str] = Counter()
         self._wrong_bits: Counter[str] = Counter()
-        """Both by file, over the images that are within the tolerance on their own."""
+        """Both by segment, over the images that are within the tolerance on their own."""
 
     def compare(self, worker: Worker, one: PartitionState, samples: list[Sample]) -> None:
         model = self._stage.contract
@@ -245,25 +237,30 @@ class _Comparison:
         }
         if not owners:
             return
-        packs = {kind.output: self._open(one, kind.output, kind.contract) for kind in self._kinds}
-        entries = {key: i for i, key in enumerate(next(iter(packs.values())).key_list())}
+        references = references_of(self._store, self._partitions[one.key], self._features)
+        kind, entries = references.kind, {key: n for n, key in enumerate(references.key_list())}
+        # Read before the model runs, which is long enough for `gc` to move them.
+        found = {key: references.read(self._store, entries[key]) for key in owners}
         for key, outputs in self._stage.compute(worker, one, owners.keys()):
+            files = {
+                n: references.segment_of(entries[key], c).name for c, n in enumerate(kind.names)
+            }
+            if (data := found[key]) is None:
+                fault = f"fails the checksum of sample {owners[key]}"
+                self._faults.add(files[kind.names[0]], fault)
+                continue
             stored, remade = {}, {}
-            for name, pack in packs.items():
-                if (data := pack.read(entries[key])) is None:
-                    self._faults.add(pack.name, f"fails the checksum of sample {owners[key]}")
-                    continue
-                kind = (pack.kind.row_type, self._outputs.get(name))
-                stored[name] = tolerance.as_numbers(data, *kind)
-                remade[name] = tolerance.as_numbers(outputs[name].tobytes(), *kind)
-            if model not in SCORERS:
-                for name in stored:
-                    self._compare_image(packs[name].name, owners[key], stored[name], remade[name])
-            elif len(stored) == len(packs):
+            for name, row_type in kind.outputs.items():
+                described = row_type, self._outputs.get(name)
+                stored[name] = tolerance.as_numbers(data[name], *described)
+                remade[name] = tolerance.as_numbers(outputs[name].tobytes(), *described)
+                if model not in SCORERS:
+                    self._compare_image(files[name], owners[key], stored[name], remade[name])
+            if model in SCORERS:
                 error, limit = tolerance.SCORE_ERRORS[model](stored, remade), self._limits.teacher
                 self._faults.require(
                     error <= limit,
-                    packs[f"{model}_logprobs"].name,
+                    files[f"{model}_logprobs"],
                     f"is {error:.3f} nats from the {model} for sample {owners[key]}; "
                     f"{limit} is allowed",
                 )
@@ -277,12 +274,6 @@ class _Comparison:
                 f"is the worst of a sample in which {wrong / bits:.2%} of all bits differ from "
                 f"the encoder's; {limit:.1%} is allowed",
             )
-
-    def _open(self, one: PartitionState, output: str, contract: str) -> Pack:
-        pack = open_pack(self._store, one.file(output).name, contract)
-        if pack is None:
-            raise MMAssetsError(f"{one.file(output).name} went during the audit. Audit again.")
-        return pack
 
     def _compare_image(
         self, name: str, sample: str, stored: np.ndarray, remade: np.ndarray

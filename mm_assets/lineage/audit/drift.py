@@ -55,9 +55,9 @@ def settings_today(store: Store, provenance: Provenance, flags: Mapping[str, Any
     return settings.model_copy(update=given | settings.moved({DATASET: named}))
 
 
-def source_drift(evidence: Evidence, provenance: Provenance, settings: Settings) -> Drift:
+def source_drift(evidence: Evidence, settings: Settings) -> Drift:
     """Reads only shards that this store has not seen as they are now."""
-    made = provenance.shard_receipts
+    made = evidence.provenance.shard_receipts
     try:
         source = Mix(settings, evidence.store.files.memo)
         listed = [shard.path for shard in source.shards()]
@@ -71,7 +71,7 @@ def source_drift(evidence: Evidence, provenance: Provenance, settings: Settings)
         read = receipt.spec.inputs
         try:
             facts = source.inspect(shard)
-            file = provenance.shard_digests.get(facts.path)
+            file = evidence.provenance.shard_digests.get(facts.path)
             recorded = (read.get("shard"), int(read.get("first_row", 0)), read.get("pictures"))
             if facts.digests != recorded or file not in (
                 None,
@@ -98,10 +98,10 @@ def source_drift(evidence: Evidence, provenance: Provenance, settings: Settings)
     return _worst([Drift("drifted" if notes else "unchanged", tuple(notes)), *compared])
 
 
-def model_drift(store: Store, provenance: Provenance, settings: Settings) -> Drift:
+def model_drift(evidence: Evidence, settings: Settings) -> Drift:
     """Fetches no weights."""
-    model = Model(settings, store.files.memo)
-    return _worst(list(_compare_contracts(model, provenance.contracts)))
+    model = Model(settings, evidence.store.files.memo)
+    return _worst(list(_compare_contracts(model, evidence.provenance.contracts)))
 
 
 def _compare_contracts(model: Model, made: Mapping[str, Contract]) -> Iterator[Drift]:

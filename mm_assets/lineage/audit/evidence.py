@@ -1,44 +1,45 @@
 """Reads all the records of a release and hashes all its files, going on past any damage."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from mm_assets.lineage.audit.faults import Faults
+import pyarrow as pa
+
+from mm_assets.lineage.audit.faults import Faults, blaming
 from mm_assets.lineage.catalog import newest_first
 from mm_assets.pipeline.progress import Progress
 from mm_assets.pipeline.steps import proof
 from mm_assets.store import releases
 from mm_assets.store.contract import Contract
+from mm_assets.store.formats.tables import read_table
 from mm_assets.store.marker import MARKER, marker_bytes
 from mm_assets.store.receipts import Receipt
 from mm_assets.store.records import FORMAT, FileRef
 from mm_assets.store.releases import CURRENT, ContractFile, Provenance, Release
-from mm_assets.store.store import Store, receipt_name
+from mm_assets.store.store import Store, receipt_name, references_name
 from mm_assets.threads import core_count, map_ahead
 
 
 @dataclass(frozen=True)
 class Evidence:
-    """What is damaged is None or left out, and has been reported: later checks pass over it."""
+    """It lacks the receipts and contracts that are damaged, and is then not fit to be checked."""
 
     store: Store
-    release_id: str
-    release: Release | None
-    provenance: Provenance | None
+    release: Release
+    provenance: Provenance
     receipts: Mapping[tuple[str, str], Receipt]
     """By stage and key."""
     contracts: Mapping[str, Contract]
-    intact: frozenset[FileRef]
-    files_checked: int
 
     @property
     def proof(self) -> Receipt | None:
-        """Format 1 has none."""
-        return next((one for (stage, _), one in self.receipts.items() if stage == proof.NAME), None)
+        return self.receipts.get((proof.NAME, self.provenance.store_receipts.get(proof.NAME, "")))
 
-    def has(self, *files: FileRef) -> bool:
-        return self.intact.issuperset(files)
+    def table(self, file: FileRef, columns: Sequence[str]) -> pa.Table:
+        with blaming(file.name):
+            # Parquet's reader passes over a column that the file lacks, and `select` does not.
+            return read_table(self.store, file, columns).select(columns)
 
 
 def receipt_keys(provenance: Provenance) -> list[tuple[str, str]]:
@@ -62,8 +63,13 @@ def choose_release(store: Store, wanted: str | None, faults: Faults) -> str | No
     return releases.find_id(store, wanted)
 
 
-def gather(store: Store, release_id: str, faults: Faults, progress: Progress | None) -> Evidence:
-    """Without `progress` it hashes nothing, and a file is checked only when it is read."""
+def gather(
+    store: Store, release_id: str, faults: Faults, progress: Progress | None = None
+) -> tuple[Evidence | None, int]:
+    """None if one of the release's two records is damaged; and how many files were checked.
+
+    Without `progress` it hashes nothing, and a file is checked only when it is read.
+    """
     release = faults.read(
         releases.release_name(release_id), partial(releases.read_release, store, release_id)
     )
@@ -77,43 +83,62 @@ def gather(store: Store, release_id: str, faults: Faults, progress: Progress | N
     keys = receipt_keys(provenance) if provenance else []
     read = zip(keys, map_ahead(read_receipt, keys, _threads(), len(keys)), strict=True)
     receipts = {pair: receipt for pair, receipt in read if receipt}
-    made = [file for receipt in receipts.values() for file in receipt.outputs.values()]
-    ledgers = [*provenance.ledger, *provenance.exclusions] if provenance else []
-    files = {*(release.files() if release else made), *ledgers}
-    intact = _hash_files(store, files, faults, progress) if progress else frozenset(files)
+    checked = 4 + len(keys)  # With `store.json`, `current`, and the two records of the release.
+    if progress:
+        made = [file for receipt in receipts.values() for file in receipt.outputs.values()]
+        ledgers = [*provenance.ledger, *provenance.exclusions] if provenance else []
+        files = {*(release.files() if release else made), *ledgers}
+        tables = set(entry_tables(release)) if release else {r.entries for r in receipts.values()}
+        checked += _hash_files(store, files, set(filter(None, tables)), faults, progress)
+    if release is None or provenance is None:
+        return None, checked
     contracts = {}
-    for kind, file in release.contracts.items() if release else ():
-        reader = partial(store.read_record, ContractFile, file.name)
-        if file in intact and (record := faults.read(file.name, reader)):
-            with faults.parsing(file.name):
+    for kind, file in release.contracts.items():
+        if file.name not in faults.offenders:
+            with faults.catching(file.name):
+                record = store.read_record(ContractFile, file.name)
                 contracts[kind] = Contract.model_validate({**record.model_dump(), "details": {}})
-    # `store.json`, `current`, and the two records of the release.
-    checked = 4 + len(keys) + len(files)
-    return Evidence(store, release_id, release, provenance, receipts, contracts, intact, checked)
+    return Evidence(store, release, provenance, receipts, contracts), checked
+
+
+def entry_tables(release: Release) -> list[FileRef]:
+    names = [one.entries for one in release.description.feature_sets.values() if one.entries]
+    return [part.files[name] for part in release.partitions for name in names if name in part.files]
 
 
 def _hash_files(
-    store: Store, files: Iterable[FileRef], faults: Faults, progress: Progress
-) -> frozenset[FileRef]:
-    def is_intact(file: FileRef) -> bool:
-        digest = store.files.digest(file.name)
-        fault = "does not match its digest" if digest else "is missing"
-        return faults.require(digest == file.sha256, file.name, fault)
+    store: Store, files: set[FileRef], tables: set[FileRef], faults: Faults, progress: Progress
+) -> int:
+    """Those files, and the ones that the references of those tables of entries name."""
 
-    def check(file: FileRef) -> bool | None:
-        return faults.read(file.name, partial(is_intact, file))
+    def referred_to() -> set[FileRef]:
+        def read(table: FileRef) -> list[FileRef] | None:
+            return faults.read(references_name(table), lambda: store.references(table).files())
 
+        found = map_ahead(read, tables, _threads(), len(tables))
+        return {file for some in found for file in some or ()}
+
+    def is_there(file: FileRef) -> bool:
+        with faults.catching(file.name):
+            if (digest := store.files.digest(file.name)) is None:
+                return False
+            faults.require(digest == file.sha256, file.name, "does not match its digest")
+        return True
+
+    wanted, there = files | referred_to(), dict[FileRef, bool]()
     # Largest first, so that no core is left alone with a large file at the end.
-    ordered = sorted(files, key=lambda file: -file.size)
-    intact = set()
-    progress.start("audit", sum(file.size for file in ordered), "bytes")
-    verdicts = map_ahead(check, ordered, _threads(), len(ordered))
-    for file, verdict in zip(ordered, verdicts, strict=True):
-        if verdict:
-            intact.add(file)
-        progress.advance(file.size)
-        progress.tick()
-    return frozenset(intact)
+    while ordered := sorted(wanted - there.keys(), key=lambda file: -file.size):
+        progress.start("audit", sum(file.size for file in ordered), "bytes")
+        verdicts = map_ahead(is_there, ordered, _threads(), len(ordered))
+        for file, verdict in zip(ordered, verdicts, strict=True):
+            there[file] = verdict
+            progress.advance(file.size)
+            progress.tick()
+        if not all(there.values()):  # An audit takes no lock, and `gc` may have moved entries.
+            wanted = files | referred_to()
+    for file in wanted:
+        faults.require(there[file], file.name, "is missing")
+    return len(wanted) + len(tables)
 
 
 def _threads() -> int:

@@ -21,6 +21,18 @@ class Fault:
     """Reads on from the name: `is missing`."""
 
 
+@contextmanager
+def blaming(name: str) -> Iterator[None]:
+    """Raises `Damaged` for a file that cannot be read, or matches its digest and holds nonsense."""
+    try:
+        yield
+    except OSError as error:
+        raise Damaged(name, f"cannot be read ({error.strerror or error})") from error
+    except (ValueError, LookupError, pa.ArrowException) as error:
+        fault = f"is not in the store's format ({type(error).__name__}: {error})"
+        raise Damaged(name, fault) from error
+
+
 class Faults:
     """Gathers faults. Several threads may add to one."""
 
@@ -44,28 +56,19 @@ class Faults:
             self._found.append(Fault(name, f"{fault}: {some(offenders)}"))
             self.offenders = dict.fromkeys(offenders, f"{name} {fault}") | self.offenders
 
-    def read(self, name: str, reader: Callable[[], T]) -> T | None:
-        """What `reader` gives, or None if the file cannot be read."""
+    @contextmanager
+    def catching(self, name: str) -> Iterator[None]:
+        """Ends the block with a fault, of that file unless the error names another."""
         try:
-            return reader()
+            with blaming(name):
+                yield
         except Damaged as damage:
             self.add(damage.name, damage.fault)
-        except OSError as error:
-            self.add(name, f"cannot be read ({error.strerror or error})")
-        return None
 
-    def parse(self, name: str, parser: Callable[[], T]) -> T | None:
-        """As `read`, for a file that may match its digest and still hold nonsense."""
-        with self.parsing(name):
-            return self.read(name, parser)
+    def read(self, name: str, reader: Callable[[], T]) -> T | None:
+        with self.catching(name):
+            return reader()
         return None
-
-    @contextmanager
-    def parsing(self, name: str) -> Iterator[None]:
-        try:
-            yield
-        except (ValueError, LookupError, pa.ArrowException) as error:
-            self.add(name, f"is not in the store's format ({type(error).__name__}: {error})")
 
     def sorted(self) -> tuple[Fault, ...]:
         return tuple(sorted(dict.fromkeys(self._found), key=lambda fault: fault.name))

@@ -9,7 +9,7 @@ from mm_assets.lineage.audit.faults import Faults
 from mm_assets.pipeline.steps import proof, split_manifest
 from mm_assets.settings.fields import SCORERS
 from mm_assets.store.receipts import Receipt
-from mm_assets.store.releases import Partition, Provenance, Release, provenance_name
+from mm_assets.store.releases import Partition, provenance_name
 from mm_assets.store.store import receipt_name
 
 _OWN_SUMMARY = {
@@ -35,153 +35,126 @@ def handed_on(earlier: Receipt, takes: Sequence[str]) -> dict[str, str]:
 
 def check_links(evidence: Evidence, faults: Faults) -> None:
     release, provenance = evidence.release, evidence.provenance
-    if release is None or provenance is None:
-        return
-    name = provenance_name(evidence.release_id)
-    with faults.parsing(name):
-        _check_contracts(evidence, release, provenance, faults)
-        shards = [partition.key for partition in release.partitions]
+    with faults.catching(name := provenance_name(release.id)):
+        _check_contracts(evidence, faults)
+        keys = sorted(partition.key for partition in release.partitions)
         if faults.require(
-            sorted(shards) == sorted(provenance.shard_receipts),
-            name,
-            "lists other shards than the release",
+            keys == sorted(provenance.shard_receipts), name, "lists other shards than the release"
         ):
             for partition in release.partitions:
-                _check_partition(evidence, release, provenance, partition, faults)
-            _check_manifest(evidence, release, provenance, faults)
-            _check_release_spec(evidence, provenance, faults)
+                _check_partition(evidence, partition, faults)
+            _check_manifest(evidence, faults)
+            _check_release_spec(evidence, faults)
 
 
-def _check_contracts(
-    evidence: Evidence, release: Release, provenance: Provenance, faults: Faults
-) -> None:
-    name = provenance_name(evidence.release_id)
+def _check_contracts(evidence: Evidence, faults: Faults) -> None:
+    release, provenance, contracts = evidence.release, evidence.provenance, evidence.contracts
+    name = provenance_name(release.id)
     kinds = {stage.contract for stage in release.description.stages if stage.contract}
     faults.require(
         kinds == release.contracts.keys() == provenance.contracts.keys(),
         name,
         "names other kinds of contract than the release",
     )
-    for kind, contract in evidence.contracts.items():
+    for kind, contract in contracts.items():
+        file, identity = release.contracts[kind], contract.identity
         faults.require(
             provenance.contracts[kind].fingerprint == contract.fingerprint,
             name,
             f"has another {kind} contract than the release",
         )
-        held = {
-            s: contract.identity[key] for s, key in _SETTINGS_IN_CONTRACTS.get(kind, {}).items()
-        }
-        _check_settings(release.contracts[kind].name, held, provenance.settings, faults)
-        stage = f"{kind}_contract"
-        if receipt := evidence.receipts.get((stage, provenance.store_receipts[stage])):
-            _check_inputs(receipt, {kind: contract.fingerprint}, faults)
-            faults.require(
-                receipt.outputs == {"contract": release.contracts[kind]},
-                _name(receipt),
-                "names another contract file than the release",
-            )
-    if proven := evidence.proof:
-        held = {k: one.fingerprint for k, one in evidence.contracts.items() if k in proof.CONTRACTS}
-        _check_inputs(proven, held, faults)
-    for scorer in evidence.contracts.keys() & SCORERS if "tokenizer" in evidence.contracts else ():
-        theirs, ours = (evidence.contracts[kind].identity for kind in (scorer, "tokenizer"))
+        held = {s: identity[key] for s, key in _SETTINGS_IN_CONTRACTS.get(kind, {}).items()}
+        _check_settings(file.name, held, provenance.settings, faults)
+        receipt = _store_receipt(evidence, f"{kind}_contract")
+        _check_inputs(receipt, {kind: contract.fingerprint}, faults)
         faults.require(
-            theirs["vocab_fingerprint"] == ours["vocab_fingerprint"],
-            release.contracts[scorer].name,
-            "has another vocabulary than the tokenizer contract",
-        )
-
-
-def _check_partition(
-    evidence: Evidence,
-    release: Release,
-    provenance: Provenance,
-    partition: Partition,
-    faults: Faults,
-) -> None:
-    shard, keys = partition.key, provenance.shard_receipts[partition.key]
-    wanted = release.description.stages
-    faults.require(
-        keys.keys() == {stage.name for stage in wanted},
-        provenance_name(evidence.release_id),
-        f"does not name one receipt for each stage of {shard}",
-    )
-    receipts = {s: r for s, key in keys.items() if (r := evidence.receipts.get((s, key)))}
-    for stage in wanted:
-        if receipt := receipts.get(stage.name):
-            with faults.parsing(_name(receipt)):
-                expected: dict[str, str | None] = (
-                    {"path": partition.shard} if "path" in receipt.spec.inputs else {}
-                )
-                if stage.after in receipts:
-                    expected |= handed_on(receipts[stage.after], stage.takes)
-                if stage.contract and stage.contract in evidence.contracts:
-                    expected[stage.contract] = evidence.contracts[stage.contract].fingerprint
-                _check_inputs(receipt, expected, faults)
-                repeated = _OWN_SUMMARY.get(stage.name, {})
-                _check_inputs(
-                    receipt, {i: receipt.summary.get(s) for i, s in repeated.items()}, faults
-                )
-            own = provenance.settings_of(partition.dataset)
-            _check_settings(_name(receipt), receipt.spec.settings, own, faults)
-            for output, file in receipt.outputs.items():
-                faults.require(
-                    partition.files.get(output) == file,
-                    _name(receipt),
-                    f"made other {output} than the release holds for {shard}",
-                )
-    if len(receipts) == len(keys):
-        made = {output for receipt in receipts.values() for output in receipt.outputs}
-        for output in partition.files.keys() - made:
-            faults.add(partition.files[output].name, f"is in no receipt of {shard}")
-    if source := receipts.get("source_shards"):
-        faults.require(
-            (source.summary["config"], source.summary.get("first_row", 0), source.summary["rows"])
-            == (partition.config, partition.first_row, partition.rows),
-            _name(source),
-            f"gives {shard} another config or other rows than the release",
-        )
-
-
-def _check_manifest(
-    evidence: Evidence, release: Release, provenance: Provenance, faults: Faults
-) -> None:
-    stage = split_manifest.NAME
-    if receipt := evidence.receipts.get((stage, provenance.store_receipts[stage])):
-        digests = [
-            [part.key, *(part.files[name].sha256 for name in release.description.manifest_reads)]
-            for part in release.partitions
-        ]
-        _check_inputs(receipt, {"shards": digest_json(digests)}, faults)
-        _check_settings(_name(receipt), receipt.spec.settings, provenance.settings, faults)
-        faults.require(
-            receipt.outputs
-            == {"manifest": release.manifest, "rejects": release.rejects}
-            | {
-                n: file
-                for n, file in release.attachments.items()
-                if n in split_manifest.ATTACHMENTS
-            },
+            receipt.outputs == {"contract": file},
             _name(receipt),
-            "made another manifest or other rejects than the release holds",
+            "names another contract file than the release",
         )
+        if kind in proof.CONTRACTS and evidence.proof:
+            _check_inputs(evidence.proof, {kind: contract.fingerprint}, faults)
+        if kind in SCORERS:
+            faults.require(
+                identity["vocab_fingerprint"]
+                == contracts["tokenizer"].identity["vocab_fingerprint"],
+                file.name,
+                "has another vocabulary than the tokenizer contract",
+            )
 
 
-def _check_release_spec(evidence: Evidence, provenance: Provenance, faults: Faults) -> None:
-    name, partitions = provenance_name(evidence.release_id), provenance.shard_receipts
-    expected = {kind: contract.fingerprint for kind, contract in evidence.contracts.items()}
-    if all(pair in evidence.receipts for keys in partitions.values() for pair in keys.items()):
-        versions = {
-            shard: {s: [key, evidence.receipts[s, key].data_version] for s, key in keys.items()}
-            for shard, keys in partitions.items()
-        }
-        expected["shards"] = digest_json(versions)
+def _check_partition(evidence: Evidence, partition: Partition, faults: Faults) -> None:
+    release, provenance = evidence.release, evidence.provenance
+    keys, stages = provenance.shard_receipts[partition.key], release.description.stages
+    if keys.keys() != {stage.name for stage in stages}:
+        fault = f"does not name one receipt for each stage of {partition.key}"
+        faults.add(provenance_name(release.id), fault)
+        return
+    receipts = {stage: evidence.receipts[stage, key] for stage, key in keys.items()}
+    settings = provenance.settings_of(partition.dataset)
+    for stage in stages:
+        receipt = receipts[stage.name]
+        with faults.catching(_name(receipt)):
+            expected = {"path": partition.shard} if "path" in receipt.spec.inputs else {}
+            if stage.after:
+                expected |= handed_on(receipts[stage.after], stage.takes)
+            if stage.contract:
+                expected[stage.contract] = evidence.contracts[stage.contract].fingerprint
+            _check_inputs(receipt, expected, faults)
+        repeated = _OWN_SUMMARY.get(stage.name, {})
+        _check_inputs(receipt, {i: receipt.summary.get(s) for i, s in repeated.items()}, faults)
+        _check_settings(_name(receipt), receipt.spec.settings, settings, faults)
+        for output, file in receipt.outputs.items():
+            faults.require(
+                partition.files.get(output) == file,
+                _name(receipt),
+                f"made other {output} than the release holds for {partition.key}",
+            )
+    made = {output for receipt in receipts.values() for output in receipt.outputs}
+    for output in partition.files.keys() - made:
+        faults.add(partition.files[output].name, f"is in no receipt of {partition.key}")
+    facts = receipts["source_shards"].summary
     faults.require(
-        expected.items() <= provenance.spec.inputs.items(),
+        (facts["config"], facts.get("first_row", 0), facts["rows"])
+        == (partition.config, partition.first_row, partition.rows),
+        _name(receipts["source_shards"]),
+        f"gives {partition.key} another config or other rows than the release",
+    )
+
+
+def _check_manifest(evidence: Evidence, faults: Faults) -> None:
+    release, receipt = evidence.release, _store_receipt(evidence, split_manifest.NAME)
+    digests = [
+        [part.key, *(part.files[name].sha256 for name in release.description.manifest_reads)]
+        for part in release.partitions
+    ]
+    _check_inputs(receipt, {"shards": digest_json(digests)}, faults)
+    _check_settings(_name(receipt), receipt.spec.settings, evidence.provenance.settings, faults)
+    own = {n: file for n, file in release.attachments.items() if n in split_manifest.ATTACHMENTS}
+    faults.require(
+        receipt.outputs == {"manifest": release.manifest, "rejects": release.rejects, **own},
+        _name(receipt),
+        "made another manifest or other rejects than the release holds",
+    )
+
+
+def _check_release_spec(evidence: Evidence, faults: Faults) -> None:
+    name, provenance = provenance_name(evidence.release.id), evidence.provenance
+    expected = {kind: contract.fingerprint for kind, contract in evidence.contracts.items()}
+    versions = {
+        partition: {s: [key, evidence.receipts[s, key].data_version] for s, key in keys.items()}
+        for partition, keys in provenance.shard_receipts.items()
+    }
+    faults.require(
+        (expected | {"shards": digest_json(versions)}).items() <= provenance.spec.inputs.items(),
         name,
         "was published from other receipts or contracts than it names",
     )
     _check_settings(name, provenance.spec.settings, provenance.settings, faults)
+
+
+def _store_receipt(evidence: Evidence, stage: str) -> Receipt:
+    return evidence.receipts[stage, evidence.provenance.store_receipts[stage]]
 
 
 def _check_inputs(receipt: Receipt, expected: Mapping[str, str | None], faults: Faults) -> None:

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -11,10 +12,12 @@ import pyarrow as pa
 from mm_assets.io.digests import digest_json
 from mm_assets.store import releases
 from mm_assets.store.contents import Contents
+from mm_assets.store.description import FeatureSet
 from mm_assets.store.formats.digests import SHORT, as_digests, joined, places_in
-from mm_assets.store.formats.packs import open_pack
 from mm_assets.store.formats.tables import stream_tables
 from mm_assets.store.formats.tokens import Tokens
+from mm_assets.store.records import Damaged
+from mm_assets.store.references import references_of
 from mm_assets.store.releases import Partition
 from mm_assets.store.store import Store
 
@@ -97,26 +100,27 @@ class Compared:
             tokens = self.contents.tokens(partition)
             return (_IN_TOKENS[likeness](tokens, index) for index in indexes)
         table = self.contents.samples(partition, ["feature_keys", "content_key"]).take(indexes)
-        keys = {"images": table[0].to_pylist(), "samples": [[one] for one in table[1].to_pylist()]}
+        media, own = table[0].to_pylist(), [[one] for one in table[1].to_pylist()]
         if likeness == "pixels":
-            return ("".join(own).encode() for own in keys["images"])
+            return ("".join(keys).encode() for keys in media)
         sets = [self.contents.release.description.feature_sets[name] for name in feature_sets]
-        packs = [
-            (keys[one.table], self._checksums(partition, output, one.contract))
+        found = [
+            (own if one.table == "samples" else media, self._checksums(partition, one))
             for one in sets
-            for output in sorted(one.outputs)
         ]
         return (
-            str([pack.get(key) for own, pack in packs for key in own[n]]).encode()
+            str([checksums.get(key) for keys, checksums in found for key in keys[n]]).encode()
             for n in range(len(indexes))
         )
 
-    def _checksums(self, partition: Partition, output: str, contract: str) -> dict[str, int]:
-        """Empty for a pack that is lost, as the one before a repair is."""
-        name = partition.files[output].name
-        pack = open_pack(self.contents.store, name, self.contracts[contract].fingerprint)
-        keys = map(bytes.hex, pack.key_list() if pack else ())
-        return dict(zip(keys, pack.checksums.tolist() if pack else (), strict=True))
+    def _checksums(self, partition: Partition, features: FeatureSet) -> dict[str, list[int]]:
+        """Of each entry's outputs, wherever they lie. Empty if they are lost."""
+        with suppress(Damaged):
+            found = references_of(self.contents.store, partition, features)
+            return dict(
+                zip(map(bytes.hex, found.key_list()), found.checksums.tolist(), strict=True)
+            )
+        return {}
 
     def _read_addresses(self, number: int) -> list[list[Any]]:
         table = self.contents.samples(self.partitions[number], ["sample_id", "row"])
