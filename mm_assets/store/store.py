@@ -4,11 +4,12 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache, cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from mm_assets.errors import StoreError
 from mm_assets.io.digests import digest_file
 from mm_assets.settings import is_url
+from mm_assets.store.exclusions import Exclusions
 from mm_assets.store.files.interface import Files
 from mm_assets.store.files.local import LocalFiles, temporary_path
 from mm_assets.store.files.local_copy import LocalCopy
@@ -21,11 +22,9 @@ from mm_assets.store.marker import (
     marker_bytes,
     marker_damage,
 )
+from mm_assets.store.purged import Purged
 from mm_assets.store.receipts import Receipt, ReferencesRecord, TaskSpec
 from mm_assets.store.records import Damaged, FileRef, R, seal, unseal
-
-if TYPE_CHECKING:
-    from mm_assets.store.purged import Purged
 
 DATA = "data"
 RECEIPTS = "receipts"
@@ -79,11 +78,9 @@ class Store:
         return value if isinstance(value, str | int) else self.purged.storable(value)
 
     @cached_property
-    def purged(self) -> "Purged":
+    def purged(self) -> Purged:
         """What nothing that is written here may name."""
-        from mm_assets.store.exclusions import Exclusions
-
-        return Exclusions(self, ()).purged()
+        return Exclusions(self.files).purged()
 
     @classmethod
     def existing(cls, location: str | Path, copy: LocalCopy | None = None) -> "Store":

@@ -109,7 +109,7 @@ def test_one_more_picture_among_600_writes_under_a_fifth_of_the_store(tmp_path):
         return {(path, path.stat().st_mtime_ns): path.stat().st_size for path in files}
 
     chats = Chats(tmp_path)
-    listed = rows(chats, range(601), (128, 128))
+    listed = rows(chats, range(601), (192, 192))
     chats.write("a.jsonl", listed[:600]).build(precision="float32")
     before = sizes()
     assert chats.write("a.jsonl", listed).build(precision="float32")["images_encoded"] == 1

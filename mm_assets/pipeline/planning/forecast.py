@@ -11,7 +11,7 @@ from mm_assets.pipeline.inputs import Inputs
 from mm_assets.pipeline.planning.plan import PartitionPlan, Plan
 from mm_assets.pipeline.planning.reasons import release_reasons, shard_reasons
 from mm_assets.pipeline.planning.sizes import estimate_bytes
-from mm_assets.pipeline.splits import source_split
+from mm_assets.pipeline.splits import named_split
 from mm_assets.pipeline.steps import encoded_cache
 from mm_assets.pipeline.warnings import BuildWarning, build_warnings
 from mm_assets.sources.pictures.roots import IMAGE_ROOT
@@ -86,7 +86,7 @@ def _files(inputs: Inputs, plan: Plan) -> list[FileForecast]:
             parts = [c.facts if c.receipts else inputs.source.inspect(c.key) for c in partitions]
             root = next((part.picture_root for part in parts if part.picture_root), None)
             root = inputs.settings.image_root if root == IMAGE_ROOT else root
-            split = source_split(parts[0], inputs.settings)
+            split = named_split(inputs, parts[0])
             rows = sum(part.rows for part in parts)
             layout = inputs.source.layout_of(path)
             fields = layout.uses(tuple(parts[0].columns)) if layout else {}

@@ -7,7 +7,7 @@ from mm_assets.io.digests import digest_json
 from mm_assets.pipeline.choosing.moves import count_moves
 from mm_assets.pipeline.inputs import Inputs, PartitionState
 from mm_assets.pipeline.run_info import run_info
-from mm_assets.pipeline.splits import source_split
+from mm_assets.pipeline.splits import named_split
 from mm_assets.pipeline.steps import proof, split_manifest
 from mm_assets.pipeline.steps.contracts import contract_spec, record_contract
 from mm_assets.pipeline.steps.order import wanted_stages
@@ -112,7 +112,7 @@ def publish_release(
                 layout=partition.facts.layout,
                 first_row=partition.facts.first_row,
                 rows=partition.facts.rows,
-                source_split=source_split(partition.facts, inputs.settings),
+                source_split=named_split(inputs, partition.facts),
                 files=dict(partition.files()),
             )
             for partition in partitions
