@@ -22,7 +22,7 @@ from mm_assets_tests.kit.project import Project
 
 ROWS = 4000
 """Of each partition. Every row has a prompt and a picture of its own."""
-_MADE_BY = {"rows": "validated_rows", "samples": "tokenized_rows", "images": "tokenized_rows"}
+_MADE_BY = {"rows": "validated_rows", "samples": "tokenized_rows", "requests": "tokenized_rows"}
 _DIGESTS = ("content_id", "group_id", "images_group_id", "content_key", "fields_id", "pixels_id")
 
 
@@ -107,9 +107,10 @@ def _tables(
     keys, offsets = digests(), np.arange(ROWS + 1, dtype=np.int32)
     new["media"] = pa.ListArray.from_arrays(offsets, pictures)
     new["feature_keys"] = pa.ListArray.from_arrays(offsets, keys)
-    images = original["images"].take(np.zeros(ROWS, np.int32))
+    requests = original["requests"].take(np.zeros(ROWS, np.int32))
+    requests = with_columns(requests, {"key": keys, "input_digest": facts["sha256"]})
     return {
         "rows": with_columns(original["rows"], new),
         "samples": with_columns(original["samples"], new),
-        "images": with_columns(images, {"key": keys, "sha256": facts["sha256"]}).sort_by("key"),
+        "requests": requests.sort_by("key"),
     }

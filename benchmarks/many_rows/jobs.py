@@ -119,7 +119,7 @@ def _reshuffle(partitions: int) -> None:
     for count in (partitions // 4, partitions):
         with tempfile.TemporaryDirectory(prefix="mm-assets-bench-") as scratch:
             _apart(reshuffling.prepare, Path(scratch), count)
-            seconds, peak, _ = _apart(reshuffling.assemble, Path(scratch))
+            seconds, peak, _ = _apart(reshuffling.refer, Path(scratch))
         runs.append((count * ROWS, seconds, peak))
         print(f"{count * ROWS:,} pictures reshuffled: {seconds:.0f} s, {peak / 1e9:.2f} GB")
     (few, quick, low), (many, slow, high) = runs
