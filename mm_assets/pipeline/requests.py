@@ -29,10 +29,13 @@ def media_jobs(inputs: Inputs, partition: PartitionState, keys: Set[bytes]) -> G
                 first_uses[sample["row"]].append((name, wanted.pop(key)))
     for row in partition.rows(inputs.source, first_uses.keys()):
         for name, request in first_uses[row.number]:
-            place = f"{partition.shard.path}, row {row.number}, {name}"
-            file = open_checked(row, name, request.input_digest, place)
-            load = partial(kind_named(request.kind).load, file, request.parameters)
-            yield MediaJob(request, load, place)
+            yield media_job(row, name, request, f"{partition.shard.path}, row {row.number}, {name}")
+
+
+def media_job(row: Row, name: str, request: Request, place: str) -> MediaJob:
+    file = open_checked(row, name, request.input_digest, place)
+    load = partial(kind_named(request.kind).load, file, request.parameters)
+    return MediaJob(request, load, place)
 
 
 def open_checked(row: Row, name: str, sha256: str, place: str) -> BinaryIO:

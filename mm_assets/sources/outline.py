@@ -12,7 +12,6 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
 
-from mm_assets.bursts import in_bursts
 from mm_assets.errors import working_on
 from mm_assets.sources.containers.base import (
     GZIP_DAMAGE,
@@ -109,7 +108,7 @@ def make_outline(
         some_paths = heapq.nsmallest(_PATHS_SAMPLED, {*some_paths, *paths}, key=_shuffled)
         first, digest, paths, filled = rows, hashlib.sha256(), set(), 0.0
 
-    for record in in_bursts(_every_record(container, name, _unread_columns(columns, layout))):
+    for record in _every_record(container, name, _unread_columns(columns, layout)):
         rows += 1
         if record.mark:
             marks.append(record.mark)

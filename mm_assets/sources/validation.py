@@ -4,10 +4,8 @@ import json
 from collections.abc import Generator, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from operator import itemgetter
 from typing import Any, Self
 
-from mm_assets.bursts import in_bursts
 from mm_assets.conversation import Conversation, Media, compact_json
 from mm_assets.errors import RowRejected, ShardError, working_on
 from mm_assets.settings import Settings
@@ -103,14 +101,13 @@ def validate_rows(
         written = fields_ids(row.layout, row.record, [one.sha256 for one in media])
         return ValidRow(ids, conversation, " ".join(written))
 
-    def read(row: Row) -> tuple[Row, bool]:
-        """With whether it has nothing to decode."""
+    def has_nothing_to_decode(row: Row) -> bool:
         with suppress(RowRejected), working_on(f"{facts.path}, row {row.number}"):
-            return row, not row.conversation().media
-        return row, True
+            return not row.conversation().media
+        return True
 
-    threads, ready = threads or core_count(), in_bursts(map(read, in_bursts(rows)))
-    return map_ahead(lambda one: judge(one[0]), ready, threads, 4 * threads, itemgetter(1))
+    threads = threads or core_count()
+    return map_ahead(judge, rows, threads, 4 * threads, has_nothing_to_decode)
 
 
 class MediaCheck:

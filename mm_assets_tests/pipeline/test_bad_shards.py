@@ -50,8 +50,7 @@ def test_shards_with_no_rows_or_no_good_rows_are_fine(project):
 @pytest.mark.parametrize(
     "place",
     [
-        "mm_assets.pipeline.samples.SampleMaker._draft",
-        "mm_assets.pipeline.samples.SampleMaker._finish",
+        "mm_assets.pipeline.samples.SampleMaker._render",
         f"{UniAREncoder.__module__}.UniAREncoder.encode",
     ],
 )

@@ -11,11 +11,10 @@ from mm_assets.encoders.teacher.scoring import Scorer
 from mm_assets.errors import working_on
 from mm_assets.pipeline.executors.worker import Worker
 from mm_assets.pipeline.inputs import PartitionState
-from mm_assets.pipeline.requests import open_checked
+from mm_assets.pipeline.requests import media_job
 from mm_assets.pipeline.steps.stage import ModelStage
 from mm_assets.settings import Settings
-from mm_assets.sources.kinds import MediaJob, kind_named
-from mm_assets.sources.rows import Row
+from mm_assets.sources.kinds import MediaJob
 from mm_assets.store.contract import Contract
 from mm_assets.store.formats.tables import read_table, stream_rows
 from mm_assets.store.formats.tensors import RowType
@@ -69,10 +68,3 @@ def _compute(
             ]
             scores = score(scorer, tokens.replies(indexes[key]), media, inputs.settings)
         yield key, scores
-
-
-def media_job(row: Row, name: str, request: Request, place: str) -> MediaJob:
-    file = open_checked(row, name, request.input_digest, place)
-    return MediaJob(
-        request, partial(kind_named(request.kind).load, file, request.parameters), place
-    )

@@ -3,10 +3,9 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from typing import Any, NamedTuple
 
-from mm_assets.bursts import in_bursts
 from mm_assets.conversation import Request
 from mm_assets.encoders.interface import SIZING_SETTINGS
-from mm_assets.errors import RowRejected
+from mm_assets.errors import RowRejected, working_on
 from mm_assets.pipeline.executors.worker import Worker
 from mm_assets.pipeline.inputs import Inputs, PartitionState
 from mm_assets.pipeline.row_counts import RowCounts
@@ -55,11 +54,13 @@ def tokenize(worker: Worker, partition: PartitionState) -> Product:
     geometry = maker.geometry.describe()
 
     def results() -> Iterator[_Written | Reject]:
-        rows = in_bursts(map(ValidRow.from_stored, stream_rows(store, partition.file("rows"))))
-        for row, one in maker.make_all(rows, shard):
+        for row in map(ValidRow.from_stored, stream_rows(store, partition.file("rows"))):
             worker.advance(1)
-            if isinstance(one, RowRejected):
-                yield Reject(row.sample_id, shard, row.row, one.reason, one.detail)
+            try:
+                with working_on(f"{shard}, row {row.row}"):
+                    one = maker.make(row)
+            except RowRejected as why:
+                yield Reject(row.sample_id, shard, row.row, why.reason, why.detail)
             else:
                 record = one.record(geometry)
                 yield _Written(one.table_row(), one.tensors(), record, one.requests, one.warnings)

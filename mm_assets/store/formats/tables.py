@@ -1,7 +1,6 @@
 """The store's Parquet tables: their schemas, and streaming them in and out."""
 
-from base64 import b64decode
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any, Self
 
@@ -18,7 +17,6 @@ SPLITS = ("train", "validation", "test")
 NO_SPLIT, TRAIN = -1, 0
 """Among codes, which are places in `SPLITS`."""
 
-_ARROW_SCHEMA = b"ARROW:schema"
 _BATCH_ROWS = 256
 _GROUP_ROWS = {b"1": 256, b"2": 2048, b"3": 2048}
 """By a table's format. Small groups are slow, but a released table must keep its bytes."""
@@ -227,27 +225,6 @@ def stream_tables(
         for group in range(table.num_row_groups):
             rows = table.read_row_group(group, stored, use_threads=False)
             yield upgrade_table(schema, rows, columns)
-
-
-def filtered_table(
-    store: Store, stage: str, file: FileRef, keep: np.ndarray | Callable[[pa.Table], Any]
-) -> FileRef:
-    """The rows that a mask keeps, in the bytes that a stage would have written for them alone.
-
-    `keep` is the mask, or makes it for some of the rows. An old table stays in its own format.
-    """
-    with pq.ParquetFile(store.checked(file)) as table:
-        # As it was given to the writer: `schema_arrow` names the items of lists otherwise.
-        schema = pa.ipc.read_schema(pa.py_buffer(b64decode(table.metadata.metadata[_ARROW_SCHEMA])))
-        with TableWriter(store, stage, schema) as writer:
-            start = 0
-            for group in range(table.num_row_groups):
-                rows = table.read_row_group(group, use_threads=False)
-                own = slice(start, start := start + len(rows))
-                mask = keep(upgrade_table(schema, rows, None)) if callable(keep) else keep[own]
-                for row in rows.filter(mask).to_pylist():
-                    writer.add(row)
-            return writer.keep()
 
 
 def in_pieces(tables: Iterable[pa.Table], sizes: Iterable[int]) -> Iterator[pa.Table]:
