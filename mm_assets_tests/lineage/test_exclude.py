@@ -6,6 +6,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+from mm_assets.graph import run_steps
 from PIL import Image
 
 from mm_assets import open_cache
@@ -23,7 +24,7 @@ from mm_assets.store.files.local import LocalFiles
 from mm_assets.store.pins import write_pin
 from mm_assets.store.releases import current_id
 from mm_assets.store.store import Store
-from mm_assets_tests.kit.chats import Chats, said
+from mm_assets_tests.kit.chats import said
 from mm_assets_tests.kit.corpus import png
 from mm_assets_tests.kit.pages import Page
 from mm_assets_tests.kit.stores import holders
@@ -74,9 +75,11 @@ def test_so_it_is_in_the_stores_of_earlier_versions(tmp_path, name):
 
 @pytest.mark.parametrize("moment", ["receipts/encoded_cache/", "releases/", "current"])
 def test_a_build_follows_an_exclusion_that_comes_just_before_it_writes(
-    tmp_path, monkeypatch, moment
+    new_chats, tmp_path, monkeypatch, moment
 ):
-    chats = Chats(tmp_path).write("a.json", [said("A?", "B.", images=["2.png"]), said("C?", "D.")])
+    chats = new_chats(tmp_path).write(
+        "a.json", [said("A?", "B.", images=["2.png"]), said("C?", "D.")]
+    )
     pending, served = [str(chats.source / "2.png")], []
 
     def interrupted(write):
@@ -100,21 +103,21 @@ def test_a_build_follows_an_exclusion_that_comes_just_before_it_writes(
     assert audit(str(chats.store)).passed
 
 
-def test_a_build_follows_an_undo_and_encodes_what_comes_back(tmp_path):
-    chats = Chats(tmp_path).write("a.json", [said("A?", "B.", images=["2.png"]), said("C?", "D.")])
-    Store(chats.store).mark()
+def test_a_build_follows_an_undo_and_encodes_what_comes_back(new_chats, tmp_path):
+    chats = new_chats(tmp_path).write(
+        "a.json", [said("A?", "B.", images=["2.png"]), said("C?", "D.")]
+    )
     picture = [str(chats.source / "2.png")]
     exclude(str(chats.store), picture, [], REASON)
     with Build(chats.resolved(), "run") as build:
-        build.run_missing()
-        build.run_manifest()
+        list(run_steps(build, ["split_manifest"]))
         exclude(str(chats.store), picture, [], "", undo=True)
-        build.run_release()
+        list(run_steps(build))
     assert (len(open_cache(chats.store)), audit(str(chats.store), deep=True).faults) == (2, ())
 
 
-def test_exclude_lists_the_near_copies_that_it_leaves(tmp_path):
-    chats = Chats(tmp_path)
+def test_exclude_lists_the_near_copies_that_it_leaves(new_chats, tmp_path):
+    chats = new_chats(tmp_path)
     smooth = Image.open(io.BytesIO(png(7))).resize((200, 200), Image.Resampling.BILINEAR)
     smooth.save(chats.source / "0.png")
     smooth.resize((120, 120)).save(chats.source / "small.jpg")
@@ -142,7 +145,7 @@ def test_only_the_ledger_says_why_and_who(built):
 
 def test_nor_is_a_reason_handed_on_from_a_release_that_holds_it(tmp_path):
     store = Store(shutil.copytree(FROZEN / "format-2/stores/mixed", tmp_path / "store"))
-    (one,) = excluded.Exclusions(store).active.values()
+    (one,) = excluded.read_exclusions(store).active.values()
     (table,) = holders(tmp_path / "store/data", [one.reason.encode()])
     write_card(store, current_id(store), tmp_path / "card")
     assert holders(tmp_path / "card", [one.reason.encode(), table.encode()]) == []

@@ -1,22 +1,48 @@
+import errno
 import os
+import random
 import shutil
 import time
-import uuid
+from contextlib import contextmanager
 
 import pytest
 
 from mm_assets import open_cache
 from mm_assets.errors import ShardError, StoreError
+from mm_assets.lineage import gc as gc_module
 from mm_assets.lineage.audit import audit
 from mm_assets.lineage.catalog import list_releases
 from mm_assets.lineage.gc import collect
 from mm_assets.pipeline.build import Build
-from mm_assets.pipeline.executors import tasks
 from mm_assets.store.files.local import LocalFiles
 from mm_assets.store.store import Store
-from mm_assets_tests.kit.corpus import make_row
-from mm_assets_tests.kit.project import CHESS_0, CHESS_1, MAZE
+from mm_assets_tests.kit.chats import Chats, said
+from mm_assets_tests.kit.corpus import png
+from mm_assets_tests.kit.frozen import SECOND
 from mm_assets_tests.kit.stores import current_records, file_of, flip, lasting_files
+
+PICTURES = 16
+
+
+def show(chats, shard, numbers, answer="That."):
+    """Each row has a picture of its own, and all are of one size."""
+    for number in numbers:
+        (chats.source / f"p{number}.png").write_bytes(png(100 + number, (160, 160)))
+    return chats.write(shard, [said(f"{n}?", answer, images=[f"p{n}.png"]) for n in numbers])
+
+
+@pytest.fixture(scope="module")
+def shown_once(new_chats, tmp_path_factory):
+    chats = show(new_chats(tmp_path_factory.mktemp("shown")), "a.jsonl", range(PICTURES))
+    chats.build()
+    return chats
+
+
+@pytest.fixture
+def chats(shown_once, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(shown_once.folder, tmp_path, dirs_exist_ok=True)
+    return Chats(tmp_path)
 
 
 def gc(project, keep=0, **options):
@@ -31,143 +57,247 @@ def passes(project, release=None):
     return audit(str(project.store), release, drift=False).passed
 
 
-def reword(project, answer, **settings):
-    project.write(MAZE, [make_row(4, answer=answer), make_row(5)])
-    return project.build(**settings)["release"]
+def has_only_its_release(project):
+    report = audit(str(project.store), drift=False)
+    return report.passed and report.files_checked == len(lasting_files(project.store))
 
 
-def replace_pictures(project):
-    project.write(MAZE, [make_row(20)])
-    return project.build()["release"]
+def keep_only(chats, numbers, **settings):
+    return show(chats, "a.jsonl", numbers).build(**settings)["release"]
 
 
-def test_a_dry_run_deletes_nothing_and_says_what_applying_then_frees(built):
-    old, new = current_records(built)[0].id, replace_pictures(built)
-    before = lasting_files(built.store)
-    dry = collect(str(built.store), 0)
-    assert lasting_files(built.store) == before
-    done = gc(built)
-    gone = before.keys() - lasting_files(built.store).keys()
-    assert set(dry.files) == set(done.files) == gone
-    assert dry.bytes_freed == done.bytes_freed == sum(len(before[name]) for name in gone)
-    assert (done.kept_releases, done.removed_releases, listed(built)) == ([new], [old], [new])
-    report = audit(str(built.store), drift=False)
-    assert report.passed
-    assert report.files_checked == len(lasting_files(built.store))
-    assert built.build()["shards_built"] == 0
+def features(cache):
+    return [item["visual_codes_packed"].numpy().tobytes() for item in cache]
 
 
-def test_trials_do_not_push_out_full_releases(built):
-    _, second, third = (reword(built, answer) for answer in "abc")
-    trials = [
-        built.build(max_source_shards=1, max_long_edge=cap)["release"] for cap in (96, 128, 160)
-    ]
-    assert gc(built, keep=2).kept_releases == [trials[2], trials[1], third, second]
-    assert all(passes(built, release) for release in listed(built))
-    assert gc(built).kept_releases == [third]
+def feature_bytes(project):
+    return sum(path.stat().st_size for path in project.store.glob("data/encoded_cache/*"))
 
 
-def test_splits_stay_sticky_after_the_release_that_placed_them_has_gone(built):
-    first = built.build()["release"]
-    rows = built.rows[CHESS_0]
-    built.write(CHESS_0, [make_row(30)])
-    built.build(test_fraction=0.5)
-    ledgers = {n: d for n, d in lasting_files(built.store).items() if n.startswith("ledgers/")}
-    assert gc(built).removed_releases == [first]
-    assert ledgers.items() <= lasting_files(built.store).items()
-    built.write(CHESS_0, rows)
-    assert built.build(test_fraction=0.01)["release"] == first
+@contextmanager
+def failing(error, when):
+    """Each change of the store for which `when(name)` holds raises `error`."""
 
+    def guarded(change):
+        def attempt(self, name, *more):
+            if when(name):
+                raise error
+            return change(self, name, *more)
 
-def fail_in_one_shard(project):
-    """The other new shard is encoded, and no release is published."""
-    (project.source / "Chess/broken.parquet").write_bytes(b"not parquet")
-    with pytest.raises(ShardError):
-        project.build()
-    (project.source / "Chess/broken.parquet").unlink()
-
-
-def die_before_assembling(project):
-    """What was encoded is in checkpoints alone."""
-
-    def write_checked(path, kind, entries, write=tasks.write_checked):
-        if list(project.store.glob("scratch/checkpoints/*/*")):
-            raise KeyboardInterrupt
-        write(path, kind, entries)
+        return attempt
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(tasks, "write_checked", write_checked)
-        with pytest.raises(KeyboardInterrupt):
-            project.build()
+        for method in ("adopt", "delete"):
+            patch.setattr(LocalFiles, method, guarded(getattr(LocalFiles, method)))
+        yield
 
 
-def stop_after_tokenizing(project):
-    with Build(project.resolved(), str(uuid.uuid4())) as build:
-        assert len(list(build.run_stage("tokenized_rows", list(project.rows)))) == len(project.rows)
+def test_dropping_half_of_the_pictures_frees_half_as_a_dry_run_says(chats):
+    old, whole = current_records(chats)[0].id, feature_bytes(chats)
+    new = keep_only(chats, range(0, PICTURES, 2))
+    early, late = open_cache(chats.store), open_cache(chats.store)
+    expected, before = features(early), lasting_files(chats.store)
+    dry = collect(str(chats.store), 0)
+    assert lasting_files(chats.store) == before
+
+    done = gc(chats)
+
+    after = lasting_files(chats.store)
+    assert set(dry.files) == set(done.files) <= before.keys() - after.keys()
+    assert done.bytes_freed == sum(map(len, before.values())) - sum(map(len, after.values()))
+    assert dry.bytes_freed == pytest.approx(done.bytes_freed, rel=0.05)
+    assert feature_bytes(chats) == pytest.approx(whole / 2, rel=0.1)
+    assert (done.kept_releases, done.removed_releases, listed(chats)) == ([new], [old], [new])
+    assert features(early) == features(late) == features(open_cache(chats.store)) == expected
+    assert has_only_its_release(chats)
+    assert (gc(chats).files, chats.build()["shards_built"]) == ([], 0)
 
 
-@pytest.mark.parametrize("away", [None, "source", "model", "last-attempt.toml"])
-@pytest.mark.parametrize("stop", [fail_in_one_shard, die_before_assembling, stop_after_tokenizing])
-def test_work_that_is_in_no_release_yet_is_kept(built, stop, away):
-    built.own_model()
-    first = built.build()["release"]
-    only_in_first = file_of(built, "tokens", 1).name
-    replace_pictures(built)
-    # One picture pair is new, and one is only in the release that is about to go.
-    built.write(CHESS_1, [make_row(40), make_row(5)])
-    stop(built)
-    receipts = {n: d for n, d in lasting_files(built.store).items() if CHESS_1.encode() in d}
-    place = away and (built.store if away.endswith("toml") else built.folder) / away
-    (built.store / "last-build.toml").unlink()
-    hidden = place and place.rename(built.folder / "hidden")
-    done = gc(built)
-    if hidden:
-        hidden.rename(place)
-    assert (done.removed_releases, bool(done.doubts)) == ([first], bool(away))
-    assert only_in_first in done.files
-    assert receipts.items() <= lasting_files(built.store).items()
-    assert built.build()["images_encoded"] == (2 if stop is stop_after_tokenizing else 0)
-    assert passes(built)
+def test_a_large_segment_is_not_copied_for_a_few_bytes(chats, monkeypatch):
+    monkeypatch.setattr(gc_module, "_SMALL_BYTES", 0)
+    keep_only(chats, range(1, PICTURES))
+    assert gc(chats).compacted == []
+    keep_only(chats, range(2, PICTURES))
+    assert gc(chats).compacted != []
 
 
-def test_unreleased_work_keeps_the_earlier_receipts_that_lead_to_it(built):
-    rows = built.rows[MAZE]
-    replace_pictures(built)
-    built.write(MAZE, rows)
-    with Build(built.resolved(answer_format=" So: {answer}"), "trial") as build:
-        list(build.run_stage("tokenized_rows", [MAZE]))
-    hidden = built.source.rename(built.folder / "hidden")
-    gc(built)
-    hidden.rename(built.source)
-    with Build(built.resolved(answer_format=" So: {answer}"), "again") as build:
-        list(build.run_stage("encoded_cache", [MAZE]))
-        assert build.computed["encoded_cache"] == 0
-        assert "again" not in {
-            r.run_info.run_id
-            for s, r in build.partition(MAZE).receipts.items()
-            if s != "encoded_cache"
-        }
+def test_a_full_disk_only_puts_off_compacting(chats):
+    old, new = current_records(chats)[0].id, keep_only(chats, range(4))
+    with failing(OSError(errno.ENOSPC, "Full"), lambda name: not (chats.store / name).exists()):
+        done = gc(chats)
+    assert (done.removed_releases, done.compacted, passes(chats, new)) == ([old], [], True)
+    assert "no room" in done.doubts[0]
+    assert gc(chats).compacted != []
 
 
-def test_unreleased_work_goes_once_the_last_build_has_no_use_for_it(built):
-    built.write(CHESS_1, [make_row(40)])
-    die_before_assembling(built)
-    with Build(built.resolved(precision="float32", max_long_edge=64), "other"):
-        pass
-    done = gc(built)
-    assert any(name.startswith("scratch/checkpoints/") for name in done.files)
-    assert any(name.startswith("receipts/tokenized_rows/") for name in done.files)
-    assert not any(name.startswith("receipts/validated_rows/") for name in done.files)
+def test_a_kill_at_any_point_loses_nothing_and_the_next_gc_finishes(chats):
+    show(chats, "b.jsonl", range(4, 8))
+    keep_only(chats, range(4))
+    expected = features(open_cache(chats.store))
+    kept = shutil.copytree(chats.store, chats.folder / "kept")
+    holders, changes = set(), []
+    with failing(None, lambda name: changes.append(name)):
+        gc(chats)
+    assert len(changes) > 20
+    # The first is the lock's own, and the deleting of receipts and tables is all alike.
+    for last in (2, 3, 4, 9, *range(len(changes) - 11, len(changes))):
+        shutil.rmtree(chats.store)
+        shutil.copytree(kept, chats.store)
+
+        def dies(name, permits=iter(range(last))):  # noqa: B008
+            holders.add(Store(chats.store).files.lock_holder().split()[0])
+            return next(permits, None) is None
+
+        with failing(KeyboardInterrupt, dies), pytest.raises(KeyboardInterrupt):
+            gc(chats)
+        assert all(passes(chats, release) for release in listed(chats)), last
+        gc(chats)
+        assert (features(open_cache(chats.store)), gc(chats).files) == (expected, []), last
+    assert "gc" in holders
+    assert has_only_its_release(chats)
 
 
-def test_an_old_release_keeps_the_pack_that_can_repair_the_current_one(built):
-    donor = file_of(built, "codes", 1).name
-    built.write(MAZE, [make_row(4)])
-    built.build()
-    flip(built.store / file_of(built, "codes", 1).name)
-    assert donor not in gc(built).files
-    assert built.build()["images_encoded"] == 0
-    assert donor in gc(built).files
+def fail_in_one_shard(chats):
+    """The other shards are encoded, and no release is published."""
+    (chats.source / "broken.parquet").write_bytes(b"not parquet")
+    with pytest.raises(ShardError):
+        chats.build()
+    (chats.source / "broken.parquet").unlink()
+
+
+def die_after_encoding(chats):
+    """What was encoded is in segments that nothing refers to."""
+    dying = failing(KeyboardInterrupt, lambda name: name.endswith(".entries.safetensors"))
+    with dying, pytest.raises(KeyboardInterrupt):
+        chats.build()
+
+
+def stop_after_tokenizing(chats):
+    chats.run_steps("tokenized_rows")
+
+
+def try_one_shard(chats):
+    chats.build(max_source_shards=1)
+
+
+@pytest.mark.parametrize(
+    "stop", [fail_in_one_shard, die_after_encoding, stop_after_tokenizing, try_one_shard]
+)
+def test_what_stopped_builds_saved_or_would_reuse_is_kept_without_source_or_model(chats, stop):
+    chats.own_model()
+    first, whole = current_records(chats)[0].id, feature_bytes(chats)
+    keep_only(chats, [0])
+    # Of each build's pictures one is new, and one is only in the release that is about to go.
+    for numbers in ([1, 20], [2, 21]):
+        stop(show(chats, "a.jsonl", numbers))
+    away = [place.rename(f"{place}-away") for place in (chats.source, chats.model)]
+    done = gc(chats)
+    for place in away:
+        place.rename(str(place).removesuffix("-away"))
+    assert (first in done.removed_releases, done.doubts) == (True, [])
+    assert feature_bytes(chats) < whole / 2
+    assert chats.build()["shards_built"] == (stop in (die_after_encoding, stop_after_tokenizing))
+    result = show(chats, "a.jsonl", [1, 2, 20, 21]).build()
+    assert result["images_encoded"] == (stop is stop_after_tokenizing)
+    gc(chats)
+    assert has_only_its_release(chats)
+
+
+def test_a_draft_keeps_no_features_of_another_contract_and_can_be_dropped(chats):
+    other = file_of(chats, "codes").name
+    chats.build(precision="float32")
+    show(chats, "b.jsonl", [20]).run_steps("encoded_cache", precision="float32")
+    done = gc(chats)
+    assert (other in done.files, done.bytes_unreleased > 0) == (True, True)
+    assert gc(chats, drop_draft=True).bytes_freed >= done.bytes_unreleased
+    assert has_only_its_release(chats)
+
+
+def test_building_one_config_does_not_give_up_the_unreleased_work_on_the_others(chats):
+    for config in ("x", "y"):
+        shutil.copytree(chats.source, chats.folder / config)
+    for config, number in (("x", 2), ("y", 3)):
+        (chats.folder / config).rename(chats.source / config)
+        chats.write(f"{config}/a.jsonl", [said("So?", "So.", images=[f"{number}.png"])])
+    fail_in_one_shard(chats)
+    chats.build(include=["x"])
+    gc(chats)
+    assert chats.build()["images_encoded"] == 0
+
+
+def test_without_a_draft_all_that_a_stopped_build_may_need_is_kept(chats):
+    keep_only(chats, [0])
+    die_after_encoding(show(chats, "b.jsonl", [1, 20]))
+    (chats.store / "scratch/draft.json").unlink()
+    assert "--drop-draft" in gc(chats).doubts[0]
+    chats.run_steps("source_shards")
+    gc(chats)
+    assert chats.build()["images_encoded"] == 0
+    assert (gc(chats).doubts, has_only_its_release(chats)) == ([], True)
+
+
+def test_an_old_stores_packs_are_compacted_and_its_stopped_builds_packs_kept(tmp_path):
+    chats = Chats(tmp_path, SECOND / "models/llava")
+    shutil.copytree(SECOND / "stores/leaky", chats.store)
+    shutil.copytree(SECOND / "source/questions", chats.source, dirs_exist_ok=True)
+    pack = file_of(chats, "codes").name
+    left = chats.store / f"scratch/checkpoints/{'a' * 64}/{'b' * 32}.safetensors"
+    left.parent.mkdir(parents=True)
+    shutil.copy(chats.store / pack, left)
+    assert (gc(chats).files, left.exists()) == ([], True)
+    for shard in chats.source.rglob("*.jsonl"):
+        shard.write_text("".join(shard.read_text().splitlines(keepends=True)[:2]))
+    assert chats.build()["images_encoded"] == 0
+    expected = features(open_cache(chats.store, "all"))
+    assert (pack in gc(chats).files, left.exists()) == (True, False)
+    assert (features(open_cache(chats.store, "all")), passes(chats)) == (expected, True)
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_no_order_of_builds_stops_and_gc_encodes_a_wanted_picture_twice(chats, seed):
+    chance, had = random.Random(seed), set(range(PICTURES))
+    for _ in range(3):
+        numbers = chance.sample(range(PICTURES + 8), 6)
+        show(show(chats, "a.jsonl", numbers[:4]), "b.jsonl", numbers[2:])
+        stop = chance.choice([fail_in_one_shard, stop_after_tokenizing])
+        stop(chats)
+        gc(chats)
+        new = set(numbers) - had if stop is stop_after_tokenizing else ()
+        assert chats.build()["images_encoded"] == len(new)
+        gc(chats)
+        had = set(numbers)
+    assert has_only_its_release(chats)
+
+
+def test_trials_do_not_push_out_full_releases(chats):
+    second, third = (keep_only(chats, [number]) for number in range(2))
+    trials = [keep_only(chats, [number], max_source_shards=1) for number in range(2, 5)]
+    assert gc(chats, keep=2).kept_releases == [trials[2], trials[1], third, second]
+    assert all(passes(chats, release) for release in listed(chats))
+    assert gc(chats).kept_releases == [third]
+
+
+def test_splits_stay_sticky_after_the_release_that_placed_them_has_gone(chats):
+    first = current_records(chats)[0].id
+    split = list(open_cache(chats.store, "all").manifest["split"])
+    keep_only(chats, [30], test_fraction=0.5)
+    ledgers = {n: d for n, d in lasting_files(chats.store).items() if n.startswith("ledgers/")}
+    assert gc(chats, grace_hours=0).removed_releases == [first]
+    assert ledgers.items() <= lasting_files(chats.store).items()
+    keep_only(chats, range(PICTURES), test_fraction=0.01)
+    assert list(open_cache(chats.store, "all").manifest["split"]) == split
+
+
+@pytest.mark.parametrize("damaged", ["data/encoded_cache", "references"])
+def test_what_can_repair_a_damaged_release_is_kept(chats, damaged):
+    keep_only(chats, range(4))
+    donor = shutil.copy(segment := chats.store / file_of(chats, "codes").name, chats.folder)
+    gc(chats)
+    hit = [chats.store / file_of(chats, "codes").name]
+    shutil.copy(donor, segment)
+    flip(*(hit if damaged != "references" else chats.store.glob("references/*/*")))
+    gc(chats)
+    assert (chats.build()["images_encoded"], passes(chats)) == (0, True)
 
 
 def test_a_teachers_outputs_stay_and_go_with_their_release(taught, teaching):
@@ -178,7 +308,7 @@ def test_a_teachers_outputs_stay_and_go_with_their_release(taught, teaching):
     assert passes(taught)
 
 
-def test_files_that_are_not_the_stores_own_are_left(built):
+def test_files_that_are_not_the_stores_own_are_left(chats):
     digest = "a" * 64
     foreign = [
         "notes.txt",
@@ -186,96 +316,62 @@ def test_files_that_are_not_the_stores_own_are_left(built):
         f"data/mine/{digest}.parquet",
         f"data/encoded_cache/{digest}.safetensors.bak",
         f"receipts/encoded_cache/old/{digest}.json",
+        "references/encoded_cache/mine.json",
         "releases/README.json",
         "scratch/checkpoints/model.safetensors",
     ]
     own = f"data/encoded_cache/{digest}.safetensors"
     for name in (*foreign, own):
-        (built.store / name).parent.mkdir(parents=True, exist_ok=True)
-        (built.store / name).write_text("kept")
-    assert gc(built).files == [own]
-    assert all((built.store / name).exists() for name in foreign)
+        (chats.store / name).parent.mkdir(parents=True, exist_ok=True)
+        (chats.store / name).write_text("kept")
+    assert gc(chats).files == [own]
+    assert all((chats.store / name).exists() for name in foreign)
 
 
-@pytest.mark.parametrize("apply", [False, True])
-def test_it_refuses_beside_a_build_and_names_it(built, apply):
-    with Build(built.resolved(), "nightly"), pytest.raises(StoreError, match="held by run nightly"):
-        gc(built, apply=apply)
-
-
-def test_it_refuses_while_the_current_release_cannot_be_read(built):
-    flip(built.store / f"releases/{current_records(built)[0].id}.json")
+def test_it_refuses_beside_a_build_and_while_the_current_release_cannot_be_read(chats):
+    with Build(chats.resolved(), "nightly"):
+        for apply in (False, True):
+            with pytest.raises(StoreError, match="held by run nightly"):
+                gc(chats, apply=apply)
+    flip(chats.store / f"releases/{current_records(chats)[0].id}.json")
     with pytest.raises(StoreError, match="cannot be read"):
-        gc(built)
+        gc(chats)
 
 
-def test_a_kept_release_with_a_damaged_record_keeps_its_files(built):
-    old, pack = current_records(built)[0].id, file_of(built, "codes", 1).name
-    replace_pictures(built)
-    flip(built.store / f"releases/{old}.json")
-    assert [one.damaged for one in list_releases(str(built.store))] == [False, True]
-    assert gc(built, keep=2).files == []
-    assert pack in gc(built).files
+def test_a_kept_release_with_a_damaged_record_keeps_its_files(chats):
+    old, segment = current_records(chats)[0].id, file_of(chats, "codes").name
+    keep_only(chats, [20])
+    flip(chats.store / f"releases/{old}.json")
+    assert [one.damaged for one in list_releases(str(chats.store))] == [False, True]
+    assert gc(chats, keep=2).files == []
+    assert segment in gc(chats).files
 
 
-@pytest.mark.parametrize("deletions", [1, 2, 3, 12, 20])
-def test_a_crash_leaves_no_broken_release_and_the_next_gc_finishes(built, deletions):
-    reword(built, "a")
-    replace_pictures(built)
-    delete, permits, holders = LocalFiles.delete, iter(range(deletions)), set()
-
-    def dying(self, name):
-        holders.add(Store(built.store).files.lock_holder().split()[0])
-        if next(permits, None) is None:
-            raise KeyboardInterrupt
-        delete(self, name)
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(LocalFiles, "delete", dying)
-        with pytest.raises(KeyboardInterrupt):
-            gc(built)
-    assert holders == {"gc"}
-    assert all(passes(built, release) for release in listed(built))
-    gc(built)
-    assert len(lasting_files(built.store)) == audit(str(built.store), drift=False).files_checked
-
-
-def test_a_young_release_keeps_all_its_files_however_old_they_are(built):
-    first = current_records(built)[0].id
-    second = reword(built, "a")
-    replace_pictures(built)
+def test_young_files_stay_and_a_young_release_keeps_its_old_ones(chats):
+    first, segment = current_records(chats)[0].id, file_of(chats, "codes").name
+    second = keep_only(chats, range(4))
+    keep_only(chats, [20])
     two_days_ago = time.time() - 48 * 3600
-    for name in lasting_files(built.store):
-        if second not in name:
-            os.utime(built.store / name, (two_days_ago, two_days_ago))
-    stray = shutil.copy(
-        built.store / "current", built.store / f"data/encoded_cache/{'a' * 64}.json"
+    for name in lasting_files(chats.store):
+        if second not in name and name != segment:
+            os.utime(chats.store / name, (two_days_ago, two_days_ago))
+    done = gc(chats, grace_hours=24)
+    assert (done.removed_releases, done.compacted, passes(chats, second)) == ([first], [], True)
+    assert done.bytes_in_grace == pytest.approx(
+        os.path.getsize(chats.store / segment) * 3 / 4, abs=1
     )
-    done = gc(built, grace_hours=24)
-    assert (done.removed_releases, done.bytes_in_grace) == ([first], os.path.getsize(stray))
-    assert passes(built, second)
 
 
-def test_a_release_stays_while_a_trainer_has_it_open(built):
-    reader = open_cache(built.store)
+def test_a_release_stays_while_a_trainer_has_it_open(chats):
+    reader = open_cache(chats.store)
     old = reader.release
-    report = built.store / f"scratch/reports/{old}.html"
+    report = chats.store / f"scratch/reports/{old}.html"
     report.parent.mkdir(exist_ok=True)
     report.touch()
-    built.build(max_reject_fraction=1)
-    new = replace_pictures(built)
-    assert gc(built).in_use == [old]
+    chats.build(max_reject_fraction=1)
+    new = keep_only(chats, [20])
+    assert gc(chats).in_use == [old]
     assert len(list(reader)) == len(reader)
     del reader
-    removed = gc(built, grace_hours=0).removed_releases
-    assert (removed, listed(built), report.exists()) == ([old], [new], False)
-
-
-def test_building_one_config_does_not_give_up_the_unreleased_codes_of_the_others(project):
-    (project.source / "Chess/bad.parquet").write_text("not Parquet")
-    with pytest.raises(ShardError):
-        project.build()
-    project.build(include=["Maze*"])
-    gc(project)
-    (project.source / "Chess/bad.parquet").unlink()
-    assert project.build()["images_encoded"] == 0
+    removed = gc(chats, grace_hours=0).removed_releases
+    assert (removed, listed(chats), report.exists()) == ([old], [new], False)

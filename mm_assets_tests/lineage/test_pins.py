@@ -6,18 +6,26 @@ import shutil
 import time
 
 import pytest
+from typer.testing import CliRunner
 
 from mm_assets import open_cache
+from mm_assets.cli import app
 from mm_assets.errors import SettingsError
 from mm_assets.lineage.gc import collect
 from mm_assets.store.files import readers
-from mm_assets_tests.kit.project import CHESS_0, run_command
+from mm_assets_tests.kit.project import CHESS_0
+from mm_assets_tests.kit.stores import current_records
+
+
+@pytest.fixture
+def project(built):
+    return built
 
 
 @pytest.fixture
 def old(project):
     """The id of a release that is no longer current."""
-    release = project.build()["release"]
+    release = current_records(project)[0].id
     project.write(CHESS_0, project.rows[CHESS_0][1:])
     project.build()
     return release
@@ -30,7 +38,8 @@ def removed(project):
 
 def test_a_pin_names_a_release_and_keeps_it_until_it_is_removed(project, old):
     def pin(*arguments, status=0):
-        done = run_command("pin", *arguments, "--store", project.store, "--json", status=status)
+        done = CliRunner().invoke(app, ["pin", *arguments, "--store", str(project.store), "--json"])
+        assert done.exit_code == status
         return json.loads(done.stdout)
 
     assert pin("paper-v1", old[:6]) == {"paper-v1": old}
@@ -52,14 +61,14 @@ def test_a_pickled_copy_holds_its_release(project, old):
 def test_a_selection_is_a_cache_of_its_own(project, old):
     whole = open_cache(project.store, release=old)
     ids = list(whole.manifest["sample_id"])
-    for wanted in ([7, 2], [ids[7], ids[2]], whole.manifest["sample_id"][[7, 2]]):
+    for wanted in ([5, 2], [ids[5], ids[2]], whole.manifest["sample_id"][[5, 2]]):
         part = whole.select(wanted)
-        assert [item["sample_id"] for item in part] == [ids[7], ids[2]]
-        assert list(part.manifest["sample_id"]) == [ids[7], ids[2]]
+        assert [item["sample_id"] for item in part] == [ids[5], ids[2]]
+        assert list(part.manifest["sample_id"]) == [ids[5], ids[2]]
     part = whole.select(whole.manifest["config"] == "Chess")
     assert {item["config"] for item in part} == {"Chess"}
-    assert len(part) == len(part.lengths) == 8
-    with pytest.raises(SettingsError, match="a mask of 12 values"):
+    assert len(part) == len(part.lengths) == 4
+    with pytest.raises(SettingsError, match="a mask of 6 values"):
         whole.select([True, False])
     del whole
     assert removed(project) == []

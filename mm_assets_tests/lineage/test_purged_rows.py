@@ -16,7 +16,7 @@ from mm_assets.lineage.takedown.exclude import exclude
 from mm_assets.lineage.takedown.purge import purge
 from mm_assets.lineage.takedown.sightings import find_picture
 from mm_assets.sources.pictures import sketches
-from mm_assets_tests.kit.chats import Chats, said
+from mm_assets_tests.kit.chats import said
 from mm_assets_tests.kit.corpus import png
 from mm_assets_tests.kit.pages import Page
 from mm_assets_tests.kit.stores import holders
@@ -31,9 +31,9 @@ ALL_TRAIN = {"test_fraction": 0, "validation_fraction": 0}
 
 
 @pytest.fixture
-def chats(tmp_path, monkeypatch):
+def chats(new_chats, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    chats = Chats(tmp_path).write("a.jsonl", [HERS, *OTHERS])
+    chats = new_chats(tmp_path).write("a.jsonl", [HERS, *OTHERS])
     (chats.source / "people").mkdir()
     for path in (chats.source / "people" / NAME, tmp_path / "sent.png"):
         path.write_bytes(PICTURE)

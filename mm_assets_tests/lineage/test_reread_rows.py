@@ -15,7 +15,7 @@ from mm_assets.lineage.takedown.exclude import exclude
 from mm_assets.lineage.takedown.purge import purge
 from mm_assets.store.exclusions import Content, Exclusions
 from mm_assets.store.store import Store
-from mm_assets_tests.kit.chats import Chats, said
+from mm_assets_tests.kit.chats import said
 from mm_assets_tests.kit.stores import holders
 
 BY_0_2 = {
@@ -62,24 +62,25 @@ def write_rows(chats):
 
 
 @pytest.mark.parametrize("actions", [["exclude"], ["exclude", "purge"]], ids=" ".join)
-def test_what_0_2_excluded_stays_out(tmp_path, actions):
-    write_rows(chats := Chats(tmp_path).write("kept.jsonl", [KEPT]))
-    (store := Store(chats.store)).mark()
+def test_what_0_2_excluded_stays_out(new_chats, tmp_path, actions):
+    write_rows(chats := new_chats(tmp_path).write("kept.jsonl", [KEPT]))
+    exclusions = Exclusions(Store(chats.store).files)
     entries = [
         Content(kind="sample", digest=f"{number:064}", also=digest)
         for number, digest in enumerate(BY_0_2.values())
     ]
     for action in actions:
-        Exclusions(store).record(action, entries, "Asked for")
+        exclusions.add(action, entries, "Asked for")
+    exclusions.save()
     cache = chats.cache()
     assert (sorted(cache.left_out["shard"]), len(cache)) == (sorted(BY_0_2), 1)
     assert bool(holders(chats.store, [b"Yellow."])) == ("purge" not in actions)
 
 
 @pytest.mark.parametrize("kind", ["sample", "image"])
-def test_a_purge_reaches_back_to_a_release_that_did_not_read_the_picture(tmp_path, kind):
+def test_a_purge_reaches_back_to_a_release_that_did_not_read_the_picture(new_chats, tmp_path, kind):
     rows = [{"question": f"Who is {n}?", "answer": "Jo.", "image_path": f"{n}.png"} for n in (1, 2)]
-    chats = Chats(tmp_path).write("a.jsonl", rows)
+    chats = new_chats(tmp_path).write("a.jsonl", rows)
     old = chats.build(ignore_fields=["image_path"])["release"]
     manifest, store = chats.cache(ignore_fields=[]).manifest, str(chats.store)
     if kind == "sample":
@@ -93,10 +94,10 @@ def test_a_purge_reaches_back_to_a_release_that_did_not_read_the_picture(tmp_pat
     assert (list(open_cache(store).manifest["row"]), audit(store).faults) == ([1], ())
 
 
-def test_rows_with_other_options_or_pictures_stay(tmp_path):
+def test_rows_with_other_options_or_pictures_stay(new_chats, tmp_path):
     stock = {"question": "Which is true?", "answer": "A"}
     rows = [stock | {"choices": [f"{n} is odd", f"{n} is even"]} for n in (1, 3)]
-    chats = Chats(tmp_path).write("a.jsonl", rows)
+    chats = new_chats(tmp_path).write("a.jsonl", rows)
     chats.write("b.jsonl", [stock | {"image_path": f"{n}.png"} for n in (1, 2)])
     manifest = chats.cache().manifest
     exclude(str(chats.store), [], list(manifest[manifest["row"] == 0]["sample_id"]), "Asked for")

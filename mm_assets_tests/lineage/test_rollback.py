@@ -4,37 +4,48 @@ import signal
 
 import dagster as dg
 import pytest
+from mm_assets.defs.namespace import Namespace
+from typer.testing import CliRunner
 
 from mm_assets import open_cache
+from mm_assets.cli import app
 from mm_assets.defs.automation.rebuild import decide
-from mm_assets.defs.site import DEFAULT
 from mm_assets.errors import StoreError
 from mm_assets.lineage.rollback import roll_back
 from mm_assets.lineage.takedown.exclude import exclude
 from mm_assets_tests.kit.pages import Page
 from mm_assets_tests.kit.project import CHESS_0, run_command
-from mm_assets_tests.kit.stores import file_of, flip
+from mm_assets_tests.kit.stores import current_records, file_of, flip
+
+
+@pytest.fixture
+def project(built):
+    return built
 
 
 @pytest.fixture
 def two(project):
-    first = project.build()["release"]
+    first = current_records(project)[0].id
     project.write(CHESS_0, project.rows[CHESS_0][1:])
     return first, project.build()["release"]
 
 
+def run(project, *arguments):
+    return CliRunner().invoke(app, [*arguments, "--store", str(project.store)]).stdout
+
+
 def tick(project):
     with dg.DagsterInstance.ephemeral() as instance:
-        return decide(instance, DEFAULT, project.resolved(settle_seconds=0).settings)
+        return decide(instance, Namespace(), project.resolved(settle_seconds=0).settings)
 
 
 def test_a_rollback_is_recorded_and_holds_the_automation_until_a_build(project, two):
-    run_command("rollback", two[0][:6], "--reason", "Bad shard", "--store", project.store)
+    run(project, "rollback", two[0][:6], "--reason", "Bad shard")
     assert open_cache(project.store).release == two[0]
     assert "waits until someone builds" in tick(project).skip_message
     assert project.build()["release"] == open_cache(project.store).release == two[1]
     assert "Nothing is stale" in tick(project).skip_message
-    listing = run_command("releases", "--store", project.store).stdout
+    listing = " ".join(run(project, "releases").split())
     assert f"rolled {two[1]} back to {two[0]}: Bad shard" in listing
 
 

@@ -16,21 +16,24 @@ from PIL import Image
 from mm_assets import open_cache
 from mm_assets.defs.launching.instance import open_instance
 from mm_assets.errors import SettingsError, StoreError
+from mm_assets.lineage import gc
 from mm_assets.lineage.audit import audit
 from mm_assets.lineage.gc import collect
 from mm_assets.lineage.takedown.exclude import exclude, read_list
 from mm_assets.lineage.takedown.purge import purge
 from mm_assets.lineage.takedown.sightings import find_picture
 from mm_assets.report.page import write_release_report
+from mm_assets.store.formats.tables import read_table
 from mm_assets.store.pins import write_pin
 from mm_assets.store.releases import current_id
 from mm_assets.store.store import Store
-from mm_assets_tests.kit.chats import Chats, said
+from mm_assets_tests.kit.chats import said
 from mm_assets_tests.kit.corpus import png, saved
 from mm_assets_tests.kit.crashes import build_with_fault
+from mm_assets_tests.kit.frozen import SECOND
 from mm_assets_tests.kit.pages import Page
 from mm_assets_tests.kit.project import run_command
-from mm_assets_tests.kit.stores import holders, lasting_files
+from mm_assets_tests.kit.stores import file_of, flip, holders, lasting_files
 
 SECRET = "Jo Bloggs of Quince Lane"
 ROWS = [
@@ -43,10 +46,10 @@ ALL_TRAIN = {"test_fraction": 0, "validation_fraction": 0}
 
 
 @pytest.fixture
-def chats(tmp_path, monkeypatch):
+def chats(new_chats, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     other = [said("Last?", "A square.", images=["3.png"])]
-    return Chats(tmp_path).write("a.json", ROWS).write("b.json", other)
+    return new_chats(tmp_path).write("a.json", ROWS).write("b.json", other)
 
 
 def take_down(chats, name="0.png", **options):
@@ -99,7 +102,6 @@ def test_an_excluded_sample_stays_out_when_a_setting_rewords_it(project):
 
 
 def test_a_picture_that_is_excluded_before_the_first_release_is_never_encoded(chats):
-    Store(chats.store).mark()
     take_down(chats)
     assert chats.build()["images_encoded"] == 2
 
@@ -144,6 +146,7 @@ def test_purge_needs_no_source_and_a_later_build_brings_nothing_back(chats, teac
     items = list(chats.cache(max_pixels=4096, min_pixels=1024, **settings))
     needles = [*traces_of(open_cache(chats.store, release=first)[0]), *traces_of(items[0])]
     needles.append(items[2]["visual_codes_packed"].numpy().tobytes()[:64])
+    needles += [items[0]["teacher_logprobs"].numpy().tobytes()] if teacher else []
     assert len(holders(chats.store, needles)) > 6
     take_down(chats)
     chats.source.rename(chats.folder / "away")
@@ -233,14 +236,84 @@ def test_a_kill_anywhere_leaves_a_whole_store_and_a_second_run_finishes(chats):
 def test_a_killed_builds_other_features_outlast_a_purge(chats):
     chats.build(**ALL_TRAIN)
     needles = traces_of(open_cache(chats.store)[0])
-    for name in ("releases", "receipts/encoded_cache", "receipts/split_manifest"):
+    for name in ("releases", "receipts/encoded_cache", "references", "receipts/split_manifest"):
         shutil.rmtree(chats.store / name)
     (chats.store / "current").unlink()
-    take_down(chats)
-    purge(str(chats.store), apply=True)
-    collect(str(chats.store), 0, apply=True)
+    chats.run_steps("tokenized_rows")
+    for name in ("0.png", "3.png"):
+        take_down(chats, name)
+        purge(str(chats.store), apply=True)
+        collect(str(chats.store), 0, apply=True)
     assert holders(chats.store, needles) == []
     assert chats.build(**ALL_TRAIN)["images_encoded"] == 0
+
+
+@pytest.mark.parametrize("at", [None, "header", "keys", "its features"])
+def test_purge_empties_a_segment_that_is_a_duplicate_or_damaged(chats, at):
+    items = list(chats.cache(**ALL_TRAIN))
+    needles, segment = traces_of(items[0]), chats.store / file_of(chats, "codes").name
+    data = segment.read_bytes()
+    segment.with_stem("a" * 64).write_bytes(data[:-1])
+    key = bytes.fromhex(
+        read_table(Store(chats.store), file_of(chats, "requests"))["key"][0].as_py()
+    )
+    places = {"header": 20, "keys": data.index(key), "its features": data.index(needles[1]) + 100}
+    if at:
+        flip(segment, (places[at] + 0.5) / len(data))
+    take_down(chats)
+    purge(str(chats.store), apply=True)
+    report = audit(str(chats.store))
+    assert (holders(chats.store, needles), report.faults, report.excluded.files) == ([], (), [])
+    assert chats.build(**ALL_TRAIN)["shards_built"] == 0
+
+
+def test_purge_finds_features_whose_tables_gc_has_removed(chats, monkeypatch):
+    monkeypatch.setattr(gc, "_LEAST_DEAD", 1)
+    monkeypatch.setattr(gc, "_SMALL_BYTES", 0)
+    needles = traces_of(chats.cache(**ALL_TRAIN)[0])
+    chats.write("a.json", [ROWS[1], ROWS[3]]).build(**ALL_TRAIN)
+    collect(str(chats.store), 0, apply=True, grace_hours=0)
+    assert holders(chats.store, needles)
+    take_down(chats)
+    assert purge(str(chats.store), apply=True).withdrawn == []
+    assert (holders(chats.store, needles), audit(str(chats.store)).faults) == ([], ())
+
+
+def test_a_purge_after_an_undo_keeps_no_row_out_that_is_let_back_in(chats):
+    chats.build(**ALL_TRAIN)
+    take_down(chats)
+    purge(str(chats.store), apply=True)
+    take_down(chats, undo=True)
+    take_down(chats, "1.png")
+    with pytest.raises(StoreError, match="no longer excluded"):
+        purge(str(chats.store), apply=True)
+    chats.build(**ALL_TRAIN)
+    purge(str(chats.store), apply=True)
+    assert list(chats.cache(**ALL_TRAIN).left_out["row"]) == [1]
+
+
+@pytest.mark.parametrize("name", ["mixed", "scored", "uniar"])
+def test_a_format_2_store_is_purged_as_it_lies(tmp_path, name):
+    store = shutil.copytree(SECOND / "stores" / name, tmp_path / "store")
+    items = [dict(item) for item in open_cache(store, "all")]
+    gone = next(item for item in items if len(item["visual_codes_packed"]))
+    others = b"".join(
+        item["visual_codes_packed"].numpy().tobytes() for item in items if item is not gone
+    )
+    needles = [needle for needle in traces_of(gone) if needle not in others]
+    if name == "scored":
+        needles.append(gone["teacher_logprobs"].numpy().tobytes())
+    assert all(holders(store, [needle]) for needle in needles[1:])
+    exclude(str(store), [], [gone["sample_id"]], "Asked for")
+
+    purge(str(store), apply=True, force=True)
+
+    report = audit(str(store), drift=False)
+    assert (holders(store, needles), report.faults, report.excluded.files) == ([], (), [])
+    kept = [item for item in items if item["content_id"] != gone["content_id"]]
+    for old, new in zip(kept, open_cache(store, "all"), strict=True):
+        assert (new["split"], new["messages"]) == (old["split"], old["messages"])
+        assert all(new[key].equal(old[key]) for key in ("labels", "visual_codes_packed"))
 
 
 def test_the_first_releases_previews_go_from_its_history_and_memo(chats):
@@ -312,7 +385,15 @@ def test_purge_clears_a_bucket_and_this_machines_copies(chats, s3_url, monkeypat
 
     assert any("old versions" in place for place in done.out_of_reach)
     store = Store(s3_url)
-    for folder in ("data", "receipts", "releases", "scratch", "exclusions", "withdrawn"):
+    for folder in (
+        "data",
+        "references",
+        "receipts",
+        "releases",
+        "scratch",
+        "exclusions",
+        "withdrawn",
+    ):
         for number, name in enumerate(store.files.list(folder)):
             (chats.folder / f"cache/{folder}-{number}").write_bytes(store.read(name))
     assert holders(chats.folder / "cache", needles) == []

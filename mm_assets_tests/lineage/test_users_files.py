@@ -4,11 +4,11 @@ import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from mm_assets.defs.namespace import Namespace
 from typer.testing import CliRunner
 
 from mm_assets import open_cache
 from mm_assets.cli import app
-from mm_assets.defs.site import DEFAULT
 from mm_assets.errors import StoreError
 from mm_assets.lineage.audit import audit
 from mm_assets.lineage.gc import collect
@@ -78,7 +78,7 @@ def test_no_command_touches_a_folder_of_other_files(chats, files):
     for result in results:
         assert (result.exit_code, "is not a store" in result.output) == (1, True), result.output
     with pytest.raises(StoreError, match="is not a store"):
-        DEFAULT.resolve({"store": str(chats.store)})
+        Namespace().resolve({"store": str(chats.store)})
     assert everything(chats.folder) == before
 
 
@@ -105,7 +105,7 @@ def test_a_damaged_marker_stops_every_write_until_it_is_mended(built):
     shutil.rmtree(built.store / "scratch")
     before = everything(built.store)
     for command in set(ON_A_STORE) - {"audit"}:
-        assert '{"format": 2}' in " ".join(run(command, "--store", built.store).output.split())
+        assert '{"format": 3}' in " ".join(run(command, "--store", built.store).output.split())
     assert run("plan", *built.options()).exit_code == 0
     assert [fault.name for fault in audit(str(built.store)).faults] == ["store.json"]
     assert everything(built.store) == before
@@ -121,7 +121,13 @@ def test_a_users_files_inside_a_store_outlast_build_gc_and_purge(built):
     folders = [
         *("receipts", "receipts/validated_rows", "data/encoded_cache", "releases", "withdrawn"),
         *("rollbacks", "exclusions/entries", "scratch", "scratch/drafts", "scratch/drafts/mine"),
-        *("scratch/memo", "scratch/opened", "scratch/reports", f"scratch/reports/{first}"),
+        *(
+            "scratch/memo",
+            "scratch/opened",
+            "references/encoded_cache",
+            "scratch/reports",
+            f"scratch/reports/{first}",
+        ),
     ]
     names = ("notes.json", "page.html", "photo.jpg")
     files = {f"{folder}/{name}": "mine" for folder in folders for name in names}

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import chain
 from typing import Any
@@ -15,7 +15,7 @@ from mm_assets.pipeline.inputs import Inputs, PartitionState
 from mm_assets.pipeline.recorded import RecordedInputs, recorded_partitions
 from mm_assets.sources.layouts.cells import held_pictures
 from mm_assets.sources.rows import ReadFile, Row
-from mm_assets.sources.validation import PictureCheck, Reject, ValidRow, validate_rows
+from mm_assets.sources.validation import MediaCheck, Reject, ValidRow, validate_rows
 from mm_assets.sources.written import fields_ids
 from mm_assets.store.contents import Contents
 from mm_assets.store.exclusions import Content, Exclusions
@@ -57,7 +57,7 @@ class Signs:
 class SignReader:
     def __init__(self, inputs: Inputs, partition: PartitionState) -> None:
         self._inputs, self._partition = inputs, partition
-        self._check = PictureCheck(inputs.settings)
+        self._check = MediaCheck(inputs.settings)
 
     def validated(self, threads: int | None) -> Iterator[ValidRow | SignedReject]:
         """As `validate_rows`, in one pass over the partition."""
@@ -107,7 +107,9 @@ class SignReader:
             except ShardError:  # No row that can be read names this file.
                 data = self._read_any(str(picture.content))
             digests.append(digest_bytes(data))
-            digests.append(str(self._check.facts(data).pixels_sha256))
+            digests.append(
+                str(self._check.describe(row, replace(picture, content=data)).pixels_sha256)
+            )
         return digests
 
     @cached_property
