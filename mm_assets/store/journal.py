@@ -29,7 +29,6 @@ class Journal:
 
         `take` gets each entry's name and bytes, in order.
         """
-        files = getattr(files, "files", files)
         self._files, self._folder, self._suffix, self._danger = files, folder, suffix, danger
         self._sizes: dict[str, int] = {}
         self._unsound: list[str] = []
