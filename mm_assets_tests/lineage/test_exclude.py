@@ -6,11 +6,11 @@ import shutil
 from pathlib import Path
 
 import pytest
-from mm_assets.graph import run_steps
 from PIL import Image
 
 from mm_assets import open_cache
 from mm_assets.errors import StoreError
+from mm_assets.graph import run_steps
 from mm_assets.lineage.audit import audit
 from mm_assets.lineage.diff import diff
 from mm_assets.lineage.takedown.exclude import exclude

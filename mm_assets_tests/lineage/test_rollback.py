@@ -4,12 +4,12 @@ import signal
 
 import dagster as dg
 import pytest
-from mm_assets.defs.namespace import Namespace
 from typer.testing import CliRunner
 
 from mm_assets import open_cache
 from mm_assets.cli import app
 from mm_assets.defs.automation.rebuild import decide
+from mm_assets.defs.namespace import Namespace
 from mm_assets.errors import StoreError
 from mm_assets.lineage.rollback import roll_back
 from mm_assets.lineage.takedown.exclude import exclude

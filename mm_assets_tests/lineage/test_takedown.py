@@ -14,7 +14,7 @@ import pytest
 from PIL import Image
 
 from mm_assets import open_cache
-from mm_assets.defs.launching.instance import open_instance
+from mm_assets.defs.history.instance import open_instance
 from mm_assets.errors import SettingsError, StoreError
 from mm_assets.lineage import gc
 from mm_assets.lineage.audit import audit

@@ -4,11 +4,11 @@ import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from mm_assets.defs.namespace import Namespace
 from typer.testing import CliRunner
 
 from mm_assets import open_cache
 from mm_assets.cli import app
+from mm_assets.defs.namespace import Namespace
 from mm_assets.errors import StoreError
 from mm_assets.lineage.audit import audit
 from mm_assets.lineage.gc import collect
