@@ -15,6 +15,7 @@ from mm_assets.report.subject import Subject
 from mm_assets.store.contents import Contents, Listed
 from mm_assets.store.formats.digests import SHORT, as_digests, count_distinct, ranks
 from mm_assets.store.formats.tables import REJECTS, SPLITS, read_table, split_names, tally
+from mm_assets.store.upgrade.tables import requests_name
 
 _COUNTS = ["sequence_length", "supervised_tokens", "visual_positions", "selected_cap"]
 _LISTS = {"images": "media_names", "misplaced": "trace_problem_image_columns"}
@@ -152,7 +153,8 @@ def _reuse_and_repeats(subject: Subject, listed: Listed) -> tuple[Reuse, int]:
         samples = read_table(
             subject.store, partition.file("samples"), ["content_key", "feature_keys"]
         )
-        images = read_table(subject.store, partition.file("images"), ["key", "positions"])
+        files = dict(partition.files())
+        images = read_table(subject.store, files[requests_name(files)], ["key", "positions"])
         own = samples.take(indexes)
         used = pc.list_flatten(own["feature_keys"])
         if own.num_rows < samples.num_rows:

@@ -7,7 +7,7 @@ from typing import Literal
 import pyarrow.compute as pc
 
 from mm_assets.lineage.checks import REJECT_RATE_WARNING
-from mm_assets.pipeline.warnings import source_warnings, split_warnings
+from mm_assets.pipeline.warnings import build_warnings, split_warnings
 from mm_assets.report.census import Census
 from mm_assets.report.subject import Subject
 from mm_assets.report.wording import percent
@@ -39,7 +39,7 @@ def _of_build(subject: Subject) -> Iterator[Finding]:
     if subject.caveat:
         yield Finding("warning", "This page may not match the source", subject.caveat)
     summary = subject.provenance.summary if subject.provenance else {}
-    warnings = source_warnings(subject.inputs.settings, subject.partitions, subject.skipped)
+    warnings = build_warnings(subject.inputs, subject.partitions, subject.skipped)
     for warning in (*warnings, *split_warnings(summary)):
         yield Finding("warning", warning.title, warning.detail)
     if subject.inputs.settings.max_source_shards:

@@ -26,7 +26,7 @@ def place_samples(
     expected = [file for provenance in earlier for file in provenance.ledger]
     ledger, placements = open_ledger(store, settings.pick(*SPLIT_SETTINGS), expected)
     inherited = inherited_placements(inputs, partitions, earlier)
-    named = [splits.source_split(partition.facts, settings) for partition in partitions]
+    named = [splits.named_split(inputs, partition.shard) for partition in partitions]
     by_names = any(named) or placements["named"].any() or inherited["named"].any()
     columns = [*UNIT_COLUMNS[settings.split_unit], *["prompt_id"] * bool(by_names)]
     configs = {name: n for n, name in enumerate(sorted({one.shard.config for one in partitions}))}

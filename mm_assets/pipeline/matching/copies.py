@@ -15,7 +15,7 @@ from mm_assets.pipeline.inputs import Inputs, PartitionState
 from mm_assets.pipeline.matching.pictures import PictureIndex
 from mm_assets.pipeline.matching.prompts import Prompts
 from mm_assets.pipeline.matching.stored import prompt_pictures
-from mm_assets.sources.layouts.zebra import Zebra
+from mm_assets.sources.layouts import LAYOUTS
 from mm_assets.store.formats.digests import WHOLE, joined
 from mm_assets.store.formats.tables import read_table
 from mm_assets.store.store import Store
@@ -50,8 +50,8 @@ def find_copies(
     prompts, pairs = Prompts(inputs), []
     for partition, start, rows in _with_rows(inputs.store, partitions):
         own = wanted[slice(*wanted.searchsorted([start, start + len(rows)]))]
-        # Zebra-CoT's contract places a question with no picture by its group alone.
-        by_question = partition.facts.layout != Zebra.name
+        layout = partition.facts.layout
+        by_question = bool(layout and LAYOUTS[layout].clusters_questions)
         prompts.add(partition, rows[own - start], with_pictures=False, without=by_question)
     owners = {pixels: n for n, row in enumerate(prompts.rows) for pixels in row.pictures.values()}
 

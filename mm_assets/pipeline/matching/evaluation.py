@@ -18,7 +18,7 @@ from mm_assets.sources.facts import PartitionFacts
 from mm_assets.sources.layouts.questions import Questions
 from mm_assets.sources.rows import Row
 from mm_assets.sources.source import Source
-from mm_assets.sources.validation import PictureCheck
+from mm_assets.sources.validation import MediaCheck
 from mm_assets.threads import core_count, map_ahead, once
 from mm_assets.wording import counted
 
@@ -135,7 +135,7 @@ class EvalSets:
         return self.sources[number].rows(facts, None, only)
 
     def _read(self, part: int) -> list[list[Any]]:
-        check = PictureCheck(self._settings)
+        check = MediaCheck(self._settings)
 
         def read(row: Row) -> list[Any]:
             pictures, fault = list[list[str | None]](), None
@@ -145,7 +145,7 @@ class EvalSets:
                 return [row.number, [], pictures, rejected.detail]
             for picture in conversation.media:
                 try:
-                    facts = check.facts(row.picture_bytes(picture))
+                    facts = check.describe(row, picture)
                     pictures.append([picture.key, facts.pixels_sha256, facts.sketch])
                 except RowRejected as rejected:
                     fault = f"{picture.key}: {rejected.detail}"

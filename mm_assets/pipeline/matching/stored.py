@@ -21,15 +21,14 @@ def pictures_in(store: Store, rows: FileRef) -> pa.Table:
     table = read_table(store, rows, ["row", "media"])
     cells = table["media"].combine_chunks()
     images = pa.Table.from_struct_array(cells.flatten())
-    pixels, first_format = images["pixels_sha256"], "sketch" not in images.column_names
     return pa.table(
         {
             "row": table["row"].take(pc.list_parent_indices(cells)),
             "key": images["key"],
             "sha256": images["sha256"],
-            "pixels": pc.coalesce(pixels, images["sha256"]),
-            "sketch": pa.nulls(len(images), pa.string()) if first_format else images["sketch"],
-            "generated": pixels.is_null() if first_format else images["generated"],
+            "pixels": pc.coalesce(images["pixels_sha256"], images["sha256"]),
+            "sketch": images["sketch"],
+            "generated": images["generated"],
         }
     )
 
@@ -48,7 +47,7 @@ def sketches_in(pictures: pa.Table) -> dict[str, str | None]:
 
 def questions_in(store: Store, rows: FileRef, numbers: Iterable[int]) -> dict[int, list[str]]:
     """The user's turns of these rows."""
-    table = read_table(store, rows, ["row", "conversation", "question"])
+    table = read_table(store, rows, ["row", "conversation"])
     table = table.filter(pc.is_in(table["row"], pa.array(list(numbers), pa.int64())))
     return {row["row"]: _asked(row) for row in table.to_pylist()}
 
@@ -66,8 +65,6 @@ def thumbnails_in(
 
 
 def _asked(row: dict[str, Any]) -> list[str]:
-    if "question" in row:  # Format 1.
-        return [row["question"]]
     messages = json.loads(row["conversation"])["messages"]
     own = (message["content"] for message in messages if message["role"] == "user")
     return [" ".join(part.get("text", "") for part in parts) for parts in own]
