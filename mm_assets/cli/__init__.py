@@ -3,33 +3,22 @@
 import atexit
 import os
 from gc import freeze
+from importlib import import_module
 from importlib.metadata import version
 from typing import Annotated
 
 import typer
 
-from mm_assets.cli.commands import (
-    audit,
-    build,
-    card,
-    demo,
-    diff,
-    exclude,
-    gc,
-    init,
-    pin,
-    plan,
-    purge,
-    releases,
-    report,
-    rollback,
-    show,
-    trace,
-    ui,
-)
 from mm_assets.cli.options import OneValueEach
 from mm_assets.cli.output import reporting_errors
 from mm_assets.settings.resolution import FILE_VARIABLE
+
+# Each is the function of that name in its own module, in the order that `--help` shows.
+_COMMANDS = (
+    *("demo", "init", "plan", "build", "report", "ui"),
+    *("audit", "show", "trace", "releases", "diff"),
+    *("pin", "rollback", "gc", "exclude", "purge", "card"),
+)
 
 app = typer.Typer(
     name="mm-assets",
@@ -39,25 +28,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode="markdown",
 )
-for command in (
-    demo.demo,
-    init.init,
-    plan.plan,
-    build.build,
-    report.report,
-    ui.ui,
-    audit.audit,
-    show.show,
-    trace.trace,
-    releases.releases,
-    diff.diff,
-    pin.pin,
-    rollback.rollback,
-    gc.gc,
-    exclude.exclude,
-    purge.purge,
-    card.card,
-):
+for name in _COMMANDS:
+    command = getattr(import_module(f"mm_assets.cli.commands.{name}"), name)
     app.command(cls=OneValueEach)(reporting_errors(command))
 
 

@@ -7,7 +7,6 @@ from xml.etree.ElementTree import TreeBuilder
 
 from PIL import Image
 
-from mm_assets.pipeline.build import Build
 from mm_assets.report import write_report
 
 _UNCLOSED = {"br", "img", "input", "link", "meta"}
@@ -68,6 +67,4 @@ def pictures(element):
 
 
 def tokenize(project, **changes):
-    """What `build --until tokenized_rows` does."""
-    with Build(project.resolved(**changes), "tokenizing") as build:
-        list(build.run_stage("tokenized_rows", [shard.path for shard in build.inputs.shards]))
+    project.run_steps("tokenized_rows", **changes)

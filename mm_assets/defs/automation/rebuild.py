@@ -1,8 +1,7 @@
 """Whether a tick should start a build."""
 
-import threading
 import time
-from concurrent.futures import Future
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import takewhile
 
@@ -100,15 +99,9 @@ class _Deadline:
 
 def _plan_by(deadline: float, inputs: Inputs) -> Plan | None:
     """In a thread, since one file can take longer to hash than a tick may."""
-    planned: Future[Plan] = Future()
-
-    def plan() -> None:
-        try:
-            planned.set_result(make_plan(inputs, progress=Progress(_Deadline(deadline))))
-        except Exception as error:
-            planned.set_exception(error)
-
-    threading.Thread(target=plan, daemon=True).start()
+    thread = ThreadPoolExecutor(1)
+    planned = thread.submit(make_plan, inputs, progress=Progress(_Deadline(deadline)))
+    thread.shutdown(wait=False)
     try:
         return planned.result(max(0, deadline - time.monotonic()))
     except TimeoutError:
