@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from mm_assets.errors import ModelError, StoreError
 from mm_assets.lineage.audit.accounting import check_accounting
-from mm_assets.lineage.audit.evidence import Evidence, entry_tables, gather
+from mm_assets.lineage.audit.evidence import Evidence, gather, referred_files
 from mm_assets.lineage.audit.faults import Faults
 from mm_assets.lineage.audit.links import check_links
 from mm_assets.lineage.audit.placements import check_placements
@@ -24,7 +24,6 @@ from mm_assets.sources.identity import config_of, dataset_of
 from mm_assets.store.contents import Contents
 from mm_assets.store.formats.tables import read_table
 from mm_assets.store.receipts import Receipt
-from mm_assets.store.records import Damaged
 from mm_assets.store.releases import release_name
 from mm_assets.store.store import Store
 from mm_assets.wording import some
@@ -158,13 +157,10 @@ def require_sound(store: Store, release_id: str) -> None:
 
 def audit(published: Published) -> Verdict:
     """The last audit's verdict. A build checks only that no file is known to be damaged."""
-    store, files, damaged = published.store, set(published.release.files()), []
-    for table in entry_tables(published.release):
-        try:
-            files.update(store.references(table).files())
-        except Damaged as damage:
-            damaged.append(damage.name)
-    if damaged := sorted({*damaged, *(file.name for file in files if not store.files.holds(file))}):
+    store, files, faults = published.store, set(published.release.files()), Faults()
+    files |= referred_files(store, files, faults)[0]
+    damaged = [*faults.offenders, *sorted(one.name for one in files if not store.files.holds(one))]
+    if damaged:
         offenders = [Offender(name, "is missing or damaged") for name in damaged]
         return Verdict(f"{damaged[0]} is missing or damaged.", offenders)
     return Verdict(f"All {len(files):,} files matched their digests when they were last read.")

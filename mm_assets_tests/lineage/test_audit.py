@@ -188,14 +188,15 @@ def test_a_copy_that_cannot_be_written_to_passes_and_is_left_alone(built):
     assert state() == before
 
 
-def test_audit_imports_no_model_library_even_with_nothing_remembered(taught):
-    shutil.rmtree(taught.store / "scratch")
+def test_audit_imports_no_model_library_for_uniar_or_a_model_that_is_known(built, taught_once):
+    shutil.rmtree(built.store / "scratch")
     script = (
-        "import sys; from mm_assets.lineage.audit import audit; report = audit(sys.argv[1]); "
-        "print(report.passed, report.model, {'torch', 'transformers', 'dagster'} & {*sys.modules})"
+        "import sys; from mm_assets.lineage.audit import audit; "
+        "reports = {(one.passed, one.model) for one in map(audit, sys.argv[1:])}; "
+        "print(reports, {'torch', 'transformers', 'dagster'} & {*sys.modules})"
     )
-    output = subprocess.check_output([sys.executable, "-c", script, taught.store], text=True)
-    assert output.strip() == "True unchanged set()"
+    command = [sys.executable, "-c", script, built.store, taught_once.store]
+    assert subprocess.check_output(command, text=True).strip() == "{(True, 'unchanged')} set()"
 
 
 def test_entries_that_move_during_an_audit_are_no_fault(built):

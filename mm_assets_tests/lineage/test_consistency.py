@@ -2,12 +2,16 @@
 
 import shutil
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pyarrow as pa
 import pytest
 
+from mm_assets import graph
+from mm_assets.errors import StoreError
 from mm_assets.lineage.audit import audit
+from mm_assets.lineage.checks import require_sound
 from mm_assets.pipeline.steps import split_manifest
 from mm_assets.store import releases
 from mm_assets.store.formats.index import IndexWriter
@@ -26,10 +30,15 @@ from mm_assets_tests.kit.stores import current_records, file_of
 
 
 def build_anew(project, **settings):
-    """From no receipts. The segments stay, so that no model is loaded."""
+    """From no receipts, past the gate, whose refusal it returns. The segments stay."""
     for folder in ("receipts", "releases", "ledgers"):
         shutil.rmtree(project.store / folder)
-    project.build(**settings)
+    with mock.patch.object(graph, "require_sound"):
+        release = project.build(**settings)["release"]
+    try:
+        require_sound(Store(project.store), release)
+    except StoreError as error:
+        return str(error)
 
 
 def assert_found(project, name, words):
@@ -151,7 +160,7 @@ def test_features_that_do_not_line_up_fail(taught, teaching, monkeypatch, forge,
 def test_rows_that_do_not_add_up_fail(built, monkeypatch, column, edit, output, words):
     add = TableWriter.add
     monkeypatch.setattr(TableWriter, "add", lambda s, r: add(s, edit(r) if column in r else r))
-    build_anew(built)
+    assert "row_accounting" in build_anew(built)
     assert_found(built, file_of(built, output).name, words)
 
 
@@ -180,7 +189,7 @@ def edit_table(monkeypatch, column, edit):
 )
 def test_a_manifest_that_misstates_its_samples_fails(built, monkeypatch, edit, words):
     edit_table(monkeypatch, "split", edit)
-    build_anew(built)
+    assert "No release was published" in build_anew(built)
     assert_found(built, current_records(built)[0].manifest.name, words)
 
 
@@ -213,7 +222,7 @@ def test_a_group_or_unit_in_two_splits_fails(built, monkeypatch, unit, words):
 
 def test_placements_that_never_reached_the_ledger_fail(built, monkeypatch):
     monkeypatch.setattr(Ledger, "append", lambda self, placements: None)
-    build_anew(built)
+    assert "No release was published" in build_anew(built)
     assert_found(built, current_records(built)[0].manifest.name, "that the ledger lacks")
 
 
@@ -298,6 +307,12 @@ def test_a_provenance_that_misstates_the_release_fails(built):
     for words in ("another encoder contract", "other shards", "both copies"):
         assert_found(built, name, words)
     assert_found(built, release.contracts["encoder"].name, "precision = 'bfloat16'")
+
+
+def test_the_gate_reads_no_features(built):
+    shutil.rmtree(built.store / "data" / "encoded_cache")
+    require_sound(Store(built.store), release := current_records(built)[0].id)
+    assert not audit(str(built.store), release, drift=False).passed
 
 
 def test_awkward_stores_that_are_right_pass(built):

@@ -13,7 +13,7 @@ from mm_assets.wording import counted
 
 if TYPE_CHECKING:
     from mm_assets.lineage.audit import AuditReport
-    from mm_assets.lineage.takedown.remains import Standing
+    from mm_assets.lineage.takedown.remains import ExclusionAudit
 
 _NOTES_SHOWN = 10
 
@@ -90,7 +90,7 @@ def _proof(proof: Mapping[str, Any] | None) -> str:
     )
 
 
-def _print_excluded(found: "Standing") -> None:
+def _print_excluded(found: "ExclusionAudit") -> None:
     if not found.files:
         say(f"No excluded content remains, of {counted(found.exclusions, 'exclusion')}.")
         return

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from mm_assets.errors import MMAssetsError, SettingsError, StoreError
 from mm_assets.lineage.audit.accounting import check_accounting
@@ -14,15 +14,12 @@ from mm_assets.lineage.audit.faults import Fault, Faults
 from mm_assets.lineage.audit.links import check_links
 from mm_assets.lineage.audit.placements import check_placements
 from mm_assets.lineage.audit.verdicts import AuditVerdict, leave_verdict, verdict_of
+from mm_assets.lineage.takedown.remains import ExclusionAudit, audit_exclusions
 from mm_assets.pipeline.progress import Progress
-from mm_assets.settings import Settings
 from mm_assets.store import exclusions
 from mm_assets.store.releases import current_id, release_name
-from mm_assets.store.store import Store
+from mm_assets.store.store import REFERENCES, Store
 from mm_assets.wording import counted
-
-if TYPE_CHECKING:
-    from mm_assets.lineage.takedown.remains import Standing
 
 DEEP = "deep audit"
 """The name of the fault that says why no sample could be made again."""
@@ -42,7 +39,7 @@ class AuditReport:
     samples_remade: int = 0
     proof: Mapping[str, Any] | None = None
     """What was measured before the first picture was encoded. None if the release has no proof."""
-    excluded: "Standing | None" = None
+    excluded: ExclusionAudit | None = None
     """What the whole store still holds of excluded content. None if nothing is excluded."""
 
     @property
@@ -76,24 +73,15 @@ def audit(
     """
     if samples < 1:
         raise SettingsError(f"A deep audit needs at least 1 sample, not {samples}.")
-    opened, faults, progress = Store(store), Faults(), progress or Progress()
+    opened, progress = Store(store), progress or Progress()
     if not opened.damage:
         opened.require_marker()
-    release_id = choose_release(opened, release, faults)
+    release_id, evidence, checked, faults = _examine(opened, release, progress)
     if release_id is None:
-        return AuditReport(None, faults.sorted(), files_checked=2)
-    evidence, checked = gather(opened, release_id, faults, progress)
-    # What files say of each other is worth comparing only once each is as it was written.
-    if evidence and not faults.sorted():
-        for check in (check_accounting, check_placements, check_links, check_alignment):
-            with faults.catching(release_name(release_id)):
-                check(evidence, faults)
-    # Imported late, since it is built on parts of this package.
-    from mm_assets.lineage.takedown.remains import standing
-
+        return AuditReport(None, faults.sorted(), checked)
     excluded = None
     try:
-        excluded = standing(opened, release_id)
+        excluded = audit_exclusions(opened, release_id)
     except (StoreError, OSError) as error:
         if not faults.sorted():
             faults.add(exclusions.FOLDER, f"cannot be checked: {str(error).rstrip('.')}")
@@ -120,25 +108,37 @@ def audit(
         notes = source.notes + model.notes
         report = replace(report, source=source.state, model=model.state, drift=notes)
     if deep and report.passed:
-        remade = _remake(evidence, today, samples, seed, faults, progress)
+        from mm_assets.lineage.audit.deep import remake
+
+        remade = 0
+        try:
+            remade = remake(evidence, today, samples, seed, faults, progress.say)
+        except MMAssetsError as error:
+            faults.add(DEEP, f"could not be run: {str(error).rstrip('.')}")
         report = replace(report, faults=faults.sorted(), samples_remade=remade)
         _leave(opened, report)
     return report
+
+
+def _examine(
+    store: Store, wanted: str | None, progress: Progress
+) -> tuple[str | None, Evidence | None, int, Faults]:
+    faults, references = Faults(), store.files.list(REFERENCES)
+    if (release_id := choose_release(store, wanted, faults)) is None:
+        return None, None, 2, faults
+    evidence, checked = gather(store, release_id, faults, progress)
+    # What files say of each other is worth comparing only once each is as it was written.
+    if evidence and not faults.sorted():
+        for check in (check_accounting, check_placements, check_links, check_alignment):
+            with faults.catching(release_name(release_id)):
+                check(evidence, faults)
+    # An audit takes no lock, so `gc` may have moved entries and deleted their segments meanwhile.
+    if faults.sorted() and not references.items() <= store.files.list(REFERENCES).items():
+        return _examine(store, wanted, progress)
+    return release_id, evidence, checked, faults
 
 
 def _leave(store: Store, report: AuditReport) -> None:
     with suppress(StoreError):
         if not store.damage and report.release and report.release == current_id(store):
             leave_verdict(store, report.verdict())
-
-
-def _remake(
-    evidence: Evidence, today: Settings, samples: int, seed: int, faults: Faults, progress: Progress
-) -> int:
-    from mm_assets.lineage.audit.deep import remake
-
-    try:
-        return remake(evidence, today, samples, seed, faults, progress.say)
-    except MMAssetsError as error:
-        faults.add(DEEP, f"could not be run: {str(error).rstrip('.')}")
-        return 0

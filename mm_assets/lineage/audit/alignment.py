@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from functools import cache
 from itertools import chain
 from typing import Any
@@ -55,87 +54,83 @@ def _check_tokens(evidence: Evidence, partition: Partition, faults: Faults) -> N
         if len(tokens) != len(samples):
             faults.add(name, f"holds {len(tokens)} samples of {partition.key}, not {len(samples)}")
             return
-        checker = _SampleChecker(tokens, requests, identity)
         for index, sample in enumerate(samples):
-            for fault in checker.faults(index, sample):
+            for fault in _sample_faults(tokens, index, sample, requests, identity):
                 offenders[fault].append(sample["sample_id"])
     for fault, ids in offenders.items():
         faults.add_each(name, fault, ids)
 
 
-@dataclass(frozen=True)
-class _SampleChecker:
-    tokens: Tokens
-    requests: list[dict[str, Any]]
-    identity: Mapping[str, Any]
+def _sample_faults(
+    tokens: Tokens,
+    index: int,
+    sample: Mapping[str, Any],
+    requests: Sequence[Mapping[str, Any]],
+    identity: Mapping[str, Any],
+) -> Iterator[str]:
+    among_tokens, among_images = tokens.spans(index)
+    ids, labels = tokens.input_ids[among_tokens], tokens.labels[among_tokens]
+    generated, record = tokens.generated_mask[among_tokens], tokens.record(index)
+    if not len(ids) == len(labels) == len(generated) == sample["sequence_length"] > 0:
+        yield "has ids, labels or masks of another length than the sample's"
+        return
+    pictures = [Media("", sha256=one["sha256"]) for one in record["preprocessing"]["images"]]
+    if any(record[name] != sample[name] for name in _SHARED if name in sample):
+        yield "holds another sample's record"
+    if Conversation.from_json(record, pictures).content_id != record["content_id"]:
+        yield "has messages that do not give the sample's content id"
+    if ids.min() < 0 or ids.max() >= identity["vocab_size"]:
+        yield "has ids outside the vocabulary"
+    if content_key(tokens.replies(index), sample["feature_keys"]) != sample["content_key"]:
+        yield "has tokens that do not give the sample's content key"
 
-    def faults(self, index: int, sample: Mapping[str, Any]) -> Iterator[str]:
-        tokens = self.tokens
-        among_tokens, among_images = tokens.spans(index)
-        ids, labels = tokens.input_ids[among_tokens], tokens.labels[among_tokens]
-        generated, record = tokens.generated_mask[among_tokens], tokens.record(index)
-        if not len(ids) == len(labels) == len(generated) == sample["sequence_length"] > 0:
-            yield "has ids, labels or masks of another length than the sample's"
-            return
-        pictures = [Media("", sha256=one["sha256"]) for one in record["preprocessing"]["images"]]
-        if any(record[name] != sample[name] for name in _SHARED if name in sample):
-            yield "holds another sample's record"
-        if Conversation.from_json(record, pictures).content_id != record["content_id"]:
-            yield "has messages that do not give the sample's content id"
-        if ids.min() < 0 or ids.max() >= self.identity["vocab_size"]:
-            yield "has ids outside the vocabulary"
-        if content_key(tokens.replies(index), sample["feature_keys"]) != sample["content_key"]:
-            yield "has tokens that do not give the sample's content key"
+    special, roles = identity["special_tokens"], record["image_roles"]
+    pads, supervised = ids == special["image_pad"], labels != IGNORED
+    in_reply = _covered(len(ids), record["reply_spans"])
+    if (supervised & (pads | ~in_reply | (labels != ids))).any() or supervised.sum() != sample[
+        "supervised_tokens"
+    ]:
+        yield "has labels that break the label rule"
+    if not np.array_equal(generated, pads & in_reply):
+        yield "has a generated mask that is not the pads of the taught replies"
+    drawn = sample["generated_images"]
+    if "image_gen" in special and (labels == special["image_gen"]).sum() != drawn:
+        yield "has other supervised generation markers than generated images"
+    spans, counts = record["image_spans"], position_counts(record)
+    if (
+        not np.array_equal(pads, _covered(len(ids), chain(*spans)))
+        or sum(counts) != sample["visual_positions"]
+        or roles.count("generated_state") != drawn
+        or [role == "generated_state" for role in roles] != [in_reply[s[0][0]] for s in spans]
+    ):
+        yield "has pads that do not match the spans and roles of the images"
+    other_ids, other_labels = tokens.rejected(index)
+    other_pads, other_taught = other_ids == special["image_pad"], other_labels != IGNORED
+    if other_taught.any() != bool(record["rejected_messages"]) or (
+        len(other_ids)
+        and (
+            other_pads.sum() != sum(counts)
+            or (other_taught & (other_pads | (other_labels != other_ids))).any()
+        )
+    ):
+        yield "has a rejected side that does not match its pair"
 
-        special, roles = self.identity["special_tokens"], record["image_roles"]
-        pads, supervised = ids == special["image_pad"], labels != IGNORED
-        in_reply = _covered(len(ids), record["reply_spans"])
-        if (supervised & (pads | ~in_reply | (labels != ids))).any() or supervised.sum() != sample[
-            "supervised_tokens"
-        ]:
-            yield "has labels that break the label rule"
-        if not np.array_equal(generated, pads & in_reply):
-            yield "has a generated mask that is not the pads of the taught replies"
-        drawn = sample["generated_images"]
-        if "image_gen" in special and (labels == special["image_gen"]).sum() != drawn:
-            yield "has other supervised generation markers than generated images"
-        spans, counts = record["image_spans"], position_counts(record)
-        if (
-            not np.array_equal(pads, _covered(len(ids), chain(*spans)))
-            or sum(counts) != sample["visual_positions"]
-            or roles.count("generated_state") != drawn
-            or [role == "generated_state" for role in roles] != [in_reply[s[0][0]] for s in spans]
-        ):
-            yield "has pads that do not match the spans and roles of the images"
-        other_ids, other_labels = tokens.rejected(index)
-        other_pads, other_taught = other_ids == special["image_pad"], other_labels != IGNORED
-        if other_taught.any() != bool(record["rejected_messages"]) or (
-            len(other_ids)
-            and (
-                other_pads.sum() != sum(counts)
-                or (other_taught & (other_pads | (other_labels != other_ids))).any()
-            )
-        ):
-            yield "has a rejected side that does not match its pair"
+    described, entries = record["preprocessing"], tokens.entries[among_images].tolist()
+    listed = [requests[entry] for entry in entries if 0 <= entry < len(requests)]
+    uses = listed, described["images"], tokens.grids[among_images].tolist(), counts
+    if (
+        {len(entries)} != set(map(len, uses))
+        or [request["key"] for request in listed] != sample["feature_keys"]
+        or not all(_is_asked(described["decode"], *use) for use in zip(*uses, strict=True))
+    ):
+        yield "points to entries that are not those of the sample's images"
 
-        preprocessing, entries = record["preprocessing"], tokens.entries[among_images].tolist()
-        images, grids = preprocessing["images"], tokens.grids[among_images].tolist()
-        asked = [
-            Request(
-                "image",
-                image["sha256"],
-                {"decode": preprocessing["decode"], "steps": image["steps"]},
-                tuple(grid),
-                count,
-            ).stored()
-            for image, grid, count in zip(images, grids, counts, strict=False)
-        ]
-        if (
-            not len(images) == len(grids) == len(entries) == len(asked)
-            or [request["key"] for request in asked] != sample["feature_keys"]
-            or [self.requests[one] for one in entries if 0 <= one < len(self.requests)] != asked
-        ):
-            yield "points to entries that are not those of the sample's images"
+
+def _is_asked(
+    decode: str, listed: Mapping[str, Any], image: Mapping[str, Any], grid: Any, positions: int
+) -> bool:
+    parameters = {"decode": decode, "steps": image["steps"]}
+    return Request(listed["kind"], image["sha256"], parameters, grid, positions).stored() == listed
 
 
 def _covered(length: int, spans: Iterable[Sequence[int]]) -> np.ndarray:

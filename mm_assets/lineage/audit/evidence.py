@@ -42,11 +42,6 @@ class Evidence:
             return read_table(self.store, file, columns).select(columns)
 
 
-def receipt_keys(provenance: Provenance) -> list[tuple[str, str]]:
-    groups = [provenance.store_receipts, *provenance.shard_receipts.values()]
-    return list(dict.fromkeys(pair for group in groups for pair in group.items()))
-
-
 def choose_release(store: Store, wanted: str | None, faults: Faults) -> str | None:
     """Checks `store.json` and `current` on the way. Without `current`, takes the newest release."""
     written = [[marker_bytes(version)] for version in range(1, FORMAT + 1)]
@@ -80,7 +75,8 @@ def gather(
     def read_receipt(pair: tuple[str, str]) -> Receipt | None:
         return faults.read(receipt_name(*pair), partial(store.receipt, *pair))
 
-    keys = receipt_keys(provenance) if provenance else []
+    groups = [provenance.store_receipts, *provenance.shard_receipts.values()] if provenance else []
+    keys = list({pair for group in groups for pair in group.items()})
     read = zip(keys, map_ahead(read_receipt, keys, _threads(), len(keys)), strict=True)
     receipts = {pair: receipt for pair, receipt in read if receipt}
     checked = 4 + len(keys)  # With `store.json`, `current`, and the two records of the release.
@@ -88,8 +84,9 @@ def gather(
         made = [file for receipt in receipts.values() for file in receipt.outputs.values()]
         ledgers = [*provenance.ledger, *provenance.exclusions] if provenance else []
         files = {*(release.files() if release else made), *ledgers}
-        tables = set(entry_tables(release)) if release else {r.entries for r in receipts.values()}
-        checked += _hash_files(store, files, set(filter(None, tables)), faults, progress)
+        referred, records = referred_files(store, files, faults)
+        _hash_files(store, files | referred, faults, progress)
+        checked += len(files | referred) + records
     if release is None or provenance is None:
         return None, checked
     contracts = {}
@@ -101,44 +98,31 @@ def gather(
     return Evidence(store, release, provenance, receipts, contracts), checked
 
 
-def entry_tables(release: Release) -> list[FileRef]:
-    names = [one.entries for one in release.description.feature_sets.values() if one.entries]
-    return [part.files[name] for part in release.partitions for name in names if name in part.files]
+def referred_files(store: Store, files: set[FileRef], faults: Faults) -> tuple[set[FileRef], int]:
+    """What the references of the tables of entries among `files` name; and how many tables."""
+
+    def read(table: FileRef) -> list[FileRef] | None:
+        return faults.read(references_name(table), lambda: store.references(table).files())
+
+    tables = [file for file in files if file.name.endswith(".entries.safetensors")]
+    found = map_ahead(read, tables, _threads(), len(tables))
+    return {file for some in found for file in some or ()}, len(tables)
 
 
-def _hash_files(
-    store: Store, files: set[FileRef], tables: set[FileRef], faults: Faults, progress: Progress
-) -> int:
-    """Those files, and the ones that the references of those tables of entries name."""
-
-    def referred_to() -> set[FileRef]:
-        def read(table: FileRef) -> list[FileRef] | None:
-            return faults.read(references_name(table), lambda: store.references(table).files())
-
-        found = map_ahead(read, tables, _threads(), len(tables))
-        return {file for some in found for file in some or ()}
-
-    def is_there(file: FileRef) -> bool:
+def _hash_files(store: Store, files: set[FileRef], faults: Faults, progress: Progress) -> None:
+    def check(file: FileRef) -> int:
         with faults.catching(file.name):
-            if (digest := store.files.digest(file.name)) is None:
-                return False
-            faults.require(digest == file.sha256, file.name, "does not match its digest")
-        return True
+            digest = store.files.digest(file.name)
+            fault = "does not match its digest" if digest else "is missing"
+            faults.require(digest == file.sha256, file.name, fault)
+        return file.size
 
-    wanted, there = files | referred_to(), dict[FileRef, bool]()
     # Largest first, so that no core is left alone with a large file at the end.
-    while ordered := sorted(wanted - there.keys(), key=lambda file: -file.size):
-        progress.start("audit", sum(file.size for file in ordered), "bytes")
-        verdicts = map_ahead(is_there, ordered, _threads(), len(ordered))
-        for file, verdict in zip(ordered, verdicts, strict=True):
-            there[file] = verdict
-            progress.advance(file.size)
-            progress.tick()
-        if not all(there.values()):  # An audit takes no lock, and `gc` may have moved entries.
-            wanted = files | referred_to()
-    for file in wanted:
-        faults.require(there[file], file.name, "is missing")
-    return len(wanted) + len(tables)
+    ordered = sorted(files, key=lambda file: -file.size)
+    progress.start("audit", sum(file.size for file in ordered), "bytes")
+    for size in map_ahead(check, ordered, _threads(), len(ordered)):
+        progress.advance(size)
+        progress.tick()
 
 
 def _threads() -> int:

@@ -45,18 +45,13 @@ def check_features(
         right[holes] |= [found.keys[hole].tobytes() in spare for hole in holes]
     require(right.all(), "gives entries other numbers of rows than their tokens call for")
     filled = found.take(np.flatnonzero(found.filled()))
-    try:
-        if features.entries:
-            fault = "points to other bytes than those of its entries"
-            require(_is_as_segments_say(store, filled), fault, references_name(table))
-        # The digests have covered every byte, so a few entries show what checksums are tied to.
-        for entry in {0, len(filled) // 2, len(filled) - 1} if len(filled) else ():
-            fault = "has checksums that are not those of its contract and entries"
-            require(filled.read(store, entry), fault, filled.segment_of(entry).name)
-    except Damaged:
-        if references_of(store, partition, features).segments == found.segments:
-            raise
-        check_features(evidence, partition, features, left_out)  # `gc` has moved them meanwhile.
+    if features.entries:
+        fault = "points to other bytes than those of its entries"
+        require(_is_as_segments_say(store, filled), fault, references_name(table))
+    # The digests have covered every byte, so a few entries show what the checksums are tied to.
+    for entry in {0, len(filled) // 2, len(filled) - 1} if len(filled) else ():
+        fault = "has checksums that are not those of its contract and entries"
+        require(filled.read(store, entry), fault, filled.segment_of(entry).name)
 
 
 def _is_as_segments_say(store: Store, references: References) -> bool:

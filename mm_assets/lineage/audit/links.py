@@ -1,6 +1,6 @@
 """Checks that receipts form a chain from each shard's digest and the contracts to the release."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from mm_assets.io.digests import digest_json
@@ -26,11 +26,6 @@ _SETTINGS_IN_CONTRACTS = {
     "teacher": {"precision": "precision", "teacher_top_k": "k"},
     "reference": {"precision": "precision"},
 }
-
-
-def handed_on(earlier: Receipt, takes: Sequence[str]) -> dict[str, str]:
-    """The inputs that a stage has from the receipt of the stage before it."""
-    return {name: earlier.outputs[name].sha256 for name in takes} or earlier.spec.inputs
 
 
 def check_links(evidence: Evidence, faults: Faults) -> None:
@@ -97,7 +92,9 @@ def _check_partition(evidence: Evidence, partition: Partition, faults: Faults) -
         with faults.catching(_name(receipt)):
             expected = {"path": partition.shard} if "path" in receipt.spec.inputs else {}
             if stage.after:
-                expected |= handed_on(receipts[stage.after], stage.takes)
+                earlier = receipts[stage.after]
+                taken = {name: earlier.outputs[name].sha256 for name in stage.takes}
+                expected |= taken or earlier.spec.inputs
             if stage.contract:
                 expected[stage.contract] = evidence.contracts[stage.contract].fingerprint
             _check_inputs(receipt, expected, faults)
