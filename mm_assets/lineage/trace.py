@@ -19,7 +19,7 @@ from mm_assets.store.formats.segments import made_by
 from mm_assets.store.formats.tables import read_table
 from mm_assets.store.formats.tokens import position_counts
 from mm_assets.store.ledger import NAMED
-from mm_assets.store.receipts import Receipt, RunInfo
+from mm_assets.store.receipts import RunInfo
 from mm_assets.store.records import Damaged, FileRef
 from mm_assets.store.references import references_of
 from mm_assets.store.releases import Partition, Release
@@ -212,7 +212,7 @@ def _follow(store: Store, release: Release, row: dict[str, Any], absent_from: st
         receipts = {stage: receipts[stage] for stage in stages[: reached + 1]}
         kinds = {"tokenizer": provenance.contracts["tokenizer"]} if images else {}
     why = None if accepted else Rejection(row["reason"], row["detail"])
-    published = _run("cache_release", releases.provenance_name(release.id), provenance.run_info)
+    runs = [_run(s, receipt_name(s, r.spec.key), r.run_info) for s, r in receipts.items()]
     return Trace(
         sample_id=row["sample_id"],
         release=release.id,
@@ -236,7 +236,10 @@ def _follow(store: Store, release: Release, row: dict[str, Any], absent_from: st
             )
             for kind, made in kinds.items()
         },
-        runs=[*map(_receipt_run, receipts.values()), published],
+        runs=[
+            *runs,
+            _run("cache_release", releases.provenance_name(release.id), provenance.run_info),
+        ],
     )
 
 
@@ -337,11 +340,6 @@ def _placement(contents: Contents, partition: Partition, row: dict[str, Any]) ->
         supervised_tokens=sample["supervised_tokens"],
         files=files,
     )
-
-
-def _receipt_run(receipt: Receipt) -> Run:
-    stage = receipt.spec.stage
-    return _run(stage, receipt_name(stage, receipt.spec.key), receipt.run_info)
 
 
 def _run(stage: str, name: str, run_info: RunInfo) -> Run:

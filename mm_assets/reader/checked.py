@@ -72,11 +72,14 @@ class CheckedSamples:
         self._segments = Maps[mmap.mmap](1, room - for_tokens)
         self._hashed: set[FileRef] = set()
 
-    def sample(self, row: int) -> Sample:
+    def sample(self, row: int, again: bool = True) -> Sample:
         try:
             sample = self._sample(row)
         except Exception as error:
-            self._name_damage(row, error)
+            # `gc` and a repair put entries in new files, which the old maps would not show.
+            self._partitions.close()
+            self._segments.close()
+            return self.sample(row, again=False) if again else self._name_damage(row, error)
         # Or a program that keeps many samples would keep as many maps.
         return sample.loaded() if over_budget() else sample
 
@@ -89,14 +92,7 @@ class CheckedSamples:
         number, within = index.places[row].tolist()
         mapped = self._partition(number)
         _check_tokens(mapped, within, sample_id)
-        try:
-            _check_pieces(pieces := list(self._pieces(mapped, within)))
-        except (StoreError, OSError):
-            # `gc` and a repair move entries to new segments, and delete the old ones.
-            self._partitions.close(number)
-            if _segments_of(self._partition(number)) == _segments_of(mapped):
-                raise
-            return self._sample(row)
+        _check_pieces(pieces := list(self._pieces(mapped, within)))
 
         def check_again() -> None:
             try:
@@ -162,9 +158,6 @@ class CheckedSamples:
             raise error
         if (damage := self._damage(row, error)) is None:
             raise error
-        # A repair makes a new file, which the old map would not show.
-        self._partitions.close()
-        self._segments.close()
         copied = " If only its local copy was damaged, the next read downloads it again."
         # Not `Damaged` itself, which a loader's worker cannot hand on.
         raise StoreError(
@@ -188,10 +181,6 @@ class CheckedSamples:
         except Damaged as damage:
             return damage
         return known
-
-
-def _segments_of(mapped: _MappedPartition) -> list[FileRef]:
-    return [segment for references in mapped.references for segment in references.segments]
 
 
 def _check_tokens(mapped: _MappedPartition, within: int, sample_id: str) -> None:

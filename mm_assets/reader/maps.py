@@ -51,10 +51,9 @@ class Maps(Generic[T]):
             self._open[key], self._size = (mapped, size), self._size + size
         return mapped
 
-    def close(self, key: Hashable | None = None) -> None:
+    def close(self) -> None:
         with _lock:
-            for one in list(self._open) if key is None else [key]:
-                self._close(one)
+            self._open, self._size = {}, 0
 
     def _make_room(self, size: int) -> None:
         while self._open and self._size + size > self._room:

@@ -28,7 +28,7 @@ from mm_assets.store.contract import differences
 from mm_assets.store.formats.tables import read_table, stream_rows
 from mm_assets.store.formats.tokens import Tokens, target_render
 from mm_assets.store.references import references_of
-from mm_assets.store.upgrade.audits import as_kept
+from mm_assets.store.upgrade.audits import as_kept, as_made_today
 
 Chosen = dict[str, dict[int, int]]
 """A partition's key, to the number of a row, to that sample's index in the partition."""
@@ -98,7 +98,8 @@ def _choose(evidence: Evidence, samples: int, seed: int) -> Chosen:
 
 def _partition(evidence: Evidence, key: str) -> PartitionState:
     pairs = evidence.provenance.shard_receipts[key].items()
-    return PartitionState.recorded(key, {pair[0]: evidence.receipts[pair] for pair in pairs})
+    receipts = {pair[0]: as_made_today(evidence.receipts[pair]) for pair in pairs}
+    return PartitionState.recorded(key, receipts)
 
 
 def _find_inputs(evidence: Evidence, today: Settings, partitions: list[PartitionState]) -> Inputs:

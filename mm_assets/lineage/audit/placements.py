@@ -42,23 +42,18 @@ def check_placements(evidence: Evidence, faults: Faults) -> None:
         faults.add_each(
             entry, "moves units that an earlier entry placed", as_hex(moved).to_pylist()
         )
-    starts = np.cumsum([0, *sizes])
-    split = _splits(evidence, starts)
+    manifest = evidence.table(release.manifest, ["cache_shard", "cache_index", "split"])
+    with blaming(release.manifest.name):
+        places = np.cumsum([0, *sizes])[manifest[0].to_numpy()] + manifest[1].to_numpy()
+        split = np.full(sum(sizes), NO_SPLIT, np.int8)
+        split[places] = split_codes(manifest[2])
     # A name counts wherever it stands, and a split only of a sample that is listed.
     listed, named = split != NO_SPLIT, ranked.by_name != NO_SPLIT
 
     def refuse(wrong: np.ndarray, fault: str) -> None:
-        places, ids = np.flatnonzero(wrong & listed), []
-        for partition, start, own in zip(
-            release.partitions,
-            starts,
-            np.split(places, places.searchsorted(starts[1:])),
-            strict=False,
-        ):
-            if len(own):
-                table = evidence.table(partition.files["samples"], ["sample_id"])
-                ids += table[0].take(own - start).to_pylist()
-        faults.add_each(release.manifest.name, fault, ids)
+        if (rows := (wrong & listed)[places]).any():
+            ids = evidence.table(release.manifest, ["sample_id"])[0].filter(rows)
+            faults.add_each(release.manifest.name, fault, ids.to_pylist())
 
     # A name takes only rows of the same wording with it, and so may part a unit.
     unnamed = listed & ~named & (split != ranked.ever_named())
@@ -73,19 +68,6 @@ def check_placements(evidence: Evidence, faults: Faults) -> None:
     refuse(unnamed & ~lacking & (split != drawn), "puts units in another split than the ledger")
     if not release.partial:
         refuse(unnamed & lacking, "has units that the ledger lacks")
-
-
-def _splits(evidence: Evidence, starts: np.ndarray) -> np.ndarray:
-    """Of every sample. The accounting names a row of the manifest whose place is none's."""
-    columns = ["cache_shard", "cache_index", "split"]
-    manifest = evidence.table(evidence.release.manifest, columns)
-    split, sizes = np.full(starts[-1], NO_SPLIT, np.int8), np.diff(starts)
-    for batch in manifest.to_batches():
-        number, index = (batch[name].fill_null(-1).to_numpy() for name in columns[:2])
-        real = (number >= 0) & (number < len(sizes))
-        real &= (index >= 0) & (index < sizes[number * real])
-        split[starts[number[real]] + index[real]] = split_codes(batch["split"])[real]
-    return split
 
 
 def _read_ledger(evidence: Evidence, faults: Faults) -> tuple[np.ndarray, dict[str, slice]]:

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from mm_assets.store.formats.segments import References, open_segment
+from mm_assets.store.receipts import Receipt
 from mm_assets.store.records import FileRef
 from mm_assets.store.store import Store
 from mm_assets.store.upgrade.packs import open_pack
@@ -12,6 +13,12 @@ from mm_assets.store.upgrade.packs import open_pack
 def own_index(store: Store, segment: FileRef) -> References | None:
     """A release of any format may refer to an old pack."""
     return open_segment(store, segment) or open_pack(store, segment)
+
+
+def as_made_today(receipt: Receipt) -> Receipt:
+    """With its outputs under the names by which today's stages ask for them."""
+    outputs = {"requests" if n == "images" else n: file for n, file in receipt.outputs.items()}
+    return receipt.model_copy(update={"outputs": outputs})
 
 
 def prompt_columns(written_in: int, unit: str, prompts: Sequence[str]) -> Sequence[str]:
