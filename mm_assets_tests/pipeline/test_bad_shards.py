@@ -3,12 +3,15 @@ import pytest
 from mm_assets import open_cache
 from mm_assets.chat.vocabulary import Vocabulary
 from mm_assets.encoders.uniar.encoder import UniAREncoder
-from mm_assets.errors import MMAssetsError, ShardError, SourceError
-from mm_assets.pipeline.build import Build
-from mm_assets.pipeline.steps import encoded_cache
+from mm_assets.errors import ShardError, SourceError, StoreError
+from mm_assets.lineage.audit import audit
+from mm_assets.pipeline import requests
+from mm_assets.pipeline.samples import SampleMaker
+from mm_assets.store.store import Store
 from mm_assets_tests.kit.chats import Chats, said
 from mm_assets_tests.kit.corpus import make_row, png
 from mm_assets_tests.kit.project import CHESS_0, CHESS_1, MAZE
+from mm_assets_tests.kit.stores import flip
 
 
 def test_a_bad_shard_is_named_and_the_others_are_finished_and_kept(project, encoded):
@@ -20,21 +23,22 @@ def test_a_bad_shard_is_named_and_the_others_are_finished_and_kept(project, enco
     assert encoded(project) == 8
 
 
-def test_images_that_a_failed_shard_owned_are_encoded_for_the_others(project, monkeypatch):
+def test_pictures_that_a_failed_shard_shares_are_encoded_for_the_others(project, monkeypatch):
     shared = make_row(0, reasoning=[png(300)])
     project.write(CHESS_1, [shared, *map(make_row, range(20, 30))])
     project.write(MAZE, [shared])
-    check = encoded_cache.checked
+    check = requests.open_checked
 
-    def unreadable_in_one_shard(data, sha256, where):
-        if where.startswith(CHESS_1):
-            raise ShardError(f"{where} cannot be read.")
-        return check(data, sha256, where)
+    def unreadable_in_one_shard(row, name, sha256, place):
+        if place.startswith(CHESS_1):
+            raise ShardError(f"{place} cannot be read.")
+        return check(row, name, sha256, place)
 
-    monkeypatch.setattr(encoded_cache, "checked", unreadable_in_one_shard)
-    with Build(project.resolved(), "run") as build:
-        finished = dict(build.run_stage("encoded_cache", [CHESS_0, CHESS_1, MAZE]))
-    assert (finished.keys(), build.failures.keys()) == ({CHESS_0, MAZE}, {CHESS_1})
+    monkeypatch.setattr(requests, "open_checked", unreadable_in_one_shard)
+    with pytest.raises(ShardError, match=f"(?s){CHESS_1}.*1 of 3 shards failed"):
+        project.build()
+    (project.source / CHESS_1).unlink()
+    assert project.build()["images_encoded"] == 0
 
 
 def test_shards_with_no_rows_or_no_good_rows_are_fine(project):
@@ -47,18 +51,12 @@ def test_shards_with_no_rows_or_no_good_rows_are_fine(project):
     assert len(open_cache(project.store)) == 4
 
 
-@pytest.mark.parametrize(
-    "place",
-    [
-        "mm_assets.pipeline.samples.SampleMaker._render",
-        f"{UniAREncoder.__module__}.UniAREncoder.encode",
-    ],
-)
-def test_a_bug_stops_the_build_and_rejects_no_row(project, monkeypatch, place):
-    with monkeypatch.context() as patch:
-        patch.setattr(place, lambda *arguments, **options: 1 / 0)
-        with pytest.raises(ZeroDivisionError):
-            project.build()
+def test_a_bug_stops_the_build_and_rejects_no_row(project, monkeypatch):
+    for owner, step in (SampleMaker, "_render"), (UniAREncoder, "encode"):
+        with monkeypatch.context() as patch:
+            patch.setattr(owner, step, lambda *arguments, **options: 1 / 0)
+            with pytest.raises(ZeroDivisionError):
+                project.build()
     assert project.build()["rejected"] == 1
 
 
@@ -78,30 +76,18 @@ def test_a_crash_of_the_tokenizer_names_its_row_among_many(tmp_path, monkeypatch
         chats.build()
 
 
-def test_a_manifest_refuses_shards_built_under_other_settings(project):
-    project.build()
-    with Build(project.resolved(system_prompt="Draw."), "run") as build:
-        assert len(list(build.run_stage("encoded_cache", [MAZE]))) == 1
-        with pytest.raises(MMAssetsError, match=rf"2 shards are not built.*{CHESS_0} \(from token"):
-            build.run_manifest()
-
-
-def test_rot_that_no_file_stamp_shows_is_never_copied_into_a_new_partition(project, encoded):
-    encoded(project)
-    wanted = [item["visual_codes_packed"] for item in open_cache(project.store)]
-    memo = Build(project.resolved(), "run").inputs.store.files.memo
-    for path in (project.store / "data/encoded_cache").iterdir():
-        data = bytearray(path.read_bytes())
-        data[2100] ^= 1
-        path.write_bytes(data)
-        memo.vouch(path, path.stem)
-    everything = [row for shard in (CHESS_0, CHESS_1, MAZE) for row in project.rows[shard]]
-    for shard in (CHESS_1, MAZE):
-        (project.source / shard).unlink()
-    project.write(CHESS_0, everything)
-    assert encoded(project) == 3
-    found = [item["visual_codes_packed"] for item in open_cache(project.store)]
-    assert sum(not a.equal(b) for a, b in zip(found, wanted, strict=True)) == 0
+def test_rot_that_no_file_stamp_shows_is_never_read_and_is_mended_after_an_audit(built):
+    wanted = [item["visual_codes_packed"] for item in open_cache(built.store)]
+    segment = max(built.store.glob("data/encoded_cache/*"), key=lambda path: path.stat().st_size)
+    flip(segment, 2100)
+    Store(built.store).files.memo.vouch(segment, segment.stem)
+    built.build(system_prompt="Draw.")
+    with pytest.raises(StoreError, match=segment.name):
+        [item["visual_codes_packed"] for item in open_cache(built.store)]
+    assert audit(str(built.store), drift=False).faults
+    assert built.build(system_prompt="Draw.")["images_encoded"] == 1
+    found = [item["visual_codes_packed"] for item in open_cache(built.store)]
+    assert all(a.equal(b) for a, b in zip(found, wanted, strict=True))
 
 
 def test_a_config_on_a_disk_that_is_not_mounted_does_not_drop_out_unseen(project):

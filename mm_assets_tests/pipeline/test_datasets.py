@@ -78,9 +78,7 @@ def test_adding_a_dataset_beside_the_source_keeps_its_ids_and_its_work(chats):
     assert (chats.result["shards_built"], chats.result["images_encoded"]) == (1, 0)
     assert set(before.manifest["sample_id"]) < set(after.manifest["sample_id"])
 
-
-def test_the_sampler_follows_the_releases_weights(mixed):
-    cache = mixed.cache(source="")
+    cache = moved
 
     def epoch(some, **options):
         drawn = [n for batch in TokenBudgetSampler(some.lengths, 500, **options) for n in batch]
@@ -146,20 +144,20 @@ def test_where_compares_a_csv_files_numbers_as_numbers(tmp_path):
     assert list(chats.cache(where=f"{where} AND COLUMNS('_tokens$') > 0").manifest["row"]) == [1]
 
 
-@pytest.mark.parametrize(
-    ("where", "error", "words"),
-    [
-        ("score >", SettingsError, "cannot be used"),
-        ("true; SELECT 1", SettingsError, "cannot be used"),
-        ("scroe > 1", SettingsError, "The kept columns are score"),
-        ("score", SettingsError, "true or false of each sample"),
-        ("EXISTS (FROM 'source/rows.json')", SettingsError, "cannot be used"),
-        ("score > 9", SourceError, r"Every sample is left out \(4 where\)"),
-    ],
-)
-def test_a_bad_condition_publishes_and_encodes_nothing(chats, where, error, words):
-    with pytest.raises(error, match=words):
-        chats.build(where=where)
+BAD_CONDITIONS = [
+    ("score >", SettingsError, "cannot be used"),
+    ("true; SELECT 1", SettingsError, "cannot be used"),
+    ("scroe > 1", SettingsError, "The kept columns are score"),
+    ("score", SettingsError, "true or false of each sample"),
+    ("EXISTS (FROM 'source/rows.json')", SettingsError, "cannot be used"),
+    ("score > 9", SourceError, r"Every sample is left out \(4 where\)"),
+]
+
+
+def test_a_bad_condition_publishes_and_encodes_nothing(chats):
+    for where, error, words in BAD_CONDITIONS:
+        with pytest.raises(error, match=words):
+            chats.build(where=where)
     assert not (chats.store / "current").exists()
     assert all(path.stat().st_size < 3000 for path in chats.store.glob("data/encoded_cache/*"))
 
