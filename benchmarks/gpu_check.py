@@ -78,7 +78,7 @@ def check(tower: towers.Tower) -> bool:
     sides = [partial(side, files) for side in (tower.stock, tower.ours)]
     pairs = [(*(timed(device, side) for side in sides), matrix_peak(device)) for _ in range(_PAIRS)]
     _, seconds, peak = map(statistics.median, zip(*pairs, strict=True))
-    rate = sum(tower.flops(tower.planned(data)[1]) for data in files) / seconds
+    rate = sum(tower.flops(tower.planned(data)[0]) for data in files) / seconds
     busy = busy_share(device, partial(tower.ours, files[:200]))
     tower.model.float()
     truth = tower.stock(few)

@@ -2,7 +2,6 @@
 
 import argparse
 import tempfile
-import uuid
 from typing import Any
 
 import numpy as np
@@ -10,7 +9,7 @@ import torch
 from transformers import AutoModelForImageTextToText
 
 from mm_assets import collate, model_inputs, open_cache
-from mm_assets.pipeline.build import Build
+from mm_assets.building import build
 from mm_assets.settings.resolution import resolve
 
 
@@ -29,14 +28,13 @@ def main() -> None:
         for dtype in ("bfloat16", "int8"):
             given = {"source": options.source, "model": options.model, "store": store}
             resolved = resolve({**settings, **given, "feature_dtype": dtype})
-            with Build(resolved, str(uuid.uuid4())) as build:
-                build.run_all()
-            cache = open_cache(store)
+            result = build(lambda resolved=resolved: resolved, history=False)
+            cache = open_cache(store, "all")
             items = [item for item in cache if item["image_roles"]][: options.rows]
             size = sum(item["visual_codes_packed"].numel() for item in items)
             rows = [_measure(model, item, cache.pad_token_id, options.tokens) for item in items]
             measured.append((size, *zip(*rows, strict=True)))
-            print(f"{dtype}: {build.computed['encoded_cache']} pictures encoded", flush=True)
+            print(f"{dtype}: {result['images_encoded']} pictures encoded", flush=True)
     (size, losses, answers), (small, new_losses, new_answers) = measured
     moved = np.subtract(new_losses, losses)
     same = sum(old == new for old, new in zip(answers, new_answers, strict=True))

@@ -1,25 +1,30 @@
 """Full-size towers, as transformers runs them and as a build does, from a picture's file on."""
 
+import copy
 import io
 import json
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
 import transformers
 from PIL import Image
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
 
-from mm_assets.checkpoints.processor import Normalisation
-from mm_assets.encoders.idefics3.encoder import Idefics3Encoder
-from mm_assets.encoders.idefics3.family import Idefics3
-from mm_assets.encoders.interface import CODES, Grid, Step
-from mm_assets.encoders.qwen.qwen3_vl_encoder import Qwen3VLEncoder
+from mm_assets.conversation import Request
+from mm_assets.encoders.interface import CODES, Grid
+from mm_assets.encoders.qwen.encoder import Qwen3VLEncoder
 from mm_assets.encoders.qwen.tower_config import TowerConfig
-from mm_assets.encoders.running.batching import ImageJob, encode_images
+from mm_assets.encoders.running.batching import encode_images
 from mm_assets.encoders.running.devices import working_precision
+from mm_assets.encoders.transformers.encoder import AnyEncoder
+from mm_assets.encoders.transformers.processing import Processing
 from mm_assets.sources.pictures.decoding import decode_image
 from mm_assets.threads import core_count
 
@@ -33,8 +38,8 @@ class Tower:
     """transformers' own, in the type that the device computes in."""
     forward: Callable[[list[Image.Image]], torch.Tensor]
     encoder: Any
-    plan: Callable[[int, int], tuple[tuple[Step, ...], Grid, int]]
-    """A size's steps, grid and positions."""
+    plan: Callable[[int, int], tuple[Grid, int]]
+    """A size's grid and positions."""
     flops: Callable[[Grid], float]
     """Of the blocks' matrix products."""
     sizes: Sequence[tuple[int, int]]
@@ -47,17 +52,22 @@ class Tower:
         return torch.cat([self.forward(batch).cpu() for batch in batches])
 
     def ours(self, files: Sequence[bytes]) -> torch.Tensor:
-        jobs = [
-            ImageJob(b"%d" % n, partial(decode_image, data, "visual"), *self.planned(data))
-            for n, data in enumerate(files)
-        ]
+        jobs = [self._job(number, data) for number, data in enumerate(files)]
         options = {"max_patches": 4096, "threads": core_count(), "precision": "bfloat16"}
         found = dict(encode_images(self.encoder, jobs, device=self.device, **options))
-        rows = np.concatenate([found[job.key][CODES] for job in jobs])
+        rows = np.concatenate([found[bytes.fromhex(job.request.key)][CODES] for job in jobs])
         return torch.from_numpy(rows).view(torch.bfloat16)
 
-    def planned(self, data: bytes) -> tuple[tuple[Step, ...], Grid, int]:
+    def planned(self, data: bytes) -> tuple[Grid, int]:
         return self.plan(*Image.open(io.BytesIO(data)).size)
+
+    def _job(self, number: int, data: bytes) -> Any:
+        """Not a `MediaJob`, whose module needs libraries that a bare GPU machine lacks."""
+        return SimpleNamespace(
+            request=Request("image", str(number), {"steps": ()}, *self.planned(data)),
+            load=lambda: nullcontext(decode_image(data, "visual")),
+            place=f"picture {number}",
+        )
 
     def files(self, count: int) -> list[bytes]:
         """JPEGs of smooth noise."""
@@ -96,18 +106,16 @@ def qwen(device: str) -> Tower:
     encoder = Qwen3VLEncoder(
         TowerConfig.from_vision_config(json.loads(config.to_json_string(use_diff=False))),
         {name: weight.cpu() for name, weight in model.state_dict().items()},
-        mean=_HALF,
-        std=_HALF,
-        rescale=1 / 255,
-        precision=working_precision(device, "bfloat16"),
-        device=device,
+        {"mean": _HALF, "std": _HALF, "rescale": 1 / 255},
+        device,
+        working_precision(device, "bfloat16"),
     )
     return Tower(
         "Qwen3-VL",
         model,
         forward,
         encoder,
-        lambda w, h: ((), (1, h // 16, w // 16), w * h // 1024),
+        lambda w, h: ((1, h // 16, w // 16), w * h // 1024),
         partial(_block_flops, config.depth, config.hidden_size, config.intermediate_size),
         # Many shapes, as real rows have.
         [(32 * (12 + n % 9), 32 * (11 + n % 7)) for n in range(63)],
@@ -117,7 +125,7 @@ def qwen(device: str) -> Tower:
 
 def smol(device: str, checkpoint: str | None = None) -> Tower:
     """SmolVLM-256M's, with random weights or a checkpoint's."""
-    kind = transformers.Idefics3Model
+    kind = transformers.Idefics3ForConditionalGeneration
     if checkpoint:
         model = kind.from_pretrained(checkpoint, dtype=working_type(device))
     else:
@@ -127,7 +135,7 @@ def smol(device: str, checkpoint: str | None = None) -> Tower:
             vision_config=vision | {"patch_size": 16}, text_config=text, scale_factor=4
         )
         model = kind._from_config(config, dtype=working_type(device))
-    model.text_model = None
+    del model.get_decoder().layers[:]
     model.to(device).eval()
     processor = transformers.Idefics3ImageProcessor(
         # Not Lanczos, for which transformers takes bicubic on an older torchvision.
@@ -143,17 +151,14 @@ def smol(device: str, checkpoint: str | None = None) -> Tower:
         output = model.get_image_features(**inputs, return_dict=True).pooler_output
         return torch.cat([tile.flatten(0, -2) for tile in output])
 
-    def plan(width: int, height: int) -> tuple[tuple[Step, ...], Grid, int]:
+    def plan(width: int, height: int) -> tuple[Grid, int]:
         tiles = 1 + 4 * (4 * height // width)
-        return (Step("processor", 2048, 2048 * height // width),), (tiles, 32, 32), 64 * tiles
+        return (tiles, 32, 32), 64 * tiles
 
-    encoder = Idefics3Encoder(
-        Idefics3.tower_of(model.config.to_dict()).identity,
-        {name: weight.clone() for name, weight in model.state_dict().items()},
-        normalisation=Normalisation(mean=_HALF, std=_HALF, rescale=1 / 255),
-        resampling="bicubic",
-        precision=working_precision(device, "bfloat16"),
-        device=device,
-    )
+    words = Tokenizer(WordLevel({"?": 0}, unk_token="?"))
+    tokenizer = transformers.TokenizersBackend(tokenizer_object=words)
+    whole = transformers.Idefics3Processor(processor, tokenizer, image_seq_len=64)
+    processing = Processing("SmolVLM", whole, model.config)
+    encoder = AnyEncoder(copy.deepcopy(model), processing, None, working_type(device), device)
     flops = partial(_block_flops, 12, 768, 3072)
     return Tower("SmolVLM", model, forward, encoder, plan, flops, [(800, 200), (800, 400)], device)

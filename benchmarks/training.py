@@ -15,7 +15,6 @@ import resource
 import statistics
 import tempfile
 import time
-import uuid
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -27,15 +26,14 @@ WAYS = ("cache", "language model alone", "pixels")
 
 
 def build(source: Path, count: int, folder: Path) -> None:
-    from mm_assets.pipeline.build import Build
+    from mm_assets import building
     from mm_assets.settings.resolution import flag_layer, merge
 
     rows = [row for row in json.loads(source.read_bytes()) if len(row["images"]) == 1][:count]
     (folder / "rows.json").write_text(json.dumps(rows))
     flags = {"source": folder / "rows.json", "image_root": source.parent, "store": folder / "store"}
     settings = {name: str(place) for name, place in flags.items()} | {"model": MODEL}
-    with Build(merge([flag_layer(settings)], None), str(uuid.uuid4())) as one:
-        one.run_all()
+    building.build(lambda: merge([flag_layer(settings)], None), history=False)
 
 
 def trainer_for(way: str, folder: Path) -> Any:

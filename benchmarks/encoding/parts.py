@@ -1,6 +1,7 @@
 """The tower alone and pixel preparation alone, in turns with the baseline so drift hits both."""
 
 import json
+import math
 import operator
 import statistics
 import time
@@ -15,8 +16,9 @@ import torch
 
 from benchmarks.encoding import plain
 from benchmarks.encoding.rows import Row
+from mm_assets.conversation import Request
 from mm_assets.encoders.cpu import onednn
-from mm_assets.encoders.interface import CODES, Sizing
+from mm_assets.encoders.interface import CODES
 from mm_assets.encoders.model import Model
 from mm_assets.encoders.pixels import bicubic
 from mm_assets.encoders.running.pools import torch_pool
@@ -29,13 +31,13 @@ _IMAGES_A_CALL = 3
 
 
 @dataclass(frozen=True)
-class Media:
+class Picture:
     data: bytes
-    sizing: Sizing
+    request: Request
 
     @property
     def patches(self) -> int:
-        return self.sizing.grid[1] * self.sizing.grid[2]
+        return math.prod(self.request.grid)
 
 
 @dataclass(frozen=True)
@@ -70,15 +72,13 @@ class Parts:
         self._encoder = self._family.load_encoder("cpu")
         self._plain_pixels = plain.Pixels(model)
 
-    def pictures(self, row: Row) -> list[Media]:
-        geometry, conversation = self._family.geometry, row.valid.conversation
-        uses = zip(conversation.media, conversation.image_roles, row.files, strict=True)
-        return [
-            Media(data, geometry.sizing(image.width, image.height, role, geometry.caps[0]))
-            for image, role, data in uses
-        ]
+    def pictures(self, row: Row) -> list[Picture]:
+        family, conversation = self._family, row.valid.conversation
+        sizings = family.sizings(conversation, family.geometry.caps[0])
+        uses = zip(conversation.media, sizings, row.files, strict=True)
+        return [Picture(data, sizing.request(media, "visual")) for media, sizing, data in uses]
 
-    def flops(self, picture: Media) -> float:
+    def flops(self, picture: Picture) -> float:
         """Of the matrix products, with the patch embedding at its folded size."""
         vision, patches = self._vision, picture.patches
         width, levels = vision["hidden_size"], 1 + len(vision["deepstack_visual_indexes"])
@@ -87,7 +87,7 @@ class Parts:
         embedding = 3 * vision["patch_size"] ** 2 * width
         return 2.0 * patches * (vision["depth"] * block + levels * head + embedding)
 
-    def time_towers(self, pictures: Sequence[Media]) -> TowerFigures:
+    def time_towers(self, pictures: Sequence[Picture]) -> TowerFigures:
         calls = [
             pictures[at : at + _IMAGES_A_CALL] for at in range(0, len(pictures), _IMAGES_A_CALL)
         ]
@@ -136,18 +136,18 @@ class Parts:
             by_threads[threads] = len(pictures) / best
         return PixelFigures(plain_rate, our_rate, by_threads)
 
-    def _prepare(self, picture: Media) -> torch.Tensor:
-        return self._encoder.prepare(decode_image(picture.data, "visual"), picture.sizing.steps)
+    def _prepare(self, picture: Picture) -> torch.Tensor:
+        return self._encoder.prepare(decode_image(picture.data, "visual"), picture.request)
 
     def _tower_calls(
-        self, stock: plain.Tower, pictures: Sequence[Media]
+        self, stock: plain.Tower, pictures: Sequence[Picture]
     ) -> list[Callable[[], np.ndarray]]:
         """The stock tower and ours, each with its pixels ready."""
-        ours = torch.cat([self._prepare(picture) for picture in pictures])
-        grids = [picture.sizing.grid for picture in pictures]
+        ours = [self._prepare(picture) for picture in pictures]
+        requests = [picture.request for picture in pictures]
         return [
             partial(stock, *self._plain_pixels([picture.data for picture in pictures])),
-            lambda: self._encoder.encode(ours, grids)[CODES].numpy(),
+            lambda: self._encoder.encode(ours, requests)[CODES].numpy(),
         ]
 
 

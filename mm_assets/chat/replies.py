@@ -37,7 +37,7 @@ class _Edit(NamedTuple):
     reply: str
 
 
-class _Place(NamedTuple):
+class _ReplyEnd(NamedTuple):
     """Where a reply ends: in the chat, and in the whole chat's text."""
 
     turn: int
@@ -66,7 +66,7 @@ class Replies:
             history = [one | {"content": []} if n in moved else one for n, one in enumerate(chat)]
             whole = writer.write(history)
         text, replies, done = "", [], 0
-        places: list[_Place] = []
+        ends: list[_ReplyEnd] = []
         for numbers in self._replies(chat):
             first, is_taught = numbers[0], any(n in taught for n in numbers)
             if not is_taught and numbers[-1] not in moved:
@@ -80,7 +80,7 @@ class Replies:
             elif is_last and not done:
                 edit = self._only(writer, before, reply, whole)
             else:
-                near = self._without_middle(writer, history, first, reply, whole, places)
+                near = self._without_middle(writer, history, first, reply, whole, ends)
                 edit = near or self._among_others(writer, before, reply, whole, is_last)
             if min(edit.start, edit.end) < done:
                 raise _unplaced(first)
@@ -91,7 +91,7 @@ class Replies:
             if text[start - 1 : start] == "\n" and not (own and edit.reply.startswith(own)):
                 start = len(text) - len(edit.reply.lstrip("\n"))
             replies += [(start, len(text))] * is_taught
-            places.append(_Place(numbers[-1] + 1, done := edit.end))
+            ends.append(_ReplyEnd(numbers[-1] + 1, done := edit.end))
         return Marked(text + whole[done:], replies)
 
     def _replies(self, chat: Chat) -> Iterator[list[int]]:
@@ -124,7 +124,7 @@ class Replies:
         return _Edit(start, end + len(there), opening, body + (there or added))
 
     def _without_middle(
-        self, writer: Writer, chat: Chat, first: int, reply: Chat, whole: str, ends: list[_Place]
+        self, writer: Writer, chat: Chat, first: int, reply: Chat, whole: str, ends: list[_ReplyEnd]
     ) -> _Edit | None:
         """The same from a chat that skips the rounds between the first reply and the previous one.
 

@@ -111,9 +111,6 @@ class Family(ABC):
         """What stands for an image in a turn of `role`."""
         return self.geometry.media_tokens(sizing)
 
-    def scaffold(self, sizing: Sizing, role: str) -> MediaTokens:
-        return self.media_tokens(sizing, role)
-
     def sizings(self, conversation: Conversation, cap: int | None) -> list[Sizing]:
         found: list[Sizing] = []
         for picture, role in zip(conversation.media, conversation.image_roles, strict=True):

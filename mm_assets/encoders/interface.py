@@ -58,6 +58,11 @@ class NumberInRow(NamedTuple):
 ALONE = NumberInRow()
 
 
+def encoded_as(steps: Sequence[Step]) -> NumberInRow:
+    """A picture that differs among others is encoded beside a blank one, which is then dropped."""
+    return NumberInRow(0, 1 + any(step.method == AMONG_OTHERS for step in steps))
+
+
 @dataclass(frozen=True)
 class Sizing:
     """What becomes of one image, worked out from its size alone."""

@@ -81,25 +81,25 @@ def require_as_at_inference(released, chat, tools=(), **variables):
     return runs
 
 
-def require_twins_runs(released, runs, chat, tools=(), **variables):
-    """A twin may write earlier turns as history, and leave open a block that its prompt opens."""
-    if twin := released.twin(chat, tools, **variables):
-        for ours, theirs in zip(stripped(runs), stripped(twin[1]), strict=True):
+def require_variants_runs(released, runs, chat, tools=(), **variables):
+    """A variant may write earlier turns as history, and leave open a block that it prompts."""
+    if variant := released.training_variant(chat, tools, **variables):
+        for ours, theirs in zip(stripped(runs), stripped(variant[1]), strict=True):
             assert ours.removeprefix("</think>") == theirs.removeprefix("</think>")
 
 
 @pytest.mark.parametrize("chat", [[ASKED, MAZE], [ASKED, MAZE, SURE, YES]], ids=["one", "two"])
-def test_replies_open_as_at_inference_and_are_those_of_the_twin(released, chat):
+def test_replies_open_as_at_inference_and_are_those_of_the_variant(released, chat):
     runs = require_as_at_inference(released, chat)
     assert all(text in run for text, run in zip(["A maze.", "Yes."], runs, strict=False))
-    require_twins_runs(released, runs, chat)
+    require_variants_runs(released, runs, chat)
 
 
-def test_one_turn_has_the_twins_ids(released):
+def test_one_turn_has_the_variants_ids(released):
     text, _, ids = released.ours([ASKED, MAZE])
-    twin = released.twin([ASKED, MAZE])
+    variant = released.training_variant([ASKED, MAZE])
     prompt = released.stock([ASKED], add_generation_prompt=True)
-    expected = twin[0] if twin else released.stock([ASKED, MAZE])
+    expected = variant[0] if variant else released.stock([ASKED, MAZE])
     assert text == expected or not expected.startswith(prompt)
     assert ids == released.tokenizer.encode(text).ids
 
@@ -118,8 +118,8 @@ def test_reasoning_is_taught_in_every_turn_or_rejects_the_row(released):
         return
     first, second = require_as_at_inference(released, THOUGHTS, enable_thinking=True)
     assert first == second.replace("Hm.", "Walls.").replace("Yes.", "A maze.")
-    if twin := released.twin(THOUGHTS, enable_thinking=True):
-        assert second.strip() == twin[1][-1].strip()
+    if variant := released.training_variant(THOUGHTS, enable_thinking=True):
+        assert second.strip() == variant[1][-1].strip()
 
 
 def test_a_call_is_taught_and_its_result_is_not_or_the_row_is_rejected(released):
@@ -134,8 +134,8 @@ def test_a_call_is_taught_and_its_result_is_not_or_the_row_is_rejected(released)
     assert "\\" not in called
     if (
         released.name != "diffusion_gemma"
-    ):  # Its twin leaves out a header that the model must write.
-        require_twins_runs(released, runs, chat, TOOLS)
+    ):  # Its variant leaves out a header that the model must write.
+        require_variants_runs(released, runs, chat, TOOLS)
     text, same, _ = released.ours(chat, [ZOOM])
     assert (same, "Enlarges." in text) == (runs, True)
 
@@ -149,12 +149,12 @@ def test_the_text_beside_a_call_is_taught_once_before_the_result(name, tmp_path)
 
 
 @pytest.mark.parametrize("name", ["qwen3_5_nothink", "qwen3_5_think", "qwen3_6", "glm5_3_flash"])
-def test_thinking_templates_give_the_twins_very_ids_and_labels(name, tmp_path):
+def test_thinking_templates_give_the_variants_very_ids_and_labels(name, tmp_path):
     released = Released(name, tmp_path)
     calling = [ASKED, reply(tool_calls=CALLS), RESULT, MAZE, SURE, YES]
     for chat, tools, variables in [(calling, TOOLS, {}), (THOUGHTS, (), {"enable_thinking": True})]:
         _, runs, ids = released.ours(chat, tools)
-        text, expected = released.twin(chat, tools, **variables)
+        text, expected = released.training_variant(chat, tools, **variables)
         assert (ids, runs) == (released.tokenizer.encode(text).ids, stripped(expected))
 
 
@@ -228,7 +228,7 @@ def test_a_long_chat_is_written_as_its_rounds_are_and_not_once_for_each(tmp_path
     turns, write = [], Writer.write
     monkeypatch.setattr(Writer, "write", lambda *a, **k: turns.append(len(a[1])) or write(*a, **k))
     _, runs, ids = released.ours(chat)
-    text, expected = released.twin(chat, enable_thinking=True)
+    text, expected = released.training_variant(chat, enable_thinking=True)
     assert (ids, runs) == (released.tokenizer.encode(text).ids, stripped(expected))
     assert sum(turns) < 15 * len(chat)
 

@@ -166,26 +166,36 @@ def test_without_tokenizer_json_transformers_converts_the_older_files(uniar, cop
     assert changes(both(uniar), both(folder)) == set()
 
 
-def test_contracts_are_made_without_heavy_imports_and_remembered(uniar, idefics3, tmp_path):
+def test_known_contracts_and_arithmetic_sizes_need_no_heavy_import(
+    uniar, idefics3, qwen3_vl, tiny, tmp_path
+):
     program = """
-import sys
 from pathlib import Path
 from mm_assets.encoders.model import Model
 from mm_assets.settings.fields import Settings
 from mm_assets.io.digests import Memo
-for student, teacher in [(sys.argv[2], None), (sys.argv[3], sys.argv[3])]:
-    model = Model(Settings(model=student, teacher_model=teacher), Memo(Path(sys.argv[1])))
+memo, uniar, *others = arguments
+models = []
+for student, teacher in [(uniar, None), *zip(others, others)]:
+    models.append(model := Model(Settings(model=student, teacher_model=teacher), Memo(Path(memo))))
     model.tokenizer_contract(), model.encoder_contract(), model.contract("teacher"), model.pinned()
-print(*{"torch", "transformers", "huggingface_hub", "tokenizers"} & sys.modules.keys())
 """
-    command = [sys.executable, "-c", program, tmp_path, uniar, idefics3]
-    imported = [subprocess.check_output(command, text=True).split() for _ in range(2)]
-    assert imported == [["tokenizers"], []]
+    tokenising = """
+print(*heavy & sys.modules.keys())
+for model in models[:3]:
+    model.family.template(), model.family.geometry.sizing(90, 60, "observation", None)
+print(*heavy & sys.modules.keys())
+"""
+    arguments = list(map(str, (tmp_path, uniar, idefics3, qwen3_vl, tiny("llava"))))
+    exec(program, {"arguments": arguments})
+    heavy = {"torch", "transformers", "huggingface_hub", "tokenizers"}
+    code = f"import sys; arguments, heavy = {arguments}, {heavy}{program}{tokenising}"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "\ntokenizers\n"
 
 
 def test_remembered_weights_are_not_hashed_again(uniar, tmp_path, monkeypatch):
     first = model_of(uniar, tmp_path).encoder_contract()
-    monkeypatch.delattr("mm_assets.encoders.special.digest_weights")
+    monkeypatch.delattr("mm_assets.encoders.uniar.family.digest_weights")
     assert model_of(uniar, tmp_path).encoder_contract(fetch=False) == first
 
 

@@ -26,7 +26,7 @@ CPU = torch.device("cpu")
     [(SiglipVisionModel, SiglipVisionConfig, 48), (CLIPVisionModel, CLIPVisionConfig, 64)],
 )
 @torch.no_grad()
-def test_a_twin_is_as_near_to_float32_as_stock_is(kind, config, width, tiles, monkeypatch):
+def test_a_fast_block_is_as_near_to_float32_as_stock_is(kind, config, width, tiles, monkeypatch):
     torch.manual_seed(0)
     sizes = {"hidden_size": width, "intermediate_size": 96, "image_size": 68, "patch_size": 4}
     model = kind(config(**sizes, num_attention_heads=2, num_hidden_layers=2)).bfloat16().eval()
@@ -66,7 +66,7 @@ class Odd(nn.Module):
     ids=["GELU elsewhere", "tiles meet", "reads a weight", "other shape", "in place"],
 )
 @torch.no_grad()
-def test_a_block_whose_twin_differs_runs_as_stock(forward, caplog):
+def test_a_block_whose_fast_copy_differs_runs_as_stock(forward, caplog):
     torch.manual_seed(0)
     block, rows = Odd(forward).bfloat16(), torch.randn(3, 5, 8).bfloat16()
     wanted = block(rows.clone())
@@ -110,14 +110,14 @@ def test_attention_keeps_a_position_bias():
 @pytest.mark.parametrize(
     "model_type", ["smolvlm", "gemma3", "qwen2_5_vl", "internvl", "llava_onevision", "mistral3"]
 )
-def test_a_bfloat16_build_takes_every_twin_and_gives_nearly_the_features_of_float32(
+def test_a_bfloat16_build_takes_every_fast_block_and_gives_nearly_the_features_of_float32(
     tiny, tmp_path, model_type, monkeypatch
 ):
-    twins, make = [], blocks.Twin
-    monkeypatch.setattr(blocks, "Twin", lambda *given: twins.append(make(*given)) or twins[-1])
+    made, make = [], blocks.FastBlock
+    monkeypatch.setattr(blocks, "FastBlock", lambda *given: made.append(make(*given)) or made[-1])
     monkeypatch.setattr(devices, "_has_bfloat16", lambda _: True)
     trial = Trial(tmp_path, tiny(model_type), precision="bfloat16")
-    assert {agrees for twin in twins for agrees in twin.agrees.values()} == {True}
+    assert {agrees for one in made for agrees in one.agrees.values()} == {True}
     exact = {item["sample_id"]: item for item in trial.chats.cache(precision="float32")}
     for item in trial.items[1:]:
         ours, truth = (one["visual_codes_packed"] for one in (item, exact[item["sample_id"]]))

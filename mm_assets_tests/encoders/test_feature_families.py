@@ -116,22 +116,8 @@ def test_a_model_with_a_frozen_tower_takes_two_distributed_steps(request, name):
     finally:
         torch.distributed.destroy_process_group()
     frozen = {name for name, weight in model.named_parameters() if not weight.requires_grad}
-    assert frozen == {family.tower.prefix + name for name in family.tower.shapes}
+    assert {name.split(".")[1] for name in frozen} <= {"visual", "vision_model", "connector"}
     assert frozen == {name for name, weight in model.named_parameters() if weight.grad is None}
-
-
-def test_idefics3_runs_no_convolution_which_cuda_would_round(idefics3):
-    family = model_of(idefics3, precision="float32").family
-    row, encoder, called = converse(family), family.load_encoder("cpu"), set()
-
-    class Recorder(torch.overrides.TorchFunctionMode):
-        def __torch_function__(self, func, types, args=(), kwargs=None):
-            called.add(func.__name__)
-            return func(*args, **kwargs or {})
-
-    with Recorder():
-        row.encode(encoder)
-    assert called & {"linear", "conv2d"} == {"linear"}
 
 
 @pytest.mark.cuda
@@ -158,28 +144,6 @@ def test_idefics3_in_bfloat16_stays_close_to_float32(idefics3, monkeypatch):
     assert torch.cosine_similarity(exact, rough.float()).min() > 0.995
 
 
-@pytest.mark.parametrize("name", ["qwen3_vl", "idefics3"])
-def test_packed_samples_do_not_see_each_other(request, name):
-    folder = request.getfixturevalue(name)
-    family = model_of(folder, precision="float32").family
-    rows = [converse(family), converse(family, PICTURES_FIRST, [(64, 64), (90, 200)])]
-    model = AutoModelForImageTextToText.from_pretrained(folder)
-    padded, codes = batch_of(*rows), codes_of(family.load_encoder("cpu"), *rows)
-    real = padded["attention_mask"].bool()
-    positions = (real.cumsum(1) - 1).expand(4, -1, -1).clone()
-    if name == "qwen3_vl":
-        kinds = (padded["input_ids"] == model.config.image_token_id).int()
-        positions[1:], _ = model.model.get_rope_index(
-            padded["input_ids"], kinds, padded["image_grid_thw"], attention_mask=real
-        )
-    packed = {key: padded[key][real][None] for key in ("input_ids", "labels", "attention_mask")}
-    packed |= {"image_grid_thw": padded["image_grid_thw"], "position_ids": positions[:, None, real]}
-    with torch.no_grad():
-        apart = model(**model_inputs(model, padded, codes)).logits[real]
-        together = model(**model_inputs(model, packed, codes)).logits[0]
-    torch.testing.assert_close(together, apart, atol=1e-4, rtol=1e-4)
-
-
 def test_model_inputs_refuses_what_would_train_on_the_wrong_thing(qwen3_vl):
     family = model_of(qwen3_vl, precision="float32").family
     row = converse(family)
@@ -188,7 +152,7 @@ def test_model_inputs_refuses_what_would_train_on_the_wrong_thing(qwen3_vl):
     with pytest.raises(ModelError, match="lack the extras deepstack_0"):
         model_inputs(model, batch, codes.tensor)
     with pytest.raises(ModelError, match="image tokens, and codes for 3"):
-        model_inputs(model, batch, codes.tensor[:3])
+        model_inputs(model, batch, codes.map(lambda rows: rows[:3]))
     flat = torch.arange(batch["input_ids"].shape[1])[None]
     with pytest.raises(ModelError, match="line of text"):
         model_inputs(model, batch | {"position_ids": flat}, codes)

@@ -1,5 +1,7 @@
 """Our arithmetic, held to qwen-vl-utils and to transformers' processors."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from hypothesis import example, given, settings
@@ -9,9 +11,9 @@ from transformers import Idefics3ImageProcessor
 from transformers.models.idefics3.image_processing_idefics3 import get_resize_output_image_size
 from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
 
-from mm_assets.encoders.idefics3 import geometry as idefics3
 from mm_assets.encoders.interface import SIZING_SETTINGS, Step
-from mm_assets.encoders.qwen.geometry import Processor, QwenGeometry
+from mm_assets.encoders.qwen.geometry import QwenGeometry
+from mm_assets.encoders.tiles import TileGeometry
 from mm_assets.errors import RowRejected
 from mm_assets.settings.fields import CAPS, Settings
 
@@ -20,10 +22,15 @@ sides = st.integers(1, 80) | st.integers(1, 6000)
 bounds = st.sampled_from([(4096, 16777216), (65536, 16777216), (1024, 50_000), (1, 1024)])
 
 
+def checkpoint(**images):
+    """With this image processor, and nothing else."""
+    saved = {"image_processor": {"patch_size": 16, **images}}
+    return SimpleNamespace(config={"vision_config": {}}, optional_json=lambda _: saved)
+
+
 def qwen(least=4096, most=16777216, **changes):
-    return QwenGeometry(
-        Processor(16, 2, least, most), Settings(**{"profile": "legacy_cap_qwen", **changes})
-    )
+    own = checkpoint(min_pixels=least, max_pixels=most)
+    return QwenGeometry(own, Settings(**{"profile": "legacy_cap_qwen", **changes}))
 
 
 @settings(max_examples=400)
@@ -89,7 +96,7 @@ def test_the_aspect_ratio_limit_is_a_setting():
 
 
 @pytest.mark.parametrize("profile", ["legacy_cap_qwen", GRID16])
-def test_geometry_reads_no_setting_but_the_layout_settings(profile):
+def test_geometry_reads_no_setting_that_is_in_no_key(profile):
     read = set()
 
     class Watched(Settings):
@@ -100,10 +107,10 @@ def test_geometry_reads_no_setting_but_the_layout_settings(profile):
 
     watched = Watched(profile=profile)
     read.clear()
-    geometry = QwenGeometry(Processor(16, 2, 4096, 10**6), watched)
+    geometry = QwenGeometry(checkpoint(), watched)
     geometry.sizing(100, 50, "generated_state", geometry.caps[0])
     geometry.describe()
-    assert read == set(SIZING_SETTINGS)
+    assert read | {"max_long_edge"} == {*SIZING_SETTINGS, "min_pixels", "max_pixels"}
 
 
 @settings(max_examples=300)
@@ -112,7 +119,8 @@ def test_geometry_reads_no_setting_but_the_layout_settings(profile):
 )
 def test_idefics3_cuts_as_many_tiles_as_its_processor(width, height, sizes):
     tile, longest = sizes
-    geometry = idefics3.Idefics3Geometry(idefics3.TileProcessor(16, 2, tile, longest, True), 10**6)
+    own = checkpoint(size={"longest_edge": longest}, max_image_size={"longest_edge": tile})
+    geometry = TileGeometry(own, Settings(image_splitting=True, max_aspect_ratio=10**6))
     sizing = geometry.sizing(width, height, "observation", None)
 
     class SizesOnly(Idefics3ImageProcessor):

@@ -12,11 +12,12 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
+from mm_assets.conversation import Request
 from mm_assets.encoders.running import batching as pipeline
-from mm_assets.encoders.running.batching import ImageJob, encode_images
+from mm_assets.encoders.running.batching import encode_images
 from mm_assets.encoders.running.devices import attention_without_plans
 from mm_assets.errors import ModelError, ShardError, WorkerError
-from mm_assets_tests.kit.towers import encode, error, grid_of, noise, reference
+from mm_assets_tests.kit.towers import encode, error, job_for, noise, reference, request_for
 
 few_examples = settings(
     max_examples=25, suppress_health_check=[HealthCheck.function_scoped_fixture]
@@ -27,27 +28,34 @@ needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA d
 class Echo:
     """An encoder whose codes are its pixels, on a device with room for `memory` patches."""
 
-    least_patches, shares_cores = 1, False
+    ragged = shares_cores = False
 
     def __init__(self, memory=10**9, failure=None):
         self.memory, self.batches = memory, []
         self.failure = failure or torch.OutOfMemoryError("CUDA out of memory")
 
-    def prepare(self, image, steps):
+    def patches(self, request):
+        return request.positions
+
+    def prepare(self, image, request):
         return torch.from_numpy(np.array(image)[0])
 
-    def encode(self, pixels, grids):
-        if len(pixels) > self.memory:
+    def encode(self, prepared, requests):
+        if len(pixels := torch.cat(prepared)) > self.memory:
             raise self.failure
-        self.batches.append([across for _, _, across in grids])
+        self.batches.append([request.positions for request in requests])
         return {"codes": pixels}
 
 
 def job(number, patches, load=None):
-    def flat():
-        return Image.new("RGB", (patches, 1), (number % 256, 0, 0))
+    flat = Image.new("RGB", (patches, 1), (number % 256, 0, 0))
+    made = job_for(flat, Request("image", str(number), {}, (1, 1, patches), patches))
+    made.load = load or made.load
+    return made
 
-    return ImageJob(b"%d" % number, load or flat, (), (1, 1, patches), patches)
+
+def key_of(job):
+    return bytes.fromhex(job.request.key)
 
 
 def run(encoder, jobs, max_patches=100):
@@ -55,10 +63,12 @@ def run(encoder, jobs, max_patches=100):
 
 
 def assert_each_came_back_once(encoder, sizes, max_patches=100):
-    results = list(run(encoder, map(job, count(), sizes), max_patches))
-    assert sorted(int(key) for key, _ in results) == list(range(len(sizes)))
+    jobs = list(map(job, count(), sizes))
+    numbers, results = list(map(key_of, jobs)), list(run(encoder, jobs, max_patches))
+    assert sorted(key for key, _ in results) == sorted(numbers)
     for key, outputs in results:
-        assert outputs["codes"].tolist() == [[int(key), 0, 0]] * sizes[int(key)]
+        number = numbers.index(key)
+        assert outputs["codes"].tolist() == [[number, 0, 0]] * sizes[number]
 
 
 @pytest.fixture(autouse=True)
@@ -121,17 +131,17 @@ def test_an_image_that_fits_only_alone_on_the_device_is_given_the_device(monkeyp
     both, calls = threading.Barrier(2, timeout=30), count()
 
     class Crowded(Echo):
-        def encode(self, pixels, grids):
+        def encode(self, prepared, requests):
             if next(calls) < 2:
                 both.wait()
                 raise self.failure
-            return super().encode(pixels, grids)
+            return super().encode(prepared, requests)
 
     assert_each_came_back_once(Crowded(), [100] * 5)
 
 
 def test_an_image_that_never_fits_is_a_worker_error(lanes):
-    with pytest.raises(WorkerError, match=r"90 patches does not fit .* max_long_edge"):
+    with pytest.raises(WorkerError, match=r"90 positions does not fit .* max_long_edge"):
         list(run(Echo(50), [job(0, 10), job(1, 90), job(2, 10)]))
 
 
@@ -145,10 +155,8 @@ def test_any_other_failure_of_the_encoder_is_passed_on(lanes, failure):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_one_value_that_is_not_finite_is_found_in_any_output(value, dtype):
     class Spoilt(Echo):
-        def encode(self, pixels, grids):
-            outputs = {
-                name: torch.ones(len(pixels), 4099, dtype=dtype) for name in ("codes", "more")
-            }
+        def encode(self, prepared, requests):
+            outputs = {name: torch.ones(40, 4099, dtype=dtype) for name in ("codes", "more")}
             outputs["more"][17, 1234] = value
             return outputs
 
@@ -162,14 +170,14 @@ def test_a_gpu_that_really_runs_out_of_memory_loses_no_image_and_never_plans_att
     whole = torch.cuda.get_device_properties(0).total_memory
 
     class Hungry(Echo):
-        def encode(self, pixels, grids):
+        def encode(self, prepared, requests):
             assert not torch.backends.cuda.cudnn_sdp_enabled()
-            torch.empty(whole // 30 * len(pixels), dtype=torch.uint8, device=pixels.device)
-            return super().encode(pixels, grids)
+            torch.empty(whole // 15 * len(prepared), dtype=torch.uint8, device="cuda:0")
+            return super().encode(prepared, requests)
 
     jobs = [job(number, 2) for number in range(60)]
     results = dict(encode_images(Hungry(), jobs, device="cuda:0", max_patches=100, threads=2))
-    assert [results[one.key]["codes"][0, 0] for one in jobs] == list(range(60))
+    assert [results[key_of(one)]["codes"][0, 0] for one in jobs] == list(range(60))
 
 
 def test_attention_is_kept_from_cudnn_on_a_gpu_and_only_meanwhile():
@@ -208,10 +216,10 @@ def test_the_next_batch_runs_while_the_caller_holds_a_result():
     second = threading.Event()
 
     class Telling(Echo):
-        def encode(self, pixels, grids):
+        def encode(self, prepared, requests):
             if self.batches:
                 second.set()
-            return super().encode(pixels, grids)
+            return super().encode(prepared, requests)
 
     with closing(run(Telling(), [job(0, 100), job(1, 100)])) as results:
         next(results)
@@ -224,15 +232,12 @@ def test_the_next_batch_runs_while_the_caller_holds_a_result():
 def test_a_real_encoders_outputs_come_back_as_their_raw_bytes(lanes, device):
     encoder = reference().encoder(precision="bfloat16", device=device)
     images = [noise(32 * (1 + number % 4), 64, number) for number in range(12)]
-    jobs = [
-        ImageJob(bytes([number]), image.copy, (), grid_of(image), image.width // 16)
-        for number, image in enumerate(images)
-    ]
+    jobs = [job_for(image, request_for(image, number)) for number, image in enumerate(images)]
 
     results = dict(encode_images(encoder, jobs, device=device, max_patches=48, threads=2))
 
-    for number, image in enumerate(images):
-        outputs = results[bytes([number])]
+    for one, image in zip(jobs, images, strict=True):
+        outputs = results[key_of(one)]
         assert list(outputs) == ["codes", "deepstack_0", "deepstack_1"]
         values = torch.from_numpy(np.hstack(list(outputs.values()))).view(torch.bfloat16)
         assert error(values, encode(encoder, [image]).float()) < 0.01

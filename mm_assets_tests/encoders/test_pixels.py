@@ -10,6 +10,7 @@ from PIL import Image
 from qwen_vl_utils import fetch_image
 from transformers import Qwen2VLImageProcessor
 
+from mm_assets.conversation import Request
 from mm_assets.encoders.interface import Step
 from mm_assets.encoders.pixels import bicubic
 from mm_assets.encoders.pixels.recipes import apply_steps, final_pixels
@@ -39,8 +40,9 @@ def test_patches_are_those_of_qwen_vl_utils_and_the_processor(on_one_core, size,
     _, down, across = wanted.image_grid_thw[0].tolist()
     steps = [Step("pillow", *capped)] if capped else []
     steps += [Step("pillow", *legacy.size), Step("processor", 16 * across, 16 * down)]
+    request = Request("image", "", {"steps": steps}, (1, down, across), down * across // 4)
 
-    patches = on_one_core(reference().encoder().prepare, image, steps)
+    patches = on_one_core(reference().encoder().prepare, image, request)
 
     assert apply_steps(image, steps).tobytes() == legacy.tobytes()
     first_frame = wanted.pixel_values.view(-1, 3, 2, 16, 16)[:, :, 0]

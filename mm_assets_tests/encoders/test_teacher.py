@@ -3,11 +3,11 @@ import pytest
 import torch
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
-from mm_assets.encoders.teacher.scoring import Shown
 from mm_assets.encoders.verify import mismatches
 from mm_assets.errors import ModelError, SettingsError
 from mm_assets_tests.kit.checkpoints import edit_json, edit_tensors, write_idefics3, write_qwen3_vl
 from mm_assets_tests.kit.conversations import converse, exchange, model_of
+from mm_assets_tests.kit.towers import job_for
 
 LONG = exchange((0, "Why?"), ("Because 1234. " * 12, 1, "So"))
 
@@ -17,10 +17,8 @@ def taught(student, teacher, **settings):
 
 
 def score(teacher, row, k=32):
-    steps, grids = zip(*((sizing.steps, sizing.grid) for sizing in row.sizings), strict=True)
-    return teacher.top_k(
-        row.rendered.input_ids, row.rendered.labels, Shown(row.pictures, steps, grids), k
-    )
+    media = list(map(job_for, row.pictures, row.requests))
+    return teacher.top_k(row.rendered.input_ids, row.rendered.labels, media, k)
 
 
 @pytest.mark.parametrize(
@@ -109,7 +107,7 @@ def test_teachers_that_cannot_read_the_students_rows_are_refused(
         taught(idefics3, qwen3_vl, image_splitting=True).contract("teacher")
     with pytest.raises(ModelError, match="transformers cannot run UniAR's language model"):
         taught(uniar, uniar).contract("teacher")
-    with pytest.raises(ModelError, match=r"another number of pads.*merge_size 4 against 2"):
+    with pytest.raises(ModelError, match=r"another number of pads.*640x480 10 against 40"):
         taught(idefics3, write_idefics3(tmp_path, scale_factor=4)).contract("teacher")
 
 

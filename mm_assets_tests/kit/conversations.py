@@ -32,7 +32,9 @@ def model_of(location, memo=None, **settings) -> Model:
 
 def render(family, turns, sizings, template=None):
     roles = [message.role for message in turns.messages for _ in message.media]
-    return (template or family.template()).render(turns, list(map(family.scaffold, sizings, roles)))
+    return (template or family.template()).render(
+        turns, list(map(family.media_tokens, sizings, roles))
+    )
 
 
 def noise_picture(width: int, height: int, seed: int = 0) -> Image.Image:
@@ -47,12 +49,13 @@ class Example:
     sizings: list[Sizing]
     rendered: Rendered
 
-    def encode(self, encoder):
-        import torch
+    @property
+    def requests(self):
+        return [sizing.request(Media(""), "visual") for sizing in self.sizings]
 
-        pairs = zip(self.pictures, self.sizings, strict=True)
-        pixels = torch.cat([encoder.prepare(picture, sizing.steps) for picture, sizing in pairs])
-        return encoder.encode(pixels, [sizing.grid for sizing in self.sizings])
+    def encode(self, encoder):
+        prepared = list(map(encoder.prepare, self.pictures, self.requests))
+        return encoder.encode(prepared, self.requests)
 
     def processed(self, processor, system_prompt=None, **options):
         """What a user of transformers alone would feed the model."""

@@ -10,7 +10,7 @@ from pathlib import Path
 from tokenizers import Tokenizer
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from mm_assets.chat.labels import Scaffold
+from mm_assets.chat.labels import MediaTokens
 from mm_assets.chat.template import ChatTemplate
 from mm_assets.chat.vocabulary import Vocabulary
 from mm_assets.checkpoints.checkpoint import open_checkpoint
@@ -49,7 +49,7 @@ class Released:
         shown = self.stock([{"role": "user", "content": [{"type": "image"}]}])
         pad = [token for token in _TOKEN.findall(shown) if _PICTURE.search(token)]
         pad = next((token for token in pad if "begin" not in token), "<image>")
-        self._scaffold = Scaffold(pad, pad, (1,))
+        self._picture = MediaTokens(pad, pad, (1,))
         stops = [id_ for id_ in map(self.tokenizer.token_to_id, _STOPS) if id_ is not None]
         vocabulary = Vocabulary(open_checkpoint(str(folder), None, Memo(None)))
         self.template = ChatTemplate(
@@ -68,7 +68,7 @@ class Released:
         messages = tuple(map(_message, chat))
         pictures = tuple(Media("") for message in messages for _ in message.media)
         conversation = Conversation(messages, pictures, tools=tools)
-        rendered = self.template.render(conversation, [self._scaffold] * len(pictures))
+        rendered = self.template.render(conversation, [self._picture] * len(pictures))
         return rendered.input_ids.tolist(), rendered.labels
 
     def ours(self, chat, tools=()):
@@ -79,7 +79,7 @@ class Released:
     def stock(self, chat, tools=(), **variables):
         return self._render(self.source, chat, tools, variables)[0][0]
 
-    def twin(self, chat, tools=(), **variables):
+    def training_variant(self, chat, tools=(), **variables):
         """The text and the taught runs under TRL's training variant, or None if it has none."""
         if not (FOLDER / f"{self.name}_training.jinja").exists():
             return None

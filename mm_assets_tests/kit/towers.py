@@ -1,14 +1,17 @@
 """A small random Qwen3-VL tower, both as transformers' model and as one of our encoders."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cache
+from types import SimpleNamespace
 
 import numpy as np
 import torch
 from PIL import Image
 from transformers import Qwen2VLImageProcessor, Qwen3VLVisionConfig, Qwen3VLVisionModel
 
-from mm_assets.encoders.qwen.qwen3_vl_encoder import Qwen3VLEncoder
+from mm_assets.conversation import Request
+from mm_assets.encoders.qwen.encoder import Qwen3VLEncoder
 from mm_assets.encoders.qwen.tower_config import TowerConfig, projection_shapes
 
 MEAN, STD = (0.48, 0.41, 0.55), (0.27, 0.31, 0.22)
@@ -31,15 +34,8 @@ class Reference:
     model: Qwen3VLVisionModel
 
     def encoder(self, kind=Qwen3VLEncoder, precision="float32", device="cpu", **weights):
-        return kind(
-            self.config,
-            self.weights | weights,
-            mean=MEAN,
-            std=STD,
-            rescale=1 / 255,
-            precision=precision,
-            device=device,
-        )
+        pixels = {"mean": MEAN, "std": STD, "rescale": 1 / 255}
+        return kind(self.config, self.weights | weights, pixels, device, precision)
 
     @torch.inference_mode()
     def run(self, images):
@@ -81,14 +77,21 @@ def noise(width, height, seed=0):
     return Image.fromarray(generator.integers(0, 256, (height, width, 3), np.uint8))
 
 
-def grid_of(image):
-    return 1, image.height // 16, image.width // 16
+def request_for(image, name=""):
+    """At the picture's own size."""
+    grid = 1, image.height // 16, image.width // 16
+    return Request("image", str(name), {"steps": ()}, grid, image.height * image.width // 32**2)
+
+
+def job_for(image, request):
+    """Not a `MediaJob`, whose module needs libraries that a bare GPU machine lacks."""
+    return SimpleNamespace(request=request, load=lambda: nullcontext(image), place="an image")
 
 
 def encode(encoder, images):
     """All outputs side by side."""
-    pixels = torch.cat([encoder.prepare(image, ()) for image in images])
-    outputs = encoder.encode(pixels, [grid_of(image) for image in images])
+    requests = list(map(request_for, images))
+    outputs = encoder.encode(list(map(encoder.prepare, images, requests)), requests)
     return torch.cat(list(outputs.values()), dim=1).cpu()
 
 

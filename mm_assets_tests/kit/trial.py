@@ -19,16 +19,16 @@ ROWS = [
     ),
     said("Look: <image>", "Seen.", images=["1.png"]),
 ]
-TWINS = {"4.png": "1.png", "5.png": "3.png"}
+SAME_SIZE = {"4.png": "1.png", "5.png": "3.png"}
 """Other pictures of the same size. One pair tries the tower, and the next goes through together."""
-WITH_SIZES_TWICE = [*ROWS, *(said("As large: <image>", "Another.", images=[n]) for n in TWINS)]
+WITH_SIZES_TWICE = [*ROWS, *(said("As large: <image>", "Another.", images=[n]) for n in SAME_SIZE)]
 
 
 class Trial:
     def __init__(self, folder, model, rows=WITH_SIZES_TWICE, options=None, **settings):
         """`options` are for the stock processor."""
         self.chats = Chats(folder, model).write("rows.jsonl", rows)
-        for seed, (name, like) in enumerate(TWINS.items(), 4):
+        for seed, (name, like) in enumerate(SAME_SIZE.items(), 4):
             (self.chats.source / name).write_bytes(png(seed, self.chats.picture(like).size))
         self.settings = {"precision": "float32", "max_vision_patch_tokens": 2**16, **settings}
         self.cache = self.chats.cache(**self.settings)

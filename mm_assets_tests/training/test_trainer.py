@@ -305,8 +305,8 @@ def test_distillation_adds_the_divergence_from_a_live_teacher(rows, tiny, kind):
 
 def test_a_stored_reference_is_audited_and_must_be_the_models_own(rows, tiny, tmp_path):
     model = tiny("qwen2_5_vl")
-    twins = [([], "Count.", "1, 2, 3.", other) for other in ("No.", "Not today, thank you.")]
-    chats = write_rows(tmp_path, model, True, [*EXCHANGES[:2], *twins])
+    same_prompt = [([], "Count.", "1, 2, 3.", other) for other in ("No.", "Not today, thank you.")]
+    chats = write_rows(tmp_path, model, True, [*EXCHANGES[:2], *same_prompt])
     chats.build(precision="float32")
     result = chats.build(precision="float32", reference_model=tiny("qwen2_5_vl", seed=1))
 

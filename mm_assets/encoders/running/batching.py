@@ -4,6 +4,8 @@ A lane is a thread that takes a batch to the device, through the encoder and bac
 each with its own stream, so one computes while the other copies or waits for its result.
 """
 
+from __future__ import annotations
+
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -11,7 +13,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from functools import cache
 from itertools import cycle
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -22,7 +24,9 @@ from mm_assets.encoders.interface import Encoder
 from mm_assets.encoders.running.devices import attention_without_plans, is_out_of_memory
 from mm_assets.encoders.running.pools import torch_pool
 from mm_assets.errors import ModelError, WorkerError, working_on
-from mm_assets.sources.kinds import MediaJob
+
+if TYPE_CHECKING:
+    from mm_assets.sources.kinds import MediaJob
 
 Encoded = tuple[bytes, dict[str, np.ndarray]]
 
@@ -83,7 +87,7 @@ def encode_images(
             _back_off(batch, packer, pool)
 
 
-def _back_off(batch: list[_Started], packer: "_Packer", pool: "_Lanes") -> None:
+def _back_off(batch: list[_Started], packer: _Packer, pool: _Lanes) -> None:
     if len(batch) > 1:
         packer.limit = sum(started.patches for started in batch) // 2
     elif pool.count > 1:

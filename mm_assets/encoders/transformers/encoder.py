@@ -14,11 +14,10 @@ from torch import Tensor
 
 from mm_assets.conversation import Request
 from mm_assets.encoders.cpu.blocks import speed_up
-from mm_assets.encoders.interface import ALONE, CODES, steps_of
+from mm_assets.encoders.interface import ALONE, CODES, encoded_as, steps_of
 from mm_assets.encoders.pixels.recipes import apply_steps
 from mm_assets.encoders.running.devices import is_out_of_memory
 from mm_assets.encoders.transformers.features import as_rows, placed, run_tower
-from mm_assets.encoders.transformers.geometry import encoded_as
 from mm_assets.encoders.transformers.parts import tower_blocks
 from mm_assets.encoders.transformers.processing import Processed, Processing
 from mm_assets.encoders.transformers.projector import Recorder

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 from mm_assets.checkpoints.checkpoint import Checkpoint
 from mm_assets.conversation import ImageRole
 from mm_assets.encoders.geometry import Geometry
-from mm_assets.encoders.interface import ALONE, AMONG_OTHERS, NumberInRow, Sizing, Step
+from mm_assets.encoders.interface import ALONE, AMONG_OTHERS, NumberInRow, Sizing, Step, encoded_as
 from mm_assets.encoders.pixels.sizes import Size, Sizes
 from mm_assets.encoders.transformers.stock import PROCESSOR_SETTINGS, Stock
 from mm_assets.errors import RowRejected, SettingsError
@@ -112,8 +112,3 @@ class ProcessorGeometry(Geometry):
             return True
 
         return self._stock.remember("one position", attempt)
-
-
-def encoded_as(steps: Sequence[Step]) -> NumberInRow:
-    """A picture that differs among others is encoded beside a blank one, which is then dropped."""
-    return NumberInRow(0, 1 + any(step.method == AMONG_OTHERS for step in steps))

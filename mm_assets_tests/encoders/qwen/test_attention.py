@@ -7,11 +7,11 @@ from torch.nn.attention import varlen
 from mm_assets.encoders.cpu.tile_threads import TileThreads
 from mm_assets.encoders.qwen.tower import attention
 from mm_assets.encoders.qwen.tower import forward as tower
-from mm_assets.encoders.qwen.tower.layers import Placement
+from mm_assets.encoders.qwen.tower.layers import TensorOptions
 from mm_assets_tests.kit.towers import encode, error, noise, reference
 
 IMAGES = [noise(96, 160), noise(32, 32), noise(288, 64)]
-BFLOAT16 = Placement.named("cpu", "bfloat16")
+BFLOAT16 = TensorOptions(torch.device("cpu"), torch.bfloat16)
 
 
 def mix_on_cpu(qkv):
@@ -70,8 +70,8 @@ def _varlen_that_mixes_images(queries, keys, values, *_, scale):
 def test_the_gpu_arrangement_uses_a_variable_length_kernel_only_if_it_is_right(
     monkeypatch, kernel, trusted
 ):
-    def as_on_a_gpu(config, placement, crew, lengths, turns):
-        usable = attention._has_varlen.__wrapped__(placement, config.head_size)
+    def as_on_a_gpu(config, options, crew, lengths, turns):
+        usable = attention._has_varlen.__wrapped__(options, config.head_size)
         assert usable == trusted
         return attention._WholeBatch(lengths, turns, usable)
 
@@ -86,4 +86,4 @@ def test_the_gpu_arrangement_uses_a_variable_length_kernel_only_if_it_is_right(
 def test_a_recent_gpu_has_the_variable_length_kernel():
     if torch.cuda.get_device_capability(0)[0] < 8:
         pytest.skip("this GPU is too old for it")
-    assert attention._has_varlen(Placement.named("cuda:0", "bfloat16"), 72)
+    assert attention._has_varlen(TensorOptions(torch.device("cuda:0"), torch.bfloat16), 72)

@@ -15,7 +15,7 @@ from mm_assets.encoders.qwen.tower import attention
 from mm_assets.encoders.qwen.tower import forward as tower
 from mm_assets.encoders.uniar.encoder import UniAREncoder
 from mm_assets.errors import ModelError
-from mm_assets_tests.kit.towers import HEADS, encode, error, noise, reference
+from mm_assets_tests.kit.towers import HEADS, encode, error, noise, reference, request_for
 
 # Smaller and larger than the table of learned positions, and not square.
 IMAGES = [noise(96, 160), noise(32, 32), noise(288, 64), noise(96, 160, seed=1)]
@@ -138,15 +138,15 @@ def test_values_that_are_not_finite_never_become_codes(precision, value):
 
 
 def test_pixels_that_do_not_fill_their_grids_are_a_bug():
-    encoder = reference().encoder()
+    encoder, request = reference().encoder(), request_for(noise(96, 96))
     with pytest.raises(ValueError, match="60 patches"):
-        encoder.encode(encoder.prepare(IMAGES[0], ()), [(1, 6, 6)])
+        encoder.encode([encoder.prepare(IMAGES[0], request)], [request])
 
 
 @pytest.mark.slow
 def test_the_encoders_import_neither_transformers_nor_torchvision():
     code = (
-        "import sys, mm_assets.encoders.uniar.encoder, mm_assets.encoders.qwen.qwen3_vl_encoder;"
+        "import sys, mm_assets.encoders.uniar.encoder, mm_assets.encoders.qwen.encoder;"
         "print({'transformers', 'torchvision'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

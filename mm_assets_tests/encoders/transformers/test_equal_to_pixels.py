@@ -77,7 +77,9 @@ def test_a_cache_cut_at_the_tower_follows_a_projector_that_is_being_trained(tiny
 
 
 @pytest.mark.parametrize(("model_type", "encoded"), [("llava_onevision", 3), ("llava_next", 2)])
-def test_a_picture_is_encoded_again_only_if_company_changes_it(tiny, tmp_path, model_type, encoded):
+def test_a_picture_is_encoded_again_only_if_other_pictures_change_it(
+    tiny, tmp_path, model_type, encoded
+):
     rows = [
         said("<image>One?", "Yes.", images=["0.png"]),
         said("<image><image>Two?", "Yes.", images=["0.png", "1.png"]),
@@ -112,7 +114,7 @@ def test_a_model_in_bfloat16_takes_the_features(tiny, tmp_path):
 
 
 @pytest.mark.slow
-def test_every_third_model_type_fares_as_the_manuals_table_says():
+def test_every_model_type_fares_as_the_manuals_table_says():
     def verdicts(table):
         lines = (line.split(" | ") for line in table.splitlines() if line.endswith("` |"))
         return {name: cells[0] for cells in lines for name in re.findall("`(.+?)`", cells[2])}

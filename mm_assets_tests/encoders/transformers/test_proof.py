@@ -7,9 +7,9 @@ import pytest
 import torch
 from transformers import Gemma3Model, LlavaModel, Qwen2VLModel, Qwen3VLModel
 
-from mm_assets import collate, collate_packed, model_inputs
-from mm_assets.encoders.qwen.qwen3_vl_encoder import Qwen3VLEncoder
-from mm_assets.errors import ModelError, SettingsError
+from mm_assets import collate, model_inputs
+from mm_assets.encoders.qwen.encoder import Qwen3VLEncoder
+from mm_assets.errors import ModelError
 from mm_assets.lineage.audit import audit
 from mm_assets_tests.kit.chats import Chats
 from mm_assets_tests.kit.checkpoints import edit_json
@@ -122,8 +122,6 @@ def test_a_batch_that_has_lost_something_or_is_for_another_model_is_refused(tiny
     ]:
         with pytest.raises(ModelError, match=cause):
             model_inputs(model, given, some)
-    with pytest.raises(SettingsError, match="Use collate"):
-        collate_packed(trial.items)
 
 
 @pytest.mark.parametrize(
@@ -151,8 +149,7 @@ def test_a_checkpoints_own_code_is_never_run(tiny, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-def test_a_special_case_that_transformers_cannot_load_warns(tiny, tmp_path):
+def test_a_checkpoint_that_transformers_cannot_load_is_never_encoded_unproved(tiny, tmp_path):
     model = shutil.copytree(tiny("qwen3_vl"), tmp_path / "model")
     edit_json(model / "processor_config.json", lambda config: config.pop("video_processor"))
-    result = Chats(tmp_path, model).write("rows.jsonl", ROWS).build()
-    assert "proof_not_run" in [warning["kind"] for warning in result["warnings"]]
+    assert "loading its processor fails" in refusal(tmp_path, model)

@@ -48,12 +48,12 @@ def test_any_text_around_pictures_gets_the_stock_ids(tiny, model_type):
             reply = f"{before}b{after.rstrip() if model_type == 'llava' else after}"
             messages += [Message("user", parts), Message("assistant", (reply,), True)]
         shown = Conversation(tuple(messages), (Media("", width=60, height=40),) * next(numbers))
-        scaffolds = [family.scaffold(sizing, "user") for sizing in family.sizings(shown, None)]
+        media = [family.media_tokens(sizing, "user") for sizing in family.sizings(shown, None)]
         typed = [
             (m.role, *(p if isinstance(p, str) else picture for p in m.parts)) for m in messages
         ]
         expected = stock(processor, typed)["input_ids"][0].tolist()
-        assert template.render(shown, scaffolds).input_ids.tolist() == expected
+        assert template.render(shown, media).input_ids.tolist() == expected
 
     check()
 

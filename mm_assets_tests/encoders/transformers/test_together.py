@@ -1,15 +1,15 @@
-"""Pictures of one layout go through a stock tower together, and come out as they do alone."""
+"""Pictures of one shape go through a stock tower together, and come out as they do alone."""
 
 import numpy as np
 import pytest
 import torch
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
-from mm_assets.encoders.running.batching import ImageJob, encode_images
+from mm_assets.conversation import Media
+from mm_assets.encoders.running.batching import encode_images
 from mm_assets.encoders.transformers import encoder as general
 from mm_assets_tests.kit.conversations import model_of
-from mm_assets_tests.kit.tiny import write_tiny
-from mm_assets_tests.kit.towers import error, noise
+from mm_assets_tests.kit.towers import error, job_for, noise
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
 PICTURES = [noise(*size, seed) for seed, size in enumerate([(64, 96), (200, 56)] * 3)]
@@ -21,9 +21,10 @@ def encoded(model, device="cpu", pictures=PICTURES, max_patches=10**6, encoder=N
     encoder, jobs = encoder or family.load_encoder(device), []
     for number, picture in enumerate(pictures):
         one = family.geometry.sizing(*picture.size, "observation", None)
-        jobs.append(ImageJob(bytes([number]), picture.copy, one.steps, one.grid, one.positions))
+        jobs.append(job_for(picture, one.request(Media("", sha256=str(number)), "visual")))
     found = dict(encode_images(encoder, jobs, device=device, max_patches=max_patches, threads=2))
-    return encoder, [torch.from_numpy(found[job.key]["codes"].view(np.float32)) for job in jobs]
+    rows = (found[bytes.fromhex(job.request.key)]["codes"] for job in jobs)
+    return encoder, [torch.from_numpy(one.view(np.float32)) for one in rows]
 
 
 @torch.no_grad()
@@ -41,12 +42,12 @@ def require_stock(model, features, allowed=1e-5):
     "device", ["cpu", pytest.param("cuda:0", marks=[pytest.mark.cuda, needs_cuda])]
 )
 @pytest.mark.parametrize(
-    ("model_type", "layouts", "stacks"),
+    ("model_type", "shapes", "stacks"),
     [("llava", 1, True), ("qwen2_5_vl", 2, True), ("mistral3", 6, False)],
 )
-def test_each_layout_takes_one_pass(tmp_path, monkeypatch, model_type, layouts, stacks, device):
+def test_each_shape_takes_one_pass(tiny, monkeypatch, model_type, shapes, stacks, device):
     """Mistral's would cost more together."""
-    model, passes, run = write_tiny(model_type, tmp_path), [], general.run_tower
+    model, passes, run = tiny(model_type), [], general.run_tower
     monkeypatch.setattr(general, "run_tower", lambda *given: passes.append(1) or run(*given))
 
     encoder, _ = encoded(model, device)
@@ -54,7 +55,7 @@ def test_each_layout_takes_one_pass(tmp_path, monkeypatch, model_type, layouts, 
     passes.clear()
     _, features = encoded(model, device, encoder=encoder)
 
-    assert len(passes) == layouts
+    assert len(passes) == shapes
     require_stock(model, features, 1e-5 if device == "cpu" else 1e-2)
 
 
@@ -67,8 +68,8 @@ def test_each_layout_takes_one_pass(tmp_path, monkeypatch, model_type, layouts, 
     ],
     ids=["reorders", "drops", "fails"],
 )
-def test_a_tower_that_cannot_take_several_gets_them_alone(tmp_path, monkeypatch, spoil):
-    model, run = write_tiny("llava", tmp_path), general.run_tower
+def test_a_tower_that_cannot_take_several_gets_them_alone(tiny, monkeypatch, spoil):
+    model, run = tiny("llava"), general.run_tower
 
     def spoilt(model, tensors):
         return run(model, tensors | {"pixel_values": spoil(tensors["pixel_values"])})
@@ -81,10 +82,10 @@ def test_a_tower_that_cannot_take_several_gets_them_alone(tmp_path, monkeypatch,
     require_stock(model, features)
 
 
-def test_a_small_picture_counts_as_a_tile_so_that_few_are_held(tmp_path, monkeypatch):
+def test_a_small_picture_counts_as_a_tile_so_that_few_are_held(tiny, monkeypatch):
     sizes, encode = [], general.AnyEncoder.encode
     monkeypatch.setattr(
         general.AnyEncoder, "encode", lambda *given: sizes.append(len(given[1])) or encode(*given)
     )
-    encoded(write_tiny("llava", tmp_path), max_patches=4096)
+    encoded(tiny("llava"), max_patches=4096)
     assert sorted(sizes) == [2, 4]
