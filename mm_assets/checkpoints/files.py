@@ -2,7 +2,6 @@
 
 import os
 import re
-import threading
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -68,7 +67,6 @@ class CheckpointFolder:
     def __init__(self, folder: Path) -> None:
         self._root = Path(os.path.abspath(folder))
         self._stamps: dict[str, dict[str, str]] = {}
-        self._lock = threading.Lock()
         self.location = str(self._root)
         in_hub_cache = self._root.parent.name == "snapshots" and COMMIT.fullmatch(self._root.name)
         self.revision = self._root.name if in_hub_cache else UNVERSIONED
@@ -90,9 +88,7 @@ class CheckpointFolder:
         return [self.location, subfolder, self._first_stamps(subfolder)]
 
     def require_unchanged(self) -> None:
-        with self._lock:
-            seen = dict(self._stamps)
-        for subfolder, before in seen.items():
+        for subfolder, before in self._stamps.copy().items():
             now = {path.name: stamp(path) for path in self._files(subfolder)}
             if changed := sorted(name for name, _ in before.items() ^ now.items()):
                 raise ModelError(
@@ -105,11 +101,10 @@ class CheckpointFolder:
         return max((path.stat().st_ctime for path in self._files(subfolder)), default=0.0)
 
     def _first_stamps(self, subfolder: str) -> dict[str, str]:
-        with self._lock:
-            if subfolder not in self._stamps:
-                files = self._files(subfolder)
-                self._stamps[subfolder] = {path.name: settled_stamp(path) for path in files}
-            return self._stamps[subfolder]
+        if subfolder not in self._stamps:
+            stamps = {path.name: settled_stamp(path) for path in self._files(subfolder)}
+            self._stamps.setdefault(subfolder, stamps)  # Another thread may have been first.
+        return self._stamps[subfolder]
 
     def _files(self, subfolder: str) -> list[Path]:
         paths = (self._root / subfolder).glob("*")

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import httpx2
 import huggingface_hub as hub
@@ -15,8 +15,7 @@ from mm_assets.checkpoints.weights import shapes_in
 from mm_assets.errors import ModelError
 from mm_assets.io.digests import Memo
 from mm_assets.io.rate_limits import RateLimited, outlasting_limits
-
-T = TypeVar("T")
+from mm_assets.io.retries import T, describe
 
 _FAILURES = (OSError, httpx2.HTTPError, errors.EntryNotFoundError)
 _LONGEST_WAIT = 60
@@ -81,12 +80,13 @@ class HubRepository:
             status = getattr(getattr(error, "response", None), "status_code", None)
             if status in (400, 401, 403, 404):
                 raise ModelError(self._refusal(error, revision)) from error
-            self._outage = _first_line(error)
+            self._outage = describe(error).rstrip(".")
             return self._resolve_offline(revision)
         commit = str(found.sha)
         names = sorted(file.rfilename for file in found.siblings or [] if is_read(file.rfilename))
         self._memo.put(self._listing_key(commit), names)
-        if self._cached_commit(revision) != commit:
+        config = self._cached("config.json", revision)
+        if config is None or config.parent.name != commit:
             # Records the name in the Hub cache, which a download by commit does not do.
             with contextlib.suppress(*_FAILURES):
                 outlasting_limits(lambda: api.resolve_revision(self.location, revision=revision))
@@ -130,25 +130,13 @@ class HubRepository:
         except RateLimited as error:
             raise ModelError(f"{name} of {self.location} cannot be fetched: {error}.") from error
         except (*_FAILURES, errors.SafetensorsParsingError) as error:
-            raise failure(_first_line(error)) from error
+            # The chain is dropped, since a download is redirected to a signed URL.
+            raise failure(describe(error).rstrip(".")) from None
 
     def _cached(self, name: str, revision: str) -> Path | None:
         path = hub.try_to_load_from_cache(self.location, name, revision=revision)
         return Path(path) if isinstance(path, str) else None
 
-    def _cached_commit(self, revision: str) -> str | None:
-        try:
-            api = hub.HfApi()
-            return api.resolve_revision(
-                self.location, revision=revision, local_files_only=True
-            ).resolved
-        except errors.RevisionResolutionError:
-            return None
-
     def _listing_key(self, commit: str) -> list[Any]:
         # The number rises whenever `is_read` takes more files, which a remembered listing lacks.
         return ["hub listing", 2, self.location, commit]
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__

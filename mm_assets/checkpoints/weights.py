@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import hashlib
 import json
-import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
+from ml_dtypes import bfloat16
+from safetensors import SafetensorError, safe_open
 
 from mm_assets.errors import ModelError
 from mm_assets.io.digests import digest_json
-from mm_assets.store.formats.features import to_bfloat16
+from mm_assets.io.folder import LFS_POINTER
 from mm_assets.threads import core_count, map_ahead
 
 if TYPE_CHECKING:
@@ -23,8 +24,6 @@ if TYPE_CHECKING:
 FLOAT_TYPES = {"BF16": ("bfloat16", 2), "F16": ("float16", 2), "F32": ("float32", 4)}
 """A header's name for a type, then torch's, and its size in bytes."""
 
-_LFS_POINTER = b"version https://git-lfs"
-_MAX_HEADER_BYTES = 100_000_000
 _CHUNK_BYTES = 1 << 22
 
 
@@ -56,38 +55,30 @@ class WeightsDigest:
 
 
 def refuse_lfs_pointer(path: Path, head: bytes) -> None:
-    if head.startswith(_LFS_POINTER):
+    if head.startswith(LFS_POINTER):
         raise ModelError(
             f'{path} is a Git LFS pointer, not data. Run "git lfs pull" in the model\'s folder.'
         )
 
 
 def read_header(path: Path) -> dict[str, StoredTensor]:
+    """safetensors checks the file, but tells no offsets, and gives a tensor only as a whole."""
     try:
         with path.open("rb") as file:
-            head = file.read(len(_LFS_POINTER))
-            refuse_lfs_pointer(path, head)
-            length = int.from_bytes(head[:8], "little")
-            file.seek(8)
-            text = file.read(length) if length <= _MAX_HEADER_BYTES else b""
-        file_size = path.stat().st_size
+            refuse_lfs_pointer(path, file.peek())
+            with safe_open(path, "numpy"):
+                header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+            start = file.tell()
     except OSError as error:
-        raise ModelError(f"{path} cannot be read: {error.strerror}.") from error
-    try:
-        tensors = {
-            name: StoredTensor(path, entry["dtype"], tuple(entry["shape"]), 8 + length + a, b - a)
-            for name, entry in json.loads(text).items()
-            if name != "__metadata__"
-            for a, b in [entry["data_offsets"]]
-        }
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise ModelError(f"{path} cannot be read: {error.strerror or error}.") from error
+    except SafetensorError as error:
         raise _truncated(path) from error
-    for tensor in tensors.values():
-        _, item_size = FLOAT_TYPES.get(tensor.dtype, ("", 0))
-        misfit = item_size and tensor.size != item_size * math.prod(tensor.shape)
-        if misfit or tensor.start + tensor.size > file_size:
-            raise _truncated(path)
-    return tensors
+    return {
+        name: StoredTensor(path, entry["dtype"], tuple(entry["shape"]), start + a, b - a)
+        for name, entry in header.items()
+        if name != "__metadata__"
+        for a, b in [entry["data_offsets"]]
+    }
 
 
 def shapes_in(path: Path) -> dict[str, tuple[int, ...]]:
@@ -155,13 +146,9 @@ def _digest_tensor(tensor: StoredTensor) -> tuple[str, str]:
     for chunk in tensor.chunks():
         exact.update(chunk)
         if rounded is not None:
-            rounded.update(_to_bfloat16(chunk, tensor.dtype))
+            values = np.frombuffer(chunk, FLOAT_TYPES[tensor.dtype][0]).astype("<f4", copy=False)
+            rounded.update(values.astype(bfloat16).tobytes())
     return exact.hexdigest(), (rounded or exact).hexdigest()
-
-
-def _to_bfloat16(data: bytes, dtype: str) -> bytes:
-    values = np.frombuffer(data, FLOAT_TYPES[dtype][0]).astype("<f4", copy=False)
-    return to_bfloat16(values).tobytes()
 
 
 def _truncated(path: Path) -> ModelError:

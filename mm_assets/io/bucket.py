@@ -1,39 +1,39 @@
-"""Requests to the URL of a source or a store. Each is retried, and fails with one message."""
+"""Reading the URL of a source or a store. Each request is retried, and fails with one message."""
 
+import logging
 import os
-from collections.abc import Callable, Iterator
+import random
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from datetime import datetime
-from pathlib import Path
-from typing import Any, NoReturn, TypeVar
+from typing import Any
 
 from mm_assets.errors import MMAssetsError, SourceError, StoreError
 from mm_assets.io.folder import FileState
-from mm_assets.io.retries import BUGS, describe, retrying, s3_answer, waiting
+from mm_assets.io.retries import BUGS, T, describe, retrying, waiting
+from mm_assets.wording import plain
 
-T = TypeVar("T")
-Guard = Callable[[], None]
-"""Called before each attempt at a write, which it forbids by raising."""
-
+PASSING_STATUSES = {408, 425, 429, 500, 502, 503, 504}
+_PAUSES = (0.25, 0.5, 1.0, 2.0, 4.0, 8.0, 15.0, 30.0)
+"""Seconds between attempts: a minute in all, which outlasts the restart of a server."""
 _CHUNK_BYTES = 16 << 20
 _CHUNKS_AT_ONCE = 4
 # What the file systems of fsspec call these in a listing, the most telling first.
 _VERSION_FIELDS = ("ETag", "etag", "generation", "md5Hash")
 _TIME_FIELDS = ("LastModified", "last_modified", "mtime", "updated", "created")
 
+_log = logging.getLogger(__name__)
+
 
 class Bucket:
-    """Reads from any fsspec URL. Writing takes a subclass that has a conditional write."""
+    """Reads from any fsspec URL. Writing takes `S3Bucket`, which has a conditional write."""
 
-    def __init__(self, url: str, *, is_source: bool = False, patient: bool = True) -> None:
-        """One that is not `patient` tries each request once.
-
-        A source's request fails with an `OSError`, which its reader explains for the shard.
-        """
+    def __init__(self, url: str, *, is_source: bool = False) -> None:
+        """A source's request fails with an `OSError`, which its reader explains for the shard."""
         self.url = url.rstrip("/")
-        self._protocol = url.partition("://")[0]
+        self.protocol = url.partition("://")[0]
         self._is_source = is_source
-        self._patient = patient
         # By process. A forked child keeps its parent's client unused: closing it would close
         # the parent's connections.
         self._clients: dict[int, Any] = {}
@@ -42,8 +42,10 @@ class Bucket:
         return {**vars(self), "_clients": {}}
 
     def read(self, name: str, start: int = 0, length: int | None = None) -> bytes:
-        url, end = self._url_of(name), None if length is None else start + length
-        return self._ask(lambda: self._client.cat_file(url, start=start, end=end), "reading", name)
+        if length == 0:  # HTTP has no empty range.
+            return b""
+        end = None if length is None else start + length
+        return self._ask(lambda: self._read(self._url_of(name), start, end), "reading", name)
 
     def chunks(self, name: str, size: int) -> Iterator[bytes]:
         """The object, of about `size` bytes. One that is longer shows by a byte too many."""
@@ -76,30 +78,8 @@ class Bucket:
             if name.startswith(f"{root}{folder}".rstrip("/") + "/") and info["type"] == "file"
         }
 
-    def write(self, name: str, data: bytes, guard: Guard | None = None) -> None:
-        self.refuse()
-
-    def upload(self, name: str, path: Path, sha256: str | None, guard: Guard | None = None) -> None:
-        self.refuse()
-
-    def swap(
-        self, name: str, expected: bytes | None, data: bytes, guard: Guard | None = None
-    ) -> bool:
-        self.refuse()
-
-    def delete(self, name: str, guard: Guard | None = None) -> None:
-        self.refuse()
-
-    def read_with_age(self, name: str) -> tuple[bytes, float | None]:
-        """The seconds since the object was written, by the server's clock alone, if it tells."""
-        return self.read(name), None
-
-    def refuse(self, why: str | None = None) -> NoReturn:
-        why = why or f"mm-assets has no conditional write for {self._protocol}://"
-        raise StoreError(
-            f"{self.url} can be read but not built in: {why}, so two builds could overwrite each "
-            "other. Build in a folder or on an S3 server that has one, and copy the store here."
-        ) from None
+    def _read(self, url: str, start: int, end: int | None) -> bytes:
+        return self._client.cat_file(url, start=start, end=end)
 
     @property
     def _client(self) -> Any:
@@ -107,7 +87,7 @@ class Bucket:
             try:
                 self._clients[os.getpid()] = self._connect()
             except (ImportError, ValueError) as error:
-                s3 = self._protocol.startswith("s3")
+                s3 = self.protocol.startswith("s3")
                 way_out = 'Install "mm-assets[s3]".' if s3 else f"{describe(error)}."
                 kind = SourceError if self._is_source else StoreError
                 raise kind(f"Nothing installed can read {self.url}. {way_out}") from None
@@ -117,34 +97,38 @@ class Bucket:
         import fsspec
 
         # A remembered listing would hide a file that has changed.
-        return fsspec.filesystem(self._protocol, use_listings_cache=False)
+        return fsspec.filesystem(self.protocol, use_listings_cache=False)
 
     def _url_of(self, name: str) -> str:
         return f"{self.url}/{name}"
 
     def _ask(self, request: Callable[[], T], verb: str, name: str) -> T:
+        """`request` must be safe to repeat."""
         what = f"{verb} {self._url_of(name)}"
         try:
             with waiting():
-                if not self._patient:
-                    return request()
-                if not self._is_source:
-                    self._reach()
-                return retrying(request, what)
-        except (MMAssetsError, *BUGS):
+                return retrying(request, lambda error, pauses: self._pause(error, pauses, what))
+        except (MMAssetsError, FileNotFoundError, *BUGS):
             raise
         except Exception as error:
-            # s3fs calls a missing bucket a missing file, which would pass for an empty store.
-            no_store = not self._is_source and s3_answer(error)[1] == "NoSuchBucket"
-            if isinstance(error, FileNotFoundError) and not no_store:
-                raise
             # Each client has exceptions of its own, and their chain can hold a signed URL.
             if self._is_source:
                 raise OSError(describe(error)) from None
             raise StoreError(self._explain(error, what)) from None
 
-    def _reach(self) -> None:
-        """May fail early, for a server that is more likely mistyped than restarting."""
+    def _pause(self, error: Exception, pauses: Sequence[float], what: str) -> float:
+        if len(pauses) >= len(_PAUSES) or not self._may_pass(error):
+            raise error
+        _log.warning(plain(f"Trying again after a failure in {what}: {describe(error)}"))
+        return _PAUSES[len(pauses)] * random.uniform(0.8, 1.2)
+
+    def _may_pass(self, error: Exception) -> bool:
+        broken: tuple[type[Exception], ...] = (ConnectionError, TimeoutError)
+        with suppress(ImportError):  # Most of fsspec's file systems speak through it.
+            import aiohttp
+
+            broken += (aiohttp.ClientConnectionError, aiohttp.ClientPayloadError)
+        return isinstance(error, broken) or getattr(error, "status", None) in PASSING_STATUSES
 
     def _explain(self, error: Exception, what: str) -> str:
         return f"Failed in {what}: {describe(error).rstrip('.')}. Check the URL and the access."

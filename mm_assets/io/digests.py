@@ -45,7 +45,8 @@ def settled_stamp(path: Path) -> str:
 class Memo:
     """JSON values under JSON keys, in a local folder that may be deleted at any time.
 
-    A key must hold everything that its value depends on. `Memo(None)` remembers nothing.
+    A key must hold everything that its value depends on. `Memo(None)` remembers nothing. Each value
+    is a file and not a database's row, so that NFS can share it and `purge` leaves no byte of it.
     """
 
     def __init__(self, folder: Path | None) -> None:

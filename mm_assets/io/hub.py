@@ -2,7 +2,6 @@
 
 import posixpath
 import re
-import threading
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -14,6 +13,7 @@ from mm_assets.io.folder import FileState, wanted_sizes
 from mm_assets.io.rate_limits import outlasting_limits
 from mm_assets.io.retries import BUGS, describe
 from mm_assets.libraries import require_library
+from mm_assets.threads import once
 
 _URL = re.compile(
     r"hf://datasets/(?P<repo>[\w.-]+/[\w.-]+)"
@@ -47,9 +47,6 @@ class HubFolder:
         self._revision = unquote(parts["revision"] or "main")
         self._named = parts["folder"] or ""
         self._memo = memo
-        self._lock = threading.RLock()
-        self._commit = self._revision if re.fullmatch(r"[0-9a-f]{40}", self._revision) else None
-        self._listing: dict[str, FileState] | None = None
 
     def pinned(self) -> str:
         try:
@@ -80,7 +77,7 @@ class HubFolder:
         url = f"datasets/{self._repo}/resolve/{self._resolve()}/{quote(self._in_repo(path))}"
         # A range counts stored bytes, so the answer must not be compressed on its way.
         headers = {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"}
-        response = _get(_hub_url(url), headers)
+        response = _get(_hub_url(url), **headers)
         return response.content if response.status_code == 206 else response.content[start:end]
 
     def _in_repo(self, path: str) -> str:
@@ -88,25 +85,19 @@ class HubFolder:
             posixpath.dirname(self._named) if self.only_file else self._named, path
         )
 
+    @once
     def _resolve(self) -> str:
-        with self._lock:
-            if self._commit is None:
-                revision = quote(self._revision, safe="")
-                url = _hub_url(f"api/datasets/{self._repo}/revision/{revision}?expand=sha")
-                response = _get(url, {})
-                with _as_os_error():
-                    self._commit = str(response.json()["sha"])
-            return self._commit
+        if re.fullmatch(r"[0-9a-f]{40}", self._revision):
+            return self._revision
+        revision = quote(self._revision, safe="")
+        with _as_os_error():
+            url = _hub_url(f"api/datasets/{self._repo}/revision/{revision}?expand=sha")
+            return str(_get(url).json()["sha"])
 
+    @once
     def _entries(self) -> dict[str, FileState]:
-        with self._lock:
-            if self._listing is None:
-                key = ["hub listing", self._repo, self._resolve()]
-                self._listing = {
-                    path: FileState(size, blob, 0.0, sha256)
-                    for path, size, blob, sha256 in self._memo.remember(key, self._list)
-                }
-            return self._listing
+        listing = self._memo.remember(["hub listing", self._repo, self._resolve()], self._list)
+        return {path: FileState(size, blob, 0.0, sha256) for path, size, blob, sha256 in listing}
 
     def _list(self) -> list[list[Any]]:
         from huggingface_hub import RepoFile
@@ -114,7 +105,7 @@ class HubFolder:
         url = _hub_url(f"api/datasets/{self._repo}/tree/{self._resolve()}?recursive=true")
         files: list[RepoFile] = []
         while url:
-            page = _get(url, {})
+            page = _get(url)
             with _as_os_error():
                 files += (RepoFile(**item) for item in page.json() if item["type"] == "file")
             url = page.links.get("next", {}).get("url")
@@ -130,7 +121,7 @@ def _hub_url(path: str) -> str:
     return f"{constants.ENDPOINT}/{path}"
 
 
-def _get(url: str, headers: dict[str, str]) -> Any:
+def _get(url: str, **headers: str) -> Any:
     from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_backoff
 
     def request() -> Any:

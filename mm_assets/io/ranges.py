@@ -5,11 +5,14 @@ that cache keeps its blocks after `close`, until a garbage collection.
 """
 
 import io
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import lru_cache
+from types import SimpleNamespace
 from typing import Any
 
 BLOCK_BYTES = 8 * 2**20
+_BUFFER_BYTES = 2**16
 
 # Parquet is read with a cursor in each column, and each cursor needs its block kept.
 _BLOCKS_KEPT = 32
@@ -58,3 +61,23 @@ class RangeFile(io.RawIOBase):
             memoryview(self._block(first))[max(start - first, 0) : end - first]
             for first in range(start - start % BLOCK_BYTES, end, BLOCK_BYTES)
         )
+
+
+@contextmanager
+def open_ranges(size: int, fetch: Callable[[int, int], bytes], *, in_blocks: bool) -> Iterator[Any]:
+    """`in_blocks` turns many small reads into few large ones, for a place where each costs.
+
+    fsspec keeps 32 blocks, which serves Parquet's cursor in each column.
+    """
+    from fsspec.spec import AbstractBufferedFile
+
+    files = SimpleNamespace(cat_file=lambda _, start, end: fetch(start, min(end, size)))
+    kind = "blockcache" if in_blocks else "none"
+    raw = AbstractBufferedFile(files, "", block_size=BLOCK_BYTES, cache_type=kind, size=size)
+    cache = raw.cache
+    try:
+        with io.BufferedReader(raw, _BUFFER_BYTES) as file:
+            yield file
+    finally:
+        # The cache refers to itself, and would hold its blocks until a garbage collection.
+        vars(cache).clear()

@@ -5,9 +5,8 @@ import re
 import time
 from collections.abc import Callable, Mapping
 from email.utils import mktime_tz, parsedate_tz
-from typing import TypeVar
 
-T = TypeVar("T")
+from mm_assets.io.retries import T, retrying
 
 PATIENCE = 600.0
 """Seconds that one request waits in all: two of the Hub's windows of five minutes."""
@@ -20,23 +19,22 @@ class RateLimited(OSError):
 
 
 def outlasting_limits(request: Callable[[], T]) -> T:
-    waited = 0.0
-    while True:
-        try:
-            return request()
-        except Exception as error:
-            if (headers := _headers_of_429(error)) is None:
-                raise
-        asked = asked_wait(headers)
-        # Where the Hub names no time, the waits double.
-        wait = max(min(waited, 60) if asked is None else asked, 1)
-        if (waited := waited + wait) > PATIENCE:
-            raise RateLimited(
-                f"the Hub limits the rate of requests (429) for over {PATIENCE / 60:.0f} minutes. "
-                'Try again later; with "hf auth login" or HF_TOKEN the limit is higher'
-            )
-        _log.warning("The Hub limits the rate of requests. Waiting %.0f s.", wait)
-        time.sleep(wait)
+    return retrying(request, _pause)
+
+
+def _pause(error: Exception, pauses: list[float]) -> float:
+    if (headers := _headers_of_429(error)) is None:
+        raise error
+    asked = asked_wait(headers)
+    # Where the Hub names no time, the waits double.
+    wait = max(min(sum(pauses), 60) if asked is None else asked, 1)
+    if sum(pauses) + wait > PATIENCE:
+        raise RateLimited(
+            f"the Hub limits the rate of requests (429) for over {PATIENCE / 60:.0f} minutes. "
+            'Try again later; with "hf auth login" or HF_TOKEN the limit is higher'
+        ) from None
+    _log.warning("The Hub limits the rate of requests. Waiting %.0f s.", wait)
+    return wait
 
 
 def asked_wait(headers: Mapping[str, str]) -> float | None:

@@ -32,24 +32,29 @@ def _free_ports(count):
         return [each.getsockname()[1] for each in sockets]
 
 
+def environment_for(endpoint):
+    """What a process needs on top of its own environment to reach that server, and no other."""
+    return {
+        "AWS_ACCESS_KEY_ID": ACCESS_KEY,
+        "AWS_SECRET_ACCESS_KEY": SECRET_KEY,
+        "AWS_ENDPOINT_URL": endpoint,
+        "AWS_ENDPOINT_URL_S3": endpoint,
+        "AWS_DEFAULT_REGION": "us-east-1",
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "AWS_CONFIG_FILE": os.devnull,
+        "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+    }
+
+
 class S3Server:
     def __init__(self, program, folder):
         self._program = program
         self._folder = folder
         self._ports = dict(zip(_PORT_FLAGS, _free_ports(len(_PORT_FLAGS)), strict=True))
         self._process = None
+        self._ready = False
         self.endpoint = f"http://{HOST}:{self._ports['-s3.port']}"
-        self.environment = {
-            "AWS_ACCESS_KEY_ID": ACCESS_KEY,
-            "AWS_SECRET_ACCESS_KEY": SECRET_KEY,
-            "AWS_ENDPOINT_URL": self.endpoint,
-            "AWS_ENDPOINT_URL_S3": self.endpoint,
-            "AWS_DEFAULT_REGION": "us-east-1",
-            "AWS_EC2_METADATA_DISABLED": "true",
-            "AWS_CONFIG_FILE": os.devnull,
-            "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
-        }
-        """What a process needs on top of its own environment to reach the server."""
+        self.environment = environment_for(self.endpoint)
         keys = [{"accessKey": ACCESS_KEY, "secretKey": SECRET_KEY}]
         actions = ["Admin", "Read", "Write", "List", "Tagging"]
         identity = {"name": "tests", "credentials": keys, "actions": actions}
@@ -69,6 +74,12 @@ class S3Server:
 
     def start(self):
         """Returns once the server takes writes. It keeps its ports and data across a `stop`."""
+        self.launch()
+        if not self._ready:
+            self._wait_for_writes()
+            self._ready = True
+
+    def launch(self):
         if self._process:
             return
         command = [
@@ -85,14 +96,13 @@ class S3Server:
             self._process = subprocess.Popen(
                 command, cwd=self._folder, env=environment, stdout=log, stderr=log
             )
-        self._wait_for_writes()
 
     def stop(self):
         """Kills the server, as a crash would."""
         if self._process:
             self._process.kill()
             self._process.wait()
-            self._process = None
+            self._process, self._ready = None, False
             for port in self._ports.values():  # No flag moves these sockets.
                 for leftover in Path("/tmp").glob(f"seaweedfs-*-grpc-{port}.sock"):
                     leftover.unlink()
@@ -126,27 +136,31 @@ class S3Server:
         pytest.fail(f"SeaweedFS did not start: {failure}\n{log[-3000:]}")
 
 
-@pytest.fixture(scope="session")
-def s3_server(tmp_path_factory):
-    pytest.importorskip("s3fs", reason="s3fs is not installed; it comes with mm-assets[s3]")
+@pytest.fixture(scope="session", autouse=True)
+def s3_server(request, tmp_path_factory):
+    """A new server takes no write for 15 seconds, which pass while other tests run."""
+    wanted = any("s3_url" in item.fixturenames for item in request.session.items)
     program = shutil.which("weed")
-    if program is None:
-        pytest.skip("SeaweedFS's `weed` is not on PATH")
-    server = S3Server(program, tmp_path_factory.mktemp("seaweedfs"))
+    server = program and S3Server(program, tmp_path_factory.mktemp("seaweedfs"))
+    if server and wanted:
+        server.launch()
     yield server
-    server.stop()
+    if server:
+        server.stop()
 
 
 @pytest.fixture
 def s3_url(s3_server, monkeypatch):
     """An empty prefix on the running server, within reach of this process and its children."""
-    import s3fs
-
+    s3fs = pytest.importorskip("s3fs", reason="s3fs is not installed; it comes with mm-assets[s3]")
+    if s3_server is None:
+        pytest.skip("SeaweedFS's `weed` is not on PATH")
     for name in ("AWS_PROFILE", "AWS_SESSION_TOKEN"):
         monkeypatch.delenv(name, raising=False)
     for name, value in s3_server.environment.items():
         monkeypatch.setenv(name, value)
-    # fsspec shares clients, and one made under another environment would keep its endpoint.
-    s3fs.S3FileSystem.clear_instance_cache()
     s3_server.start()
-    return f"s3://{BUCKET}/{uuid.uuid4().hex}"
+    yield f"s3://{BUCKET}/{uuid.uuid4().hex}"
+    # fsspec shares clients, and one made under another environment would keep its keys.
+    if s3_server.environment.items() - os.environ.items():
+        s3fs.S3FileSystem.clear_instance_cache()

@@ -84,6 +84,7 @@ def test_an_unknown_scheme_says_so():
 
 def test_a_wrong_key_is_reported_without_being_shown(s3_url, monkeypatch):
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "a-wrong-secret")
+    fsspec.get_filesystem_class("s3").clear_instance_cache()
     with pytest.raises(SourceError, match=r"cannot be listed.*signature") as failure:
         open_source(s3_url).shards()
     shown = "".join(traceback.format_exception(failure.value))

@@ -1,73 +1,135 @@
-import errno
-import time
+"""The real clients, against a server on loopback that answers as it is told to."""
 
-import httpx2
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
+
 import pytest
 
-from mm_assets.io.retries import PAUSES, describe, retrying
+from mm_assets.errors import StoreError
+from mm_assets.io import retries
+from mm_assets.io.s3 import open_bucket
+from mm_assets_tests.kit.s3 import ACCESS_KEY, HOST, environment_for
+
+URL = "s3://bucket/store"
 
 
-@pytest.fixture(autouse=True)
-def pauses(monkeypatch):
-    taken = []
-    monkeypatch.setattr(time, "sleep", taken.append)
-    return taken
+class _Scripted(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+
+    def do_GET(self):
+        self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        self.server.requests.append(self.headers)
+        status, code, wait = self.server.script.pop(0) if self.server.script else (200, "", 0)
+        self.close_connection = True
+        if code == "closed":
+            return
+        echo = f"{ACCESS_KEY} https://me:secret@host/key?Signature=secret"
+        body = f"<Error><Code>{code}</Code><Message>{echo}</Message></Error>".encode()
+        body = body if status != 200 else b"data" if self.command == "GET" else b""
+        self.send_response(status)
+        self.send_header("Content-Length", str(len(body) + (code == "cut")))
+        self.send_header("Retry-After", str(wait))
+        self.send_header("Connection", "close")
+        self.end_headers()
+        self.wfile.write(body)
+
+    do_PUT = do_GET
+
+    def log_message(self, *arguments):
+        """Keeps standard error quiet."""
 
 
-def failing(*errors):
-    left = list(errors)
-
-    def action():
-        if left:
-            raise left.pop(0)
-        return "done"
-
-    return action
-
-
-def from_s3(code, status, headers=None):
-    translate = pytest.importorskip("s3fs.errors").translate_boto_error
-    metadata = {"HTTPStatusCode": status, "HTTPHeaders": headers or {}}
-    answer = {"Error": {"Code": code}, "ResponseMetadata": metadata}
-    return translate(pytest.importorskip("botocore.exceptions").ClientError(answer, "GetObject"))
+@pytest.fixture(scope="module")
+def running():
+    s3fs = pytest.importorskip("s3fs")
+    with ThreadingHTTPServer((HOST, 0), _Scripted) as server, pytest.MonkeyPatch.context() as patch:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        server.url = f"http://{HOST}:{server.server_port}"
+        for name in ("AWS_PROFILE", "AWS_REQUEST_CHECKSUM_CALCULATION"):
+            patch.delenv(name, raising=False)
+        for name, value in environment_for(server.url).items():
+            patch.setenv(name, value)
+        s3fs.S3FileSystem.clear_instance_cache()
+        yield server
+        s3fs.S3FileSystem.clear_instance_cache()
+        server.shutdown()
 
 
-def test_broken_connections_are_tried_again(pauses):
-    action = failing(ConnectionResetError(), TimeoutError(), httpx2.RemoteProtocolError("cut"))
-    assert retrying(action, "reading") == "done"
-    assert len(pauses) == 3
+@pytest.fixture
+def server(running, monkeypatch):
+    """Each entry of its `script` is a status, an S3 code or a mishap, and a Retry-After."""
+    running.script, running.requests, running.pauses = [], [], []
+    clock = SimpleNamespace(sleep=running.pauses.append, monotonic=time.monotonic)
+    monkeypatch.setattr(retries, "time", clock)
+    return running
 
 
-def test_s3_is_asked_again_only_where_it_may_answer_otherwise(pauses):
-    action = failing(from_s3("SlowDown", 503), from_s3("InternalError", 500))
-    assert retrying(action, "reading") == "done"
-    for code, status in [("NoSuchKey", 404), ("AccessDenied", 403), ("PreconditionFailed", 412)]:
-        with pytest.raises(OSError, match=code):
-            retrying(failing(from_s3(code, status)), "reading")
-    assert len(pauses) == 2
+@pytest.mark.parametrize("scheme", ["s3", "http"])
+def test_broken_connections_and_passing_faults_are_tried_again(server, scheme):
+    server.script = [(503, "SlowDown", 0), (200, "cut", 0), (500, "InternalError", 0)]
+    # aiohttp itself asks once more when a connection closes.
+    server.script += [(200, "closed", 0)] * 2
+    assert open_bucket(URL if scheme == "s3" else server.url).read("name") == b"data"
+    assert len(server.requests) == 6
 
 
-def test_a_bucket_that_asks_for_a_longer_pause_gets_up_to_a_minute(pauses):
-    errors = [from_s3("SlowDown", 429, {"retry-after": wait}) for wait in ("20", "9000")]
-    assert retrying(failing(*errors), "reading") == "done"
-    assert pauses == [20, 60]
+@pytest.mark.parametrize(
+    ("status", "code", "error"),
+    [(404, "NoSuchKey", FileNotFoundError), (403, "AccessDenied", StoreError)],
+)
+def test_an_answer_that_will_not_change_is_not_asked_for_again(server, status, code, error):
+    server.script = [(status, code, 0)]
+    with pytest.raises(error):
+        open_bucket(URL).read("name")
+    assert server.pauses == []
 
 
-@pytest.mark.parametrize("error", [KeyError("bug"), OSError(errno.ENOSPC, "full")])
-def test_other_errors_pass_at_once(error):
-    with pytest.raises(type(error)):
-        retrying(failing(error), "writing")
+def test_a_bucket_that_asks_for_a_longer_pause_gets_up_to_a_minute(server):
+    server.script = [(429, "Throttling", 20), (429, "Throttling", 9000)]
+    assert open_bucket(URL).read("name") == b"data"
+    assert server.pauses == [20, 60]
 
 
-def test_retries_end_with_the_last_error_and_log_no_secret(pauses, caplog):
-    error = ConnectionError("lost 'https://me:secret@host/key?Signature=secret'")
-    with pytest.raises(ConnectionError):
-        retrying(failing(*[error] * 100), "reading")
-    assert len(pauses) == len(PAUSES)
-    assert "https://host/key" in caplog.text
-    assert "secret" not in caplog.text
+def test_retries_end_after_a_minute_and_show_no_secret(server, caplog):
+    server.script = [(500, "InternalError", 0)] * 100
+    with pytest.raises(StoreError, match="Failed in reading s3://bucket/store/name") as failure:
+        open_bucket(URL).read("name")
+    assert len(server.requests) == 9
+    assert sum(server.pauses) == pytest.approx(60.75, rel=0.2)
+    for shown in (caplog.text, str(failure.value)):
+        assert "*** https://host/key" in shown
+        assert "secret" not in shown
 
 
-def test_a_key_that_a_server_echoes_is_hidden(monkeypatch):
-    monkeypatch.setenv("AWS_ACCESS_KEY_ID", "MADEUPACCESSKEY")
-    assert describe(OSError("no such key MADEUPACCESSKEY")) == "no such key ***"
+def test_a_guard_is_asked_before_each_attempt(server):
+    def guard():
+        if server.requests:
+            raise StoreError("The lease is lost.")
+
+    server.script = [(500, "InternalError", 0)]
+    with pytest.raises(StoreError, match="lease is lost"):
+        open_bucket(URL).write("name", b"", guard)
+    assert len(server.requests) == 1
+
+
+@pytest.mark.parametrize(("status", "said"), [(200, "ignores"), (501, "does not implement")])
+def test_a_server_without_conditional_writes_is_refused(server, status, said):
+    server.script = [(status, "NotImplemented", 0)]
+    with pytest.raises(StoreError, match=f"not built in: its server {said} If-None-Match"):
+        open_bucket(URL).swap("current", None, b"new")
+
+
+def test_writes_carry_no_checksum_unless_the_environment_asks_for_one(
+    server, monkeypatch, tmp_path
+):
+    """GCS's S3 interface refuses a write that carries one of the newer checksums of AWS."""
+    (path := tmp_path / "file").write_bytes(b"bytes")
+    open_bucket(URL).write("name", b"bytes")
+    open_bucket(URL).upload("name", path, "digest")
+    assert server.requests[1]["X-Amz-Content-SHA256"] == "UNSIGNED-PAYLOAD"
+    monkeypatch.setenv("AWS_REQUEST_CHECKSUM_CALCULATION", "when_supported")
+    open_bucket(URL).write("name", b"bytes")
+    carried = [any("checksum" in name.lower() for name in one) for one in server.requests]
+    assert carried == [False, False, True]

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from pydantic import BaseModel, ValidationError
 
 from mm_assets.errors import StoreError
-from mm_assets.io.bucket import Bucket
+from mm_assets.io.s3 import S3Bucket
 
 NAME = "scratch/locks/lease"
 SECONDS = 60.0
@@ -32,10 +32,11 @@ class _Claim(BaseModel):
     seconds: float
 
 
-def _look(bucket: Bucket) -> tuple[bytes | None, _Claim | None]:
+def _look(bucket: S3Bucket) -> tuple[bytes | None, _Claim | None]:
     """The object, and the claim in it unless that is given back or has expired."""
     try:
-        data, age = bucket.read_with_age(NAME)
+        # In this order a renewal in between makes the claim seem younger, never older.
+        data, age = bucket.read(NAME), bucket.age(NAME)
     except FileNotFoundError:
         return None, None
     try:
@@ -45,17 +46,18 @@ def _look(bucket: Bucket) -> tuple[bytes | None, _Claim | None]:
     return data, claim if claim.holder and (age or 0) < claim.seconds else None
 
 
-def lease_holder(bucket: Bucket) -> str | None:
+def lease_holder(bucket: S3Bucket) -> str | None:
     _, claim = _look(bucket)
     return claim.holder if claim else None
 
 
 class Lease:
-    def __init__(self, bucket: Bucket, holder: str) -> None:
+    def __init__(self, bucket: S3Bucket, holder: str) -> None:
         self._bucket = bucket
         # A missed beat is made up by the next, and a lease that is not given back expires.
-        self._hasty = type(bucket)(bucket.url, patient=False)
+        self._hasty = S3Bucket(bucket.url, patient=False)
         self._claim = _Claim(holder=holder, token=uuid.uuid4().hex, seconds=SECONDS)
+        self._written: bytes | None = None
         self._renewing = threading.Lock()
         self._renewed = _now()
         self._lost_to: str | None = None
@@ -71,8 +73,7 @@ class Lease:
             if data != seen:
                 seen, still_since = data, now
             if other is None or now - still_since >= other.seconds:
-                self._renewed = _now()
-                if self._bucket.swap(NAME, data, self._claim.model_dump_json().encode()):
+                if self._write(self._bucket, data, self._claim.holder):
                     self._heart.start()
                     return
                 if now - started < timeout + _POLL_SECONDS:
@@ -112,26 +113,29 @@ class Lease:
             with contextlib.suppress(StoreError):
                 self._rewrite(self._hasty, self._claim.holder)
 
-    def _rewrite(self, bucket: Bucket, holder: str | None) -> None:
+    def _rewrite(self, bucket: S3Bucket, holder: str | None) -> None:
         """Works on an expired lease too: if nobody has taken it, nothing has happened since."""
         with self._renewing:
             for _ in range(_REWRITE_TRIES):
-                if self._lost_to:
+                if self._lost_to or self._write(bucket, self._written, holder):
                     return
-                started = _now()
-                data, other = _look(bucket)
-                if self._claim.token.encode() not in (data or b""):
+                # An earlier beat may have landed and lost its answer.
+                self._written, other = _look(bucket)
+                if self._claim.token.encode() not in (self._written or b""):
                     self._lost_to = other.holder if other else "another build"
-                    return
-                self._claim.beat += 1
-                claim = self._claim.model_copy(update={"holder": holder})
-                if bucket.swap(NAME, data, claim.model_dump_json().encode()):
-                    self._renewed = started
                     return
             raise StoreError(
                 f"The server of {bucket.url} refused to renew this build's lease {_REWRITE_TRIES} "
                 "times, though nobody took it. Check its support for If-Match, and build again."
             )
+
+    def _write(self, bucket: S3Bucket, expected: bytes | None, holder: str | None) -> bool:
+        started = _now()
+        self._claim.beat += 1
+        data = self._claim.model_copy(update={"holder": holder}).model_dump_json().encode()
+        if won := bucket.swap(NAME, expected, data):
+            self._written, self._renewed = data, started
+        return won
 
 
 def _now() -> tuple[float, float]:

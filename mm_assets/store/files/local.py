@@ -44,11 +44,11 @@ class LocalFiles:
         if expected is None:
             # Workers race for a receipt, and a hard link lets exactly one of them win.
             with self._written(data) as temporary:
-                _flush(temporary)
+                flush(temporary)
                 path.parent.mkdir(parents=True, exist_ok=True)
                 with contextlib.suppress(OSError):
                     os.link(temporary, path)
-                    _flush(path.parent)
+                    flush(path.parent)
                     return True
         if (path.read_bytes() if path.exists() else None) != expected:
             return False
@@ -58,9 +58,9 @@ class LocalFiles:
     def adopt(self, name: str, temporary: Path, sha256: str | None = None) -> None:
         path = self.local_folder / name
         path.parent.mkdir(parents=True, exist_ok=True)
-        _flush(temporary)
+        flush(temporary)
         os.replace(temporary, path)
-        _flush(path.parent)
+        flush(path.parent)
         if sha256:
             self.memo.vouch(path, sha256)
 
@@ -197,7 +197,7 @@ def clear_drafts(local_folder: Path) -> None:
             shutil.rmtree(path) if path.is_dir() else path.unlink()
 
 
-def _flush(path: Path) -> None:
+def flush(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

@@ -8,30 +8,25 @@ its access time says when it was last asked for.
 import contextlib
 import fcntl
 import hashlib
-import logging
 import os
+import shutil
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from itertools import accumulate
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from mm_assets.errors import SettingsError, StoreError
 from mm_assets.io.digests import digest_file
+from mm_assets.store.files.local import flush
 from mm_assets.store.records import FileRef
-
-if TYPE_CHECKING:
-    from mm_assets.store.releases import Partition
 
 DEFAULT_GB = 100.0
 _CHECKED_NS = 1_000_000_000 * 1_000_000_000
 # Evicting a little more than is needed makes a scan of the folder rare.
 _AFTER_EVICTION = 0.9
 _thread = threading.local()
-_log = logging.getLogger(__name__)
 
 
 def user_folder() -> Path:
@@ -81,19 +76,27 @@ class LocalCopy:
             ) from error
         return path
 
-    def room_for(self, partitions: "Sequence[Partition]") -> int:
-        """How many a reader may keep mapped, since a mapped file takes room though evicted."""
-        sizes = [
-            sum(file.size for file in part.files.values() if file.name.endswith(".safetensors"))
-            for part in partitions
-        ]
-        if sum(sizes) > self.limit:
-            _log.warning(
-                "The release has %.3g GB to read, but local_copy_gb is %.3g. Shuffled reading "
-                "will download partitions again and again; raise it.",
-                *(sum(sizes) / 1e9, self.limit / 1e9),
-            )
-        return sum(total <= self.limit for total in accumulate(sorted(sizes, reverse=True)))
+    def keep(self, sha256: str, uploaded: Path) -> None:
+        """Moves in a file that this machine has uploaded, if it lies on the same disk."""
+        with contextlib.suppress(OSError):
+            # A build may write far more than the disk holds, so copies get half of its room.
+            room = min(self.limit, shutil.disk_usage(uploaded).free)
+            with self._locked("room"):
+                replace(self, limit=room)._make_room(uploaded.stat().st_size)
+            self._admit(uploaded, self._path(sha256))
+
+    def read(self, name: str, start: int, length: int | None) -> bytes | None:
+        """From a store's data file, if a checked copy of it is here."""
+        with contextlib.suppress(OSError), self._path(Path(name).stem).open("rb") as file:
+            if name.startswith("data/") and os.fstat(file.fileno()).st_mtime_ns == _CHECKED_NS:
+                file.seek(start)
+                return file.read(length)
+        return None
+
+    def evict(self, name: str) -> None:
+        """Removes the copy of a store's data file, unless another thread is about to open it."""
+        _thread.pin = None
+        _evict(self._path(Path(name).stem))
 
     def forget(self, sha256: str) -> None:
         self._path(sha256).unlink(missing_ok=True)
@@ -136,14 +139,17 @@ class LocalCopy:
                     target.write(chunk)
             if digest.hexdigest() != file.sha256:
                 return False
-            os.fsync(pin.descriptor)
-            os.utime(pin.descriptor, ns=(time.time_ns(), _CHECKED_NS))
-            with self._locked("room"):
-                os.replace(part, path)
+            self._admit(part, path)
         finally:
             part.unlink(missing_ok=True)
         _thread.pin = pin
         return True
+
+    def _admit(self, checked: Path, path: Path) -> None:
+        flush(checked)
+        os.utime(checked, ns=(time.time_ns(), _CHECKED_NS))
+        with self._locked("room"):
+            os.replace(checked, path)
 
     def _make_room(self, size: int) -> None:
         """The running total errs only upwards, and is counted afresh when it passes the limit."""

@@ -10,22 +10,22 @@ from pathlib import Path
 from typing import Any
 
 from mm_assets.errors import StoreError
-from mm_assets.io.bucket import Bucket, Guard
+from mm_assets.io.bucket import Bucket
 from mm_assets.io.digests import digest_json
 from mm_assets.io.folder import Entry, FileState
-from mm_assets.io.s3 import open_bucket
+from mm_assets.io.s3 import Guard, S3Bucket, open_bucket, writable
 from mm_assets.settings.fields import holds_credentials
 from mm_assets.store.files.lease import Lease, lease_holder
 from mm_assets.store.files.local import clear_drafts
 from mm_assets.store.files.local_copy import LocalCopy, user_folder
 from mm_assets.store.files.memo import MEMO, StoreMemo
-from mm_assets.store.files.survey import FINDINGS, Survey
+from mm_assets.store.files.survey import FINDINGS, RECORDS, Survey
 from mm_assets.store.records import Damaged, FileRef
 
 # What cannot be learnt without downloading a source, or a release's rows.
 _SHARED_KINDS = ("shard", "outline", "pictures", "listed")
 # Any build may add to these at any time, since the same name means the same thing.
-_HARMLESS = ("data/", "receipts/", "scratch/")
+_HARMLESS = ("data/", *RECORDS, "scratch/")
 
 
 class RemoteFiles:
@@ -38,7 +38,6 @@ class RemoteFiles:
                 "A store's URL must hold no credentials; give them in the environment."
             )
         self._bucket = open_bucket(url)
-        self._hasty = type(self._bucket)(url, patient=False)
         self._copy = copy
         self._lease: Lease | None = None
         self._survey: Survey | None = None
@@ -52,9 +51,10 @@ class RemoteFiles:
 
     def read(self, name: str, start: int = 0, length: int | None = None) -> bytes:
         read = partial(self._bucket.read, name, start, length)
-        if (survey := self._survey) and name.startswith("receipts/") and not (start or length):
+        if (survey := self._survey) and name.startswith(RECORDS) and not (start or length):
             return survey.answer(name, lambda: read().decode("latin-1")).encode("latin-1")
-        return read()
+        copied = self._copy.read(name, start, length)
+        return read() if copied is None else copied
 
     @contextlib.contextmanager
     def surveying(self) -> Iterator[None]:
@@ -66,22 +66,25 @@ class RemoteFiles:
         survey.save()
 
     def write(self, name: str, data: bytes) -> None:
-        self._bucket.write(name, data, self._guard(name))
+        writable(self._bucket).write(name, data, self._guard(name))
 
     def swap(self, name: str, expected: bytes | None, data: bytes) -> bool:
-        return self._bucket.swap(name, expected, data, self._guard(name))
+        return writable(self._bucket).swap(name, expected, data, self._guard(name))
 
     def adopt(self, name: str, temporary: Path, sha256: str | None = None) -> None:
-        self._bucket.upload(name, temporary, sha256, self._guard(name))
-        temporary.unlink()
+        writable(self._bucket).upload(name, temporary, sha256, self._guard(name))
+        if sha256:
+            self._copy.keep(sha256, temporary)
+        temporary.unlink(missing_ok=True)
 
     def touch(self, name: str) -> None:
-        self._hasty.write(name, b"")
+        S3Bucket(writable(self._bucket).url, patient=False).write(name, b"")
 
     def delete(self, name: str) -> None:
-        self._bucket.delete(name, self._guard(name))
+        writable(self._bucket).delete(name, self._guard(name))
         if not name.startswith("scratch/"):
-            self._bucket.delete(f"{FINDINGS}/{name}")
+            self._copy.evict(name)
+            writable(self._bucket).delete(f"{FINDINGS}/{name}")
 
     def list(self, folder: str) -> dict[str, Entry]:
         return {name: Entry(s.size, s.changed_at) for name, s in self._bucket.list(folder).items()}
@@ -132,7 +135,7 @@ class RemoteFiles:
 
     @contextlib.contextmanager
     def lock(self, holder: str, timeout: float, on_wait: Callable[[str], None]) -> Iterator[None]:
-        lease = Lease(self._bucket, holder)
+        lease = Lease(writable(self._bucket), holder)
         lease.acquire(timeout, on_wait)
         self._lease = lease
         try:
@@ -143,7 +146,7 @@ class RemoteFiles:
             lease.release()
 
     def lock_holder(self) -> str | None:
-        return lease_holder(self._bucket)
+        return lease_holder(self._bucket) if isinstance(self._bucket, S3Bucket) else None
 
     def _guard(self, name: str) -> Guard | None:
         if survey := self._survey:
@@ -161,7 +164,7 @@ class RemoteFiles:
         if sha256 != self._known_digest(name, state):
             with contextlib.suppress(StoreError):  # A reader's keys may not write.
                 finding = json.dumps([state.stamp, sha256]).encode()
-                self._bucket.write(f"{FINDINGS}/{name}", finding)
+                writable(self._bucket).write(f"{FINDINGS}/{name}", finding)
         return sha256
 
     def _known_digest(self, name: str, state: FileState) -> str | None:
@@ -194,4 +197,4 @@ class _SharedMemo(StoreMemo):
         data = json.dumps([digest_json([key, value]), value]).encode()
         if key[0] in _SHARED_KINDS:
             with contextlib.suppress(StoreError):
-                self._bucket.write(f"{MEMO}/{digest_json(key)}", data)
+                writable(self._bucket).write(f"{MEMO}/{digest_json(key)}", data)

@@ -10,10 +10,13 @@ from contextlib import suppress
 
 from mm_assets.errors import StoreError
 from mm_assets.io.bucket import Bucket
+from mm_assets.io.s3 import writable
 
 FINDINGS = "scratch/findings"
+RECORDS = ("receipts/", "references/")
+"""Small files, whose text is remembered."""
 _NAME = "scratch/memo/survey"
-_FOLDERS = ("receipts/", "data/")
+_FOLDERS = (*RECORDS, "data/")
 
 
 class Survey:
@@ -45,4 +48,4 @@ class Survey:
     def save(self) -> None:
         if len(self._known) > self._remembered:
             with suppress(StoreError):  # A reader's keys may not write.
-                self._bucket.write(_NAME, zlib.compress(json.dumps(self._known).encode()))
+                writable(self._bucket).write(_NAME, zlib.compress(json.dumps(self._known).encode()))

@@ -46,7 +46,3 @@ def convert(data: bytes, old: str, new: str, width: int) -> bytes:
     steps = scales.view(bfloat16).astype(np.float32).repeat(GROUP, axis=1)[:, :width]
     levels = np.divide(values, steps, out=np.zeros_like(values), where=steps > 0).round()
     return np.hstack([levels.astype(np.int8).view(np.uint8), scales.view(np.uint8)]).tobytes()
-
-
-def to_bfloat16(values: np.ndarray) -> np.ndarray:
-    return values.astype(bfloat16)

@@ -21,11 +21,11 @@ def downloads(monkeypatch):
     """The names of the objects whose contents the store has asked for."""
     from mm_assets.io.s3 import S3Bucket
 
-    names, get = [], S3Bucket._get
+    names, read = [], S3Bucket._read
 
-    def noted(self, name, **more):
-        names.append(name)
-        return get(self, name, **more)
+    def noted(self, url, *span):
+        names.append(url.removeprefix(f"{self.url}/"))
+        return read(self, url, *span)
 
-    monkeypatch.setattr(S3Bucket, "_get", noted)
+    monkeypatch.setattr(S3Bucket, "_read", noted)
     return names

@@ -3,14 +3,12 @@ import os
 import pickle
 import socket
 import sys
-import threading
 from concurrent.futures import ThreadPoolExecutor
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
 from mm_assets.errors import StoreError
-from mm_assets.io import bucket
+from mm_assets.io import bucket, s3
 from mm_assets.io.digests import digest_bytes
 from mm_assets.io.remote import RemoteFolder
 from mm_assets.io.s3 import S3Bucket
@@ -116,32 +114,39 @@ def test_a_swap_that_landed_and_lost_its_answer_has_won(s3_url, monkeypatch, exp
     assert files.read("current") == b"new"
 
 
-@pytest.mark.parametrize(("status", "said"), [(200, "ignores"), (501, "does not implement")])
-def test_a_server_without_conditional_writes_is_refused(environment, status, said):
-    class Careless(BaseHTTPRequestHandler):
-        protocol_version = "HTTP/1.1"
+@pytest.mark.parametrize("lost", ["UploadPart", "CompleteMultipartUpload"])
+def test_a_large_upload_outlasts_a_lost_answer(s3_url, tmp_path, monkeypatch, lost):
+    from aiobotocore.httpsession import AIOHTTPSession
+    from botocore.exceptions import ConnectionClosedError
 
-        def answer(self):
-            self.rfile.read(int(self.headers.get("Content-Length", 0)))
-            self.send_response(status if self.command == "PUT" else 404)
-            self.send_header("Content-Length", "0")
-            self.end_headers()
+    monkeypatch.setattr(s3, "PART_BYTES", 5 << 20)
+    (path := tmp_path / "large").write_bytes(data := os.urandom(11 << 20))
+    send, sent = AIOHTTPSession.send, []
 
-        def log_message(self, *_):
-            pass
+    async def forgetful(self, request):
+        answer = await send(self, request)
+        if "uploadId" in request.url:
+            sent.append("UploadPart" if request.method == "PUT" else "CompleteMultipartUpload")
+            if sent[-1] == lost and sent.count(lost) == 1:
+                raise ConnectionClosedError(endpoint_url=request.url)
+        return answer
 
-        do_GET = do_HEAD = do_PUT = answer
+    monkeypatch.setattr(AIOHTTPSession, "send", forgetful)
+    (remote := S3Bucket(s3_url)).upload("large", path, "digest")
+    assert lost != "UploadPart" or sent.count(lost) == 4
+    assert (remote.read("large"), remote.marked_state("large").sha256) == (data, "digest")
 
-    with ThreadingHTTPServer((HOST, 0), Careless) as server:
-        server.block_on_close = False
-        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
-        environment(AWS_ENDPOINT_URL=f"http://{HOST}:{server.server_port}")
-        with (
-            pytest.raises(StoreError, match=f"not built in: its server {said} If-None-Match"),
-            Store("s3://bucket/store").files.lock("me", 0, print),
-        ):
-            pass
-        server.shutdown()
+
+def test_what_this_machine_uploaded_is_not_downloaded_and_goes_when_it_is_deleted(
+    s3_url, downloads
+):
+    store = Store(s3_url)
+    file = keep(store, b"features")
+    assert Store(s3_url).files.read(file.name, 1, 3) == b"eat"
+    assert store.checked(file).read_bytes() == b"features"
+    assert file.name not in downloads
+    store.files.delete(file.name)
+    assert not list(store.copy.folder.glob("*copy"))
 
 
 def test_damage_that_one_machine_finds_is_known_to_all_until_it_is_mended(
@@ -177,12 +182,16 @@ def test_what_another_program_wrote_is_hashed_once_for_all_machines(
         assert downloads.count(file.name) == 1
 
 
-def test_a_download_is_checked_and_made_once(s3_url, s3_server, monkeypatch, downloads):
+def test_a_download_is_checked_and_made_once(
+    s3_url, s3_server, monkeypatch, downloads, new_machine
+):
     monkeypatch.setattr(bucket, "_CHUNK_BYTES", 100)
     store, data = Store(s3_url), os.urandom(1000)
     file, longer, gone = keep(store, data), keep(store, b"abc"), keep(store, b"def")
     s3_server.files().pipe_file(f"{s3_url}/{longer.name}", b"abcd")
     store.files.delete(gone.name)
+    new_machine()
+    store = Store(s3_url)
 
     assert store.checked(file).read_bytes() == data
     downloads.clear()
@@ -200,7 +209,7 @@ def test_a_store_in_use_survives_pickling_and_a_fork(s3_url):
     with store.files.lock("me", 0, print):
         file = keep(store, b"data")
         assert pickle.loads(pickle.dumps(store)).files.holds(file)
-        child = multiprocessing.get_context("fork").Process(target=store.checked, args=[file])
+        child = multiprocessing.get_context("fork").Process(target=store.files.holds, args=[file])
         child.start()
         child.join(60)
         assert child.exitcode == 0

@@ -7,7 +7,6 @@ from types import SimpleNamespace
 import pytest
 
 from mm_assets.errors import StoreError
-from mm_assets.io.bucket import Bucket
 from mm_assets.io.s3 import S3Bucket
 from mm_assets.store.files import lease
 from mm_assets.store.store import Store
@@ -83,7 +82,7 @@ with store.Store({s3_url!r}).files.lock("doomed", 0, print):
 
 
 def test_a_lease_expires_on_a_server_that_tells_no_time(s3_url, stalled, monkeypatch):
-    monkeypatch.setattr(S3Bucket, "read_with_age", Bucket.read_with_age)
+    monkeypatch.setattr(S3Bucket, "age", lambda *_: None)
     with lock(s3_url, "first"), lock(s3_url, "second", 30):
         assert Store(s3_url).files.lock_holder() == "second"
 
@@ -114,6 +113,14 @@ def test_an_expired_lease_that_nobody_took_goes_on(s3_url, stalled):
         while files.lock_holder():
             time.sleep(0.1)
         assert files.swap("current", None, b"first")
+
+
+def test_a_beat_that_landed_and_lost_its_answer_keeps_the_lease(s3_url):
+    files = Store(s3_url).files
+    with files.lock("build", 0, print):
+        Store(s3_url).files.write(lease.NAME, files.read(lease.NAME) + b" ")
+        files.write("current", b"new")
+    assert (files.read("current"), files.lock_holder()) == (b"new", None)
 
 
 def test_a_server_that_refuses_every_renewal_is_an_error_and_not_a_loop(s3_url, monkeypatch):
