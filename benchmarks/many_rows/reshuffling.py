@@ -33,6 +33,7 @@ def prepare(folder: Path, partitions: int) -> None:
     (source / "rows.jsonl").write_text('{"question": "Why?", "answer": "So."}')
     inputs, random, files = inputs_of(folder), np.random.default_rng(0), []
     store, kind = inputs.store, _STAGE.kind(inputs)
+    store.mark()
     keys = np.frombuffer(random.bytes(partitions * ROWS * WHOLE.itemsize), WHOLE)
     for old, new in zip(
         *(one.reshape(-1, ROWS) for one in (keys, random.permutation(keys))), strict=True

@@ -87,11 +87,9 @@ class Features:
         missing[missing] = ~self._places["rows"][slots[missing]].any(axis=1)
         return missing
 
-    def references(self, keys: np.ndarray, holes: np.ndarray | None = None) -> References:
-        """For whole keys. An entry that is missing, or among `holes`, is a hole."""
+    def references(self, keys: np.ndarray) -> References:
+        """For whole keys. An entry that is missing is a hole."""
         places = self._places[self.slots(keys)]
-        if holes is not None:
-            places[holes] = 0
         whole = keys.astype(WHOLE).view(np.uint8).reshape(-1, *KEY.shape)
         columns = {name: places[name] for name in _PLACE.names or ()}
         return References(self.kind, self._segments, whole, **columns).take(slice(None))

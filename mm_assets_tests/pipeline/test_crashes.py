@@ -13,6 +13,7 @@ import pytest
 
 from mm_assets import open_cache
 from mm_assets.errors import StoreError
+from mm_assets.graph import run_steps
 from mm_assets.pipeline.build import Build
 from mm_assets.pipeline.progress import Progress
 from mm_assets.store.features import segment_indexes
@@ -123,7 +124,8 @@ def test_a_second_build_says_who_holds_the_store_and_can_wait_for_it(project):
         outdated = project.resolved(answer_format="{answer}")
         resume = partial(resume_settings, {"store": str(project.store)})
         with Build(outdated, "second", Progress(notes), resume) as build:
-            releases.append(build.run_all().release)
+            list(run_steps(build))
+            releases.append(build.release.release)
 
     with Build(project.resolved(), "first") as first:
         with pytest.raises(StoreError, match=rf"held by run first \(process {os.getpid()} "):
@@ -131,6 +133,7 @@ def test_a_second_build_says_who_holds_the_store_and_can_wait_for_it(project):
         waiter = threading.Thread(target=second)
         waiter.start()
         assert "held by run first" in wait_for(lambda: notes)[0]
-        releases.append(first.run_all().release)
+        list(run_steps(first))
+        releases.append(first.release.release)
     waiter.join()
     assert releases[0] == releases[1]

@@ -171,8 +171,8 @@ def test_another_encoder_encodes_everything_and_undoing_it_nothing(
 def test_a_removed_shard_leaves_the_manifest_and_can_come_back(built, encoded):
     first = release(built)
     (built.source / CHESS_1).unlink()
-    assert encoded(built) == 0
-    assert built.build()["shards_removed"] == 1
+    result = built.build()
+    assert (result["images_encoded"], result["shards_removed"]) == (0, 1)
     assert set(open_cache(built.store).manifest["shard"]) == {CHESS_0, MAZE}
     built.write(CHESS_1, built.rows[CHESS_1])
     assert encoded(built) == 0

@@ -14,7 +14,7 @@ def test_a_teacher_reaches_the_trainer_as_extras_aligned_with_the_labels(project
     project.model = write(project.folder / "model")
     project.write(MAZE, [project.rows[CHESS_0][1]] * 2)
     project.build(teacher_model=project.model, teacher_top_k=5, precision="float32")
-    cache = open_cache(project.store)
+    cache = open_cache(project.store, "all")
     batch, codes = collate([cache[9], cache[0], cache[8]], cache.pad_token_id)
 
     model = AutoModelForImageTextToText.from_pretrained(project.model, dtype=torch.float32)

@@ -23,7 +23,7 @@ from mm_assets.pipeline.progress import Progress
 from mm_assets.pipeline.run_info import run_info
 from mm_assets.pipeline.steps.stage import CpuStage, ModelStage
 from mm_assets.store.features import READ_THREADS, Features, repair
-from mm_assets.store.formats.digests import SHORT, WHOLE, joined
+from mm_assets.store.formats.digests import SHORT, joined
 from mm_assets.store.formats.segments import FeatureKind, References
 from mm_assets.store.receipts import Receipt, TaskSpec
 from mm_assets.store.records import FileRef
@@ -42,10 +42,6 @@ class Outcome:
     result: Receipt | ShardError
     computed: int = 0
     """Entries that went through a model for it."""
-
-    @property
-    def shard(self) -> str:  # TRANSITION
-        return self.partition_key
 
 
 def run_cpu_stage(
@@ -73,7 +69,7 @@ def run_model_stage(
     jobs: Sequence[Job],
     pool: Pool,
     progress: Progress,
-    run_id: str = "",  # TRANSITION
+    run_id: str,
 ) -> Iterator[Outcome]:
     """Goes round again for partitions that lost entries, or share some with one that failed."""
     store, left = inputs.store, {partition.key: (partition, spec) for partition, spec in jobs}
@@ -192,11 +188,9 @@ class _Needs:
 
     def references(self, partition: PartitionState) -> References | None:
         """None unless every entry that is needed lies in a sound segment."""
-        keys, unneeded = self._keys(partition), self.stage.unneeded(self.inputs.store, partition)
-        holes = np.isin(keys, np.array(list(unneeded), WHOLE))
-        found = self.features.references(keys, holes)
-        sound = self.features.damaged.isdisjoint(found.segments)
-        return found if sound and (found.filled() | holes).all() else None
+        found = self.features.references(self._keys(partition))
+        whole = found.filled()[self.stage.needed(self.inputs.store, partition)].all()
+        return found if whole and self.features.damaged.isdisjoint(found.segments) else None
 
     def record(self, ended: tuple[Job, References | ShardError]) -> Outcome:
         job, found = ended
@@ -212,7 +206,7 @@ class _Needs:
         summary = {
             "entries": len(references),
             "computed": computed,
-            "reused": int(filled.sum()) - computed,
+            "reused": len(stage.needed(store, partition)) - computed,
             "positions": int(rows.sum()),
             "model_seconds": round(seconds, 3),
             "schema": {n: [t.dtype, *t.shape] for n, t in references.kind.outputs.items()},

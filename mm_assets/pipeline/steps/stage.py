@@ -12,7 +12,7 @@ from mm_assets.io.digests import digest_bytes
 from mm_assets.pipeline.executors.worker import Worker
 from mm_assets.pipeline.inputs import Inputs, PartitionState
 from mm_assets.store.contract import Contract
-from mm_assets.store.formats.digests import WHOLE, as_digests, only_of
+from mm_assets.store.formats.digests import WHOLE, as_digests
 from mm_assets.store.formats.segments import FeatureKind, Outputs
 from mm_assets.store.formats.tables import read_table
 from mm_assets.store.formats.tensors import RowType
@@ -138,18 +138,12 @@ class ModelStage(Stage):
         keys = _column(store, partition, self.takes[0], self.key_column)
         return pc.index_in(uses, keys).unique().to_numpy()
 
-    def unneeded(self, store: Store, partition: PartitionState) -> set[bytes]:
-        """The entries that only samples which are left out have."""
-        if not partition.left_out:
-            return set()
-        keys = _column(store, partition, "samples", self.uses_column)
-        return only_of(keys, np.isin(np.arange(len(keys)), partition.left_out))
-
     def vary(self, inputs: Inputs, partition: PartitionState, spec: TaskSpec) -> TaskSpec:
         """A table with every entry serves any choice of samples. Otherwise it may have holes."""
         if not partition.left_out or inputs.store.done(spec):
             return spec
-        spare = b"".join(sorted(self.unneeded(inputs.store, partition)))
+        keys = self.keys(inputs.store, partition)
+        spare = np.setdiff1d(keys, keys[self.needed(inputs.store, partition)]).tobytes()
         return spec.reading(unneeded=digest_bytes(spare) if spare else None)
 
 

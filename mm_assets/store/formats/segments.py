@@ -65,7 +65,7 @@ class FeatureKind:
 class References:
     """Where some entries lie: those of a partition, or those of one segment.
 
-    An entry with no rows is a *hole*: only samples that are left out have it, so it lies nowhere.
+    An entry with no rows is a *hole*: only samples that are left out have it, so it was not made.
     """
 
     kind: FeatureKind

@@ -177,15 +177,7 @@ def read_tensor(read: Callable[[int, int], bytes], extent: Extent) -> np.ndarray
 
 def map_tensors(path: Path, access: int = mmap.ACCESS_READ) -> dict[str, np.ndarray]:
     """Views, which keep the file mapped for as long as any of them lives."""
-    return tensors_in(map_file(path, access))
-
-
-def map_file(path: Path, access: int = mmap.ACCESS_READ) -> mmap.mmap:
-    with path.open("rb") as file:
-        return mmap.mmap(file.fileno(), 0, access=access)
-
-
-def tensors_in(memory: mmap.mmap) -> dict[str, np.ndarray]:
+    memory = map_file(path, access)
     _, extents = parse_header(memory[:HEADER_BYTES])
     return {
         name: np.frombuffer(
@@ -193,3 +185,8 @@ def tensors_in(memory: mmap.mmap) -> dict[str, np.ndarray]:
         ).reshape(e.rows, *e.row_type.shape)
         for name, e in extents.items()
     }
+
+
+def map_file(path: Path, access: int = mmap.ACCESS_READ) -> mmap.mmap:
+    with path.open("rb") as file:
+        return mmap.mmap(file.fileno(), 0, access=access)

@@ -10,9 +10,11 @@ from torch.utils.data import DataLoader
 
 from mm_assets import open_cache
 from mm_assets.errors import StoreError
+from mm_assets.graph import run_steps
 from mm_assets.io.remote import RemoteFolder
 from mm_assets.io.s3 import S3Bucket
 from mm_assets.lineage.audit import audit
+from mm_assets.lineage.checks import require_sound
 from mm_assets.lineage.gc import collect
 from mm_assets.lineage.trace import trace
 from mm_assets.pipeline.build import Build
@@ -114,11 +116,10 @@ def test_of_two_builders_one_waits_and_finds_the_work_done(remote, local):
 def test_a_build_that_lost_its_lease_does_not_publish(remote):
     other = Store(remote.store)
     with Build(remote.resolved(max_source_shards=1), "first") as build:
-        list(build.run_stage("encoded_cache", [build.inputs.shards[0].path]))
-        build.run_manifest()
+        list(run_steps(build, ["split_manifest"]))
         other.files.delete(lease.NAME)
         with other.files.lock("second", 0, print), pytest.raises(StoreError, match="was lost to"):
-            build.run_release()
+            build.run_release(require_sound)
     assert current_id(other) is None
     assert not other.files.list("releases")
 
@@ -175,8 +176,7 @@ def test_a_store_on_another_kind_of_url_is_read_but_not_built_in(local, project,
 def test_a_signed_url_in_a_shard_does_not_reach_the_bucket(project, s3_url, s3_server):
     row = make_row() | {"problem_image_1": "s3://pictures/1.png?Signature=hunter2"}
     write_lines(project.source / "Links/0.jsonl", [row])
-    with Build(project.resolved(store=s3_url, include=["Links"]), "run") as build:
-        assert list(build.run_stage("validated_rows", ["Links/0.jsonl"]))
+    assert project.run_steps("validated_rows", store=s3_url, include=["Links"]).built
     written = s3_server.files().cat(s3_url, recursive=True, on_error="omit")
     assert any("scratch/memo" in name for name in written)
     assert not [name for name, data in written.items() if b"hunter2" in data]

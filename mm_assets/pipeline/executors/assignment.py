@@ -1,3 +1,0 @@
-"""TRANSITION"""
-
-from mm_assets.pipeline.executors.scheduling import Job  # noqa: F401
