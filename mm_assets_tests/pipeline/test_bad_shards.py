@@ -79,7 +79,7 @@ def test_a_crash_of_the_tokenizer_names_its_row_among_many(tmp_path, monkeypatch
 def test_rot_that_no_file_stamp_shows_is_never_read_and_is_mended_after_an_audit(built):
     wanted = [item["visual_codes_packed"] for item in open_cache(built.store)]
     segment = max(built.store.glob("data/encoded_cache/*"), key=lambda path: path.stat().st_size)
-    flip(segment, 2100)
+    flip(segment)
     Store(built.store).files.memo.vouch(segment, segment.stem)
     built.build(system_prompt="Draw.")
     with pytest.raises(StoreError, match=segment.name):

@@ -54,7 +54,7 @@ def mixed(chats):
     return chats
 
 
-def test_each_dataset_is_read_in_its_own_way_and_a_shared_picture_is_encoded_once(mixed):
+def test_each_dataset_is_read_and_weighed_in_its_own_way_and_a_shared_picture_encoded_once(mixed):
     cache = mixed.cache(source="")
     assert mixed.result["images_encoded"] == 5
     assert list(cache.manifest["dataset"]) == ["chats"] * 4 + ["vqa"] * 2
@@ -69,16 +69,7 @@ def test_each_dataset_is_read_in_its_own_way_and_a_shared_picture_is_encoded_onc
     (mixed.folder / "photos").rename(mixed.folder / "moved")
     moved = open_cache(mixed.store, image_root={"vqa": mixed.folder / "moved"})
     assert moved.images(moved[5])[0].size == (64, 64)
-
-
-def test_adding_a_dataset_beside_the_source_keeps_its_ids_and_its_work(chats):
-    before = chats.cache(**ALL_TRAIN)
-    other = Chats(chats.folder / "other").write("rows.json", [said("Hi.", "Hello.")])
-    after = chats.cache(**ALL_TRAIN, datasets={"more": {"source": str(other.source)}})
-    assert (chats.result["shards_built"], chats.result["images_encoded"]) == (1, 0)
-    assert set(before.manifest["sample_id"]) < set(after.manifest["sample_id"])
-
-    cache = moved
+    (mixed.folder / "moved").rename(mixed.folder / "photos")
 
     def epoch(some, **options):
         drawn = [n for batch in TokenBudgetSampler(some.lengths, 500, **options) for n in batch]
@@ -91,6 +82,14 @@ def test_adding_a_dataset_beside_the_source_keeps_its_ids_and_its_work(chats):
     (mixed.folder / "mm-assets.toml").write_text(FILE.replace("2.5", "1"))
     assert epoch(mixed.cache(source="")) == {"chats": 4, "vqa": 1}
     assert mixed.result["shards_built"] == 0
+
+
+def test_adding_a_dataset_beside_the_source_keeps_its_ids_and_its_work(chats):
+    before = chats.cache(**ALL_TRAIN)
+    other = Chats(chats.folder / "other").write("rows.json", [said("Hi.", "Hello.")])
+    after = chats.cache(**ALL_TRAIN, datasets={"more": {"source": str(other.source)}})
+    assert (chats.result["shards_built"], chats.result["images_encoded"]) == (1, 0)
+    assert set(before.manifest["sample_id"]) < set(after.manifest["sample_id"])
 
 
 @pytest.mark.parametrize(
@@ -170,6 +169,12 @@ def test_duplicates_are_counted_across_files_and_can_be_left_out(chats):
     assert len(cache) == cache.manifest["content_id"].nunique() == 4
     assert audit(str(chats.store)).faults == ()
 
+    # The one that stays is the one with the most weight.
+    same = {"source": str(chats.source)}
+    datasets = {"a": same | {"weight": 0}, "b": same}
+    cache = chats.cache(source="", datasets=datasets, drop_duplicates=True, **ALL_TRAIN)
+    assert list(cache.manifest["dataset"]) == ["b"] * 4
+
 
 def test_splits_are_drawn_among_the_samples_that_stay_and_stick_when_others_return(tmp_path):
     rows = [said(f"What is {n} squared?", str(n * n), n=n) for n in range(100)]
@@ -180,13 +185,6 @@ def test_splits_are_drawn_among_the_samples_that_stay_and_stick_when_others_retu
     assert (whole["split"] == "test").sum() == 20
     assert list(whole["split"][::10]) == list(some["split"])
     assert audit(str(chats.store)).faults == ()
-
-
-def test_the_duplicate_that_stays_is_the_one_with_the_most_weight(chats):
-    same = {"source": str(chats.source)}
-    datasets = {"a": same | {"weight": 0}, "b": same}
-    cache = chats.cache(source="", datasets=datasets, drop_duplicates=True, **ALL_TRAIN)
-    assert list(cache.manifest["dataset"]) == ["b"] * 4
 
 
 def test_where_takes_a_string_of_digits_for_a_string(chats):

@@ -133,12 +133,11 @@ def test_a_blocked_release_places_no_group(project):
         project.build(max_reject_fraction=0.1)
 
 
-def test_a_lost_ledger_stops_the_build_rather_than_move_a_group(project):
-    project.build()
-    shutil.rmtree(project.store / "ledgers")
-    project.write(MAZE, [make_row(1) | {ANSWER: "New."}])
+def test_a_lost_ledger_stops_the_build_rather_than_move_a_group(built):
+    shutil.rmtree(built.store / "ledgers")
+    built.write(MAZE, [make_row(1) | {ANSWER: "New."}])
     with pytest.raises(StoreError, match="Both copies of the ledger entry"):
-        project.build()
+        built.build()
 
 
 def test_zebra_questions_without_pictures_are_placed_by_their_scores_alone(project):
