@@ -108,8 +108,8 @@ def _bucket(folder: Path) -> None:
             count(project.build)
             print(f"\nA plan of {_SMALL} fresh shards makes {len(count(plan)):,} requests")
             project.write("New/0.parquet", [make_row(n) for n in range(1000, 1100)])
-            reads = sum("/checkpoints/" in key for key in count(project.build))
-            print(f"Saving and assembling 200 new pictures makes {reads:,} of their checkpoints")
+            reads = sum("/data/encoded_cache/" in key for key in count(project.build))
+            print(f"Adding 200 pictures makes {reads:,} requests for files of features")
     finally:
         server.stop()
 
@@ -195,7 +195,8 @@ def _store_wide_costs(project: Project) -> dict[str, float]:
             shutil.rmtree(project.store / name)
         (project.store / "current").unlink()
         manifest = _seconds(build.run_manifest)
-        return {"plan": plan, "manifest": manifest, "release": _seconds(build.run_release)}
+        release = _seconds(partial(build.run_release, lambda *_: None))
+        return {"plan": plan, "manifest": manifest, "release": release}
 
 
 def _seconds(action: Callable[[], object]) -> float:

@@ -60,7 +60,6 @@ def lease(
 
     The kernel frees it on any exit. `beat` is called during a wait, and may raise to end it.
     """
-    devices = [devices] if isinstance(devices, str) else devices
     with contextlib.ExitStack() as held:
         if not (device := _lock_first(devices, held)):
             names = " or ".join(map(describe, devices))

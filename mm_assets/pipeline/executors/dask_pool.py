@@ -63,7 +63,6 @@ class DaskPool:
         self._starts: dict[str, list[str]] = {}
         """By Dask's key, the workers that have begun a task. All but the last have died at it."""
         self._refused: dict[str, str] = {}
-        self._gone: set[str] = set()
         self._lacking_since: dict[bool, float] = {}
         try:
             self._client = distributed.Client(
@@ -115,8 +114,6 @@ class DaskPool:
         asking = self._client.scheduler.identity(n_workers=-1)
         self._cluster = await asyncio.wait_for(asking, self._timeout)
         workers = self._cluster["workers"]
-        for address in used - workers.keys() - self._gone:
-            self._progress.note(f"The worker {address} has gone. Its task goes to another.")
         self._gone = used - workers.keys()
         self._refused = {a: cause for a, cause in self._refused.items() if a in workers}
         running = {a for a in workers if workers[a]["status"] == "running"} - self._refused.keys()
@@ -199,7 +196,9 @@ class DaskPool:
         if key not in self._starts:
             return
         if kind == "started":
-            self._starts[key].append(value)
+            if starts := self._starts[key]:
+                self._progress.note(f"The worker {starts[-1]} has gone. Its task goes to another.")
+            starts.append(value)
         elif kind == "advance":
             self._progress.advance(value)
         else:

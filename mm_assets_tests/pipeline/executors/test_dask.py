@@ -9,7 +9,8 @@ import dagster as dg
 import psutil
 import pytest
 
-from mm_assets.defs.launching.instance import open_instance
+from mm_assets import open_cache
+from mm_assets.defs.history.instance import open_instance
 from mm_assets.demo.standin import write_standin
 from mm_assets.errors import SettingsError, ShardError, WorkerError
 from mm_assets.pipeline.progress import Progress
@@ -111,7 +112,11 @@ def test_the_model_stays_warm_while_source_and_model_are_read_afresh(cluster, ch
     assert models(tmp_path / "after") == before
 
     write_standin(chats.model, seed=1)
-    assert build_on(cluster, chats)["release"] == local_release(chats)
+    build_on(cluster, chats)
+    local_release(chats)
+    ours, local = (open_cache(store, "all") for store in (chats.store, tmp_path / "local"))
+    for one, other in zip(ours, local, strict=True):
+        assert one["visual_codes_packed"].equal(other["visual_codes_packed"])
 
 
 def test_every_task_may_run_twice(cluster, chats, monkeypatch):
