@@ -4,6 +4,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
+from mm_assets.pipeline.draft import receipt_names
 from mm_assets.store import releases
 from mm_assets.store.records import Damaged
 from mm_assets.store.releases import Provenance, Release
@@ -23,6 +24,10 @@ class Listed:
     @property
     def records(self) -> list[str]:
         return [releases.release_name(self.id), releases.provenance_name(self.id)]
+
+    @property
+    def receipts(self) -> set[str]:
+        return receipt_names(self.provenance) if self.provenance else set()
 
     @property
     def partial(self) -> bool:

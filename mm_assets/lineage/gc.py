@@ -1,10 +1,9 @@
 """Removes old releases and the files that nothing else needs, and compacts segments."""
 
 import errno
-import shutil
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Set
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import PurePosixPath
@@ -13,20 +12,20 @@ import numpy as np
 
 from mm_assets.errors import SettingsError, StoreError
 from mm_assets.lineage.catalog import Listed
-from mm_assets.lineage.inventory import Inventory, UsedEntries, alone
-from mm_assets.pipeline.draft import ANY_CONTRACT, Draft, read_draft, write_draft
+from mm_assets.lineage.inventory import Inventory, UsedEntries, alone, delete
+from mm_assets.pipeline.draft import UNKNOWN, Draft, read_draft, write_draft
 from mm_assets.pipeline.steps.order import MODEL_STAGES
 from mm_assets.settings import is_url
 from mm_assets.store import releases
 from mm_assets.store.exclusions import Exclusions
 from mm_assets.store.files.readers import OPENED, is_held, last_read
 from mm_assets.store.pins import read_pins
-from mm_assets.store.receipts import ReferencesRecord
 from mm_assets.store.records import Damaged
 from mm_assets.store.references import read_references, references_records
 from mm_assets.store.store import DATA, Store, references_name
 
 GRACE_HOURS = 24.0
+_MODEL_STAGES = [stage.name for stage in MODEL_STAGES]
 _LEAST_DEAD, _SMALL_BYTES = 0.1, 8 << 20
 """A larger segment is copied only to free that share of it."""
 _INCOMPLETE = (
@@ -93,16 +92,24 @@ def collect(
         needed, used = _drafted(inventory, draft, kept)
         dead, bytes_unreleased = _dead_shares(inventory, spare, needed, young, used)
         going = {name: share for name, share in dead.items() if name not in young}
-        doubts = [_INCOMPLETE] * draft.incomplete
+        compacted = sorted((n for n in going if going[n] < 1), key=going.__getitem__, reverse=True)
+        doubts = [_INCOMPLETE] * (UNKNOWN in draft.scopes)
         freed = sum(round(files[name].size * share) for name, share in going.items())
         if apply:
             with suppress(OSError):  # So that what a kill leaves is not taken for a build's work.
                 write_draft(opened, draft)
-            _delete(inventory, {name for name, share in going.items() if share == 1}, read.keys())
-            doubts += _compact(inventory, {n: s for n, s in going.items() if s < 1}, used)
-            after = Inventory(opened)
-            freed = inventory.size(files) - after.size(after.files)
-            going = {name: share for name, share in going.items() if name not in after.files}
+            _delete(opened, going.keys() - compacted, read.keys())
+            try:
+                used.compact(inventory.sizes(compacted))
+            except OSError as error:
+                if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                    raise
+                doubts.append(_NO_ROOM)
+            after = Inventory(opened).files
+            freed = sum(one.size for one in files.values()) - sum(
+                one.size for one in after.values()
+            )
+            going = {name: share for name, share in going.items() if name not in after}
     return Collection(
         applied=apply,
         kept_releases=[one.id for one in kept],
@@ -111,7 +118,7 @@ def collect(
         pins=pins,
         removed_releases=[id_ for id_ in ids if id_ not in staying],
         files=sorted(going),
-        compacted=sorted(name for name, share in going.items() if share < 1),
+        compacted=[name for name in compacted if name in going],
         bytes_freed=freed,
         bytes_unreleased=bytes_unreleased,
         bytes_in_grace=sum(round(files[name].size * dead[name]) for name in dead.keys() & young),
@@ -136,27 +143,21 @@ def _staying(inventory: Inventory, keep: int, young: Set[str]) -> set[str]:
 def _drafted(
     inventory: Inventory, draft: Draft, kept: list[Listed]
 ) -> tuple[set[str], UsedEntries]:
-    """The files and the entries that the next build may want, though no release has them.
-
-    A damaged release counts as a draft, since its repair looks its entries up again.
-    """
+    """The files and the entries that the next build may want, though no release has them."""
     store, receipts = inventory.store, inventory.receipts
-    drafted = {name for one in draft.attempts.values() for name in one.among(receipts)}
-    contracts = {contract for one in draft.attempts.values() for contract in one.contracts}
-    for one in (one for one in kept if not _has_its_features(inventory, one)):
-        drafted |= inventory.receipts_of(one)
-        contracts.add(ANY_CONTRACT)
-    needed = inventory.names([], drafted)
-    if draft.incomplete:
+    for one in kept:
+        own = (receipts[name].spec for name in one.receipts & receipts.keys())
+        # The repair of a damaged release looks its entries up again.
+        if not all(store.done(spec) for spec in own if spec.stage in _MODEL_STAGES):
+            draft = draft.extended(receipts=one.receipts, contracts=[UNKNOWN])
+    made = (name for name, one in receipts.items() if one.run_info.run_id in draft.runs)
+    needed = inventory.names([], [*draft.receipts, *made])
+    if UNKNOWN in draft.scopes:
         needed = inventory.files.keys() - {n for one in inventory.releases for n in one.records}
     samples = {file for file in inventory.tables("samples") if file.name in needed}
-    return needed, UsedEntries(store, samples, None if ANY_CONTRACT in contracts else contracts)
-
-
-def _has_its_features(inventory: Inventory, listed: Listed) -> bool:
-    store, stages = inventory.store, [stage.name for stage in MODEL_STAGES]
-    receipts = filter(None, map(inventory.receipts.get, inventory.receipts_of(listed)))
-    return all(store.done(one.spec) for one in receipts if one.spec.stage in stages)
+    return needed, UsedEntries(
+        store, samples, None if UNKNOWN in draft.contracts else draft.contracts
+    )
 
 
 def _dead_shares(
@@ -164,9 +165,9 @@ def _dead_shares(
 ) -> tuple[dict[str, float], int]:
     """How much of each spare file is worth freeing, and the bytes that only the draft keeps."""
     store, dead = inventory.store, dict.fromkeys(spare - needed, 1.0)
-    drafted = {name: inventory.files[name].size for name in spare & needed}
+    drafted = inventory.sizes(spare & needed)
     offsets: dict[str, list[np.ndarray]] = defaultdict(list)
-    for record in _records(store):
+    for record in (one for stage in _MODEL_STAGES for one in references_records(store, stage)):
         if (name := references_name(record.entries)) in dead and name not in young:
             continue
         for file in (record.entries, *record.files()):
@@ -191,34 +192,10 @@ def _dead_shares(
     return dead, sum(drafted.values())
 
 
-def _delete(inventory: Inventory, names: Set[str], noted: Set[str]) -> None:
-    inventory.delete(names)
+def _delete(store: Store, names: Set[str], noted: Set[str]) -> None:
+    delete(store, names)
     keys = {PurePosixPath(name).stem for name in names if not name.startswith(DATA)}
-    pages = releases.own_pages(inventory.store).items()
+    pages = releases.own_pages(store).items()
     releases.delete_pages(path for path, key in pages if key in keys)
     for release_id in keys & noted:
-        inventory.store.files.delete(f"{OPENED}/{release_id}")
-
-
-def _compact(inventory: Inventory, dead: Mapping[str, float], used: UsedEntries) -> list[str]:
-    """As many at a time as the disk has room for, and first those that free the most."""
-    store, waiting = inventory.store, sorted(dead, key=dead.__getitem__, reverse=True)
-    while waiting:
-        room = np.inf if store.copy else shutil.disk_usage(store.files.local_folder).free / 2
-        sizes = np.cumsum([inventory.files[name].size for name in waiting])
-        count = max(1, int(sizes.searchsorted(room)))
-        some, waiting = set(waiting[:count]), waiting[count:]
-        try:
-            used.move_out_of(some)
-        except OSError as error:
-            if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-                return [_NO_ROOM]
-            raise
-        # After a kill, a new segment may be one of these again. A damaged entry does not move.
-        inventory.delete(some - {file.name for one in _records(store) for file in one.segments})
-    return []
-
-
-def _records(store: Store) -> Iterator[ReferencesRecord]:
-    for stage in MODEL_STAGES:
-        yield from references_records(store, stage.name)
+        store.files.delete(f"{OPENED}/{release_id}")

@@ -1,10 +1,10 @@
 """The files that builds have written in a store, which are all that `gc` and `purge` may delete."""
 
 import re
-from collections.abc import Iterable, Iterator, Set
+import shutil
+from collections.abc import Iterable, Iterator, Mapping, Set
 from contextlib import contextmanager, nullcontext, suppress
 from functools import cached_property, partial
-from itertools import chain
 from pathlib import PurePosixPath
 
 import numpy as np
@@ -17,15 +17,15 @@ from mm_assets.lineage.catalog import Listed, newest_first
 from mm_assets.pipeline.build import holder_label
 from mm_assets.pipeline.steps import proof, split_manifest
 from mm_assets.pipeline.steps.order import MODEL_STAGES, STAGES
-from mm_assets.store.features import READ_THREADS, move, segment_files, segment_indexes
+from mm_assets.store.features import READ_THREADS, move, segment_indexes
 from mm_assets.store.formats.digests import SHORT, as_digests, distinct, joined, places_in
 from mm_assets.store.formats.segments import References
 from mm_assets.store.formats.tables import read_table
 from mm_assets.store.receipts import ENTRIES, Receipt
 from mm_assets.store.records import Damaged, FileRef
 from mm_assets.store.releases import RELEASES
-from mm_assets.store.store import DATA, RECEIPTS, REFERENCES, Store, receipt_name, references_name
-from mm_assets.store.upgrade.packs import UNFINISHED, UNFINISHED_NAME, unfinished_packs
+from mm_assets.store.store import DATA, RECEIPTS, REFERENCES, Store, references_name
+from mm_assets.store.upgrade.packs import UNFINISHED, UNFINISHED_NAME
 from mm_assets.threads import map_ahead
 
 _STAGE = "|".join([*STAGES, split_manifest.NAME, proof.NAME, r"[a-z]+_contract"])
@@ -39,6 +39,9 @@ _OWN_FILES = [
     UNFINISHED_NAME.pattern,
 ]
 """In the order of deleting: nothing goes before what names it."""
+SEGMENT = re.compile(
+    rf"{DATA}/(?:{'|'.join(stage.name for stage in MODEL_STAGES)})/\w+\.safetensors|{UNFINISHED}/.*"
+)
 
 
 class Inventory:
@@ -70,11 +73,8 @@ class Inventory:
         found = zip(names, map_ahead(read, names, READ_THREADS, len(names)), strict=True)
         return {name: receipt for name, receipt in found if receipt}
 
-    @cached_property
-    def segments(self) -> set[FileRef]:
-        """Old packs and damaged segments too."""
-        of_stages = (segment_files(self.store, stage.name) for stage in MODEL_STAGES)
-        return set(chain(*of_stages, unfinished_packs(self.store)))
+    def sizes(self, names: Iterable[str]) -> dict[str, int]:
+        return {name: self.files[name].size for name in names}
 
     def indexes(self) -> Iterator[References]:
         """Of the segments that can be parsed."""
@@ -87,16 +87,11 @@ class Inventory:
         files = [*(p.files for p in partitions), *(r.outputs for r in self.receipts.values())]
         return list(dict.fromkeys(one[name] for one in files if name in one))
 
-    def receipts_of(self, listed: Listed) -> set[str]:
-        found = listed.provenance
-        groups = [found.store_receipts, *found.shard_receipts.values()] if found else []
-        return {receipt_name(*pair) for group in groups for pair in group.items()}
-
     def names(self, releases: Iterable[Listed], receipts: Iterable[str] = ()) -> set[str]:
         """Every file of these but ledgers, which stay, and segments, which references name."""
         names, files = set(receipts), dict[FileRef, str]()
         for one in releases:
-            names |= {*one.records, *self.receipts_of(one)}
+            names |= {*one.records, *one.receipts}
             if one.release:
                 names.update(file.name for file in one.release.files())
                 files.update((f, n) for p in one.release.partitions for n, f in p.files.items())
@@ -109,15 +104,6 @@ class Inventory:
                 with suppress(Damaged):
                     names.add(self.store.references(file).places.name)
         return names
-
-    def size(self, names: Iterable[str]) -> int:
-        return sum(self.files[name].size for name in names)
-
-    def delete(self, names: Set[str]) -> None:
-        for pattern in map(re.compile, _OWN_FILES):
-            some = sorted(filter(pattern.fullmatch, names))
-            for _ in map_ahead(self.store.files.delete, some, READ_THREADS, 4 * READ_THREADS):
-                pass
 
 
 class UsedEntries:
@@ -142,10 +128,27 @@ class UsedEntries:
         some = [self._keys[column]] if column else self._keys.values()
         return np.any([places_in(index.short_keys(), keys) >= 0 for keys in some], axis=0) & wanted
 
-    def move_out_of(self, segments: Set[str]) -> None:
-        """Along with every entry that a partition refers to."""
-        for stage in MODEL_STAGES if segments else ():
-            move(self._store, stage.name, segments, partial(self.among, column=stage.uses_column))
+    def compact(self, segments: Mapping[str, int]) -> None:
+        """Deletes segments, once these entries and all that partitions refer to have moved out.
+
+        `segments` has their sizes. As many go at a time as the disk has room for, in that order.
+        """
+        store, waiting = self._store, list(segments)
+        while waiting:
+            room = np.inf if store.copy else shutil.disk_usage(store.files.local_folder).free / 2
+            count = max(1, np.cumsum([segments[name] for name in waiting]).searchsorted(room))
+            going, waiting, written = set(waiting[:count]), waiting[count:], set[str]()
+            for stage in MODEL_STAGES:
+                keep = partial(self.among, column=stage.uses_column)
+                written |= move(store, stage.name, going, keep)
+            delete(store, going - written)
+
+
+def delete(store: Store, names: Set[str]) -> None:
+    for pattern in map(re.compile, _OWN_FILES):
+        some = sorted(filter(pattern.fullmatch, names))
+        for _ in map_ahead(store.files.delete, some, READ_THREADS, 4 * READ_THREADS):
+            pass
 
 
 @contextmanager

@@ -3,60 +3,44 @@
 It names receipts and contracts, so `gc` needs neither the source nor the model to read it.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from typing import Self
+
+from pydantic import field_serializer
 
 from mm_assets.pipeline.inputs import Inputs, PartitionState
 from mm_assets.pipeline.steps.order import MODEL_STAGES, wanted_stages
-from mm_assets.store.receipts import Receipt
 from mm_assets.store.records import Damaged, StoreRecord, seal
-from mm_assets.store.releases import readable_provenances
+from mm_assets.store.releases import Provenance, readable_provenances
 from mm_assets.store.store import RECEIPTS, Store, receipt_name
 from mm_assets.store.upgrade.packs import UNFINISHED
 
 DRAFT = "scratch/draft.json"
-ANY_CONTRACT = "any"
-
-
-class Attempt(StoreRecord):
-    """One or more builds of the same part of the source."""
-
-    runs: list[str] = []  # noqa: RUF012 (pydantic copies defaults)
-    """Their receipts count too, since a run that is killed cannot name its last ones."""
-    receipts: list[str] = []  # noqa: RUF012 (pydantic copies defaults)
-    contracts: list[str] = []  # noqa: RUF012 (pydantic copies defaults)
-    """The fingerprints under which features are looked up."""
-
-    def among(self, receipts: Mapping[str, Receipt]) -> list[str]:
-        """The names of its own."""
-        named = set(self.receipts)
-        return [n for n, one in receipts.items() if n in named or one.run_info.run_id in self.runs]
+UNKNOWN = "unknown"
+"""Among contracts it stands for any, and among scopes for work from before the draft began."""
 
 
 class Draft(StoreRecord):
-    attempts: dict[str, Attempt] = {}  # noqa: RUF012 (pydantic copies defaults)
-    """By their `include`, since a release of some shards says nothing of the work on others."""
-    incomplete: bool = False
-    """Whether the store has unreleased work from before the draft, which may need any feature."""
+    receipts: frozenset[str] = frozenset()
+    runs: frozenset[str] = frozenset()
+    """Their receipts count too, since a run that is killed cannot name its last ones."""
+    contracts: frozenset[str] = frozenset()
+    """The fingerprints under which features are looked up."""
+    scopes: frozenset[str] = frozenset()
+    """Each build's `include`, since a release of some shards says nothing of the others."""
 
-    def following(self, receipts: Mapping[str, Receipt], successors: Mapping[str, Receipt]) -> Self:
-        """With the receipts that a purge has put in the place of its own, by their keys."""
-        attempts = {}
-        for part, one in self.attempts.items():
-            new = filter(None, (successors.get(receipts[n].spec.key) for n in one.among(receipts)))
-            attempts[part] = one.model_copy(update={"receipts": _with(one.receipts, new)})
-        return self.model_copy(update={"attempts": attempts})
+    _sorted = field_serializer("*")(lambda names: sorted(names))
+
+    def extended(self, **more: Iterable[str]) -> "Draft":
+        return self.model_copy(update={n: getattr(self, n).union(v) for n, v in more.items()})
 
 
 def read_draft(store: Store) -> Draft:
     with suppress(Damaged):
         return store.read_record(Draft, DRAFT)
-    provenances = readable_provenances(store)
-    groups = (g for one in provenances for g in (one.store_receipts, *one.shard_receipts.values()))
-    released = {receipt_name(*pair) for group in groups for pair in group.items()}
+    released = {name for one in readable_provenances(store) for name in receipt_names(one)}
     unreleased = store.files.list(RECEIPTS).keys() - released or store.files.list(UNFINISHED)
-    return Draft(incomplete=bool(unreleased))
+    return Draft().extended(scopes=[UNKNOWN] if unreleased else [])
 
 
 def write_draft(store: Store, draft: Draft) -> None:
@@ -68,42 +52,34 @@ def add_to_draft(
     inputs: Inputs, run_id: str, partitions: Iterable[PartitionState], until: str | None = None
 ) -> None:
     """Notes the receipts that a build has found so far."""
-    draft, part = read_draft(inputs.store), _part(inputs)
-    before = draft.attempts.get(part, Attempt())
-    attempt = Attempt(
-        runs=sorted({*before.runs, run_id}),
-        receipts=_with(before.receipts, (r for one in partitions for r in one.receipts.values())),
-        contracts=sorted({*before.contracts, *_contracts(inputs, until)}),
+    found = (receipt_name(s, r.spec.key) for one in partitions for s, r in one.receipts.items())
+    draft = read_draft(inputs.store).extended(
+        receipts=found, runs=[run_id], contracts=_contracts(inputs, until), scopes=[_scope(inputs)]
     )
-    attempts = draft.attempts | {part: attempt}
-    write_draft(inputs.store, Draft(attempts=attempts, incomplete=draft.incomplete))
-
-
-def end_draft(inputs: Inputs) -> None:
-    """For a build whose release is in place. A trial ends nothing."""
-    if inputs.settings.max_source_shards:
-        return
-    draft = Draft()
-    if part := _part(inputs):
-        draft = read_draft(inputs.store)
-        draft.attempts.pop(part, None)
     write_draft(inputs.store, draft)
 
 
-def _with(names: Iterable[str], receipts: Iterable[Receipt]) -> list[str]:
-    return sorted({*names, *(receipt_name(one.spec.stage, one.spec.key) for one in receipts)})
+def end_draft(inputs: Inputs) -> None:
+    """For a build whose release is current. A trial ends nothing."""
+    scope, trial = _scope(inputs), inputs.settings.max_source_shards
+    if not trial and (not scope or read_draft(inputs.store).scopes <= {scope}):
+        write_draft(inputs.store, Draft())
 
 
-def _part(inputs: Inputs) -> str:
-    settings = inputs.settings
-    own = ((name, settings.of(name).include) for name in settings.dataset_names)
-    return " ".join(f"{name}:{pattern}" for name, patterns in own for pattern in patterns or ())
+def receipt_names(provenance: Provenance) -> set[str]:
+    groups = [provenance.store_receipts, *provenance.shard_receipts.values()]
+    return {receipt_name(*pair) for group in groups for pair in group.items()}
+
+
+def _scope(inputs: Inputs) -> str:
+    own = ((name, inputs.settings.of(name).include) for name in inputs.settings.dataset_names)
+    return " ".join(f"{name}:{pattern}" for name, patterns in own for pattern in patterns)
 
 
 def _contracts(inputs: Inputs, until: str | None) -> Iterator[str]:
     for stage in (stage for stage in MODEL_STAGES if stage in wanted_stages(inputs.settings)):
         if stage not in wanted_stages(inputs.settings, until):
-            yield ANY_CONTRACT  # To work it out could mean downloading the weights.
+            yield UNKNOWN  # To work it out could mean downloading the weights.
             continue
         yield stage.kind(inputs).contract
         if derivation := stage.derivation(inputs):

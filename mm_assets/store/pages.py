@@ -17,12 +17,9 @@ def pages_port(store: Store) -> int:
     return 20_000 + zlib.crc32(store.location.encode()) % 10_000
 
 
-def pages_url(store: Store) -> str:
+def page_url(store: Store, name: str) -> str:
     named = None
     with suppress(MMAssetsError):
         named = (saved_settings(store) or Settings()).pages_url
-    return (named or f"http://{HOST}:{pages_port(store)}").rstrip("/")
-
-
-def page_url(store: Store, name: str) -> str:
-    return pages_url(store) + name.removeprefix(REPORTS)
+    root = named or f"http://{HOST}:{pages_port(store)}"
+    return root.rstrip("/") + name.removeprefix(REPORTS)

@@ -1,11 +1,14 @@
 """Adds to the ledger of exclusions. It takes no lock: builds and readers look at the ledger."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import Any
 
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from mm_assets.errors import SettingsError, StoreError
@@ -21,7 +24,7 @@ from mm_assets.store.rollbacks import read_hold
 from mm_assets.store.store import Store
 from mm_assets.store.upgrade.row_ids import fields_ids_of
 
-_SAMPLE = re.compile(r"[0-9a-f]{1,24}")
+_SAMPLE = re.compile(r"[0-9a-f]{1,24}|[0-9a-f]{64}")
 
 
 @dataclass(frozen=True)
@@ -47,11 +50,17 @@ def exclude(
     """Records all or nothing."""
     inventory = Inventory(store := Store.existing(location))
     exclusions, pictures = read_exclusions(store), read_pictures(inventory, images)
-    # A bare digest in a list may be either.
-    ids = _content_ids(inventory, [one.sha256 for one in pictures if not one.pixels])
-    pictures = [one for one in pictures if one.sha256 not in ids]
+    ids = [typed.strip().lower() for typed in samples]
+    if wrong := [id_ for id_ in ids if not _SAMPLE.fullmatch(id_)]:
+        raise SettingsError(f"{wrong[0]!r} is neither a sample's id, its start, nor a content_id.")
+    # A bare digest in a list may be a picture's or a sample's.
+    bare = [one.sha256 for one in pictures if not one.pixels]
+    found = _find_samples(inventory, {*ids, *bare}, exclusions)
+    if absent := [id_ for id_ in ids if id_ not in found]:
+        raise StoreError(f"{store.location} has no sample {absent[0]}. Check the id.")
+    pictures = [one for one in pictures if one.sha256 not in found]
     contents = [Content(kind="image", digest=one.sha256, also=one.pixels) for one in pictures]
-    contents += [_sample(inventory, exclusions, one) for one in (*samples, *ids)]
+    contents += [found[id_] for id_ in (*ids, *bare) if id_ in found]
     contents = list({content.digest: content for content in contents}.values())
     changed = _undo(exclusions, contents, reason) if undo else _add(exclusions, contents, reason)
     exclusions.save()
@@ -110,73 +119,63 @@ def read_list(file: Path) -> tuple[list[str], list[str]]:
     return images, samples
 
 
-def _content_ids(inventory: Inventory, digests: Sequence[str]) -> list[str]:
-    store = inventory.store
-    files = filter(store.files.holds, inventory.tables("rows")) if digests else ()
-    tables = (read_table(store, file, ["content_id"]) for file in files)
-    own = (t.filter(pc.field("content_id").isin(digests))[0] for t in tables if t.num_columns)
-    return sorted({one for some in own for one in some.to_pylist()})
-
-
-def _sample(inventory: Inventory, exclusions: Exclusions, typed: str) -> Content:
+def _find_samples(inventory: Inventory, ids: Set[str], known: Exclusions) -> dict[str, Content]:
     """An id is a place, so it means the row of the current release, or else of the newest."""
-    store, start = inventory.store, typed.strip().lower()
-    if active := exclusions.active.get(start):
-        return active
-    if not (_SAMPLE.fullmatch(start) or DIGEST.fullmatch(start)):
-        raise SettingsError(f"{typed!r} is neither a sample's id, its start, nor a content_id.")
-    column = "content_id" if DIGEST.fullmatch(start) else "sample_id"
-    current = releases.current_id(store)
+    store, current = inventory.store, None
+    active = known.active.items()
+    found: dict[str, Content] = {d: one for d, one in active if d in ids and one.kind == "sample"}
+    # A `content_id` means the same in every table, so a damaged one can be passed over.
+    harmless = [Damaged] if all(map(DIGEST.fullmatch, ids)) else []
+    with suppress(*harmless):
+        current = releases.current_id(store)
     listed = sorted(inventory.releases, key=lambda one: one.id != current)
-    for contents in (Contents(store, one.id) for one in listed if one.release):
-        found = set(_in_release(contents, exclusions, column, start))
-        if len({one.digest for one in found}) > 1:
-            raise StoreError(f"{len(found):,} samples' ids start with {start!r}. Give more of it.")
-        if found:
-            return found.pop()
-    for file in inventory.tables("rows"):
-        for content in _in_rows(store, file, column, start, {}):
-            return content
-    raise StoreError(f"{store.location} has no sample {typed}. Check the id.")
+    searches = [partial(_in_release, Contents(store, r.id), known) for r in listed if r.release]
+    searches += [partial(_in_rows, store, file) for file in inventory.tables("rows")]
+    for search in searches:
+        with suppress(*harmless):
+            for id_, content in search(wanted) if (wanted := ids - found.keys()) else ():
+                if found.setdefault(id_, content).digest != content.digest:
+                    raise StoreError(f"Several samples' ids start with {id_!r}. Give more of it.")
+    return found
 
 
 def _in_release(
-    contents: Contents, exclusions: Exclusions, column: str, start: str
-) -> Iterator[Content]:
-    store = contents.store
+    contents: Contents, exclusions: Exclusions, ids: Set[str]
+) -> Iterator[tuple[str, Content]]:
+    store, tables = contents.store, contents.release.description.tables
     for partition in contents.release.partitions:
-        ids: dict[int, str] = {}
-        if "content_id" not in contents.release.description.tables["rows"]:
-            samples = contents.samples(partition, ["row", "content_id"]).to_pylist()
-            ids = {one["row"]: one["content_id"] for one in samples}
-        yield from _in_rows(store, partition.files["rows"], column, start, ids)
-        for name in partition.files.keys() & {"purged", "row_rejects"}:
-            table = read_table(store, partition.files[name])
-            for row in table.filter(pc.starts_with(table["sample_id"], start)).to_pylist():
+        files, in_rows = partition.files, "content_id" in tables["rows"]
+        samples = None if in_rows else contents.samples(partition, ["row", "content_id"])
+        yield from _in_rows(store, files["rows"], ids, samples)
+        for name in files.keys() & {"purged", "row_rejects"}:
+            for id_, row in _matches(read_table(store, files[name]), ids):
                 if name == "row_rejects":
                     raise StoreError(
                         f"{row['sample_id']} was rejected as {row['reason']}, so the store holds "
                         "none of it. Exclude its pictures with --image."
                     )
                 if active := exclusions.active.get(row["detail"]):
-                    yield active
+                    yield id_, active
 
 
 def _in_rows(
-    store: Store, file: FileRef, column: str, start: str, content_ids: dict[int, str]
-) -> Iterator[Content]:
-    """`content_ids` are for a table that has none."""
+    store: Store, file: FileRef, ids: Set[str], samples: pa.Table | None = None
+) -> Iterator[tuple[str, Content]]:
+    """`samples` has the `content_id` that a table in format 1 lacks."""
     table = read_table(store, file, ["sample_id", *ID_COLUMNS])
-    if column in table.column_names:
-        table = table.filter(pc.starts_with(table[column], start))
-    for row in table.to_pylist():
+    if samples is not None:
+        places = pc.index_in(table["row"], samples["row"])
+        table = table.append_column("content_id", samples["content_id"].take(places))
+    for id_, row in _matches(table, ids):
         also, *former = fields_ids_of(row)
-        row = {"content_id": content_ids.get(row["row"]) or also, **row}
-        if row[column].startswith(start):
-            yield Content(
-                kind="sample",
-                digest=row["content_id"],
-                also=also,
-                pixels_id=row.get("pixels_id"),
-                former=tuple(former),
-            )
+        own = {"digest": row.get("content_id") or also, "pixels_id": row.get("pixels_id")}
+        yield id_, Content(kind="sample", also=also, former=tuple(former), **own)
+
+
+def _matches(table: pa.Table, ids: Set[str]) -> Iterator[tuple[str, dict[str, Any]]]:
+    """The rows that have one of these as their `content_id`, or as the start of their id."""
+    for length in set(map(len, ids)):
+        if (column := "content_id" if length == 64 else "sample_id") in table.column_names:
+            starts = pc.utf8_slice_codeunits(table[column], 0, length)
+            for row in table.filter(pc.is_in(starts, pa.array(list(ids)))).to_pylist():
+                yield row[column][:length], row

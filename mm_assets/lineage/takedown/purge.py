@@ -6,31 +6,26 @@ run finds what is left in the same way as the first.
 
 import json
 import os
-import uuid
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
 from mm_assets.conversation import Conversation
 from mm_assets.errors import StoreError
-from mm_assets.lineage.inventory import Inventory, alone
+from mm_assets.lineage.inventory import SEGMENT, Inventory, alone, delete
 from mm_assets.lineage.takedown.remains import Remains
-from mm_assets.lineage.takedown.rewriting import republish, rewrite
+from mm_assets.lineage.takedown.rewriting import rewrite
 from mm_assets.lineage.takedown.scratch import clear_scratch
 from mm_assets.pipeline.choosing.signs import signs_in_source, text_of
-from mm_assets.pipeline.draft import read_draft, write_draft
-from mm_assets.pipeline.steps import validated_rows
 from mm_assets.store import releases
 from mm_assets.store.contents import Contents
 from mm_assets.store.excluded import listed_excluded, read_exclusions
 from mm_assets.store.exclusions import Content, Exclusions
 from mm_assets.store.files.readers import is_held
-from mm_assets.store.formats.tables import read_table, stream_rows
+from mm_assets.store.formats.tables import stream_rows
 from mm_assets.store.pins import read_pins
 from mm_assets.store.purged import pathless_id
-from mm_assets.store.receipts import Receipt
-from mm_assets.store.records import FORMAT, Damaged, WhoAndWhen
+from mm_assets.store.records import Damaged, WhoAndWhen
 from mm_assets.store.store import Store
 from mm_assets.store.upgrade.row_ids import as_former, fields_ids_of, is_format_1
 from mm_assets.store.withdrawals import Withdrawal, write_withdrawal
@@ -73,13 +68,8 @@ def purge(location: str, *, apply: bool = False, force: bool = False) -> Purge:
             raise StoreError("\n".join([*obstacles, way_out]))
         if apply:
             exclusions.save()
-            store.purged, run_id = exclusions.purged(), f"purge-{uuid.uuid4()}"
-            successors = _drop_rows(remains, exclusions, replaced, run_id)
-            if replaced:
-                # No release may be published on a damaged segment.
-                damaged = {s.name for s in remains.inventory.segments if not store.files.holds(s)}
-                Remains(store, exclusions).allowed.move_out_of(damaged)
-                current = republish(replaced, successors, run_id)
+            store.purged = exclusions.purged()
+            current = rewrite(remains, exclusions, replaced) or current
             if current is None:
                 store.files.delete(releases.CURRENT)
             remains = Remains(store, exclusions)
@@ -91,7 +81,7 @@ def purge(location: str, *, apply: bool = False, force: bool = False) -> Purge:
         successor=current,
         obstacles=obstacles,
         files=remains.names,
-        bytes_removed=remains.inventory.size(remains.files),
+        bytes_removed=sum(remains.inventory.sizes(remains.files).values()),
         out_of_reach=_out_of_reach(store),
     )
 
@@ -132,36 +122,14 @@ def _require_rewritable(contents: Contents, exclusions: Exclusions) -> None:
     if release.format == 1:
         raise StoreError(f"Release {release.id} is in format 1, which is never written. {way_out}")
     for partition in release.partitions:
-        packs = {name for one in release.description.feature_sets.values() for name in one.outputs}
-        for name, file in partition.files.items():
-            if name not in packs and not store.files.holds(file):
+        for file in partition.files.values():
+            if not (SEGMENT.fullmatch(file.name) or store.files.holds(file)):
                 raise Damaged(file.name, "is missing or damaged")
         purged = stream_rows(store, table) if (table := partition.files.get("purged")) else ()
         if any(row["detail"] not in exclusions.active for row in purged):
             raise StoreError(
                 f"Release {release.id} lacks rows that are no longer excluded. {way_out}"
             )
-
-
-def _drop_rows(
-    remains: Remains, exclusions: Exclusions, replaced: Contents | None, run_id: str
-) -> dict[str, Receipt]:
-    """Also from older releases and from stopped builds, whose other features so stay traceable."""
-    inventory, store, successors = remains.inventory, remains.inventory.store, dict[str, Receipt]()
-    write_draft(store, draft := read_draft(store))
-    store.mark()
-    # A release is in one format.
-    older = replaced.release.files() if replaced and replaced.release.format < FORMAT else []
-    for old in inventory.receipts.values():
-        if old.spec.stage == validated_rows.NAME:
-            with suppress(Damaged):
-                wanted = remains.of(old.outputs) or old.outputs["rows"] in older
-                if wanted and not is_format_1(
-                    read_table(store, old.outputs["rows"], ["fields_id"]).column_names
-                ):
-                    successors.update(rewrite(inventory, exclusions, old, run_id))
-    write_draft(store, draft.following(inventory.receipts, successors))
-    return successors
 
 
 def _remove(remains: Remains, exclusions: Exclusions, current: str | None) -> None:
@@ -179,12 +147,9 @@ def _remove(remains: Remains, exclusions: Exclusions, current: str | None) -> No
             successor=current,
         )
         write_withdrawal(store, gone)
-    segments = {file for file in inventory.segments if file.name in remains.files}
-    damaged = {file for file in segments if not store.files.holds(file)}
-    inventory.delete(remains.files - {file.name for file in segments})
-    remains.allowed.move_out_of({file.name for file in segments})
-    # Where only its index was damaged, moving a segment's entries has made it whole again.
-    inventory.delete({f.name for f in segments if f not in damaged or not store.files.holds(f)})
+    segments = inventory.sizes(filter(SEGMENT.fullmatch, sorted(remains.files)))
+    delete(store, remains.files - segments.keys())
+    remains.allowed.compact(segments)
     clear_scratch(store, exclusions.purged())
     if store.copy:  # Nothing tells which store a copy is of, if that store has deleted the file.
         held = {PurePosixPath(name).name[:64] for name in Inventory(store).files}

@@ -7,7 +7,6 @@ from typing import Any
 
 import pyarrow as pa
 
-from mm_assets.bursts import in_bursts
 from mm_assets.pipeline.choosing.signs import SignedReject, SignReader, text_of
 from mm_assets.pipeline.executors.worker import Worker
 from mm_assets.pipeline.inputs import Inputs, PartitionState
@@ -35,7 +34,7 @@ def variant(inputs: Inputs, spec: TaskSpec) -> TaskSpec:
 
 def validate(worker: Worker, partition: PartitionState) -> Product:
     def checked() -> Iterator[ValidRow | SignedReject]:
-        for row in in_bursts(SignReader(worker.inputs, partition).validated(worker.threads)):
+        for row in SignReader(worker.inputs, partition).validated(worker.threads):
             yield row
             worker.advance(1)
 
