@@ -89,7 +89,7 @@ def collect(
         kept = [one for one in inventory.releases if one.id in staying]
         draft = Draft() if drop_draft else read_draft(opened)
         spare = files.keys() - inventory.names(kept)
-        needed, used = _drafted(inventory, draft, kept)
+        needed, used = _needed(inventory, draft, kept)
         dead, bytes_unreleased = _dead_shares(inventory, spare, needed, young, used)
         going = {name: share for name, share in dead.items() if name not in young}
         compacted = sorted((n for n in going if going[n] < 1), key=going.__getitem__, reverse=True)
@@ -105,11 +105,9 @@ def collect(
                 if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
                     raise
                 doubts.append(_NO_ROOM)
-            after = Inventory(opened).files
-            freed = sum(one.size for one in files.values()) - sum(
-                one.size for one in after.values()
-            )
-            going = {name: share for name, share in going.items() if name not in after}
+            after = Inventory(opened)
+            freed = sum(inventory.sizes(files).values()) - sum(after.sizes(after.files).values())
+            going = {name: share for name, share in going.items() if name not in after.files}
     return Collection(
         applied=apply,
         kept_releases=[one.id for one in kept],
@@ -140,9 +138,7 @@ def _staying(inventory: Inventory, keep: int, young: Set[str]) -> set[str]:
     return staying | {current[0].id} if current else staying
 
 
-def _drafted(
-    inventory: Inventory, draft: Draft, kept: list[Listed]
-) -> tuple[set[str], UsedEntries]:
+def _needed(inventory: Inventory, draft: Draft, kept: list[Listed]) -> tuple[set[str], UsedEntries]:
     """The files and the entries that the next build may want, though no release has them."""
     store, receipts = inventory.store, inventory.receipts
     for one in kept:
@@ -155,9 +151,8 @@ def _drafted(
     if UNKNOWN in draft.scopes:
         needed = inventory.files.keys() - {n for one in inventory.releases for n in one.records}
     samples = {file for file in inventory.tables("samples") if file.name in needed}
-    return needed, UsedEntries(
-        store, samples, None if UNKNOWN in draft.contracts else draft.contracts
-    )
+    contracts = None if UNKNOWN in draft.contracts else draft.contracts
+    return needed, UsedEntries(store, samples, contracts)
 
 
 def _dead_shares(

@@ -146,7 +146,7 @@ def test_purge_needs_no_source_and_a_later_build_brings_nothing_back(chats, teac
     items = list(chats.cache(max_pixels=4096, min_pixels=1024, **settings))
     needles = [*traces_of(open_cache(chats.store, release=first)[0]), *traces_of(items[0])]
     needles.append(items[2]["visual_codes_packed"].numpy().tobytes()[:64])
-    needles += [items[0]["teacher_logprobs"].numpy().tobytes()] if teacher else []
+    needles += [items[0]["extras"]["teacher_logprobs"].numpy().tobytes()] if teacher else []
     assert len(holders(chats.store, needles)) > 6
     take_down(chats)
     chats.source.rename(chats.folder / "away")
@@ -302,7 +302,7 @@ def test_a_format_2_store_is_purged_as_it_lies(tmp_path, name):
     )
     needles = [needle for needle in traces_of(gone) if needle not in others]
     if name == "scored":
-        needles.append(gone["teacher_logprobs"].numpy().tobytes())
+        needles.append(gone["extras"]["teacher_logprobs"].numpy().tobytes())
     assert all(holders(store, [needle]) for needle in needles[1:])
     exclude(str(store), [], [gone["sample_id"]], "Asked for")
 

@@ -122,6 +122,3 @@ def audit_exclusions(store: Store, release_id: str) -> ExclusionAudit | None:
         of_purged = remains if all(purged) else Remains(store, exclusions, purged=True)
         despite = [name for name in of_purged.names if not name.startswith(_UNFINISHED)]
     return ExclusionAudit(len(exclusions.active), listed, tainted, remains.names, despite)
-
-
-Standing, standing = ExclusionAudit, audit_exclusions  # TRANSITION

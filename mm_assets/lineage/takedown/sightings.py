@@ -128,9 +128,8 @@ class _Search:
         for one in inventory.releases:
             with suppress(Damaged):
                 contents = Contents(store, one.id)
-                self._releases.append(
-                    (contents, RecordedInputs(contents), recorded_partitions(contents))
-                )
+                inputs, partitions = RecordedInputs(contents), recorded_partitions(contents)
+                self._releases.append((contents, inputs, partitions))
         # The newest release that has a table is the likeliest to have its source in place.
         self._homes = {
             partition.file("rows").sha256: (inputs, partition)
@@ -153,22 +152,14 @@ class _Search:
         found: dict[tuple[str, str], Sighting] = {}
         for contents, _, partitions in self._releases:
             own = [
-                (
-                    sample_id(one.shard.config, one.shard.path, row),
-                    one.shard.path,
-                    row,
-                    sha256,
-                    match,
-                )
-                for one in partitions
-                for row, sha256, match in seen(one)
+                Sighting(sample_id(shard.config, shard.path, row), shard.path, row, sha256, how, {})
+                for shard, some in ((one.shard, seen(one)) for one in partitions)
+                for row, sha256, how in some
             ]
-            states = dict(_states(contents, [id_ for id_, *_ in own])) if own else {}
-            for new in (Sighting(*fields, {}) for fields in own):
-                state = states.get(new.sample_id, "rejected")
-                found.setdefault((new.sample_id, new.sha256), new).releases[contents.release.id] = (
-                    state
-                )
+            states = _states(contents, [one.sample_id for one in own]) if own else {}
+            for one in own:
+                first = found.setdefault((one.sample_id, one.sha256), one)
+                first.releases[contents.release.id] = states.get(one.sample_id, "rejected")
         return list(found.values())
 
     def uses(self, partition: PartitionState) -> Iterator[_Seen]:
@@ -211,10 +202,9 @@ def _purged(store: Store, partition: PartitionState, exclusion: Exclusion | None
     return [(row, exclusion.digest, "purged") for row in purged["row"].to_pylist()]
 
 
-def _states(contents: Contents, ids: Sequence[str]) -> Iterator[tuple[str, str]]:
+def _states(contents: Contents, ids: Sequence[str]) -> dict[str, str]:
     """The split of each of these samples, or why it is left out."""
-    left_out = contents.left_out().select(["sample_id", "reason"])
-    for table in (contents.manifest(["sample_id", "split"]), left_out):
-        yield from zip(
-            *table.filter(pc.field("sample_id").isin(ids)).to_pydict().values(), strict=True
-        )
+    wanted = pc.field("sample_id").isin(ids)
+    listed = contents.manifest(["sample_id", "split"]).filter(wanted).to_pylist()
+    left_out = contents.left_out().filter(wanted).to_pylist()
+    return {row["sample_id"]: row.get("split") or row["reason"] for row in listed + left_out}
