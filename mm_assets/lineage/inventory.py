@@ -137,11 +137,10 @@ class UsedEntries:
         while waiting:
             room = np.inf if store.copy else shutil.disk_usage(store.files.local_folder).free / 2
             count = max(1, np.cumsum([segments[name] for name in waiting]).searchsorted(room))
-            going, waiting, written = set(waiting[:count]), waiting[count:], set[str]()
+            going, waiting = set(waiting[:count]), waiting[count:]
             for stage in MODEL_STAGES:
-                keep = partial(self.among, column=stage.uses_column)
-                written |= move(store, stage.name, going, keep)
-            delete(store, going - written)
+                move(store, stage.name, going, partial(self.among, column=stage.uses_column))
+            delete(store, going)
 
 
 def delete(store: Store, names: Set[str]) -> None:

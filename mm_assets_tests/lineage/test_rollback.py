@@ -51,7 +51,7 @@ def test_a_rollback_is_recorded_and_holds_the_automation_until_a_build(project, 
 
 def test_the_sensor_rebuilds_on_an_exclusion_which_no_rollback_undoes_unasked(project, two):
     exclude(str(project.store), [], [open_cache(project.store)[0]["sample_id"]], "Wrong")
-    assert dg.AssetKey("exclusions") in tick(project).asset_selection
+    assert dg.AssetKey("cache_release") in tick(project).asset_selection
     project.build()
     with pytest.raises(StoreError, match="has 1 sample that"):
         roll_back(str(project.store), two[1])
