@@ -59,8 +59,9 @@ class Choice:
         wanted = " ".join(self.text.casefold().split())
         numbers, edges = samples["row"].to_numpy(), partitions.searchsorted(range(len(paths) + 1))
         for number in np.flatnonzero(np.diff(edges)).tolist():
-            rows = stream_rows(subject.store, subject.partitions[number].file("rows"), _TEXTS)
-            saying = [row["row"] for row in rows if wanted in _said(row)]
+            file = subject.partitions[number].file("rows")
+            rows = stream_rows(subject.store, file, ["row", "conversation"])
+            saying = [row["row"] for row in rows if wanted in _said(row["conversation"])]
             span = slice(*edges[number : number + 2])
             keep[span] = np.isin(numbers[span], saying)
         return samples.filter(keep)
@@ -85,14 +86,8 @@ class Choice:
         return rows
 
 
-_TEXTS = ["row", "conversation", "question", "trace", "answer"]
-
-
-def _said(row: dict) -> str:
-    if "conversation" in row:
-        whole = json.loads(row["conversation"])
-        messages = [*whole["messages"], *whole["rejected_messages"]]
-        texts = [part.get("text", "") for message in messages for part in message["content"]]
-    else:  # Format 1.
-        texts = [row[name] for name in _TEXTS[2:]]
+def _said(conversation: str) -> str:
+    whole = json.loads(conversation)
+    messages = [*whole["messages"], *whole["rejected_messages"]]
+    texts = (part.get("text", "") for message in messages for part in message["content"])
     return " ".join(" ".join(texts).casefold().split())

@@ -56,9 +56,9 @@ class Subject:
         """The one that made the ids, or else why it is not to be had."""
         model = self.inputs.model
         try:
-            if model.tokenizer_contract().fingerprint != self.contracts["tokenizer"].fingerprint:
+            if self.inputs.contract("tokenizer").fingerprint != self.contracts["tokenizer"].fingerprint:
                 return None, "The model's tokenizer is no longer the one that made these ids."
-            return model.vocabulary(), None
+            return model.family.vocabulary(), None
         except MMAssetsError as error:
             return None, f"The model is out of reach: {error}"
 
