@@ -7,120 +7,37 @@ from dataclasses import dataclass
 from mm_assets.lineage.checks import require_sound
 from mm_assets.pipeline.build import Build, ExclusionsChanged
 from mm_assets.pipeline.steps.order import STAGES
-
-_MODEL = ("pytorch", "gpu")
+from mm_assets.pipeline.steps.stage import Stage
 
 
 @dataclass(frozen=True)
 class Step:
     """One asset. Most have a module of the same name in `pipeline/steps/`."""
 
-    name: str
-    deps: tuple[str, ...]
-    kinds: tuple[str, ...]
-    description: str
-    run: Callable[[Build], object] = lambda build: None
-    """Left out by a stage of partitions, and by an asset that only shows what the store holds."""
+    deps: tuple[str, ...] = ()
+    run: Callable[[Build], None] | None = None
+    """A stage of partitions needs none, nor does an asset that only shows what the store holds."""
 
 
+_CONTRACTS = {
+    "tokenizer_contract": Step(run=lambda build: build.run_contract("tokenizer")),
+    "encoder_contract": Step(run=lambda build: build.run_contract("encoder")),
+}
+
+
+def _of_stage(stage: Stage) -> Step:
+    named = (stage.after, f"{stage.contract}_contract")
+    return Step(tuple(name for name in (*STAGES, *_CONTRACTS) if name in named))
+
+
+_LAST_STAGES = [name for name in STAGES if all(one.after != name for one in STAGES.values())]
 STEPS = {
-    step.name: step
-    for step in (
-        Step(
-            "tokenizer_contract",
-            (),
-            ("huggingface",),
-            "One record per store: the vocabulary, template and geometry that tokens are made "
-            "with.",
-            lambda build: build.run_contract("tokenizer"),
-        ),
-        Step(
-            "encoder_contract",
-            (),
-            ("huggingface",),
-            "One record per store: the tower's weights, the normalisation and the precision.",
-            lambda build: build.run_contract("encoder"),
-        ),
-        Step(
-            "exclusions",
-            (),
-            ("json",),
-            "The pictures and samples that `mm-assets exclude` has recorded. No release lists "
-            "them.",
-        ),
-        Step(
-            "source_shards",
-            (),
-            ("parquet",),
-            "One record per partition: digest, rows, fields, layout and picture root.",
-        ),
-        Step(
-            "graph_overlay",
-            ("source_shards",),
-            ("parquet",),
-            "One record per partition: the overlay that completes a Zebra-CoT shard, row by row.",
-        ),
-        Step(
-            "validated_rows",
-            ("graph_overlay",),
-            ("parquet",),
-            "One conversation per accepted row, with its ids and its pictures' digests; and "
-            "rejects.",
-        ),
-        Step(
-            "eval_overlap",
-            ("validated_rows",),
-            ("parquet",),
-            "Off unless `eval_sets` is set. The rows that repeat an evaluation picture or "
-            "question.",
-        ),
-        Step(
-            "tokenized_rows",
-            ("validated_rows", "tokenizer_contract"),
-            ("huggingface",),
-            "One sample per row that fits: cap, grids, ids and labels, from image sizes alone.",
-        ),
-        Step(
-            "encoded_cache",
-            ("tokenized_rows", "encoder_contract"),
-            _MODEL,
-            "One entry per distinct image of a partition: its features. No image is encoded twice.",
-        ),
-        Step(
-            "teacher_topk",
-            ("tokenized_rows",),
-            _MODEL,
-            "Off unless `teacher_model` is set. One row per supervised token: a teacher's top-k.",
-        ),
-        Step(
-            "reference_logprobs",
-            ("tokenized_rows",),
-            _MODEL,
-            "Off unless `reference_model` is set. One row per taught token of both replies, for "
-            "DPO.",
-        ),
-        Step(
-            "split_manifest",
-            ("encoded_cache", "teacher_topk", "reference_logprobs", "eval_overlap", "exclusions"),
-            ("parquet",),
-            "One row per sample, with its split. A group that a release has placed never moves.",
-            Build.run_manifest,
-        ),
-        Step(
-            "cache_release",
-            ("split_manifest",),
-            ("json",),
-            "One immutable record naming every file of the cache by digest. `open_cache` reads it.",
-            lambda build: build.run_release(require_sound),
-        ),
-        Step(
-            "dataset_card",
-            ("cache_release",),
-            ("markdown",),
-            "The current release's dataset card and Croissant metadata, with each dataset's "
-            "licence.",
-        ),
-    )
+    **_CONTRACTS,
+    "exclusions": Step(),
+    **{name: _of_stage(stage) for name, stage in STAGES.items()},
+    "split_manifest": Step((*_LAST_STAGES, "exclusions"), Build.run_manifest),
+    "cache_release": Step(("split_manifest",), lambda build: build.run_release(require_sound)),
+    "dataset_card": Step(("cache_release",)),
 }
 """Each comes after all that it needs."""
 
@@ -128,8 +45,8 @@ STEPS = {
 def needed_for(targets: Iterable[str]) -> list[str]:
     """These steps and all that they are made from, in the order in which they run."""
     needed = set(targets)
-    for step in reversed(STEPS.values()):
-        needed.update(step.deps if step.name in needed else ())
+    for name, step in reversed(STEPS.items()):
+        needed.update(step.deps if name in needed else ())
     return [name for name in STEPS if name in needed]
 
 
@@ -148,7 +65,7 @@ def run_steps(
             for name in () if build.release else names:
                 if name in STAGES:
                     yield from build.run_stage(name)
-                else:
-                    STEPS[name].run(build)
+                elif run := STEPS[name].run:
+                    run(build)
             build.raise_failures()
             return

@@ -25,6 +25,22 @@ from mm_assets.pipeline.steps.order import MODEL_STAGES, STAGES
 from mm_assets.store.rollbacks import read_hold
 from mm_assets.store.store import Store
 
+_DESCRIPTIONS = {
+    "tokenizer_contract": "One record per store: the vocabulary, template and geometry of tokens.",
+    "encoder_contract": "One record per store: the tower's weights, normalisation and precision.",
+    "exclusions": "The pictures and samples that `mm-assets exclude` keeps out of every release.",
+    "source_shards": "One record per partition: digest, rows, fields, layout and picture root.",
+    "graph_overlay": "One record per partition: the overlay that completes a Zebra-CoT shard.",
+    "validated_rows": "One conversation per accepted row, with its pictures' digests; and rejects.",
+    "eval_overlap": "One row per row that repeats an evaluation picture or question.",
+    "tokenized_rows": "One sample per row that fits: ids and labels, from image sizes alone.",
+    "encoded_cache": "One entry per distinct image: its features. No image is encoded twice.",
+    "teacher_topk": "One row per taught token: a teacher's top-k.",
+    "reference_logprobs": "One row per taught token of both replies, for DPO.",
+    "split_manifest": "One row per sample, with its split. A group that is placed never moves.",
+    "cache_release": "One immutable record naming every file by digest. `open_cache` reads it.",
+    "dataset_card": "The current release's card and Croissant metadata, with each licence.",
+}
 _LOG_SECONDS = 15.0
 # Without an output, Dagster skips the users' own assets that follow. But it would record one as a
 # materialization of the run's whole range, under one data version. This key keeps it from that.
@@ -32,23 +48,9 @@ _OWN_EVENTS_ONLY = {"__source_asset_observation__": True}
 
 
 def assets(namespace: Namespace) -> dg.AssetsDefinition:
-    partitions = dg.DynamicPartitionsDefinition(name=namespace.partitions)
-    specs = {
-        name: dg.AssetSpec(
-            namespace.key(name),
-            deps=list(map(namespace.key, step.deps)),
-            kinds=set(step.kinds),
-            description=step.description,
-            group_name=namespace.name("mm_assets"),
-            partitions_def=partitions if name in STAGES else None,
-        )
-        for name, step in STEPS.items()
-    }
-    specs["cache_release"] = specs["cache_release"].with_io_manager_key(namespace.name(RELEASE))
-
     @dg.multi_asset(
         name=namespace.name("build"),
-        specs=list(specs.values()),
+        specs=[_spec(namespace, name) for name in STEPS],
         check_specs=check_specs(namespace),
         can_subset=True,
         # One run for a whole range: a run for each partition would load the model again each time.
@@ -68,6 +70,20 @@ def assets(namespace: Namespace) -> dg.AssetsDefinition:
             yield dg.Output(None, name, metadata=_OWN_EVENTS_ONLY)
 
     return build
+
+
+def _spec(namespace: Namespace, name: str) -> dg.AssetSpec:
+    stage = STAGES.get(name)
+    off = f"Off unless `{stage.switch}` is set. " if stage and stage.switch else ""
+    spec = dg.AssetSpec(
+        namespace.key(name),
+        deps=list(map(namespace.key, STEPS[name].deps)),
+        kinds={"pytorch", "gpu"} if stage in MODEL_STAGES else {"parquet"} if stage else None,
+        description=off + _DESCRIPTIONS[name],
+        group_name=namespace.name("mm_assets"),
+        partitions_def=dg.DynamicPartitionsDefinition(name=namespace.partitions) if stage else None,
+    )
+    return spec.with_io_manager_key(namespace.name(RELEASE)) if name == "cache_release" else spec
 
 
 def _build(

@@ -16,6 +16,8 @@ from mm_assets.lineage.checks import Published
 from mm_assets.store.releases import readable_current, release_ids
 from mm_assets.store.store import Store
 
+_Events = Iterator[dg.AssetCheckEvaluation | dg.Output]
+
 
 def build_job(namespace: Namespace) -> Any:
     return dg.define_asset_job(
@@ -36,9 +38,7 @@ def audit_job(namespace: Namespace) -> dg.JobDefinition:
             "deep": dg.Field(bool, False, description="Also make a sample again from the source."),
         },
     )
-    def audit_release(
-        context: dg.OpExecutionContext,
-    ) -> Iterator[dg.AssetCheckEvaluation | dg.Output]:
+    def audit_release(context: dg.OpExecutionContext) -> _Events:
         """Fails with the name of every file that is not as the release says."""
         with as_failure("the store"):
             yield from _audit(context, namespace)
@@ -51,9 +51,7 @@ def audit_job(namespace: Namespace) -> dg.JobDefinition:
     return audit_cache
 
 
-def _audit(
-    context: dg.OpExecutionContext, namespace: Namespace
-) -> Iterator[dg.AssetCheckEvaluation | dg.Output]:
+def _audit(context: dg.OpExecutionContext, namespace: Namespace) -> _Events:
     from mm_assets.lineage.audit import audit
 
     store = Store.existing(run_settings(context.run, namespace).settings.store)

@@ -1,13 +1,17 @@
 """The schedules' settings, as Dagster reads them."""
 
+from collections.abc import Iterable
+
 import dagster as dg
 
 from mm_assets.errors import SettingsError
 from mm_assets.settings import Settings
 
 
-def require_crons(settings: Settings, *names: str) -> None:
-    for name in names or ("rebuild_cron", "audit_cron"):
+def require_crons(
+    settings: Settings, names: Iterable[str] = ("rebuild_cron", "audit_cron")
+) -> None:
+    for name in names:
         try:
             dg.ScheduleDefinition("tried", cron_schedule=getattr(settings, name), job_name="any")
         except dg.DagsterInvalidDefinitionError:

@@ -21,10 +21,13 @@ _Evaluate = Callable[[dg.DagsterInstance, Namespace, Settings], _Tick]
 _INTERVAL_SECONDS = 60
 
 
-def _tick(instance: dg.DagsterInstance, namespace: Namespace, evaluate: _Evaluate) -> _Tick:
+def _tick(
+    instance: dg.DagsterInstance, namespace: Namespace, evaluate: _Evaluate, *crons: str
+) -> _Tick:
     """Settings are read at each tick. One that cannot do its work fails, with the cause."""
     with as_failure("the store"):
-        return evaluate(instance, namespace, namespace.resolve().settings)
+        require_crons(settings := namespace.resolve().settings, crons)
+        return evaluate(instance, namespace, settings)
 
 
 def sensors(namespace: Namespace, build_job: Any) -> list[dg.SensorDefinition]:
@@ -62,12 +65,8 @@ def schedules(
     """Their times are those of the settings when the code location loads, which must not fail."""
 
     def schedule(name: str, job: Any, setting: str, evaluate: _Evaluate) -> dg.ScheduleDefinition:
-        def checked(instance: dg.DagsterInstance, namespace: Namespace, now: Settings) -> _Tick:
-            require_crons(now, setting)
-            return evaluate(instance, namespace, now)
-
         try:
-            require_crons(timing := loaded, setting)
+            require_crons(timing := loaded, [setting])
         except SettingsError:
             timing = Settings()
         return dg.ScheduleDefinition(
@@ -76,7 +75,7 @@ def schedules(
             cron_schedule=getattr(timing, setting),
             execution_timezone=loaded.timezone,
             description=f"Ticks at `{setting}` in `timezone`, as they were when this was loaded.",
-            execution_fn=lambda context: _tick(context.instance, namespace, checked),
+            execution_fn=lambda context: _tick(context.instance, namespace, evaluate, setting),
         )
 
     return [

@@ -39,7 +39,8 @@ def stage(store: Store, receipt: Receipt) -> dict[str, Any]:
     elif stage == "graph_overlay":
         shown = shown or {"overlay": "not needed"}
     elif stage == "eval_overlap":
-        shown.pop("first_unread", None)  # Only the receipts of earlier versions have it.
+        # Only counts, since any text might quote a row.
+        shown = {name: value for name, value in shown.items() if isinstance(value, int)}
     elif stage in _TABLES:
         # Their names may quote a row.
         shown.pop("warnings", None)

@@ -71,6 +71,7 @@ def _stage_reasons(
     try:
         old = inputs.store.receipt(name, key)
         new = stage.spec(inputs, planned.partition)
+        files = inputs.store.files_of(old)
     except Damaged as damage:
         yield f"{damage.name} {damage.fault}"
         return
@@ -79,7 +80,7 @@ def _stage_reasons(
     if old.spec.version != stage.version:
         yield _change(f"the code of {name}", old.spec.version, stage.version)
     if new and new.key == key:
-        for file in old.outputs.values():
+        for file in files:
             if not inputs.store.files.holds(file):
                 yield f"{file.name} is missing or damaged"
     elif new:
