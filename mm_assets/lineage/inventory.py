@@ -2,9 +2,11 @@
 
 import re
 import shutil
+from bisect import bisect
 from collections.abc import Iterable, Iterator, Mapping, Set
 from contextlib import contextmanager, nullcontext, suppress
 from functools import cached_property, partial
+from itertools import accumulate
 from pathlib import PurePosixPath
 
 import numpy as np
@@ -136,7 +138,7 @@ class UsedEntries:
         store, waiting = self._store, list(segments)
         while waiting:
             room = np.inf if store.copy else shutil.disk_usage(store.files.local_folder).free / 2
-            count = max(1, np.cumsum([segments[name] for name in waiting]).searchsorted(room))
+            count = max(1, bisect(list(accumulate(segments[name] for name in waiting)), room))
             going, waiting = set(waiting[:count]), waiting[count:]
             for stage in MODEL_STAGES:
                 move(store, stage.name, going, partial(self.among, column=stage.uses_column))

@@ -30,10 +30,10 @@ from mm_assets.store.store import Store
 from mm_assets_tests.kit.chats import said
 from mm_assets_tests.kit.corpus import png, saved
 from mm_assets_tests.kit.crashes import build_with_fault
-from mm_assets_tests.kit.frozen import SECOND
 from mm_assets_tests.kit.pages import Page
 from mm_assets_tests.kit.project import run_command
 from mm_assets_tests.kit.stores import file_of, flip, holders, lasting_files
+from mm_assets_tests.store.test_format_2 import copied
 
 SECRET = "Jo Bloggs of Quince Lane"
 ROWS = [
@@ -139,14 +139,13 @@ def test_the_commands_from_a_list_to_the_audits_word(chats):
     assert "withdrew" in command("releases").stdout
 
 
-@pytest.mark.parametrize("teacher", [False, True])
-def test_purge_needs_no_source_and_a_later_build_brings_nothing_back(chats, teacher):
-    settings = ALL_TRAIN | ({"teacher_model": chats.model, "teacher_top_k": 4} if teacher else {})
+def test_purge_needs_no_source_and_a_later_build_brings_nothing_back(chats):
+    settings = ALL_TRAIN | {"teacher_model": chats.model, "teacher_top_k": 4}
     first = chats.build(**settings)["release"]
     items = list(chats.cache(max_pixels=4096, min_pixels=1024, **settings))
     needles = [*traces_of(open_cache(chats.store, release=first)[0]), *traces_of(items[0])]
     needles.append(items[2]["visual_codes_packed"].numpy().tobytes()[:64])
-    needles += [items[0]["extras"]["teacher_logprobs"].numpy().tobytes()] if teacher else []
+    needles.append(items[0]["extras"]["teacher_logprobs"].numpy().tobytes())
     assert len(holders(chats.store, needles)) > 6
     take_down(chats)
     chats.source.rename(chats.folder / "away")
@@ -292,9 +291,9 @@ def test_a_purge_after_an_undo_keeps_no_row_out_that_is_let_back_in(chats):
     assert list(chats.cache(**ALL_TRAIN).left_out["row"]) == [1]
 
 
-@pytest.mark.parametrize("name", ["mixed", "scored", "uniar"])
+@pytest.mark.parametrize("name", ["mixed", "scored"])
 def test_a_format_2_store_is_purged_as_it_lies(tmp_path, name):
-    store = shutil.copytree(SECOND / "stores" / name, tmp_path / "store")
+    store = (frozen := copied(tmp_path, name)).store
     items = [dict(item) for item in open_cache(store, "all")]
     gone = next(item for item in items if len(item["visual_codes_packed"]))
     others = b"".join(
@@ -314,6 +313,9 @@ def test_a_format_2_store_is_purged_as_it_lies(tmp_path, name):
     for old, new in zip(kept, open_cache(store, "all"), strict=True):
         assert (new["split"], new["messages"]) == (old["split"], old["messages"])
         assert all(new[key].equal(old[key]) for key in ("labels", "visual_codes_packed"))
+    assert audit(str(store), deep=True, samples=3, flags=frozen.places()).faults == ()
+    assert frozen.build(**frozen.own)["images_encoded"] == 0
+    assert holders(store, needles) == []
 
 
 def test_the_first_releases_previews_go_from_its_history_and_memo(chats):

@@ -168,8 +168,9 @@ def _in_rows(
         table = table.append_column("content_id", samples["content_id"].take(places))
     for id_, row in _matches(table, ids):
         also, *former = fields_ids_of(row)
-        own = {"digest": row.get("content_id") or also, "pixels_id": row.get("pixels_id")}
-        yield id_, Content(kind="sample", also=also, former=tuple(former), **own)
+        own: dict[str, Any] = {"digest": row.get("content_id") or also}
+        own |= {"pixels_id": row.get("pixels_id"), "former": tuple(former)}
+        yield id_, Content(kind="sample", also=also, **own)
 
 
 def _matches(table: pa.Table, ids: Set[str]) -> Iterator[tuple[str, dict[str, Any]]]:

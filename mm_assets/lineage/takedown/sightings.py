@@ -138,7 +138,7 @@ class _Search:
         }
         self._pixels = {one.sha256: one.pixels for one in pictures}
         self.unsearched: dict[str, None] = {}
-        self._small = {p.pixels: p.thumbnail for p in pictures if p.thumbnail is not None}
+        self._small = {str(p.pixels): p.thumbnail for p in pictures if p.thumbnail is not None}
         for inputs, partition in self._homes.values():
             if lacking := set(filter(None, self._pixels.values())) - self._small.keys():
                 own = pictures_in(store, partition.file("rows"))

@@ -50,7 +50,7 @@ def without_purged(store: Store, exclusions: Exclusions, old: Receipt) -> Produc
 
     signs, purged = {one["row"]: one for one in stored("reject_signs")}, list(stored("purged"))
     rejects = ((Reject(**one), signs.get(one["row"])) for one in stored("row_rejects"))
-    rows = chain(map(ValidRow.from_stored, stored("rows")), rejects)
+    rows = chain[ValidRow | SignedReject](map(ValidRow.from_stored, stored("rows")), rejects)
     total = old.summary["accepted"] + old.summary["rejected"] + len(purged)
     return _write(store, exclusions, old.spec.inputs["path"], rows, purged, total)
 
