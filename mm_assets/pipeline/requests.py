@@ -2,15 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Generator, Set
-from contextlib import suppress
 from functools import partial
-from typing import BinaryIO
 
 from mm_assets.conversation import Request
-from mm_assets.errors import RowRejected, ShardChanged
+from mm_assets.errors import ShardChanged
 from mm_assets.pipeline.inputs import Inputs, PartitionState
 from mm_assets.sources.kinds import MediaJob, kind_named
-from mm_assets.sources.rows import Row, digest_of
+from mm_assets.sources.rows import Row
 from mm_assets.store.formats.tables import stream_rows
 
 
@@ -33,15 +31,8 @@ def media_jobs(inputs: Inputs, partition: PartitionState, keys: Set[bytes]) -> G
 
 
 def media_job(row: Row, name: str, request: Request, place: str) -> MediaJob:
-    file = open_checked(row, name, request.input_digest, place)
+    # Features outlive a failed build, so their input is checked before they are filed by key.
+    if (file := row.open_recorded(name, request.input_digest)) is None:
+        raise ShardChanged(place)
     load = partial(kind_named(request.kind).load, file, request.parameters)
     return MediaJob(request, load, place)
-
-
-def open_checked(row: Row, name: str, sha256: str, place: str) -> BinaryIO:
-    """Features outlive a failed build, so their input is checked before they are filed by key."""
-    with suppress(RowRejected):
-        for media in row.conversation().media:
-            if media.key == name and digest_of(file := row.open(media)) == sha256:
-                return file
-    raise ShardChanged(place)

@@ -40,10 +40,6 @@ def named_split(inputs: Inputs, shard: Shard) -> str | None:
     return split if chosen else None
 
 
-def source_split(facts: Shard, settings: Settings) -> str | None:  # TRANSITION
-    return named_split(Inputs(settings), facts)
-
-
 @dataclass(frozen=True)
 class Units:
     """Of each sample."""

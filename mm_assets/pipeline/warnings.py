@@ -6,8 +6,6 @@ from dataclasses import dataclass
 
 from mm_assets.pipeline.inputs import Inputs, PartitionState
 from mm_assets.pipeline.splits import named_split
-from mm_assets.pipeline.steps.proof import proof_spec
-from mm_assets.settings import Settings
 from mm_assets.sources.identity import held_out_split
 from mm_assets.store.upgrade.sources import warnings_in
 from mm_assets.wording import counted, some
@@ -72,10 +70,6 @@ def build_warnings(
     return found
 
 
-def source_warnings(settings: Settings, partitions, skipped):  # type: ignore  # TRANSITION
-    return build_warnings(Inputs(settings), partitions, skipped)
-
-
 def split_warnings(summary: Mapping) -> Iterator[BuildWarning]:
     """Of a release's summary."""
     if count := summary.get("rows_following_names"):
@@ -90,11 +84,8 @@ def split_warnings(summary: Mapping) -> Iterator[BuildWarning]:
         yield BuildWarning("empty_train", 1, "The train split is empty", detail)
 
 
-def proof_warnings(inputs: Inputs) -> Iterator[BuildWarning]:
-    receipt = inputs.store.done(proof_spec(inputs))
-    if receipt and receipt.summary["passed"] is None and inputs.model.family.in_transformers:
-        detail = f"transformers cannot load the checkpoint: {receipt.summary['reason']}."
-        yield BuildWarning("proof_not_run", 1, "Features were not proven equal to pixels", detail)
+def proof_warnings(inputs: Inputs) -> list[BuildWarning]:  # TRANSITION
+    return []
 
 
 def _of_rows(partitions: Sequence[PartitionState]) -> Iterator[BuildWarning]:

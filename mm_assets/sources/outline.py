@@ -7,7 +7,7 @@ leaves the other partitions with the rows, and so the pictures, that they had.
 import hashlib
 import heapq
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
@@ -86,28 +86,13 @@ def read_head(
     return Head(columns if first else None)
 
 
-def make_outline(
-    container: Container,
-    name: str,
-    layout: Layout,
-    keep_paths: Callable[[list[Any], list[str]], None],
-) -> Outline:
-    """`keep_paths` is given each range with its picture paths, which are too many to return."""
+def make_outline(container: Container, name: str, layout: Layout) -> Outline:
     schema = container.schema()
     columns: dict[str, str] = schema or {}
     whole = _stays_whole(columns, layout)
     ranges: list[Any] = []
-    marks, some_paths, embeds = [], list[str](), False
-    first = rows = 0
-    digest, paths, filled = hashlib.sha256(), set[str](), 0.0
-
-    def close_range() -> None:
-        nonlocal first, digest, paths, filled, some_paths
-        ranges.append([first, rows - first, digest.hexdigest()])
-        keep_paths(ranges[-1], sorted(paths))
-        some_paths = heapq.nsmallest(_PATHS_SAMPLED, {*some_paths, *paths}, key=_shuffled)
-        first, digest, paths, filled = rows, hashlib.sha256(), set(), 0.0
-
+    marks, paths, embeds = [], set[str](), False
+    first, rows, digest, filled = 0, 0, hashlib.sha256(), 0.0
     for record in _every_record(container, name, _unread_columns(columns, layout)):
         rows += 1
         if record.mark:
@@ -123,17 +108,18 @@ def make_outline(
             if whole:
                 continue
             row_digest = hashlib.sha256(data := spelled.encode(errors="replace")).digest()
-            digest.update(row_digest)
-            share = max(1 / layout.settings.partition_rows, len(data) / PARTITION_BYTES)
-            filled += share
-            # None in the first half and one in each further half, so the mean is one whole.
-            draw = int.from_bytes(row_digest[:8]) / 2**64
+        digest.update(row_digest)
+        share = max(1 / layout.settings.partition_rows, len(data) / PARTITION_BYTES)
+        filled += share
+        # None in the first half and one in each further half, so the mean is one whole.
+        draw = int.from_bytes(row_digest[:8]) / 2**64
         if filled >= 4 or (filled >= 0.5 and draw < 2 * share):
-            close_range()
+            ranges.append([first, rows - first, digest.hexdigest()])
+            first, digest, filled, paths = rows, hashlib.sha256(), 0.0, set(_sampled(paths))
     if rows > first or not ranges:
-        close_range()
+        ranges.append([first, rows - first, digest.hexdigest()])
     layout.check(columns, in_every_row=schema is not None)
-    return Outline(dict(columns), ranges, marks, some_paths, embeds)
+    return Outline(dict(columns), ranges, marks, _sampled(paths), embeds)
 
 
 def _unread_columns(columns: dict[str, str], layout: Layout) -> list[str]:
@@ -171,5 +157,5 @@ def _add_types(columns: dict[str, str], record: Record) -> None:
             columns[name] = type_name(value)
 
 
-def _shuffled(path: str) -> tuple[int, str]:
-    return zlib.crc32(path.encode()), path
+def _sampled(paths: set[str]) -> list[str]:
+    return heapq.nsmallest(_PATHS_SAMPLED, paths, key=lambda p: (zlib.crc32(p.encode()), p))

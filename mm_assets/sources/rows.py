@@ -5,11 +5,11 @@ import io
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import BinaryIO
 
 from mm_assets.conversation import Conversation, Media
 from mm_assets.errors import RowRejected
-from mm_assets.io.digests import digest_bytes
 from mm_assets.sources.containers.base import Record
 from mm_assets.sources.layouts.base import Layout
 from mm_assets.sources.layouts.cells import held_pictures
@@ -82,16 +82,21 @@ class Row:
         except RowRejected:
             return None
 
-    def recorded_bytes(self, key: str, sha256: str) -> bytes | None:
-        """Of a released sample's picture. None if the row no longer has it.
+    def open_recorded(self, key: str, sha256: str) -> BinaryIO | None:
+        """The file of a stored sample's media. None if the row no longer has it.
 
         The version that released the row may have numbered its pictures otherwise, or accepted
         what this one rejects, so the digest outranks the key.
         """
-        if (data := self.image_bytes(key)) and digest_bytes(data) == sha256:
-            return data
-        for content in held_pictures([*self.record.fields.values(), self.record.members]):
+        named = []
+        with suppress(RowRejected):
+            named = [media for media in self.conversation().media if media.key == key]
+        held = held_pictures([*self.record.fields.values(), self.record.members])
+        for media in chain(named, (Media(key, content) for content in held)):
             with suppress(RowRejected):
-                if digest_bytes(data := self.picture_bytes(Media(key, content))) == sha256:
-                    return data
+                if digest_of(file := self.open(media)) == sha256:
+                    return file
         return None
+
+    def recorded_bytes(self, key: str, sha256: str) -> bytes | None:
+        return file.read() if (file := self.open_recorded(key, sha256)) else None

@@ -2,7 +2,6 @@
 
 import gzip
 import hashlib
-import io
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -13,7 +12,7 @@ from typing import Any
 from mm_assets.errors import ShardChanged, ShardError, working_on
 from mm_assets.io.digests import Memo, digest_json
 from mm_assets.io.folder import LFS_POINTER, Folder
-from mm_assets.io.ranges import BLOCK_BYTES, RangeFile
+from mm_assets.io.ranges import BLOCK_BYTES, open_ranges
 from mm_assets.settings import Settings
 from mm_assets.sources import outline as outlines
 from mm_assets.sources.captions import CaptionLines
@@ -30,7 +29,6 @@ from mm_assets.threads import once
 
 _OUTLINE_VERSION = 5
 _LARGEST_LFS_POINTER = 1024
-_BUFFER_BYTES = 2**16
 
 
 class ShardFile:
@@ -124,13 +122,9 @@ class ShardFile:
                 layout.check(head.columns, in_every_row=True)
             return Outline(head.columns, [[0, head.rows, None]], embeds=True)
 
-        def keep_paths(rows: list[Any], paths: list[str]) -> None:
-            if paths:
-                self._memo.put(self._outline_key(rows), paths)
-
         def scan() -> dict[str, Any]:
             with self._container(self._folder.is_remote and self._is_streamed) as container:
-                return vars(outlines.make_outline(container, self.name, layout, keep_paths))
+                return vars(outlines.make_outline(container, self.name, layout))
 
         with self._naming_failures(), working_on(self.name):
             return Outline(**self._memo.remember(self._outline_key(), scan))
@@ -217,8 +211,7 @@ class ShardFile:
     def _container(self, in_blocks: bool) -> Iterator[Container]:
         kind = container_of(self._path)
         assert kind
-        raw = RangeFile(self.size, self._read, in_blocks=in_blocks)
-        with io.BufferedReader(raw, _BUFFER_BYTES) as file:
+        with open_ranges(self.size, self._read, in_blocks=in_blocks) as file:
             try:
                 yield kind(
                     gzip.GzipFile(fileobj=file) if self._path.lower().endswith(".gz") else file

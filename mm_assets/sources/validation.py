@@ -147,8 +147,3 @@ class MediaCheck:
                 facts = kind_named(media.kind).describe(file, media, self._settings)
                 self._seen[name] = facts
         return facts
-
-
-class PictureCheck(MediaCheck):  # TRANSITION
-    def facts(self, data: bytes) -> Media:
-        return self.describe(Row(None, None, None), Media("", data))  # type: ignore[arg-type]

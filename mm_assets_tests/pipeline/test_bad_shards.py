@@ -27,14 +27,14 @@ def test_pictures_that_a_failed_shard_shares_are_encoded_for_the_others(project,
     shared = make_row(0, reasoning=[png(300)])
     project.write(CHESS_1, [shared, *map(make_row, range(20, 30))])
     project.write(MAZE, [shared])
-    check = requests.open_checked
+    check = requests.media_job
 
-    def unreadable_in_one_shard(row, name, sha256, place):
+    def unreadable_in_one_shard(row, name, request, place):
         if place.startswith(CHESS_1):
             raise ShardError(f"{place} cannot be read.")
-        return check(row, name, sha256, place)
+        return check(row, name, request, place)
 
-    monkeypatch.setattr(requests, "open_checked", unreadable_in_one_shard)
+    monkeypatch.setattr(requests, "media_job", unreadable_in_one_shard)
     with pytest.raises(ShardError, match=f"(?s){CHESS_1}.*1 of 3 shards failed"):
         project.build()
     (project.source / CHESS_1).unlink()
@@ -64,11 +64,10 @@ def test_a_bug_stops_the_build_and_rejects_no_row(project, monkeypatch):
 def test_a_crash_of_the_tokenizer_names_its_row_among_many(tmp_path, monkeypatch, crash, seen):
     encode = Vocabulary.encode
 
-    def failing(self, runs):
-        runs = list(runs)
-        if any("Question 31?" in run.text for run in runs):
+    def failing(self, run):
+        if "Question 31?" in run.text:
             raise crash
-        return encode(self, runs)
+        return encode(self, run)
 
     monkeypatch.setattr(Vocabulary, "encode", failing)
     chats = Chats(tmp_path).write("a.jsonl", [said(f"Question {n}?", "No.") for n in range(60)])

@@ -13,7 +13,6 @@ from mm_assets.pipeline.samples import SampleMaker
 from mm_assets.pipeline.steps.stage import CpuStage, Product
 from mm_assets.sources.validation import Reject, ValidRow
 from mm_assets.store.formats.tables import (
-    IMAGES,
     REJECTS,
     REQUESTS,
     SAMPLES,
@@ -94,7 +93,6 @@ def _write(store: Store, results: Iterable[_Written | Reject]) -> Product:
         TableWriter(store, NAME, SAMPLES) as samples,
         TableWriter(store, NAME, REJECTS) as rejects,
         TableWriter(store, NAME, REQUESTS) as requests,
-        TableWriter(store, NAME, IMAGES) as images,  # TRANSITION
     ):
         counts = RowCounts(rejects)
         for one in results:
@@ -113,14 +111,11 @@ def _write(store: Store, results: Iterable[_Written | Reject]) -> Product:
         keys = sorted(distinct)
         for key in keys:
             requests.add(distinct[key].stored())
-            steps = list(map(tuple, (r := distinct[key]).parameters["steps"]))  # TRANSITION
-            images.add(r.stored() | {"sha256": r.input_digest, "steps": steps})  # TRANSITION
         tokens.finish_with(keys)
         outputs = {
             "tokens": store.keep(NAME, path, ".safetensors"),
             "samples": samples.keep(),
             "requests": requests.keep(),
-            "images": images.keep(),  # TRANSITION
             "token_rejects": rejects.keep(),
         }
         return Product(outputs, {**counts.summary(), "distinct_images": len(keys), **totals})

@@ -83,13 +83,6 @@ REQUESTS = _schema(
     grid=pa.list_(_COUNT),
     positions=_COUNT,
 )
-IMAGES = _schema(  # TRANSITION
-    key=_TEXT,
-    sha256=_TEXT,
-    steps=pa.list_(pa.struct(_schema(method=_TEXT, width=_COUNT, height=_COUNT, fill=_COUNT))),
-    grid=pa.list_(_COUNT),
-    positions=_COUNT,
-)
 MANIFEST = _schema(
     2,
     sample_id=_TEXT,
@@ -124,7 +117,6 @@ PLACEMENTS = _schema(unit=_TEXT, split=_TEXT)
 TABLES = {
     "rows": ROWS,
     "samples": SAMPLES,
-    "images": IMAGES,
     "requests": REQUESTS,
     "manifest": MANIFEST,
     "overlaps": OVERLAPS,

@@ -98,7 +98,6 @@ class Tokens:
         self.generated_mask = tensors["generated_mask"]
         self.grids = tensors["grids"]
         self.entries = tensors["entries"]
-        self.image_grid_thw, self.image_entries = self.grids, self.entries  # TRANSITION
         self._starts = tensors["starts"]
         self.has_checksums = "checksums" in tensors
 

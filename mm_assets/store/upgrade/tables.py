@@ -11,6 +11,8 @@ from mm_assets.conversation import Conversation, Message, Request, compact_json
 _RENAMED = {"images": "media", "image_columns": "media_names", "image_keys": "feature_keys"}
 _FORMER = {new: old for old, new in _RENAMED.items()}
 _RENAMED_TENSORS = {"image_grid_thw": "grids", "image_entries": "entries"}
+_TEXTS = ("question", "trace", "answer")
+"""What format 1 had in place of a conversation."""
 _IMAGES = ["key", "sha256", "steps", "grid", "positions"]
 """The table that `requests` replaced."""
 
@@ -31,18 +33,16 @@ def stored_columns(schema: pa.Schema, columns: Sequence[str] | None) -> list[str
         return None
     if not _has_old_names(schema):
         return list(columns)
-    parts = (column.partition(".") for column in columns)
-    # Of a conversation in format 1, only the question is ever needed.
-    former = _FORMER | ({"conversation": "question"} if "question" in schema.names else {})
-    return [former.get(name, name) + dot + rest for name, dot, rest in parts]
+    if "question" in schema.names and "conversation" in columns:
+        columns = [*(name for name in columns if name != "conversation"), *_TEXTS]
+    parts = (column.partition(".") for column in dict.fromkeys(columns))
+    return [_FORMER.get(name, name) + dot + rest for name, dot, rest in parts]
 
 
 def upgrade_table(schema: pa.Schema, table: pa.Table, columns: Sequence[str] | None) -> pa.Table:
     """`table` is the `stored_columns` of some rows of a file that has `schema`."""
     if table.column_names == _IMAGES:
         requests = _requests(table)
-        for name in ("sha256", "steps"):  # TRANSITION
-            requests = requests.append_column(name, table[name])
         return requests if columns is None else requests.select(columns)
     if not _has_old_names(schema):
         return table
@@ -50,8 +50,8 @@ def upgrade_table(schema: pa.Schema, table: pa.Table, columns: Sequence[str] | N
     if "media" in found:
         found["media"] = _media(found["media"].combine_chunks())
     if "question" in found:
-        asked = (Conversation((Message("user", (q,)),)) for q in found.pop("question").to_pylist())
-        found["conversation"] = pa.array([compact_json(c.as_json()) for c in asked], pa.string())
+        texts = (found.pop(name).to_pylist() for name in _TEXTS)
+        found["conversation"] = pa.array(map(_conversation, *texts), pa.string())
     return pa.table(found)
 
 
@@ -75,6 +75,12 @@ def upgrade_record(record: dict[str, Any]) -> dict[str, Any]:
 def _has_old_names(schema: pa.Schema) -> bool:
     older = (schema.metadata or {}).get(b"mm_assets_format") in (b"1", b"2")
     return older and "images_group_id" in schema.names
+
+
+def _conversation(question: str, trace: str, answer: str) -> str:
+    """Its words, to search and compare. Its references to pictures stay text."""
+    reply = Message("assistant", (f"{trace} {answer}",), taught=True)
+    return compact_json(Conversation((Message("user", (question,)), reply)).as_json())
 
 
 def _media(cells: pa.ListArray) -> pa.ListArray:
