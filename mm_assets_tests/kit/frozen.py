@@ -65,12 +65,12 @@ class Frozen(Project):
             self.assert_resumes(seen, seen["release"])
             report = audit(store, seen["release"], deep=True, flags=self.places())
             assert (report.faults, report.samples_remade) == ((), len(seen["items"]))
-        assert (report.source, report.model) == ("unchanged", "unchanged")
-        self.assert_trains()
+        assert (report.source, report.model) == ("unchanged", "unchanged"), report
         first = seen["items"][0]
         assert trace(store, first["sample_id"]).placement.split == first["split"]
         assert write_report(store, self.folder / "page.html").rows == len(seen["items"])
         assert lasting_files(self.store) == before
+        self.assert_trains()
 
     def assert_rebuild_changes_nothing(self):
         seen, result = self.seen[-1], self.build(**self.own)

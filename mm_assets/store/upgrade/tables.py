@@ -49,8 +49,8 @@ def upgrade_table(schema: pa.Schema, table: pa.Table, columns: Sequence[str] | N
     found = {_RENAMED.get(name, name): table[name] for name in table.column_names}
     if "media" in found:
         found["media"] = _media(found["media"].combine_chunks())
-    if "question" in found:
-        texts = (found.pop(name).to_pylist() for name in _TEXTS)
+    if found.keys() >= set(_TEXTS):
+        texts = (found[name].to_pylist() for name in _TEXTS)
         found["conversation"] = pa.array(map(_conversation, *texts), pa.string())
     return pa.table(found)
 
