@@ -21,7 +21,7 @@ def inflate(project, shards, rows, configs=18):
     first = release.partitions[0]
     keys = provenance.shard_receipts[first.shard]
     receipts = {stage: store.receipt(stage, key) for stage, key in keys.items()}
-    counts = {"rows": rows, "samples": rows, "images": 5 * rows, "row_rejects": rows // 20}
+    counts = {"rows": rows, "samples": rows, "requests": 5 * rows, "row_rejects": rows // 20}
     tables = {name: read_table(store, first.files[name]) for name in counts}
     tables = {name: t.take(np.arange(counts[name]) % t.num_rows) for name, t in tables.items()}
     tokens = _repeated_tokens(store, first.files["tokens"], rows)
@@ -46,7 +46,7 @@ def inflate(project, shards, rows, configs=18):
                 "sequence_length": random.lognormal(7.8, 0.7, rows).clip(max=32768).astype(int),
                 "selected_cap": random.choice([960, 768, 512], rows, p=[0.97, 0.02, 0.01]),
             },
-            "images": {"key": digests(counts["images"], 64)},
+            "requests": {"key": digests(counts["requests"], 64)},
             "row_rejects": {"shard": [shard] * counts["row_rejects"]},
         }
         files = {n: keep_table(store, "x", _with(tables[n], c)) for n, c in changes.items()}
@@ -92,7 +92,7 @@ def _repeated_tokens(store, file, rows):
         for index in np.arange(rows) % len(tokens):
             span, images = tokens.spans(index)
             arrays = (tokens.input_ids[span], tokens.labels[span], tokens.generated_mask[span])
-            grids = tokens.image_grid_thw[images]
+            grids = tokens.grids[images]
             writer.add(*arrays, grids, ["key"] * len(grids), tokens.record(index))
         writer.finish_with(["key"])
         return store.keep("x", draft, ".safetensors")

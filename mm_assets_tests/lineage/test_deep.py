@@ -78,8 +78,8 @@ def test_wrong_features_extras_or_teacher_outputs_fail(taught, teaching, output,
 def test_one_wrong_id_fails(built):
     finish = Labeller.finish
 
-    def faulty(self, encoded):
-        rendered = finish(self, encoded)
+    def faulty(self, *arguments):
+        rendered = finish(self, *arguments)
         return replace(rendered, input_ids=np.r_[rendered.input_ids[1], rendered.input_ids[1:]])
 
     faults = build_wrongly(built, Labeller, "finish", faulty)

@@ -23,7 +23,8 @@ from unittest.mock import patch
 from mm_assets import *
 client, store, model = sys.argv[1:]
 cache = open_cache(store)
-cache.verify(tokenizer=model, model=model)
+if cache[0]["visual_codes_dtype"] == "bits":  # Other models need a newer transformers.
+    cache.verify(tokenizer=model, model=model)
 with patch.object(type(cache), "images", return_value=[]):
     print(json.dumps(runpy.run_path(client)["view"](store)))
 """
@@ -38,7 +39,7 @@ print(json.dumps(plain(list(loader)[0])))
 ASKING_TOO_MUCH = """
 import sys, types, transformers
 from mm_assets import *
-cache, general = map(open_cache, sys.argv[1:])
+cache, general = (open_cache(store, "all") for store in sys.argv[1:])
 model = types.SimpleNamespace(config=types.SimpleNamespace(model_type="qwen2_vl"))
 for ask in (
     lambda: with_cache(transformers.PreTrainedModel),
