@@ -37,6 +37,10 @@ _PASSING_CODES = {
 _CONFIG = {"retries": {"total_max_attempts": 1}, "max_pool_connections": 128, "read_timeout": 60}
 # One stalled heartbeat must end in time for the next, or it would outlast the lease.
 _HASTY = {"connect_timeout": 5, "read_timeout": 5}
+_SLOWEST_BYTES_A_SECOND = 50_000
+
+# fsspec drops its clients in a forked child, and closing one there would silence the parent's.
+_never_closed: dict[int, Any] = {}
 
 
 class S3Bucket(Bucket):
@@ -79,11 +83,11 @@ class S3Bucket(Bucket):
 
     def write(self, name: str, data: bytes, guard: Guard | None = None, **condition: str) -> bool:
         """False if the condition does not hold."""
-        marks = _marks(digest_bytes(data))
+        options = {"Metadata": _marks(digest_bytes(data)), "timeout": self._time_to_send(len(data))}
 
         def request() -> bool:
             try:
-                self._call("put_object", name, Body=data, Metadata=marks, **condition)
+                self._call("put_object", name, Body=data, **options, **condition)
             except OSError as error:
                 status, code, _ = _answer(error)
                 if condition and status == 501:
@@ -98,9 +102,10 @@ class S3Bucket(Bucket):
     def upload(self, name: str, path: Path, sha256: str | None, guard: Guard | None = None) -> None:
         # A signature would hash the file once more. Whoever reads the file checks it.
         config: dict[str, Any] = {"s3": {"payload_signing_enabled": False}}
-        if path.stat().st_size >= 2 * PART_BYTES:  # So that a failure repeats one part alone.
+        if (size := path.stat().st_size) >= 2 * PART_BYTES:  # A failure repeats one part alone.
             config["retries"] = {"total_max_attempts": 4}
         options = {"chunksize": PART_BYTES, "max_concurrency": 4, "Metadata": _marks(sha256)}
+        options["timeout"] = self._time_to_send(size)
 
         def request() -> None:
             self._connect(**config).put_file(str(path), self._url_of(name), **options)
@@ -166,7 +171,11 @@ class S3Bucket(Bucket):
         config |= chosen | ({} if self._patient else _HASTY)
         client = s3fs.S3FileSystem(use_listings_cache=False, config_kwargs=config)
         client.retries = 1
-        return client
+        return _never_closed.setdefault(id(client), client)
+
+    def _time_to_send(self, size: int) -> float:
+        """`read_timeout` starts only once a body is sent, which a hung server never lets happen."""
+        return (60 if self._patient else 5) + size / _SLOWEST_BYTES_A_SECOND
 
     def _ask(self, request: Callable[[], T], verb: str, name: str, guard: Guard | None = None) -> T:
         def attempt() -> T:

@@ -1,78 +1,46 @@
-"""Each step runs in a new process, since the Hub's client reads its environment on import."""
-
-import json
-import os
-import subprocess
-import sys
-
+# ruff: noqa: F811
 import pytest
 
 from mm_assets.demo.standin import write_standin
-from mm_assets_tests.kit.conversations import model_of
-from mm_assets_tests.kit.hub import REPOSITORY, Hub
-
-PROGRAM = """
-import json, sys
-from pathlib import Path
-from mm_assets.errors import ModelError
 from mm_assets.encoders.model import Model
-from mm_assets.settings.fields import Settings
+from mm_assets.errors import ModelError
 from mm_assets.io.digests import Memo
-
-def report(settings):
-    fetch = settings.pop("fetch", False)
-    model = Model(Settings(**settings), Memo(Path(sys.argv[1])))
-    try:
-        made = [model.tokenizer_contract(), model.encoder_contract(fetch)]
-        made.append(model.contract("teacher", fetch))
-    except ModelError as error:
-        return str(error)
-    prints = [contract and contract.fingerprint for contract in made]
-    return {"prints": prints, "details": made[0].details, "pinned": model.pinned()}
-
-print(json.dumps([report(settings) for settings in json.loads(sys.argv[2])]))
-"""
-
-
-@pytest.fixture
-def hub():
-    server = Hub()
-    yield server
-    server.close()
+from mm_assets.settings.fields import Settings
+from mm_assets_tests.kit.conversations import model_of
+from mm_assets_tests.kit.hub import REPOSITORY, hub  # noqa: F401
 
 
 @pytest.fixture
 def ask(hub, tmp_path):
-    environment = {
-        name: value
-        for name, value in os.environ.items()
-        if not name.upper().startswith(("HF_", "HUGGING")) and "PROXY" not in name.upper()
-    }
-    environment |= {"HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path / "hub")}
-    environment |= {"HF_HUB_DISABLE_TELEMETRY": "1"}
+    def report(memo, fetch=False, **settings):
+        model = Model(Settings(**{"model": REPOSITORY, **settings}), Memo(tmp_path / memo))
+        try:
+            made = [model.contract(kind, fetch) for kind in ("tokenizer", "encoder", "teacher")]
+        except ModelError as error:
+            return str(error)
+        prints = [contract and contract.fingerprint for contract in made]
+        return {"prints": prints, "details": made[0].details, "pinned": model.pinned()}
 
-    def run(*questions, memo="memo"):
-        settings = json.dumps([{"model": REPOSITORY, **question} for question in questions])
-        command = [sys.executable, "-c", PROGRAM, tmp_path / memo, settings]
-        return json.loads(subprocess.check_output(command, env=environment, cwd=tmp_path))
-
-    return run
+    return lambda *questions, memo="memo": [report(memo, **one) for one in questions]
 
 
 def weights(hub):
     return [name for name in hub.downloads if name.endswith(".safetensors")]
 
 
-@pytest.mark.slow
 def test_only_the_towers_files_are_fetched_and_they_serve_offline(hub, ask, uniar):
     commit = hub.publish(uniar)
     local = model_of(uniar)
-    expected = [local.tokenizer_contract().fingerprint, local.encoder_contract().fingerprint, None]
+    expected = [
+        local.contract("tokenizer").fingerprint,
+        local.contract("encoder").fingerprint,
+        None,
+    ]
 
     (planned,) = ask({})
     assert planned["prints"] == [expected[0], None, None]
     assert planned["pinned"] == {"revision": commit}
-    assert planned["details"] == local.tokenizer_contract().details | {
+    assert planned["details"] == local.contract("tokenizer").details | {
         "model": REPOSITORY,
         "revision": commit,
     }

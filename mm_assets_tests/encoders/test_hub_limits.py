@@ -1,17 +1,17 @@
 """A model on a Hub that answers 429."""
 
+# ruff: noqa: F811
 import time
 from email.utils import formatdate
 
 import numpy as np
 import pytest
-from huggingface_hub import constants
 from safetensors.numpy import save_file
 
 from mm_assets.checkpoints.hub import HubRepository
 from mm_assets.errors import ModelError
 from mm_assets.io.digests import Memo
-from mm_assets_tests.kit.hub import REPOSITORY, Hub
+from mm_assets_tests.kit.hub import REPOSITORY, hub  # noqa: F401
 
 
 @pytest.fixture
@@ -21,29 +21,16 @@ def pauses(monkeypatch):
     return taken
 
 
-@pytest.fixture
-def hub(monkeypatch, tmp_path, pauses):
-    """Its model has moved on from the commit that the local cache holds."""
-    server = Hub()
-    settings = {
-        "ENDPOINT": server.url,
-        "HUGGINGFACE_CO_URL_TEMPLATE": server.url + "/{repo_id}/resolve/{revision}/{filename}",
-        "HF_HUB_CACHE": str(tmp_path / "cache"),
-        "HF_TOKEN_PATH": str(tmp_path / "no-token"),
-        "HF_HUB_OFFLINE": False,
-    }
-    for name, value in settings.items():
-        monkeypatch.setattr(constants, name, value)
-    monkeypatch.delenv("HF_TOKEN", raising=False)
+@pytest.fixture(autouse=True)
+def moved_on(hub, tmp_path, pauses):
+    """The Hub's model has moved on from the commit that the local cache holds."""
     for name in ("old", "new"):
         (folder := tmp_path / name).mkdir()
         (folder / "config.json").write_text(name)
         save_file({"weight": np.zeros((2, 3))}, folder / "model.safetensors")
-    server.publish(tmp_path / "old")
+    hub.publish(tmp_path / "old")
     assert config() == "old"
-    server.publish(tmp_path / "new")
-    yield server
-    server.close()
+    hub.publish(tmp_path / "new")
 
 
 def repository():

@@ -1,5 +1,6 @@
 """The real clients, against a server on loopback that answers as it is told to."""
 
+import socket
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -9,7 +10,7 @@ import pytest
 
 from mm_assets.errors import StoreError
 from mm_assets.io import retries
-from mm_assets.io.s3 import open_bucket
+from mm_assets.io.s3 import S3Bucket, open_bucket
 from mm_assets_tests.kit.s3 import ACCESS_KEY, HOST, environment_for
 
 URL = "s3://bucket/store"
@@ -101,6 +102,17 @@ def test_retries_end_after_a_minute_and_show_no_secret(server, caplog):
     for shown in (caplog.text, str(failure.value)):
         assert "*** https://host/key" in shown
         assert "secret" not in shown
+
+
+def test_a_write_to_a_server_that_hangs_ends(server, monkeypatch):
+    monkeypatch.setattr(S3Bucket, "_time_to_send", lambda *_: 0.05)
+    with socket.create_server((HOST, 0)) as deaf:
+        monkeypatch.setenv("AWS_ENDPOINT_URL_S3", f"http://{HOST}:{deaf.getsockname()[1]}")
+        try:
+            with pytest.raises(StoreError, match="Failed in writing"):
+                S3Bucket(URL, patient=False).write("name", b"bytes")
+        finally:
+            pytest.importorskip("s3fs").S3FileSystem.clear_instance_cache()
 
 
 def test_a_guard_is_asked_before_each_attempt(server):

@@ -214,6 +214,7 @@ def test_a_store_in_use_survives_pickling_and_a_fork(s3_url):
         child.join(60)
         assert child.exitcode == 0
         assert store.files.lock_holder() == "me"
+        assert store.files.holds(keep(store, b"after the fork"))
 
 
 def test_a_missing_bucket_is_not_an_empty_store(s3_url):
