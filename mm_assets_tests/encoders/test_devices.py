@@ -8,7 +8,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from mm_assets.encoders.running.devices import lease, resolve_devices, working_precision
+from mm_assets.encoders.running.devices import (
+    attention_without_plans,
+    lease,
+    resolve_devices,
+    working_precision,
+)
 from mm_assets.errors import WorkerError
 from mm_assets.pipeline.progress import Progress
 from mm_assets.settings import Settings
@@ -134,6 +139,12 @@ def test_a_lock_folder_that_cannot_be_used_is_a_worker_error(machine, tmp_path):
     (tmp_path / "mm-assets-devices").write_text("in the way")
     with pytest.raises(WorkerError, match="Cannot lease mps"), lease(["mps"], pytest.fail):
         pass
+
+
+def test_a_gpu_convolves_in_full_float32_only_while_it_encodes():
+    with attention_without_plans("cuda:0"):
+        assert torch.backends.cudnn.conv.fp32_precision == "ieee"
+    assert torch.backends.cudnn.allow_tf32
 
 
 def test_emulated_bfloat16_gives_way_to_float32(machine, monkeypatch):

@@ -89,16 +89,20 @@ def working_precision(device: str, precision: str) -> str:
 def attention_without_plans(device: str) -> Iterator[None]:
     """Keeps attention from cuDNN, which plans for each new shape for longer than a batch takes.
 
-    The switch is the whole process's, so this goes around threads and not into them.
+    It also keeps cuDNN from rounding a float32 convolution to TF32. The switches are the whole
+    process's, so this goes around threads and not into them.
     """
-    from torch.backends import cuda
+    from torch.backends import cuda, cudnn
 
-    before = cuda.cudnn_sdp_enabled()
-    cuda.enable_cudnn_sdp(before and not device.startswith("cuda"))
+    attention, precision = cuda.cudnn_sdp_enabled(), cudnn.conv.fp32_precision
+    if device.startswith("cuda"):
+        cuda.enable_cudnn_sdp(False)
+        cudnn.conv.fp32_precision = "ieee"
     try:
         yield
     finally:
-        cuda.enable_cudnn_sdp(before)
+        cuda.enable_cudnn_sdp(attention)
+        cudnn.conv.fp32_precision = precision
 
 
 def is_out_of_memory(error: BaseException | None) -> bool:

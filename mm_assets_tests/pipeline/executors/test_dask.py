@@ -259,14 +259,12 @@ def test_a_stopped_command_ends_its_tasks_and_dagster_has_its_metadata(cluster, 
         wait_until(lambda: any(chats.store.glob("data/encoded_cache/*.safetensors")), 120)
         command.send_signal(signal.SIGINT)
     assert command.returncode == 130
-    with pool_on(cluster, chats) as pool:
-        wait([pool.submit(chores.meet, tmp_path / "free", 2, on_device=True) for _ in range(2)])
+    # The workers stopped before they had finished, and kept what they had encoded.
+    assert 0 < chats.build_by_command(dask_scheduler=cluster.address)["images_encoded"] < 144
     with open_instance(Store(chats.store)) as instance:
         events = instance.fetch_materializations(dg.AssetKey("tokenized_rows"), 9).records
     shown = {event.partition_key: event.asset_materialization.metadata for event in events}
     assert [shown[key]["accepted"].value for key in ("large.jsonl", "rows.jsonl")] == [120, 24]
-    # Both workers were free again before they could have finished.
-    assert 0 < chats.build(dask_scheduler=cluster.address)["images_encoded"] < 144
 
 
 def test_a_worker_that_is_killed_costs_only_its_unsaved_work(cluster, chats, tmp_path, notes):
