@@ -104,12 +104,14 @@ class DaskPool:
     async def _watch(self) -> None:
         """Ends once the scheduler is lost."""
         with contextlib.suppress(OSError):
-            while self._client.status == "running" and self._client.scheduler:
+            while True:
                 await self._look()
                 await asyncio.sleep(_LOOK_SECONDS)
 
     async def _look(self) -> None:
         """Notices workers that have come, gone or run out of work."""
+        if self._client.status != "running" or self._client.scheduler is None:
+            raise ConnectionError
         used = {address for starts in self._starts.values() for address in starts}
         asking = self._client.scheduler.identity(n_workers=-1)
         self._cluster = await asyncio.wait_for(asking, self._timeout)
@@ -152,16 +154,17 @@ class DaskPool:
         """A worker's address and answer, or None if the task is to be offered again."""
         self._raise_if_stuck(order, starts)
         allowed, since = self._allowed(order), time.monotonic()
+        key = f"{order.task.__name__.strip('<>')}-{uuid.uuid4().hex}"
         remote = self._client.submit(
             _entry_point(),
             dask_worker.VERSIONS,
             pickle.dumps(order),
-            key=f"{order.task.__name__.strip('<>')}-{uuid.uuid4().hex}",
+            key=key,
             priority=-number,
             workers=allowed,
             resources={"GPU": 1} if order.on_device else None,
         )
-        self._starts[remote.key], answer = starts, asyncio.ensure_future(remote)
+        self._starts[key], answer = starts, asyncio.ensure_future(remote)
         try:
             while not (await asyncio.wait([answer], timeout=_LOOK_SECONDS))[0]:
                 self._raise_if_stuck(order, starts)
@@ -181,7 +184,7 @@ class DaskPool:
         except CancelledError:
             raise self._scheduler_lost() from None
         finally:
-            del self._starts[remote.key]
+            del self._starts[key]
             answer.cancel()
             remote.release()
 

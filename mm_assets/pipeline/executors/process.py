@@ -78,7 +78,7 @@ class WorkerProcess:
             )
         self._pipe.send((settings, worker.run_id, worker.device, worker.threads))
 
-    def _relay(self) -> tuple[str, bytes]:
+    def _relay(self) -> tuple[str, Any]:
         while True:
             kind, value = self._pipe.recv() if self._pipe.poll(0.5) else ("advance", 0)
             if kind not in ("advance", "note"):
