@@ -28,7 +28,9 @@ def prompt_columns(written_in: int, unit: str, prompts: Sequence[str]) -> Sequen
 
 def as_kept(made: Mapping[str, Any], stored: Mapping[str, Any], written_in: int) -> dict[str, Any]:
     """A row or a record that was made today, without what its format did not keep."""
-    lacking = {"metadata", "conversation"} if written_in == 1 else set()
+    # Both were spelt otherwise. The sample's record has the messages too, and they are compared.
+    lacking = {"conversation", "fields_id"} if written_in < 3 else set()
+    lacking |= {"metadata"} if written_in == 1 else set()
     if written_in == 1 and not stored.get("pixels_sha256"):  # As of a generated picture.
         lacking.add("pixels_sha256")
     return {name: value for name, value in made.items() if name in stored and name not in lacking}
