@@ -1,6 +1,7 @@
 """Which of a source's files are shards, and why the others are not."""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from posixpath import dirname, join
 
@@ -16,6 +17,7 @@ from mm_assets.sources.shard_file import ShardFile
 from mm_assets.sources.side_files import SavedDatasets, stores_among
 from mm_assets.wording import printable
 
+_NEIGHBOUR = "lies beside Zebra-CoT shards. To read it, give it a source of its own."
 _SHOWN = 10
 _BESIDE_ROWS = (
     "may be the captions of the pictures there, which are read only in a source with no other "
@@ -103,14 +105,19 @@ def _find(
     )
 
 
-def strays(found: Listing, open_file: Callable[[str], ShardFile]) -> dict[str, str]:
+def strays(
+    found: Listing, settings: Settings, open_file: Callable[[str], ShardFile]
+) -> dict[str, str]:
     """Each file to skip, and why, worded to follow its name."""
     paths = [path for path in found.sizes if path not in found.unlisted]
     doubtful = [path for path in paths if not is_always_a_shard(path)]
     for path in paths:
         if is_always_a_shard(path) and printable(path) != path:
             raise SourceError(f"The name {printable(path)} is not UTF-8. Rename the file.")
-    skipped = {path: why for path in doubtful if (why := _why_stray(path, open_file))}
+    if doubtful and not settings.layout and any(_skips_neighbours(p, open_file) for p in paths):
+        skipped = dict.fromkeys(doubtful, _NEIGHBOUR)
+    else:
+        skipped = {path: why for path in doubtful if (why := _why_stray(path, open_file))}
     # Beside rows, such texts are more often the labels or the OCR of the rows' pictures.
     has_rows = len(paths) > len(skipped)
     for path in found.captions:
@@ -119,9 +126,9 @@ def strays(found: Listing, open_file: Callable[[str], ShardFile]) -> dict[str, s
     return dict(sorted((skipped | found.unlisted).items()))
 
 
-def has_countable_rows(found: Listing, path: str) -> bool:
+def has_countable_rows(found: Listing, path: str, why: str) -> bool:
     """Whether a skipped file can be opened, and was not skipped on purpose."""
-    if path in found.unlisted or path not in found.sizes:
+    if why == _NEIGHBOUR or path in found.unlisted or path not in found.sizes:
         return False
     # img2dataset writes each picture's origin into a .json beside its caption.
     is_sidecar = path.endswith(".json") and join(dirname(path), CAPTIONS) in found.captions
@@ -137,6 +144,13 @@ def nothing_to_read(source: str | None, skipped: Mapping[str, str]) -> SourceErr
     )
     heading = f"The source {source} holds no shard."
     return SourceError("\n".join([heading, *(found[:_SHOWN] or [way_out]), *more]))
+
+
+def _skips_neighbours(path: str, open_file: Callable[[str], ShardFile]) -> bool:
+    with suppress(ShardError):  # The plan reports such a shard.
+        layout = open_file(path).layout() if is_always_a_shard(path) else None
+        return bool(layout and layout.skips_neighbours)
+    return False
 
 
 def _why_stray(path: str, open_file: Callable[[str], ShardFile]) -> str | None:

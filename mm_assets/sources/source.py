@@ -70,7 +70,7 @@ class Source:
         self._descriptions, self._files = Descriptions(self._folder), {}
         found = self._listing = listing.list_source(self._folder, self._settings, self._memo)
         prefix = self._prefix
-        strays = listing.strays(found, lambda own: self._shard_file(prefix + own))
+        strays = listing.strays(found, self._settings, lambda own: self._shard_file(prefix + own))
         self._strays = strays
         captioned = found.captions.keys() - strays.keys()
         sizes = found.sizes | {path: self._shard_file(prefix + path).size for path in captioned}
@@ -89,9 +89,9 @@ class Source:
     def skipped_rows(self) -> dict[str, tuple[str, int]]:
         """For each file in `skipped`: its config, and its rows if they fit no layout."""
         found, counts = self._listed(), {}
-        for own in self._strays:
+        for own, why in self._strays.items():
             path = printable(self._prefix + own)
-            counted = listing.has_countable_rows(found, own)
+            counted = listing.has_countable_rows(found, own, why)
             rows = self._shard_file(path).rows_without_layout() if counted else 0
             counts[path] = config_of(path, self._dataset), rows
         return counts

@@ -51,10 +51,13 @@ def test_a_kind_that_was_always_read_is_never_a_stray(tmp_path, name):
         results(tmp_path)
 
 
-def test_other_files_beside_zebra_shards_are_read_like_any(tmp_path):
-    write_shard(tmp_path / "a.parquet", [make_row()])
+def test_a_newly_read_kind_beside_zebra_shards_is_skipped_unless_a_layout_is_set(tmp_path):
+    shard = write_shard(tmp_path / "a.parquet", [make_row()])
     write_rows(tmp_path / "b.csv", questions(2))
-    assert spoken(results(tmp_path)[1:]) == answered(2)
+    for settings, paths in ({}, ["a.parquet"]), ({"layout": "prompt"}, ["a.parquet", "b.csv"]):
+        assert [one.path for one in open_source(tmp_path, **settings).shards()] == paths
+    shard.unlink()
+    assert spoken(results(tmp_path)) == answered(2)
 
 
 @pytest.mark.parametrize(
@@ -68,12 +71,14 @@ def test_other_files_beside_zebra_shards_are_read_like_any(tmp_path):
         ("b.csv.gz", lambda data: data[:20], "damaged gzip"),
     ],
 )
-def test_damaged_data_fails_and_is_no_stray(tmp_path, name, spoil, why):
+def test_damaged_data_fails_unless_it_lies_beside_zebra_shards(tmp_path, name, spoil, why):
     write_rows(tmp_path / "a.json", questions(2))
     path = write_rows(tmp_path / name, questions(2))
     path.write_bytes(spoil(path.read_bytes()))
     with pytest.raises(ShardError, match=f"^{name} .*{why}"):
         results(tmp_path)
+    write_shard(tmp_path / "c.parquet", [make_row()])
+    assert [shard.path for shard in open_source(tmp_path).shards()] == ["c.parquet"]
 
 
 def test_the_rows_of_a_skipped_file_are_counted_where_they_only_lack_a_layout(tmp_path):

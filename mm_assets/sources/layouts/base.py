@@ -41,6 +41,8 @@ class Layout(ABC):
     """Layouts that also fit its rows, and would lose part of them."""
     stays_whole: ClassVar[bool] = False
     """Whether its shards are never cut into partitions."""
+    skips_neighbours: ClassVar[bool] = False
+    """Whether only Parquet and JSON Lines are read in a source that has such a shard."""
     clusters_questions: ClassVar[bool] = True
     """Whether rows with no picture share a split if their questions are copies."""
 

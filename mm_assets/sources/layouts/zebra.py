@@ -35,6 +35,7 @@ class Zebra(Layout):
     required = fields = tuple((key,) for key in TEXT_COLUMNS)
     outranks = ("messages", "pairs", "prompt", "preference", "caption")
     stays_whole = True  # An overlay completes a whole file.
+    skips_neighbours = True
     clusters_questions = False
 
     def __init__(self, settings: Settings, tags: Mapping[str, str] | None = None) -> None:
