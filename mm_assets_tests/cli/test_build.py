@@ -42,13 +42,16 @@ def test_build_prints_a_table_and_losing_dagsters_history_costs_nothing(project)
     assert again["release"] in printed.stdout
 
 
-def test_commands_that_encode_nothing_import_neither_torch_nor_transformers(project):
-    project.build()
+def test_commands_that_encode_nothing_import_neither_torch_nor_transformers(project, with_history):
+    with_history(project).build()
     assert not heavy_imports("plan", *project.options(answer_format="{answer}"))
     assert not heavy_imports("build", *project.options())
 
 
-def test_until_tokenized_rows_needs_no_weights_and_its_work_is_reused(project, standin):
+def test_until_tokenized_rows_needs_no_weights_and_its_work_is_reused(
+    project, standin, with_history
+):
+    with_history(project)
     for weights in project.own_model().rglob("*.safetensors"):
         weights.unlink()
     stopped = json.loads(
@@ -97,9 +100,11 @@ def other_overlay(project):
         ),
     ],
 )
-def test_bad_input_gets_one_message_and_no_release(project, spoil, settings, status, words):
+def test_bad_input_gets_one_message_and_no_release(
+    project, with_history, spoil, settings, status, words
+):
     if spoil:
-        spoil(project)
+        spoil(with_history(project))
     result = invoke("build", "--json", *project.options(**settings))
     assert result.exit_code == status
     message = json.loads(result.stdout)["error"]

@@ -2,6 +2,7 @@
 
 import json
 from importlib.metadata import version
+from unittest.mock import Mock
 
 import pytest
 from typer.testing import CliRunner
@@ -20,11 +21,11 @@ def run(*arguments, status=0):
 
 
 @pytest.fixture
-def chats(tmp_path, monkeypatch):
+def chats(tmp_path, monkeypatch, with_history):
     monkeypatch.chdir(tmp_path)
     rows = [said("<image>Who [red]?", "Kane.", "Sure?", "Yes.", image="2.png"), said("Hi", "")]
     pair = {"prompt": "Which?", "chosen": "This.", "rejected": "That."}
-    return Chats(tmp_path).write("data/a.json", rows).write("val.jsonl", [pair])
+    return with_history(Chats(tmp_path)).write("data/a.json", rows).write("val.jsonl", [pair])
 
 
 def test_version():
@@ -64,10 +65,9 @@ def test_show_and_the_report_mark_the_taught_tokens_of_whole_conversations(chats
     assert sorted(marked) == ["Kane.", "That.", "This.", "Yes."]
 
 
-@pytest.mark.parametrize("more", [[], ["--until", "tokenized_rows"]])
-def test_a_source_of_rejects_alone_ends_in_failure_every_time(chats, more):
+def test_a_source_of_rejects_alone_ends_in_failure_every_time(chats):
     chats.write("data/a.json", [said("Hi", "")]).write("val.jsonl", [])
-    for _ in range(2):
+    for more in (["--until", "tokenized_rows"], [], ["--until", "tokenized_rows"]):
         printed = run("build", "--json", *chats.options(), *more, status=1).stdout
         assert json.loads(printed)["error"].startswith("empty_text rejects 1 of 1 row. Fill")
 
@@ -87,11 +87,8 @@ def test_two_values_for_one_option_are_refused(chats, arguments):
     assert "one value" in error or "two values" in error
 
 
-@pytest.mark.parametrize("error", [MemoryError(), ZeroDivisionError("a bug")])
-def test_a_crash_names_its_shard_and_row_and_json_still_has_it(chats, monkeypatch, error):
-    def crash(*_):
-        raise error
-
-    monkeypatch.setattr(decoding, "decode_image", crash)
-    printed = run("build", "--json", *chats.options(), status=1).stdout
-    assert "data/a.json, row 0" in json.loads(printed)["error"]
+def test_a_crash_names_its_shard_and_row_and_json_still_has_it(chats, monkeypatch):
+    for error in (MemoryError(), ZeroDivisionError("a bug")):
+        monkeypatch.setattr(decoding, "decode_image", Mock(side_effect=error))
+        printed = run("build", "--json", *chats.options(), status=1).stdout
+        assert "data/a.json, row 0" in json.loads(printed)["error"]

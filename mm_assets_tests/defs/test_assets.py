@@ -16,7 +16,6 @@ from mm_assets.sources.identity import sample_id
 from mm_assets.store.releases import current_id
 from mm_assets.store.store import Store
 from mm_assets_tests.kit.chats import Chats, said
-from mm_assets_tests.kit.checkpoints import write_idefics3
 from mm_assets_tests.kit.corpus import make_row, reference, write_shard
 from mm_assets_tests.kit.orchestration import (
     DEFAULT,
@@ -162,10 +161,10 @@ def test_each_run_of_a_backfill_has_an_event_for_all_that_it_names(instance, bui
     assert f"{MAZE}: no longer in the source, or left out" in errors(instance, result)[0]
 
 
-def test_a_teacher_that_is_on_scores_each_shard_before_the_manifest(instance, project):
-    project.model = write_idefics3(project.folder / "model")
+def test_a_teacher_that_is_on_scores_each_shard_before_the_manifest(instance, project, teaching):
+    project.model = teaching["model"]
 
-    assert materialize(instance, project, teacher_model=project.model).success
+    assert run(instance, ["cache_release"], **project.settings(**teaching)).success
 
     assert latest(instance, "teacher_topk", MAZE).metadata["computed"].value == 4
     assert unsynced(instance) == {}

@@ -225,7 +225,7 @@ def test_an_id_of_digits_alone_survives_yaml(tmp_path, typed):
 def test_a_configs_name_stays_text_in_a_checks_description(instance, project):
     name = "Html <i>x *y* `z` www.example.com"
     project.write(f"{name}/0.parquet", [make_row(50), make_row(51, answer="")])
-    checks = run(instance, **project.settings()).get_asset_check_evaluations()
+    checks = run(instance, ["split_manifest"], **project.settings()).get_asset_check_evaluations()
     (description,) = (one.description for one in checks if one.check_name == "reject_rate")
     (only,) = MarkdownIt().parseInline(description)[0].children
     assert name in only.content
