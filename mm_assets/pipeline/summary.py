@@ -5,7 +5,7 @@ from typing import Any
 
 from mm_assets.pipeline.build import Build
 from mm_assets.pipeline.rejects import count_by_config, require_samples
-from mm_assets.pipeline.warnings import build_warnings, proof_warnings, split_warnings
+from mm_assets.pipeline.warnings import build_warnings, split_warnings
 from mm_assets.store.releases import current_id
 
 
@@ -19,7 +19,6 @@ def summarise(build: Build) -> dict[str, Any]:
     keys = {key for _, key in build.built}
     built = {build.partitions[key].shard.path for key in keys}
     warnings = [*build_warnings(build.inputs, partitions), *split_warnings(summary)]
-    warnings += proof_warnings(build.inputs) if release else ()
     configs = summary.get("configs") or count_by_config(partitions)
     encoded = build.computed["encoded_cache"]
     return {

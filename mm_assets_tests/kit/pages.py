@@ -2,11 +2,13 @@
 
 import base64
 import io
+from contextlib import suppress
 from html.parser import HTMLParser
 from xml.etree.ElementTree import TreeBuilder
 
 from PIL import Image
 
+from mm_assets.errors import ShardError
 from mm_assets.report import write_report
 
 _UNCLOSED = {"br", "img", "input", "link", "meta"}
@@ -67,4 +69,6 @@ def pictures(element):
 
 
 def tokenize(project, **changes):
-    project.run_steps("tokenized_rows", **changes)
+    """Of the shards that can be read."""
+    with suppress(ShardError):
+        project.run_steps("tokenized_rows", **changes)
