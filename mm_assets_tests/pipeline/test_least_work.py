@@ -69,10 +69,9 @@ def test_a_build_with_nothing_to_do_reads_no_shard(built, monkeypatch):
 def test_a_text_is_tokenised_once_however_many_caps_are_tried(project, monkeypatch):
     texts, encode = [], Vocabulary.encode
 
-    def noting(self, runs):
-        found = encode(self, runs)
-        texts.extend(run.text for run in found)
-        return found
+    def noting(self, run):
+        texts.append(run.text)
+        return encode(self, run)
 
     monkeypatch.setattr(Vocabulary, "encode", noting)
     project.write(MAZE, [make_row(8, answer="maze " * 1000)])
