@@ -84,10 +84,6 @@ def split_warnings(summary: Mapping) -> Iterator[BuildWarning]:
         yield BuildWarning("empty_train", 1, "The train split is empty", detail)
 
 
-def proof_warnings(inputs: Inputs) -> list[BuildWarning]:  # TRANSITION
-    return []
-
-
 def _of_rows(partitions: Sequence[PartitionState]) -> Iterator[BuildWarning]:
     places: dict[str, dict[str, int]] = defaultdict(dict)
     counts: dict[str, int] = defaultdict(int)

@@ -65,7 +65,7 @@ def test_a_crash_of_the_tokenizer_names_its_row_among_many(tmp_path, monkeypatch
     encode = Vocabulary.encode
 
     def failing(self, run):
-        if "Question 31?" in run.text:
+        if "Question 31?" in repr(run):
             raise crash
         return encode(self, run)
 

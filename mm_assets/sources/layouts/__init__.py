@@ -22,7 +22,9 @@ from mm_assets.sources.layouts.prompt import INPUT, Prompt
 from mm_assets.sources.layouts.questions import Questions
 from mm_assets.sources.layouts.zebra import IMAGE_PREFIXES, Zebra
 
-LAYOUTS = {kind.name: kind for kind in (Zebra, Messages, Pairs, Prompt, Preference, Caption)}
+LAYOUTS: dict[str, type[Layout]] = {
+    kind.name: kind for kind in (Zebra, Messages, Pairs, Prompt, Preference, Caption)
+}
 _NAMING_SETTINGS = ("columns", "prompt_template", "reply_template", "ignore_fields")
 RECOGNITION_SETTINGS = ("layout", *_NAMING_SETTINGS)
 LAYOUT_SETTINGS = (
