@@ -3,14 +3,16 @@
 import re
 from collections.abc import Mapping, Sequence
 from datetime import date
+from functools import lru_cache
 from itertools import pairwise
 from typing import Any
 
 import jinja2
 
 from mm_assets.chat.jinja import compile_template
-from mm_assets.chat.labels import Labeller, MediaTokens, Rendered
+from mm_assets.chat.labels import Labeller, Rendered
 from mm_assets.chat.losses import require_pictures, require_prompts, thought
+from mm_assets.chat.media import MediaTokens
 from mm_assets.chat.replies import Marked, Replies
 from mm_assets.chat.stops import Stops
 from mm_assets.chat.typed_tokens import TypedTokens, framing_tokens
@@ -38,6 +40,8 @@ class ChatTemplate:
     ) -> None:
         """`placeholder` is what the template writes for an image. `name` is for messages."""
         self._vocabulary, self._placeholder = vocabulary, placeholder
+        # A row's texts come again for each cap that is tried, and role names in every row.
+        self._encode = lru_cache(256)(vocabulary.encode)
         system, allowed = settings.system_prompt, settings.allowed_special_tokens
         self._system = (Message("system", (system,)),) if system else ()
         self._dated, self._reads_think_tags = "strftime_now" in source, "</think>" in source
@@ -74,14 +78,9 @@ class ChatTemplate:
                 "for a Qwen model set chat_template to chatml."
             ) from None
 
-    def render(self, conversation: Conversation, media: Sequence[MediaTokens]) -> Rendered:
-        """Raises `RowRejected`."""
-        draft = self.draft(conversation, media)
-        return draft.finish(self._vocabulary.encode(draft.runs))
-
-    def draft(
+    def render(
         self, conversation: Conversation, media: Sequence[MediaTokens], *, rejected: bool = False
-    ) -> Labeller:
+    ) -> Rendered:
         """Of the conversation, or of its `rejected` side. Raises `RowRejected`."""
         own = conversation.rejected_side if rejected else conversation.messages
         messages = own if own[0].role == "system" else (*self._system, *own)
@@ -96,14 +95,13 @@ class ChatTemplate:
             text, replies = self._replies.marked(writer, chat, whole, taught)
         require_pictures(text, self._placeholder, len(media))
         require_prompts(text, chat)
-        warnings = []
+        labeller = Labeller(self._vocabulary, self._encode)
         if typed.occur_in([conversation.tools, *([one.texts, one.extra] for one in own)]):
-            warnings.append("special_token_as_text")
+            labeller.warnings.append("special_token_as_text")
         if self._dated and writer.given(strftime_now=_OTHER_DAY.strftime).write(chat) != whole:
-            warnings.append("template_writes_date")
-        labeller = Labeller(self._vocabulary, tuple(warnings))
+            labeller.warnings.append("template_writes_date")
         self._label(labeller, text, replies, media, typed, conversation.reply_apart)
-        return labeller
+        return labeller.finish()
 
     def _writer_for(self, conversation: Conversation, typed: TypedTokens) -> Writer:
         writer = self._writer
@@ -167,7 +165,6 @@ class ChatTemplate:
                     labeller.control(token, bool(in_reply[done - 1]))
             elif start >= done:
                 labeller.text(typed.reveal(text[start:end]), bool(in_reply[start]))
-        labeller.cut()
 
 
 def _chat(messages: Sequence[Message], typed: TypedTokens) -> Chat:

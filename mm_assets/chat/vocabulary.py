@@ -107,18 +107,12 @@ class Vocabulary:
         """Text and control tokens by turns, starting and ending with a text that may be empty."""
         return self._control.split(markup)
 
-    def encode(self, runs: Iterable[TextRun]) -> dict[TextRun, Encoded]:
-        """The ids that each has between its control tokens, within a longer text."""
-        distinct, found, tokenizer = set(runs), {}, self._tokenizer
-        for placed, call in ((False, tokenizer.encode_batch_fast), (True, tokenizer.encode_batch)):
-            some = {run: self._in_context(run) for run in distinct if run.placed == placed}
-            encodings = call([whole for whole, _ in some.values()], add_special_tokens=False)
-            for (run, (_, shift)), encoding in zip(some.items(), encodings, strict=True):
-                own = slice(bool(run.after), None)
-                found[run] = Encoded(
-                    encoding.ids[own], encoding.offsets[own] if placed else (), shift
-                )
-        return found
+    def encode(self, run: TextRun) -> Encoded:
+        """The ids that it has between its control tokens, within a longer text."""
+        (whole, shift), own = self._in_context(run), slice(bool(run.after), None)
+        call = self._tokenizer.encode_batch if run.placed else self._tokenizer.encode_batch_fast
+        (encoding,) = call([whole], add_special_tokens=False)
+        return Encoded(encoding.ids[own], encoding.offsets[own] if run.placed else (), shift)
 
     def decode(self, ids: np.ndarray) -> str:
         return self._tokenizer.decode(ids.tolist(), skip_special_tokens=False)

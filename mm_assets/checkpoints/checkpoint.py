@@ -1,4 +1,4 @@
-"""A checkpoint in transformers' layout: its JSON files, its chat template and its tensors."""
+"""A checkpoint as transformers saves it: its JSON files, its chat template and its tensors."""
 
 import json
 from collections.abc import Iterable, Mapping
@@ -174,7 +174,7 @@ class Checkpoint:
     def _required(self, name: str) -> Path:
         if not self.files.has(name):
             raise ModelError(
-                f"{self} has no {name}. Give a complete checkpoint in transformers' layout, with "
+                f"{self} has no {name}. Give a complete checkpoint as transformers saves it, with "
                 "its weights as safetensors."
             )
         return self.files.path(name)

@@ -2,20 +2,20 @@
 
 import json
 import math
-import struct
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from ml_dtypes import bfloat16
+from safetensors.numpy import save
 from tokenizers import Tokenizer
 
 from mm_assets.demo.vocabulary import SPECIAL_TOKENS, train_tokenizer
+from mm_assets.encoders.qwen.tower_config import TOWER_PREFIX, Shapes
+from mm_assets.encoders.uniar.family import tower_shapes
 
-Shapes = dict[str, tuple[int, ...]]
-
-_TOWER = "model.visual."
 _TEXT_WIDTH = 32
 _VISION: dict[str, Any] = {
     "model_type": "uniar_vision",
@@ -46,8 +46,8 @@ def write_standin(folder: Path, *, vision: Mapping[str, Any] | None = None, seed
     # Like Qwen's, the embeddings have spare rows.
     vocab_size = (tokenizer.get_vocab_size() // 64 + 1) * 64
 
-    tower_shapes = _tower_shapes(tower)
-    rooted = [(_TOWER + name, shape) for name, shape in tower_shapes.items()]
+    alone = tower_shapes(tower)
+    rooted = [(TOWER_PREFIX + name, shape) for name, shape in alone.items()]
     embeddings = ("model.language_model.embed_tokens.weight", (vocab_size, _TEXT_WIDTH))
     half = len(rooted) // 2
     shards: list[Shapes] = [
@@ -60,7 +60,7 @@ def write_standin(folder: Path, *, vision: Mapping[str, Any] | None = None, seed
         name = f"model-{number:05}-of-{len(shards):05}.safetensors"
         _write_weights(folder / name, shapes, seed)
         weight_map |= dict.fromkeys(shapes, name)
-    _write_weights(folder / "bsq_encoder/model.safetensors", tower_shapes, seed)
+    _write_weights(folder / "bsq_encoder/model.safetensors", alone, seed)
     total_size = sum(2 * math.prod(shape) for shapes in shards for shape in shapes.values())
 
     records = {
@@ -142,54 +142,12 @@ def _preprocessor_config(tower: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _tower_shapes(tower: dict[str, Any]) -> Shapes:
-    """The weights that make codes. Mergers and the quantiser's way back are left out."""
-    width, patch = tower["hidden_size"], tower["patch_size"]
-    layers: Shapes = {
-        "patch_embed.proj": (
-            width,
-            tower["in_channels"],
-            tower["temporal_patch_size"],
-            patch,
-            patch,
-        )
-    }
-    for block in range(tower["depth"]):
-        layers |= {
-            f"blocks.{block}.norm1": (width,),
-            f"blocks.{block}.attn.qkv": (3 * width, width),
-            f"blocks.{block}.attn.proj": (width, width),
-            f"blocks.{block}.norm2": (width,),
-            f"blocks.{block}.mlp.linear_fc1": (tower["intermediate_size"], width),
-            f"blocks.{block}.mlp.linear_fc2": (width, tower["intermediate_size"]),
-        }
-    levels = range(len(tower["deepstack_visual_indexes"]))
-    for head in ("bsq_input_proj", *(f"bsq_input_proj_list_{level}" for level in levels)):
-        layers |= {
-            f"{head}.norm": (width,),
-            f"{head}.linear_fc1": (tower["bsq_hidden_dim"], width),
-            f"{head}.linear_fc2": (tower["bsq_dim"], tower["bsq_hidden_dim"]),
-        }
-    shapes: Shapes = {"pos_embed.weight": (tower["num_position_embeddings"], width)}
-    for name, shape in layers.items():
-        shapes |= {f"{name}.weight": shape, f"{name}.bias": shape[:1]}
-    return shapes
-
-
 def _write_weights(path: Path, shapes: Shapes, seed: int) -> None:
-    # By hand, because the library wants every tensor in memory and has no bfloat16 for NumPy.
-    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
-    end = 0
-    for name, shape in shapes.items():
-        start, end = end, end + 2 * math.prod(shape)
-        header[name] = {"dtype": "BF16", "shape": shape, "data_offsets": [start, end]}
-    text = json.dumps(header, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
-    with path.open("wb") as file:
-        file.write(struct.pack("<Q", len(text)) + text)
-        for name, shape in shapes.items():
-            values = _draw(name.removeprefix(_TOWER), shape, seed)
-            file.write((values.view(np.uint32) >> 16).astype("<u2").tobytes())
+    weights = {
+        name: _draw(name.removeprefix(TOWER_PREFIX), shape, seed).astype(bfloat16)
+        for name, shape in shapes.items()
+    }
+    path.write_bytes(save(weights, {"format": "pt"}))
 
 
 def _draw(name: str, shape: tuple[int, ...], seed: int) -> np.ndarray:

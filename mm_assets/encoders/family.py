@@ -19,7 +19,7 @@ from mm_assets.threads import once
 if TYPE_CHECKING:
     import torch
 
-    from mm_assets.chat.labels import MediaTokens
+    from mm_assets.chat.media import MediaTokens
     from mm_assets.chat.template import ChatTemplate
     from mm_assets.chat.vocabulary import Vocabulary
     from mm_assets.settings.fields import Settings
@@ -109,7 +109,7 @@ class Family(ABC):
 
     def media_tokens(self, sizing: Sizing, role: str) -> MediaTokens:
         """What stands for an image in a turn of `role`."""
-        return self.geometry.media_tokens(sizing)
+        return sizing.tokens
 
     def sizings(self, conversation: Conversation, cap: int | None) -> list[Sizing]:
         found: list[Sizing] = []

@@ -12,7 +12,6 @@ from mm_assets.encoders.interface import NumberInRow, Sizing
 from mm_assets.errors import ModelError
 
 if TYPE_CHECKING:
-    from mm_assets.chat.labels import MediaTokens
     from mm_assets.chat.vocabulary import Vocabulary
 
 TOKEN_SETTINGS = {
@@ -52,9 +51,6 @@ class Geometry(ABC):
         self, width: int, height: int, role: ImageRole, cap: int | None, in_row: NumberInRow = ...
     ) -> Sizing:
         """Raises `RowRejected` for an image that the processor cannot take."""
-
-    @abstractmethod
-    def media_tokens(self, sizing: Sizing) -> MediaTokens: ...
 
     @abstractmethod
     def describe(self) -> dict[str, Any]:

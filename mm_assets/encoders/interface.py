@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
+from mm_assets.chat.media import MediaTokens
 from mm_assets.conversation import Media, Request
 
 if TYPE_CHECKING:
@@ -74,8 +75,7 @@ class Sizing:
     grid: Grid
     positions: int
     """Pad tokens in the sequence."""
-    markup: str = ""
-    """What the checkpoint's processor writes for it, where that was run."""
+    tokens: MediaTokens
     inputs: Mapping[str, Any] | None = None
     """With `cut = "tower"`, an outline of the processor's output."""
 

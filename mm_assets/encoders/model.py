@@ -1,8 +1,7 @@
 """The checkpoints that the settings name: the one door from the stages into this package."""
 
 import threading
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from mm_assets.checkpoints.checkpoint import Checkpoint, local_folder, open_checkpoint
 from mm_assets.checkpoints.files import CheckpointFolder
@@ -19,9 +18,6 @@ from mm_assets.settings.fields import SCORERS, Settings
 from mm_assets.store.contract import Contract
 from mm_assets.threads import once
 
-if TYPE_CHECKING:
-    from mm_assets.chat.vocabulary import Vocabulary
-
 
 def family_of(checkpoint: Checkpoint, settings: Settings, memo: Memo) -> Family:
     kind = UniAR if checkpoint.config.get("model_type") == UNIAR else AnyModel
@@ -34,15 +30,22 @@ class Model:
     def __init__(self, settings: Settings, memo: Memo) -> None:
         self._settings = settings
         self._memo = memo
-        self._weighed: dict[str, Contract | None] = {}
-        self._weighing = threading.Lock()
+        self._contracts: dict[str, Contract | None] = {}
+        self._contracting = threading.Lock()
 
     @property
+    @once
     def family(self) -> Family:
-        return self._student()
+        return family_of(self._checkpoint(), self._settings, self._memo)
 
-    def vocabulary(self) -> "Vocabulary":
-        return self._student().vocabulary()
+    def tokenizer_contract(self):  # TRANSITION
+        return self.contract("tokenizer")
+
+    def encoder_contract(self, fetch=True):  # TRANSITION
+        return self.contract("encoder", fetch)
+
+    def vocabulary(self):  # TRANSITION
+        return self.family.vocabulary()
 
     def pinned(self) -> dict[str, str]:
         """The settings that make another `Model` read the same commits of the Hub."""
@@ -71,32 +74,16 @@ class Model:
         ]
         return max(times, default=0.0)
 
-    @once
-    def tokenizer_contract(self) -> Contract:
-        return contracts.tokenizer_contract(self._student())
-
-    def encoder_contract(self, fetch: bool = True) -> Contract | None:
-        """None only if `fetch` is off and the tower would have to be downloaded."""
-        return self._weigh("encoder", lambda: contracts.encoder_contract(self._student(), fetch))
-
-    def scorer_contract(self, kind: str, fetch: bool = True) -> Contract | None:
-        """None without that model, or if `fetch` is off and it would have to be downloaded."""
-        if kind not in self._settings.scorers:
-            return None
-        own = {"k": self._settings.teacher_top_k} if kind == "teacher" else {}
-        return self._weigh(kind, lambda: scorer_contract(kind, self._scorer(kind), own, fetch))
-
     def contract(self, kind: str, fetch: bool = True) -> Contract | None:
-        if kind == "tokenizer":
-            return self.tokenizer_contract()
-        return (
-            self.scorer_contract(kind, fetch) if kind in SCORERS else self.encoder_contract(fetch)
-        )
+        """None without that scorer, or if `fetch` is off and weights would have to be fetched."""
+        with self._contracting:
+            if self._contracts.get(kind) is None:
+                self._contracts[kind] = self._make_contract(kind, fetch)
+            return self._contracts[kind]
 
     def proof(self) -> dict[str, Any]:
         """`passed` is None, with a `reason`, if there is nothing to hold the cache against."""
-        family = self._student()
-        if not isinstance(family, AnyModel):
+        if not isinstance(family := self.family, AnyModel):
             return {"passed": None, "reason": "transformers cannot run UniAR"}
         from mm_assets.encoders.proof import prove
 
@@ -115,19 +102,19 @@ class Model:
         tokens = contracts.vocabulary_facts(family)["identity"]["vocab_size"]
         return Scorer(kind, family, tokens, device)
 
-    def _weigh(self, kind: str, make: Callable[[], Contract | None]) -> Contract | None:
-        with self._weighing:
-            if self._weighed.get(kind) is None:
-                self._weighed[kind] = make()
-            return self._weighed[kind]
+    def _make_contract(self, kind: str, fetch: bool) -> Contract | None:
+        if kind == "tokenizer":
+            return contracts.tokenizer_contract(self.family)
+        if kind == "encoder":
+            return contracts.encoder_contract(self.family, fetch)
+        if kind not in self._settings.scorers:
+            return None
+        own = {"k": self._settings.teacher_top_k} if kind == "teacher" else {}
+        return scorer_contract(kind, self._scorer(kind), own, fetch)
 
     @once
     def _checkpoint(self) -> Checkpoint:
         return open_checkpoint(self._settings.model, self._settings.revision, self._memo)
-
-    @once
-    def _student(self) -> Family:
-        return family_of(self._checkpoint(), self._settings, self._memo)
 
     @once
     def _scoring_checkpoints(self) -> dict[str, Checkpoint]:
@@ -140,4 +127,4 @@ class Model:
         }
 
     def _scorer(self, kind: str) -> Family:
-        return scorer_family(kind, self._scoring_checkpoints()[kind], self._student())
+        return scorer_family(kind, self._scoring_checkpoints()[kind], self.family)

@@ -100,7 +100,7 @@ def _through_cache(family: AnyModel, template: ChatTemplate) -> list[_Probe]:
         )
         try:
             sizings = family.sizings(conversation, family.geometry.caps[0])
-            rendered = template.render(conversation, [*map(family.geometry.media_tokens, sizings)])
+            rendered = template.render(conversation, [sizing.tokens for sizing in sizings])
         except RowRejected as why:
             raise refusal(family.checkpoint, f"a plain conversation fails ({why.detail})") from None
         keys = [(number, s.steps, s.grid) for number, s in zip(shown, sizings, strict=True)]

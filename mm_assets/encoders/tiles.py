@@ -3,10 +3,8 @@
 Running that processor on a size takes several milliseconds, even with no pixels.
 """
 
-from __future__ import annotations
-
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from mm_assets.checkpoints.checkpoint import Checkpoint
 from mm_assets.checkpoints.processor import ProcessorConfig
@@ -15,9 +13,6 @@ from mm_assets.encoders.geometry import Geometry
 from mm_assets.encoders.interface import ALONE, NumberInRow, Sizing
 from mm_assets.encoders.pixels.sizes import Size, Sizes
 from mm_assets.settings.fields import Settings
-
-if TYPE_CHECKING:
-    from mm_assets.chat.labels import MediaTokens
 
 _IMAGE, _BORDER = "<image>", "<fake_token_around_image>"
 _LONGEST_EDGE = 4096
@@ -70,20 +65,13 @@ class TileGeometry(Geometry):
         if self._settings.image_splitting:
             final = _with_long_edge(scaled, math.ceil(max(scaled) / tile) * tile, multiple=tile)
         sizes.add("final", "processor", final)
-        pieces = (final[0] // tile) * (final[1] // tile)
-        side = tile // self.identity["patch_size"]
-        # A picture that is cut up is followed by one more tile, of the whole.
-        return sizes.sizing((pieces + (pieces > 1), side, side), self.identity["merge_size"])
-
-    def media_tokens(self, sizing: Sizing) -> MediaTokens:
-        from mm_assets.chat.labels import MediaTokens
-
-        tiles, markup = sizing.grid[0], f"{_BORDER}<global-img>{_IMAGE}{_BORDER}"
-        if tiles > 1:
-            columns, rows = (range(1, side // self._tile + 1) for side in sizing.sizes["final"])
+        columns, rows = (range(1, side // tile + 1) for side in final)
+        tiles, markup = len(columns) * len(rows), f"{_BORDER}<global-img>{_IMAGE}{_BORDER}"
+        if tiles > 1:  # A picture that is cut up is followed by one more tile, of the whole.
             lines = ["".join(f"{_BORDER}<row_{r}_col_{c}>{_IMAGE}" for c in columns) for r in rows]
-            markup = "\n".join([*lines, "", markup])
-        return MediaTokens(markup, _IMAGE, (sizing.positions // tiles,))
+            tiles, markup = tiles + 1, "\n".join([*lines, "", markup])
+        side = tile // self.identity["patch_size"]
+        return sizes.sizing((tiles, side, side), self.identity["merge_size"], markup, _IMAGE)
 
     def describe(self) -> dict[str, Any]:
         return {"profile": None, "flat_positions": True, **self.identity}

@@ -116,7 +116,7 @@ class SampleMaker:
 
     def __init__(self, inputs: Inputs) -> None:
         self._family = inputs.model.family
-        self._template, self._vocabulary = self._family.template(), self._family.vocabulary()
+        self._template = self._family.template()
         self.geometry = self._family.geometry
 
     def make(self, row: ValidRow) -> Sample:
@@ -140,5 +140,4 @@ class SampleMaker:
     ) -> "Rendered":
         speakers = [message.role for message in conversation.messages for _ in message.media]
         media_tokens = list(map(self._family.media_tokens, sizings, speakers))
-        draft = self._template.draft(conversation, media_tokens, rejected=rejected)
-        return draft.finish(self._vocabulary.encode(draft.runs))
+        return self._template.render(conversation, media_tokens, rejected=rejected)

@@ -2,13 +2,15 @@ import shutil
 
 import pytest
 
-from mm_assets.demo.standin import write_standin
 from mm_assets_tests.kit.checkpoints import write_idefics3, write_qwen3_vl
+from mm_assets_tests.kit.known import share_known_checkpoints, unknown_checkpoints  # noqa: F401
+
+share_known_checkpoints()
 
 
 @pytest.fixture(scope="session")
-def uniar(tmp_path_factory):
-    return write_standin(tmp_path_factory.mktemp("uniar"))
+def uniar(standin):
+    return standin
 
 
 @pytest.fixture(scope="session")

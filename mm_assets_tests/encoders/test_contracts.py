@@ -21,7 +21,7 @@ POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n"
 
 def both(folder, **settings):
     model = model_of(folder, **settings)
-    return model.tokenizer_contract(), model.encoder_contract()
+    return model.contract("tokenizer"), model.contract("encoder")
 
 
 def changes(before, after):
@@ -132,7 +132,7 @@ def test_tokens_need_no_weights_and_codes_no_language_model(uniar, copy_of):
     assert changes(both(uniar), both(folder)) == set()
     for path in folder.glob("*.safetensors"):
         path.unlink()
-    contract = model_of(folder).tokenizer_contract()
+    contract = model_of(folder).contract("tokenizer")
     assert contract.fingerprint == both(uniar)[0].fingerprint
     assert contract.details["input_embedding_size"] is None
 
@@ -145,7 +145,7 @@ def test_a_token_that_tokenizer_json_lacks_is_taken_from_the_other_files(uniar, 
         edit_json(folder / "tokenizer_config.json", lambda c: c.pop("added_tokens_decoder"))
         marker = expected.identity["special_tokens"]["image_gen"]
         (folder / kept_in).write_text(json.dumps({"<image_gen>": marker}))
-    found = model_of(folder).tokenizer_contract()
+    found = model_of(folder).contract("tokenizer")
     assert found.identity["vocab_fingerprint"] == expected.identity["vocab_fingerprint"]
     ours, theirs = (converse(model_of(one).family).rendered for one in (folder, uniar))
     assert ours.input_ids.tolist() == theirs.input_ids.tolist()
@@ -156,7 +156,7 @@ def test_added_tokens_json_is_ignored_where_transformers_ignores_it(uniar, copy_
     size = len(AutoTokenizer.from_pretrained(folder))
     (folder / "added_tokens.json").write_text(json.dumps({"<stale>": size}))
     assert len(AutoTokenizer.from_pretrained(folder)) == size
-    assert model_of(folder).tokenizer_contract().identity["vocab_size"] == size
+    assert model_of(folder).contract("tokenizer").identity["vocab_size"] == size
 
 
 def test_without_tokenizer_json_transformers_converts_the_older_files(uniar, copy_of):
@@ -178,7 +178,7 @@ memo, uniar, *others = arguments
 models = []
 for student, teacher in [(uniar, None), *zip(others, others)]:
     models.append(model := Model(Settings(model=student, teacher_model=teacher), Memo(Path(memo))))
-    model.tokenizer_contract(), model.encoder_contract(), model.contract("teacher"), model.pinned()
+    list(map(model.contract, ("tokenizer", "encoder", "teacher"))), model.pinned()
 """
     tokenising = """
 print(*heavy & sys.modules.keys())
@@ -194,16 +194,16 @@ print(*heavy & sys.modules.keys())
 
 
 def test_remembered_weights_are_not_hashed_again(uniar, tmp_path, monkeypatch):
-    first = model_of(uniar, tmp_path).encoder_contract()
+    first = model_of(uniar, tmp_path).contract("encoder")
     monkeypatch.delattr("mm_assets.encoders.uniar.family.digest_weights")
-    assert model_of(uniar, tmp_path).encoder_contract(fetch=False) == first
+    assert model_of(uniar, tmp_path).contract("encoder", fetch=False) == first
 
 
 @pytest.mark.parametrize("tower", ["root", "bsq_encoder"])
 def test_a_checkpoint_that_changes_after_its_contract_is_refused(uniar, copy_of, tower):
     folder = copy_of(uniar)
     model = model_of(folder, tower=tower)
-    model.tokenizer_contract(), model.encoder_contract()
+    model.contract("tokenizer"), model.contract("encoder")
     before = model.changed_at()
     path = folder / (TOWER_SHARD if tower == "root" else "bsq_encoder/model.safetensors")
     status = path.stat()
@@ -269,7 +269,7 @@ def test_a_path_that_is_no_folder_is_not_taken_for_a_hub_id(tmp_path):
     model = model_of(tmp_path / "absent")
     assert model.changed_at() == 0
     with pytest.raises(ModelError, match="absent is not a folder"):
-        model.tokenizer_contract()
+        model.contract("tokenizer")
 
 
 @pytest.mark.parametrize(

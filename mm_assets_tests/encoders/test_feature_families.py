@@ -67,7 +67,7 @@ def test_only_the_assistants_words_and_the_end_of_its_turn_are_supervised(reques
     }[name]
     assert tokenizer.decode(rendered.labels[rendered.labels != -100]) == target
     assert tokenizer.decode(rendered.input_ids[: rendered.reply_spans[0][0]]).endswith(prompt_end)
-    pad = model.tokenizer_contract().identity["special_tokens"]["image_pad"]
+    pad = model.contract("tokenizer").identity["special_tokens"]["image_pad"]
     drawn = [rendered.input_ids[slice(*span)] for span in rendered.image_spans[1]]
     assert np.concatenate(drawn).tolist() == [pad] * row.sizings[1].positions
 
@@ -162,7 +162,7 @@ def test_uniar_gets_codes_only_when_they_divide_among_the_samples(uniar):
     family = model_of(uniar).family
     model = torch.nn.Module()
     model.device = "cpu"
-    pad = model_of(uniar).tokenizer_contract().identity["special_tokens"]["image_pad"]
+    pad = model_of(uniar).contract("tokenizer").identity["special_tokens"]["image_pad"]
     model.config = type("Config", (), {"model_type": "uniar", "image_token_id": pad})
     row, larger = converse(family), converse(family, sizes=[(300, 300), (64, 64)])
 

@@ -61,7 +61,7 @@ def test_the_marker_and_the_system_prompt_are_settings_whose_text_stays_text(uni
         f"<|im_start|>system\n{system}<|im_end|>\n<|im_start|>user"
     )
     assert "3<|im_end|>2x4<image_gen><|vision_start|>" in decoder(uniar)(ids)
-    assert ids.count(model.tokenizer_contract().identity["special_tokens"]["im_end"]) == 3
+    assert ids.count(model.contract("tokenizer").identity["special_tokens"]["im_end"]) == 3
 
 
 @pytest.mark.parametrize("name", ["uniar", "qwen3_vl", "idefics3"])
@@ -110,7 +110,7 @@ def test_a_template_that_can_write_no_row_is_refused(qwen3_vl, copy_of, old, new
     folder = copy_of(qwen3_vl)
     (folder / "chat_template.jinja").write_text(QWEN_TEMPLATE.replace(old, new))
     with pytest.raises(ModelError, match=fault):
-        model_of(folder).tokenizer_contract()
+        model_of(folder).contract("tokenizer")
 
 
 @pytest.mark.parametrize(
@@ -132,11 +132,11 @@ def test_plain_chatml_replaces_a_template_that_drops_images(qwen3_vl, copy_of):
     folder = copy_of(qwen3_vl)
     (folder / "chat_template.jinja").write_text(QWEN_TEMPLATE.replace("== 'image'", "== 'video'"))
     with pytest.raises(ModelError, match="set chat_template to chatml"):
-        model_of(folder).tokenizer_contract()
+        model_of(folder).contract("tokenizer")
     model = model_of(folder, chat_template="chatml")
     ours, theirs = (converse(one.family).rendered for one in (model, model_of(qwen3_vl)))
     assert ours.input_ids.tolist() == theirs.input_ids.tolist()
-    assert model.tokenizer_contract().identity["render"]["template"] == "chatml"
+    assert model.contract("tokenizer").identity["render"]["template"] == "chatml"
 
 
 def test_a_row_that_the_template_would_alter_is_rejected(qwen3_vl, copy_of):
@@ -169,4 +169,4 @@ def test_gpt2_tokenizers_split_text_as_transformers_runs_them(idefics3, copy_of)
     edit_json(folder / "tokenizer_config.json", lambda c: c.update(tokenizer_class="GPT2Tokenizer"))
     live = AutoTokenizer.from_pretrained(folder).encode(text)
     assert live != Tokenizer.from_file(str(folder / "tokenizer.json")).encode(text).ids
-    assert model_of(folder).family.vocabulary().encode([TextRun(text)])[TextRun(text)].ids == live
+    assert model_of(folder).family.vocabulary().encode(TextRun(text)).ids == live

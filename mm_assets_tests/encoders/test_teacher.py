@@ -38,7 +38,7 @@ def test_top_k_equals_a_live_forward_of_the_teacher(request, tmp_path, name, wri
     with torch.no_grad():
         logits = AutoModelForImageTextToText.from_pretrained(folder)(**pixels).logits[0]
     live = logits[:-1][row.rendered.labels[1:] != -100].log_softmax(-1)
-    tokens = model.tokenizer_contract().identity["vocab_size"]
+    tokens = model.contract("tokenizer").identity["vocab_size"]
     top, ids = live[:, :tokens].topk(5)
     assert [array.dtype for array in found.values()] == [np.int32, np.float16, np.float16]
     np.testing.assert_array_equal(found["teacher_ids"], ids)
@@ -75,7 +75,7 @@ def test_the_other_bucket_stays_finite_for_a_teacher_that_is_sure(idefics3, copy
 
 
 def test_k_may_be_the_whole_vocabulary_and_no_more(idefics3):
-    tokens = model_of(idefics3).tokenizer_contract().identity["vocab_size"]
+    tokens = model_of(idefics3).contract("tokenizer").identity["vocab_size"]
     model = taught(idefics3, idefics3, teacher_top_k=tokens)
     other = score(model.load_scorer("teacher", "cpu"), converse(model.family), tokens)[
         "teacher_other_logprob"
@@ -145,5 +145,5 @@ def test_real_smolvlm_teaches_what_a_live_forward_gives():
     np.testing.assert_array_equal(found["teacher_ids"][:, 0], logprobs.argmax(-1))
     mass = np.exp(found["teacher_logprobs"].astype(float)).sum(1)
     np.testing.assert_allclose(mass + np.exp(found["teacher_other_logprob"]), 1, atol=2e-3)
-    made = model.tokenizer_contract(), model.encoder_contract()
+    made = model.contract("tokenizer"), model.contract("encoder")
     assert mismatches(*made, tokenizer=processor, model=live) == []

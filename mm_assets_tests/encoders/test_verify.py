@@ -11,7 +11,7 @@ from mm_assets_tests.kit.conversations import model_of
 
 def checker(folder, **settings):
     model = model_of(folder, **settings)
-    made = model.tokenizer_contract(), model.encoder_contract()
+    made = model.contract("tokenizer"), model.contract("encoder")
     return lambda **given: mismatches(*made, **given)
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from tokenizers import Tokenizer
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from mm_assets.chat.labels import MediaTokens
+from mm_assets.chat.media import MediaTokens
 from mm_assets.chat.template import ChatTemplate
 from mm_assets.chat.vocabulary import Vocabulary
 from mm_assets.checkpoints.checkpoint import open_checkpoint

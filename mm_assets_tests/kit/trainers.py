@@ -1,9 +1,11 @@
 """The same rows for a trainer from a cache and from pixels. As a script, one rank of a run."""
 
+import copy
 import json
 import os
 import signal
 import sys
+from functools import cache
 from pathlib import Path
 
 import torch
@@ -26,6 +28,7 @@ TRAINERS = {"Trainer": Trainer, "SFTTrainer": SFTTrainer, "DPOTrainer": DPOTrain
 _CONFIGS = {Trainer: TrainingArguments, SFTTrainer: SFTConfig, DPOTrainer: DPOConfig}
 _VISION = ("visual", "vision_model", "vision_tower")
 _PROJECTOR = ("merger", "connector", "multi_modal_projector")
+_moves = {}
 EXCHANGES = [
     (["0.png"], "What is this?", "A maze with a long way out of it.", "Soup."),
     ([], "Count to three.", "1, 2, 3.", "1, 3, and then a good deal more."),
@@ -49,8 +52,21 @@ def write_rows(folder, model, pairs=False, exchanges=EXCHANGES):
 
 
 def load(folder, **options):
+    """A copy costs a tenth of loading again."""
+    if options.keys() - {"dtype"}:
+        return _load(folder, **options)
+    stamps = tuple(path.stat().st_mtime_ns for path in sorted(Path(folder).iterdir()))
+    return copy.deepcopy(_loaded(folder, stamps, **options))
+
+
+def _load(folder, **options):
     options = {"dtype": torch.float32, "use_kernels": False, **options}
     return AutoModelForImageTextToText.from_pretrained(folder, **options)
+
+
+@cache
+def _loaded(folder, stamps, **options):
+    return _load(folder, **options)
 
 
 def lora(**options):
@@ -87,16 +103,7 @@ def from_cache(kind, chats, own=None, wrapping=None, **options):
 def from_pixels(kind, chats, own=None, cut="projector", **options):
     """The stock trainer, with the tower frozen by name."""
     processor, own = AutoProcessor.from_pretrained(chats.model), dict(own or {})
-    rows = [
-        {
-            "images": [str(chats.source / name) for name in images],
-            "prompt": [_turn("user", asked, len(images))],
-            "chosen": [_turn("assistant", chosen)],
-            "rejected": [_turn("assistant", rejected)],
-        }
-        for images, asked, chosen, rejected in EXCHANGES
-    ]
-    rows = Dataset.from_list(rows).cast_column("images", List(Image()))
+    rows = _pixel_rows(tuple((chats.source / f"{n}.png").read_bytes() for n in range(4)))
     if kind is not DPOTrainer:
         own["data_collator"] = lambda some: _collate(processor, some)
     args = arguments(kind, chats.folder, remove_unused_columns=False, **options)
@@ -109,6 +116,28 @@ def from_pixels(kind, chats, own=None, cut="projector", **options):
         if (projects and cut == "projector") or (not projects and any(p in name for p in _VISION)):
             weight.requires_grad_(False)
     return trainer
+
+
+@cache
+def _pixel_rows(pictures):
+    rows = [
+        {
+            "images": [{"bytes": pictures[int(name[0])], "path": None} for name in images],
+            "prompt": [_turn("user", asked, len(images))],
+            "chosen": [_turn("assistant", chosen)],
+            "rejected": [_turn("assistant", rejected)],
+        }
+        for images, asked, chosen, rejected in EXCHANGES
+    ]
+    return Dataset.from_list(rows).cast_column("images", List(Image()))
+
+
+def pixel_moves(kind, chats, cut="projector", **options):
+    """Of `from_pixels`, which runs once for all the tests that are held to it."""
+    key = (kind, chats.model, cut, *sorted(options.items()))
+    if key not in _moves:
+        _moves[key] = trained(from_pixels(kind, chats, cut=cut, **options))
+    return _moves[key]
 
 
 def trained(trainer, **options):

@@ -17,6 +17,7 @@ from mm_assets_tests.kit.trainers import (
     from_pixels,
     load,
     lora,
+    pixel_moves,
     trained,
     write_rows,
 )
@@ -30,7 +31,7 @@ ONE_BY_ONE = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 2
 def test_full_fine_tuning_with_accumulation_equals_whole_batches(rows, kind, model_type):
     chats = rows(model_type)
     found = trained(from_cache(kind, chats, **ONE_BY_ONE))
-    assert_same_moves(found, trained(from_pixels(kind, chats)))
+    assert_same_moves(found, pixel_moves(Trainer, chats))
 
 
 def test_the_order_and_the_validation_loss_are_the_stock_trainers(rows):
@@ -69,7 +70,7 @@ def test_lora(rows, kind):
 def test_the_projector_is_trained_under_the_cut(rows, kind, model_type):
     chats = rows(model_type, cut="tower")
     found = trained(from_cache(kind, chats))
-    assert_same_moves(found, trained(from_pixels(kind, chats, cut="tower")))
+    assert_same_moves(found, pixel_moves(kind, chats, cut="tower"))
     assert any("merger" in name or "connector" in name for name in found)
 
 
@@ -122,7 +123,7 @@ def test_packed_steps_equal_padded_ones(rows, kind, model_type):
         lambda *call: shapes.append(call[2].shape)
     )
     found = trained(ours)
-    assert_same_moves(found, trained(from_pixels(kind, chats, per_device_train_batch_size=8)))
+    assert_same_moves(found, pixel_moves(kind, chats, per_device_train_batch_size=8))
     assert shapes[-1][0] == 1
 
 

@@ -27,6 +27,7 @@ from mm_assets_tests.kit.trainers import (
     from_pixels,
     load,
     lora,
+    pixel_moves,
     trained,
     write_rows,
 )
@@ -236,7 +237,7 @@ def test_a_subclass_that_calls_the_usual_loss_weighs_tokens_alike(rows, kind, ou
     chats = rows("qwen2_5_vl")
     options = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 2}
     found = trained(from_cache(kind, chats, wrapping=Logging, **options))
-    assert_same_moves(found, trained(from_pixels(Trainer, chats)))
+    assert_same_moves(found, pixel_moves(Trainer, chats))
 
 
 def test_a_loss_of_ones_own_is_scaled_as_by_the_stock_trainer(rows):

@@ -16,7 +16,7 @@ for _cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
 
 
 def pack(weight: Tensor) -> Tensor:
-    """The weight in the layout that the kernel reads, and would otherwise make on each call."""
+    """The weight in the order that the kernel reads, and would otherwise make on each call."""
     return torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), _TYPICAL_ROWS)
 
 

@@ -1,5 +1,6 @@
 """The steps of one image's pixel recipe, gathered stage by stage."""
 
+from mm_assets.chat.media import MediaTokens
 from mm_assets.encoders.interface import Grid, Sizing, Step
 from mm_assets.errors import RowRejected
 
@@ -28,6 +29,8 @@ class Sizes:
                 f"max_aspect_ratio is {limit:g}",
             )
 
-    def sizing(self, grid: Grid, merge_size: int) -> Sizing:
+    def sizing(self, grid: Grid, merge_size: int, markup: str, pad: str) -> Sizing:
+        """`markup` has one `pad` for each frame or tile."""
         positions = grid[0] * grid[1] * grid[2] // merge_size**2
-        return Sizing(tuple(self._steps), self._stages, grid, positions)
+        tokens = MediaTokens(markup, pad, (positions // grid[0],))
+        return Sizing(tuple(self._steps), self._stages, grid, positions, tokens)

@@ -1,9 +1,7 @@
 """The sizes that an image passes through on its way to a Qwen3-VL tower, and its tokens."""
 
-from __future__ import annotations
-
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from mm_assets.checkpoints.checkpoint import Checkpoint
 from mm_assets.checkpoints.processor import ProcessorConfig
@@ -14,9 +12,6 @@ from mm_assets.encoders.pixels.sizes import Size, Sizes
 from mm_assets.encoders.qwen.tower_config import TowerConfig, vision_config
 from mm_assets.errors import ModelError, SettingsError
 from mm_assets.settings.fields import CAPS, Settings
-
-if TYPE_CHECKING:
-    from mm_assets.chat.labels import MediaTokens
 
 _IMAGE_PAD, VISION_START = "<|image_pad|>", "<|vision_start|>"
 _PROCESSOR_DEFAULTS = {
@@ -99,12 +94,7 @@ class QwenGeometry(Geometry):
             "final", "processor", _processor_size(sizes.current, patch * merge, *self._bounds)
         )
         across, down = (side // patch for side in sizes.current)
-        return sizes.sizing((1, down, across), merge)
-
-    def media_tokens(self, sizing: Sizing) -> MediaTokens:
-        from mm_assets.chat.labels import MediaTokens
-
-        return MediaTokens(self.placeholder, _IMAGE_PAD, (sizing.positions,))
+        return sizes.sizing((1, down, across), merge, self.placeholder, _IMAGE_PAD)
 
     def describe(self) -> dict[str, Any]:
         canvas = self._settings.pick("target_canvas_size", "target_background")

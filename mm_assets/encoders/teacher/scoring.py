@@ -160,13 +160,7 @@ def _load_language_model(role: str, family: Family, device: str) -> Any:
             ignore_mismatched_sizes=True,
             output_loading_info=True,
         )
-    # transformers fills what it cannot load with random numbers, and only warns.
-    unloaded = sorted([*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])])
-    if unloaded:
-        raise ModelError(
-            f"The {role} {checkpoint} has missing or misshapen weights: "
-            f"{', '.join(unloaded[:3])}. Use a complete checkpoint."
-        )
+    loading.require_loaded(f"The {role} {checkpoint}", report)
     # The family's encoder stands in for the tower, so one copy is enough.
     for weight in parts.tower_weights(model, "projector").values():
         weight.data = weight.new_empty(0)

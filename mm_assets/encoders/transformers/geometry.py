@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
@@ -17,7 +16,6 @@ from mm_assets.errors import RowRejected, SettingsError
 from mm_assets.settings.fields import Settings
 
 if TYPE_CHECKING:
-    from mm_assets.chat.labels import MediaTokens
     from mm_assets.chat.vocabulary import Vocabulary
 
 
@@ -47,14 +45,6 @@ class ProcessorGeometry(Geometry):
     ) -> Sizing:
         Sizes(width, height).require_ratio(self._settings.max_aspect_ratio)
         return self._known((width, height), self._stock.processing().relevant(in_row))
-
-    def media_tokens(self, sizing: Sizing) -> MediaTokens:
-        from mm_assets.chat.labels import MediaTokens
-
-        pad = self.tokens["image_pad"]
-        run = re.compile(f"(?:{re.escape(pad)})+")
-        repeats = tuple(len(found) // len(pad) for found in run.findall(sizing.markup))
-        return MediaTokens(run.sub(lambda _: pad, sizing.markup), pad, repeats)
 
     def describe(self) -> dict[str, Any]:
         return {"profile": "checkpoint"}
@@ -94,7 +84,9 @@ class ProcessorGeometry(Geometry):
         if self._settings.cut == "tower":
             inputs = processing.outline(processing.of_size(size, encoded_as(steps)))
         grid = processing.grid(processed, in_row)
-        return Sizing(steps, {"decoded": size}, grid, positions, processed.markup, inputs)
+        return Sizing(
+            steps, {"decoded": size}, grid, positions, processing.tokens(processed), inputs
+        )
 
     def _takes_one_position(self, size: Size) -> bool:
         """Tried on a picture of a size that has one. Some towers squeeze that dimension away."""

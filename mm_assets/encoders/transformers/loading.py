@@ -72,6 +72,16 @@ def model_class(model_type: Any, model: object, config: Mapping[str, Any]) -> An
     return kind
 
 
+def require_loaded(model: object, report: Mapping[str, Any]) -> None:
+    """transformers fills what it cannot load with random numbers, and only warns."""
+    if bad := sorted([*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])]):
+        more = f" and {len(bad) - 3} more" if len(bad) > 3 else ""
+        raise ModelError(
+            f"{model} has missing or misshapen weights: {', '.join(bad[:3])}{more}. Use a "
+            "complete checkpoint, as transformers saves it."
+        )
+
+
 def load_config(checkpoint: Checkpoint) -> Any:
     model_class(checkpoint.config.get("model_type"), checkpoint, checkpoint.config)
     with attempting(checkpoint, "reading config.json"):

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from PIL import Image
 
+from mm_assets.chat.media import MediaTokens
 from mm_assets.encoders.interface import ALONE, Grid, NumberInRow
 from mm_assets.encoders.pixels.sizes import Size
 from mm_assets.encoders.transformers.identity import pixel_identity
@@ -111,6 +112,11 @@ class Processing:
 
     def positions(self, processed: Processed) -> int:
         return processed.markup.count(self.pad)
+
+    def tokens(self, processed: Processed) -> MediaTokens:
+        pad, run = self.pad, re.compile(f"(?:{re.escape(self.pad)})+")
+        repeats = tuple(len(found) // len(pad) for found in run.findall(processed.markup))
+        return MediaTokens(run.sub(lambda _: pad, processed.markup), pad, repeats)
 
     def grid(self, processed: Processed, in_row: NumberInRow) -> Grid:
         if self.gives_grids:

@@ -18,7 +18,13 @@ from transformers.integrations import deepspeed
 from mm_assets.checkpoints.checkpoint import Checkpoint
 from mm_assets.checkpoints.weights import FLOAT_TYPES, StoredTensor
 from mm_assets.encoders.transformers import parts
-from mm_assets.encoders.transformers.loading import attempting, load_config, model_class, refusal
+from mm_assets.encoders.transformers.loading import (
+    attempting,
+    load_config,
+    model_class,
+    refusal,
+    require_loaded,
+)
 from mm_assets.errors import ModelError
 
 _RANK_0_LOADS = "FSDP_CPU_RAM_EFFICIENT_LOADING"
@@ -70,13 +76,7 @@ class Skeleton:
                 ignore_mismatched_sizes=True,
                 output_loading_info=True,
             )
-        # transformers fills what it cannot load with random numbers, and only warns.
-        if bad := sorted([*report["missing_keys"], *(n for n, *_ in report["mismatched_keys"])]):
-            more = f" and {len(bad) - 3} more" if len(bad) > 3 else ""
-            raise ModelError(
-                f"{self._checkpoint} has missing or misshapen weights in its vision tower: "
-                f"{', '.join(bad[:3])}{more}. Use a complete checkpoint as transformers saves it."
-            )
+        require_loaded(self._checkpoint, report)
         model.to(device)
         for name, part in model.set_aside.items():
             model.set_submodule(name, part)

@@ -8,6 +8,7 @@ from torch import Tensor
 from mm_assets.conversation import Request
 from mm_assets.encoders.interface import CODES
 from mm_assets.encoders.qwen.tower.forward import Tower
+from mm_assets.errors import ModelError
 
 
 class UniAREncoder(Tower):
@@ -15,6 +16,11 @@ class UniAREncoder(Tower):
 
     def encode(self, prepared: Sequence[Tensor], requests: Sequence[Request]) -> dict[str, Tensor]:
         values = torch.cat(self.levels(prepared, requests), 1)  # (positions, levels * 4 * bsq_dim)
+        if not values.isfinite().all():  # Their signs would hide it from the check of every batch.
+            raise ModelError(
+                "The vision tower gave values that are not finite, so its codes would mean "
+                "nothing. Fetch the checkpoint's weights again, or set precision to float32."
+            )
         bits = (values > 0).view(len(values), -1, 8).byte()
         shifts = torch.arange(7, -1, -1, dtype=torch.uint8, device=bits.device)
         return {CODES: (bits << shifts).sum(-1, dtype=torch.uint8)}

@@ -13,6 +13,7 @@ from mm_assets.encoders.interface import CODES, Encoder, Output, Sizing
 from mm_assets.encoders.qwen.geometry import VISION_START, QwenGeometry
 from mm_assets.encoders.qwen.tower_config import (
     TOWER_PREFIX,
+    Shapes,
     TowerConfig,
     positive,
     projection_shapes,
@@ -25,7 +26,7 @@ from mm_assets.settings.fields import Settings
 if TYPE_CHECKING:
     import torch
 
-    from mm_assets.chat.labels import MediaTokens
+    from mm_assets.chat.media import MediaTokens
 
 _IMAGE_GEN = "<image_gen>"
 
@@ -46,13 +47,10 @@ class UniAR(Family):
         self._trunk, self._identity = TowerConfig.from_vision_config(vision), tower_identity(vision)
         self.geometry = QwenGeometry(checkpoint, self.settings, self._trunk)
         self.geometry.tokens = {**self.geometry.tokens, "image_gen": _IMAGE_GEN}
-        width, taps = self._trunk.hidden_size, len(self._trunk.deepstack_visual_indexes)
-        hidden, bits = vision["bsq_hidden_dim"], vision["bsq_dim"]
-        self.outputs = {CODES: Output("bits", (1 + taps, self._trunk.spatial_merge_size**2, bits))}
-        self._prefix = "" if self._subfolder else TOWER_PREFIX
-        self._shapes = self._trunk.tensor_shapes()
-        for head in ("bsq_input_proj", *(f"bsq_input_proj_list_{tap}" for tap in range(taps))):
-            self._shapes |= projection_shapes(head, width, width, hidden, bits)
+        levels = 1 + len(self._trunk.deepstack_visual_indexes)
+        shape = (levels, self._trunk.spatial_merge_size**2, vision["bsq_dim"])
+        self.outputs = {CODES: Output("bits", shape)}
+        self._prefix, self._shapes = "" if self._subfolder else TOWER_PREFIX, tower_shapes(vision)
 
     def context(self) -> None:
         """The length decides a row's cap, and so its codes, which must not vary with the config."""
@@ -97,6 +95,16 @@ class UniAR(Family):
 
 def tower_subfolder(settings: Settings) -> str:
     return "" if settings.tower == "root" else settings.tower
+
+
+def tower_shapes(vision: Mapping[str, Any]) -> Shapes:
+    """The weights that make codes. Mergers and the quantiser's way back are left out."""
+    trunk = TowerConfig.from_vision_config(vision)
+    shapes, width = trunk.tensor_shapes(), trunk.hidden_size
+    taps = range(len(trunk.deepstack_visual_indexes))
+    for head in ("bsq_input_proj", *(f"bsq_input_proj_list_{tap}" for tap in taps)):
+        shapes |= projection_shapes(head, width, width, vision["bsq_hidden_dim"], vision["bsq_dim"])
+    return shapes
 
 
 def tower_identity(vision: Mapping[str, Any]) -> dict[str, Any]:

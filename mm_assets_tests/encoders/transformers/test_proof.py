@@ -16,6 +16,8 @@ from mm_assets_tests.kit.checkpoints import edit_json
 from mm_assets_tests.kit.project import run_command
 from mm_assets_tests.kit.trial import ROWS, Trial
 
+afresh = pytest.mark.usefixtures("unknown_checkpoints")
+
 
 def refusal(folder, model, **settings):
     chats = Chats(folder, model).write("rows.jsonl", ROWS)
@@ -62,11 +64,13 @@ def test_a_model_that_transformers_cannot_run_has_no_proof(project):
     assert audit(str(project.store)).proof["passed"] is None
 
 
+@afresh
 def test_a_forward_that_swallows_features_is_refused_before_any_encode(tiny, tmp_path, monkeypatch):
     swallow_features(monkeypatch, LlavaModel)
     assert "other inputs than pixels do" in refusal(tmp_path, tiny("llava"))
 
 
+@afresh
 def test_a_tower_whose_features_depend_on_their_neighbours_is_refused(tiny, tmp_path, monkeypatch):
     features = Gemma3Model.get_image_features
 
@@ -77,6 +81,7 @@ def test_a_tower_whose_features_depend_on_their_neighbours_is_refused(tiny, tmp_
     assert "other inputs than pixels do" in refusal(tmp_path, tiny("gemma3"))
 
 
+@afresh
 def test_a_model_that_pictures_never_reach_is_refused(tiny, tmp_path, monkeypatch):
     def no_place(self, input_ids, inputs_embeds, **_):
         return (torch.zeros_like(input_ids, dtype=torch.bool)[..., None],) * 2
@@ -85,6 +90,7 @@ def test_a_model_that_pictures_never_reach_is_refused(tiny, tmp_path, monkeypatc
     assert "the same from wrong features" in refusal(tmp_path, tiny("qwen2_vl"))
 
 
+@afresh
 def test_the_fast_qwen_tower_is_held_to_the_proof_too(tiny, tmp_path, monkeypatch):
     encode = Qwen3VLEncoder.encode
 

@@ -58,7 +58,7 @@ def _rotated(values: Tensor, turns: Tensor) -> Tensor:
 
 
 class _ByHeads:
-    """For a CPU: a few heads of one image make a task for the crew."""
+    """For a CPU: a few heads of one image make a task for one thread."""
 
     def __init__(
         self,

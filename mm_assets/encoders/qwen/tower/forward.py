@@ -17,7 +17,6 @@ from mm_assets.encoders.qwen.tower.attention import Attention, attention_for, pa
 from mm_assets.encoders.qwen.tower.layers import Linear, Norm, Projection, TensorOptions, Weights
 from mm_assets.encoders.qwen.tower.positions import Positions
 from mm_assets.encoders.qwen.tower_config import TowerConfig
-from mm_assets.errors import ModelError
 
 _TILE_VALUES = 768 * 1152
 """Rows times width of a CPU tile: enough to pay for reading the weights, and no more."""
@@ -93,9 +92,7 @@ class Tower:
             for level, (tap, head) in enumerate(self._heads):
                 if tap == number:
                     levels[level] = torch.cat(pool.map(head, states))
-        outputs = [levels[level].view(len(pixels) // joined, -1) for level in sorted(levels)]
-        _require_finite(outputs)
-        return outputs
+        return [levels[level].view(len(pixels) // joined, -1) for level in sorted(levels)]
 
     def _on_device(self, prepared: Sequence[Tensor]) -> Tensor:
         device, first = self._options.device, prepared[0]
@@ -158,11 +155,3 @@ def _fold_patch_embedding(
     grey = (_MID_GREY * rescale - torch.tensor(mean)) / deviation
     bias = weights["patch_embed.proj.bias"].detach() + (kernel * grey).sum((1, 2, 3))
     return (kernel * (rescale / deviation)).flatten(1), bias
-
-
-def _require_finite(outputs: Sequence[Tensor]) -> None:
-    if not torch.stack([output.isfinite().all() for output in outputs]).all():
-        raise ModelError(
-            "The vision tower gave values that are not finite, so its codes would mean nothing. "
-            "The checkpoint's weights may be damaged: fetch them again, or try precision=float32."
-        )

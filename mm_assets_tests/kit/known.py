@@ -1,0 +1,51 @@
+"""Lets all the stores of a test run share what transformers has shown of a checkpoint.
+
+Loading its processor, surveying it and proving it take most of a small build. Each is still done
+once for every checkpoint and setting that decides it.
+"""
+
+from functools import cache
+
+import pytest
+
+from mm_assets.encoders import proof
+from mm_assets.encoders.transformers.stock import Stock
+from mm_assets.io.digests import digest_json
+
+_known = {}
+
+
+@cache
+def share_known_checkpoints():
+    skeleton, processing, remember = Stock.skeleton, Stock.processing, Stock.remember
+    prove = proof.prove
+
+    def of_stock(stock, what, compute):
+        return _once(stock._checkpoint, [what, stock._options, stock._cut], compute)
+
+    def proved(family):
+        settings = family.settings.pick(*family.honours, "template_date", "template_variables")
+        return _once(family.checkpoint, ["proof", settings], lambda: prove(family))
+
+    Stock.skeleton = lambda self: _once(self._checkpoint, "skeleton", lambda: skeleton(self))
+    Stock.processing = lambda self: of_stock(self, "processing", lambda: processing(self))
+    Stock.remember = lambda self, what, compute: remember(
+        self, what, lambda: of_stock(self, what, compute)
+    )
+    proof.prove = proved
+
+
+@pytest.fixture
+def unknown_checkpoints(monkeypatch):
+    """For a test that changes transformers or our encoders, and expects a build to notice."""
+    monkeypatch.setattr(f"{__name__}._known", {})
+
+
+def _once(checkpoint, what, compute):
+    # By object, since a `Stock` asks for its processing for every picture.
+    if "_state" not in vars(checkpoint):
+        checkpoint._state = digest_json([str(checkpoint), checkpoint.files.state()])
+    key = checkpoint._state, repr(what)
+    if key not in _known:
+        _known[key] = compute()
+    return _known[key]
