@@ -21,8 +21,8 @@ from mm_assets.threads import core_count, map_ahead
 if TYPE_CHECKING:
     import torch
 
-FLOAT_TYPES = {"BF16": ("bfloat16", 2), "F16": ("float16", 2), "F32": ("float32", 4)}
-"""A header's name for a type, then torch's, and its size in bytes."""
+FLOAT_TYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
+"""torch's name for each type, by the name in a header."""
 
 _CHUNK_BYTES = 1 << 22
 
@@ -104,7 +104,7 @@ def digest_live_weights(tensors: Mapping[str, torch.Tensor], dtype: str) -> str:
 
     entries = {}
     for name, tensor in tensors.items():
-        values = tensor.detach().to("cpu", getattr(torch, FLOAT_TYPES[dtype][0])).contiguous()
+        values = tensor.detach().to("cpu", getattr(torch, FLOAT_TYPES[dtype])).contiguous()
         digest = hashlib.sha256(values.view(-1).view(torch.uint8).numpy().data).hexdigest()
         entries[name] = (dtype, tuple(tensor.shape), digest)
     return digest_json(entries)
@@ -128,7 +128,7 @@ class LazyWeights(Mapping[str, "torch.Tensor"]):
             file.seek(stored.start)
             if file.readinto(data.numpy().data) != stored.size:
                 raise _truncated(stored.path)
-        return data.view(getattr(torch, FLOAT_TYPES[stored.dtype][0])).view(stored.shape)
+        return data.view(getattr(torch, FLOAT_TYPES[stored.dtype])).view(stored.shape)
 
     def __contains__(self, name: object) -> bool:
         return name in self._tensors
@@ -146,7 +146,7 @@ def _digest_tensor(tensor: StoredTensor) -> tuple[str, str]:
     for chunk in tensor.chunks():
         exact.update(chunk)
         if rounded is not None:
-            values = np.frombuffer(chunk, FLOAT_TYPES[tensor.dtype][0]).astype("<f4", copy=False)
+            values = np.frombuffer(chunk, FLOAT_TYPES[tensor.dtype]).astype("<f4", copy=False)
             rounded.update(values.astype(bfloat16).tobytes())
     return exact.hexdigest(), (rounded or exact).hexdigest()
 

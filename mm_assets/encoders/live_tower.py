@@ -51,7 +51,7 @@ class LiveTower:
             return None
         types = {one.dtype for one in weights.values()}
         stored, *others = details["weight_dtypes"]
-        stored_type = getattr(torch, FLOAT_TYPES[stored][0])
+        stored_type = getattr(torch, FLOAT_TYPES[stored])
         lossless = not others and types <= {stored_type, torch.float32}
         exact = lossless and self._fits(stored_type)
         if exact and digest_live_weights(weights, stored) == self._encoder.identity["weights"]:

@@ -38,15 +38,6 @@ class Model:
     def family(self) -> Family:
         return family_of(self._checkpoint(), self._settings, self._memo)
 
-    def tokenizer_contract(self):  # TRANSITION
-        return self.contract("tokenizer")
-
-    def encoder_contract(self, fetch=True):  # TRANSITION
-        return self.contract("encoder", fetch)
-
-    def vocabulary(self):  # TRANSITION
-        return self.family.vocabulary()
-
     def pinned(self) -> dict[str, str]:
         """The settings that make another `Model` read the same commits of the Hub."""
         checkpoints = {"revision": self._checkpoint()}

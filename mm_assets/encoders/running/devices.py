@@ -94,15 +94,16 @@ def attention_without_plans(device: str) -> Iterator[None]:
     """
     from torch.backends import cuda, cudnn
 
-    attention, precision = cuda.cudnn_sdp_enabled(), cudnn.conv.fp32_precision
+    convolution = cudnn.conv  # type: ignore[attr-defined]
+    attention, precision = cuda.cudnn_sdp_enabled(), convolution.fp32_precision
     if device.startswith("cuda"):
         cuda.enable_cudnn_sdp(False)
-        cudnn.conv.fp32_precision = "ieee"
+        convolution.fp32_precision = "ieee"
     try:
         yield
     finally:
         cuda.enable_cudnn_sdp(attention)
-        cudnn.conv.fp32_precision = precision
+        convolution.fp32_precision = precision
 
 
 def is_out_of_memory(error: BaseException | None) -> bool:

@@ -57,7 +57,8 @@ def _pad_counts(family: Family) -> dict[str, int]:
     """Of pictures of several sizes, with no resizing but the processor's."""
 
     def count() -> dict[str, int]:
-        own = type(family)(family.checkpoint, Settings(**settings), family.memo).geometry
+        kind: Any = type(family)
+        own = kind(family.checkpoint, Settings(**settings), family.memo).geometry
         sizes = ((30, 20), (640, 480), (300, 1000), (3000, 2000))
         return {f"{w}x{h}": own.sizing(w, h, "observation", None).positions for w, h in sizes}
 

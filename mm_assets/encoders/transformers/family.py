@@ -98,7 +98,7 @@ class AnyModel(Family):
 
         from mm_assets.encoders.transformers.parts import tower_weights
 
-        model = self.stock.skeleton().load(getattr(torch, FLOAT_TYPES[self._stored_type][0]), "cpu")
+        model = self.stock.skeleton().load(getattr(torch, FLOAT_TYPES[self._stored_type]), "cpu")
         weights = tower_weights(model, self.settings.cut).items()
         return {n.removeprefix(self._prefix): one for n, one in weights if one.is_floating_point()}
 

@@ -14,7 +14,7 @@ CONTRACTS = ("tokenizer", "encoder")
 def proof_spec(inputs: Inputs) -> TaskSpec:
     contracts = {kind: inputs.contract(kind).fingerprint for kind in CONTRACTS}
     return TaskSpec(
-        stage=NAME, version=1, inputs=contracts | {"transformers": version("transformers")}
+        stage=NAME, version=2, inputs=contracts | {"transformers": version("transformers")}
     )
 
 

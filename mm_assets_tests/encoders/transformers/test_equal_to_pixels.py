@@ -1,8 +1,6 @@
 """A cache against the stock processor and the stock model, on tiny random checkpoints."""
 
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -10,6 +8,7 @@ import torch
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
+from benchmarks.model_types import verdict
 from mm_assets import collate, freeze_tower, model_inputs
 from mm_assets.errors import ModelError, SettingsError
 from mm_assets_tests.kit.chats import said
@@ -113,18 +112,19 @@ def test_a_model_in_bfloat16_takes_the_features(tiny, tmp_path):
         assert trial.cached_loss(range(4)).item() == pytest.approx(expected, rel=0.01)
 
 
-@pytest.mark.slow
-def test_every_model_type_fares_as_the_manuals_table_says():
-    def verdicts(table):
-        lines = (line.split(" | ") for line in table.splitlines() if line.endswith("` |"))
-        return {name: cells[0] for cells in lines for name in re.findall("`(.+?)`", cells[2])}
-
+@pytest.fixture(scope="module")
+def listed():
+    """The manual's verdict on each type."""
     manual = (ROOT / "docs/model-types.md").read_text()
     if f"Under transformers {transformers.__version__} " not in manual:
         pytest.skip("the manual's table is for another version of transformers")
-    listed = verdicts(manual)
-    assert listed.keys() - {"model_type"} == set(MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES)
-    some = sorted(MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES)[::3]
-    command = [sys.executable, "-m", "benchmarks.model_types", *some]
-    table = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout
-    assert verdicts(table) == {name: listed[name] for name in ("model_type", *some)}
+    rows = (line[2:].split(" | ") for line in manual.splitlines() if line.endswith("` |"))
+    verdicts = {name: cells[0] for cells in rows for name in re.findall("`(.+?)`", cells[2])}
+    assert verdicts.keys() - {"model_type"} == set(MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES)
+    return verdicts
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model_type", sorted(MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES))
+def test_every_model_type_fares_as_the_manuals_table_says(listed, tmp_path, model_type):
+    assert verdict(model_type, tmp_path, verbose=True) == listed[model_type]
