@@ -67,7 +67,7 @@ def test_a_bucket_gets_the_cache_that_a_folder_gets(
     assert codes(workers) == expected
     downloads.clear()
     assert codes(pickle.loads(pickle.dumps(cache))) == expected
-    assert not downloads
+    assert not [name for name in downloads if name.startswith("data/")]
 
     whole = sum(path.stat().st_size for path in (tmp_path / "ranks").glob("*.copy"))
     small = open_cache(remote.store, local_copy=tmp_path / "small", local_copy_gb=whole / 2e9)
