@@ -7,7 +7,7 @@ import torch
 
 from mm_assets.cli import main
 from mm_assets.conversation import Request
-from mm_assets.pipeline.executors.worker import Worker
+from mm_assets.pipeline.worker import Worker
 
 
 class _Null:

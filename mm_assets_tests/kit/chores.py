@@ -10,9 +10,9 @@ from pathlib import Path
 
 from mm_assets.pipeline.executors.pool import open_pool
 from mm_assets.pipeline.executors.saving import Saver
-from mm_assets.pipeline.executors.worker import Cancelled
 from mm_assets.pipeline.inputs import Inputs
 from mm_assets.pipeline.progress import Progress
+from mm_assets.pipeline.worker import Cancelled
 
 
 class Listener:

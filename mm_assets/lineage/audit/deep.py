@@ -16,11 +16,11 @@ from mm_assets.errors import MMAssetsError, ModelError, RowRejected, SourceError
 from mm_assets.lineage.audit import tolerance
 from mm_assets.lineage.audit.evidence import Evidence
 from mm_assets.lineage.audit.faults import Faults
-from mm_assets.pipeline.executors.worker import Worker
 from mm_assets.pipeline.inputs import Inputs, PartitionState
 from mm_assets.pipeline.samples import Sample, SampleMaker
 from mm_assets.pipeline.steps.order import MODEL_STAGES, STAGES
 from mm_assets.pipeline.steps.stage import ModelStage
+from mm_assets.pipeline.worker import Worker
 from mm_assets.settings import Settings
 from mm_assets.settings.fields import MODEL_PLACES, SCORERS, SOURCE_PLACES
 from mm_assets.sources.validation import Reject, ValidRow, validate_rows

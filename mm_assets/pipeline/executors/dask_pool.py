@@ -22,9 +22,9 @@ from mm_assets.errors import CHANGED, ShardError, StoreError, WorkerError
 from mm_assets.io.retries import describe
 from mm_assets.pipeline.executors import dask_worker
 from mm_assets.pipeline.executors.dask_worker import TOPIC, Order, OtherSource
-from mm_assets.pipeline.executors.worker import Unfit
 from mm_assets.pipeline.inputs import Inputs, PartitionState
 from mm_assets.pipeline.progress import Progress
+from mm_assets.pipeline.worker import Unfit
 
 _MARKS = "scratch/dask"
 _DEATHS, _SHOWN = 3, 5

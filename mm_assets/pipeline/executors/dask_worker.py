@@ -14,10 +14,10 @@ from distributed import get_worker
 from mm_assets.encoders.running.devices import lease, resolve_devices
 from mm_assets.errors import CHANGED, MMAssetsError, ShardError
 from mm_assets.pipeline.executors.remote import Reporter
-from mm_assets.pipeline.executors.worker import Cancelled, Unfit, Worker
 from mm_assets.pipeline.inputs import Inputs, PartitionState
 from mm_assets.pipeline.steps import graph_overlay, source_shards
 from mm_assets.pipeline.steps.order import STAGES
+from mm_assets.pipeline.worker import Cancelled, Unfit, Worker
 from mm_assets.settings import Settings
 from mm_assets.store.receipts import TaskSpec
 

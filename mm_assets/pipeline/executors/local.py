@@ -13,9 +13,9 @@ from typing import Any
 
 from mm_assets.encoders.running.devices import lease, resolve_devices
 from mm_assets.pipeline.executors.process import WorkerProcess
-from mm_assets.pipeline.executors.worker import Cancelled, Worker
 from mm_assets.pipeline.inputs import Inputs
 from mm_assets.pipeline.progress import Progress
+from mm_assets.pipeline.worker import Cancelled, Worker
 from mm_assets.threads import core_count
 
 # Each task spreads its rows over all cores; several at once only hide their serial parts.

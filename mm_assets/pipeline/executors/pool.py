@@ -5,9 +5,9 @@ from importlib.util import find_spec
 
 from mm_assets.errors import SettingsError
 from mm_assets.pipeline.executors.local import LocalPool
-from mm_assets.pipeline.executors.worker import Pool
 from mm_assets.pipeline.inputs import Inputs
 from mm_assets.pipeline.progress import Progress
+from mm_assets.pipeline.worker import Pool
 
 
 def open_pool(

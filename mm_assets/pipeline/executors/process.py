@@ -17,8 +17,8 @@ from typing import Any
 
 from mm_assets.errors import WorkerError
 from mm_assets.pipeline.executors.remote import Reporter
-from mm_assets.pipeline.executors.worker import Worker
 from mm_assets.pipeline.inputs import Inputs
+from mm_assets.pipeline.worker import Worker
 
 _TRIES = 2
 

@@ -17,11 +17,11 @@ from mm_assets.pipeline.executors.tasks import (
     run_chunk,
     run_stage,
 )
-from mm_assets.pipeline.executors.worker import Pool
 from mm_assets.pipeline.inputs import Inputs, PartitionState
 from mm_assets.pipeline.progress import Progress
 from mm_assets.pipeline.run_info import run_info
 from mm_assets.pipeline.steps.stage import CpuStage, ModelStage
+from mm_assets.pipeline.worker import Pool
 from mm_assets.store.features import READ_THREADS, Features, repair
 from mm_assets.store.formats.digests import SHORT, joined
 from mm_assets.store.formats.segments import FeatureKind, References

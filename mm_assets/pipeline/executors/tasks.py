@@ -12,10 +12,10 @@ from mm_assets.encoders.running.devices import describe
 from mm_assets.errors import ShardChanged, working_on
 from mm_assets.io.digests import digest_json
 from mm_assets.pipeline.executors.saving import Saver
-from mm_assets.pipeline.executors.worker import Worker
 from mm_assets.pipeline.inputs import PartitionState
 from mm_assets.pipeline.run_info import run_info
 from mm_assets.pipeline.steps.stage import CpuStage, ModelStage
+from mm_assets.pipeline.worker import Worker
 from mm_assets.store.features import READ_THREADS
 from mm_assets.store.formats.segments import Outputs, References, open_segment, write_segment
 from mm_assets.store.receipts import Receipt, TaskSpec

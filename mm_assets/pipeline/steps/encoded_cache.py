@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from mm_assets.io.digests import digest_json
-from mm_assets.pipeline.executors.worker import Worker
 from mm_assets.pipeline.inputs import PartitionState
 from mm_assets.pipeline.requests import media_jobs
 from mm_assets.pipeline.steps.stage import Derivation, ModelStage
+from mm_assets.pipeline.worker import Worker
 from mm_assets.store.contract import Contract
 from mm_assets.store.formats.features import convert, row_type
 from mm_assets.store.formats.segments import FeatureKind, Outputs

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from mm_assets.pipeline.executors.worker import Worker
 from mm_assets.pipeline.inputs import Inputs, PartitionState
 from mm_assets.pipeline.matching.evaluation import EvalRow
 from mm_assets.pipeline.matching.stored import pictures_in, questions_in, sketches_in, thumbnails_in
 from mm_assets.pipeline.steps.stage import CpuStage, Product
+from mm_assets.pipeline.worker import Worker
 from mm_assets.store.formats.tables import OVERLAPS, TableWriter, read_table, stream_rows
 from mm_assets.store.receipts import Receipt
 from mm_assets.store.store import Store

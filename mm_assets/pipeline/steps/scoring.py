@@ -9,10 +9,10 @@ from mm_assets.conversation import Request
 from mm_assets.encoders.running.devices import within_memory
 from mm_assets.encoders.teacher.scoring import Scorer
 from mm_assets.errors import working_on
-from mm_assets.pipeline.executors.worker import Worker
 from mm_assets.pipeline.inputs import PartitionState
 from mm_assets.pipeline.requests import media_job
 from mm_assets.pipeline.steps.stage import ModelStage
+from mm_assets.pipeline.worker import Worker
 from mm_assets.settings import Settings
 from mm_assets.sources.kinds import MediaJob
 from mm_assets.store.contract import Contract

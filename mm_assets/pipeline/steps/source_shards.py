@@ -1,8 +1,8 @@
 """Records what a partition's rows are, and where. The shard itself is never copied."""
 
-from mm_assets.pipeline.executors.worker import Worker
 from mm_assets.pipeline.inputs import Inputs, PartitionState
 from mm_assets.pipeline.steps.stage import CpuStage, Product
+from mm_assets.pipeline.worker import Worker
 
 
 def reads(inputs: Inputs, partition: PartitionState) -> dict[str, str]:

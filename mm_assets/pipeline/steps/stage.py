@@ -9,8 +9,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from mm_assets.io.digests import digest_bytes
-from mm_assets.pipeline.executors.worker import Worker
 from mm_assets.pipeline.inputs import Inputs, PartitionState
+from mm_assets.pipeline.worker import Worker
 from mm_assets.store.contract import Contract
 from mm_assets.store.formats.digests import WHOLE, as_digests
 from mm_assets.store.formats.segments import FeatureKind, Outputs

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 from mm_assets.conversation import Request
 from mm_assets.encoders.interface import SIZING_SETTINGS
 from mm_assets.errors import RowRejected, working_on
-from mm_assets.pipeline.executors.worker import Worker
 from mm_assets.pipeline.inputs import Inputs, PartitionState
 from mm_assets.pipeline.row_counts import RowCounts
 from mm_assets.pipeline.samples import SampleMaker
 from mm_assets.pipeline.steps.stage import CpuStage, Product
+from mm_assets.pipeline.worker import Worker
 from mm_assets.sources.validation import Reject, ValidRow
 from mm_assets.store.formats.tables import (
     REJECTS,

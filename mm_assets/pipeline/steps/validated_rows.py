@@ -8,10 +8,10 @@ from typing import Any
 import pyarrow as pa
 
 from mm_assets.pipeline.choosing.signs import SignedReject, SignReader, text_of
-from mm_assets.pipeline.executors.worker import Worker
 from mm_assets.pipeline.inputs import Inputs, PartitionState
 from mm_assets.pipeline.row_counts import RowCounts
 from mm_assets.pipeline.steps.stage import CpuStage, Product
+from mm_assets.pipeline.worker import Worker
 from mm_assets.sources.validation import VALIDATION_SETTINGS, Reject, ValidRow
 from mm_assets.store.excluded import REJECT_SIGNS, exclusion_of
 from mm_assets.store.exclusions import Exclusion, Exclusions
