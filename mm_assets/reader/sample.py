@@ -1,6 +1,6 @@
 """What `cache[i]` gives: a dict that is copied out of the store when a program first reads it."""
 
-from collections.abc import Iterator, Mapping, MutableMapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -11,16 +11,24 @@ Item = Mapping[str, Any]
 """A `Sample`, or any mapping that a program has made of one."""
 
 
-class Sample(MutableMapping[str, Any], dict[str, Any]):  # type: ignore[misc]
+def _once_loaded(method: Any) -> Any:
+    return lambda sample, *arguments: method(sample.loaded(), *arguments)
+
+
+class Sample(dict[str, Any]):
     """Each value that is dear to make is a `StoredSample`, until one of those values is read.
 
     `collate` does not read them: it looks at the stored bytes, so a loader parses no record and
     copies each byte once. A copy or a pickle of a sample is a plain dict.
     """
 
-    __setitem__, __delitem__ = dict.__setitem__, dict.__delitem__
-    __len__, __contains__, __reversed__ = dict.__len__, dict.__contains__, dict.__reversed__
-    __ne__ = object.__ne__
+    # dict's own would give out what stands in for a value.
+    items, values, popitem = map(_once_loaded, (dict.items, dict.values, dict.popitem))
+    pop, setdefault, __repr__ = map(_once_loaded, (dict.pop, dict.setdefault, dict.__repr__))
+    __eq__, __ne__ = map(_once_loaded, (dict.__eq__, dict.__ne__))
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name] if name in self else default  # noqa: SIM401 (this is `get`)
 
     def __getitem__(self, name: str) -> Any:
         value = dict.__getitem__(self, name)
@@ -32,9 +40,6 @@ class Sample(MutableMapping[str, Any], dict[str, Any]):  # type: ignore[misc]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return dict, (dict(self),)
-
-    def __repr__(self) -> str:
-        return repr(dict(self))
 
     def loaded(self) -> "Sample":
         """Itself, with tensors of its own. It then keeps no file of the store mapped."""

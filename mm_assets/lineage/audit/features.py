@@ -37,7 +37,8 @@ def check_features(
         found.keys.tobytes() == as_digests(keys, WHOLE).tobytes(),
         "has other entries than the partition, or has them in another order",
     )
-    right = (found.rows > 0 if features.ragged else found.rows == rows.to_numpy()[:, None]).all(1)
+    fitting = found.rows > 0 if features.ragged else found.rows == rows.to_numpy()[:, None]
+    right = np.asarray(fitting.all(axis=1))
     if len(holes := np.flatnonzero(~found.filled())):
         uses = features.key_column if features.table == "samples" else "feature_keys"
         ids, used = evidence.table(partition.files["samples"], ["sample_id", uses]).columns
