@@ -13,7 +13,7 @@ from mm_assets.store.store import Store
 from mm_assets_tests.kit.corpus import make_row
 from mm_assets_tests.kit.project import CHESS_0, MAZE, Project
 
-_DISPOSABLE = ("scratch/", "dagster/", "demo/", "last-build.toml", "last-attempt.toml")
+_DISPOSABLE = ("scratch/", "dagster/", "demo/", "last-", "draft.json")
 
 
 def small_project(folder, model):

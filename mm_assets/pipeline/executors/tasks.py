@@ -109,7 +109,7 @@ def _derived(
     assert derivation
     wanted = {entry: key for entry, key in enumerate(origins.key_list()) if key in keys}
     found = map_ahead(partial(origins.read, store), wanted, READ_THREADS, READ_THREADS)
-    damaged = set()
+    damaged: set[FileRef] = set()
     for (entry, key), outputs in zip(wanted.items(), found, strict=True):
         worker.advance(0)
         if outputs:

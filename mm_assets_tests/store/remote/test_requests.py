@@ -22,7 +22,7 @@ def requests(monkeypatch):
     made, call = [], s3fs.S3FileSystem._call_s3
 
     async def counted(self, method, *arguments, **named):
-        made.append((method, named.get("Key", ""), named.get("Range")))
+        made.append((method, named.get("Key", "")))
         return await call(self, method, *arguments, **named)
 
     monkeypatch.setattr(s3fs.S3FileSystem, "_call_s3", counted)
@@ -36,18 +36,16 @@ def test_requests_follow_files_and_not_pictures_and_a_plan_asks_of_none(
     project.store = s3_url
     project.write(MAZE, [make_row(seed) for seed in range(100, 130)])
     release = project.build()["release"]
-    segment = re.compile(r"/data/encoded_cache/[0-9a-f]{64}\.safetensors")
-    sent = [(method, span) for method, key, span in requests if segment.search(key)]
-    assert Counter(method for method, _ in sent)["put_object"] == 3
-    # The release's gate may look at a segment's index, which is in its first bytes.
-    assert all(int(span.split("-")[1]) < 6000 for method, span in sent if method == "get_object")
+    segment = re.compile(r"(?<!findings)/data/encoded_cache/[0-9a-f]{64}\.safetensors")
+    moved = Counter(m for m, key in requests if segment.search(key) and m != "head_object")
+    assert moved == {"put_object": 3}
 
     new_machine()
     requests.clear()
     with Build(project.resolved(), "again") as build:
         assert build.plan().release.release == release
     of_partitions = ("/validated_rows/", "/tokenized_rows/", "/encoded_cache/")
-    assert not [key for _, key, _ in requests if any(stage in key for stage in of_partitions)]
+    assert not [key for _, key in requests if any(stage in key for stage in of_partitions)]
 
     hit = f"{s3_url}/{file_of(project, 'codes').name}"
     s3_server.files().pipe(hit, s3_server.files().cat(hit)[:-1] + b"?")
