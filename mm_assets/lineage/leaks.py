@@ -13,6 +13,7 @@ from mm_assets.io.digests import digest_bytes
 from mm_assets.pipeline.inputs import Inputs, PartitionState
 from mm_assets.pipeline.matching.pictures import PictureIndex
 from mm_assets.pipeline.matching.prompts import Comparison, Prompts
+from mm_assets.pipeline.matching.stored import stored_prompts
 
 
 @dataclass(frozen=True)
@@ -24,8 +25,6 @@ class Leak:
     train_sample_id: str
     """The first row in `train` that has it."""
     train_image: str | None
-    whole_question: bool
-    """Whether `train` has every picture of the question, rather than only some."""
 
 
 @dataclass(frozen=True)
@@ -37,11 +36,12 @@ class Leaks:
 
 def find_leaks(inputs: Inputs, partitions: Sequence[tuple[PartitionState, pa.Table]]) -> Leaks:
     """Each partition comes with the `sample_id`, `row` and `split` of its listed samples."""
-    prompts, held_out, unconfirmed = Prompts(inputs), [], False
+    parts, held_out, unconfirmed = [], [], False
     for partition, samples in partitions:
-        own = samples.filter(pc.field("split") != "train")
-        prompts.add(partition, own["row"].to_numpy(), with_pictures=True, without=True)
-        held_out += zip(own["sample_id"].to_pylist(), own["split"].to_pylist(), strict=True)
+        if len(own := samples.filter(pc.field("split") != "train")):
+            parts.append(stored_prompts(inputs, partition, own["row"].to_numpy()))
+            held_out += zip(own["sample_id"].to_pylist(), own["split"].to_pylist(), strict=True)
+    prompts = Prompts((part, part.rows) for part in parts)
     copies: dict[str, list[str]] = {}
     askers: dict[int, str] = {}
     for partition, samples in partitions if held_out else ():
@@ -50,7 +50,7 @@ def find_leaks(inputs: Inputs, partitions: Sequence[tuple[PartitionState, pa.Tab
             continue
         rows = digest_bytes(train["row"].to_numpy().tobytes())
         key = ["leaks 2", prompts.digest, [partition.file("rows").sha256, rows]]
-        search = partial(_first_copies, prompts, partition, train)
+        search = partial(_first_copies, inputs, prompts, partition, train)
         try:
             shown, asked = inputs.store.files.memo.remember(key, search)
         except MMAssetsError:
@@ -59,23 +59,25 @@ def find_leaks(inputs: Inputs, partitions: Sequence[tuple[PartitionState, pa.Tab
     leaks = []
     for number, (sample, prompt) in enumerate(zip(held_out, prompts.rows, strict=True)):
         if seen := [key for key, pixels in prompt.pictures.items() if pixels in copies]:
-            copy, image = copies[prompt.pictures[seen[0]]]
-            leaks.append(Leak(*sample, seen[0], copy, image, len(seen) == len(prompt.pictures)))
+            leaks.append(Leak(*sample, seen[0], *copies[prompt.pictures[seen[0]]]))
         elif number in askers:
-            leaks.append(Leak(*sample, None, askers[number], None, False))
+            leaks.append(Leak(*sample, None, askers[number], None))
     return Leaks(leaks, unconfirmed)
 
 
 def _first_copies(
+    inputs: Inputs,
     prompts: Prompts,
     partition: PartitionState,
     train: pa.Table,
     compare: Comparison = PictureIndex.copies,
 ) -> list[Any]:
     """For held-out pictures, and then for held-out rows, the first sample that repeats each."""
-    shown, askers = prompts.copies_in(partition, train["row"].to_numpy(), compare)
+    others = stored_prompts(inputs, partition, train["row"].to_numpy())
     ids = dict(zip(train["row"].to_pylist(), train["sample_id"].to_pylist(), strict=True))
-    return [
-        {pixels: [ids[row], key] for pixels, ((row, key), *_) in shown.items()},
-        [(number, ids[rows[0]]) for number, rows in askers.items()],
-    ]
+    shown, asked = dict[str, list[str]](), dict[int, str]()
+    for row, key, pixels in prompts.picture_copies(others, compare):
+        shown.setdefault(pixels, [ids[row], key])
+    for row, number in prompts.question_copies(others):
+        asked.setdefault(number, ids[row])
+    return [shown, list(asked.items())]

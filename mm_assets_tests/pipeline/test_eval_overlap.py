@@ -174,7 +174,7 @@ def test_a_skipped_file_of_evaluation_rows_fails_the_build(tmp_path, name, text,
         with pytest.raises(SourceError, match=f"In eval_sets, .*: {name} .* could stay in train"):
             sets.parts()
         sets = EvalSets(Settings(eval_sets=[{"source": str(tmp_path / "test.jsonl")}]), Memo(None))
-    assert [row.turns for row in sets.index().rows] == [["Why?"]]
+    assert [row.turns for row in sets.prompts().rows] == [["Why?"]]
 
 
 @pytest.mark.parametrize("count", [600, 9000])

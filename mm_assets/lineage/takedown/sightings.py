@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cache
 from itertools import pairwise
 from pathlib import Path
 
@@ -16,7 +16,7 @@ from mm_assets.io.digests import digest_bytes
 from mm_assets.lineage.inventory import Inventory
 from mm_assets.pipeline.inputs import PartitionState
 from mm_assets.pipeline.matching.pictures import PictureIndex
-from mm_assets.pipeline.matching.stored import pictures_in, sketches_in, thumbnails_in
+from mm_assets.pipeline.matching.stored import pictures_in, stored_pictures
 from mm_assets.pipeline.recorded import RecordedInputs, recorded_partitions
 from mm_assets.sources.identity import sample_id
 from mm_assets.sources.pictures.decoding import decode_image
@@ -141,9 +141,9 @@ class _Search:
         self._small = {str(p.pixels): p.thumbnail for p in pictures if p.thumbnail is not None}
         for inputs, partition in self._homes.values():
             if lacking := set(filter(None, self._pixels.values())) - self._small.keys():
-                own = pictures_in(store, partition.file("rows"))
+                own = stored_pictures(inputs, partition)
                 with suppress(MMAssetsError):
-                    self._small |= thumbnails_in(inputs, partition, own, lacking)
+                    self._small |= own.thumbnails(lacking)
         known = {pixels: sketch_of(small) for pixels, small in self._small.items()}
         self._index = PictureIndex(known, lambda _: self._small)
         self._in_rows = cache(self._search_rows)
@@ -178,13 +178,12 @@ class _Search:
 
     def _search_rows(self, table: str) -> list[_Seen]:
         (inputs, partition), near = self._homes[table], [*filter(None, self._pixels.values())]
-        pictures = pictures_in(self._store, partition.file("rows"))
+        pictures = (uses := stored_pictures(inputs, partition)).table
         unknown = not self._small.keys() >= set(self._pixels.values())
         if pictures.num_rows and (unknown or pictures["sketch"].null_count):
             self.unsearched[partition.shard.path] = None
         try:
-            read = partial(thumbnails_in, inputs, partition, pictures)
-            near += self._index.copies(sketches_in(pictures), read)
+            near += self._index.copies(uses.sketches(), uses.thumbnails)
         except MMAssetsError:
             self.unsearched[partition.shard.path] = None
         files = list(self._pixels)

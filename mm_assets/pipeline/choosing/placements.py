@@ -44,7 +44,7 @@ def place_samples(
         # A purge has no source to compare pictures in, and places no new row.
         recorded = isinstance(inputs, RecordedInputs)
         search = _no_copies if recorded else partial(find_copies, inputs, partitions)
-        links = Links(*picture_uses(store, partitions), search)
+        links = Links(*picture_uses(inputs, partitions), search)
     return ledger, place(units, placements, inherited, settings, in_draw, links)
 
 

@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 from mm_assets.pipeline.inputs import Inputs, PartitionState
 from mm_assets.pipeline.matching.pictures import PictureIndex
 from mm_assets.pipeline.matching.prompts import Prompts
-from mm_assets.pipeline.matching.stored import prompt_pictures
+from mm_assets.pipeline.matching.stored import stored_prompts
 from mm_assets.sources.layouts import LAYOUTS
 from mm_assets.store.formats.digests import WHOLE, joined
 from mm_assets.store.formats.tables import read_table
@@ -22,7 +22,7 @@ from mm_assets.store.store import Store
 
 
 def picture_uses(
-    store: Store, partitions: Sequence[PartitionState]
+    inputs: Inputs, partitions: Sequence[PartitionState]
 ) -> tuple[np.ndarray, np.ndarray]:
     """A sample for each use of a picture, and the `images_prompt_id` of that picture alone.
 
@@ -31,11 +31,11 @@ def picture_uses(
     owners, pictures, start = [], bytearray(), 0
     columns = ["row", "prompt_id", "images_prompt_id", "feature_keys", "generated_images"]
     for partition in partitions:
-        samples = read_table(store, partition.file("samples"), columns)
+        samples = read_table(inputs.store, partition.file("samples"), columns)
         shown = pc.subtract(pc.list_value_length(samples["feature_keys"]), samples[columns[4]])
         in_first_turn = pc.not_equal(samples[columns[1]], samples[columns[2]]).cast(pa.int64())
         if len(rows := samples["row"].filter(pc.greater(shown, in_first_turn))):
-            uses = prompt_pictures(store, partition.file("rows"), rows)[0]
+            uses = stored_prompts(inputs, partition, rows.to_numpy()).pictures.table
             owners.append(start + np.searchsorted(samples["row"], uses["row"]))
             for digest in uses["sha256"].to_pylist():
                 pictures += hashlib.sha256(b"\0\0" + bytes.fromhex(digest)).digest()
@@ -47,19 +47,23 @@ def find_copies(
     inputs: Inputs, partitions: Sequence[PartitionState], wanted: np.ndarray
 ) -> np.ndarray:
     """Pairs of samples, (2, pairs), that connect the `wanted` ones with all their copies."""
-    prompts, pairs = Prompts(inputs), []
+    parts, pairs = [], []
     for partition, start, rows in _with_rows(inputs.store, partitions):
-        own = wanted[slice(*wanted.searchsorted([start, start + len(rows)]))]
-        layout = partition.facts.layout
-        by_question = bool(layout and LAYOUTS[layout].clusters_questions)
-        prompts.add(partition, rows[own - start], with_pictures=False, without=by_question)
-    owners = {pixels: n for n, row in enumerate(prompts.rows) for pixels in row.pictures.values()}
+        if len(own := wanted[slice(*wanted.searchsorted([start, start + len(rows)]))]):
+            part, layout = (
+                stored_prompts(inputs, partition, rows[own - start]),
+                partition.facts.layout,
+            )
+            by_question = layout and LAYOUTS[layout].clusters_questions
+            parts.append((part, part.without_pictures() if by_question else ()))
+    prompts = Prompts(parts)
 
     def links(partition: PartitionState, rows: np.ndarray) -> list[tuple[int, int]]:
         """Pairs of a place among `wanted`, and a row that repeats it."""
-        shown, askers = prompts.copies_in(partition, rows, PictureIndex.links)
-        found = [(owners[pixels], row) for pixels, uses in shown.items() for row, _ in uses]
-        return found + [(number, row) for number, same in askers.items() for row in same]
+        others = stored_prompts(inputs, partition, rows)
+        shown = prompts.picture_copies(others, PictureIndex.links)
+        found = [(prompts.owners[pixels][0], row) for row, _, pixels in shown]
+        return found + [(number, row) for row, number in prompts.question_copies(others)]
 
     for partition, start, rows in _with_rows(inputs.store, partitions):
         files = [partition.file(name).sha256 for name in ("rows", "samples")]

@@ -1,17 +1,16 @@
 """The rows of `eval_sets`. They are read for their questions and pictures, and never stored."""
 
-from collections import defaultdict
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from mm_assets.errors import MMAssetsError, RowRejected, SourceError
 from mm_assets.io.digests import Memo, digest_json
-from mm_assets.pipeline.matching.pictures import PictureIndex, read_thumbnails
-from mm_assets.pipeline.matching.questions import QuestionIndex
+from mm_assets.pipeline.matching.pictures import PictureUses
+from mm_assets.pipeline.matching.prompts import Prompts, ShardPrompts
 from mm_assets.settings import Settings
 from mm_assets.sources.containers import container_of, is_archive
 from mm_assets.sources.facts import PartitionFacts
@@ -25,27 +24,10 @@ from mm_assets.wording import counted
 _VERSION = 2
 """Of how rows are read."""
 _PLACES = ("source", "image_root", "include")
+_USE = pa.struct({"row": pa.int64(), **dict.fromkeys(("key", "pixels", "sketch"), pa.string())})
 
-
-@dataclass(frozen=True)
-class EvalRow:
-    part: int
-    """Among `EvalSets.parts`."""
-    row: int
-    turns: list[str]
-    pictures: list[list[str]]
-    """The key, the digest of the pixels and the sketch of each."""
-    fault: str | None
-    """Why all or part of it could not be read."""
-
-
-@dataclass(frozen=True)
-class EvalIndex:
-    rows: list[EvalRow]
-    questions: QuestionIndex
-    pictures: PictureIndex
-    places: dict[str, tuple[EvalRow, str]]
-    """The first row that has each picture, and its key there."""
+_Read = list[Any]
+"""A row's number, its turns, its pictures as in `_USE`, and why any of it could not be read."""
 
 
 class EvalSets:
@@ -85,34 +67,38 @@ class EvalSets:
         return digest_json(list(map(self._identity, range(len(self.parts())))))
 
     @once
-    def index(self) -> EvalIndex:
-        rows = [
-            EvalRow(part, *row)
+    def prompts(self) -> Prompts:
+        """The `part` of each is its place among `parts`."""
+        read = [
+            self._memo.remember(["eval", self._identity(part)], partial(self._read, part))
             for part in range(len(self.parts()))
-            for row in self._memo.remember(
-                ["eval", self._identity(part)], partial(self._read, part)
-            )
         ]
-        self._require_all_read(rows)
-        places = {pixels: (row, key) for row in reversed(rows) for key, pixels, _ in row.pictures}
-        sketches = {pixels: sketch for row in rows for _, pixels, sketch in row.pictures}
-        questions = QuestionIndex((row.turns, [one[1] for one in row.pictures]) for row in rows)
-        return EvalIndex(
-            rows, questions, PictureIndex(sketches, partial(self._small, places)), places
-        )
+        self._require_all_read(read)
+        parts = (self._as_prompts(part, rows) for part, rows in enumerate(read))
+        return Prompts((part, part.rows) for part in parts)
 
-    def _require_all_read(self, rows: list[EvalRow]) -> None:
+    def _as_prompts(self, part: int, rows: list[_Read]) -> ShardPrompts:
+        uses = [(row, *picture) for row, _, pictures, _ in rows for picture in pictures]
+        table = pa.Table.from_struct_array(pa.array(uses, _USE))
+        shard, turns = self.parts()[part][1].path, {row: said for row, said, *_ in rows}
+        pictures = PictureUses(table, shard, self._settings.decode, partial(self._rows, part))
+        return ShardPrompts(np.array(list(turns), np.int64), pictures, lambda _: turns)
+
+    def _require_all_read(self, read: list[list[_Read]]) -> None:
         """The copies of a row that is not read would stay in `train`."""
         for number in range(len(self.sources)):
-            own = [row for row in rows if self.parts()[row.part][0] == number]
+            own = [
+                (facts.path, row, fault)
+                for (owner, facts), rows in zip(self.parts(), read, strict=True)
+                for row, *_, fault in (rows if owner == number else ())
+            ]
             if not own:
                 raise SourceError(f"In eval_sets, {self.location(number)} has no rows.")
-            if unread := [row for row in own if row.fault]:
-                first = f"{self.parts()[unread[0].part][1].path}, row {unread[0].row}"
+            if unread := [f"{path}, row {row}: {fault}" for path, row, fault in own if fault]:
                 raise SourceError(
                     f"In eval_sets, {len(unread):,} of {counted(len(own), 'row')} of "
                     f"{self.location(number)} cannot be read, so their copies could stay in train. "
-                    f"The first is {first}: {str(unread[0].fault).rstrip('.')}. Mend or remove "
+                    f"The first is {unread[0].rstrip('.')}. Mend or remove "
                     "those rows, or give the set as a table, with its image_root or columns."
                 )
 
@@ -134,10 +120,10 @@ class EvalSets:
         number, facts = self.parts()[part]
         return self.sources[number].rows(facts, None, only)
 
-    def _read(self, part: int) -> list[list[Any]]:
+    def _read(self, part: int) -> list[_Read]:
         check = MediaCheck(self._settings)
 
-        def read(row: Row) -> list[Any]:
+        def read(row: Row) -> _Read:
             pictures, fault = list[list[str | None]](), None
             try:
                 conversation = row.conversation()
@@ -153,19 +139,6 @@ class EvalSets:
             return [row.number, turns, pictures, fault]
 
         return list(map_ahead(read, self._rows(part), core_count(), 4 * core_count()))
-
-    def _small(
-        self, places: dict[str, tuple[EvalRow, str]], pixels: Collection[str]
-    ) -> dict[str, np.ndarray]:
-        wanted: dict[int, dict[int, dict[str, str]]] = defaultdict(lambda: defaultdict(dict))
-        for one in pixels:
-            row, key = places[one]
-            wanted[row.part][row.row][key] = one
-        found: dict[str, np.ndarray] = {}
-        for part, rows in wanted.items():
-            shard = self.parts()[part][1].path
-            found |= read_thumbnails(self._rows(part, rows), rows, self._settings.decode, shard)
-        return found
 
 
 def _require_no_skipped_rows(source: Source) -> None:

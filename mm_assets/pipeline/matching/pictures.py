@@ -3,11 +3,15 @@
 The hash only proposes pairs: it also matches two positions of one chess game. Pixels decide.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from mm_assets.errors import ShardChanged
 from mm_assets.sources.rows import Row
@@ -21,6 +25,40 @@ _MOST_BITS = 8
 _QUERIES, _PAIRS = 512, 2**16
 _FEW_HASHES = 8192
 """So many are compared one by one sooner than the parts of a hash are looked up."""
+
+
+@dataclass(frozen=True)
+class PictureUses:
+    """The pictures of some rows of one partition."""
+
+    table: pa.Table
+    """`row`, `key`, `pixels` and `sketch`, for each use of a picture."""
+    shard: str
+    decode: str
+    read_rows: Callable[[Collection[int]], Iterable[Row]]
+
+    def __iter__(self) -> Iterator[tuple[int, str, str]]:
+        return zip(*self.table.select(["row", "key", "pixels"]).to_pydict().values(), strict=True)
+
+    def sketches(self) -> Sketches:
+        pixels, sketches = self.table.select(["pixels", "sketch"]).to_pydict().values()
+        return dict(zip(pixels, sketches, strict=True))
+
+    def thumbnails(self, pixels: Collection[str]) -> dict[str, np.ndarray]:
+        """Of those that these rows have. They come from the source: a store holds no picture."""
+        from mm_assets.sources.pictures import decoding, sketches
+
+        first = pc.index_in(pa.array(list(pixels), pa.string()), self.table["pixels"]).drop_null()
+        wanted, found = defaultdict(list), {}
+        for use in self.table.take(first).to_pylist():
+            wanted[use["row"]].append((use["key"], use["pixels"]))
+        for row in self.read_rows(wanted) if wanted else ():
+            for key, name in wanted[row.number]:
+                if (data := row.image_bytes(key)) is None:
+                    raise ShardChanged(f"{self.shard}, row {row.number}, {key}")
+                with decoding.memory_turn(decoding.header_size(data)):
+                    found[name] = sketches.thumbnail_of(decoding.decode_image(data, self.decode))
+        return found
 
 
 class PictureIndex:
@@ -88,22 +126,6 @@ class PictureIndex:
                 pairs = zip(a[close].tolist(), b[close].tolist(), strict=True)
                 named = ((names[start + one], self._names[other]) for one, other in pairs)
                 yield from (pair for pair in named if pair[0] != pair[1])
-
-
-def read_thumbnails(
-    rows: Iterable[Row], wanted: Mapping[int, Mapping[str, str]], decode: str, shard: str
-) -> dict[str, np.ndarray]:
-    """`wanted` has, for each row's number, the digest of the pixels under some of its keys."""
-    from mm_assets.sources.pictures import decoding, sketches
-
-    found = {}
-    for row in rows:
-        for key, pixels in wanted[row.number].items():
-            if (data := row.image_bytes(key)) is None:
-                raise ShardChanged(f"{shard}, row {row.number}, {key}")
-            with decoding.memory_turn(decoding.header_size(data)):
-                found[pixels] = sketches.thumbnail_of(decoding.decode_image(data, decode))
-    return found
 
 
 def _hash_index(sketches: np.ndarray) -> Any:

@@ -1,8 +1,9 @@
-"""A partition's rows, as the two indexes take them."""
+"""A partition's stored rows, as the search for copies takes them."""
 
 import json
-from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from mm_assets.pipeline.inputs import Inputs, PartitionState
-from mm_assets.pipeline.matching.pictures import read_thumbnails
+from mm_assets.pipeline.matching.pictures import PictureUses
+from mm_assets.pipeline.matching.prompts import ShardPrompts
 from mm_assets.store.formats.tables import read_table
 from mm_assets.store.records import FileRef
 from mm_assets.store.store import Store
@@ -33,35 +35,27 @@ def pictures_in(store: Store, rows: FileRef) -> pa.Table:
     )
 
 
-def prompt_pictures(store: Store, rows: FileRef, numbers: Any) -> tuple[pa.Table, np.ndarray]:
-    """The pictures that these rows show and do not teach, and the rows that have none."""
-    pictures = pictures_in(store, rows)
-    wanted = pc.and_not(pc.is_in(pictures["row"], numbers), pictures["generated"])
-    pictures = pictures.filter(wanted)
-    return pictures, np.setdiff1d(numbers, pictures["row"])
+def stored_pictures(inputs: Inputs, partition: PartitionState) -> PictureUses:
+    table = pictures_in(inputs.store, partition.file("rows"))
+    read = partial(partition.rows, inputs.source)
+    return PictureUses(table, partition.shard.path, inputs.settings.decode, read)
 
 
-def sketches_in(pictures: pa.Table) -> dict[str, str | None]:
-    return dict(zip(pictures["pixels"].to_pylist(), pictures["sketch"].to_pylist(), strict=True))
+def stored_prompts(
+    inputs: Inputs, partition: PartitionState, rows: np.ndarray, *, generated: bool = False
+) -> ShardPrompts:
+    """Of these rows. The pictures that a reply teaches count only with `generated`."""
+    uses = stored_pictures(inputs, partition)
+    wanted = pc.is_in(uses.table["row"], pa.array(rows))
+    wanted = wanted if generated else pc.and_not(wanted, uses.table["generated"])
+    questions = partial(_questions, inputs.store, partition.file("rows"))
+    return ShardPrompts(rows, replace(uses, table=uses.table.filter(wanted)), questions)
 
 
-def questions_in(store: Store, rows: FileRef, numbers: Iterable[int]) -> dict[int, list[str]]:
-    """The user's turns of these rows."""
+def _questions(store: Store, rows: FileRef, numbers: Collection[int]) -> dict[int, list[str]]:
     table = read_table(store, rows, ["row", "conversation"])
-    table = table.filter(pc.is_in(table["row"], pa.array(list(numbers), pa.int64())))
+    table = table.filter(pc.is_in(table["row"], pa.array(numbers, pa.int64())))
     return {row["row"]: _asked(row) for row in table.to_pylist()}
-
-
-def thumbnails_in(
-    inputs: Inputs, partition: PartitionState, pictures: pa.Table, pixels: Collection[str]
-) -> dict[str, np.ndarray]:
-    """From the source, since the store holds no picture."""
-    first = pc.index_in(pa.array(list(pixels), pa.string()), pictures["pixels"]).drop_null()
-    wanted: dict[int, dict[str, str]] = defaultdict(dict)
-    for picture in pictures.take(first).to_pylist():
-        wanted[picture["row"]][picture["key"]] = picture["pixels"]
-    rows = partition.rows(inputs.source, wanted) if wanted else ()
-    return read_thumbnails(rows, wanted, inputs.settings.decode, partition.shard.path)
 
 
 def _asked(row: dict[str, Any]) -> list[str]:

@@ -1,14 +1,11 @@
 """Lists a partition's rows that repeat a picture or a question of an evaluation set."""
 
 from collections.abc import Iterable, Set
-from functools import partial
 from typing import Any
 
-import numpy as np
-
 from mm_assets.pipeline.inputs import Inputs, PartitionState
-from mm_assets.pipeline.matching.evaluation import EvalRow
-from mm_assets.pipeline.matching.stored import pictures_in, questions_in, sketches_in, thumbnails_in
+from mm_assets.pipeline.matching.prompts import Prompt
+from mm_assets.pipeline.matching.stored import stored_prompts
 from mm_assets.pipeline.steps.stage import CpuStage, Product
 from mm_assets.pipeline.worker import Worker
 from mm_assets.store.formats.tables import OVERLAPS, TableWriter, read_table, stream_rows
@@ -27,31 +24,24 @@ def size(partition: PartitionState) -> int:
 
 
 def find_overlaps(worker: Worker, partition: PartitionState) -> Product:
-    inputs, file = worker.inputs, partition.file("rows")
-    store, index = inputs.store, inputs.eval_sets.index()
+    inputs, prompts = worker.inputs, worker.inputs.eval_sets.prompts()
+    numbers = read_table(inputs.store, partition.file("rows"), ["row"])[0].to_numpy()
+    own = stored_prompts(inputs, partition, numbers, generated=True)
 
-    def place(row: EvalRow) -> dict[str, Any]:
-        number, facts = inputs.eval_sets.parts()[row.part]
-        return {"eval_set": number, "eval_shard": facts.path, "eval_row": row.row}
+    def place(prompt: Prompt) -> dict[str, Any]:
+        number, facts = inputs.eval_sets.parts()[prompt.part]
+        return {"eval_set": number, "eval_shard": facts.path, "eval_row": prompt.row}
 
     found: dict[int, dict[str, Any]] = {}
-    pictures = pictures_in(store, file)
-    copies = index.pictures.copies(
-        sketches_in(pictures), partial(thumbnails_in, inputs, partition, pictures)
-    )
-    for picture in pictures.select(["row", "key", "pixels"]).to_pylist() if copies else ():
-        if picture["pixels"] in copies:
-            row, key = index.places[copies[picture["pixels"]][0]]
-            pair = {"image": picture["key"], "eval_image": key, **place(row)}
-            found.setdefault(picture["row"], pair)
-    bare = np.setdiff1d(read_table(store, file, ["row"])[0], pictures["row"])
-    asked = questions_in(store, file, bare) if index.questions and len(bare) else {}
-    for number, same in zip(asked, index.questions.find(list(asked.values())), strict=True):
-        if same:
-            found[number] = place(index.rows[same[0]])
+    for row, key, pixels in prompts.picture_copies(own):
+        number, its_key = prompts.owners[pixels]
+        found.setdefault(row, {"image": key, "eval_image": its_key, **place(prompts.rows[number])})
+    for row, number in prompts.question_copies(own):
+        found.setdefault(row, place(prompts.rows[number]))
     worker.advance(size(partition))
     rows = ({"row": number, **found[number]} for number in sorted(found))
-    return _write(store, rows, {"eval_rows": len(index.rows), "eval_pictures": len(index.places)})
+    summary = {"eval_rows": len(prompts.rows), "eval_pictures": len(prompts.owners)}
+    return _write(inputs.store, rows, summary)
 
 
 def without_rows(store: Store, old: Receipt, gone: Set[int]) -> Product:
