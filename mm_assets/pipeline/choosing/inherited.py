@@ -16,6 +16,7 @@ from mm_assets.store.ledger import PLACEMENT, as_placements, ledger_folder, open
 from mm_assets.store.records import Damaged
 from mm_assets.store.releases import Provenance
 from mm_assets.store.store import Store
+from mm_assets.store.upgrade.ledgers import ledger_has_prompts
 
 _PICTURES = UNIT_COLUMNS["images"][1]
 
@@ -25,7 +26,7 @@ def inherited_placements(
 ) -> np.ndarray:
     """`earlier` are the store's releases, the latest first.
 
-    Placements by pictures goes on from the ledger that placed by groups under the same fractions.
+    Placing by pictures goes on from the ledger that placed by groups under the same fractions.
     """
     store, own = inputs.store, inputs.settings.pick(*SPLIT_SETTINGS)
     by_groups, column = own | {"split_unit": "group"}, UNIT_COLUMNS[own["split_unit"]][1]
@@ -46,11 +47,12 @@ def inherited_placements(
 def _of_releases(
     store: Store, related: Sequence[Provenance], folder: str, column: str
 ) -> Iterator[np.ndarray]:
-    """Of those since the last that wrote its prompts to this ledger, as format 1 did not."""
+    """Of those since the last that wrote its prompts to this ledger."""
     for provenance in related:
         with suppress(Damaged):
             contents = Contents(store, provenance.release)
-            if contents.release.format > 1 and provenance.ledger[0].name.startswith(folder):
+            same_ledger = provenance.ledger[0].name.startswith(folder)
+            if same_ledger and ledger_has_prompts(contents.release.format):
                 return
             for partition, table in contents.listed([column]):
                 if not partition.source_split:
