@@ -1,4 +1,4 @@
-"""The few lines at the top of a report that say whether the data looks right."""
+"""The few lines at the top of a report that say what is worth a look."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,16 +11,13 @@ from mm_assets.pipeline.warnings import build_warnings, split_warnings
 from mm_assets.report.census import Census
 from mm_assets.report.subject import Subject
 from mm_assets.report.wording import percent
-from mm_assets.settings.fields import CAPS
 from mm_assets.store.formats.tables import tally
 from mm_assets.wording import counted, some
-
-_LEVELS = ("warning", "note", "fine")
 
 
 @dataclass(frozen=True)
 class Finding:
-    level: Literal["warning", "note", "fine"]
+    level: Literal["warning", "note"]
     title: str
     detail: str
     section: str | None = None
@@ -29,10 +26,9 @@ class Finding:
 
 def findings(subject: Subject, census: Census) -> list[Finding]:
     """Warnings first."""
-    found = [*_of_build(subject), _of_rejects(census), *_of_left_out(census)]
-    if census.total.rows:
-        found += [_of_leaks(census), *_of_splits(census), *_of_samples(subject, census)]
-    return sorted(found, key=lambda finding: _LEVELS.index(finding.level))
+    found = [*_of_build(subject), *_of_absent_rows(census)]
+    found += _of_samples(subject, census) if census.total.rows else ()
+    return sorted(found, key=lambda finding: finding.level != "warning")
 
 
 def _of_build(subject: Subject) -> Iterator[Finding]:
@@ -48,84 +44,42 @@ def _of_build(subject: Subject) -> Iterator[Finding]:
     if subject.contracts["tokenizer"].details.get("untrained"):
         detail = "Its codes are no use for training. --model swaps a real one in."
         yield Finding("warning", "The model is an untrained stand-in", detail, "provenance")
-    if subject.provenance and (moved := subject.provenance.summary["groups_left_train"]):
+    if moved := summary.get("groups_left_train"):
         detail = "A setting or a file's name moved them. An earlier model may have seen them."
         yield Finding("warning", f"{counted(moved, 'group')} left train", detail)
-    if subject.provenance and (joined := subject.provenance.summary.get("groups_joined_train")):
+    if joined := summary.get("groups_joined_train"):
         detail = "Scores on this release and the one before cannot be compared."
         yield Finding("warning", f"{counted(joined, 'held-out group')} joined train", detail)
 
 
-def _of_rejects(census: Census) -> Finding:
+def _of_absent_rows(census: Census) -> Iterator[Finding]:
     total = census.total
+    worst = sorted(census.configs, key=lambda config: -config.reject_rate)
     if not total.rows:
         cause = "Every row was rejected." if total.rejected else "The shards hold no rows."
-        return Finding("warning", "There are no samples", cause, "rejects")
-    if not total.rejected:
-        return Finding("fine", "No row was rejected", "Every source row could be read.")
-    title = f"{counted(total.rejected, 'row')} rejected ({percent(total.reject_rate)})"
-    worst = sorted(census.configs, key=lambda config: -config.reject_rate)
-    limit = f"{REJECT_RATE_WARNING:.0%}"
-    if high := [config for config in worst if config.reject_rate > REJECT_RATE_WARNING]:
+        yield Finding("warning", "There are no samples", cause, "rejects")
+    elif high := [config for config in worst if config.reject_rate > REJECT_RATE_WARNING]:
+        title = f"{counted(total.rejected, 'row')} rejected ({percent(total.reject_rate)})"
         names = some([f"{config.name} ({percent(config.reject_rate)})" for config in high])
-        return Finding("warning", title, f"Losing over {limit}: {names}.", "rejects")
-    return Finding("note", title, f"No config loses over {limit}.", "rejects")
-
-
-def _of_left_out(census: Census) -> Iterator[Finding]:
+        detail = f"Losing over {REJECT_RATE_WARNING:.0%}: {names}."
+        yield Finding("warning", title, detail, "rejects")
     if rows := census.left_out.num_rows:
         reasons = ", ".join(f"{n:,} {why}" for why, n in tally(census.left_out["reason"]).items())
         yield Finding("note", f"{counted(rows, 'row')} left out", f"{reasons}.", "left-out")
 
 
-def _of_leaks(census: Census) -> Finding:
-    held_out = census.total.rows - census.total.splits["train"]
-    if not census.leaks:
-        detail = f"No question or picture of the {counted(held_out, 'held-out row')} is in train."
-        return Finding("fine", "No leak found", detail, "leaks")
-    where = some([f"{name} ({rows:,})" for name, rows in census.leaks_by_config.items()])
-    return Finding(
-        "warning",
-        f"Leaks in {len(census.leaks):,} of {counted(held_out, 'held-out row')}",
-        f"A question or its picture is also in train: {where}.",
-        "leaks",
-    )
-
-
-def _of_splits(census: Census) -> Iterator[Finding]:
-    for split, rows in census.total.splits.items():
-        without = [c.name for c in census.configs if c.rows and not c.splits[split]]
-        if not rows:
-            yield Finding("note", f"The {split} split is empty", "No config has a row in it.")
-        elif without:
-            title = f"No {split} rows in {counted(len(without), 'config')}"
-            yield Finding("note", title, f"{some(without)}.", "configs")
-
-
 def _of_samples(subject: Subject, census: Census) -> Iterator[Finding]:
-    samples, rows = census.samples, census.total.rows
-    if repeats := census.repeats:
-        detail = "Each has the same ids, labels and pictures as another."
-        yield Finding("note", counted(repeats, "repeated sample"), detail)
-    else:
-        yield Finding("fine", "No sample is repeated", "All differ in ids, labels or pictures.")
-
-    # The setting may be left to the model, and a receipt has what came of that.
-    made = subject.partitions[0].receipts["tokenized_rows"].spec.settings
-    longest = (subject.provenance.settings if subject.provenance else made)["max_sequence_length"]
-    limit = f"max_sequence_length is {longest:,}"
-    if shrunk := pc.sum(pc.less(samples["selected_cap"], largest_cap(subject))).as_py():
-        title = f"{counted(shrunk, 'sample')} shrunk to fit ({percent(shrunk / rows)})"
-        yield Finding("note", title, f"Their pictures took a lower cap, since {limit}.", "shapes")
-    else:
-        detail = f"The longest has {census.total.longest:,} tokens; {limit}."
-        yield Finding("fine", "No sample was shrunk to fit", detail, "shapes")
-
-    anomalies = samples["misplaced"].to_numpy()
-    if count := int((anomalies > 0).sum()):
-        title = f"{counted(count, 'trace')} with a problem_image column"
-        yield Finding("note", title, "Role follows position, so these count as generated pictures.")
-
-
-def largest_cap(subject: Subject) -> int:
-    return max(cap for cap in CAPS if cap <= subject.inputs.settings.max_long_edge)
+    total = census.total
+    if leaks := len(census.leaks.found):
+        held_out = total.rows - total.splits["train"]
+        title = f"Leaks in {leaks:,} of {counted(held_out, 'held-out row')}"
+        yield Finding("warning", title, "A question or its picture is also in train.", "leaks")
+    for split in (split for split, rows in total.splits.items() if not rows):
+        yield Finding("note", f"The {split} split is empty", "No config has a row in it.")
+    if census.duplicates and not subject.inputs.settings.drop_duplicates:
+        detail = "drop_duplicates=true leaves them out."
+        yield Finding("note", counted(census.duplicates, "repeated sample"), detail)
+    if shrunk := pc.sum(pc.less(total.samples["selected_cap"], subject.caps[-1])).as_py():
+        title = f"{counted(shrunk, 'sample')} shrunk to fit ({percent(shrunk / total.rows)})"
+        detail = "Their pictures took a lower cap, to stay within max_sequence_length."
+        yield Finding("note", title, detail, "shapes")

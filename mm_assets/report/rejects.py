@@ -1,8 +1,8 @@
-"""A few rejected rows for each reason, with their text."""
+"""A few rejected or left-out rows for each reason, with their text."""
 
 import json
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,65 +11,47 @@ import pyarrow.compute as pc
 
 from mm_assets.errors import MMAssetsError
 from mm_assets.pipeline.inputs import PartitionState
-from mm_assets.report.gallery import Scope
 from mm_assets.report.subject import Subject
-from mm_assets.report.wording import clipped
 from mm_assets.sources.layouts.base import as_json
-from mm_assets.sources.rows import Row
 from mm_assets.sources.validation import Reject
 from mm_assets.store.formats.tables import read_table, stream_rows
-
-_CHARACTERS = 900
-_FIRST_ROWS = 1000
-_HIDDEN = "Its text is not shown, since it is excluded or could be."
 
 
 @dataclass(frozen=True)
 class Example:
     reject: Reject
-    texts: Mapping[str, str | None]
-    """The fields that its layout reads. None is a missing one."""
-    absence: str | None
-    """Why there are no `texts`."""
+    texts: Mapping[str, str | None] | str
+    """The fields that its layout reads, where None is a missing one. Or why they are not shown."""
 
 
-def reject_examples(subject: Subject, table: pa.Table, scope: Scope) -> dict[str, list[Example]]:
-    """By reason, of rejected or left-out rows. Nothing of an excluded row is shown."""
-    by_shard = defaultdict(list)
-    for reason in pc.unique(table["reason"]).to_pylist():
-        # Those are shown beside what they overlap.
-        for reject in _choose(table, reason, scope) if reason != "eval_overlap" else ():
-            by_shard[reject.shard].append(reject)
+def reject_examples(
+    subject: Subject, table: pa.Table, per_reason: int, *, in_store: bool
+) -> dict[str, list[Example]]:
+    """The first rows of each reason. Nothing of an excluded row is shown."""
     examples = defaultdict(list)
-    for partition in subject.partitions:
-        first = partition.facts.first_row
-        rejects = [
-            r for r in by_shard[partition.shard.path] if 0 <= r.row - first < partition.facts.rows
-        ]
-        near = (r for r in rejects if not scope.first_rows or r.row - first < _FIRST_ROWS)
-        hidden = _hidden(subject, partition) if rejects else set()
-        wanted = [r.row for r in near if r.reason != "excluded" and r.row not in hidden]
-        rows, absence = {}, 'Its text is far into the shard. "mm-assets report" reads it.'
-        if scope.first_rows and subject.inputs.exclusions.active:
-            # This report stays in the store, where an audit cannot tell whose a text is.
-            wanted, absence = [], 'It could be of excluded content. "mm-assets report" shows it.'
-        try:
-            if wanted:
-                rows = {
-                    r.number: r
-                    for r in subject.inputs.source.of(partition.key).text_rows(
-                        partition.facts, wanted
-                    )
-                }
-        except MMAssetsError:
-            absence = "Its text is not shown: the shard is out of reach, or has changed."
-        for reject in rejects:
-            row, hide = rows.get(reject.row), reject.reason == "excluded" or reject.row in hidden
-            example = (
-                _example(reject, row) if row else Example(reject, {}, _HIDDEN if hide else absence)
-            )
-            examples[reject.reason].append(example)
+    # Overlaps are shown beside what they overlap.
+    for reason in set(pc.unique(table["reason"]).to_pylist()) - {"eval_overlap"}:
+        for place in pc.indices_nonzero(pc.equal(table["reason"], reason))[:per_reason].to_pylist():
+            reject = Reject(**table.slice(place, 1).to_pylist()[0])
+            examples[reason].append(Example(reject, _texts(subject, reject, in_store)))
     return examples
+
+
+def _texts(subject: Subject, reject: Reject, in_store: bool) -> dict[str, str | None] | str:
+    partition = subject.partition_of(reject.shard, reject.row)
+    if reject.reason == "excluded" or reject.row in _hidden(subject, partition):
+        return "Its text is not shown, since it is excluded or could be."
+    if in_store and subject.inputs.exclusions.active:
+        # An audit of the store's pages cannot tell whose a text is.
+        return 'It could be of excluded content. "mm-assets report" shows it.'
+    try:
+        rows = subject.inputs.source.of(partition.key).text_rows(partition.facts, [reject.row])
+        row = next(rows, None)
+    except MMAssetsError:
+        return "Its text is not shown: the shard is out of reach, or has changed."
+    if row is None or row.record.fault or reject.reason == "broken_line":
+        return "The row cannot be parsed, so it has no text."
+    return {name: _spelled(value) for name, value in row.layout.shown(row.record).items()}
 
 
 def _hidden(subject: Subject, partition: PartitionState) -> set[int]:
@@ -84,23 +66,7 @@ def _hidden(subject: Subject, partition: PartitionState) -> set[int]:
     return hidden.union(subject.excluded(partition))
 
 
-def _choose(table: pa.Table, reason: str, scope: Scope) -> Sequence[Reject]:
-    chosen, order = table[:0], "row" if scope.first_rows else "sample_id"
-    for batch in table.to_batches():
-        alike = pa.Table.from_batches([batch]).filter(pc.equal(batch["reason"], reason))
-        chosen = pa.concat_tables([chosen, alike]).sort_by(order)[: scope.rejects_per_reason]
-    return [Reject(**row) for row in chosen.to_pylist()]
-
-
-def _example(reject: Reject, row: Row) -> Example:
-    if row.record.fault or reject.reason == "broken_line":
-        return Example(reject, {}, "The row cannot be parsed, so it has no text.")
-    values = row.layout.shown(row.record).items()
-    return Example(reject, {name: _spelled(value) for name, value in values}, None)
-
-
 def _spelled(value: Any) -> str | None:
     if value is None:
         return None
-    text = str(value) if isinstance(value, str) else json.dumps(as_json(value), ensure_ascii=False)
-    return clipped(text, _CHARACTERS)
+    return str(value) if isinstance(value, str) else json.dumps(as_json(value), ensure_ascii=False)

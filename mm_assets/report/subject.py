@@ -9,13 +9,15 @@ from mm_assets.pipeline.inputs import Inputs, PartitionState
 from mm_assets.pipeline.planning.plan import PartitionPlan, make_plan
 from mm_assets.pipeline.progress import Progress
 from mm_assets.pipeline.recorded import recorded_partitions
-from mm_assets.settings.fields import SPLIT_SETTINGS
+from mm_assets.settings.fields import CAPS, SPLIT_SETTINGS
+from mm_assets.sources.rows import Row
 from mm_assets.store import releases
 from mm_assets.store.contents import Contents
 from mm_assets.store.contract import Contract
 from mm_assets.store.excluded import remembered_rows
 from mm_assets.store.formats.tokens import Tokens
 from mm_assets.store.last_build import saved_settings
+from mm_assets.store.receipts import RunInfo
 from mm_assets.store.releases import Provenance
 from mm_assets.store.rollbacks import read_hold
 from mm_assets.store.store import Store
@@ -44,6 +46,38 @@ class Subject:
     def shards(self) -> int:
         return len({partition.shard.path for partition in self.partitions})
 
+    @property
+    def caps(self) -> list[int]:
+        """Those that a picture could take, from the smallest."""
+        return sorted(cap for cap in CAPS if cap <= self.inputs.settings.max_long_edge)
+
+    def runs(self) -> dict[str, list[RunInfo]]:
+        """Of the receipts of each stage that has run, in the order of the asset graph."""
+        found = {
+            stage: [partition.receipts[stage].run_info for partition in self.partitions]
+            for stage in self.partitions[0].receipts
+        }
+        if self.provenance:
+            key = self.provenance.store_receipts["split_manifest"]
+            found["split_manifest"] = [self.store.receipt("split_manifest", key).run_info]
+            found["cache_release"] = [self.provenance.run_info]
+        return found
+
+    def partition_of(self, shard: str, row: int) -> PartitionState:
+        own = (partition for partition in self.partitions if partition.shard.path == shard)
+        return next(one for one in own if row < one.facts.first_row + one.facts.rows)
+
+    def rows(self, partition: PartitionState, numbers: Collection[int]) -> dict[int, Row]:
+        """From the source, but for any that are excluded. Empty if the shard is out of reach."""
+        wanted = set(numbers).difference(self.excluded(partition))
+        try:
+            found = self.inputs.source.rows(
+                partition.facts, partition.overlay, wanted, all_pictures=False
+            )
+            return {row.number: row for row in found}
+        except MMAssetsError:
+            return {}
+
     def excluded(self, partition: PartitionState) -> Collection[int]:
         """The accepted rows that must not be shown, though a release may still list them."""
         return remembered_rows(self.store, partition.file("rows"), self.inputs.exclusions)
@@ -54,11 +88,11 @@ class Subject:
 
     def vocabulary(self) -> tuple["Vocabulary | None", str | None]:
         """The one that made the ids, or else why it is not to be had."""
-        model = self.inputs.model
+        made_with = self.contracts["tokenizer"].fingerprint
         try:
-            if self.inputs.contract("tokenizer").fingerprint != self.contracts["tokenizer"].fingerprint:
+            if self.inputs.contract("tokenizer").fingerprint != made_with:
                 return None, "The model's tokenizer is no longer the one that made these ids."
-            return model.family.vocabulary(), None
+            return self.inputs.model.family.vocabulary(), None
         except MMAssetsError as error:
             return None, f"The model is out of reach: {error}"
 
@@ -67,7 +101,7 @@ def find_subject(location: str, release: str | None, progress: Progress | None) 
     """The named release, or else what the last build made, unless that was rolled back."""
     store = Store.existing(location)
     if release is not None or read_hold(store):
-        return _released(store, releases.find_id(store, release))
+        return _released(store, release)
     try:
         if (settings := saved_settings(store)) is None:
             raise StoreError('No build has left its settings there. Run "mm-assets build".')
@@ -79,18 +113,18 @@ def find_subject(location: str, release: str | None, progress: Progress | None) 
                 f"{location} has no release, and unreleased work is found through its source and "
                 f"its model. {error}"
             ) from error
-        current = _released(store, releases.find_id(store, None))
-        return replace(current, caveat=f"Newer, unreleased work could not be looked for. {error}")
+        caveat = f"Newer, unreleased work could not be looked for. {error}"
+        return replace(_released(store, None), caveat=caveat)
 
     partitions = [shard.partition for shard in shards if not shard.missing]
     lacking = [shard for shard in shards if shard.missing]
     skipped = inputs.source.skipped
-    if found := _release_of(inputs, partitions, whole=not lacking):
-        published = releases.readable_current(store)
-        if settings.max_source_shards and published and not published[0].partial:
-            found = published[0].id
+    # A trial may lie beside the current release, which then stands for it.
+    published, current = releases.readable_provenances(store), releases.current_id(store)
+    candidates = (one for one in published if settings.max_source_shards or one.release == current)
+    if any(_holds(one, inputs, partitions, whole=not lacking) for one in candidates):
         caveat = _lacking(lacking, "that a build would now make anew")
-        return replace(_released(store, found), caveat=caveat, skipped=skipped)
+        return replace(_released(store, None), caveat=caveat, skipped=skipped)
     if not partitions:
         raise StoreError(
             f"{location} has no release and no tokenized shard. "
@@ -101,31 +135,24 @@ def find_subject(location: str, release: str | None, progress: Progress | None) 
     return Subject(inputs, partitions, contracts, None, caveat, skipped)
 
 
-def _release_of(inputs: Inputs, partitions: Sequence[PartitionState], whole: bool) -> str | None:
-    """The release with these partitions. Unless they are the `whole` plan, it may have more."""
-    if not partitions:
-        has_release = bool(releases.release_ids(inputs.store))
-        return releases.find_id(inputs.store, None) if has_release else None
-    current = releases.current_id(inputs.store)
-    split_settings = inputs.settings.pick(*SPLIT_SETTINGS).items()
-    choosing = inputs.settings.pick("where", "drop_duplicates").items()
-    matches = [
-        provenance.release
-        for provenance in releases.readable_provenances(inputs.store)
-        if split_settings <= provenance.settings.items()
-        and all((provenance.settings.get(name) or None) == (on or None) for name, on in choosing)
-        and (not whole or len(provenance.shard_receipts) == len(partitions))
+def _holds(
+    release: Provenance, inputs: Inputs, partitions: Sequence[PartitionState], whole: bool
+) -> bool:
+    """Whether it has these partitions. Unless they are the `whole` plan, it may have more."""
+    choosing = inputs.settings.pick(*SPLIT_SETTINGS, "where", "drop_duplicates").items()
+    return not partitions or (
+        all((release.settings.get(name) or None) == (value or None) for name, value in choosing)
+        and (not whole or len(release.shard_receipts) == len(partitions))
         and all(
-            provenance.shard_receipts.get(partition.key, {}).get(stage) == receipt.spec.key
+            release.shard_receipts.get(partition.key, {}).get(stage) == receipt.spec.key
             for partition in partitions
             for stage, receipt in partition.receipts.items()
         )
-    ]
-    return current if current in matches else next(iter(matches), None)
+    )
 
 
-def _released(store: Store, release_id: str) -> Subject:
-    contents = Contents(store, release_id)
+def _released(store: Store, release: str | None) -> Subject:
+    contents = Contents(store, releases.find_id(store, release))
     provenance = contents.provenance
     inputs = Inputs(provenance.as_settings(store.location), fetch=False)
     return Subject(inputs, recorded_partitions(contents), provenance.contracts, provenance)

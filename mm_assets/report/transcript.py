@@ -15,9 +15,9 @@ from mm_assets.wording import counted
 if TYPE_CHECKING:
     from mm_assets.chat.vocabulary import Vocabulary
 
-_FIRST_PASSAGES, _LAST_PASSAGES = 20, 3
+_FIRST, _LAST = 20, 3
+"""Of a sample's turns, and of a turn's passages, so many are shown."""
 _TURN_CHARACTERS = 10_000
-_STRIP_CELLS = 160
 
 
 @dataclass(frozen=True)
@@ -33,15 +33,6 @@ class Piece:
 
 Passage = list[Piece]
 """A picture and the text that leads up to it, or the text that ends a turn."""
-
-
-@dataclass(frozen=True)
-class Stretch:
-    """Part of a map of the whole sequence, with its place as shares of the length."""
-
-    kind: str
-    start: float
-    length: float
 
 
 def read(
@@ -67,13 +58,10 @@ def read(
     )
 
 
-def in_passages(turns: Sequence[Sequence[Piece]]) -> list[list[Passage]]:
+def in_passages(turns: list[list[Piece]]) -> list[list[Passage]]:
     """Cut after each picture, and shortened to fit a page."""
-    if left_out := len(turns[_FIRST_PASSAGES:-_LAST_PASSAGES]):
-        gap = Piece("gap", False, f"Not shown: {counted(left_out, 'turn')}")
-        turns = [*turns[:_FIRST_PASSAGES], [gap], *turns[-_LAST_PASSAGES:]]
     result = []
-    for turn in turns:
+    for turn in _ends(turns, "turn"):
         passages: list[Passage] = [[]]
         for piece in turn:
             if piece.after_picture and passages[-1]:
@@ -82,7 +70,7 @@ def in_passages(turns: Sequence[Sequence[Piece]]) -> list[list[Passage]]:
                     piece = replace(piece, text=piece.text[1:])
                 passages.append([])
             passages[-1].append(piece)
-        result.append(_shortened(passages))
+        result.append(_shortened(_ends(passages, "picture")))
     return result
 
 
@@ -125,23 +113,12 @@ def _typed(message: Mapping[str, Any], positions: Sequence[int]) -> list[Piece]:
     return pieces
 
 
-def strip(is_pad: np.ndarray, generated: np.ndarray, labels: np.ndarray) -> list[Stretch]:
-    """Exact for a sequence of few runs, and sampled evenly for one of many."""
-    names = ("prompt", "supervised", "observed", "generated")
-    kinds = np.select([labels != IGNORED, generated, is_pad], [1, 3, 2])
-    if np.count_nonzero(np.diff(kinds)) > _STRIP_CELLS:
-        kinds = kinds[np.linspace(0, len(kinds) - 1, _STRIP_CELLS).astype(int)]
-    edges = [0, *(np.flatnonzero(np.diff(kinds)) + 1).tolist(), len(kinds)]
-    return [
-        Stretch(names[kinds[start]], start / len(kinds), (end - start) / len(kinds))
-        for start, end in pairwise(edges)
-    ]
+def _ends(parts: list[list[Piece]], noun: str) -> list[list[Piece]]:
+    gap = [Piece("gap", False, f"Not shown: {counted(len(parts) - _FIRST - _LAST, noun)}")]
+    return [*parts[:_FIRST], gap, *parts[-_LAST:]] if len(parts) > _FIRST + _LAST else parts
 
 
 def _shortened(turn: list[Passage]) -> list[Passage]:
-    if left_out := len(turn[_FIRST_PASSAGES:-_LAST_PASSAGES]):
-        gap = Piece("gap", False, f"Not shown: {counted(left_out, 'picture')}, with their text")
-        turn = [*turn[:_FIRST_PASSAGES], [gap], *turn[-_LAST_PASSAGES:]]
     # Short texts stay whole, and the long ones share what is left.
     lengths = sorted(len(p.text) for passage in turn for p in passage if p.kind == "text")
     spare = limit = _TURN_CHARACTERS

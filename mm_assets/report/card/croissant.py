@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from mm_assets.report.card.facts import CardFacts, DatasetFacts, short
+from mm_assets.report.card.facts import CardFacts, DatasetFacts
 from mm_assets.store.records import FileRef
 
 _CROISSANT = "http://mlcommons.org/croissant/"
@@ -37,14 +37,10 @@ def croissant(facts: CardFacts) -> dict[str, Any]:
     release, provenance = facts.release, facts.provenance
     tables = {"manifest": (release.manifest, _LISTED), "rejects": (release.rejects, _ABSENT)}
     # That table says which rows are excluded, and in some releases why.
-    excludes = any(why == "excluded" for why, _ in facts.left_out)
+    excludes = any(why == "excluded" for why, *_ in facts.absent)
     if (file := release.attachments.get("left_out")) and not excludes:
         tables["left_out"] = (file, _ABSENT)
-    absent = [
-        f"{n} left out as {why}" + (f" ({said})" if said else "")
-        for (why, said), n in facts.left_out.items()
-    ]
-    absent += [f"{n} rejected as {why}" for why, n in facts.rejected.items()]
+    absent = [f"{rows} {why} ({said})" for why, said, rows in facts.absent]
     citations = [one.credit.citation for one in facts.datasets if one.credit.citation]
     return {
         "@context": _CONTEXT,
@@ -60,9 +56,8 @@ def croissant(facts: CardFacts) -> dict[str, Any]:
         "isBasedOn": list(map(_dataset, facts.datasets)),
         "rai:dataManipulationProtocol": "; ".join(absent) or "Every source row is a sample.",
         "rai:dataPreprocessingProtocol": [
-            f"{kind} contract {one.fingerprint}, of {short(one.details['model'])} at "
-            f"{one.details['revision']}"
-            for kind, one in provenance.contracts.items()
+            f"{kind} contract {fingerprint}, of {model} at {revision}"
+            for kind, model, revision, fingerprint in facts.contracts
         ],
         "distribution": [_file(name, file) for name, (file, _) in tables.items()],
         "recordSet": [_records(name, columns) for name, (_, columns) in tables.items()],
@@ -70,26 +65,18 @@ def croissant(facts: CardFacts) -> dict[str, Any]:
 
 
 def _dataset(dataset: DatasetFacts) -> dict[str, Any]:
-    credit, splits = (
-        dataset.credit,
-        ", ".join(f"{n} {split}" for split, n in dataset.splits.items()),
-    )
+    credit, counts = dataset.credit, ", ".join(f"{n} {what}" for what, n in dataset.counts.items())
     known = {
         "@type": "sc:CreativeWork",
         "name": dataset.name,
-        "description": f"From {dataset.origin}, with weight {credit.weight}: {splits}.",
+        "description": f"From {dataset.origin}, with weight {credit.weight}: {counts}.",
         "url": credit.url,
         "version": dataset.revision,
         "license": credit.license,
         "citation": credit.citation,
         "hasPart": [
-            {
-                "@type": "sc:MediaObject",
-                "name": file.path,
-                "sha256": file.sha256,
-                "size": f"{file.rows} rows",
-            }
-            for file in dataset.files
+            {"@type": "sc:MediaObject", "name": path, "sha256": sha256, "size": f"{rows} rows"}
+            for path, (rows, sha256) in dataset.files.items()
         ],
     }
     return {name: value for name, value in known.items() if value}

@@ -1,19 +1,16 @@
 """What a card says. It is made to be passed on, so it names no folder and no person."""
 
 import re
-from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import PurePath
 
-import pyarrow.compute as pc
-
+from mm_assets.pipeline.inputs import PartitionState
 from mm_assets.pipeline.recorded import recorded_partitions
 from mm_assets.pipeline.rejects import all_reasons
-from mm_assets.settings import is_url
 from mm_assets.store.contents import Contents
 from mm_assets.store.description import Credit
-from mm_assets.store.formats.tables import SPLITS, stream_rows, tally
+from mm_assets.store.formats.tables import SPLITS
 from mm_assets.store.releases import Provenance, Release
 from mm_assets.store.store import Store
 
@@ -24,21 +21,15 @@ _NON_COMMERCIAL = re.compile(
 
 
 @dataclass(frozen=True)
-class SourceFile:
-    path: str
-    sha256: str
-    rows: int
-    overlay_sha256: str | None
-
-
-@dataclass(frozen=True)
 class DatasetFacts:
     name: str
     credit: Credit
     origin: str
     revision: str | None
-    files: list[SourceFile]
-    splits: Mapping[str, int]
+    files: dict[str, tuple[int, str]]
+    """The rows and the SHA-256 of each shard, and of each overlay file."""
+    counts: dict[str, int]
+    """Of source rows, and of the samples in each split."""
 
 
 @dataclass(frozen=True)
@@ -46,69 +37,71 @@ class CardFacts:
     release: Release
     provenance: Provenance
     datasets: list[DatasetFacts]
-    rejected: Mapping[str, int]
-    left_out: Mapping[tuple[str, str], int]
-    """By reason, and what is said of it."""
-    warnings: list[str]
+    absent: list[tuple[str, str, int]]
+    """For each reason of leaving out or rejecting: its name, what is said of it, and its rows."""
+    contracts: list[tuple[str, str, str, str]]
+    """The kind, model, revision and fingerprint of each."""
 
     @property
     def licenses(self) -> list[str]:
         return list(dict.fromkeys(one.credit.license or "unknown" for one in self.datasets))
 
-
-def short(place: str) -> str:
-    return PurePath(place).name if place.startswith("/") else place
+    @property
+    def warnings(self) -> list[str]:
+        return [warning for one in self.datasets for warning in _warnings(one.name, one.credit)]
 
 
 def gather_facts(store: Store, release_id: str) -> CardFacts:
     contents = Contents(store, release_id)
-    release, provenance, partitions = (
-        contents.release,
-        contents.provenance,
-        recorded_partitions(contents),
-    )
-    manifest, datasets = contents.manifest(["dataset", "split"]), []
-    for name, credit in release.datasets.items():
-        files: dict[str, SourceFile] = {}
-        for partition in (partition for partition in partitions if partition.shard.dataset == name):
-            facts, overlay = partition.facts, partition.overlay
-            digest = provenance.shard_digests.get(facts.path, facts.sha256)
-            rows = facts.first_row + facts.rows
-            files[facts.path] = SourceFile(
-                facts.own_path, digest, rows, overlay.sha256 if overlay else None
-            )
-        origin = provenance.settings_of(name)["source"]
-        commit = re.search(r"(?:@|/snapshots/)([0-9a-f]{40})\b", origin)
-        splits = tally(manifest.filter(pc.field("dataset") == name)["split"])
-        splits = {split: splits.get(split, 0) for split in SPLITS}
-        origin = origin if is_url(origin) else short(origin)
-        datasets.append(
-            DatasetFacts(
-                name, credit, origin, commit[1] if commit else None, list(files.values()), splits
-            )
-        )
-    sets = ", ".join(short(one["source"]) for one in provenance.settings.get("eval_sets", ()))
+    release, provenance = contents.release, contents.provenance
+    partitions = recorded_partitions(contents)
+    datasets = [
+        _dataset(provenance, name, credit, [one for one in partitions if one.shard.dataset == name])
+        for name, credit in release.datasets.items()
+    ]
+    sets = (_short(one["source"]) for one in provenance.settings.get("eval_sets", ()))
+    conditions = filter(None, (provenance.settings_of(n).get("where") for n in release.datasets))
     said = {
-        "eval_overlap": f"overlaps {sets}",
+        "where": f"fails {'; or '.join(dict.fromkeys(conditions))}",
+        "eval_overlap": f"overlaps {', '.join(sets)}",
         "duplicate": "repeats an earlier sample",
-        "excluded": "",  # A count alone: why, and of what, may tell of a person.
+        "excluded": "left out",  # A count alone: why, and of what, may tell of a person.
     }
-    left_out: Counter[tuple[str, str]] = Counter()
-    file = release.attachments.get("left_out")
-    for row in stream_rows(store, file, ["reason", "detail"]) if file else ():
-        reason, detail = row["reason"], row["detail"]
-        left_out[reason, said.get(reason, detail)] += 1
-    rejected = all_reasons(provenance.summary["configs"])
-    warnings = list(filter(None, map(_warning, datasets)))
-    return CardFacts(release, provenance, datasets, rejected, left_out, warnings)
+    absent = [(why, said[why], n) for why, n in provenance.summary.get("left_out", {}).items()]
+    absent += [
+        (why, "rejected", n) for why, n in all_reasons(provenance.summary["configs"]).items()
+    ]
+    contracts = [
+        (kind, _short(one.details["model"]), one.details["revision"], one.fingerprint)
+        for kind, one in provenance.contracts.items()
+    ]
+    return CardFacts(release, provenance, datasets, absent, contracts)
 
 
-def _warning(dataset: DatasetFacts) -> str | None:
-    name, named = dataset.name, dataset.credit.license
-    if named is None or named.lower() in _UNKNOWN:
-        return (
-            f"Dataset {name} has no known licence. Set license under [datasets.{name}], and build."
-        )
-    if _NON_COMMERCIAL.search(named):
-        return f"Dataset {name} has a non-commercial licence, {named}."
-    return None
+def _dataset(
+    provenance: Provenance, name: str, credit: Credit, partitions: list[PartitionState]
+) -> DatasetFacts:
+    files = {}
+    for facts, overlay in ((one.facts, one.overlay) for one in partitions):
+        rows = facts.first_row + facts.rows
+        files[facts.own_path] = rows, provenance.shard_digests.get(facts.path, facts.sha256)
+        if overlay:
+            files[f"the overlay of {facts.own_path}"] = rows, overlay.sha256
+    configs = [provenance.summary["configs"][c] for c in {one.shard.config for one in partitions}]
+    counts = {"source rows": sum(one.facts.rows for one in partitions)}
+    counts |= {split: sum(config[split] for config in configs) for split in SPLITS}
+    origin = provenance.settings_of(name)["source"]
+    commit = re.search(r"(?:@|/snapshots/)([0-9a-f]{40})\b", origin)
+    return DatasetFacts(name, credit, _short(origin), commit[1] if commit else None, files, counts)
+
+
+def _short(place: str) -> str:
+    return PurePath(place).name if place.startswith("/") else place
+
+
+def _warnings(name: str, credit: Credit) -> Iterator[str]:
+    if credit.license is None or credit.license.lower() in _UNKNOWN:
+        way_out = f"Set license under [datasets.{name}], and build."
+        yield f"Dataset {name} has no known licence. {way_out}"
+    elif _NON_COMMERCIAL.search(credit.license):
+        yield f"Dataset {name} has a non-commercial licence, {credit.license}."

@@ -4,9 +4,8 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import yaml
 
-from mm_assets.report.card.facts import CardFacts, DatasetFacts, short
+from mm_assets.report.card.facts import CardFacts, DatasetFacts
 from mm_assets.report.wording import code_block, code_span
-from mm_assets.store.formats.tables import SPLITS
 
 SIGNATURE = "<!-- Written by mm-assets card. -->"
 
@@ -20,12 +19,9 @@ def markdown(facts: CardFacts) -> str:
         ],
         "task_categories": ["image-text-to-text"],
         "tags": ["mm-assets"],
-        **(
-            {"source_datasets": [name.removeprefix("hf://datasets/") for name in hub]}
-            if hub
-            else {}
-        ),
     }
+    if hub:
+        header["source_datasets"] = [name.removeprefix("hf://datasets/") for name in hub]
     front = yaml.safe_dump(header, sort_keys=False, allow_unicode=True)
     return f"---\n{front}---\n\n" + "\n\n".join(_blocks(facts)) + "\n"
 
@@ -44,32 +40,21 @@ def _blocks(facts: CardFacts) -> Iterator[str]:
         yield f"**Warning:** {code_span(warning)}"
     yield "## Datasets and splits"
     yield _table(
-        ["Dataset", "Licence", "Weight", "Source rows", *SPLITS],
+        ["Dataset", "Licence", "Weight", *datasets[0].counts],
         (
-            [
-                one.name,
-                one.credit.license or "unknown",
-                one.credit.weight,
-                sum(file.rows for file in one.files),
-                *one.splits.values(),
-            ]
+            [one.name, one.credit.license or "unknown", one.credit.weight, *one.counts.values()]
             for one in datasets
         ),
     )
     for dataset in datasets:
         yield from _dataset(dataset)
     yield "## What was left out"
-    rows = [[*why, count] for why, count in facts.left_out.items()]
-    rows += [[reason, "rejected", count] for reason, count in facts.rejected.items()]
-    yield _table(["Reason", "Detail", "Rows"], rows) if rows else "Every source row is a sample."
-    yield "## Contracts"
-    yield _table(
-        ["Contract", "Model", "Revision", "Fingerprint"],
-        (
-            [kind, short(one.details["model"]), one.details["revision"], one.fingerprint]
-            for kind, one in provenance.contracts.items()
-        ),
+    absent = facts.absent
+    yield (
+        _table(["Reason", "Detail", "Rows"], absent) if absent else "Every source row is a sample."
     )
+    yield "## Contracts"
+    yield _table(["Contract", "Model", "Revision", "Fingerprint"], facts.contracts)
 
 
 def _dataset(dataset: DatasetFacts) -> Iterator[str]:
@@ -78,11 +63,7 @@ def _dataset(dataset: DatasetFacts) -> Iterator[str]:
     yield "\n".join(f"- {name}: {code_span(value)}" for name, value in said.items() if value)
     if dataset.credit.citation:
         yield code_block(dataset.credit.citation)
-    overlays = any(file.overlay_sha256 for file in dataset.files)
-    yield _table(
-        ["File", "Rows", "SHA-256", *["Its overlay's"] * overlays],
-        ([f.path, f.rows, f.sha256, *[f.overlay_sha256 or ""] * overlays] for f in dataset.files),
-    )
+    yield _table(["File", "Rows", "SHA-256"], ([path, *of] for path, of in dataset.files.items()))
 
 
 def _table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
