@@ -1,7 +1,7 @@
 """Lets all the stores of a test run share what transformers has shown of a checkpoint.
 
-Loading its processor, surveying it and proving it take most of a small build. Each is still done
-once for every checkpoint and setting that decides it.
+Loading its processor, and surveying, weighing and proving it, take most of a small build. Each is
+still done once for every checkpoint and setting that decides it.
 """
 
 from functools import cache
@@ -9,6 +9,7 @@ from functools import cache
 import pytest
 
 from mm_assets.encoders import proof
+from mm_assets.encoders.transformers.family import AnyModel
 from mm_assets.encoders.transformers.stock import Stock
 from mm_assets.io.digests import digest_json
 
@@ -18,7 +19,7 @@ _known = {}
 @cache
 def share_known_checkpoints():
     skeleton, processing, remember = Stock.skeleton, Stock.processing, Stock.remember
-    prove = proof.prove
+    prove, weigh = proof.prove, AnyModel.weigh_tower
 
     def of_stock(stock, what, compute):
         return _once(stock._checkpoint, [what, stock._options, stock._cut], compute)
@@ -31,6 +32,9 @@ def share_known_checkpoints():
     Stock.processing = lambda self: of_stock(self, "processing", lambda: processing(self))
     Stock.remember = lambda self, what, compute: remember(
         self, what, lambda: of_stock(self, what, compute)
+    )
+    AnyModel.weigh_tower = lambda self: _once(
+        self.checkpoint, self.weights_key(), lambda: weigh(self)
     )
     proof.prove = proved
 

@@ -123,7 +123,8 @@ def test_packed_steps_equal_padded_ones(rows, kind, model_type):
         lambda *call: shapes.append(call[2].shape)
     )
     found = trained(ours)
-    assert_same_moves(found, pixel_moves(kind, chats, per_device_train_batch_size=8))
+    stock = DPOTrainer if kind is DPOTrainer else Trainer
+    assert_same_moves(found, pixel_moves(stock, chats, per_device_train_batch_size=8))
     assert shapes[-1][0] == 1
 
 

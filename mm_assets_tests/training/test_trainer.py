@@ -279,8 +279,7 @@ def test_resuming_keeps_mixed_types_and_refuses_other_batches_towers_and_selecti
         ).train(True)
 
 
-@pytest.mark.parametrize("kind", [Trainer, SFTTrainer])
-def test_distillation_adds_the_divergence_from_a_live_teacher(rows, tiny, kind):
+def test_distillation_adds_the_divergence_from_a_live_teacher(rows, tiny):
     chats, teacher = rows("qwen2_5_vl"), tiny("qwen2_5_vl", seed=1)
     tokens = len(AutoProcessor.from_pretrained(teacher).tokenizer)
     chats.build(precision="float32", teacher_model=teacher, teacher_top_k=tokens)
@@ -297,9 +296,9 @@ def test_distillation_adds_the_divergence_from_a_live_teacher(rows, tiny, kind):
     )
     expected = plain.train().training_loss + 0.5 * (theirs * (theirs / ours).log()).sum(1).mean()
 
-    loss = from_cache(kind, chats, {"distill": 0.5}, **options).train().training_loss
-
-    assert loss == pytest.approx(float(expected), rel=1e-3)
+    for kind in (Trainer, SFTTrainer):
+        loss = from_cache(kind, chats, {"distill": 0.5}, **options).train().training_loss
+        assert loss == pytest.approx(float(expected), rel=1e-3), kind
     with pytest.raises(SettingsError, match="adds to the usual loss"):
         from_cache(SFTTrainer, chats, {"distill": 0.5}, loss_type="dft")
 
