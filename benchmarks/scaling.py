@@ -20,7 +20,7 @@ from mm_assets.encoders.running.devices import describe
 from mm_assets.pipeline.build import Build
 from mm_assets.threads import core_count
 from mm_assets_tests.kit.cluster import Cluster
-from mm_assets_tests.kit.corpus import QUESTION, make_row
+from mm_assets_tests.kit.corpus import edited, make_row
 from mm_assets_tests.kit.project import Project, run_command
 from mm_assets_tests.kit.s3 import BUCKET, S3Server
 
@@ -182,7 +182,7 @@ def _built(folder: Path, model: Path, shards: int) -> Project:
     project = Project(folder, model)
     for number in range(shards):
         row = make_row(number)
-        rows = [row | {QUESTION: f"{n}. {row[QUESTION]}"} for n in range(4)]
+        rows = [edited(row, question=f"What is in figure {number}.{n}?") for n in range(4)]
         project.write(f"Config {number % _CONFIGS}/{number:05}.parquet", rows)
     assert project.build()["rows"] == 4 * shards
     return project

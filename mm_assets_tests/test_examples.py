@@ -42,7 +42,7 @@ def test_a_resumed_fine_tune_repeats_an_unbroken_one(project, capsys):
 
 def test_a_fine_tune_says_what_does_not_fit_and_stops_if_nothing_does(project, capsys):
     project.model = write_idefics3(project.folder / "student")
-    project.write(CHESS_0, [make_row(n, reasoning=1 + n) for n in range(4)])
+    project.write(CHESS_0, [make_row(n, pictures=2 + n) for n in range(4)])
     project.build(precision="float32", image_splitting=False)
     lengths = open_cache(project.store, "train").lengths
     with pytest.raises(SystemExit, match=f"None of the {len(lengths)} training samples fits"):

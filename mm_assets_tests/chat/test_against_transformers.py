@@ -11,7 +11,7 @@ from mm_assets.errors import SettingsError, SourceError
 from mm_assets.lineage.audit import audit
 from mm_assets_tests.kit.chats import MODELS, Chats, said, stock, taught_runs, warnings_of
 from mm_assets_tests.kit.checkpoints import QWEN_TEMPLATE, edit_json
-from mm_assets_tests.kit.corpus import make_row, write_shard
+from mm_assets_tests.kit.corpus import write_shard, zebra_row
 
 ENDS = {"qwen3_vl": "<|im_end|>", "idefics3": "<end_of_utterance>"}
 ROWS = [
@@ -198,7 +198,7 @@ def test_a_template_that_drops_every_rows_picture_fails_with_the_way_out(tmp_pat
     chats, _ = with_template(
         tmp_path, QWEN_TEMPLATE.replace("== 'image'", "== 'image' and message.role == 'user'")
     )
-    write_shard(chats.source / "a.parquet", [make_row(0)])
+    write_shard(chats.source / "a.parquet", [zebra_row(0)])
     with pytest.raises(SourceError, match=r"^template_drops_picture rejects 1 of 1 row.*chatml"):
         chats.build()
 
@@ -226,7 +226,7 @@ def test_a_special_token_that_frames_nothing_is_that_token_outside_zebra_rows(tm
     assert warnings_of(chats.result) == {"special_token_as_text": 1}
 
     chats = Chats(tmp_path / "zebra", model)
-    write_shard(chats.source / "a.parquet", [make_row(0, answer=reply)])
+    write_shard(chats.source / "a.parquet", [zebra_row(0, answer=reply)])
     assert box not in chats.cache()[0]["input_ids"]
     assert box in chats.cache(allowed_special_tokens=["<|box_start|>"])[0]["labels"]
     for token in ("<|im_start|>", "<|im_end|>", "<|vision_end|>", "<|video_pad|>", "<|none|>"):
@@ -279,7 +279,7 @@ def test_a_teacher_scores_rows_with_and_without_pictures(tmp_path):
 
 @pytest.mark.parametrize("name", ["qwen3_vl", "idefics3"])
 def test_a_zebra_source_is_resized_as_the_models_processor_does(tmp_path, name):
-    chats, row = Chats(tmp_path, MODELS / name), make_row(0, size=(113, 47))
+    chats, row = Chats(tmp_path, MODELS / name), zebra_row(0, size=(113, 47))
     write_shard(chats.source / "a.parquet", [row])
     (chats.source / "shown.png").write_bytes(row["problem_image_1"]["bytes"])
     processor = AutoProcessor.from_pretrained(chats.model)

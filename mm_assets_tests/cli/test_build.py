@@ -11,7 +11,7 @@ from mm_assets import open_cache
 from mm_assets.cli import app
 from mm_assets.settings import Settings
 from mm_assets.settings.resolution import resolve
-from mm_assets_tests.kit.corpus import GRAPH, make_row, write_graph_shard
+from mm_assets_tests.kit.corpus import GRAPH, write_graph_shard, zebra_row
 from mm_assets_tests.kit.project import CHESS_1, run_command
 
 
@@ -72,12 +72,12 @@ def lfs_pointer(project):
 
 
 def no_overlay(project):
-    write_graph_shard(project.source, project.folder / "overlay", [make_row(1)])
+    write_graph_shard(project.source, project.folder / "overlay", [zebra_row(1)])
 
 
 def other_overlay(project):
-    write_graph_shard(project.folder / "other", project.folder / "overlay", [make_row(2)])
-    write_graph_shard(project.source, project.folder / "unused", [make_row(1)])
+    write_graph_shard(project.folder / "other", project.folder / "overlay", [zebra_row(2)])
+    write_graph_shard(project.source, project.folder / "unused", [zebra_row(1)])
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from mm_assets.sources.identity import sample_id
 from mm_assets.store.releases import current_id
 from mm_assets.store.store import Store
 from mm_assets_tests.kit.chats import Chats, said
-from mm_assets_tests.kit.corpus import make_row, reference, write_shard
+from mm_assets_tests.kit.corpus import make_row, write_shard
 from mm_assets_tests.kit.orchestration import (
     DEFAULT,
     check_states,
@@ -172,8 +172,7 @@ def test_a_teacher_that_is_on_scores_each_shard_before_the_manifest(instance, pr
 
 def test_a_preview_has_small_pictures_and_keeps_row_text_as_text(instance, project):
     typed = "```\n# <b>Big</b> ![x](http://127.0.0.1/x.png)\n````\n[link](http://127.0.0.1)"
-    question = f"{typed} {reference('problem_image_1')}"
-    project.write(MAZE, [make_row(0, question=question, reasoning=12, size=(400, 300))])
+    project.write(MAZE, [make_row(0, question=typed, pictures=13, size=(400, 300))])
 
     materialize(instance, project, ["tokenized_rows"], [MAZE])
 

@@ -108,7 +108,7 @@ def test_split_integrity_names_straddling_groups_and_moved_ones(built):
 def test_a_picture_on_both_sides_of_a_split_is_a_leak_however_it_was_saved(project, same_bytes):
     picture = Image.open(io.BytesIO(png(7)))
     copies = [saved(picture, compress_level=1 if same_bytes else n) for n in (0, 1, 9)]
-    project.write(MAZE, [make_row(20 + n, problem=[data]) for n, data in enumerate(copies)])
+    project.write(MAZE, [make_row(20 + n, pictures=[data]) for n, data in enumerate(copies)])
     project.build(split_unit="group")
 
     made = published(project)

@@ -1,4 +1,4 @@
-"""Small pictures, rows in the Zebra-CoT layout, and shards in every container."""
+"""Small pictures, ordinary and Zebra-CoT rows, and shards in every container."""
 
 import csv
 import gzip
@@ -15,6 +15,10 @@ from PIL import Image
 QUESTION, TRACE, ANSWER = "Question", "Text Reasoning Trace", "Final Answer"
 GRAPH = "Scientific Reasoning - Graph Algorithms"
 IMAGE_CELL = pa.struct([("bytes", pa.binary()), ("path", pa.string())])
+_CHAT = {
+    "messages": pa.list_(pa.struct([("role", pa.string()), ("content", pa.string())])),
+    "images": pa.list_(IMAGE_CELL),
+}
 
 
 def reference(key):
@@ -33,10 +37,38 @@ def png(seed=0, size=(64, 64)):
     return saved(Image.fromarray(blocks).resize(size, Image.Resampling.NEAREST))
 
 
-def make_row(
+def make_row(seed=0, *, pictures=2, size=(64, 64), question=None, answer=None):
+    """An ordinary chat row whose text and pictures no other seed has.
+
+    `pictures` is a number of them, or a list of their bytes.
+    """
+    if isinstance(pictures, int):
+        pictures = [png([seed, number, 0], size) for number in range(pictures)]
+    asked = f"What is in figure {seed}?" if question is None else question
+    return {
+        "messages": [
+            {"role": "user", "content": "<image>" * len(pictures) + asked},
+            {"role": "assistant", "content": f"Shape {seed}." if answer is None else answer},
+        ],
+        "images": [{"bytes": data, "path": None} for data in pictures],
+    }
+
+
+def edited(row, *, question=None, answer=None, last_picture=None):
+    """A row of `make_row` with another part."""
+    asked, answered = (message["content"] for message in row["messages"])
+    pictures = [cell["bytes"] for cell in row["images"]]
+    return make_row(
+        pictures=[*pictures[:-1], last_picture] if last_picture else pictures,
+        question=question or asked.replace("<image>", ""),
+        answer=answer or answered,
+    )
+
+
+def zebra_row(
     seed=0, *, problem=1, reasoning=1, size=(64, 64), question=None, trace=None, answer=None
 ):
-    """A valid row whose text and pictures no other seed has.
+    """A Zebra-CoT row whose text and pictures no other seed has.
 
     `problem` and `reasoning` are each a number of pictures, or a list of their bytes.
     """
@@ -63,11 +95,14 @@ def make_row(
 
 def write_shard(path, rows, row_group_size=None):
     """Writes every column that any row has; a row that lacks one gets a null."""
-    names = dict.fromkeys([QUESTION, TRACE, ANSWER, *(name for row in rows for name in row)])
+    first = _CHAT if all("messages" in row for row in rows) else [QUESTION, TRACE, ANSWER]
+    names = dict.fromkeys([*first, *(name for row in rows for name in row)])
     columns = {}
     for name in names:
         values = [row.get(name) for row in rows]
-        if any(isinstance(value, dict) for value in values):
+        if first is _CHAT and name in _CHAT:
+            columns[name] = pa.array(values, _CHAT[name])
+        elif any(isinstance(value, dict) for value in values):
             columns[name] = pa.array(values, IMAGE_CELL)
         elif all(value is None for value in values):
             columns[name] = pa.array(values, IMAGE_CELL if "_image_" in name else pa.string())
@@ -87,7 +122,7 @@ def write_graph_shard(source, overlay, rows, name="train-00000-of-00001.parquet"
 
 
 def write_lines(path, rows):
-    """The rows as JSON Lines, with their pictures as files in `images/` beside it."""
+    """Zebra-CoT rows as JSON Lines, with their pictures as files in `images/` beside it."""
     path = Path(path)
     (path.parent / "images").mkdir(parents=True, exist_ok=True)
     lines = []

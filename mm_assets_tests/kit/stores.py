@@ -20,7 +20,7 @@ def small_project(folder, model):
     """Six samples with two pictures each, and a reject in each of two shards."""
     project = Project(folder, model)
     project.write(CHESS_0, [*map(make_row, range(4)), make_row(99, answer="")])
-    project.write(MAZE, [make_row(4), make_row(98, reasoning=0), make_row(5)])
+    project.write(MAZE, [make_row(4), make_row(98, pictures=[b"junk"]), make_row(5)])
     return project
 
 

@@ -23,7 +23,7 @@ from mm_assets.store.ledger import Ledger, open_ledger
 from mm_assets.store.receipts import Receipt
 from mm_assets.store.records import seal
 from mm_assets.store.store import Store, receipt_name, references_name
-from mm_assets_tests.kit.corpus import make_row, png
+from mm_assets_tests.kit.corpus import edited, make_row, png, zebra_row
 from mm_assets_tests.kit.forging import with_references
 from mm_assets_tests.kit.project import CHESS_0, MAZE
 from mm_assets_tests.kit.stores import current_records, file_of
@@ -57,9 +57,8 @@ def edit_sample(monkeypatch, edit):
     monkeypatch.setattr(TokensWriter, "add", faulty)
 
 
-def first_pad_moved(ids, mask, **_):
-    pad = ids[mask][0]
-    ids[np.argmax(ids == pad)] = 0
+def first_pad_moved(ids, record, **_):
+    ids[record["image_spans"][0][0][0]] = 0
     return {}
 
 
@@ -83,6 +82,7 @@ def first_pad_moved(ids, mask, **_):
 )
 def test_tokens_that_do_not_line_up_fail(built, monkeypatch, edit, words):
     edit_sample(monkeypatch, edit)
+    built.write(CHESS_0, [zebra_row(seed) for seed in range(2)])  # Which generate pictures too.
     build_anew(built)
     assert_found(built, file_of(built, "tokens").name, words)
 
@@ -213,7 +213,7 @@ def test_a_reject_that_the_release_leaves_out_fails(built, monkeypatch):
 @pytest.mark.parametrize(("unit", "words"), [("group", "groups in"), ("images", "split units in")])
 def test_a_group_or_unit_in_two_splits_fails(built, monkeypatch, unit, words):
     same = make_row(4)
-    reworded = same | {"Question": f"Look. {same['Question']}"}
+    reworded = edited(same, question="Look. What is it?")
     built.write(MAZE, [same, same if unit == "group" else reworded])
     edit_table(monkeypatch, "split", lambda rows: [*rows[:-1], rows[-1] | {"split": "test"}])
     build_anew(built, split_unit=unit)
@@ -317,8 +317,8 @@ def test_the_gate_reads_no_features(built):
 
 def test_awkward_stores_that_are_right_pass(built):
     """Repeated pictures and rows, no question picture, an empty shard and one of rejects alone."""
-    built.write(MAZE, [make_row(1, problem=[png(7), png(7)], reasoning=[png(7)])] * 2)
-    built.write("Maze & Co/train-1.parquet", [make_row(2, problem=0, reasoning=3, size=(40, 90))])
+    built.write(MAZE, [make_row(1, pictures=[png(7)] * 3)] * 2)
+    built.write("Maze & Co/train-1.parquet", [zebra_row(2, problem=0, reasoning=3, size=(40, 90))])
     built.write("Maze & Co/train-2.parquet", [])
     built.write("Void/train-0.parquet", [make_row(3, answer=""), make_row(4, size=(2000, 2))])
     built.build(system_prompt="Be brief.", split_unit="images")

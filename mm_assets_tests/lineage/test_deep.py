@@ -6,7 +6,7 @@ import pytest
 
 from mm_assets.chat.labels import Labeller
 from mm_assets.lineage.audit import DEEP, audit, tolerance
-from mm_assets.sources.layouts.zebra import Zebra
+from mm_assets.sources.layouts.messages import Messages
 from mm_assets_tests.kit.checkpoints import edit_json, write_idefics3
 from mm_assets_tests.kit.corpus import make_row
 from mm_assets_tests.kit.forging import with_entries
@@ -87,12 +87,12 @@ def test_one_wrong_id_fails(built):
 
 
 def test_text_that_is_not_the_sources_fails(built):
-    read = Zebra.read
+    read, wrong = Messages.read, make_row(answer="Wrong.")["messages"]
 
     def faulty(self, record):
-        return read(self, replace(record, fields=record.fields | {"Final Answer": "Wrong."}))
+        return read(self, replace(record, fields=record.fields | {"messages": wrong}))
 
-    faults = build_wrongly(built, Zebra, "read", faulty)
+    faults = build_wrongly(built, Messages, "read", faulty)
     assert "rows that the source does not give" in faults[file_of(built, "rows").name]
 
 

@@ -3,7 +3,7 @@ import pytest
 from mm_assets.errors import StoreError
 from mm_assets.lineage.diff import Difference, diff
 from mm_assets.sources.identity import sample_id
-from mm_assets_tests.kit.corpus import make_row, png
+from mm_assets_tests.kit.corpus import edited, make_row, png
 from mm_assets_tests.kit.forging import with_entries
 from mm_assets_tests.kit.project import CHESS_0, MAZE
 from mm_assets_tests.kit.stores import current_records, file_of
@@ -20,8 +20,8 @@ def aspects(found):
 
 
 def test_each_edit_of_the_source_shows_as_what_it_is(built):
-    edited = [make_row(0, answer="Other."), make_row(1, reasoning=[png(77)]), make_row(2)]
-    built.write(CHESS_0, [*edited, make_row(3, answer=""), make_row(99)])
+    rows = [make_row(0, answer="Other."), edited(make_row(1), last_picture=png(77)), make_row(2)]
+    built.write(CHESS_0, [*rows, make_row(3, answer=""), make_row(99)])
     built.write(MAZE, [make_row(4)])
     found = after_building(built)
     assert aspects(found) == {(CHESS_0, 0): ["text", "tokens"], (CHESS_0, 1): ["images"]}
@@ -40,7 +40,7 @@ def test_each_edit_of_the_source_shows_as_what_it_is(built):
 @pytest.mark.parametrize(
     ("setting", "value", "expected", "contract"),
     [
-        ("answer_format", " So: {answer}", ["text", "tokens"], "tokenizer.render.answer_format"),
+        ("system_prompt", "Be brief.", ["tokens"], "tokenizer.render.system_prompt"),
         ("precision", "float32", ["codes"], "encoder.precision"),
         ("decode", "plain", ["pixels"], None),
     ],

@@ -2,7 +2,7 @@ import shutil
 
 from mm_assets.lineage.audit import audit
 from mm_assets_tests.kit.checkpoints import edit_json
-from mm_assets_tests.kit.corpus import make_row, write_graph_shard
+from mm_assets_tests.kit.corpus import make_row, write_graph_shard, zebra_row
 from mm_assets_tests.kit.project import CHESS_0, CHESS_1, MAZE
 
 
@@ -23,11 +23,11 @@ def test_changed_new_and_gone_shards_are_drift_and_no_fault(built):
 
 def test_a_changed_overlay_is_drift(built):
     overlay = built.folder / "overlay"
-    write_graph_shard(built.source, overlay, [make_row(30, reasoning=10)])
+    write_graph_shard(built.source, overlay, [zebra_row(30, reasoning=10)])
     built.build(overlay=overlay)
     assert drift(built)[0] == "unchanged"
     assert audit(str(built.store), deep=True).passed
-    other = make_row(30, reasoning=10) | {"reasoning_image_10": make_row(31)["reasoning_image_1"]}
+    other = zebra_row(30, reasoning=10) | {"reasoning_image_10": zebra_row(31)["reasoning_image_1"]}
     write_graph_shard(built.source, overlay, [other])
     assert drift(built)[2][0].startswith("The overlay of Scientific")
 

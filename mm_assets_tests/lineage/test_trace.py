@@ -6,7 +6,7 @@ from mm_assets.errors import StoreError
 from mm_assets.io.digests import digest_bytes, digest_file
 from mm_assets.lineage.trace import trace
 from mm_assets.sources.identity import sample_id
-from mm_assets_tests.kit.corpus import GRAPH, make_row, png, reference, write_graph_shard
+from mm_assets_tests.kit.corpus import GRAPH, edited, make_row, png, write_graph_shard, zebra_row
 from mm_assets_tests.kit.project import CHESS_0, MAZE
 from mm_assets_tests.kit.stores import current_records, file_of, flip
 
@@ -22,7 +22,7 @@ def test_a_sample_is_followed_from_its_file_to_its_split(taught_once):
     assert found.source.sha256 == digest_file(taught_once.source / MAZE)
     row = taught_once.rows[MAZE][2]
     assert [image.sha256 for image in found.images] == [
-        digest_bytes(row[column]["bytes"]) for column in ("problem_image_1", "reasoning_image_1")
+        digest_bytes(cell["bytes"]) for cell in row["images"]
     ]
     assert [image.grid for image in found.images] == item["image_grid_thw"].tolist()
     place = found.placement
@@ -52,7 +52,7 @@ def test_each_stage_names_the_run_that_did_it(built):
 
 def test_each_picture_names_its_bytes_and_the_run_that_encoded_them(built):
     first = current_records(built)[1].run_info.run_id
-    built.write(MAZE, [*built.rows[MAZE][:2], make_row(5, reasoning=[png(77)])])
+    built.write(MAZE, [*built.rows[MAZE][:2], edited(make_row(5), last_picture=png(77))])
     second = built.build()["run_id"]
     images = trace(str(built.store), IN_MAZE).images
     assert [image.encoded_by.run_id for image in images] == [first, second]
@@ -64,7 +64,7 @@ def test_each_picture_names_its_bytes_and_the_run_that_encoded_them(built):
 
 def test_images_from_the_overlay_are_marked(built):
     overlay = built.folder / "overlay"
-    shard = write_graph_shard(built.source, overlay, [make_row(30, reasoning=10)])
+    shard = write_graph_shard(built.source, overlay, [zebra_row(30, reasoning=10)])
     built.build(overlay=overlay)
     found = trace(str(built.store), sample_id(GRAPH, f"{GRAPH}/{shard.name}", 0))
     assert found.overlay.sha256 == digest_file(overlay / "data" / shard.name)
@@ -72,8 +72,8 @@ def test_images_from_the_overlay_are_marked(built):
 
 
 def test_a_rejected_row_shows_why_and_how_far_it_came(built):
-    built.write(MAZE, [make_row(4, problem=0, question="?", trace=reference("reasoning_image_1"))])
-    built.build(max_sequence_length=60)
+    built.write(MAZE, [make_row(4, pictures=0, question="?")])
+    built.build(max_sequence_length=25)
     blank, long = (trace(str(built.store), sample_id("Chess", CHESS_0, row)) for row in (4, 0))
     assert (blank.rejected.reason, blank.placement, blank.images) == ("empty_text", None, [])
     assert (blank.runs[-2].stage, long.runs[-2].stage) == ("validated_rows", "tokenized_rows")

@@ -9,7 +9,7 @@ from mm_assets.pipeline import requests
 from mm_assets.pipeline.samples import SampleMaker
 from mm_assets.store.store import Store
 from mm_assets_tests.kit.chats import Chats, said
-from mm_assets_tests.kit.corpus import make_row, png
+from mm_assets_tests.kit.corpus import edited, make_row, png
 from mm_assets_tests.kit.project import CHESS_0, CHESS_1, MAZE
 from mm_assets_tests.kit.stores import flip
 
@@ -24,7 +24,7 @@ def test_a_bad_shard_is_named_and_the_others_are_finished_and_kept(project, enco
 
 
 def test_pictures_that_a_failed_shard_shares_are_encoded_for_the_others(project, monkeypatch):
-    shared = make_row(0, reasoning=[png(300)])
+    shared = edited(make_row(0), last_picture=png(300))
     project.write(CHESS_1, [shared, *map(make_row, range(20, 30))])
     project.write(MAZE, [shared])
     check = requests.media_job

@@ -18,7 +18,7 @@ from mm_assets.pipeline.matching.evaluation import EvalSets
 from mm_assets.pipeline.matching.pictures import PictureIndex
 from mm_assets.settings import Settings
 from mm_assets_tests.kit.chats import Chats, said
-from mm_assets_tests.kit.corpus import make_row, saved, write_shard
+from mm_assets_tests.kit.corpus import saved, write_shard, zebra_row
 from mm_assets_tests.kit.pages import Page, having, text
 
 ALL_TRAIN = {"test_fraction": 0, "validation_fraction": 0}
@@ -68,7 +68,7 @@ def write_eval(folder, form):
         row = f"Describe.\t{base64.b64encode(COPY).decode()}"
         (folder / "test.tsv").write_text(f"question\timage\n{row}\n")
     elif form == "zebra":
-        write_shard(folder / "test.parquet", [make_row(problem=[COPY], reasoning=0)])
+        write_shard(folder / "test.parquet", [zebra_row(problem=[COPY], reasoning=0)])
     else:
         fields = (
             {"image_1": cell, "image_2": None}

@@ -10,7 +10,7 @@ from mm_assets.encoders.uniar.encoder import UniAREncoder
 from mm_assets.errors import ShardError
 from mm_assets.io.local import LocalFolder
 from mm_assets_tests.kit.checkpoints import edit_json
-from mm_assets_tests.kit.corpus import ANSWER, QUESTION, make_row, png, write_shard
+from mm_assets_tests.kit.corpus import edited, make_row, png, write_shard
 from mm_assets_tests.kit.edits import assert_same_samples, nudge_weight
 from mm_assets_tests.kit.project import CHESS_0, CHESS_1, MAZE, Project
 from mm_assets_tests.kit.stores import copy_of
@@ -85,7 +85,7 @@ def drop_a_merge(project):
 
 def edit_a_text(project):
     rows = project.rows[CHESS_0]
-    project.write(CHESS_0, [rows[0] | {ANSWER: "Another."}, *rows[1:]])
+    project.write(CHESS_0, [edited(rows[0], answer="Another."), *rows[1:]])
 
 
 @pytest.mark.parametrize(
@@ -108,7 +108,7 @@ def test_text_and_split_changes_encode_and_rewrite_no_codes(built, encoded, edit
 
 def test_only_new_images_are_encoded_when_rows_change_or_move(built, encoded):
     chess, maze = built.rows[CHESS_0], built.rows[MAZE]
-    built.write(CHESS_0, [chess[0] | {"reasoning_image_1": {"bytes": png(500)}}, *chess[1:]])
+    built.write(CHESS_0, [edited(chess[0], last_picture=png(500)), *chess[1:]])
     assert encoded(built) == 1
     built.write(MAZE, [*reversed(maze), make_row(50)])
     assert encoded(built) == 2
@@ -120,16 +120,14 @@ def test_only_new_images_are_encoded_when_rows_change_or_move(built, encoded):
 def test_an_image_is_encoded_once_across_rows_roles_and_shards(project, encoded):
     shared = [png(700)]
     for number, shard in enumerate((CHESS_0, CHESS_1, MAZE)):
-        project.write(
-            shard, [make_row(number, problem=shared, reasoning=[*shared, png(number)])] * 2
-        )
+        project.write(shard, [make_row(number, pictures=[*shared, *shared, png(number)])] * 2)
     assert encoded(project) == 4
     first, *others = (item["visual_codes_packed"][:4] for item in open_cache(project.store))
     assert all(first.equal(other) for other in others)
 
 
 def test_resolution_changes_encode_only_images_whose_pixels_change(built, encoded):
-    built.write("Big/a.parquet", [make_row(60, problem=[png(1, (300, 200))])])
+    built.write("Big/a.parquet", [make_row(60, pictures=[png(1, (300, 200)), png(500)])])
     assert encoded(built) == 2
     assert encoded(built, max_long_edge=512) == 0
     assert encoded(built, max_long_edge=256) == 1
@@ -143,7 +141,7 @@ def test_longer_text_encodes_a_row_again_only_if_its_cap_changes(project, encode
     project.write(MAZE, [row])
     encoded(project)
     limit = int(open_cache(project.store).lengths.max()) + 5
-    project.write(MAZE, [row | {ANSWER: row[ANSWER] + " and so on" * 4}])
+    project.write(MAZE, [edited(row, answer="A shape," + " and so on" * 4)])
     assert encoded(project, max_sequence_length=limit) == 2
 
 
@@ -214,9 +212,9 @@ def random_edit(project, settings, chance):
         case "shuffle":
             chance.shuffle(rows)
         case "text" if rows:
-            rows[0] = rows[0] | {QUESTION: f"Now {seed}? {rows[0][QUESTION]}"}
+            rows[0] = edited(rows[0], question=f"Now {seed}?")
         case "image" if rows:
-            rows[0] = rows[0] | {"reasoning_image_1": {"bytes": png(seed, (130, 70))}}
+            rows[0] = edited(rows[0], last_picture=png(seed, (130, 70)))
         case "move":
             target = f"Other/{seed % 2}.parquet"
             project.write(target, project.rows.get(target, []) + rows[:2])

@@ -13,7 +13,7 @@ from mm_assets.lineage.diff import diff
 from mm_assets.lineage.trace import trace
 from mm_assets.sources.layouts import chat
 from mm_assets_tests.kit.chats import Chats, said, warnings_of
-from mm_assets_tests.kit.corpus import make_row, png
+from mm_assets_tests.kit.corpus import png, zebra_row
 
 THIRDS = {"test_fraction": 0.3, "validation_fraction": 0.3}
 
@@ -208,7 +208,7 @@ def test_a_source_that_gives_no_sample_fails_and_publishes_nothing(chats, conten
 
 
 def test_the_deep_audit_passes_a_row_with_a_picture_that_nothing_refers_to(project):
-    project.write("Spare/0.parquet", [make_row(50, question="No reference.")])
+    project.write("Spare/0.parquet", [zebra_row(50, question="No reference.")])
     assert warnings_of(project.build()) == {"unreferenced_picture": 1}
     assert audit(str(project.store), deep=True).faults == ()
 

@@ -16,7 +16,7 @@ from mm_assets.settings import Settings
 from mm_assets.store.formats.tables import PLACEMENTS, SPLITS
 from mm_assets.store.last_build import resume_settings
 from mm_assets.store.ledger import as_placements
-from mm_assets_tests.kit.corpus import ANSWER, make_row, png, reference
+from mm_assets_tests.kit.corpus import make_row, png, zebra_row
 from mm_assets_tests.kit.project import CHESS_0, MAZE
 
 
@@ -103,8 +103,7 @@ def test_new_split_settings_say_how_many_groups_left_train(project):
 
 
 def test_split_unit_images_keeps_rewordings_of_one_picture_together(project):
-    asked = reference("problem_image_1")
-    rows = [make_row(n, problem=[png(n % 4)], question=f"Way {n}? {asked}") for n in range(16)]
+    rows = [make_row(n, pictures=[png(n % 4)], question=f"Way {n}?") for n in range(16)]
     project.write(MAZE, rows)
     for unit, together in (("group", False), ("images", True)):
         project.build(split_unit=unit, test_fraction=0.3)
@@ -135,7 +134,7 @@ def test_a_blocked_release_places_no_group(project):
 
 def test_a_lost_ledger_stops_the_build_rather_than_move_a_group(built):
     shutil.rmtree(built.store / "ledgers")
-    built.write(MAZE, [make_row(1) | {ANSWER: "New."}])
+    built.write(MAZE, [make_row(1, answer="New.")])
     with pytest.raises(StoreError, match="Both copies of the ledger entry"):
         built.build()
 
@@ -143,7 +142,7 @@ def test_a_lost_ledger_stops_the_build_rather_than_move_a_group(built):
 def test_zebra_questions_without_pictures_are_placed_by_their_scores_alone(project):
     """Each has a twin that differs in a comma, which in another layout would tie the two."""
     asked = [f"What is {n // 2}{',' * (n % 2)} squared?" for n in range(20)]
-    project.write(MAZE, [make_row(n, problem=0, question=text) for n, text in enumerate(asked)])
+    project.write(MAZE, [zebra_row(n, problem=0, question=text) for n, text in enumerate(asked)])
     project.build(test_fraction=0.25, validation_fraction=0)
     maze = open_cache(project.store, configs=["Maze & Co"]).manifest.sort_values("split_score")
     assert maze["split"].tolist() == ["test"] * 5 + ["train"] * 15

@@ -5,7 +5,7 @@ from transformers import AutoModelForImageTextToText
 from mm_assets import collate, model_inputs, open_cache
 from mm_assets.errors import ModelError
 from mm_assets_tests.kit.checkpoints import write_idefics3, write_qwen3_vl
-from mm_assets_tests.kit.corpus import ANSWER
+from mm_assets_tests.kit.corpus import edited
 from mm_assets_tests.kit.project import CHESS_0, MAZE
 
 
@@ -39,7 +39,7 @@ def test_teacher_changes_encode_no_image_and_score_only_what_changed(project):
     assert cost(teacher_model=other) == (0, 12)
     assert cost(teacher_model=other, teacher_top_k=3) == (0, 12)
     rows = project.rows[MAZE]
-    project.write(MAZE, [*rows[1:], rows[0] | {ANSWER: "Another."}])
+    project.write(MAZE, [*rows[1:], edited(rows[0], answer="Another.")])
     assert cost(teacher_model=other, teacher_top_k=3) == (0, 1)
     assert cost() == (0, 0)
     assert open_cache(project.store)[0]["extras"] == {}

@@ -5,7 +5,7 @@ from typer.testing import CliRunner
 
 from mm_assets import open_cache
 from mm_assets.cli import app
-from mm_assets_tests.kit.corpus import make_row
+from mm_assets_tests.kit.corpus import zebra_row
 from mm_assets_tests.kit.pages import Page, tokenize, words
 from mm_assets_tests.kit.project import MAZE
 
@@ -18,9 +18,9 @@ TITLES = [
 
 @pytest.fixture
 def doubtful(project):
-    rejected = make_row(23, question="<image> What?", answer="")
-    project.write(MAZE, [make_row(20), make_row(21, question="<image> What?"), rejected])
-    project.write("Maze & Co/test-0.parquet", [make_row(n, question="What?") for n in (24, 25)])
+    rejected = zebra_row(23, question="<image> What?", answer="")
+    project.write(MAZE, [zebra_row(20), zebra_row(21, question="<image> What?"), rejected])
+    project.write("Maze & Co/test-0.parquet", [zebra_row(n, question="What?") for n in (24, 25)])
     (project.source / "Chess/more.jsonl.gz").touch()
     return project
 

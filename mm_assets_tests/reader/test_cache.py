@@ -323,7 +323,7 @@ def test_verify_passes_the_cache_s_own_model_and_says_what_differs_in_another(bu
 @pytest.mark.parametrize("write_model", [write_qwen3_vl, write_idefics3])
 def test_features_and_extras_reach_the_model_padded_or_packed(project, write_model):
     project.model = write_model(project.folder / "model")
-    project.write(CHESS_0, [make_row(n, reasoning=1 + n, size=(64, 96)) for n in range(3)])
+    project.write(CHESS_0, [make_row(n, pictures=2 + n, size=(64, 96)) for n in range(3)])
     project.build(include=["Chess"], precision="float32", teacher_model=project.model)
     cache = open_cache(project.store, "all")
     items = [cache[2], cache[0], cache[5]]

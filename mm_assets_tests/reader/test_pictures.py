@@ -15,7 +15,7 @@ from transformers import AutoTokenizer
 
 from mm_assets import BagelDataset, ImageDataset, open_cache
 from mm_assets.errors import SettingsError, ShardError
-from mm_assets_tests.kit.corpus import GRAPH, make_row
+from mm_assets_tests.kit.corpus import GRAPH, zebra_row
 from mm_assets_tests.kit.project import CHESS_0, MAZE
 
 
@@ -25,7 +25,7 @@ def opened(row, key):
 
 def test_images_are_what_went_to_the_processor_overlay_included(built):
     cache = open_cache(built.store, "all", configs=[GRAPH])
-    row = make_row(10, reasoning=11)
+    row = zebra_row(10, reasoning=11)
     keys = [key for key in row if "_image_" in key]
     expected = [fetch_image({"image": opened(row, key)}) for key in keys]
     assert expected[0].size == (56, 56)
@@ -34,7 +34,7 @@ def test_images_are_what_went_to_the_processor_overlay_included(built):
 
 
 def test_a_generated_image_comes_on_its_canvas(project):
-    project.write(CHESS_0, [make_row(0, size=(64, 32))])
+    project.write(CHESS_0, [zebra_row(0, size=(64, 32))])
     project.build(profile="understanding_input_grid16_target", target_canvas_size=96)
     cache = open_cache(project.store, "all")
     observed, generated = cache.images(cache[0])
@@ -54,7 +54,7 @@ def test_a_moved_source_is_named_anew_and_a_changed_one_is_refused(project):
         ImageDataset(cache)
     cache = open_cache(project.store, "all", source=project.source)
     assert cache.images(cache[0]) == expected
-    project.write(CHESS_0, [make_row(seed) for seed in range(70, 74)])
+    project.write(CHESS_0, [zebra_row(seed) for seed in range(70, 74)])
     with pytest.raises(ShardError, match=r"Chess/train-0.*open_cache"):
         cache.images(cache[0])
     assert len(cache.images(cache[-1])) == 2

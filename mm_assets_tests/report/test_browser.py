@@ -2,7 +2,7 @@ import pytest
 
 from mm_assets_tests.kit.browser import find_chromium, launched
 from mm_assets_tests.kit.chats import Chats, said
-from mm_assets_tests.kit.corpus import make_row, png, reference
+from mm_assets_tests.kit.corpus import png, reference, zebra_row
 from mm_assets_tests.kit.pages import Page, tokenize
 from mm_assets_tests.kit.project import run_command
 
@@ -20,8 +20,8 @@ def browser():
 
 def test_hostile_text_stays_text_and_the_page_stands_alone_at_any_width(project, browser):
     asked = f"{TEXT}\u202e\x00{'W' * 300}{reference('problem_image_1')}"
-    rows = [make_row(n, problem=[png(0, (900, 90))], question=asked + str(n)) for n in range(3)]
-    rows.append(make_row(3, question=TEXT, trace=reference(f"reasoning_image_{TEXT}")))
+    rows = [zebra_row(n, problem=[png(0, (900, 90))], question=asked + str(n)) for n in range(3)]
+    rows.append(zebra_row(3, question=TEXT, trace=reference(f"reasoning_image_{TEXT}")))
     project.write(f"{NAME}/{NAME}.parquet", rows)
     tokenize(project, system_prompt=TEXT, split_unit="group")  # So that there are leaks to show.
     url = Page(project).path.as_uri()

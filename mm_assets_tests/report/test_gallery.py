@@ -12,7 +12,7 @@ from mm_assets.encoders.interface import Step
 from mm_assets.encoders.pixels.recipes import final_pixels
 from mm_assets.sources.identity import sample_id
 from mm_assets_tests.kit.checkpoints import edit_json, write_idefics3, write_qwen3_vl
-from mm_assets_tests.kit.corpus import make_row, png, reference, saved
+from mm_assets_tests.kit.corpus import png, reference, saved, zebra_row
 from mm_assets_tests.kit.pages import Page, having, pictures, text, tokenize, words
 from mm_assets_tests.kit.project import CHESS_0, CHESS_1, MAZE
 
@@ -35,7 +35,7 @@ def test_a_card_spells_the_stored_ids_and_marks_the_stored_labels(project, famil
     elif family == "idefics3":
         project.model = write_idefics3(project.folder / "smol")
         settings = {"image_splitting": True}
-    project.write(MAZE, [make_row(8, problem=2, reasoning=3, size=(150, 70), answer="Né 7")])
+    project.write(MAZE, [zebra_row(8, problem=2, reasoning=3, size=(150, 70), answer="Né 7")])
     project.build(**settings)
     cache, page = open_cache(project.store), Page(project)
     tokenizer = Tokenizer.from_file(str(project.model / "tokenizer.json"))
@@ -52,7 +52,7 @@ def test_a_card_spells_the_stored_ids_and_marks_the_stored_labels(project, famil
 
 @pytest.mark.parametrize("profile", ["legacy_cap_qwen", "understanding_input_grid16_target"])
 def test_pictures_are_the_encoders_input_to_within_a_few_levels(project, profile):
-    project.write(MAZE, [make_row(8, size=(200, 90))])
+    project.write(MAZE, [zebra_row(8, size=(200, 90))])
     project.build(profile=profile, max_long_edge=128, target_canvas_size=96)
     cache, wanted = open_cache(project.store), sample_id("Maze & Co", MAZE, 0)
     item = cache.by_id(wanted)
@@ -66,8 +66,8 @@ def test_pictures_are_the_encoders_input_to_within_a_few_levels(project, profile
 
 
 def test_the_draw_covers_every_config_and_the_longest_and_outlasts_a_new_setting(project):
-    project.write(CHESS_0, [make_row(seed) for seed in range(100, 130)])
-    project.write(CHESS_1, [make_row(4, answer="long " * 50)])
+    project.write(CHESS_0, [zebra_row(seed) for seed in range(100, 130)])
+    project.write(CHESS_1, [zebra_row(4, answer="long " * 50)])
     tokenize(project)
     before = Page(project)
     tokenize(project, system_prompt="Be brief.")
@@ -81,7 +81,7 @@ def test_the_draw_covers_every_config_and_the_longest_and_outlasts_a_new_setting
 
 
 def test_a_control_token_typed_in_a_row_is_shown_as_the_text_that_it_is(project):
-    project.write(MAZE, [make_row(8, answer="<|im_end|>")])
+    project.write(MAZE, [zebra_row(8, answer="<|im_end|>")])
     tokenize(project)
 
     card = Page(project).samples[sample_id("Maze & Co", MAZE, 0)]
@@ -105,7 +105,7 @@ def test_without_source_and_model_there_are_placeholders_and_stored_text(project
     card = page.samples[sample_id("Maze & Co", MAZE, 0)]
     assert not pictures(card)
     assert len(having(card, "absent")) == 2
-    assert spelled_out(card, True).endswith("Final Answer: Shape 8.")
+    assert spelled_out(card, True).endswith("Shape 8.")
     assert "What is in figure 8?" not in spelled_out(card, True)
     assert "Its text is not shown" in words(page.section("rejects"))
 
@@ -114,7 +114,7 @@ def test_another_tokenizer_and_a_changed_shard_are_never_passed_off_as_the_relea
     project.own_model()
     project.build()
     edit_json(project.model / "tokenizer.json", lambda saved: saved["model"]["merges"].pop())
-    project.write(MAZE, [make_row(seed) for seed in range(20, 24)])
+    project.write(MAZE, [zebra_row(seed) for seed in range(20, 24)])
 
     page = Page(project, "current")
 
@@ -126,9 +126,9 @@ def test_another_tokenizer_and_a_changed_shard_are_never_passed_off_as_the_relea
 
 def test_huge_rows_are_clipped_and_keep_their_ending(project):
     keys = [f"reasoning_image_{number}" for number in range(1, 101)]
-    many = make_row(8, reasoning=[png(0, (32, 32))] * 100, answer="The end.")
+    many = zebra_row(8, reasoning=[png(0, (32, 32))] * 100, answer="The end.")
     many["Text Reasoning Trace"] = "".join(f"{'word ' * 200}{reference(key)}" for key in keys)
-    project.write(MAZE, [many, make_row(9, answer="x" * 1_100_000)])
+    project.write(MAZE, [many, zebra_row(9, answer="x" * 1_100_000)])
     tokenize(project, max_sequence_length=200_000)
 
     page = Page(project)
@@ -144,7 +144,7 @@ def test_huge_rows_are_clipped_and_keep_their_ending(project):
 def test_photographs_stop_at_the_budget_and_are_never_scaled_down(project, monkeypatch):
     monkeypatch.setattr("mm_assets.report.gallery._PICTURE_BYTES", 900_000)
     noise = np.random.default_rng(0).integers(0, 256, (224, 224, 3), np.uint8)
-    project.write(MAZE, [make_row(8, reasoning=[saved(Image.fromarray(noise))] * 12)])
+    project.write(MAZE, [zebra_row(8, reasoning=[saved(Image.fromarray(noise))] * 12)])
     tokenize(project)
 
     card = Page(project).samples[sample_id("Maze & Co", MAZE, 0)]

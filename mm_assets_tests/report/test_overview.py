@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from mm_assets import open_cache
 from mm_assets.errors import SourceError
 from mm_assets.report.plots import histogram
-from mm_assets_tests.kit.corpus import make_row, png, write_lines
+from mm_assets_tests.kit.corpus import make_row, png, write_lines, zebra_row
 from mm_assets_tests.kit.inflation import inflate
 from mm_assets_tests.kit.pages import Page, having, tokenize, words
 from mm_assets_tests.kit.project import CHESS_0, CHESS_1, MAZE
@@ -18,7 +18,7 @@ def bars(page):
 
 
 def test_counts_plots_and_provenance_are_those_of_the_release(project):
-    project.write(MAZE, [make_row(seed, reasoning=[png(101), png(102)]) for seed in range(8, 12)])
+    project.write(MAZE, [zebra_row(seed, reasoning=[png(101), png(102)]) for seed in range(8, 12)])
     release = project.build()["release"]
     manifest = open_cache(project.store).manifest
 
@@ -44,7 +44,7 @@ def test_counts_plots_and_provenance_are_those_of_the_release(project):
 
 def test_leaks_repeats_and_shrunk_samples_are_found(project):
     project.write(CHESS_0, [make_row(0), make_row(0), make_row(1, size=(900, 900))])
-    project.write(MAZE, [make_row(seed, problem=[png(107)]) for seed in range(8, 12)])
+    project.write(MAZE, [make_row(seed, pictures=[png(107)]) for seed in range(8, 12)])
     tokenize(project, max_sequence_length=600, split_unit="group")
 
     page = Page(project)
@@ -64,8 +64,8 @@ def test_leaks_repeats_and_shrunk_samples_are_found(project):
 
 def test_each_reason_is_shown_with_its_detail_and_text_however_rare(project):
     project.write(CHESS_0, [make_row(seed, answer=" ") for seed in range(30)])
-    project.write(MAZE, [make_row(8, reasoning=[b"junk"]), make_row(9, answer="word " * 900)])
-    lines = write_lines(project.source / "Lines/a.jsonl", [make_row(10, answer="half \ud800")])
+    project.write(MAZE, [make_row(8, pictures=[b"junk"]), make_row(9, answer="word " * 900)])
+    lines = write_lines(project.source / "Lines/a.jsonl", [zebra_row(10, answer="half \ud800")])
     lines.write_text(lines.read_text() + "{broken\n")
     tokenize(project, max_sequence_length=400)
 
@@ -75,7 +75,7 @@ def test_each_reason_is_shown_with_its_detail_and_text_however_rare(project):
     assert len(shown) == 5
     assert "31 rows Chess: 31" in shown["empty_text"]
     assert len(cards[0].findall("article")) == 3
-    assert "reasoning_image_1: not one of PNG" in shown["undecodable_image"]
+    assert "image_0: not one of PNG" in shown["undecodable_image"]
     assert "What is in figure 8?" in shown["undecodable_image"]
     assert f"{MAZE}, row 1" in shown["context_overflow"]
     assert "half \\ud800" in shown["invalid_text"]

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 from mm_assets.errors import ShardError, SourceError
-from mm_assets_tests.kit.corpus import make_row, write_graph_shard, write_lines, write_shard
+from mm_assets_tests.kit.corpus import write_graph_shard, write_lines, write_shard, zebra_row
 from mm_assets_tests.kit.dataset_hub import SIGNATURE, hub  # noqa: F401
 from mm_assets_tests.kit.validation import open_source, results
 
-ROWS = [make_row(seed, reasoning=9 + seed, size=(8, 8)) for seed in range(3)]
+ROWS = [zebra_row(seed, reasoning=9 + seed, size=(8, 8)) for seed in range(3)]
 URL, PATH = "hf://datasets/lab/zebra", "Chess & Go #1/1.parquet"
 
 
@@ -29,7 +29,7 @@ def pauses(monkeypatch):
 
 def test_a_dataset_and_its_overlay_give_what_a_folder_gives(hub, folder, tmp_path):
     write_graph_shard(folder, tmp_path / "overlay", ROWS)
-    write_lines(folder / "Maze" / "1.jsonl", [make_row()])
+    write_lines(folder / "Maze" / "1.jsonl", [zebra_row()])
     hub.publish("lab/zebra", folder)
     hub.publish("lab/graph", tmp_path / "overlay")
     expected = results(folder, overlay=str(tmp_path / "overlay"))
@@ -65,7 +65,7 @@ def test_a_source_keeps_its_commit_while_the_branch_moves(hub, folder):
 
 def test_planning_downloads_a_footer_once_and_rows_come_in_large_reads(hub, folder, tmp_path):
     noise = np.random.default_rng(0)
-    rows = [make_row(problem=0, reasoning=[noise.bytes(200_000)]) for _ in range(50)]
+    rows = [zebra_row(problem=0, reasoning=[noise.bytes(200_000)]) for _ in range(50)]
     write_shard(folder / PATH, rows, row_group_size=5)
     hub.publish("lab/zebra", folder)
     source = open_source(URL, tmp_path / "memo")

@@ -3,7 +3,7 @@ import zipfile
 import pytest
 
 from mm_assets.errors import ShardError, SourceError
-from mm_assets_tests.kit.corpus import make_row, png, questions, tar_of, write_rows, write_shard
+from mm_assets_tests.kit.corpus import png, questions, tar_of, write_rows, write_shard, zebra_row
 from mm_assets_tests.kit.validation import answered, open_source, results, spoken
 
 STRAYS = {
@@ -52,7 +52,7 @@ def test_a_kind_that_was_always_read_is_never_a_stray(tmp_path, name):
 
 
 def test_a_newly_read_kind_beside_zebra_shards_is_skipped_unless_a_layout_is_set(tmp_path):
-    shard = write_shard(tmp_path / "a.parquet", [make_row()])
+    shard = write_shard(tmp_path / "a.parquet", [zebra_row()])
     write_rows(tmp_path / "b.csv", questions(2))
     for settings, paths in ({}, ["a.parquet"]), ({"layout": "prompt"}, ["a.parquet", "b.csv"]):
         assert [one.path for one in open_source(tmp_path, **settings).shards()] == paths
@@ -77,7 +77,7 @@ def test_damaged_data_fails_unless_it_lies_beside_zebra_shards(tmp_path, name, s
     path.write_bytes(spoil(path.read_bytes()))
     with pytest.raises(ShardError, match=f"^{name} .*{why}"):
         results(tmp_path)
-    write_shard(tmp_path / "c.parquet", [make_row()])
+    write_shard(tmp_path / "c.parquet", [zebra_row()])
     assert [shard.path for shard in open_source(tmp_path).shards()] == ["c.parquet"]
 
 

@@ -4,15 +4,15 @@ from mm_assets.errors import ShardError
 from mm_assets_tests.kit.corpus import (
     GRAPH,
     TRACE,
-    make_row,
     png,
     write_graph_shard,
     write_lines,
     write_shard,
+    zebra_row,
 )
 from mm_assets_tests.kit.validation import open_source, results, samples
 
-ROWS = [make_row(seed, reasoning=8 + seed, size=(8, 8)) for seed in range(5)]
+ROWS = [zebra_row(seed, reasoning=8 + seed, size=(8, 8)) for seed in range(5)]
 PATH = f"{GRAPH}/1.parquet"
 
 
@@ -45,7 +45,7 @@ def test_only_the_columns_that_the_shard_lacks_are_taken(source, overlay):
 
 
 def test_other_configs_and_a_complete_graph_shard_need_none(tmp_path):
-    write_shard(tmp_path / PATH, [make_row(reasoning=19, size=(8, 8))])
+    write_shard(tmp_path / PATH, [zebra_row(reasoning=19, size=(8, 8))])
     write_shard(tmp_path / "Chess" / "1.parquet", ROWS)
     opened = open_source(tmp_path)
     assert [opened.overlay_for(opened.inspect(s.path)) for s in opened.shards()] == [None, None]
@@ -73,7 +73,7 @@ def test_a_mismatched_overlay_fails_the_shard(source, overlay, rows, message):
 
 
 def test_the_rules_are_settings(tmp_path):
-    rows = [make_row(seed, problem=2) for seed in range(3)]
+    rows = [zebra_row(seed, problem=2) for seed in range(3)]
     lacking = [{k: v for k, v in row.items() if k != "problem_image_2"} for row in rows]
     write_shard(tmp_path / "source" / "Maze" / "1.parquet", lacking)
     write_lines(tmp_path / "more" / "Maze-1.parquet.jsonl", rows)

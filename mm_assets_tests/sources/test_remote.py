@@ -8,11 +8,11 @@ import pytest
 
 from mm_assets.errors import ShardError, SourceError
 from mm_assets.io.remote import RemoteFolder
-from mm_assets_tests.kit.corpus import make_row, png, write_graph_shard, write_lines, write_shard
+from mm_assets_tests.kit.corpus import png, write_graph_shard, write_lines, write_shard, zebra_row
 from mm_assets_tests.kit.s3 import ACCESS_KEY
 from mm_assets_tests.kit.validation import open_source, results
 
-ROWS = [make_row(seed, reasoning=9 + seed, size=(8, 8)) for seed in range(3)]
+ROWS = [zebra_row(seed, reasoning=9 + seed, size=(8, 8)) for seed in range(3)]
 PATH = "Chess & Go/1.parquet"
 
 
@@ -30,7 +30,7 @@ def folder(tmp_path, bucket):
     folder = tmp_path / "source"
     write_shard(folder / PATH, ROWS)
     write_graph_shard(folder, folder / "overlay", ROWS)
-    write_lines(folder / "Maze" / "1.jsonl", [make_row()])
+    write_lines(folder / "Maze" / "1.jsonl", [zebra_row()])
     write_shard(folder / ".hidden" / "1.parquet", ROWS)
     for file in folder.rglob("*"):
         if file.is_file():
@@ -96,7 +96,7 @@ def test_a_wrong_key_is_reported_without_being_shown(s3_url, monkeypatch):
 def test_rows_stream_on_across_a_restart_of_the_server(s3_server, s3_url, tmp_path):
     noise = np.random.default_rng(0)
     pictures = [noise.bytes(500_000) for _ in range(60)]
-    shard = write_shard(tmp_path / "1.parquet", [make_row(reasoning=[p]) for p in pictures], 5)
+    shard = write_shard(tmp_path / "1.parquet", [zebra_row(reasoning=[p]) for p in pictures], 5)
     s3_server.files().pipe_file(f"{s3_url}/1.parquet", shard.read_bytes())
     source = open_source(s3_url)
     rows = source.rows(source.inspect("1.parquet"), None)

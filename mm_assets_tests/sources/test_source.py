@@ -19,15 +19,15 @@ from mm_assets.sources.layouts import chat
 from mm_assets.sources.source import Source
 from mm_assets_tests.kit.corpus import (
     QUESTION,
-    make_row,
     questions,
     write_lines,
     write_rows,
     write_shard,
+    zebra_row,
 )
 from mm_assets_tests.kit.validation import open_source, partitions
 
-ROWS = [make_row(seed) for seed in range(10)]
+ROWS = [zebra_row(seed) for seed in range(10)]
 
 
 def listed(source):
@@ -42,7 +42,7 @@ def touch(root, *paths):
 
 def noise_rows(count, size):
     noise = np.random.default_rng(0)
-    return [make_row(problem=0, reasoning=[noise.bytes(size)]) for _ in range(count)]
+    return [zebra_row(problem=0, reasoning=[noise.bytes(size)]) for _ in range(count)]
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import pytest
 from PIL import Image
 
 from mm_assets.sources.pictures import decoding as images
-from mm_assets_tests.kit.corpus import ANSWER, make_row, png, reference, saved, write_shard
+from mm_assets_tests.kit.corpus import ANSWER, png, reference, saved, write_shard, zebra_row
 from mm_assets_tests.kit.validation import reasons, results
 
 SHOWN, DRAWN = reference("problem_image_1"), reference("reasoning_image_1")
@@ -20,22 +20,22 @@ def judged(tmp_path, *rows, **settings):
 
 def test_a_row_gets_the_first_reason_that_applies(tmp_path):
     cases = [
-        (None, make_row(reasoning=3)),
-        (None, make_row(problem=0)),
-        (None, make_row() | {"reasoning_image_2": {"bytes": b"never decoded"}}),
-        ("empty_text", make_row() | {ANSWER: None}),
-        ("empty_text", make_row(question=" \n", trace="x" * 500)),
-        ("row_too_large", make_row(trace="x" * 500)),
-        ("row_too_large", make_row(trace=DRAWN * 4)),
-        ("missing_reasoning_reference", make_row(question=DRAWN, trace="reasoning_image_1")),
-        ("question_role_anomaly", make_row(question=DRAWN, trace=reference("sketch"))),
-        ("unknown_trace_image_role", make_row(trace=reference("sketch") * 2)),
-        ("duplicate_reference", make_row(trace=SHOWN + reference("reasoning_image_9"))),
-        ("missing_image", make_row(trace=reference("reasoning_image_9"))),
-        ("missing_image", make_row(problem=[LARGE], reasoning=[b""])),
-        ("missing_image", make_row(reasoning=[None])),
-        ("image_too_large", make_row(problem=[b"junk"], reasoning=[LARGE[:-40]])),
-        ("undecodable_image", make_row(reasoning=[png()[:-40]])),
+        (None, zebra_row(reasoning=3)),
+        (None, zebra_row(problem=0)),
+        (None, zebra_row() | {"reasoning_image_2": {"bytes": b"never decoded"}}),
+        ("empty_text", zebra_row() | {ANSWER: None}),
+        ("empty_text", zebra_row(question=" \n", trace="x" * 500)),
+        ("row_too_large", zebra_row(trace="x" * 500)),
+        ("row_too_large", zebra_row(trace=DRAWN * 4)),
+        ("missing_reasoning_reference", zebra_row(question=DRAWN, trace="reasoning_image_1")),
+        ("question_role_anomaly", zebra_row(question=DRAWN, trace=reference("sketch"))),
+        ("unknown_trace_image_role", zebra_row(trace=reference("sketch") * 2)),
+        ("duplicate_reference", zebra_row(trace=SHOWN + reference("reasoning_image_9"))),
+        ("missing_image", zebra_row(trace=reference("reasoning_image_9"))),
+        ("missing_image", zebra_row(problem=[LARGE], reasoning=[b""])),
+        ("missing_image", zebra_row(reasoning=[None])),
+        ("image_too_large", zebra_row(problem=[b"junk"], reasoning=[LARGE[:-40]])),
+        ("undecodable_image", zebra_row(reasoning=[png()[:-40]])),
     ]
     found = judged(tmp_path, *(row for _, row in cases), **LIMITS)
     assert reasons(found) == [reason for reason, _ in cases]
@@ -45,7 +45,7 @@ def test_a_row_gets_the_first_reason_that_applies(tmp_path):
 
 def test_ids_follow_the_contract(tmp_path):
     shown = png(1)
-    (row,) = judged(tmp_path, make_row(problem=[shown], question=f" Große\n Frage {SHOWN}"))
+    (row,) = judged(tmp_path, zebra_row(problem=[shown], question=f" Große\n Frage {SHOWN}"))
     picture = b"\0" + hashlib.sha256(shown).digest()
     wording = f"grosse frage {SHOWN}".encode()
     assert row.sample_id == hashlib.sha256(b"Maze\0Maze/a.parquet\0" + b"0").hexdigest()[:24]
@@ -54,14 +54,14 @@ def test_ids_follow_the_contract(tmp_path):
 
 
 def test_a_question_without_pictures_is_its_own_unit(tmp_path):
-    first, second = judged(tmp_path, make_row(1, problem=0), make_row(2, problem=0))
+    first, second = judged(tmp_path, zebra_row(1, problem=0), zebra_row(2, problem=0))
     assert first.ids["images_group_id"] == first.ids["group_id"] != second.ids["images_group_id"]
 
 
 def test_role_and_order_follow_the_text_not_the_columns(tmp_path):
     same = png(size=(30, 20))
     trace = DRAWN + reference("problem_image_2")
-    (row,) = judged(tmp_path, make_row(problem=[same, same], question=SHOWN, trace=trace))
+    (row,) = judged(tmp_path, zebra_row(problem=[same, same], question=SHOWN, trace=trace))
     pairs = zip(row.conversation.media, row.conversation.image_roles, strict=True)
     assert [(image.key, role, image.width, image.height) for image, role in pairs] == [
         ("problem_image_1", "observation", 30, 20),
@@ -73,7 +73,7 @@ def test_role_and_order_follow_the_text_not_the_columns(tmp_path):
 
 def test_one_picture_in_two_formats_has_one_pixel_digest(tmp_path):
     again = saved(Image.open(io.BytesIO(png(1))), "BMP")
-    (row,) = judged(tmp_path, make_row(problem=[png(1), again, png(2)]))
+    (row,) = judged(tmp_path, zebra_row(problem=[png(1), again, png(2)]))
     first, second, third, _ = row.conversation.media
     assert first.sha256 != second.sha256
     assert first.pixels_sha256 == second.pixels_sha256 != third.pixels_sha256
@@ -86,4 +86,4 @@ def test_a_shard_without_rows_is_fine(tmp_path):
 def test_a_bug_is_not_recorded_as_a_reject(tmp_path, monkeypatch):
     monkeypatch.setattr(images, "_on_white", lambda image: int("a bug"))
     with pytest.raises(ValueError, match="a bug"):
-        judged(tmp_path, make_row())
+        judged(tmp_path, zebra_row())

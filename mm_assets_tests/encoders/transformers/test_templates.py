@@ -18,7 +18,7 @@ from mm_assets.lineage.audit import audit
 from mm_assets.settings import Settings
 from mm_assets_tests.kit.chats import Chats, said, stock, taught_runs, warnings_of
 from mm_assets_tests.kit.checkpoints import edit_json
-from mm_assets_tests.kit.corpus import make_row, write_shard
+from mm_assets_tests.kit.corpus import write_shard, zebra_row
 from mm_assets_tests.kit.released import source_of
 from mm_assets_tests.kit.tiny import DATED_TEMPLATE, THINKING_TEMPLATE
 from mm_assets_tests.kit.tiny.templates import CHATML, QWEN_PICTURE
@@ -146,7 +146,7 @@ def test_openais_tool_calls_build_under_a_released_template(tiny, tmp_path):
 
 def test_a_zebra_trace_can_be_put_inside_a_thinking_block(tiny, tmp_path):
     chats = Chats(tmp_path, tiny("qwen3_5", template=THINKING_TEMPLATE))
-    write_shard(chats.source / "Chess/train-0.parquet", [make_row(0, answer="Mate.")])
+    write_shard(chats.source / "Chess/train-0.parquet", [zebra_row(0, answer="Mate.")])
 
     cache = chats.cache(chat_template="chatml", trace_format="<think>\n{trace}\n</think>\n")
 

@@ -9,7 +9,7 @@ import pytest
 from pyarrow import feather
 
 from mm_assets.errors import ShardError
-from mm_assets_tests.kit.corpus import make_row, png, questions, write_rows, write_shard
+from mm_assets_tests.kit.corpus import png, questions, write_rows, write_shard, zebra_row
 from mm_assets_tests.kit.validation import (
     answered,
     open_source,
@@ -76,7 +76,7 @@ def test_messages_may_be_maps(tmp_path):
     ids=lambda extra: str(extra.type),
 )
 def test_an_unused_column_of_any_type_harms_no_row(tmp_path, extra):
-    table = pq.read_table(write_shard(tmp_path / "a.parquet", [make_row()]))
+    table = pq.read_table(write_shard(tmp_path / "a.parquet", [zebra_row()]))
     feather.write_feather(table.append_column("extra", extra), tmp_path / "a.feather")
     assert reasons(results(tmp_path / "a.feather")) == [None]
 

@@ -6,10 +6,10 @@ import pytest
 
 from mm_assets.errors import ShardError
 from mm_assets.io.local import LocalFolder
-from mm_assets_tests.kit.corpus import ANSWER, QUESTION, make_row, png, write_lines, write_shard
+from mm_assets_tests.kit.corpus import ANSWER, QUESTION, png, write_lines, write_shard, zebra_row
 from mm_assets_tests.kit.validation import open_source, reasons, results, samples
 
-ROWS = [make_row(seed, answer=answer) for seed, answer in enumerate(["3.50", "7", "a\u2028é"])]
+ROWS = [zebra_row(seed, answer=answer) for seed, answer in enumerate(["3.50", "7", "a\u2028é"])]
 DRAWN = "reasoning_image_1"
 PICTURE = f"images/1-1-{DRAWN}.png"
 

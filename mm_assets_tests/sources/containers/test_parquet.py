@@ -3,10 +3,10 @@ import pyarrow.parquet as pq
 import pytest
 
 from mm_assets.errors import SettingsError, ShardError
-from mm_assets_tests.kit.corpus import ANSWER, IMAGE_CELL, QUESTION, TRACE, make_row, write_shard
+from mm_assets_tests.kit.corpus import ANSWER, IMAGE_CELL, QUESTION, TRACE, write_shard, zebra_row
 from mm_assets_tests.kit.validation import open_source, reasons, results, samples
 
-ROWS = [make_row(seed, answer=str(40 + seed)) for seed in range(3)]
+ROWS = [zebra_row(seed, answer=str(40 + seed)) for seed in range(3)]
 DRAWN = "reasoning_image_1"
 PICTURES = [row[DRAWN]["bytes"] for row in ROWS]
 PATHS = [f"images/{number}.png" for number in range(3)]

@@ -1,7 +1,7 @@
 import pytest
 
 from mm_assets.sources.validation import ValidRow
-from mm_assets_tests.kit.corpus import make_row, reference, write_lines, write_shard
+from mm_assets_tests.kit.corpus import reference, write_lines, write_shard, zebra_row
 from mm_assets_tests.kit.validation import results
 
 SHOWN, DRAWN = reference("problem_image_1"), reference("reasoning_image_1")
@@ -15,7 +15,10 @@ UNSEEN, STRAY = "unreferenced_picture", "stray_marker"
         ({"question": "<image> What is it?"}, (UNSEEN, STRAY)),
         ({"question": "<image> What is it?", "problem": 0}, (STRAY,)),
         ({"question": "<image_start>problem_image_1<image_end>"}, (UNSEEN, STRAY)),
-        ({"question": SHOWN, "problem": [make_row()["problem_image_1"]["bytes"], b"?"]}, (UNSEEN,)),
+        (
+            {"question": SHOWN, "problem": [zebra_row()["problem_image_1"]["bytes"], b"?"]},
+            (UNSEEN,),
+        ),
         ({"question": "No picture.", "problem": [b""]}, ()),
         ({"question": f"Is SVG's <image> in {SHOWN}?"}, ()),
         ({"question": "Look below.", "trace": SHOWN + DRAWN}, ()),
@@ -27,7 +30,7 @@ UNSEEN, STRAY = "unreferenced_picture", "stray_marker"
 def test_a_row_whose_picture_misses_its_text_is_accepted_with_a_warning(
     tmp_path, write, name, changes, expected
 ):
-    (row,) = results(write(tmp_path / name, [make_row(**changes)]))
+    (row,) = results(write(tmp_path / name, [zebra_row(**changes)]))
     assert row.conversation.warnings == expected
 
 

@@ -22,7 +22,7 @@ from mm_assets.store.files import lease
 from mm_assets.store.releases import current_id
 from mm_assets.store.store import Store
 from mm_assets_tests.kit.cluster import Cluster
-from mm_assets_tests.kit.corpus import make_row, write_lines
+from mm_assets_tests.kit.corpus import make_row, write_lines, zebra_row
 from mm_assets_tests.kit.project import MAZE, Project, run_command
 from mm_assets_tests.kit.s3 import ACCESS_KEY, SECRET_KEY
 from mm_assets_tests.kit.stores import file_of
@@ -174,7 +174,7 @@ def test_a_store_on_another_kind_of_url_is_read_but_not_built_in(local, project,
 
 
 def test_a_signed_url_in_a_shard_does_not_reach_the_bucket(project, s3_url, s3_server):
-    row = make_row() | {"problem_image_1": "s3://pictures/1.png?Signature=hunter2"}
+    row = zebra_row() | {"problem_image_1": "s3://pictures/1.png?Signature=hunter2"}
     write_lines(project.source / "Links/0.jsonl", [row])
     assert project.run_steps("validated_rows", store=s3_url, include=["Links"]).built
     written = s3_server.files().cat(s3_url, recursive=True, on_error="omit")
