@@ -16,7 +16,6 @@ from mm_assets.errors import SettingsError
 from mm_assets.reader.extras import TensorWithExtras, cat_extras
 from mm_assets.reader.sample import Item, peek, unread
 from mm_assets.reader.stored import FEATURE_KEYS, as_features, join_features
-from mm_assets.reader.unsplit import refuse_held_out
 from mm_assets.reader.worker_transfer import for_transfer
 from mm_assets.store.formats.tokens import position_counts
 
@@ -88,7 +87,6 @@ def collate_images(items: Sequence[Item], rows: Rows) -> tuple[dict[str, Any], T
     first = next((item for item in items if RECIPE in item), items[0])
     kind = _kind(first)
     for item in items:
-        refuse_held_out(item)
         if _kind(item) != kind or (RECIPE in item and item[RECIPE] != first[RECIPE]):
             raise SettingsError(
                 f"Samples {first['sample_id']} and {item['sample_id']} hold different codes, "

@@ -8,19 +8,20 @@ import logging
 import operator
 import os
 from bisect import bisect_left
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
+from inspect import currentframe
+from traceback import walk_stack
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from torch.utils.data import Dataset, get_worker_info
+from torch.utils.data import Dataset
 
 from mm_assets.errors import ModelError, SettingsError, ShardChanged, ShardError
 from mm_assets.libraries import require_library
 from mm_assets.reader.checked import CheckedSamples
 from mm_assets.reader.sample import Sample
 from mm_assets.reader.sampling.weights import share, weighted
-from mm_assets.reader.unsplit import UnaskedSplit, no_split
 from mm_assets.settings.datasets import DATASET
 from mm_assets.store.contents import Contents
 from mm_assets.store.files.local_copy import DEFAULT_GB, LocalCopy
@@ -116,7 +117,11 @@ class Cache(Dataset[dict[str, Any]]):
     def require_split(self) -> None:
         """Raises if it has held-out samples, and was opened without a split."""
         if self._unasked:
-            raise no_split(f"{self._unasked:,} of these {len(self):,} samples are")
+            raise SettingsError(
+                f"The cache was opened without a split, and {self._unasked:,} of these "
+                f"{len(self):,} samples are held out for validation or testing. Give open_cache "
+                'split="train", or split="all" to load the held-out samples too.'
+            )
 
     def _held_out(self) -> int:
         if self._chosen is None:
@@ -150,25 +155,14 @@ class Cache(Dataset[dict[str, Any]]):
     def __len__(self) -> int:
         return len(self._rows)
 
-    @property
-    def __getitems__(self) -> Callable[[Sequence[int]], None] | None:
-        """Only a `DataLoader` calls it. Given None, it goes through any wrapper's `__getitem__`."""
-        return (lambda _: self.require_split()) if self._unasked else None
-
-    def __getitem__(self, index: int) -> dict[str, Any]:
-        sample = self._sample(index)
-        if self._unasked and sample["split"] != "train":
-            sample["split"] = UnaskedSplit(sample["split"])
-        return sample
-
-    def __iter__(self) -> Iterator[dict[str, Any]]:
-        return (self._sample(index).loaded() for index in range(len(self)))
-
-    def _sample(self, index: int) -> Sample:
-        if self._unasked and get_worker_info():
+    def __getitem__(self, index: int) -> Sample:
+        if self._unasked and _within_a_loader():
             self.require_split()
         still_reading(self._store, self.release)
         return self._samples.sample(self._rows.item(operator.index(index)))
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        return (self[index].loaded() for index in range(len(self)))
 
     def __getstate__(self) -> dict[str, Any]:
         cached = {name for name, value in vars(Cache).items() if isinstance(value, cached_property)}
@@ -195,7 +189,7 @@ class Cache(Dataset[dict[str, Any]]):
         return subset
 
     def by_id(self, sample_id: str) -> dict[str, Any]:
-        return self._sample(self._index(sample_id)).loaded()
+        return self[self._index(sample_id)].loaded()
 
     def _index(self, sample_id: str) -> int:
         wanted = sample_id.encode()
@@ -294,3 +288,9 @@ class Cache(Dataset[dict[str, Any]]):
                 f"Release {self.release} has no config {unknown[0]!r}, only {known}."
             )
         return np.array([part.config in wanted for part in self._record.partitions])
+
+
+def _within_a_loader() -> bool:
+    """PyTorch gives a dataset no sign of it, and any dataset of the user's may stand between."""
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in walk_stack(currentframe()))
+    return any(name.startswith("torch.utils.data._utils") for name in modules)
