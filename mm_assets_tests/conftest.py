@@ -8,6 +8,7 @@ from hypothesis import settings
 
 from mm_assets.demo.standin import write_standin
 from mm_assets_tests.kit.built import built, built_once, taught, taught_once, teaching  # noqa: F401
+from mm_assets_tests.kit.known import share_known_checkpoints, unknown_checkpoints  # noqa: F401
 from mm_assets_tests.kit.project import Project
 from mm_assets_tests.kit.s3 import s3_server, s3_url  # noqa: F401
 from mm_assets_tests.kit.tiny import write_tiny
@@ -20,6 +21,7 @@ os.environ.pop("DAGSTER_HOME", None)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+share_known_checkpoints()
 
 
 LONGEST_FILES = ("test_examples.py", "test_public_data.py", "test_conformance.py", "test_ui.py")

@@ -180,11 +180,11 @@ def test_a_preview_has_small_pictures_and_keeps_row_text_as_text(instance, proje
     assert not any(words in text for words in ("Big", "data:"))
     (folder,) = project.store.glob("scratch/reports/previews/*")
     names = re.findall(rf"!\[.*?\]\(http://127.0.0.1:\d+/previews/{folder.name}/(.*?)\)", text)
-    assert [Image.open(folder / name).size for name in names] == [(128, 96)] * 4
+    assert [Image.open(folder / name).size for name in names] == [(128, 96)] * 6
     text = (folder / "index.html").read_text()
     assert escape(typed) in text
-    assert "18 more texts and pictures" in text
-    assert "Final Answer" in text
+    assert "7 more texts and pictures" in text
+    assert "Shape 0." in text
 
 
 def test_a_preview_or_a_report_that_cannot_be_written_costs_only_a_warning(instance, built):
@@ -208,7 +208,7 @@ REFUSED = [
     ({"rebuild_cron": "every night"}, "rebuild_cron is not a cron line"),
     ({"where": "row >"}, "Setting where"),
 ]
-FOUND_LATER = [({"where": "lenght < 5"}, "lenght"), ({"max_sequence_length": 20}, "No row was")]
+FOUND_LATER = [({"where": "lenght < 5"}, "lenght"), ({"max_sequence_length": 10}, "No row was")]
 
 
 def test_a_bad_launchpad_value_gets_one_message_and_changes_nothing(instance, built):
