@@ -26,6 +26,9 @@ from mm_assets.threads import core_count, map_ahead
 
 
 class Inputs:
+    new_rows = True
+    """Whether there may be rows to place, whose copies must be looked for in the source."""
+
     def __init__(
         self,
         settings: Settings,

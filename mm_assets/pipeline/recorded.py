@@ -13,6 +13,8 @@ _READERS = 8
 class RecordedInputs(Inputs):
     """They stand in for the source and the model, wherever a record can."""
 
+    new_rows = False
+
     def __init__(self, contents: Contents) -> None:
         self._provenance = provenance = contents.provenance
         settings = provenance.as_settings(contents.store.location)

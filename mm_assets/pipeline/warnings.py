@@ -84,6 +84,26 @@ def split_warnings(summary: Mapping) -> Iterator[BuildWarning]:
         yield BuildWarning("empty_train", 1, "The train split is empty", detail)
 
 
+def release_notices(counts: Mapping, untrained: bool) -> Iterator[tuple[str, str]]:
+    """Titles and details. `build --json` has fields for these, so they are no `BuildWarning`."""
+    if moved := counts.get("groups_left_train"):
+        detail = (
+            "A model that was trained on an earlier release may have seen held-out rows. Splits "
+            "stick between full builds with the same split settings, unless a file's name holds a "
+            "row out."
+        )
+        yield f"{counted(moved, 'group')} left train", detail
+    if joined := counts.get("groups_joined_train"):
+        detail = (
+            "Scores on this release and the one before cannot be compared. A row joins train if "
+            "it shares a picture with train, or if the split settings change."
+        )
+        yield f"{counted(joined, 'held-out group')} joined train", detail
+    if untrained:
+        detail = "Its codes are no use for training. --model swaps a real one in."
+        yield "The model is an untrained stand-in", detail
+
+
 def _of_rows(partitions: Sequence[PartitionState]) -> Iterator[BuildWarning]:
     places: dict[str, dict[str, int]] = defaultdict(dict)
     counts: dict[str, int] = defaultdict(int)

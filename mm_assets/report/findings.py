@@ -7,7 +7,7 @@ from typing import Literal
 import pyarrow.compute as pc
 
 from mm_assets.lineage.checks import REJECT_RATE_WARNING
-from mm_assets.pipeline.warnings import build_warnings, split_warnings
+from mm_assets.pipeline.warnings import build_warnings, release_notices, split_warnings
 from mm_assets.report.census import Census
 from mm_assets.report.subject import Subject
 from mm_assets.report.wording import percent
@@ -41,15 +41,9 @@ def _of_build(subject: Subject) -> Iterator[Finding]:
     if subject.inputs.settings.max_source_shards:
         detail = f"max_source_shards limits it to {counted(subject.shards, 'shard')}."
         yield Finding("warning", "This is a trial build", detail, "provenance")
-    if subject.contracts["tokenizer"].details.get("untrained"):
-        detail = "Its codes are no use for training. --model swaps a real one in."
-        yield Finding("warning", "The model is an untrained stand-in", detail, "provenance")
-    if moved := summary.get("groups_left_train"):
-        detail = "A setting or a file's name moved them. An earlier model may have seen them."
-        yield Finding("warning", f"{counted(moved, 'group')} left train", detail)
-    if joined := summary.get("groups_joined_train"):
-        detail = "Scores on this release and the one before cannot be compared."
-        yield Finding("warning", f"{counted(joined, 'held-out group')} joined train", detail)
+    untrained = subject.contracts["tokenizer"].details.get("untrained", False)
+    for title, detail in release_notices(summary, untrained):
+        yield Finding("warning", title, detail)
 
 
 def _of_absent_rows(census: Census) -> Iterator[Finding]:

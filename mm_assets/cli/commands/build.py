@@ -92,6 +92,7 @@ def _typical_sample(store: str, release: str) -> str:
 
 def _print(result: Mapping[str, Any], wants_held_out: bool) -> None:
     from mm_assets.pipeline.rejects import WAYS_OUT, all_reasons
+    from mm_assets.pipeline.warnings import release_notices
 
     configs = result["configs"]
     columns = ["rows", "rejected", *(["train", "validation", "test"] if result["release"] else [])]
@@ -122,28 +123,10 @@ def _print(result: Mapping[str, Any], wants_held_out: bool) -> None:
         say('Stopped before encoding. "mm-assets report" shows what the model would see.')
         return
     say(f"Images: {result['images_encoded']:,} encoded, {result['images_reused']:,} reused.")
-    if moved := result["groups_left_train"]:
-        say(
-            f"{counted(moved, 'group')} left train, so a model that was trained on an earlier "
-            "release may have seen held-out rows. Splits stick between full builds with the same "
-            "split settings, unless a file's name holds a row out.",
-            style="yellow",
-        )
-    if joined := result["groups_joined_train"]:
-        say(
-            f"{counted(joined, 'held-out group')} joined train, so scores on the two releases "
-            "cannot be compared. A row joins train if it shares a picture with train, or if the "
-            "split settings change.",
-            style="yellow",
-        )
+    for title, detail in release_notices(result, result["untrained"]):
+        warn(title, detail)
     if gone := result["shards_removed"]:
         say(f"This release lacks {counted(gone, 'shard')} of the one before.", style="yellow")
-    if result["untrained"]:
-        say(
-            "The model is an untrained stand-in: its codes are no use for training. "
-            "--model swaps a real one in.",
-            style="yellow",
-        )
     kind = "Partial release" if result["partial"] else "Release"
     state = "is current" if result["current"] else "lies beside the current, full one"
     say(f"{kind} {result['release']} {state} in {result['store']}.", style="bold green")

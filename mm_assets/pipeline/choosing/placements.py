@@ -10,7 +10,6 @@ from mm_assets.pipeline.choosing.inherited import inherited_placements
 from mm_assets.pipeline.choosing.placing import Links, Placements, place
 from mm_assets.pipeline.inputs import Inputs, PartitionState
 from mm_assets.pipeline.matching.copies import find_copies, picture_uses
-from mm_assets.pipeline.recorded import RecordedInputs
 from mm_assets.pipeline.splits import UNIT_COLUMNS
 from mm_assets.settings.fields import SPLIT_SETTINGS
 from mm_assets.store.formats.tables import read_table
@@ -41,9 +40,7 @@ def place_samples(
     )
     links = None
     if settings.split_unit == "images":
-        # A purge has no source to compare pictures in, and places no new row.
-        recorded = isinstance(inputs, RecordedInputs)
-        search = _no_copies if recorded else partial(find_copies, inputs, partitions)
+        search = partial(find_copies, inputs, partitions) if inputs.new_rows else _no_copies
         links = Links(*picture_uses(inputs, partitions), search)
     return ledger, place(units, placements, inherited, settings, in_draw, links)
 
