@@ -4,11 +4,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
-from mm_assets.pipeline.draft import receipt_names
 from mm_assets.store import releases
 from mm_assets.store.records import Damaged
 from mm_assets.store.releases import Provenance, Release
-from mm_assets.store.store import Store
+from mm_assets.store.store import Store, receipt_name
 
 
 @dataclass(frozen=True)
@@ -27,7 +26,9 @@ class Listed:
 
     @property
     def receipts(self) -> set[str]:
-        return receipt_names(self.provenance) if self.provenance else set()
+        one = self.provenance
+        groups = [one.store_receipts, *one.shard_receipts.values()] if one else []
+        return {receipt_name(*pair) for group in groups for pair in group.items()}
 
     @property
     def partial(self) -> bool:

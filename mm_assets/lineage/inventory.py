@@ -3,9 +3,10 @@
 import re
 import shutil
 from bisect import bisect
-from collections.abc import Iterable, Iterator, Mapping, Set
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Set
 from contextlib import contextmanager, nullcontext, suppress
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from itertools import accumulate
 from pathlib import PurePosixPath
 
@@ -17,15 +18,18 @@ from mm_assets.errors import StoreError
 from mm_assets.io.folder import Entry
 from mm_assets.lineage.catalog import Listed, newest_first
 from mm_assets.pipeline.build import holder_label
+from mm_assets.pipeline.draft import UNKNOWN
 from mm_assets.pipeline.steps import proof, split_manifest
 from mm_assets.pipeline.steps.order import MODEL_STAGES, STAGES
+from mm_assets.pipeline.steps.stage import ModelStage
 from mm_assets.store.features import READ_THREADS, move, segment_indexes
 from mm_assets.store.formats.digests import SHORT, as_digests, distinct, joined, places_in
 from mm_assets.store.formats.segments import References
 from mm_assets.store.formats.tables import read_table
-from mm_assets.store.receipts import ENTRIES, Receipt
+from mm_assets.store.receipts import Receipt
 from mm_assets.store.records import Damaged, FileRef
-from mm_assets.store.releases import RELEASES
+from mm_assets.store.references import read_references
+from mm_assets.store.releases import RELEASES, delete_pages, own_pages
 from mm_assets.store.store import DATA, RECEIPTS, REFERENCES, Store, references_name
 from mm_assets.store.upgrade.packs import UNFINISHED, UNFINISHED_NAME
 from mm_assets.threads import map_ahead
@@ -41,9 +45,6 @@ _OWN_FILES = [
     UNFINISHED_NAME.pattern,
 ]
 """In the order of deleting: nothing goes before what names it."""
-SEGMENT = re.compile(
-    rf"{DATA}/(?:{'|'.join(stage.name for stage in MODEL_STAGES)})/\w+\.safetensors|{UNFINISHED}/.*"
-)
 
 
 class Inventory:
@@ -75,81 +76,91 @@ class Inventory:
         found = zip(names, map_ahead(read, names, READ_THREADS, len(names)), strict=True)
         return {name: receipt for name, receipt in found if receipt}
 
-    def sizes(self, names: Iterable[str]) -> dict[str, int]:
-        return {name: self.files[name].size for name in names}
-
-    def indexes(self) -> Iterator[References]:
-        """Of the segments that can be parsed."""
-        for stage in MODEL_STAGES:
-            yield from segment_indexes(self.store, stage.name)
-
     def tables(self, name: str) -> list[FileRef]:
         """Of every release, and of work that is in none."""
         partitions = (p for one in self.releases if one.release for p in one.release.partitions)
         files = [*(p.files for p in partitions), *(r.outputs for r in self.receipts.values())]
         return list(dict.fromkeys(one[name] for one in files if name in one))
 
-    def names(self, releases: Iterable[Listed], receipts: Iterable[str] = ()) -> set[str]:
-        """Every file of these but ledgers, which stay, and segments, which references name."""
-        names, files = set(receipts), dict[FileRef, str]()
-        for one in releases:
-            names |= {*one.records, *one.receipts}
-            if one.release:
-                names.update(file.name for file in one.release.files())
-                files.update((f, n) for p in one.release.partitions for n, f in p.files.items())
-        for name in names & self.receipts.keys():
-            files.update((file, output) for output, file in self.receipts[name].outputs.items())
-        for file, output in files.items():
-            names.add(file.name)
-            if output.endswith(ENTRIES):
-                names.add(references_name(file))
-                with suppress(Damaged):
-                    names.add(self.store.references(file).places.name)
-        return names
 
+class Sweep:
+    """What goes if only some releases and receipts stay. `gc` and `purge` choose those.
 
-class UsedEntries:
-    """The entries that some tables of samples use, under any contract or under `contracts`."""
+    An entry of features stays if one of them refers to it. So does one that a sample of `receipts`
+    could use under one of `contracts`, since a stopped build has saved it or would find it.
+    """
 
     def __init__(
-        self, store: Store, samples: Set[FileRef], contracts: Set[str] | None = None
+        self, inventory: Inventory, releases: list[Listed], receipts: Set[str], contracts: Set[str]
     ) -> None:
-        def keys(column: str) -> Iterator[np.ndarray]:
-            for file in samples:
-                with suppress(Damaged):
-                    uses = read_table(store, file, [column])[0]
-                    yield as_digests(pc.list_flatten(uses) if pa.types.is_list(uses.type) else uses)
+        self._inventory, self._store, self._contracts = inventory, inventory.store, contracts
+        work = [inventory.receipts[name].outputs for name in receipts & inventory.receipts.keys()]
+        self._samples = {outputs["samples"] for outputs in work if "samples" in outputs}
+        self._keys = cache(self._read_keys)
+        kept = {*receipts, *(name for one in releases for name in (*one.records, *one.receipts))}
+        files = {file for one in releases if one.release for file in one.release.files()}
+        for name in kept & inventory.receipts.keys():
+            files.update(inventory.receipts[name].outputs.values())
+        offsets: dict[str, list[np.ndarray]] = defaultdict(list)
+        for entries in (file for file in files if file.name.endswith(".entries.safetensors")):
+            kept.add(references_name(entries))
+            with suppress(Damaged):
+                kept.add(self._store.references(entries).places.name)
+                own = read_references(self._store, entries)
+                for number, segment in enumerate(own.segments):
+                    inside = (own.numbers == number) & (own.rows > 0)
+                    offsets[segment.name].append(own.offsets[inside])
+        spare = inventory.files.keys() - kept - {file.name for file in files}
+        self.dead = {name: 0.0 if name in offsets else 1.0 for name in spare}
+        """The share of each other file that is not needed. Only a segment's may be below 1."""
+        for stage in MODEL_STAGES:
+            for index in segment_indexes(self._store, stage.name):
+                self._weigh(index, self._used(stage, index), offsets)
+        subjects = {PurePosixPath(name).stem for name in kept}
+        self.pages = [path for path, of in own_pages(self._store).items() if of not in subjects]
+        """The reports and previews of what goes."""
 
-        self._store, self._contracts = store, contracts
-        columns = {stage.uses_column for stage in MODEL_STAGES}
-        self._keys = {column: distinct(joined(keys(column), SHORT)) for column in columns}
-
-    def among(self, index: References, column: str | None = None) -> np.ndarray:
-        """Whether each entry is one of them."""
-        wanted = self._contracts is None or index.kind.contract in self._contracts
-        some = [self._keys[column]] if column else self._keys.values()
-        return np.any([places_in(index.short_keys(), keys) >= 0 for keys in some], axis=0) & wanted
-
-    def compact(self, segments: Mapping[str, int]) -> None:
-        """Deletes segments, once these entries and all that partitions refer to have moved out.
-
-        `segments` has their sizes. As many go at a time as the disk has room for, in that order.
-        """
-        store, waiting = self._store, list(segments)
+    def remove(self, names: Set[str]) -> None:
+        """Whole files go first. Then segments are compacted, as many at a time as fit the disk."""
+        store, files = self._store, self._inventory.files
+        delete_pages(self.pages)
+        self._delete({name for name in names if self.dead[name] == 1})
+        waiting = sorted((n for n in names if self.dead[n] < 1), key=lambda n: -self.dead[n])
         while waiting:
             room = np.inf if store.copy else shutil.disk_usage(store.files.local_folder).free / 2
-            count = max(1, bisect(list(accumulate(segments[name] for name in waiting)), room))
+            count = max(1, bisect(list(accumulate(files[name].size for name in waiting)), room))
             going, waiting = set(waiting[:count]), waiting[count:]
             for stage in MODEL_STAGES:
-                move(store, stage.name, going, partial(self.among, column=stage.uses_column))
-            delete(store, going)
+                move(store, stage.name, going, partial(self._used, stage))
+            self._delete(going)
 
+    def _weigh(
+        self, index: References, used: np.ndarray, offsets: Mapping[str, list[np.ndarray]]
+    ) -> None:
+        for number, segment in enumerate(index.segments):
+            lengths = np.where(index.numbers == number, index.lengths(), 0)
+            referred = np.isin(index.offsets, np.concatenate([[], *offsets.get(segment.name, ())]))
+            if segment.name in self.dead and (live := lengths[referred | used[:, None]].sum()):
+                self.dead[segment.name] = float(1 - live / lengths.sum())
 
-def delete(store: Store, names: Set[str]) -> None:
-    for pattern in map(re.compile, _OWN_FILES):
-        some = sorted(filter(pattern.fullmatch, names))
-        for _ in map_ahead(store.files.delete, some, READ_THREADS, 4 * READ_THREADS):
-            pass
+    def _used(self, stage: ModelStage, index: References) -> np.ndarray:
+        if self._contracts.isdisjoint([index.kind.contract, UNKNOWN]):
+            return np.zeros(len(index), np.bool_)
+        return places_in(index.short_keys(), self._keys(stage.uses_column)) >= 0
+
+    def _read_keys(self, column: str) -> np.ndarray:
+        def keys() -> Iterator[np.ndarray]:
+            for file in self._samples:
+                with suppress(Damaged):
+                    uses = read_table(self._store, file, [column])[0]
+                    yield as_digests(pc.list_flatten(uses) if pa.types.is_list(uses.type) else uses)
+
+        return distinct(joined(keys(), SHORT))
+
+    def _delete(self, names: Set[str]) -> None:
+        for pattern in map(re.compile, _OWN_FILES):
+            some = sorted(filter(pattern.fullmatch, names))
+            list(map_ahead(self._store.files.delete, some, READ_THREADS, 4 * READ_THREADS))
 
 
 @contextmanager

@@ -11,11 +11,10 @@ from pydantic import field_serializer
 from mm_assets.pipeline.inputs import Inputs, PartitionState
 from mm_assets.pipeline.steps.order import MODEL_STAGES, wanted_stages
 from mm_assets.store.records import Damaged, StoreRecord, seal
-from mm_assets.store.releases import Provenance, readable_provenances
 from mm_assets.store.store import RECEIPTS, Store, receipt_name
-from mm_assets.store.upgrade.packs import UNFINISHED
+from mm_assets.store.upgrade.stopped_builds import left_unfinished
 
-DRAFT = "scratch/draft.json"
+DRAFT = "draft.json"
 UNKNOWN = "unknown"
 """Among contracts it stands for any, and among scopes for work from before the draft began."""
 
@@ -36,11 +35,14 @@ class Draft(StoreRecord):
 
 
 def read_draft(store: Store) -> Draft:
+    """Where there is none, and a build was stopped, any receipt may be of its work."""
     with suppress(Damaged):
         return store.read_record(Draft, DRAFT)
-    released = {name for one in readable_provenances(store) for name in receipt_names(one)}
-    unreleased = store.files.list(RECEIPTS).keys() - released or store.files.list(UNFINISHED)
-    return Draft().extended(scopes=[UNKNOWN] if unreleased else [])
+    if not left_unfinished(store):
+        return Draft()
+    return Draft().extended(
+        receipts=store.files.list(RECEIPTS), contracts=[UNKNOWN], scopes=[UNKNOWN]
+    )
 
 
 def write_draft(store: Store, draft: Draft) -> None:
@@ -64,11 +66,6 @@ def end_draft(inputs: Inputs) -> None:
     scope, trial = _scope(inputs), inputs.settings.max_source_shards
     if not trial and (not scope or read_draft(inputs.store).scopes <= {scope}):
         write_draft(inputs.store, Draft())
-
-
-def receipt_names(provenance: Provenance) -> set[str]:
-    groups = [provenance.store_receipts, *provenance.shard_receipts.values()]
-    return {receipt_name(*pair) for group in groups for pair in group.items()}
 
 
 def _scope(inputs: Inputs) -> str:

@@ -1,7 +1,7 @@
 """Each row of a partition, accepted with its identity or rejected for the first rule it breaks."""
 
 import json
-from collections.abc import Generator, Iterable, Mapping
+from collections.abc import Callable, Generator, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -74,10 +74,16 @@ class Reject:
     row: int
     reason: str
     detail: str
+    signs: dict[str, Any] | None = None
+    """Its row of `REJECT_SIGNS`, by which an exclusion finds it."""
 
 
 def validate_rows(
-    rows: Iterable[Row], facts: PartitionFacts, settings: Settings, threads: int | None = None
+    rows: Iterable[Row],
+    facts: PartitionFacts,
+    settings: Settings,
+    threads: int | None = None,
+    signs_of: Callable[[Row], dict[str, Any]] | None = None,
 ) -> Generator[ValidRow | Reject]:
     """One result for every row, in order. Pillow and hashlib free the GIL, so threads scale."""
     check = MediaCheck(settings)
@@ -94,7 +100,8 @@ def validate_rows(
         except ShardMisread as fault:
             raise ShardError(f"{facts.path}, row {row.number}: {fault.detail}.") from None
         except RowRejected as rejected:
-            return Reject(address, facts.path, row.number, rejected.reason, rejected.detail)
+            signs = signs_of(row) if signs_of else None
+            return Reject(address, facts.path, row.number, rejected.reason, rejected.detail, signs)
         names = ("group_id", "images_group_id", "prompt_id", "images_prompt_id")
         ids = {"sample_id": address, "row": row.number, "content_id": conversation.content_id}
         ids.update(zip(names, (*groups, *conversation.prompt_ids), strict=True))

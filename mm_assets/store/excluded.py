@@ -1,6 +1,6 @@
 """Which stored rows hold excluded content, and which releases still list them."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -31,6 +31,11 @@ def read_exclusions(store: Store) -> Exclusions:
     """Refuses a ledger that lacks an entry which a release names."""
     named = [file for one in readable_provenances(store) for file in one.exclusions]
     return Exclusions(store.files, named)
+
+
+def rows_of(store: Store, files: Mapping[str, FileRef], table: str) -> Iterable[dict[str, Any]]:
+    """For the tables that only some partitions have, such as `purged`."""
+    return stream_rows(store, files[table]) if table in files else ()
 
 
 def exclusion_of(row: Mapping[str, Any], excluded: Mapping[str, Exclusion]) -> Exclusion | None:
@@ -74,26 +79,22 @@ def remembered_rows(store: Store, rows: FileRef, exclusions: Exclusions) -> dict
     return dict(found)
 
 
-def count_listed(contents: Contents, excluded: Iterable[Collection[int]]) -> int:
-    """How many of these rows, given for each partition, the manifest has."""
-    some = {number: list(rows) for number, rows in enumerate(excluded) if rows}
-    if not some:
-        return 0
-    numbers, rows = (column.to_numpy() for column in contents.manifest(["cache_shard", "row"]))
-    spans = (slice(*numbers.searchsorted([number, number + 1])) for number in some)
-    return sum(
-        int(np.isin(rows[s], own).sum()) for s, own in zip(spans, some.values(), strict=True)
-    )
-
-
 def listed_excluded(contents: Contents, exclusions: Exclusions) -> int:
     """How many samples of a release are excluded. `exclude` leaves the answer for readers."""
-    if not exclusions.active:
-        return 0
     store, release = contents.store, contents.release
-    found = (remembered_rows(store, one.files["rows"], exclusions) for one in release.partitions)
+
+    def count() -> int:
+        rows = [remembered_rows(store, one.files["rows"], exclusions) for one in release.partitions]
+        if not any(rows):
+            return 0
+        numbers, listed = (one.to_numpy() for one in contents.manifest(["cache_shard", "row"]))
+        parts = np.split(listed, numbers.searchsorted(range(1, len(rows))))
+        return sum(
+            int(np.isin(part, list(own)).sum()) for part, own in zip(parts, rows, strict=True)
+        )
+
     key = ["listed", release.id, exclusions.digest]
-    return store.files.memo.remember(key, lambda: count_listed(contents, found))
+    return store.files.memo.remember(key, count) if exclusions.active else 0
 
 
 def refuse_excluded(contents: Contents) -> None:

@@ -14,8 +14,7 @@ def new_chats(tmp_path_factory):
     def make(folder):
         chats = Chats(folder)
         shutil.copytree(first.store / "receipts/proof", chats.store / "receipts/proof")
-        (chats.store / "scratch").mkdir()
-        for name in ("store.json", "scratch/draft.json"):
+        for name in ("store.json", "draft.json"):
             shutil.copy(first.store / name, chats.store / name)
         return chats
 

@@ -2,6 +2,7 @@
 
 import pytest
 
+from mm_assets import open_cache
 from mm_assets.errors import StoreError
 from mm_assets.lineage.audit import audit
 from mm_assets.lineage.catalog import list_releases
@@ -10,9 +11,11 @@ from mm_assets.lineage.gc import collect
 from mm_assets.lineage.trace import trace
 from mm_assets.pipeline.build import Build
 from mm_assets.sources.identity import sample_id
+from mm_assets.store.store import Store
 from mm_assets_tests.kit.corpus import make_row
 from mm_assets_tests.kit.project import MAZE
 from mm_assets_tests.kit.stores import file_of, small_project
+from mm_assets_tests.lineage.test_gc import PICTURES, features, show
 
 
 @pytest.mark.slow
@@ -43,3 +46,31 @@ def test_a_store_in_a_bucket_is_audited_repaired_traced_and_collected(
     assert old in collect(url, 0, apply=True, grace_hours=0).removed_releases
     assert len(list_releases(url)) == 1
     assert audit(url).passed
+
+
+@pytest.mark.slow
+def test_gc_compacts_in_a_bucket_under_readers_on_other_machines(
+    new_chats, s3_url, tmp_path, monkeypatch
+):
+    def on(machine):
+        monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / machine))
+
+    def feature_bytes():
+        return sum(one.size for one in Store(s3_url).files.list("data/encoded_cache").values())
+
+    on("builder")
+    chats = show(new_chats(tmp_path), "a.jsonl", range(PICTURES))
+    chats.build(store=s3_url)
+    whole = feature_bytes()
+    show(chats, "a.jsonl", range(0, PICTURES, 2)).build(store=s3_url)
+    expected = features(open_cache(s3_url))
+    on("trainer")
+    reader = open_cache(s3_url)
+    assert reader[0]["input_ids"].numel()
+    on("keeper")
+
+    collect(s3_url, 0, apply=True, grace_hours=0)
+
+    assert feature_bytes() == pytest.approx(whole / 2, rel=0.1)
+    assert features(reader) == features(open_cache(s3_url)) == expected
+    assert (audit(s3_url).faults, chats.build(store=s3_url)["shards_built"]) == ((), 0)

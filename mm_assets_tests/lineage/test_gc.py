@@ -13,6 +13,8 @@ from mm_assets.lineage import gc as gc_module
 from mm_assets.lineage.audit import audit
 from mm_assets.lineage.catalog import list_releases
 from mm_assets.lineage.gc import collect
+from mm_assets.lineage.takedown.exclude import exclude
+from mm_assets.lineage.takedown.purge import purge
 from mm_assets.pipeline.build import Build
 from mm_assets.store.files.local import LocalFiles
 from mm_assets.store.store import Store
@@ -116,18 +118,21 @@ def test_dropping_half_of_the_pictures_frees_half_as_a_dry_run_says(chats):
 def test_a_large_segment_is_not_copied_for_a_few_bytes(chats, monkeypatch):
     monkeypatch.setattr(gc_module, "_SMALL_BYTES", 0)
     keep_only(chats, range(1, PICTURES))
-    assert gc(chats).compacted == []
+    segment = file_of(chats, "codes").name
+    assert segment not in gc(chats).files
     keep_only(chats, range(2, PICTURES))
-    assert gc(chats).compacted != []
+    assert segment in gc(chats).files
 
 
 def test_a_full_disk_only_puts_off_compacting(chats):
-    old, new = current_records(chats)[0].id, keep_only(chats, range(4))
+    old = current_records(chats)[0].id
+    keep_only(chats, range(4))
+    segment = file_of(chats, "codes").name
     with failing(OSError(errno.ENOSPC, "Full"), lambda name: not (chats.store / name).exists()):
         done = gc(chats)
-    assert (done.removed_releases, done.compacted, passes(chats, new)) == ([old], [], True)
+    assert (done.removed_releases, segment in done.files, passes(chats)) == ([old], False, True)
     assert "no room" in done.doubts[0]
-    assert gc(chats).compacted != []
+    assert segment in gc(chats).files
 
 
 def test_a_kill_at_any_point_loses_nothing_and_the_next_gc_finishes(chats):
@@ -190,11 +195,12 @@ def test_what_stopped_builds_saved_or_would_reuse_is_kept_without_source_or_mode
     # Of each build's pictures one is new, and one is only in the release that is about to go.
     for numbers in ([1, 20], [2, 21]):
         stop(show(chats, "a.jsonl", numbers))
+    shutil.rmtree(chats.store / "scratch")
     away = [place.rename(f"{place}-away") for place in (chats.source, chats.model)]
     done = gc(chats)
     for place in away:
         place.rename(str(place).removesuffix("-away"))
-    assert (first in done.removed_releases, done.doubts) == (True, [])
+    assert (first in done.removed_releases, "--drop-draft" in done.doubts[0]) == (True, True)
     assert feature_bytes(chats) < whole / 2
     assert chats.build()["shards_built"] == (stop in (die_after_encoding, stop_after_tokenizing))
     result = show(chats, "a.jsonl", [1, 2, 20, 21]).build()
@@ -208,9 +214,9 @@ def test_a_draft_keeps_no_features_of_another_contract_and_can_be_dropped(chats)
     chats.build(precision="float32")
     show(chats, "b.jsonl", [20]).run_steps("encoded_cache", precision="float32")
     done = gc(chats)
-    assert (other in done.files, done.bytes_unreleased > 0) == (True, True)
-    assert gc(chats, drop_draft=True).bytes_freed >= done.bytes_unreleased
-    assert has_only_its_release(chats)
+    assert (other in done.files, has_only_its_release(chats)) == (True, False)
+    gc(chats, drop_draft=True)
+    assert (has_only_its_release(chats), gc(chats).doubts) == (True, [])
 
 
 def test_building_one_config_does_not_give_up_the_unreleased_work_on_the_others(chats):
@@ -228,7 +234,7 @@ def test_building_one_config_does_not_give_up_the_unreleased_work_on_the_others(
 def test_without_a_draft_all_that_a_stopped_build_may_need_is_kept(chats):
     keep_only(chats, [0])
     die_after_encoding(show(chats, "b.jsonl", [1, 20]))
-    (chats.store / "scratch/draft.json").unlink()
+    (chats.store / "draft.json").unlink()
     assert "--drop-draft" in gc(chats).doubts[0]
     chats.run_steps("source_shards")
     gc(chats)
@@ -251,6 +257,23 @@ def test_an_old_stores_packs_are_compacted_and_its_stopped_builds_packs_kept(tmp
     expected = features(open_cache(chats.store, "all"))
     assert (pack in gc(chats).files, left.exists()) == (True, False)
     assert (features(open_cache(chats.store, "all")), passes(chats)) == (expected, True)
+
+
+@pytest.mark.parametrize("stopped", [None, "with other settings", "after the last release"])
+def test_an_old_store_is_collected_unless_its_last_build_was_stopped(tmp_path, stopped):
+    store = shutil.copytree(SECOND / "stores/mixed", tmp_path / "store")
+    shutil.rmtree(store / "pins")
+    newer, older = (one.release for one in list_releases(str(store)))
+    # That leaves receipts which no release names, as a failed build does.
+    gone, stays = (newer, older) if stopped == "after the last release" else (older, newer)
+    for record in store.glob(f"releases/{gone}*"):
+        record.unlink()
+    (store / "current").write_text(f"{stays}\n")
+    if stopped == "with other settings":
+        (store / "last-attempt.toml").write_text("format = 2\n")
+    done = collect(str(store), 0, apply=True)
+    assert (bool(done.files), bool(done.doubts)) == (not stopped, bool(stopped))
+    assert audit(str(store), drift=False).faults == ()
 
 
 def test_no_order_of_builds_stops_and_gc_encodes_a_wanted_picture_twice(chats):
@@ -355,10 +378,18 @@ def test_young_files_stay_and_a_young_release_keeps_its_old_ones(chats):
         if second not in name and name != segment:
             os.utime(chats.store / name, (two_days_ago, two_days_ago))
     done = gc(chats, grace_hours=24)
-    assert (done.removed_releases, done.compacted, passes(chats, second)) == ([first], [], True)
-    assert done.bytes_in_grace == pytest.approx(
-        os.path.getsize(chats.store / segment) * 3 / 4, abs=1
-    )
+    assert (done.removed_releases, passes(chats, second)) == ([first], True)
+    assert (segment in done.files, "grace period" in done.doubts[0]) == (False, True)
+
+
+def test_after_a_purge_no_young_file_is_kept_that_would_fail_the_audit(chats):
+    exclude(str(chats.store), [str(chats.source / "p0.png")], [], "Asked for")
+    old = purge(str(chats.store), apply=True).successor
+    keep_only(chats, range(4))
+    two_days_ago = time.time() - 48 * 3600
+    for path in (*chats.store.glob("releases/*"), *chats.store.glob("receipts/*/*")):
+        os.utime(path, (two_days_ago, two_days_ago))
+    assert (gc(chats, grace_hours=24).removed_releases, passes(chats)) == ([old], True)
 
 
 def test_a_release_stays_while_a_trainer_has_it_open(chats):

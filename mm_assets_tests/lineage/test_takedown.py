@@ -267,7 +267,7 @@ def test_purge_empties_a_segment_that_is_a_duplicate_or_damaged(chats, at):
 
 
 def test_purge_finds_features_whose_tables_gc_has_removed(chats, monkeypatch):
-    monkeypatch.setattr(gc, "_LEAST_DEAD", 1)
+    monkeypatch.setattr(gc, "_LEAST_DEAD", 0.99)
     monkeypatch.setattr(gc, "_SMALL_BYTES", 0)
     needles = traces_of(chats.cache(**ALL_TRAIN)[0])
     chats.write("a.json", [ROWS[1], ROWS[3]]).build(**ALL_TRAIN)

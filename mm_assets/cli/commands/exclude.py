@@ -51,8 +51,7 @@ def exclude(
     if done.refused:
         say(f"These releases list excluded samples, and do not open: {some(done.refused)}.")
     _print_near_copies(done)
-    follows = "a rollback holds the sensor" if done.held else "so does the sensor, if it is on"
-    return say(f'"mm-assets build" follows this; {follows}. "mm-assets purge" removes the bytes.')
+    return say('The next build follows this. "mm-assets purge" removes the bytes.')
 
 
 def _print_near_copies(done: "Excluded") -> None:

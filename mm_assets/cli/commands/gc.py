@@ -46,15 +46,9 @@ def gc(
         say(f"keep    {release}" + "".join(f"  ({one})" for one in why))
     for release in done.removed_releases:
         say(f"remove  {release}")
-    if done.bytes_unreleased:
-        say(f"Keeping {decimal(done.bytes_unreleased)} that the next build may reuse.")
     for doubt in done.doubts:
         say(doubt, style="yellow")
-    if done.bytes_in_grace:
-        say(f"Keeping {decimal(done.bytes_in_grace)} that is within the grace period.")
     amount = f"{decimal(done.bytes_freed)} in {counted(len(done.files), 'file')}"
-    if done.compacted:
-        amount += f", {len(done.compacted):,} of them by compacting"
     if not done.files:
         say("Nothing to remove.", style="bold")
     elif apply:

@@ -13,14 +13,13 @@ import pyarrow.compute as pc
 
 from mm_assets.errors import SettingsError, StoreError
 from mm_assets.lineage.inventory import Inventory
-from mm_assets.lineage.takedown.sightings import DIGEST, Sighting, near_copies, read_pictures
+from mm_assets.lineage.takedown.sightings import DIGEST, PictureSearch, Sighting
 from mm_assets.store import releases
 from mm_assets.store.contents import Contents
 from mm_assets.store.excluded import ID_COLUMNS, listed_excluded, read_exclusions
 from mm_assets.store.exclusions import Content, Exclusion, Exclusions
 from mm_assets.store.formats.tables import read_table
 from mm_assets.store.records import Damaged, FileRef
-from mm_assets.store.rollbacks import read_hold
 from mm_assets.store.store import Store
 from mm_assets.store.upgrade.row_ids import fields_ids_of
 
@@ -34,8 +33,6 @@ class Excluded:
     unchanged: int
     in_current: int
     """Samples of the current release that the exclusions now cover."""
-    held: bool
-    """Whether a rollback holds the automation."""
     refused: list[str]
     """The releases that list excluded samples, and so do not open."""
     near_copies: list[Sighting]
@@ -49,35 +46,32 @@ def exclude(
 ) -> Excluded:
     """Records all or nothing."""
     inventory = Inventory(store := Store.existing(location))
-    exclusions, pictures = read_exclusions(store), read_pictures(inventory, images)
+    exclusions, search = read_exclusions(store), PictureSearch(inventory, images)
     ids = [typed.strip().lower() for typed in samples]
     if wrong := [id_ for id_ in ids if not _SAMPLE.fullmatch(id_)]:
         raise SettingsError(f"{wrong[0]!r} is neither a sample's id, its start, nor a content_id.")
     # A bare digest in a list may be a picture's or a sample's.
-    bare = [one.sha256 for one in pictures if not one.pixels]
+    bare = [sha256 for sha256, pixels in search.pixels.items() if not pixels]
     found = _find_samples(inventory, {*ids, *bare}, exclusions)
     if absent := [id_ for id_ in ids if id_ not in found]:
         raise StoreError(f"{store.location} has no sample {absent[0]}. Check the id.")
-    pictures = [one for one in pictures if one.sha256 not in found]
-    contents = [Content(kind="image", digest=one.sha256, also=one.pixels) for one in pictures]
-    contents += [found[id_] for id_ in (*ids, *bare) if id_ in found]
-    contents = list({content.digest: content for content in contents}.values())
+    search.pixels = {one: pixels for one, pixels in search.pixels.items() if one not in found}
+    pictures = (Content(kind="image", digest=d, also=also) for d, also in search.pixels.items())
+    contents = list({one.digest: one for one in (*pictures, *found.values())}.values())
     changed = _undo(exclusions, contents, reason) if undo else _add(exclusions, contents, reason)
     exclusions.save()
     listed, current = dict[str, int](), releases.readable_current(store)
     for one in inventory.releases:  # All of them, so that no reader has to search one's rows.
         with suppress(Damaged):
             listed[one.id] = listed_excluded(Contents(store, one.id), exclusions)
-    searching = pictures and not undo
-    copies, unsearched = near_copies(inventory, pictures, exclusions) if searching else ([], [])
+    seen = search.sightings(exclusions) if search.pixels and not undo else []
     return Excluded(
         changed=changed,
         unchanged=len(contents) - len(changed),
         in_current=listed.get(current[0].id, 0) if current else 0,
-        held=read_hold(store) is not None,
         refused=[release for release, count in listed.items() if count],
-        near_copies=copies,
-        unsearched=unsearched,
+        near_copies=[one for one in seen if one.match == "near-copy"],
+        unsearched=sorted(search.unsearched),
     )
 
 

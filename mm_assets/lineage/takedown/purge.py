@@ -5,21 +5,20 @@ run finds what is left in the same way as the first.
 """
 
 import json
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
 from mm_assets.conversation import Conversation
 from mm_assets.errors import StoreError
-from mm_assets.lineage.inventory import SEGMENT, Inventory, alone, delete
+from mm_assets.lineage.inventory import Inventory, alone
 from mm_assets.lineage.takedown.remains import Remains
 from mm_assets.lineage.takedown.rewriting import rewrite
 from mm_assets.lineage.takedown.scratch import clear_scratch
 from mm_assets.pipeline.choosing.signs import signs_in_source, text_of
 from mm_assets.store import releases
 from mm_assets.store.contents import Contents
-from mm_assets.store.excluded import listed_excluded, read_exclusions
+from mm_assets.store.excluded import listed_excluded, read_exclusions, rows_of
 from mm_assets.store.exclusions import Content, Exclusions
 from mm_assets.store.files.readers import is_held
 from mm_assets.store.formats.tables import stream_rows
@@ -29,6 +28,15 @@ from mm_assets.store.records import Damaged, WhoAndWhen
 from mm_assets.store.store import Store
 from mm_assets.store.upgrade.row_ids import as_former, fields_ids_of, is_format_1
 from mm_assets.store.withdrawals import Withdrawal, write_withdrawal
+
+_OUT_OF_REACH = [
+    "the source, backups and copies of the store, and reports written elsewhere",
+    "models that were trained on it, and what a shared Dagster instance holds",
+]
+_OUT_OF_A_BUCKETS_REACH = [
+    "the bucket's old versions of objects",
+    "other machines' downloaded copies, reports and Dagster history, or any reader",
+]
 
 
 @dataclass(frozen=True)
@@ -81,21 +89,19 @@ def purge(location: str, *, apply: bool = False, force: bool = False) -> Purge:
         successor=current,
         obstacles=obstacles,
         files=remains.names,
-        bytes_removed=sum(remains.inventory.sizes(remains.files).values()),
-        out_of_reach=_out_of_reach(store),
+        bytes_removed=sum(remains.inventory.files[name].size for name in remains.files),
+        out_of_reach=_OUT_OF_REACH + _OUT_OF_A_BUCKETS_REACH * bool(store.copy),
     )
 
 
 def _signs(exclusions: Exclusions, remains: Remains) -> Iterator[Content]:
     """Every exclusion, and what the store and any source in reach tell of its rows."""
-    store, in_source, done = remains.inventory.store, list[Content](), set[tuple]()
+    store, in_source = remains.inventory.store, list[Content]()
     for one in remains.releases:
-        own = {p.key: p.files for p in one.release.partitions} if one.release else {}
-        places = {key: (key, *files.values()) for key, files in own.items()}
-        rows = {k: gone for k in own if places[k] not in done and (gone := remains.of(own[k]))}
-        for key, learned in signs_in_source(store, one.id, exclusions, rows):
+        partitions = one.release.partitions if one.release else []
+        rows = {p.key: gone for p in partitions if (gone := remains.of(p.files))}
+        for learned in signs_in_source(store, one.id, exclusions, rows).values():
             in_source += learned
-            done.add(places[key])
     yield from (*exclusions.active.values(), *in_source)
     read = {(one.digest, sign) for one in in_source for sign in one.signs}
     for file in remains.inventory.tables("rows"):
@@ -122,10 +128,10 @@ def _require_rewritable(contents: Contents, exclusions: Exclusions) -> None:
     if release.format == 1:
         raise StoreError(f"Release {release.id} is in format 1, which is never written. {way_out}")
     for partition in release.partitions:
-        for file in partition.files.values():
-            if not (SEGMENT.fullmatch(file.name) or store.files.holds(file)):
+        for name, file in partition.files.items():
+            if (name == "tokens" or file.name.endswith(".parquet")) and not store.files.holds(file):
                 raise Damaged(file.name, "is missing or damaged")
-        purged = stream_rows(store, table) if (table := partition.files.get("purged")) else ()
+        purged = rows_of(store, partition.files, "purged")
         if any(row["detail"] not in exclusions.active for row in purged):
             raise StoreError(
                 f"Release {release.id} lacks rows that are no longer excluded. {way_out}"
@@ -133,7 +139,7 @@ def _require_rewritable(contents: Contents, exclusions: Exclusions) -> None:
 
 
 def _remove(remains: Remains, exclusions: Exclusions, current: str | None) -> None:
-    inventory, store = remains.inventory, remains.inventory.store
+    store = remains.inventory.store
     for one in remains.releases:
         assert one.id != current
         partitions = one.release.partitions if one.release else []
@@ -147,26 +153,9 @@ def _remove(remains: Remains, exclusions: Exclusions, current: str | None) -> No
             successor=current,
         )
         write_withdrawal(store, gone)
-    segments = inventory.sizes(filter(SEGMENT.fullmatch, sorted(remains.files)))
-    delete(store, remains.files - segments.keys())
-    remains.allowed.compact(segments)
+    remains.sweep.remove(remains.files)
     clear_scratch(store, exclusions.purged())
     if store.copy:  # Nothing tells which store a copy is of, if that store has deleted the file.
         held = {PurePosixPath(name).name[:64] for name in Inventory(store).files}
         for sha256 in {path.stem for path in store.copy.folder.glob("*copy")} - held:
             store.copy.forget(sha256)
-
-
-def _out_of_reach(store: Store) -> list[str]:
-    home = os.environ.get("DAGSTER_HOME")
-    places = [
-        "the source, backups and copies of the store, reports written elsewhere, and models that "
-        "were trained on it",
-        "what a shared Dagster instance holds" + (f", such as {home}" if home else ""),
-    ]
-    if store.copy:
-        places += [
-            "the bucket's old versions of objects",
-            "other machines' downloaded copies, reports and Dagster history, or any reader",
-        ]
-    return places

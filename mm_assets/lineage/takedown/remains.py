@@ -9,15 +9,16 @@ from dataclasses import dataclass
 from pathlib import PurePosixPath
 
 from mm_assets.lineage.catalog import Listed
-from mm_assets.lineage.inventory import Inventory, UsedEntries
+from mm_assets.lineage.inventory import Inventory, Sweep
 from mm_assets.lineage.takedown.scratch import tainted_scratch
+from mm_assets.pipeline.draft import UNKNOWN
 from mm_assets.pipeline.steps import split_manifest
 from mm_assets.pipeline.steps.order import STAGES
 from mm_assets.store.contents import Contents
 from mm_assets.store.excluded import (
-    count_listed,
     excluded_rejects,
     excluded_rows,
+    listed_excluded,
     read_exclusions,
 )
 from mm_assets.store.exclusions import Exclusions
@@ -47,18 +48,10 @@ class Remains:
                     self.rows[file.sha256] = find(store, file, excluded)
         self._clean = {digest for digest, found in self.rows.items() if found == {}}
         self.releases = [one for one in inventory.releases if not self._is_clean(one)]
-        others = (one for one in inventory.releases if one not in self.releases)
-        kept = inventory.names(others, self._clean_receipts())
-        self.allowed = UsedEntries(
-            store, {f for f in inventory.tables("samples") if f.name in kept}
-        )
-        self.files = inventory.files.keys() - kept
-        """With the segments that have any other entry, or may hide one."""
-        for index in inventory.indexes():
-            if self.allowed.among(index).all():
-                self.files -= {file.name for file in filter(store.files.holds, index.segments)}
-        stems = {PurePosixPath(name).stem for name in kept}
-        self.scratch = tainted_scratch(store, stems, exclusions.purged())
+        clean = [one for one in inventory.releases if one not in self.releases]
+        self.sweep = Sweep(inventory, clean, set(self._clean_receipts()), {UNKNOWN})
+        self.files = {name for name, dead in self.sweep.dead.items() if dead or self._hides(name)}
+        self.scratch = tainted_scratch(store, self.sweep.pages, exclusions.purged())
 
     @property
     def names(self) -> list[str]:
@@ -68,6 +61,11 @@ class Remains:
         """A partition's excluded rows, rejected ones included."""
         found = (self.rows[table] or {} for table in _traced_to(files))
         return {row: digest for some in found for row, digest in some.items()}
+
+    def _hides(self, segment: str) -> bool:
+        """Whether it is damaged, and so may hold more than its index says."""
+        size, sha256 = self.inventory.files[segment].size, PurePosixPath(segment).stem
+        return not self.inventory.store.files.holds(FileRef(name=segment, sha256=sha256, size=size))
 
     def _is_clean(self, listed: Listed) -> bool:
         return listed.release is not None and all(
@@ -111,11 +109,9 @@ def audit_exclusions(store: Store, release_id: str) -> ExclusionAudit | None:
         return None
     remains, despite = Remains(store, exclusions), []
     tainted = [one.id for one in remains.releases]
-    listed = 0
-    if release_id in tainted:
-        contents = Contents(store, release_id)
-        tables = (one.files["rows"].sha256 for one in contents.release.partitions)
-        listed = count_listed(contents, (remains.rows[table] or () for table in tables))
+    listed = (
+        listed_excluded(Contents(store, release_id), exclusions) if release_id in tainted else 0
+    )
     purged = [one.purged for one in exclusions.active.values()]
     # Without what any build that is running, or was stopped, has yet to account for.
     if remains.names and any(purged) and not store.files.lock_holder():

@@ -25,9 +25,10 @@ from mm_assets.pipeline.steps.order import MODEL_STAGES
 from mm_assets.pipeline.steps.split_manifest import build_manifest
 from mm_assets.pipeline.steps.stage import ModelStage, Product
 from mm_assets.store.contents import Contents
+from mm_assets.store.excluded import rows_of
 from mm_assets.store.exclusions import Exclusions
 from mm_assets.store.features import repair, segment_files
-from mm_assets.store.formats.tables import read_table, stream_rows
+from mm_assets.store.formats.tables import read_table
 from mm_assets.store.receipts import Receipt, TaskSpec
 from mm_assets.store.records import FORMAT, Damaged
 from mm_assets.store.upgrade.row_ids import is_format_1
@@ -81,8 +82,7 @@ def _successors(
     purged = purges[0] if before in purges else digest_json([before, purges[0]])
     make = partial(validated_rows.without_purged, store, exclusions, validated)
     yield validated.spec.key, (new := redo(validated, make, purged=purged))
-    file = new.outputs.get("purged")
-    gone = {row["row"] for row in stream_rows(store, file)} if file else set()
+    gone = {row["row"] for row in rows_of(store, new.outputs, "purged")}
     for old in inventory.receipts.values():
         if old.spec.inputs.get("rows") == rows.sha256:
             with suppress(Damaged):

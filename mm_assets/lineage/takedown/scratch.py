@@ -2,7 +2,7 @@
 
 import re
 import sqlite3
-from collections.abc import Iterator, Set
+from collections.abc import Iterator
 from contextlib import closing, suppress
 from pathlib import Path
 
@@ -18,19 +18,17 @@ _PREVIEW_START = re.compile(rb'"Sample `[0-9a-f]{24}`: row |data:image/jpeg;base
 # The message of a failed run may quote a path.
 _QUOTED_NAME = re.compile(rb"""[/']((?:[^/\\'",]|\\u[0-9a-f]{4}){1,255})(?=[',])""")
 _TEXT_OF_A_REJECT = b'<dl class="pairs texts">'
+_COLUMNS = (
+    "SELECT t.name, c.name FROM sqlite_master t, pragma_table_info(t.name) c WHERE t.type = 'table'"
+)
 _WAIT_SECONDS = 60
 
 
-def tainted_scratch(store: Store, clean: Set[str], purged: Purged) -> list[str]:
-    """`clean` are the ids of releases and the keys of receipts, for which pages are named."""
-    folder = store.files.local_folder
-    found = [
-        path
-        for path, subject in sorted(own_pages(store).items())
-        if subject not in clean
-        or (path.suffix == ".html" and _TEXT_OF_A_REJECT in path.read_bytes())
-    ]
-    found += [*drafts(folder), *_tainted_history(store, purged)]
+def tainted_scratch(store: Store, pages: list[Path], purged: Purged) -> list[str]:
+    """With `pages`, which are known to be."""
+    folder, reports = store.files.local_folder, (p for p in own_pages(store) if p.suffix == ".html")
+    quoting = (path for path in reports if _TEXT_OF_A_REJECT in path.read_bytes())
+    found = sorted({*pages, *quoting, *drafts(folder), *_tainted_history(store, purged)})
     return [path.relative_to(folder).as_posix() for path in found] + [
         name
         for _, name, data in memos(store.files)
@@ -64,7 +62,7 @@ def _clear_history(path: Path, purged: Purged) -> None:
     try:
         with closing(sqlite3.connect(path, _WAIT_SECONDS, isolation_level=None)) as database:
             database.create_function("cleared", 1, cleared)
-            for table, column in list(_columns(database)):
+            for table, column in database.execute(_COLUMNS).fetchall():
                 database.execute(
                     f'UPDATE "{table}" SET "{column}" = cleared("{column}") WHERE CASE WHEN '
                     f"""typeof("{column}") = 'text' THEN "{column}" != cleared("{column}") END"""
@@ -78,10 +76,3 @@ def _clear_history(path: Path, purged: Purged) -> None:
             f"The history in {path} cannot be cleared: {error}. Stop Dagster, or delete its "
             "folder, and purge again."
         ) from error
-
-
-def _columns(database: sqlite3.Connection) -> Iterator[tuple[str, str]]:
-    yield from database.execute(
-        "SELECT t.name, c.name FROM sqlite_master t, pragma_table_info(t.name) c "
-        "WHERE t.type = 'table'"
-    )

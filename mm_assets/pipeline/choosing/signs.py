@@ -1,6 +1,5 @@
 """What ties a row to an exclusion when the row is rejected, or has lost its picture."""
 
-from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -15,7 +14,7 @@ from mm_assets.pipeline.inputs import Inputs, PartitionState
 from mm_assets.pipeline.recorded import RecordedInputs, recorded_partitions
 from mm_assets.sources.layouts.cells import held_pictures
 from mm_assets.sources.rows import ReadFile, Row
-from mm_assets.sources.validation import MediaCheck, Reject, ValidRow, validate_rows
+from mm_assets.sources.validation import MediaCheck
 from mm_assets.sources.written import fields_ids
 from mm_assets.store.contents import Contents
 from mm_assets.store.exclusions import Content, Exclusions
@@ -24,18 +23,16 @@ from mm_assets.store.purged import memos, name_id, path_id, pathless_id, text_id
 from mm_assets.store.records import Damaged
 from mm_assets.store.releases import readable_current
 from mm_assets.store.store import Store
-from mm_assets.threads import core_count, map_ahead
 
 _MOST_PICTURES = 256
-SignedReject = tuple[Reject, dict[str, Any] | None]
-"""With its row of `REJECT_SIGNS`, which a release of version 0.2 lacks."""
 
 
 @dataclass
 class Signs:
-    """Of one row. All but the config and the paths are digests."""
+    """Of one row. Its pictures, its text and what is written in it are digests."""
 
     config: str
+    row: int
     pictures: list[str] = field(default_factory=list)
     """Of their files and their pixels."""
     paths: dict[str, list[str]] = field(default_factory=dict)
@@ -45,13 +42,13 @@ class Signs:
     text: str | None = None
     written: list[str] = field(default_factory=list)
 
-    def stored(self, row: int) -> dict[str, Any]:
+    def stored(self) -> dict[str, Any]:
         """As `REJECT_SIGNS` has it. Rows with other pictures may well have the same text."""
         absent = [path_id(self.config, path) for path, its in self.paths.items() if not its]
         signs = [*self.pictures, *self.written, *absent]
         if self.text and (self.lost or not self.pictures):
             signs.append(pathless_id(self.text) if absent else self.text)
-        return {"row": row, "signs": signs, "lost": self.lost}
+        return {"row": self.row, "signs": signs, "lost": self.lost}
 
 
 class SignReader:
@@ -59,27 +56,8 @@ class SignReader:
         self._inputs, self._partition = inputs, partition
         self._check = MediaCheck(inputs.settings)
 
-    def validated(self, threads: int | None) -> Iterator[ValidRow | SignedReject]:
-        """As `validate_rows`, in one pass over the partition."""
-        inputs, waiting = self._inputs, deque[Row]()
-
-        def noted() -> Iterator[Row]:
-            for row in self._partition.rows(inputs.source):
-                waiting.append(row)
-                yield row
-
-        def signed(pair: tuple[ValidRow | Reject, Row]) -> ValidRow | SignedReject:
-            result, row = pair
-            if isinstance(result, ValidRow):
-                return result
-            return result, self.of(row).stored(row.number)
-
-        results = validate_rows(noted(), self._partition.facts, inputs.settings, threads)
-        pairs, threads = ((one, waiting.popleft()) for one in results), threads or core_count()
-        return map_ahead(signed, pairs, threads, threads, lambda one: type(one[0]) is ValidRow)
-
     def of(self, row: Row) -> Signs:
-        signs, files = Signs(self._partition.shard.config), []
+        signs, files = Signs(self._partition.shard.config, row.number), []
         try:
             conversation = row.conversation()
             pictures, signs.text = list(conversation.media), text_of(conversation)
@@ -125,17 +103,19 @@ def text_of(conversation: Conversation) -> str:
 
 def signs_in_source(
     store: Store, release_id: str, exclusions: Exclusions, rows: Mapping[str, Mapping[int, str]]
-) -> Iterator[tuple[str, list[Content]]]:
+) -> dict[str, list[Content]]:
     """What a release's source tells of some rows of each partition, where it is in reach.
 
     Each row is given with its exclusion's digest.
     """
+    found = {}
     with suppress(MMAssetsError):  # A build repairs damage, and comes here again.
         inputs = RecordedInputs(contents := Contents(store, release_id))
-        for partition in recorded_partitions(contents) if rows else ():
+        for one in recorded_partitions(contents) if rows else ():
             with suppress(MMAssetsError):
-                if (own := rows.get(partition.key)) is not None:
-                    yield partition.key, list(_learned(inputs, partition, own, exclusions))
+                if one.key in rows:
+                    found[one.key] = list(_learned(inputs, one, rows[one.key], exclusions))
+    return found
 
 
 def _learned(
@@ -167,7 +147,7 @@ def learn_purged(store: Store, exclusions: Exclusions) -> None:
             if "purged" in one.files and not memo.get(keys[one.key]):
                 rows = stream_rows(store, one.files["purged"])
                 unread[one.key] = {r["row"]: r["detail"] for r in rows if r["detail"] in gone}
-    if not (learned := dict(signs_in_source(store, release.id, exclusions, unread))):
+    if not (learned := signs_in_source(store, release.id, exclusions, unread)):
         return
     exclusions.add_purge(chain.from_iterable(learned.values()))
     exclusions.save()

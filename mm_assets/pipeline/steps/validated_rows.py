@@ -2,20 +2,21 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 from typing import Any
 
 import pyarrow as pa
 
-from mm_assets.pipeline.choosing.signs import SignedReject, SignReader, text_of
+from mm_assets.pipeline.choosing.signs import SignReader, text_of
 from mm_assets.pipeline.inputs import Inputs, PartitionState
 from mm_assets.pipeline.row_counts import RowCounts
 from mm_assets.pipeline.steps.stage import CpuStage, Product
 from mm_assets.pipeline.worker import Worker
-from mm_assets.sources.validation import VALIDATION_SETTINGS, Reject, ValidRow
-from mm_assets.store.excluded import REJECT_SIGNS, exclusion_of
+from mm_assets.sources.validation import VALIDATION_SETTINGS, Reject, ValidRow, validate_rows
+from mm_assets.store.excluded import REJECT_SIGNS, exclusion_of, rows_of
 from mm_assets.store.exclusions import Exclusion, Exclusions
-from mm_assets.store.formats.tables import REJECTS, ROWS, TableWriter, keep_table, stream_rows
+from mm_assets.store.formats.tables import REJECTS, ROWS, TableWriter, keep_table
 from mm_assets.store.receipts import Receipt, TaskSpec
 from mm_assets.store.store import Store
 
@@ -33,24 +34,23 @@ def variant(inputs: Inputs, spec: TaskSpec) -> TaskSpec:
 
 
 def validate(worker: Worker, partition: PartitionState) -> Product:
-    def checked() -> Iterator[ValidRow | SignedReject]:
-        for row in SignReader(worker.inputs, partition).validated(worker.threads):
+    inputs, facts, signs = worker.inputs, partition.facts, SignReader(worker.inputs, partition)
+
+    def checked() -> Iterator[ValidRow | Reject]:
+        rows, signs_of = partition.rows(inputs.source), lambda row: signs.of(row).stored()
+        for row in validate_rows(rows, facts, inputs.settings, worker.threads, signs_of):
             yield row
             worker.advance(1)
 
-    store, exclusions = worker.inputs.store, worker.inputs.exclusions
-    return _write(store, exclusions, partition.shard.path, checked(), [], partition.facts.rows)
+    return _write(inputs.store, inputs.exclusions, facts.path, checked(), [], facts.rows)
 
 
 def without_purged(store: Store, exclusions: Exclusions, old: Receipt) -> Product:
     """What `validate` would give once these are purged, from an earlier receipt's tables."""
-
-    def stored(table: str) -> Iterator[dict[str, Any]]:
-        return stream_rows(store, old.outputs[table]) if table in old.outputs else iter(())
-
+    stored = partial(rows_of, store, old.outputs)
     signs, purged = {one["row"]: one for one in stored("reject_signs")}, list(stored("purged"))
-    rejects = ((Reject(**one), signs.get(one["row"])) for one in stored("row_rejects"))
-    rows = chain[ValidRow | SignedReject](map(ValidRow.from_stored, stored("rows")), rejects)
+    rejects = (Reject(**one, signs=signs.get(one["row"])) for one in stored("row_rejects"))
+    rows = chain[ValidRow | Reject](map(ValidRow.from_stored, stored("rows")), rejects)
     total = old.summary["accepted"] + old.summary["rejected"] + len(purged)
     return _write(store, exclusions, old.spec.inputs["path"], rows, purged, total)
 
@@ -59,16 +59,12 @@ def _write(
     store: Store,
     exclusions: Exclusions,
     shard: str,
-    rows: Iterable[ValidRow | SignedReject],
+    rows: Iterable[ValidRow | Reject],
     purged: list[dict[str, Any]],
     total: int,
 ) -> Product:
     """Of a purged row it keeps only the place, with those that are in `purged` already."""
     gone, names = exclusions.by_sign(purged=True), exclusions.purged()
-
-    def drop(row: ValidRow | Reject, exclusion: Exclusion) -> None:
-        purged.append(vars(Reject(row.sample_id, shard, row.row, "excluded", exclusion.digest)))
-
     with (
         TableWriter(store, NAME, ROWS) as accepted,
         TableWriter(store, NAME, REJECTS) as rejects,
@@ -76,16 +72,12 @@ def _write(
     ):
         counts = RowCounts(rejects)
         for row in rows:
-            if not isinstance(row, ValidRow):
-                reject, own = row
-                if found := next(filter(None, map(gone.get, own["signs"] if own else ())), None):
-                    drop(reject, found)
-                    continue
-                counts.reject(replace(reject, detail=names.without_names(reject.detail)))
-                if own:
-                    signs.add(own)
-            elif gone and (found := _exclusion(row, gone)):
-                drop(row, found)
+            if gone and (found := _exclusion(row, gone)):
+                purged.append(vars(Reject(row.sample_id, shard, row.row, "excluded", found.digest)))
+            elif isinstance(row, Reject):
+                counts.reject(replace(row, detail=names.without_names(row.detail)))
+                if row.signs:
+                    signs.add(row.signs)
             else:
                 accepted.add(row.stored())
                 counts.accept(row.row, row.conversation.warnings)
@@ -99,8 +91,10 @@ def _write(
     return Product(outputs, counts.summary())
 
 
-def _exclusion(row: ValidRow, gone: Mapping[str, Exclusion]) -> Exclusion | None:
-    """A purged row whose picture's field has been emptied would pass for one of text alone."""
+def _exclusion(row: ValidRow | Reject, gone: Mapping[str, Exclusion]) -> Exclusion | None:
+    if isinstance(row, Reject):
+        return next(filter(None, map(gone.get, row.signs["signs"] if row.signs else ())), None)
+    # A purged row whose picture's field has been emptied would pass for one of text alone.
     bare = None if row.conversation.media else gone.get(text_of(row.conversation))
     return bare or exclusion_of(row.stored(), gone)
 

@@ -9,7 +9,6 @@ import fcntl
 import os
 import weakref
 from contextlib import suppress
-from pathlib import Path
 from time import monotonic
 
 from mm_assets.errors import StoreError
@@ -20,7 +19,7 @@ from mm_assets.store.records import Damaged
 from mm_assets.store.releases import CURRENT, current_id, release_name
 from mm_assets.store.store import Store
 
-OPENED = "scratch/opened"
+_OPENED = "scratch/opened"
 _RENEWAL_SECONDS = 600.0
 _due: dict[tuple[str, str], float] = {}
 
@@ -49,10 +48,9 @@ def hold_release(store: Store, release_id: str, reader: object) -> None:
     """For as long as `reader` lives."""
     if is_url(store.location):
         return
-    folder = store.files.local_folder
     with suppress(OSError):
-        descriptor = os.open(folder / release_name(release_id), os.O_RDONLY)
-        weakref.finalize(reader, _let_go, descriptor, folder / OPENED / release_id)
+        descriptor = os.open(store.files.local_folder / release_name(release_id), os.O_RDONLY)
+        weakref.finalize(reader, os.close, descriptor)
         fcntl.flock(descriptor, fcntl.LOCK_SH)
 
 
@@ -68,19 +66,13 @@ def is_held(store: Store, release_id: str) -> bool:
     return False
 
 
-def last_read(store: Store) -> dict[str, float]:
-    """By release, in epoch seconds."""
-    entries = store.files.list(OPENED).items()
-    return {name.removeprefix(f"{OPENED}/"): entry.modified for name, entry in entries}
+def read_since(store: Store, when: float) -> set[str]:
+    """The releases that were read after that time, in epoch seconds."""
+    notes = store.files.list(_OPENED).items()
+    return {name.removeprefix(f"{_OPENED}/") for name, note in notes if note.modified > when}
 
 
 def _note(store: Store, release_id: str) -> None:
     _due[store.location, release_id] = monotonic() + _RENEWAL_SECONDS
     with suppress(OSError, StoreError):  # A store that may only be read still opens.
-        store.files.touch(f"{OPENED}/{release_id}")
-
-
-def _let_go(descriptor: int, note: Path) -> None:
-    with suppress(OSError):
-        os.utime(note)
-    os.close(descriptor)
+        store.files.touch(f"{_OPENED}/{release_id}")
