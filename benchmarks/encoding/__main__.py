@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow.parquet as pq
 
 from benchmarks.encoding import builds
-from benchmarks.encoding.parts import Media, Parts, agreement
+from benchmarks.encoding.parts import Parts, Picture, agreement
 from benchmarks.encoding.rows import Row, read_rows, spread, write_source
 from mm_assets import open_cache
 from mm_assets.demo.corpus import write_corpus
@@ -85,7 +85,7 @@ def _measure(options: argparse.Namespace, folder: Path) -> None:
         _growth(rows, folder)
 
 
-def _tower(parts: Parts, pictures: Sequence[Media]) -> None:
+def _tower(parts: Parts, pictures: Sequence[Picture]) -> None:
     got = parts.time_towers(pictures)
     plain, ours = got.flops / got.plain_seconds, got.flops / got.our_seconds
     _line(

@@ -1,7 +1,7 @@
 """The checkpoints that the settings name: the one door from the stages into this package."""
 
 import threading
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mm_assets.checkpoints.checkpoint import Checkpoint, local_folder, open_checkpoint
 from mm_assets.checkpoints.files import CheckpointFolder
@@ -9,7 +9,6 @@ from mm_assets.encoders import contracts
 from mm_assets.encoders.family import Family
 from mm_assets.encoders.interface import UNIAR
 from mm_assets.encoders.teacher.contract import scorer_contract, scorer_family
-from mm_assets.encoders.teacher.scoring import Scorer
 from mm_assets.encoders.transformers.family import AnyModel
 from mm_assets.encoders.uniar.family import UniAR, tower_subfolder
 from mm_assets.errors import ModelError
@@ -17,6 +16,9 @@ from mm_assets.io.digests import Memo
 from mm_assets.settings.fields import SCORERS, Settings
 from mm_assets.store.contract import Contract
 from mm_assets.threads import once
+
+if TYPE_CHECKING:
+    from mm_assets.encoders.teacher.scoring import Scorer
 
 
 def family_of(checkpoint: Checkpoint, settings: Settings, memo: Memo) -> Family:
@@ -88,10 +90,10 @@ class Model:
             except ModelError as error:
                 raise ModelError(f"Setting {kind}_model: {error}") from error
 
-    def load_scorer(self, kind: str, device: str) -> Scorer:
-        family = self._scorer(kind)
-        tokens = contracts.vocabulary_facts(family)["identity"]["vocab_size"]
-        return Scorer(kind, family, tokens, device)
+    def load_scorer(self, kind: str, device: str) -> "Scorer":
+        from mm_assets.encoders.teacher.scoring import Scorer
+
+        return Scorer(kind, self._scorer(kind), self._settings.teacher_top_k, device)
 
     def _make_contract(self, kind: str, fetch: bool) -> Contract | None:
         if kind == "tokenizer":

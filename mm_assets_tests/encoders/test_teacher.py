@@ -16,9 +16,9 @@ def taught(student, teacher, **settings):
     return model_of(student, teacher_model=str(teacher), precision="float32", **settings)
 
 
-def score(teacher, row, k=32):
+def score(teacher, row):
     media = list(map(job_for, row.pictures, row.requests))
-    return teacher.top_k(row.rendered.input_ids, row.rendered.labels, media, k)
+    return teacher.score([(row.rendered.input_ids, row.rendered.labels)], media)
 
 
 @pytest.mark.parametrize(
@@ -32,7 +32,7 @@ def test_top_k_equals_a_live_forward_of_the_teacher(request, tmp_path, name, wri
     teacher = model.load_scorer("teacher", "cpu")
     heights = []
     teacher._model.lm_head.register_forward_hook(lambda _, __, out: heights.append(out.shape[0]))
-    found = score(teacher, row, 5)
+    found = score(teacher, row)
 
     pixels = row.processed(AutoProcessor.from_pretrained(folder))
     with torch.no_grad():
@@ -77,7 +77,7 @@ def test_the_other_bucket_stays_finite_for_a_teacher_that_is_sure(idefics3, copy
 def test_k_may_be_the_whole_vocabulary_and_no_more(idefics3):
     tokens = model_of(idefics3).contract("tokenizer").identity["vocab_size"]
     model = taught(idefics3, idefics3, teacher_top_k=tokens)
-    other = score(model.load_scorer("teacher", "cpu"), converse(model.family), tokens)[
+    other = score(model.load_scorer("teacher", "cpu"), converse(model.family))[
         "teacher_other_logprob"
     ]
     assert set(other.tolist()) == {-65504}

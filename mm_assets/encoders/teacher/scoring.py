@@ -1,20 +1,25 @@
 """A whole model's next-token distributions on the student's rows."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import AutoModelForImageTextToText
 
 from mm_assets.conversation import IGNORED
+from mm_assets.encoders.contracts import vocabulary_facts
 from mm_assets.encoders.family import Family
+from mm_assets.encoders.forward.arguments import forward_arguments
+from mm_assets.encoders.forward.arrival import require_arrival
 from mm_assets.encoders.interface import CODES, RECIPE
 from mm_assets.encoders.running.devices import attention_without_plans, working_precision
+from mm_assets.encoders.transformers import loading, parts
+from mm_assets.encoders.transformers.projector import on_input
 from mm_assets.errors import ModelError
 from mm_assets.sources.kinds import MediaJob
 
-if TYPE_CHECKING:
-    import numpy as np
-    import torch
+Rows = dict[str, torch.Tensor]
 
 _POSITIONS_AT_ONCE = 64
 _LOWEST_FLOAT16 = -65504.0
@@ -23,9 +28,9 @@ _LOWEST_FLOAT16 = -65504.0
 class Scorer:
     """Row j of a result is about the j-th position whose label is not -100."""
 
-    def __init__(self, role: str, family: Family, vocab_size: int, device: str) -> None:
-        self._role, self._device = role, device
-        self._vocab_size = vocab_size
+    def __init__(self, role: str, family: Family, top_k: int, device: str) -> None:
+        self._role, self._k, self._device = role, top_k, device
+        self._vocab_size = vocabulary_facts(family)["identity"]["vocab_size"]
         self._encoder = family.load_encoder(device)
         self._recipe = family.recipe()
         self._model = _load_language_model(role, family, device)
@@ -35,59 +40,36 @@ class Scorer:
         self._model.to(device)
         family.checkpoint.files.require_unchanged()
 
-    def top_k(
-        self, input_ids: np.ndarray, labels: np.ndarray, media: Sequence[MediaJob], k: int
-    ) -> dict[str, np.ndarray]:
-        import torch
-
-        with torch.inference_mode(), attention_without_plans(self._device):
-            scored = self._logprobs(input_ids, labels, media, self._encode(media))
-            chunks = [self._summarise(logprobs, k) for logprobs, _ in scored]
-        ids, logprobs, other = (
-            torch.cat(parts).cpu().numpy() for parts in zip(*chunks, strict=True)
-        )
-        return {"teacher_ids": ids, "teacher_logprobs": logprobs, "teacher_other_logprob": other}
-
-    def label_logprobs(
+    def score(
         self, replies: Sequence[tuple[np.ndarray, np.ndarray]], media: Sequence[MediaJob]
-    ) -> np.ndarray:
-        """Of each reply in turn. One is its ids and its labels, with the prompt."""
-        import torch
-
+    ) -> dict[str, np.ndarray]:
+        """A reply is its ids and labels, with the prompt. A teacher scores only the first."""
+        teaches = self._role == "teacher"
         with torch.inference_mode(), attention_without_plans(self._device):
             features = self._encode(media)
             chunks = [
-                logprobs.gather(1, wanted[:, None])[:, 0]
-                for reply in replies
-                for logprobs, wanted in self._logprobs(*reply, media, features)
+                self._top_k(logprobs) if teaches else _of_labels(logprobs, labels)
+                for reply in (replies[:1] if teaches else replies)
+                for logprobs, labels in self._logprobs(*reply, media, features)
             ]
-        return torch.cat(chunks).cpu().numpy()
+        return {name: rows.cpu().numpy() for name, rows in _joined(chunks).items()}
 
-    def _encode(self, media: Sequence[MediaJob]) -> dict[str, torch.Tensor]:
-        import torch
-
+    def _encode(self, media: Sequence[MediaJob]) -> Rows:
         encoded = []
         for job in media:
             with job.load() as loaded:
                 prepared = self._encoder.prepare(loaded, job.request)
             encoded.append(self._encoder.encode([prepared], [job.request]))
-        names = encoded[0] if encoded else ()
-        return {name: torch.cat([one[name] for one in encoded]) for name in names}
+        return _joined(encoded)
 
     def _logprobs(
         self,
         input_ids: np.ndarray,
         labels: np.ndarray,
         media: Sequence[MediaJob],
-        features: dict[str, torch.Tensor],
+        features: Rows,
     ) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         """With the labels that they predict, a few at a time."""
-        import numpy as np
-        import torch
-
-        from mm_assets.encoders.forward.arguments import forward_arguments
-        from mm_assets.encoders.forward.arrival import require_arrival
-
         (targets,) = np.nonzero(np.asarray(labels) != IGNORED)
         if len(targets) and targets[0] == 0:
             raise ValueError("the first position is supervised, and nothing predicts it")
@@ -111,10 +93,6 @@ class Scorer:
 
     def _hidden_states(self, inputs: dict[str, Any]) -> tuple[torch.Tensor, Callable]:
         """What enters the head, which is kept from making the whole sequence's logits."""
-        import torch
-
-        from mm_assets.encoders.transformers.projector import on_input
-
         model, head, seen = self._model, self._model.get_output_embeddings(), []
 
         def keep(hidden: torch.Tensor) -> torch.Tensor:
@@ -131,22 +109,27 @@ class Scorer:
         is_plain = torch.equal(last, head(seen[0][None, -1:])[0].float())
         return seen[0], head if is_plain else through_forward
 
-    def _summarise(self, logprobs: torch.Tensor, k: int) -> tuple[torch.Tensor, ...]:
-        import torch
-
+    def _top_k(self, logprobs: torch.Tensor) -> Rows:
         # Spare rows of the teacher's head may not exist in the student's: they count as "other".
-        top, ids = logprobs[:, : self._vocab_size].topk(k)
+        top, ids = logprobs[:, : self._vocab_size].topk(self._k)
         # Summed from the rest, since 1 minus the top's mass cancels to nothing for a sure teacher.
         other = logprobs.scatter_(1, ids, -torch.inf).logsumexp(dim=-1)
-        return ids.int(), top.clamp(min=_LOWEST_FLOAT16).half(), other.clamp(_LOWEST_FLOAT16).half()
+        return {
+            "teacher_ids": ids.int(),
+            "teacher_logprobs": top.clamp(min=_LOWEST_FLOAT16).half(),
+            "teacher_other_logprob": other.clamp(min=_LOWEST_FLOAT16).half(),
+        }
+
+
+def _of_labels(logprobs: torch.Tensor, labels: torch.Tensor) -> Rows:
+    return {"reference_logprobs": logprobs.gather(1, labels[:, None])[:, 0]}
+
+
+def _joined(some: Sequence[Rows]) -> Rows:
+    return {name: torch.cat([one[name] for one in some]) for name in (some[0] if some else ())}
 
 
 def _load_language_model(role: str, family: Family, device: str) -> Any:
-    import torch
-    from transformers import AutoModelForImageTextToText
-
-    from mm_assets.encoders.transformers import loading, parts
-
     checkpoint = family.checkpoint
     checkpoint.tensors(checkpoint.weight_files())
     with loading.attempting(checkpoint, f"loading it as a {role}"):

@@ -1,31 +1,25 @@
 """What the stages share that put whole samples through a model."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Iterator, Mapping, Set
 from functools import partial
 
 import numpy as np
 
 from mm_assets.conversation import Request
 from mm_assets.encoders.running.devices import within_memory
-from mm_assets.encoders.teacher.scoring import Scorer
 from mm_assets.errors import working_on
 from mm_assets.pipeline.inputs import PartitionState
 from mm_assets.pipeline.requests import media_job
 from mm_assets.pipeline.steps.stage import ModelStage
 from mm_assets.pipeline.worker import Worker
-from mm_assets.settings import Settings
-from mm_assets.sources.kinds import MediaJob
 from mm_assets.store.contract import Contract
 from mm_assets.store.formats.tables import read_table, stream_rows
 from mm_assets.store.formats.tensors import RowType
 from mm_assets.store.formats.tokens import Tokens
 
-Replies = Sequence[tuple[np.ndarray, np.ndarray]]
-Score = Callable[[Scorer, Replies, Sequence[MediaJob], Settings], Mapping[str, np.ndarray]]
-
 
 def scoring_stage(
-    name: str, model: str, outputs: Callable[[Contract], dict[str, RowType]], score: Score
+    name: str, model: str, outputs: Callable[[Contract], dict[str, RowType]]
 ) -> ModelStage:
     return ModelStage(
         name=name,
@@ -39,12 +33,12 @@ def scoring_stage(
         key_column="content_key",
         rows_column="supervised_tokens",
         uses_column="content_key",
-        compute=partial(_compute, model, score),
+        compute=partial(_compute, model),
     )
 
 
 def _compute(
-    model: str, score: Score, worker: Worker, partition: PartitionState, keys: Set[bytes]
+    model: str, worker: Worker, partition: PartitionState, keys: Set[bytes]
 ) -> Iterator[tuple[bytes, Mapping[str, np.ndarray]]]:
     inputs = worker.inputs
     scorer = worker.warm(model, partial(inputs.model.load_scorer, model))
@@ -66,5 +60,5 @@ def _compute(
                 media_job(row, name, Request.from_stored(requests[feature_key]), where)
                 for name, feature_key in uses
             ]
-            scores = score(scorer, tokens.replies(indexes[key]), media, inputs.settings)
+            scores = scorer.score(tokens.replies(indexes[key]), media)
         yield key, scores
