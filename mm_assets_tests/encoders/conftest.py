@@ -3,9 +3,6 @@ import shutil
 import pytest
 
 from mm_assets_tests.kit.checkpoints import write_idefics3, write_qwen3_vl
-from mm_assets_tests.kit.known import share_known_checkpoints, unknown_checkpoints  # noqa: F401
-
-share_known_checkpoints()
 
 
 @pytest.fixture(scope="session")

@@ -4,11 +4,8 @@ from functools import cache
 import pytest
 
 from mm_assets_tests.kit.chats import Chats
-from mm_assets_tests.kit.known import share_known_checkpoints
 from mm_assets_tests.kit.tiny.templates import CHATML, QWEN_PICTURE
 from mm_assets_tests.kit.trainers import write_rows
-
-share_known_checkpoints()
 
 # TRL's DPO also scores what follows a reply's last special token, so here nothing does.
 ENDS_AT_ONCE = CHATML.replace("PICTURE", QWEN_PICTURE).replace("<|im_end|>\\n", "<|im_end|>")
