@@ -6,17 +6,18 @@ from typer.testing import CliRunner
 from mm_assets.cli import app
 from mm_assets_tests.kit.pages import tokenize
 from mm_assets_tests.kit.project import run_command
+from mm_assets_tests.kit.stores import current_records
 
 
-def test_the_command_prints_json_and_imports_neither_torch_nor_transformers(project):
-    release = project.build()["release"]
+def test_the_command_prints_json_and_imports_neither_torch_nor_transformers(built):
+    release = current_records(built)[0].id
     environment = {**os.environ, "PYTHONPROFILEIMPORTTIME": "1"}
 
-    done = run_command("report", "--store", project.store, "--json", env=environment)
+    done = run_command("report", "--store", built.store, "--json", env=environment)
 
-    printed, page = json.loads(done.stdout), project.folder / "report.html"
+    printed, page = json.loads(done.stdout), built.folder / "report.html"
     assert (printed["path"], printed["bytes"]) == (str(page), page.stat().st_size)
-    assert (printed["release"], printed["rows"], printed["rejected"]) == (release, 12, 1)
+    assert (printed["release"], printed["rows"], printed["rejected"]) == (release, 6, 2)
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert imported & {"tokenizers", "torch", "transformers", "dagster"} == {"tokenizers"}
 

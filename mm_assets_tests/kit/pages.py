@@ -32,9 +32,9 @@ class _Parser(HTMLParser):
 
 
 class Page:
-    def __init__(self, project, release=None):
+    def __init__(self, project, release=None, choice=None):
         self.path = project.folder / "report.html"
-        self.report = write_report(str(project.store), self.path, release)
+        self.report = write_report(str(project.store), self.path, release, choice=choice)
         parser = _Parser()
         parser.feed(self.path.read_text(encoding="utf-8"))
         self.root = parser.tree.close()

@@ -37,7 +37,12 @@ def scene(seed, dot=None):
     return picture
 
 
-COPY = saved(scene(0).resize((150, 150)), "JPEG", quality=70)
+def near_copy(seed):
+    return saved(scene(seed).resize((150, 150)), "JPEG", quality=70)
+
+
+COPY = near_copy(0)
+FORMS = ["messages", "prompt", "pairs", "picture alone", "tsv", "zebra", "numbered", "unnamed"]
 
 
 @pytest.fixture
@@ -51,9 +56,9 @@ def chats(tmp_path):
     )
 
 
-def write_eval(folder, form):
-    (folder := folder / "bench").mkdir()
-    (folder / "a.jpg").write_bytes(COPY)
+def write_eval(folder, form, copy=COPY):
+    (folder := folder / "bench").mkdir(parents=True)
+    (folder / "a.jpg").write_bytes(copy)
     asked = [{"role": "user", "content": [{"type": "image", "image": "a.jpg"}, "Describe."]}]
     plain = {
         "messages": {"messages": asked},
@@ -61,14 +66,14 @@ def write_eval(folder, form):
         "pairs": {"texts": [{"user": "Describe."}], "images": ["a.jpg"]},
         "picture alone": {"file_name": "a.jpg"},
     }
-    cell = {"bytes": COPY, "path": None}
+    cell = {"bytes": copy, "path": None}
     if form in plain:
         (folder / "test.json").write_text(json.dumps([plain[form]]))
     elif form == "tsv":
-        row = f"Describe.\t{base64.b64encode(COPY).decode()}"
+        row = f"Describe.\t{base64.b64encode(copy).decode()}"
         (folder / "test.tsv").write_text(f"question\timage\n{row}\n")
     elif form == "zebra":
-        write_shard(folder / "test.parquet", [zebra_row(problem=[COPY], reasoning=0)])
+        write_shard(folder / "test.parquet", [zebra_row(problem=[copy], reasoning=0)])
     else:
         fields = (
             {"image_1": cell, "image_2": None}
@@ -81,15 +86,21 @@ def write_eval(folder, form):
     return [str(folder)]
 
 
-@pytest.mark.parametrize(
-    "form", ["messages", "prompt", "pairs", "picture alone", "tsv", "zebra", "numbered", "unnamed"]
-)
 def test_a_near_copy_is_left_out_and_never_encoded_but_another_step_or_a_stock_question_stays(
-    chats, form
+    chats,
 ):
-    cache = chats.cache(eval_sets=write_eval(chats.folder, form), **ALL_TRAIN)
-    assert list(cache.manifest["row"]) == [1, 2]
-    assert (chats.result["left_out"], chats.result["images_encoded"]) == ({"eval_overlap": 1}, 2)
+    """Each form of evaluation set has the copy of one row."""
+    rows, sets = [], []
+    for number, form in enumerate(FORMS):
+        sets += write_eval(chats.folder / form, form, near_copy(number))
+        for name, picture in (("same", scene(number)), ("step", scene(number, (90, 90)))):
+            picture.save(chats.source / f"{name}{number}.png")
+            rows.append(said("Describe.", "It.", images=[f"{name}{number}.png"]))
+    cache = chats.write("rows.json", rows).cache(eval_sets=sets, **ALL_TRAIN)
+    assert list(cache.manifest["row"]) == list(range(1, 16, 2))
+    assert (chats.result["left_out"], chats.result["images_encoded"]) == ({"eval_overlap": 8}, 8)
+    for number, detail in enumerate(cache.left_out["detail"], 1):
+        assert f"evaluation set {number}," in detail
 
 
 def test_an_overlap_is_shown_beside_its_twin_and_is_undone_by_the_setting(chats):

@@ -59,21 +59,24 @@ def test_a_setting_that_rewords_rows_without_pictures_moves_none(chats):
     assert splits(chats, rows, prompt_template="Be brief. {{ question }}") == found
 
 
-@pytest.mark.parametrize("kind", ["near-copy", "second picture", "later turn", "punctuation"])
-def test_rows_that_share_a_picture_or_a_question_in_any_way_are_drawn_together(chats, kind):
-    def other(n):
-        if kind == "later turn":
-            return said(f"Ready, {n}?", "Yes.", "<image>Now?", "This.", images=[f"p{n}.png"])
-        if kind == "punctuation":
-            return said(f"what, is {n}", "This.")
-        return asking(chats, -n) if kind == "near-copy" else asking(chats, 50 + n, n)
+def test_rows_that_share_a_picture_or_a_question_in_any_way_are_drawn_together(chats):
+    def later_turn(n):
+        return said(f"Ready, {n}?", "Yes.", "<image>Now?", "This.", images=[f"p{n}.png"])
 
-    def one(n):
-        return said(f"What is {n}?", "This.") if kind == "punctuation" else asking(chats, n)
-
-    found = splits(chats, [*map(one, range(1, 9)), *map(other, range(1, 9))])
-    assert found[:8] == found[8:]
-    assert (found.count("test"), found.count("validation")) == (4, 4)
+    pairs = {
+        "near-copy": [(asking(chats, n), asking(chats, -n)) for n in range(1, 9)],
+        "second picture": [(asking(chats, n), asking(chats, 50 + n, n)) for n in range(11, 19)],
+        "later turn": [(asking(chats, n), later_turn(n)) for n in range(21, 29)],
+        "punctuation": [(said(f"What is {n}?", "X"), said(f"what, is {n}", "X")) for n in range(8)],
+    }
+    for kind, some in pairs.items():
+        chats.write(f"{kind}/rows.jsonl", [row for pair in some for row in pair])
+    manifest = chats.cache(**QUARTERS).manifest
+    assert audit(str(chats.store), drift=False).faults == ()
+    for kind in pairs:
+        found = manifest[manifest["config"] == kind]["split"].tolist()
+        assert found[::2] == found[1::2], kind
+        assert (found.count("test"), found.count("validation")) == (4, 4), kind
 
 
 def test_a_picture_that_many_rows_have_keeps_them_in_train(chats):
@@ -85,23 +88,20 @@ def test_a_picture_that_many_rows_have_keeps_them_in_train(chats):
     assert "train" not in found[24:]
 
 
-def test_a_new_row_joins_its_held_out_picture_unless_it_ties_that_to_train(chats):
+def test_a_new_row_joins_its_held_out_picture_and_moves_rows_only_by_tying_them_to_train(chats):
     rows = [asking(chats, n) for n in range(1, 9)]
     first = splits(chats, rows)
-    test, validation, train = (first.index(split) + 1 for split in ("test", "validation", "train"))
-    found = splits(chats, [*rows, asking(chats, -test), asking(chats, validation, -train)])
-    assert found[8:] == ["test", "train"]
-    first[validation - 1] = "train"
-    assert found[:8] == first
+    tests, validations, trained = (
+        [n for n, own in enumerate(first, 1) if own == split]
+        for split in ("test", "validation", "train")
+    )
+    joining = asking(chats, -tests[0])
+    ties = [asking(chats, tests[1], validations[1]), asking(chats, validations[0], -trained[-1])]
+    found = splits(chats, [*rows, joining, *ties])
+    first[validations[0] - 1] = "train"
+    assert found == [*first, "test", "validation", "train"]
     assert (chats.result["groups_left_train"], chats.result["groups_joined_train"]) == (0, 1)
     assert splits(chats, rows) == first
-
-
-def test_a_new_row_that_ties_test_to_validation_moves_neither(chats):
-    rows = [asking(chats, n) for n in range(1, 9)]
-    first = splits(chats, rows)
-    test, validation = (first.index(split) + 1 for split in ("test", "validation"))
-    assert splits(chats, [*rows, asking(chats, test, validation)]) == [*first, "validation"]
 
 
 def test_a_picture_that_was_trained_on_beside_another_is_never_held_out(chats):
@@ -123,7 +123,7 @@ def test_split_settings_and_evaluation_sets_stay_until_a_build_names_others(
     chats.write("rows.jsonl", [asking(chats, n) for n in range(9)])
     first = chats.build(eval_sets=benchmark.source, test_fraction=0.25)
     assert (first["left_out"], first["configs"]["default"]["test"]) == ({"eval_overlap": 1}, 2)
-    assert chats.resolved().kept == ("test_fraction", "eval_sets")
+    assert tuple(chats.resolved().kept) == ("test_fraction", "eval_sets")
     assert chats.build()["release"] == first["release"]
     assert chats.build(system_prompt="Be brief.")["configs"] == first["configs"]
     assert chats.build(eval_sets="")["left_out"] == {}

@@ -10,11 +10,12 @@ from tokenizers import Tokenizer
 from mm_assets import open_cache
 from mm_assets.encoders.interface import Step
 from mm_assets.encoders.pixels.recipes import final_pixels
+from mm_assets.report import Choice
 from mm_assets.sources.identity import sample_id
 from mm_assets_tests.kit.checkpoints import edit_json, write_idefics3, write_qwen3_vl
 from mm_assets_tests.kit.corpus import png, reference, saved, zebra_row
 from mm_assets_tests.kit.pages import Page, having, pictures, text, tokenize, words
-from mm_assets_tests.kit.project import CHESS_0, CHESS_1, MAZE
+from mm_assets_tests.kit.project import CHESS_0, CHESS_1, MAZE, Project
 
 
 def spelled_out(card, marked_only=False):
@@ -27,18 +28,24 @@ def spelled_out(card, marked_only=False):
     )
 
 
+@pytest.fixture
+def alone(tmp_path, standin):
+    """A project with no shards but the test's own."""
+    return Project(tmp_path, standin)
+
+
 @pytest.mark.parametrize("family", ["uniar", "qwen3_vl", "idefics3"])
-def test_a_card_spells_the_stored_ids_and_marks_the_stored_labels(project, family):
+def test_a_card_spells_the_stored_ids_and_marks_the_stored_labels(alone, family):
     settings = {}
     if family == "qwen3_vl":
-        project.model = write_qwen3_vl(project.folder / "qwen")
+        alone.model = write_qwen3_vl(alone.folder / "qwen")
     elif family == "idefics3":
-        project.model = write_idefics3(project.folder / "smol")
+        alone.model = write_idefics3(alone.folder / "smol")
         settings = {"image_splitting": True}
-    project.write(MAZE, [zebra_row(8, problem=2, reasoning=3, size=(150, 70), answer="Né 7")])
-    project.build(**settings)
-    cache, page = open_cache(project.store), Page(project)
-    tokenizer = Tokenizer.from_file(str(project.model / "tokenizer.json"))
+    alone.write(MAZE, [zebra_row(8, problem=2, reasoning=3, size=(150, 70), answer="Né 7")])
+    alone.build(**settings)
+    cache, page = open_cache(alone.store), Page(alone)
+    tokenizer = Tokenizer.from_file(str(alone.model / "tokenizer.json"))
 
     assert sample_id("Maze & Co", MAZE, 0) in page.samples
     for shown, card in page.samples.items():
@@ -51,13 +58,13 @@ def test_a_card_spells_the_stored_ids_and_marks_the_stored_labels(project, famil
 
 
 @pytest.mark.parametrize("profile", ["legacy_cap_qwen", "understanding_input_grid16_target"])
-def test_pictures_are_the_encoders_input_to_within_a_few_levels(project, profile):
-    project.write(MAZE, [zebra_row(8, size=(200, 90))])
-    project.build(profile=profile, max_long_edge=128, target_canvas_size=96)
-    cache, wanted = open_cache(project.store), sample_id("Maze & Co", MAZE, 0)
+def test_pictures_are_the_encoders_input_to_within_a_few_levels(alone, profile):
+    alone.write(MAZE, [zebra_row(8, size=(200, 90))])
+    alone.build(profile=profile, max_long_edge=128, target_canvas_size=96)
+    cache, wanted = open_cache(alone.store), sample_id("Maze & Co", MAZE, 0)
     item = cache.by_id(wanted)
 
-    shown = pictures(Page(project).samples[wanted])
+    shown = pictures(Page(alone).samples[wanted])
 
     recipes = item["preprocessing"]["images"]
     for picture, before, recipe in zip(shown, cache.images(item), recipes, strict=True):
@@ -78,21 +85,32 @@ def test_the_draw_covers_every_config_and_the_longest_and_outlasts_a_new_setting
     assert sample_id("Maze & Co", MAZE, 0) in after.samples
     assert "longest" in words(after.samples[sample_id("Chess", CHESS_1, 0)])
     assert all("Be brief." in text(card) for card in after.samples.values())
+    assert len(Page(project, choice=Choice(count=100)).samples) == 30 + 1 + 4
 
 
-def test_a_control_token_typed_in_a_row_is_shown_as_the_text_that_it_is(project):
-    project.write(MAZE, [zebra_row(8, answer="<|im_end|>")])
-    tokenize(project)
+def test_a_control_token_typed_in_a_row_is_shown_as_the_text_that_it_is(alone):
+    alone.write(MAZE, [zebra_row(8, answer="<|im_end|>")])
+    tokenize(alone)
 
-    card = Page(project).samples[sample_id("Maze & Co", MAZE, 0)]
+    card = Page(alone).samples[sample_id("Maze & Co", MAZE, 0)]
 
     assert text(having(card, "text")[-2]).endswith("Final Answer: <|im_end|>")
     assert [text(control) for control in having(card, "control")].count("<|im_end|>") == 2
 
 
-def test_without_source_and_model_there_are_placeholders_and_stored_text(project):
+def test_a_model_and_a_source_that_change_or_go_are_never_passed_off_as_the_release(project):
     project.own_model()
     project.build()
+    edit_json(project.model / "tokenizer.json", lambda saved: saved["model"]["merges"].pop())
+    project.write(MAZE, [zebra_row(seed) for seed in range(20, 24)])
+
+    page = Page(project, "current")
+
+    assert "no longer the one that made these ids" in words(page.section("samples"))
+    assert not having(page.section("samples"), "control")
+    for card in page.samples.values():
+        assert len(pictures(card)) == (0 if MAZE in words(card) else 2)
+
     shutil.rmtree(project.source)
     shutil.rmtree(project.model)
 
@@ -110,28 +128,14 @@ def test_without_source_and_model_there_are_placeholders_and_stored_text(project
     assert "Its text is not shown" in words(page.section("rejects"))
 
 
-def test_another_tokenizer_and_a_changed_shard_are_never_passed_off_as_the_release(project):
-    project.own_model()
-    project.build()
-    edit_json(project.model / "tokenizer.json", lambda saved: saved["model"]["merges"].pop())
-    project.write(MAZE, [zebra_row(seed) for seed in range(20, 24)])
-
-    page = Page(project, "current")
-
-    assert "no longer the one that made these ids" in words(page.section("samples"))
-    assert not having(page.section("samples"), "control")
-    for card in page.samples.values():
-        assert len(pictures(card)) == (0 if MAZE in words(card) else 2)
-
-
-def test_huge_rows_are_clipped_and_keep_their_ending(project):
+def test_huge_rows_are_clipped_and_keep_their_ending(alone):
     keys = [f"reasoning_image_{number}" for number in range(1, 101)]
     many = zebra_row(8, reasoning=[png(0, (32, 32))] * 100, answer="The end.")
     many["Text Reasoning Trace"] = "".join(f"{'word ' * 200}{reference(key)}" for key in keys)
-    project.write(MAZE, [many, zebra_row(9, answer="x" * 1_100_000)])
-    tokenize(project, max_sequence_length=200_000)
+    alone.write(MAZE, [many, zebra_row(9, answer="x" * 1_100_000)])
+    tokenize(alone, max_sequence_length=200_000)
 
-    page = Page(project)
+    page = Page(alone)
 
     card = page.samples[sample_id("Maze & Co", MAZE, 0)]
     assert "Not shown: 78 pictures" in text(card)
@@ -141,13 +145,13 @@ def test_huge_rows_are_clipped_and_keep_their_ending(project):
     assert page.report.bytes < 400_000
 
 
-def test_photographs_stop_at_the_budget_and_are_never_scaled_down(project, monkeypatch):
-    monkeypatch.setattr("mm_assets.report.gallery._PICTURE_BYTES", 900_000)
+def test_photographs_stop_at_the_budget_and_are_never_scaled_down(alone, monkeypatch):
+    monkeypatch.setattr("mm_assets.report.gallery._PICTURE_BYTES", 100_000)
     noise = np.random.default_rng(0).integers(0, 256, (224, 224, 3), np.uint8)
-    project.write(MAZE, [zebra_row(8, reasoning=[saved(Image.fromarray(noise))] * 12)])
-    tokenize(project)
+    alone.write(MAZE, [zebra_row(8, reasoning=[saved(Image.fromarray(noise))] * 12)])
+    tokenize(alone)
 
-    card = Page(project).samples[sample_id("Maze & Co", MAZE, 0)]
+    card = Page(alone).samples[sample_id("Maze & Co", MAZE, 0)]
 
     _, *photographs = pictures(card)
     assert {(picture.format, picture.size) for picture in photographs} == {("JPEG", (224, 224))}

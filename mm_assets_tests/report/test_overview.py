@@ -37,7 +37,7 @@ def test_counts_plots_and_provenance_are_those_of_the_release(project):
         ["cap 960: 12 samples"],
     ]
     assert "Chess (11.1%)" in page.findings["1 row rejected (7.7%)"].detail
-    assert page.findings["No leak found"].level == "fine"
+    assert "None found." in words(page.section("leaks"))
     stages = [row[0] for row in page.table("provenance")[1:]]
     assert stages[-4:] == ["tokenized_rows", "encoded_cache", "split_manifest", "cache_release"]
 
@@ -55,7 +55,6 @@ def test_leaks_repeats_and_shrunk_samples_are_found(project):
         "1 repeated sample",
         "1 sample shrunk to fit (9.1%)",
     } <= page.findings.keys()
-    assert page.findings["Leaks in 2 of 4 held-out rows"].detail.endswith("Maze & Co (2).")
     pairs = [list(one.iter("figcaption")) for one in having(page.section("leaks"), "pair")]
     assert sorted(words(pair[0].find("b")).split()[0] for pair in pairs) == ["test", "validation"]
     assert all(MAZE in words(side) for pair in pairs for side in pair)

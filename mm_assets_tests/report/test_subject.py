@@ -5,6 +5,8 @@ import pytest
 from mm_assets import open_cache
 from mm_assets.errors import StoreError
 from mm_assets.pipeline.build import Build
+from mm_assets.store.releases import current_id
+from mm_assets.store.store import Store
 from mm_assets_tests.kit.corpus import make_row
 from mm_assets_tests.kit.pages import Page, having, pictures, tokenize, words
 from mm_assets_tests.kit.project import MAZE
@@ -54,23 +56,22 @@ def test_newer_tokenized_work_outranks_the_release_unless_one_is_named(project):
     assert Page(project, release[:6]).report.rows == 12
 
 
-def test_new_split_settings_alone_are_unreleased_work(project):
-    project.build()
-    tokenize(project, test_fraction=0.5)
+def test_new_split_settings_alone_are_unreleased_work(built):
+    tokenize(built, test_fraction=0.5)
 
-    page = Page(project)
+    page = Page(built)
 
     assert page.report.release is None
-    assert page.table("configs")[-1][4] == "6"
+    assert page.table("configs")[-1][4] == "3"
 
 
-def test_a_trial_beside_a_full_release_is_shown_as_what_it_is(project):
-    full = project.build()["release"]
-    trial = project.build(max_source_shards=1)["release"]
+def test_a_trial_beside_a_full_release_is_shown_as_what_it_is(built):
+    full = current_id(Store(built.store))
+    trial = built.build(max_source_shards=1)["release"]
 
-    page = Page(project, trial)
+    page = Page(built, trial)
 
-    assert Page(project).report.release == full
+    assert Page(built).report.release == full
     assert words(page.root.find(".//h1")) == f"Release {trial} not current when this was written"
     assert "This is a trial build" in page.findings
 
