@@ -278,6 +278,17 @@ def test_purge_finds_features_whose_tables_gc_has_removed(chats, monkeypatch):
     assert (holders(chats.store, needles), audit(str(chats.store)).faults) == ([], ())
 
 
+def test_what_was_made_of_clean_rows_goes_with_the_receipt_that_traces_it(chats):
+    chats.write("b.json", [ROWS[1], said("Blank?", " ", images=["0.png"])]).build(**ALL_TRAIN)
+    flip(chats.store / file_of(chats, "reject_signs", 1).name)
+    (chats.source / "b.json").unlink()
+    chats.build(**ALL_TRAIN)
+    take_down(chats)
+    purge(str(chats.store), apply=True)
+    report = audit(str(chats.store))
+    assert (report.faults, report.excluded.files) == ((), [])
+
+
 def test_a_purge_after_an_undo_keeps_no_row_out_that_is_let_back_in(chats):
     chats.build(**ALL_TRAIN)
     take_down(chats)

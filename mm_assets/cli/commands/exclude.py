@@ -62,7 +62,7 @@ def _print_near_copies(done: "Excluded") -> None:
     if done.unsearched:
         say(
             f"Near-copies could not be looked for in {some(done.unsearched)}. That takes the "
-            "picture's file, and the source of a release in format 2 or later.",
+            "picture's file, and the source of an undamaged release in format 2 or later.",
             style="yellow",
         )
 

@@ -77,7 +77,7 @@ def _print_sightings(found: "Sightings") -> None:
     if found.unsearched:
         say(
             f"Near-copies could not be looked for in {some(found.unsearched)}. That takes the "
-            "picture's file, and the source of a release in format 2.",
+            "picture's file, and the source of an undamaged release in format 2 or later.",
             style="yellow",
         )
 

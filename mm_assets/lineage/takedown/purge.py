@@ -105,7 +105,7 @@ def _signs(exclusions: Exclusions, remains: Remains) -> Iterator[Content]:
     yield from (*exclusions.active.values(), *in_source)
     read = {(one.digest, sign) for one in in_source for sign in one.signs}
     for file in remains.inventory.tables("rows"):
-        if not (gone := dict(remains.rows[file.sha256] or {})):
+        if not (gone := remains.rows.get(file)):
             continue
         for row in stream_rows(store, file, ["row", "fields_id", "conversation", "media"]):
             if row["row"] in gone and row["media"] and not is_format_1(row):

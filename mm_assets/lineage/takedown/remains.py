@@ -8,7 +8,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
-from mm_assets.lineage.catalog import Listed
 from mm_assets.lineage.inventory import Inventory, Sweep
 from mm_assets.lineage.takedown.scratch import tainted_scratch
 from mm_assets.pipeline.draft import UNKNOWN
@@ -23,7 +22,6 @@ from mm_assets.store.excluded import (
 )
 from mm_assets.store.exclusions import Exclusions
 from mm_assets.store.files.local import TEMPORARY
-from mm_assets.store.receipts import Receipt
 from mm_assets.store.records import Damaged, FileRef
 from mm_assets.store.store import DATA, RECEIPTS, Store
 from mm_assets.store.upgrade.packs import UNFINISHED
@@ -38,17 +36,19 @@ class Remains:
     def __init__(self, store: Store, exclusions: Exclusions, *, purged: bool = False) -> None:
         """Of all exclusions, or only of the `purged` ones."""
         self.inventory = inventory = Inventory(store)
-        self.rows: dict[str, Mapping[int, str] | None] = {}
-        """The excluded rows of each of `_TABLES`, by its digest. None if it cannot be read."""
+        self.rows: dict[FileRef, Mapping[int, str]] = {}
+        """The excluded rows of each of `_TABLES` that can be read."""
         excluded = exclusions.by_sign(purged=purged)
         for name, find in _TABLES.items():
             for file in inventory.tables(name):
-                self.rows[file.sha256] = None
                 with suppress(Damaged):
-                    self.rows[file.sha256] = find(store, file, excluded)
-        self._clean = {digest for digest, found in self.rows.items() if found == {}}
-        self.releases = [one for one in inventory.releases if not self._is_clean(one)]
-        clean = [one for one in inventory.releases if one not in self.releases]
+                    self.rows[file] = find(store, file, excluded)
+        clean = [
+            one
+            for one in inventory.releases
+            if one.release and all(self._is_clean(p.files) for p in one.release.partitions)
+        ]
+        self.releases = [one for one in inventory.releases if one not in clean]
         self.sweep = Sweep(inventory, clean, set(self._clean_receipts()), {UNKNOWN})
         self.files = {name for name, dead in self.sweep.dead.items() if dead or self._hides(name)}
         self.scratch = tainted_scratch(store, self.sweep.pages, exclusions.purged())
@@ -59,7 +59,7 @@ class Remains:
 
     def of(self, files: Mapping[str, FileRef]) -> dict[int, str]:
         """A partition's excluded rows, rejected ones included."""
-        found = (self.rows[table] or {} for table in _traced_to(files))
+        found = (self.rows.get(file, {}) for file in files.values())
         return {row: digest for some in found for row, digest in some.items()}
 
     def _hides(self, segment: str) -> bool:
@@ -67,29 +67,23 @@ class Remains:
         size, sha256 = self.inventory.files[segment].size, PurePosixPath(segment).stem
         return not self.inventory.store.files.holds(FileRef(name=segment, sha256=sha256, size=size))
 
-    def _is_clean(self, listed: Listed) -> bool:
-        return listed.release is not None and all(
-            self._clean.issuperset(_traced_to(one.files)) for one in listed.release.partitions
-        )
+    def _is_clean(self, files: Mapping[str, FileRef]) -> bool:
+        return all(self.rows.get(files[name]) == {} for name in _TABLES if name in files)
 
     def _clean_receipts(self) -> Iterator[str]:
-        """A manifest is kept only by its release, since it is quickly made again."""
-        clean, order = set(self._clean), {stage: number for number, stage in enumerate(STAGES)}
+        """Those that read only what clean ones made. A manifest is kept only by its release."""
+        made, order = set[str](), {stage: number for number, stage in enumerate(STAGES)}
         receipts = self.inventory.receipts.items()
         for name, receipt in sorted(receipts, key=lambda one: order.get(one[1].spec.stage, 0)):
-            if receipt.spec.stage != split_manifest.NAME and clean.issuperset(_made_of(receipt)):
-                clean.update(file.sha256 for file in receipt.outputs.values())
+            inputs, outputs = receipt.spec.inputs, receipt.outputs
+            read = {inputs[n] for n in inputs.keys() & {"rows", "samples", requests_name(inputs)}}
+            if (
+                receipt.spec.stage != split_manifest.NAME
+                and read <= made
+                and self._is_clean(outputs)
+            ):
+                made.update(file.sha256 for file in outputs.values())
                 yield name
-
-
-def _traced_to(files: Mapping[str, FileRef]) -> list[str]:
-    return [files[name].sha256 for name in _TABLES if name in files]
-
-
-def _made_of(receipt: Receipt) -> list[str]:
-    inputs = receipt.spec.inputs
-    tables = inputs.keys() & {"rows", "samples", requests_name(inputs)}
-    return [*(inputs[name] for name in tables), *_traced_to(receipt.outputs)]
 
 
 @dataclass(frozen=True)
@@ -109,9 +103,7 @@ def audit_exclusions(store: Store, release_id: str) -> ExclusionAudit | None:
         return None
     remains, despite = Remains(store, exclusions), []
     tainted = [one.id for one in remains.releases]
-    listed = (
-        listed_excluded(Contents(store, release_id), exclusions) if release_id in tainted else 0
-    )
+    listed = listed_excluded(Contents(store, release_id), exclusions)
     purged = [one.purged for one in exclusions.active.values()]
     # Without what any build that is running, or was stopped, has yet to account for.
     if remains.names and any(purged) and not store.files.lock_holder():

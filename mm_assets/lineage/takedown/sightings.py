@@ -51,7 +51,7 @@ class Sightings:
     withdrawn: list[str]
     """The releases that were purged because they held it."""
     unsearched: list[str]
-    """The shards in which near-copies could not be looked for."""
+    """The shards in which near-copies could not be looked for, or that are damaged."""
 
 
 def find_picture(location: str, named: str) -> Sightings:
@@ -75,6 +75,8 @@ class PictureSearch:
         """By the digest of its file. None if only that was given, and no row has it."""
         self.unsearched: set[str] = set()
         self._thumbnails: dict[str, np.ndarray] = {}
+        self._seen: dict[str, list[Sighting]] = {}
+        """By the receipt of a partition's rows, since releases share most of theirs."""
         current = readable_current(store)
         for name in named:
             self._read(name, current[1].settings["decode"] if current else "visual")
@@ -85,26 +87,31 @@ class PictureSearch:
 
     def sightings(self, exclusions: Exclusions) -> list[Sighting]:
         """In every release. The newest comes first, and is the likeliest to have its source."""
-        seen: dict[str, list[Sighting]] = {}
         found: dict[tuple[str, str], Sighting] = {}
-        for listed in self._inventory.releases:
+        for release in (one.release for one in self._inventory.releases if one.release):
             try:
-                contents = Contents(self._store, listed.id)
-                inputs, partitions = RecordedInputs(contents), recorded_partitions(contents)
+                for one, state in self._in_release(Contents(self._store, release.id), exclusions):
+                    found.setdefault((one.sample_id, one.sha256), one).releases[release.id] = state
             except Damaged:
-                continue
-            own = {one.receipts["validated_rows"].spec.key: one for one in partitions}
-            new = {key: one for key, one in own.items() if key not in seen}
-            index = self._index(inputs, new.values())
-            seen |= {
-                key: list(self._in(inputs, one, index, exclusions)) for key, one in new.items()
-            }
-            here = [one for key in own for one in seen[key]]
-            states = _states(contents, [one.sample_id for one in here]) if here else {}
-            for one in here:
-                first = found.setdefault((one.sample_id, one.sha256), one)
-                first.releases[listed.id] = states.get(one.sample_id, "rejected")
+                self.unsearched.update(one.shard for one in release.partitions)
         return list(found.values())
+
+    def _in_release(
+        self, contents: Contents, exclusions: Exclusions
+    ) -> Iterator[tuple[Sighting, str]]:
+        """Each with its split, or why it is not listed."""
+        inputs, partitions = RecordedInputs(contents), recorded_partitions(contents)
+        own = {one.receipts["validated_rows"].spec.key: one for one in partitions}
+        new = {key: one for key, one in own.items() if key not in self._seen}
+        index = self._index(inputs, new.values())
+        for key, partition in new.items():
+            self._seen[key] = list(self._in(inputs, partition, index, exclusions))
+        if here := [one for key in own for one in self._seen[key]]:
+            wanted = pc.field("sample_id").isin([one.sample_id for one in here])
+            tables = contents.manifest(["sample_id", "split"]), contents.left_out()
+            rows = (row for table in tables for row in table.filter(wanted).to_pylist())
+            states = {row["sample_id"]: row.get("split") or row["reason"] for row in rows}
+            yield from ((one, states.get(one.sample_id, "rejected")) for one in here)
 
     def _read(self, name: str, decode: str) -> None:
         if DIGEST.fullmatch(name.strip().lower()) and not Path(name).exists():
@@ -145,9 +152,8 @@ class PictureSearch:
             self.unsearched.add(shard.path)
 
         def sighting(row: int, sha256: str, match: str) -> Sighting:
-            return Sighting(
-                sample_id(shard.config, shard.path, row), shard.path, row, sha256, match
-            )
+            id_ = sample_id(shard.config, shard.path, row)
+            return Sighting(id_, shard.path, row, sha256, match)
 
         def exactly(sha256: str, pixels: str) -> str | None:
             return (
@@ -169,11 +175,3 @@ class PictureSearch:
                 why.digest, why.also or ""
             ):
                 yield sighting(one["row"], why.digest, "purged")
-
-
-def _states(contents: Contents, ids: Sequence[str]) -> dict[str, str]:
-    """The split of each of these samples, or why it is left out."""
-    wanted = pc.field("sample_id").isin(ids)
-    listed = contents.manifest(["sample_id", "split"]).filter(wanted).to_pylist()
-    left_out = contents.left_out().filter(wanted).to_pylist()
-    return {row["sample_id"]: row.get("split") or row["reason"] for row in listed + left_out}

@@ -28,7 +28,7 @@ def open_release(store: Store, release_id: str, reader: object) -> Contents:
     """Refuses a release that lists excluded samples."""
     try:
         contents = Contents(store, release_id)
-    except Damaged as damage:
+    except Damaged as damage:  # The fault may be in the id that `current` holds.
         if store.read(damage.name) is None and current_id(store) == release_id:
             raise Damaged(damage.name, f"is missing, though the file {CURRENT} names it") from None
         raise
