@@ -140,7 +140,7 @@ def test_only_the_ledger_says_why_and_who(built):
     assert {name.split("/")[0] for name in holders(built.store, [b"Bloggs"])} == {"exclusions"}
     assert not [path for path in built.folder.glob("*.html") if "Bloggs" in path.read_text()]
     assert holders(built.folder / "card", [b"Bloggs", os.uname().nodename.encode()]) == []
-    assert "1 left out as excluded" in (built.folder / "card/croissant.json").read_text()
+    assert "1 excluded (left out)" in (built.folder / "card/croissant.json").read_text()
 
 
 def test_nor_is_a_reason_handed_on_from_a_release_that_holds_it(tmp_path):
