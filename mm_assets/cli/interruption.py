@@ -14,7 +14,7 @@ _PATIENCE_SECONDS = 3.0
 
 @contextmanager
 def answering_interrupts(say: Callable[[str], None], give_up: Callable[[], None]) -> Iterator[None]:
-    """By the wake-up descriptor, since Dagster replaces the signal's handler during a run."""
+    """By the wake-up descriptor, since a handler would wait for a library's call to return."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return

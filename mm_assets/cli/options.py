@@ -1,6 +1,9 @@
 """The options that several commands share."""
 
+from collections.abc import Callable
 from copy import copy
+from functools import update_wrapper
+from inspect import Signature, signature
 from typing import Annotated, Any
 
 from typer import Option
@@ -10,20 +13,12 @@ from mm_assets.cli.output import fail
 from mm_assets.errors import SettingsError
 from mm_assets.settings.resolution import parse_assignments
 
-SourceOption = Annotated[
-    str | None, Option("--source", metavar="DIR", help="Folder, file or URL with the data.")
-]
-OverlayOption = Annotated[
-    str | None,
-    Option("--overlay", metavar="DIR", help="Folder or URL with image columns that shards lack."),
-]
-ModelOption = Annotated[
-    str | None,
-    Option("--model", metavar="ID_OR_DIR", help="Hub id or folder of the checkpoint."),
-]
 StoreOption = Annotated[
     str | None,
     Option("--store", metavar="DIR", help="Folder or URL of the store.", show_default=".mm-assets"),
+]
+ModelOption = Annotated[
+    str | None, Option("--model", metavar="ID_OR_DIR", help="Hub id or folder of the checkpoint.")
 ]
 SetOption = Annotated[
     list[str] | None, Option("--set", metavar="KEY=VALUE", help="Any setting. May be repeated.")
@@ -81,3 +76,34 @@ def flags(assignments: list[str] | None = None, **named: str | None) -> dict[str
         if given[name] != assigned[name]:
             raise SettingsError(f"--{name} and --set give {name} two values. Give it one.")
     return {**assigned, **given}
+
+
+def located(store: str | None) -> str:
+    """The store that `--store` names, or else the settings."""
+    from mm_assets.store.last_build import locate_store
+
+    return locate_store(flags(store=store))
+
+
+def with_settings(command: Callable[..., None]) -> Callable[..., None]:
+    """Adds the options that give settings. The command gets their values as its first argument."""
+
+    def run(
+        source: Annotated[
+            str | None, Option(metavar="DIR", help="Folder, file or URL with the data.")
+        ] = None,
+        overlay: Annotated[
+            str | None,
+            Option(metavar="DIR", help="Folder or URL with image columns that shards lack."),
+        ] = None,
+        model: ModelOption = None,
+        store: StoreOption = None,
+        assignments: SetOption = None,
+        **own: Any,
+    ) -> None:
+        command(flags(assignments, source=source, overlay=overlay, model=model, store=store), **own)
+
+    *shared, _ = signature(run).parameters.values()
+    _, *own = signature(command).parameters.values()
+    vars(run)["__signature__"] = Signature([*shared, *own])
+    return update_wrapper(run, command)

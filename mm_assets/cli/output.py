@@ -5,6 +5,7 @@ import json
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from dataclasses import asdict, is_dataclass
 from traceback import format_exception_only
 from typing import Any, NoReturn
 
@@ -34,7 +35,7 @@ def say(text: str = "", *, style: str | None = None, stderr: bool = False) -> No
 
 
 def print_json(value: Any) -> None:
-    print(json.dumps(value, indent=2, default=str))
+    print(json.dumps(value, indent=2, default=lambda v: asdict(v) if is_dataclass(v) else str(v)))
 
 
 def print_table(

@@ -6,21 +6,27 @@ from functools import partial
 
 import dagster as dg
 
-from mm_assets.defs.automation.crons import require_crons
-from mm_assets.defs.automation.runs import AUTOMATIC_TAG, BACKFILL_TAG
-from mm_assets.defs.checks import check_specs, run_checks
+from mm_assets.defs.checks import CHECKS, run_checks
 from mm_assets.defs.history.events import Event, History
 from mm_assets.defs.history.facts import build_facts
-from mm_assets.defs.history.ownership import claim
+from mm_assets.defs.history.instance import claim
 from mm_assets.defs.history.recording import outcome_events, restoring_events
 from mm_assets.defs.namespace import Namespace
 from mm_assets.defs.partitions import run_keys, selected_keys
-from mm_assets.defs.resources import RELEASE, as_failure, launchpad_keys, run_settings
+from mm_assets.defs.resources import (
+    AUTOMATIC_TAG,
+    RELEASE,
+    as_failure,
+    launchpad_keys,
+    require_crons,
+    run_settings,
+)
 from mm_assets.errors import MMAssetsError, StoreError
 from mm_assets.graph import STEPS, needed_for, run_steps
 from mm_assets.io.disk import explained_disk_errors
+from mm_assets.lineage import checks
 from mm_assets.pipeline.build import Build
-from mm_assets.pipeline.progress import Position, Progress
+from mm_assets.pipeline.progress import Lines, Progress
 from mm_assets.pipeline.steps.order import MODEL_STAGES, STAGES
 from mm_assets.store.rollbacks import read_hold
 from mm_assets.store.store import Store
@@ -41,7 +47,6 @@ _DESCRIPTIONS = {
     "cache_release": "One immutable record naming every file by digest. `open_cache` reads it.",
     "dataset_card": "The current release's card and Croissant metadata, with each licence.",
 }
-_LOG_SECONDS = 15.0
 # Without an output, Dagster skips the users' own assets that follow. But it would record one as a
 # materialization of the run's whole range, under one data version. This key keeps it from that.
 _OWN_EVENTS_ONLY = {"__source_asset_observation__": True}
@@ -51,20 +56,25 @@ def assets(namespace: Namespace) -> dg.AssetsDefinition:
     @dg.multi_asset(
         name=namespace.name("build"),
         specs=[_spec(namespace, name) for name in STEPS],
-        check_specs=check_specs(namespace),
+        check_specs=[
+            dg.AssetCheckSpec(
+                name, asset=namespace.key(asset), description=getattr(checks, name).__doc__
+            )
+            for name, asset in CHECKS.items()
+        ],
         can_subset=True,
         # One run for a whole range: a run for each partition would load the model again each time.
         backfill_policy=dg.BackfillPolicy.single_run(),
         required_resource_keys=launchpad_keys(namespace),
     )
     def build(context: dg.AssetExecutionContext) -> Iterator[Event | dg.Output]:
-        checks = {key.name for key in context.selected_asset_check_keys}
+        names = {key.name for key in context.selected_asset_check_keys}
         with as_failure("the store"):
             if context.selected_asset_keys:
-                yield from _build(context, namespace, checks)
+                yield from _build(context, namespace, names)
             else:  # Checks alone take no lock.
                 settings = run_settings(context.run, namespace).settings
-                yield from run_checks(context.instance, namespace, settings, checks)
+                yield from run_checks(context.instance, namespace, settings, names)
         for key in filter(context.selected_asset_keys.__contains__, map(namespace.key, STEPS)):
             name = context.assets_def.get_output_name_for_asset_key(key)
             yield dg.Output(None, name, metadata=_OWN_EVENTS_ONLY)
@@ -87,7 +97,7 @@ def _spec(namespace: Namespace, name: str) -> dg.AssetSpec:
 
 
 def _build(
-    context: dg.AssetExecutionContext, namespace: Namespace, checks: set[str]
+    context: dg.AssetExecutionContext, namespace: Namespace, check_names: set[str]
 ) -> Iterator[Event]:
     instance, run = context.instance, context.run
     steps = needed_for(targets := [key.path[-1] for key in context.selected_asset_keys])
@@ -116,7 +126,7 @@ def _build(
         except MMAssetsError as raised:
             error = raised
         yield from outcome_events(
-            context.op_execution_context, history, build, steps, error, checks
+            context.op_execution_context, history, build, steps, error, check_names
         )
 
 
@@ -126,7 +136,8 @@ def _start(
     """Refuses bad settings before anything is written, and takes the store's lock."""
     run, resolve = context.run, partial(run_settings, context.run, namespace)
     require_crons((resolved := resolve()).settings)
-    build = Build(resolved, run.run_id, Progress(_LogWatcher(context.log)), resolve)
+    progress = Progress(Lines(context.log.info, context.log.warning))
+    build = Build(resolved, run.run_id, progress, resolve)
     if any(stage.name in steps for stage in MODEL_STAGES):
         build.require_device()
     claim(context.instance, namespace, build.inputs.store)
@@ -136,7 +147,7 @@ def _start(
             break
         except StoreError as held:
             # The runs of one backfill take turns, however long each of them needs.
-            backfill = run.tags.get(BACKFILL_TAG)
+            backfill = run.tags.get("dagster/backfill")
             runs = backfill and context.instance.get_run_ids(dg.RunsFilter.for_backfill(backfill))
             if not any(f"run {run_id}" in str(held) for run_id in runs or [run.run_id]):
                 raise
@@ -148,17 +159,3 @@ def _start(
             f"The launchpad changes {', '.join(changed)}, which stays if this run moves current."
         )
     return build
-
-
-class _LogWatcher:
-    def __init__(self, log: dg.DagsterLogManager) -> None:
-        self._log = log
-        self._logged = 0.0
-
-    def show(self, position: Position) -> None:
-        if position.done == position.total or abs(position.seconds - self._logged) >= _LOG_SECONDS:
-            self._logged = position.seconds
-            self._log.info(f"{position.stage}: {position.done} of {position.total} {position.unit}")
-
-    def note(self, text: str) -> None:
-        self._log.warning(text)

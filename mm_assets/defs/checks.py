@@ -1,28 +1,44 @@
 """The asset checks: `lineage/checks.py`, as Dagster shows it."""
 
+import re
 from collections.abc import Callable, Collection, Iterator
-from functools import cache, partial
+from functools import cache
 
 import dagster as dg
+from dagster._core.definitions.asset_checks.asset_check_evaluation import (
+    AssetCheckEvaluationTargetMaterializationData,
+)
+from dagster._core.storage.asset_check_execution_record import (
+    COMPLETED_ASSET_CHECK_EXECUTION_RECORD_STATUSES,
+)
 
-from mm_assets.defs.history.evaluations import CHECKS, as_verdict, evaluation
+from mm_assets.defs.history.metadata import table
 from mm_assets.defs.namespace import Namespace
 from mm_assets.errors import MMAssetsError, StoreError
 from mm_assets.lineage import checks
+from mm_assets.lineage.audit import audit
+from mm_assets.lineage.audit.verdicts import AuditVerdict
 from mm_assets.lineage.checks import Offender, Published, Verdict
 from mm_assets.pipeline.inputs import Inputs
+from mm_assets.report.wording import code_span
 from mm_assets.settings import Settings
 from mm_assets.store.releases import find_id
 from mm_assets.store.store import Store
+from mm_assets.wording import counted
 
-
-def check_specs(namespace: Namespace) -> list[dg.AssetCheckSpec]:
-    return [
-        dg.AssetCheckSpec(
-            name, asset=namespace.key(asset), description=getattr(checks, name).__doc__
-        )
-        for name, asset in CHECKS.items()
-    ]
+CHECKS = {
+    "reject_rate": "split_manifest",
+    "row_accounting": "cache_release",
+    "split_integrity": "cache_release",
+    "held_out_leaks": "cache_release",
+    "contract_agreement": "cache_release",
+    "audit": "cache_release",
+    "release_freshness": "cache_release",
+}
+"""The asset that each function of `lineage/checks.py` judges."""
+_LISTED = 200
+# A description is shown as Markdown, and may name a config or a file.
+_MARKDOWN = re.compile(r"[\\`*\[\]<>~&@\n]|://|www\.|\b_|_\b|^\W")
 
 
 def run_checks(
@@ -41,23 +57,28 @@ def run_checks(
         found.gated = found.provenance.run_info.run_id == built_by
         return found
 
-    def verdict(name: str) -> Verdict:
+    def judge(name: str) -> Verdict:
         if name == "reject_rate":
-            return _reject_rate(instance, namespace, store, settings)
+            if not (shown := namespace.shown(instance, "split_manifest")):
+                raise StoreError("There is no manifest yet. Materialize split_manifest.")
+            manifest = store.receipt("split_manifest", shown["receipt"])
+            return checks.reject_rate(store, manifest, settings.max_reject_fraction)
         if name == "release_freshness":
-            return freshness(published(), namespace)
+            return _freshness(published(), namespace)
         if name == "audit" and not built_by:
-            from mm_assets.lineage.audit import audit
-
             return as_verdict(audit(settings.store, drift=False).verdict())
         check: Callable[[Published], Verdict] = getattr(checks, name)
         return check(published())
 
     for name in filter(names.__contains__, CHECKS):
-        yield evaluation(instance, namespace, name, partial(verdict, name))
+        try:
+            verdict = judge(name)
+        except StoreError as error:
+            verdict = Verdict(str(error), [Offender(CHECKS[name], "cannot be read")])
+        yield evaluation(instance, namespace, name, verdict)
 
 
-def freshness(published: Published, namespace: Namespace) -> Verdict:
+def _freshness(published: Published, namespace: Namespace) -> Verdict:
     """Against what the automation would build."""
     try:
         settings = namespace.resolve({"store": published.store.location}).settings
@@ -67,11 +88,58 @@ def freshness(published: Published, namespace: Namespace) -> Verdict:
         return Verdict(f"Freshness is unknown. {error}", [unknown], warning=True)
 
 
-def _reject_rate(
-    instance: dg.DagsterInstance, namespace: Namespace, store: Store, settings: Settings
-) -> Verdict:
-    event = instance.get_latest_materialization_event(namespace.key("split_manifest"))
-    if not (made := event and event.asset_materialization):
-        raise StoreError("There is no manifest yet. Materialize split_manifest.")
-    manifest = store.receipt("split_manifest", str(made.metadata["receipt"].value))
-    return checks.reject_rate(store, manifest, settings.max_reject_fraction)
+def as_verdict(found: AuditVerdict) -> Verdict:
+    if not found.faults:
+        return Verdict(f"The audit found no fault in {counted(found.files, 'file')}.")
+    return Verdict(
+        f"The audit found {counted(found.count, 'fault')}: {' '.join(found.faults[0])}. "
+        "A build repairs what it can make again.",
+        [Offender(*fault) for fault in found.faults],
+    )
+
+
+def evaluation(
+    instance: dg.DagsterInstance, namespace: Namespace, check: str, verdict: Verdict
+) -> dg.AssetCheckEvaluation:
+    key, summary = namespace.key(CHECKS[check]), verdict.summary
+    listed = [(offender.id, offender.why) for offender in verdict.offenders[:_LISTED]]
+    return dg.AssetCheckEvaluation(
+        key,
+        check,
+        passed=not listed,
+        description=code_span(summary) if _MARKDOWN.search(summary) else summary,
+        severity=dg.AssetCheckSeverity.WARN if verdict.warning else dg.AssetCheckSeverity.ERROR,
+        target_materialization_data=_target(instance, key),
+        metadata={
+            "summary": summary,
+            "offending": dg.MetadataValue.int(len(verdict.offenders)),
+            **({"offending_ids": table(["id", "why"], listed)} if listed else {}),
+        },
+    )
+
+
+def last_evaluations(
+    instance: dg.DagsterInstance, namespace: Namespace, assets: Collection[str]
+) -> Iterator[dg.AssetCheckEvaluation]:
+    """To be said again of assets that have not changed, whose checks would look failed or unrun."""
+    for name in (name for name, asset in CHECKS.items() if asset in assets):
+        key = namespace.key(CHECKS[name])
+        records = instance.event_log_storage.get_asset_check_execution_history(
+            dg.AssetCheckKey(key, name), 1, status=COMPLETED_ASSET_CHECK_EXECUTION_RECORD_STATUSES
+        )
+        for last in filter(None, (record.evaluation for record in records)):
+            target = _target(instance, key)
+            yield dg.AssetCheckEvaluation(
+                key, name, last.passed, last.metadata, target, last.severity, last.description
+            )
+
+
+def _target(
+    instance: dg.DagsterInstance, key: dg.AssetKey
+) -> AssetCheckEvaluationTargetMaterializationData | None:
+    """The latest materialization, or the asset's page would pass over the result."""
+    for record in instance.fetch_materializations(key, 1).records:
+        return AssetCheckEvaluationTargetMaterializationData(
+            storage_id=record.storage_id, run_id=record.run_id, timestamp=record.timestamp
+        )
+    return None

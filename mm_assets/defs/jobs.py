@@ -1,18 +1,16 @@
 """The jobs that the launchpad, the schedules and the sensor run."""
 
 from collections.abc import Iterator
-from functools import partial
 from typing import Any
 
 import dagster as dg
 
-from mm_assets.defs.checks import freshness
-from mm_assets.defs.history.evaluations import as_verdict, evaluation
+from mm_assets.defs.checks import as_verdict, evaluation, run_checks
+from mm_assets.defs.history.instance import claim
 from mm_assets.defs.history.metadata import table
-from mm_assets.defs.history.ownership import claim
 from mm_assets.defs.namespace import Namespace
 from mm_assets.defs.resources import as_failure, launchpad_keys, run_settings
-from mm_assets.lineage.checks import Published
+from mm_assets.lineage.audit import audit
 from mm_assets.store.releases import readable_current, release_ids
 from mm_assets.store.store import Store
 
@@ -52,9 +50,8 @@ def audit_job(namespace: Namespace) -> dg.JobDefinition:
 
 
 def _audit(context: dg.OpExecutionContext, namespace: Namespace) -> _Events:
-    from mm_assets.lineage.audit import audit
-
-    store = Store.existing(run_settings(context.run, namespace).settings.store)
+    settings = run_settings(context.run, namespace).settings
+    store = Store.existing(settings.store)
     claim(context.instance, namespace, store)
     wanted = _as_typed(context.op_config["release"], store)
     report = audit(store.location, wanted, deep=context.op_config["deep"])
@@ -68,7 +65,7 @@ def _audit(context: dg.OpExecutionContext, namespace: Namespace) -> _Events:
         context.log.warning(drift)
     current, verdict = readable_current(store), as_verdict(report.verdict())
     if is_current := current is None or current[0].id == report.release:
-        yield evaluation(context.instance, namespace, "audit", lambda: verdict)
+        yield evaluation(context.instance, namespace, "audit", verdict)
     if report.damage:
         faults = table(["name", "fault"], [(one.name, one.fault) for one in report.damage])
         raise dg.Failure(
@@ -76,8 +73,7 @@ def _audit(context: dg.OpExecutionContext, namespace: Namespace) -> _Events:
         )
     if is_current and report.release:
         # Right after a build a release is fresh, so here is where that check earns its keep.
-        fresh = partial(freshness, Published(store, report.release), namespace)
-        yield evaluation(context.instance, namespace, "release_freshness", fresh)
+        yield from run_checks(context.instance, namespace, settings, ["release_freshness"])
     if not report.passed:
         why = f"The release is whole, but the deep audit {report.faults[0].fault}."
         raise dg.Failure(why, metadata=metadata, allow_retries=False)

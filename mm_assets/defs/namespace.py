@@ -46,6 +46,12 @@ class Namespace:
     def partitions(self) -> str:
         return self.name("mm_assets_shards")
 
+    def shown(self, instance: dg.DagsterInstance, asset: str) -> dict[str, Any]:
+        """The metadata of the asset's last materialization, if it has one."""
+        event = instance.get_latest_materialization_event(self.key(asset))
+        made = event.asset_materialization if event else None
+        return {name: one.value for name, one in made.metadata.items()} if made else {}
+
     def resolve(self, launchpad: Mapping[str, Any] | None = None) -> Resolved:
         """A run by hand has a launchpad, if only an empty one. The automation has none."""
         # The launchpad shows what is unset as empty.

@@ -8,14 +8,13 @@ import signal
 import socket
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from mm_assets.errors import MMAssetsError, SettingsError
-from mm_assets.settings.resolution import UI_VARIABLE, find_file
+from mm_assets.settings.resolution import UI_VARIABLE, WORKSPACE, find_file
 from mm_assets.store.last_build import LAST_ATTEMPT, LAST_BUILD
 from mm_assets.store.pages import HOST
 from mm_assets.store.store import Store
@@ -25,12 +24,6 @@ _RELOAD = json.dumps({"query": "mutation { reloadWorkspace { __typename } }"})
 _GRACE_SECONDS = 20.0
 _POLL_SECONDS = 0.2
 _LOG_LINES = 15
-# The name is that of the checkout's workspace.yaml, so both see the same state of each sensor.
-_WORKSPACE = {
-    "load_from": [
-        {"python_module": {"module_name": "mm_assets.definitions", "location_name": "mm_assets"}}
-    ]
-}
 
 
 def require_free(port: int) -> None:
@@ -94,10 +87,9 @@ def _dagster_dev(
         "DAGSTER_DISABLE_TELEMETRY": "1",
         "MM_ASSETS_STORE": store.location,
     }
-    with tempfile.TemporaryDirectory() as folder, log.open("wb") as output:
-        workspace = Path(folder, "workspace.yaml")
-        workspace.write_text(json.dumps(_WORKSPACE))
-        options = ["--host", HOST, "--port", str(port), "--workspace", str(workspace)]
+    (workspace := log.with_suffix(".yaml")).write_text(WORKSPACE)
+    options = ["--host", HOST, "--port", str(port), "--workspace", str(workspace)]
+    with log.open("wb") as output:
         process = subprocess.Popen(
             [sys.executable, "-m", "dagster", "dev", *options],
             env=environment,

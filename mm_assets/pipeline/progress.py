@@ -3,8 +3,12 @@
 import threading
 import time
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Protocol
+
+_FIRST_LINE_SECONDS, _LINE_SECONDS = 3.0, 30.0
 
 
 @dataclass(frozen=True)
@@ -15,11 +19,33 @@ class Position:
     total: int
     seconds: float
 
+    def __str__(self) -> str:
+        count = f"{self.done:,}/{self.total:,} {self.unit}"
+        if self.done == self.total:
+            return f"{count} in {timedelta(seconds=round(self.seconds))}"
+        left = self.seconds * (self.total - self.done) / max(1, self.done)
+        return f"{count} {timedelta(seconds=round(left))} left" if self.done else count
+
 
 class Watcher(Protocol):
     def show(self, position: Position) -> None: ...
 
-    def note(self, text: str) -> None: ...
+    def note(self, text: str, /) -> None: ...
+
+
+class Lines:
+    """A watcher for a log, which gets a line now and then."""
+
+    def __init__(self, write: Callable[[str], None], warn: Callable[[str], None]) -> None:
+        self._write, self.note = write, warn
+        self._written: dict[str, float] = {}
+
+    def show(self, position: Position) -> None:
+        last = self._written.get(position.stage, 0)
+        pause = min(max(last, _FIRST_LINE_SECONDS), _LINE_SECONDS)
+        if position.done == position.total or position.seconds - last >= pause:
+            self._written[position.stage] = position.seconds
+            self._write(f"{position.stage}: {position}")
 
 
 class Progress:

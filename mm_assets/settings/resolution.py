@@ -10,9 +10,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
 from mm_assets.errors import SettingsError
+from mm_assets.settings import fields
 from mm_assets.settings.fields import DEFAULT_STORE, MODELS, PLACES, Settings, is_url
 
 SETTINGS_FILE = "mm-assets.toml"
@@ -21,6 +22,21 @@ FILE_VARIABLE = "MM_ASSETS_SETTINGS"
 """Names a settings file to read in place of that one."""
 UI_VARIABLE = "MM_ASSETS_UI_OPTIONS"
 """The settings that `mm-assets ui` was given, as JSON, for the runs that it starts."""
+WORKSPACE = """\
+# Tells `dagster dev` where the assets are.
+load_from:
+  - python_module:
+      module_name: mm_assets.definitions
+      location_name: mm_assets
+"""
+"""`init` and `ui` name one location, so that both see the same state of each sensor."""
+GROUPS: dict[str, type[BaseModel]] = {
+    "source": fields.SourceSettings,
+    "model": fields.ModelSettings,
+    "store": fields.StoreSettings,
+    "gpu": fields.GpuSettings,
+}
+"""As the launchpad and a new settings file list them."""
 
 Origin = Literal["default", "file", "environment", "flag", "launchpad"]
 
@@ -96,6 +112,14 @@ def environment_layer() -> Layer:
 
 def flag_layer(flags: Mapping[str, Any], origin: Origin = "flag") -> Layer:
     return Layer(origin, _read(flags, "the options", Path.cwd()))
+
+
+def describe(name: str) -> str:
+    setting = Settings.model_fields[name]
+    kind = setting.annotation
+    choices = f" One of {', '.join(get_args(kind))}." if get_origin(kind) is Literal else ""
+    default = "unset" if setting.default is None else json.dumps(setting.default)
+    return f"{setting.description}{choices} Default: {default}."
 
 
 def parse_assignments(assignments: Iterable[str]) -> dict[str, str]:

@@ -1,7 +1,6 @@
 import json
 import os
 import shutil
-import tomllib
 
 import pytest
 import torch
@@ -133,12 +132,12 @@ def test_init_writes_files_that_build_uses_and_overwrites_none(project):
     assert json.loads(invoke("plan", "--json").stdout)["new"] == sorted(project.rows)[:2]
     assert json.loads(invoke("init", "--json").stdout)["written"] == []
 
-    # Every commented line is a valid setting, and shows the default where there is one.
+    # Every setting has a line, which gives its default if it has one.
     lines = [line.removeprefix("# ") for line in file.read_text().splitlines()]
-    every = [line for line in lines if line.partition(" = ")[0] in Settings.model_fields]
-    file.write_text("\n".join(every))
-    assert tomllib.loads(file.read_text()).keys() == Settings.model_fields.keys()
+    every = {name: line for line in lines if (name := line.split(" =")[0]) in Settings.model_fields}
+    assert every.keys() == Settings.model_fields.keys()
+    file.write_text("\n".join(line for line in every.values() if not line.endswith(" =")))
     settings = resolve({}).settings
     for name, field in Settings.model_fields.items():
-        if name not in ("model", "include", "store"):
-            assert (getattr(settings, name) == field.default) == (field.default is not None), name
+        if name not in ("source", "model", "include", "store"):
+            assert getattr(settings, name) == field.default, name

@@ -48,8 +48,8 @@ def test_every_way_to_the_terminal_escapes(capsys):
     say(FORGED)
     warn(FORGED, FORGED)
     print_table([FORGED], [[FORGED]], [FORGED])
-    with progress_bars() as bars:
-        bars.note(FORGED)
+    with progress_bars() as progress:
+        progress.say(FORGED)
     with pytest.raises(typer.Exit):
         fail(SourceError(FORGED), as_json=True)
     printed = "".join(capsys.readouterr())

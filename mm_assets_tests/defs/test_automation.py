@@ -9,7 +9,8 @@ import pytest
 from dagster._core.test_utils import create_run_for_test
 
 from mm_assets.definitions import defs
-from mm_assets.defs.automation import rebuild, runs
+from mm_assets.defs.automation import rebuild
+from mm_assets.defs.history import sync
 from mm_assets.defs.history.instance import open_instance
 from mm_assets.errors import MMAssetsError
 from mm_assets.sources.shard_file import ShardFile
@@ -86,12 +87,9 @@ def test_a_held_lock_or_a_waiting_run_skips_and_a_killed_run_does_not(instance, 
     with Store(built.store).files.lock("somebody", 0, print):
         assert tick(instance).skip_message == "The store is held by somebody."
 
-    record_run(instance, dg.DagsterRunStatus.STARTED, tags={runs.COMMAND_LINE_TAG: "store"})
-    assert names(tick(instance)) == CLOSING
-
     starting = record_run(instance, dg.DagsterRunStatus.STARTING)
     assert starting.run_id in tick(instance).skip_message
-    monkeypatch.setattr(runs, "_START_UP", 0 * runs._START_UP)
+    monkeypatch.setattr(sync, "_START_UP", 0 * sync._START_UP)
     assert names(tick(instance)) == CLOSING
 
 

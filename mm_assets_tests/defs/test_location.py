@@ -80,12 +80,12 @@ def test_the_launchpad_keeps_what_it_leaves_out_and_can_unset(instance, built):
 
 
 def test_schedules_follow_the_settings_and_only_the_key_sensor_runs_by_default(built):
-    built.build(rebuild_cron="30 4 * * *", timezone="Europe/Paris", audit_cron="whenever")
-
-    definitions = cache_definitions()
-
-    rebuild, audit = definitions.schedules
+    built.build(rebuild_cron="30 4 * * *", timezone="Europe/Paris")
+    rebuild, _ = cache_definitions().schedules
     assert (rebuild.cron_schedule, rebuild.execution_timezone) == ("30 4 * * *", "Europe/Paris")
+
+    (built.folder / "mm-assets.toml").write_text('audit_cron = "whenever"')
+    _, audit = (definitions := cache_definitions()).schedules
     with (
         open_instance(Store(built.store)) as instance,
         pytest.raises(dg.Failure, match="audit_cron is not a cron line"),

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer import Option
 
-from mm_assets.cli.options import JsonOption, ReleaseOption, StoreOption, flags
+from mm_assets.cli.bars import progress_bars
+from mm_assets.cli.options import JsonOption, ReleaseOption, StoreOption, flags, located
 from mm_assets.cli.output import print_json, say
 from mm_assets.wording import counted
 
@@ -45,10 +46,7 @@ def audit(
     as_json: JsonOption = False,
 ) -> None:
     """Check every file of a release, and the chain back to its source and model."""
-    from mm_assets.cli.bars import progress_bars
     from mm_assets.lineage.audit import audit
-    from mm_assets.pipeline.progress import Progress
-    from mm_assets.store.last_build import locate_store
 
     places = flags(
         source=source,
@@ -59,16 +57,16 @@ def audit(
         reference_model=reference_model,
         device=device,
     )
-    with progress_bars() as bars:
+    with progress_bars() as progress:
         report = audit(
-            locate_store(flags(store=store)),
+            located(store),
             release,
             deep=deep,
             samples=samples,
             seed=seed,
             drift=drift,
             flags=places,
-            progress=Progress(bars),
+            progress=progress,
         )
     if as_json:
         print_json({"passed": report.passed, **asdict(report)})

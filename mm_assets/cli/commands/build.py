@@ -7,16 +7,9 @@ from typing import Annotated, Any
 
 from typer import Option
 
+from mm_assets.cli.bars import progress_bars
 from mm_assets.cli.commands.show import print_sample
-from mm_assets.cli.options import (
-    JsonOption,
-    ModelOption,
-    OverlayOption,
-    SetOption,
-    SourceOption,
-    StoreOption,
-    flags,
-)
+from mm_assets.cli.options import JsonOption, with_settings
 from mm_assets.cli.output import print_json, print_table, say, warn
 from mm_assets.settings.resolution import Resolved
 from mm_assets.wording import counted
@@ -26,12 +19,9 @@ class Until(StrEnum):
     tokenized_rows = "tokenized_rows"
 
 
+@with_settings
 def build(
-    source: SourceOption = None,
-    overlay: OverlayOption = None,
-    model: ModelOption = None,
-    store: StoreOption = None,
-    assignments: SetOption = None,
+    given: dict[str, Any],
     until: Annotated[
         Until | None, Option(help="Stop short of the GPU: no weights are fetched.")
     ] = None,
@@ -40,7 +30,6 @@ def build(
     """Build what is stale, and publish a release."""
     from mm_assets.store.last_build import build_settings
 
-    given = flags(assignments, source=source, overlay=overlay, model=model, store=store)
     run_and_print(partial(build_settings, given), until and until.value, as_json)
 
 
@@ -60,7 +49,6 @@ def _as_flags(values: Mapping[str, Any]) -> str:
 
 def run_and_print(resolve: Callable[[], Resolved], until: str | None, as_json: bool) -> None:
     from mm_assets import building
-    from mm_assets.cli.bars import progress_bars
     from mm_assets.pipeline.progress import Progress
     from mm_assets.report.sample import find_sample
     from mm_assets.store.releases import release_ids
@@ -68,8 +56,8 @@ def run_and_print(resolve: Callable[[], Resolved], until: str | None, as_json: b
 
     say_kept(resolved := resolve(), as_json)
     first = not release_ids(Store(resolved.settings.store))
-    with progress_bars() as bars:
-        result = building.build(resolve, until=until, progress=Progress(bars))
+    with progress_bars() as progress:
+        result = building.build(resolve, until=until, progress=progress)
     if as_json:
         print_json(result)
         return

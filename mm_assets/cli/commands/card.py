@@ -1,12 +1,11 @@
 """`mm-assets card`."""
 
-from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
-from mm_assets.cli.options import JsonOption, ReleaseOption, StoreOption, flags
+from mm_assets.cli.options import JsonOption, ReleaseOption, StoreOption, located
 from mm_assets.cli.output import print_json, say
 
 
@@ -18,14 +17,13 @@ def card(
 ) -> None:
     """Write a release's dataset card and Croissant metadata, with its licences."""
     from mm_assets.report.card import write_card
-    from mm_assets.store.last_build import locate_store
     from mm_assets.store.releases import find_id
     from mm_assets.store.store import Store
 
-    opened = Store.existing(locate_store(flags(store=store)))
+    opened = Store.existing(located(store))
     written = write_card(opened, find_id(opened, release), output.absolute())
     if as_json:
-        print_json(asdict(written))
+        print_json(written)
         return
     for warning in written.warnings:
         say(warning, style="yellow")

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument
 
-from mm_assets.cli.options import JsonOption, StoreOption, flags
+from mm_assets.cli.options import JsonOption, StoreOption, located
 from mm_assets.cli.output import say
 from mm_assets.wording import counted
 
@@ -26,9 +26,8 @@ def diff(
 ) -> None:
     """Show the samples, splits, contracts and settings that differ between two releases."""
     from mm_assets.lineage.diff import diff
-    from mm_assets.store.last_build import locate_store
 
-    found = diff(locate_store(flags(store=store)), old, new)
+    found = diff(located(store), old, new)
     if as_json:
         _print_json(found)
         return

@@ -1,23 +1,14 @@
 """`mm-assets plan`."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from dataclasses import asdict
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from rich.filesize import decimal
 
+from mm_assets.cli.bars import progress_bars
 from mm_assets.cli.commands.build import say_kept
-from mm_assets.cli.options import (
-    JsonOption,
-    ModelOption,
-    OverlayOption,
-    SetOption,
-    SourceOption,
-    StoreOption,
-    flags,
-)
+from mm_assets.cli.options import JsonOption, with_settings
 from mm_assets.cli.output import print_json, print_table, say, warn
 from mm_assets.wording import counted, some
 
@@ -28,27 +19,18 @@ _STYLES = {"failing": "red", "new": "green", "stale": "yellow", "orphaned": "mag
 _FIELDS_SHOWN = 12
 
 
-def plan(
-    source: SourceOption = None,
-    overlay: OverlayOption = None,
-    model: ModelOption = None,
-    store: StoreOption = None,
-    assignments: SetOption = None,
-    as_json: JsonOption = False,
-) -> None:
+@with_settings
+def plan(given: dict[str, Any], as_json: JsonOption = False) -> None:
     """Show what `build` would do with the same options, and why."""
-    from mm_assets.cli.bars import progress_bars
     from mm_assets.pipeline.inputs import Inputs
     from mm_assets.pipeline.planning.forecast import forecast
     from mm_assets.pipeline.planning.plan import make_plan
-    from mm_assets.pipeline.progress import Progress
     from mm_assets.store.last_build import build_settings
 
-    given = flags(assignments, source=source, overlay=overlay, model=model, store=store)
     say_kept(resolved := build_settings(given), as_json)
     inputs = Inputs(resolved.settings, fetch=False)
-    with progress_bars() as bars:
-        result = forecast(inputs, make_plan(inputs, progress=Progress(bars)))
+    with progress_bars() as progress:
+        result = forecast(inputs, make_plan(inputs, progress=progress))
     if as_json:
         by_status = {s: [f.shard for f in result.shards if f.status == s] for s in _STYLES}
         known, unknown = _images(result)
@@ -57,13 +39,13 @@ def plan(
         _print(result)
 
 
-def _images(result: Forecast) -> tuple[int, int]:
+def _images(result: "Forecast") -> tuple[int, int]:
     """The images known to need encoding, and the shards for which that is unknown."""
     counts = [shard.images_to_encode for shard in result.shards]
     return sum(count or 0 for count in counts), counts.count(None)
 
 
-def _print_fields(files: list[FileForecast]) -> None:
+def _print_fields(files: list["FileForecast"]) -> None:
     """Files whose fields serve alike are shown once."""
     alike: dict[tuple[tuple[str, str], ...], list[str]] = defaultdict(list)
     for file in (file for file in files if file.fields):
@@ -75,7 +57,7 @@ def _print_fields(files: list[FileForecast]) -> None:
         say()
 
 
-def _print(result: Forecast) -> None:
+def _print(result: "Forecast") -> None:
     if result.files:
         rows = [
             [

@@ -1,21 +1,18 @@
 """`mm-assets releases`."""
 
-from dataclasses import asdict
-
 from rich.filesize import decimal
 
-from mm_assets.cli.options import JsonOption, StoreOption, flags
+from mm_assets.cli.options import JsonOption, StoreOption, located
 from mm_assets.cli.output import print_json, print_table, say
 
 
 def releases(store: StoreOption = None, as_json: JsonOption = False) -> None:
     """List the releases, newest first."""
     from mm_assets.lineage.catalog import list_releases
-    from mm_assets.store.last_build import locate_store
 
-    found = list_releases(location := locate_store(flags(store=store)))
+    found = list_releases(location := located(store))
     if as_json:
-        print_json([asdict(one) for one in found])
+        print_json(found)
     elif not found:
         say('There is no release yet. Run "mm-assets build".')
     else:

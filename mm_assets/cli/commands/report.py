@@ -1,21 +1,21 @@
 """`mm-assets report`."""
 
-from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
 from rich.filesize import decimal
 from typer import Option
 
+from mm_assets.cli.bars import progress_bars
 from mm_assets.cli.options import (
     JsonOption,
     LastBuildOption,
     RowOption,
     ShardOption,
     StoreOption,
-    flags,
+    located,
 )
-from mm_assets.cli.output import print_json, say
+from mm_assets.cli.output import print_json, say, warn
 from mm_assets.errors import SettingsError
 from mm_assets.wording import counted
 
@@ -39,20 +39,15 @@ def report(
     as_json: JsonOption = False,
 ) -> None:
     """Write one HTML page that shows what the model would be trained on."""
-    from mm_assets.cli.bars import progress_bars
-    from mm_assets.pipeline.progress import Progress
     from mm_assets.report import Choice, write_report
-    from mm_assets.store.last_build import locate_store
 
     if output == _DEFAULT and output.is_file() and _SIGNATURE not in output.read_bytes():
         raise SettingsError(f"{output} is not a report of ours. Name another file with --output.")
     choice = Choice(dataset, split, tuple(sample or ()), text, shard, row, samples)
-    with progress_bars() as bars:
-        written = write_report(
-            locate_store(flags(store=store)), output, release, Progress(bars), choice
-        )
+    with progress_bars() as progress:
+        written = write_report(located(store), output, release, progress, choice)
     if as_json:
-        print_json(asdict(written))
+        print_json(written)
         return
     subject = f"Release {written.release}" if written.release else "Unreleased work"
     say(f"{subject}: {counted(written.rows, 'sample')}, {written.rejected:,} rejected.")
@@ -60,5 +55,5 @@ def report(
         say(f"Rows that fit the choice: {written.chosen:,}.")
     for finding in written.findings:
         if finding.level == "warning":
-            say(f"{finding.title}. {finding.detail}", style="yellow")
+            warn(finding.title, finding.detail)
     say(f"Wrote {written.path} ({decimal(written.bytes)}).", style="bold green")

@@ -2,16 +2,15 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import asdict
 from itertools import chain, groupby
 from typing import TYPE_CHECKING, Annotated
 
 from rich.text import Text
 from typer import Argument
 
-from mm_assets.cli.options import JsonOption, LastBuildOption, StoreOption, flags
-from mm_assets.cli.output import console, plain, print_json, say
-from mm_assets.wording import counted
+from mm_assets.cli.options import JsonOption, LastBuildOption, StoreOption, located
+from mm_assets.cli.output import console, print_json, say
+from mm_assets.wording import counted, plain
 
 if TYPE_CHECKING:
     from mm_assets.report.sample import ShownSample
@@ -30,11 +29,10 @@ def show(
     """Print a sample as the model sees it, with its taught tokens marked."""
     from mm_assets.pipeline.progress import Progress
     from mm_assets.report.sample import find_sample
-    from mm_assets.store.last_build import locate_store
 
-    shown = find_sample(locate_store(flags(store=store)), sample_id, release, Progress())
+    shown = find_sample(located(store), sample_id, release, Progress())
     if as_json:
-        print_json(asdict(shown))
+        print_json(shown)
     else:
         print_sample(shown)
 

@@ -1,6 +1,5 @@
 """`mm-assets trace`."""
 
-from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
@@ -11,7 +10,7 @@ from mm_assets.cli.options import (
     RowOption,
     ShardOption,
     StoreOption,
-    flags,
+    located,
 )
 from mm_assets.cli.output import print_json, print_table, say
 from mm_assets.errors import SettingsError
@@ -35,9 +34,8 @@ def trace(
 ) -> None:
     """Show where a sample came from, why a row is not one, or where a picture is."""
     from mm_assets.lineage.trace import id_at, trace
-    from mm_assets.store.last_build import locate_store
 
-    location = locate_store(flags(store=store))
+    location = located(store)
     if [sample_id, shard, image].count(None) != 2 or (shard is None) != (row is None):
         raise SettingsError("Give a sample's id, or --shard and --row, or --image.")
     if image is not None:
@@ -46,11 +44,11 @@ def trace(
         if release is not None:
             raise SettingsError("--image searches every release. Leave --release out.")
         sightings = find_picture(location, image)
-        return print_json(asdict(sightings)) if as_json else _print_sightings(sightings)
+        return print_json(sightings) if as_json else _print_sightings(sightings)
     if shard is not None and row is not None:
         sample_id = id_at(location, shard, row, release)
     found = trace(location, sample_id or "", release)
-    return print_json(asdict(found)) if as_json else _print(found)
+    return print_json(found) if as_json else _print(found)
 
 
 def _print_sightings(found: "Sightings") -> None:

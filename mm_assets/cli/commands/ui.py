@@ -4,40 +4,28 @@ import contextlib
 import signal
 import threading
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
-from mm_assets.cli.options import (
-    ModelOption,
-    OverlayOption,
-    SetOption,
-    SourceOption,
-    StoreOption,
-    flags,
-)
+from mm_assets.cli.options import with_settings
 from mm_assets.cli.output import say
 
 
+@with_settings
 def ui(
-    source: SourceOption = None,
-    overlay: OverlayOption = None,
-    model: ModelOption = None,
-    store: StoreOption = None,
-    assignments: SetOption = None,
+    given: dict[str, Any],
     port: Annotated[int, Option(min=1, max=65535, help="Port on 127.0.0.1.")] = 3000,
     pages_only: Annotated[
         bool, Option("--pages-only", help="Serve only the reports, for a Dagster of your own.")
     ] = False,
 ) -> None:
     """Open the Dagster UI on a store. Its runs start from the last build's settings and these."""
-    from mm_assets.defs.automation.crons import require_crons
-    from mm_assets.defs.history.instance import dagster_home, open_instance
-    from mm_assets.defs.history.ownership import namespace_of
+    from mm_assets.defs.history.instance import dagster_home, namespace_of, open_instance
     from mm_assets.defs.history.sync import sync_shards
+    from mm_assets.defs.resources import require_crons
     from mm_assets.defs.server import require_free, serve
     from mm_assets.errors import SettingsError
-    from mm_assets.io.disk import explained_disk_errors
     from mm_assets.pipeline.inputs import Inputs
     from mm_assets.report.serving import serving_pages
     from mm_assets.store.last_build import resume_settings
@@ -52,7 +40,6 @@ def ui(
         say(f"The UI of {opened.location} is at {address}", style="bold green")
         say(f"Ctrl-C stops it, and any run that it started. Dagster's log is {log}.")
 
-    given = flags(assignments, source=source, overlay=overlay, model=model, store=store)
     settings = resume_settings(given, by_hand=True).settings
     if not pages_only:
         require_free(port)
@@ -64,8 +51,7 @@ def ui(
         require_crons(settings)
         Inputs(settings, fetch=False).source.shards()
     if not opened.exists():
-        with explained_disk_errors(opened.location):
-            opened.mark()
+        opened.mark()
     # SIGINT too, which a shell leaves ignored in a background job and all that the job starts.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:

@@ -7,12 +7,13 @@ from itertools import takewhile
 
 import dagster as dg
 
-from mm_assets.defs.automation.runs import AUTOMATIC_TAG, waiting_run
 from mm_assets.defs.history.events import History
 from mm_assets.defs.history.facts import release_facts
-from mm_assets.defs.history.ownership import claim
+from mm_assets.defs.history.instance import claim
+from mm_assets.defs.history.sync import busy
 from mm_assets.defs.namespace import Namespace
 from mm_assets.defs.partitions import sync_keys
+from mm_assets.defs.resources import AUTOMATIC_TAG
 from mm_assets.errors import MMAssetsError
 from mm_assets.io.digests import digest_json
 from mm_assets.pipeline.inputs import Inputs
@@ -37,17 +38,15 @@ def decide(
     """Asks the plan rather than a run key, so a change that is undone and redone is rebuilt."""
     deadline = time.monotonic() + TICK_SECONDS
     store = Store(settings.store)
-    if holder := store.files.lock_holder():
-        return dg.SkipReason(f"The store is held by {holder}.")
+    if reason := busy(instance, namespace, store):
+        return dg.SkipReason(reason)
     if hold := read_hold(store):
         return dg.SkipReason(hold.holding())
-    if run_id := waiting_run(instance, namespace):
-        return dg.SkipReason(f"Run {run_id} is already queued or starting.")
     if not (settings.source or settings.datasets):
         return dg.SkipReason("No release has been published, and no settings file names a source.")
     inputs = Inputs(settings, fetch=False, store=store)
     paths = {shard.path for shard in inputs.shards}
-    if current := readable_current(inputs.store):
+    if current := readable_current(store):
         if settings.max_source_shards and not current[0].partial:
             return dg.SkipReason(
                 "The last build was a trial (max_source_shards), so the current release is not "
@@ -64,7 +63,7 @@ def decide(
             f"{latest} changed {still:.0f} s ago and may still be being copied "
             f"(settle_seconds is {settings.settle_seconds:g})."
         )
-    claim(instance, namespace, inputs.store)
+    claim(instance, namespace, store)
     inputs.model.require_scorers()
     sync_keys(instance, namespace, inputs)
     plan = _plan_by(deadline, inputs)
@@ -72,7 +71,7 @@ def decide(
         facts = release_facts(store, plan.release, plan.partitions)
         History(instance, namespace).report(facts, deadline=deadline)
         return dg.SkipReason(f"Nothing is stale: release {plan.release.release} is up to date.")
-    pointer = (inputs.store.read(CURRENT) or b"").hex()
+    pointer = (store.read(CURRENT) or b"").hex()
     state = digest_json(
         [inputs.pinned_settings.model_dump(), changes, pointer, inputs.exclusions.digest]
     )[:16]

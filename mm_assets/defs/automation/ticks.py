@@ -6,11 +6,10 @@ from typing import Any
 
 import dagster as dg
 
-from mm_assets.defs.automation.crons import require_crons
 from mm_assets.defs.automation.rebuild import TICK_SECONDS, decide
 from mm_assets.defs.history.sync import sync_history, sync_shards
 from mm_assets.defs.namespace import Namespace
-from mm_assets.defs.resources import as_failure
+from mm_assets.defs.resources import as_failure, require_crons
 from mm_assets.errors import SettingsError
 from mm_assets.settings import Settings
 from mm_assets.store.releases import release_ids
@@ -21,12 +20,10 @@ _Evaluate = Callable[[dg.DagsterInstance, Namespace, Settings], _Tick]
 _INTERVAL_SECONDS = 60
 
 
-def _tick(
-    instance: dg.DagsterInstance, namespace: Namespace, evaluate: _Evaluate, *crons: str
-) -> _Tick:
+def _tick(instance: dg.DagsterInstance, namespace: Namespace, evaluate: _Evaluate) -> _Tick:
     """Settings are read at each tick. One that cannot do its work fails, with the cause."""
     with as_failure("the store"):
-        require_crons(settings := namespace.resolve().settings, crons)
+        require_crons(settings := namespace.resolve().settings)
         return evaluate(instance, namespace, settings)
 
 
@@ -63,19 +60,19 @@ def schedules(
     namespace: Namespace, loaded: Settings, build_job: Any, audit_job: Any
 ) -> list[dg.ScheduleDefinition]:
     """Their times are those of the settings when the code location loads, which must not fail."""
+    try:
+        require_crons(loaded)
+    except SettingsError:  # Each tick says what is wrong.
+        loaded = Settings()
 
     def schedule(name: str, job: Any, setting: str, evaluate: _Evaluate) -> dg.ScheduleDefinition:
-        try:
-            require_crons(timing := loaded, [setting])
-        except SettingsError:
-            timing = Settings()
         return dg.ScheduleDefinition(
             name=namespace.name(name),
             job=job,
-            cron_schedule=getattr(timing, setting),
+            cron_schedule=getattr(loaded, setting),
             execution_timezone=loaded.timezone,
             description=f"Ticks at `{setting}` in `timezone`, as they were when this was loaded.",
-            execution_fn=lambda context: _tick(context.instance, namespace, evaluate, setting),
+            execution_fn=lambda context: _tick(context.instance, namespace, evaluate),
         )
 
     return [
@@ -89,6 +86,6 @@ def _audit(instance: dg.DagsterInstance, namespace: Namespace, settings: Setting
     # A store whose `current` is lost has releases, and is just what an audit is for.
     if release_ids(store):
         return dg.RunRequest()
-    if instance.get_latest_materialization_event(namespace.key("cache_release")):
+    if namespace.shown(instance, "cache_release"):
         Store.existing(settings.store)
     return dg.SkipReason("There is no release to audit.")

@@ -11,7 +11,7 @@ from itertools import count
 
 import dagster as dg
 
-from mm_assets.defs.history.evaluations import last_evaluations
+from mm_assets.defs.checks import last_evaluations
 from mm_assets.defs.history.facts import Fact
 from mm_assets.defs.namespace import Namespace
 from mm_assets.graph import STEPS

@@ -10,6 +10,7 @@ from mm_assets.graph import STEPS
 from mm_assets.pipeline.build import Build
 from mm_assets.pipeline.inputs import PartitionState
 from mm_assets.pipeline.steps.order import STAGES, wanted_stages
+from mm_assets.report.preview import write_pages
 from mm_assets.store.contract import Contract
 from mm_assets.store.excluded import read_exclusions
 from mm_assets.store.exclusions import Exclusions
@@ -31,8 +32,6 @@ class Fact:
 
 def build_facts(build: Build, keys: Iterable[str] | None = None) -> Iterator[Fact]:
     """All that a build has so far. With `keys`, only up to the stages of those partitions."""
-    from mm_assets.report.preview import write_pages
-
     inputs, store = build.inputs, build.inputs.store
     off = STAGES.keys() - {stage.name for stage in wanted_stages(inputs.settings)}
     yield from _first_facts(build.contracts, inputs.exclusions)

@@ -2,16 +2,18 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 import dagster as dg
 import pyarrow as pa
 
-from mm_assets.errors import SettingsError, StoreError
-from mm_assets.lineage.checks import Verdict
+from mm_assets.errors import SettingsError
 from mm_assets.pipeline.rejects import all_reasons, reject_rate
+from mm_assets.report.card import write_card
+from mm_assets.report.card.facts import gather_facts
+from mm_assets.report.preview import rejects_of, write_rejects
 from mm_assets.sources.identity import parse_partition_key
 from mm_assets.store.contract import Contract
 from mm_assets.store.exclusions import Exclusions
@@ -26,7 +28,7 @@ from mm_assets.store.store import Store
 
 _SCHEMA = "dagster/column_schema"
 _SHARD_ROWS = "dagster/partition_row_count"
-_LISTED, _REJECTS_LISTED = 200, 50
+_REJECTS_LISTED = 50
 # A reject's detail quotes whatever it takes from its row.
 _QUOTED = re.compile(r"""(?<!\w)('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")|(?<=fails with ).*""")
 _TABLES = {"validated_rows": tables.ROWS, "tokenized_rows": tables.SAMPLES}
@@ -96,9 +98,6 @@ def release(store: Store, provenance: Provenance, trial: Provenance | None) -> d
 
 
 def card(store: Store, release: str) -> dict[str, Any]:
-    from mm_assets.report.card import write_card
-    from mm_assets.report.card.facts import gather_facts
-
     folder, facts = card_folder(release), gather_facts(store, release)
     with suppress(SettingsError):  # The server of pages tries again.
         write_card(store, release, store.files.local_folder / folder, facts)
@@ -122,37 +121,6 @@ def link(store: Store, name: str) -> dg.UrlMetadataValue:
     return dg.MetadataValue.url(page_url(store, name))
 
 
-def outcome(find: Callable[[], Verdict]) -> dict[str, Any]:
-    """The fields of a check's evaluation."""
-    try:
-        verdict = find()
-    except StoreError as error:
-        return {
-            "passed": False,
-            "description": _as_text(str(error)),
-            "metadata": {"summary": str(error)},
-        }
-    listed = [(offender.id, offender.why) for offender in verdict.offenders[:_LISTED]]
-    return {
-        "passed": not verdict.offenders,
-        "description": _as_text(verdict.summary),
-        "severity": dg.AssetCheckSeverity.WARN if verdict.warning else dg.AssetCheckSeverity.ERROR,
-        "metadata": {
-            "summary": verdict.summary,
-            "offending": dg.MetadataValue.int(len(verdict.offenders)),
-            **({"offending_ids": table(["id", "why"], listed)} if listed else {}),
-        },
-    }
-
-
-def _as_text(sentence: str) -> str:
-    """For a description, which is shown as Markdown and may name a config or a file."""
-    from mm_assets.report.wording import code_span
-
-    marked = re.search(r"[\\`*\[\]<>~&@\n]|://|www\.|\b_|_\b|^\W", sentence)
-    return code_span(sentence) if marked else sentence
-
-
 def _feature_bytes(store: Store, receipt: Receipt) -> dict[str, int]:
     with suppress(Damaged):  # The check `audit` tells of that.
         if receipt.entries:
@@ -173,8 +141,6 @@ def _preview(store: Store, receipt: Receipt) -> dict[str, Any]:
 def _rejects(store: Store, receipt: Receipt) -> dict[str, Any]:
     if not receipt.summary["rejected"]:
         return {}
-    from mm_assets.report.preview import rejects_of, write_rejects
-
     rows = [
         [one["row"], one["sample_id"], one["reason"], _QUOTED.sub("…", one["detail"])]
         for one in rejects_of(store, receipt)[:_REJECTS_LISTED].to_pylist()

@@ -7,24 +7,24 @@ from contextlib import contextmanager, suppress
 import dagster as dg
 from dagster._core.events import AssetMaterializationPlannedData
 
-from mm_assets.defs.automation.crons import require_crons
-from mm_assets.defs.automation.runs import COMMAND_LINE_TAG, close_dead_runs
-from mm_assets.defs.checks import run_checks
-from mm_assets.defs.history.evaluations import CHECKS, last_evaluations
+from mm_assets.defs.checks import CHECKS, last_evaluations, run_checks
 from mm_assets.defs.history.events import Event, History, Place
 from mm_assets.defs.history.facts import build_facts, release_facts
-from mm_assets.defs.history.instance import open_instance
-from mm_assets.defs.history.ownership import namespace_of
+from mm_assets.defs.history.instance import namespace_of, open_instance
+from mm_assets.defs.history.sync import UNFINISHED
 from mm_assets.defs.partitions import sync_keys
+from mm_assets.defs.resources import require_crons
 from mm_assets.errors import MMAssetsError, StoreError
 from mm_assets.graph import needed_for
 from mm_assets.pipeline.build import Build
 from mm_assets.pipeline.steps.order import STAGES
+from mm_assets.report import write_build_report
 from mm_assets.store.releases import readable_current
 from mm_assets.store.store import Store
 
 # Without it the job's own page in the UI lists none of these runs.
 _LOCATION = {".dagster/repository": "__repository__@mm_assets"}
+_STORE_TAG = "mm_assets/command_line_store"
 _QUIET = {"loggers": {"console": {"config": {"log_level": "CRITICAL"}}}}
 _SECONDS_AFTER_CTRL_C = 3.0
 
@@ -86,9 +86,6 @@ def _unmade(build: Build, steps: Sequence[str]) -> Iterator[Place]:
 
 def _write_report(build: Build) -> None:
     if build.release:
-        # Imported late, so that loading the code location does not pay for it.
-        from mm_assets.report import write_build_report
-
         try:
             write_build_report(build.inputs, list(build.partitions.values()), build.release)
         except Exception as error:  # No fault in a report is worth a build.
@@ -103,7 +100,10 @@ def recording(build: Build, targets: Sequence[str]) -> Iterator[None]:
     # Opened first, so that a history that is out of order does not show only after hours.
     with open_instance(store, build.progress.say) as instance:
         history = History(instance, namespace_of(instance, store))
-        close_dead_runs(instance, store.location)
+        # These runs live only while they hold the lock, which this build has.
+        dead = dg.RunsFilter(statuses=UNFINISHED, tags={_STORE_TAG: store.location})
+        for run in instance.get_runs(dead):
+            instance.report_run_failed(run, "Its process was killed.")
         sync_keys(instance, history.namespace, build.inputs)
         try:
             yield
@@ -131,7 +131,7 @@ def _record_run(
             yield event
 
     job = dg.GraphDefinition(history.namespace.name("build_cache"), node_defs=[record]).to_job()
-    tags = {**_LOCATION, COMMAND_LINE_TAG: build.inputs.store.location}
+    tags = {**_LOCATION, _STORE_TAG: build.inputs.store.location}
     try:
         result = job.execute_in_process(_QUIET, history.instance, run_id=build.run_id, tags=tags)
     except dg.DagsterExecutionInterruptedError:

@@ -1,24 +1,43 @@
 """Brings an instance up to date with a store, without reading a shard or opening a model."""
 
 import math
-from functools import partial
+from datetime import UTC, datetime, timedelta
 
 import dagster as dg
 
-from mm_assets.defs.automation.runs import waiting_run
-from mm_assets.defs.history.evaluations import as_verdict, evaluation
+from mm_assets.defs.checks import as_verdict, evaluation
 from mm_assets.defs.history.events import History
 from mm_assets.defs.history.facts import release_facts
-from mm_assets.defs.history.ownership import claim
+from mm_assets.defs.history.instance import claim
 from mm_assets.defs.namespace import Namespace
 from mm_assets.defs.partitions import add_keys, sync_keys
 from mm_assets.errors import SettingsError, SourceError
+from mm_assets.graph import STEPS
 from mm_assets.lineage.audit.verdicts import last_verdict
 from mm_assets.pipeline.inputs import Inputs
 from mm_assets.settings import Settings
 from mm_assets.store.releases import readable_current
 from mm_assets.store.rollbacks import read_hold
 from mm_assets.store.store import Store
+
+_Status = dg.DagsterRunStatus
+UNFINISHED = [_Status.NOT_STARTED, _Status.STARTING, _Status.STARTED, _Status.CANCELING]
+# A run that has not taken the store's lock by then was killed, and Dagster may never notice.
+_START_UP = timedelta(minutes=10)
+
+
+def busy(instance: dg.DagsterInstance, namespace: Namespace, store: Store) -> str | None:
+    """Says who holds the store's lock, or which run is about to take it."""
+    if holder := store.files.lock_holder():
+        return f"The store is held by {holder}."
+    ours, recently = set(map(namespace.key, STEPS)), datetime.now(UTC) - _START_UP
+    for record in instance.get_run_records(dg.RunsFilter(statuses=[_Status.QUEUED, *UNFINISHED])):
+        run = record.dagster_run
+        selected = ours.intersection(run.asset_selection or ())
+        alive = run.status == _Status.QUEUED or record.update_timestamp > recently
+        if alive and (selected or run.job_name == namespace.name("build_cache")):
+            return f"Run {run.run_id} is already queued or starting."
+    return None
 
 
 def sync_shards(
@@ -28,7 +47,7 @@ def sync_shards(
     store = Store(settings.store)
     claim(instance, namespace, store)
     # A run names its shards by a first and a last key, and fails if one of them goes.
-    idle = not (store.files.lock_holder() or waiting_run(instance, namespace))
+    idle = not busy(instance, namespace, store)
     try:
         sync_keys(instance, namespace, Inputs(settings, fetch=False), remove=idle)
     except (SettingsError, SourceError) as error:
@@ -68,6 +87,6 @@ def sync_history(
         records = instance.fetch_materializations(namespace.key("cache_release"), 1).records
         built_since = any(one.run_id and one.timestamp > audit.when.timestamp() for one in records)
         if not built_since and str(audit.when) not in (cursor or ""):
-            verdict = partial(as_verdict, audit)
+            verdict = as_verdict(audit)
             instance.report_runless_asset_event(evaluation(instance, namespace, "audit", verdict))
     return state()
