@@ -2,7 +2,7 @@
 
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Option
 
@@ -10,9 +10,6 @@ from mm_assets.cli.options import JsonOption, StoreOption, flags
 from mm_assets.cli.output import print_json, print_table, say
 from mm_assets.errors import SettingsError
 from mm_assets.wording import counted, printable, some
-
-if TYPE_CHECKING:
-    from mm_assets.lineage.takedown.exclude import Excluded
 
 
 def exclude(
@@ -50,11 +47,6 @@ def exclude(
     say(f"Exclusions cover {counted(done.in_current, 'sample')} of the current release.")
     if done.refused:
         say(f"These releases list excluded samples, and do not open: {some(done.refused)}.")
-    _print_near_copies(done)
-    return say('The next build follows this. "mm-assets purge" removes the bytes.')
-
-
-def _print_near_copies(done: "Excluded") -> None:
     if done.near_copies:
         say("These near-copies stay, unless you exclude them too:", style="yellow")
         rows = [[one.sample_id, one.shard, one.row, one.sha256] for one in done.near_copies]
@@ -65,6 +57,7 @@ def _print_near_copies(done: "Excluded") -> None:
             "picture's file, and the source of an undamaged release in format 2 or later.",
             style="yellow",
         )
+    return say('The next build follows this. "mm-assets purge" removes the bytes.')
 
 
 def _list(location: str, as_json: bool) -> None:

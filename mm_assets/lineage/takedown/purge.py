@@ -105,9 +105,9 @@ def _signs(exclusions: Exclusions, remains: Remains) -> Iterator[Content]:
     yield from (*exclusions.active.values(), *in_source)
     read = {(one.digest, sign) for one in in_source for sign in one.signs}
     for file in remains.inventory.tables("rows"):
-        if not (gone := remains.rows.get(file)):
-            continue
-        for row in stream_rows(store, file, ["row", "fields_id", "conversation", "media"]):
+        gone = dict(remains.rows.get(file, {}))
+        columns = ["row", "fields_id", "conversation", "media"]
+        for row in stream_rows(store, file, columns) if gone else ():
             if row["row"] in gone and row["media"] and not is_format_1(row):
                 text = text_of(Conversation.from_json(json.loads(row["conversation"]), ()))
                 # An older release may have the row's text and file name without its picture.
