@@ -2,15 +2,13 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from copy import deepcopy
 from dataclasses import dataclass
-from functools import cached_property
 
 import pyarrow.compute as pc
 
 from mm_assets.errors import ModelError, StoreError
 from mm_assets.lineage.audit.accounting import check_accounting
-from mm_assets.lineage.audit.evidence import Evidence, gather, referred_files
+from mm_assets.lineage.audit.evidence import Evidence, referred_files
 from mm_assets.lineage.audit.faults import Faults
 from mm_assets.lineage.audit.links import check_links
 from mm_assets.lineage.audit.placements import check_placements
@@ -47,29 +45,21 @@ class Verdict:
 
 
 class Published(Contents):
-    """A release, with what several checks read of it."""
+    """A release that is being checked."""
 
     gated = False
     """Whether it has just passed `require_sound`, which need not then be done again."""
 
     def audited(self, check: Callable[[Evidence, Faults], None], passed: str) -> Verdict:
         """By one part of the audit, without its hashing of every file."""
-        if self.gated:
-            return Verdict(passed)
-        evidence, unreadable = self._gathered
-        faults = deepcopy(unreadable)
-        if evidence and not faults.sorted():
+        faults = Faults()
+        if not self.gated:
             with faults.catching(release_name(self.release.id)):
-                check(evidence, faults)
+                check(Evidence(self.store, self.release, self.provenance), faults)
         if not (found := faults.sorted()):
             return Verdict(passed)
         offenders = [Offender(*offender) for offender in faults.offenders.items()]
         return Verdict(f"{found[0].name} {found[0].fault}.", offenders)
-
-    @cached_property
-    def _gathered(self) -> tuple[Evidence | None, Faults]:
-        faults = Faults()
-        return gather(self.store, self.release.id, faults)[0], faults
 
 
 def reject_rate(store: Store, manifest: Receipt, limit: float | None) -> Verdict:
@@ -176,16 +166,12 @@ def release_freshness(published: Published, inputs: Inputs) -> Verdict:
     released = published.provenance.shard_receipts
     offenders = []
     for shard in plan.shards:
-        path, keys = (
-            shard.partition.key,
-            {s: r.spec.key for s, r in shard.partition.receipts.items()},
-        )
+        path, receipts = shard.partition.key, shard.partition.receipts
+        keys = {stage: receipt.spec.key for stage, receipt in receipts.items()}
         if path not in released:
             offenders.append(Offender(path, shard.problem or "is new"))
-        elif (
-            changed := [s for s in STAGES if keys.get(s) != released[path].get(s)] or shard.missing
-        ):
-            offenders.append(Offender(path, shard.problem or f"is stale from {changed[0]} on"))
+        elif stale := [s for s in STAGES if keys.get(s) != released[path].get(s)] or shard.missing:
+            offenders.append(Offender(path, shard.problem or f"is stale from {stale[0]} on"))
     listed = {partition.key for partition in plan.partitions}
     offenders += [Offender(path, "is orphaned") for path in released if path not in listed]
     return Verdict(

@@ -12,7 +12,7 @@ Item = Mapping[str, Any]
 
 
 def _once_loaded(method: Any) -> Any:
-    return lambda sample, *arguments: method(sample.loaded(), *arguments)
+    return lambda *given: method(*(one.loaded() if type(one) is Sample else one for one in given))
 
 
 class Sample(dict[str, Any]):

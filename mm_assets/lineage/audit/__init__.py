@@ -8,15 +8,23 @@ from typing import Any
 from mm_assets.errors import MMAssetsError, SettingsError, StoreError
 from mm_assets.lineage.audit.accounting import check_accounting
 from mm_assets.lineage.audit.alignment import check_alignment
-from mm_assets.lineage.audit.drift import State, model_drift, settings_today, source_drift
+from mm_assets.lineage.audit.drift import (
+    State,
+    model_drift,
+    settings_today,
+    source_drift,
+    summed_up,
+)
 from mm_assets.lineage.audit.evidence import Evidence, choose_release, gather
 from mm_assets.lineage.audit.faults import Fault, Faults
 from mm_assets.lineage.audit.links import check_links
 from mm_assets.lineage.audit.placements import check_placements
-from mm_assets.lineage.audit.verdicts import AuditVerdict, leave_verdict, verdict_of
+from mm_assets.lineage.audit.verdicts import AuditVerdict, leave_verdict
 from mm_assets.lineage.takedown.remains import ExclusionAudit, audit_exclusions
 from mm_assets.pipeline.progress import Progress
+from mm_assets.pipeline.steps import proof
 from mm_assets.store import exclusions
+from mm_assets.store.records import Damaged, WhoAndWhen
 from mm_assets.store.releases import current_id, release_name
 from mm_assets.store.store import REFERENCES, Store
 from mm_assets.wording import counted
@@ -24,6 +32,7 @@ from mm_assets.wording import counted
 DEEP = "deep audit"
 """The name of the fault that says why no sample could be made again."""
 DEEP_SAMPLES = 32
+_FAULTS_KEPT = 200
 
 
 @dataclass(frozen=True)
@@ -52,7 +61,13 @@ class AuditReport:
         return tuple(fault for fault in self.faults if fault.name != DEEP)
 
     def verdict(self) -> AuditVerdict:
-        return verdict_of(self.release or "", self.files_checked, self.damage)
+        return AuditVerdict(
+            **dict(WhoAndWhen.now()),
+            release=self.release or "",
+            files=self.files_checked,
+            count=len(self.damage),
+            faults=[(one.name, one.fault) for one in self.damage[:_FAULTS_KEPT]],
+        )
 
 
 def audit(
@@ -99,14 +114,15 @@ def audit(
     _leave(opened, report)
     if evidence is None:
         return replace(report, source="unknown", model="unknown")
-    if proof := evidence.proof:
-        proven = {**proof.summary, "transformers": proof.spec.inputs.get("transformers")}
-        report = replace(report, proof=proven)
+    with suppress(KeyError, Damaged):  # Not every release has one.
+        proven = evidence.receipt(proof.NAME)
+        version = {"transformers": proven.spec.inputs.get("transformers")}
+        report = replace(report, proof=proven.summary | version)
     today = settings_today(opened, evidence.provenance, flags or {})
     if drift:
-        source, model = source_drift(evidence, today), model_drift(evidence, today)
-        notes = source.notes + model.notes
-        report = replace(report, source=source.state, model=model.state, drift=notes)
+        source, of_source = summed_up(source_drift(evidence, today))
+        model, of_model = summed_up(model_drift(evidence, today))
+        report = replace(report, source=source, model=model, drift=of_source + of_model)
     if deep and report.passed:
         from mm_assets.lineage.audit.deep import remake
 
@@ -127,8 +143,7 @@ def _examine(
     if (release_id := choose_release(store, wanted, faults)) is None:
         return None, None, 2, faults
     evidence, checked = gather(store, release_id, faults, progress)
-    # What files say of each other is worth comparing only once each is as it was written.
-    if evidence and not faults.sorted():
+    if evidence:
         for check in (check_accounting, check_placements, check_links, check_alignment):
             with faults.catching(release_name(release_id)):
                 check(evidence, faults)

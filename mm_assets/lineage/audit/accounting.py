@@ -38,20 +38,19 @@ def check_accounting(evidence: Evidence, faults: Faults) -> None:
     for number, (partition, rows, rejected, absent) in enumerate(
         zip(partitions, *parts, strict=False)
     ):
+        fault = f"has a gap or an overlap among the partitions of {partition.shard}"
         faults.require(
-            partition.first_row == ends[partition.shard],
-            release_name(release.id),
-            f"has a gap or an overlap among the partitions of {partition.shard}",
+            partition.first_row == ends[partition.shard], release_name(release.id), fault
         )
         ends[partition.shard] = partition.first_row + partition.rows
-        samples, own_rejects, purged = _check_rows(evidence, partition, faults)
-        if _check_once(name, partition, _numbers(samples, purged), _numbers(rows, absent), faults):
-            _check_listing(name, number, partition, samples, rows, faults)
-        faults.require(
-            rejected.num_rows == own_rejects.num_rows and not _differ(rejected, own_rejects).any(),
-            release.rejects.name,
-            f"does not list the rejects of {partition.key}",
-        )
+        with faults.catching(release_name(release.id)):
+            samples, own, purged = _check_rows(evidence, partition, faults)
+            if _check_once(
+                name, partition, _numbers(samples, purged), _numbers(rows, absent), faults
+            ):
+                _check_listing(name, number, partition, samples, rows, faults)
+            if rejected.num_rows != own.num_rows or _differ(rejected, own).any():
+                faults.add(release.rejects.name, f"does not list the rejects of {partition.key}")
     if (numbers >= len(partitions)).any():
         faults.add(name, "has samples of partitions that the release lacks")
     strays = set(map(str, rejects["shard"].unique().to_pylist())) - ends.keys()

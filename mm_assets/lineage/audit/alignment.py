@@ -15,6 +15,8 @@ from mm_assets.lineage.audit.features import check_features
 from mm_assets.store.formats.digests import SHORT, as_digests, joined
 from mm_assets.store.formats.tables import REQUESTS, stream_tables
 from mm_assets.store.formats.tokens import Tokens, content_key, position_counts
+from mm_assets.store.records import Damaged
+from mm_assets.store.references import feature_files
 from mm_assets.store.releases import Partition, release_name
 from mm_assets.store.upgrade.tables import requests_name
 from mm_assets.threads import core_count, map_ahead
@@ -24,14 +26,17 @@ _SHARED = ("sample_id", "row", "group_id", "content_id")
 
 def check_alignment(evidence: Evidence, faults: Faults) -> None:
     release = evidence.release
+    name = release_name(release.id)  # A partition that lacks a file is the fault of this record.
 
     def check(partition: Partition) -> None:
-        # A partition that lacks one of its files is the fault of the release's record.
-        with faults.catching(release_name(release.id)):
+        with faults.catching(name):
             _check_tokens(evidence, partition, faults)
         for features in release.description.feature_sets.values():
-            with faults.catching(release_name(release.id)):
-                check_features(evidence, partition, features, left_out)
+            with faults.catching(name):
+                beyond = feature_files(evidence.store, partition, features)
+                # Segments are read unchecked, and their damage would be blamed on the references.
+                if damaged.isdisjoint(file.name for file in (*partition.files.values(), *beyond)):
+                    check_features(evidence, partition, features, left_out)
 
     @cache
     def left_out() -> np.ndarray:
@@ -39,21 +44,23 @@ def check_alignment(evidence: Evidence, faults: Faults) -> None:
         tables = stream_tables(evidence.store, file, ["sample_id"]) if file else ()
         return np.sort(joined((as_digests(table[0]) for table in tables), SHORT))
 
+    damaged = set(faults.offenders)
     for _ in map_ahead(check, release.partitions, core_count(), len(release.partitions)):
         pass
 
 
 def _check_tokens(evidence: Evidence, partition: Partition, faults: Faults) -> None:
     files, tables = partition.files, evidence.release.description.tables
-    name, identity = files["tokens"].name, evidence.contracts["tokenizer"].identity
+    name, identity = files["tokens"].name, evidence.provenance.contracts["tokenizer"].identity
     samples = evidence.table(files["samples"], tables["samples"]).to_pylist()
     requests = evidence.table(files[requests_name(files)], REQUESTS.names).to_pylist()
     offenders = defaultdict(list)
     with blaming(name):
-        tokens = Tokens(evidence.store.files.fetch(files["tokens"]), identity)
+        tokens = Tokens(evidence.store.checked(files["tokens"]), identity)
         if len(tokens) != len(samples):
-            faults.add(name, f"holds {len(tokens)} samples of {partition.key}, not {len(samples)}")
-            return
+            raise Damaged(
+                name, f"holds {len(tokens)} samples of {partition.key}, not {len(samples)}"
+            )
         for index, sample in enumerate(samples):
             for fault in _sample_faults(tokens, index, sample, requests, identity):
                 offenders[fault].append(sample["sample_id"])
@@ -87,9 +94,8 @@ def _sample_faults(
     special, roles = identity["special_tokens"], record["image_roles"]
     pads, supervised = ids == special["image_pad"], labels != IGNORED
     in_reply = _covered(len(ids), record["reply_spans"])
-    if (supervised & (pads | ~in_reply | (labels != ids))).any() or supervised.sum() != sample[
-        "supervised_tokens"
-    ]:
+    stray = supervised & (pads | ~in_reply | (labels != ids))
+    if stray.any() or supervised.sum() != sample["supervised_tokens"]:
         yield "has labels that break the label rule"
     if not np.array_equal(generated, pads & in_reply):
         yield "has a generated mask that is not the pads of the taught replies"
@@ -106,12 +112,10 @@ def _sample_faults(
         yield "has pads that do not match the spans and roles of the images"
     other_ids, other_labels = tokens.rejected(index)
     other_pads, other_taught = other_ids == special["image_pad"], other_labels != IGNORED
-    if other_taught.any() != bool(record["rejected_messages"]) or (
-        len(other_ids)
-        and (
-            other_pads.sum() != sum(counts)
-            or (other_taught & (other_pads | (other_labels != other_ids))).any()
-        )
+    if (
+        other_taught.any() != bool(record["rejected_messages"])
+        or (len(other_ids) and other_pads.sum() != sum(counts))
+        or (other_taught & (other_pads | (other_labels != other_ids))).any()
     ):
         yield "has a rejected side that does not match its pair"
 

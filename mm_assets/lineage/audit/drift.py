@@ -1,8 +1,7 @@
 """Whether the source and the model are still what a release was made from."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any, Literal
 
 from mm_assets.encoders.model import Model
@@ -14,19 +13,23 @@ from mm_assets.settings.fields import MODELS, SCORERS, SOURCE_PLACES
 from mm_assets.settings.resolution import flag_layer, merge
 from mm_assets.sources.identity import parse_partition_key
 from mm_assets.sources.mix import Mix
-from mm_assets.store.contract import Contract, differences
+from mm_assets.store.contract import differences
 from mm_assets.store.last_build import LAST_BUILD, resume_settings
+from mm_assets.store.records import Damaged
 from mm_assets.store.releases import Provenance
 from mm_assets.store.store import Store
 from mm_assets.threads import core_count, map_ahead
 
 State = Literal["unchanged", "drifted", "out of reach", "unknown", "not checked"]
+Finding = tuple[State, str]
+"""A state other than `unchanged`, and why."""
 
 
-@dataclass(frozen=True)
-class Drift:
-    state: State
-    notes: tuple[str, ...] = ()
+def summed_up(findings: Iterable[Finding]) -> tuple[State, tuple[str, ...]]:
+    """The worst state, and each note once."""
+    states = {note: state for state, note in findings}
+    order: tuple[State, ...] = ("drifted", "out of reach", "unknown")
+    return next((one for one in order if one in states.values()), "unchanged"), tuple(states)
 
 
 def settings_today(store: Store, provenance: Provenance, flags: Mapping[str, Any]) -> Settings:
@@ -55,78 +58,72 @@ def settings_today(store: Store, provenance: Provenance, flags: Mapping[str, Any
     return settings.model_copy(update=given | settings.moved({DATASET: named}))
 
 
-def source_drift(evidence: Evidence, settings: Settings) -> Drift:
+def source_drift(evidence: Evidence, settings: Settings) -> Iterator[Finding]:
     """Reads only shards that this store has not seen as they are now."""
-    made = evidence.provenance.shard_receipts
+    paths = {key: parse_partition_key(key)[0] for key in evidence.provenance.shard_receipts}
     try:
         source = Mix(settings, evidence.store.files.memo)
         listed = [shard.path for shard in source.shards()]
     except (MMAssetsError, OSError) as error:
-        return Drift("out of reach", (str(error),))
+        yield "out of reach", str(error)
+        return
 
-    def compare(shard: str) -> Drift:
-        key = made[shard].get("graph_overlay", "")
-        if (receipt := evidence.receipts.get(("graph_overlay", key))) is None:
-            return Drift("unknown", (f"{shard} has no receipt to be compared with.",))
-        read = receipt.spec.inputs
+    def compare(key: str) -> Finding | None:
         try:
-            facts = source.inspect(shard)
-            file = evidence.provenance.shard_digests.get(facts.path)
-            recorded = (read.get("shard"), int(read.get("first_row", 0)), read.get("pictures"))
-            if facts.digests != recorded or file not in (
-                None,
-                source.of(shard).file_digest(facts.path),
-            ):
-                return Drift("drifted", (f"{facts.path} has changed.",))
-            if read.get("description") not in (None, facts.description_sha256):
-                return Drift("drifted", (f"The dataset_info.json of {facts.path} has changed.",))
-            overlay = source.overlay_for(facts)
+            change = _change(evidence, source, key)
+        except Damaged:
+            return "unknown", f"{key} has no receipt to be compared with."
         except ShardChanged as changed:
-            return Drift("drifted", (f"{changed.args[0]} has changed.",))
+            change = changed.args[0]
         except (MMAssetsError, OSError) as error:
-            return Drift("out of reach", (str(error),))
-        now = (overlay.sha256, overlay.pictures_sha256) if overlay else (None, None)
-        if now != (read.get("overlay"), read.get("overlay_pictures")):
-            return Drift("drifted", (f"The overlay of {shard} has changed.",))
-        return Drift("unchanged")
+            return "out of reach", str(error)
+        return ("drifted", f"{change} has changed.") if change else None
 
-    paths, present = {key: parse_partition_key(key)[0] for key in made}, set(listed)
+    present = set(listed)
+    yield from (("drifted", f"{path} is gone.") for path in paths.values() if path not in present)
+    for path in listed[: settings.max_source_shards]:
+        if path not in paths:
+            yield "drifted", f"{path} is new."
     kept = [key for key, path in paths.items() if path in present]
-    notes = [f"{path} is gone." for path in paths.values() if path not in present]
-    notes += [f"{s} is new." for s in listed[: settings.max_source_shards] if s not in made]
-    compared = map_ahead(compare, kept, core_count(), 4 * core_count())
-    return _worst([Drift("drifted" if notes else "unchanged", tuple(notes)), *compared])
+    yield from filter(None, map_ahead(compare, kept, core_count(), 4 * core_count()))
 
 
-def model_drift(evidence: Evidence, settings: Settings) -> Drift:
+def _change(evidence: Evidence, source: Mix, key: str) -> str | None:
+    """Which of a partition's files is not as it was read."""
+    read, facts = evidence.receipt("graph_overlay", key).spec.inputs, source.inspect(key)
+    recorded = read.get("shard"), int(read.get("first_row", 0)), read.get("pictures")
+    file = evidence.provenance.shard_digests.get(facts.path)
+    if facts.digests != recorded or (file and file != source.of(key).file_digest(facts.path)):
+        return facts.path
+    if read.get("description") not in (None, facts.description_sha256):
+        return f"The dataset_info.json of {facts.path}"
+    overlay = source.overlay_for(facts)
+    now = (overlay.sha256, overlay.pictures_sha256) if overlay else (None, None)
+    return (
+        None
+        if now == (read.get("overlay"), read.get("overlay_pictures"))
+        else f"The overlay of {key}"
+    )
+
+
+def model_drift(evidence: Evidence, settings: Settings) -> Iterator[Finding]:
     """Fetches no weights."""
     model = Model(settings, evidence.store.files.memo)
-    return _worst(list(_compare_contracts(model, evidence.provenance.contracts)))
-
-
-def _compare_contracts(model: Model, made: Mapping[str, Contract]) -> Iterator[Drift]:
-    for kind, old in made.items():
+    for kind, old in evidence.provenance.contracts.items():
         if kind not in ("tokenizer", "encoder", *SCORERS):
-            yield Drift("unknown", (f"This mm-assets cannot make a {kind} contract.",))
+            yield "unknown", f"This mm-assets cannot make a {kind} contract."
             continue
         try:
             new = model.contract(kind, fetch=False)
         except (MMAssetsError, OSError) as error:
-            yield Drift("out of reach", (str(error),))
+            yield "out of reach", str(error)
             continue
         if new is None:
-            revision = model.pinned().get(f"{kind}_revision" if kind in SCORERS else "revision")
-            if revision != old.details["revision"]:
-                yield Drift(
+            commit = model.pinned().get(f"{kind}_revision" if kind in SCORERS else "revision")
+            if commit != old.details["revision"]:
+                yield (
                     "unknown",
-                    (f"The {kind} is now at commit {revision}, whose weights were not fetched.",),
+                    f"The {kind} is now at commit {commit}, whose weights were not fetched.",
                 )
         elif changed := [name for name, _, _ in differences(old.identity, new.identity)]:
-            yield Drift("drifted", (f"The {kind} contract differs in {', '.join(changed)}.",))
-
-
-def _worst(found: list[Drift]) -> Drift:
-    order: tuple[State, ...] = ("drifted", "out of reach", "unknown")
-    states = {drift.state for drift in found}
-    state: State = next((state for state in order if state in states), "unchanged")
-    return Drift(state, tuple(dict.fromkeys(note for drift in found for note in drift.notes)))
+            yield "drifted", f"The {kind} contract differs in {', '.join(changed)}."

@@ -1,16 +1,13 @@
-"""What an audit finds, and the readers that turn damage into a finding rather than a crash."""
+"""What an audit finds, and the guards that turn damage into a finding rather than a crash."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TypeVar
 
 import pyarrow as pa
 
 from mm_assets.store.records import Damaged
 from mm_assets.wording import some
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -58,17 +55,16 @@ class Faults:
 
     @contextmanager
     def catching(self, name: str) -> Iterator[None]:
-        """Ends the block with a fault, of that file unless the error names another."""
+        """Ends the block with a fault, of that file unless the error names another.
+
+        Each check that needs a damaged file ends in this way, and only the first names the file.
+        """
         try:
             with blaming(name):
                 yield
         except Damaged as damage:
-            self.add(damage.name, damage.fault)
-
-    def read(self, name: str, reader: Callable[[], T]) -> T | None:
-        with self.catching(name):
-            return reader()
-        return None
+            if damage.name not in self.offenders:
+                self.add(damage.name, damage.fault)
 
     def sorted(self) -> tuple[Fault, ...]:
         return tuple(sorted(dict.fromkeys(self._found), key=lambda fault: fault.name))

@@ -29,7 +29,7 @@ def check_features(
         if not holds:
             raise Damaged(name, f"{fault} ({features.contract} of {partition.key})")
 
-    contract = evidence.contracts[features.contract].fingerprint
+    contract = evidence.provenance.contracts[features.contract].fingerprint
     require(found.kind.contract == contract, "was not made under the release's contract")
     columns = [features.key_column, features.rows_column]
     keys, rows = evidence.table(partition.files[features.table], columns).columns

@@ -4,12 +4,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from mm_assets.io.digests import digest_json
-from mm_assets.lineage.audit.evidence import Evidence
+from mm_assets.lineage.audit.evidence import Evidence, each
 from mm_assets.lineage.audit.faults import Faults
 from mm_assets.pipeline.steps import proof, split_manifest
 from mm_assets.settings.fields import SCORERS
+from mm_assets.store.contract import Contract
 from mm_assets.store.receipts import Receipt
-from mm_assets.store.releases import Partition, provenance_name
+from mm_assets.store.releases import ContractFile, Partition, provenance_name
 from mm_assets.store.store import receipt_name
 
 _OWN_SUMMARY = {
@@ -30,86 +31,82 @@ _SETTINGS_IN_CONTRACTS = {
 
 def check_links(evidence: Evidence, faults: Faults) -> None:
     release, provenance = evidence.release, evidence.provenance
-    with faults.catching(name := provenance_name(release.id)):
-        _check_contracts(evidence, faults)
-        keys = sorted(partition.key for partition in release.partitions)
-        if faults.require(
-            keys == sorted(provenance.shard_receipts), name, "lists other shards than the release"
-        ):
-            for partition in release.partitions:
-                _check_partition(evidence, partition, faults)
-            _check_manifest(evidence, faults)
-            _check_release_spec(evidence, faults)
-
-
-def _check_contracts(evidence: Evidence, faults: Faults) -> None:
-    release, provenance, contracts = evidence.release, evidence.provenance, evidence.contracts
-    name = provenance_name(release.id)
+    name, keys = provenance_name(release.id), sorted(one.key for one in release.partitions)
     kinds = {stage.contract for stage in release.description.stages if stage.contract}
+    fault = "names other kinds of contract than the release"
+    faults.require(kinds == release.contracts.keys() == provenance.contracts.keys(), name, fault)
     faults.require(
-        kinds == release.contracts.keys() == provenance.contracts.keys(),
-        name,
-        "names other kinds of contract than the release",
+        keys == sorted(provenance.shard_receipts), name, "lists other shards than the release"
     )
-    for kind, contract in contracts.items():
-        file, identity = release.contracts[kind], contract.identity
-        faults.require(
-            provenance.contracts[kind].fingerprint == contract.fingerprint,
-            name,
-            f"has another {kind} contract than the release",
-        )
-        held = {s: identity[key] for s, key in _SETTINGS_IN_CONTRACTS.get(kind, {}).items()}
-        _check_settings(file.name, held, provenance.settings, faults)
-        receipt = _store_receipt(evidence, f"{kind}_contract")
-        _check_inputs(receipt, {kind: contract.fingerprint}, faults)
-        faults.require(
-            receipt.outputs == {"contract": file},
-            _name(receipt),
-            "names another contract file than the release",
-        )
-        if kind in proof.CONTRACTS and evidence.proof:
-            _check_inputs(evidence.proof, {kind: contract.fingerprint}, faults)
-        if kind in SCORERS:
-            faults.require(
-                identity["vocab_fingerprint"]
-                == contracts["tokenizer"].identity["vocab_fingerprint"],
-                file.name,
-                "has another vocabulary than the tokenizer contract",
-            )
+    for kind in release.contracts:
+        with faults.catching(name):
+            _check_contract(evidence, kind, faults)
+    with faults.catching(name):
+        _check_manifest(evidence, faults)
+
+    def check(partition: Partition) -> tuple[str, dict[str, list[str]]]:
+        receipts = _check_partition(evidence, partition, faults)
+        return partition.key, {s: [r.spec.key, r.data_version] for s, r in receipts.items()}
+
+    versions = dict(each(check, release.partitions, lambda _: name, faults))
+    expected = {kind: contract.fingerprint for kind, contract in provenance.contracts.items()}
+    if len(versions) == len(keys):
+        expected["shards"] = digest_json(versions)
+    fault = "was published from other receipts or contracts than it names"
+    faults.require(expected.items() <= provenance.spec.inputs.items(), name, fault)
+    _check_settings(name, provenance.spec.settings, provenance.settings, faults)
 
 
-def _check_partition(evidence: Evidence, partition: Partition, faults: Faults) -> None:
-    release, provenance = evidence.release, evidence.provenance
-    keys, stages = provenance.shard_receipts[partition.key], release.description.stages
-    if keys.keys() != {stage.name for stage in stages}:
-        fault = f"does not name one receipt for each stage of {partition.key}"
-        faults.add(provenance_name(release.id), fault)
+def _check_contract(evidence: Evidence, kind: str, faults: Faults) -> None:
+    """The other checks go by the provenance's copy of it."""
+    file, provenance = evidence.release.contracts[kind], evidence.provenance
+    if file.name in faults.offenders:
         return
-    receipts = {stage: evidence.receipts[stage, key] for stage, key in keys.items()}
-    settings = provenance.settings_of(partition.dataset)
+    record = evidence.store.read_record(ContractFile, file.name)
+    identity, fingerprint = record.identity, Contract(**record.model_dump(), details={}).fingerprint
+    faults.require(
+        provenance.contracts[kind].fingerprint == fingerprint,
+        provenance_name(provenance.release),
+        f"has another {kind} contract than the release",
+    )
+    held = {s: identity[key] for s, key in _SETTINGS_IN_CONTRACTS.get(kind, {}).items()}
+    _check_settings(file.name, held, provenance.settings, faults)
+    if kind in SCORERS:
+        vocabulary = provenance.contracts["tokenizer"].identity["vocab_fingerprint"]
+        fault = "has another vocabulary than the tokenizer contract"
+        faults.require(identity["vocab_fingerprint"] == vocabulary, file.name, fault)
+    receipt, inputs = evidence.receipt(f"{kind}_contract"), {kind: fingerprint}
+    _check_receipt(receipt, inputs, provenance.settings, {"contract": file}, faults)
+    if kind in proof.CONTRACTS and proof.NAME in provenance.store_receipts:
+        _check_inputs(evidence.receipt(proof.NAME), inputs, faults)
+
+
+def _check_partition(
+    evidence: Evidence, partition: Partition, faults: Faults
+) -> dict[str, Receipt]:
+    provenance, stages = evidence.provenance, evidence.release.description.stages
+    faults.require(
+        provenance.shard_receipts[partition.key].keys() == {stage.name for stage in stages},
+        provenance_name(provenance.release),
+        f"does not name one receipt for each stage of {partition.key}",
+    )
+    receipts = {stage.name: evidence.receipt(stage.name, partition.key) for stage in stages}
+    settings, unmade = provenance.settings_of(partition.dataset), dict(partition.files)
     for stage in stages:
         receipt = receipts[stage.name]
-        with faults.catching(_name(receipt)):
-            expected = {"path": partition.shard} if "path" in receipt.spec.inputs else {}
-            if stage.after:
-                earlier = receipts[stage.after]
-                taken = {name: earlier.outputs[name].sha256 for name in stage.takes}
-                expected |= taken or earlier.spec.inputs
-            if stage.contract:
-                expected[stage.contract] = evidence.contracts[stage.contract].fingerprint
-            _check_inputs(receipt, expected, faults)
+        inputs = {"path": partition.shard} if "path" in receipt.spec.inputs else {}
+        if stage.after:
+            earlier = receipts[stage.after]
+            taken = {name: earlier.outputs[name].sha256 for name in stage.takes}
+            inputs |= taken or earlier.spec.inputs
+        if stage.contract:
+            inputs[stage.contract] = provenance.contracts[stage.contract].fingerprint
+        outputs = {output: unmade.pop(output, None) for output in receipt.outputs}
+        _check_receipt(receipt, inputs, settings, outputs, faults)
         repeated = _OWN_SUMMARY.get(stage.name, {})
         _check_inputs(receipt, {i: receipt.summary.get(s) for i, s in repeated.items()}, faults)
-        _check_settings(_name(receipt), receipt.spec.settings, settings, faults)
-        for output, file in receipt.outputs.items():
-            faults.require(
-                partition.files.get(output) == file,
-                _name(receipt),
-                f"made other {output} than the release holds for {partition.key}",
-            )
-    made = {output for receipt in receipts.values() for output in receipt.outputs}
-    for output in partition.files.keys() - made:
-        faults.add(partition.files[output].name, f"is in no receipt of {partition.key}")
+    for file in unmade.values():
+        faults.add(file.name, f"is in no receipt of {partition.key}")
     facts = receipts["source_shards"].summary
     faults.require(
         (facts["config"], facts.get("first_row", 0), facts["rows"])
@@ -117,41 +114,34 @@ def _check_partition(evidence: Evidence, partition: Partition, faults: Faults) -
         _name(receipts["source_shards"]),
         f"gives {partition.key} another config or other rows than the release",
     )
+    return receipts
 
 
 def _check_manifest(evidence: Evidence, faults: Faults) -> None:
-    release, receipt = evidence.release, _store_receipt(evidence, split_manifest.NAME)
+    release, receipt = evidence.release, evidence.receipt(split_manifest.NAME)
     digests = [
         [part.key, *(part.files[name].sha256 for name in release.description.manifest_reads)]
         for part in release.partitions
     ]
-    _check_inputs(receipt, {"shards": digest_json(digests)}, faults)
-    _check_settings(_name(receipt), receipt.spec.settings, evidence.provenance.settings, faults)
-    own = {n: file for n, file in release.attachments.items() if n in split_manifest.ATTACHMENTS}
-    faults.require(
-        receipt.outputs == {"manifest": release.manifest, "rejects": release.rejects, **own},
-        _name(receipt),
-        "made another manifest or other rejects than the release holds",
-    )
+    outputs = {n: f for n, f in release.attachments.items() if n in split_manifest.ATTACHMENTS}
+    outputs |= {"manifest": release.manifest, "rejects": release.rejects}
+    inputs = {"shards": digest_json(digests)}
+    _check_receipt(receipt, inputs, evidence.provenance.settings, outputs, faults)
 
 
-def _check_release_spec(evidence: Evidence, faults: Faults) -> None:
-    name, provenance = provenance_name(evidence.release.id), evidence.provenance
-    expected = {kind: contract.fingerprint for kind, contract in evidence.contracts.items()}
-    versions = {
-        partition: {s: [key, evidence.receipts[s, key].data_version] for s, key in keys.items()}
-        for partition, keys in provenance.shard_receipts.items()
-    }
-    faults.require(
-        (expected | {"shards": digest_json(versions)}).items() <= provenance.spec.inputs.items(),
-        name,
-        "was published from other receipts or contracts than it names",
-    )
-    _check_settings(name, provenance.spec.settings, provenance.settings, faults)
-
-
-def _store_receipt(evidence: Evidence, stage: str) -> Receipt:
-    return evidence.receipts[stage, evidence.provenance.store_receipts[stage]]
+def _check_receipt(
+    receipt: Receipt,
+    inputs: Mapping[str, str],
+    settings: Mapping[str, Any],
+    outputs: Mapping[str, Any],
+    faults: Faults,
+) -> None:
+    """Against what the release says that it read, was made under, and made."""
+    _check_inputs(receipt, inputs, faults)
+    _check_settings(_name(receipt), receipt.spec.settings, settings, faults)
+    for name in sorted(outputs.keys() | receipt.outputs.keys()):
+        if outputs.get(name) != receipt.outputs.get(name):
+            faults.add(_name(receipt), f"made other {name} than the release holds")
 
 
 def _check_inputs(receipt: Receipt, expected: Mapping[str, str | None], faults: Faults) -> None:

@@ -85,7 +85,8 @@ def _read_ledger(evidence: Evidence, faults: Faults) -> tuple[np.ndarray, dict[s
         "does not name both copies of the ledger of its split settings",
     )
     data, spans = bytearray(), {}
-    for _, (file, *_) in sorted(copies.items()):
+    for _, both in sorted(copies.items()):
+        file = next((one for one in both if one.name not in faults.offenders), both[0])
         with blaming(file.name):
             entry = as_placements(evidence.table(file, ["unit", "split"]))
         spans[file.name] = slice(start := len(data) // PLACEMENT.itemsize, start + len(entry))

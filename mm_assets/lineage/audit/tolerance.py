@@ -4,13 +4,16 @@ The contract holds bfloat16 bits to 0.5% of float32's, so two bfloat16 runs may 
 """
 
 import math
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
+from mm_assets.lineage.audit.faults import Faults
+from mm_assets.store.contract import Contract
 from mm_assets.store.formats.features import as_float32
+from mm_assets.store.formats.segments import Outputs, References
 from mm_assets.store.formats.tensors import RowType
 
 
@@ -32,15 +35,69 @@ TOLERANCES = {
 }
 
 
-def as_numbers(data: bytes, row_type: RowType, output: Mapping[str, Any] | None) -> np.ndarray:
-    """(rows, width). Features, of which the contract has `output`, are widened to float32."""
-    if output and output["dtype"] != "bits":
-        return as_float32(data, output["dtype"], math.prod(output["shape"]))
-    return np.frombuffer(data, row_type.numpy).reshape(-1, math.prod(row_type.shape))
+class Comparison:
+    """Holds one model's stored entries to those that it has made again."""
 
+    def __init__(self, contract: Contract, precision: str, faults: Faults) -> None:
+        self._model, self._outputs = contract.kind, contract.identity.get("outputs", {})
+        self._limits, self._faults = TOLERANCES[precision], faults
+        self._bits: Counter[str] = Counter()
+        self._wrong_bits: Counter[str] = Counter()
+        """Both by segment, over the images that are within the tolerance on their own."""
 
-def differing_bits(stored: np.ndarray, remade: np.ndarray) -> int:
-    return int(np.bitwise_count(stored ^ remade).sum())
+    def add(
+        self,
+        found: References,
+        entry: int,
+        sample: str,
+        stored: Outputs | None,
+        remade: Mapping[str, np.ndarray],
+    ) -> None:
+        model, kind, require = self._model, found.kind, self._faults.require
+        files = {name: found.segment_of(entry, n).name for n, name in enumerate(kind.names)}
+        if stored is None:
+            self._faults.add(files[kind.names[0]], f"fails the checksum of sample {sample}")
+            return
+        ours = {n: self._numbers(stored[n], n, kind.outputs[n]) for n in files}
+        theirs = {n: self._numbers(remade[n].tobytes(), n, kind.outputs[n]) for n in files}
+        if model in _SCORE_ERRORS:
+            error, limit = _SCORE_ERRORS[model](ours, theirs), self._limits.teacher
+            fault = f"is {error:.3f} nats from the {model} for sample {sample}; {limit} is allowed"
+            require(error <= limit, files[f"{model}_logprobs"], fault)
+            return None
+        for name, file in files.items():
+            if ours[name].dtype == np.uint8:
+                self._add_bits(file, sample, ours[name], theirs[name])
+                continue
+            error, limit = _feature_error(ours[name], theirs[name]), self._limits.features
+            fault = f"is {error:.1%} from the encoder's features for an image of sample {sample}"
+            require(error <= limit, file, f"{fault}; {limit:.0%} is allowed")
+
+    def finish(self) -> None:
+        bits, wrong, limit = self._bits.total(), self._wrong_bits.total(), self._limits.bits_overall
+        if wrong > allowed_bits(bits, limit):
+            self._faults.add(
+                max(self._bits, key=lambda name: self._wrong_bits[name] / self._bits[name]),
+                f"is the worst of a sample in which {wrong / bits:.2%} of all bits differ from "
+                f"the encoder's; {limit:.1%} is allowed",
+            )
+
+    def _numbers(self, data: bytes, name: str, row_type: RowType) -> np.ndarray:
+        """(rows, width). Features are widened to float32."""
+        if (output := self._outputs.get(name)) and output["dtype"] != "bits":
+            return as_float32(data, output["dtype"], math.prod(output["shape"]))
+        return np.frombuffer(data, row_type.numpy).reshape(-1, math.prod(row_type.shape))
+
+    def _add_bits(self, file: str, sample: str, stored: np.ndarray, remade: np.ndarray) -> None:
+        bits, wrong = 8 * stored.size, int(np.bitwise_count(stored ^ remade).sum())
+        if self._faults.require(
+            wrong <= allowed_bits(bits, self._limits.bits),
+            file,
+            f"differs from the encoder in {wrong / bits:.2%} of the bits of an image of sample "
+            f"{sample}; {self._limits.bits:.1%} is allowed",
+        ):
+            self._bits[file] += bits
+            self._wrong_bits[file] += wrong
 
 
 def allowed_bits(bits: int, share: float) -> float:
@@ -48,8 +105,8 @@ def allowed_bits(bits: int, share: float) -> float:
     return bits * share + 4 * math.sqrt(bits * share)
 
 
-def feature_error(stored: np.ndarray, remade: np.ndarray) -> float:
-    """Not a number if either holds one, so compare with `not error <= limit`."""
+def _feature_error(stored: np.ndarray, remade: np.ndarray) -> float:
+    """Not a number if either holds one, which is then within no limit."""
     if stored.shape != remade.shape:
         return math.inf
     stored, remade = stored.astype(np.float64), remade.astype(np.float64)
@@ -82,10 +139,10 @@ def _gap(ours: Mapping[str, np.ndarray], theirs: Mapping[str, np.ndarray]) -> np
     return np.array(gaps)
 
 
-def reference_error(stored: Mapping[str, np.ndarray], remade: Mapping[str, np.ndarray]) -> float:
+def _reference_error(stored: Mapping[str, np.ndarray], remade: Mapping[str, np.ndarray]) -> float:
     """In nats, on average over the tokens."""
     ours, theirs = stored["reference_logprobs"], remade["reference_logprobs"]
     return float(np.abs(ours - theirs).mean()) if ours.shape == theirs.shape else math.inf
 
 
-SCORE_ERRORS = {"teacher": teacher_error, "reference": reference_error}
+_SCORE_ERRORS = {"teacher": teacher_error, "reference": _reference_error}

@@ -1,15 +1,12 @@
 """The last audit's outcome, left in `scratch/` for Dagster to show."""
 
-from collections.abc import Sequence
 from contextlib import suppress
 
 from mm_assets.errors import StoreError
-from mm_assets.lineage.audit.faults import Fault
 from mm_assets.store.records import WhoAndWhen, seal
 from mm_assets.store.store import Store
 
 _NAME = "scratch/audit.json"
-_KEPT = 200
 
 
 class AuditVerdict(WhoAndWhen):
@@ -18,13 +15,6 @@ class AuditVerdict(WhoAndWhen):
     count: int
     faults: list[tuple[str, str]]
     """The first of them."""
-
-
-def verdict_of(release: str, files: int, faults: Sequence[Fault]) -> AuditVerdict:
-    first = [(one.name, one.fault) for one in faults[:_KEPT]]
-    return AuditVerdict(
-        **dict(WhoAndWhen.now()), release=release, files=files, count=len(faults), faults=first
-    )
 
 
 def leave_verdict(store: Store, verdict: AuditVerdict) -> None:
