@@ -1,12 +1,12 @@
 """Follows one row from its source file to its place in a release."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from difflib import get_close_matches
 from typing import Any
 
-import pyarrow as pa
 import pyarrow.compute as pc
 
 from mm_assets.errors import SettingsError, StoreError
@@ -16,11 +16,11 @@ from mm_assets.sources import identity
 from mm_assets.store import releases
 from mm_assets.store.contents import Contents
 from mm_assets.store.formats.segments import made_by
-from mm_assets.store.formats.tables import read_table
+from mm_assets.store.formats.tables import read_table, stream_tables
 from mm_assets.store.formats.tokens import position_counts
 from mm_assets.store.ledger import NAMED
 from mm_assets.store.receipts import RunInfo
-from mm_assets.store.records import Damaged, FileRef
+from mm_assets.store.records import Damaged
 from mm_assets.store.references import references_of
 from mm_assets.store.releases import Partition, Release
 from mm_assets.store.store import Store, receipt_name
@@ -163,25 +163,24 @@ def id_at(store: str, shard: str, row: int, release: str | None = None) -> str:
 def _elsewhere(store: Store, skipped: str, start: str) -> Iterator[tuple[Release, dict[str, Any]]]:
     for listed in newest_first(store):
         if listed.release and listed.id != skipped:
-            try:
+            with suppress(Damaged):
                 if row := _find(store, listed.release, start):
                     yield listed.release, row
-            except Damaged:
-                continue
 
 
 def _find(store: Store, release: Release, start: str) -> dict[str, Any] | None:
-    """A row of the manifest, of the rejects or of those left out."""
-    tables = [read_table(store, file) for file in (release.manifest, release.rejects)]
-    if file := release.attachments.get("left_out"):
-        left_out = read_table(store, file)
-        tables.append(left_out.append_column("left_out", pa.repeat(True, left_out.num_rows)))
-    matches = [table.filter(pc.starts_with(table["sample_id"], start)) for table in tables]
-    if (count := sum(map(len, matches))) > 1:
+    """A row of the manifest, of the rejects or of those left out, with the name of its `table`."""
+    files = {"manifest": release.manifest, "rejects": release.rejects, **release.attachments}
+    count, found = 0, None
+    for name in files.keys() & {"manifest", "rejects", "left_out"}:
+        for table in stream_tables(store, files[name]):
+            if matches := table.filter(pc.starts_with(table["sample_id"], start)):
+                count, found = count + len(matches), {**matches[:1].to_pylist()[0], "table": name}
+    if count > 1:
         raise StoreError(
             f"{count:,} ids in release {release.id} start with {start!r}. Give more of it."
         )
-    return next((row for table in matches for row in table.to_pylist()), None)
+    return found
 
 
 def _follow(store: Store, release: Release, row: dict[str, Any], absent_from: str | None) -> Trace:
@@ -199,11 +198,8 @@ def _follow(store: Store, release: Release, row: dict[str, Any], absent_from: st
     overlay = _origin(places["overlay"], added) if added else None
     borrowed = overlay.columns if overlay else []
     if accepted:
-        images, kinds = (
-            _images(contents, partition, row["cache_index"], borrowed),
-            provenance.contracts,
-        )
-        stored = provenance.store_receipts
+        images = _images(contents, partition, row["cache_index"], borrowed)
+        kinds, stored = provenance.contracts, provenance.store_receipts
         receipts |= {stage: store.receipt(stage, key) for stage, key in stored.items()}
     else:
         images = _unplaced_images(store, partition, row["row"], borrowed)
@@ -213,6 +209,7 @@ def _follow(store: Store, release: Release, row: dict[str, Any], absent_from: st
         kinds = {"tokenizer": provenance.contracts["tokenizer"]} if images else {}
     why = None if accepted else Rejection(row["reason"], row["detail"])
     runs = [_run(s, receipt_name(s, r.spec.key), r.run_info) for s, r in receipts.items()]
+    runs.append(_run("cache_release", releases.provenance_name(release.id), provenance.run_info))
     return Trace(
         sample_id=row["sample_id"],
         release=release.id,
@@ -225,8 +222,8 @@ def _follow(store: Store, release: Release, row: dict[str, Any], absent_from: st
         overlay=overlay,
         images=images,
         placement=_placement(contents, partition, row) if accepted else None,
-        rejected=None if "left_out" in row else why,
-        left_out=why if "left_out" in row else None,
+        rejected=why if row["table"] == "rejects" else None,
+        left_out=why if row["table"] == "left_out" else None,
         contracts={
             kind: TracedContract(
                 made.fingerprint,
@@ -236,10 +233,7 @@ def _follow(store: Store, release: Release, row: dict[str, Any], absent_from: st
             )
             for kind, made in kinds.items()
         },
-        runs=[
-            *runs,
-            _run("cache_release", releases.provenance_name(release.id), provenance.run_info),
-        ],
+        runs=runs,
     )
 
 
@@ -255,46 +249,34 @@ def _images(
     record, (_, span) = tokens.record(index), tokens.spans(index)
     features = contents.release.description.feature_sets["encoder"]
     references = references_of(contents.store, partition, features)
-
-    def outputs(entry: int) -> dict[str, TracedOutput]:
+    counts, images = position_counts(record), list[TracedImage]()
+    for place, entry in enumerate(tokens.entries[span].tolist()):
+        image, segment = record["preprocessing"]["images"][place], references.segment_of(entry)
         offsets, lengths = references.offsets[entry].tolist(), references.lengths()[entry].tolist()
-        return {
-            name: TracedOutput(references.segment_of(entry, n).name, offsets[n], lengths[n])
-            for n, name in enumerate(references.kind.names)
-        }
-
-    def encoded_by(segment: FileRef) -> Run | None:
         made = made_by(contents.store, segment)
-        return _run(features.stage, segment.name, made) if made else None
-
-    return [
-        TracedImage(
+        traced = TracedImage(
             column=image["key"],
-            role=role,
+            role=record["image_roles"][place],
             from_overlay=image["key"] in borrowed,
             sha256=image["sha256"],
             sizes=image["sizes"],
-            grid=grid,
-            positions=positions,
+            grid=tokens.grids[span][place].tolist(),
+            positions=counts[place],
             entry=entry,
-            features=outputs(entry),
-            encoded_by=encoded_by(references.segment_of(entry)),
+            features={
+                name: TracedOutput(references.segment_of(entry, n).name, offsets[n], lengths[n])
+                for n, name in enumerate(references.kind.names)
+            },
+            encoded_by=made and _run(features.stage, segment.name, made),
         )
-        for image, role, positions, grid, entry in zip(
-            record["preprocessing"]["images"],
-            record["image_roles"],
-            position_counts(record),
-            tokens.grids[span].tolist(),
-            tokens.entries[span].tolist(),
-            strict=True,
-        )
-    ]
+        images.append(traced)
+    return images
 
 
 def _unplaced_images(
     store: Store, partition: Partition, number: int, borrowed: list[str]
 ) -> list[TracedImage]:
-    table = read_table(store, partition.files["rows"])
+    table = read_table(store, partition.files["rows"], ["row", "media"])
     rows = table.filter(pc.equal(table["row"], number)).to_pylist()
     return [
         TracedImage(

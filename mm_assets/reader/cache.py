@@ -111,8 +111,7 @@ class Cache(Dataset[dict[str, Any]]):
             if configs is not None:
                 keep &= self._of_configs(configs)[self._listed.places[rows, 0]]
             self._chosen = rows[keep]
-        self._unasked = self._held_out() if split is None else 0
-        """How many of its samples are held out, unless a split was named."""
+        self._unsplit = split is None
 
     def require_split(self) -> None:
         """Raises if it has held-out samples, and was opened without a split."""
@@ -123,10 +122,10 @@ class Cache(Dataset[dict[str, Any]]):
                 'split="train", or split="all" to load the held-out samples too.'
             )
 
-    def _held_out(self) -> int:
-        if self._chosen is None:
-            return len(self) - len(self._listed.of("train")[0])
-        return int(np.count_nonzero(self._listed.splits[self._chosen]))
+    @cached_property
+    def _unasked(self) -> int:
+        """How many of its samples are held out, unless a split was named."""
+        return int(np.count_nonzero(self._listed.splits[self._rows])) if self._unsplit else 0
 
     @cached_property
     def _rows(self) -> np.ndarray:
@@ -162,7 +161,7 @@ class Cache(Dataset[dict[str, Any]]):
         return self._samples.sample(self._rows.item(operator.index(index)))
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        return (self[index].loaded() for index in range(len(self)))
+        return (dict(self[index].items()) for index in range(len(self)))
 
     def __getstate__(self) -> dict[str, Any]:
         cached = {name for name, value in vars(Cache).items() if isinstance(value, cached_property)}
@@ -185,11 +184,10 @@ class Cache(Dataset[dict[str, Any]]):
         subset = copy.copy(self)
         subset._filters = None
         subset._chosen = self._rows[chosen if is_mask else chosen.astype(int)]
-        subset._unasked = self._unasked and subset._held_out()
         return subset
 
     def by_id(self, sample_id: str) -> dict[str, Any]:
-        return self[self._index(sample_id)].loaded()
+        return dict(self[self._index(sample_id)].items())
 
     def _index(self, sample_id: str) -> int:
         wanted = sample_id.encode()

@@ -2,7 +2,7 @@
 
 import math
 import mmap
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -31,6 +31,8 @@ class _MappedPartition:
     tokens: Tokens
     references: list[References]
     """For each of the release's feature sets."""
+    values: Mapping[str, Any]
+    """Those that all of its items have."""
 
 
 _Piece = tuple[FeatureKind, str, bytes, int, FileRef, np.ndarray]
@@ -60,7 +62,7 @@ class CheckedSamples:
             outputs=outputs,
             ragged=encoder.identity.get("cut") == "tower",
         )
-        self._of_every_sample = {
+        self._of_every_sample: dict[str, Any] = {
             "visual_codes_dtype": outputs["codes"]["dtype"],
             "position_extras": tuple(sorted(outputs.keys() - {"codes"})),
             ENCODER: encoder.model_dump_json(),
@@ -91,30 +93,18 @@ class CheckedSamples:
             raise LookupError(f"Row {row} of the index is not in {self._split}.")
         number, within = index.places[row].tolist()
         mapped = self._partition(number)
-        _check_tokens(mapped, within, sample_id)
-        _check_pieces(pieces := list(self._pieces(mapped, within)))
+        features, pieces = self._locate(mapped, within)
+        _check(mapped, within, sample_id, pieces)
 
         def check_again() -> None:
             try:
-                _check_tokens(mapped, within, sample_id)
-                _check_pieces(pieces)
+                _check(mapped, within, sample_id, pieces)
             except Exception as error:
                 self._name_damage(row, error)
 
-        partition, encoding = mapped.partition, self._encoding
-        features: dict[str, list[np.ndarray]] = {name: [] for name in encoding.row_types}
-        for _, output, _, _, _, data in pieces:
-            features[output].append(data)
-        stored = StoredSample(
-            encoding, mapped.tokens, within, partition.shard, features, check_again
-        )
-        known: dict[str, Any] = {
-            "sample_id": sample_id,
-            "split": split,
-            "config": partition.config,
-            "dataset": partition.dataset,
-        }
-        return Sample(known | self._of_every_sample | stored.values())
+        shard = mapped.partition.shard
+        stored = StoredSample(self._encoding, mapped.tokens, within, shard, features, check_again)
+        return Sample({"sample_id": sample_id, "split": split, **mapped.values, **stored.values()})
 
     def _partition(self, number: int) -> _MappedPartition:
         partition = self._release.partitions[number]
@@ -126,27 +116,31 @@ class CheckedSamples:
                 self._store.checked(file)
                 self._hashed.add(file)
             references = [references_of(self._store, partition, one) for one in self._sets]
-            return _MappedPartition(partition, tokens, references)
+            own = {"config": partition.config, "dataset": partition.dataset}
+            return _MappedPartition(partition, tokens, references, own | self._of_every_sample)
 
         return self._partitions.get(number, file.size, open_it)
 
-    def _pieces(self, mapped: _MappedPartition, within: int) -> Iterator[_Piece]:
-        """It asks the disk for each, so that all of a sample's are read side by side."""
+    def _locate(
+        self, mapped: _MappedPartition, within: int
+    ) -> tuple[dict[str, list[np.ndarray]], list[_Piece]]:
+        """Each output's bytes, entry by entry. It asks the disk for all of them side by side."""
         media = mapped.tokens.entries[mapped.tokens.spans(within)[1]].tolist()
-        for features, kind, found in zip(self._sets, self._kinds, mapped.references, strict=True):
-            entries = [within] if features.table == "samples" else media
+        features, pieces = dict[str, list[np.ndarray]](), list[_Piece]()
+        for one, kind, found in zip(self._sets, self._kinds, mapped.references, strict=True):
             for column, output in enumerate(kind.names):
-                size, last = kind.outputs[output].size, None
-                for entry in entries:
+                size, last, own = kind.outputs[output].size, None, features.setdefault(output, [])
+                for entry in [within] if one.table == "samples" else media:
                     at = entry, column
                     segment, offset = found.segments[found.numbers.item(at)], found.offsets.item(at)
                     if segment is not last:
                         memory, last = self._segment(segment), segment
                     length, before = found.rows.item(at) * size, offset % mmap.PAGESIZE
                     memory.madvise(mmap.MADV_WILLNEED, offset - before, before + length)
-                    key, checksum = found.keys[entry].tobytes(), found.checksums.item(at)
-                    data = np.ndarray(length, np.uint8, memory, offset)
-                    yield kind, output, key, checksum, segment, data
+                    own.append(data := np.ndarray(length, np.uint8, memory, offset))
+                    key = found.keys[entry].tobytes()
+                    pieces.append((kind, output, key, found.checksums.item(at), segment, data))
+        return features, pieces
 
     def _segment(self, file: FileRef) -> mmap.mmap:
         fetch = self._store.files.fetch
@@ -183,13 +177,10 @@ class CheckedSamples:
         return known
 
 
-def _check_tokens(mapped: _MappedPartition, within: int, sample_id: str) -> None:
+def _check(mapped: _MappedPartition, within: int, sample_id: str, pieces: list[_Piece]) -> None:
     if not mapped.tokens.holds(within, sample_id):
         name = mapped.partition.files["tokens"].name
         raise Damaged(name, f"does not match its checksum in sample {sample_id}")
-
-
-def _check_pieces(pieces: list[_Piece]) -> None:
     for kind, output, key, checksum, segment, data in pieces:
         if kind.checksum(output, key, data.data) != checksum:
             raise Damaged(segment.name, f"does not match its checksum in entry {key.hex()}")

@@ -72,6 +72,10 @@ class StoredSample:
         if len((other := tokens.rejected(index))[0]):
             self.arrays["rejected_input_ids"], self.arrays["rejected_labels"] = other
 
+    def __repr__(self) -> str:
+        # What C code that goes around the methods of `Sample` puts in its error.
+        return "<not read yet: pass dict(item) in place of the item>"
+
     def values(self) -> dict[str, Any]:
         """Those that cost nothing, and itself in the place of each that `load` gives."""
         values: dict[str, Any] = dict.fromkeys((*self.arrays, *FEATURE_KEYS, *_RECORD_KEYS), self)

@@ -15,7 +15,9 @@ from mm_assets.io import digests
 from mm_assets.lineage.audit import audit
 from mm_assets.pipeline.progress import Progress
 from mm_assets.store.features import segment_indexes
-from mm_assets.store.store import Store
+from mm_assets.store.records import seal
+from mm_assets.store.releases import provenance_name
+from mm_assets.store.store import Store, receipt_name
 from mm_assets_tests.kit.corpus import make_row
 from mm_assets_tests.kit.forging import compact
 from mm_assets_tests.kit.project import MAZE, Project
@@ -120,6 +122,18 @@ def test_every_fault_is_reported_at_once(built):
     for name in hit:
         (built.store / name).write_bytes(b"\xff{")
     assert named(built) == hit
+
+
+def test_damage_hides_no_fault_of_a_file_that_is_whole(built):
+    release, provenance = current_records(built)
+    record = provenance_name(release.id)
+    other = provenance.model_copy(update={"settings": provenance.settings | {"max_long_edge": 64}})
+    (built.store / record).write_bytes(seal(other))
+    hit = {file_of(built, "codes").name, release.manifest.name, "store.json"}
+    for name in hit:
+        flip(built.store / name)
+    keys = [one["tokenized_rows"] for one in provenance.shard_receipts.values()]
+    assert named(built) == hit | {receipt_name("tokenized_rows", key) for key in keys}
 
 
 def test_a_store_whose_every_file_is_empty_fails_without_a_crash(built):

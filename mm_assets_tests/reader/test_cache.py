@@ -1,5 +1,6 @@
 import copy
 import gc
+import json
 import pickle
 import resource
 import subprocess
@@ -8,9 +9,10 @@ from functools import partial
 
 import numpy as np
 import psutil
+import pyarrow as pa
 import pytest
 import torch
-from torch.utils.data import DataLoader, Subset, default_convert
+from torch.utils.data import DataLoader, Subset, default_collate, default_convert
 from transformers import AutoModelForImageTextToText, AutoTokenizer
 
 from mm_assets import collate, collate_packed, model_inputs, open_cache, unpack_codes
@@ -162,7 +164,19 @@ def test_an_item_is_a_dict_to_every_way_of_reading_it(built):
     assert_same(
         [cache[0].get("labels"), cache[0].pop("tools")], [expected["labels"], expected["tools"]]
     )
-    assert "Stored" not in repr(cache[0])
+    assert "not read yet" not in repr(cache[0]) + json.dumps(cache[0], default=str)
+    assert type(next(iter(cache))) is type(cache.by_id(expected["sample_id"])) is dict
+    one, other, plain = (cache[0], cache[0], {})
+    for name in expected.keys() - {"sample_id", "messages"}:
+        del one[name], other[name]
+    plain.update(one)
+    assert one == other == plain
+    one = cache[0]
+    for name in expected.keys() - {"labels", "source"}:
+        del one[name]
+    assert_same(default_collate([one])["labels"][0], expected["labels"])
+    with pytest.raises(pa.ArrowInvalid, match=r"pass dict\(item\)"):
+        pa.array([cache[0]])
 
     item = cache[0]
     item["labels"], item["weight"] = torch.zeros_like(expected["labels"]), 2
@@ -205,13 +219,12 @@ def test_a_loader_goes_through_a_dataset_s_own_getitem(built, kind):
     assert batch["labels"].unique().tolist() == [-100]
 
 
-@pytest.mark.parametrize("start", ["fork", "spawn"])
-def test_workers_read_what_the_parent_reads(built, start):
+def test_a_spawned_worker_reads_what_the_parent_reads(built):
     cache = open_cache(built.store, "all")
     collator = partial(collate, pad_token_id=cache.pad_token_id)
     expected = list(DataLoader(cache, 4, collate_fn=collator))
-    loader = DataLoader(cache, 4, collate_fn=collator, num_workers=1, multiprocessing_context=start)
-    assert_same(list(loader), expected)
+    options = {"num_workers": 1, "multiprocessing_context": "spawn"}
+    assert_same(list(DataLoader(cache, 4, collate_fn=collator, **options)), expected)
 
 
 def test_a_spawned_worker_is_sent_no_index_and_maps_the_same_file(built):

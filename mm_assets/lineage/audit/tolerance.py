@@ -64,7 +64,7 @@ class Comparison:
             error, limit = _SCORE_ERRORS[model](ours, theirs), self._limits.teacher
             fault = f"is {error:.3f} nats from the {model} for sample {sample}; {limit} is allowed"
             require(error <= limit, files[f"{model}_logprobs"], fault)
-            return None
+            return
         for name, file in files.items():
             if ours[name].dtype == np.uint8:
                 self._add_bits(file, sample, ours[name], theirs[name])

@@ -3,10 +3,10 @@
 Samples are matched by content, and not by where they lie.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -18,7 +18,6 @@ from mm_assets.store.formats.tables import SPLITS
 from mm_assets.store.store import Store
 
 T = TypeVar("T")
-_ASPECTS = ("text", "images", "pixels", "tokens", "recomputed")
 _MODEL_ASPECTS = {"encoder": "codes", "teacher": "teacher", "reference": "reference"}
 
 
@@ -59,7 +58,7 @@ class Difference:
     new: Any
 
 
-class Samples(Sequence[T], Generic[T]):
+class Samples(Sequence[T]):
     """Each is made when it is asked for, since all of a release may have changed."""
 
     def __init__(self, numbers: np.ndarray, make: Callable[[int], T]) -> None:
@@ -72,13 +71,8 @@ class Samples(Sequence[T], Generic[T]):
         found = self._numbers[index]
         return Samples(found, self._make) if isinstance(index, slice) else self._make(int(found))
 
-    def __iter__(self) -> Iterator[T]:
-        return map(self._make, map(int, self._numbers))
-
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Sequence) and list(self) == list(other)
-
-    __hash__ = None  # type: ignore[assignment]
 
 
 @dataclass(frozen=True)
@@ -106,11 +100,11 @@ def diff(store: str, old: str, new: str) -> Diff:
     comparable = [name for name, one in feature_sets.items() if one.contract not in replaced]
     pairs = match(before, after)
     aspects = _aspects(before, after, pairs, comparable)
-    changed = (aspects > 0) | bool(everywhere)
+    changed = np.any(list(aspects.values()), axis=0) | bool(everywhere)
     moved = before.splits[pairs.old] != after.splits[pairs.new]
 
     def change(pair: int) -> Change:
-        own = [name for bit, name in enumerate(_ASPECTS) if aspects[pair] >> bit & 1]
+        own = [name for name, differs in aspects.items() if differs[pair]]
         return Change(*after.where(pairs.new[pair]), own + everywhere)
 
     def move(pair: int) -> Move:
@@ -150,8 +144,8 @@ def diff(store: str, old: str, new: str) -> Diff:
 
 def _aspects(
     before: Compared, after: Compared, pairs: Matches, feature_sets: Sequence[str]
-) -> np.ndarray:
-    """For each pair, a bit for each of `_ASPECTS`."""
+) -> dict[str, np.ndarray]:
+    """Whether each pair differs in each."""
 
     def differ(among: np.ndarray, likeness: str) -> np.ndarray:
         found = np.zeros(len(among), np.bool_)
@@ -169,9 +163,9 @@ def _aspects(
     ]
     rebuilt = files[0][before.partition_of(pairs.old)] != files[1][after.partition_of(pairs.new)]
     edited, keyed = map(partial(differ, rebuilt), ("content_id", "content_key"))
-    images = differ(edited, "images")
+    found = {"text": differ(edited, "text"), "images": differ(edited, "images")}
     # Each of the later ones follows from those before it, and is news only without them.
-    found = [differ(edited, "text"), images, differ(keyed & ~images, "pixels")]
-    found.append(differ(keyed, "tokens"))
-    found.append(differ(rebuilt & ~np.any(found, axis=0), "features"))
-    return np.packbits(found, axis=0, bitorder="little")[0]
+    found["pixels"] = differ(keyed & ~found["images"], "pixels")
+    found["tokens"] = differ(keyed, "tokens")
+    found["recomputed"] = differ(rebuilt & ~np.any(list(found.values()), axis=0), "features")
+    return found

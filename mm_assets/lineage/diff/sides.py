@@ -1,7 +1,7 @@
 """One of the two releases. Its samples go by their rows in the manifest."""
 
 import hashlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property, lru_cache
 from typing import Any
@@ -15,36 +15,22 @@ from mm_assets.store.contents import Contents
 from mm_assets.store.description import FeatureSet
 from mm_assets.store.formats.digests import SHORT, as_digests, joined, places_in
 from mm_assets.store.formats.tables import stream_tables
-from mm_assets.store.formats.tokens import Tokens
+from mm_assets.store.formats.tokens import Tokens, content_key
 from mm_assets.store.records import Damaged
 from mm_assets.store.references import references_of
 from mm_assets.store.releases import Partition
 from mm_assets.store.store import Store
 
+_IN_TOKENS = ("text", "images", "tokens")
 
-def _text(tokens: Tokens, index: int) -> bytes:
+
+def _in_tokens(tokens: Tokens, index: int, likeness: str) -> bytes:
+    if likeness == "tokens":
+        return content_key(tokens.replies(index), ()).encode()
     record = tokens.record(index)
+    if likeness == "images":
+        return "".join(one["sha256"] for one in record["preprocessing"]["images"]).encode()
     return digest_json([record["messages"], record["rejected_messages"], record["tools"]]).encode()
-
-
-def _images(tokens: Tokens, index: int) -> bytes:
-    return "".join(
-        one["sha256"] for one in tokens.record(index)["preprocessing"]["images"]
-    ).encode()
-
-
-def _tokens(tokens: Tokens, index: int) -> bytes:
-    sides = tokens.replies(index)
-    return b"".join(
-        np.int64(len(ids)).tobytes() + ids.tobytes() + of.tobytes() for ids, of in sides
-    )
-
-
-_IN_TOKENS: dict[str, Callable[[Tokens, int], bytes]] = {
-    "text": _text,
-    "images": _images,
-    "tokens": _tokens,
-}
 
 
 class Compared:
@@ -98,7 +84,7 @@ class Compared:
     ) -> Iterator[bytes]:
         if likeness in _IN_TOKENS:
             tokens = self.contents.tokens(partition)
-            return (_IN_TOKENS[likeness](tokens, index) for index in indexes)
+            return (_in_tokens(tokens, index, likeness) for index in indexes)
         table = self.contents.samples(partition, ["feature_keys", "content_key"]).take(indexes)
         media, own = table[0].to_pylist(), [[one] for one in table[1].to_pylist()]
         if likeness == "pixels":
