@@ -363,9 +363,10 @@ class Settings(GpuSettings, StoreSettings, ModelSettings, SourceSettings):
 
     def moved(self, places: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
         """The changes that give datasets, by name, other values of `SOURCE_PLACES`."""
-        changes: dict[str, Any] = {"datasets": {n: dict(t) for n, t in self.datasets.items()}}
+        tables = {name: dict(table) for name, table in self.datasets.items()}
+        changes: dict[str, Any] = {"datasets": tables} if tables else {}
         for dataset, values in places.items():
-            table = changes["datasets"].get(dataset, {})
+            table = tables.get(dataset, {})
             for name, place in values.items():
                 (changes if dataset == DATASET and name not in table else table)[name] = place
         return changes

@@ -1,6 +1,5 @@
 """A record together with the layout that reads it and the files that it names."""
 
-import hashlib
 import io
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -13,17 +12,9 @@ from mm_assets.errors import RowRejected
 from mm_assets.sources.containers.base import Record
 from mm_assets.sources.layouts.base import Layout
 from mm_assets.sources.layouts.cells import held_pictures
+from mm_assets.sources.pictures.files import digest_of
 
-ReadFile = Callable[[str], bytes]
-
-
-def digest_of(file: BinaryIO) -> str:
-    """Its SHA-256. It is left at its start."""
-    digest = hashlib.sha256()
-    while piece := file.read(1 << 20):
-        digest.update(piece)
-    file.seek(0)
-    return digest.hexdigest()
+OpenFile = Callable[[str], BinaryIO]
 
 
 @dataclass
@@ -32,8 +23,8 @@ class Row:
 
     record: Record
     layout: Layout
-    read_file: ReadFile
-    borrowed: Mapping[str, ReadFile] = field(default_factory=dict)
+    open_file: OpenFile
+    borrowed: Mapping[str, OpenFile] = field(default_factory=dict)
     """For the pictures that come from an overlay, by key."""
     _conversation: Conversation | None = None
 
@@ -50,18 +41,14 @@ class Row:
 
     def open(self, media: Media) -> BinaryIO:
         """Its file, for its kind to read. Raises `RowRejected`."""
-        return io.BytesIO(self.picture_bytes(media))
-
-    def picture_bytes(self, picture: Media) -> bytes:
-        """Raises `RowRejected`."""
-        content = picture.content
+        content = media.content
         if isinstance(content, RowRejected):
             raise content
         if isinstance(content, str):
-            return self.borrowed.get(picture.key.casefold(), self.read_file)(content)
+            return self.borrowed.get(media.key.casefold(), self.open_file)(content)
         if not content:
             raise RowRejected("missing_image", "the column is absent, null or empty")
-        return content
+        return io.BytesIO(content)
 
     def warnings(self) -> tuple[str, ...]:
         conversation = self.conversation()
@@ -70,7 +57,7 @@ class Row:
 
     def _is_there(self, picture: Media) -> bool:
         try:
-            return bool(self.picture_bytes(picture))
+            return bool(self.open(picture))
         except RowRejected as rejected:
             return rejected.reason != "missing_image"
 
@@ -78,7 +65,7 @@ class Row:
         """None if the row has no such picture."""
         try:
             named = (picture for picture in self.conversation().media if picture.key == key)
-            return next(map(self.picture_bytes, named), None)
+            return next((self.open(picture).read() for picture in named), None)
         except RowRejected:
             return None
 
@@ -100,3 +87,12 @@ class Row:
 
     def recorded_bytes(self, key: str, sha256: str) -> bytes | None:
         return file.read() if (file := self.open_recorded(key, sha256)) else None
+
+    def picture_bytes(self, picture: Media) -> bytes:  # TRANSITION
+        return self.open(picture).read()
+
+    def read_file(self, path: str) -> bytes:  # TRANSITION
+        return self.open_file(path).read()
+
+
+ReadFile = Callable[[str], bytes]  # TRANSITION

@@ -13,7 +13,6 @@ from mm_assets.errors import ShardChanged, ShardError, working_on
 from mm_assets.io.digests import Memo, digest_json
 from mm_assets.io.folder import LFS_POINTER, Folder
 from mm_assets.io.ranges import BLOCK_BYTES, open_ranges
-from mm_assets.settings import Settings
 from mm_assets.sources import outline as outlines
 from mm_assets.sources.captions import CaptionLines
 from mm_assets.sources.containers import container_of, is_always_a_shard
@@ -39,7 +38,6 @@ class ShardFile:
         folder: Folder,
         path: str,
         name: str,
-        settings: Settings,
         layouts: Layouts,
         memo: Memo,
         image_root: Folder | None = None,
@@ -49,8 +47,7 @@ class ShardFile:
         """`name` is what messages call the file. `captions` stand for one that is a folder."""
         self.name = name
         self._folder, self._path, self._memo = folder, path, memo
-        self._settings, self._image_root = settings, image_root
-        self._holder = captions or folder
+        self._image_root, self._holder = image_root, captions or folder
         with self._naming_failures():
             state = self._holder.entry(path)
             if state is None:
@@ -64,7 +61,7 @@ class ShardFile:
         """The digest of its entry in a `dataset_info.json`."""
         self._state, self.size = state, state.size
         self._identity = [folder.location, path, state.stamp]
-        chosen = settings.pick(*RECOGNITION_SETTINGS)
+        chosen = layouts.settings.pick(*RECOGNITION_SETTINGS)
         content = [path, state.sha256] if state.sha256 else self._identity
         self._head_key = ["head", _OUTLINE_VERSION, *content, chosen, self.description]
 
@@ -89,10 +86,6 @@ class ShardFile:
                 return Head(fault=str(fault), damaged=isinstance(fault, Broken))
 
         return Head(**self._memo.remember(self._head_key, lambda: asdict(look())))
-
-    def has_head(self) -> bool:
-        """Whether `head` and `layout` would read nothing."""
-        return self._memo.get(self._head_key) is not None
 
     @once
     def layout(self) -> Layout | None:
@@ -123,7 +116,8 @@ class ShardFile:
             return Outline(head.columns, [[0, head.rows, None]], embeds=True)
 
         def scan() -> dict[str, Any]:
-            with self._container(self._folder.is_remote and self._is_streamed) as container:
+            streamed = not self._path.lower().endswith((".parquet", ".pq"))
+            with self._container(self._folder.is_remote and streamed) as container:
                 return vars(outlines.make_outline(container, self.name, layout))
 
         with self._naming_failures(), working_on(self.name):
@@ -146,11 +140,17 @@ class ShardFile:
         return self._memo.remember(["rows", _OUTLINE_VERSION, *self._identity], count)
 
     def is_outlined(self) -> bool:
-        """Whether `outline` would read nothing, given that `head` would not."""
-        if self.head().rows is not None:
+        """Whether `layout` and `outline` would read nothing."""
+        if self._memo.get(self._head_key) is None:
+            return False
+        if self.layout() is None or self.head().rows is not None:
             return True
         hashed = self._state.sha256 or self._memo.get(["shard", *self._identity])
-        return bool(hashed and self.layout() and self._memo.get(self._outline_key()))
+        return bool(hashed and self._memo.get(self._outline_key()))
+
+    def partition_digest(self, number: int) -> str:
+        ranges = self.outline().ranges
+        return ranges[number][2] if len(ranges) > 1 else self.sha256()
 
     @once
     def root(self) -> PictureRoot:
@@ -196,12 +196,11 @@ class ShardFile:
         if not self.is_unchanged():
             raise ShardChanged(self.name)
 
-    @property
-    def _is_streamed(self) -> bool:
-        return not self._path.lower().endswith((".parquet", ".pq"))
-
     def _outline_key(self, *more: Any) -> list[Any]:
-        layout, chosen = self.layout(), self._settings.pick(*LAYOUT_SETTINGS, "partition_rows")
+        layout, chosen = (
+            self.layout(),
+            self.layouts.settings.pick(*LAYOUT_SETTINGS, "partition_rows"),
+        )
         assert layout
         reading = [layout.name, chosen, self.description]
         container = [self._path.partition(".")[2], self._folder.is_remote]

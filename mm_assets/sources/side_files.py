@@ -22,58 +22,57 @@ _LEFT_BY_DATASETS = re.compile(r"(cache-.*|indices)\.arrow")
 _LARGEST = 2**24
 
 
-def stores_among(folder: Folder, paths: Collection[str]) -> tuple[str, ...]:
-    """How the paths inside each store start."""
-    markers = ((path, _loaded(folder, path)) for path in _named(paths, MARKER))
-    return tuple(
-        path.removesuffix(MARKER)
-        for path, marker in markers
+def data_files(
+    folder: Folder, sizes: dict[str, int]
+) -> tuple[dict[str, int], dict[str, str], tuple[str, ...]]:
+    """Of a folder's files: the size of each that may hold rows; why others are not part of the
+    saved dataset around them, worded to follow their names; and how the paths in stores start.
+    """
+    markers = _loaded(folder, sizes, MARKER).items()
+    stores = tuple(
+        posixpath.join(home, "")
+        for home, marker in markers
         if marker.keys() == {"format"} and type(marker["format"]) is int
     )
-
-
-class SavedDatasets:
-    """What `datasets` says of a source's files."""
-
-    def __init__(self, folder: Folder, paths: Collection[str]) -> None:
-        self.listed: set[str] = set()
-        """The data files that `save_to_disk` wrote, which may be missing."""
-        self._lists: dict[str, str] = {}
-        """Each folder that `save_to_disk` wrote, and its file that lists the data."""
-        self._described = set(map(posixpath.dirname, _named(paths, _INFO)))
-        splits = {path: _loaded(folder, path).get("splits") for path in _named(paths, _SPLITS)}
-        for path, names in splits.items():
-            if isinstance(names, list):
-                self._lists[posixpath.dirname(path)] = path
-        for path in _named(paths, _STATE):
-            if not isinstance(files := _loaded(folder, path).get("_data_files"), list):
-                continue
-            home = posixpath.dirname(path)
-            above, split = posixpath.split(home)
-            names = splits.get(parent := posixpath.join(above, _SPLITS))
-            # Saving again with fewer splits leaves the others' folders.
-            if home and isinstance(names, list) and split not in names:
-                self._lists[home] = parent
-                continue
-            self._lists[home] = path
-            own = (str(one.get("filename")) for one in files if isinstance(one, dict))
-            self.listed.update(posixpath.join(home, posixpath.basename(name)) for name in own)
-
-    def is_side_file(self, path: str) -> bool:
+    paths = [path for path in sizes if not path.startswith(stores)]
+    lists, listed = _saved_datasets(folder, paths)
+    own_folders = {*lists, *(posixpath.dirname(p) for p in paths if posixpath.basename(p) == _INFO)}
+    # A listed file that is missing stays, to fail by name.
+    data, unlisted = {path: sizes.get(path, 0) for path in listed}, {}
+    for path in (path for path in paths if path not in listed):
         home, name = posixpath.split(path)
-        if name in (_INFO, "dataset_infos.json"):
-            return True
-        if home in self._lists and name in (_STATE, _SPLITS):
-            return True
-        own_folder = home in self._lists or home in self._described
-        return own_folder and path not in self.listed and bool(_LEFT_BY_DATASETS.fullmatch(name))
+        tells = name in (_INFO, "dataset_infos.json") or (
+            home in lists and name in (_STATE, _SPLITS)
+        )
+        if tells or (home in own_folders and _LEFT_BY_DATASETS.fullmatch(name)):
+            continue
+        if lists and (nearest := next(filter(None, map(lists.get, _homes(path))), None)):
+            unlisted[path] = (
+                f"is not among the data that {nearest} lists. To read it, move it out of there."
+            )
+        else:
+            data[path] = sizes[path]
+    return data, unlisted, stores
 
-    def why_unlisted(self, path: str) -> str | None:
-        """Worded to follow the file's name."""
-        lists = (self._lists.get(home) for home in _homes(path) if self._lists)
-        if path in self.listed or not (nearest := next(filter(None, lists), None)):
-            return None
-        return f"is not among the data that {nearest} lists. To read it, move it out of there."
+
+def _saved_datasets(folder: Folder, paths: Collection[str]) -> tuple[dict[str, str], set[str]]:
+    """Each folder that `save_to_disk` wrote, with its file that lists the data; and that data."""
+    saved = _loaded(folder, paths, _SPLITS).items()
+    splits = {home: one["splits"] for home, one in saved if isinstance(one.get("splits"), list)}
+    lists, listed = {home: posixpath.join(home, _SPLITS) for home in splits}, set[str]()
+    for home, state in _loaded(folder, paths, _STATE).items():
+        above, split = posixpath.split(home)
+        # Saving again with fewer splits leaves the others' folders, which the one above disowns.
+        disowned = home and split not in splits.get(above, [split])
+        if isinstance(files := state.get("_data_files"), list):
+            lists[home] = (
+                posixpath.join(above, _SPLITS) if disowned else posixpath.join(home, _STATE)
+            )
+            own = (
+                str(one.get("filename")) for one in files if isinstance(one, dict) and not disowned
+            )
+            listed.update(posixpath.join(home, posixpath.basename(name)) for name in own)
+    return lists, listed
 
 
 class Descriptions:
@@ -132,15 +131,13 @@ def _homes(path: str) -> Iterator[str]:
     return ("/".join(parent.parts) for parent in PurePosixPath(path).parents)
 
 
-def _named(paths: Collection[str], name: str) -> list[str]:
-    return [path for path in paths if posixpath.basename(path) == name]
-
-
-def _loaded(folder: Folder, path: str) -> dict[str, Any]:
-    """Empty for a file that merely has such a name."""
-    with suppress(ValueError, RecursionError):
-        return _parsed(folder, path)
-    return {}
+def _loaded(folder: Folder, paths: Collection[str], name: str) -> dict[str, dict[str, Any]]:
+    """By folder, the objects in the files of that name. A file may merely have such a name."""
+    found = {}
+    for path in (path for path in paths if posixpath.basename(path) == name):
+        with suppress(ValueError, RecursionError):
+            found[posixpath.dirname(path)] = _parsed(folder, path)
+    return found
 
 
 def _parsed(folder: Folder, path: str) -> dict[str, Any]:

@@ -14,7 +14,8 @@ from mm_assets.sources.identity import sample_id
 from mm_assets.sources.kinds import kind_named
 from mm_assets.sources.layouts import LAYOUT_SETTINGS
 from mm_assets.sources.layouts.base import ShardMisread
-from mm_assets.sources.rows import Row, digest_of
+from mm_assets.sources.pictures.files import digest_of
+from mm_assets.sources.rows import Row
 from mm_assets.sources.written import fields_ids
 from mm_assets.threads import core_count, map_ahead
 

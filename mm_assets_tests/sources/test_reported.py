@@ -1,7 +1,5 @@
 """Inputs after public bug reports about files, which lie beside the conformance set."""
 
-import io
-
 import pytest
 from PIL import Image
 
@@ -54,7 +52,7 @@ def test_a_reject_names_its_cause(reported, case, details):
 def test_the_frames_of_a_tar_brighten(reported):
     source = open_source(reported / "tar-picture-order")
     (row,) = source.rows(*partitions(source), None, [1])
-    frames = (Image.open(io.BytesIO(row.picture_bytes(one))) for one in row.conversation().media)
+    frames = (Image.open(row.open(one)) for one in row.conversation().media)
     assert [frame.convert("L").getpixel((0, 0)) for frame in frames] == list(range(0, 201, 20))
 
 

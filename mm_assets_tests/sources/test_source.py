@@ -14,7 +14,7 @@ from mm_assets.errors import SettingsError, ShardError, SourceError
 from mm_assets.io.digests import Memo
 from mm_assets.io.local import LocalFolder
 from mm_assets.settings import Settings
-from mm_assets.sources.containers import json_lines
+from mm_assets.sources.containers import json_text
 from mm_assets.sources.layouts import chat
 from mm_assets.sources.source import Source
 from mm_assets_tests.kit.corpus import (
@@ -187,7 +187,7 @@ def test_a_shard_that_was_out_of_reach_when_cut_is_not_built_from_its_first_part
 
 
 @pytest.mark.parametrize("row", [3, 150])
-@pytest.mark.parametrize(("module", "step"), [(json_lines, "parse_object"), (chat, "place")])
+@pytest.mark.parametrize(("module", "step"), [(json_text, "parse_object"), (chat, "place")])
 @pytest.mark.parametrize("crash", [MemoryError, ZeroDivisionError])
 def test_a_crash_while_a_shard_is_scanned_names_it_and_the_row(
     tmp_path, monkeypatch, crash, module, step, row

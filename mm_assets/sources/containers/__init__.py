@@ -16,7 +16,7 @@ CAPTIONS = "*.txt"
 _CONTAINERS = {
     r"parquet|pq": "parquet.Parquet",
     r"arrow|feather": "arrow.Arrow",
-    r"(jsonl|ndjson)(\.gz)?": "json_lines.JsonLines",
+    r"(jsonl|ndjson)(\.gz)?": "json_text.JsonLines",
     r"json(\.gz)?": "json_array.JsonArray",
     r"(csv|tsv)(\.gz)?": "delimited.Delimited",
     r"tar(\.gz)?": "webdataset.WebDataset",

@@ -18,7 +18,6 @@ from mm_assets.sources.containers.base import (
     Number,
     Record,
     between,
-    rejected,
     require_within_limits,
 )
 from mm_assets.sources.containers.features import Meaning, decoded, meanings
@@ -97,17 +96,16 @@ def batch_records(
     columns = list(zip(batch.schema.names, batch.columns, strict=True))
     values, depth = _extent(batch.columns)
     for number in range(start, end) if wanted is None else between(wanted, start, end):
-        here, place = mark if number == start else None, f"row {number}"
+        record = Record(number, mark=mark if number == start else None, place=f"row {number}")
         try:
             if values > MOST_VALUES or depth > DEEPEST:
                 require_within_limits(*_extent(batch.slice(number - start, 1).columns))
             pairs = [(name, _cell(column[number - start])) for name, column in columns]
-            raw = {name: value for name, value in pairs if name in features}
-            pairs = decoded(pairs, features) if features else pairs
+            record.fields = Fields(decoded(pairs, features) if features else pairs)
+            record.raw = {name: value for name, value in pairs if name in features}
         except RowRejected as fault:
-            yield rejected(number, place, fault, here)
-        else:
-            yield Record(number, Fields(pairs), mark=here, place=place, raw=raw)
+            record.reject(fault)
+        yield record
 
 
 def _extent(arrays: list[pa.Array]) -> tuple[int, int]:

@@ -8,6 +8,7 @@ from abc import ABC, abstractmethod
 from bisect import bisect_left
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, ClassVar, Self
 
 from mm_assets.errors import RowRejected
@@ -52,7 +53,15 @@ class ClassName(str):
         return made
 
 
-@dataclass(slots=True)
+class BrokenRow(RowRejected):
+    """`fields` are those that can still be told, which show the file's layout."""
+
+    def __init__(self, detail: str, fields: Mapping[str, Any] | None = None) -> None:
+        super().__init__("broken_line", detail)
+        self.fields = fields or {}
+
+
+@dataclass
 class Record:
     """A row as its file holds it."""
 
@@ -68,11 +77,16 @@ class Record:
     """Files that come with the row, by name."""
     raw: Mapping[str, Any] = field(default_factory=dict)
     """Some fields as they are stored: a `ClassLabel`, `Json`, or all pictures in a tar's order."""
-    names: tuple[str, ...] = field(init=False)
-    """With a name that the row gives twice in it twice."""
 
-    def __post_init__(self) -> None:
-        self.names = getattr(self.fields, "names", None) or tuple(self.fields)
+    @cached_property
+    def names(self) -> tuple[str, ...]:
+        """With a name that the row gives twice in it twice."""
+        return getattr(self.fields, "names", None) or tuple(self.fields)
+
+    def reject(self, fault: RowRejected) -> None:
+        """The detail of `fault` is worded to follow the place."""
+        self.fields = getattr(fault, "fields", {})
+        self.fault = RowRejected(fault.reason, f"{self.place} {fault.detail}")
 
 
 class Fields(dict[str, Any]):
@@ -118,16 +132,45 @@ class Container(ABC):
 
 
 class TextContainer(Container):
+    """A format in which each row starts a line."""
+
     def __init__(self, file: Any) -> None:
         super().__init__(file)
         encoding = json.detect_encoding(file.peek(4)[:4])
         # A stray byte becomes a lone surrogate, which rejects its row alone.
         errors = "surrogateescape" if encoding.startswith("utf-8") else "surrogatepass"
-        self.text = io.TextIOWrapper(file, encoding, errors)
+        self.text, self.line_number = io.TextIOWrapper(file, encoding, errors), 0
+
+    @abstractmethod
+    def read_row(self, line: str) -> Mapping[str, Any] | None:
+        """The fields of the row that starts with `line`; None if it is blank, and so no row."""
+
+    def records(
+        self, wanted: Sequence[int] | None, mark: Mark | None, skipped: Collection[str]
+    ) -> Iterator[Record]:
+        number, self.line_number, position = mark or (0, self.line_number, self.text.tell())
+        self.text.seek(position)
+        while True:
+            here = None if number % ROWS_PER_MARK else [number, self.line_number, self.text.tell()]
+            if (line := self.next_line()) == "":
+                return
+            record = Record(number, mark=here, place=f"line {self.line_number}")
+            try:
+                if line is None:
+                    raise too_long()
+                if (fields := self.read_row(line)) is None:
+                    continue
+                record.fields = fields
+            except RowRejected as fault:
+                record.reject(fault)
+            yield record
+            number += 1
 
     def next_line(self) -> str | None:
         """None for one that is too long. Iterating over the file would turn its `tell` off."""
-        if len(line := self.text.readline(LONGEST_ROW)) < LONGEST_ROW:
+        line = self.text.readline(LONGEST_ROW)
+        self.line_number += bool(line)
+        if len(line) < LONGEST_ROW:
             return line
         while line and not line.endswith("\n"):
             line = self.text.readline(2**20)
@@ -143,24 +186,8 @@ def require_within_limits(values: int = 0, depth: int = 0) -> None:
         raise RowRejected("row_too_large", f"is nested over {DEEPEST} deep; remove the deep field")
 
 
-def rejected(
-    number: int,
-    place: str,
-    fault: RowRejected,
-    mark: Mark | None,
-    fields: Mapping[str, Any] | None = None,
-) -> Record:
-    """The detail of `fault` is worded to follow the place."""
-    return Record(number, fields or {}, RowRejected(fault.reason, f"{place} {fault.detail}"), mark)
-
-
-def too_long(number: int, place: str, mark: Mark | None) -> Record:
-    fault = RowRejected("row_too_large", f"has over {LONGEST_ROW // 2**20} MiB")
-    return rejected(number, place, fault, mark)
-
-
-def broken(number: int, place: str, cause: str, mark: Mark | None) -> Record:
-    return rejected(number, place, RowRejected("broken_line", cause), mark)
+def too_long() -> RowRejected:
+    return RowRejected("row_too_large", f"has over {LONGEST_ROW // 2**20} MiB")
 
 
 def between(numbers: Sequence[int], start: int, end: int) -> Sequence[int]:

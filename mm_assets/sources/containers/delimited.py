@@ -2,26 +2,20 @@
 
 import csv
 import re
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable
 from itertools import chain
 from typing import Any
 
-from mm_assets.errors import RowRejected
 from mm_assets.sources.containers.base import (
     DEEPEST,
     LONGEST_ROW,
     MOST_VALUES,
-    ROWS_PER_MARK,
+    BrokenRow,
     Cell,
     Fields,
-    Mark,
-    Record,
     TextContainer,
     Unreadable,
-    broken,
-    rejected,
     require_within_limits,
-    too_long,
 )
 from mm_assets.sources.containers.json_text import (
     TELLING_START,
@@ -37,94 +31,54 @@ _JSON_START = re.compile(r"\s*[\[{]")
 class Delimited(TextContainer):
     shape = "CSV has a header line, and quotes around any cell that holds its separator."
 
-    def records(
-        self, wanted: Sequence[int] | None, mark: Mark | None, skipped: Collection[str]
-    ) -> Iterator[Record]:
+    def __init__(self, file: Any) -> None:
+        super().__init__(file)
         csv.field_size_limit(max(csv.field_size_limit(), LONGEST_ROW))
-        lines = iter(self.next_line, "")
-        header_line, header = next(
-            ((n, line) for n, line in enumerate(lines, 1) if line and _may_be_header(line)), (0, "")
-        )
-        table = _Table(header)
-        number, done, position = mark or (0, header_line, self.text.tell())
-        self.text.seek(position)
-        while True:
-            here = None if number % ROWS_PER_MARK else [number, done, self.text.tell()]
-            if (line := self.next_line()) == "":
-                return
-            record, taken = table.read(number, done + 1, line, lines, here)
-            done += taken
-            if record:
-                yield record
-                number += 1
-
-
-class _Table:
-    """What the header says of every row."""
-
-    def __init__(self, header: str) -> None:
+        self._lines = iter(self.next_line, "")
+        header = next((line for line in self._lines if line and _may_be_header(line)), "")
         self._delimiter = delimiter = max(_DELIMITERS, key=header.count)
         # A space that starts a cell is text, unless the header has one after each separator too.
         self._spaced = 0 < header.count(f"{delimiter} ") == header.count(delimiter)
         self._names = next(csv.reader([header], delimiter=delimiter, skipinitialspace=True))
 
-    def read(
-        self, number: int, at: int, line: str | None, more: Iterator[str | None], mark: Mark | None
-    ) -> tuple[Record | None, int]:
-        """The row that starts with `line`, unless it is blank, and how many lines it takes."""
-        place = f"line {at}"
-        if line is None:
-            return too_long(number, place, mark), 1
+    def read_row(self, line: str) -> Fields | None:
+        first, width = self.line_number, len(self._names)
+        # A reader takes four bytes for each character, and a line's start may tell enough.
+        if len(line) > MOST_VALUES and line.count('"') % 2 == 0:
+            _require_small(self._cells([line[:TELLING_START]], strict=False))
         try:
-            # A reader takes four bytes for each character, and a line's start may tell enough.
-            if len(line) > MOST_VALUES and line.count('"') % 2 == 0:
-                _require_small(next(self._reader([line[:TELLING_START]], strict=False)))
-        except RowRejected as fault:
-            return rejected(number, place, fault, mark), 1
-        reader = self._reader(chain([line], more), strict=True)
-        try:
-            cells = next(reader)
+            cells = self._cells(chain([line], self._lines), strict=True)
         except csv.Error as error:
-            if reader.line_num > 1:
-                # The lines that it swallowed may be rows, which must not vanish.
-                raise Unreadable(
-                    f"has a quote in {place} that is not closed ({error}). Close or double it."
-                ) from error
-            return broken(number, place, f"is not CSV: {error}", mark), 1
-        taken = reader.line_num
-        del reader
-        blank = not any(map(str.strip, cells))
-        return None if blank else self._record(number, place, cells, taken, mark), taken
-
-    def _reader(self, lines: Iterable[Any], *, strict: bool) -> Any:
-        """A line that is None, for being too long, is a `csv.Error`."""
-        return csv.reader(
-            lines, delimiter=self._delimiter, skipinitialspace=self._spaced, strict=strict
-        )
-
-    def _record(
-        self, number: int, place: str, cells: list[str], lines: int, mark: Mark | None
-    ) -> Record:
-        width = len(self._names)
+            if self.line_number == first:
+                raise BrokenRow(f"is not CSV: {error}") from None
+            # The lines that it swallowed may be rows, which must not vanish.
+            raise Unreadable(
+                f"has a quote in line {first} that is not closed ({error}). Close or double it."
+            ) from error
+        if not any(map(str.strip, cells)):
+            return None
         if any(cells[width:]):
-            cause = f"has {len(cells)} cells, and the header has {width}"
-            return broken(number, place, cause, mark)
-        try:
-            _require_small(cells)
-        except RowRejected as fault:
-            return rejected(number, place, fault, mark)
+            raise BrokenRow(f"has {len(cells)} cells, and the header has {width}")
+        _require_small(cells)
         values = (None if cell in _NULLS else Cell(cell) for cell in cells + [""] * width)
         pairs = [pair for pair in zip(self._names, values, strict=False) if pair[0]]
+        if (lines := self.line_number - first + 1) > 1 and self._are_rows(cells):
+            raise BrokenRow(
+                f"has a quote that joins {lines} lines, each of which looks like a row. If the "
+                "quotes are text, double them and quote their cells; if not, use JSON Lines",
+                Fields(pairs),
+            )
         try:
-            if lines > 1 and self._are_rows(cells):
-                raise RowRejected(
-                    "broken_line",
-                    f"has a quote that joins {lines} lines, each of which looks like a row. If the "
-                    "quotes are text, double them and quote their cells; if not, use JSON Lines",
-                )
-            return Record(number, unambiguous_fields(pairs), mark=mark, place=place)
-        except RowRejected as fault:
-            return rejected(number, place, fault, mark, Fields(pairs))
+            return unambiguous_fields(pairs)
+        except BrokenRow as fault:
+            raise BrokenRow(fault.detail, Fields(pairs)) from None
+
+    def _cells(self, lines: Iterable[Any], *, strict: bool) -> list[str]:
+        """Of the first row. A line that is None, for being too long, is a `csv.Error`."""
+        spaced = self._spaced
+        return next(
+            csv.reader(lines, delimiter=self._delimiter, skipinitialspace=spaced, strict=strict)
+        )
 
     def _are_rows(self, cells: list[str]) -> bool:
         """Whether a row spans lines that would each be a whole row, were its quotes plain text."""

@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
 
+from mm_assets.errors import RowRejected
 from mm_assets.sources.containers.base import (
     LONGEST_ROW,
     ROWS_PER_MARK,
@@ -17,8 +18,7 @@ from mm_assets.sources.containers.base import (
     Record,
     too_long,
 )
-from mm_assets.sources.containers.json_lines import JsonLines
-from mm_assets.sources.containers.json_text import parse_object, without_escapes
+from mm_assets.sources.containers.json_text import JsonLines, parse_object, without_escapes
 
 _CHUNK = 2**16
 _IS_SIGN = bytes(byte in b'"[]{},' for byte in range(256))
@@ -34,16 +34,21 @@ class JsonArray(JsonLines):
     ) -> Iterator[Record]:
         # `datasets` and others write JSON Lines under the name .json.
         if not (start := self.text.read(_CHUNK)).lstrip().startswith("["):
+            self.text.seek(0)
             yield from super().records(wanted, mark, skipped)
             return
         number, position, offset = mark or (0, 0, start.index("[") + 1)
         try:
             for text, *begins in self._elements(position, offset, resumed=number > 0):
                 here = None if number % ROWS_PER_MARK else [number, *begins]
-                if text is None:
-                    yield too_long(number, f"row {number}", here)
-                else:
-                    yield parse_object(number, f"row {number}", text, here)
+                record = Record(number, mark=here, place=f"row {number}")
+                try:
+                    if text is None:
+                        raise too_long()
+                    record.fields = parse_object(text)
+                except RowRejected as fault:
+                    record.reject(fault)
+                yield record
                 number += 1
         except UnicodeError:
             raise

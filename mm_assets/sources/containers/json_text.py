@@ -1,21 +1,17 @@
-"""JSON text as a record's values, within limits that are checked before any value is built."""
+"""JSON Lines, and any JSON text, within limits that are checked before a value is built."""
 
 import json
-from collections import Counter
 from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import Any
 
-from mm_assets.errors import RowRejected
 from mm_assets.sources.containers.base import (
     DEEPEST,
     MOST_VALUES,
+    BrokenRow,
     Fields,
-    Mark,
     Number,
-    Record,
-    broken,
-    rejected,
+    TextContainer,
     require_within_limits,
     type_name,
 )
@@ -26,23 +22,43 @@ _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 _NO_BRACKETS = bytes(byte for byte in range(256) if byte not in b"[]{}")
 
 
+class JsonLines(TextContainer):
+    shape = "JSON Lines is one whole object on each line, in UTF-8. A list must be named .json."
+
+    def read_row(self, line: str) -> Fields | None:
+        # Joining files leaves a byte-order mark at the start of a later line too.
+        return parse_line(text) if (text := line.lstrip("\ufeff").strip()) else None
+
+
 def parse_json(text: str) -> Any:
     """Raises `ValueError` for text that is not JSON, and `RowRejected`."""
     require_small_json(text)
     return _STRICT.decode(text)
 
 
-def parse_object(number: int, place: str, text: str, mark: Mark | None) -> Record:
-    """Raises `ValueError` for text that is not JSON."""
+def parse_object(text: str) -> Fields:
+    """Raises as `parse_json` does."""
     try:
         value = parse_json(text)
-    except RowRejected as fault:
-        # Its fields still show the file's layout.
-        kept = None if fault.reason == "row_too_large" else _LENIENT.decode(text)
-        return rejected(number, place, fault, mark, kept if isinstance(kept, dict) else {})
-    if isinstance(value, dict):
-        return Record(number, value, mark=mark, place=place)
-    return broken(number, place, f"is a JSON {type_name(value)}, not an object", mark)
+    except BrokenRow as fault:
+        kept = _LENIENT.decode(text)
+        raise BrokenRow(fault.detail, kept if isinstance(kept, dict) else {}) from None
+    if not isinstance(value, Fields):
+        raise BrokenRow(f"is a JSON {type_name(value)}, not an object")
+    return value
+
+
+def parse_line(text: str) -> Fields:
+    """Raises only `RowRejected`."""
+    try:
+        if not text.isascii():
+            text.encode()
+        return parse_object(text)
+    except UnicodeEncodeError as error:
+        cause = f"is not UTF-8 at column {error.start + 1}"
+    except json.JSONDecodeError as error:
+        cause = f"is not JSON: {error.msg.removesuffix(' at')} at column {error.colno}"
+    raise BrokenRow(cause)
 
 
 def require_small_json(text: str) -> None:
@@ -75,10 +91,8 @@ def unambiguous_fields(pairs: Sequence[tuple[str, Any]]) -> Fields:
     fields = Fields(pairs)
     for name, value in pairs if fields.names else ():
         if value != fields[name]:
-            times = Counter(fields.names)[name]
-            raise RowRejected(
-                "broken_line", f"has the key {name[:100]!r} {times} times, with values that differ"
-            )
+            times = [key for key, _ in pairs].count(name)
+            raise BrokenRow(f"has the key {name[:100]!r} {times} times, with values that differ")
     return fields
 
 

@@ -15,7 +15,6 @@ from mm_assets.sources.containers.base import (
     Mark,
     Record,
     between,
-    rejected,
 )
 from mm_assets.sources.containers.features import meanings
 
@@ -57,8 +56,9 @@ class Parquet(Container):
                 start, end = end, end + footer.num_rows
                 if not (in_group := between(wanted, start, end)):
                     continue
-                if fault := _too_many_values(footer):
-                    yield from (rejected(n, f"row {n}", fault, None) for n in in_group)
+                if excess := _too_many_values(footer):
+                    for n in in_group:
+                        yield Record(n, fault=RowRejected("row_too_large", f"row {n} {excess}"))
                     continue
                 size = _batch_rows(footer)
                 for batch in table.iter_batches(size, [group], names, use_threads=False):
@@ -97,16 +97,15 @@ def _batch_rows(footer: pq.RowGroupMetaData) -> int:
     return max(1, min(_BATCH_ROWS, average, _WORST_BATCH_BYTES // max(largest, 1)))
 
 
-def _too_many_values(footer: pq.RowGroupMetaData) -> RowRejected | None:
+def _too_many_values(footer: pq.RowGroupMetaData) -> str | None:
     """No row can be passed over undecoded, so one that would exhaust memory costs its group."""
     columns = list(map(footer.column, range(footer.num_columns)))
     values, size = sum(c.num_values for c in columns), sum(map(_decoded_bytes, columns))
     if values <= MOST_VALUES * footer.num_rows or size <= _MOST_DECODED_BYTES:
         return None
-    return RowRejected(
-        "row_too_large",
+    return (
         f"is in a row group with {values:,} values, over {MOST_VALUES:,} for each of its rows; "
-        "remove the large field",
+        "remove the large field"
     )
 
 

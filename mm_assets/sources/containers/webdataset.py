@@ -4,22 +4,22 @@ import json
 import posixpath
 import re
 import tarfile
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import chain, groupby
 
+from mm_assets.errors import RowRejected
 from mm_assets.sources.containers.base import (
     LONGEST_ROW,
     Broken,
+    BrokenRow,
     Container,
     Mark,
     Record,
     Unreadable,
     between,
-    broken,
     too_long,
 )
-from mm_assets.sources.containers.json_lines import parse_line
+from mm_assets.sources.containers.json_text import parse_line
 from mm_assets.sources.pictures.roots import spellings
 from mm_assets.sources.pictures.values import is_picture_name
 
@@ -85,16 +85,26 @@ def _stem(member: tarfile.TarInfo) -> str:
 def _sample(
     tar: tarfile.TarFile, number: int, stem: str, files: Iterator[tarfile.TarInfo]
 ) -> Record:
+    first = next(files)
+    record = Record(number, mark=[number, first.offset], place=f"the sample {stem[:100]!r}")
+    try:
+        _fill(record, tar, stem, chain([first], files))
+    except RowRejected as fault:
+        record.reject(fault)
+    return record
+
+
+def _fill(
+    record: Record, tar: tarfile.TarFile, stem: str, files: Iterable[tarfile.TarInfo]
+) -> None:
     """Reads each file before the next header, since gzip goes back only by starting over."""
-    first, size = next(files), 0
-    mark, place = [number, first.offset], f"the sample {stem[:100]!r}"
-    record = Record(number, mark=mark, place=place)
+    size, listed = 0, dict[str, object]()
     fields: dict[str, object] = {}
     members: dict[str, bytes] = {}
     pictures: dict[str, bytes] = {}
-    for member in chain([first], files):
+    for member in files:
         if (size := size + member.size) > LONGEST_ROW:
-            return too_long(number, place, mark)
+            raise too_long()
         suffix = member.name[len(stem) + 1 :]
         name, _, kind = suffix.rpartition(".")
         data = tar.extractfile(member).read()  # type: ignore[union-attr]
@@ -103,19 +113,16 @@ def _sample(
             pictures[suffix] = data
         elif kind.lower() == "json":
             text = data.decode("utf-8-sig", "surrogateescape")
-            text = f"{{{json.dumps(name)}: {text}}}" if name else text
-            if (own := parse_line(number, place, text, mark)).fault:
-                return own
-            record = replace(own, fields={**record.fields, **own.fields}) if record.fields else own
+            listed |= parse_line(f"{{{json.dumps(name)}: {text}}}" if name else text)
         elif kind.lower() in _TEXTS:
             fields[name or kind] = data.decode("utf-8-sig", "surrogateescape").rstrip("\r\n")
         else:
             fields |= {medium: suffix for medium, known in _MEDIA.items() if kind.lower() in known}
     for name, value in fields.items():
-        in_json = record.fields.get(name) or value
+        in_json = listed.get(name) or value
         if name not in _MEDIA and str(in_json).split() != str(value).split():
-            return broken(number, place, f"has {name[:100]!r} twice, with values that differ", mark)
-    fields = {**record.fields, **fields}
+            raise BrokenRow(f"has {name[:100]!r} twice, with values that differ")
+    fields = listed | fields
     named = fields.get("images") or fields.get("image") or [None]
     names = named if isinstance(named, list) else [named]
     if pictures and not all(posixpath.basename(str(name)) in members for name in names):
@@ -123,8 +130,8 @@ def _sample(
         places = len(_PLACE.findall(repr(fields))) if len(pictures) > 1 else 1
         fields |= {"image": None, **_picture_fields(pictures, places)}
         if fields["images"] != (in_order := list(pictures.values())):
-            record = replace(record, raw={"images": in_order})
-    return replace(record, fields=fields, members=members)
+            record.raw = {"images": in_order}
+    record.fields, record.members = fields, members
 
 
 def _picture_fields(pictures: dict[str, bytes], places: int) -> dict[str, object]:

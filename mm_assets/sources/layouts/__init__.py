@@ -5,7 +5,6 @@ For a new one, subclass `ChatLayout` with `name`, `needs`, `required`, `fields` 
 reject reason needs a remedy in `pipeline/rejects.py` and a row in `docs/rejects.md`.
 """
 
-import json
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -45,8 +44,7 @@ class Layouts:
     """Every layout, under one build's settings."""
 
     def __init__(self, settings: Settings, description: DatasetEntry | None = None) -> None:
-        self._settings, self._description = settings, description or DatasetEntry()
-        self._described: dict[str, Layouts] = {}
+        self.settings, self._description = settings, description or DatasetEntry()
         self._all = {name: kind(settings, self._description.tags) for name, kind in LAYOUTS.items()}
         self._forced = settings.layout
         if self._forced == Questions.name:
@@ -67,14 +65,11 @@ class Layouts:
         """For a file with this entry in LLaMA-Factory's `dataset_info.json`."""
         if entry is None:
             return self
-        if (key := json.dumps(entry, sort_keys=True)) not in self._described:
-            description, own = DatasetEntry.of(entry), self._settings.columns
-            # The setting comes first, and so outranks the entry.
-            more = {k: name for k, name in description.columns.items() if k not in own}
-            more = {k: name for k, name in more.items() if name not in own.values()}
-            settings = self._settings.model_copy(update={"columns": own | more})
-            self._described[key] = Layouts(settings, description)
-        return self._described[key]
+        description, own = DatasetEntry.of(entry), self.settings.columns
+        # The setting comes first, and so outranks the entry.
+        more = {k: name for k, name in description.columns.items() if k not in own}
+        more = {k: name for k, name in more.items() if name not in own.values()}
+        return Layouts(self.settings.model_copy(update={"columns": own | more}), description)
 
     def fitting(self, names: Collection[str]) -> list[Layout]:
         tried = [self._all[self._forced]] if self._forced else self._all.values()
@@ -85,7 +80,7 @@ class Layouts:
 
     def _likeliest(self, found: list[Layout], names: Collection[str]) -> list[Layout]:
         """Of several that fit: the one that templates or a description mean, or that fits best."""
-        settings = self._settings
+        settings = self.settings
         if settings.prompt_template and settings.reply_template:
             meant: str | None = Prompt.name
         elif settings.prompt_template or settings.reply_template:

@@ -24,6 +24,8 @@ Field = tuple[str, ...]
 SECOND_NAMES = ("instruction", "output", "answers", "system_message", "functions")
 """These count only where a field has none of its other names."""
 _LONGEST_METADATA = 10_000
+per_names = lru_cache(4096)
+"""For what a layout works out from names alone, which most rows of a shard share."""
 
 
 class ShardMisread(RowRejected):
@@ -49,10 +51,7 @@ class Layout(ABC):
     def __init__(self, settings: Settings, tags: Mapping[str, str] | None = None) -> None:
         """`tags` are those of LLaMA-Factory's `dataset_info.json`."""
         self.settings, self.tags = settings, tags or {}
-        self.ignored = lru_cache(1024)(self._ignored)
         self.chosen = {plain_name(key): name for key, name in settings.columns.items()}
-        self.find = lru_cache(1024)(self._find)
-        self.unused = lru_cache(256)(self._unused)
 
     @abstractmethod
     def read(self, record: Record) -> Conversation:
@@ -160,18 +159,21 @@ class Layout(ABC):
             isinstance(value, str) and len(value) <= _LONGEST_METADATA
         )
 
-    def _ignored(self, name: str) -> bool:
+    @per_names
+    def ignored(self, name: str) -> bool:
         name, globs = plain_name(name), map(plain_name, self.settings.ignore_fields)
         return any(name == glob or fnmatchcase(name, glob) for glob in globs)
 
-    def _find(self, names: tuple[str, ...], field: Field) -> list[str]:
+    @per_names
+    def find(self, names: tuple[str, ...], field: Field) -> list[str]:
         for wanted in (name for key, name in self.chosen.items() if key in field):
             if found := [name for name in names if plain_name(name) == plain_name(wanted)]:
                 return [wanted] if wanted in found else found
         found = [name for name in self.free(names) if plain_name(name) in field]
         return [name for name in found if plain_name(name) not in SECOND_NAMES] or found
 
-    def _unused(self, names: tuple[str, ...]) -> list[str]:
+    @per_names
+    def unused(self, names: tuple[str, ...]) -> list[str]:
         used = {name for field in self.fields for name in self.find(names, field)}
         return [name for name in names if name not in used]
 

@@ -4,7 +4,6 @@ import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import lru_cache
 from itertools import count
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -12,7 +11,7 @@ from mm_assets.conversation import Conversation, Media, Message, joined
 from mm_assets.errors import RowRejected
 from mm_assets.settings import Settings
 from mm_assets.sources.containers.base import Record
-from mm_assets.sources.layouts.base import Field, Layout, as_text, plain_name, snake_name
+from mm_assets.sources.layouts.base import Field, Layout, as_text, per_names, plain_name, snake_name
 from mm_assets.sources.layouts.cells import as_list, has_value, truth
 from mm_assets.sources.layouts.placing import Pictures, place
 from mm_assets.sources.layouts.tools import tools_of
@@ -57,8 +56,6 @@ class ChatLayout(Layout):
         self.reader = TurnReader(self.ignored, self.tags)
         self.templates = _templates(settings)
         """By the role whose last turn each writes."""
-        self.other_pictures = lru_cache(256)(self._other_pictures)
-        self._unread = lru_cache(256)(self._checked)
 
     def roles(self, names: tuple[str, ...]) -> dict[str, str]:
         roles = self.own_roles(names)
@@ -211,7 +208,8 @@ class ChatLayout(Layout):
         listed = self.find(names, EMBEDDED) + self.find(names, IMAGES) + self.find(names, FILE_NAME)
         return listed + self.other_pictures(names)
 
-    def _other_pictures(self, names: tuple[str, ...]) -> list[str]:
+    @per_names
+    def other_pictures(self, names: tuple[str, ...]) -> list[str]:
         if self.find(names, IMAGES + EMBEDDED):
             return []
         # Beside a file's name, an address says only where the picture came from.
@@ -220,8 +218,9 @@ class ChatLayout(Layout):
         found = ([name for name in free if re.fullmatch(p, snake_name(name))] for p in patterns)
         return next(filter(None, found), [])
 
-    def _unused(self, names: tuple[str, ...]) -> list[str]:
-        return [name for name in super()._unused(names) if name not in self.other_pictures(names)]
+    @per_names
+    def unused(self, names: tuple[str, ...]) -> list[str]:
+        return [name for name in super().unused(names) if name not in self.other_pictures(names)]
 
     def _not_read(self, names: tuple[str, ...]) -> list[str]:
         read = set(self.roles(names))
@@ -230,7 +229,8 @@ class ChatLayout(Layout):
         left = (name for name in names if name not in read and plain_name(name) not in settled)
         return [name for name in left if not self.ignored(name)]
 
-    def _checked(self, names: tuple[str, ...]) -> list[str]:
+    @per_names
+    def _unread(self, names: tuple[str, ...]) -> list[str]:
         """Whether a path beside the turns is read depends on the row, so it is checked too."""
         others = self.other_pictures(names)
         paths = self.find(names, FILE_NAME) + (

@@ -2,15 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import lru_cache
 from typing import Any, ClassVar
 
 from mm_assets.conversation import Conversation
 from mm_assets.errors import RowRejected
-from mm_assets.settings import Settings
 from mm_assets.sources.containers.base import Record
 from mm_assets.sources.layouts import answers
-from mm_assets.sources.layouts.base import Field, as_text, plain_name
+from mm_assets.sources.layouts.base import Field, as_text, per_names, plain_name
 from mm_assets.sources.layouts.cells import has_value, nested
 from mm_assets.sources.layouts.chat import KTO_TAG, SHARED, ChatLayout
 from mm_assets.sources.layouts.turns import Turn
@@ -31,11 +29,6 @@ class Prompt(ChatLayout):
     fields: ClassVar[tuple[Field, ...]] = (*required, HISTORY, *SHARED)
     consulted = (KTO_TAG, OPTIONS, HINT)
     sides: ClassVar[Mapping[str, Field]] = {"user": PROMPT, "assistant": COMPLETION}
-
-    def __init__(self, settings: Settings, tags: Mapping[str, str] | None = None) -> None:
-        super().__init__(settings, tags)
-        self._option_columns = lru_cache(256)(self._find_option_columns)
-        self._further_fields = lru_cache(256)(self._find_further_fields)
 
     def fits(self, names: tuple[str, ...]) -> bool:
         return all(role in self.templates or self.find(names, f) for role, f in self.sides.items())
@@ -137,14 +130,16 @@ class Prompt(ChatLayout):
         listed = by_letter or self.get(record, OPTIONS)
         return {} if listed is None else answers.options_of(listed)
 
-    def _find_option_columns(self, names: tuple[str, ...]) -> dict[str, str]:
+    @per_names
+    def _option_columns(self, names: tuple[str, ...]) -> dict[str, str]:
         """By letter, from A on. They count only in place of a list."""
         found = filter(None, map(answers.OPTION_COLUMN.fullmatch, self.free(names)))
         columns = sorted(((one[1] or one[2]).upper(), one[0]) for one in found)
         run = {key: name for n, (key, name) in enumerate(columns) if key == chr(ord("A") + n)}
         return run if len(run) > 1 and not self.find(names, OPTIONS) else {}
 
-    def _find_further_fields(self, names: tuple[str, ...]) -> list[str]:
+    @per_names
+    def _further_fields(self, names: tuple[str, ...]) -> list[str]:
         named = [name for name in names if plain_name(name) in OPTIONS + HINT]
         chosen = self.find(names, OPTIONS) + self.find(names, HINT)
         return [*named, *chosen, *self._option_columns(names).values()]
@@ -154,8 +149,9 @@ class Prompt(ChatLayout):
         alpaca = "instruction" in map(plain_name, self.find(names, PROMPT))
         return self.find(names, INPUT) if alpaca or INPUT[0] in self.chosen else []
 
-    def _unused(self, names: tuple[str, ...]) -> list[str]:
-        return [name for name in super()._unused(names) if name not in self._inputs(names)]
+    @per_names
+    def unused(self, names: tuple[str, ...]) -> list[str]:
+        return [name for name in super().unused(names) if name not in self._inputs(names)]
 
 
 def _is_plural(name: str) -> bool:

@@ -9,7 +9,7 @@ from mm_assets.conversation import Conversation, Media, Message
 from mm_assets.errors import RowRejected
 from mm_assets.settings import Settings
 from mm_assets.sources.containers.base import Record
-from mm_assets.sources.layouts.base import plain_name
+from mm_assets.sources.layouts.base import per_names, plain_name
 from mm_assets.sources.layouts.cells import as_list, held_pictures, objects
 from mm_assets.sources.layouts.chat import EMBEDDED, FILE_NAME, IMAGES, by_number
 from mm_assets.sources.layouts.messages import MESSAGES
@@ -95,5 +95,6 @@ class Questions(Prompt):
         likely = [name for name in self.free(names) if _PICTURE_FIELD.fullmatch(plain_name(name))]
         return [name for name in names if name in listed or name in likely]
 
-    def _unused(self, names: tuple[str, ...]) -> list[str]:
+    @per_names
+    def unused(self, names: tuple[str, ...]) -> list[str]:
         return []

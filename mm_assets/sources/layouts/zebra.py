@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from difflib import get_close_matches
-from functools import lru_cache
 from itertools import count
 from typing import Any
 
@@ -13,7 +12,7 @@ from mm_assets.conversation import Conversation, Media, MediaContent, Message, j
 from mm_assets.errors import RowRejected
 from mm_assets.settings import Settings
 from mm_assets.sources.containers.base import Record, Unreadable
-from mm_assets.sources.layouts.base import Layout, as_text, plain_name
+from mm_assets.sources.layouts.base import Layout, as_text, per_names, plain_name
 from mm_assets.sources.pictures.values import cell_content
 from mm_assets.wording import printable
 
@@ -46,7 +45,6 @@ class Zebra(Layout):
             if key in TEXT_COLUMNS or key.startswith(IMAGE_PREFIXES)
         }
         self._wanted = TEXT_COLUMNS | own
-        self.match = lru_cache(256)(self._match)
 
     def fits(self, names: tuple[str, ...]) -> bool:
         """Any sign of it will do: read as another layout, its references would become text."""
@@ -59,7 +57,7 @@ class Zebra(Layout):
 
     def check(self, types: Mapping[str, str], *, in_every_row: bool) -> None:
         if in_every_row:
-            self.match(getattr(types, "names", None) or tuple(types))
+            self._match(getattr(types, "names", None) or tuple(types))
         if missing := [key for key in TEXT_COLUMNS if key not in self.keys(types)]:
             key = missing[0]
             close = get_close_matches(self._wanted[key], types) or get_close_matches(key, types)
@@ -101,7 +99,7 @@ class Zebra(Layout):
     def cells(self, record: Record) -> dict[str, Any]:
         """By key."""
         try:
-            return {key: record.fields[name] for key, name in self.match(record.names).items()}
+            return {key: record.fields[name] for key, name in self._match(record.names).items()}
         except Unreadable as fault:
             raise RowRejected("broken_line", f"{record.place} {fault}") from None
 
@@ -149,9 +147,11 @@ class Zebra(Layout):
         name = self.chosen.get(plain_name(key))
         return key[:100] if name is None else f"{key[:100]} (which columns maps to {name!r})"
 
-    def _unused(self, names: tuple[str, ...]) -> list[str]:
+    @per_names
+    def unused(self, names: tuple[str, ...]) -> list[str]:
         return [name for name in names if not self.keys([name])]
 
+    @per_names
     def _match(self, names: tuple[str, ...]) -> dict[str, str]:
         """The file's own name for each key that it has."""
         claimed = set(map(plain_name, self._wanted.values()))

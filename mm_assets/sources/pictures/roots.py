@@ -21,6 +21,7 @@ _LONGEST_PATH = 1024
 _FOLDERS_SEARCHED = 2000
 _NEIGHBOURS_FOLDERS = 8
 _LEVELS_ABOVE = 4
+_OUTSIDE = "out of the source and image_root"
 
 
 @dataclass(frozen=True)
@@ -41,11 +42,10 @@ class Home:
 
 @dataclass(frozen=True)
 class PictureFile:
-    home: Home
+    folder: Folder
     path: str
     state: FileState | None
     """None if there is no such file."""
-    behind_link: bool = False
 
 
 def may_open(content: object) -> bool:
@@ -69,7 +69,7 @@ def spellings(path: str) -> list[str]:
 class PictureRoot:
     def __init__(self, homes: Sequence[Home], start: str, beside: str, name: str) -> None:
         """A path counts from `start`. One that climbs, and is not found, is tried from `beside`."""
-        self.homes, self.name = homes, name
+        self._homes, self.name = homes, name
         self._start, self._beside = start, beside
         self._tops = [(home, posixpath.join(home.top, "")) for home in homes]
 
@@ -78,16 +78,19 @@ class PictureRoot:
         places = {path: self._places(path) for path in typed}
         listed = [place for tried in places.values() if isinstance(tried, list) for place in tried]
         states = {
-            home: _states(home, {path for its, path in listed if its is home})
-            for home in self.homes
+            (home, path): state
+            for home in self._homes
+            for path, state in _states(home, {path for its, path in listed if its is home}).items()
         }
 
-        def best(tried: list[tuple[Home, str]]) -> PictureFile:
-            files = [PictureFile(h, p, states[h].get(p), p not in states[h]) for h, p in tried]
-            first = files[0].path
-            return min(files, key=lambda f: (f.state is None, f.path != first, f.behind_link))
+        def best(path: str, tried: list[tuple[Home, str]]) -> PictureFile | RowRejected:
+            first = tried[0][1]
+            place = min(tried, key=lambda p: (not states.get(p), p[1] != first, p not in states))
+            if place not in states:
+                return _unsafe(path, f"leads through a link {_OUTSIDE}")
+            return PictureFile(place[0].folder, place[1], states[place])
 
-        return {p: best(tried) if isinstance(tried, list) else tried for p, tried in places.items()}
+        return {p: best(p, at) if isinstance(at, list) else at for p, at in places.items()}
 
     def count_found(self, typed: Collection[str]) -> int:
         return sum(bool(getattr(file, "state", None)) for file in self.look(typed).values())
@@ -104,7 +107,7 @@ class PictureRoot:
             for home, top in self._tops
             if end.startswith(top)
         ]
-        return places or outside(typed)
+        return places or _unsafe(typed, f"leads {_OUTSIDE}")
 
 
 def homes_of(source: Folder, shard: str) -> list[Home]:
@@ -191,10 +194,6 @@ def _cleaned(typed: str) -> str | RowRejected:
     if len(path) > _LONGEST_PATH or re.search(r"[\x00-\x1f\ud800-\udfff]", path):
         return _unsafe(typed, "is no file name")
     return posixpath.normpath(path)
-
-
-def outside(typed: str, how: str = "leads") -> RowRejected:
-    return _unsafe(typed, f"{how} out of the source and image_root")
 
 
 def _unsafe(typed: str, cause: str) -> RowRejected:
