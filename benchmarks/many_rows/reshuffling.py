@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from benchmarks.many_rows.forging import ROWS, inputs_of, project_in
-from mm_assets.pipeline.executors.local import LocalPool
+from mm_assets.pipeline.executors.pool import LocalPool
 from mm_assets.pipeline.executors.scheduling import run_model_stage
 from mm_assets.pipeline.inputs import PartitionState
 from mm_assets.pipeline.progress import Progress

@@ -14,8 +14,7 @@ from mm_assets.checkpoints.files import COMMIT, is_read
 from mm_assets.checkpoints.weights import shapes_in
 from mm_assets.errors import ModelError
 from mm_assets.io.digests import Memo
-from mm_assets.io.rate_limits import RateLimited, outlasting_limits
-from mm_assets.io.retries import T, describe
+from mm_assets.io.retries import RateLimited, T, describe, outlasting_limits
 
 _FAILURES = (OSError, httpx2.HTTPError, errors.EntryNotFoundError)
 _LONGEST_WAIT = 60
@@ -26,7 +25,6 @@ class HubRepository:
         self.location = repository
         self._memo = memo
         self._timeout = min(constants.HF_HUB_ETAG_TIMEOUT, _LONGEST_WAIT)
-        self._outage: str | None = None
         self.revision, self._names = self._resolve(revision or constants.DEFAULT_REVISION)
 
     def has(self, name: str) -> bool:
@@ -80,8 +78,7 @@ class HubRepository:
             status = getattr(getattr(error, "response", None), "status_code", None)
             if status in (400, 401, 403, 404):
                 raise ModelError(self._refusal(error, revision)) from error
-            self._outage = describe(error).rstrip(".")
-            return self._resolve_offline(revision)
+            return self._resolve_offline(revision, describe(error).rstrip("."))
         commit = str(found.sha)
         names = sorted(file.rfilename for file in found.siblings or [] if is_read(file.rfilename))
         self._memo.put(self._listing_key(commit), names)
@@ -92,11 +89,11 @@ class HubRepository:
                 outlasting_limits(lambda: api.resolve_revision(self.location, revision=revision))
         return commit, names
 
-    def _resolve_offline(self, revision: str) -> tuple[str, list[str]]:
+    def _resolve_offline(self, revision: str, outage: str) -> tuple[str, list[str]]:
         config = self._cached("config.json", revision)
         if config is None:
             raise ModelError(
-                f"{self.location} is not a folder, the Hub cannot be reached ({self._outage}), and "
+                f"{self.location} is not a folder, the Hub cannot be reached ({outage}), and "
                 f"revision {revision} is not in the local Hub cache. Check the connection, "
                 "HF_ENDPOINT and HF_HUB_OFFLINE, or give the folder of a copy."
             )
@@ -116,22 +113,17 @@ class HubRepository:
         )
 
     def _fetch(self, name: str, request: Callable[[], T]) -> T:
-        def failure(cause: str) -> ModelError:
-            return ModelError(
-                f"{name} of {self.location} is not in the local Hub cache and cannot be fetched "
-                f"({cause}). Check the connection, the free disk space and your access to the "
-                "model, or give the folder of a copy."
-            )
-
-        if self._outage:
-            raise failure(self._outage)
         try:
             return outlasting_limits(request)
         except RateLimited as error:
             raise ModelError(f"{name} of {self.location} cannot be fetched: {error}.") from error
         except (*_FAILURES, errors.SafetensorsParsingError) as error:
             # The chain is dropped, since a download is redirected to a signed URL.
-            raise failure(describe(error).rstrip(".")) from None
+            raise ModelError(
+                f"{name} of {self.location} is not in the local Hub cache and cannot be fetched "
+                f"({describe(error).rstrip('.')}). Check the connection, the free disk space and "
+                "your access to the model, or give the folder of a copy."
+            ) from None
 
     def _cached(self, name: str, revision: str) -> Path | None:
         path = hub.try_to_load_from_cache(self.location, name, revision=revision)

@@ -4,7 +4,6 @@ import logging
 import os
 import random
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from datetime import datetime
 from typing import Any
@@ -12,6 +11,7 @@ from typing import Any
 from mm_assets.errors import MMAssetsError, SourceError, StoreError
 from mm_assets.io.folder import FileState
 from mm_assets.io.retries import BUGS, T, describe, retrying, waiting
+from mm_assets.threads import map_ahead
 from mm_assets.wording import plain
 
 PASSING_STATUSES = {408, 425, 429, 500, 502, 503, 504}
@@ -53,10 +53,7 @@ class Bucket:
         def read(start: int) -> bytes:
             return self.read(name, start, min(_CHUNK_BYTES, size + 1 - start))
 
-        starts = range(0, size + 1, _CHUNK_BYTES)
-        with ThreadPoolExecutor(_CHUNKS_AT_ONCE) as pool:
-            for first in range(0, len(starts), _CHUNKS_AT_ONCE):
-                yield from pool.map(read, starts[first : first + _CHUNKS_AT_ONCE])
+        return map_ahead(read, range(0, size + 1, _CHUNK_BYTES), _CHUNKS_AT_ONCE, _CHUNKS_AT_ONCE)
 
     def state(self, name: str) -> FileState:
         info = self._ask(lambda: self._client.info(self._url_of(name)), "looking at", name)
@@ -84,20 +81,21 @@ class Bucket:
     @property
     def _client(self) -> Any:
         if os.getpid() not in self._clients:
-            try:
-                self._clients[os.getpid()] = self._connect()
-            except (ImportError, ValueError) as error:
-                s3 = self.protocol.startswith("s3")
-                way_out = 'Install "mm-assets[s3]".' if s3 else f"{describe(error)}."
-                kind = SourceError if self._is_source else StoreError
-                raise kind(f"Nothing installed can read {self.url}. {way_out}") from None
+            self._clients[os.getpid()] = self._connect()
         return self._clients[os.getpid()]
 
     def _connect(self) -> Any:
-        import fsspec
+        try:
+            import fsspec
 
-        # A remembered listing would hide a file that has changed.
-        return fsspec.filesystem(self.protocol, use_listings_cache=False)
+            # A remembered listing would hide a file that has changed.
+            return fsspec.filesystem(self.protocol, use_listings_cache=False)
+        except (ImportError, ValueError) as error:
+            raise self._unreadable(describe(error)) from None
+
+    def _unreadable(self, way_out: str) -> MMAssetsError:
+        kind = SourceError if self._is_source else StoreError
+        return kind(f"Nothing installed can read {self.url}. {way_out}.")
 
     def _url_of(self, name: str) -> str:
         return f"{self.url}/{name}"

@@ -53,23 +53,15 @@ class Memo:
         self._folder = folder
 
     def get(self, key: Any) -> Any:
-        if self._folder is None:
-            return None
         try:
-            seal, value = json.loads((self._folder / digest_json(key)).read_bytes())
+            seal, value = json.loads(self._read(key))
         except (OSError, ValueError, TypeError):
             return None
         return value if seal == digest_json([key, value]) else None
 
     def put(self, key: Any, value: Any) -> None:
-        if self._folder is None:
-            return
-        # A read-only or full disk costs only the saving.
-        with contextlib.suppress(OSError):
-            self._folder.mkdir(parents=True, exist_ok=True)
-            temporary = self._folder / f"{uuid.uuid4().hex}.tmp"
-            temporary.write_text(json.dumps([digest_json([key, value]), value]))
-            os.replace(temporary, self._folder / digest_json(key))
+        if self._folder:
+            self._write(key, json.dumps([digest_json([key, value]), value]).encode())
 
     def remember(self, key: Any, compute: Callable[[], Any]) -> Any:
         value = self.get(key)
@@ -92,3 +84,15 @@ class Memo:
             if stamp(path) == before:
                 self.put(key, known)
         return str(known)
+
+    def _read(self, key: Any) -> bytes:
+        return (self._folder / digest_json(key)).read_bytes() if self._folder else b""
+
+    def _write(self, key: Any, data: bytes) -> None:
+        assert self._folder
+        # A read-only or full disk costs only the saving.
+        with contextlib.suppress(OSError):
+            self._folder.mkdir(parents=True, exist_ok=True)
+            temporary = self._folder / f"{uuid.uuid4().hex}.tmp"
+            temporary.write_bytes(data)
+            os.replace(temporary, self._folder / digest_json(key))

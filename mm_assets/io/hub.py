@@ -10,8 +10,7 @@ from urllib.parse import quote, unquote
 from mm_assets.errors import SourceError
 from mm_assets.io.digests import Memo
 from mm_assets.io.folder import FileState, wanted_sizes
-from mm_assets.io.rate_limits import outlasting_limits
-from mm_assets.io.retries import BUGS, describe
+from mm_assets.io.retries import BUGS, describe, outlasting_limits
 from mm_assets.libraries import require_library
 from mm_assets.threads import once
 

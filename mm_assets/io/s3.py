@@ -4,6 +4,8 @@ s3fs is the client. obstore reads no AWS profile, tells no server's time, and ha
 that is forked from one that used it, as a DataLoader's workers are.
 """
 
+import base64
+import hashlib
 import os
 import uuid
 from collections.abc import Callable, Sequence
@@ -17,8 +19,7 @@ from mm_assets.errors import StoreError
 from mm_assets.io.bucket import PASSING_STATUSES, Bucket, as_state
 from mm_assets.io.digests import digest_bytes
 from mm_assets.io.folder import FileState
-from mm_assets.io.rate_limits import asked_wait
-from mm_assets.io.retries import T, describe
+from mm_assets.io.retries import T, asked_wait, describe
 
 Guard = Callable[[], None]
 """Called before each attempt at a write, which it forbids by raising."""
@@ -30,7 +31,7 @@ _FIRST_PAUSES = (0.2, 0.6)
 _LONGEST_PAUSE = 60.0
 _PASSING_CODES = {
     *("SlowDown", "RequestTimeout", "Throttling", "ThrottlingException", "InternalError"),
-    *("ConditionalRequestConflict", "NoSuchUpload"),
+    *("ConditionalRequestConflict", "NoSuchUpload", "BadDigest"),
 }
 # botocore's own retries ignore Retry-After and a download that is cut, and would pass a guard by.
 # The pool is large so that the lease's heartbeat never queues behind other requests.
@@ -100,10 +101,9 @@ class S3Bucket(Bucket):
         return self._ask(request, "writing", name, guard)
 
     def upload(self, name: str, path: Path, sha256: str | None, guard: Guard | None = None) -> None:
-        # A signature would hash the file once more. Whoever reads the file checks it.
-        config: dict[str, Any] = {"s3": {"payload_signing_enabled": False}}
-        if (size := path.stat().st_size) >= 2 * PART_BYTES:  # A failure repeats one part alone.
-            config["retries"] = {"total_max_attempts": 4}
+        size = path.stat().st_size
+        # A failure repeats one part alone.
+        config = {"retries": {"total_max_attempts": 4}} if size >= 2 * PART_BYTES else {}
         options = {"chunksize": PART_BYTES, "max_concurrency": 4, "Metadata": _marks(sha256)}
         options["timeout"] = self._time_to_send(size)
 
@@ -161,16 +161,22 @@ class S3Bucket(Bucket):
         return bucket, key
 
     def _connect(self, **more: Any) -> Any:
-        import fsspec
-        import s3fs
+        try:
+            import fsspec
+            import s3fs
+        except ImportError:
+            raise self._unreadable('Install "mm-assets[s3]"') from None
 
         chosen = fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
         # GCS refuses the checksums that botocore otherwise adds to every write.
         checksums = os.environ.get("AWS_REQUEST_CHECKSUM_CALCULATION", "when_required")
         config = _CONFIG | {"request_checksum_calculation": checksums} | more
+        # Signing a body would hash it once more, and SeaweedFS does not compare that hash.
+        config["s3"] = {"payload_signing_enabled": False}
         config |= chosen | ({} if self._patient else _HASTY)
         client = s3fs.S3FileSystem(use_listings_cache=False, config_kwargs=config)
         client.retries = 1
+        client.s3.meta.events.register("before-sign.s3", _add_md5, unique_id="mm-assets")
         return _never_closed.setdefault(id(client), client)
 
     def _time_to_send(self, size: int) -> float:
@@ -251,6 +257,13 @@ def _refuse(bucket: Bucket, why: str) -> NoReturn:
         f"{bucket.url} can be read but not built in: {why}, so two builds could overwrite each "
         "other. Build in a folder or on an S3 server that has one, and copy the store here."
     ) from None
+
+
+def _add_md5(request: Any, **_: Any) -> None:
+    """Has the server refuse a body that was damaged on its way, which TLS would notice itself."""
+    if request.method == "PUT" and request.url.startswith("http:"):
+        digest = hashlib.md5(request.data.getvalue(), usedforsecurity=False).digest()
+        request.headers["Content-MD5"] = base64.b64encode(digest).decode()
 
 
 def _marks(sha256: str | None) -> dict[str, str]:

@@ -72,13 +72,10 @@ class Lease:
             now = time.monotonic()
             if data != seen:
                 seen, still_since = data, now
-            if other is None or now - still_since >= other.seconds:
-                if self._write(self._bucket, data, self._claim.holder):
-                    self._heart.start()
-                    return
-                if now - started < timeout + _POLL_SECONDS:
-                    time.sleep(_POLL_SECONDS / 10)
-                    continue
+            is_free = other is None or now - still_since >= other.seconds
+            if is_free and self._write(self._bucket, data, self._claim.holder):
+                self._heart.start()
+                return
             holder = other.holder if other and other.holder else "another build"
             if not told:
                 on_wait(holder)

@@ -27,7 +27,4 @@ class StoreMemo(Memo):
         elif self._unwritten:
             self._unwritten.pop(digest_json(key), None)
         if part is not None:
-            self._write(key, part)
-
-    def _write(self, key: Any, value: Any) -> None:
-        super().put(key, value)
+            super().put(key, part)

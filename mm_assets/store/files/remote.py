@@ -182,19 +182,17 @@ class _SharedMemo(StoreMemo):
         super().__init__(folder)
         self._bucket = bucket
 
-    def get(self, key: Any) -> Any:
-        value = super().get(key)
-        if value is None and key[0] in _SHARED_KINDS:
-            with contextlib.suppress(FileNotFoundError, ValueError, TypeError):
-                seal, shared = json.loads(self._bucket.read(f"{MEMO}/{digest_json(key)}"))
-                if seal == digest_json([key, shared]):
-                    super()._write(key, shared)
-                    return shared
-        return value
+    def _read(self, key: Any) -> bytes:
+        try:
+            return super()._read(key)
+        except OSError:
+            if key[0] not in _SHARED_KINDS:
+                raise
+        super()._write(key, data := self._bucket.read(f"{MEMO}/{digest_json(key)}"))
+        return data
 
-    def _write(self, key: Any, value: Any) -> None:
-        super()._write(key, value)
-        data = json.dumps([digest_json([key, value]), value]).encode()
+    def _write(self, key: Any, data: bytes) -> None:
+        super()._write(key, data)
         if key[0] in _SHARED_KINDS:
             with contextlib.suppress(StoreError):
                 writable(self._bucket).write(f"{MEMO}/{digest_json(key)}", data)

@@ -1,4 +1,3 @@
-import shutil
 import signal
 import subprocess
 import sys
@@ -25,6 +24,7 @@ from mm_assets_tests.kit.trial import ROWS
 
 distributed = pytest.importorskip("distributed", reason="Dask comes with mm-assets[dask]")
 from mm_assets.pipeline.executors.dask_pool import DaskPool  # noqa: E402
+from mm_assets.pipeline.executors.dask_worker import TOPIC  # noqa: E402
 
 pytestmark = pytest.mark.slow
 
@@ -206,7 +206,6 @@ def test_workers_of_another_version_or_without_the_package_are_passed_over(
     ("place", "cause"),
     [
         ("store", "is not the same store here"),
-        ("source", "does not see the same source as the build"),
         ("model", "encoder has fingerprint"),
     ],
 )
@@ -220,11 +219,26 @@ def test_a_worker_that_sees_something_else_at_a_path_is_refused(
     if place == "model":
         write_standin(tmp_path / name)
         write_standin(tmp_path / "other", seed=1).rename(f"{theirs}/{name}")
-    if place == "source":
-        shutil.copytree(chats.source, tmp_path / name)
 
     with pytest.raises(WorkerError, match=f"(?s)2 connected, 2 refused.*{cause}"):
         build_on(cluster, chats, dask_timeout=0.5, **{place: f"/proc/self/cwd/{name}"})
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
+@pytest.mark.parametrize("has_rows", [False, True])
+def test_a_worker_that_sees_another_source_is_named_and_makes_nothing(
+    cluster, chats, tmp_path, monkeypatch, has_rows
+):
+    monkeypatch.chdir(tmp_path)
+    name = f"{tmp_path.name}-source"
+    (tmp_path / name).symlink_to(chats.source)
+    if has_rows:
+        other = Chats(tmp_path / "other").write("rows.jsonl", [said("Is it so?", "No.")])
+        other.source.rename(f"{psutil.Process(cluster.workers['a'].pid).cwd()}/{name}")
+
+    with pytest.raises(ShardError, match=r"rows\.jsonl.*as the worker tcp://\S+ sees the source"):
+        build_on(cluster, chats, source=f"/proc/self/cwd/{name}")
+    assert not list(chats.store.glob("receipts/*/*"))
 
 
 def test_of_two_workers_with_one_gpu_the_second_is_refused(cluster, chats, notes):
@@ -328,19 +342,24 @@ def test_a_task_is_not_blamed_for_deaths_while_it_waits(empty, chats, tmp_path):
         assert {future.result(60) for future in futures[1:]} == {empty.workers["last"].pid}
 
 
-def test_an_adaptive_cluster_grows_from_no_worker_to_one_and_then_to_two(chats, tmp_path):
-    loopback = {"dashboard_address": f"{HOST}:0", "worker_dashboard_address": f"{HOST}:0"}
-    workers = {"threads_per_worker": 1, "resources": {"GPU": 1}, "memory_limit": 0}
+@pytest.mark.parametrize("least", [0, 1])
+def test_a_build_makes_an_adaptive_cluster_grow_to_two_workers(chats, tmp_path, least):
+    with_pictures(chats, "large.jsonl", range(100, 220), size=(896, 896))
     with distributed.LocalCluster(
-        n_workers=0, host=HOST, scheduler_port=0, local_directory=tmp_path, **loopback, **workers
+        n_workers=least,
+        threads_per_worker=1,
+        resources={"GPU": 1},
+        host=HOST,
+        dashboard_address=f"{HOST}:0",
+        worker_dashboard_address=f"{HOST}:0",
+        local_directory=tmp_path,
     ) as cluster:
-        cluster.adapt(minimum=0, maximum=2, interval="200ms", wait_count=1000)
-        with chores.pool_of(chats, dask_scheduler=cluster.scheduler_address) as pool:
-            first, _ = pool.submit(chores.place, on_device=True).result()
-            assert len(cluster.workers) == 1
-            task = (chores.meet, tmp_path / "met", 2)
-            futures = [pool.submit(*task, on_device=True) for _ in range(16)]
-            assert len({future.result()[0] for future in futures} - {first}) == 1
+        cluster.adapt(minimum=least, maximum=2)
+        built = chats.build_by_command(dask_scheduler=cluster.scheduler_address)
+        events = cluster.scheduler.get_events(TOPIC)
+    assert built["images_encoded"] == 144
+    counts = [(key, worker) for _, (key, worker, kind, n) in events if kind == "advance" and n]
+    assert len({worker for key, worker in counts if key.startswith("run_chunk")}) >= 2
 
 
 def test_a_scheduler_that_dies_or_was_never_there_is_named(chats, tmp_path):

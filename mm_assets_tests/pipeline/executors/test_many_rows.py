@@ -6,7 +6,7 @@ import psutil
 
 from mm_assets import open_cache
 from mm_assets.lineage.diff import diff
-from mm_assets.pipeline.executors import local
+from mm_assets.pipeline.executors import pool
 from mm_assets.pipeline.progress import Progress
 from mm_assets_tests.kit.chats import Chats, said
 from mm_assets_tests.kit.corpus import png
@@ -27,8 +27,8 @@ def test_processes_give_the_release_that_threads_give_and_count_every_row(tmp_pa
         advance(progress, count)
 
     monkeypatch.setattr(Progress, "advance", watch)
-    monkeypatch.setattr(local, "_ROWS_PER_PROCESS", 20)
-    monkeypatch.setattr(local, "core_count", lambda: 2)
+    monkeypatch.setattr(pool, "_ROWS_PER_PROCESS", 20)
+    monkeypatch.setattr(pool, "core_count", lambda: 2)
     assert project.build(**settings)["release"] == expected["release"]
     assert sum(counted) == sum(bool(n % 7) for n in range(60))
     assert len(children) == 4  # None for eval_overlap, whose index each would load.

@@ -53,6 +53,7 @@ def test_a_bucket_gets_the_cache_that_a_folder_gets(
 ):
     assert remote.build()["release"] == local[1]
     assert not (tmp_path / "s3:").exists()
+    assert not [name for name in downloads if name.startswith("data/")]
 
     new_machine()
     downloads.clear()

@@ -63,7 +63,6 @@ def test_a_bucket_behaves_as_a_folder_does(remote, s3_url, tmp_path):
 
 
 def test_a_listing_of_many_pages_is_whole(s3_url, monkeypatch):
-
     files = Store(s3_url).files
     names = [f"many/{number}" for number in range(5)]
     for name in names:
@@ -135,6 +134,28 @@ def test_a_large_upload_outlasts_a_lost_answer(s3_url, tmp_path, monkeypatch, lo
     (remote := S3Bucket(s3_url)).upload("large", path, "digest")
     assert lost != "UploadPart" or sent.count(lost) == 4
     assert (remote.read("large"), remote.marked_state("large").sha256) == (data, "digest")
+
+
+@pytest.mark.parametrize("size", [100, 11 << 20], ids=["whole", "in parts"])
+def test_a_byte_that_flips_on_its_way_up_is_refused_and_sent_again(
+    s3_url, tmp_path, monkeypatch, size
+):
+    from aiobotocore.httpsession import AIOHTTPSession
+
+    monkeypatch.setattr(s3, "PART_BYTES", 5 << 20)
+    (path := tmp_path / "file").write_bytes(data := os.urandom(size))
+    send, flipped = AIOHTTPSession.send, []
+
+    async def noisy(self, request):
+        if request.method == "PUT" and not flipped:
+            flipped.append(sound := request.body.read())
+            request.body = bytes([sound[0] ^ 1]) + sound[1:]
+        return await send(self, request)
+
+    monkeypatch.setattr(AIOHTTPSession, "send", noisy)
+    (remote := S3Bucket(s3_url)).upload("file", path, digest_bytes(data))
+    assert flipped
+    assert remote.read("file") == data
 
 
 def test_what_this_machine_uploaded_is_not_downloaded_and_goes_when_it_is_deleted(
