@@ -168,7 +168,8 @@ class Dataset:
             """Only notes pictures and texts, since asking for a million sizes would be slow."""
             if is_picture_name(path):
                 pictures.append(path)
-            elif is_caption_name(path):
+                return False
+            if is_caption_name(path):
                 texts.append(path)
             return containers.looks_like_data(path)
 

@@ -1,17 +1,13 @@
 """What is known of a source's files. Nothing here depends on where the source lies."""
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel
 
 from mm_assets.settings.datasets import DATASET
 from mm_assets.sources.identity import prefix_of
 from mm_assets.store.upgrade.sources import FIRST_LAYOUT
 
 
-class _Frozen(BaseModel):
-    model_config = ConfigDict(frozen=True)
-
-
-class Shard(_Frozen):
+class Shard(BaseModel, frozen=True):
     """A file of the source, as a listing shows it."""
 
     path: str
@@ -25,7 +21,7 @@ class Shard(_Frozen):
         return self.path.removeprefix(prefix_of(self.dataset))
 
 
-class PartitionFacts(Shard):
+class PartitionFacts(Shard, frozen=True):
     """A range of a shard's rows. The defaults are those of a receipt in format 1."""
 
     sha256: str
@@ -48,7 +44,7 @@ class PartitionFacts(Shard):
         return self.sha256, self.first_row, self.pictures_sha256
 
 
-class OverlayFacts(_Frozen):
+class OverlayFacts(BaseModel, frozen=True):
     """The overlay file that completes a shard."""
 
     path: str

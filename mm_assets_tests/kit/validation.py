@@ -1,6 +1,9 @@
 """A source opened and validated as the stages do it, without a store."""
 
-from mm_assets.io.digests import Memo
+from unittest.mock import patch
+
+from mm_assets.io import local
+from mm_assets.io.digests import Memo, stamp
 from mm_assets.settings import Settings
 from mm_assets.sources.source import Source
 from mm_assets.sources.validation import Reject, validate_rows
@@ -15,6 +18,8 @@ def partitions(source):
     return list(map(source.inspect, keys))
 
 
+# The source is opened anew and remembers nothing, so no stamp need wait for the clock.
+@patch.object(local, "settled_stamp", stamp)
 def results(location, **settings):
     """Every row of every shard, accepted or rejected."""
     source = open_source(location, **settings)

@@ -92,12 +92,11 @@ def test_a_group_keeps_its_place_through_growth_removal_and_return(project):
     assert result["groups_left_train"] == 0
 
 
-def test_new_split_settings_say_how_many_groups_left_train(project):
-    project.build()
-    before = splits_by_group(project)
-    project.build(include=["Maze*"])
-    result = project.build(test_fraction=0.5)
-    after = splits_by_group(project)
+def test_new_split_settings_say_how_many_groups_left_train(built):
+    before = splits_by_group(built)
+    built.build(include=["Maze*"])
+    result = built.build(test_fraction=0.5)
+    after = splits_by_group(built)
     left = [group for group in before if before[group] == "train" != after[group]]
     assert result["groups_left_train"] == len(left) > 0
 

@@ -1,5 +1,7 @@
 """A second kind of media goes through a build with no code but its own and its layout's."""
 
+import hashlib
+import tracemalloc
 from contextlib import nullcontext
 from dataclasses import replace
 from types import SimpleNamespace
@@ -14,7 +16,9 @@ from mm_assets.lineage.gc import collect
 from mm_assets.sources.kinds import KINDS
 from mm_assets.sources.layouts import LAYOUTS
 from mm_assets.sources.layouts.messages import Messages
+from mm_assets.sources.pictures import files
 from mm_assets_tests.kit.chats import Chats, said
+from mm_assets_tests.kit.validation import results
 
 
 def describe(file, media, settings):
@@ -64,3 +68,21 @@ def test_a_new_kind_is_checked_encoded_once_read_and_collected(chats):
     collect(str(chats.store), 0, apply=True, grace_hours=0)
     assert open_cache(chats.store)[0]["visual_codes_packed"].equal(red)
     assert audit(str(chats.store)).faults == ()
+
+
+def test_a_long_file_reaches_its_kind_without_being_held_whole(chats, monkeypatch):
+    def by_its_end(file, media, settings):
+        file.seek(-7, 2)
+        return describe(file, media, settings)
+
+    monkeypatch.setattr(SWATCHES, "describe", by_its_end)
+    monkeypatch.setattr(files, "_MOST_IN_MEMORY", 2**20)
+    (chats.source / "long.rgb").write_bytes(data := bytes(2**25) + b"#ff0000")
+    chats.write("rows.jsonl", [said("What colour?", "Red.", images=["long.rgb"])])
+    tracemalloc.start()
+    try:
+        (row,) = results(chats.source)
+        assert tracemalloc.get_traced_memory()[1] < len(data) / 4
+    finally:
+        tracemalloc.stop()
+    assert row.conversation.media[0].sha256 == hashlib.sha256(data).hexdigest()

@@ -51,6 +51,7 @@ class Layouts:
             self._all[Questions.name] = Questions(settings, self._description.tags)
         if self._forced not in (None, *self._all):
             raise SettingsError(f"Setting layout must be one of {', '.join(self._all)}.")
+        self._tried = [self._all[self._forced]] if self._forced else list(self._all.values())
         fields = [*(f for kind in LAYOUTS.values() for f in kind.fields), *Prompt.consulted, INPUT]
         keys = dict.fromkeys(key for field in fields for key in field)
         for key in map(plain_name, settings.columns):
@@ -72,8 +73,7 @@ class Layouts:
         return Layouts(self.settings.model_copy(update={"columns": own | more}), description)
 
     def fitting(self, names: Collection[str]) -> list[Layout]:
-        tried = [self._all[self._forced]] if self._forced else self._all.values()
-        found = [layout for layout in tried if layout.fits(tuple(names))]
+        found = [layout for layout in self._tried if layout.fits(tuple(names))]
         outranked = {name for layout in found for name in layout.outranks}
         found = [layout for layout in found if layout.name not in outranked]
         return found if len(found) < 2 else self._likeliest(found, names)
@@ -108,10 +108,9 @@ class Layouts:
         raise Unreadable(self.misfit(names))
 
     def misfit(self, names: Collection[str]) -> str:
-        wanted = [self._all[self._forced]] if self._forced else self._all.values()
         return (
             f"has the fields {', '.join(map(repr, list(names)[:30])) or 'none'}, which fit no "
-            f"layout ({'; '.join(f'{one.name} needs {one.needs}' for one in wanted)}). Name yours "
-            'in the setting columns, as in columns = {prompt = "problem"}, or write the turns with '
-            "prompt_template and reply_template."
+            f"layout ({'; '.join(f'{one.name} needs {one.needs}' for one in self._tried)}). Name "
+            'yours in the setting columns, as in columns = {prompt = "problem"}, or write the '
+            "turns with prompt_template and reply_template."
         )

@@ -1,11 +1,10 @@
 import io
 import json
+import random
 import tracemalloc
 from unittest.mock import patch
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from mm_assets.errors import ShardError
 from mm_assets.sources.containers import json_array
@@ -14,13 +13,27 @@ from mm_assets_tests.kit.corpus import questions, write_rows
 from mm_assets_tests.kit.validation import answered, open_source, results, spoken
 
 PIECES = ["\\", '"', "u", "NaN", "Infinity", "]", "}", ",", "é", "😀", "\ud83d", "\n", "\0", "a"]
-texts = st.lists(st.sampled_from(PIECES), max_size=12).map("".join)
-values = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.floats() | texts,
-    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(texts, inner, max_size=3),
-    max_leaves=5,
-)
-arrays = st.lists(st.dictionaries(texts, values, max_size=3) | values, max_size=5)
+SCALARS = [None, True, False, 0, -7, 10**30, 1.5, -0.0, 1e-300, *map(float, ["nan", "inf", "-inf"])]
+
+
+def any_value(chance, kind, depth=0):
+    def inner():
+        kinds = ["scalar", "text", *(["list", "object"] if depth < 3 else [])]
+        return any_value(chance, chance.choice(kinds), depth + 1)
+
+    if kind == "list":
+        return [inner() for _ in range(chance.randrange(4))]
+    if kind == "object":
+        return {any_value(chance, "text"): inner() for _ in range(chance.randrange(4))}
+    text = "".join(chance.choices(PIECES, k=chance.randrange(13)))
+    return text if kind == "text" else chance.choice(SCALARS)
+
+
+def any_array(chance):
+    kinds = chance.choices(
+        ["object", "list", "text", "scalar"], [3, 1, 1, 1], k=chance.randrange(6)
+    )
+    return [any_value(chance, kind) for kind in kinds]
 
 
 def records(data, chunk, mark=None):
@@ -45,22 +58,21 @@ def by_json(text):
     return [one if isinstance(one, dict) else None for one in loaded]
 
 
-@settings(max_examples=150)
-@given(arrays, st.sampled_from([1, 9]), st.sampled_from([None, 0, "\t"]), st.integers(1, 40))
-def test_an_array_reads_as_json_loads_reads_it_from_any_mark(elements, times, indent, chunk):
-    text = json.dumps(elements * times, indent=indent)
-    found = records(text.encode(), chunk)
-    assert objects(found) == by_json(text)
-    for record in (record for record in found if record.mark):
-        assert objects(records(text.encode(), chunk, record.mark)) == by_json(text)[record.number :]
+def test_an_array_reads_as_json_loads_reads_it_from_any_mark():
+    for chance in map(random.Random, range(150)):
+        elements, chunk = any_array(chance) * chance.choice([1, 9]), chance.randint(1, 40)
+        text = json.dumps(elements, indent=chance.choice([None, 0, "\t"]))
+        found, expected = records(text.encode(), chunk), by_json(text)
+        assert objects(found) == expected
+        for record in (record for record in found[1:] if record.mark):
+            assert objects(records(text.encode(), chunk, record.mark)) == expected[record.number :]
 
 
-@settings(max_examples=60)
-@given(arrays, st.data())
-def test_an_array_that_is_cut_short_anywhere_is_refused(elements, data):
-    text = json.dumps(elements)
-    with pytest.raises(Unreadable, match="stops being a JSON array"):
-        records(text[: data.draw(st.integers(1, len(text) - 1))].encode(), 7)
+def test_an_array_that_is_cut_short_anywhere_is_refused():
+    for chance in map(random.Random, range(60)):
+        text = json.dumps(any_array(chance))
+        with pytest.raises(Unreadable, match="stops being a JSON array"):
+            records(text[: chance.randrange(1, len(text))].encode(), 7)
 
 
 @pytest.mark.parametrize(
