@@ -21,7 +21,7 @@ def verify_overlay(worker: Worker, partition: PartitionState) -> Product:
     overlay = source.overlay_for(partition.facts)
     if overlay is None:
         return Product({}, {})
-    source.of(partition.key).verify_overlay(partition.facts, overlay)
+    source.verify_overlay(partition.facts, overlay)
     return Product({}, overlay.model_dump())
 
 
