@@ -19,7 +19,7 @@ from tokenizers.models import WordLevel
 
 from mm_assets.conversation import Request
 from mm_assets.encoders.interface import CODES, Grid
-from mm_assets.encoders.qwen.encoder import Qwen3VLEncoder
+from mm_assets.encoders.qwen.tower.forward import Qwen3VLEncoder
 from mm_assets.encoders.qwen.tower_config import TowerConfig
 from mm_assets.encoders.running.batching import encode_images
 from mm_assets.encoders.running.devices import working_precision

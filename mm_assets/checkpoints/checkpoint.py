@@ -1,7 +1,8 @@
 """A checkpoint as transformers saves it: its JSON files, its chat template and its tensors."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,8 @@ _TEMPLATE_FILES = (
     "tokenizer_config.json",
 )
 _SINGLE = "model.safetensors"
+_MEMO_VERSION = 3
+"""Raise it when anything that is remembered would come out differently."""
 
 
 def local_folder(location: str) -> CheckpointFolder | None:
@@ -35,7 +38,7 @@ def open_checkpoint(location: str, revision: str | None, memo: Memo) -> "Checkpo
                 f"The revision {revision} was given for {location}, which is a folder. Leave the "
                 "revision out, or give a Hub id."
             )
-        return Checkpoint(folder)
+        return Checkpoint(folder, memo)
     if location.startswith((".", "/", "~")) or location.count("/") > 1 or Path(location).exists():
         raise ModelError(
             f"{location} is not a folder. Give the folder that holds config.json, or a Hub id."
@@ -43,15 +46,30 @@ def open_checkpoint(location: str, revision: str | None, memo: Memo) -> "Checkpo
     require_library("huggingface-hub", "2.8", f"Reading {location} from the Hub")
     from mm_assets.checkpoints.hub import HubRepository
 
-    return Checkpoint(HubRepository(location, revision, memo))
+    return Checkpoint(HubRepository(location, revision, memo), memo)
 
 
 class Checkpoint:
-    def __init__(self, files: CheckpointFiles) -> None:
-        self.files = files
+    def __init__(self, files: CheckpointFiles, memo: Memo) -> None:
+        self.files, self._memo = files, memo
 
     def __str__(self) -> str:
         return self.files.location
+
+    @contextmanager
+    def unchanged(self) -> Iterator[None]:
+        """A changed file is the error, whatever else it has caused."""
+        try:
+            yield
+        finally:
+            self.files.require_unchanged()
+
+    def remember(self, what: Any, compute: Callable[[], Any]) -> Any:
+        """A JSON fact, which other processes get too for as long as the files last."""
+        return self._memo.remember(self._key(what), self.unchanged()(compute))
+
+    def remembers(self, what: Any) -> bool:
+        return self._memo.get(self._key(what)) is not None
 
     @cached_property
     def config(self) -> dict[str, Any]:
@@ -100,19 +118,13 @@ class Checkpoint:
                 return template
         raise ModelError(f"{self} has no chat template. Add a chat_template.jinja to its folder.")
 
-    def weight_files(self, subfolder: str = "", names: Iterable[str] | None = None) -> list[str]:
-        """The files that hold the named tensors, or all tensors."""
-        index = self._index(subfolder)
-        if index is None:
+    def weight_files(
+        self, subfolder: str = "", wanted: Callable[[str], bool] = lambda _: True
+    ) -> list[str]:
+        """The files that hold the tensors whose names are `wanted`. It fetches none of them."""
+        if (index := self._index(subfolder)) is None:
             return [_join(subfolder, _SINGLE)]
-        return sorted(
-            {index[name] for name in (index if names is None else names) if name in index}
-        )
-
-    def indexed_tensors(self) -> list[str] | None:
-        """The names of all tensors, if an index gives them without any weights being fetched."""
-        index = self._index("")
-        return None if index is None else list(index)
+        return sorted({file for name, file in index.items() if wanted(name)})
 
     def tensors(self, files: Iterable[str]) -> dict[str, StoredTensor]:
         return {
@@ -130,7 +142,7 @@ class Checkpoint:
         if index is not None:
             # Known before a download of gigabytes.
             self._require_tensors(wanted, index)
-        found = self.tensors(self.weight_files(subfolder, wanted))
+        found = self.tensors(self.weight_files(subfolder, wanted.__contains__))
         self._require_tensors(wanted, found)
         for name, shape in wanted.items():
             tensor = found[name]
@@ -148,10 +160,13 @@ class Checkpoint:
 
     def rows_of(self, name: str) -> int | None:
         """A tensor's first dimension, from a header alone. None if the checkpoint lacks it."""
-        for file in filter(self.files.has, self.weight_files("", [name])):
+        for file in filter(self.files.has, self.weight_files("", lambda other: other == name)):
             if shape := self.files.tensor_shapes(file).get(name):
                 return shape[0]
         return None
+
+    def _key(self, what: Any) -> list[Any]:
+        return ["checkpoint", _MEMO_VERSION, self.files.state(), what]
 
     def _index(self, subfolder: str) -> dict[str, str] | None:
         name = _join(subfolder, _INDEX)

@@ -6,13 +6,19 @@ from dataclasses import asdict
 from importlib.metadata import version
 from typing import Any
 
-from mm_assets.checkpoints.memo import is_remembered, remember
+from mm_assets.checkpoints.checkpoint import Checkpoint
 from mm_assets.checkpoints.weights import WeightsDigest
-from mm_assets.encoders.family import Family
+from mm_assets.encoders.family import Family, tower_subfolder
 from mm_assets.errors import ModelError
 from mm_assets.store.contract import Contract
 
 _RENDER_SETTINGS = ("answer_format", "system_prompt", "strip_thought_prefixes")
+_INPUT_EMBEDDINGS = {
+    "idefics3": "model.text_model.embed_tokens.weight",
+    **dict.fromkeys(
+        ("qwen3_vl", "qwen3_vl_moe", "uniar"), "model.language_model.embed_tokens.weight"
+    ),
+}
 
 
 def tokenizer_contract(family: Family) -> Contract:
@@ -23,7 +29,7 @@ def tokenizer_contract(family: Family) -> Contract:
     if variables := family.settings.template_variables:
         render["template_variables"] = variables
     # Making the template tries it, so that a bad one fails before any row is read.
-    remember(family.checkpoint, family.memo, ["templates", render], lambda: bool(family.template()))
+    family.checkpoint.remember(["templates", render], lambda: bool(family.template()))
     processor = dict(family.geometry.identity)
     return Contract(
         kind="tokenizer",
@@ -34,20 +40,21 @@ def tokenizer_contract(family: Family) -> Contract:
             "processor": processor,
             "render": render,
         },
-        details=provenance(family) | {"tokenizer_class": facts["class"]},
+        details=provenance(family.checkpoint) | {"tokenizer_class": facts["class"]},
     )
 
 
 def encoder_contract(family: Family, fetch: bool) -> Contract | None:
     outputs, settings, recipe = family.stored_outputs(), family.settings, family.recipe()
-    files = None if fetch else family.tower_files
-    weights = weights_digest(family, family.weights_key(), files, family.weigh_tower)
+    checkpoint, files = family.checkpoint, None if fetch else family.tower_files
+    what = ["tower weights", settings.cut, checkpoint.files.state(tower_subfolder(settings))]
+    weights = weights_digest(checkpoint, what, files, family.weigh_tower)
     if weights is None:
         return None
     return Contract(
         kind="encoder",
         identity={
-            "family": family.checkpoint.config["model_type"],
+            "family": checkpoint.config["model_type"],
             "weights": weights.sha256,
             "tower": family.tower_identity(),
             "pixels": family.geometry.pixels,
@@ -59,7 +66,7 @@ def encoder_contract(family: Family, fetch: bool) -> Contract | None:
             **({"cut": settings.cut} if family.geometry.runs_processor else {}),
         },
         details={
-            **provenance(family),
+            **provenance(checkpoint),
             "tower": settings.tower,
             "weight_dtypes": weights.dtypes,
             "weights_as_bfloat16": weights.rounded_sha256,
@@ -85,9 +92,9 @@ def vocabulary_facts(family: Family) -> dict[str, Any]:
         return {"identity": identity, "class": vocabulary.class_name}
 
     reader = version("transformers") if family.geometry.runs_processor else None
-    facts = remember(checkpoint, family.memo, ["vocabulary", reader], read)
+    facts = checkpoint.remember(["vocabulary", reader], read)
     tokens = embedded_tokens(facts["identity"])
-    for name, size in _embedding_sizes(family).items():
+    for name, size in _embedding_sizes(checkpoint).items():
         if size is not None and size < tokens:
             raise ModelError(
                 f"The tokenizer of {checkpoint} has {tokens} tokens, and the model's {name} is "
@@ -102,13 +109,12 @@ def embedded_tokens(identity: Mapping[str, Any]) -> int:
     return count - (identity["special_tokens"]["image_pad"] == count - 1)
 
 
-def provenance(family: Family) -> dict[str, Any]:
-    checkpoint = family.checkpoint
+def provenance(checkpoint: Checkpoint) -> dict[str, Any]:
     return {
         "model": checkpoint.files.location,
         "revision": checkpoint.files.revision,
         "untrained": checkpoint.config.get("mm_assets_stand_in") is True,
-        **_embedding_sizes(family),
+        **_embedding_sizes(checkpoint),
     }
 
 
@@ -117,37 +123,33 @@ def config_vocab_size(config: Mapping[str, Any]) -> int | None:
 
 
 def weights_digest(
-    family: Family,
+    checkpoint: Checkpoint,
     what: Any,
     files: Callable[[], list[str]] | None,
     weigh: Callable[[], WeightsDigest],
 ) -> WeightsDigest | None:
     """None if `files` is given and one of them would have to be fetched."""
-    checkpoint = family.checkpoint
-    if files is not None and not is_remembered(checkpoint, family.memo, what):
+    if files is not None and not checkpoint.remembers(what):
         store = checkpoint.files
         if any(store.has(name) and not store.is_on_disk(name) for name in files()):
             return None
-    return WeightsDigest(**remember(checkpoint, family.memo, what, lambda: asdict(weigh())))
+    return WeightsDigest(**checkpoint.remember(what, lambda: asdict(weigh())))
 
 
-def _embedding_sizes(family: Family) -> dict[str, int | None]:
-    checkpoint = family.checkpoint
-
+def _embedding_sizes(checkpoint: Checkpoint) -> dict[str, int | None]:
     def rows_of(tensor: str) -> int | None:
         # The language model's files are not needed, so one that cannot be read stops nothing.
         with suppress(ModelError):
-            found = remember(checkpoint, family.memo, tensor, lambda: [checkpoint.rows_of(tensor)])
-            return found[0]
+            return checkpoint.remember(tensor, lambda: [checkpoint.rows_of(tensor)])[0]
         return None
 
     sizes = {"config_vocab_size": config_vocab_size(checkpoint.config)}
-    if not family.input_embeddings:
-        return sizes
-    text = checkpoint.config.get("text_config") or {}
-    inputs, outputs = rows_of(family.input_embeddings), rows_of("lm_head.weight")
-    tied = checkpoint.config.get("tie_word_embeddings", text.get("tie_word_embeddings"))
-    return sizes | {
-        "input_embedding_size": inputs,
-        "output_embedding_size": inputs if tied and outputs is None else outputs,
-    }
+    if table := _INPUT_EMBEDDINGS.get(checkpoint.config["model_type"]):
+        inputs, outputs = rows_of(table), rows_of("lm_head.weight")
+        tie = "tie_word_embeddings"
+        tied = outputs is None and checkpoint.config.get(tie, checkpoint.language_setting(tie))
+        sizes |= {
+            "input_embedding_size": inputs,
+            "output_embedding_size": inputs if tied else outputs,
+        }
+    return sizes

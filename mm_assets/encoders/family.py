@@ -13,7 +13,7 @@ from mm_assets.encoders.geometry import Geometry
 from mm_assets.encoders.interface import Encoder, NumberInRow, Output, Sizing
 from mm_assets.encoders.running.devices import working_precision
 from mm_assets.errors import RowRejected, SettingsError
-from mm_assets.io.digests import Memo, digest_bytes
+from mm_assets.io.digests import digest_bytes
 from mm_assets.threads import once
 
 if TYPE_CHECKING:
@@ -49,12 +49,15 @@ LONGEST_SEQUENCE = 32768
 """`max_sequence_length` where it is unset, unless the model's context is shorter."""
 
 
+def tower_subfolder(settings: Settings) -> str:
+    return "" if settings.tower == "root" else settings.tower
+
+
 class Family(ABC):
     """For one checkpoint. Making one reads no weights."""
 
     in_transformers: ClassVar[bool] = True
     """Whether transformers can run its language model."""
-    input_embeddings: ClassVar[str | None] = None
 
     geometry: Geometry
     outputs: Mapping[str, Output]
@@ -64,7 +67,6 @@ class Family(ABC):
         self,
         checkpoint: Checkpoint,
         settings: Settings,
-        memo: Memo,
         honours: Sequence[str],
         defaults: Mapping[str, Any],
     ) -> None:
@@ -76,7 +78,7 @@ class Family(ABC):
                 raise SettingsError(
                     f"{name} = {value!r} has no meaning for {checkpoint}. Leave the setting out."
                 )
-        self.checkpoint, self.memo, self.honours = checkpoint, memo, honours
+        self.checkpoint, self.honours = checkpoint, honours
         unset = {name: value for name, value in defaults.items() if getattr(settings, name) is None}
         self.settings = settings.model_copy(update=unset)
         if settings.max_sequence_length is None:
@@ -95,10 +97,6 @@ class Family(ABC):
 
     @abstractmethod
     def weigh_tower(self) -> WeightsDigest: ...
-
-    @abstractmethod
-    def weights_key(self) -> list[Any]:
-        """What `weigh_tower` depends on, besides the files in the checkpoint's root."""
 
     @abstractmethod
     def read_encoder(self, device: str, precision: str) -> Encoder: ...
@@ -140,10 +138,8 @@ class Family(ABC):
         return {name: Output(dtype or one.dtype, one.shape) for name, one in self.outputs.items()}
 
     def load_encoder(self, device: str) -> Encoder:
-        self.checkpoint.files.require_unchanged()
-        encoder = self.read_encoder(device, working_precision(device, self.settings.precision))
-        self.checkpoint.files.require_unchanged()
-        return encoder
+        with self.checkpoint.unchanged():
+            return self.read_encoder(device, working_precision(device, self.settings.precision))
 
     def render_identity(self) -> dict[str, Any]:
         """What decides a row's tokens besides the vocabulary and the shared settings."""
@@ -162,11 +158,11 @@ class Family(ABC):
     def template(self) -> ChatTemplate:
         from mm_assets.chat.template import ChatTemplate
 
-        self.checkpoint.files.require_unchanged()
-        name, source, vocabulary = str(self.checkpoint), self.template_source(), self.vocabulary()
+        with self.checkpoint.unchanged():
+            name, vocabulary = str(self.checkpoint), self.vocabulary()
+            source, stops = self.template_source(), self.checkpoint.stop_ids
         if self.settings.chat_template == "chatml" and "<|im_end|>" not in vocabulary.controls:
             raise SettingsError(f"{name} has no tokens for ChatML. Leave chat_template out.")
-        stops, placeholder = self.checkpoint.stop_ids, self.geometry.placeholder
-        template = ChatTemplate(name, source, vocabulary, placeholder, stops, self.settings)
-        self.checkpoint.files.require_unchanged()
-        return template
+        return ChatTemplate(
+            name, source, vocabulary, self.geometry.placeholder, stops, self.settings
+        )

@@ -12,6 +12,8 @@ from mm_assets.conversation import Media, Request
 if TYPE_CHECKING:
     import torch
 
+Size = tuple[int, int]
+"""Width, then height."""
 Grid = tuple[int, int, int]
 """Frames or tiles, then patches down and across."""
 
@@ -70,8 +72,8 @@ class Sizing:
 
     steps: tuple[Step, ...]
     """The pixel recipe, which keys the image's codes. Steps that change nothing are left out."""
-    sizes: Mapping[str, tuple[int, int]]
-    """Width and height after each named stage, from `decoded` to `final`."""
+    sizes: Mapping[str, Size]
+    """After each named stage, from `decoded` to `final`."""
     grid: Grid
     positions: int
     """Pad tokens in the sequence."""

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 from mm_assets.checkpoints.checkpoint import Checkpoint, local_folder, open_checkpoint
 from mm_assets.checkpoints.files import CheckpointFolder
 from mm_assets.encoders import contracts
-from mm_assets.encoders.family import Family
+from mm_assets.encoders.family import Family, tower_subfolder
 from mm_assets.encoders.interface import UNIAR
 from mm_assets.encoders.teacher.contract import scorer_contract, scorer_family
 from mm_assets.encoders.transformers.family import AnyModel
-from mm_assets.encoders.uniar.family import UniAR, tower_subfolder
+from mm_assets.encoders.uniar.family import UniAR
 from mm_assets.errors import ModelError
 from mm_assets.io.digests import Memo
 from mm_assets.settings.fields import SCORERS, Settings
@@ -21,35 +21,31 @@ if TYPE_CHECKING:
     from mm_assets.encoders.teacher.scoring import Scorer
 
 
-def family_of(checkpoint: Checkpoint, settings: Settings, memo: Memo) -> Family:
+def family_of(checkpoint: Checkpoint, settings: Settings, _: object = None) -> Family:
     kind = UniAR if checkpoint.config.get("model_type") == UNIAR else AnyModel
-    return kind(checkpoint, settings, memo)
+    return kind(checkpoint, settings)
 
 
 class Model:
     """Reads nothing until asked, then keeps to the files that it first saw. Safe for threads."""
 
     def __init__(self, settings: Settings, memo: Memo) -> None:
-        self._settings = settings
-        self._memo = memo
+        self._settings, self._memo = settings, memo
+        self._checkpoints: dict[str, Checkpoint] = {}
         self._contracts: dict[str, Contract | None] = {}
         self._contracting = threading.Lock()
 
     @property
     @once
     def family(self) -> Family:
-        return family_of(self._checkpoint(), self._settings, self._memo)
+        return family_of(self._checkpoint(), self._settings)
 
     def pinned(self) -> dict[str, str]:
         """The settings that make another `Model` read the same commits of the Hub."""
-        checkpoints = {"revision": self._checkpoint()}
-        checkpoints |= {
-            f"{kind}_revision": one for kind, one in self._scoring_checkpoints().items()
-        }
+        prefixes = ("", *(f"{kind}_" for kind in self._settings.scorers))
+        files = {f"{prefix}revision": self._checkpoint(prefix).files for prefix in prefixes}
         return {
-            setting: checkpoint.files.revision
-            for setting, checkpoint in checkpoints.items()
-            if not isinstance(checkpoint.files, CheckpointFolder)
+            n: one.revision for n, one in files.items() if not isinstance(one, CheckpointFolder)
         }
 
     def changed_at(self) -> float:
@@ -105,19 +101,15 @@ class Model:
         own = {"k": self._settings.teacher_top_k} if kind == "teacher" else {}
         return scorer_contract(kind, self._scorer(kind), own, fetch)
 
-    @once
-    def _checkpoint(self) -> Checkpoint:
-        return open_checkpoint(self._settings.model, self._settings.revision, self._memo)
-
-    @once
-    def _scoring_checkpoints(self) -> dict[str, Checkpoint]:
-        places = {
-            k: self._settings.pick(f"{k}_model", f"{k}_revision") for k in self._settings.scorers
-        }
-        return {
-            kind: open_checkpoint(place[f"{kind}_model"], place[f"{kind}_revision"], self._memo)
-            for kind, place in places.items()
-        }
+    def _checkpoint(self, prefix: str = "") -> Checkpoint:
+        """That of the settings `model` and `revision`, with this before their names."""
+        if prefix not in self._checkpoints:
+            location, revision = (
+                getattr(self._settings, prefix + n) for n in ("model", "revision")
+            )
+            # Another thread may have been first.
+            self._checkpoints.setdefault(prefix, open_checkpoint(location, revision, self._memo))
+        return self._checkpoints[prefix]
 
     def _scorer(self, kind: str) -> Family:
-        return scorer_family(kind, self._scoring_checkpoints()[kind], self.family)
+        return scorer_family(kind, self._checkpoint(f"{kind}_"), self.family)

@@ -60,10 +60,10 @@ def prove(built: AnyModel) -> dict[str, Any]:
     shared = [name for name in _SIDES_SHARE if name in (*built.honours, "profile")]
     chosen = built.settings.pick(*shared, "template_date", "template_variables")
     settings = Settings(**chosen, precision="float32")
-    family = AnyModel(checkpoint, settings, built.memo)
+    family = AnyModel(checkpoint, settings)
     probes = _through_cache(family, family.template())
-    processor = family.stock.processing().processor
-    model = family.stock.skeleton().load(torch.float32, "cpu", language=None)
+    processor = family.processing().processor
+    model = family.skeleton().load(torch.float32, "cpu", language=None)
     # transformers' clock cannot be set, so the date is written into its copy of the template.
     day = date.fromisoformat(settings.template_date)
     own = processor.chat_template if settings.chat_template == "checkpoint" else None

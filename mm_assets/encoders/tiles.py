@@ -9,9 +9,8 @@ from typing import Any
 from mm_assets.checkpoints.checkpoint import Checkpoint
 from mm_assets.checkpoints.processor import ProcessorConfig
 from mm_assets.conversation import ImageRole
-from mm_assets.encoders.geometry import Geometry
-from mm_assets.encoders.interface import ALONE, NumberInRow, Sizing
-from mm_assets.encoders.pixels.sizes import Size, Sizes
+from mm_assets.encoders.geometry import Geometry, Sizes
+from mm_assets.encoders.interface import ALONE, NumberInRow, Size, Sizing
 from mm_assets.settings.fields import Settings
 
 _IMAGE, _BORDER = "<image>", "<fake_token_around_image>"

@@ -265,6 +265,14 @@ def test_a_damaged_checkpoint_gets_a_message_that_names_the_damage(uniar, copy_o
         both(folder)
 
 
+@pytest.mark.parametrize("name", ["qwen3_vl", "idefics3"])
+def test_embeddings_that_are_smaller_than_the_tokenizer_are_refused(request, copy_of, name):
+    folder, head = copy_of(request.getfixturevalue(name)), "lm_head.weight"
+    edit_tensors(folder, head, lambda tensors: tensors.update({head: tensors[head][:9]}))
+    with pytest.raises(ModelError, match="output_embedding_size is only 9"):
+        model_of(folder).contract("tokenizer")
+
+
 def test_a_path_that_is_no_folder_is_not_taken_for_a_hub_id(tmp_path):
     model = model_of(tmp_path / "absent")
     assert model.changed_at() == 0

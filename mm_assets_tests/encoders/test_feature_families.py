@@ -134,6 +134,13 @@ def test_idefics3_on_cuda_agrees_with_float32_on_the_cpu(idefics3, precision, to
     assert (found - exact).norm() / exact.norm() < tolerance
 
 
+def test_idefics3_leaves_its_pixels_as_bytes_until_the_device(idefics3):
+    family = model_of(idefics3).family
+    row = converse(family)
+    prepared = family.load_encoder("cpu").prepare(row.pictures[0], row.requests[0])
+    assert prepared.tensors["pixel_values"].dtype == torch.uint8
+
+
 def test_idefics3_in_bfloat16_stays_close_to_float32(idefics3, monkeypatch):
     monkeypatch.setattr(devices, "_has_bfloat16", lambda _: True)
     exact, rough = (

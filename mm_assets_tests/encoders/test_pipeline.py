@@ -76,7 +76,7 @@ def leaves_no_thread():
     before = set(threading.enumerate())
     yield
     left = [thread.name for thread in set(threading.enumerate()) - before]
-    assert not [name for name in left if name.startswith(("decode", "encode"))]
+    assert not [name for name in left if name.startswith(("decode", "ThreadPoolExecutor"))]
 
 
 @pytest.fixture(params=[1, 2], ids=["one lane", "two lanes as on CUDA"])

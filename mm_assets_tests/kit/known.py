@@ -10,7 +10,6 @@ import pytest
 
 from mm_assets.encoders import proof
 from mm_assets.encoders.transformers.family import AnyModel
-from mm_assets.encoders.transformers.stock import Stock
 from mm_assets.io.digests import digest_json
 
 _known = {}
@@ -18,24 +17,26 @@ _known = {}
 
 @cache
 def share_known_checkpoints():
-    skeleton, processing, remember = Stock.skeleton, Stock.processing, Stock.remember
+    skeleton, processing, remember = AnyModel.skeleton, AnyModel.processing, AnyModel.remember
     prove, weigh = proof.prove, AnyModel.weigh_tower
 
-    def of_stock(stock, what, compute):
-        return _once(stock._checkpoint, [what, stock._options, stock._cut], compute)
+    def of(model, what, compute):
+        return _once(model.checkpoint, [what, model.processor_options, model.settings.cut], compute)
 
     def proved(family):
         settings = family.settings.pick(*family.honours, "template_date", "template_variables")
+        for name in ("feature_dtype", "max_long_edge", "target_canvas_size", "target_background"):
+            settings.pop(name, None)
         return _once(family.checkpoint, ["proof", settings], lambda: prove(family))
 
-    Stock.skeleton = lambda self: _once(self._checkpoint, "skeleton", lambda: skeleton(self))
-    Stock.processing = lambda self: of_stock(self, "processing", lambda: processing(self))
-    Stock.remember = lambda self, what, compute: remember(
-        self, what, lambda: of_stock(self, what, compute)
+    AnyModel.skeleton = lambda self: _once(self.checkpoint, "skeleton", lambda: skeleton(self))
+    AnyModel.processing = lambda self: _once(
+        self.checkpoint, self.processor_options, lambda: processing(self)
     )
-    AnyModel.weigh_tower = lambda self: _once(
-        self.checkpoint, self.weights_key(), lambda: weigh(self)
+    AnyModel.remember = lambda self, what, compute: remember(
+        self, what, lambda: of(self, what, compute)
     )
+    AnyModel.weigh_tower = lambda self: of(self, ["weights", self._prefix], lambda: weigh(self))
     proof.prove = proved
 
 
@@ -46,7 +47,7 @@ def unknown_checkpoints(monkeypatch):
 
 
 def _once(checkpoint, what, compute):
-    # By object, since a `Stock` asks for its processing for every picture.
+    # By object, since a geometry asks for its processing for every picture.
     if "_state" not in vars(checkpoint):
         checkpoint._state = digest_json([str(checkpoint), checkpoint.files.state()])
     key = checkpoint._state, repr(what)

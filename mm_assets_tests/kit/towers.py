@@ -11,7 +11,7 @@ from PIL import Image
 from transformers import Qwen2VLImageProcessor, Qwen3VLVisionConfig, Qwen3VLVisionModel
 
 from mm_assets.conversation import Request
-from mm_assets.encoders.qwen.encoder import Qwen3VLEncoder
+from mm_assets.encoders.qwen.tower.forward import Qwen3VLEncoder
 from mm_assets.encoders.qwen.tower_config import TowerConfig, projection_shapes
 
 MEAN, STD = (0.48, 0.41, 0.55), (0.27, 0.31, 0.22)

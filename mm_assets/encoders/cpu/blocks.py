@@ -6,7 +6,7 @@ The copy has packed weights, a fused GELU and our attention, and gives each core
 import copy
 import logging
 import threading
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from functools import cache
 from itertools import product
@@ -53,61 +53,52 @@ class FastBlock:
         hidden = arguments[0] if arguments else named.get("hidden_states")
         if not isinstance(hidden, Tensor):
             return self._stock(*arguments, **named)
-        call = _Arguments(hidden, arguments, named)
-        if (agrees := self.agrees.get(call.form)) is None:
-            output = self._try(call)
-            self.agrees[call.form] = _noted(output is not None, "blocks")
+        tiles = len(hidden) if hidden.ndim > 2 else 1
+
+        def call(forward: Any, rows: Tensor, some: slice = slice(None)) -> Any:
+            """With `rows` in place of the block's input, and only `some` of the tiles."""
+
+            def given(value: Any) -> Any:
+                value = rows if value is hidden else value
+                by_tile = isinstance(value, Tensor) and value.ndim > 2 and len(value) == tiles > 1
+                return value[some] if by_tile else value
+
+            return forward(*map(given, arguments), **{n: given(v) for n, v in named.items()})
+
+        form = tiles > 1, *named, *map(type, (*arguments, *named.values()))
+        if (agrees := self.agrees.get(form)) is None:
+            output = self._try(call, hidden, tiles)
+            self.agrees[form] = _noted(output is not None, "blocks")
         else:
-            output = self._run(call) if agrees else None
+            output = self._run(call, hidden, tiles) if agrees else None
         if output is None:
             with self._all_cores:
                 return self._stock(*arguments, **named)
         return output
 
-    def _run(self, call: "_Arguments") -> Tensor:
-        if call.tiles == 1:
+    def _run(self, call: Callable[..., Any], rows: Tensor, tiles: int) -> Tensor:
+        if tiles == 1:
             with self._all_cores:
-                return call.of(self._fast)
-        output = torch.empty_like(call.hidden)
-        tiles = [slice(tile, tile + 1) for tile in range(call.tiles)]
-        self._pool.map(lambda tile: output[tile].copy_(call.of(self._fast, tile)), tiles)
+                return call(self._fast, rows)
+        output, each = torch.empty_like(rows), [slice(tile, tile + 1) for tile in range(tiles)]
+        self._pool.map(lambda tile: output[tile].copy_(call(self._fast, rows, tile)), each)
         return output
 
-    def _try(self, call: "_Arguments") -> Tensor | None:
+    def _try(self, call: Callable[..., Any], rows: Tensor, tiles: int) -> Tensor | None:
         """The copy's output, unless it fails or differs on the first two tiles."""
-        some = slice(2 if call.tiles > 1 else None)
+        some = slice(2 if tiles > 1 else None)
         try:
-            output = self._run(call.copy())
+            # On clones, since a block may work in place.
+            output = self._run(call, rows.clone(), tiles)
             with self._all_cores:
-                wanted = call.copy().of(self._stock, some).float()
+                wanted = call(self._stock, rows.clone(), some).float()
             # Against what the block adds, which its input would otherwise drown.
-            allowed = 0.05 * (wanted - call.hidden[some]).norm() + 2**-8 * wanted.norm()
+            allowed = 0.05 * (wanted - rows[some]).norm() + 2**-8 * wanted.norm()
             return output if (output[some] - wanted).norm() <= allowed else None
         except Exception as error:
             if is_out_of_memory(error):
                 raise
             return None
-
-
-class _Arguments:
-    def __init__(self, hidden: Tensor, arguments: Sequence[Any], named: dict[str, Any]) -> None:
-        self.hidden, self._arguments, self._named = hidden, arguments, named
-        self.tiles = len(hidden) if hidden.ndim > 2 else 1
-        self.form = self.tiles > 1, *named, *map(type, (*arguments, *named.values()))
-
-    def copy(self) -> "_Arguments":
-        """For a trial, since a block may work in place."""
-        own = self.hidden.clone()
-        if self._arguments:
-            return _Arguments(own, (own, *self._arguments[1:]), self._named)
-        return _Arguments(own, (), self._named | {"hidden_states": own})
-
-    def of(self, forward: Any, tiles: slice | None = None) -> Any:
-        def cut(value: Any) -> Any:
-            by_tile = isinstance(value, Tensor) and value.ndim > 2 and len(value) == self.tiles > 1
-            return value[tiles] if tiles and by_tile else value
-
-        return forward(*map(cut, self._arguments), **{n: cut(v) for n, v in self._named.items()})
 
 
 class _Packed(nn.Module):

@@ -1,1 +1,1 @@
-"""Pixel recipes: working them out from a size, and applying them."""
+"""Applying a geometry's steps to a decoded picture."""

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from typing import Any, Self
 
 from mm_assets.errors import ModelError
@@ -11,18 +11,6 @@ Shapes = dict[str, tuple[int, ...]]
 
 TOWER_PREFIX = "model.visual."
 
-# A config may leave out what equals transformers' default, so these must equal theirs.
-_DEFAULT_SIZES = {
-    "depth": 27,
-    "hidden_size": 1152,
-    "intermediate_size": 4304,
-    "num_heads": 16,
-    "in_channels": 3,
-    "patch_size": 16,
-    "spatial_merge_size": 2,
-    "temporal_patch_size": 2,
-    "num_position_embeddings": 2304,
-}
 _GELU_APPROXIMATIONS = {"gelu_pytorch_tanh": "tanh", "gelu_new": "tanh", "gelu": "none"}
 
 
@@ -30,23 +18,25 @@ _GELU_APPROXIMATIONS = {"gelu_pytorch_tanh": "tanh", "gelu_new": "tanh", "gelu":
 class TowerConfig:
     """The trunk alone. The sizes of the heads on top of it are those of their weights."""
 
-    depth: int
-    hidden_size: int
-    intermediate_size: int
-    num_heads: int
-    in_channels: int
-    patch_size: int
-    spatial_merge_size: int
-    temporal_patch_size: int
-    num_position_embeddings: int
-    deepstack_visual_indexes: tuple[int, ...]
-    hidden_act: str
-    rope_theta: float
+    # A config may leave out what equals transformers' default, so these must equal theirs.
+    depth: int = 27
+    hidden_size: int = 1152
+    intermediate_size: int = 4304
+    num_heads: int = 16
+    in_channels: int = 3
+    patch_size: int = 16
+    spatial_merge_size: int = 2
+    temporal_patch_size: int = 2
+    num_position_embeddings: int = 2304
+    deepstack_visual_indexes: tuple[int, ...] = (8, 16, 24)
+    hidden_act: str = "gelu_pytorch_tanh"
+    rope_theta: float = 10_000.0
 
     @classmethod
     def from_vision_config(cls, vision: Mapping[str, Any]) -> Self:
-        sizes = {name: positive(vision, name, default) for name, default in _DEFAULT_SIZES.items()}
-        taps = vision.get("deepstack_visual_indexes", [8, 16, 24])
+        vision = {**asdict(cls()), **vision}
+        sizes = {one.name: positive(vision, one.name) for one in fields(cls) if one.type is int}
+        taps, activation = vision["deepstack_visual_indexes"], vision["hidden_act"]
         _require(
             isinstance(taps, list | tuple)
             and all(type(tap) is int and 0 <= tap < sizes["depth"] for tap in taps)
@@ -55,7 +45,6 @@ class TowerConfig:
             taps,
             f"a rising list of block numbers below {sizes['depth']}",
         )
-        activation = vision.get("hidden_act", "gelu_pytorch_tanh")
         known = list(_GELU_APPROXIMATIONS)
         _require(activation in known, "hidden_act", activation, f"one of {', '.join(known)}")
         _require(sizes["in_channels"] == 3, "in_channels", sizes["in_channels"], "3")
@@ -115,8 +104,8 @@ def vision_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
     return config["vision_config"]
 
 
-def positive(vision: Mapping[str, Any], name: str, default: int | None = None) -> int:
-    size = vision.get(name, default)
+def positive(vision: Mapping[str, Any], name: str) -> int:
+    size: Any = vision.get(name)
     _require(type(size) is int and size > 0, name, size, "a positive integer")
     return size
 
@@ -142,7 +131,7 @@ def _rope_theta(vision: Mapping[str, Any]) -> float:
         rope,
         "plain axial rotation",
     )
-    theta = rope.get("rope_theta", vision.get("rope_theta", 10_000))
+    theta = rope.get("rope_theta", vision["rope_theta"])
     _require(type(theta) in (int, float) and theta > 0, "rope_theta", theta, "a positive number")
     return float(theta)
 

@@ -6,24 +6,22 @@ each with its own stream, so one computes while the other copies or waits for it
 
 from __future__ import annotations
 
-from collections import deque
-from collections.abc import Generator, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing
+from collections.abc import Generator, Iterable, Iterator
+from concurrent.futures import Future
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import cache
-from itertools import cycle
+from itertools import chain, cycle
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from mm_assets.conversation import Request
 from mm_assets.encoders.interface import Encoder
 from mm_assets.encoders.running.devices import attention_without_plans, is_out_of_memory
 from mm_assets.encoders.running.pools import torch_pool
 from mm_assets.errors import ModelError, WorkerError, working_on
+from mm_assets.threads import map_ahead
 
 if TYPE_CHECKING:
     from mm_assets.sources.kinds import MediaJob
@@ -45,6 +43,9 @@ class _Started:
     """That it counts for."""
 
 
+_Batch = list[_Started]
+
+
 def encode_images(
     encoder: Encoder,
     jobs: Iterable[MediaJob],
@@ -60,48 +61,41 @@ def encode_images(
     `jobs` is read on the caller's thread, a bounded way ahead. Batches depend on the jobs alone,
     never on timing. No thread outlives the generator.
     """
-    lanes = _LANES.get(torch.device(device).type, 1 + encoder.shares_cores)
-    running: deque[tuple[list[_Started], Future[list[Encoded] | None]]] = deque()
-    dtype = getattr(torch, precision) if precision else None
-    with (
-        attention_without_plans(device),
-        closing(_Packer(encoder, iter(jobs), max_patches, threads)) as packer,
-        closing(_Lanes(encoder, torch.device(device), lanes, dtype)) as pool,
-    ):
+    where, dtype = torch.device(device), getattr(torch, precision) if precision else None
+    lanes = _LANES.get(where.type, 1 + encoder.shares_cores)
+    packer, too_large = _Packer(encoder, iter(jobs), max_patches, threads), list[_Batch]()
+
+    def run(turn: tuple[_Batch, int]) -> tuple[_Batch, list[Encoded] | None]:
+        return turn[0], _encode(encoder, *turn, where, dtype)
+
+    with attention_without_plans(device), closing(packer):
         while True:
+            batches = iter(lambda: [] if too_large else packer.take(), [])
+            turns = zip(batches, cycle(range(lanes)))
             # One batch more than there are lanes keeps them busy while the caller stores results.
-            while len(running) <= pool.count and (batch := packer.take()):
-                running.append((batch, pool.submit(batch)))
-            if not running:
+            with closing(map_ahead(run, turns, lanes, lanes + 1)) as results:
+                for batch, encoded in results:
+                    if encoded is None:
+                        too_large.append(batch)
+                    yield from encoded or ()
+            if not too_large:
                 return
-            batch, outcome = running.popleft()
-            if (encoded := outcome.result()) is not None:
-                yield from encoded
-                continue
-            while running:
-                later, outcome = running.pop()
-                if outcome.cancel() or (encoded := outcome.result()) is None:
-                    packer.put_back(later)
-                else:
-                    yield from encoded
-            _back_off(batch, packer, pool)
-
-
-def _back_off(batch: list[_Started], packer: _Packer, pool: _Lanes) -> None:
-    if len(batch) > 1:
-        packer.limit = sum(started.patches for started in batch) // 2
-    elif pool.count > 1:
-        pool.narrow()
-    else:
-        job = batch[0].job
-        raise WorkerError(
-            f"One {job.request.kind} of {job.request.positions:,} positions does not fit in the "
-            f"memory of {pool.device}: {job.place}. Free the device, or make images smaller "
-            "with whichever of max_long_edge, max_pixels and image_splitting the model takes."
-        )
-    packer.put_back(batch)
-    if pool.device.type != "cpu":
-        torch.get_device_module(pool.device).empty_cache()
+            if len(first := too_large[0]) > 1:
+                packer.limit = sum(started.patches for started in first) // 2
+            elif lanes > 1:
+                lanes = 1
+            else:
+                job = first[0].job
+                raise WorkerError(
+                    f"One {job.request.kind} of {job.request.positions:,} positions does not fit "
+                    f"in the memory of {device}: {job.place}. Free the device, or make images "
+                    "smaller with whichever of max_long_edge, max_pixels and image_splitting the "
+                    "model takes."
+                )
+            packer.window[:0] = chain(*too_large)
+            too_large.clear()
+            if where.type != "cpu":
+                torch.get_device_module(where).empty_cache()
 
 
 class _Packer:
@@ -110,39 +104,33 @@ class _Packer:
     def __init__(
         self, encoder: Encoder, jobs: Iterator[MediaJob], limit: int, threads: int
     ) -> None:
-        self.limit = limit
+        self.limit, self.window = limit, _Batch()
         self._encoder, self._jobs, self._threads = encoder, jobs, threads
         self._pool = torch_pool(threads, 1, "decode")
-        self._window: list[_Started] = []
 
-    def take(self) -> list[_Started]:
+    def take(self) -> _Batch:
         self._fill()
-        batch: list[_Started] = []
-        left: list[_Started] = []
-        room = self.limit
-        for started in self._window:
+        batch, left, room = _Batch(), _Batch(), self.limit
+        for started in self.window:
             if started.patches <= room or not batch:
                 batch.append(started)
                 room -= started.patches
             else:
                 left.append(started)
-        self._window = left
+        self.window = left
         return batch
-
-    def put_back(self, batch: list[_Started]) -> None:
-        self._window[:0] = batch
 
     def close(self) -> None:
         self._pool.shutdown(cancel_futures=True)
 
     def _fill(self) -> None:
-        patches = sum(started.patches for started in self._window)
-        while patches < _WINDOW_BATCHES * self.limit or len(self._window) < 2 * self._threads:
+        patches = sum(started.patches for started in self.window)
+        while patches < _WINDOW_BATCHES * self.limit or len(self.window) < 2 * self._threads:
             job = next(self._jobs, None)
             if job is None:
                 return
             counted = _ALONE if self._encoder.ragged else self._encoder.patches(job.request)
-            self._window.append(_Started(job, self._pool.submit(self._prepare, job), counted))
+            self.window.append(_Started(job, self._pool.submit(self._prepare, job), counted))
             patches += counted
 
     def _prepare(self, job: MediaJob) -> Any:
@@ -150,92 +138,63 @@ class _Packer:
             return self._encoder.prepare(loaded, job.request)
 
 
-class _Lanes:
-    def __init__(
-        self, encoder: Encoder, device: torch.device, count: int, dtype: torch.dtype | None
-    ) -> None:
-        self.device, self.count = device, count
-        self._encoder, self._dtype = encoder, dtype
-        self._pool = ThreadPoolExecutor(count, "encode")
-        self._turns = cycle(range(count))
-
-    def submit(self, batch: list[_Started]) -> Future[list[Encoded] | None]:
-        """The future gives None if the batch did not fit in memory."""
-        return self._pool.submit(self._run, batch, next(self._turns))
-
-    def narrow(self) -> None:
-        self.close()
-        self.count, self._pool, self._turns = 1, ThreadPoolExecutor(1, "encode"), cycle([0])
-
-    def close(self) -> None:
-        self._pool.shutdown(cancel_futures=True)
-
-    def _run(self, batch: list[_Started], lane: int) -> list[Encoded] | None:
-        parts = [started.prepared.result() for started in batch]
-        jobs = [started.job for started in batch]
-        requests = [job.request for job in jobs]
-        try:
-            if self.device.type == "cuda":
-                outputs, finite = self._encode_on_stream(
-                    parts, requests, _stream(self.device, lane)
-                )
-            else:
-                outputs, finite = self._encode(parts, requests)
-                outputs = {name: output.cpu() for name, output in outputs.items()}
-        except Exception as error:
-            if is_out_of_memory(error):
-                return None
-            error.add_note(f"At one of: {'; '.join(job.place for job in jobs)}.")
-            raise
-        pieces = {}
-        for name, output in outputs.items():
-            sizes = [len(output)] if self._encoder.ragged else [one.positions for one in requests]
-            _require_sound(len(output), sum(sizes), bool(finite), jobs)
-            pieces[name] = output.contiguous().view(torch.uint8).split(sizes)
-        # Copies, so that a kept image holds neither its batch nor pinned memory.
-        return [
-            (bytes.fromhex(one.key), {n: rows[index].numpy().copy() for n, rows in pieces.items()})
-            for index, one in enumerate(requests)
-        ]
-
-    def _encode(
-        self, parts: list[Any], requests: list[Request]
-    ) -> tuple[dict[str, Tensor], Tensor]:
-        """With whether all values are finite. Both are on the device, and may not be ready."""
-        outputs = {
-            name: output.to(self._dtype) if output.is_floating_point() else output
-            for name, output in self._encoder.encode(parts, requests).items()
-        }
-        # A NaN makes both extremes NaN, and finding them takes a twentieth of `isfinite`'s time.
-        extremes = [e.float() for rows in outputs.values() if len(rows) for e in rows.aminmax()]
-        return outputs, torch.stack(extremes).isfinite().all()
-
-    def _encode_on_stream(
-        self, parts: list[Any], requests: list[Request], stream: torch.cuda.Stream
-    ) -> tuple[dict[str, Tensor], Tensor]:
-        with torch.cuda.device(stream.device), torch.cuda.stream(stream):
-            # The weights were written on the default stream.
-            stream.wait_stream(torch.cuda.default_stream())
-            outputs, finite = self._encode(parts, requests)
+def _encode(
+    encoder: Encoder, batch: _Batch, lane: int, device: torch.device, dtype: torch.dtype | None
+) -> list[Encoded] | None:
+    """None if the batch does not fit in memory."""
+    prepared, requests = (
+        [one.prepared.result() for one in batch],
+        [one.job.request for one in batch],
+    )
+    where = f"{'one of ' * (len(batch) > 1)}{'; '.join(one.job.place for one in batch)}"
+    try:
+        with _on_lane(device, lane) as overlaps:
+            outputs = {
+                name: rows.to(dtype) if rows.is_floating_point() else rows
+                for name, rows in encoder.encode(prepared, requests).items()
+            }
+            # A NaN makes both extremes NaN, and they take a twentieth of `isfinite`'s time.
+            extremes = [e.float() for rows in outputs.values() if len(rows) for e in rows.aminmax()]
             # A copy to the host that does not block lands in pinned memory.
-            fetched = {name: rows.to("cpu", non_blocking=True) for name, rows in outputs.items()}
-            finite = finite.to("cpu", non_blocking=True)
-            stream.synchronize()
-        return fetched, finite
-
-
-def _require_sound(found: int, rows: int, finite: bool, jobs: Sequence[MediaJob]) -> None:
-    where = f"{'one of ' * (len(jobs) > 1)}{'; '.join(job.place for job in jobs)}"
-    if found != rows:
-        raise ModelError(
-            f"The vision tower gave {found} rows for {where}, whose size calls for {rows}. "
-            "A model that sizes a picture by its pixels cannot be cached."
-        )
+            finite = torch.stack(extremes).isfinite().all().to("cpu", non_blocking=overlaps)
+            fetched = {n: rows.to("cpu", non_blocking=overlaps) for n, rows in outputs.items()}
+    except Exception as error:
+        if is_out_of_memory(error):
+            return None
+        error.add_note(f"At {where}.")
+        raise
     if not finite:
         raise ModelError(
             f"The vision tower gave values that are not finite for {where}. Check the checkpoint's "
             "weights, or set precision to float32."
         )
+    pieces = {}
+    for name, rows in fetched.items():
+        sizes = [len(rows)] if encoder.ragged else [one.positions for one in requests]
+        if len(rows) != sum(sizes):
+            raise ModelError(
+                f"The vision tower gave {len(rows)} rows for {where}, whose size calls for "
+                f"{sum(sizes)}. A model that sizes a picture by its pixels cannot be cached."
+            )
+        pieces[name] = rows.contiguous().view(torch.uint8).split(sizes)
+    # Copies, so that a kept image holds neither its batch nor pinned memory.
+    return [
+        (bytes.fromhex(one.key), {n: rows[index].numpy().copy() for n, rows in pieces.items()})
+        for index, one in enumerate(requests)
+    ]
+
+
+@contextmanager
+def _on_lane(device: torch.device, lane: int) -> Iterator[bool]:
+    """Gives whether work is only queued meanwhile. All of it is done at the end."""
+    if device.type != "cuda":
+        yield False
+        return
+    with torch.cuda.device(device), torch.cuda.stream(stream := _stream(device, lane)):
+        # The weights were written on the default stream.
+        stream.wait_stream(torch.cuda.default_stream())
+        yield True
+        stream.synchronize()
 
 
 @cache

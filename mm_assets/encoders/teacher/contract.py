@@ -3,14 +3,11 @@
 from typing import Any
 
 from mm_assets.checkpoints.checkpoint import Checkpoint
-from mm_assets.checkpoints.memo import remember
 from mm_assets.checkpoints.weights import WeightsDigest, digest_weights
 from mm_assets.encoders import contracts
 from mm_assets.encoders.family import Family
 from mm_assets.encoders.interface import UNIAR
-from mm_assets.encoders.transformers.family import ARITHMETIC, AnyModel
-from mm_assets.encoders.transformers.geometry import ProcessorGeometry
-from mm_assets.encoders.transformers.stock import PROCESSOR_SETTINGS
+from mm_assets.encoders.transformers.family import ARITHMETIC, PROCESSOR_SETTINGS, AnyModel
 from mm_assets.errors import ModelError, SettingsError
 from mm_assets.io.digests import digest_json
 from mm_assets.settings.fields import Settings
@@ -26,11 +23,11 @@ def scorer_family(role: str, checkpoint: Checkpoint, student: Family) -> Family:
             f"{checkpoint} cannot be a {role}: transformers cannot run UniAR's language model. "
             "Choose a model that it can."
         )
-    honours = ARITHMETIC.get(model_type, ProcessorGeometry).honours
+    honours = ARITHMETIC[model_type].honours if model_type in ARITHMETIC else PROCESSOR_SETTINGS
     shared = {*PROCESSOR_SETTINGS} & {*student.honours} & {*honours}
     settings = Settings(**student.settings.pick("precision", *shared))
     # It gets the student's requests, which have no sizes if the student's processor is run.
-    scorer = AnyModel(checkpoint, settings, student.memo, student.geometry.runs_processor)
+    scorer = AnyModel(checkpoint, settings, student.geometry.runs_processor)
     ours, theirs = (contracts.vocabulary_facts(family)["identity"] for family in (student, scorer))
     if ours["vocab_fingerprint"] != theirs["vocab_fingerprint"]:
         raise ModelError(
@@ -58,12 +55,12 @@ def _pad_counts(family: Family) -> dict[str, int]:
 
     def count() -> dict[str, int]:
         kind: Any = type(family)
-        own = kind(family.checkpoint, Settings(**settings), family.memo).geometry
+        own = kind(family.checkpoint, Settings(**settings)).geometry
         sizes = ((30, 20), (640, 480), (300, 1000), (3000, 2000))
         return {f"{w}x{h}": own.sizing(w, h, "observation", None).positions for w, h in sizes}
 
     settings = {"profile": "checkpoint", **family.settings.pick(*PROCESSOR_SETTINGS)}
-    return remember(family.checkpoint, family.memo, ["pad counts", settings], count)
+    return family.checkpoint.remember(["pad counts", settings], count)
 
 
 def scorer_contract(role: str, scorer: Family, own: dict[str, Any], fetch: bool) -> Contract | None:
@@ -74,7 +71,7 @@ def scorer_contract(role: str, scorer: Family, own: dict[str, Any], fetch: bool)
         return digest_weights(checkpoint.tensors(checkpoint.weight_files()))
 
     files = None if fetch else checkpoint.weight_files
-    weights = contracts.weights_digest(scorer, "all weights", files, weigh)
+    weights = contracts.weights_digest(checkpoint, "all weights", files, weigh)
     if weights is None:
         return None
     vocabulary = contracts.vocabulary_facts(scorer)["identity"]
@@ -89,7 +86,7 @@ def scorer_contract(role: str, scorer: Family, own: dict[str, Any], fetch: bool)
             "precision": scorer.settings.precision,
             "vocab_fingerprint": vocabulary["vocab_fingerprint"],
         },
-        details=contracts.provenance(scorer),
+        details=contracts.provenance(checkpoint),
     )
 
 

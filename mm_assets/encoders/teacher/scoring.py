@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from transformers import AutoModelForImageTextToText
 
 from mm_assets.conversation import IGNORED
 from mm_assets.encoders.contracts import vocabulary_facts
@@ -132,18 +131,11 @@ def _joined(some: Sequence[Rows]) -> Rows:
 def _load_language_model(role: str, family: Family, device: str) -> Any:
     checkpoint = family.checkpoint
     checkpoint.tensors(checkpoint.weight_files())
+    kind, config = loading.load_config(checkpoint)
+    name, folder = f"The {role} {checkpoint}", checkpoint.files.path("config.json").parent
+    dtype = getattr(torch, working_precision(device, family.settings.precision))
     with loading.attempting(checkpoint, f"loading it as a {role}"):
-        model, report = AutoModelForImageTextToText.from_pretrained(
-            checkpoint.files.path("config.json").parent,
-            config=loading.load_config(checkpoint),
-            dtype=getattr(torch, working_precision(device, family.settings.precision)),
-            trust_remote_code=False,
-            use_kernels=False,
-            use_safetensors=True,
-            ignore_mismatched_sizes=True,
-            output_loading_info=True,
-        )
-    loading.require_loaded(f"The {role} {checkpoint}", report)
+        model = loading.load_whole(name, kind, folder, config, dtype, use_safetensors=True)
     # The family's encoder stands in for the tower, so one copy is enough.
     for weight in parts.tower_weights(model, "projector").values():
         weight.data = weight.new_empty(0)

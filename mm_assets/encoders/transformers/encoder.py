@@ -6,8 +6,10 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from itertools import starmap
 from typing import Any
 
+import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
@@ -31,6 +33,10 @@ _FEWEST = 1024
 _VALUES_AT_ONCE = 16 * 3 * 512**2
 _ROUNDING = {torch.float32: 1e-4, torch.bfloat16: 0.05}
 """By how much of its norm a picture's features may differ among others."""
+_EQUAL_TILES = ("Idefics3ImageProcessor", "SmolVLMImageProcessor")
+_AS_BYTES = {"do_pad": False, "do_rescale": False, "do_normalize": False}
+"""Equal tiles need no padding. Normalising on the device saves two thirds of the CPU's work."""
+_PIXELS = "pixel_values"
 
 
 class AnyEncoder:
@@ -50,7 +56,9 @@ class AnyEncoder:
         self.ragged = bool(projectors)
         self._blocks, self._trying = tower_blocks(model), threading.Lock()
         self.shares_cores = speed_up(self._blocks, self._device, dtype)
-        self.stacks: bool | None = processing.has_equal_tiles or None
+        self._images = processing.processor.image_processor
+        self._options = _AS_BYTES if type(self._images).__name__ in _EQUAL_TILES else {}
+        self.stacks: bool | None = bool(self._options) or None
         """Whether the tower takes pictures together. None until that has been tried."""
         probe = processing.probes[0]
         self._patches_each = _values(probe) / _PATCH_VALUES / processing.positions(probe)
@@ -61,7 +69,7 @@ class AnyEncoder:
 
     def prepare(self, loaded: Image.Image, request: Request) -> Processed:
         processing, steps = self._processing, steps_of(request)
-        one = processing.of_picture(apply_steps(loaded, steps), encoded_as(steps))
+        one = processing.of_picture(apply_steps(loaded, steps), encoded_as(steps), **self._options)
         grid = processing.grid(one, ALONE) if processing.gives_grids else request.grid
         if (processing.positions(one), grid) != (request.positions, request.grid):
             raise ModelError(
@@ -73,8 +81,7 @@ class AnyEncoder:
     @torch.no_grad()
     def encode(self, prepared: Sequence[Processed], requests: Sequence[Request]) -> Rows:
         if self._recorder:
-            tensors = placed(prepared[0].tensors, self._device, self._dtype)
-            return self._recorder.record(lambda: run_tower(self._model, tensors))
+            return self._recorder.record(lambda: self._run(prepared))
         found: dict[int, Rows] = {}
         for numbers in _alike(prepared):
             found.update(zip(numbers, self._each([prepared[n] for n in numbers]), strict=True))
@@ -101,11 +108,20 @@ class AnyEncoder:
                 raise
             return False
 
-    def _together(self, alike: Sequence[Processed]) -> list[Rows]:
+    def _run(self, alike: Sequence[Processed]) -> Any:
         first, *others = (placed(one.tensors, self._device, self._dtype) for one in alike)
         if others:
             first = {name: torch.cat([first[name], *(o[name] for o in others)]) for name in first}
-        rows = as_rows(run_tower(self._model, first))
+        if self._options:
+            own = self._images
+            mean, std = (tuple(np.ravel(one).tolist()) for one in (own.image_mean, own.image_std))
+            first[_PIXELS] = own.rescale_and_normalize(
+                first[_PIXELS], own.do_rescale, own.rescale_factor, own.do_normalize, mean, std
+            ).to(self._dtype)
+        return run_tower(self._model, first)
+
+    def _together(self, alike: Sequence[Processed]) -> list[Rows]:
+        rows = as_rows(self._run(alike))
         pads = int((alike[0].tensors["input_ids"] == self._processing.pad_id).sum())
         if len(rows[CODES]) != pads * len(alike):
             raise ModelError(
@@ -149,15 +165,15 @@ def _values(picture: Processed) -> int:
 def _alike(pictures: Sequence[Processed]) -> Iterator[list[int]]:
     """The numbers of those that differ in nothing but their pixels' values, a few at a time."""
 
-    def form(value: Any) -> Hashable:
+    def form(name: str, value: Any) -> Hashable:
         if not isinstance(value, Tensor):
             return object()
-        return value.shape, None if value.is_floating_point() else value.numpy().tobytes()
+        is_pixels = name == _PIXELS or value.is_floating_point()
+        return name, value.shape, None if is_pixels else value.numpy().tobytes()
 
     groups = defaultdict(list)
     for number, picture in enumerate(pictures):
-        tensors = picture.tensors
-        groups[picture.markup, *tensors, *map(form, tensors.values())].append(number)
+        groups[picture.markup, *starmap(form, picture.tensors.items())].append(number)
     for numbers in groups.values():
         step = max(1, _VALUES_AT_ONCE // _values(pictures[numbers[0]]))
         yield from (numbers[start : start + step] for start in range(0, len(numbers), step))

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
-from functools import cached_property
+from collections.abc import Callable, Mapping
+from functools import cached_property, lru_cache
+from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
 from mm_assets.checkpoints.checkpoint import Checkpoint
@@ -15,20 +16,26 @@ from mm_assets.checkpoints.weights import (
     digest_live_weights,
     digest_weights,
 )
+from mm_assets.conversation import ImageRole
 from mm_assets.encoders.family import Family
-from mm_assets.encoders.interface import CODES, Encoder, Output
+from mm_assets.encoders.geometry import Geometry, Sizes
+from mm_assets.encoders.interface import ALONE, CODES, Encoder, NumberInRow, Output, Size, Sizing
 from mm_assets.encoders.qwen.geometry import QwenGeometry
 from mm_assets.encoders.qwen.tower_config import TOWER_PREFIX
 from mm_assets.encoders.tiles import TileGeometry
-from mm_assets.encoders.transformers.geometry import ProcessorGeometry
-from mm_assets.encoders.transformers.stock import PROCESSOR_SETTINGS, Stock
-from mm_assets.io.digests import Memo
+from mm_assets.errors import SettingsError
 from mm_assets.settings.fields import Settings
 from mm_assets.store.upgrade.contracts import WEIGHT_PREFIXES
+from mm_assets.threads import once
 
 if TYPE_CHECKING:
     import torch
 
+    from mm_assets.chat.vocabulary import Vocabulary
+    from mm_assets.encoders.transformers.processing import Processing
+    from mm_assets.encoders.transformers.skeleton import Skeleton
+
+PROCESSOR_SETTINGS = ("min_pixels", "max_pixels", "image_splitting")
 ARITHMETIC: dict[str, type[TileGeometry | QwenGeometry]] = {
     "idefics3": TileGeometry,
     "qwen3_vl": QwenGeometry,
@@ -38,86 +45,103 @@ ARITHMETIC: dict[str, type[TileGeometry | QwenGeometry]] = {
 
 
 class AnyModel(Family):
+    """Nothing is imported or loaded for a fact that is remembered."""
+
     def __init__(
-        self, checkpoint: Checkpoint, settings: Settings, memo: Memo, run_processor: bool = False
+        self, checkpoint: Checkpoint, settings: Settings, run_processor: bool = False
     ) -> None:
         """`run_processor` passes over any arithmetic, as `cut = "tower"` does."""
         self._type = str(checkpoint.config.get("model_type"))
         own = None if run_processor or settings.cut == "tower" else ARITHMETIC.get(self._type)
         kind = own or ProcessorGeometry
         honours = (*kind.honours, "cut", "feature_dtype")
-        super().__init__(checkpoint, settings, memo, honours, kind.defaults(checkpoint))
-        if own:
-            self.geometry = own(checkpoint, self.settings)
-        else:
-            self.geometry = ProcessorGeometry(checkpoint, self.settings, self.stock)
+        super().__init__(checkpoint, settings, honours, kind.defaults(checkpoint))
+        self.geometry = own(checkpoint, self.settings) if own else ProcessorGeometry(self)
         self._prefix = WEIGHT_PREFIXES[self._type] if own else ""
 
-    @cached_property
-    def stock(self) -> Stock:
-        options = self.settings.pick(*(n for n in PROCESSOR_SETTINGS if n in self.honours))
-        return Stock(self.checkpoint, options, self.settings.cut, self.memo)
+    @property
+    def processor_options(self) -> dict[str, Any]:
+        return self.settings.pick(*(name for name in PROCESSOR_SETTINGS if name in self.honours))
+
+    def remember(self, what: Any, compute: Callable[[], Any]) -> Any:
+        key = [what, version("transformers"), self.processor_options, self.settings.cut]
+        return self.checkpoint.remember(key, compute)
+
+    @once
+    def skeleton(self) -> Skeleton:
+        from mm_assets.encoders.transformers.skeleton import Skeleton
+
+        return Skeleton(self.checkpoint)
+
+    @once
+    def processing(self) -> Processing:
+        from mm_assets.encoders.transformers.loading import load_processor
+        from mm_assets.encoders.transformers.processing import Processing
+
+        config = self.skeleton().config
+        processor = load_processor(self.checkpoint, self.processor_options)
+        return Processing(str(self.checkpoint), processor, config)
+
+    @once
+    def survey(self) -> dict[str, Any]:
+        def make() -> dict[str, Any]:
+            from mm_assets.encoders.transformers.survey import survey
+
+            model, name = self.skeleton().hollow(), str(self.checkpoint)
+            return survey(name, model, self.processing(), self.settings.cut)
+
+        return self.remember("survey", make)
 
     def context(self) -> int | None:
         """A config.json may leave out what equals transformers' default."""
 
         def default() -> list[int | None]:
-            text = self.stock.skeleton().config.get_text_config()
+            text = self.skeleton().config.get_text_config()
             return [getattr(text, "max_position_embeddings", None)]
 
-        return super().context() or self.stock.remember("context", default)[0]
+        return super().context() or self.remember("context", default)[0]
 
     @cached_property
     def outputs(self) -> Mapping[str, Output]:  # type: ignore[override]
-        widths = self.stock.survey()["widths"]
+        widths = self.survey()["widths"]
         return {name: Output(self.settings.precision, (widths[name],)) for name in widths}
 
     def rows_for_position(self, output: str) -> float:
-        return self.stock.survey()["rows"][output]
+        return self.survey()["rows"][output]
 
     def recipe(self) -> str:
         more = {"model_type": self._type, "outputs": list(self.outputs)}
-        return json.dumps(self.stock.survey()["recipe"] | more)
+        return json.dumps(self.survey()["recipe"] | more)
 
     def tower_identity(self) -> dict[str, Any]:
-        def read() -> dict[str, Any]:
-            from mm_assets.encoders.transformers.identity import tower_identity
-            from mm_assets.encoders.transformers.loading import attempting
-
-            with attempting(self.checkpoint, "reading its configs"):
-                return tower_identity(self.stock.skeleton().config, in_full)
-
         in_full = not self.geometry.runs_processor
-        return self.stock.remember(["tower", in_full], read)
+        return self.remember(["tower", in_full], lambda: self.skeleton().identity(in_full))
 
     def tower_files(self) -> list[str]:
-        return self.stock.remember("files", lambda: self.stock.skeleton().files())
+        return self.remember("files", lambda: self.skeleton().files())
 
     def tower_weights(self) -> Mapping[str, torch.Tensor]:
         import torch
 
         from mm_assets.encoders.transformers.parts import tower_weights
 
-        model = self.stock.skeleton().load(getattr(torch, FLOAT_TYPES[self._stored_type]), "cpu")
+        model = self.skeleton().load(getattr(torch, FLOAT_TYPES[self._stored_type]), "cpu")
         weights = tower_weights(model, self.settings.cut).items()
         return {n.removeprefix(self._prefix): one for n, one in weights if one.is_floating_point()}
 
     def weigh_tower(self) -> WeightsDigest:
         """Of the loaded weights, for the types whose stored ones transformers may rename."""
         if self._prefix:
-            stored = self.stock.skeleton().stored().items()
+            stored = self.skeleton().stored().items()
             return digest_weights({name.removeprefix(self._prefix): one for name, one in stored})
         weights, dtype = self.tower_weights(), self._stored_type
         exact = digest_live_weights(weights, dtype)
         rounded = exact if dtype == "BF16" else digest_live_weights(weights, "BF16")
         return WeightsDigest(exact, rounded, [dtype])
 
-    def weights_key(self) -> list[Any]:
-        return ["loaded tower", self.settings.cut, self._prefix]
-
     def read_encoder(self, device: str, precision: str) -> Encoder:
         if isinstance(self.geometry, QwenGeometry):
-            from mm_assets.encoders.qwen.encoder import Qwen3VLEncoder
+            from mm_assets.encoders.qwen.tower.forward import Qwen3VLEncoder
 
             trunk = self.geometry.trunk
             shapes = trunk.tensor_shapes() | trunk.merger_shapes(*self.outputs[CODES].shape)
@@ -127,12 +151,55 @@ class AnyModel(Family):
 
         from mm_assets.encoders.transformers.encoder import AnyEncoder
 
-        dtype, recipe = getattr(torch, precision), self.stock.survey()["recipe"]
-        model = self.stock.skeleton().load(dtype, device)
-        return AnyEncoder(model, self.stock.processing(), recipe.get("projectors"), dtype, device)
+        dtype, recipe = getattr(torch, precision), self.survey()["recipe"]
+        model = self.skeleton().load(dtype, device)
+        return AnyEncoder(model, self.processing(), recipe.get("projectors"), dtype, device)
 
     @cached_property
     def _stored_type(self) -> str:
         """float32, if the tower has several."""
-        types = {one.dtype for one in self.stock.skeleton().stored().values()} & FLOAT_TYPES.keys()
+        types = {one.dtype for one in self.skeleton().stored().values()} & FLOAT_TYPES.keys()
         return types.pop() if len(types) == 1 else "F32"
+
+
+class ProcessorGeometry(Geometry):
+    """What the checkpoint's own processor makes of a picture's size."""
+
+    honours = (*PROCESSOR_SETTINGS, "chat_template")
+    runs_processor = True
+
+    def __init__(self, model: AnyModel) -> None:
+        if (profile := model.settings.profile) != "checkpoint":
+            raise SettingsError(
+                f"profile = {profile!r} has no meaning here: {model.checkpoint} resizes "
+                "pictures with its own processor. Leave the setting out."
+            )
+        self._model, self._known = model, lru_cache(maxsize=4096)(self._sizing)
+        facts = model.remember("processor", lambda: model.processing().facts())
+        self.tokens, self.placeholder = {"image_pad": facts["pad"]}, facts["placeholder"]
+        self.pixels = facts["pixels"]
+        self.identity = {"merge_size": None, **self.pixels, "cut": model.settings.cut}
+
+    @classmethod
+    def defaults(cls, checkpoint: Checkpoint) -> dict[str, Any]:
+        return {"profile": "checkpoint"}
+
+    def sizing(
+        self, width: int, height: int, role: ImageRole, cap: int | None, in_row: NumberInRow = ALONE
+    ) -> Sizing:
+        Sizes(width, height).require_ratio(self._model.settings.max_aspect_ratio)
+        return self._known((width, height), self._model.processing().relevant(in_row))
+
+    def describe(self) -> dict[str, Any]:
+        return {"profile": "checkpoint"}
+
+    def read_vocabulary(self, checkpoint: Checkpoint) -> Vocabulary:
+        return self._model.processing().vocabulary(checkpoint)
+
+    def _sizing(self, size: Size, in_row: NumberInRow) -> Sizing:
+        model = self._model
+
+        def takes(tensors: Mapping[str, Any]) -> bool:
+            return model.remember("one position", lambda: model.skeleton().takes(tensors))
+
+        return model.processing().sizing(size, in_row, takes, model.settings.cut == "tower")

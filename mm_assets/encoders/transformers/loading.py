@@ -72,24 +72,28 @@ def model_class(model_type: Any, model: object, config: Mapping[str, Any]) -> An
     return kind
 
 
-def require_loaded(model: object, report: Mapping[str, Any]) -> None:
+def load_whole(name: object, kind: Any, folder: Any, config: Any, dtype: Any, **more: Any) -> Any:
     """transformers fills what it cannot load with random numbers, and only warns."""
-    if bad := sorted([*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])]):
-        more = f" and {len(bad) - 3} more" if len(bad) > 3 else ""
+    more |= {"use_kernels": False, "ignore_mismatched_sizes": True, "output_loading_info": True}
+    model, report = kind.from_pretrained(folder, config=config, dtype=dtype, **more)
+    if bad := sorted([*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]):
+        rest = f" and {len(bad) - 3} more" if len(bad) > 3 else ""
         raise ModelError(
-            f"{model} has missing or misshapen weights: {', '.join(bad[:3])}{more}. Use a "
+            f"{name} has missing or misshapen weights: {', '.join(bad[:3])}{rest}. Use a "
             "complete checkpoint, as transformers saves it."
         )
+    return model
 
 
-def load_config(checkpoint: Checkpoint) -> Any:
-    model_class(checkpoint.config.get("model_type"), checkpoint, checkpoint.config)
+def load_config(checkpoint: Checkpoint) -> tuple[Any, Any]:
+    """The model's class, and its config."""
+    kind = model_class(checkpoint.config.get("model_type"), checkpoint, checkpoint.config)
     with attempting(checkpoint, "reading config.json"):
         folder = checkpoint.files.path("config.json").parent
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     # A config may name kernels on the Hub, which are code.
     config._attn_implementation = config._experts_implementation = None
-    return config
+    return kind, config
 
 
 def load_processor(checkpoint: Checkpoint, settings: Mapping[str, Any]) -> Any:

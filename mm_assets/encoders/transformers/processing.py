@@ -4,7 +4,8 @@ import copy
 import re
 import threading
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,17 +13,27 @@ import torch
 from PIL import Image
 
 from mm_assets.chat.media import MediaTokens
-from mm_assets.encoders.interface import ALONE, Grid, NumberInRow
-from mm_assets.encoders.pixels.sizes import Size
+from mm_assets.chat.vocabulary import Vocabulary
+from mm_assets.checkpoints.checkpoint import Checkpoint
+from mm_assets.encoders.interface import (
+    ALONE,
+    AMONG_OTHERS,
+    Grid,
+    NumberInRow,
+    Size,
+    Sizing,
+    Step,
+    encoded_as,
+)
 from mm_assets.encoders.transformers.identity import pixel_identity
 from mm_assets.encoders.transformers.loading import attempting, refusal
+from mm_assets.errors import RowRejected
 
 PROBE_SIZES = ((256, 64), (70, 300))
 """Thin, so that a processor which cuts pictures into tiles makes several, but few."""
 GRID = "image_grid_thw"
 _EDGE = "\ue000"
 _COMPANION = (56, 56)
-_EQUAL_TILES = ("Idefics3ImageProcessor", "SmolVLMImageProcessor")
 
 
 @dataclass(frozen=True)
@@ -57,7 +68,6 @@ class Processing:
 
     def __init__(self, name: str, processor: Any, config: Any) -> None:
         self._name, self.processor = name, processor
-        self.has_equal_tiles = type(processor.image_processor).__name__ in _EQUAL_TILES
         self._lock, self._takes_shapes = threading.Lock(), True
         token = getattr(processor, "image_placeholder_token", getattr(processor, "image_token", ""))
         if not token:
@@ -92,28 +102,59 @@ class Processing:
             return in_row
         return NumberInRow(0, 2) if self.differs_among_others and in_row.among > 1 else ALONE
 
+    def sizing(
+        self, size: Size, in_row: NumberInRow, tower_takes: Callable[[Any], bool], outlined: bool
+    ) -> Sizing:
+        try:
+            processed = self.of_size(size, in_row)
+            if not (positions := self.positions(processed)):
+                raise ValueError("it fills no position")
+            # Some towers squeeze a dimension of one away.
+            if positions == 1 and not tower_takes(self.of_picture(_blank(size), ALONE).tensors):
+                raise ValueError("one position, which is too few for the tower")
+        except MemoryError:
+            raise
+        except Exception as error:  # Each processor has its own limits, and its own way to say so.
+            cause = " ".join(str(error).split())[:200]
+            raise RowRejected(
+                "processor_refuses_picture", f"at {size[0]}x{size[1]} it fails with {cause!a}"
+            ) from None
+        among_others = self.differs_among_others and in_row.among > 1
+        steps = (Step(AMONG_OTHERS, *size),) if among_others else ()
+        inputs = self._outline(self.of_size(size, encoded_as(steps))) if outlined else None
+        grid, tokens = self.grid(processed, in_row), self._tokens(processed)
+        return Sizing(steps, {"decoded": size}, grid, positions, tokens, inputs)
+
     def of_size(self, size: Size, in_row: NumberInRow) -> Processed:
         """Without pixels, where the processor can work on shapes alone."""
         if self._takes_shapes:
-            try:
-                return self._run(size, in_row, _shape_only)
-            except Exception:  # It looks at pixels, or else it refuses the size again below.
-                processed = self._run(size, in_row, _blank)
-                self._takes_shapes = False
-                return processed
-        return self._run(size, in_row, _blank)
+            with suppress(
+                Exception
+            ):  # It looks at pixels, or else it refuses the size again below.
+                processed = self.of_picture(_shape_only(size), in_row)
+                if not any(_is_small(one) and one.is_meta for one in processed.tensors.values()):
+                    return processed
+        processed = self.of_picture(_blank(size), in_row)
+        self._takes_shapes = False
+        return processed
 
-    def of_picture(self, picture: Image.Image, in_row: NumberInRow) -> Processed:
-        pictures = [_blank(_COMPANION)] * in_row.among
-        pictures[in_row.number] = picture
-        # Padding equal tiles would only copy them, and add a mask of ones that is nearly as large.
-        unpadded = {"do_pad": False} if self.has_equal_tiles else {}
-        return self._call(pictures, in_row.number, **unpadded)
+    def of_picture(self, picture: Any, in_row: NumberInRow, **options: Any) -> Processed:
+        blank = _shape_only if isinstance(picture, torch.Tensor) else _blank
+        pictures = [
+            picture if n == in_row.number else blank(_COMPANION) for n in range(in_row.among)
+        ]
+        processor = copy.copy(self.processor)
+        processor.tokenizer = listener = _Listener(processor.tokenizer, self._lock)
+        text = _EDGE.join(["", *[self.placeholder] * len(pictures), ""])
+        tensors = processor(text=[text], images=[pictures], return_tensors="pt", **options)
+        heard = next(text for text in reversed(listener.texts) if _EDGE in text)
+        markup = heard.split(_EDGE)[in_row.number + 1]
+        return Processed(markup, dict(tensors), listener.adds_special_tokens)
 
     def positions(self, processed: Processed) -> int:
         return processed.markup.count(self.pad)
 
-    def tokens(self, processed: Processed) -> MediaTokens:
+    def _tokens(self, processed: Processed) -> MediaTokens:
         pad, run = self.pad, re.compile(f"(?:{re.escape(self.pad)})+")
         repeats = tuple(len(found) // len(pad) for found in run.findall(processed.markup))
         return MediaTokens(run.sub(lambda _: pad, processed.markup), pad, repeats)
@@ -123,7 +164,7 @@ class Processing:
             return tuple(processed.tensors[GRID][in_row.number].tolist())
         return 1, 1, self.positions(processed)
 
-    def outline(self, processed: Processed) -> dict[str, Any]:
+    def _outline(self, processed: Processed) -> dict[str, Any]:
         """Its tensors for pictures as JSON, with the shape alone of pixels and their masks."""
         outlined = {}
         for name, value in processed.tensors.items():
@@ -134,35 +175,20 @@ class Processing:
                 outlined[name] = {"dtype": str(value.dtype).removeprefix("torch."), **kept}
         return outlined
 
-    def markup_tokens(self) -> list[str]:
-        """The added tokens that frame a picture, which a row's text must not be able to write."""
-        added = self.processor.tokenizer.get_added_vocab()
+    def vocabulary(self, checkpoint: Checkpoint) -> Vocabulary:
+        tokenizer = self.processor.tokenizer
+        if not hasattr(tokenizer, "backend_tokenizer"):
+            raise refusal(checkpoint, "its tokenizer is not one of the tokenizers library")
+        # A row's text must not be able to write the added tokens that frame a picture.
         found = (re.findall(r"<[^<>]+>|\[[^][]+\]", one.markup) for one in self.probes)
-        named = {self.pad, self.placeholder}.union(*found)
-        return sorted(named & added.keys())
-
-    def opening(self) -> list[int]:
-        """The ids that the tokenizer puts before a text."""
-        if not self.probes[0].adds_special_tokens:
-            return []
-        ids = self.processor.tokenizer.encode(self.pad)
-        return ids[: ids.index(self.pad_id)]
-
-    def _run(self, size: Size, in_row: NumberInRow, make: Any) -> Processed:
-        sizes = [size if index == in_row.number else _COMPANION for index in range(in_row.among)]
-        processed = self._call(list(map(make, sizes)), in_row.number)
-        if any(_is_small(value) and value.is_meta for value in processed.tensors.values()):
-            raise ValueError("a size was worked out from pixels")
-        return processed
-
-    def _call(self, pictures: Sequence[Any], index: int, **options: Any) -> Processed:
-        processor = copy.copy(self.processor)
-        processor.tokenizer = listener = _Listener(processor.tokenizer, self._lock)
-        text = _EDGE.join(["", *[self.placeholder] * len(pictures), ""])
-        tensors = processor(text=[text], images=[pictures], return_tensors="pt", **options)
-        heard = next(text for text in reversed(listener.texts) if _EDGE in text)
-        markup = heard.split(_EDGE)[index + 1]
-        return Processed(markup, dict(tensors), listener.adds_special_tokens)
+        framing = {self.pad, self.placeholder}.union(*found) & tokenizer.get_added_vocab().keys()
+        opens = self.probes[0].adds_special_tokens
+        ids = tokenizer.encode(self.pad) if opens else [self.pad_id]
+        opening = ids[: ids.index(self.pad_id)]
+        vocabulary = Vocabulary(checkpoint, sorted(framing), tokenizer, opening)
+        if self.pad not in vocabulary.controls:
+            raise refusal(checkpoint, f"{self.pad} is no special token of its tokenizer")
+        return vocabulary
 
 
 def _is_small(value: Any) -> bool:

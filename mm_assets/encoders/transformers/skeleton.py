@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from typing import Any
@@ -18,13 +18,9 @@ from transformers.integrations import deepspeed
 from mm_assets.checkpoints.checkpoint import Checkpoint
 from mm_assets.checkpoints.weights import FLOAT_TYPES, StoredTensor
 from mm_assets.encoders.transformers import parts
-from mm_assets.encoders.transformers.loading import (
-    attempting,
-    load_config,
-    model_class,
-    refusal,
-    require_loaded,
-)
+from mm_assets.encoders.transformers.features import run_tower
+from mm_assets.encoders.transformers.identity import tower_identity
+from mm_assets.encoders.transformers.loading import attempting, load_config, load_whole, refusal
 from mm_assets.errors import ModelError
 
 _RANK_0_LOADS = "FSDP_CPU_RAM_EFFICIENT_LOADING"
@@ -33,8 +29,7 @@ _RANK_0_LOADS = "FSDP_CPU_RAM_EFFICIENT_LOADING"
 class Skeleton:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
-        self.config = load_config(checkpoint)
-        self._class = model_class(self.config.model_type, checkpoint, checkpoint.config)
+        self._class, self.config = load_config(checkpoint)
 
     def hollow(self) -> Any:
         """With made-up values for the tower too, so it gives shapes from no weights at all."""
@@ -42,14 +37,25 @@ class Skeleton:
         _make_up([model], torch.float32, "cpu")
         return model.eval().requires_grad_(False)
 
+    def takes(self, tensors: Mapping[str, Any]) -> bool:
+        """Whether the tower runs on this output of the processor."""
+        try:
+            run_tower(self.hollow(), tensors)
+        except (RuntimeError, IndexError, ValueError):
+            return False
+        return True
+
+    def identity(self, in_full: bool) -> dict[str, Any]:
+        with attempting(self._checkpoint, "reading its configs"):
+            return tower_identity(self.config, in_full)
+
     def files(self) -> list[str]:
-        listed = self._checkpoint.indexed_tensors()
-        return self._checkpoint.weight_files("", None if listed is None else self._wanted(listed))
+        return self._checkpoint.weight_files("", self._is_wanted)
 
     def stored(self) -> dict[str, StoredTensor]:
         """The tower's tensors, under the checkpoint's names."""
         found = self._checkpoint.tensors(self.files())
-        return {name: found[name] for name in self._wanted(found)}
+        return {name: tensor for name, tensor in found.items() if self._is_wanted(name)}
 
     def load(self, dtype: torch.dtype, device: str, language: float | None = torch.nan) -> Any:
         """The language model's weights are all `language`, or with None made up.
@@ -67,16 +73,8 @@ class Skeleton:
             with safe_open(stored.path, "pt", backend="pread") as file:
                 weights[name] = file.get_tensor(name)
         with attempting(self._checkpoint, "loading its tower"), _unsharded():
-            model, report = _tower_only(self._class).from_pretrained(
-                None,
-                config=self._cut_config(),
-                state_dict=weights,
-                dtype=dtype,
-                use_kernels=False,
-                ignore_mismatched_sizes=True,
-                output_loading_info=True,
-            )
-        require_loaded(self._checkpoint, report)
+            kind, config = _tower_only(self._class), self._cut_config()
+            model = load_whole(self._checkpoint, kind, None, config, dtype, state_dict=weights)
         model.to(device)
         for name, part in model.set_aside.items():
             model.set_submodule(name, part)
@@ -114,10 +112,10 @@ class Skeleton:
         converters = [change for change in changes if isinstance(change, WeightConverter)]
         return renamings, converters, model.base_model_prefix, parts.tower_weights(model, "")
 
-    def _wanted(self, names: Iterable[str]) -> list[str]:
+    def _is_wanted(self, name: str) -> bool:
         """Checkpoints keep the names of the version that saved them."""
         own = self._names[-1]
-        return [n for n in names if n in own or rename_source_key(n, *self._names)[0] in own]
+        return name in own or rename_source_key(name, *self._names)[0] in own
 
 
 @contextmanager

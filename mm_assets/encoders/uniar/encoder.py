@@ -7,15 +7,16 @@ from torch import Tensor
 
 from mm_assets.conversation import Request
 from mm_assets.encoders.interface import CODES
-from mm_assets.encoders.qwen.tower.forward import Tower
+from mm_assets.encoders.qwen.tower.forward import Qwen3VLEncoder
 from mm_assets.errors import ModelError
 
 
-class UniAREncoder(Tower):
+class UniAREncoder(Qwen3VLEncoder):
     head_names = ("bsq_input_proj", "bsq_input_proj_list_{}")
 
     def encode(self, prepared: Sequence[Tensor], requests: Sequence[Request]) -> dict[str, Tensor]:
-        values = torch.cat(self.levels(prepared, requests), 1)  # (positions, levels * 4 * bsq_dim)
+        levels = super().encode(prepared, requests)
+        values = torch.cat(list(levels.values()), 1)  # (positions, levels * 4 * bsq_dim)
         if not values.isfinite().all():  # Their signs would hide it from the check of every batch.
             raise ModelError(
                 "The vision tower gave values that are not finite, so its codes would mean "

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from mm_assets.checkpoints.checkpoint import Checkpoint
 from mm_assets.checkpoints.weights import LazyWeights, StoredTensor, WeightsDigest, digest_weights
-from mm_assets.encoders.family import Family
+from mm_assets.encoders.family import Family, tower_subfolder
 from mm_assets.encoders.interface import CODES, Encoder, Output, Sizing
 from mm_assets.encoders.qwen.geometry import VISION_START, QwenGeometry
 from mm_assets.encoders.qwen.tower_config import (
@@ -20,7 +20,6 @@ from mm_assets.encoders.qwen.tower_config import (
     vision_config,
 )
 from mm_assets.errors import ModelError
-from mm_assets.io.digests import Memo
 from mm_assets.settings.fields import Settings
 
 if TYPE_CHECKING:
@@ -33,12 +32,11 @@ _IMAGE_GEN = "<image_gen>"
 
 class UniAR(Family):
     in_transformers = False
-    input_embeddings = "model.language_model.embed_tokens.weight"
 
-    def __init__(self, checkpoint: Checkpoint, settings: Settings, memo: Memo) -> None:
+    def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
         honours = (*QwenGeometry.honours, "tower", "marker_format")
         defaults = QwenGeometry.defaults(checkpoint) | {"profile": "legacy_cap_qwen"}
-        super().__init__(checkpoint, settings, memo, honours, defaults)
+        super().__init__(checkpoint, settings, honours, defaults)
         self._subfolder = tower_subfolder(settings)
         if self._subfolder:
             vision: Mapping[str, Any] = checkpoint.json(f"{self._subfolder}/config.json")
@@ -71,17 +69,14 @@ class UniAR(Family):
         return self._identity
 
     def tower_files(self) -> list[str]:
-        names = [self._prefix + name for name in self._shapes]
-        return self.checkpoint.weight_files(self._subfolder, names)
+        names = {self._prefix + name for name in self._shapes}
+        return self.checkpoint.weight_files(self._subfolder, names.__contains__)
 
     def tower_weights(self) -> Mapping[str, torch.Tensor]:
         return LazyWeights(self._tensors())
 
     def weigh_tower(self) -> WeightsDigest:
         return digest_weights(self._tensors())
-
-    def weights_key(self) -> list[Any]:
-        return ["tower", self.checkpoint.files.state(self._subfolder)]
 
     def read_encoder(self, device: str, precision: str) -> Encoder:
         from mm_assets.encoders.uniar.encoder import UniAREncoder
@@ -91,10 +86,6 @@ class UniAR(Family):
 
     def _tensors(self) -> dict[str, StoredTensor]:
         return self.checkpoint.checked_tensors(self._subfolder, self._prefix, self._shapes)
-
-
-def tower_subfolder(settings: Settings) -> str:
-    return "" if settings.tower == "root" else settings.tower
 
 
 def tower_shapes(vision: Mapping[str, Any]) -> Shapes:

@@ -146,7 +146,7 @@ def test_pixels_that_do_not_fill_their_grids_are_a_bug():
 @pytest.mark.slow
 def test_the_encoders_import_neither_transformers_nor_torchvision():
     code = (
-        "import sys, mm_assets.encoders.uniar.encoder, mm_assets.encoders.qwen.encoder;"
+        "import sys, mm_assets.encoders.uniar.encoder, mm_assets.encoders.qwen.tower.forward;"
         "print({'transformers', 'torchvision'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

@@ -21,7 +21,13 @@ from mm_assets_tests.kit.chats import Chats, said
 from mm_assets_tests.kit.checkpoints import edit_json, edit_tensors
 from mm_assets_tests.kit.corpus import png
 from mm_assets_tests.kit.project import run_command
+from mm_assets_tests.kit.released import source_of
 from mm_assets_tests.kit.trial import ROWS, Trial
+
+RELEASED_PROCESSOR_KEYS = (
+    *("size", "patch_size", "temporal_patch_size", "merge_size"),
+    *("image_mean", "image_std"),
+)
 
 
 def chats_for(folder, model):
@@ -122,6 +128,39 @@ def test_encoding_needs_none_of_the_language_model_however_large(tiny, tmp_path)
     chats.store = tmp_path / "other"
 
     for ours, theirs in zip(chats.cache(), expected, strict=True):
+        assert torch.equal(ours["visual_codes_packed"], theirs["visual_codes_packed"])
+
+
+def test_a_qwen3_vl_laid_out_as_released_gets_our_tower_and_needs_no_other_weights(
+    tiny, tmp_path, monkeypatch
+):
+    chats = chats_for(tmp_path, tiny("qwen3_vl"))
+    model, expected = chats.model, chats.cache(precision="float32")
+    saved = json.loads((model / "processor_config.json").read_text())
+    images = {name: saved["image_processor"][name] for name in RELEASED_PROCESSOR_KEYS}
+    images |= {"processor_class": "Qwen3VLProcessor"}
+    weights = load_file(model / "model.safetensors")
+    tower = {name: weight for name, weight in weights.items() if ".visual." in name}
+    files = {name: f"{'tower' if name in tower else 'absent'}.safetensors" for name in weights}
+    for name in ("processor_config.json", "chat_template.jinja", "model.safetensors"):
+        (model / name).unlink()
+    save_file(tower, model / "tower.safetensors")
+    for name, value in {
+        "preprocessor_config": images | {"image_processor_type": "Qwen2VLImageProcessorFast"},
+        "video_preprocessor_config": images | {"video_processor_type": "Qwen3VLVideoProcessor"},
+        "chat_template": {"chat_template": source_of("qwen3_vl")},
+        "model.safetensors.index": {"weight_map": files},
+    }.items():
+        (model / f"{name}.json").write_text(json.dumps(value))
+    edit_json(model / "config.json", lambda c: c["vision_config"].update(model_type="qwen3_vl"))
+    chats.store = tmp_path / "other"
+    chats.write("shown.jsonl", [said("Draw.", "Here: <image>", images=["2.png"])])
+    monkeypatch.delattr("mm_assets.encoders.transformers.encoder.AnyEncoder")
+
+    cache = chats.cache(precision="float32")
+
+    assert cache.rejects["shard"].tolist() == ["shown.jsonl"]
+    for ours, theirs in zip(cache, expected, strict=True):
         assert torch.equal(ours["visual_codes_packed"], theirs["visual_codes_packed"])
 
 

@@ -8,7 +8,7 @@ import torch
 from transformers import Gemma3Model, LlavaModel, Qwen2VLModel, Qwen3VLModel
 
 from mm_assets import collate, model_inputs
-from mm_assets.encoders.qwen.encoder import Qwen3VLEncoder
+from mm_assets.encoders.qwen.tower.forward import Qwen3VLEncoder
 from mm_assets.errors import ModelError
 from mm_assets.lineage.audit import audit
 from mm_assets_tests.kit.chats import Chats

@@ -1,14 +1,15 @@
 """Attention within each image of a batch, in the best way that the device has.
 
-An object serves one batch through every block. Queries and keys come with the two halves of each
-head interleaved (`pair_up`), which makes the rotary embedding one complex product.
+An object serves one batch through every block. `put` takes (rows, 3, heads, head size) for some of
+the rows, and then `mix` gives (patches, width), valid until its next call. Queries and keys
+come with each head's two halves interleaved (`pair_up`), so that rotation is one complex product.
 """
 
 import inspect
 from collections.abc import Sequence
 from functools import cache
 from itertools import accumulate, pairwise
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,26 +22,6 @@ from mm_assets.encoders.running.devices import is_out_of_memory
 
 _TASK_ROWS = 3072
 """Patches times heads in one CPU task."""
-
-
-class Attention(Protocol):
-    def put(self, tile: slice, qkv: Tensor) -> None:
-        """Takes (rows, 3, heads, head size) for some of the batch's rows."""
-
-    def mix(self) -> Tensor:
-        """(patches, width), once every row has been put. Valid until the next call."""
-
-
-def attention_for(
-    config: TowerConfig,
-    options: TensorOptions,
-    pool: TileThreads,
-    lengths: Sequence[int],
-    turns: Tensor,
-) -> Attention:
-    if options.device.type == "cpu":
-        return _ByHeads(config, options, pool, lengths, turns)
-    return _WholeBatch(lengths, turns, _has_varlen(options, config.head_size))
 
 
 def pair_up(qkv: Tensor, heads: int) -> Tensor:
@@ -120,8 +101,27 @@ class _WholeBatch:
     def mix(self) -> Tensor:
         if self._bounds is not None:
             return _varlen(self._qkv, self._bounds, max(self._lengths)).flatten(1)
-        images = self._qkv.permute(1, 2, 0, 3).split(self._lengths, dim=2)
-        return torch.cat([plain(*image).transpose(0, 1) for image in images]).flatten(1)
+        return _each_image(self._qkv, self._lengths).flatten(1)
+
+
+Attention = _ByHeads | _WholeBatch
+
+
+def attention_for(
+    config: TowerConfig,
+    options: TensorOptions,
+    pool: TileThreads,
+    lengths: Sequence[int],
+    turns: Tensor,
+) -> Attention:
+    if options.device.type == "cpu":
+        return _ByHeads(config, options, pool, lengths, turns)
+    return _WholeBatch(lengths, turns, _has_varlen(options, config.head_size))
+
+
+def _each_image(qkv: Tensor, lengths: list[int]) -> Tensor:
+    images = qkv.permute(1, 2, 0, 3).split(lengths, dim=2)
+    return torch.cat([plain(*image).transpose(0, 1) for image in images])
 
 
 def _varlen(qkv: Tensor, bounds: Tensor, longest: int) -> Tensor:
@@ -143,8 +143,7 @@ def _has_varlen(options: TensorOptions, head_size: int) -> bool:
     generator = torch.Generator().manual_seed(0)
     qkv = options.put(torch.randn(200, 3, 2, head_size, generator=generator) / 2)
     bounds = torch.tensor([0, 40, 200], dtype=torch.int32, device=options.device)
-    images = qkv.permute(1, 2, 0, 3).split([40, 160], dim=2)
-    wanted = torch.cat([plain(*image).transpose(0, 1) for image in images])
+    wanted = _each_image(qkv, [40, 160])
     try:
         return torch.allclose(_varlen(qkv, bounds, 160), wanted, rtol=0.02, atol=0.02)
     except (ImportError, RuntimeError, TypeError, ValueError) as error:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from PIL import Image
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from mm_assets.conversation import Request
 from mm_assets.encoders.cpu.tile_threads import TileThreads
-from mm_assets.encoders.interface import steps_of
+from mm_assets.encoders.interface import CODES, steps_of
 from mm_assets.encoders.pixels.recipes import final_pixels
 from mm_assets.encoders.qwen.tower.attention import Attention, attention_for, pair_up
 from mm_assets.encoders.qwen.tower.layers import Linear, Norm, Projection, TensorOptions, Weights
@@ -23,10 +23,8 @@ _TILE_VALUES = 768 * 1152
 _MID_GREY = 128
 
 
-class Tower:
-    """An encoder but for `encode`, which a subclass makes of the `levels`."""
-
-    head_names: ClassVar[tuple[str, str]]
+class Qwen3VLEncoder:
+    head_names = ("merger", "deepstack_merger_list.{}")
     """Of the projection on the last block, and with its number that on each deepstack tap."""
     ragged = False
 
@@ -57,9 +55,9 @@ class Tower:
             range(config.depth),
         )
         last, tapped = self.head_names
-        taps = config.deepstack_visual_indexes
-        heads = [(config.depth - 1, last), *((tap, tapped.format(n)) for n, tap in enumerate(taps))]
-        self._heads = [(tap, Projection(weights, name, options)) for tap, name in heads]
+        self._heads = {CODES: (config.depth - 1, Projection(weights, last, options))}
+        for n, tap in enumerate(config.deepstack_visual_indexes):
+            self._heads[f"deepstack_{n}"] = tap, Projection(weights, tapped.format(n), options)
 
     def patches(self, request: Request) -> int:
         return math.prod(request.grid)
@@ -72,8 +70,7 @@ class Tower:
         return torch.from_numpy(blocks.transpose(0, 3, 1, 4, 2, 5).reshape(-1, side * side * 3))
 
     @torch.inference_mode()
-    def levels(self, prepared: Sequence[Tensor], requests: Sequence[Request]) -> list[Tensor]:
-        """Each level after its head, as (positions, width)."""
+    def encode(self, prepared: Sequence[Tensor], requests: Sequence[Request]) -> dict[str, Tensor]:
         config, pool = self._config, self._pool
         pixels, grids = self._on_device(prepared), [request.grid for request in requests]
         lengths = [down * across for _, down, across in grids]
@@ -85,14 +82,14 @@ class Tower:
         tiles = pool.tiles(len(pixels), joined)
 
         states = pool.map(partial(self._enter, pixels, learned, attention), tiles)
-        levels: dict[int, Tensor] = {}
+        levels = {}
         for number in range(config.depth):
             advance = partial(self._advance, number, attention.mix(), attention)
             states = pool.map(advance, list(zip(tiles, states, strict=True)))
-            for level, (tap, head) in enumerate(self._heads):
+            for output, (tap, head) in self._heads.items():
                 if tap == number:
-                    levels[level] = torch.cat(pool.map(head, states))
-        return [levels[level].view(len(pixels) // joined, -1) for level in sorted(levels)]
+                    levels[output] = torch.cat(pool.map(head, states))
+        return {output: levels[output].view(len(pixels) // joined, -1) for output in self._heads}
 
     def _on_device(self, prepared: Sequence[Tensor]) -> Tensor:
         device, first = self._options.device, prepared[0]

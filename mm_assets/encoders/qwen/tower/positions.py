@@ -2,7 +2,6 @@
 
 import math
 from functools import lru_cache
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,12 +15,6 @@ _CACHED_GRIDS = 16
 _LARGEST_CACHED = 4096
 
 
-class PositionEmbeddings(NamedTuple):
-    learned: Tensor  # (patches, width)
-    turns: Tensor  # (patches, head size / 2) complex64
-    """Each also scales by the fourth root of 1 / head size, so that scores need no scaling."""
-
-
 class Positions:
     def __init__(self, config: TowerConfig, table: Tensor, options: TensorOptions) -> None:
         self._config, self._options = config, options
@@ -31,7 +24,8 @@ class Positions:
         self._rates = (1 / config.rope_theta ** (torch.arange(rates) / rates)).to(options.device)
         self._cached = lru_cache(_CACHED_GRIDS)(lambda grid, stream: self._compute(grid))
 
-    def of(self, grid: Grid) -> PositionEmbeddings:
+    def of(self, grid: Grid) -> tuple[Tensor, Tensor]:
+        """The learned (patches, width), and the turns, complex (patches, head size / 2)."""
         if math.prod(grid) > _LARGEST_CACHED:
             return self._compute(grid)
         # A tensor is safe only on the CUDA stream that made it.
@@ -39,7 +33,7 @@ class Positions:
         stream = torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else None
         return self._cached(tuple(grid), stream)
 
-    def _compute(self, grid: Grid) -> PositionEmbeddings:
+    def _compute(self, grid: Grid) -> tuple[Tensor, Tensor]:
         _, down, across = grid
         device = self._options.device
         learned = functional.interpolate(
@@ -48,11 +42,10 @@ class Positions:
         axes = [torch.arange(size, device=device) for size in (down, across)]
         places = torch.stack(torch.meshgrid(axes, indexing="ij"), dim=-1)
         angles = self._in_patch_order((places[..., None] * self._rates).flatten(2))
+        # Each also scales by the fourth root of 1 / head size, so that scores need no scaling.
         turns = torch.stack([angles.cos(), angles.sin()], dim=-1) * self._config.head_size**-0.25
-        return PositionEmbeddings(
-            self._in_patch_order(learned[0].permute(1, 2, 0).to(self._options.dtype)),
-            torch.view_as_complex(turns),
-        )
+        rows = self._in_patch_order(learned[0].permute(1, 2, 0).to(self._options.dtype))
+        return rows, torch.view_as_complex(turns)
 
     def _in_patch_order(self, values: Tensor) -> Tensor:
         """(down, across, n) to (patches, n), with the patches of each position together."""
