@@ -32,7 +32,8 @@ class DemoCorpus:
 def write_corpus(folder: Path, *, seed: int = 0) -> DemoCorpus:
     """Writes `source/` and `overlay/` under `folder`, the same bytes each time."""
     corpus, random = DemoCorpus(folder / "source", folder / "overlay"), Random(seed)
-    searches = [_row(Maze(random).searched()) for _ in range(72)]
+    # The shortest first, since a store's first build prints its first sample.
+    searches = sorted((_row(Maze(random).searched()) for _ in range(72)), key=len)
     mazes = [Maze(random) for _ in range(204)]
     walks = [_row(maze.walked(random.randint(2, 4))) for maze in mazes]
     # Second traces for some questions: one group each, with pictures in common.

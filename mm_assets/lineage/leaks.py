@@ -36,7 +36,7 @@ class Leaks:
 
 def find_leaks(inputs: Inputs, partitions: Sequence[tuple[PartitionState, pa.Table]]) -> Leaks:
     """Each partition comes with the `sample_id`, `row` and `split` of its listed samples."""
-    parts, held_out, unconfirmed = [], [], False
+    parts, held_out, unconfirmed = [], list[tuple[str, str]](), False
     for partition, samples in partitions:
         if len(own := samples.filter(pc.field("split") != "train")):
             parts.append(stored_prompts(inputs, partition, own["row"].to_numpy()))

@@ -113,8 +113,8 @@ def find_subject(location: str, release: str | None, progress: Progress | None) 
                 f"{location} has no release, and unreleased work is found through its source and "
                 f"its model. {error}"
             ) from error
-        caveat = f"Newer, unreleased work could not be looked for. {error}"
-        return replace(_released(store, None), caveat=caveat)
+        unsought = f"Newer, unreleased work could not be looked for. {error}"
+        return replace(_released(store, None), caveat=unsought)
 
     partitions = [shard.partition for shard in shards if not shard.missing]
     lacking = [shard for shard in shards if shard.missing]

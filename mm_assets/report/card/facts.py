@@ -88,7 +88,7 @@ def _dataset(
         if overlay:
             files[f"the overlay of {facts.own_path}"] = rows, overlay.sha256
     configs = [provenance.summary["configs"][c] for c in {one.shard.config for one in partitions}]
-    counts = {"source rows": sum(one.facts.rows for one in partitions)}
+    counts = {"rows": sum(one.facts.rows for one in partitions)}
     counts |= {split: sum(config[split] for config in configs) for split in SPLITS}
     origin = provenance.settings_of(name)["source"]
     commit = re.search(r"(?:@|/snapshots/)([0-9a-f]{40})\b", origin)
