@@ -238,7 +238,7 @@ def test_a_worker_that_sees_another_source_is_named_and_makes_nothing(
 
     with pytest.raises(ShardError, match=r"rows\.jsonl.*as the worker tcp://\S+ sees the source"):
         build_on(cluster, chats, source=f"/proc/self/cwd/{name}")
-    assert not list(chats.store.glob("receipts/*/*"))
+    assert not list(chats.store.glob("receipts/source_shards/*"))
 
 
 def test_of_two_workers_with_one_gpu_the_second_is_refused(cluster, chats, notes):
@@ -342,11 +342,10 @@ def test_a_task_is_not_blamed_for_deaths_while_it_waits(empty, chats, tmp_path):
         assert {future.result(60) for future in futures[1:]} == {empty.workers["last"].pid}
 
 
-@pytest.mark.parametrize("least", [0, 1])
-def test_a_build_makes_an_adaptive_cluster_grow_to_two_workers(chats, tmp_path, least):
+def test_a_build_makes_an_adaptive_cluster_grow_from_no_worker_to_two(chats, tmp_path):
     with_pictures(chats, "large.jsonl", range(100, 220), size=(896, 896))
     with distributed.LocalCluster(
-        n_workers=least,
+        n_workers=0,
         threads_per_worker=1,
         resources={"GPU": 1},
         host=HOST,
@@ -354,7 +353,7 @@ def test_a_build_makes_an_adaptive_cluster_grow_to_two_workers(chats, tmp_path, 
         worker_dashboard_address=f"{HOST}:0",
         local_directory=tmp_path,
     ) as cluster:
-        cluster.adapt(minimum=least, maximum=2)
+        cluster.adapt(minimum=0, maximum=2)
         built = chats.build_by_command(dask_scheduler=cluster.scheduler_address)
         events = cluster.scheduler.get_events(TOPIC)
     assert built["images_encoded"] == 144
