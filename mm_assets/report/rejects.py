@@ -45,7 +45,7 @@ def _texts(subject: Subject, reject: Reject, in_store: bool) -> dict[str, str | 
         # An audit of the store's pages cannot tell whose a text is.
         return 'It could be of excluded content. "mm-assets report" shows it.'
     try:
-        rows = subject.inputs.source.of(partition.key).text_rows(partition.facts, [reject.row])
+        rows = subject.inputs.source.text_rows(partition.facts, [reject.row])
         row = next(rows, None)
     except MMAssetsError:
         return "Its text is not shown: the shard is out of reach, or has changed."

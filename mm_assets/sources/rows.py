@@ -87,12 +87,3 @@ class Row:
 
     def recorded_bytes(self, key: str, sha256: str) -> bytes | None:
         return file.read() if (file := self.open_recorded(key, sha256)) else None
-
-    def picture_bytes(self, picture: Media) -> bytes:  # TRANSITION
-        return self.open(picture).read()
-
-    def read_file(self, path: str) -> bytes:  # TRANSITION
-        return self.open_file(path).read()
-
-
-ReadFile = Callable[[str], bytes]  # TRANSITION

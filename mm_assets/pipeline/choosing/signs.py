@@ -13,7 +13,7 @@ from mm_assets.io.digests import digest_bytes
 from mm_assets.pipeline.inputs import Inputs, PartitionState
 from mm_assets.pipeline.recorded import RecordedInputs, recorded_partitions
 from mm_assets.sources.layouts.cells import held_pictures
-from mm_assets.sources.rows import ReadFile, Row
+from mm_assets.sources.rows import OpenFile, Row
 from mm_assets.sources.validation import MediaCheck
 from mm_assets.sources.written import fields_ids
 from mm_assets.store.contents import Contents
@@ -81,9 +81,9 @@ class SignReader:
         digests = []
         with suppress(RowRejected, ShardError):
             try:
-                data = row.picture_bytes(picture)
+                data = row.open(picture).read()
             except ShardError:  # No row that can be read names this file.
-                data = self._read_any(str(picture.content))
+                data = self._open_any(str(picture.content)).read()
             digests.append(digest_bytes(data))
             digests.append(
                 str(self._check.describe(row, replace(picture, content=data)).pixels_sha256)
@@ -91,10 +91,10 @@ class SignReader:
         return digests
 
     @cached_property
-    def _read_any(self) -> ReadFile:
+    def _open_any(self) -> OpenFile:
         partition, source = self._partition, self._inputs.source
         (row,) = source.rows(partition.facts, None, [partition.facts.first_row], all_pictures=False)
-        return row.read_file
+        return row.open_file
 
 
 def text_of(conversation: Conversation) -> str:
