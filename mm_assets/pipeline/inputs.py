@@ -13,8 +13,8 @@ from mm_assets.settings import Settings
 from mm_assets.sources.credits import credit_of
 from mm_assets.sources.facts import OverlayFacts, PartitionFacts, Shard
 from mm_assets.sources.identity import parse_partition_key, partition_key
-from mm_assets.sources.mix import Mix
 from mm_assets.sources.rows import Row
+from mm_assets.sources.source import Source
 from mm_assets.store.contract import Contract
 from mm_assets.store.description import Credit
 from mm_assets.store.excluded import read_exclusions
@@ -40,7 +40,7 @@ class Inputs:
         """Without `fetch`, a contract that needs weights from the Hub is left unknown."""
         self.settings, self.progress = settings, progress or Progress()
         self.store = store or Store(settings.store)
-        self.source = Mix(settings, self.store.files.memo)
+        self.source = Source(settings, self.store.files.memo)
         self.model = Model(settings, self.store.files.memo)
         self.eval_sets = EvalSets(settings, self.store.files.memo)
         self.chosen: dict[str, Any] = {}
@@ -93,7 +93,7 @@ class Inputs:
     def cut_shards(self, partitions: Sequence["PartitionState"]) -> dict[str, str]:
         """The digest of each shard that has several partitions."""
         paths = (partition.shard.path for partition in partitions if partition.number == 1)
-        return {path: self.source.of(path).file_digest(path) for path in paths}
+        return {path: self.source.file_digest(path) for path in paths}
 
     @property
     def contract_kinds(self) -> tuple[str, ...]:
@@ -147,7 +147,7 @@ class PartitionState:
         for receipt in self.receipts.values():
             yield from receipt.outputs.items()
 
-    def rows(self, source: Mix, only: Collection[int] | None = None) -> Iterator[Row]:
+    def rows(self, source: Source, only: Collection[int] | None = None) -> Iterator[Row]:
         return source.rows(self.facts, self.overlay, only)
 
     def file(self, name: str) -> FileRef:

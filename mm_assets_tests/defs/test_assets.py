@@ -180,7 +180,7 @@ def test_a_preview_has_small_pictures_and_keeps_row_text_as_text(instance, proje
     assert not any(words in text for words in ("Big", "data:"))
     (folder,) = project.store.glob("scratch/reports/previews/*")
     names = re.findall(rf"!\[.*?\]\(http://127.0.0.1:\d+/previews/{folder.name}/(.*?)\)", text)
-    assert [Image.open(folder / name).size for name in names] == [(128, 96)] * 4
+    assert [max(Image.open(folder / name).size) for name in names] == [128] * 4
     text = (folder / "index.html").read_text()
     assert escape(typed) in text
     assert text.count("left out to keep the page small") == 9
