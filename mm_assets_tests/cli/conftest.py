@@ -1,24 +1,15 @@
-import shutil
+from contextlib import nullcontext
 
+import dagster as dg
 import pytest
 
-from mm_assets.defs.history.instance import dagster_home
-from mm_assets.store.store import Store
-
-
-@pytest.fixture(scope="session")
-def empty_history(tmp_path_factory):
-    store = Store(tmp_path_factory.mktemp("history"))
-    store.mark()
-    return dagster_home(store)
+from mm_assets.defs.history import recording
+from mm_assets_tests.kit.restored import built, original  # noqa: F401
 
 
 @pytest.fixture
-def with_history(empty_history):
-    """Gives a project's store Dagster's empty databases, which take a second to create."""
-
-    def give(project):
-        shutil.copytree(empty_history, project.store / "dagster")
-        return project
-
-    return give
+def history(monkeypatch):
+    """Where commands record their runs: in memory, since each database on disk takes a second."""
+    with dg.DagsterInstance.ephemeral() as instance:
+        monkeypatch.setattr(recording, "open_instance", lambda *_: nullcontext(instance))
+        yield instance

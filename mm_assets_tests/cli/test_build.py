@@ -8,9 +8,11 @@ from typer.testing import CliRunner
 
 from mm_assets import open_cache
 from mm_assets.cli import app
+from mm_assets.pipeline.progress import Lines
 from mm_assets.settings import Settings
 from mm_assets.settings.resolution import resolve
 from mm_assets_tests.kit.corpus import GRAPH, write_graph_shard, zebra_row
+from mm_assets_tests.kit.orchestration import latest
 from mm_assets_tests.kit.project import CHESS_1, run_command
 
 
@@ -41,16 +43,12 @@ def test_build_prints_a_table_and_losing_dagsters_history_costs_nothing(project)
     assert again["release"] in printed.stdout
 
 
-def test_commands_that_encode_nothing_import_neither_torch_nor_transformers(project, with_history):
-    with_history(project).build()
-    assert not heavy_imports("plan", *project.options(answer_format="{answer}"))
-    assert not heavy_imports("build", *project.options())
+def test_commands_that_encode_nothing_import_neither_torch_nor_transformers(built):
+    assert not heavy_imports("plan", *built.options(answer_format="{answer}"))
+    assert not heavy_imports("build", *built.options())
 
 
-def test_until_tokenized_rows_needs_no_weights_and_its_work_is_reused(
-    project, standin, with_history
-):
-    with_history(project)
+def test_until_tokenized_rows_needs_no_weights_and_its_work_is_reused(project, standin, history):
     for weights in project.own_model().rglob("*.safetensors"):
         weights.unlink()
     stopped = json.loads(
@@ -100,30 +98,45 @@ def other_overlay(project):
     ],
 )
 def test_bad_input_gets_one_message_and_no_release(
-    project, with_history, spoil, settings, status, words
+    project, request, spoil, settings, status, words
 ):
     if spoil:
-        spoil(with_history(project))
+        spoil(project)
+    history = request.getfixturevalue("history") if spoil else None
     result = invoke("build", "--json", *project.options(**settings))
     assert result.exit_code == status
     message = json.loads(result.stdout)["error"]
     assert all(word in message for word in words), message
     assert result.stderr.count(message) == 1
     assert not (project.store / "current").exists()
+    if history:
+        assert [run.status.value for run in history.get_runs()] == ["FAILURE"]
 
 
-def test_a_mistyped_source_is_not_what_the_schedule_inherits(project):
-    project.build()
-    saved = (project.store / "last-build.toml").read_text()
-    assert invoke("build", *project.options(source="typo")).exit_code == 1
-    assert (project.store / "last-build.toml").read_text() == saved
+def test_ctrl_c_leaves_a_failed_run_with_the_work_that_was_done(project, history, monkeypatch):
+    def show(lines, position):
+        if position.stage == "encoded_cache":
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(Lines, "show", show)
+    result = invoke("build", *project.options())
+    assert (result.exit_code, "Finished work is kept" in result.stderr) == (130, True)
+    assert [run.status.value for run in history.get_runs()] == ["FAILURE"]
+    assert latest(history, "source_shards", CHESS_1)
+    assert latest(history, "encoded_cache") is None
 
 
-def test_the_demo_refuses_to_take_over_a_store_of_other_data(project):
-    release = project.build()["release"]
-    (project.store / "demo").mkdir()
-    assert "a store of its own" in invoke("demo", "--store", project.store).stderr
-    assert open_cache(project.store).release == release
+def test_a_mistyped_source_is_not_what_the_schedule_inherits(built):
+    saved = (built.store / "last-build.toml").read_text()
+    assert invoke("build", *built.options(source="typo")).exit_code == 1
+    assert (built.store / "last-build.toml").read_text() == saved
+
+
+def test_the_demo_refuses_to_take_over_a_store_of_other_data(built):
+    release = built.build()["release"]
+    (built.store / "demo").mkdir()
+    assert "a store of its own" in invoke("demo", "--store", built.store).stderr
+    assert open_cache(built.store).release == release
 
 
 def test_init_writes_files_that_build_uses_and_overwrites_none(project):

@@ -21,11 +21,11 @@ def run(*arguments, status=0):
 
 
 @pytest.fixture
-def chats(tmp_path, monkeypatch, with_history):
+def chats(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     rows = [said("<image>Who [red]?", "Kane.", "Sure?", "Yes.", image="2.png"), said("Hi", "")]
     pair = {"prompt": "Which?", "chosen": "This.", "rejected": "That."}
-    return with_history(Chats(tmp_path)).write("data/a.json", rows).write("val.jsonl", [pair])
+    return Chats(tmp_path).write("data/a.json", rows).write("val.jsonl", [pair])
 
 
 def test_version():
@@ -65,7 +65,7 @@ def test_show_and_the_report_mark_the_taught_tokens_of_whole_conversations(chats
     assert sorted(marked) == ["Kane.", "That.", "This.", "Yes."]
 
 
-def test_a_source_of_rejects_alone_ends_in_failure_every_time(chats):
+def test_a_source_of_rejects_alone_ends_in_failure_every_time(chats, history):
     chats.write("data/a.json", [said("Hi", "")]).write("val.jsonl", [])
     for more in (["--until", "tokenized_rows"], [], ["--until", "tokenized_rows"]):
         printed = run("build", "--json", *chats.options(), *more, status=1).stdout
@@ -87,8 +87,9 @@ def test_two_values_for_one_option_are_refused(chats, arguments):
     assert "one value" in error or "two values" in error
 
 
-def test_a_crash_names_its_shard_and_row_and_json_still_has_it(chats, monkeypatch):
+def test_a_crash_names_its_shard_and_row_and_json_still_has_it(chats, history, monkeypatch):
     for error in (MemoryError(), ZeroDivisionError("a bug")):
         monkeypatch.setattr(decoding, "decode_image", Mock(side_effect=error))
         printed = run("build", "--json", *chats.options(), status=1).stdout
         assert "data/a.json, row 0" in json.loads(printed)["error"]
+    assert [one.status.value for one in history.get_runs()] == ["FAILURE"] * 2

@@ -22,14 +22,14 @@ def reasons(project, shard, **settings):
     return "\n".join(next(entry for entry in shards if entry["shard"] == shard)["reasons"])
 
 
-def test_plan_sorts_shards_into_new_stale_orphaned_failing_and_fresh(project):
-    release = project.build()["release"]
-    assert f"Nothing to do: release {release}" in plan(project)
-    (project.source / CHESS_1).unlink()
-    project.write(MAZE, [make_row(70)])
-    project.write("[red]New/a.parquet", [make_row(71)])
-    (project.source / "Chess/bad.parquet").write_text("not Parquet")
-    found = plan(project, "--json")
+def test_plan_sorts_shards_into_new_stale_orphaned_failing_and_fresh(built):
+    release = built.build()["release"]
+    assert f"Nothing to do: release {release}" in plan(built)
+    (built.source / CHESS_1).unlink()
+    built.write(MAZE, [make_row(70)])
+    built.write("[red]New/a.parquet", [make_row(71)])
+    (built.source / "Chess/bad.parquet").write_text("not Parquet")
+    found = plan(built, "--json")
     assert {
         status: found[status] for status in ("new", "stale", "orphaned", "failing", "fresh")
     } == {
@@ -40,7 +40,7 @@ def test_plan_sorts_shards_into_new_stale_orphaned_failing_and_fresh(project):
         "fresh": [CHESS_0],
     }
     assert found["images_to_encode"] is None
-    assert "[red]New/a.parquet" in plan(project)
+    assert "[red]New/a.parquet" in plan(built)
 
 
 def test_plan_names_the_setting_file_or_contract_with_old_and_new(project):
@@ -57,12 +57,11 @@ def test_plan_names_the_setting_file_or_contract_with_old_and_new(project):
     assert reasons(project, CHESS_0).startswith("encoder contract, ")
 
 
-def test_plan_counts_the_images_that_the_build_then_encodes(project):
-    project.build()
-    assert plan(project, "--json", precision="float32")["images_to_encode"] == 24
-    project.write(MAZE, [*project.rows[CHESS_0], make_row(70)])
-    project.run_steps("tokenized_rows", [MAZE])
-    assert plan(project, "--json")["images_to_encode"] == project.build()["images_encoded"] == 2
+def test_plan_counts_the_images_that_the_build_then_encodes(built):
+    assert plan(built, "--json", precision="float32")["images_to_encode"] == 24
+    built.write(MAZE, [*built.rows[CHESS_0], make_row(70)])
+    built.run_steps("tokenized_rows", [MAZE])
+    assert plan(built, "--json")["images_to_encode"] == built.build()["images_encoded"] == 2
 
 
 def test_plan_estimates_the_size_before_anything_is_built(project):

@@ -17,7 +17,7 @@ def test_the_command_prints_json_and_imports_neither_torch_nor_transformers(buil
 
     printed, page = json.loads(done.stdout), built.folder / "report.html"
     assert (printed["path"], printed["bytes"]) == (str(page), page.stat().st_size)
-    assert (printed["release"], printed["rows"], printed["rejected"]) == (release, 6, 2)
+    assert (printed["release"], printed["rows"], printed["rejected"]) == (release, 12, 1)
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert imported & {"tokenizers", "torch", "transformers", "dagster"} == {"tokenizers"}
 

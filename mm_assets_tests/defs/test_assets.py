@@ -7,6 +7,7 @@ import dagster as dg
 from PIL import Image
 
 from mm_assets.building import build
+from mm_assets.definitions import defs
 from mm_assets.defs.history.instance import open_instance
 from mm_assets.defs.partitions import sync_keys
 from mm_assets.graph import STEPS
@@ -19,6 +20,7 @@ from mm_assets_tests.kit.chats import Chats, said
 from mm_assets_tests.kit.corpus import make_row, write_shard
 from mm_assets_tests.kit.orchestration import (
     DEFAULT,
+    QUIET,
     check_states,
     errors,
     event_count,
@@ -82,7 +84,7 @@ def test_the_command_a_whole_run_and_the_release_alone_show_the_same(instance, p
     assert page.is_relative_to(project.folder / "whole/scratch")
     assert release["report"].value.endswith(f"/{page.name}")
     assert "current" not in page.read_text().partition("<h1>")[2].partition("</h1>")[0]
-    assert all(words in page.read_text() for words in (result["release"], "What is in figure 8?"))
+    assert all(words in page.read_text() for words in (result["release"], "What is in figure"))
 
 
 def test_a_file_that_is_cut_has_an_event_for_each_partition(instance, project, tmp_path):
@@ -172,7 +174,7 @@ def test_a_teacher_that_is_on_scores_each_shard_before_the_manifest(instance, pr
 
 def test_a_preview_has_small_pictures_and_keeps_row_text_as_text(instance, project):
     typed = "```\n# <b>Big</b> ![x](http://127.0.0.1/x.png)\n````\n[link](http://127.0.0.1)"
-    project.write(MAZE, [make_row(0, question=typed, pictures=13, size=(400, 300))])
+    project.write(MAZE, [make_row(0, question=typed, pictures=13, size=(512, 384))])
 
     materialize(instance, project, ["tokenized_rows"], [MAZE])
 
@@ -198,13 +200,27 @@ def test_a_preview_or_a_report_that_cannot_be_written_costs_only_a_warning(insta
     assert all(f"has no {page}" in logged for page in ("preview", "report"))
 
 
+def test_dagsters_own_ways_to_materialize_a_partition_and_the_release(instance, built):
+    def succeeds(asset, **partition):
+        return dg.materialize(
+            list(defs.assets), QUIET, instance, defs.resources, selection=[asset], **partition
+        ).success
+
+    instance.add_dynamic_partitions(DEFAULT.partitions, [MAZE])
+    built.write(MAZE, [make_row(30)])
+    assert succeeds("tokenized_rows", partition_key=MAZE)
+    assert latest(instance, "tokenized_rows", MAZE).metadata["accepted"].value == 1
+    assert succeeds("cache_release")
+    assert latest(instance, "cache_release").metadata["rows"].value == 9
+
+
 REFUSED = [
     ({"precision": "float8"}, "Setting precision (from the launchpad): should be 'bfloat16'"),
     ({"max_source_shards": "few"}, "Setting max_source_shards"),
     ({"source": "nowhere"}, "nowhere does not exist"),
     ({"teacher_model": "./nowhere"}, "Setting teacher_model: "),
     ({"device": "cuda:99"}, "device is cuda:99"),
-    ({"columns": {"question": "nothing"}}, "under the setting columns"),
+    ({"columns": {"messages": "nothing"}}, "under the setting columns"),
     ({"rebuild_cron": "every night"}, "rebuild_cron is not a cron line"),
     ({"where": "row >"}, "Setting where"),
 ]

@@ -1,9 +1,8 @@
 """`mm-assets build`."""
 
 from collections.abc import Callable, Mapping
-from enum import StrEnum
 from functools import partial
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from typer import Option
 
@@ -15,22 +14,19 @@ from mm_assets.settings.resolution import Resolved
 from mm_assets.wording import counted
 
 
-class Until(StrEnum):
-    tokenized_rows = "tokenized_rows"
-
-
 @with_settings
 def build(
     given: dict[str, Any],
     until: Annotated[
-        Until | None, Option(help="Stop short of the GPU: no weights are fetched.")
+        Literal["tokenized_rows"] | None,
+        Option(help="Stop short of the GPU: no weights are fetched."),
     ] = None,
     as_json: JsonOption = False,
 ) -> None:
     """Build what is stale, and publish a release."""
     from mm_assets.store.last_build import build_settings
 
-    run_and_print(partial(build_settings, given), until and until.value, as_json)
+    run_and_print(partial(build_settings, given), until, as_json)
 
 
 def say_kept(resolved: Resolved, as_json: bool) -> None:
