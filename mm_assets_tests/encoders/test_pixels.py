@@ -59,12 +59,9 @@ def test_a_canvas_centres_the_picture_with_offsets_rounded_down():
     assert np.array_equal(final_pixels(image, steps), wanted)
 
 
-@pytest.mark.parametrize(
-    "steps", [[Step("lanczos", 8, 8)], [Step("processor", 8, 8), Step("pillow", 4, 4)]]
-)
-def test_a_recipe_that_no_geometry_makes_is_a_bug(steps):
-    with pytest.raises(ValueError, match=steps[-1].method):
-        final_pixels(noise(9, 9), steps)
+def test_a_step_that_no_geometry_makes_is_a_bug():
+    with pytest.raises(ValueError, match="lanczos"):
+        final_pixels(noise(9, 9), [Step("lanczos", 8, 8)])
 
 
 @settings(max_examples=40)

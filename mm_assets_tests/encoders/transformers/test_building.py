@@ -31,7 +31,12 @@ RELEASED_PROCESSOR_KEYS = (
 
 
 def chats_for(folder, model):
-    return Chats(folder, shutil.copytree(model, folder / "model")).write("rows.jsonl", ROWS)
+    return Chats(folder, model).write("rows.jsonl", ROWS)
+
+
+def with_own_copy(folder, model):
+    """Of the checkpoint, to be edited. What is known of the shared one does not serve for it."""
+    return chats_for(folder, shutil.copytree(model, folder / "model"))
 
 
 def weight_name(model, part):
@@ -44,7 +49,7 @@ def planned_bytes(chats, **settings):
 
 
 def test_only_new_pictures_and_a_new_tower_are_encoded(tiny, tmp_path):
-    chats = chats_for(tmp_path, tiny("internvl"))
+    chats = with_own_copy(tmp_path, tiny("internvl"))
     assert chats.build()["images_encoded"] == 3
     chats.write("more.jsonl", [said("<image><image>?", "No.", images=["2.png", "0.png"])])
     assert chats.build()["images_encoded"] == 1
@@ -75,15 +80,16 @@ def test_verify_names_another_tower_processor_or_tokenizer(tiny, tmp_path):
     cache = chats.cache()
     other = tiny("llava", seed=1)
     layer = AutoModelForImageTextToText.from_pretrained(chats.model, vision_feature_layer=0)
+    edited = shutil.copytree(chats.model, tmp_path / "edited")
     edit_json(
-        chats.model / "processor_config.json",
+        edited / "processor_config.json",
         lambda config: config["image_processor"].update(image_mean=[0, 0, 0]),
     )
     for given, cause in [
         ({"model": other}, "weights are not"),
         ({"model": AutoModelForImageTextToText.from_pretrained(other)}, "weights are not"),
         ({"model": layer}, "vision_feature_layer"),
-        ({"model": chats.model}, "image_mean"),
+        ({"model": edited}, "image_mean"),
         ({"tokenizer": tiny("gemma3")}, "vocab_fingerprint"),
     ]:
         with pytest.raises(ModelError, match=cause):
@@ -92,7 +98,7 @@ def test_verify_names_another_tower_processor_or_tokenizer(tiny, tmp_path):
 
 @pytest.mark.slow
 def test_planning_and_tokenising_need_no_weights(tiny, tmp_path):
-    chats = chats_for(tmp_path, tiny("smolvlm"))
+    chats = with_own_copy(tmp_path, tiny("smolvlm"))
     (chats.model / "model.safetensors").unlink()
 
     built = run_command("build", "--until", "tokenized_rows", "--json", *chats.options())
@@ -115,7 +121,7 @@ def test_the_plan_shows_what_cutting_at_the_tower_costs(tiny, tmp_path):
 
 @pytest.mark.slow
 def test_encoding_needs_none_of_the_language_model_however_large(tiny, tmp_path):
-    chats = chats_for(tmp_path, tiny("llava"))
+    chats = with_own_copy(tmp_path, tiny("llava"))
     expected = chats.cache()
     weights = load_file(chats.model / "model.safetensors")
     tower = {name: weight for name, weight in weights.items() if "language_model" not in name}
@@ -135,7 +141,8 @@ def test_a_qwen3_vl_laid_out_as_released_gets_our_tower_and_needs_no_other_weigh
     tiny, tmp_path, monkeypatch
 ):
     chats = chats_for(tmp_path, tiny("qwen3_vl"))
-    model, expected = chats.model, chats.cache(precision="float32")
+    expected = chats.cache(precision="float32")
+    model = chats.model = shutil.copytree(chats.model, tmp_path / "model")
     saved = json.loads((model / "processor_config.json").read_text())
     images = {name: saved["image_processor"][name] for name in RELEASED_PROCESSOR_KEYS}
     images |= {"processor_class": "Qwen3VLProcessor"}
@@ -174,7 +181,7 @@ def test_a_qwen3_vl_laid_out_as_released_gets_our_tower_and_needs_no_other_weigh
     ],
 )
 def test_a_damaged_tower_is_refused(tiny, tmp_path, change, cause):
-    chats = chats_for(tmp_path, tiny("llava"))
+    chats = with_own_copy(tmp_path, tiny("llava"))
     name = weight_name(chats.model, "multi_modal_projector")
     edit_tensors(chats.model, name, lambda tensors: change(tensors, name))
     with pytest.raises(ModelError, match=cause):

@@ -40,7 +40,7 @@ def swallow_features(monkeypatch, kind):
 
 
 def test_the_release_records_the_proof_and_the_audit_shows_it(tiny, tmp_path):
-    chats = Chats(tmp_path, tiny("mistral3")).write("rows.jsonl", ROWS)
+    chats = Chats(tmp_path, tiny("qwen2_5_vl")).write("rows.jsonl", ROWS)
     chats.build(cut="tower")
 
     proof = audit(str(chats.store)).proof
