@@ -220,7 +220,7 @@ REFUSED = [
     ({"source": "nowhere"}, "nowhere does not exist"),
     ({"teacher_model": "./nowhere"}, "Setting teacher_model: "),
     ({"device": "cuda:99"}, "device is cuda:99"),
-    ({"columns": {"messages": "nothing"}}, "under the setting columns"),
+    ({"layout": "caption"}, "under the setting layout"),
     ({"rebuild_cron": "every night"}, "rebuild_cron is not a cron line"),
     ({"where": "row >"}, "Setting where"),
 ]
