@@ -8,18 +8,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from mm_assets.store.formats import index
-from mm_assets.store.formats.tables import (
-    MANIFEST,
-    REJECTS,
-    SAMPLES,
-    read_table,
-    split_codes,
-    split_names,
-)
+from mm_assets.store.formats.tables import MANIFEST, REJECTS, read_table, split_codes, split_names
 from mm_assets.store.formats.tokens import Tokens
+from mm_assets.store.records import FileRef
 from mm_assets.store.releases import Partition, Provenance, read_provenance, read_release
 from mm_assets.store.store import Store
-from mm_assets.store.upgrade.format_1 import later_columns
+from mm_assets.store.upgrade.format_1 import with_later_columns
 
 Listed = list[tuple[np.ndarray, np.ndarray]]
 """For each partition, the indexes of its listed samples, and the codes of their splits."""
@@ -39,14 +33,7 @@ class Contents:
         return Tokens(path, self.provenance.contracts["tokenizer"].identity)
 
     def samples(self, partition: Partition, columns: Sequence[str]) -> pa.Table:
-        stored = [name for name in columns if name in self.release.description.tables["samples"]]
-        table = read_table(self.store, partition.files["samples"], stored)
-        if len(stored) == len(columns):
-            return table
-        tokens = self.tokens(partition)
-        rows = [later_columns(tokens.record(index)) for index in range(len(tokens))]
-        added = pa.Table.from_pylist(rows, SAMPLES)
-        return pa.table({name: (table if name in stored else added)[name] for name in columns})
+        return self._read("samples", partition.files["samples"], [partition], columns)
 
     def left_out(self) -> pa.Table:
         """Without an exclusion's reason, which some releases hold, and which may name a person."""
@@ -77,13 +64,12 @@ class Contents:
             yield partition, table.append_column("cache_index", pa.array(indexes))
 
     def manifest(self, columns: Sequence[str] = tuple(MANIFEST.names)) -> pa.Table:
-        stored = [name for name in columns if name in self.release.description.tables["manifest"]]
-        table = read_table(self.store, self.release.manifest, stored)
-        if missing := [name for name in columns if name not in stored and name != "dataset"]:
-            added = pa.concat_tables(self.samples(one, missing) for one in self.release.partitions)
-            for name in missing:
-                table = table.append_column(name, added[name])
-        if "dataset" in columns and "dataset" not in stored:
-            dataset = self.release.partitions[0].dataset
-            table = table.append_column("dataset", pa.repeat(dataset, table.num_rows))
-        return table.select(columns)
+        return self._read("manifest", self.release.manifest, self.release.partitions, columns)
+
+    def _read(
+        self, name: str, file: FileRef, partitions: Sequence[Partition], columns: Sequence[str]
+    ) -> pa.Table:
+        stored = [one for one in columns if one in self.release.description.tables[name]]
+        tokens = map(self.tokens, partitions)
+        records = (one.record(number) for one in tokens for number in range(len(one)))
+        return with_later_columns(read_table(self.store, file, stored), columns, records)

@@ -38,8 +38,8 @@ class Features:
         """`wanted` has the first half of each key. They may repeat, and are sorted in place."""
         self._store, self.kind, self._wanted = store, kind, distinct(wanted)
         self._places = np.zeros((len(self._wanted), len(kind.names)), _PLACE)
-        self._segments: list[FileRef] = []
-        self._holds, self._number = cache(store.files.holds), cache(self._numbered)
+        self._segments: dict[FileRef, int] = {}
+        self._holds = cache(store.files.holds)
         self.damaged: set[FileRef] = set()
         """The segments, among those with wanted entries, that are not as they were written."""
 
@@ -64,14 +64,10 @@ class Features:
         intact = sound[source.numbers].all(axis=1)
         for entry in np.flatnonzero(~intact).tolist():
             intact[entry] = source.read(self._store, entry) is not None
-        numbers = np.array(list(map(self._number, source.segments)), np.int64)
-        source = replace(source, numbers=numbers[source.numbers])
+        numbers = [self._segments.setdefault(one, len(self._segments)) for one in source.segments]
+        source = replace(source, numbers=np.array(numbers, np.int64)[source.numbers])
         for name in _PLACE.names or ():
             self._places[name][slots[intact]] = getattr(source, name)[intact]
-
-    def _numbered(self, segment: FileRef) -> int:
-        self._segments.append(segment)
-        return len(self._segments) - 1
 
     def slots(self, keys: np.ndarray) -> np.ndarray:
         """A number below `len(self)` for each of these wanted keys."""
@@ -92,7 +88,7 @@ class Features:
         places = self._places[self.slots(keys)]
         whole = keys.astype(WHOLE).view(np.uint8).reshape(-1, *KEY.shape)
         columns = {name: places[name] for name in _PLACE.names or ()}
-        return References(self.kind, self._segments, whole, **columns).take(slice(None))
+        return References(self.kind, list(self._segments), whole, **columns).take(slice(None))
 
 
 def segment_files(store: Store, stage: str) -> list[FileRef]:
@@ -145,7 +141,10 @@ def move(
             if useful and all(map(store.files.holds, index.segments)):
                 saved.add(index, _versions(index))
         # The references know an entry even where its segment's own index is damaged.
-        _copy(store, stage, saved, [one for one in (*leaving, *wanted) if one.kind == kind])
+        sources = [one for one in (*leaving, *wanted) if one.kind == kind]
+        for entries, made in _gathered(store, saved, sources):
+            index = write_segment(store, stage, kind, entries, made)
+            saved.add(index, _versions(index))
         for user in (one for one in users if one.kind == kind):
             moved = np.flatnonzero(inside(user))
             moved = moved[~saved.missing(_versions(user)[moved])]
@@ -171,21 +170,13 @@ def repair(store: Store, stage: str, damaged: Set[FileRef]) -> None:
             store.files.delete(file.name)
 
 
-def _copy(store: Store, stage: str, saved: Features, sources: Iterable[References]) -> None:
-    """The intact entries that `saved` lacks. A new segment holds the work of one run and device."""
+def _gathered(
+    store: Store, saved: Features, sources: Iterable[References]
+) -> Iterator[tuple[dict[bytes, Outputs], RunInfo | None]]:
+    """The intact entries that `saved` lacks, by segments that each hold one run's work."""
     entries: dict[bytes, Outputs] = {}
     made: RunInfo | None = None
-    size = 0
-
-    def flush() -> None:
-        nonlocal size
-        if entries:
-            index = write_segment(store, stage, saved.kind, entries, made)
-            saved.add(index, _versions(index))
-        entries.clear()
-        size = 0
-
-    maker_of, gathered = cache(partial(made_by, store)), set[bytes]()
+    size, maker_of, gathered = 0, cache(partial(made_by, store)), set[bytes]()
     for source in sources:
         versions = _versions(source)
         lacking = np.flatnonzero(saved.missing(versions) & source.filled()).tolist()
@@ -194,11 +185,13 @@ def _copy(store: Store, stage: str, saved: Features, sources: Iterable[Reference
             if outputs is None or versions[entry] in gathered:
                 continue
             key, maker = source.keys[entry].tobytes(), maker_of(source.segment_of(entry))
-            if size >= SEGMENT_BYTES or key in entries or _run(maker) != _run(made):
-                flush()
+            if entries and (size >= SEGMENT_BYTES or key in entries or _run(maker) != _run(made)):
+                yield entries, made
+                entries, size = {}, 0
             entries[key], made, size = outputs, maker, size + sum(map(len, outputs.values()))
             gathered.add(versions[entry])
-    flush()
+    if entries:
+        yield entries, made
 
 
 def _run(made: RunInfo | None) -> tuple[str, ...] | None:

@@ -73,9 +73,9 @@ class Release(StoreRecord):
         return self.model_copy(update={"id": _id_of(self.model_dump(mode="json"))})
 
     def files(self) -> list[FileRef]:
-        shard_files = [file for part in self.partitions for file in part.files.values()]
+        own = [file for part in self.partitions for file in part.files.values()]
         whole = [self.manifest, self.rejects, *self.attachments.values()]
-        return [*self.contracts.values(), *whole, *shard_files]
+        return [*self.contracts.values(), *whole, *own]
 
 
 class Provenance(StoreRecord):

@@ -33,12 +33,11 @@ def original(tmp_path_factory, standin):
 
 @pytest.fixture
 def built(original, tmp_path):
-    (project := copy_of(original, tmp_path)).own_model()
-    return project
+    return copy_of(original, tmp_path)
 
 
 def test_touching_or_moving_things_keeps_the_release_and_redoes_no_shard(built):
-    first = release(built)
+    first, _ = release(built), built.own_model()
     for path in [*built.source.rglob("*.parquet"), *built.model.iterdir()]:
         os.utime(path)
     for place in (None, "source", "model", "store"):
@@ -80,7 +79,7 @@ def test_a_text_is_tokenised_once_however_many_caps_are_tried(project, monkeypat
 
 
 def drop_a_merge(project):
-    edit_json(project.model / "tokenizer.json", lambda t: t["model"].update(merges=[]))
+    edit_json(project.own_model() / "tokenizer.json", lambda t: t["model"].update(merges=[]))
 
 
 def edit_a_text(project):
@@ -131,7 +130,7 @@ def test_resolution_changes_encode_only_images_whose_pixels_change(built, encode
     assert encoded(built) == 2
     assert encoded(built, max_long_edge=512) == 0
     assert encoded(built, max_long_edge=256) == 1
-    processor = built.model / "preprocessor_config.json"
+    processor = built.own_model() / "preprocessor_config.json"
     edit_json(processor, lambda config: config["size"].update(longest_edge=128 * 128))
     assert encoded(built) == 1
 
@@ -156,7 +155,7 @@ def renormalise(project):
 def test_another_encoder_encodes_everything_and_undoing_it_nothing(
     built, encoded, standin, edit, settings
 ):
-    first = release(built)
+    first, _ = release(built), built.own_model()
     if edit:
         edit(built)
     assert encoded(built, **settings) == 24

@@ -152,6 +152,23 @@ def test_a_task_that_runs_twice_encodes_and_saves_nothing_twice(original, tmp_pa
     assert not list(chats.store.glob("scratch/chunks/*"))
 
 
+def test_a_stop_between_segments_and_references_loses_no_entry(original, tmp_path, monkeypatch):
+    def stopping(*_):
+        raise KeyboardInterrupt
+
+    chats = Unbatched(tmp_path)
+    chats.write("a.jsonl", rows(chats, range(4)))
+    with monkeypatch.context() as patch:
+        patch.setattr(scheduling, "write_references", stopping)
+        with pytest.raises(KeyboardInterrupt):
+            chats.build()
+    assert segments(chats)
+    assert not (chats.store / "references").exists()
+    shutil.rmtree(chats.store / "scratch")
+    result = two_shards(tmp_path).build()
+    assert (result["release"], result["images_encoded"]) == (original.result["release"], 3)
+
+
 def test_a_bad_shard_leaves_its_shared_picture_to_another(tmp_path, monkeypatch):
     run_chunk = scheduling.run_chunk
 

@@ -3,10 +3,13 @@ import torch
 from transformers import AutoModelForImageTextToText
 
 from mm_assets import collate, model_inputs, open_cache
-from mm_assets.errors import ModelError
+from mm_assets.errors import ModelError, StoreError
+from mm_assets.store.files.local import LocalFiles
+from mm_assets_tests.kit.chats import MODELS, Chats, said
 from mm_assets_tests.kit.checkpoints import write_idefics3, write_qwen3_vl
 from mm_assets_tests.kit.corpus import edited
 from mm_assets_tests.kit.project import CHESS_0, MAZE
+from mm_assets_tests.kit.stores import file_of, flip
 
 
 @pytest.mark.parametrize("write", [write_idefics3, write_qwen3_vl])
@@ -43,6 +46,18 @@ def test_teacher_changes_encode_no_image_and_score_only_what_changed(project):
     assert cost(teacher_model=other, teacher_top_k=3) == (0, 1)
     assert cost() == (0, 0)
     assert open_cache(project.store)[0]["extras"] == {}
+
+
+def test_tokens_that_rotted_unnoticed_are_not_scored(tmp_path, monkeypatch):
+    chats = Chats(tmp_path).write("a.jsonl", [said("Why?", "So.")])
+    chats.build()
+    path = chats.store / file_of(chats, "tokens").name
+    flip(path, 2048.5 / path.stat().st_size)  # The first id.
+    # A disk's own fault leaves a file's size and times as they were.
+    monkeypatch.setattr(LocalFiles, "holds", lambda _, file: (chats.store / file.name).exists())
+    with pytest.raises(StoreError, match="does not match its digest"):
+        chats.build(teacher_model=MODELS / "teacher", teacher_top_k=4)
+    assert not (chats.store / "data/teacher_topk").exists()
 
 
 def test_a_teacher_with_another_vocabulary_is_refused(project):

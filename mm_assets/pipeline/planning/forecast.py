@@ -9,7 +9,7 @@ from mm_assets.errors import ShardError
 from mm_assets.pipeline.executors.scheduling import count_missing
 from mm_assets.pipeline.inputs import Inputs
 from mm_assets.pipeline.planning.plan import PartitionPlan, Plan
-from mm_assets.pipeline.planning.reasons import release_reasons, shard_reasons
+from mm_assets.pipeline.planning.reasons import partition_reasons, release_reasons
 from mm_assets.pipeline.planning.sizes import estimate_bytes
 from mm_assets.pipeline.splits import named_split
 from mm_assets.pipeline.steps import encoded_cache
@@ -21,13 +21,17 @@ Status = Literal["new", "stale", "fresh", "orphaned", "failing"]
 
 
 @dataclass(frozen=True)
-class ShardForecast:
+class PartitionForecast:
     shard: str
+    """The partition's key, under the name that `plan --json` gives it."""
     status: Status
     stages: tuple[str, ...] = ()
     reasons: tuple[str, ...] = ()
     images_to_encode: int | None = 0
-    """None until the shard is tokenized and the encoder's weights are at hand."""
+    """None until the partition is tokenized and the encoder's weights are at hand."""
+
+
+ShardForecast = PartitionForecast  # TRANSITION
 
 
 @dataclass(frozen=True)
@@ -46,7 +50,7 @@ class FileForecast:
 @dataclass(frozen=True)
 class Forecast:
     files: list[FileForecast]
-    shards: list[ShardForecast]
+    shards: list[PartitionForecast]
     release: str | None
     """The release, if it is up to date."""
     release_reasons: list[str]
@@ -58,30 +62,22 @@ def forecast(inputs: Inputs, plan: Plan) -> Forecast:
     current = readable_current(inputs.store)
     before = current[1] if current else None
     images = _images_to_encode(inputs, plan)
-    shards = [_shard(inputs, shard, before, images) for shard in plan.shards]
+    partitions = [_partition(inputs, one, before, images) for one in plan.planned]
     if before and inputs.settings.max_source_shards is None:
         orphans = before.shard_receipts.keys() - {partition.key for partition in plan.partitions}
-        shards += [ShardForecast(shard, "orphaned") for shard in sorted(orphans)]
+        partitions += [PartitionForecast(key, "orphaned") for key in sorted(orphans)]
     reasons = []
     if not plan.release and not plan.stale:
         reasons = release_reasons(inputs, plan, before) if before else ["there is none yet"]
     release = plan.release.release if plan.release else None
-    warnings = build_warnings(inputs, plan.partitions)
-    return Forecast(
-        _files(inputs, plan),
-        shards,
-        release,
-        reasons,
-        estimate_bytes(inputs, plan.shards),
-        warnings,
-    )
+    size, warnings = estimate_bytes(inputs, plan), build_warnings(inputs, plan.partitions)
+    return Forecast(_files(inputs, plan), partitions, release, reasons, size, warnings)
 
 
 def _files(inputs: Inputs, plan: Plan) -> list[FileForecast]:
     files = []
-    for path, partitions in groupby(
-        (s.partition for s in plan.shards if not s.problem), lambda c: c.shard.path
-    ):
+    readable = (one.partition for one in plan.planned if not one.problem)
+    for path, partitions in groupby(readable, lambda partition: partition.shard.path):
         with suppress(ShardError):
             parts = [c.facts if c.receipts else inputs.source.inspect(c.key) for c in partitions]
             root = next((part.picture_root for part in parts if part.picture_root), None)
@@ -94,25 +90,23 @@ def _files(inputs: Inputs, plan: Plan) -> list[FileForecast]:
     return files
 
 
-def _shard(
+def _partition(
     inputs: Inputs, planned: PartitionPlan, before: Provenance | None, images: dict[str, int]
-) -> ShardForecast:
-    path = planned.partition.key
-    count = images.get(path) if encoded_cache.STAGE.name in planned.missing else 0
+) -> PartitionForecast:
+    key = planned.partition.key
+    count = images.get(key) if encoded_cache.STAGE.name in planned.missing else 0
     if planned.problem:
-        return ShardForecast(path, "failing", planned.missing, (planned.problem,), count)
+        return PartitionForecast(key, "failing", planned.missing, (planned.problem,), count)
     if not planned.missing:
-        return ShardForecast(path, "fresh")
-    if before is None or path not in before.shard_receipts:
-        return ShardForecast(path, "new", planned.missing, (), count)
-    reasons = tuple(shard_reasons(inputs, planned, before))
-    return ShardForecast(path, "stale", planned.missing, reasons, count)
+        return PartitionForecast(key, "fresh")
+    if before is None or key not in before.shard_receipts:
+        return PartitionForecast(key, "new", planned.missing, (), count)
+    reasons = tuple(partition_reasons(inputs, planned, before))
+    return PartitionForecast(key, "stale", planned.missing, reasons, count)
 
 
 def _images_to_encode(inputs: Inputs, plan: Plan) -> dict[str, int]:
     stage = encoded_cache.STAGE
-    partitions = [shard.partition for shard in plan.shards if stage.name in shard.missing]
-    jobs = [
-        (partition, spec) for partition in partitions if (spec := stage.spec(inputs, partition))
-    ]
+    lacking = (one.partition for one in plan.planned if stage.name in one.missing)
+    jobs = [(one, spec) for one in lacking if (spec := stage.spec(inputs, one))]
     return count_missing(inputs, stage, jobs) if jobs else {}

@@ -28,17 +28,19 @@ class PartitionPlan:
 
 @dataclass(frozen=True)
 class Plan:
-    shards: Sequence[PartitionPlan]
+    planned: Sequence[PartitionPlan]
     release: Provenance | None
     """The release, if there is nothing left to do."""
 
+    shards = property(lambda plan: plan.planned)  # TRANSITION
+
     @property
     def stale(self) -> list[str]:
-        return [shard.partition.key for shard in self.shards if shard.missing]
+        return [one.partition.key for one in self.planned if one.missing]
 
     @property
     def partitions(self) -> list[PartitionState]:
-        return [shard.partition for shard in self.shards]
+        return [one.partition for one in self.planned]
 
 
 def plan_partition(
@@ -96,7 +98,7 @@ def make_plan(inputs: Inputs, until: str | None = None, progress: Progress | Non
             inputs.known_contract(stage.contract)
     partitions, progress = inputs.partitions, progress or Progress()
     progress.start("plan", len(partitions), "partitions")
-    shards = plan_partitions(inputs, stages, partitions, progress)
-    complete = until is None and not any(shard.missing for shard in shards)
-    release = cache_release.published(inputs, [s.partition for s in shards]) if complete else None
-    return Plan(shards, release)
+    plan = Plan(plan_partitions(inputs, stages, partitions, progress), None)
+    if until or plan.stale:
+        return plan
+    return Plan(plan.planned, cache_release.published(inputs, plan.partitions))

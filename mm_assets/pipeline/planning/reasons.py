@@ -30,7 +30,7 @@ _FILES = {
 }
 
 
-def shard_reasons(inputs: Inputs, planned: PartitionPlan, before: Provenance) -> list[str]:
+def partition_reasons(inputs: Inputs, planned: PartitionPlan, before: Provenance) -> list[str]:
     keys = before.shard_receipts[planned.partition.key]
     reasons: list[str] = []
     for name in planned.missing:
@@ -42,7 +42,7 @@ def shard_reasons(inputs: Inputs, planned: PartitionPlan, before: Provenance) ->
 
 
 def release_reasons(inputs: Inputs, plan: Plan, before: Provenance) -> list[str]:
-    """For a plan with no stale shard, whose release is still to be published."""
+    """For a plan with no stale partition, whose release is still to be published."""
     names = [name for stage in STAGES.values() for name in stage.settings]
     names += [*before.spec.settings, *cache_release.LOCATIONS]
     reasons = list(_settings(before.settings, inputs.pinned_settings.pick(*names)))

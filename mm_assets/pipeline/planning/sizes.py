@@ -1,11 +1,10 @@
 """Estimates how much disk a release will take."""
 
-from collections.abc import Sequence
 from contextlib import suppress
 
 from mm_assets.errors import RowRejected, ShardError
 from mm_assets.pipeline.inputs import Inputs
-from mm_assets.pipeline.planning.plan import PartitionPlan
+from mm_assets.pipeline.planning.plan import Plan
 from mm_assets.pipeline.samples import SampleMaker
 from mm_assets.pipeline.steps import encoded_cache, teacher_topk
 from mm_assets.sources.facts import PartitionFacts
@@ -17,8 +16,8 @@ _SAMPLED_ROWS = 16
 _TOKEN_BYTES = 18
 
 
-def estimate_bytes(inputs: Inputs, shards: Sequence[PartitionPlan]) -> int:
-    """A shard that is not tokenized yet is judged by the first rows of its config."""
+def estimate_bytes(inputs: Inputs, plan: Plan) -> int:
+    """A partition that is not tokenized yet is judged by the first rows of its config."""
     family = inputs.model.family
     position = sum(
         row_type(output.dtype, output.shape).size * family.rows_for_position(name)
@@ -28,7 +27,7 @@ def estimate_bytes(inputs: Inputs, shards: Sequence[PartitionPlan]) -> int:
     supervised += 8 if inputs.settings.reference_model else 0
     per_row: dict[str, float] = {}
     total = 0.0
-    for partition in (shard.partition for shard in shards if not shard.problem):
+    for partition in (one.partition for one in plan.planned if not one.problem):
         if "tokenized_rows" in partition.receipts:
             total += position * encoded_cache.STAGE.rows(inputs.store, partition).sum()
             total += supervised * teacher_topk.STAGE.rows(inputs.store, partition).sum()

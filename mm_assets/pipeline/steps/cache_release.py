@@ -27,7 +27,7 @@ LOCATIONS = (*SOURCE_PLACES, *MODEL_PLACES, "datasets", "eval_sets")
 
 def release_spec(inputs: Inputs, partitions: Sequence[PartitionState]) -> TaskSpec:
     """Every key comes from one `Inputs`, so shards made under other settings cannot get in."""
-    shards = {
+    receipts = {
         partition.key: {s: [r.spec.key, r.data_version] for s, r in partition.receipts.items()}
         for partition in partitions
     }
@@ -44,7 +44,7 @@ def release_spec(inputs: Inputs, partitions: Sequence[PartitionState]) -> TaskSp
             "drop_duplicates",
         ),
         inputs={
-            "shards": digest_json(shards),
+            "shards": digest_json(receipts),
             "files": digest_json(inputs.cut_shards(partitions)),
             "exclusions": inputs.exclusions.digest,
             "credits": digest_json({n: one.model_dump() for n, one in inputs.credits.items()}),

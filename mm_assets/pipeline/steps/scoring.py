@@ -42,9 +42,8 @@ def _compute(
 ) -> Iterator[tuple[bytes, Mapping[str, np.ndarray]]]:
     inputs = worker.inputs
     scorer = worker.warm(model, partial(inputs.model.load_scorer, model))
-    tokens = Tokens(
-        inputs.store.files.fetch(partition.file("tokens")), inputs.contract("tokenizer").identity
-    )
+    # Scores outlive this file, so they must be of the very tokens that their keys name.
+    tokens = Tokens(inputs.store.checked(partition.file("tokens")), {})
     columns = ["content_key", "row", "media_names", "feature_keys"]
     samples = read_table(inputs.store, partition.file("samples"), columns).to_pylist()
     requests = {one["key"]: one for one in stream_rows(inputs.store, partition.file("requests"))}

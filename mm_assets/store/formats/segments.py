@@ -5,7 +5,6 @@ bytes. So a later build can use any segment that it finds, without a receipt, an
 loses only the entries that were hit.
 """
 
-import json
 import uuid
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -17,7 +16,7 @@ import numpy as np
 from zlib_ng.zlib_ng import crc32
 
 from mm_assets.store.formats.digests import SHORT
-from mm_assets.store.formats.tensors import RowType, keep_tensors, read_header, read_tensor
+from mm_assets.store.formats.tensors import Extent, RowType, keep_tensors, read_header
 from mm_assets.store.receipts import RunInfo
 from mm_assets.store.records import FileRef
 from mm_assets.store.store import Store
@@ -165,8 +164,25 @@ def write_segment(
     }
     file, extents = keep_tensors(store, stage, ".safetensors", tensors, metadata)
     keys = np.frombuffer(b"".join(entries), np.uint8).reshape(-1, *KEY.shape)
-    firsts = [extents[f"outputs.{name}"].start for name in kind.names]
-    offsets = firsts + starts[:-1] * kind.row_sizes
+    outputs = {name: extents[f"outputs.{name}"] for name in kind.names}
+    return index_of(file, kind.contract, outputs, keys, starts, checksums)
+
+
+def index_of(
+    file: FileRef,
+    contract: str,
+    outputs: Mapping[str, Extent],
+    keys: np.ndarray,
+    starts: np.ndarray,
+    checksums: np.ndarray,
+) -> References:
+    """From a segment's tensors. Raises `ValueError` if their shapes disagree."""
+    kind = FeatureKind(contract, {name: extent.row_type for name, extent in outputs.items()})
+    rows = np.diff(starts, axis=0)
+    offsets = [outputs[name].start for name in kind.names] + starts[:-1] * kind.row_sizes
+    shape = len(keys), len(outputs)
+    if not rows.shape == checksums.shape == shape or keys.shape[1:] != KEY.shape:
+        raise ValueError("its tensors count other entries or outputs")
     return References(kind, [file], keys, rows, checksums, np.zeros_like(rows), offsets)
 
 
@@ -178,23 +194,16 @@ def open_segment(store: Store, file: FileRef) -> References | None:
         # They lie side by side, so one request fetches the three.
         parts = [extents.pop(name) for name in ("starts", "checksums", "keys")]
         index = read(0, min(parts[-1].stop, file.size))
-        starts, checksums, keys = (
-            read_tensor(lambda at, size: index[at : at + size], part) for part in parts
-        )
+        starts, checksums, keys = (part.view(index) for part in parts)
         outputs = {name.removeprefix("outputs."): extent for name, extent in extents.items()}
-        kind = FeatureKind(metadata["contract"], {n: one.row_type for n, one in outputs.items()})
-        rows = np.diff(starts, axis=0)
-        offsets = [outputs[name].start for name in kind.names] + starts[:-1] * kind.row_sizes
+        return index_of(file, metadata["contract"], outputs, keys, starts, checksums)
     except (FileNotFoundError, ValueError, KeyError):
         return None
-    if not rows.shape == checksums.shape == offsets.shape or keys.shape != (len(rows), *KEY.shape):
-        return None
-    return References(kind, [file], keys, rows, checksums, np.zeros_like(rows), offsets)
 
 
 def made_by(store: Store, segment: FileRef) -> RunInfo | None:
     """The run that computed its entries. None for formats 1 and 2, whose receipts tell."""
     with suppress(FileNotFoundError, ValueError, KeyError):
         metadata, _ = read_header(partial(store.files.read, segment.name), segment.size)
-        return RunInfo.model_validate(json.loads(metadata["made"]))
+        return RunInfo.model_validate_json(metadata["made"])
     return None

@@ -124,25 +124,21 @@ TABLES = {
 }
 
 
-class TableWriter:
+class TableWriter(ExitStack):
     """Takes rows one at a time, and holds only a small batch of them."""
 
     def __init__(self, store: Store, stage: str, schema: pa.Schema) -> None:
+        super().__init__()
         self._store, self._stage, self._schema = store, stage, schema
         self._pending: list[Mapping[str, Any]] = []
         self.rows = self._characters = 0
         self._group_rows = _GROUP_ROWS[schema.metadata[b"mm_assets_format"]]
 
     def __enter__(self) -> Self:
-        with ExitStack() as stack:
-            self._draft = stack.enter_context(self._store.temporary())
-            writer = pq.ParquetWriter(self._draft, self._schema, compression="zstd")
-            self._writer = stack.enter_context(writer)
-            self._stack = stack.pop_all()
+        self._draft = self.enter_context(self._store.temporary())
+        writer = pq.ParquetWriter(self._draft, self._schema, compression="zstd")
+        self._writer = self.enter_context(writer)
         return self
-
-    def __exit__(self, *_: object) -> None:
-        self._stack.close()
 
     def add(self, row: Mapping[str, Any]) -> None:
         self._pending.append(row)

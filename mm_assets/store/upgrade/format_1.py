@@ -4,11 +4,14 @@ Everything in this file describes format 1, and so must never follow a change to
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
+import pyarrow as pa
+
 from mm_assets.conversation import Conversation, Media, Message
+from mm_assets.settings.datasets import DATASET
 from mm_assets.store.records import Damaged, StoreRecord
 from mm_assets.store.store import Store
 
@@ -106,8 +109,20 @@ def upgrade_release(store: Store, body: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def later_columns(record: Mapping[str, Any]) -> dict[str, str]:
-    """Those that a row of `samples` lacks, from the sample's record among the tokens."""
+def with_later_columns(
+    table: pa.Table, columns: Sequence[str], records: Iterable[Mapping[str, Any]]
+) -> pa.Table:
+    """Of `samples` or a manifest. `records` has one for each row, and is read only if need be."""
+    found = {name: table[name] for name in table.column_names}
+    if missing := [name for name in columns if name not in (*found, "dataset")]:
+        rows = list(map(_later_columns, records))
+        found |= {name: pa.array([row[name] for row in rows], pa.string()) for name in missing}
+    if "dataset" in columns and "dataset" not in found:
+        found["dataset"] = pa.repeat(DATASET, table.num_rows)
+    return pa.table({name: found[name] for name in columns})
+
+
+def _later_columns(record: Mapping[str, Any]) -> dict[str, str]:
     pictures = (Media("", sha256=i["sha256"]) for i in record["preprocessing"]["images"])
     prompt_id, images_prompt_id = Conversation.from_json(record, pictures).prompt_ids
     return {

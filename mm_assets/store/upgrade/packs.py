@@ -15,8 +15,8 @@ import numpy as np
 
 from mm_assets.io.digests import digest_bytes, digest_file
 from mm_assets.store.description import FeatureSet
-from mm_assets.store.formats.segments import KEY, SEGMENT_BYTES, FeatureKind, References
-from mm_assets.store.formats.tensors import HEADER_BYTES, parse_header, read_tensor
+from mm_assets.store.formats.segments import SEGMENT_BYTES, FeatureKind, References, index_of
+from mm_assets.store.formats.tensors import HEADER_BYTES, parse_header
 from mm_assets.store.records import Damaged, FileRef
 from mm_assets.store.releases import Partition
 from mm_assets.store.store import RECEIPTS, Store
@@ -33,16 +33,14 @@ def open_pack(store: Store, file: FileRef) -> References | None:
         metadata, extents = parse_header(read(0, HEADER_BYTES))
         output = metadata["output"]
         data = extents[output if output == "codes" else f"dto.{output}"]
-        kind = FeatureKind(metadata["contract"], {output: data.row_type})
         keys, starts, checksums = (
-            read_tensor(read, extents[part]) for part in ("keys", "offsets", "checksums")
+            part.view(read(part.start, part.stop - part.start), part.start)
+            for part in (extents["keys"], extents["offsets"], extents["checksums"])
         )
+        columns = starts[:, None], checksums[:, None]
+        return index_of(file, metadata["contract"], {output: data}, keys, *columns)
     except (FileNotFoundError, ValueError, KeyError):
         return None
-    if keys.shape != (len(checksums), *KEY.shape) or len(keys) != len(starts) - 1:
-        return None
-    rows, offsets = np.diff(starts)[:, None], data.start + starts[:-1, None] * kind.row_sizes
-    return References(kind, [file], keys, rows, checksums[:, None], np.zeros_like(rows), offsets)
 
 
 def partition_packs(store: Store, partition: Partition, features: FeatureSet) -> References:
