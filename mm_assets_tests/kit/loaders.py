@@ -1,4 +1,18 @@
-"""Loaders that are expected to fail."""
+"""Loaders that are expected to fail, and a collator that a fresh process can import."""
+
+import sys
+
+from torch.utils.data import get_worker_info
+
+import mm_assets
+
+
+def with_imports(items):
+    """A batch, and the heavy libraries of a worker that has used every public name and pictures."""
+    for name in mm_assets.__all__:
+        getattr(mm_assets, name)
+    get_worker_info().dataset.images(items[0])
+    return mm_assets.collate(items, 0), {"torch", "dagster", "transformers"} & set(sys.modules)
 
 
 def drained(loader):

@@ -1,6 +1,7 @@
 """Damage: every file is covered, named, and made again."""
 
 import errno
+import json
 import os
 import posixpath
 import shutil
@@ -21,7 +22,7 @@ from mm_assets.store.store import Store, receipt_name
 from mm_assets_tests.kit.corpus import make_row
 from mm_assets_tests.kit.forging import compact
 from mm_assets_tests.kit.project import MAZE, Project
-from mm_assets_tests.kit.stores import current_records, file_of, flip, lasting_files
+from mm_assets_tests.kit.stores import copy_of, current_records, file_of, flip, lasting_files
 
 
 def named(project, **options):
@@ -59,17 +60,18 @@ def entries_in(project):
 
 
 def damage_each(project, damage, chosen=lambda name: True, **settings):
-    """Each file is named when it alone is damaged. A build then repairs a folder at a time."""
+    """The files of one kind are damaged, named and repaired together. Swaps go one at a time."""
     files, segments = lasting_files(project.store), entries_in(project)
     pristine = shutil.copytree(project.store, project.folder / "pristine")
     names = list(filter(chosen, files))
-    for name in names:
+    for name in names if damage is swapped else ():
         hit = damage(project.store, name, files)
         assert named(project) == hit
         for one in hit:
             (project.store / one).write_bytes(files[one])
     for _, alike in groupby(sorted(names, key=kind_of), kind_of):
         hit = set().union(*(damage(project.store, name, files) for name in alike))
+        assert damage is swapped or named(project) == hit
         result = project.build(**settings)
         for figure in ("images_encoded", "teacher_samples_scored"):
             lost = [
@@ -202,15 +204,29 @@ def test_a_copy_that_cannot_be_written_to_passes_and_is_left_alone(built):
     assert state() == before
 
 
-def test_audit_imports_no_model_library_for_uniar_or_a_model_that_is_known(built, taught_once):
-    shutil.rmtree(built.store / "scratch")
-    script = (
-        "import sys; from mm_assets.lineage.audit import audit; "
-        "reports = {(one.passed, one.model) for one in map(audit, sys.argv[1:])}; "
-        "print(reports, {'torch', 'transformers', 'dagster'} & {*sys.modules})"
-    )
-    command = [sys.executable, "-c", script, built.store, taught_once.store]
-    assert subprocess.check_output(command, text=True).strip() == "{(True, 'unchanged')} set()"
+WITH_NOTHING_TO_DO = """
+import json, sys
+from mm_assets.building import build
+from mm_assets.lineage.audit import audit
+from mm_assets.pipeline.inputs import Inputs
+from mm_assets.pipeline.planning.plan import make_plan
+from mm_assets.store.last_build import build_settings
+
+for settings in json.loads(sys.argv[1]):
+    report = audit(settings["store"])
+    assert (report.passed, report.model) == (True, "unchanged")
+    assert make_plan(Inputs(build_settings(settings).settings)).shards
+    assert build(lambda: build_settings(settings), history=False)["shards_built"] == 0
+print({"torch", "transformers", "dagster"} & {*sys.modules})
+"""
+
+
+def test_once_a_checkpoint_is_known_no_model_library_is_imported(built_once, taught, teaching):
+    uniar = copy_of(built_once, taught.folder / "uniar")
+    shutil.rmtree(uniar.store / "scratch")  # Its contract needs no library, known or not.
+    settings = json.dumps([uniar.settings(), taught.settings(**teaching)])
+    command = [sys.executable, "-c", WITH_NOTHING_TO_DO, settings]
+    assert subprocess.check_output(command, text=True).strip() == "set()"
 
 
 def test_entries_that_move_during_an_audit_are_no_fault(built):

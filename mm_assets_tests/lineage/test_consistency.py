@@ -2,6 +2,7 @@
 
 import shutil
 from dataclasses import replace
+from itertools import chain
 from unittest import mock
 
 import numpy as np
@@ -13,6 +14,7 @@ from mm_assets.errors import StoreError
 from mm_assets.lineage.audit import audit
 from mm_assets.lineage.checks import require_sound
 from mm_assets.pipeline.steps import split_manifest
+from mm_assets.sources.identity import sample_id
 from mm_assets.store import releases
 from mm_assets.store.formats.index import IndexWriter
 from mm_assets.store.formats.segments import FeatureKind, write_segment
@@ -41,20 +43,10 @@ def build_anew(project, **settings):
         return str(error)
 
 
-def assert_found(project, name, words):
+def assert_found(project, *names_and_words):
     faults = audit(str(project.store), drift=False).faults
-    assert any(fault.name == name and words in fault.fault for fault in faults), faults
-
-
-def edit_sample(monkeypatch, edit):
-    add = TokensWriter.add
-
-    def faulty(self, input_ids, labels, generated_mask, grids, feature_keys, record, rejected):
-        parts = {"ids": input_ids.copy(), "labels": labels.copy(), "mask": generated_mask.copy()}
-        parts |= {"grids": grids, "keys": feature_keys, "record": record, "rejected": rejected}
-        add(self, *(parts | edit(**parts)).values())
-
-    monkeypatch.setattr(TokensWriter, "add", faulty)
+    for name, words in zip(names_and_words[::2], names_and_words[1::2], strict=True):
+        assert any(fault.name == name and words in fault.fault for fault in faults), (words, faults)
 
 
 def first_pad_moved(ids, record, **_):
@@ -62,29 +54,40 @@ def first_pad_moved(ids, record, **_):
     return {}
 
 
-@pytest.mark.parametrize(
-    ("edit", "words"),
-    [
-        (lambda labels, **_: {"labels": np.roll(labels, -1)}, "label rule"),
-        (lambda ids, **_: {"labels": ids}, "label rule"),
-        (lambda labels, **_: {"labels": labels * 0 - 100}, "generation markers"),
-        (lambda mask, **_: {"mask": np.roll(mask, 1)}, "generated mask"),
-        (lambda ids, **_: {"ids": ids + 10**6}, "outside the vocabulary"),
-        (lambda ids, **_: {"ids": np.r_[ids[1], ids[1:]]}, "content key"),
-        (lambda **parts: {k: parts[k][1:] for k in ("ids", "labels", "mask")}, "another length"),
-        (first_pad_moved, "pads that do not match"),
-        (lambda grids, **_: {"grids": [(1, 2 * h, w) for _, h, w in grids]}, "not those of the"),
-        (lambda ids, **_: {"rejected": (ids, ids)}, "rejected side"),
-        (lambda record, **_: {"record": record | {"tools": [{}]}}, "content id"),
-        (lambda keys, **_: {"keys": keys[::-1]}, "not those of the sample's images"),
-        (lambda record, **_: {"record": record | {"row": 77}}, "another sample's record"),
-    ],
-)
-def test_tokens_that_do_not_line_up_fail(built, monkeypatch, edit, words):
-    edit_sample(monkeypatch, edit)
-    built.write(CHESS_0, [zebra_row(seed) for seed in range(2)])  # Which generate pictures too.
+TOKEN_EDITS = [
+    (lambda labels, **_: {"labels": np.roll(labels, -1)}, "label rule"),
+    (lambda ids, **_: {"labels": ids}, "label rule"),
+    (lambda labels, **_: {"labels": labels * 0 - 100}, "generation markers"),
+    (lambda mask, **_: {"mask": np.roll(mask, 1)}, "generated mask"),
+    (lambda ids, **_: {"ids": ids + 10**6}, "outside the vocabulary"),
+    (lambda ids, **_: {"ids": np.r_[ids[1], ids[1:]]}, "content key"),
+    (lambda **parts: {k: parts[k][1:] for k in ("ids", "labels", "mask")}, "another length"),
+    (first_pad_moved, "pads that do not match"),
+    (lambda grids, **_: {"grids": [(1, 2 * h, w) for _, h, w in grids]}, "not those of the"),
+    (lambda ids, **_: {"rejected": (ids, ids)}, "rejected side"),
+    (lambda record, **_: {"record": record | {"tools": [{}]}}, "content id"),
+    (lambda keys, **_: {"keys": keys[::-1]}, "not those of the sample's images"),
+    (lambda record, **_: {"record": record | {"row": 77}}, "another sample's record"),
+]
+
+
+def test_tokens_that_do_not_line_up_fail(built, monkeypatch):
+    """Each edit has a shard of its own, whose rows generate pictures too."""
+    shutil.rmtree(built.source)
+    add, edits = TokensWriter.add, {}
+    for number, (edit, _) in enumerate(TOKEN_EDITS):
+        built.write(shard := f"Chess/train-{number:02}.parquet", [zebra_row(number)])
+        edits[sample_id("Chess", shard, 0)] = edit
+
+    def faulty(self, input_ids, labels, generated_mask, grids, feature_keys, record, rejected):
+        parts = {"ids": input_ids.copy(), "labels": labels.copy(), "mask": generated_mask.copy()}
+        parts |= {"grids": grids, "keys": feature_keys, "record": record, "rejected": rejected}
+        add(self, *(parts | edits[record["sample_id"]](**parts)).values())
+
+    monkeypatch.setattr(TokensWriter, "add", faulty)
     build_anew(built)
-    assert_found(built, file_of(built, "tokens").name, words)
+    files = [one.files["tokens"].name for one in current_records(built)[0].partitions]
+    assert_found(built, *chain(*zip(files, (words for _, words in TOKEN_EDITS), strict=True)))
 
 
 class Unbound(FeatureKind):
@@ -146,8 +149,7 @@ def test_features_that_do_not_line_up_fail(taught, teaching, monkeypatch, forge,
             "rows",
             "not those of their rows",
         ),
-        ("reason", lambda row: row | {"row": 0}, "rows", "loses rows"),
-        ("reason", lambda row: row | {"row": 0}, "rows", "repeats or invents"),
+        ("reason", lambda row: row | {"row": 0}, "rows", "loses rows|repeats or invents"),
         (
             "content_key",
             lambda row: row | {"content_id": "f" * 64},
@@ -161,7 +163,8 @@ def test_rows_that_do_not_add_up_fail(built, monkeypatch, column, edit, output, 
     add = TableWriter.add
     monkeypatch.setattr(TableWriter, "add", lambda s, r: add(s, edit(r) if column in r else r))
     assert "row_accounting" in build_anew(built)
-    assert_found(built, file_of(built, output).name, words)
+    name = file_of(built, output).name
+    assert_found(built, *chain(*((name, one) for one in words.split("|"))))
 
 
 def edit_table(monkeypatch, column, edit):
@@ -275,9 +278,9 @@ def rewrite_receipt(project, stage, edit):
 )
 def test_a_receipt_that_read_something_else_breaks_the_chain(taught, stage, name):
     forged = rewrite_receipt(taught, stage, lambda r: r["work"]["inputs"].update({name: "0" * 64}))
-    assert_found(taught, forged, f"breaks the chain: its input {name} is 000")
     provenance = releases.provenance_name(current_records(taught)[0].id)
-    assert_found(taught, provenance, "published from other receipts")
+    broken = f"breaks the chain: its input {name} is 000"
+    assert_found(taught, forged, broken, provenance, "published from other receipts")
 
 
 def test_a_receipt_under_other_settings_fails(built):

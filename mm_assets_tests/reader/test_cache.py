@@ -3,7 +3,6 @@ import gc
 import json
 import pickle
 import resource
-import subprocess
 import sys
 from functools import partial
 
@@ -22,6 +21,7 @@ from mm_assets.reader.maps import Maps
 from mm_assets_tests.kit.checkpoints import write_idefics3, write_qwen3_vl
 from mm_assets_tests.kit.corpus import GRAPH, make_row
 from mm_assets_tests.kit.forging import compact
+from mm_assets_tests.kit.loaders import with_imports
 from mm_assets_tests.kit.project import CHESS_0, CHESS_1, Project
 from mm_assets_tests.kit.stores import copy_of, file_of
 
@@ -219,12 +219,12 @@ def test_a_loader_goes_through_a_dataset_s_own_getitem(built, kind):
     assert batch["labels"].unique().tolist() == [-100]
 
 
-def test_a_spawned_worker_reads_what_the_parent_reads(built):
+def test_a_spawned_worker_reads_the_same_and_imports_neither_dagster_nor_transformers(built):
     cache = open_cache(built.store, "all")
-    collator = partial(collate, pad_token_id=cache.pad_token_id)
-    expected = list(DataLoader(cache, 4, collate_fn=collator))
     options = {"num_workers": 1, "multiprocessing_context": "spawn"}
-    assert_same(list(DataLoader(cache, 4, collate_fn=collator, **options)), expected)
+    batches, imported = zip(*DataLoader(cache, 4, collate_fn=with_imports, **options), strict=True)
+    assert_same(batches, list(DataLoader(cache, 4, collate_fn=partial(collate, pad_token_id=0))))
+    assert imported[-1] == {"torch"}
 
 
 def test_a_spawned_worker_is_sent_no_index_and_maps_the_same_file(built):
@@ -357,13 +357,3 @@ def test_features_and_extras_reach_the_model_padded_or_packed(project, write_mod
     predicted = padded.logits[:, :-1][batch["labels"][:, 1:] != -100].log_softmax(-1)
     chosen = predicted.gather(1, codes.teacher_ids.long())
     torch.testing.assert_close(chosen, codes.teacher_logprobs.float(), atol=5e-3, rtol=0)
-
-
-def test_training_imports_neither_dagster_nor_transformers(built):
-    script = (
-        "import sys; from mm_assets import *;"
-        "cache = open_cache(sys.argv[1], 'train'); collate([cache[0]], 0); cache.images(cache[0]);"
-        "print({'dagster', 'transformers'} & set(sys.modules))"
-    )
-    output = subprocess.check_output([sys.executable, "-c", script, built.store], text=True)
-    assert output == "set()\n"
