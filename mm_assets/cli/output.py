@@ -35,7 +35,11 @@ def say(text: str = "", *, style: str | None = None, stderr: bool = False) -> No
 
 
 def print_json(value: Any) -> None:
-    print(json.dumps(value, indent=2, default=lambda v: asdict(v) if is_dataclass(v) else str(v)))
+    print(json.dumps(value, indent=2, default=_simpler))
+
+
+def _simpler(value: Any) -> Any:
+    return asdict(value) if is_dataclass(type(value)) else str(value)
 
 
 def print_table(
