@@ -165,7 +165,7 @@ def repair(store: Store, stage: str, damaged: Set[FileRef]) -> None:
     named = named_packs(store, stage)
     for file in damaged:
         if file in named:
-            mend_pack(store, file, segment_indexes(store, stage))
+            mend_pack(store, file, named[file], segment_indexes(store, stage))
         else:
             store.files.delete(file.name)
 

@@ -241,6 +241,14 @@ def test_old_packs_are_used_as_they_lie_and_a_flipped_one_is_mended(old):
     assert {name: (old.store / name).read_bytes() for name in packs} == packs
 
 
+def test_a_flipped_key_in_an_old_pack_encodes_nothing_and_is_mended(old):
+    path = old.store / references(old).segments[0].name
+    whole = path.read_bytes()
+    flip(path, 1 - 20 / len(whole))
+    assert old.build(**old.own)["images_encoded"] == 0
+    assert path.read_bytes() == whole
+
+
 def test_an_old_entry_that_lost_one_output_is_encoded_whole(old):
     lost = references(old)
     (old.store / lost.segments[-1].name).unlink()
