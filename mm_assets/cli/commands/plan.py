@@ -13,7 +13,7 @@ from mm_assets.cli.output import print_json, print_table, say, warn
 from mm_assets.wording import counted, some
 
 if TYPE_CHECKING:
-    from mm_assets.pipeline.planning.forecast import FileForecast, Forecast, ShardForecast
+    from mm_assets.pipeline.planning.forecast import FileForecast, Forecast, PartitionForecast
 
 _STYLES = {"failing": "red", "new": "green", "stale": "yellow", "orphaned": "magenta", "fresh": ""}
 _FIELDS_SHOWN = 12
@@ -75,7 +75,7 @@ def _print(result: "Forecast") -> None:
         _print_fields(result.files)
     noun = "partition" if any(file.partitions > 1 for file in result.files) else "shard"
     for status, style in _STYLES.items():
-        alike: dict[tuple[str, ...], list[ShardForecast]] = defaultdict(list)
+        alike: dict[tuple[str, ...], list[PartitionForecast]] = defaultdict(list)
         for shard in result.shards:
             if shard.status == status:
                 alike[shard.reasons].append(shard)
