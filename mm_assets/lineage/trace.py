@@ -267,7 +267,7 @@ def _images(
                 name: TracedOutput(references.segment_of(entry, n).name, offsets[n], lengths[n])
                 for n, name in enumerate(references.kind.names)
             },
-            encoded_by=made and _run(features.stage, segment.name, made),
+            encoded_by=_run(features.stage, segment.name, made) if made else None,
         )
         images.append(traced)
     return images

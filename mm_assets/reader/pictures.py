@@ -10,9 +10,9 @@ from mm_assets.encoders.interface import Step
 from mm_assets.encoders.pixels.recipes import apply_steps
 from mm_assets.errors import ShardError
 from mm_assets.sources.facts import OverlayFacts, PartitionFacts
-from mm_assets.sources.mix import Mix
 from mm_assets.sources.pictures.decoding import decode_image
 from mm_assets.sources.rows import Row
+from mm_assets.sources.source import Source
 from mm_assets.store.releases import Provenance, Release
 from mm_assets.store.store import Store
 
@@ -28,7 +28,7 @@ class SourcePictures:
         """`moved` gives the places, by dataset, that no longer lie as recorded."""
         self._store, self._provenance = store, provenance
         settings = provenance.as_settings(store.location)
-        self._source = Mix(settings.model_copy(update=settings.moved(moved)), store.files.memo)
+        self._source = Source(settings.model_copy(update=settings.moved(moved)), store.files.memo)
         self._partitions = defaultdict(list)
         for partition in release.partitions:
             self._partitions[partition.shard].append(partition)

@@ -75,7 +75,7 @@ def _choose(evidence: Evidence, samples: int, seed: int) -> dict[str, dict[int, 
     release, draw = evidence.release, np.random.default_rng(abs(seed))
     manifest = evidence.table(release.manifest, ["cache_shard", "row", "cache_index"])
     configs = np.unique([one.config for one in release.partitions], return_inverse=True)[1]
-    of_rows, turns = configs[manifest[0].to_numpy()], []
+    of_rows, turns = configs[manifest[0].to_numpy()], list[tuple[int, int]]()
     for config in draw.permutation(configs.max() + 1):
         own = np.flatnonzero(of_rows == config)
         turns += enumerate(draw.choice(own, min(samples, len(own)), replace=False).tolist())

@@ -12,7 +12,7 @@ from mm_assets.settings.datasets import DATASET
 from mm_assets.settings.fields import MODELS, SCORERS, SOURCE_PLACES
 from mm_assets.settings.resolution import flag_layer, merge
 from mm_assets.sources.identity import parse_partition_key
-from mm_assets.sources.mix import Mix
+from mm_assets.sources.source import Source
 from mm_assets.store.contract import differences
 from mm_assets.store.last_build import LAST_BUILD, resume_settings
 from mm_assets.store.records import Damaged
@@ -62,7 +62,7 @@ def source_drift(evidence: Evidence, settings: Settings) -> Iterator[Finding]:
     """Reads only shards that this store has not seen as they are now."""
     paths = {key: parse_partition_key(key)[0] for key in evidence.provenance.shard_receipts}
     try:
-        source = Mix(settings, evidence.store.files.memo)
+        source = Source(settings, evidence.store.files.memo)
         listed = [shard.path for shard in source.shards()]
     except (MMAssetsError, OSError) as error:
         yield "out of reach", str(error)
@@ -88,12 +88,12 @@ def source_drift(evidence: Evidence, settings: Settings) -> Iterator[Finding]:
     yield from filter(None, map_ahead(compare, kept, core_count(), 4 * core_count()))
 
 
-def _change(evidence: Evidence, source: Mix, key: str) -> str | None:
+def _change(evidence: Evidence, source: Source, key: str) -> str | None:
     """Which of a partition's files is not as it was read."""
     read, facts = evidence.receipt("graph_overlay", key).spec.inputs, source.inspect(key)
     recorded = read.get("shard"), int(read.get("first_row", 0)), read.get("pictures")
     file = evidence.provenance.shard_digests.get(facts.path)
-    if facts.digests != recorded or (file and file != source.of(key).file_digest(facts.path)):
+    if facts.digests != recorded or (file and file != source.file_digest(facts.path)):
         return facts.path
     if read.get("description") not in (None, facts.description_sha256):
         return f"The dataset_info.json of {facts.path}"

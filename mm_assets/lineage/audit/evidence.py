@@ -65,7 +65,7 @@ def each(
 def choose_release(store: Store, wanted: str | None, faults: Faults) -> str | None:
     """Checks `store.json` and `current` on the way. Without `current`, takes the newest release."""
     with faults.catching(MARKER):
-        if (marker := store.read(MARKER)) not in map(marker_bytes, range(1, FORMAT + 1)):
+        if (marker := store.read(MARKER)) not in {*map(marker_bytes, range(1, FORMAT + 1))}:
             faults.add(MARKER, "is missing" if marker is None else "is not what a build writes")
     current = None
     with faults.catching(CURRENT):
@@ -100,7 +100,8 @@ def gather(
     _hash_files(store, files | referred, faults, progress)
     # With `store.json`, `current`, and the two records of the release.
     checked = 4 + len(keys) + len(files | referred) + records
-    return release and provenance and Evidence(store, release, provenance, receipts), checked
+    evidence = Evidence(store, release, provenance, receipts) if release and provenance else None
+    return evidence, checked
 
 
 def referred_files(store: Store, files: set[FileRef], faults: Faults) -> tuple[set[FileRef], int]:
