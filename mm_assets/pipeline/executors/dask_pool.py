@@ -18,10 +18,10 @@ from typing import Any
 
 import distributed
 
-from mm_assets.errors import StoreError, WorkerError
+from mm_assets.errors import CHANGED, ShardError, StoreError, WorkerError
 from mm_assets.io.retries import describe
 from mm_assets.pipeline.executors import dask_worker
-from mm_assets.pipeline.executors.dask_worker import TOPIC, Order
+from mm_assets.pipeline.executors.dask_worker import TOPIC, Order, OtherSource
 from mm_assets.pipeline.inputs import Inputs, PartitionState
 from mm_assets.pipeline.progress import Progress
 from mm_assets.pipeline.worker import Unfit
@@ -133,14 +133,21 @@ class DaskPool:
             if not (answer := await self._offer(order, number, starts)):
                 continue
             address, kind, value = *answer[:2], pickle.loads(answer[2])
+            if isinstance(value, OtherSource):
+                # Who is right about the source? In a thread, as it may hash.
+                if fault := await asyncio.to_thread(order.source_fault, self._inputs):
+                    raise ShardError(fault)
+                seen = f"{str(value).replace(CHANGED, 'differs')} {dask_worker.SHARED_PATHS}"
+                kind, value = "unfit", f"does not see the same source as the build: {seen}"
+            elif isinstance(value, Unfit):
+                kind, value = "unfit", f"says: {value}"
             if kind == "result":
                 return value
-            if kind == "error" and not isinstance(value, Unfit):
+            if kind == "error":
                 raise value
             del starts[-1:]
             if address not in self._refused:
-                cause = value if kind == "unfit" else f"says: {value}"
-                self._refused[address] = f"The worker {address} {cause.rstrip('.')}."
+                self._refused[address] = f"The worker {address} {value.rstrip('.')}."
                 self._progress.note(f"Refused. {self._refused[address]}")
 
     async def _offer(self, order: Order, number: int, starts: list[str]) -> tuple | None:
@@ -204,8 +211,7 @@ class DaskPool:
         if self._watcher.done() or self._client.status != "running":
             raise self._scheduler_lost()
         if len(dead := starts if starts and starts[-1] in self._gone else starts[:-1]) >= _DEATHS:
-            shards = (one.shard.path for one in order.arguments if isinstance(one, PartitionState))
-            where = "".join(f" of {path}" for path in shards)
+            where = f" of {one.shard.path}" if (one := order.given(PartitionState)) else ""
             raise WorkerError(
                 f"{_DEATHS} workers died at one task{where}, the last being "
                 f"{dead[-1]}. Their logs say why; if it was memory, raise --memory-limit or lower "

@@ -12,16 +12,23 @@ from typing import Any, NoReturn
 from distributed import get_worker
 
 from mm_assets.encoders.running.devices import lease, resolve_devices
-from mm_assets.errors import MMAssetsError, ShardError, SourceError
+from mm_assets.errors import CHANGED, MMAssetsError, ShardError
 from mm_assets.pipeline.executors.remote import Reporter
-from mm_assets.pipeline.inputs import Inputs
+from mm_assets.pipeline.inputs import Inputs, PartitionState
+from mm_assets.pipeline.steps import graph_overlay, source_shards
 from mm_assets.pipeline.steps.order import STAGES
 from mm_assets.pipeline.worker import Cancelled, Unfit, Worker
 from mm_assets.settings import Settings
+from mm_assets.store.receipts import TaskSpec
 
 # Read at import: a worker that outlives an upgrade still runs the old code.
 VERSIONS = {"mm-assets": version("mm-assets"), **{s.name: s.version for s in STAGES.values()}}
 TOPIC = "mm-assets"
+SHARED_PATHS = "Use a bucket, or a file system that every machine mounts at the same path."
+
+
+class OtherSource(Unfit):
+    """The source is not what was planned: either it has changed, or this worker sees another."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +40,23 @@ class Order:
     task: Callable[..., Any]
     arguments: tuple[Any, ...]
     on_device: bool
+
+    def given(self, kind: type) -> Any:
+        return next((argument for argument in self.arguments if isinstance(argument, kind)), None)
+
+    def source_fault(self, inputs: Inputs) -> str | None:
+        """How the task's shard or overlay, as this process sees it, is not what was planned."""
+        partition, spec = self.given(PartitionState), self.given(TaskSpec)
+        if partition is None or spec is None:
+            return None
+        planned = {spec.stage: spec, **{name: r.spec for name, r in partition.receipts.items()}}
+        for stage in (source_shards.STAGE, graph_overlay.STAGE):
+            try:
+                if stage.name in planned and stage.spec(inputs, partition) != planned[stage.name]:
+                    return f"{partition.shard.path} {CHANGED}."
+            except ShardError as error:
+                return str(error)
+        return None
 
 
 def serve(versions: dict[str, Any], order: bytes) -> tuple[str, bytes]:
@@ -65,11 +89,9 @@ def _run(order: Order, reporter: Reporter, threads: int) -> Any:
             worker = _device.give_to(worker) if order.on_device else worker
         except (MMAssetsError, PermissionError) as error:
             raise Unfit(str(error)) from None
-        try:
-            return order.task(worker, *order.arguments)
-        except (ShardError, SourceError) as error:
-            where = f"This is as the worker {get_worker().address} sees the source"
-            raise ShardError(f"{error} {where}, which must be the build's.") from None
+        if fault := order.source_fault(inputs):
+            raise OtherSource(fault)
+        return order.task(worker, *order.arguments)
 
 
 @lru_cache(2)
@@ -77,10 +99,8 @@ def _inputs(mark: str, settings: str) -> Inputs:
     """No two pools have the same mark, so a later run looks at source and model afresh."""
     inputs = Inputs(Settings.model_validate_json(settings))
     if inputs.store.read(mark) is None:
-        raise Unfit(
-            f"{inputs.store.location} is not the same store here as where the build runs. Use a "
-            "bucket, or a file system that every machine mounts at the same path."
-        )
+        place = inputs.store.location
+        raise Unfit(f"{place} is not the same store here as where the build runs. {SHARED_PATHS}")
     return inputs
 
 

@@ -1,3 +1,4 @@
+import shutil
 import signal
 import subprocess
 import sys
@@ -206,6 +207,7 @@ def test_workers_of_another_version_or_without_the_package_are_passed_over(
     ("place", "cause"),
     [
         ("store", "is not the same store here"),
+        ("source", "does not see the same source as the build"),
         ("model", "encoder has fingerprint"),
     ],
 )
@@ -219,26 +221,11 @@ def test_a_worker_that_sees_something_else_at_a_path_is_refused(
     if place == "model":
         write_standin(tmp_path / name)
         write_standin(tmp_path / "other", seed=1).rename(f"{theirs}/{name}")
+    if place == "source":
+        shutil.copytree(chats.source, tmp_path / name)
 
     with pytest.raises(WorkerError, match=f"(?s)2 connected, 2 refused.*{cause}"):
         build_on(cluster, chats, dask_timeout=0.5, **{place: f"/proc/self/cwd/{name}"})
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
-@pytest.mark.parametrize("has_rows", [False, True])
-def test_a_worker_that_sees_another_source_is_named_and_makes_nothing(
-    cluster, chats, tmp_path, monkeypatch, has_rows
-):
-    monkeypatch.chdir(tmp_path)
-    name = f"{tmp_path.name}-source"
-    (tmp_path / name).symlink_to(chats.source)
-    if has_rows:
-        other = Chats(tmp_path / "other").write("rows.jsonl", [said("Is it so?", "No.")])
-        other.source.rename(f"{psutil.Process(cluster.workers['a'].pid).cwd()}/{name}")
-
-    with pytest.raises(ShardError, match=r"rows\.jsonl.*as the worker tcp://\S+ sees the source"):
-        build_on(cluster, chats, source=f"/proc/self/cwd/{name}")
-    assert not list(chats.store.glob("receipts/source_shards/*"))
 
 
 def test_of_two_workers_with_one_gpu_the_second_is_refused(cluster, chats, notes):
