@@ -1,85 +1,68 @@
-"""Mazes with one way through, and two ways to work one out in pictures."""
+"""Mazes with one way through, which is drawn a stretch at a time."""
 
-import io
-import math
-from collections.abc import Iterable
-from dataclasses import dataclass
-from itertools import pairwise
+from collections.abc import Iterator
+from itertools import count, pairwise
 from random import Random
 
 from PIL import Image, ImageDraw
+
+from mm_assets.demo.puzzle import AMBER, GREEN, INK, PAPER, RED, Puzzle, encode, put_badge
 
 Cell = tuple[int, int]
 
 CELL = 32
 """Pixels from wall to wall. The margin is half of it."""
-MOST_STEPS = 19
-PAPER, INK, GREEN, RED, AMBER = "#fbfaf6", "#27324a", "#2a9d6f", "#e2553f", "#f0a32f"
 
 _MOVES = {(0, -1): "up", (0, 1): "down", (-1, 0): "left", (1, 0): "right"}
 
 
-@dataclass(frozen=True)
-class Puzzle:
-    question: str
-    picture: bytes
-    steps: list[tuple[str, bytes]]
-    """Each thought, and the picture that follows it."""
-    conclusion: str
-    answer: str
-
-
-class Maze:
-    def __init__(self, random: Random) -> None:
-        """Carved by a random depth-first walk from the top left. The goal is the bottom right."""
+def maze_puzzles(random: Random) -> Iterator[Puzzle]:
+    for number in count():
         columns, rows = random.randint(5, 9), random.randint(4, 7)
-        self._goal = columns - 1, rows - 1
-        self._routes: dict[Cell, list[Cell]] = {(0, 0): [(0, 0)]}
-        self._walls = Image.new("RGB", _centre((columns, rows)), PAPER)
-        _join(self._walls, (0, 0), self._goal, CELL // 2 + 2, INK)
-        stack = [(0, 0)]
-        while stack:
-            around = ((stack[-1][0] + dx, stack[-1][1] + dy) for dx, dy in _MOVES)
-            inside = (cell for cell in around if 0 <= cell[0] < columns and 0 <= cell[1] < rows)
-            if fresh := [cell for cell in inside if cell not in self._routes]:
-                stack.append(random.choice(fresh))
-                self._routes[stack[-1]] = list(stack)
-                _join(self._walls, stack[-2], stack[-1], CELL // 2 - 2, PAPER)
-            else:
-                stack.pop()
+        routes = _carve(columns, rows, random)
+        walls = _draw_walls(columns, rows, routes)
+        route = routes[columns - 1, rows - 1]
+        stretches = random.randint(2, 4)
+        yield _solve(walls, route, stretches)
+        if number % 8 == 0:
+            # A second trace for the same question: one group, with pictures in common.
+            yield _solve(walls, route, stretches - 1)
 
-    def walked(self, stretches: int) -> Puzzle:
-        """The way through is drawn a stretch at a time."""
-        route, steps = self._routes[self._goal], []
-        moves = [_MOVES[b[0] - a[0], b[1] - a[1]] for a, b in pairwise(route)]
-        for begin, end in pairwise(len(moves) * n // stretches for n in range(stretches + 1)):
-            place = f"row {route[end][1] + 1}, column {route[end][0] + 1}"
-            thought = f"Go {', '.join(moves[begin:end])}, to {place}."
-            steps.append((thought, self._picture(route[: end + 1])))
-        question = "Which moves lead through the maze, from the green start to the red goal?"
-        conclusion = f"That is the goal, after {len(moves)} moves."
-        return Puzzle(question, self._picture([]), steps, conclusion, ", ".join(moves))
 
-    def searched(self) -> Puzzle:
-        """A breadth-first search is drawn as it spreads."""
-        distance, steps = len(self._routes[self._goal]) - 1, []
-        stride = max(2, math.ceil(distance / MOST_STEPS))
-        for moves in (*range(stride, distance, stride), distance):
-            reached = [cell for cell, route in self._routes.items() if len(route) - 1 <= moves]
-            thought = f"Within {moves} moves, the search reaches {len(reached)} cells."
-            steps.append((thought, self._picture(reached)))
-        question = "How many moves are on the shortest path from the green start to the red goal?"
-        conclusion = "The search reaches cells in order of distance, and has come to the goal."
-        return Puzzle(question, self._picture([]), steps, conclusion, str(distance))
+def _carve(columns: int, rows: int, random: Random) -> dict[Cell, list[Cell]]:
+    """The route from the top left to every cell, by a random depth-first walk."""
+    routes = {(0, 0): [(0, 0)]}
+    stack = [(0, 0)]
+    while stack:
+        x, y = stack[-1]
+        around = ((x + dx, y + dy) for dx, dy in _MOVES)
+        fresh = [c for c in around if 0 <= c[0] < columns and 0 <= c[1] < rows and c not in routes]
+        if fresh:
+            stack.append(random.choice(fresh))
+            routes[stack[-1]] = list(stack)
+        else:
+            stack.pop()
+    return routes
 
-    def _picture(self, reached: Iterable[Cell]) -> bytes:
-        image, buffer = self._walls.copy(), io.BytesIO()
-        for cell in set(reached) - {(0, 0)}:
-            _join(image, self._routes[cell][-2], cell, 3, AMBER)
-        for cell, colour in (((0, 0), GREEN), (self._goal, RED)):
-            _join(image, cell, cell, 10, colour)
-        image.save(buffer, "PNG", compress_level=1)
-        return buffer.getvalue()
+
+def _solve(walls: Image.Image, route: list[Cell], stretches: int) -> Puzzle:
+    moves = [_MOVES[b[0] - a[0], b[1] - a[1]] for a, b in pairwise(route)]
+    stops = [len(moves) * number // stretches for number in range(stretches + 1)]
+    steps = tuple(
+        (
+            f"Go {', '.join(moves[begin:end])}, to row {route[end][1] + 1}, "
+            f"column {route[end][0] + 1}.",
+            _with_route(walls, route, end),
+        )
+        for begin, end in pairwise(stops)
+    )
+    return Puzzle(
+        question="Which moves lead through the maze, from the green start to the red goal?",
+        shown=(_with_route(walls, route, 0),),
+        steps=steps,
+        conclusion=f"That is the goal, after {len(moves)} moves.",
+        answer=", ".join(moves),
+    )
 
 
 def _centre(cell: Cell) -> tuple[int, int]:
@@ -90,3 +73,21 @@ def _join(image: Image.Image, a: Cell, b: Cell, reach: int, colour: str) -> None
     (left, top), (right, bottom) = sorted((_centre(a), _centre(b)))
     box = (left - reach, top - reach, right + reach - 1, bottom + reach - 1)
     ImageDraw.Draw(image).rectangle(box, colour)
+
+
+def _draw_walls(columns: int, rows: int, routes: dict[Cell, list[Cell]]) -> Image.Image:
+    image = Image.new("RGB", _centre((columns, rows)), PAPER)
+    _join(image, (0, 0), (columns - 1, rows - 1), CELL // 2 + 2, INK)
+    for route in routes.values():
+        if len(route) > 1:
+            _join(image, route[-2], route[-1], CELL // 2 - 2, PAPER)
+    return image
+
+
+def _with_route(walls: Image.Image, route: list[Cell], moves: int) -> bytes:
+    image = walls.copy()
+    for a, b in pairwise(route[: moves + 1]):
+        _join(image, a, b, 3, AMBER)
+    put_badge(image, _centre(route[0]), "S", GREEN, 11)
+    put_badge(image, _centre(route[-1]), "G", RED, 11)
+    return encode(image)

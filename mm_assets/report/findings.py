@@ -1,4 +1,4 @@
-"""The few lines at the top of a report that say what is worth a look."""
+"""The few lines at the top of a report that say whether the data looks right."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,10 +14,12 @@ from mm_assets.report.wording import percent
 from mm_assets.store.formats.tables import tally
 from mm_assets.wording import counted, some
 
+_LEVELS = ("warning", "note", "fine")
+
 
 @dataclass(frozen=True)
 class Finding:
-    level: Literal["warning", "note"]
+    level: Literal["warning", "note", "fine"]
     title: str
     detail: str
     section: str | None = None
@@ -26,9 +28,10 @@ class Finding:
 
 def findings(subject: Subject, census: Census) -> list[Finding]:
     """Warnings first."""
-    found = [*_of_build(subject), *_of_absent_rows(census)]
-    found += _of_samples(subject, census) if census.total.rows else ()
-    return sorted(found, key=lambda finding: finding.level != "warning")
+    found = [*_of_build(subject), _of_rejects(census), *_of_left_out(census)]
+    if census.total.rows:
+        found += [*_of_splits(census), *_of_samples(subject, census)]
+    return sorted(found, key=lambda finding: _LEVELS.index(finding.level))
 
 
 def _of_build(subject: Subject) -> Iterator[Finding]:
@@ -46,34 +49,56 @@ def _of_build(subject: Subject) -> Iterator[Finding]:
         yield Finding("warning", title, detail)
 
 
-def _of_absent_rows(census: Census) -> Iterator[Finding]:
+def _of_rejects(census: Census) -> Finding:
     total = census.total
-    worst = sorted(census.configs, key=lambda config: -config.reject_rate)
     if not total.rows:
         cause = "Every row was rejected." if total.rejected else "The shards hold no rows."
-        yield Finding("warning", "There are no samples", cause, "rejects")
-    elif high := [config for config in worst if config.reject_rate > REJECT_RATE_WARNING]:
-        title = f"{counted(total.rejected, 'row')} rejected ({percent(total.reject_rate)})"
+        return Finding("warning", "There are no samples", cause, "rejects")
+    if not total.rejected:
+        return Finding("fine", "No row was rejected", "Every source row could be read.")
+    title = f"{counted(total.rejected, 'row')} rejected ({percent(total.reject_rate)})"
+    worst = sorted(census.configs, key=lambda config: -config.reject_rate)
+    limit = f"{REJECT_RATE_WARNING:.0%}"
+    if high := [config for config in worst if config.reject_rate > REJECT_RATE_WARNING]:
         names = some([f"{config.name} ({percent(config.reject_rate)})" for config in high])
-        detail = f"Losing over {REJECT_RATE_WARNING:.0%}: {names}."
-        yield Finding("warning", title, detail, "rejects")
+        return Finding("warning", title, f"Losing over {limit}: {names}.", "rejects")
+    return Finding("note", title, f"No config loses over {limit}.", "rejects")
+
+
+def _of_left_out(census: Census) -> Iterator[Finding]:
     if rows := census.left_out.num_rows:
         reasons = ", ".join(f"{n:,} {why}" for why, n in tally(census.left_out["reason"]).items())
         yield Finding("note", f"{counted(rows, 'row')} left out", f"{reasons}.", "left-out")
 
 
+def _of_splits(census: Census) -> Iterator[Finding]:
+    held_out = counted(census.total.rows - census.total.splits["train"], "held-out row")
+    if leaks := len(census.leaks.found):
+        detail = "A question or its picture is also in train."
+        yield Finding("warning", f"Leaks in {leaks:,} of {held_out}", detail, "leaks")
+    else:
+        detail = f"No question or picture of the {held_out} is in train."
+        yield Finding("fine", "No leak found", detail, "leaks")
+    for split, rows in census.total.splits.items():
+        without = [one.name for one in census.configs if one.rows and not one.splits[split]]
+        if not rows:
+            yield Finding("note", f"The {split} split is empty", "No config has a row in it.")
+        elif without:
+            title = f"No {split} rows in {counted(len(without), 'config')}"
+            yield Finding("note", title, f"{some(without)}.", "configs")
+
+
 def _of_samples(subject: Subject, census: Census) -> Iterator[Finding]:
     total = census.total
-    if leaks := len(census.leaks.found):
-        held_out = total.rows - total.splits["train"]
-        title = f"Leaks in {leaks:,} of {counted(held_out, 'held-out row')}"
-        yield Finding("warning", title, "A question or its picture is also in train.", "leaks")
-    for split in (split for split, rows in total.splits.items() if not rows):
-        yield Finding("note", f"The {split} split is empty", "No config has a row in it.")
     if census.duplicates and not subject.inputs.settings.drop_duplicates:
         detail = "drop_duplicates=true leaves them out."
         yield Finding("note", counted(census.duplicates, "repeated sample"), detail)
+    else:
+        yield Finding("fine", "No sample is repeated", "All differ in their text or pictures.")
     if shrunk := pc.sum(pc.less(total.samples["selected_cap"], subject.caps[-1])).as_py():
         title = f"{counted(shrunk, 'sample')} shrunk to fit ({percent(shrunk / total.rows)})"
         detail = "Their pictures took a lower cap, to stay within max_sequence_length."
         yield Finding("note", title, detail, "shapes")
+    else:
+        detail = f"The longest has {total.longest:,} tokens."
+        yield Finding("fine", "No sample was shrunk to fit", detail, "shapes")

@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 from mm_assets.report import transcript
 from mm_assets.report.census import Census
 from mm_assets.report.pictures import Address, Budget, Figure, figures
+from mm_assets.report.strip import Stretch, strip
 from mm_assets.report.subject import Subject
 from mm_assets.sources.rows import Row
 from mm_assets.store.formats.tokens import Tokens
@@ -29,6 +30,7 @@ class Card:
     turns: Sequence[Sequence[transcript.Passage]]
     rejected: Sequence[Sequence[transcript.Passage]]
     """The other reply of a preference pair."""
+    strip: Sequence[Stretch]
     figures: Mapping[int, Figure]
 
 
@@ -88,4 +90,5 @@ def read_card(
     shown = [piece.image for piece in pieces if piece.image is not None]
     first = next(message for message in record["messages"] if message["role"] == "user")
     question = " ".join(part.get("text", "")[:200] for part in first["content"])[:200]
-    return Card(question, turns, rejected, figures(record, row, shown, most_pictures, address))
+    pictures = figures(record, row, shown, most_pictures, address)
+    return Card(question, turns, rejected, strip(tokens, index), pictures)

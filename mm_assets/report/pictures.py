@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from PIL import Image
+from PIL import Image, ImageOps
 
 from mm_assets.errors import ShardError
 from mm_assets.reader.pictures import recorded_picture
@@ -15,6 +15,7 @@ from mm_assets.sources.rows import Row
 _LARGEST_LOSSLESS = 80_000
 _JPEGS = ({"quality": 85, "subsampling": 0}, {"quality": 70}, {"quality": 45})
 _MOST_PIXELS = 2**23
+_THUMBNAIL = (64, 64)
 _OVER_BUDGET = "left out to keep the page small"
 
 Address = Callable[[Image.Image, int, int], str | None]
@@ -31,6 +32,8 @@ class Figure:
     url: str | None
     absence: str
     """Why there is no `url`, if there is none."""
+    thumbnail: str | None
+    """Only a sample's first picture has one."""
 
 
 @dataclass
@@ -55,15 +58,16 @@ def figures(
     """For the pictures `shown`, of which at most `most` are made. No `row` means no source."""
     made = {}
     for number, index in enumerate(shown):
-        image, url = record["preprocessing"]["images"][index], None
+        image, url, small = record["preprocessing"]["images"][index], None, None
         final, absence = _final(image), _OVER_BUDGET if row else "source out of reach"
         if row and number < most and final[0] * final[1] <= _MOST_PIXELS:
             if picture := _picture(row, record["preprocessing"], index):
+                small = None if number else _saved(ImageOps.fit(picture, _THUMBNAIL), "png")
                 url = address(picture, number, min(len(shown), most))
             else:
                 absence = "no longer in the source"
-        role = record["image_roles"][index]
-        made[index] = Figure(image["key"], role, image["sizes"]["decoded"], final, url, absence)
+        role, decoded = record["image_roles"][index], image["sizes"]["decoded"]
+        made[index] = Figure(image["key"], role, decoded, final, url, absence, small)
     return made
 
 

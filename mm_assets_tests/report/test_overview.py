@@ -37,6 +37,9 @@ def test_counts_plots_and_provenance_are_those_of_the_release(project):
         ["cap 960: 12 samples"],
     ]
     assert "Chess (11.1%)" in page.findings["1 row rejected (7.7%)"].detail
+    assert page.findings["No leak found"].level == "fine"
+    kinds = [rect.get("class") for rect in having(page.section("samples"), "strip")[0].iter("rect")]
+    assert kinds[:6] == ["prompt", "observed", "prompt", "observed", "prompt", "supervised"]
     assert "None found." in words(page.section("leaks"))
     stages = [row[0] for row in page.table("provenance")[1:]]
     assert stages[-4:] == ["tokenized_rows", "encoded_cache", "split_manifest", "cache_release"]
