@@ -31,9 +31,6 @@ class PartitionForecast:
     """None until the partition is tokenized and the encoder's weights are at hand."""
 
 
-ShardForecast = PartitionForecast  # TRANSITION
-
-
 @dataclass(frozen=True)
 class FileForecast:
     shard: str
