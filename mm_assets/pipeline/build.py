@@ -20,6 +20,7 @@ from mm_assets.pipeline.inputs import Inputs, PartitionState
 from mm_assets.pipeline.losses import refuse_losses
 from mm_assets.pipeline.planning.plan import Plan, make_plan, plan_partition, plan_partitions
 from mm_assets.pipeline.progress import Progress
+from mm_assets.pipeline.readable import require_readable
 from mm_assets.pipeline.steps.cache_release import publish_release
 from mm_assets.pipeline.steps.contracts import record_contract
 from mm_assets.pipeline.steps.order import STAGES, wanted_stages
@@ -98,26 +99,8 @@ class Build:
         self.inputs.contract("tokenizer")
         self.inputs.model.require_scorers()
         self._keep(self.inputs.partitions)
-        self._require_readable()
-
-    def _require_readable(self) -> None:
-        """`columns` or `layout` is at fault if, under it, no shard of a dataset can be read."""
-        for name in self.inputs.settings.dataset_names:
-            given = [
-                n for n, v in self.inputs.settings.of(name).pick("columns", "layout").items() if v
-            ]
-            failures = []
-            for shard in (s for s in self.inputs.shards if given and s.dataset == name):
-                try:
-                    self.inputs.source.inspect(shard.path)
-                    break
-                except ShardError as error:
-                    failures.append(error)
-            else:
-                if failures:
-                    raise ShardError(
-                        f"No shard can be read under the setting {given[0]}. {failures[0]}"
-                    )
+        for name in settings.dataset_names:
+            require_readable(self.inputs, name)
 
     def require_device(self) -> None:
         """One that is not there should not take hours of validation to find out."""
