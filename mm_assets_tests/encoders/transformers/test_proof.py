@@ -6,14 +6,15 @@ import shutil
 import pytest
 import torch
 from transformers import Gemma3Model, LlavaModel, Qwen2VLModel, Qwen3VLModel
+from typer.testing import CliRunner
 
 from mm_assets import collate, model_inputs
+from mm_assets.cli import app
 from mm_assets.encoders.qwen.tower.forward import Qwen3VLEncoder
 from mm_assets.errors import ModelError
 from mm_assets.lineage.audit import audit
 from mm_assets_tests.kit.chats import Chats
 from mm_assets_tests.kit.checkpoints import edit_json
-from mm_assets_tests.kit.project import run_command
 from mm_assets_tests.kit.trial import ROWS, Trial
 
 afresh = pytest.mark.usefixtures("unknown_checkpoints")
@@ -48,7 +49,8 @@ def test_the_release_records_the_proof_and_the_audit_shows_it(tiny, tmp_path):
     assert (
         max(proof["error"], proof["gradient_error"]) < 1e-5 < 0.1 < proof["error_of_wrong_features"]
     )
-    assert "features equal pixels: passed" in run_command("audit", "--store", chats.store).stdout
+    shown = CliRunner().invoke(app, ["audit", "--store", str(chats.store)])
+    assert (shown.exit_code, "features equal pixels: passed" in shown.stdout) == (0, True)
 
     (receipt,) = chats.store.glob("receipts/proof/*.json")
     receipt.unlink()
