@@ -165,7 +165,7 @@ def release_freshness(published: Published, inputs: Inputs) -> Verdict:
         return Verdict(f"Release {release_id} is up to date.")
     released = published.provenance.shard_receipts
     offenders = []
-    for shard in plan.shards:
+    for shard in plan.planned:
         path, receipts = shard.partition.key, shard.partition.receipts
         keys = {stage: receipt.spec.key for stage, receipt in receipts.items()}
         if path not in released:

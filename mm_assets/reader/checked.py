@@ -127,6 +127,8 @@ class CheckedSamples:
         """Each output's bytes, entry by entry. It asks the disk for all of them side by side."""
         media = mapped.tokens.entries[mapped.tokens.spans(within)[1]].tolist()
         features, pieces = dict[str, list[np.ndarray]](), list[_Piece]()
+        # Of the ranges to ask for, by their ends, so that neighbours join into one request.
+        starts: dict[tuple[mmap.mmap, int], int] = {}
         for one, kind, found in zip(self._sets, self._kinds, mapped.references, strict=True):
             for column, output in enumerate(kind.names):
                 size, last, own = kind.outputs[output].size, None, features.setdefault(output, [])
@@ -135,11 +137,14 @@ class CheckedSamples:
                     segment, offset = found.segments[found.numbers.item(at)], found.offsets.item(at)
                     if segment is not last:
                         memory, last = self._segment(segment), segment
-                    length, before = found.rows.item(at) * size, offset % mmap.PAGESIZE
-                    memory.madvise(mmap.MADV_WILLNEED, offset - before, before + length)
+                    length = found.rows.item(at) * size
+                    starts[memory, offset + length] = starts.pop((memory, offset), offset)
                     own.append(data := np.ndarray(length, np.uint8, memory, offset))
                     key = found.keys[entry].tobytes()
                     pieces.append((kind, output, key, found.checksums.item(at), segment, data))
+        for (memory, stop), start in starts.items():
+            page = start - start % mmap.PAGESIZE
+            memory.madvise(mmap.MADV_WILLNEED, page, stop - page)
         return features, pieces
 
     def _segment(self, file: FileRef) -> mmap.mmap:

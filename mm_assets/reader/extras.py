@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from mm_assets.errors import SettingsError, StoreError
+from mm_assets.reader.worker_transfer import bits_for_transfer
 
 _MAIN = "tensor"
 _EXTRA_PREFIX = "dto."
@@ -77,7 +78,7 @@ class TensorWithExtras(Tensor):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         # As plain tensors, which a DataLoader worker hands over in shared memory.
-        return TensorWithExtras, (self.tensor, self.extras)
+        return TensorWithExtras, (bits_for_transfer(self.tensor), self.extras)
 
     def __copy__(self) -> TensorWithExtras:
         return TensorWithExtras(self)

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, cast
 
 import numpy as np
@@ -87,10 +87,29 @@ class _Unpacking(Sequence[Any]):
         return (self.batch, self._codes)[index]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        if "_codes" in vars(self):  # A collator has had them, and may have changed them.
-            return tuple, (tuple(self),)
-        return _unpacked, (self.batch, self.unpack)
+        codes = self._codes if "_codes" in vars(self) else _OnArrival(self.unpack)
+        return tuple, ((self.batch, codes),)
 
 
-def _unpacked(batch: dict[str, Any], unpack: Callable[[], Any]) -> tuple[Any, Any]:
-    return batch, unpack()
+@dataclass(frozen=True)
+class _OnArrival:
+    """Pickles to the function's result."""
+
+    function: Callable[[], Any]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self.function, ()
+
+
+def bits_for_transfer(tensor: torch.Tensor) -> Any:
+    """Something that pickles to an equal tensor. Zeros and ones leave a worker eight to a byte."""
+    is_bytes = tensor.dtype == torch.uint8 and tensor.is_cpu and tensor.numel()
+    # The values are looked at now, since a collate_fn may have changed them.
+    if get_worker_info() and is_bytes and tensor.numpy().max() <= 1:
+        packed = torch.from_numpy(np.packbits(tensor.numpy()))
+        return _OnArrival(partial(_spread, packed, tensor.shape))
+    return tensor
+
+
+def _spread(packed: torch.Tensor, shape: torch.Size) -> torch.Tensor:
+    return torch.from_numpy(np.unpackbits(packed.numpy(), count=shape.numel())).view(shape)

@@ -215,7 +215,7 @@ from mm_assets.store.last_build import build_settings
 for settings in json.loads(sys.argv[1]):
     report = audit(settings["store"])
     assert (report.passed, report.model) == (True, "unchanged")
-    assert make_plan(Inputs(build_settings(settings).settings)).shards
+    assert make_plan(Inputs(build_settings(settings).settings)).partitions
     assert build(lambda: build_settings(settings), history=False)["shards_built"] == 0
 print({"torch", "transformers", "dagster"} & {*sys.modules})
 """

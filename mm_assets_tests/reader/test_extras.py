@@ -133,6 +133,14 @@ def test_extras_cross_from_a_worker_through_the_default_collator():
     assert batch.ids.tolist() == [[1001, 1002]] * 2
 
 
+@pytest.mark.parametrize("values", [[[0, 1, 1], [1, 0, 1]], [[0, 1, 2], [1, 0, 255]], [[], []]])
+def test_bytes_leave_a_worker_unchanged_whether_or_not_they_are_bits(values):
+    sent = TensorWithExtras(torch.tensor(values, dtype=torch.uint8).T, {"ids": torch.arange(2)})
+    (arrived,) = DataLoader([sent], batch_size=None, collate_fn=copy.copy, num_workers=1)
+    assert arrived.dtype == torch.uint8
+    assert (arrived.tolist(), arrived.ids.tolist()) == (sent.tolist(), [0, 1])
+
+
 def test_files_hold_extras_under_their_prefix(tmp_path):
     path = tmp_path / "codes.safetensors"
     codes = make()

@@ -102,7 +102,7 @@ def _check_partition(
         if stage.contract:
             inputs[stage.contract] = provenance.contracts[stage.contract].fingerprint
         outputs = {output: unmade.pop(output, None) for output in receipt.outputs}
-        _check_receipt(receipt, inputs, settings, outputs, faults)
+        _check_receipt(receipt, inputs, settings, outputs, faults, partition.key)
         repeated = _OWN_SUMMARY.get(stage.name, {})
         _check_inputs(receipt, {i: receipt.summary.get(s) for i, s in repeated.items()}, faults)
     for file in unmade.values():
@@ -135,13 +135,15 @@ def _check_receipt(
     settings: Mapping[str, Any],
     outputs: Mapping[str, Any],
     faults: Faults,
+    partition: str | None = None,
 ) -> None:
     """Against what the release says that it read, was made under, and made."""
     _check_inputs(receipt, inputs, faults)
     _check_settings(_name(receipt), receipt.spec.settings, settings, faults)
     for name in sorted(outputs.keys() | receipt.outputs.keys()):
         if outputs.get(name) != receipt.outputs.get(name):
-            faults.add(_name(receipt), f"made other {name} than the release holds")
+            whose = f" for {partition}" if partition else ""
+            faults.add(_name(receipt), f"made other {name} than the release holds{whose}")
 
 
 def _check_inputs(receipt: Receipt, expected: Mapping[str, str | None], faults: Faults) -> None:

@@ -3,7 +3,7 @@
 Samples are matched by content, and not by where they lie.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
@@ -70,6 +70,9 @@ class Samples(Sequence[T]):
     def __getitem__(self, index: Any) -> Any:
         found = self._numbers[index]
         return Samples(found, self._make) if isinstance(index, slice) else self._make(int(found))
+
+    def __iter__(self) -> Iterator[T]:
+        return map(self._make, map(int, self._numbers))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Sequence) and list(self) == list(other)
