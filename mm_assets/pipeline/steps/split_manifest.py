@@ -94,7 +94,7 @@ def build_manifest(inputs: Inputs, partitions: Sequence[PartitionState], run_id:
             datasets[partition.shard.dataset].update(found, rows=len(indexes), rejected=rejected)
             feature_keys += as_digests(pc.list_flatten(samples["feature_keys"])).tobytes()
         index.finish()
-        outputs["index"] = store.keep(NAME, path, ".safetensors")
+        outputs["index"] = store.keep(NAME, path, ".safetensors", index.sha256)
         outputs["rejects"] = keep_table(store, NAME, merged_rejects(store, partitions))
         outputs["manifest"] = manifest.keep()
     uses = np.frombuffer(feature_keys, SHORT)

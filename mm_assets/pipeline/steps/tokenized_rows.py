@@ -113,7 +113,7 @@ def _write(store: Store, results: Iterable[_Written | Reject]) -> Product:
             requests.add(distinct[key].stored())
         tokens.finish_with(keys)
         outputs = {
-            "tokens": store.keep(NAME, path, ".safetensors"),
+            "tokens": store.keep(NAME, path, ".safetensors", tokens.sha256),
             "samples": samples.keep(),
             "requests": requests.keep(),
             "token_rejects": rejects.keep(),

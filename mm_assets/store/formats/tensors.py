@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import chain
 from pathlib import Path
-from typing import Self
+from typing import IO, Any, Self
 
 import numpy as np
 
@@ -73,8 +73,8 @@ class TensorWriter(ExitStack):
         self._path, self._tensors, self._metadata = path, tensors, metadata
 
     def __enter__(self) -> Self:
-        spool = partial(tempfile.TemporaryFile, dir=self._path.parent, buffering=1 << 16)
-        self._spools = {name: self.enter_context(spool()) for name in self._tensors}
+        spool = partial(tempfile.TemporaryFile, "w+b", dir=self._path.parent, buffering=1 << 16)
+        self._spools: dict[str, IO[Any]] = {n: self.enter_context(spool()) for n in self._tensors}
         return self
 
     def append(self, name: str, rows: object) -> bytes:
@@ -90,7 +90,7 @@ class TensorWriter(ExitStack):
         for spool in self._spools.values():
             spool.seek(0)
         blocks = (iter(partial(spool.read, 1 << 20), b"") for spool in self._spools.values())
-        _write(self._path, chain([_header(sizes, self._metadata)], *blocks))
+        self.sha256 = _write(self._path, chain([_header(sizes, self._metadata)], *blocks))
 
 
 def keep_tensors(

@@ -14,7 +14,7 @@ from pathlib import PurePosixPath
 
 import numpy as np
 
-from mm_assets.io.digests import digest_bytes, digest_file
+from mm_assets.io.digests import digest_bytes
 from mm_assets.store.description import FeatureSet
 from mm_assets.store.formats.segments import KEY, FeatureKind, References, index_of
 from mm_assets.store.formats.tables import table_from_bytes
@@ -122,7 +122,7 @@ def mend_pack(store: Store, file: FileRef, receipt: Receipt, indexes: Iterable[R
             pack.append("checksums", kind.checksum(output, key, data))
             pack.append("keys", key)
         pack.finish()
-        if digest_file(path) == file.sha256:
+        if pack.sha256 == file.sha256:
             store.files.adopt(file.name, path, file.sha256)
 
 
