@@ -22,7 +22,7 @@ def _compare(folder: Path, model: str, count: int, pairs: int, pictures: bool) -
     for _ in range(pairs):
         ours = run_module(command, "build", *options, folder=folder)
         store = Store(out)
-        built = readable_current(store)[1].shard_receipts.values()
+        built = readable_current(store)[1].partition_receipts.values()
         tokens, encoding = (
             sum(store.receipt(stage, keys[stage]).summary[name] for keys in built)
             for stage, name in (("tokenized_rows", "tokens"), ("encoded_cache", "model_seconds"))

@@ -27,7 +27,7 @@ class Listed:
     @property
     def receipts(self) -> set[str]:
         one = self.provenance
-        groups = [one.store_receipts, *one.shard_receipts.values()] if one else []
+        groups = [one.store_receipts, *one.partition_receipts.values()] if one else []
         return {receipt_name(*pair) for group in groups for pair in group.items()}
 
     @property

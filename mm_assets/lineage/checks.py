@@ -163,7 +163,7 @@ def release_freshness(published: Published, inputs: Inputs) -> Verdict:
     plan, release_id = make_plan(inputs), published.release.id
     if plan.release and plan.release.release == release_id:
         return Verdict(f"Release {release_id} is up to date.")
-    released = published.provenance.shard_receipts
+    released = published.provenance.partition_receipts
     offenders = []
     for shard in plan.planned:
         path, receipts = shard.partition.key, shard.partition.receipts

@@ -188,7 +188,7 @@ def _follow(store: Store, release: Release, row: dict[str, Any], absent_from: st
     provenance, stages = contents.provenance, [stage.name for stage in release.description.stages]
     own = (part for part in release.partitions if part.shard == row["shard"])
     partition = next(part for part in own if row["row"] < part.first_row + part.rows)
-    keys, accepted = provenance.shard_receipts[partition.key], "split" in row
+    keys, accepted = provenance.partition_receipts[partition.key], "split" in row
     receipts = {stage: store.receipt(stage, keys[stage]) for stage in stages}
     facts = receipts["source_shards"].summary
     sha256 = provenance.shard_digests.get(partition.shard, facts["sha256"])

@@ -29,7 +29,7 @@ class RecordedInputs(Inputs):
 
 
 def recorded_partitions(contents: Contents) -> list[PartitionState]:
-    store, receipts = contents.store, contents.provenance.shard_receipts
+    store, receipts = contents.store, contents.provenance.partition_receipts
 
     def recorded(key: str) -> PartitionState:
         stages = (stage.name for stage in contents.release.description.stages)

@@ -42,7 +42,7 @@ class SourcePictures:
         key = next(one.key for one in self._partitions[shard] if row < one.first_row + one.rows)
         if key not in self._facts:
             facts, overlay = (
-                self._store.receipt(stage, self._provenance.shard_receipts[key][stage]).summary
+                self._store.receipt(stage, self._provenance.partition_receipts[key][stage]).summary
                 for stage in ("source_shards", "graph_overlay")
             )
             self._facts[key] = PartitionFacts(**facts), OverlayFacts(**overlay) if overlay else None

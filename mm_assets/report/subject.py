@@ -106,7 +106,7 @@ def find_subject(location: str, release: str | None, progress: Progress | None) 
         if (settings := saved_settings(store)) is None:
             raise StoreError('No build has left its settings there. Run "mm-assets build".')
         inputs = Inputs(settings, fetch=False)
-        shards = make_plan(inputs, "tokenized_rows", progress).shards
+        shards = make_plan(inputs, "tokenized_rows", progress).planned
     except MMAssetsError as error:
         if not releases.release_ids(store):
             raise StoreError(
@@ -142,9 +142,9 @@ def _holds(
     choosing = inputs.settings.pick(*SPLIT_SETTINGS, "where", "drop_duplicates").items()
     return not partitions or (
         all((release.settings.get(name) or None) == (value or None) for name, value in choosing)
-        and (not whole or len(release.shard_receipts) == len(partitions))
+        and (not whole or len(release.partition_receipts) == len(partitions))
         and all(
-            release.shard_receipts.get(partition.key, {}).get(stage) == receipt.spec.key
+            release.partition_receipts.get(partition.key, {}).get(stage) == receipt.spec.key
             for partition in partitions
             for stage, receipt in partition.receipts.items()
         )

@@ -91,7 +91,9 @@ class Provenance(StoreRecord):
     contracts: dict[str, Contract]
     store_receipts: dict[str, str]
     """Stage to key."""
-    shard_receipts: dict[str, dict[str, str]]
+    partition_receipts: dict[str, dict[str, str]] = Field(
+        validation_alias="shard_receipts", serialization_alias="shard_receipts"
+    )
     """Partition to stage to key."""
     shard_digests: dict[str, str] = {}  # noqa: RUF012 (pydantic copies defaults)
     """The SHA-256 of each shard that is cut. A partition's receipts hold its rows' digest."""

@@ -124,10 +124,10 @@ def test_a_picture_on_both_sides_of_a_split_is_a_leak_however_it_was_saved(proje
 
 
 def test_contract_agreement_names_a_shard_tokenized_under_another_contract(built):
-    earlier = published(built).provenance.shard_receipts
+    earlier = published(built).provenance.partition_receipts
     built.build(system_prompt="Draw.")
     made = published(built)
-    made.provenance.shard_receipts[MAZE] = earlier[MAZE]
+    made.provenance.partition_receipts[MAZE] = earlier[MAZE]
 
     publish(made.store, made.release, made.provenance)
     offenders = checks.contract_agreement(published(built)).offenders

@@ -19,7 +19,7 @@ def inflate(project, shards, rows, configs=18):
     store, random = Store(project.store), np.random.default_rng(0)
     release, provenance = releases.readable_current(store)
     first = release.partitions[0]
-    keys = provenance.shard_receipts[first.shard]
+    keys = provenance.partition_receipts[first.shard]
     receipts = {stage: store.receipt(stage, key) for stage, key in keys.items()}
     counts = {"rows": rows, "samples": rows, "requests": 5 * rows, "row_rejects": rows // 20}
     tables = {name: read_table(store, first.files[name]) for name in counts}
@@ -31,7 +31,7 @@ def inflate(project, shards, rows, configs=18):
             np.frombuffer(random.bytes(count * digits // 2).hex().encode(), f"S{digits}")
         )
 
-    partitions, shard_receipts = [], {}
+    partitions, partition_receipts = [], {}
     for number in range(shards):
         config = f"Config {number % configs:02}"
         shard, ids = f"{config}/train-{number:05}.parquet", digests(rows, 24)
@@ -56,7 +56,7 @@ def inflate(project, shards, rows, configs=18):
             "validated_rows": {"rejected": rows // 20, "reasons": {"empty_text": rows // 20}},
             "tokenized_rows": {"accepted": rows},
         }
-        shard_receipts[shard] = {}
+        partition_receipts[shard] = {}
         for stage, receipt in receipts.items():
             spec = type(receipt.spec)(stage=stage, version=0, inputs={"path": shard})
             outputs = {name: files.get(name, file) for name, file in receipt.outputs.items()}
@@ -66,7 +66,7 @@ def inflate(project, shards, rows, configs=18):
                     spec=spec, outputs=outputs, summary=summary, run_info=receipt.run_info
                 )
             )
-            shard_receipts[shard][stage] = spec.key
+            partition_receipts[shard][stage] = spec.key
         partitions.append(first.model_copy(update={"key": shard, "shard": shard, "config": config}))
 
     splits = random.choice(["train", "validation", "test"], shards * rows, p=[0.98, 0.01, 0.01])
@@ -76,7 +76,7 @@ def inflate(project, shards, rows, configs=18):
     large = releases.Release(
         **release.model_dump() | {"partitions": partitions, "manifest": manifest}
     ).identified()
-    changed = {"release": large.id, "shard_receipts": shard_receipts}
+    changed = {"release": large.id, "partition_receipts": partition_receipts}
     releases.publish(store, large, provenance.model_copy(update=changed))
 
 

@@ -116,7 +116,7 @@ def test_every_fault_is_reported_at_once(built):
         "store.json",
         "current",
         f"releases/{release.id}.json",
-        f"receipts/validated_rows/{provenance.shard_receipts[MAZE]['validated_rows']}.json",
+        f"receipts/validated_rows/{provenance.partition_receipts[MAZE]['validated_rows']}.json",
         provenance.ledger[0].name,
         release.manifest.name,
         file_of(built, "codes").name,
@@ -134,7 +134,7 @@ def test_damage_hides_no_fault_of_a_file_that_is_whole(built):
     hit = {file_of(built, "codes").name, release.manifest.name, "store.json"}
     for name in hit:
         flip(built.store / name)
-    keys = [one["tokenized_rows"] for one in provenance.shard_receipts.values()]
+    keys = [one["tokenized_rows"] for one in provenance.partition_receipts.values()]
     assert named(built) == hit | {receipt_name("tokenized_rows", key) for key in keys}
 
 

@@ -248,14 +248,14 @@ def rewrite_provenance(project, **changes):
 
 def rewrite_receipt(project, stage, edit):
     """Under its new key, and named by the provenance."""
-    partitions = current_records(project)[1].shard_receipts
+    partitions = current_records(project)[1].partition_receipts
     receipt = Store(project.store).receipt(stage, partitions[MAZE][stage]).model_dump()
     edit(receipt)
     forged = Receipt(**receipt)
     name = receipt_name(stage, forged.spec.key)
     (project.store / name).write_bytes(seal(forged))
     rewrite_provenance(
-        project, shard_receipts=partitions | {MAZE: partitions[MAZE] | {stage: forged.spec.key}}
+        project, partition_receipts=partitions | {MAZE: partitions[MAZE] | {stage: forged.spec.key}}
     )
     return name
 
@@ -304,7 +304,7 @@ def test_a_provenance_that_misstates_the_release_fails(built):
         built,
         contracts=provenance.contracts | {"encoder": other},
         settings=provenance.settings | {"precision": "float32"},
-        shard_receipts={MAZE: provenance.shard_receipts[MAZE]},
+        partition_receipts={MAZE: provenance.partition_receipts[MAZE]},
         ledger=provenance.ledger[:1],
     )
     for words in ("another encoder contract", "other shards", "both copies"):

@@ -58,7 +58,7 @@ def release_facts(
     """All that a release was made from. Its `partitions` are read from the store if not given."""
     yield from _first_facts(provenance.contracts, read_exclusions(store))
     known = {partition.key: partition.receipts for partition in partitions or ()}
-    for key, stages in provenance.shard_receipts.items():
+    for key, stages in provenance.partition_receipts.items():
         receipts = known.get(key) or {s: store.receipt(s, k) for s, k in stages.items()}
         yield from _partition_facts(store, key, receipts, off=STAGES)
     yield from _last_facts(store, provenance)

@@ -88,7 +88,7 @@ def release(store: Store, provenance: Provenance, trial: Provenance | None) -> d
             "report_path": dg.MetadataValue.path(
                 store.files.local_folder / report_name(provenance.release)
             ),
-            "shards": len({parse_partition_key(key)[0] for key in provenance.shard_receipts}),
+            "shards": len({parse_partition_key(key)[0] for key in provenance.partition_receipts}),
             **_totals(provenance.summary),
             "made_by_run": provenance.run_info.run_id,
             "settings": provenance.settings,

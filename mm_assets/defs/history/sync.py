@@ -52,7 +52,7 @@ def sync_shards(
         sync_keys(instance, namespace, Inputs(settings, fetch=False), remove=idle)
     except (SettingsError, SourceError) as error:
         if current := readable_current(store):
-            add_keys(instance, namespace, current[1].shard_receipts)
+            add_keys(instance, namespace, current[1].partition_receipts)
         return str(error)
     return None
 

@@ -45,7 +45,7 @@ def remake(
     partitions = []
     for key in chosen:
         receipts = {
-            s: as_made_today(evidence.receipt(s, key)) for s in provenance.shard_receipts[key]
+            s: as_made_today(evidence.receipt(s, key)) for s in provenance.partition_receipts[key]
         }
         partitions.append(PartitionState.recorded(key, receipts))
     inputs = _find_inputs(evidence, today, partitions)

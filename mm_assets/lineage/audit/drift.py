@@ -60,7 +60,7 @@ def settings_today(store: Store, provenance: Provenance, flags: Mapping[str, Any
 
 def source_drift(evidence: Evidence, settings: Settings) -> Iterator[Finding]:
     """Reads only shards that this store has not seen as they are now."""
-    paths = {key: parse_partition_key(key)[0] for key in evidence.provenance.shard_receipts}
+    paths = {key: parse_partition_key(key)[0] for key in evidence.provenance.partition_receipts}
     try:
         source = Source(settings, evidence.store.files.memo)
         listed = [shard.path for shard in source.shards()]

@@ -35,7 +35,7 @@ class Evidence:
     def receipt(self, stage: str, partition: str | None = None) -> Receipt:
         """Of that partition, or else of the whole store."""
         made = self.provenance
-        key = (made.shard_receipts[partition] if partition else made.store_receipts)[stage]
+        key = (made.partition_receipts[partition] if partition else made.store_receipts)[stage]
         if (stage, key) not in self.receipts:
             with blaming(receipt_name(stage, key)):
                 self.receipts[stage, key] = self.store.receipt(stage, key)
@@ -89,7 +89,9 @@ def gather(
         release = releases.read_release(store, release_id)
     with faults.catching(provenance_name(release_id)):
         provenance = releases.read_provenance(store, release_id)
-    groups = [provenance.store_receipts, *provenance.shard_receipts.values()] if provenance else []
+    groups = (
+        [provenance.store_receipts, *provenance.partition_receipts.values()] if provenance else []
+    )
     keys = {pair for group in groups for pair in group.items()}
     read = each(lambda key: (key, store.receipt(*key)), keys, lambda k: receipt_name(*k), faults)
     receipts = dict(read)

@@ -36,7 +36,7 @@ def check_links(evidence: Evidence, faults: Faults) -> None:
     fault = "names other kinds of contract than the release"
     faults.require(kinds == release.contracts.keys() == provenance.contracts.keys(), name, fault)
     faults.require(
-        keys == sorted(provenance.shard_receipts), name, "lists other shards than the release"
+        keys == sorted(provenance.partition_receipts), name, "lists other shards than the release"
     )
     for kind in release.contracts:
         with faults.catching(name):
@@ -86,7 +86,7 @@ def _check_partition(
 ) -> dict[str, Receipt]:
     provenance, stages = evidence.provenance, evidence.release.description.stages
     faults.require(
-        provenance.shard_receipts[partition.key].keys() == {stage.name for stage in stages},
+        provenance.partition_receipts[partition.key].keys() == {stage.name for stage in stages},
         provenance_name(provenance.release),
         f"does not name one receipt for each stage of {partition.key}",
     )

@@ -88,7 +88,7 @@ def _of_reworded_rows(
         }
         listed = contents.places() if changed else []
         for number, (before, partition) in changed.items():
-            key = latest.shard_receipts[before.key]["source_shards"]
+            key = latest.partition_receipts[before.key]["source_shards"]
             if store.receipt("source_shards", key).summary["sha256"] == partition.facts.sha256:
                 indexes, codes = listed[number]
                 then = read_table(store, before.files["samples"], ["row"])[0].to_numpy()[indexes]

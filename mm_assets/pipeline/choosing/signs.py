@@ -141,7 +141,7 @@ def learn_purged(store: Store, exclusions: Exclusions) -> None:
     if not gone or not (current := readable_current(store)):
         return
     (release, provenance), memo, unread = current, store.files.memo, {}
-    keys = {key: ["signs", receipts] for key, receipts in provenance.shard_receipts.items()}
+    keys = {key: ["signs", receipts] for key, receipts in provenance.partition_receipts.items()}
     for one in release.partitions:
         with suppress(Damaged):
             if "purged" in one.files and not memo.get(keys[one.key]):

@@ -61,7 +61,9 @@ def forecast(inputs: Inputs, plan: Plan) -> Forecast:
     images = _images_to_encode(inputs, plan)
     partitions = [_partition(inputs, one, before, images) for one in plan.planned]
     if before and inputs.settings.max_source_shards is None:
-        orphans = before.shard_receipts.keys() - {partition.key for partition in plan.partitions}
+        orphans = before.partition_receipts.keys() - {
+            partition.key for partition in plan.partitions
+        }
         partitions += [PartitionForecast(key, "orphaned") for key in sorted(orphans)]
     reasons = []
     if not plan.release and not plan.stale:
@@ -96,7 +98,7 @@ def _partition(
         return PartitionForecast(key, "failing", planned.missing, (planned.problem,), count)
     if not planned.missing:
         return PartitionForecast(key, "fresh")
-    if before is None or key not in before.shard_receipts:
+    if before is None or key not in before.partition_receipts:
         return PartitionForecast(key, "new", planned.missing, (), count)
     reasons = tuple(partition_reasons(inputs, planned, before))
     return PartitionForecast(key, "stale", planned.missing, reasons, count)

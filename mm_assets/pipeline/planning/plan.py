@@ -32,8 +32,6 @@ class Plan:
     release: Provenance | None
     """The release, if there is nothing left to do."""
 
-    shards = property(lambda plan: plan.planned)  # TRANSITION
-
     @property
     def stale(self) -> list[str]:
         return [one.partition.key for one in self.planned if one.missing]

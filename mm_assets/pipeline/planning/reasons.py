@@ -31,7 +31,7 @@ _FILES = {
 
 
 def partition_reasons(inputs: Inputs, planned: PartitionPlan, before: Provenance) -> list[str]:
-    keys = before.shard_receipts[planned.partition.key]
+    keys = before.partition_receipts[planned.partition.key]
     reasons: list[str] = []
     for name in planned.missing:
         if name in keys:

@@ -144,7 +144,7 @@ def publish_release(
         settings=inputs.pinned_settings.model_dump(exclude={"store"}),
         contracts={kind: inputs.contract(kind) for kind in contracts},
         store_receipts={r.spec.stage: r.spec.key for r in wholes},
-        shard_receipts={
+        partition_receipts={
             partition.key: {stage: r.spec.key for stage, r in partition.receipts.items()}
             for partition in partitions
         },

@@ -18,7 +18,9 @@ def left_unfinished(store: Store) -> bool:
     ends = (one.run_info.finished_at.timestamp() for one in filter(_is_whole, published))
     since = max(ends, default=0)
     times = [pack.modified for pack in store.files.list(UNFINISHED).values()]
-    groups = (g for one in published for g in (one.store_receipts, *one.shard_receipts.values()))
+    groups = (
+        g for one in published for g in (one.store_receipts, *one.partition_receipts.values())
+    )
     released = {receipt_name(*pair) for group in groups for pair in group.items()}
     for name in store.files.list(RECEIPTS).keys() - released:
         with suppress(Damaged):
