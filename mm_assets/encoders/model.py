@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from mm_assets.encoders.teacher.scoring import Scorer
 
 
-def family_of(checkpoint: Checkpoint, settings: Settings, _: object = None) -> Family:
+def family_of(checkpoint: Checkpoint, settings: Settings) -> Family:
     kind = UniAR if checkpoint.config.get("model_type") == UNIAR else AnyModel
     return kind(checkpoint, settings)
 

@@ -144,7 +144,7 @@ def _family(encoder: Contract, checkpoint: Checkpoint) -> Family:
     has_copy = checkpoint.files.has(f"{tower}/config.json")
     chosen = {"tower": tower if has_copy else "root", "cut": encoder.identity.get("cut")}
     settings = Settings.model_validate({name: value for name, value in chosen.items() if value})
-    return family_of(checkpoint, settings, Memo(None))
+    return family_of(checkpoint, settings)
 
 
 def _has_weights(encoder: Contract, family: Family) -> bool:
