@@ -29,7 +29,8 @@ def copy_of(project, folder):
     copy = Project(folder, project.model)
     copy.rows = {shard: list(rows) for shard, rows in project.rows.items()}
     shutil.copytree(project.source, copy.source)
-    shutil.copytree(project.store, copy.store)
+    # Without the notes of other tests' readers, for which `gc` would keep a release.
+    shutil.copytree(project.store, copy.store, ignore=shutil.ignore_patterns("opened"))
     return copy
 
 
