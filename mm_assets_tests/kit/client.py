@@ -41,7 +41,7 @@ def view(store, release=None, **places):
     loader = loader_of(open_cache(store, "train", release))
     steps = iter(loader)
     for _ in range(STEPS_BEFORE_SAVING):
-        next(steps)
+        next(steps, None)
     return {
         "release": cache.release,
         "pad_token_id": cache.pad_token_id,

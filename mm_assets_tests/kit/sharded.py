@@ -10,7 +10,7 @@ import torch
 from accelerate import DistributedType, state
 
 from mm_assets import open_cache, with_cache
-from mm_assets_tests.kit.trainers import TRAINERS, arguments, load, lora
+from mm_assets_tests.kit.trainers import TRAINERS, arguments, load_afresh, lora
 
 ZERO_3 = {
     "train_micro_batch_size_per_gpu": "auto",
@@ -57,7 +57,7 @@ def run(folder, sharding, jobs):
         kind = TRAINERS[job["kind"]]
         args = arguments(kind, folder / name, **options, **job["args"])
         trainer = with_cache(kind)(
-            model=load(job["model"]),
+            model=load_afresh(job["model"]),  # ZeRO-3 shards it as it loads, which a copy loses.
             args=args,
             train_dataset=open_cache(job["store"], "all"),
             **{"peft_config": lora()} if job["lora"] else {},

@@ -54,19 +54,19 @@ def write_rows(folder, model, pairs=False, exchanges=EXCHANGES):
 def load(folder, **options):
     """A copy costs a tenth of loading again."""
     if options.keys() - {"dtype"}:
-        return _load(folder, **options)
+        return load_afresh(folder, **options)
     stamps = tuple(path.stat().st_mtime_ns for path in sorted(Path(folder).iterdir()))
     return copy.deepcopy(_loaded(folder, stamps, **options))
 
 
-def _load(folder, **options):
+def load_afresh(folder, **options):
     options = {"dtype": torch.float32, "use_kernels": False, **options}
     return AutoModelForImageTextToText.from_pretrained(folder, **options)
 
 
 @cache
 def _loaded(folder, stamps, **options):
-    return _load(folder, **options)
+    return load_afresh(folder, **options)
 
 
 def lora(**options):
