@@ -35,7 +35,6 @@ def pytest_collection_modifyitems(items):
 def pytest_collection_finish():
     """Every trainer collects garbage, and would search all the imported libraries each time."""
     gc.freeze()
-    gc.set_threshold(50_000)
 
 
 @pytest.fixture(scope="session")
