@@ -82,7 +82,9 @@ class Sizing:
     """With `cut = "tower"`, an outline of the processor's output."""
 
     def request(self, media: Media, decode: str) -> Request:
-        parameters = {"decode": decode, "steps": self.steps}
+        parameters: dict[str, Any] = {"decode": decode, "steps": self.steps}
+        if (media.start, media.end) != (None, None):
+            parameters["range"] = [media.start, media.end]
         return Request(media.kind, media.sha256, parameters, self.grid, self.positions)
 
 

@@ -9,6 +9,7 @@ import pytest
 
 from mm_assets import open_cache
 from mm_assets.errors import ShardError, StoreError
+from mm_assets.io import digests
 from mm_assets.lineage import gc as gc_module
 from mm_assets.lineage.audit import audit
 from mm_assets.lineage.catalog import list_releases
@@ -319,6 +320,17 @@ def test_what_can_repair_a_damaged_release_is_kept(chats, damaged):
     shutil.copy(donor, segment)
     flip(*(hit if damaged != "references" else chats.store.glob("references/*/*")))
     gc(chats)
+    assert (chats.build()["images_encoded"], passes(chats)) == (0, True)
+
+
+@pytest.mark.parametrize("kind", ["entries", "places"])
+def test_rot_that_nothing_has_noticed_in_references_costs_no_features(chats, monkeypatch, kind):
+    (file,) = chats.store.glob(f"data/encoded_cache/*.{kind}.safetensors")
+    stamp, before = digests.stamp, digests.settled_stamp(file)
+    monkeypatch.setattr(digests, "stamp", lambda path: before if path == file else stamp(path))
+    gc(chats, apply=False)
+    flip(file, at=0.99)
+    assert gc(chats).files == []
     assert (chats.build()["images_encoded"], passes(chats)) == (0, True)
 
 

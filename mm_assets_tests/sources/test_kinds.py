@@ -70,6 +70,22 @@ def test_a_new_kind_is_checked_encoded_once_read_and_collected(chats):
     assert audit(str(chats.store)).faults == ()
 
 
+def test_two_ranges_of_one_file_have_features_of_their_own(chats, monkeypatch):
+    class WithRanges(WithSwatches):
+        def read(self, record):
+            found = super().read(record)
+            ranged = replace(found.media[0], start=record.number, end=record.number + 1)
+            return replace(found, media=(ranged,))
+
+    def by_range(file, parameters):
+        return nullcontext(Image.new("RGB", (64, 32), ("red", "blue")[int(parameters["range"][0])]))
+
+    monkeypatch.setitem(LAYOUTS, "messages", WithRanges)
+    monkeypatch.setattr(SWATCHES, "load", by_range)
+    first, second = chats.write("rows.jsonl", [said("?", "So.", images=["red.rgb"])] * 2).cache()
+    assert not first["visual_codes_packed"].equal(second["visual_codes_packed"])
+
+
 def test_a_long_file_reaches_its_kind_without_being_held_whole(chats, monkeypatch):
     def by_its_end(file, media, settings):
         file.seek(-7, 2)
