@@ -102,18 +102,21 @@ class Sweep:
         for name in kept & inventory.receipts.keys():
             files.update(inventory.receipts[name].outputs.values())
         offsets: dict[str, list[np.ndarray]] = defaultdict(list)
+        damaged = False
         for entries in (file for file in files if file.name.endswith(".entries.safetensors")):
             kept.add(references_name(entries))
             try:
                 kept.add(self._store.references(entries).places.name)
                 own = read_references(self._store, entries)
-            except Damaged:  # A repair will look the entries up again, by their samples' keys.
-                self._samples |= files.intersection(inventory.tables("samples"))
-                self._contracts = {UNKNOWN}
+            except Damaged:
+                damaged = True
                 continue
             for number, segment in enumerate(own.segments):
                 inside = (own.numbers == number) & (own.rows > 0)
                 offsets[segment.name].append(own.offsets[inside])
+        if damaged:  # A repair will look the entries up again, by their samples' keys.
+            self._samples |= files.intersection(inventory.tables("samples"))
+            self._contracts = {UNKNOWN}
         spare = inventory.files.keys() - kept - {file.name for file in files}
         self.dead = {name: 0.0 if name in offsets else 1.0 for name in spare}
         """The share of each other file that is not needed. Only a segment's may be below 1."""

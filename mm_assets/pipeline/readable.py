@@ -23,12 +23,14 @@ def require_readable(inputs: Inputs, dataset: str) -> None:
         except ShardError as error:
             failures.append(error)
             continue
-        if fields and unseen.keys() <= set(map(plain_name, fields)):
+        for field in fields:
+            unseen.pop(plain_name(field), None)
+        if fields and not unseen:
             return
     if failures and not fields:
         raise ShardError(f"No shard can be read under the setting {given[0]}. {failures[0]}")
     if fields and not failures:  # A shard that fails may have the field, and says why it fails.
-        name = unseen[min(unseen.keys() - set(map(plain_name, fields)))]
+        name = unseen[min(unseen)]
         nearest = get_close_matches(name, fields, n=1, cutoff=0)[0]
         raise SettingsError(
             f"Setting columns names the field {name!r}, which no row has. The nearest field is "

@@ -91,4 +91,5 @@ def read_card(
     first = next(message for message in record["messages"] if message["role"] == "user")
     question = " ".join(part.get("text", "")[:200] for part in first["content"])[:200]
     pictures = figures(record, row, shown, most_pictures, address)
-    return Card(question, turns, rejected, strip(tokens, index), pictures)
+    labels = tokens.labels[tokens.spans(index)[0]]
+    return Card(question, turns, rejected, strip(record, labels), pictures)

@@ -1,12 +1,13 @@
 """A map of a sample's whole sequence: what is taught, and where its pictures lie."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
 from mm_assets.conversation import IGNORED
-from mm_assets.store.formats.tokens import Tokens
 
 _CELLS = 160
 
@@ -20,10 +21,10 @@ class Stretch:
     length: float
 
 
-def strip(tokens: Tokens, index: int) -> list[Stretch]:
+def strip(record: Mapping[str, Any], labels: np.ndarray) -> list[Stretch]:
     """Exact for a sequence of few runs, and sampled evenly for one of many."""
-    names, record = ("prompt", "supervised", "observed", "generated"), tokens.record(index)
-    kinds = (tokens.labels[tokens.spans(index)[0]] != IGNORED).astype(np.int8)
+    names = ("prompt", "supervised", "observed", "generated")
+    kinds = (labels != IGNORED).astype(np.int8)
     for role, spans in zip(record["image_roles"], record["image_spans"], strict=True):
         for start, stop in spans:
             kinds[start:stop] = names.index("observed" if role == "observation" else "generated")

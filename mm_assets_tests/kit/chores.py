@@ -4,7 +4,6 @@ import ctypes
 import os
 import resource
 import signal
-import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -13,6 +12,7 @@ from mm_assets.pipeline.executors.saving import Saver
 from mm_assets.pipeline.inputs import Inputs
 from mm_assets.pipeline.progress import Progress
 from mm_assets.pipeline.worker import Cancelled
+from mm_assets_tests.kit.servers import wait_for
 
 
 class Listener:
@@ -35,11 +35,7 @@ def pool_of(project, progress=None, **changes):
 
 
 def wait_until(condition, seconds=120):
-    deadline = time.monotonic() + seconds
-    while not (found := condition()):
-        assert time.monotonic() < deadline, f"{condition} stayed false for {seconds} s"
-        time.sleep(0.05)
-    return found
+    return wait_for(condition, seconds, pause=0.05)
 
 
 def place(worker):

@@ -31,11 +31,11 @@ def answers(port):
         return client.connect_ex((HOST, port)) == 0
 
 
-def wait_for(condition, seconds=600):
+def wait_for(condition, seconds=600, pause=0.5):
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, f"{condition} did not come true"
-        time.sleep(0.5)
+        time.sleep(pause)
     return value
 
 

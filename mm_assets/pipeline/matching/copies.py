@@ -50,10 +50,8 @@ def find_copies(
     parts, pairs = [], []
     for partition, start, rows in _with_rows(inputs.store, partitions):
         if len(own := wanted[slice(*wanted.searchsorted([start, start + len(rows)]))]):
-            part, layout = (
-                stored_prompts(inputs, partition, rows[own - start]),
-                partition.facts.layout,
-            )
+            part = stored_prompts(inputs, partition, rows[own - start])
+            layout = partition.facts.layout
             by_question = layout and LAYOUTS[layout].clusters_questions
             parts.append((part, part.without_pictures() if by_question else ()))
     prompts = Prompts(parts)

@@ -78,10 +78,8 @@ def build_manifest(inputs: Inputs, partitions: Sequence[PartitionState], run_id:
         IndexWriter(path) as index,
     ):
         for number, (partition, span) in enumerate(zip(partitions, spans(partitions), strict=True)):
-            samples, indexes = (
-                read_table(store, partition.file("samples")),
-                np.flatnonzero(kept[span]),
-            )
+            samples = read_table(store, partition.file("samples"))
+            indexes = np.flatnonzero(kept[span])
             out = partition.facts.rows - len(indexes)
             out -= (rejected := count_by_config([partition])[partition.shard.config]["rejected"])
             own, counts = split_names(splits[span][indexes]), configs[partition.shard.config]
