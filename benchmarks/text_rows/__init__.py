@@ -1,0 +1,1 @@
+"""A whole build of short chats with no pictures, beside `datasets.map` on the same cores."""
