@@ -14,9 +14,10 @@ from mm_assets.encoders.forward.arguments import (
     unwrapped,
     without_adapters,
 )
-from mm_assets.encoders.forward.arrival import FEATURES, require_arrival
+from mm_assets.encoders.forward.arrival import require_arrival
 from mm_assets.encoders.forward.guard import guard
 from mm_assets.encoders.forward.packing_check import require_packed_batch
+from mm_assets.encoders.forward.recipe import FEATURES
 from mm_assets.encoders.interface import ENCODERS, UNIAR
 from mm_assets.encoders.transformers.parts import tower_weights
 from mm_assets.errors import ModelError

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from mm_assets.encoders.forward.arguments import is_sharded
+from mm_assets.encoders.forward.recipe import FEATURES
 from mm_assets.encoders.transformers.features import as_output, as_rows, form_of
 from mm_assets.errors import ModelError
 
-FEATURES = "mm_encoder_outputs"
-_checked: WeakKeyDictionary[Any, list[int]] = WeakKeyDictionary()
+_checked: WeakKeyDictionary[Any, dict[str, list[int]]] = WeakKeyDictionary()
 
 
 class _Arrived(Exception):
@@ -40,32 +40,32 @@ def arriving(model: Any, inputs: Mapping[str, Any]) -> dict[str, Tensor]:
 
 
 def require_arrival(model: Any, inputs: Mapping[str, Any]) -> None:
-    """Raises if the model would pass over the features in `inputs`. It is tried once."""
+    """Raises if the model would pass over the features in `inputs`. Each kind is tried once."""
     owners = (model, model.base_model)
     forwards = [id(vars(owner).get("forward", type(owner).forward)) for owner in owners]
-    if FEATURES not in inputs or _checked.get(model) == forwards:
-        return
-    if is_sharded(model):
-        # A forward that one rank alone starts would wait for the others.
-        arrives = FEATURES in inspect.signature(model.base_model.forward).parameters
-    else:
-        output = inputs[FEATURES]["image"]
-        tried = []
-        with torch.no_grad():
-            for fill in (torch.zeros_like, torch.ones_like):
-                rows = {name: fill(some) for name, some in as_rows(output).items()}
-                features = {"image": as_output(model, form_of(output), rows)}
-                tried.append(arriving(model, {**inputs, FEATURES: features}).get("inputs_embeds"))
-        arrives = tried[0] is not None and not torch.equal(*tried)  # type: ignore[arg-type]
-    if not arrives:
-        from transformers import __version__
+    checked = _checked.setdefault(model, {})
+    for kind in inputs.get(FEATURES, ()):
+        if checked.get(kind) != forwards and not _arrives(model, inputs, kind):
+            from transformers import __version__
 
-        raise ModelError(
-            f"{type(model).__name__} ignores {FEATURES} under transformers {__version__}, so it "
-            "would train without its pictures. Upgrade transformers to 5.27 or later, and use "
-            "the model's own forward."
-        )
-    _checked[model] = forwards
+            raise ModelError(
+                f"{type(model).__name__} ignores {FEATURES} under transformers {__version__}, so "
+                f"it would train without its {'pictures' if kind == 'image' else 'clips'}. Upgrade "
+                "transformers to 5.27 or later, and use the model's own forward."
+            )
+        checked[kind] = forwards
+
+
+def _arrives(model: Any, inputs: Mapping[str, Any], kind: str) -> bool:
+    if is_sharded(model):  # A forward that one rank alone starts would wait for the others.
+        return FEATURES in inspect.signature(model.base_model.forward).parameters
+    output, tried = inputs[FEATURES][kind], []
+    with torch.no_grad():
+        for fill in (torch.zeros_like, torch.ones_like):
+            rows = {name: fill(some) for name, some in as_rows(output).items()}
+            features = {**inputs[FEATURES], kind: as_output(model, form_of(output), rows)}
+            tried.append(arriving(model, {**inputs, FEATURES: features}).get("inputs_embeds"))
+    return tried[0] is not None and not torch.equal(*tried)  # type: ignore[arg-type]
 
 
 def _tensors(name: str, value: Any) -> Iterator[tuple[str, Tensor]]:

@@ -9,6 +9,7 @@ import json
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
+from mm_assets.encoders.forward.recipe import pad_ids
 from mm_assets.encoders.interface import RECIPE
 from mm_assets.errors import ModelError
 
@@ -55,9 +56,9 @@ def _require_pictures(module: Any, arguments: tuple, named: dict[str, Any]) -> N
     # A later step of generation has seen its pictures, and may have drawn an image token.
     if any(one.get_seq_length() > 0 for one in named.values() if hasattr(one, "get_seq_length")):
         return
-    pad = getattr(module.config, "image_token_id", None)
-    pad = json.loads(named[RECIPE])["pad"] if RECIPE in named else pad
-    if pad is None or not (ids == pad).any():
+    pads = [getattr(module.config, f"{kind}_token_id", None) for kind in ("image", "video")]
+    own = pad_ids(json.loads(named[RECIPE])) if RECIPE in named else pads
+    if not any(pad is not None and (ids == pad).any() for pad in own):
         return
     # A few models have a name of their own for pixels.
     tower = getattr(module, "get_image_features", None)

@@ -31,7 +31,7 @@ def with_positions(model: Any, inputs: Mapping[str, Any]) -> dict[str, Any]:
     """For arguments that have `position_ids`, which start again at 0 for each packed sample."""
     given, rope_index = inputs["position_ids"], getattr(model.base_model, "get_rope_index", None)
     if (lengths := packed_lengths(inputs)) is None:
-        if rope_index and "image_grid_thw" in inputs and given.ndim != 3:
+        if rope_index and _has_grids(inputs) and given.ndim != 3:
             raise ModelError(
                 "position_ids has no axes for height and width, so this model would read each "
                 "image as a line of text. Pack with collate_packed, or leave position_ids out."
@@ -64,10 +64,14 @@ def packed_lengths(inputs: Mapping[str, Any]) -> Tensor | None:
     return firsts.diff(append=firsts.new_tensor([starts.numel()]))
 
 
+def _has_grids(inputs: Mapping[str, Any]) -> bool:
+    return any(name.endswith("_grid_thw") for name in inputs)
+
+
 def _with_axes(rope_index: Any, inputs: Mapping[str, Any], lengths: Tensor) -> Tensor:
     """(4, rows, tokens): the place in the sample, then the model's own axes for it alone."""
     places = inputs["position_ids"]
-    if "image_grid_thw" not in inputs:
+    if not _has_grids(inputs):
         return places.repeat(4, 1, 1)
     real = torch.arange(int(lengths.max()), device=lengths.device) < lengths[:, None]
     padded = {

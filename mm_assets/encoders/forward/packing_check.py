@@ -6,6 +6,7 @@ Their features are made up, so that no projector has to run.
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import compress
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -15,25 +16,37 @@ from torch.nn.utils.rnn import pad_sequence
 
 from mm_assets.encoders.forward.arguments import is_sharded, recipe_of, unwrapped, without_adapters
 from mm_assets.encoders.forward.packing import packed_arguments, packed_lengths
-from mm_assets.encoders.forward.recipe import feature_inputs
-from mm_assets.encoders.interface import CODES
+from mm_assets.encoders.forward.recipe import feature_inputs, media_of, pad_mask
+from mm_assets.encoders.interface import CODES, PICTURES
 from mm_assets.encoders.transformers.projector import on_input
 from mm_assets.errors import MMAssetsError, ModelError
 
 _KNOWN_TO_PACK = ("idefics3", "smolvlm", "qwen3_vl", "qwen3_vl_moe")
-_passed: WeakKeyDictionary[Any, set[bool]] = WeakKeyDictionary()
-"""For each model, whether the samples that it passed on had pictures."""
+_passed: WeakKeyDictionary[Any, set[str]] = WeakKeyDictionary()
+"""For each model, the kinds of input that it has passed on."""
 
 
 class Probe(NamedTuple):
     ids: Tensor  # (tokens,)
     grids: Tensor  # (pictures, 3)
+    media: Sequence[Mapping[str, Any]] = ()
+    """As `media_of` gives them."""
+
+    @property
+    def kinds(self) -> set[str]:
+        return _kinds(self.grids, self.media)
+
+
+def _kinds(grids: Tensor, media: Sequence[Mapping[str, Any]]) -> set[str]:
+    return {"text", *["image"][: len(grids)], *(one.get("kind", "image") for one in media)}
 
 
 def require_packed_batch(model: Any, batch: Mapping[str, Any], inputs: Mapping[str, Any]) -> None:
-    """Tries the model on the first batch whose `inputs` are packed, and the first with pictures."""
-    passed, has_pictures = _passed.setdefault(model, set()), "mm_encoder_outputs" in inputs
-    if passed & {True, has_pictures} or (lengths := packed_lengths(inputs)) is None:
+    """Tries the model on its first packed batch of each kind: text, pictures and clips."""
+    if (lengths := packed_lengths(inputs)) is None:
+        return
+    passed = _passed.setdefault(model, set())
+    if _kinds(batch["image_grid_thw"], media_of(batch)) <= passed:
         return
     if is_sharded(model):  # A forward that one rank alone starts would wait for the others.
         if model.config.model_type not in _KNOWN_TO_PACK:
@@ -43,23 +56,41 @@ def require_packed_batch(model: Any, batch: Mapping[str, Any], inputs: Mapping[s
             )
     elif len(lengths) > len(inputs["input_ids"]):
         recipe = recipe_of(model, batch)
-        probes = _samples(batch, lengths.tolist(), json.loads(recipe)["pad"])
-        last, first, *_ = sorted(probes, key=lambda one: (not len(one.grids), len(one.ids)))
-        require_packing(model, recipe, *((first, last) if len(first.grids) else (last, first)))
-        passed.add(has_pictures)
+        require_each_kind(model, recipe, probes_of(batch, lengths.tolist(), recipe), passed)
 
 
-def _samples(batch: Mapping[str, Any], lengths: Sequence[int], pad: int) -> list[Probe]:
-    """A picture's share of a batch's pads is its share of the patches."""
+def probes_of(batch: Mapping[str, Any], lengths: Sequence[int], recipe: str) -> list[Probe]:
+    """Of a packed batch."""
     ids, grids = batch["input_ids"].cpu().flatten(), batch["image_grid_thw"].cpu().view(-1, 3)
-    patches, pads = grids.prod(dim=1).cumsum(dim=0), (ids == pad).nonzero()[:, 0]
-    ends = pads[patches * len(pads) // patches[-1:] - 1]
-    owners = torch.bucketize(ends, torch.tensor(lengths).cumsum(dim=0), right=True)
-    return [Probe(own, grids[owners == n]) for n, own in enumerate(ids.split(list(lengths)))]
+    pads, media = pad_mask(ids, json.loads(recipe)).nonzero()[:, 0], media_of(batch)
+    if media:
+        filled = torch.tensor([one["positions"] for one in media]).cumsum(dim=0)
+    else:  # A picture's share of the pads is its share of the patches.
+        patches = grids.prod(dim=1).cumsum(dim=0)
+        filled = patches * len(pads) // patches[-1:]
+    owners = torch.bucketize(pads[filled - 1], torch.tensor(lengths).cumsum(dim=0), right=True)
+    of_grids = (
+        owners[torch.tensor([one.get("kind") != "video" for one in media])] if media else owners
+    )
+    return [
+        Probe(own, grids[of_grids == n], list(compress(media, owners == n)))
+        for n, own in enumerate(ids.split(list(lengths)))
+    ]
 
 
-def require_packing(model: Any, recipe: str, first: Probe, last: Probe) -> None:
-    """If `model` is sharded, every rank must call this with the same probes."""
+def require_each_kind(model: Any, recipe: str, probes: Sequence[Probe], passed: set[str]) -> None:
+    """The shortest sample of each kind that has not `passed` goes before another, with media if
+    one has. If `model` is sharded, every rank must call this with the same probes."""
+    ordered = sorted(probes, key=lambda one: (one.kinds == {"text"}, len(one.ids)))
+    for first in ordered:
+        if first.kinds - passed:
+            _require_packing(
+                model, recipe, first, next((p for p in ordered if p is not first), first)
+            )
+            passed |= first.kinds
+
+
+def _require_packing(model: Any, recipe: str, first: Probe, last: Probe) -> None:
     trial = _Trial(model, json.loads(recipe))
     try:
         with _evaluating(model), torch.inference_mode(False):
@@ -85,7 +116,7 @@ class _Trial:
         """Half precision blurs a comparison with padding, so two exact tests come first."""
         if not is_sharded(self.inner) and self._reaches(first, last):
             return "one sample reaches the next"
-        word = int(first.ids[first.ids != self._recipe["pad"]][-1])
+        word = int(first.ids[~pad_mask(first.ids, self._recipe)][-1])
         as_text = Probe(torch.full_like(first.ids, word), first.grids[:0])
         with torch.no_grad():
             padded, packed, after_text = (
@@ -120,11 +151,14 @@ class _Trial:
         real = pad_sequence([torch.ones_like(probe.ids) for probe in probes], batch_first=True)
         ids = ids.masked_fill(real == 0, probes[0].ids[-1])  # 0 may be the image pad.
         text = {"input_ids": ids.to(model.device), "attention_mask": real.to(model.device)}
-        grids = {"image_grid_thw": torch.cat([probe.grids for probe in probes]).to(model.device)}
+        media = {
+            "image_grid_thw": torch.cat([probe.grids for probe in probes]).to(model.device),
+            PICTURES: json.dumps([one for probe in probes for one in probe.media]),
+        }
         features = torch.cat(list(map(self._features, probes)))
         levels = (f"deepstack_{number}" for number in range(len(recipe["form"]["levels"])))
         rows = dict.fromkeys((CODES, *levels), features)
-        inputs = text | feature_inputs(model, recipe, text | grids, rows) | {"use_cache": False}
+        inputs = text | feature_inputs(model, recipe, text | media, rows) | {"use_cache": False}
 
         def keep(hidden: Tensor) -> Tensor:
             seen.append(hidden)
@@ -138,7 +172,7 @@ class _Trial:
 
     def _features(self, probe: Probe) -> Tensor:
         """The same whenever they are asked for."""
-        pads = int((probe.ids == self._recipe["pad"]).sum())
+        pads = int(pad_mask(probe.ids, self._recipe).sum())
         width = self.inner.config.get_text_config().hidden_size
         return torch.randn(pads, width, generator=torch.Generator().manual_seed(len(probe.ids)))
 

@@ -10,7 +10,7 @@ from mm_assets.errors import ModelError
 
 
 def uniar_inputs(model: Any, batch: Mapping[str, Tensor], codes: Tensor) -> dict[str, Any]:
-    pads = require_pads(batch["input_ids"], model.config.image_token_id, codes)
+    pads = require_pads(batch["input_ids"] == model.config.image_token_id, codes)
     if "position_ids" in batch:
         raise ModelError(
             "UniAR's forward works out its own positions and mask, so packed samples would see "

@@ -7,12 +7,13 @@ import numpy as np
 import torch
 
 from mm_assets.conversation import IGNORED
-from mm_assets.encoders.forward import packing_check
 from mm_assets.encoders.forward.arguments import recipe_of, unwrapped, without_adapters
+from mm_assets.encoders.forward.packing_check import probes_of, require_each_kind
 from mm_assets.encoders.verify import UNCOMPARED
 from mm_assets.errors import ModelError
 from mm_assets.reader.cache import Cache
 from mm_assets.reader.facts import contracts_of, picture_counts
+from mm_assets.reader.packing import collate_packed
 from mm_assets.training.trainer.batches import REFERENCE, Collator
 from mm_assets.training.trainer.feeding import PIXELS
 
@@ -59,10 +60,10 @@ def require_same_reference(cache: Cache, model: Any) -> None:
 
 def require_packing(cache: Cache, model: Any) -> None:
     items = _probes(cache)
-    probes = [packing_check.Probe(one["input_ids"], one["image_grid_thw"]) for one in items]
-    packing_check.require_packing(
-        model, recipe_of(unwrapped(model), items[0]), probes[-1], probes[0]
-    )
+    batch, _ = collate_packed(items)
+    recipe = recipe_of(unwrapped(model), batch)
+    probes = probes_of(batch, [len(item["input_ids"]) for item in items], recipe)
+    require_each_kind(model, recipe, probes, set())
 
 
 def _probes(cache: Cache) -> list[dict[str, Any]]:
