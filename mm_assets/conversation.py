@@ -90,9 +90,17 @@ class Media:
     @property
     def content_id(self) -> str:
         """Two ranges of one file are different media."""
+        return self.with_range(self.sha256)
+
+    @property
+    def seconds(self) -> float:
+        """How long a clip's range lasts."""
+        return self.frames / self.fps if self.fps else 0.0
+
+    def with_range(self, digest: str) -> str:
         if self.start is None and self.end is None:
-            return self.sha256
-        return _digest([self.sha256, self.start, self.end])
+            return digest
+        return _digest([digest, self.start, self.end])
 
 
 @dataclass(frozen=True)
@@ -164,9 +172,8 @@ class Conversation:
     @property
     def pixels_id(self) -> str:
         """The same, whichever way its pictures are saved."""
-        return (
-            self._id([one.pixels_sha256 for one in self.media]) if self.media else self.content_id
-        )
+        pixels = [one.pixels_sha256 and one.with_range(one.pixels_sha256) for one in self.media]
+        return self._id(pixels) if pixels else self.content_id
 
     def _id(self, pictures: Sequence[str | None]) -> str:
         def spelled(message: Message) -> list[Any]:
@@ -178,18 +185,20 @@ class Conversation:
 
     @cached_property
     def prompt_ids(self) -> tuple[str, str]:
-        """Of the first user turn with its pictures, and of those pictures alone if it has any."""
+        """Of the first user turn with its media, and of their whole files alone if it has any."""
         return self.scoped_prompt_ids("", None)
 
     def scoped_prompt_ids(self, scope: str, wording: str | None) -> tuple[str, str]:
         first = next(message for message in self.messages if message.role == "user")
-        digests = [bytes.fromhex(self.media[index].content_id) for index in first.media]
+        media = [self.media[index] for index in first.media]
         words = " ".join((wording or " ".join(first.texts)).split()).casefold()
 
-        def digest(text: str) -> str:
-            return hashlib.sha256(b"\0".join([scope.encode(), text.encode(), *digests])).hexdigest()
+        def digest(text: str, ids: list[str]) -> str:
+            parts = [scope.encode(), text.encode(), *map(bytes.fromhex, ids)]
+            return hashlib.sha256(b"\0".join(parts)).hexdigest()
 
-        return (whole := digest(words)), digest("") if digests else whole
+        whole = digest(words, [one.content_id for one in media])
+        return whole, digest("", [one.sha256 for one in media]) if media else whole
 
     def as_json(self) -> dict[str, Any]:
         """All but the media and the warnings."""

@@ -98,6 +98,8 @@ class Sample:
             "sequence_length": len(self.rendered.input_ids),
             "supervised_tokens": int(np.count_nonzero(self.rendered.labels != IGNORED)),
             "generated_images": roles.count("generated_state"),
+            "videos": len(clips := [one for one in conversation.media if one.kind == "video"]),
+            "video_seconds": sum(one.seconds for one in clips),
             "visual_positions": sum(sizing.positions for sizing in self.sizings),
             "selected_cap": self.cap,
             "trace_problem_image_columns": trace_problem_image_columns(names, roles),

@@ -36,7 +36,9 @@ def selection_digest(cache: Cache) -> str:
 
 
 def picture_counts(cache: Cache) -> np.ndarray:
-    return read_table(cache._store, cache._record.manifest, ["images"])[0].to_numpy()[cache._rows]
+    """With clips."""
+    counts = read_table(cache._store, cache._record.manifest, ["images", "videos"])
+    return (counts[0].to_numpy() + counts[1].to_numpy())[cache._rows]
 
 
 def rejected_lengths(cache: Cache) -> np.ndarray:

@@ -14,6 +14,7 @@ from mm_assets.store.records import FileRef
 from mm_assets.store.releases import Partition, Provenance, read_provenance, read_release
 from mm_assets.store.store import Store
 from mm_assets.store.upgrade.format_1 import with_later_columns
+from mm_assets.store.upgrade.tables import NO_CLIPS
 
 Listed = list[tuple[np.ndarray, np.ndarray]]
 """For each partition, the indexes of its listed samples, and the codes of their splits."""
@@ -69,7 +70,8 @@ class Contents:
     def _read(
         self, name: str, file: FileRef, partitions: Sequence[Partition], columns: Sequence[str]
     ) -> pa.Table:
-        stored = [one for one in columns if one in self.release.description.tables[name]]
+        known = {*self.release.description.tables[name], *NO_CLIPS}
+        stored = [one for one in columns if one in known]
         tokens = map(self.tokens, partitions)
         records = (one.record(number) for one in tokens for number in range(len(one)))
         return with_later_columns(read_table(self.store, file, stored), columns, records)

@@ -15,6 +15,7 @@ from mm_assets.store.formats import index
 from mm_assets.store.formats.tables import (
     NO_SPLIT,
     REJECTS,
+    image_counts,
     in_pieces,
     read_table,
     split_codes,
@@ -131,8 +132,9 @@ def _check_rows(
     files, description = partition.files, evidence.release.description
     tables = description.tables
     valid = evidence.table(files["rows"], [n for n in tables["rows"] if n in tables["samples"]])
-    names = ("row_rejects", "samples", "token_rejects")
-    invalid, samples, unfit = (evidence.table(files[name], tables[name]) for name in names)
+    names = ("row_rejects", "token_rejects")
+    invalid, unfit = (evidence.table(files[name], tables[name]) for name in names)
+    samples = evidence.table(files["samples"], list({*tables["samples"], "videos"}))
     file = files.get("purged")
     purged = evidence.table(file, tables["purged"]) if file else REJECTS.empty_table()
     every = np.arange(partition.first_row, partition.first_row + partition.rows)
@@ -179,7 +181,7 @@ def _check_listing(
     derived = {
         **{n: pa.repeat(v, len(places)) for n, v in (constant | {"cache_shard": number}).items()},
         "cache_index": places,
-        "images": pc.list_value_length(samples["feature_keys"]).cast(pa.int64()),
+        "images": image_counts(samples),
         "split_score": list(map(identity.split_score, samples["group_id"].to_pylist())),
     }
     wrong = _differ(rows, samples) | _differ(rows, pa.table(derived))

@@ -11,11 +11,19 @@ import pyarrow.compute as pc
 
 from mm_assets.errors import SettingsError
 from mm_assets.pipeline.inputs import PartitionState
-from mm_assets.store.formats.tables import read_table
+from mm_assets.store.formats.tables import image_counts, read_table
 from mm_assets.store.store import Store
 from mm_assets.wording import some
 
-_STORED = ["row", "sequence_length", "supervised_tokens", "visual_positions", "generated_images"]
+_STORED = [
+    "row",
+    "sequence_length",
+    "supervised_tokens",
+    "visual_positions",
+    "generated_images",
+    "videos",
+    "video_seconds",
+]
 _CONFIG = {
     "enable_external_access": False,
     "autoinstall_known_extensions": False,
@@ -55,7 +63,7 @@ def _columns(
     samples = read_table(store, partition.file("samples"), [*_STORED, "feature_keys", "metadata"])
     count, shard = samples.num_rows, partition.shard
     columns = {name: samples[name] for name in _STORED}
-    columns["images"] = pc.list_value_length(samples["feature_keys"])
+    columns["images"] = image_counts(samples)
     own = {"dataset": shard.dataset, "config": shard.config, "shard": shard.path}
     columns |= {name: pa.repeat(value, count) for name, value in own.items()}
     rows = json.loads(f"[{','.join(samples['metadata'].to_pylist())}]")

@@ -25,6 +25,7 @@ from mm_assets.store.formats.tables import (
     REJECTS,
     SPLITS,
     TableWriter,
+    image_counts,
     keep_table,
     read_table,
     split_names,
@@ -33,7 +34,7 @@ from mm_assets.store.formats.tables import (
 from mm_assets.store.receipts import Receipt, TaskSpec
 
 NAME = "split_manifest"
-VERSION = 5
+VERSION = 6
 MANIFEST_INPUTS = ("samples", "row_rejects", "token_rejects")
 ATTACHMENTS = ("index", "left_out")
 
@@ -124,7 +125,7 @@ def _manifest_rows(
         "shard": pa.repeat(partition.shard.path, count),
         "cache_shard": pa.repeat(number, count),
         "cache_index": indexes,
-        "images": pc.list_value_length(samples["feature_keys"]).cast(pa.int64()),
+        "images": image_counts(samples),
     }
     columns = {name: added[name] if name in added else samples[name] for name in MANIFEST.names}
     return pa.Table.from_pydict(columns, MANIFEST)

@@ -123,7 +123,7 @@ def _write(store: Store, results: Iterable[_Written | Reject]) -> Product:
 
 STAGE = CpuStage(
     name=NAME,
-    version=5,
+    version=6,
     after="validated_rows",
     settings=tuple(sorted({"decode", "max_sequence_length", *SIZING_SETTINGS})),
     contract="tokenizer",

@@ -67,6 +67,8 @@ SAMPLES = _schema(
     sequence_length=_COUNT,
     supervised_tokens=_COUNT,
     generated_images=_COUNT,
+    videos=_COUNT,
+    video_seconds=_NUMBER,
     visual_positions=_COUNT,
     selected_cap=_COUNT,
     trace_problem_image_columns=_TEXTS,
@@ -84,7 +86,7 @@ REQUESTS = _schema(
     positions=_COUNT,
 )
 MANIFEST = _schema(
-    2,
+    3,
     sample_id=_TEXT,
     split=_TEXT,
     group_id=_TEXT,
@@ -97,6 +99,8 @@ MANIFEST = _schema(
     sequence_length=_COUNT,
     images=_COUNT,
     generated_images=_COUNT,
+    videos=_COUNT,
+    video_seconds=_NUMBER,
     visual_positions=_COUNT,
     selected_cap=_COUNT,
     trace_problem_image_columns=_TEXTS,
@@ -167,6 +171,11 @@ def tally(column: pa.Array | pa.ChunkedArray) -> dict[str, int]:
     """How often each value occurs, the commonest first."""
     counts = {one["values"]: one["counts"] for one in column.value_counts().to_pylist()}
     return dict(sorted(counts.items(), key=lambda item: -item[1]))
+
+
+def image_counts(samples: pa.Table) -> pa.ChunkedArray:
+    """From `feature_keys` and `videos`, since a clip has a key too."""
+    return pc.subtract(pc.list_value_length(samples["feature_keys"]), samples["videos"])
 
 
 def split_codes(names: pa.Array | pa.ChunkedArray) -> np.ndarray:

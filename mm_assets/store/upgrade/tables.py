@@ -15,6 +15,8 @@ _TEXTS = ("question", "trace", "answer")
 """What format 1 had in place of a conversation."""
 _IMAGES = ["key", "sha256", "steps", "grid", "positions"]
 """The table that `requests` replaced."""
+NO_CLIPS = {"videos": 0, "video_seconds": 0.0}
+"""What their samples and manifests lack."""
 
 
 def requests_name(files: Container[str]) -> str:
@@ -31,8 +33,9 @@ def stored_columns(schema: pa.Schema, columns: Sequence[str] | None) -> list[str
     """What to read of a file to have these columns. A name may lead into a nested column."""
     if columns is None or (schema.names == _IMAGES and not set(columns) <= set(_IMAGES)):
         return None
+    columns = [name for name in columns if name in schema.names or name not in NO_CLIPS]
     if not _has_old_names(schema):
-        return list(columns)
+        return columns
     if "question" in schema.names and "conversation" in columns:
         columns = [*(name for name in columns if name != "conversation"), *_TEXTS]
     parts = (column.partition(".") for column in dict.fromkeys(columns))
@@ -44,6 +47,9 @@ def upgrade_table(schema: pa.Schema, table: pa.Table, columns: Sequence[str] | N
     if table.column_names == _IMAGES:
         requests = _requests(table)
         return requests if columns is None else requests.select(columns)
+    for name, none in NO_CLIPS.items() if "sequence_length" in schema.names else ():
+        if name not in schema.names and (columns is None or name in columns):
+            table = table.append_column(name, pa.repeat(none, table.num_rows))
     if not _has_old_names(schema):
         return table
     found = {_RENAMED.get(name, name): table[name] for name in table.column_names}
