@@ -47,11 +47,15 @@ def match_rates(folders: Sequence[Path]) -> Counter[str]:
                 copies[f"{name} {kind}"] = thumbnail_of(decode_image(saved.getvalue(), "visual"))
     originals, others = ({n: sketch_of(t) for n, t in some.items()} for some in (small, copies))
     index = PictureIndex(originals, lambda _: small)
-    found = index.copies(others, lambda _: copies)
+
+    def all_copies(name: str, sketch: str, thumbnail: np.ndarray) -> list[str]:
+        return index.firsts({name: sketch}, lambda _: {name: thumbnail}).get(name, [])
+
+    found = {name: all_copies(name, others[name], copies[name]) for name in copies}
     missed = [name[65:] for name in copies if name[:64] not in found.get(name, ())]
     rates = Counter(f"missed: {kind}" for kind in missed)
     rates.update(pictures=len(small), copies=len(copies), found=len(copies) - len(missed))
-    twins = index.copies(originals, lambda _: small).values()
+    twins = (all_copies(name, originals[name], small[name]) for name in small)
     rates["falsely matched"] = sum(len(some) > 1 for some in twins)
     strays = ({*some} - {name[:64]} for name, some in found.items())
     rates["copies matched to another picture too"] = sum(map(bool, strays))
@@ -75,7 +79,7 @@ def search_seconds(indexed: int, asked: int) -> tuple[float, float]:
     for _ in range(100):
         some = drawn(asked // 100, "b")
         started = time.perf_counter()
-        index.copies(some, dict.fromkeys)
+        index.nearest(some, dict.fromkeys)
         seconds += time.perf_counter() - started
     flat = faiss.IndexBinaryFlat(64)
     flat.add(random.integers(0, 256, (indexed, 8), dtype=np.uint8))

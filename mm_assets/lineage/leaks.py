@@ -49,10 +49,11 @@ def find_leaks(inputs: Inputs, partitions: Sequence[tuple[PartitionState, pa.Tab
         if not train.num_rows:
             continue
         rows = digest_bytes(train["row"].to_numpy().tobytes())
-        key = ["leaks 2", prompts.digest, [partition.file("rows").sha256, rows]]
+        key = ["leaks 3", prompts.digest, [partition.file("rows").sha256, rows], sorted(copies)]
         search = partial(_first_copies, inputs, prompts, partition, train)
+        firsts = partial(PictureIndex.firsts, settled=copies)
         try:
-            shown, asked = inputs.store.files.memo.remember(key, search)
+            shown, asked = inputs.store.files.memo.remember(key, partial(search, firsts))
         except MMAssetsError:
             (shown, asked), unconfirmed = search(PictureIndex.exact), True
         copies, askers = shown | copies, dict(asked) | askers
@@ -70,7 +71,7 @@ def _first_copies(
     prompts: Prompts,
     partition: PartitionState,
     train: pa.Table,
-    compare: Comparison = PictureIndex.copies,
+    compare: Comparison,
 ) -> list[Any]:
     """For held-out pictures, and then for held-out rows, the first sample that repeats each."""
     others = stored_prompts(inputs, partition, train["row"].to_numpy())

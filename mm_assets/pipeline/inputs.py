@@ -21,7 +21,9 @@ from mm_assets.store.excluded import read_exclusions
 from mm_assets.store.exclusions import Exclusions
 from mm_assets.store.receipts import Receipt
 from mm_assets.store.records import FileRef
+from mm_assets.store.releases import readable_current
 from mm_assets.store.store import Store
+from mm_assets.store.upgrade.sources import drawn_shards
 from mm_assets.threads import core_count, map_ahead
 
 
@@ -84,6 +86,12 @@ class Inputs:
     @cached_property
     def exclusions(self) -> Exclusions:
         return read_exclusions(self.store)
+
+    @cached_property
+    def drawn_shards(self) -> set[str]:
+        """Those that the current release keeps from being held out by their names."""
+        current = readable_current(self.store)
+        return drawn_shards(current[0].partitions if current else ())
 
     @cached_property
     def credits(self) -> dict[str, Credit]:

@@ -17,8 +17,6 @@ from mm_assets.sources.facts import Shard
 from mm_assets.sources.identity import held_out_split
 from mm_assets.store.formats.digests import WHOLE, as_digests, ranks
 from mm_assets.store.formats.tables import NO_SPLIT, SPLITS, TRAIN
-from mm_assets.store.releases import readable_current
-from mm_assets.store.upgrade.sources import was_drawn
 
 UNIT_COLUMNS = {
     "group": ("group_id", "prompt_id"),
@@ -35,8 +33,7 @@ def named_split(inputs: Inputs, shard: Shard) -> str | None:
     """The held-out split that a shard's name puts its rows in."""
     split, chosen = held_out_split(shard.own_path), inputs.settings.of(shard.dataset).source_splits
     if split and chosen is None:
-        current = readable_current(inputs.store)
-        chosen = not (current and was_drawn(shard.path, current[0].partitions))
+        chosen = shard.path not in inputs.drawn_shards
     return split if chosen else None
 
 

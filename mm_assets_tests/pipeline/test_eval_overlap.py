@@ -201,7 +201,7 @@ def test_the_index_finds_every_hash_within_eight_bits_and_no_other(count):
     def flat(names):
         return dict.fromkeys(names, np.zeros((64, 64, 3), np.uint8))
 
-    found = PictureIndex(ours, flat).copies(theirs, flat)
+    found = PictureIndex(ours, flat).nearest(theirs, flat)
     assert found == {f"b{n}": [f"a{n}"] for n in range(600) if n % 12 <= 8}
 
 

@@ -147,7 +147,7 @@ class PictureSearch:
         if pictures.num_rows and (same - self._thumbnails.keys() or pictures["sketch"].null_count):
             self.unsearched.add(shard.path)
         try:
-            near += index.copies(stored.sketches(), stored.thumbnails)
+            near += index.nearest(stored.sketches(), stored.thumbnails)
         except MMAssetsError:
             self.unsearched.add(shard.path)
 

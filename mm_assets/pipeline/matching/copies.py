@@ -65,7 +65,7 @@ def find_copies(
 
     for partition, start, rows in _with_rows(inputs.store, partitions):
         files = [partition.file(name).sha256 for name in ("rows", "samples")]
-        key = ["copies 2", prompts.digest, *files]
+        key = ["copies 3", prompts.digest, *files]
         found = inputs.store.files.memo.remember(key, partial(links, partition, rows))
         numbers, copies = np.array(found, np.int64).reshape(-1, 2).T
         pairs.append(np.stack([wanted[numbers], start + rows.searchsorted(copies)]))

@@ -6,8 +6,7 @@ The hash only proposes pairs: it also matches two positions of one chess game. P
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from itertools import chain
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
@@ -15,6 +14,10 @@ import pyarrow.compute as pc
 
 from mm_assets.errors import ShardChanged
 from mm_assets.sources.rows import Row
+from mm_assets.threads import once
+
+if TYPE_CHECKING:
+    from mm_assets.pipeline.matching.candidates import Candidates
 
 Sketches = Mapping[str, str | None]
 """By the digest of the pixels."""
@@ -22,7 +25,7 @@ Thumbnails = Callable[[Collection[str]], Mapping[str, np.ndarray]]
 
 _HASH_BYTES, _SKETCH_BYTES = 8, 264
 _MOST_BITS = 8
-_QUERIES, _PAIRS = 512, 2**16
+_QUERIES = 512
 _FEW_HASHES = 8192
 """So many are compared one by one sooner than the parts of a hash are looked up."""
 
@@ -62,70 +65,119 @@ class PictureUses:
 
 
 class PictureIndex:
+    """Each search gives, for the pictures that it is asked about, some of their copies here."""
+
     def __init__(self, sketches: Sketches, thumbnails: Thumbnails) -> None:
-        self._known, self._read = set(sketches), thumbnails
-        self._names, self._sketches = _as_array(sketches)
+        self._known, self._read = sketches, thumbnails
+        self._names, self._sketches = _as_array(dict(sorted(sketches.items())))
+        self._numbers = {name: number for number, name in enumerate(self._names)}
         self._thumbnails: dict[str, np.ndarray] = {}
         self._index: Any = _hash_index(self._sketches) if self._names else None
 
     def exact(self, sketches: Sketches, thumbnails: Thumbnails) -> dict[str, list[str]]:
-        """As `copies`, for equal pixels alone. It reads no thumbnail."""
+        """Those with equal pixels. It reads no thumbnail."""
         return {name: [name] for name in sketches if name in self._known}
 
-    def copies(self, sketches: Sketches, thumbnails: Thumbnails) -> dict[str, list[str]]:
-        """For each picture that has any, its copies in the index, the nearest first."""
+    def nearest(self, sketches: Sketches, thumbnails: Thumbnails) -> dict[str, list[str]]:
+        """One copy of each picture that has any."""
         found = self.exact(sketches, thumbnails)
-        if pairs := list(self._candidates(sketches)):
-            from mm_assets.sources.pictures.sketches import copy_gap
+        others = {name: sketch for name, sketch in sketches.items() if name not in found}
+        for name, candidates in self._candidates(others, thumbnails):
+            if (number := candidates.nearest()) is not None:
+                found[name] = [self._names[number]]
+        return found
 
-            theirs = self._load(pairs, thumbnails)
-            measured = ((copy_gap(theirs[a], self._thumbnails[b]), a, b) for a, b in pairs)
-            for _, name, copy in sorted(pair for pair in measured if pair[0] is not None):
-                found.setdefault(name, []).append(copy)
+    def firsts(
+        self, sketches: Sketches, thumbnails: Thumbnails, settled: Collection[str] = ()
+    ) -> dict[str, list[str]]:
+        """Enough to tell the first copy, among `sketches`, of each here that is not `settled`."""
+        found = self.exact(sketches, thumbnails)
+        sought = np.array([name not in settled for name in self._names], np.bool_)
+        for name, candidates in self._candidates(sketches, thumbnails, sought):
+            for number in candidates.copies():
+                sought[number] = False
+                found.setdefault(name, []).append(self._names[number])
         return found
 
     def links(self, sketches: Sketches, thumbnails: Thumbnails) -> dict[str, list[str]]:
-        """As `copies`, with only enough of them to connect all copies.
-
-        A pair that others connect already is not compared, so many copies cost little.
-        """
-        found = self.exact(sketches, thumbnails)
-        if pairs := list(self._candidates(sketches)):
-            from scipy.cluster.hierarchy import DisjointSet
-
-            from mm_assets.sources.pictures.sketches import copy_gap
-
-            theirs, connected = self._load(pairs, thumbnails), DisjointSet(chain(*pairs))
-            for name, copy in (pair for pair in pairs if not connected.connected(*pair)):
-                if copy_gap(theirs[name], self._thumbnails[copy]) is not None:
-                    connected.merge(name, copy)
-                    found.setdefault(name, []).append(copy)
+        """Enough to connect all copies, once the index's own pictures have been asked about too."""
+        found, clusters = self.exact(sketches, thumbnails), self._clusters()
+        for name in found.keys() & self._numbers.keys():
+            if (leader := self._names[clusters[self._numbers[name]]]) != name:
+                found[name].append(leader)
+        others = {name: sketch for name, sketch in sketches.items() if name not in self._numbers}
+        for name, number in self._connect(others, thumbnails, clusters.copy()):
+            found.setdefault(name, []).append(self._names[number])
         return found
 
-    def _load(
-        self, pairs: list[tuple[str, str]], thumbnails: Thumbnails
-    ) -> Mapping[str, np.ndarray]:
-        """Reads the thumbnails of both sides, and returns those that are not the index's."""
-        if unread := {name for _, name in pairs} - self._thumbnails.keys():
-            self._thumbnails.update(self._read(unread))
-        return thumbnails({name for name, _ in pairs})
+    @once
+    def _clusters(self) -> np.ndarray:
+        """For each picture here, the number of one that stands for all that copies tie it to."""
+        clusters = np.arange(len(self._names))
+        list(self._connect(self._known, self._own_thumbnails, clusters))
+        return clusters
 
-    def _candidates(self, sketches: Sketches) -> Iterator[tuple[str, str]]:
+    def _connect(
+        self, sketches: Sketches, thumbnails: Thumbnails, clusters: np.ndarray
+    ) -> Iterator[tuple[str, int]]:
+        """Merges `clusters`. A pair that others connect already is not compared."""
+        for name, candidates in self._candidates(sketches, thumbnails):
+            own = clusters[self._numbers[name]] if name in self._numbers else -1
+            candidates.left = candidates.left[clusters[candidates.left] != own]
+            for number in candidates.copies():
+                if own >= 0:
+                    clusters[clusters == own] = clusters[number]
+                own = clusters[number]
+                candidates.left = candidates.left[clusters[candidates.left] != own]
+                yield name, number
+
+    def _candidates(
+        self, sketches: Sketches, thumbnails: Thumbnails, sought: np.ndarray | None = None
+    ) -> Iterator[tuple[str, "Candidates"]]:
+        """In the order of `sketches`. A caller may clear more of `sought` as it goes."""
+        sought = np.ones(len(self._names), np.bool_) if sought is None else sought
+        # Thumbnails come from the source, so all that will be needed are read in one pass.
+        asked, needed = {}, np.zeros_like(sought)
+        for name, sketch, near in self._near(sketches, sought):
+            new = near[~needed[near]]
+            needed[new] = self._may_be_copies(sketch, new)
+            near = near[needed[near]]
+            if any(self._may_be_copies(sketch, some).any() for some in (near[:1], near)):
+                asked[name] = sketches[name]
+        if not asked:
+            return
+        from mm_assets.pipeline.matching.candidates import Candidates, Shelf
+
+        numbers = np.flatnonzero(needed).tolist()
+        ours = self._own_thumbnails([self._names[number] for number in numbers])
+        shelf, theirs = Shelf({n: ours[self._names[n]] for n in numbers}), thumbnails(set(asked))
+        for name, _, near in self._near(asked, sought):
+            yield name, Candidates(theirs[name], shelf, near[needed[near]])
+
+    def _near(
+        self, sketches: Sketches, sought: np.ndarray
+    ) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
+        """Each picture with its sketch, and the numbers of the others whose hashes are near."""
+        names, array = _as_array(sketches)
+        for start in range(0, len(names) if sought.any() else 0, _QUERIES):
+            some = array[start : start + _QUERIES]
+            edges, _, found = self._index.range_search(some[:, :_HASH_BYTES].copy(), _MOST_BITS + 1)
+            for one in np.flatnonzero(np.diff(edges)).tolist():
+                name, near = names[start + one], found[edges[one] : edges[one + 1]]
+                if len(near := near[sought[near] & (near != self._numbers.get(name, -1))]):
+                    yield name, some[one], near
+
+    def _may_be_copies(self, sketch: np.ndarray, numbers: np.ndarray) -> np.ndarray:
+        """The means of blocks differ by no more than their pixels, so this loses no copy."""
         from mm_assets.sources.pictures.sketches import MOST_LEVELS
 
-        names, array = _as_array(sketches)
-        for start in range(0, len(names) if self._index else 0, _QUERIES):
-            some = array[start : start + _QUERIES]
-            edges, _, near = self._index.range_search(some[:, :_HASH_BYTES].copy(), _MOST_BITS + 1)
-            asked = np.repeat(np.arange(len(some)), np.diff(edges.astype(np.int64)))
-            for first in range(0, len(near), _PAIRS):
-                a, b = asked[first : first + _PAIRS], near[first : first + _PAIRS]
-                # The means of blocks differ by no more than their pixels, so this loses no copy.
-                gaps = _gaps(some[a, _HASH_BYTES:], self._sketches[b, _HASH_BYTES:]).max(axis=1)
-                close = gaps <= MOST_LEVELS + 1
-                pairs = zip(a[close].tolist(), b[close].tolist(), strict=True)
-                named = ((names[start + one], self._names[other]) for one, other in pairs)
-                yield from (pair for pair in named if pair[0] != pair[1])
+        gaps = _gaps(sketch[_HASH_BYTES:], self._sketches[numbers, _HASH_BYTES:])
+        return gaps.max(axis=1) <= MOST_LEVELS + 1
+
+    def _own_thumbnails(self, names: Collection[str]) -> Mapping[str, np.ndarray]:
+        if unread := set(names) - self._thumbnails.keys():
+            self._thumbnails.update(self._read(unread))
+        return self._thumbnails
 
 
 def _hash_index(sketches: np.ndarray) -> Any:

@@ -61,7 +61,7 @@ class Prompts:
         return {pixels: (n, key) for n, row in rows for key, pixels in row.pictures.items()}
 
     def picture_copies(
-        self, others: ShardPrompts, compare: Comparison = PictureIndex.copies
+        self, others: ShardPrompts, compare: Comparison = PictureIndex.nearest
     ) -> Iterator[tuple[int, str, str]]:
         """The row and key of each copy among `others`, and the pixels here that it repeats."""
         copies = compare(self._pictures, others.pictures.sketches(), others.pictures.thumbnails)

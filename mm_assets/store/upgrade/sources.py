@@ -12,12 +12,10 @@ def warnings_in(summary: Mapping[str, Any]) -> Mapping[str, Any]:
     return summary.get("warnings") or summary.get("doubts") or {}
 
 
-def was_drawn(shard: str, released: Iterable[Any]) -> bool:
-    """Whether a release's partitions have the shard's rows drawn, whatever its name says.
+def drawn_shards(released: Iterable[Any]) -> set[str]:
+    """The shards whose rows a release's partitions have drawn, whatever their names say.
 
     Formats 1 and 2 ignored the names of Zebra-CoT's shards. Such rows have been trained on, so no
     later default may hold them out.
     """
-    return any(
-        p.shard == shard and p.layout == FIRST_LAYOUT and not p.source_split for p in released
-    )
+    return {p.shard for p in released if p.layout == FIRST_LAYOUT and not p.source_split}
