@@ -42,7 +42,10 @@ def build_processor(model_type: str, recipe: Recipe, template: str | None):
         parts["feature_extractor"] = getattr(transformers, audio)()
     processor = kind(**parts, **recipe.processor)
     picture = recipe.picture or str(processor.image_token)
-    processor.chat_template = template or recipe.template.replace("PICTURE", picture)
+    image, video = (str(getattr(processor, f"{n}_token", "")) for n in ("image", "video"))
+    clip = picture.replace(image, video) if recipe.clip is None else recipe.clip
+    own = recipe.template.replace("PICTURE", picture)
+    processor.chat_template = (template or own).replace("CLIP", clip if video else "")
     return processor
 
 

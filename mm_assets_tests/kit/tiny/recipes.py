@@ -23,6 +23,7 @@ class Recipe:
     vocabulary: Callable = vocabularies.chatml
     template: str = templates.CHATML
     picture: str | None = None  # What the template writes. By default the processor's image token.
+    clip: str | None = None  # The same. By default as a picture, with the video token.
     like: str | None = None  # The model type whose processor classes this one uses.
 
     def but(self, **changes) -> "Recipe":
@@ -49,7 +50,7 @@ def _pins(side: int) -> dict:
 # fmt: off
 _AREA = {"size": {"shortest_edge": 64 * 64, "longest_edge": 192 * 192}}
 _QWEN = Recipe(
-    text=_mrope(4, 2, 2), images=_AREA, tokens=("<|vision_start|>", "<|vision_end|>"),
+    text=_mrope(4, 2, 2), images=_AREA, videos=_AREA, tokens=("<|vision_start|>", "<|vision_end|>"),
     vocabulary=vocabularies.qwen, picture=templates.QWEN_PICTURE,
 )
 _QWEN3 = _QWEN.but(images={"patch_size": 16}, like="qwen3_vl")
@@ -61,7 +62,7 @@ _IDEFICS3 = Recipe(
     vocabulary=vocabularies.smollm, template=templates.SMOLVLM,
 )
 _LLAVA = Recipe(
-    config={"image_seq_length": 16}, images=_crop(56),
+    config={"image_seq_length": 16}, images=_crop(56), videos=_crop(56),
     processor={"patch_size": 14, "num_additional_image_tokens": 1,
         "vision_feature_select_strategy": "default"},
     vocabulary=vocabularies.llama, template=templates.LLAVA, picture="<image>\n",
@@ -76,7 +77,7 @@ _GEMMA3 = Recipe(
 _INTERNVL = Recipe(
     config={"image_seq_length": 4},
     images={"size": _square(56), "crop_to_patches": True, "max_patches": 4},
-    processor={"image_seq_length": 4},
+    videos={"size": _square(56)}, processor={"image_seq_length": 4},
     roles={"start_image": "<img>", "end_image": "</img>", "context_image": "<IMG_CONTEXT>",
         "video": "<video>"},
     vocabulary=vocabularies.qwen, picture="<IMG_CONTEXT>\n",
@@ -87,10 +88,11 @@ _MISTRAL3 = Recipe(
     template=templates.MISTRAL3,
 )
 _QWEN3_5 = _QWEN3.but(text={"head_dim": 32, **_mrope(2, 1, 1)})
-_NATIVE = Recipe(images=_AREA)
+_NATIVE = Recipe(images=_AREA, videos=_AREA)
 _MROPE = _NATIVE.but(text=_mrope(4, 2, 2))
 _GLM = _MROPE.but(
     picture="<|begin_of_image|><|image|><|end_of_image|>",
+    clip="<|begin_of_video|><|video|><|end_of_video|>",
     roles={"image_start": "<|begin_of_image|>", "image_end": "<|end_of_image|>"},
 )
 _NEXT = _LLAVA.but(config=_pins(56), images=_pins(56))
@@ -257,7 +259,7 @@ RECIPES = {
     "llava_next": _NEXT,
     "llava_next_video": _NEXT,
     "llava_onevision": Recipe(
-        config=_pins(56), images={"size": _square(56), **_pins(56)},
+        config=_pins(56), images={"size": _square(56), **_pins(56)}, videos={"size": _square(56)},
         processor={"num_image_tokens": 16, "vision_feature_select_strategy": "full"},
         vocabulary=vocabularies.qwen, template=templates.ONEVISION,
     ),
@@ -329,7 +331,12 @@ RECIPES = {
             "indexer_budget": 2048, "indexer_compress_ratio": 4},
     ),
     "qwen4_moe": _QWEN3,
-    "smolvlm": _IDEFICS3,
+    # As released, its own template writes no clip, and its processor swaps in one that does.
+    "smolvlm": _IDEFICS3.but(
+        videos={"max_image_size": {"longest_edge": 64}, "video_sampling": {
+            "fps": 1, "max_frames": 8, "video_size": {"longest_edge": 64}}},
+        clip="",
+    ),
     "step3p7": Recipe(
         text={"sliding_window": 512}, vision={"image_size": 168},
         images={"size": _square(168), "patch_size": 112},

@@ -1,13 +1,18 @@
-"""Chat templates that behave as those of released checkpoints. PICTURE stands for one picture."""
+"""Chat templates that behave as those of released checkpoints.
+
+PICTURE stands for one picture, and CLIP for one clip.
+"""
 
 _PARTS = (
     "{% macro parts(content, picture='PICTURE', strip=false) %}"
     "{% for part in ([{'type': 'text', 'text': content}] if content is string else content) %}"
     "{% if part.type == 'image' %}{{ picture }}"
+    "{% elif part.type == 'video' and picture %}{{ 'CLIP' }}"
     "{% elif part.type == 'text' %}{{ part.text | trim if strip else part.text }}{% endif %}"
     "{% endfor %}{% endmacro %}"
     "{% macro pictures(content) %}"
-    "{% for part in content if part.type == 'image' %}{{ 'PICTURE' }}{% endfor %}{% endmacro %}"
+    "{% for part in content if part.type == 'image' %}{{ 'PICTURE' }}{% endfor %}"
+    "{% for part in content if part.type == 'video' %}{{ 'CLIP' }}{% endfor %}{% endmacro %}"
 )
 _ASK = "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
 _ALTERNATE = (
