@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Mapping, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, Literal
 
 import numpy as np
@@ -17,9 +17,9 @@ from mm_assets.reader.extras import TensorWithExtras, cat_extras
 from mm_assets.reader.sample import Item, peek, unread
 from mm_assets.reader.stored import FEATURE_KEYS, as_features, join_features
 from mm_assets.reader.worker_transfer import for_transfer
-from mm_assets.store.formats.tokens import position_counts
 
 Rows = Literal["all", "generated", "observed", "none"]
+_parsed = lru_cache(maxsize=16)(json.loads)
 
 
 def collate(
@@ -83,11 +83,11 @@ def collate_images(items: Sequence[Item], rows: Rows) -> tuple[dict[str, Any], T
     """The packed codes, and the fields that a padded batch and a packed one have alike."""
     if not items:
         raise SettingsError("There are no items to collate.")
-    # A model's older releases may have no recipe.
-    first = next((item for item in items if RECIPE in item), items[0])
+    # A model's older releases may have no recipe, or one that says nothing of clips.
+    first = max(items, key=lambda item: len(item.get(RECIPE, "")))
     kind = _kind(first)
     for item in items:
-        if _kind(item) != kind or (RECIPE in item and item[RECIPE] != first[RECIPE]):
+        if _kind(item) != kind or not _same_recipe(item, first):
             raise SettingsError(
                 f"Samples {first['sample_id']} and {item['sample_id']} hold different codes, "
                 f"{kind} and {_kind(item)}. Collate items of one model's cache."
@@ -99,15 +99,17 @@ def collate_images(items: Sequence[Item], rows: Rows) -> tuple[dict[str, Any], T
     batch["image_roles"] = [role for item in items for role in item["image_roles"]]
     batch["sample_ids"] = [item["sample_id"] for item in items]
     batch[ENCODERS] = sorted({item[ENCODER] for item in items if ENCODER in item})
+    has_clips = any(map(shows_clip, items))
     # UniAR's forward makes no loss, and its users add their own arguments to a batch.
-    if batch["image_roles"] and kind[0] != "bits":
+    if (batch["image_roles"] or has_clips) and kind[0] != "bits":
         batch["pixel_values"] = NO_PIXELS
     if RECIPE in first:
         batch[RECIPE] = first[RECIPE]
-    if pictures := [picture for item in items for picture in _tower_inputs(item)]:
-        if rows != "all":
+    before_projector = "projectors" in _parsed(batch.get(RECIPE, "{}"))
+    if has_clips or (before_projector and batch["image_roles"]):
+        if rows != "all" and before_projector:
             raise SettingsError('With cut = "tower" a row is no position, so rows must be all.')
-        batch[PICTURES] = json.dumps(pictures)
+        batch[PICTURES] = json.dumps([one for item in items for one in _media(item)])
 
     packed, extras = _features(items)
     if rows != "all":
@@ -139,12 +141,27 @@ def _features(items: Sequence[Item]) -> tuple[torch.Tensor, dict[str, torch.Tens
     return torch.from_numpy(packed), cat_extras([item["extras"] for item in items])
 
 
-def _tower_inputs(item: Item) -> list[dict[str, Any]]:
-    stored = unread(item, "preprocessing")
-    if RECIPE not in item or (stored and not stored.encoding.ragged):
-        return []
-    pictures = zip(item["preprocessing"]["images"], position_counts(item), strict=True)
-    return [{"inputs": one["inputs"], "positions": n} for one, n in pictures if "inputs" in one]
+def shows_clip(item: Item) -> bool:
+    stored = unread(item, "video_spans")
+    return stored.has_clips if stored else bool(item.get("video_spans"))
+
+
+def _media(item: Item) -> list[dict[str, Any]]:
+    """Its pictures and clips, in the order of their pads."""
+    preprocessing, found = peek(item, "preprocessing"), {}
+    for kind in ("image", "video") if shows_clip(item) else ("image",):
+        for one, spans in zip(preprocessing[f"{kind}s"], peek(item, f"{kind}_spans"), strict=True):
+            positions = sum(stop - start for start, stop in spans)
+            entry = found[spans[0][0]] = {"inputs": one.get("inputs"), "positions": positions}
+            entry |= {"kind": kind} if kind == "video" else {}
+    return [found[start] for start in sorted(found)]
+
+
+def _same_recipe(item: Item, first: Item) -> bool:
+    if item.get(RECIPE) in (None, first.get(RECIPE)):
+        return True
+    own, fullest = _parsed(item[RECIPE]), _parsed(first[RECIPE])
+    return all(own[name] == fullest.get(name) for name in own.keys() - {"token_types"})
 
 
 def _kind(item: Item) -> tuple[Any, ...]:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain, compress
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,7 @@ FEATURE_KEYS = ("visual_codes_packed", "extras")
 _RECORD_KEYS = (
     *("content_id", "group_id", "split_score", "source", "metadata", "source_anomalies"),
     *("messages", "rejected_messages", "taught_messages", "tools", "trajectory", "target_render"),
-    *("reply_spans", "prefix_length", "image_spans", "preprocessing"),
+    *("reply_spans", "prefix_length", "image_spans", "video_spans", "preprocessing"),
 )
 _FEATURE_TYPES = {"bfloat16": torch.bfloat16, "float32": torch.float32}
 
@@ -53,13 +54,22 @@ class StoredSample:
         among_tokens, among_images = tokens.spans(index)
         ids, generated = tokens.input_ids[among_tokens], tokens.generated_mask[among_tokens]
         pads, grids = ids == encoding.image_pad, tokens.grids[among_images]
+        whole = tokens.record(index) if encoding.ragged or tokens.may_have_clips(index) else None
+        self.has_clips = whole is not None and "video" in _kinds(whole)
+        if whole and self.has_clips:
+            for start, stop in chain(*whole["image_spans"]):  # A clip may have another pad.
+                pads[start:stop] = True
+            is_picture = [kind == "image" for kind in _kinds(whole)]
+            grids = grids[is_picture]
         flat, start = generated[pads], 0
         counts = [len(piece) // encoding.row_types["codes"].size for piece in pieces["codes"]]
         self._rows, self._roles, drawn = sum(counts), [], []
-        for count in position_counts(tokens.record(index)) if encoding.ragged else counts:
+        for count in position_counts(whole) if whole else counts:
             self._roles.append("generated_state" if flat[start] else "observation")
             drawn += [count] if flat[start] else []
             start += count
+        if whole and self.has_clips:
+            self._roles = list(compress(self._roles, is_picture))
         self.arrays = {
             "input_ids": ids,
             "labels": tokens.labels[among_tokens],
@@ -91,7 +101,30 @@ class StoredSample:
         return values | dict(zip(FEATURE_KEYS, join_features([self]), strict=True))
 
     def record(self) -> dict[str, Any]:
-        return self._tokens.record(self._index)
+        return _by_kind(self._tokens.record(self._index))
+
+
+def _kinds(record: Mapping[str, Any]) -> list[str]:
+    return [one.get("kind", "image") for one in record["preprocessing"]["images"]]
+
+
+def _by_kind(record: dict[str, Any]) -> dict[str, Any]:
+    """A record lists pictures and clips together, and an item lists each kind apart."""
+    kinds, preprocessing = _kinds(record), record["preprocessing"]
+    record["video_spans"], preprocessing["videos"] = [], []
+    if "video" not in kinds:
+        return record
+    media, spans = preprocessing["images"], record["image_spans"]
+    for kind in ("image", "video"):
+        own = [one == kind for one in kinds]
+        preprocessing[f"{kind}s"] = list(compress(media, own))
+        record[f"{kind}_spans"] = list(compress(spans, own))
+    record["image_roles"] = list(compress(record["image_roles"], (k == "image" for k in kinds)))
+    for message in (*record["messages"], *record["rejected_messages"]):
+        for part in message["content"]:
+            if (index := part.get("index")) is not None:
+                part["index"] = kinds[:index].count(kinds[index])
+    return record
 
 
 def _completed(record: dict[str, Any], shard: str) -> dict[str, Any]:
@@ -111,12 +144,13 @@ def _completed(record: dict[str, Any], shard: str) -> dict[str, Any]:
 
 def _trajectory(record: Mapping[str, Any]) -> dict[str, list[dict[str, Any]]]:
     """The parts of all the user's turns, and of all the assistant's."""
-    images, roles = record["preprocessing"]["images"], record["image_roles"]
+    media, roles = record["preprocessing"], record["image_roles"]
     trajectory: dict[str, list[dict[str, Any]]] = {"user": [], "assistant": []}
     for message in record["messages"]:
         for part in message["content"] if message["role"] in trajectory else ():
             index = part.get("index")
-            more = {} if index is None else {"key": images[index]["key"], "role": roles[index]}
+            more = {} if index is None else {"key": media[f"{part['type']}s"][index]["key"]}
+            more |= {"role": roles[part["index"]]} if part["type"] == "image" else {}
             trajectory[message["role"]].append({**part, **more})
     return trajectory
 

@@ -154,6 +154,11 @@ class Tokens:
             "rejected": self.rejected(index),
         }
 
+    def may_have_clips(self, index: int) -> bool:
+        """Without parsing the record, whose metadata may have that key too."""
+        first, last = self._starts[index : index + 2, 2].tolist()
+        return b'"kind":"video"' in self._tensors["records"][first:last].tobytes()
+
     def record(self, index: int) -> dict[str, Any]:
         first, last = self._starts[index : index + 2, 2].tolist()
         text = self._tensors["records"][first:last].tobytes()
