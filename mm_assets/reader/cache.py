@@ -9,6 +9,7 @@ import operator
 import os
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from inspect import currentframe
 from traceback import walk_stack
@@ -58,10 +59,10 @@ def open_cache(
     """Opens a release, the current one by default, and stays on it.
 
     `split="all"` is every split, held-out ones included. So is `split=None`, but only for look-ups:
-    loaders and trainers refuse it. `source`, `overlay` and `image_root` matter only to `images`,
-    and only where they have moved since the build; with several datasets, each is a place by name.
-    `local_copy` and `local_copy_gb` are the folder and the bound for what is downloaded from a
-    store at a URL.
+    loaders and trainers refuse it. `source`, `overlay` and `image_root` matter only to `images`
+    and `videos`, where they have moved since the build; with several datasets, each is a place by
+    name. `local_copy` and `local_copy_gb` are the folder and the bound for what is downloaded from
+    a store at a URL.
     """
     if isinstance(store, Mapping):  # As Dagster hands `cache_release` to an asset.
         release, store = release or store["release"], store["store"]
@@ -245,19 +246,26 @@ class Cache(Dataset[dict[str, Any]]):
     def image(self, index: int, image_index: int) -> Image.Image:
         return self._read_images(self[index], [image_index])[0]
 
+    def videos(self, item: Mapping[str, Any]) -> list[np.ndarray]:
+        """Each clip's chosen frames, before any resizing: uint8 (frames, height, width, 3)."""
+        with self._source_files() as files:
+            return files.clips(item)
+
     def _read_images(self, item: Mapping[str, Any], indexes: Sequence[int]) -> list[Image.Image]:
-        source = item["source"]
+        with self._source_files() as files:
+            return files.pictures(item, indexes)
+
+    @contextmanager
+    def _source_files(self) -> Iterator[SourcePictures]:
         try:
-            return self._pictures.read(
-                source["shard"], source["row"], item["preprocessing"], indexes
-            )
+            yield self._pictures
         except ShardError as error:
             changed = isinstance(error, ShardChanged)
             cause = (
                 f"{error.args[0]} has changed since the release was built." if changed else error
             )
             raise ShardError(
-                f"{cause} Pictures come from the files that release {self.release} was built "
+                f"{cause} Pixels come from the files that release {self.release} was built "
                 "from; if those lie elsewhere, pass source=, overlay= or image_root= to open_cache."
             ) from error
 

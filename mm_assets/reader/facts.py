@@ -35,10 +35,10 @@ def selection_digest(cache: Cache) -> str:
     return digest_bytes(cache._listed.ids[cache._rows].tobytes())[:16]
 
 
-def picture_counts(cache: Cache) -> np.ndarray:
-    """With clips."""
+def media_counts(cache: Cache) -> np.ndarray:
+    """(samples, 2): pictures, then clips."""
     counts = read_table(cache._store, cache._record.manifest, ["images", "videos"])
-    return (counts[0].to_numpy() + counts[1].to_numpy())[cache._rows]
+    return np.stack([column.to_numpy()[cache._rows] for column in counts.columns], axis=1)
 
 
 def rejected_lengths(cache: Cache) -> np.ndarray:

@@ -1,15 +1,17 @@
-"""A sample's pictures, read again from the source and checked against their digests."""
+"""A sample's pictures and clips, read again from the source and checked against their digests."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from PIL import Image
 
 from mm_assets.encoders.interface import Step
 from mm_assets.encoders.pixels.recipes import apply_steps
 from mm_assets.errors import ShardError
 from mm_assets.sources.facts import OverlayFacts, PartitionFacts
+from mm_assets.sources.kinds import kind_named
 from mm_assets.sources.pictures.decoding import decode_image
 from mm_assets.sources.rows import Row
 from mm_assets.sources.source import Source
@@ -34,11 +36,28 @@ class SourcePictures:
             self._partitions[partition.shard].append(partition)
         self._facts: dict[str, tuple[PartitionFacts, OverlayFacts | None]] = {}
 
-    def read(
-        self, shard: str, row: int, preprocessing: Mapping[str, Any], indexes: Sequence[int]
-    ) -> list[Image.Image]:
+    def pictures(self, item: Mapping[str, Any], indexes: Sequence[int]) -> list[Image.Image]:
         if not indexes:
             return []
+        row, preprocessing, pictures = self._row(**item["source"]), item["preprocessing"], []
+        for index in indexes:
+            if (picture := recorded_picture(row, preprocessing, index)) is None:
+                raise _changed(item, preprocessing["images"][index], "picture")
+            pictures.append(picture)
+        return pictures
+
+    def clips(self, item: Mapping[str, Any]) -> list[np.ndarray]:
+        if not (recorded := item["preprocessing"]["videos"]):
+            return []
+        row, clips = self._row(**item["source"]), []
+        for clip in recorded:
+            if (file := row.open_recorded(clip["key"], clip["sha256"])) is None:
+                raise _changed(item, clip, "clip")
+            with file, kind_named("video").load(file, clip["parameters"]) as frames:
+                clips.append(frames)
+        return clips
+
+    def _row(self, shard: str, row: int) -> Row:
         key = next(one.key for one in self._partitions[shard] if row < one.first_row + one.rows)
         if key not in self._facts:
             facts, overlay = (
@@ -47,16 +66,12 @@ class SourcePictures:
             )
             self._facts[key] = PartitionFacts(**facts), OverlayFacts(**overlay) if overlay else None
         (found,) = self._source.rows(*self._facts[key], only=[row], all_pictures=False)
-        pictures = []
-        for index in indexes:
-            picture = recorded_picture(found, preprocessing, index)
-            if picture is None:
-                raise ShardError(
-                    f"{shard}, row {row}: {preprocessing['images'][index]['key']} is missing, or "
-                    "is not the picture that was encoded."
-                )
-            pictures.append(picture)
-        return pictures
+        return found
+
+
+def _changed(item: Mapping[str, Any], media: Mapping[str, Any], what: str) -> ShardError:
+    place = "{shard}, row {row}".format(**item["source"])
+    return ShardError(f"{place}: {media['key']} is missing, or is not the {what} that was encoded.")
 
 
 def recorded_picture(row: Row, preprocessing: Mapping[str, Any], index: int) -> Image.Image | None:

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
 from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
+from PIL import Image
 from torch.utils.data import Dataset
 
 from mm_assets.errors import SettingsError
 
 if TYPE_CHECKING:
-    from PIL import Image
-
     from mm_assets.reader.cache import Cache
 
 
@@ -54,7 +53,8 @@ class BagelDataset(Dataset):
     """Sample `i` is `cache[i]`, through the caller's tokenizer and transforms.
 
     `observation_vae` puts a `vae_image` before each observation. With `clips`, generated images
-    with no text between them are one clip, `frame_delta` apart.
+    with no text between them are one clip, `frame_delta` apart. A video's frames are as far apart
+    as they are in its file.
     """
 
     def __init__(
@@ -81,14 +81,18 @@ class BagelDataset(Dataset):
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         item = self._cache[index]
-        images = self._cache.images(item)
+        images, videos = self._cache.images(item), self._cache.videos(item)
         sample = _Sample()
         for message, taught in zip(item["messages"], item["taught_messages"], strict=True):
             for run in _runs(message["content"], images):
                 if isinstance(run, str):
                     sample.add_text(self._encode(run), loss=taught)
+                elif isinstance(run, int):
+                    numbers = item["preprocessing"]["videos"][run]["frames"]
+                    self._add_clip(sample, map(Image.fromarray, videos[run]), numbers, taught)
                 elif taught and self._clips and len(run) > 1:
-                    self._add_clip(sample, run)
+                    numbers = [place * self._frame_delta for place in range(len(run))]
+                    self._add_clip(sample, run, numbers, loss=True)
                 else:
                     for image in run:
                         self._add_still(sample, image, generated=taught)
@@ -108,22 +112,26 @@ class BagelDataset(Dataset):
             sample.add_image("vae_image", pixels, self._vae.stride)
         sample.add_image("vit_image", self._vit(image), self._vit.stride)
 
-    def _add_clip(self, sample: _Sample, frames: Sequence[Image.Image]) -> None:
-        for number, frame in enumerate(frames):
-            last = number == len(frames) - 1
-            clip: dict[str, int] = {"split_start": number == 0, "split_end": last}
+    def _add_clip(
+        self, sample: _Sample, frames: Iterable[Image.Image], numbers: Sequence[int], loss: bool
+    ) -> None:
+        for place, frame in enumerate(frames):
+            last = place == len(numbers) - 1
+            clip: dict[str, int] = {"split_start": place == 0, "split_end": last}
             if not last:
-                clip["frame_delta"] = self._frame_delta
-            sample.add_image("vae_image", self._vae(frame), self._vae.stride, True, **clip)
+                clip["frame_delta"] = numbers[place + 1] - numbers[place]
+            sample.add_image("vae_image", self._vae(frame), self._vae.stride, loss, **clip)
 
 
 def _runs(
     events: Sequence[dict[str, Any]], images: Sequence[Image.Image]
-) -> Iterator[str | list[Image.Image]]:
-    """Texts, and runs of pictures. White space between two pictures is not a text."""
-    kept = (event for event in events if event["type"] == "image" or event["text"].strip())
+) -> Iterator[str | int | list[Image.Image]]:
+    """Texts, the indexes of videos, and runs of pictures. White space alone is not a text."""
+    kept = (event for event in events if event["type"] != "text" or event["text"].strip())
     for kind, run in groupby(kept, lambda event: event["type"]):
         if kind == "text":
             yield "".join(event["text"] for event in run)
+        elif kind == "video":
+            yield from (event["index"] for event in run)
         else:
             yield [images[event["index"]] for event in run]

@@ -114,8 +114,8 @@ class FromCache:
 
     def create_accelerator_and_postprocess(self: Any) -> None:
         """A trainer calls this once PEFT has wrapped the model, and before it moves it."""
-        if self._cut == "tower" and not facts.picture_counts(self._cache).all():
-            # A rank whose batch has no picture does not run the projector.
+        if self._cut == "tower" and not facts.media_counts(self._cache).any(axis=1).all():
+            # A rank whose batch has no picture or clip does not run the projector.
             self.args.ddp_find_unused_parameters = True
         self._wrapped.create_accelerator_and_postprocess(self)
         self._require_supported()

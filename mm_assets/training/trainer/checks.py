@@ -12,7 +12,7 @@ from mm_assets.encoders.forward.packing_check import probes_of, require_each_kin
 from mm_assets.encoders.verify import UNCOMPARED
 from mm_assets.errors import ModelError
 from mm_assets.reader.cache import Cache
-from mm_assets.reader.facts import contracts_of, picture_counts
+from mm_assets.reader.facts import contracts_of, media_counts
 from mm_assets.reader.packing import collate_packed
 from mm_assets.training.trainer.batches import REFERENCE, Collator
 from mm_assets.training.trainer.feeding import PIXELS
@@ -67,6 +67,8 @@ def require_packing(cache: Cache, model: Any) -> None:
 
 
 def _probes(cache: Cache) -> list[dict[str, Any]]:
-    """The two shortest samples, with pictures if any have."""
-    order = np.lexsort((cache.lengths, picture_counts(cache) == 0))
-    return [cache[index] for index in order[:2]]
+    """The two shortest samples, with media if any have, and the shortest with each kind."""
+    has = media_counts(cache) > 0
+    order = np.lexsort((cache.lengths, ~has.any(axis=1)))
+    of_each_kind = [index for kind in has.T for index in order[kind[order]][:1]]
+    return [cache[index] for index in dict.fromkeys([*order[:2], *of_each_kind])]
