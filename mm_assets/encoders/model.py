@@ -1,6 +1,7 @@
 """The checkpoints that the settings name: the one door from the stages into this package."""
 
 import threading
+from collections.abc import Collection
 from typing import TYPE_CHECKING, Any
 
 from mm_assets.checkpoints.checkpoint import Checkpoint, local_folder, open_checkpoint
@@ -70,10 +71,12 @@ class Model:
                 self._contracts[kind] = self._make_contract(kind, fetch)
             return self._contracts[kind]
 
-    def proof(self) -> dict[str, Any]:
+    def proof(self, media_kinds: Collection[str]) -> dict[str, Any]:
         """`passed` is None, with a `reason`, if there is nothing to hold the cache against."""
         if not isinstance(family := self.family, AnyModel):
             return {"passed": None, "reason": "transformers cannot run UniAR"}
+        if not media_kinds:
+            return {"passed": None, "reason": "the cache holds only text"}
         from mm_assets.encoders.proof import prove
 
         return prove(family)

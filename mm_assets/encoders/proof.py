@@ -3,14 +3,18 @@
 One side is transformers alone: the checkpoint's processor, tower and projector. The other is the
 code that builds a cache and trains from it. The language model is cut down to a made-up embedding
 table, and every tensor that it is called with must be the same from both.
+
+A first pass runs few of the tower's blocks. Only where that leaves any doubt does the whole tower
+run, and then it decides.
 """
 
 import json
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, field, replace
 from datetime import date
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -24,17 +28,23 @@ from mm_assets.encoders.forward.arguments import forward_arguments
 from mm_assets.encoders.forward.arrival import arriving
 from mm_assets.encoders.interface import CODES, PICTURES, RECIPE, Sizing
 from mm_assets.encoders.pixels.recipes import apply_steps
+from mm_assets.encoders.qwen.geometry import QwenGeometry
+from mm_assets.encoders.thinning import Thinning
 from mm_assets.encoders.transformers import parts
+from mm_assets.encoders.transformers.encoder import AnyEncoder
 from mm_assets.encoders.transformers.family import AnyModel
 from mm_assets.encoders.transformers.features import placed
 from mm_assets.encoders.transformers.loading import attempting, refusal
 from mm_assets.encoders.transformers.processing import PROBE_SIZES
-from mm_assets.errors import RowRejected
+from mm_assets.errors import ModelError, RowRejected
 from mm_assets.settings.fields import Settings
 
 TOLERANCE = 1e-3
 """Of an error's norm over the tensor's. Both sides compute in float32."""
+_ROUNDING = 1e-5
+"""What a thinned tower must keep to, since a fault has fewer blocks to grow in."""
 _SIDES_SHARE = ("cut", "profile", "min_pixels", "max_pixels", "image_splitting", "chat_template")
+_ACTION = "the proof that features equal pixels"
 _CLOCK = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _PROBES = (
     ((), ["Say a number."], "It is 12."),
@@ -51,7 +61,7 @@ class _Probe:
     pictures: list[Image.Image]
     sizings: list[Sizing]
     ids: Tensor
-    features: list[dict[str, Tensor]]
+    features: list[dict[str, Tensor]] = field(default_factory=list)
 
 
 def prove(built: AnyModel) -> dict[str, Any]:
@@ -61,15 +71,14 @@ def prove(built: AnyModel) -> dict[str, Any]:
     chosen = built.settings.pick(*shared, "template_date", "template_variables")
     settings = Settings(**chosen, precision="float32")
     family = AnyModel(checkpoint, settings)
-    probes = _through_cache(family, family.template())
+    probes = _probes(family, family.template())
     processor = family.processing().processor
-    model = family.skeleton().load(torch.float32, "cpu", language=None)
     # transformers' clock cannot be set, so the date is written into its copy of the template.
     day = date.fromisoformat(settings.template_date)
     own = processor.chat_template if settings.chat_template == "checkpoint" else None
     source = own if isinstance(own, str) else family.template_source()
     source = _CLOCK.sub(lambda call: json.dumps(day.strftime(call[2])), source)
-    with attempting(_name(family), "the proof that features equal pixels"):
+    with attempting(_name(family), _ACTION):
         stock = [_stock_inputs(processor, one, source, settings) for one in probes]
         for probe, inputs in zip(probes, stock, strict=True):
             if inputs["input_ids"][0].tolist() != probe.ids.tolist():
@@ -77,6 +86,25 @@ def prove(built: AnyModel) -> dict[str, Any]:
                     checkpoint,
                     "its processor changes the text around pictures, so ids would differ",
                 )
+    # Our own tower shares no block with transformers', so each of its blocks is under test.
+    if not isinstance(family.geometry, QwenGeometry):
+        with suppress(ModelError):
+            measured = _measure(family, probes, stock, thinning := Thinning())
+            if max(measured["error"], measured.get("gradient_error", 0)) <= _ROUNDING:
+                return measured | {"blocks": thinning.counts()}
+    return _measure(family, probes, stock, None)
+
+
+def _measure(
+    family: AnyModel,
+    probes: Sequence[_Probe],
+    stock: Sequence[Mapping[str, Any]],
+    thinning: Thinning | None,
+) -> dict[str, Any]:
+    probes = _encoded(family, probes, thinning)
+    model = family.skeleton().load(torch.float32, "cpu", language=None)
+    thinned = thinning.of(parts.tower_blocks(model)) if thinning else nullcontext()
+    with attempting(_name(family), _ACTION), thinned:
         return {"passed": True, **_compare(family, model, probes, stock)}
 
 
@@ -84,13 +112,12 @@ def _name(family: AnyModel) -> str:
     return str(family.checkpoint) + ' with cut = "tower"' * (family.settings.cut == "tower")
 
 
-def _through_cache(family: AnyModel, template: ChatTemplate) -> list[_Probe]:
-    encoder, generator = family.load_encoder("cpu"), np.random.default_rng(0)
+def _probes(family: AnyModel, template: ChatTemplate) -> list[_Probe]:
+    generator = np.random.default_rng(0)
     noise = (
         generator.integers(256, size=(h // 8, w // 8, 3), dtype=np.uint8) for w, h in PROBE_SIZES
     )
     both = [Image.fromarray(a).resize(size) for a, size in zip(noise, PROBE_SIZES, strict=True)]
-    encoded: dict[Any, dict[str, Tensor]] = {}
     probes = []
     for shown, asked, reply in _PROBES:
         pictures = [both[number] for number in shown]
@@ -103,18 +130,30 @@ def _through_cache(family: AnyModel, template: ChatTemplate) -> list[_Probe]:
             rendered = template.render(conversation, [sizing.tokens for sizing in sizings])
         except RowRejected as why:
             raise refusal(family.checkpoint, f"a plain conversation fails ({why.detail})") from None
-        keys = [(number, s.steps, s.grid) for number, s in zip(shown, sizings, strict=True)]
-        for key, media, sizing in zip(keys, conversation.media, sizings, strict=True):
-            if key not in encoded:
-                request = sizing.request(media, family.settings.decode)
-                with attempting(family.checkpoint, "running its tower"):
-                    rows = encoder.encode([encoder.prepare(both[key[0]], request)], [request])
-                encoded[key] = {name: some.clone() for name, some in rows.items()}
         ids = torch.from_numpy(rendered.input_ids).long()
-        probes.append(_Probe(conversation, pictures, sizings, ids, [encoded[k] for k in keys]))
+        probes.append(_Probe(conversation, pictures, sizings, ids))
+    return probes
+
+
+def _encoded(family: AnyModel, probes: Sequence[_Probe], thinning: Thinning | None) -> list[_Probe]:
+    """With the features that a build would store."""
+    encoder = family.load_encoder("cpu")
+    thinned = thinning.of(cast(AnyEncoder, encoder).blocks) if thinning else nullcontext()
+    encoded: dict[Any, dict[str, Tensor]] = {}
+
+    def features(picture: Image.Image, media: Media, sizing: Sizing) -> dict[str, Tensor]:
+        if (key := (id(picture), sizing.steps, sizing.grid)) not in encoded:
+            request = sizing.request(media, family.settings.decode)
+            with attempting(family.checkpoint, "running its tower"):
+                rows = encoder.encode([encoder.prepare(picture, request)], [request])
+            encoded[key] = {name: some.clone() for name, some in rows.items()}
+        return encoded[key]
+
+    with thinned:
+        found = [[*map(features, p.pictures, p.conversation.media, p.sizings)] for p in probes]
     if not all(rows.isfinite().all() for one in encoded.values() for rows in one.values()):
         raise refusal(family.checkpoint, "its vision tower gives values that are not finite")
-    return probes
+    return [replace(probe, features=own) for probe, own in zip(probes, found, strict=True)]
 
 
 def _stock_inputs(

@@ -24,7 +24,7 @@ from mm_assets.pipeline.readable import require_readable
 from mm_assets.pipeline.steps.cache_release import publish_release
 from mm_assets.pipeline.steps.contracts import record_contract
 from mm_assets.pipeline.steps.order import STAGES, wanted_stages
-from mm_assets.pipeline.steps.proof import proof_spec, record_proof
+from mm_assets.pipeline.steps.proof import record_proof
 from mm_assets.pipeline.steps.split_manifest import Manifest, build_manifest
 from mm_assets.pipeline.steps.stage import CpuStage, ModelStage, Stage
 from mm_assets.settings.resolution import Resolved
@@ -137,15 +137,8 @@ class Build:
         return plan
 
     def run_contract(self, kind: str) -> None:
-        inputs = self.inputs
-        if kind == "encoder":
-            if inputs.model.family.in_transformers and not inputs.store.done(proof_spec(inputs)):
-                self.progress.say(
-                    "Proving that the model gets the same from features as from pixels."
-                )
-            record_proof(inputs, self.run_id)
-        record_contract(inputs, kind, self.run_id)
-        self.contracts[kind] = inputs.contract(kind)
+        record_contract(self.inputs, kind, self.run_id)
+        self.contracts[kind] = self.inputs.contract(kind)
 
     def run_stage(self, name: str) -> Iterator[tuple[str, str]]:
         """Yields what it adds to `built`. A partition that fails joins `failures`."""
@@ -167,6 +160,8 @@ class Build:
             elif planned.missing and (spec := stage.spec(self.inputs, partition)):
                 jobs.append((partition, spec))
         self._draft()
+        if jobs and stage.contract == "encoder":
+            record_proof(self.inputs, self.partitions.values(), self.run_id)
         for outcome in self._run(stage, jobs) if jobs else ():
             key = outcome.partition_key
             self.computed[name] += outcome.computed

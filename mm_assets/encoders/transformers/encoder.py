@@ -50,12 +50,12 @@ class AnyEncoder:
         dtype: torch.dtype,
         device: str,
     ) -> None:
-        self._model, self._processing = model, processing
+        self.model, self._processing = model, processing
         self._dtype, self._device = dtype, torch.device(device)
-        self._recorder = Recorder(model, projectors) if projectors else None
+        self.recorder = Recorder(model, projectors) if projectors else None
         self.ragged = bool(projectors)
-        self._blocks, self._trying = tower_blocks(model), threading.Lock()
-        self.shares_cores = speed_up(self._blocks, self._device, dtype)
+        self.blocks, self._trying = tower_blocks(model), threading.Lock()
+        self.shares_cores = speed_up(self.blocks, self._device, dtype)
         self._images = processing.processor.image_processor
         self._options = _AS_BYTES if type(self._images).__name__ in _EQUAL_TILES else {}
         self.stacks: bool | None = bool(self._options) or None
@@ -80,8 +80,8 @@ class AnyEncoder:
 
     @torch.no_grad()
     def encode(self, prepared: Sequence[Processed], requests: Sequence[Request]) -> Rows:
-        if self._recorder:
-            return self._recorder.record(lambda: self._run(prepared))
+        if self.recorder:
+            return self.recorder.record(lambda: self._run(prepared))
         found: dict[int, Rows] = {}
         for numbers in _alike(prepared):
             found.update(zip(numbers, self._each([prepared[n] for n in numbers]), strict=True))
@@ -100,7 +100,7 @@ class AnyEncoder:
 
     def _try(self, alike: Sequence[Processed], alone: Sequence[Rows]) -> bool:
         try:
-            with _noting_dense_masks(self._blocks[:1]) as masks:
+            with _noting_dense_masks(self.blocks[:1]) as masks:
                 together = self._together(alike)
             return not masks and all(gap <= 1 for gap in map(self._gap, alone, together))
         except Exception as error:  # Each model that cannot fails in its own way.
@@ -118,7 +118,7 @@ class AnyEncoder:
             first[_PIXELS] = own.rescale_and_normalize(
                 first[_PIXELS], own.do_rescale, own.rescale_factor, own.do_normalize, mean, std
             ).to(self._dtype)
-        return run_tower(self._model, first)
+        return run_tower(self.model, first)
 
     def _together(self, alike: Sequence[Processed]) -> list[Rows]:
         rows = as_rows(self._run(alike))

@@ -98,7 +98,8 @@ def publish_release(
     started, store = time.monotonic(), inputs.store
     current = releases.readable_current(store)
     contracts = {kind: record_contract(inputs, kind, run_id) for kind in inputs.contract_kinds}
-    wholes = [*contracts.values(), proven or proof.record_proof(inputs, run_id), manifest.receipt]
+    proven = proven or proof.record_proof(inputs, partitions, run_id)
+    wholes = [*contracts.values(), proven, manifest.receipt]
     release = Release(
         partial=inputs.settings.max_source_shards is not None,
         description=_describe(inputs),

@@ -1,28 +1,37 @@
 """The receipt that says that a model gets from these contracts' cache what it gets from pixels."""
 
 import time
+from collections.abc import Iterable
 from importlib.metadata import version
 
-from mm_assets.pipeline.inputs import Inputs
+from mm_assets.pipeline.inputs import Inputs, PartitionState
 from mm_assets.pipeline.run_info import run_info
+from mm_assets.store.formats.tables import read_table
 from mm_assets.store.receipts import Receipt, TaskSpec
 
 NAME = "proof"
 CONTRACTS = ("tokenizer", "encoder")
 
 
-def proof_spec(inputs: Inputs) -> TaskSpec:
-    contracts = {kind: inputs.contract(kind).fingerprint for kind in CONTRACTS}
-    return TaskSpec(
-        stage=NAME, version=2, inputs=contracts | {"transformers": version("transformers")}
-    )
-
-
-def record_proof(inputs: Inputs, run_id: str) -> Receipt:
-    """Raises `ModelError` if the proof fails. It runs on the CPU."""
-    started, spec = time.monotonic(), proof_spec(inputs)
+def record_proof(inputs: Inputs, partitions: Iterable[PartitionState], run_id: str) -> Receipt:
+    """For the kinds of media that these partitions have. Raises `ModelError` on failure."""
+    started, kinds = time.monotonic(), _media_kinds(inputs, partitions)
+    read = {kind: inputs.contract(kind).fingerprint for kind in CONTRACTS}
+    read |= {"transformers": version("transformers"), "media": ",".join(kinds)}
+    spec = TaskSpec(stage=NAME, version=2, inputs=read)
     if receipt := inputs.store.done(spec):
         return receipt
-    summary = inputs.model.proof()
+    if kinds and inputs.model.family.in_transformers:
+        inputs.progress.say("Proving that the model gets the same from features as from pixels.")
+    summary = inputs.model.proof(kinds)
     made = run_info(run_id, time.monotonic() - started)
     return inputs.store.commit(Receipt(spec=spec, outputs={}, summary=summary, run_info=made))
+
+
+def _media_kinds(inputs: Inputs, partitions: Iterable[PartitionState]) -> list[str]:
+    kinds = set()
+    for partition in partitions:
+        if tokenized := partition.receipts.get("tokenized_rows"):
+            column = read_table(inputs.store, tokenized.outputs["requests"], ["kind"])[0]
+            kinds.update(column.unique().to_pylist())
+    return sorted(kinds)

@@ -13,7 +13,7 @@ from mm_assets.cli import app
 from mm_assets.encoders.qwen.tower.forward import Qwen3VLEncoder
 from mm_assets.errors import ModelError
 from mm_assets.lineage.audit import audit
-from mm_assets_tests.kit.chats import Chats
+from mm_assets_tests.kit.chats import Chats, said
 from mm_assets_tests.kit.checkpoints import edit_json
 from mm_assets_tests.kit.trial import ROWS, Trial
 
@@ -64,6 +64,20 @@ def test_the_release_records_the_proof_and_the_audit_shows_it(tiny, tmp_path):
 def test_a_model_that_transformers_cannot_run_has_no_proof(project):
     project.build()
     assert audit(str(project.store)).proof["passed"] is None
+
+
+@afresh
+def test_the_proof_waits_for_the_first_accepted_picture(tiny, tmp_path, monkeypatch):
+    swallow_features(monkeypatch, LlavaModel)
+    lost = said("<image>What?", "Nothing.", images=["broken.png"])
+    chats = Chats(tmp_path, tiny("llava")).write("text.jsonl", [*[ROWS[0]] * 3, lost])
+    (chats.source / "broken.png").write_bytes(b"no picture")
+    assert chats.build(max_reject_fraction=1)["rows"] == 3
+    report = audit(str(chats.store))
+    assert (report.passed, report.proof["reason"]) == (True, "the cache holds only text")
+
+    with pytest.raises(ModelError, match="other inputs than pixels do"):
+        chats.write("pictures.jsonl", ROWS).build(max_reject_fraction=1)
 
 
 @afresh

@@ -81,7 +81,8 @@ def test_the_added_stop_token_follows_the_generation_config(tiny, tmp_path):
 def test_template_variables_reach_the_template_the_contract_and_the_proof(tiny, tmp_path):
     template = "{{ mood + ('!' if loud else '.') }}" + CHATML.replace("PICTURE", QWEN_PICTURE)
     model, variables = tiny("qwen2_vl", template=template), "mood=Calm,loud=false"
-    cache, _, processor = built(tmp_path, model, [said("a", "b")], template_variables=variables)
+    rows = [said("<image>a", "b", images=["0.png"])]
+    cache, _, processor = built(tmp_path, model, rows, template_variables=variables)
     assert processor.decode(cache[0]["input_ids"]).startswith("Calm.<|im_start|>")
     cache, *_ = built(tmp_path, model, [said("a", "b")], template_variables="mood=Glad,loud=true")
     assert processor.decode(cache[0]["input_ids"]).startswith("Glad!<|im_start|>")
