@@ -56,7 +56,9 @@ def _summary(build: Build) -> dict[str, Any]:
     built = {build.partitions[key].shard.path for key in keys}
     warnings = [*build_warnings(build.inputs, partitions), *split_warnings(summary)]
     configs = summary.get("configs") or count_by_config(partitions)
-    encoded = build.computed["encoded_cache"]
+    made = (build.partitions[key].receipts[stage] for stage, key in build.built)
+    clips = sum(receipt.summary.get("videos_computed", 0) for receipt in made)
+    encoded = build.computed["encoded_cache"] - clips
     return {
         "release": release and release.release,
         "current": release is not None and release.release == current_id(store),
@@ -74,6 +76,8 @@ def _summary(build: Build) -> dict[str, Any]:
         "partitions_built": len(keys),
         "images_encoded": encoded,
         "images_reused": max(0, summary.get("distinct_images", 0) - encoded),
+        "videos_encoded": clips,
+        "videos_reused": max(0, summary.get("distinct_videos", 0) - clips),
         "teacher_samples_scored": build.computed["teacher_topk"],
         "reference_samples_scored": build.computed["reference_logprobs"],
         "groups_left_train": changes.get("groups_left_train", 0),

@@ -19,6 +19,22 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def counted_media(images: int, clips: int) -> str:
+    """Empty if there are none."""
+    return " and ".join(counted(n, noun) for n, noun in ((images, "image"), (clips, "clip")) if n)
+
+
+def time_range(start: float | None, end: float | None) -> str:
+    if start is None and end is None:
+        return "uncut"
+    return f"from {start or 0:g} s to {'its end' if end is None else f'{end:g} s'}"
+
+
+def timed_frames(frames: Sequence[int], seconds: Sequence[float]) -> str:
+    each = (f"{frame} at {time:.2f} s" for frame, time in zip(frames, seconds, strict=True))
+    return f"{counted(len(frames), 'frame')}: {', '.join(each)}"
+
+
 def some(names: Sequence[str], most: int = 3) -> str:
     more = f" and {len(names) - most:,} more" if len(names) > most else ""
     return ", ".join(names[:most]) + more

@@ -22,7 +22,7 @@ _COMMANDS = (
 
 app = typer.Typer(
     name="mm-assets",
-    help="Turn image-and-text data into a training cache, and audit it.",
+    help="Turn images, video and text into a training cache, and audit it.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,

@@ -9,6 +9,7 @@ from platform import python_version
 from mm_assets.store.receipts import RunInfo
 
 _LIBRARIES = (
+    "av",
     "mm-assets",
     "pillow",
     "pyarrow",

@@ -126,7 +126,7 @@ def test_the_ui_builds_an_empty_store_as_the_command_does_and_its_sensor_rebuild
             assert unsynced(instance) == {}
 
             page.goto(f"/assets/tokenized_rows?view=partitions&partition={quote(MAZE)}")
-            thumbnail = page.get_by_alt_text("picture 1")
+            thumbnail = page.get_by_alt_text("thumbnail 1")
             expect(thumbnail).to_have_js_property("naturalWidth", 64, timeout=60_000)
             wait_for(lambda: not instance.get_backfills()[0].status.value.startswith("REQUESTED"))
             every_link_opens(page, instance, project)

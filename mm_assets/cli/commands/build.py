@@ -66,12 +66,12 @@ def run_and_print(resolve: Callable[[], Resolved], until: str | None, as_json: b
 
 
 def _typical_sample(store: str, release: str) -> str:
-    """The id of the first sample with a picture, or else of the first."""
+    """The id of the first sample with a picture or a clip, or else of the first."""
     from mm_assets.store.contents import Contents
     from mm_assets.store.store import Store
 
-    ids, images = Contents(Store(store), release).manifest(["sample_id", "images"]).columns
-    return ids[int((images.to_numpy() > 0).argmax())].as_py()
+    ids, seen = Contents(Store(store), release).manifest(["sample_id", "visual_positions"]).columns
+    return ids[int((seen.to_numpy() > 0).argmax())].as_py()
 
 
 def _print(result: Mapping[str, Any], wants_held_out: bool) -> None:
@@ -95,8 +95,8 @@ def _print(result: Mapping[str, Any], wants_held_out: bool) -> None:
         say(f"Duplicates: {repeats:,}, which drop_duplicates=true leaves out.")
     if result["release"] and result["rows"] > 2 and wants_held_out and total[-3] == result["rows"]:
         say(
-            "No row is held out, since each shares a picture with train or has been in train. "
-            "New split settings draw again, and split_unit=group lets splits share pictures."
+            "No row is held out, since each shares a picture or a clip with train or has been in "
+            "train. New split settings draw again, and split_unit=group lets splits share them."
         )
     for warning in result["warnings"]:
         warn(warning["title"], warning["detail"])
@@ -106,7 +106,11 @@ def _print(result: Mapping[str, Any], wants_held_out: bool) -> None:
     if not result["release"]:
         say('Stopped before encoding. "mm-assets report" shows what the model would see.')
         return
-    say(f"Images: {result['images_encoded']:,} encoded, {result['images_reused']:,} reused.")
+    images, clips = ((result[f"{k}_encoded"], result[f"{k}_reused"]) for k in ("images", "videos"))
+    if any(images) or not any(clips):
+        say("Images: {:,} encoded, {:,} reused.".format(*images))
+    if any(clips):
+        say("Clips: {:,} encoded, {:,} reused.".format(*clips))
     for title, detail in release_notices(result, result["untrained"]):
         warn(title, detail)
     if gone := result["shards_removed"]:

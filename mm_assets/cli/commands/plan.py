@@ -10,7 +10,7 @@ from mm_assets.cli.bars import progress_bars
 from mm_assets.cli.commands.build import say_kept
 from mm_assets.cli.options import JsonOption, with_settings
 from mm_assets.cli.output import print_json, print_table, say, warn
-from mm_assets.wording import counted, some
+from mm_assets.wording import counted, counted_media, some
 
 if TYPE_CHECKING:
     from mm_assets.pipeline.planning.forecast import FileForecast, Forecast, PartitionForecast
@@ -33,16 +33,20 @@ def plan(given: dict[str, Any], as_json: JsonOption = False) -> None:
         result = forecast(inputs, make_plan(inputs, progress=progress))
     if as_json:
         by_status = {s: [f.shard for f in result.shards if f.status == s] for s in _STYLES}
-        known, unknown = _images(result)
-        print_json({**by_status, "images_to_encode": None if unknown else known, **asdict(result)})
+        images, clips, unknown = _to_encode(result)
+        counts = {"images_to_encode": images, "videos_to_encode": clips}
+        print_json(
+            {**by_status, **(dict.fromkeys(counts) if unknown else counts), **asdict(result)}
+        )
     else:
         _print(result)
 
 
-def _images(result: "Forecast") -> tuple[int, int]:
-    """The images known to need encoding, and the shards for which that is unknown."""
-    counts = [shard.images_to_encode for shard in result.shards]
-    return sum(count or 0 for count in counts), counts.count(None)
+def _to_encode(result: "Forecast") -> tuple[int, int, int]:
+    """The images and clips known to need encoding, and the shards for which that is unknown."""
+    images = [shard.images_to_encode for shard in result.shards]
+    clips = sum(shard.videos_to_encode or 0 for shard in result.shards)
+    return sum(filter(None, images)), clips, images.count(None)
 
 
 def _print_fields(files: list["FileForecast"]) -> None:
@@ -55,6 +59,30 @@ def _print_fields(files: list["FileForecast"]) -> None:
         for use in dict.fromkeys(use for _, use in fields):
             say(f"  {use}: {some([name for name, its in fields if its == use], _FIELDS_SHOWN)}")
         say()
+
+
+def _print_costs(result: "Forecast", noun: str) -> None:
+    images, clips, unknown = _to_encode(result)
+    what = "Images and clips" if result.estimated_videos else "Images"
+    known = (counted_media(images, clips) or "0") if result.estimated_videos else f"{images:,}"
+    if unknown:
+        say(
+            f"{what} to encode: not known yet for {counted(unknown, noun)}"
+            f"{f', and {known} for the others' if images or clips else ''}. It is known once a "
+            'shard is tokenized ("mm-assets build --until tokenized_rows") and the weights are at '
+            "hand."
+        )
+    else:
+        say(f"{what} to encode: {known}.")
+    if result.estimated_videos:
+        say(
+            f"Clips: about {result.estimated_videos:,}, with "
+            f"{counted(result.estimated_video_frames, 'chosen frame')}, "
+            f"{counted(result.estimated_video_tokens, 'token')} and "
+            f"{decimal(result.estimated_video_bytes)} of features."
+        )
+    say(f"Tokens in all samples: about {result.estimated_tokens:,}.")
+    say(f"Size of the release on disk: about {decimal(result.estimated_bytes)}.")
 
 
 def _print(result: "Forecast") -> None:
@@ -85,19 +113,9 @@ def _print(result: "Forecast") -> None:
                 say(f"  {reason}" if status == "failing" else f"  why: {reason}")
             for shard in shards if status in ("new", "stale", "orphaned") else ():
                 start = f"  from {shard.stages[0]}" if shard.stages else ""
-                count = shard.images_to_encode
-                cost = f", {counted(count, 'image')} to encode" if count else ""
-                say(f"    {shard.shard}{start}{cost}")
-    known, unknown = _images(result)
-    if unknown:
-        say(
-            f"Images to encode: not known yet for {counted(unknown, noun)}"
-            f"{f', and {known:,} for the others' if known else ''}. It is known once a shard is "
-            'tokenized ("mm-assets build --until tokenized_rows") and the weights are at hand.'
-        )
-    else:
-        say(f"Images to encode: {known:,}.")
-    say(f"Size of the release on disk: about {decimal(result.estimated_bytes)}.")
+                media = counted_media(shard.images_to_encode or 0, shard.videos_to_encode or 0)
+                say(f"    {shard.shard}{start}{f', {media} to encode' if media else ''}")
+    _print_costs(result, noun)
     for warning in result.warnings:
         warn(warning.title, warning.detail)
     for reason in result.release_reasons:

@@ -14,11 +14,11 @@ from mm_assets.cli.options import (
 )
 from mm_assets.cli.output import print_json, print_table, say
 from mm_assets.errors import SettingsError
-from mm_assets.wording import counted, some
+from mm_assets.wording import counted, some, time_range, timed_frames
 
 if TYPE_CHECKING:
     from mm_assets.lineage.takedown.sightings import Sightings
-    from mm_assets.lineage.trace import Origin, Trace, TracedImage, TracedSample
+    from mm_assets.lineage.trace import Origin, Trace, TracedImage, TracedSample, TracedVideo
 
 
 def trace(
@@ -100,6 +100,9 @@ def _print(found: "Trace") -> None:
         _section("Overlay", "not needed")
     for number, image in enumerate(found.images):
         _section(f"Image {number}", *_image(image))
+    for number, clip in enumerate(found.videos):
+        name, *rest = _image(clip)
+        _section(f"Clip {number}", name, *_clip(clip), *rest)
     for name, contract in found.contracts.items():
         made = filter(None, [f"{contract.model} at {contract.revision}", contract.precision])
         _section(name.capitalize(), ", ".join(made), f"fingerprint {contract.fingerprint}")
@@ -151,6 +154,13 @@ def _image(image: "TracedImage") -> list[str]:
         when = f"{run.finished_at:%Y-%m-%d %H:%M:%S}"
         lines.append(f"encoded by run {run.run_id} at {when}, on {run.host}, {run.device}")
     return lines
+
+
+def _clip(clip: "TracedVideo") -> list[str]:
+    lines = [f"{clip.file or 'the clip'}, {time_range(clip.start, clip.end)}"]
+    if clip.frames and clip.seconds:
+        lines.append(timed_frames(clip.frames, clip.seconds))
+    return lines + [f"decoded by {clip.decoder}"] * bool(clip.decoder)
 
 
 def _section(title: str, *lines: str) -> None:

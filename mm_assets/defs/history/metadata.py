@@ -59,8 +59,10 @@ def stage(store: Store, receipt: Receipt) -> dict[str, Any]:
     else:
         unit = "images" if stage == "encoded_cache" else "samples"
         outputs = {name: f"{kind} {shape}" for name, (kind, *shape) in shown.pop("schema").items()}
+        clips, seconds = shown.get("videos_computed", 0), shown["model_seconds"]
         shown |= {
-            f"{unit}_per_second": _rate(shown["computed"], shown["model_seconds"]),
+            f"{unit}_per_second": _rate(shown["computed"] - clips, seconds),
+            "videos_per_second": _rate(clips, seconds),
             "device": receipt.run_info.device,
             **_feature_bytes(store, receipt),
             _SCHEMA: _schema(outputs),
@@ -114,7 +116,12 @@ def exclusions(found: Exclusions) -> dict[str, Any]:
     """No reason is shown, since it may name a person."""
     kinds = Counter(one.kind for one in found.active.values())
     purged = sum(one.purged for one in found.active.values())
-    return {"pictures": kinds["image"], "samples": kinds["sample"], "purged": purged}
+    return {
+        "pictures": kinds["image"],
+        "clips": kinds["video"],
+        "samples": kinds["sample"],
+        "purged": purged,
+    }
 
 
 def link(store: Store, name: str) -> dg.UrlMetadataValue:
@@ -134,7 +141,7 @@ def _preview(store: Store, receipt: Receipt) -> dict[str, Any]:
         return {}
     numbers = sorted(int(path.stem) for path in (store.files.local_folder / name).glob("*.jpg"))
     url = page_url(store, name)
-    pictures = " ".join(f"![picture {number + 1}]({url}/{number}.jpg)" for number in numbers)
+    pictures = " ".join(f"![thumbnail {number + 1}]({url}/{number}.jpg)" for number in numbers)
     return {"preview": dg.MetadataValue.md(f"[The first sample]({url}/index.html)\n\n{pictures}")}
 
 

@@ -2,19 +2,20 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import cache
+from functools import cache, reduce
 from itertools import chain
 from typing import Any
 
 import numpy as np
 
-from mm_assets.conversation import IGNORED, Conversation, Media, Request
+from mm_assets.conversation import IGNORED, Conversation, Request
 from mm_assets.lineage.audit.evidence import Evidence
 from mm_assets.lineage.audit.faults import Faults, blaming
 from mm_assets.lineage.audit.features import check_features
 from mm_assets.store.formats.digests import SHORT, as_digests, joined
 from mm_assets.store.formats.tables import REQUESTS, stream_tables
 from mm_assets.store.formats.tokens import Tokens, content_key, position_counts
+from mm_assets.store.recorded_media import recorded_clips, recorded_media
 from mm_assets.store.records import Damaged
 from mm_assets.store.references import feature_files
 from mm_assets.store.releases import Partition, release_name
@@ -81,10 +82,9 @@ def _sample_faults(
     if not len(ids) == len(labels) == len(generated) == sample["sequence_length"] > 0:
         yield "has ids, labels or masks of another length than the sample's"
         return
-    pictures = [Media("", sha256=one["sha256"]) for one in record["preprocessing"]["images"]]
     if any(record[name] != sample[name] for name in _SHARED if name in sample):
         yield "holds another sample's record"
-    if Conversation.from_json(record, pictures).content_id != record["content_id"]:
+    if Conversation.from_json(record, recorded_media(record)).content_id != record["content_id"]:
         yield "has messages that do not give the sample's content id"
     if ids.min() < 0 or ids.max() >= identity["vocab_size"]:
         yield "has ids outside the vocabulary"
@@ -92,7 +92,9 @@ def _sample_faults(
         yield "has tokens that do not give the sample's content key"
 
     special, roles = identity["special_tokens"], record["image_roles"]
-    pads, supervised = ids == special["image_pad"], labels != IGNORED
+    clips = recorded_clips(record).values()
+    pad_ids = {special["image_pad"], *(one.get("pad") for one in record["preprocessing"]["images"])}
+    pads, supervised = _among(ids, pad_ids - {None}), labels != IGNORED
     in_reply = _covered(len(ids), record["reply_spans"])
     stray = supervised & (pads | ~in_reply | (labels != ids))
     if stray.any() or supervised.sum() != sample["supervised_tokens"]:
@@ -111,7 +113,7 @@ def _sample_faults(
     ):
         yield "has pads that do not match the spans and roles of the images"
     other_ids, other_labels = tokens.rejected(index)
-    other_pads, other_taught = other_ids == special["image_pad"], other_labels != IGNORED
+    other_pads, other_taught = _among(other_ids, pad_ids - {None}), other_labels != IGNORED
     if (
         other_taught.any() != bool(record["rejected_messages"])
         or (len(other_ids) and other_pads.sum() != sum(counts))
@@ -128,13 +130,21 @@ def _sample_faults(
         or not all(_is_asked(described["decode"], *use) for use in zip(*uses, strict=True))
     ):
         yield "points to entries that are not those of the sample's images"
+    if len(clips) != sample.get("videos", 0):
+        yield "has another number of clips than the sample's"
 
 
 def _is_asked(
     decode: str, listed: Mapping[str, Any], image: Mapping[str, Any], grid: Any, positions: int
 ) -> bool:
-    parameters = {"decode": decode, "steps": image["steps"]}
-    return Request(listed["kind"], image["sha256"], parameters, grid, positions).stored() == listed
+    parameters = image.get("parameters") or {"decode": decode, "steps": image["steps"]}
+    asked = Request(listed["kind"], image["sha256"], parameters, grid, positions)
+    return asked.stored() == listed and image.get("frames") == parameters.get("frames")
+
+
+def _among(ids: np.ndarray, few: Iterable[int]) -> np.ndarray:
+    """As `np.isin`, which takes far longer over a short sample."""
+    return reduce(np.logical_or, (ids == one for one in few))
 
 
 def _covered(length: int, spans: Iterable[Sequence[int]]) -> np.ndarray:

@@ -207,5 +207,9 @@ def _check_entries(
     entries = {key: entry for entry, key in keys if key in owners and filled[entry]}
     # Read before the model runs, which is long enough for `gc` to move them.
     stored = {key: found.read(evidence.store, entry) for key, entry in entries.items()}
+    grids = {}
+    if (clips := stage.clips(evidence.store, one)).any():
+        own = evidence.table(one.file("requests"), ["key", "grid"]).filter(clips).to_pylist()
+        grids = {bytes.fromhex(request["key"]): request["grid"][0] for request in own}
     for key, remade in stage.compute(worker, one, entries.keys()) if entries else ():
-        comparison.add(found, entries[key], owners[key], stored[key], remade)
+        comparison.add(found, entries[key], owners[key], stored[key], remade, grids.get(key))

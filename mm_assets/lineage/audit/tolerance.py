@@ -52,7 +52,9 @@ class Comparison:
         sample: str,
         stored: Outputs | None,
         remade: Mapping[str, np.ndarray],
+        frames: int | None = None,
     ) -> None:
+        """A clip's `frames` are held to the limit one by one, or the others would hide one."""
         model, kind, require = self._model, found.kind, self._faults.require
         files = {name: found.segment_of(entry, n).name for n, name in enumerate(kind.names)}
         if stored is None:
@@ -69,8 +71,10 @@ class Comparison:
             if ours[name].dtype == np.uint8:
                 self._add_bits(file, sample, ours[name], theirs[name])
                 continue
-            error, limit = _feature_error(ours[name], theirs[name]), self._limits.features
-            fault = f"is {error:.1%} from the encoder's features for an image of sample {sample}"
+            parts = (np.array_split(side[name], frames or 1) for side in (ours, theirs))
+            error, limit = np.max(list(map(_feature_error, *parts))), self._limits.features
+            what = "a frame of a clip" if frames else "an image"
+            fault = f"is {error:.1%} from the encoder's features for {what} of sample {sample}"
             require(error <= limit, file, f"{fault}; {limit:.0%} is allowed")
 
     def finish(self) -> None:

@@ -39,7 +39,7 @@ class Change:
     shard: str
     row: int
     aspects: list[str]
-    """Of `text`, `images`, `pixels`, `tokens`, `codes`, `teacher`, `reference` and `recomputed`."""
+    """Of `text`, `images`, `videos`, `pixels`, `tokens`, a model's aspect, and `recomputed`."""
 
 
 @dataclass(frozen=True)
@@ -166,9 +166,9 @@ def _aspects(
     ]
     rebuilt = files[0][before.partition_of(pairs.old)] != files[1][after.partition_of(pairs.new)]
     edited, keyed = map(partial(differ, rebuilt), ("content_id", "content_key"))
-    found = {"text": differ(edited, "text"), "images": differ(edited, "images")}
+    found = {name: differ(edited, name) for name in ("text", "images", "videos")}
     # Each of the later ones follows from those before it, and is news only without them.
-    found["pixels"] = differ(keyed & ~found["images"], "pixels")
+    found["pixels"] = differ(keyed & ~found["images"] & ~found["videos"], "pixels")
     found["tokens"] = differ(keyed, "tokens")
     found["recomputed"] = differ(rebuilt & ~np.any(list(found.values()), axis=0), "features")
     return found

@@ -1,6 +1,6 @@
 """Finds each newer sample's older self: one with its content, or else one that it is an edit of.
 
-An edit keeps the prompt, the pictures or the text, and either keeps its address too or is the only
+An edit keeps the prompt, the media or the text, and either keeps its address too or is the only
 candidate.
 """
 
@@ -12,7 +12,7 @@ import numpy as np
 from mm_assets.lineage.diff.sides import Compared
 from mm_assets.store.formats.digests import ranks
 
-_LIKENESSES = ("content_id", "prompt_id", "images", "text")
+_LIKENESSES = ("content_id", "prompt_id", "media", "text")
 
 
 @dataclass(frozen=True)

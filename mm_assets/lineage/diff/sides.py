@@ -16,20 +16,24 @@ from mm_assets.store.description import FeatureSet
 from mm_assets.store.formats.digests import SHORT, as_digests, joined, places_in
 from mm_assets.store.formats.tables import stream_tables
 from mm_assets.store.formats.tokens import Tokens, content_key
+from mm_assets.store.recorded_media import recorded_media
 from mm_assets.store.records import Damaged
 from mm_assets.store.references import references_of
 from mm_assets.store.releases import Partition
 from mm_assets.store.store import Store
 
-_IN_TOKENS = ("text", "images", "tokens")
+_IN_TOKENS = ("text", "media", "images", "videos", "tokens")
 
 
 def _in_tokens(tokens: Tokens, index: int, likeness: str) -> bytes:
     if likeness == "tokens":
         return content_key(tokens.replies(index), ()).encode()
     record = tokens.record(index)
-    if likeness == "images":
-        return "".join(one["sha256"] for one in record["preprocessing"]["images"]).encode()
+    media = recorded_media(record)
+    if likeness == "media":
+        return "".join(one.sha256 for one in media).encode()
+    if likeness in ("images", "videos"):
+        return "".join(one.content_id for one in media if f"{one.kind}s" == likeness).encode()
     return digest_json([record["messages"], record["rejected_messages"], record["tools"]]).encode()
 
 
@@ -66,7 +70,7 @@ class Compared:
     def digests(
         self, likeness: str, samples: np.ndarray, feature_sets: Sequence[str] = ()
     ) -> np.ndarray:
-        """Of a column, or of `text`, `images`, `pixels`, `tokens` or `features`. Empty for none."""
+        """Of a column, one of `_IN_TOKENS`, `pixels` or `features`. Empty for none."""
         found, order = np.empty(len(samples), SHORT), samples.argsort(kind="stable")
         pieces = np.split(order, samples[order].searchsorted(self.starts[1:-1]))
         for partition, own in zip(self.partitions, pieces, strict=True):

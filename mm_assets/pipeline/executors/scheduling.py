@@ -98,9 +98,13 @@ def run_model_stage(
     list(map_ahead(store.files.delete, store.files.list(CHUNK_NOTES), READ_THREADS, READ_THREADS))
 
 
-def count_missing(inputs: Inputs, stage: ModelStage, jobs: Sequence[Job]) -> dict[str, int]:
-    """How many entries would go through the model for each partition."""
-    return {job[0].key: len(new) for job, new, _ in _Needs(inputs, stage, jobs).missing()}
+def count_missing(
+    inputs: Inputs, stage: ModelStage, jobs: Sequence[Job]
+) -> dict[str, tuple[int, int]]:
+    """How many pictures and how many clips would go through the model for each partition."""
+    needs = _Needs(inputs, stage, jobs)
+    found = ((job[0], len(new), needs.clips(job[0], new)) for job, new, _ in needs.missing())
+    return {partition.key: (count - clips, clips) for partition, count, clips in found}
 
 
 def record_entries(
@@ -138,6 +142,9 @@ class _Needs:
     def _keys(self, partition: PartitionState) -> np.ndarray:
         return self.stage.keys(self.inputs.store, partition)
 
+    def clips(self, partition: PartitionState, numbers: np.ndarray) -> int:
+        return int(self.stage.clips(self.inputs.store, partition)[numbers].sum())
+
     def missing(self) -> Iterator[tuple[Job, np.ndarray, np.ndarray]]:
         """The entries that each partition is the first to lack: to compute, and to derive."""
         features, origins = self.features, self.origins
@@ -172,7 +179,9 @@ class _Needs:
         """Cuts what is missing into even chunks. Each has one partition, whose rows it reads."""
         missing, size, running = list(self.missing()), _CHUNK_ENTRIES, defaultdict(list)
         if total := sum(len(new) for _, new, _ in missing):
-            progress.start(self.stage.name, total, self.stage.unit)
+            clips = sum(self.clips(job[0], new) for job, new, _ in missing if len(new))
+            units = [self.stage.unit] * (clips < total) + ["clips"] * (clips > 0)
+            progress.start(self.stage.name, total, " and ".join(units))
             # A device idles at the start of a chunk, so one that is alone gets as few as can be.
             if (devices := pool.device_count()) > 1:
                 size = min(size, math.ceil(total / (devices * _CHUNKS_FOR_A_DEVICE)))
@@ -211,6 +220,8 @@ class _Needs:
             "model_seconds": round(seconds, 3),
             "schema": {n: [t.dtype, *t.shape] for n, t in references.kind.outputs.items()},
         }
+        if clips := sum(result.clips for result in results):
+            summary["videos_computed"] = clips
         devices = ", ".join(sorted({result.device for result in results})) or NO_DEVICE
         made = run_info(self.run_id, seconds, devices)
         outputs = {stage.output: write_references(store, stage.name, references)}

@@ -35,6 +35,8 @@ class ChunkResult:
     """The entries that went through a model."""
     seconds: float
     device: str
+    clips: int = 0
+    """Among `computed`."""
 
 
 def run_stage(
@@ -83,7 +85,8 @@ def run_chunk(
         for key, outputs in results:
             saver.add(key, outputs)
     count = len(numbers) if origins is None else 0
-    return ChunkResult(segments, count, time.monotonic() - started, device)
+    clips = int(stage.clips(store, partition)[numbers].sum()) if count else 0
+    return ChunkResult(segments, count, time.monotonic() - started, device, clips)
 
 
 def _noted_segments(store: Store, notes: str) -> Iterator[References]:

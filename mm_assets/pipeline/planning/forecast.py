@@ -10,7 +10,7 @@ from mm_assets.pipeline.executors.scheduling import count_missing
 from mm_assets.pipeline.inputs import Inputs
 from mm_assets.pipeline.planning.plan import PartitionPlan, Plan
 from mm_assets.pipeline.planning.reasons import partition_reasons, release_reasons
-from mm_assets.pipeline.planning.sizes import estimate_bytes
+from mm_assets.pipeline.planning.sizes import estimate
 from mm_assets.pipeline.splits import named_split
 from mm_assets.pipeline.steps import encoded_cache
 from mm_assets.pipeline.warnings import BuildWarning, build_warnings
@@ -28,7 +28,8 @@ class PartitionForecast:
     stages: tuple[str, ...] = ()
     reasons: tuple[str, ...] = ()
     images_to_encode: int | None = 0
-    """None until the partition is tokenized and the encoder's weights are at hand."""
+    videos_to_encode: int | None = 0
+    """Both are None until the partition is tokenized and the encoder's weights are at hand."""
 
 
 @dataclass(frozen=True)
@@ -52,14 +53,19 @@ class Forecast:
     """The release, if it is up to date."""
     release_reasons: list[str]
     estimated_bytes: int
+    estimated_tokens: int
+    estimated_videos: int
+    estimated_video_frames: int
+    estimated_video_tokens: int
+    estimated_video_bytes: int
     warnings: list[BuildWarning]
 
 
 def forecast(inputs: Inputs, plan: Plan) -> Forecast:
     current = readable_current(inputs.store)
     before = current[1] if current else None
-    images = _images_to_encode(inputs, plan)
-    partitions = [_partition(inputs, one, before, images) for one in plan.planned]
+    counts = _to_encode(inputs, plan)
+    partitions = [_partition(inputs, one, before, counts) for one in plan.planned]
     if before and inputs.settings.max_source_shards is None:
         orphans = before.partition_receipts.keys() - {
             partition.key for partition in plan.partitions
@@ -69,8 +75,9 @@ def forecast(inputs: Inputs, plan: Plan) -> Forecast:
     if not plan.release and not plan.stale:
         reasons = release_reasons(inputs, plan, before) if before else ["there is none yet"]
     release = plan.release.release if plan.release else None
-    size, warnings = estimate_bytes(inputs, plan), build_warnings(inputs, plan.partitions)
-    return Forecast(_files(inputs, plan), partitions, release, reasons, size, warnings)
+    sizes = {f"estimated_{name}": size for name, size in vars(estimate(inputs, plan)).items()}
+    warnings = build_warnings(inputs, plan.partitions)
+    return Forecast(_files(inputs, plan), partitions, release, reasons, **sizes, warnings=warnings)
 
 
 def _files(inputs: Inputs, plan: Plan) -> list[FileForecast]:
@@ -90,21 +97,24 @@ def _files(inputs: Inputs, plan: Plan) -> list[FileForecast]:
 
 
 def _partition(
-    inputs: Inputs, planned: PartitionPlan, before: Provenance | None, images: dict[str, int]
+    inputs: Inputs,
+    planned: PartitionPlan,
+    before: Provenance | None,
+    counts: dict[str, tuple[int, int]],
 ) -> PartitionForecast:
     key = planned.partition.key
-    count = images.get(key) if encoded_cache.STAGE.name in planned.missing else 0
+    count = counts.get(key, (None, None)) if encoded_cache.STAGE.name in planned.missing else (0, 0)
     if planned.problem:
-        return PartitionForecast(key, "failing", planned.missing, (planned.problem,), count)
+        return PartitionForecast(key, "failing", planned.missing, (planned.problem,), *count)
     if not planned.missing:
         return PartitionForecast(key, "fresh")
     if before is None or key not in before.partition_receipts:
-        return PartitionForecast(key, "new", planned.missing, (), count)
+        return PartitionForecast(key, "new", planned.missing, (), *count)
     reasons = tuple(partition_reasons(inputs, planned, before))
-    return PartitionForecast(key, "stale", planned.missing, reasons, count)
+    return PartitionForecast(key, "stale", planned.missing, reasons, *count)
 
 
-def _images_to_encode(inputs: Inputs, plan: Plan) -> dict[str, int]:
+def _to_encode(inputs: Inputs, plan: Plan) -> dict[str, tuple[int, int]]:
     stage = encoded_cache.STAGE
     lacking = (one.partition for one in plan.planned if stage.name in one.missing)
     jobs = [(one, spec) for one in lacking if (spec := stage.spec(inputs, one))]

@@ -1,60 +1,102 @@
-"""Estimates how much disk a release will take."""
+"""Estimates a release's tokens, clips and size on disk. It needs no weights."""
 
+from collections import Counter
+from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import dataclass
 
+from mm_assets.conversation import Request
 from mm_assets.errors import RowRejected, ShardError
-from mm_assets.pipeline.inputs import Inputs
+from mm_assets.pipeline.inputs import Inputs, PartitionState
 from mm_assets.pipeline.planning.plan import Plan
 from mm_assets.pipeline.samples import SampleMaker
 from mm_assets.pipeline.steps import encoded_cache, teacher_topk
 from mm_assets.sources.facts import PartitionFacts
 from mm_assets.sources.validation import ValidRow, validate_rows
 from mm_assets.store.formats.features import row_type
+from mm_assets.store.formats.tables import read_table
 
 _SAMPLED_ROWS = 16
 # An id, a label and a mask, and about as much again for the text in records and tables.
 _TOKEN_BYTES = 18
 
 
-def estimate_bytes(inputs: Inputs, plan: Plan) -> int:
+@dataclass(frozen=True)
+class Estimate:
+    bytes: int = 0
+    tokens: int = 0
+    videos: int = 0
+    """Distinct clips."""
+    video_frames: int = 0
+    video_tokens: int = 0
+    video_bytes: int = 0
+    """These three are of those clips: their chosen frames, their positions and their features."""
+
+
+def estimate(inputs: Inputs, plan: Plan) -> Estimate:
     """A partition that is not tokenized yet is judged by the first rows of its config."""
-    family = inputs.model.family
-    position = sum(
-        row_type(output.dtype, output.shape).size * family.rows_for_position(name)
-        for name, output in family.stored_outputs().items()
-    )
-    supervised = 6 * inputs.settings.teacher_top_k + 2 if inputs.settings.teacher_model else 0
-    supervised += 8 if inputs.settings.reference_model else 0
-    per_row: dict[str, float] = {}
-    total = 0.0
+    costs, total = _Costs(inputs), Counter[str]()
+    per_row: dict[str, dict[str, float]] = {}
     for partition in (one.partition for one in plan.planned if not one.problem):
         if "tokenized_rows" in partition.receipts:
-            total += position * encoded_cache.STAGE.rows(inputs.store, partition).sum()
-            total += supervised * teacher_topk.STAGE.rows(inputs.store, partition).sum()
-            total += sum(f.size for name, f in partition.files() if f.name.endswith(".parquet"))
-            total += partition.file("tokens").size
+            total.update(costs.of_tokenized(partition))
             continue
         with suppress(ShardError):
             facts = inputs.source.inspect(partition.key)
             if facts.rows and facts.config not in per_row:
-                per_row[facts.config] = _sampled_row_bytes(inputs, facts, position, supervised)
-            total += facts.rows * per_row.get(facts.config, 0)
-    return round(total)
+                per_row[facts.config] = costs.of_a_row(facts)
+            own = per_row.get(facts.config, {})
+            total.update({name: round(facts.rows * cost) for name, cost in own.items()})
+    return Estimate(**total)
 
 
-def _sampled_row_bytes(
-    inputs: Inputs, facts: PartitionFacts, position: float, supervised: int
-) -> float:
-    maker, source = SampleMaker(inputs), inputs.source
-    first = range(facts.first_row, facts.first_row + min(facts.rows, _SAMPLED_ROWS))
-    rows = source.rows(facts, source.overlay_for(facts), first)
-    sampled = list(validate_rows(rows, facts, inputs.settings))
-    total = 0.0
-    for row in (row for row in sampled if isinstance(row, ValidRow)):
-        with suppress(RowRejected):
-            sample = maker.make(row).table_row()
-            total += (
-                position * sample["visual_positions"] + supervised * sample["supervised_tokens"]
-            )
-            total += _TOKEN_BYTES * sample["sequence_length"]
-    return total / len(sampled)
+class _Costs:
+    def __init__(self, inputs: Inputs) -> None:
+        self._inputs, family, settings = inputs, inputs.model.family, inputs.settings
+        self._position = sum(
+            row_type(output.dtype, output.shape).size * family.rows_for_position(name)
+            for name, output in family.stored_outputs().items()
+        )
+        self._supervised = 6 * settings.teacher_top_k + 2 if settings.teacher_model else 0
+        self._supervised += 8 if settings.reference_model else 0
+        self._clips: set[str] = set()
+        """The keys that have been counted, since partitions share features."""
+
+    def of_tokenized(self, partition: PartitionState) -> Counter[str]:
+        store, stage = self._inputs.store, encoded_cache.STAGE
+        clips, requests = stage.clips(store, partition), []
+        if clips.any():
+            requests = read_table(store, partition.file("requests")).filter(clips).to_pylist()
+        found = self._of_clips(map(Request.from_stored, requests))
+        size = self._position * stage.rows(store, partition)[~clips].sum()
+        size += self._supervised * teacher_topk.STAGE.rows(store, partition).sum()
+        size += sum(file.size for _, file in partition.files() if file.name.endswith(".parquet"))
+        tokens = partition.receipts["tokenized_rows"].summary["tokens"]
+        found.update(bytes=round(size) + partition.file("tokens").size, tokens=tokens)
+        return found
+
+    def of_a_row(self, facts: PartitionFacts) -> dict[str, float]:
+        maker, source, samples = SampleMaker(self._inputs), self._inputs.source, []
+        first = range(facts.first_row, facts.first_row + min(facts.rows, _SAMPLED_ROWS))
+        rows = source.rows(facts, source.overlay_for(facts), first)
+        for row in validate_rows(rows, facts, self._inputs.settings):
+            with suppress(RowRejected):
+                samples += [maker.make(row)] if isinstance(row, ValidRow) else []
+        requests = {request.key: request for one in samples for request in one.requests}.values()
+        found = self._of_clips(one for one in requests if one.kind == "video")
+        size = self._position * sum(one.positions for one in requests if one.kind != "video")
+        for columns in (one.table_row() for one in samples):
+            size += self._supervised * columns["supervised_tokens"]
+            size += _TOKEN_BYTES * columns["sequence_length"]
+            found["tokens"] += columns["sequence_length"]
+        found["bytes"] += round(size)
+        return {name: cost / len(first) for name, cost in found.items()}
+
+    def _of_clips(self, requests: Iterable[Request]) -> Counter[str]:
+        found = Counter[str]()
+        for one in (one for one in requests if one.key not in self._clips):
+            self._clips.add(one.key)
+            size, frames = round(self._position * one.positions), len(one.parameters["frames"])
+            found.update(videos=1, video_frames=frames, video_tokens=one.positions)
+            found.update(video_bytes=size, bytes=size)
+        return found

@@ -1,4 +1,4 @@
-"""The features of each distinct image of a partition."""
+"""The features of each distinct image and clip of a partition."""
 
 from collections.abc import Iterator, Mapping, Set
 from contextlib import closing

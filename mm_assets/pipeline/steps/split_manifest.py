@@ -8,17 +8,16 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from mm_assets.errors import SourceError
 from mm_assets.io.digests import digest_bytes, digest_json
 from mm_assets.pipeline.choosing.selection import Selection, left_out, select, spans
 from mm_assets.pipeline.inputs import Inputs, PartitionState
+from mm_assets.pipeline.media_counts import MediaCounts
 from mm_assets.pipeline.rejects import count_by_config, merged_rejects, require_samples
 from mm_assets.pipeline.run_info import run_info
 from mm_assets.settings.fields import SPLIT_SETTINGS
 from mm_assets.sources.identity import split_score
-from mm_assets.store.formats.digests import SHORT, as_digests, count_distinct
 from mm_assets.store.formats.index import IndexWriter
 from mm_assets.store.formats.tables import (
     MANIFEST,
@@ -71,7 +70,7 @@ def build_manifest(inputs: Inputs, partitions: Sequence[PartitionState], run_id:
     ).reading(left_out=outputs["left_out"].sha256 if reasons else None)
     if receipt := store.done(spec):
         return Manifest(receipt, selection)
-    configs, feature_keys = count_by_config(partitions), bytearray()
+    configs, media = count_by_config(partitions), MediaCounts(store)
     datasets: dict[str, Counter[str]] = defaultdict(Counter)
     with (
         TableWriter(store, NAME, MANIFEST) as manifest,
@@ -91,19 +90,17 @@ def build_manifest(inputs: Inputs, partitions: Sequence[PartitionState], run_id:
             found = dict.fromkeys(SPLITS, 0) | tally(own) | ({"left_out": out} if out else {})
             counts.update((name, counts.get(name, 0) + count) for name, count in found.items())
             datasets[partition.shard.dataset].update(found, rows=len(indexes), rejected=rejected)
-            feature_keys += as_digests(pc.list_flatten(samples["feature_keys"])).tobytes()
+            media.add(partition, samples)
         index.finish()
         outputs["index"] = store.keep(NAME, path, ".safetensors", index.sha256)
         outputs["rejects"] = keep_table(store, NAME, merged_rejects(store, partitions))
         outputs["manifest"] = manifest.keep()
-    uses = np.frombuffer(feature_keys, SHORT)
     summary = {
         "rows": int(kept.sum()),
         "rejected": sum(counts["rejected"] for counts in configs.values()),
         "left_out": dict(reasons.most_common()),
         "duplicates": selection.duplicates,
-        "image_uses": len(uses),
-        "distinct_images": count_distinct(uses),
+        **media.summary(),
         "rows_following_names": selection.placed.followers,
         "configs": configs,
         "datasets": {name: dict(counts) for name, counts in datasets.items()},

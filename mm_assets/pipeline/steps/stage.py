@@ -130,6 +130,12 @@ class ModelStage(Stage):
     def rows(self, store: Store, partition: PartitionState) -> np.ndarray:
         return _column(store, partition, self.takes[0], self.rows_column).to_numpy()
 
+    def clips(self, store: Store, partition: PartitionState) -> np.ndarray:
+        """Whether each entry is a clip, for counts that tell clips from pictures."""
+        if self.takes[0] != "requests":
+            return np.zeros(len(self.rows(store, partition)), np.bool_)
+        return pc.equal(_column(store, partition, "requests", "kind"), "video").to_numpy()
+
     def needed(self, store: Store, partition: PartitionState) -> np.ndarray:
         """The numbers of the entries that samples which stay have, in the order of the source."""
         uses = _column(store, partition, "samples", self.uses_column)
