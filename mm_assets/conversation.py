@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
 from typing import Any, Literal, Self
@@ -15,8 +15,35 @@ IGNORED = -100
 ImageRole = Literal["observation", "generated_state"]
 Part = str | int
 """A text, or an index into the conversation's media."""
-MediaContent = bytes | str | RowRejected
+
+
+@dataclass(eq=False)
+class Stretch:
+    """Bytes that are left where they lie, such as a clip within a tar."""
+
+    fetch: Callable[[int, int], bytes]
+    """From a start up to an end. Any thread may call it, at any time."""
+    start: int
+    size: int
+    known_sha256: str | None = None
+
+    def sha256(self) -> str:
+        if self.known_sha256 is None:
+            digest, end = hashlib.sha256(), self.start + self.size
+            for start in range(self.start, end, 2**20):
+                digest.update(self.fetch(start, min(start + 2**20, end)))
+            self.known_sha256 = digest.hexdigest()
+        return self.known_sha256
+
+    def __repr__(self) -> str:
+        """A row's digest is of its `repr`, and must follow these bytes wherever they lie."""
+        return f"Stretch({self.sha256()})"
+
+
+MediaContent = bytes | Stretch | str | RowRejected
 """The bytes, a path as it was typed, or the reason why there is neither."""
+Frames = tuple[MediaContent, ...]
+"""A clip that is a list of pictures."""
 
 # Made once, since `json.dumps` makes an encoder for each call that has an option.
 compact_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
@@ -34,6 +61,8 @@ class Message:
     taught: bool = False
     extra: Mapping[str, Any] = field(default_factory=dict)
     """Further fields for the chat template, such as `tool_calls`."""
+    clips: tuple[int, ...] = ()
+    """Those of its media that are clips."""
 
     @property
     def texts(self) -> list[str]:
@@ -46,7 +75,9 @@ class Message:
     def as_chat(self) -> dict[str, Any]:
         """In transformers' chat format."""
         content = [
-            {"type": "text", "text": p} if isinstance(p, str) else {"type": "image", "index": p}
+            {"type": "text", "text": p}
+            if isinstance(p, str)
+            else {"type": "video" if p in self.clips else "image", "index": p}
             for p in self.parts
         ]
         return {"role": self.role, "content": content, "taught": self.taught, **self.extra}
@@ -55,7 +86,8 @@ class Message:
     def from_chat(cls, chat: Mapping[str, Any]) -> Self:
         parts = tuple(part.get("text", part.get("index")) for part in chat["content"])
         extra = {k: v for k, v in chat.items() if k not in ("role", "content", "taught")}
-        return cls(chat["role"], parts, chat["taught"], extra)
+        clips = tuple(part["index"] for part in chat["content"] if part["type"] == "video")
+        return cls(chat["role"], parts, chat["taught"], extra, clips)
 
 
 @dataclass(frozen=True)
@@ -67,7 +99,7 @@ class Media:
 
     key: str
     """Its name within the row."""
-    content: MediaContent | None = None
+    content: MediaContent | Frames | None = None
     _: KW_ONLY
     kind: str = "image"
     start: float | None = None
@@ -80,6 +112,7 @@ class Media:
     """Width and height after decoding, so after any rotation."""
     frames: int = 1
     fps: float | None = None
+    """Frame i of the range is at i / fps. A layout gives only the rate of a list of frames."""
     pixels_sha256: str | None = None
     """Of the decoded pixels. In format 1, only observations have it."""
     sketch: str | None = None

@@ -48,6 +48,9 @@ class Folder(Protocol):
     def pictures(self, base: str, paths: Iterable[str]) -> dict[str, FileState | None]:
         """The `entry` of each path under `base`, less any that a link leads out of `base`."""
 
+    def children(self, path: str) -> list[str]:
+        """The names of the files in a folder. There are none where there is no such folder."""
+
     def read(self, path: str, start: int, end: int) -> bytes: ...
 
 

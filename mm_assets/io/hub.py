@@ -72,6 +72,9 @@ class HubFolder:
     def pictures(self, base: str, paths: Iterable[str]) -> dict[str, FileState | None]:
         return {path: self.entry(path) for path in paths}
 
+    def children(self, path: str) -> list[str]:
+        return self._folders().get(self._in_repo(path), [])
+
     def read(self, path: str, start: int, end: int) -> bytes:
         url = f"datasets/{self._repo}/resolve/{self._resolve()}/{quote(self._in_repo(path))}"
         # A range counts stored bytes, so the answer must not be compressed on its way.
@@ -97,6 +100,13 @@ class HubFolder:
     def _entries(self) -> dict[str, FileState]:
         listing = self._memo.remember(["hub listing", self._repo, self._resolve()], self._list)
         return {path: FileState(size, blob, 0.0, sha256) for path, size, blob, sha256 in listing}
+
+    @once
+    def _folders(self) -> dict[str, list[str]]:
+        folders: dict[str, list[str]] = {}
+        for folder, name in map(posixpath.split, self._entries()):
+            folders.setdefault(folder, []).append(name)
+        return folders
 
     def _list(self) -> list[list[Any]]:
         from huggingface_hub import RepoFile

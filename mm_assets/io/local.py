@@ -86,6 +86,10 @@ class LocalFolder:
 
         return {path: self.entry(path) for path in paths if stays_inside(path)}
 
+    def children(self, path: str) -> list[str]:
+        folder = os.path.join(self.location, path)
+        return os.listdir(folder) if os.path.isdir(folder) else []
+
     def read(self, path: str, start: int, end: int) -> bytes:
         with open(os.path.join(self.location, path), "rb") as file:
             file.seek(start)

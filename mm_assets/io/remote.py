@@ -44,6 +44,10 @@ class RemoteFolder:
         listing = self._bucket.list(posixpath.commonpath(folders)) if paths else {}
         return {path: self._stamped(listing[path]) if path in listing else None for path in paths}
 
+    def children(self, path: str) -> list[str]:
+        below = map(posixpath.split, self._bucket.list(path))
+        return [name for folder, name in below if folder == path]
+
     def read(self, path: str, start: int, end: int) -> bytes:
         return self._bucket.read(path, start, end - start)
 

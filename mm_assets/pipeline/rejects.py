@@ -26,7 +26,8 @@ WAYS_OUT = {
     "some rows lack.",
     "invalid_message": "Give a list of messages, each with a role and its content.",
     "unknown_role": "Use the roles system, user, assistant and tool.",
-    "unsupported_media": "Turn video into pictures, or leave those rows out.",
+    "unsupported_media": "Leave out rows with sound, or with a clip in a reply. Name the field "
+    "that holds the clips in the setting columns.",
     "placeholder_mismatch": "Check image_placeholder, and name the pictures' field in columns.",
     "nothing_to_learn": "Give each row an assistant's turn that is not switched off.",
     "row_too_large": "Remove the large field, or raise max_text_characters or max_references if "
@@ -40,6 +41,11 @@ WAYS_OUT = {
     "missing_image": "Check the paths, and the settings image_root and columns.",
     "image_too_large": "Make the pictures smaller, or raise max_image_pixels.",
     "undecodable_image": "Copy the pictures again, or save them as PNG or JPEG.",
+    "missing_video": "Check the paths, and the settings image_root and columns.",
+    "video_too_large": "Cut the clips into shorter files, or make their frames smaller.",
+    "undecodable_video": "Copy the clips again, or encode them anew as H.264 in MP4.",
+    "invalid_video_range": "Give video_start and video_end in seconds, within the clip, and fps "
+    "as a number above zero.",
     "extreme_aspect_ratio": "Crop the pictures, or raise max_aspect_ratio.",
     "processor_refuses_picture": "Crop or resize the pictures.",
     "context_overflow": "Raise max_sequence_length, or lower max_pixels or image_splitting.",

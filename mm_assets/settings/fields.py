@@ -131,6 +131,13 @@ class SourceSettings(_Group):
     max_image_pixels: int = _setting(
         200_000_000, "A row with a larger image is rejected.", ge=1, le=2_000_000_000
     )
+    video_fps: float | None = _setting(
+        None,
+        "Frames chosen from each second of a clip, and the rate of a list of frames that has no "
+        "`fps`. Unset, the processor's rate, or else 2.",
+        gt=0,
+        le=1000,
+    )
 
     _check_datasets = field_validator("datasets")(checked_datasets)
     _check_eval_sets = field_validator("eval_sets")(checked_eval_sets)
@@ -170,6 +177,9 @@ class ModelSettings(_Group):
     max_aspect_ratio: float = _setting(200.0, "A row with a thinner image is rejected.", ge=1)
     min_pixels: int | None = _setting(None, "Replaces the processor's lower pixel bound.", ge=1)
     max_pixels: int | None = _setting(None, "Replaces the processor's upper pixel bound.", ge=1)
+    video_max_frames: int | None = _setting(
+        None, "Most frames chosen from a clip. Unset, as the processor does.", ge=1
+    )
     target_canvas_size: int = _setting(512, "Side of a generated image's canvas.", ge=1, le=8192)
     target_background: int = _setting(128, "Grey level of that canvas.", ge=0, le=255)
     image_splitting: bool | None = _setting(

@@ -20,7 +20,7 @@ class MediaKind(Protocol):
         """What an encoder prepares, for a request with these parameters."""
 
 
-KINDS = {"image": "mm_assets.sources.pictures.kind"}
+KINDS = {"image": "mm_assets.sources.pictures.kind", "video": "mm_assets.sources.clips.kind"}
 """By name, so that a plan imports no decoder."""
 
 

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
 
+from mm_assets.conversation import Stretch
 from mm_assets.errors import working_on
 from mm_assets.sources.containers.base import (
     GZIP_DAMAGE,
@@ -103,7 +104,7 @@ def make_outline(container: Container, name: str, layout: Layout) -> Outline:
             spelled = "" if whole else repr([record.fields, record.fault, record.members])
             if whole or layout.may_show_pictures(record, spelled):
                 for content in layout.picture_contents(record):
-                    embeds = embeds or isinstance(content, bytes)
+                    embeds = embeds or isinstance(content, bytes | Stretch)
                     paths.update([str(content)] if may_open(content) else [])
             if whole:
                 continue

@@ -1,20 +1,23 @@
 """A record together with the layout that reads it and the files that it names."""
 
 import io
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import BinaryIO
 
-from mm_assets.conversation import Conversation, Media
+from mm_assets.conversation import Conversation, Media, Stretch
 from mm_assets.errors import RowRejected
+from mm_assets.sources.clips.files import ClipFile, FrameList, digest_of
 from mm_assets.sources.containers.base import Record
 from mm_assets.sources.layouts.base import Layout
 from mm_assets.sources.layouts.cells import held_pictures
-from mm_assets.sources.pictures.files import digest_of
+from mm_assets.sources.pictures.values import is_clip
 
-OpenFile = Callable[[str], BinaryIO]
+OpenFile = Callable[..., BinaryIO]
+"""Given a path as it was typed, and True if that is of a clip."""
+_OF_A_CLIP = {"missing_image": "missing_video", "undecodable_image": "undecodable_video"}
 
 
 @dataclass
@@ -42,13 +45,29 @@ class Row:
     def open(self, media: Media) -> BinaryIO:
         """Its file, for its kind to read. Raises `RowRejected`."""
         content = media.content
+        if isinstance(content, Stretch):
+            return ClipFile(content)
+        if media.kind == "video":
+            return self._open_clip(media)
         if isinstance(content, RowRejected):
             raise content
         if isinstance(content, str):
             return self.borrowed.get(media.key.casefold(), self.open_file)(content)
-        if not content:
+        if not (content and isinstance(content, bytes)):
             raise RowRejected("missing_image", "the column is absent, null or empty")
         return io.BytesIO(content)
+
+    def _open_clip(self, media: Media) -> BinaryIO:
+        content = media.content
+        if isinstance(content, str):
+            return self.open_file(content, True)
+        if content and isinstance(content, tuple):
+            return FrameList([self.open(replace(media, content=frame)) for frame in content])
+        if content and isinstance(content, bytes):
+            return io.BytesIO(content)
+        if isinstance(content, RowRejected):
+            raise RowRejected(_OF_A_CLIP.get(content.reason, content.reason), content.detail)
+        raise RowRejected("missing_video", "it is null or empty")
 
     def warnings(self) -> tuple[str, ...]:
         conversation = self.conversation()
@@ -69,6 +88,11 @@ class Row:
         except RowRejected:
             return None
 
+    def held_media(self) -> Iterator[Media]:
+        """Whatever looks like a picture or a clip, for a row that its layout cannot read."""
+        for content in held_pictures([*self.record.fields.values(), self.record.members]):
+            yield Media("", content, kind="video" if is_clip(content) else "image")
+
     def open_recorded(self, key: str, sha256: str) -> BinaryIO | None:
         """The file of a stored sample's media. None if the row no longer has it.
 
@@ -78,8 +102,7 @@ class Row:
         named = []
         with suppress(RowRejected):
             named = [media for media in self.conversation().media if media.key == key]
-        held = held_pictures([*self.record.fields.values(), self.record.members])
-        for media in chain(named, (Media(key, content) for content in held)):
+        for media in chain(named, self.held_media()):
             with suppress(RowRejected):
                 if digest_of(file := self.open(media)) == sha256:
                     return file

@@ -9,12 +9,14 @@ from dataclasses import asdict
 from operator import itemgetter
 from typing import Any
 
+from mm_assets.conversation import Stretch
 from mm_assets.errors import ShardChanged, ShardError, working_on
 from mm_assets.io.digests import Memo, digest_json
 from mm_assets.io.folder import LFS_POINTER, Folder
 from mm_assets.io.ranges import BLOCK_BYTES, open_ranges
 from mm_assets.sources import outline as outlines
 from mm_assets.sources.captions import CaptionLines
+from mm_assets.sources.clips import files as clip_files
 from mm_assets.sources.containers import container_of, is_always_a_shard
 from mm_assets.sources.containers.base import GZIP_DAMAGE, Broken, Container, Record, Unreadable
 from mm_assets.sources.identity import partition_key
@@ -26,7 +28,7 @@ from mm_assets.sources.pictures.roots import PictureRoot, find_root
 from mm_assets.sources.side_files import Descriptions
 from mm_assets.threads import once
 
-_OUTLINE_VERSION = 5
+_OUTLINE_VERSION = 6
 _LARGEST_LFS_POINTER = 1024
 
 
@@ -212,13 +214,19 @@ class ShardFile:
         assert kind
         with open_ranges(self.size, self._read, in_blocks=in_blocks) as file:
             try:
-                yield kind(
-                    gzip.GzipFile(fileobj=file) if self._path.lower().endswith(".gz") else file
-                )
+                is_packed = self._path.lower().endswith(".gz")
+                container = kind(gzip.GzipFile(fileobj=file) if is_packed else file)
+                container.stretch = None if is_packed else self._stretch
+                yield container
             except GZIP_DAMAGE as error:
                 raise Broken(f"is damaged gzip ({error}). Download or copy it again.") from error
             except UnicodeError as error:
                 raise Unreadable("is damaged text. Save it again as UTF-8.") from error
+
+    def _stretch(self, start: int, size: int) -> Stretch:
+        is_remote = self._folder.is_remote
+        read = clip_files.in_blocks(self._read, start, start + size) if is_remote else self._read
+        return Stretch(read, start, size)
 
     def _read(self, start: int, end: int) -> bytes:
         """Checks after each read, so that no byte of a newer file ever reaches a row."""

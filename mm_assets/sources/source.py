@@ -2,7 +2,7 @@
 
 import io
 from collections.abc import Collection, Iterator
-from typing import Any
+from typing import Any, BinaryIO
 
 from mm_assets.errors import SettingsError, ShardChanged, ShardError, SourceError
 from mm_assets.io.digests import Memo
@@ -12,7 +12,7 @@ from mm_assets.sources.facts import OverlayFacts, PartitionFacts, Shard
 from mm_assets.sources.identity import dataset_of, parse_partition_key, partition_key
 from mm_assets.sources.layouts.base import Layout
 from mm_assets.sources.overlay import Overlay, overlay_of
-from mm_assets.sources.pictures.files import PictureFiles, open_picture
+from mm_assets.sources.pictures.files import PictureFiles, open_clip, open_picture
 from mm_assets.sources.rows import OpenFile, Row
 from mm_assets.sources.shard_file import ShardFile
 
@@ -126,7 +126,14 @@ class Source:
         def opener(file: ShardFile, number: int, recorded: str | None) -> OpenFile:
             if not all_pictures:
                 root = file.root()
-                return lambda typed: open_picture(root.look([typed])[typed], file.name)
+
+                def open_unchecked(typed: str, as_clip: bool = False) -> BinaryIO:
+                    found = root.look([typed])[typed]
+                    if as_clip:
+                        return open_clip(found, file.name, {})
+                    return open_picture(found, file.name)
+
+                return open_unchecked
             pictures = file.pictures(number)
             if pictures.sha256 != recorded:
                 raise ShardChanged(f"A picture file of {file.name}")
@@ -150,7 +157,7 @@ class Source:
         shard, _ = self._same_shard(facts)
         skipped = [name for name, kind in facts.columns.items() if "binary" in kind]
         records, layout = shard.records(sorted(set(only)), skipped), shard.layout()
-        return (Row(record, layout, lambda path: io.BytesIO()) for record in records if layout)
+        return (Row(record, layout, lambda *_: io.BytesIO()) for record in records if layout)
 
     def changed_at(self, key: str) -> float:
         """When a partition's shard, overlay or a picture last changed or went: epoch seconds.

@@ -9,17 +9,17 @@ from typing import Any, Self
 from mm_assets.conversation import Conversation, Media, compact_json
 from mm_assets.errors import RowRejected, ShardError, working_on
 from mm_assets.settings import Settings
+from mm_assets.sources.clips.files import digest_of
 from mm_assets.sources.facts import PartitionFacts
 from mm_assets.sources.identity import sample_id
 from mm_assets.sources.kinds import kind_named
 from mm_assets.sources.layouts import LAYOUT_SETTINGS
 from mm_assets.sources.layouts.base import ShardMisread
-from mm_assets.sources.pictures.files import digest_of
 from mm_assets.sources.rows import Row
 from mm_assets.sources.written import fields_ids
 from mm_assets.threads import core_count, map_ahead
 
-VALIDATION_SETTINGS = (*LAYOUT_SETTINGS, "decode", "max_image_pixels")
+VALIDATION_SETTINGS = (*LAYOUT_SETTINGS, "decode", "max_image_pixels", "video_fps")
 
 _MEDIA_REASONS = (
     "web_address",
@@ -123,7 +123,7 @@ class MediaCheck:
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._seen: dict[tuple[str, str], Media] = {}
+        self._seen: dict[tuple[str, str, float | None], Media] = {}
 
     def of_row(self, row: Row) -> tuple[Media, ...]:
         conversation = row.conversation()
@@ -148,7 +148,7 @@ class MediaCheck:
         """Raises `RowRejected`."""
         with row.open(media) as file:
             media = replace(media, key="", content=None, sha256=digest_of(file))
-            facts = self._seen.get(name := (media.kind, media.content_id))
+            facts = self._seen.get(name := (media.kind, media.content_id, media.fps))
             if facts is None:
                 if len(self._seen) >= _MEDIA_REMEMBERED:
                     self._seen.clear()

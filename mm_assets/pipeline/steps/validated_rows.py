@@ -70,7 +70,7 @@ def _write(
         TableWriter(store, NAME, REJECTS) as rejects,
         TableWriter(store, NAME, REJECT_SIGNS) as signs,
     ):
-        counts = RowCounts(rejects)
+        counts, videos = RowCounts(rejects), 0
         for row in rows:
             if gone and (found := _exclusion(row, gone)):
                 purged.append(vars(Reject(row.sample_id, shard, row.row, "excluded", found.digest)))
@@ -81,6 +81,7 @@ def _write(
             else:
                 accepted.add(row.stored())
                 counts.accept(row.row, row.conversation.warnings)
+                videos += sum(media.kind == "video" for media in row.conversation.media)
         assert accepted.rows + rejects.rows + len(purged) == total, shard
         outputs = {"rows": accepted.keep(), "row_rejects": rejects.keep()}
         if signs.rows:
@@ -88,7 +89,7 @@ def _write(
     if purged:
         table = pa.Table.from_pylist(purged, REJECTS).sort_by("row")
         outputs["purged"] = keep_table(store, NAME, table)
-    return Product(outputs, counts.summary())
+    return Product(outputs, counts.summary() | ({"videos": videos} if videos else {}))
 
 
 def _exclusion(row: ValidRow | Reject, gone: Mapping[str, Exclusion]) -> Exclusion | None:
@@ -101,7 +102,7 @@ def _exclusion(row: ValidRow | Reject, gone: Mapping[str, Exclusion]) -> Exclusi
 
 STAGE = CpuStage(
     name=NAME,
-    version=5,
+    version=6,
     after="graph_overlay",
     settings=VALIDATION_SETTINGS,
     variant=variant,

@@ -6,11 +6,12 @@ import json
 import zlib
 from abc import ABC, abstractmethod
 from bisect import bisect_left
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, ClassVar, Self
 
+from mm_assets.conversation import Stretch
 from mm_assets.errors import RowRejected
 
 Mark = Sequence[int]
@@ -73,7 +74,7 @@ class Record:
     mark: Mark | None = None
     place: str = ""
     """Where an editor shows it, such as `line 3`."""
-    members: Mapping[str, bytes] = field(default_factory=dict)
+    members: Mapping[str, bytes | Stretch] = field(default_factory=dict)
     """Files that come with the row, by name."""
     raw: Mapping[str, Any] = field(default_factory=dict)
     """Some fields as they are stored: a `ClassLabel`, `Json`, or all pictures in a tar's order."""
@@ -112,6 +113,8 @@ class Container(ABC):
 
     shape: ClassVar[str] = "Write it again."
     """What to tell someone whose file has no row that can be read."""
+    stretch: Callable[[int, int], Stretch] | None = None
+    """From a start and a size in the file. None for a compressed file, which has no such places."""
 
     def __init__(self, file: Any) -> None:
         self.file = file

@@ -1,13 +1,19 @@
 """WebDataset: a tar in which neighbouring files with one stem make a sample."""
 
 import json
+import os
 import posixpath
 import re
+import shutil
 import tarfile
-from collections.abc import Collection, Iterable, Iterator, Sequence
+import tempfile
+import weakref
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from itertools import chain, groupby
 
+from mm_assets.conversation import Stretch
 from mm_assets.errors import RowRejected
+from mm_assets.sources.clips.timeline import MOST_BYTES
 from mm_assets.sources.containers.base import (
     LONGEST_ROW,
     Broken,
@@ -21,17 +27,16 @@ from mm_assets.sources.containers.base import (
 )
 from mm_assets.sources.containers.json_text import parse_line
 from mm_assets.sources.pictures.roots import spellings
-from mm_assets.sources.pictures.values import is_picture_name
+from mm_assets.sources.pictures.values import is_clip_name, is_picture_name
 
-_MEDIA = {
-    "video": ("mp4", "webm", "mkv", "avi", "mov", "m4v", "mpg", "mpeg"),
-    "audio": ("wav", "mp3", "flac", "ogg", "opus", "m4a", "aac"),
-}
+_SOUNDS = ("wav", "mp3", "flac", "ogg", "opus", "m4a", "aac")
+_CLIP_FIELDS = ("videos", "video", "video_path")
 _TEXTS = ("txt", "text", "caption", "cls", "question", "answer", "prompt", "response")
 _ANNOTATION = re.compile(
     r"(?<![a-z])(mask|matte|alpha|seg|segm|segmentation|depth|thumb|thumbnail)s?(?![a-z])", re.I
 )
 _PLACE = re.compile(r"<[^<>/]{0,20}(?:image|img)[^<>]{0,20}>|'type': '\w*image", re.I)
+_Leave = Callable[[int, int], Stretch] | None
 
 
 class WebDataset(Container):
@@ -46,7 +51,7 @@ class WebDataset(Container):
                 samples = groupby(_files(tar, misplaced), _stem)
                 for number, (stem, files) in enumerate(samples, first):
                     if wanted is None or between(wanted, number, number + 1):
-                        yield _sample(tar, number, stem, files)
+                        yield _sample(tar, number, stem, files, self.stretch)
                 # tarfile takes a damaged or absent header for the zeros that end an archive.
                 self.file.seek(tar.offset)
                 if set(self.file.read(2 * tarfile.RECORDSIZE)) != {0}:
@@ -83,55 +88,93 @@ def _stem(member: tarfile.TarInfo) -> str:
 
 
 def _sample(
-    tar: tarfile.TarFile, number: int, stem: str, files: Iterator[tarfile.TarInfo]
+    tar: tarfile.TarFile, number: int, stem: str, files: Iterator[tarfile.TarInfo], stretch: _Leave
 ) -> Record:
     first = next(files)
     record = Record(number, mark=[number, first.offset], place=f"the sample {stem[:100]!r}")
     try:
-        _fill(record, tar, stem, chain([first], files))
+        _fill(record, tar, stem, chain([first], files), stretch)
     except RowRejected as fault:
         record.reject(fault)
     return record
 
 
 def _fill(
-    record: Record, tar: tarfile.TarFile, stem: str, files: Iterable[tarfile.TarInfo]
+    record: Record,
+    tar: tarfile.TarFile,
+    stem: str,
+    files: Iterable[tarfile.TarInfo],
+    stretch: _Leave,
 ) -> None:
     """Reads each file before the next header, since gzip goes back only by starting over."""
     size, listed = 0, dict[str, object]()
     fields: dict[str, object] = {}
-    members: dict[str, bytes] = {}
+    members: dict[str, bytes | Stretch] = {}
+    clips: list[str] = []
     pictures: dict[str, bytes] = {}
     for member in files:
+        suffix = member.name[len(stem) + 1 :]
+        names = [*spellings(posixpath.basename(member.name)), suffix]
+        if is_clip_name(member.name):
+            members |= dict.fromkeys(names, _clip(tar, member, stretch))
+            clips.append(suffix)
+            continue
         if (size := size + member.size) > LONGEST_ROW:
             raise too_long()
-        suffix = member.name[len(stem) + 1 :]
         name, _, kind = suffix.rpartition(".")
         data = tar.extractfile(member).read()  # type: ignore[union-attr]
         if is_picture_name(member.name):
-            members |= dict.fromkeys([*spellings(posixpath.basename(member.name)), suffix], data)
+            members |= dict.fromkeys(names, data)
             pictures[suffix] = data
         elif kind.lower() == "json":
             text = data.decode("utf-8-sig", "surrogateescape")
             listed |= parse_line(f"{{{json.dumps(name)}: {text}}}" if name else text)
         elif kind.lower() in _TEXTS:
             fields[name or kind] = data.decode("utf-8-sig", "surrogateescape").rstrip("\r\n")
-        else:
-            fields |= {medium: suffix for medium, known in _MEDIA.items() if kind.lower() in known}
+        elif kind.lower() in _SOUNDS:
+            fields["audio"] = suffix
     for name, value in fields.items():
         in_json = listed.get(name) or value
-        if name not in _MEDIA and str(in_json).split() != str(value).split():
+        if name != "audio" and str(in_json).split() != str(value).split():
             raise BrokenRow(f"has {name[:100]!r} twice, with values that differ")
     fields = listed | fields
-    named = fields.get("images") or fields.get("image") or [None]
-    names = named if isinstance(named, list) else [named]
-    if pictures and not all(posixpath.basename(str(name)) in members for name in names):
+    are_clips_named = _names_members(fields, _CLIP_FIELDS, members)
+    if clips and not are_clips_named:
+        fields |= {"video": None, "video_path": None, "videos": _in_natural_order(clips)}
+    are_frames = are_clips_named and not clips and not fields.keys() & {"image", "images"}
+    if pictures and not are_frames and not _names_members(fields, ("images", "image"), members):
         # Whatever the JSON names is where the picture came from, and not where it is.
         places = len(_PLACE.findall(repr(fields))) if len(pictures) > 1 else 1
         fields |= {"image": None, **_picture_fields(pictures, places)}
         if fields["images"] != (in_order := list(pictures.values())):
             record.raw = {"images": in_order}
     record.fields, record.members = fields, members
+
+
+def _names_members(
+    fields: dict[str, object], keys: Sequence[str], members: Collection[str]
+) -> bool:
+    def are_members(named: object) -> bool:
+        if isinstance(named, list):
+            return all(map(are_members, named))
+        return posixpath.basename(str(named)) in members
+
+    return are_members(next(filter(None, map(fields.get, keys)), None))
+
+
+def _clip(tar: tarfile.TarFile, member: tarfile.TarInfo, stretch: _Leave) -> Stretch:
+    """It stays in the tar, or goes to a temporary file from one that is compressed."""
+    if member.size > MOST_BYTES:
+        limit = f"the limit is {MOST_BYTES:,}"
+        raise RowRejected("video_too_large", f"has a clip of {member.size:,} bytes; {limit}")
+    if stretch and not member.issparse():
+        return stretch(member.offset_data, member.size)
+    copy = tempfile.TemporaryFile()  # noqa: SIM115
+    shutil.copyfileobj(tar.extractfile(member), copy)  # type: ignore[misc]
+    copy.flush()
+    kept = Stretch(lambda start, end: os.pread(copy.fileno(), end - start, start), 0, member.size)
+    weakref.finalize(kept, copy.close)
+    return kept
 
 
 def _picture_fields(pictures: dict[str, bytes], places: int) -> dict[str, object]:

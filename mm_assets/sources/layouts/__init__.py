@@ -19,6 +19,7 @@ from mm_assets.sources.layouts.pairs import Pairs
 from mm_assets.sources.layouts.preference import Preference
 from mm_assets.sources.layouts.prompt import INPUT, Prompt
 from mm_assets.sources.layouts.questions import Questions
+from mm_assets.sources.layouts.turns import TIMING
 from mm_assets.sources.layouts.zebra import IMAGE_PREFIXES, Zebra
 
 LAYOUTS: dict[str, type[Layout]] = {
@@ -53,6 +54,7 @@ class Layouts:
             raise SettingsError(f"Setting layout must be one of {', '.join(self._all)}.")
         self._tried = [self._all[self._forced]] if self._forced else list(self._all.values())
         fields = [*(f for kind in LAYOUTS.values() for f in kind.fields), *Prompt.consulted, INPUT]
+        fields.append(TIMING)
         keys = dict.fromkeys(key for field in fields for key in field)
         for key in map(plain_name, settings.columns):
             if key not in keys and not key.startswith(IMAGE_PREFIXES):

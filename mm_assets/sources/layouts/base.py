@@ -21,7 +21,7 @@ from mm_assets.wording import printable
 Field = tuple[str, ...]
 """The names that one field goes by. Each is also a key of the setting `columns`."""
 
-SECOND_NAMES = ("instruction", "output", "answers", "system_message", "functions")
+SECOND_NAMES = ("instruction", "output", "answers", "system_message", "functions", "video_path")
 """These count only where a field has none of its other names."""
 _LONGEST_METADATA = 10_000
 per_names = lru_cache(4096)
@@ -86,7 +86,8 @@ class Layout(ABC):
 
     def picture_contents(self, record: Record) -> Iterator[MediaContent | None]:
         try:
-            yield from (picture.content for picture in self.read(record).media)
+            for content in (media.content for media in self.read(record).media):
+                yield from content if isinstance(content, tuple) else [content]
         except RowRejected as rejected:
             # So that `ignore_fields` changes neither a shard's picture root nor its digest.
             names = self.picture_fields(record.names) if rejected.reason == "unread_field" else ()

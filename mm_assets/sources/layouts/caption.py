@@ -1,4 +1,4 @@
-"""A picture and its caption, as in WebDataset and an imagefolder."""
+"""A picture or a clip and its caption, as in WebDataset and an imagefolder."""
 
 import re
 from collections.abc import Mapping
@@ -6,10 +6,12 @@ from typing import ClassVar
 
 from mm_assets.conversation import Conversation
 from mm_assets.errors import RowRejected
+from mm_assets.settings import Settings
 from mm_assets.sources.containers.base import Cell, Record
 from mm_assets.sources.layouts.base import Field, as_text, snake_name
 from mm_assets.sources.layouts.cells import has_value, nested
 from mm_assets.sources.layouts.chat import FILE_NAME, SHARED, ChatLayout
+from mm_assets.sources.layouts.clips import place_clips
 from mm_assets.sources.layouts.placing import place
 from mm_assets.sources.layouts.turns import Turn
 
@@ -19,7 +21,7 @@ _OF_A_QUESTION = re.compile(r"(\w+_)?(answers?|solution)|questions?(_id)?")
 
 class Caption(ChatLayout):
     name = "caption"
-    needs = "image or file_name, with text, caption or txt"
+    needs = "image, video or file_name, with text, caption or txt"
     required = (CAPTION,)
     fields = (CAPTION, FILE_NAME, *SHARED)
     sides: ClassVar[Mapping[str, Field]] = {"assistant": CAPTION}
@@ -30,15 +32,20 @@ class Caption(ChatLayout):
 
     def read(self, record: Record) -> Conversation:
         text = self._caption(record)
-        if not (pictures := self.pictures(record)):
+        pictures, clips = self.pictures(record), self.clips(record)
+        if not (pictures or clips):
             raise RowRejected("missing_image", "a caption needs a picture, and the row has none")
         # The pictures go to the user's turn, so a marker in the caption is only taken out.
         caption = Turn("user", [text], False)
-        (placed,) = place([caption], pictures, self.settings.image_placeholder, self.ignored)
+        placeholder = self.settings.image_placeholder
+        marked = place_clips([caption], (), clips, None if pictures else placeholder)
+        (placed,) = place(marked, pictures, placeholder, self.ignored)
         if placed.texts != [text]:
             text = " ".join(filter(None, map(str.strip, placed.texts)))
         template = self.templates.get("user")
         asked = template.render(record) if template else self.settings.caption_prompt
+        if not (pictures or template) and asked == Settings.model_fields["caption_prompt"].default:
+            asked = asked.replace("image", "video")
         turns = [Turn("user", [asked], False), Turn("assistant", [text], True)]
         return self.conversation(record, turns)
 

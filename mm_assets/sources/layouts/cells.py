@@ -10,7 +10,12 @@ from mm_assets.conversation import MediaContent
 from mm_assets.errors import RowRejected
 from mm_assets.sources.containers.base import Number
 from mm_assets.sources.containers.json_text import parse_json
-from mm_assets.sources.pictures.values import is_picture_data, is_picture_name, picture_content
+from mm_assets.sources.pictures.values import (
+    is_clip,
+    is_picture_data,
+    is_picture_name,
+    picture_content,
+)
 
 _QUOTED = r"""'(?:[^'\\\n]|\\.)*+'|"(?:[^"\\\n]|\\.)*+\""""
 _PRINTED_LIST = re.compile(rf"\s*\[\s*(?:(?:{_QUOTED})[\s,]*+)++\]\s*")
@@ -82,12 +87,14 @@ def has_value(value: Any) -> bool:
 
 
 def held_pictures(values: Iterable[Any]) -> Iterator[MediaContent]:
-    """Whatever looks like a picture, in the fields of a row that its layout cannot read."""
+    """Whatever looks like a picture or a clip, in a row that its layout cannot read."""
     for value in values:
         with suppress(RowRejected):
             for content in map(picture_content, leaves(nested(value))):
-                if (isinstance(content, bytes) and is_picture_data(content)) or (
-                    isinstance(content, str) and is_picture_name(content)
+                if (
+                    (isinstance(content, bytes) and is_picture_data(content))
+                    or (isinstance(content, str) and is_picture_name(content))
+                    or is_clip(content)
                 ):
                     yield content
 

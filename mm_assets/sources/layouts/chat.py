@@ -13,11 +13,19 @@ from mm_assets.settings import Settings
 from mm_assets.sources.containers.base import Record
 from mm_assets.sources.layouts.base import Field, Layout, as_text, per_names, plain_name, snake_name
 from mm_assets.sources.layouts.cells import as_list, has_value, truth
+from mm_assets.sources.layouts.clips import VIDEOS, clip_media, place_clips
 from mm_assets.sources.layouts.placing import Pictures, place
 from mm_assets.sources.layouts.tools import tools_of
-from mm_assets.sources.layouts.turns import PicturePart, Turn, TurnReader, unsupported
+from mm_assets.sources.layouts.turns import (
+    TIMING,
+    ClipPart,
+    PicturePart,
+    Turn,
+    TurnReader,
+    unsupported,
+)
 from mm_assets.sources.layouts.unread import require_all_read, suspicion
-from mm_assets.sources.pictures.values import content_in, is_picture_name
+from mm_assets.sources.pictures.values import content_in, is_clip_name, is_picture_name
 
 if TYPE_CHECKING:
     from mm_assets.sources.layouts.templates import FieldTemplate
@@ -27,11 +35,11 @@ EMBEDDED = ("image_bytes", "decoded_image")
 FILE_NAME = ("file_name", "file_names")
 SYSTEM = ("system", "system_prompt", "system_message")
 TOOLS = ("tools", "functions")
-MEDIA = ("video", "videos", "audio", "audios")
+AUDIO = ("audio", "audios")
 REASONING = ("reasoning_content",)
 LABEL = ("label",)
 KTO_TAG = ("kto_tag",)
-SHARED = (IMAGES, EMBEDDED, SYSTEM, TOOLS, MEDIA, REASONING)
+SHARED = (IMAGES, EMBEDDED, SYSTEM, TOOLS, VIDEOS, AUDIO, REASONING)
 TEMPLATES = {"user": "prompt_template", "assistant": "reply_template"}
 REPLACED = "replaced by a template"
 
@@ -75,6 +83,8 @@ class ChatLayout(Layout):
     def own_roles(self, names: tuple[str, ...]) -> dict[str, str]:
         """Apart from what templates read."""
         roles = {n: f[0] for f in (*self.consulted, *self.fields) for n in self.find(names, f)}
+        if self.find(names, VIDEOS):
+            roles |= {name: key for key in TIMING for name in self.find(names, (key,))}
         for field in (self.sides[role] for role in self.templates if role in self.sides):
             roles |= dict.fromkeys(self.find(names, field), REPLACED)
         if not self.find(names, IMAGES + EMBEDDED):
@@ -89,12 +99,15 @@ class ChatLayout(Layout):
     def may_show_pictures(self, record: Record, spelled: str) -> bool:
         """Within a turn a key, a type or a tag says so, though JSON in a cell may escape that."""
         listed = self.templates or self.listing_fields(record.names)
-        return bool(listed) or "image" in spelled or "<img>" in spelled or "\\u" in spelled
+        return bool(listed) or any(word in spelled for word in ("image", "video", "<img>", "\\u"))
 
     def written(self, record: Record) -> Mapping[str, Any]:
         """A row that only templates can read has no fields that stand for it."""
         own = not self.templates or Layout.fits(self, record.names)
-        return self.shown(record) if own else record.fields
+        written = self.shown(record) if own else record.fields
+        if self.find(record.names, VIDEOS) and (cut := self.find(record.names, TIMING[:2])):
+            return {**written, **{name: record.fields[name] for name in cut}}
+        return written
 
     def pictures(self, record: Record, turns: Sequence[Turn] = ()) -> Pictures:
         """Embedded bytes outrank paths. A `file_name` counts only if it names a picture.
@@ -106,7 +119,9 @@ class ChatLayout(Layout):
         files = as_list(self.get(record, FILE_NAME))
         if by_number(others):
             listed = [others]
-        elif not listed and any(getattr(p, "value", None) for one in turns for p in one.parts):
+        elif not listed and any(
+            isinstance(part, PicturePart) and part.value for one in turns for part in one.parts
+        ):
             return {}
         elif others:
             listed = as_list(self.agreed(record, list(others), IMAGES[0]))
@@ -115,6 +130,21 @@ class ChatLayout(Layout):
         numbered = by_number(listed[0]) if len(listed) == 1 else None
         values = dict(enumerate(listed, 1)) if numbered is None else numbered
         return {n: self.reader.picture(value) for n, value in values.items()}
+
+    def clips(self, record: Record, turns: Sequence[Turn] = ()) -> list[ClipPart]:
+        """A `file_name` counts only if it names a clip, in a row that shows nothing else."""
+        if listed := self.get(record, VIDEOS):
+            return self.reader.clips(listed)
+        named = self.get(record, FILE_NAME)
+        if not (isinstance(named, str) and is_clip_name(named)) or self.pictures(record, turns):
+            return []
+        return [ClipPart(named)] if all(one.parts == one.texts for one in turns) else []
+
+    def media(self, record: Record, number: int, part: PicturePart | ClipPart) -> Media:
+        if isinstance(part, PicturePart):
+            return Media(f"image_{number}", content_in(record.members, part.value))
+        timing = {key: self.get(record, (key,)) for key in TIMING}
+        return clip_media(f"video_{number}", part, timing, record.members)
 
     def conversation(
         self,
@@ -126,7 +156,7 @@ class ChatLayout(Layout):
         kept: Sequence[str] = (),
     ) -> Conversation:
         """`kept` names fields that are read, and are metadata too."""
-        for name in self.find(record.names, MEDIA):
+        for name in self.find(record.names, AUDIO):
             if has_value(media := record.fields[name]) and truth(media) is not False:
                 raise unsupported(f"it has {name!r}")
         if not any(one.role == "user" for one in turns):
@@ -137,8 +167,10 @@ class ChatLayout(Layout):
             system = self.get(record, SYSTEM)
             turns = turns if system is None else [self.reader.turn("system", system), *turns]
         pictures, placeholder = self.pictures(record, turns), self.settings.image_placeholder
+        clips = self.clips(record, turns)
+        turns = place_clips(turns, rejected, clips, None if pictures else placeholder)
         turns = place(turns, pictures, placeholder, self.ignored, by_round)
-        values = [p.value for one in turns for p in one.parts if isinstance(p, PicturePart)]
+        values = [p for one in turns for p in one.parts if not isinstance(p, str)]
         messages, other = list(_messages(turns)), list(_messages(rejected))
         taught = [number for number, message in enumerate(messages) if message.taught]
         if not taught:
@@ -156,10 +188,9 @@ class ChatLayout(Layout):
         self.require_size(
             characters + sum(len(json.dumps(s)) for s in structured if s), len(values)
         )
-        contents = (content_in(record.members, value) for value in values)
         conversation = Conversation(
             tuple(messages),
-            tuple(Media(f"image_{n}", content) for n, content in enumerate(contents)),
+            tuple(self.media(record, n, part) for n, part in enumerate(values)),
             tuple(other),
             tools,
             self.metadata(record, kept),
@@ -206,7 +237,7 @@ class ChatLayout(Layout):
 
     def listing_fields(self, names: tuple[str, ...]) -> list[str]:
         listed = self.find(names, EMBEDDED) + self.find(names, IMAGES) + self.find(names, FILE_NAME)
-        return listed + self.other_pictures(names)
+        return listed + self.other_pictures(names) + self.find(names, VIDEOS)
 
     @per_names
     def other_pictures(self, names: tuple[str, ...]) -> list[str]:
@@ -276,9 +307,12 @@ def _refuse_box_markers(messages: Sequence[Message]) -> None:
 def _messages(turns: Sequence[Turn]) -> Iterator[Message]:
     indexes = count()
     for one in turns:
-        parts = joined(part if isinstance(part, str) else next(indexes) for part in one.parts)
+        placed = [part if isinstance(part, str) else next(indexes) for part in one.parts]
+        parts = joined(placed)
         says = "tool_calls" in one.extra or any(isinstance(p, int) or p.strip() for p in parts)
         if says or one.role == "tool":
-            yield Message(one.role, parts, one.taught, one.extra)
+            numbered = zip(placed, one.parts, strict=True)
+            clips = tuple(int(number) for number, part in numbered if isinstance(part, ClipPart))
+            yield Message(one.role, parts, one.taught, one.extra, clips)
         elif one.role != "system":
             raise RowRejected("empty_text", f"a turn of the {one.role} is missing, null or blank")

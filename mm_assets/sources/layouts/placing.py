@@ -8,7 +8,7 @@ from functools import lru_cache
 from typing import Any
 
 from mm_assets.errors import RowRejected
-from mm_assets.sources.layouts.turns import PicturePart, Turn, unsupported
+from mm_assets.sources.layouts.turns import ClipPart, PicturePart, Turn, TurnPart, unsupported
 from mm_assets.sources.pictures.values import is_same_file, points_at_picture
 from mm_assets.wording import counted
 
@@ -68,34 +68,38 @@ def place(
         places = counted(count, f"{placeholder} placeholder")
         if numbered or count != len(pictures):
             raise mismatch(f"{places} beside {numbered[0]}" if numbered else places, len(pictures))
-        turns = [_at(turn, re.escape(placeholder), lambda _: next(following)) for turn in turns]
+        turns = [
+            at_markers(turn, re.escape(placeholder), lambda _: next(following)) for turn in turns
+        ]
     elif numbered:
         turns = _at_numbers(turns, pictures)
     else:
         asking = [turn for turn in turns if turn.role == "user"]
         _refuse_unknown_marker(asking, len(pictures), ignored)
         for turn in turns:
-            turn.parts = [part if isinstance(part, str) else next(following) for part in turn.parts]
+            turn.parts = [next(following) if isinstance(p, PicturePart) else p for p in turn.parts]
         if by_round and not parts and len(asking) == len(pictures):
             for turn in asking:
                 turn.parts.insert(0, next(following))
         asking[0].parts[:0] = following
     for text in (text for turn in turns if turn.role == "user" for text in turn.texts):
         if media := _OTHER_MEDIA.search(text):
+            if media[0] == "<video>":
+                raise RowRejected("placeholder_mismatch", "a <video> placeholder, and no clip")
             raise unsupported(f"its text has {media[0][:7]}")
     return turns
 
 
 def shows_picture(turn: Turn, named: str) -> bool:
     return not _is_markup(turn) and any(
-        isinstance(part, PicturePart) or named in part or NUMBERED.search(part)
+        not isinstance(part, str) or named in part or NUMBERED.search(part)
         for part in with_inline_pictures(turn).parts
     )
 
 
 def with_inline_pictures(turn: Turn) -> Turn:
     """A copy, with a part for each of Qwen-VL's `<img>PATH</img>`."""
-    parts: list[str | PicturePart] = []
+    parts: list[TurnPart] = []
     for part in turn.parts:
         inline = isinstance(part, str) and _INLINE.findall(part)
         if isinstance(part, str) and inline and any(map(points_at_picture, inline)):
@@ -109,7 +113,7 @@ def mismatch(places: str, pictures: int) -> RowRejected:
     return RowRejected("placeholder_mismatch", f"{places}, and {counted(pictures, 'picture')}")
 
 
-def _is_plain(part: str | PicturePart, named: str) -> bool:
+def _is_plain(part: TurnPart, named: str) -> bool:
     return isinstance(part, str) and "<" not in part and named not in part
 
 
@@ -184,17 +188,25 @@ def _at_numbers(turns: Sequence[Turn], pictures: Pictures) -> list[Turn]:
     if numbers != list(pictures) and not (numbers in counts and list(pictures) in counts):
         raise mismatch(f"markers numbered {', '.join(map(str, numbers[:20]))}", len(pictures))
     by_number = dict(zip(numbers, map(PicturePart, pictures.values()), strict=True))
-    return [_at(turn, NUMBERED.pattern, lambda number: by_number[int(number)]) for turn in turns]
+    return [
+        at_markers(turn, NUMBERED.pattern, lambda number: by_number[int(number)]) for turn in turns
+    ]
 
 
-def _at(turn: Turn, marker: str, picture: Callable[[str], PicturePart]) -> Turn:
-    """Markers outrank picture parts, whose pictures they take."""
-    return replace(turn, parts=[p for text in turn.texts for p in _split(text, marker, picture)])
+def at_markers(
+    turn: Turn, marker: str, media: Callable[[str], TurnPart], other: type = ClipPart
+) -> Turn:
+    """Markers outrank parts, whose media they take. Parts of the `other` kind stay."""
+    parts: list[TurnPart] = []
+    for part in turn.parts:
+        if isinstance(part, str):
+            parts += _split(part, marker, media)
+        elif isinstance(part, other):
+            parts.append(part)
+    return replace(turn, parts=parts)
 
 
-def _split(
-    text: str, marker: str, picture: Callable[[str], PicturePart]
-) -> Iterator[str | PicturePart]:
+def _split(text: str, marker: str, picture: Callable[[str], TurnPart]) -> Iterator[TurnPart]:
     """`picture` is given what the marker's group matched, if it has one."""
     end = 0
     for found in _with_line_break(marker).finditer(text):

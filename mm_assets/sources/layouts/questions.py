@@ -12,12 +12,13 @@ from mm_assets.sources.containers.base import Record
 from mm_assets.sources.layouts.base import per_names, plain_name
 from mm_assets.sources.layouts.cells import as_list, held_pictures, objects
 from mm_assets.sources.layouts.chat import EMBEDDED, FILE_NAME, IMAGES, by_number
+from mm_assets.sources.layouts.clips import VIDEOS, clip_media
 from mm_assets.sources.layouts.messages import MESSAGES
 from mm_assets.sources.layouts.pairs import TEXTS
 from mm_assets.sources.layouts.placing import with_inline_pictures
 from mm_assets.sources.layouts.prompt import PROMPT, Prompt
-from mm_assets.sources.layouts.turns import PicturePart, Turn, TurnReader
-from mm_assets.sources.pictures.values import content_in, is_picture_data
+from mm_assets.sources.layouts.turns import ClipPart, PicturePart, Turn, TurnReader
+from mm_assets.sources.pictures.values import content_in, is_clip, is_picture_data
 
 _ASKED = (MESSAGES, PROMPT, ("instruction", "problem"), ("chosen",), ("text",))
 _PICTURE_FIELD = re.compile(
@@ -28,8 +29,10 @@ _PICTURE_FIELD = re.compile(
 class Questions(Prompt):
     name = "(questions)"
     needs = "a prompt, a question, messages or a picture"
-    required = ((*(name for field in _ASKED for name in field), *TEXTS, *IMAGES, *FILE_NAME),)
-    fields = (*_ASKED, ("input",), TEXTS, IMAGES, EMBEDDED, FILE_NAME)
+    required = (
+        (*(name for field in _ASKED for name in field), *TEXTS, *IMAGES, *VIDEOS, *FILE_NAME),
+    )
+    fields = (*_ASKED, ("input",), TEXTS, IMAGES, EMBEDDED, VIDEOS, FILE_NAME)
 
     def __init__(self, settings: Settings, tags: Mapping[str, str] | None = None) -> None:
         super().__init__(settings, tags)
@@ -41,7 +44,8 @@ class Questions(Prompt):
         return bool(worded or self._named_pictures(names))
 
     def picture_fields(self, names: tuple[str, ...]) -> list[str]:
-        return self._named_pictures(names) or list(names)
+        named = self._named_pictures(names)
+        return [*named, *self.find(names, VIDEOS)] if named else list(names)
 
     def may_show_pictures(self, record: Record, spelled: str) -> bool:
         return True
@@ -61,11 +65,22 @@ class Questions(Prompt):
         embedded = [one for one in contents if isinstance(one, bytes)]
         paths = [one for one in contents if isinstance(one, str)]
         unnamed = (value for name, value in record.fields.items() if not self.ignored(name))
-        contents = [*(embedded or paths or contents or held_pictures(unnamed))]
+        parts = [p for one in said for p in one.parts if isinstance(p, ClipPart) and p.value]
+        clips = parts or self.clips(record, said)
+        contents = [*(embedded or paths or contents or (() if clips else held_pictures(unnamed)))]
+        media = [
+            Media(f"image_{n}", c) for n, c in enumerate(c for c in contents if not is_clip(c))
+        ]
+        clips = clips or [ClipPart(one) for one in contents if is_clip(one)]
+        # Evaluation sets are matched by whole clips, so their ranges and rates need not be read.
+        media += (
+            clip_media(f"video_{n}", ClipPart(clip.value), {}, record.members)
+            for n, clip in enumerate(clips, len(media))
+        )
         asked = tuple(Message("user", tuple(one.texts)) for one in said if one.role == "user")
-        if not (contents or any(text.strip() for one in asked for text in one.texts)):
+        if not (media or any(text.strip() for one in asked for text in one.texts)):
             raise RowRejected("empty_text", "it has neither a question nor a picture")
-        return Conversation(asked, tuple(Media(f"image_{n}", c) for n, c in enumerate(contents)))
+        return Conversation(asked, tuple(media))
 
     def _turns(self, record: Record) -> Iterator[Turn]:
         turn = self.reader.turn

@@ -8,9 +8,9 @@ from typing import Any
 from mm_assets.errors import RowRejected
 from mm_assets.sources.containers.base import Cell, type_name
 from mm_assets.sources.layouts.base import as_json, as_text
-from mm_assets.sources.layouts.cells import as_list, has_value, nested, objects, truth
+from mm_assets.sources.layouts.cells import as_list, has_value, nested, objects, transposed, truth
 from mm_assets.sources.layouts.tools import calls_of
-from mm_assets.sources.pictures.values import HOLDERS, held_picture
+from mm_assets.sources.pictures.values import HOLDERS, held_picture, is_frame
 
 _CALL = "function_call"
 _ROLE_NAMES = {
@@ -41,6 +41,10 @@ _HARMLESS = frozenset(
 _MESSAGE_KEYS = {*_SWITCHES, *_FOR_THE_TEMPLATE, *_REASONING, "tool_calls", _CALL}
 _TEXT_KEYS = ("text", "value", "content")
 _PICTURE_KEYS = {*HOLDERS, "bytes", "data"}
+TIMING = ("video_start", "video_end", "fps")
+_CLIP_HOLDERS = ("video", "video_url", "video_path", "url", "path", "value", "source")
+_CLIP_KEYS = {*_CLIP_HOLDERS, *TIMING, "bytes", "base64", "data"}
+_SAMPLING_KEY = re.compile(r"(n|num_|min_|max_)frames|sample_fps")
 _MEDIA_KEY = re.compile(r"(image|video|audio)(s|_url)?")
 _SIZE_KEY = re.compile(r"(min|max|total)_pixels|resized_(height|width)")
 _PICK = "pick the text with prompt_template or reply_template"
@@ -54,10 +58,22 @@ class PicturePart:
     index: int | None = None
 
 
+@dataclass(frozen=True)
+class ClipPart:
+    value: Any = None
+    """None for a bare part, which takes one of the row's clips."""
+    index: int | None = None
+    timing: Mapping[str, Any] = field(default_factory=dict)
+    """Those of `TIMING` that it has."""
+
+
+TurnPart = str | PicturePart | ClipPart
+
+
 @dataclass(slots=True)
 class Turn:
     role: str
-    parts: list[str | PicturePart]
+    parts: list[TurnPart]
     taught: bool
     extra: dict[str, Any] = field(default_factory=dict)
 
@@ -77,7 +93,7 @@ class TurnReader:
         self._role_keys = tuple(filter(None, (tags.get("role_tag"), "role", "from")))
         self._content_keys = tuple(filter(None, (tags.get("content_tag"), "content", "value")))
         self._plain_keys = {*self._role_keys, *self._content_keys}
-        self._keys = {*self._plain_keys, *_MESSAGE_KEYS, "images", "image"}
+        self._keys = {*self._plain_keys, *_MESSAGE_KEYS, "images", "image", "videos", "video"}
 
     def turn(self, role: str, content: Any) -> Turn:
         if content is None and role == "user":
@@ -86,7 +102,7 @@ class TurnReader:
         if isinstance(content, list | dict):
             listed = map(_unspelled, content) if isinstance(content, list) else [content]
             parts = [self._part(role, one) for part in listed for one in _apart(part)]
-        elif role == "user" and '"image' in str(content) and _are_parts(nested(content)):
+        elif role == "user" and '"type"' in str(content) and _has_media(nested(content)):
             raise RowRejected("invalid_message", "a turn's parts are JSON text, not a list")
         else:
             parts = [self._part(role, content)]
@@ -141,6 +157,25 @@ class TurnReader:
                 waiting += [holder.get(key) for key in HOLDERS]
         return held_picture(value)
 
+    def clip(self, value: Any, index: int | None = None) -> ClipPart:
+        """Of a part, or of an item of a list of clips."""
+        timing: dict[str, Any] = {}
+        while isinstance(value, dict):
+            self.require_known(value, _CLIP_KEYS, "a clip")
+            own = (key for key in TIMING if has_value(value.get(key)) and not self._ignored(key))
+            timing |= {key: value[key] for key in own}
+            if any(value.get(key) for key in ("bytes", "base64", "data")):
+                break
+            value = next(filter(None, map(value.get, _CLIP_HOLDERS)), None)
+        return ClipPart(held_picture(value), index, timing)
+
+    def clips(self, value: Any) -> list[ClipPart]:
+        """Of a field that holds a clip or several. A list of pictures is one clip."""
+        listed = [] if truth(value) is False else as_list(transposed(nested(value)))
+        if listed and all(map(is_frame, listed)):
+            return [ClipPart(listed)]
+        return list(map(self.clip, listed))
+
     def require_known(self, item: Mapping[str, Any], known: Set[str], what: str) -> None:
         for key, value in item.items():
             if key in known or key in _HARMLESS or not has_value(value) or self._ignored(key):
@@ -182,8 +217,10 @@ class TurnReader:
         if calls := nested(message.get("tool_calls")) or nested(message.get(_CALL)):
             made.extra["tool_calls"] = calls_of(calls)
         listed = as_list(self._one_of(message, ("images", "image")))
-        own = (PicturePart(self.picture(value)) for value in listed)
-        made.parts[:0] = [picture for picture in own if picture not in made.parts]
+        own: list[TurnPart] = [PicturePart(self.picture(value)) for value in listed]
+        if not (self._ignored("video") or self._ignored("videos")):
+            own += self.clips(self._one_of(message, ("videos", "video")))
+        made.parts[:0] = [part for part in own if part not in made.parts]
         return made
 
     def _is_switched_on(self, message: dict[str, Any]) -> bool:
@@ -213,7 +250,7 @@ class TurnReader:
             present = filled
         return item[present[0]] if present else None
 
-    def _part(self, role: str, part: Any) -> str | PicturePart:
+    def _part(self, role: str, part: Any) -> TurnPart:
         what = f"the {role}'s text"
         if not isinstance(part, dict):
             return as_text(part, what)
@@ -223,12 +260,14 @@ class TurnReader:
         if kind in ("text", "input_text", "output_text"):
             self.require_known(part, set(_TEXT_KEYS), "a text part")
             return as_text(self._one_of(part, _TEXT_KEYS), what)
-        if "image" in kind:
+        if "image" in kind or "video" in kind:
             index = as_json(part.get("index"))
             if not isinstance(index, int | None):
                 raise RowRejected("invalid_message", f"a picture's index is a {type_name(index)}")
+            if "video" in kind:
+                return self.clip(part, index)
             return PicturePart(self.picture(part), index)
-        if "video" in kind or "audio" in kind:
+        if "audio" in kind:
             raise unsupported(f"a part is {kind[:100]!r}")
         if not part.get("type"):
             raise RowRejected("invalid_message", f"{what} has the key {kind[:100]!r}; {_PICK}")
@@ -236,13 +275,19 @@ class TurnReader:
 
 
 def unsupported(what: str) -> RowRejected:
-    return RowRejected("unsupported_media", f"{what}; only pictures are read")
+    return RowRejected(
+        "unsupported_media",
+        f"{what}, which is not read; sound never is, and a clip is read from the field video, "
+        "videos or video_path, or from a part of type video",
+    )
 
 
 def _unread(what: str, key: str) -> RowRejected:
     way_out = (
         "size all pictures with the setting max_pixels, and list the key in ignore_fields"
         if _SIZE_KEY.fullmatch(key)
+        else "choose frames with video_fps and video_max_frames, and list the key in ignore_fields"
+        if _SAMPLING_KEY.fullmatch(key)
         else "if it does not change the row's meaning, list it in ignore_fields"
     )
     return RowRejected(
@@ -253,7 +298,11 @@ def _unread(what: str, key: str) -> RowRejected:
 def _are_parts(value: Any) -> bool:
     listed = value if isinstance(value, list) else []
     kinds = [part.get("type") if isinstance(part, dict) else None for part in listed]
-    return bool(kinds) and all(kind in ("text", "image", "image_url") for kind in kinds)
+    return bool(kinds) and all(kind in ("text", "image", "image_url", "video") for kind in kinds)
+
+
+def _has_media(value: Any) -> bool:
+    return _are_parts(value) and any(part["type"] != "text" for part in value)
 
 
 def _unspelled(part: Any) -> Any:

@@ -46,7 +46,9 @@ class _Shown:
 
     def __init__(self, record: Record, conversation: Conversation) -> None:
         self.record, self._conversation = record, conversation
-        self.pictures = [picture.content for picture in conversation.media]
+        contents = (media.content for media in conversation.media)
+        self.pictures = [one for c in contents for one in (c if isinstance(c, tuple) else [c])]
+        self.has_clip = any(media.kind == "video" for media in conversation.media)
 
     @cached_property
     def _words(self) -> str:
@@ -218,6 +220,11 @@ def _require_no_media(shown: _Shown, name: str, plain: str, held: Sequence[Any])
         or plain.endswith(("id", "ids"))
     )
     is_media = names_one and _MEDIA_NAME.fullmatch(plain)
+    if shown.has_clip and "audio" not in plain and not any(isinstance(v, bytes) for v in held):
+        # Beside a clip, a name or an address says where that clip came from.
+        paths = (text for text in texts if not _is_prose(text) and "://" not in text)
+        files = [p for p in paths if not any(is_same_file(p, used) for used in shown.pictures)]
+        is_media = False
     if not origin and (is_media or any(map(is_media_name, files))):
         raise unsupported(f"it has {name[:100]!r} (ignore_fields lets a field pass)")
     is_named = names_one and _PICTURE_NAME.fullmatch(plain) is not None

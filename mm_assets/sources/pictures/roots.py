@@ -14,6 +14,7 @@ from mm_assets.io.folder import FileState, Folder
 from mm_assets.io.local import LocalFolder
 from mm_assets.sources.containers import is_archive, is_data
 from mm_assets.sources.containers.base import Unreadable
+from mm_assets.sources.pictures.values import is_clip_name, is_picture_name
 from mm_assets.wording import printable, some
 
 IMAGE_ROOT = "image_root"
@@ -46,6 +47,8 @@ class PictureFile:
     path: str
     state: FileState | None
     """None if there is no such file."""
+    frames: tuple["PictureFile", ...] = ()
+    """The pictures in it, in natural order, if it is a folder."""
 
 
 def may_open(content: object) -> bool:
@@ -88,12 +91,17 @@ class PictureRoot:
             place = min(tried, key=lambda p: (not states.get(p), p[1] != first, p not in states))
             if place not in states:
                 return _unsafe(path, f"leads through a link {_OUTSIDE}")
+            if not (states[place] or is_picture_name(path) or is_clip_name(path)):
+                folders = (_as_folder(path, *one) for one in tried if one in states)
+                if found := next(filter(None, folders), None):
+                    return found
             return PictureFile(place[0].folder, place[1], states[place])
 
         return {p: best(p, at) if isinstance(at, list) else at for p, at in places.items()}
 
     def count_found(self, typed: Collection[str]) -> int:
-        return sum(bool(getattr(file, "state", None)) for file in self.look(typed).values())
+        files = (file for file in self.look(typed).values() if isinstance(file, PictureFile))
+        return sum(bool(file.state or file.frames) for file in files)
 
     def _places(self, typed: str) -> list[tuple[Home, str]] | RowRejected:
         path = _cleaned(typed)
@@ -177,6 +185,22 @@ def _surroundings(source: Folder, shard: str) -> Iterator[str]:
             tree = list(islice(os.walk(above / name), limit))
             if not any(is_data(file) for _, _, files in tree for file in files):
                 yield from (folder for folder, _, _ in tree)
+
+
+def _as_folder(typed: str, home: Home, path: str) -> PictureFile | RowRejected | None:
+    names = (name for name in home.folder.children(path) if is_picture_name(name))
+    paths = [f"{path}/{name}" for name in sorted(names, key=_naturally) if name[0] != "."]
+    states = _states(home, set(paths))
+    if len(states) < len(paths):
+        return _unsafe(typed, f"has a frame that leads through a link {_OUTSIDE}")
+    frames = tuple(PictureFile(home.folder, one, states[one]) for one in paths)
+    return PictureFile(home.folder, path, None, frames) if frames else None
+
+
+def _naturally(name: str) -> tuple[list[str | int], str]:
+    """2.png comes before 10.png."""
+    pieces = enumerate(re.split(r"([0-9]+)", posixpath.splitext(name)[0]))
+    return [int(piece) if number % 2 else piece for number, piece in pieces], name
 
 
 def _states(home: Home, paths: set[str]) -> dict[str, FileState | None]:

@@ -7,14 +7,21 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from mm_assets.conversation import MediaContent
+from mm_assets.conversation import MediaContent, Stretch
 from mm_assets.errors import RowRejected
 from mm_assets.sources.containers.base import type_name
 
 _NAME = re.compile(r"\.(jpe?g|jfif|png|gif|webp|bmp|tiff?|avif|hei[cf]|jp2|p[bgp]m)$", re.I)
-# The first bytes of PNG, JPEG, GIF, WebP, BMP, TIFF, and AVIF or HEIC, in base64.
-_BASE64 = re.compile(r"(iVBORw0K|[/_]9j[/_]|R0lGOD|UklGR|Qk|SUkqA|TU0AK|AAAA..Z0eX)[\w+/=\s-]{40,}")
+# The first bytes of PNG, JPEG, GIF, WebP, BMP, TIFF, AVIF, HEIC or MP4, and Matroska, in base64.
+_BASE64 = re.compile(
+    r"(iVBORw0K|[/_]9j[/_]|R0lGOD|UklGR|Qk|SUkqA|TU0AK|AAAA..Z0eX|GkXfo)[\w+/=\s-]{40,}"
+)
 _MEDIA_NAME = re.compile(r"\.(mp4|webm|mkv|avi|mov|m4[av]|wav|mp3|flac|ogg|opus|aac)$", re.I)
+CLIP_SUFFIXES = (
+    *("mp4", "webm", "mkv", "avi", "mov", "m4v", "mpg", "mpeg"),
+    *("ts", "mts", "m2ts", "flv", "wmv", "ogv", "3gp"),
+)
+_CLIP_DATA = re.compile(rb"(?s)....ftyp(?!avi[fs]|hei[cx]|mif1|M4A)|\x1aE\xdf\xa3|RIFF....AVI ")
 _WEB = ("http://", "https://")
 HOLDERS = ("image", "image_url", "url", "path", "base64", "value", "source")
 
@@ -50,6 +57,27 @@ def is_picture_data(data: bytes) -> bool:
     return _BASE64.match(base64.b64encode(data[:48]).decode()) is not None
 
 
+def is_frame(value: Any) -> bool:
+    """Whether it is a picture, in a list that may also be one of clips. A GIF is a clip there."""
+    if isinstance(value, list) or (isinstance(value, dict) and "video" in value):
+        return False
+    content = picture_content(value)
+    if isinstance(content, bytes):
+        return is_picture_data(content) and not (content[:3] == b"GIF" or is_clip(content))
+    return isinstance(content, str) and is_picture_name(content) and content[-3:].lower() != "gif"
+
+
+def is_clip_name(name: str) -> bool:
+    return name.rpartition(".")[2].lower() in CLIP_SUFFIXES and "." in name
+
+
+def is_clip(content: MediaContent) -> bool:
+    """Going by its name, or by the first bytes of MP4 and its kin, Matroska or AVI."""
+    if isinstance(content, bytes):
+        return _CLIP_DATA.match(content) is not None
+    return is_clip_name(content) if isinstance(content, str) else isinstance(content, Stretch)
+
+
 def cell_content(value: Any) -> MediaContent:
     """Bytes, a path, or an object whose `path` is used only where its `bytes` is null."""
     if isinstance(value, dict):
@@ -57,7 +85,7 @@ def cell_content(value: Any) -> MediaContent:
         if data is not None:
             return data if isinstance(data, bytes) else _decoded(data, '"bytes"')
         value = value.get("path")
-    if isinstance(value, str | bytes | RowRejected):
+    if isinstance(value, str | bytes | Stretch | RowRejected):
         return str(value) if isinstance(value, str) else value
     if value is None:
         return RowRejected("missing_image", "the column is absent, null or empty")
@@ -88,7 +116,7 @@ def picture_content(value: Any) -> MediaContent:
     return content.removeprefix("file://")
 
 
-def content_in(members: Mapping[str, bytes], value: Any) -> MediaContent:
+def content_in(members: Mapping[str, bytes | Stretch], value: Any) -> MediaContent:
     """As `picture_content`, where a path may name a file that came with the row."""
     content = picture_content(value)
     named = members and isinstance(content, str)

@@ -62,7 +62,7 @@ def test_a_bad_sample_is_rejected_alone(tmp_path):
         "4.png": WIDE,
         "4.txt": b"Sound.",
     }
-    rejects = ["missing_image", "broken_line", "unsupported_media", "empty_text"]
+    rejects = ["missing_image", "broken_line", "undecodable_video", "empty_text"]
     assert spoken(read(tmp_path, members)) == [*rejects, captioned("Sound.")]
 
 

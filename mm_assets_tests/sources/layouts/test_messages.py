@@ -64,7 +64,7 @@ def test_a_number_or_a_truth_value_is_its_text_as_typed(tmp_path):
         (said("q", "a", tools="search"), "invalid_message"),
         (said([["q"]], "a"), "invalid_text"),
         (said("q"), "nothing_to_learn"),
-        (said("<video>q", "a", videos=["a.mp4"]), "unsupported_media"),
+        (said("<audio>q", "a", audios=["a.wav"]), "unsupported_media"),
         (said([{"type": "input_audio"}], "a"), "unsupported_media"),
         (said("q", "a" * 100), "row_too_large"),
         (said("q", "a", images=["1.png"] * 3), "row_too_large"),
@@ -138,7 +138,7 @@ def test_an_untyped_part_keeps_both_its_picture_and_its_text(read):
     parts = [
         {"text": "q", "image": "1.png"},
         {"image": "1.png", "text": "q"},
-        {"text": "q", "video": "a.mp4"},
+        {"text": "q", "audio": "a.wav"},
     ]
     found = spoken(read(*(said([part], "a") for part in parts)))
     assert found == [[("user", 0, "q"), PLAIN[1]]] * 2 + ["unsupported_media"]

@@ -1,0 +1,212 @@
+"""Runs the decoder in a process of its own, so that a crash or a hang costs one clip.
+
+The decoder opens no file. It asks for the clip's bytes over a socket, and sends back frames.
+"""
+
+import atexit
+import io
+import os
+import pickle
+import signal
+import socket
+import struct
+import subprocess
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Generator, Iterator
+from contextlib import suppress
+from typing import Any, BinaryIO
+
+from mm_assets.conversation import Stretch
+from mm_assets.errors import RowRejected, WorkerError
+from mm_assets.sources.clips.files import ClipFile
+
+PATIENCE = 30.0
+"""Seconds in which a decoder must get through one packet."""
+_TO_START = 300.0
+_READ_SIZE = 2**18
+_COMMAND = "from mm_assets.sources.clips.process import serve; serve()"
+
+
+class _Lost(Exception):
+    """The decoder is gone, or silent."""
+
+
+class _Channel:
+    def __init__(self, end: socket.socket) -> None:
+        self.end = end
+
+    def wait_at_most(self, seconds: float) -> None:
+        """Not `settimeout`, under which a frame would come in many small reads."""
+        for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
+            span = struct.pack("ll", int(seconds), int(seconds % 1 * 1e6))
+            self.end.setsockopt(socket.SOL_SOCKET, option, span)
+
+    def send(self, *message: Any) -> None:
+        large: list[pickle.PickleBuffer] = []
+        pieces = [memoryview(pickle.dumps(message, 5, buffer_callback=large.append))]
+        pieces += [one.raw() for one in large]
+        try:
+            self.end.sendall(struct.pack(f"{len(pieces) + 1}q", len(pieces), *map(len, pieces)))
+            for piece in pieces:
+                self.end.sendall(piece)
+        except OSError as error:
+            raise _Lost from error
+
+    def receive(self) -> Any:
+        (count,) = struct.unpack("q", self._take(8))
+        first, *large = map(self._take, struct.unpack(f"{count}q", self._take(8 * count)))
+        return pickle.loads(first, buffers=large)
+
+    def _take(self, size: int) -> bytearray:
+        rest = memoryview(data := bytearray(size))
+        with suppress(OSError):
+            while rest and (got := self.end.recv_into(rest, 0, socket.MSG_WAITALL)):
+                rest = rest[got:]
+        if rest:
+            raise _Lost
+        return data
+
+
+class _Decoder:
+    def __init__(self) -> None:
+        ours, theirs = socket.socketpair()
+        paths = {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+        with theirs:
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", "-c", _COMMAND, str(theirs.fileno())],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                env=os.environ | paths | {"OPENBLAS_NUM_THREADS": "1"},
+                # Ctrl-C is for the build. If it ended a decoder, a good clip would look bad.
+                start_new_session=True,
+            )
+        self._channel = _Channel(ours)
+        self._channel.wait_at_most(_TO_START)
+        try:
+            (fault,) = self._channel.receive()
+        except _Lost:
+            fault = "it ended at once"
+        if fault:
+            self.end()
+            raise WorkerError(f'The video decoder does not start: {fault}. Run "pip install av".')
+
+    def results(self, file: BinaryIO, function: str, arguments: tuple) -> Iterator[Any]:
+        channel, waited = self._channel, 0.0
+        channel.wait_at_most(PATIENCE)
+        channel.send(function, file.seek(0, io.SEEK_END), PATIENCE / 10, arguments)
+        while waited < PATIENCE:
+            began = time.monotonic()
+            kind, value = channel.receive()
+            # Reading is no progress, and the time that the source takes is not the decoder's.
+            waited = waited + time.monotonic() - began if kind == "read" else 0.0
+            if kind == "read":
+                file.seek(value[0])
+                channel.send(file.read(value[1]))
+            elif kind == "result":
+                yield value
+            elif kind == "done":
+                if value:
+                    yield value
+                return
+        raise _Lost
+
+    def end(self) -> str:
+        """Says how it was found."""
+        with suppress(subprocess.TimeoutExpired):
+            self.process.wait(0.05)
+        code = self.process.poll()
+        self.process.kill()
+        self.process.communicate()
+        self._channel.end.close()
+        if code is None:
+            return f"hangs on it, with no progress in {PATIENCE:g} s"
+        return f"crashes on it ({signal.strsignal(-code) if code < 0 else f'status {code}'})"
+
+
+_idle: list[_Decoder] = []
+os.register_at_fork(after_in_child=_idle.clear)
+
+
+@atexit.register
+def end_idle() -> None:
+    while _idle:
+        _idle.pop().end()
+
+
+def decoded(file: BinaryIO, function: str, *arguments: Any) -> Generator[Any]:
+    """What that function of `decoding` yields. Raises `RowRejected`.
+
+    A clip has a second try in a new process, since the machine may have been at fault.
+    """
+    given = 0
+    for is_last_try in (False, True):
+        decoder, fault = None, None
+        with suppress(IndexError):
+            decoder = None if is_last_try else _idle.pop()
+        decoder = decoder or _Decoder()
+        try:
+            for number, result in enumerate(decoder.results(file, function, arguments)):
+                if isinstance(result, Exception):
+                    fault = result
+                elif number == given:
+                    given += 1
+                    yield result
+        except _Lost:
+            how = decoder.end()
+            if is_last_try:
+                raise RowRejected("undecodable_video", f"the decoder {how}") from None
+            continue
+        except BaseException:
+            decoder.end()
+            raise
+        _idle.append(decoder)
+        if fault:
+            raise fault
+        return
+
+
+def serve() -> None:
+    """The decoder's own life. It ends with the process that started it, even in mid-hang."""
+    threading.Thread(target=lambda: (os.read(0, 1), os._exit(0)), daemon=True).start()
+    channel = _Channel(socket.socket(fileno=int(sys.argv[1])))
+    with suppress(_Lost):
+        try:
+            from mm_assets.sources.clips import decoding
+        except ImportError as error:
+            return channel.send(str(error))
+        channel.send(None)
+        while True:
+            _answer(channel, decoding, *channel.receive())
+
+
+def _answer(
+    channel: _Channel, module: Any, function: str, size: int, beat: float, arguments: tuple
+) -> None:
+    due = time.monotonic() + beat
+    fault: Exception | None = None
+
+    def alive() -> None:
+        nonlocal due
+        if time.monotonic() > due:
+            channel.send("alive", None)
+            due = time.monotonic() + beat
+
+    def fetch(start: int, end: int) -> bytes:
+        channel.send("read", (start, end - start))
+        return channel.receive()[0]
+
+    file = io.BufferedReader(ClipFile(Stretch(fetch, 0, size)), _READ_SIZE)
+    try:
+        for result in getattr(module, function)(file, alive, *arguments):
+            channel.send("result", result)
+    except RowRejected as rejected:
+        fault = RowRejected(rejected.reason, rejected.detail)
+    except module.av.FFmpegError as error:
+        fault = RowRejected("undecodable_video", f"it is damaged ({error.strerror})")
+    except Exception:
+        fault = RuntimeError(f"In the video decoder:\n{traceback.format_exc()}")
+    channel.send("done", fault)
