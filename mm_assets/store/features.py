@@ -45,10 +45,19 @@ class Features:
 
     def search(self, stage: str) -> "Features":
         """Entries that partitions use come first, in case a task ran twice and rounded apart."""
-        for source in _in_use(self._store, stage, lambda one: one.contract == self.kind.contract):
+        # Segments whose own index would tell nothing new. In a store at rest, that is all of them.
+        known: set[FileRef] = set()
+
+        def is_ours(record: ReferencesRecord) -> bool:
+            ours = record.contract == self.kind.contract
+            known.update(() if ours else record.segments)
+            return ours
+
+        for source in _in_use(self._store, stage, is_ours):
             self.add(source)
+            known.update(source.whole_segments())
         if self.missing(self._wanted).any():
-            for source in segment_indexes(self._store, stage):
+            for source in segment_indexes(self._store, stage, known):
                 self.add(source)
         return self
 
@@ -98,9 +107,12 @@ def segment_files(store: Store, stage: str) -> list[FileRef]:
     return [FileRef(name=name, sha256=found[1], size=size) for name, found, size in named if found]
 
 
-def segment_indexes(store: Store, stage: str) -> Iterator[References]:
+def segment_indexes(
+    store: Store, stage: str, skipped: Set[FileRef] = frozenset()
+) -> Iterator[References]:
     """What each segment says that it holds. A segment that cannot be parsed is in none of them."""
-    files, others = segment_files(store, stage), unfinished_packs(store)
+    files = [file for file in segment_files(store, stage) if file not in skipped]
+    others = unfinished_packs(store)
     opened = map_ahead(partial(open_segment, store), files, READ_THREADS, READ_THREADS)
     for file, index in zip(files, opened, strict=True):
         if index is None:
@@ -133,13 +145,16 @@ def move(
     leaving = [one for one in segment_indexes(store, stage) if inside(one).any()]
     wanted = [one.take(np.flatnonzero(keep(one) & one.filled())) for one in leaving if keep]
     wanted += [one.take(np.flatnonzero(inside(one))) for one in users]
-    for kind in {one.kind for one in wanted if len(one)}:
-        versions = joined((_versions(one) for one in wanted if one.kind == kind), SHORT)
-        saved = Features(store, kind, versions)
-        for index in segment_indexes(store, stage):
+    by_kind = {
+        kind: Features(store, kind, joined((_versions(w) for w in wanted if w.kind == kind), SHORT))
+        for kind in {one.kind for one in wanted if len(one)}
+    }
+    for index in segment_indexes(store, stage) if by_kind else ():
+        if (saved := by_kind.get(index.kind)) is not None:
             useful = not inside(index).any() and saved.missing(_versions(index)).any()
             if useful and all(map(store.files.holds, index.segments)):
                 saved.add(index, _versions(index))
+    for kind, saved in by_kind.items():
         # The references know an entry even where its segment's own index is damaged.
         sources = [one for one in (*leaving, *wanted) if one.kind == kind]
         for entries, made in _gathered(store, saved, sources):

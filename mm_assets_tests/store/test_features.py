@@ -1,11 +1,15 @@
 """Segments, references and moving entries, with no model."""
 
+import errno
+import fcntl
 import hashlib
+import os
 import random
 from contextlib import suppress
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 from mm_assets.store.features import Features, move, segment_files, segment_indexes
 from mm_assets.store.formats.segments import FeatureKind, open_segment, write_segment
@@ -49,6 +53,42 @@ def test_a_damaged_segment_never_yields_wrong_bytes(tmp_path):
                 assert outputs in (None, entries.get(key))
                 salvaged += outputs is not None
     assert salvaged > 1000
+
+
+@pytest.mark.parametrize("disk", ["as it is", "refuses direct writes", "writes short"])
+def test_a_large_segment_holds_its_bytes_under_its_digest(tmp_path, monkeypatch, disk):
+    def refusing(file, command, flags):
+        if flags:
+            raise OSError(errno.EINVAL, "Invalid argument")
+
+    write, chance = os.write, random.Random(0)
+    if disk == "refuses direct writes":
+        monkeypatch.setattr(fcntl, "fcntl", refusing)
+    elif disk == "writes short":
+        monkeypatch.setattr(os, "write", lambda file, data: write(file, data[: 1 << 20]))
+    entries = entries_of(range(3), chance)
+    for outputs, rows in zip(entries.values(), (1_500_001, 7, 1_400_000), strict=True):
+        outputs["odd"] = chance.randbytes(3 * rows)
+    (file,) = write_segment(Store(tmp_path), "stage", KIND, entries, None).segments
+    assert hashlib.sha256((tmp_path / file.name).read_bytes()).hexdigest() == file.sha256
+    wanted = b"".join(one["odd"] for one in entries.values())
+    assert load_file(tmp_path / file.name)["outputs.odd"].tobytes() == wanted
+
+
+def test_a_search_opens_only_the_segments_that_references_do_not_account_for(tmp_path, monkeypatch):
+    store, chance, opened = Store(tmp_path), random.Random(0), set()
+    whole, partly, loose, foreign = (entries_of(range(n, n + 3), chance) for n in (0, 3, 6, 9))
+    indexes = [write_segment(store, "stage", KIND, one, None) for one in (whole, partly, loose)]
+    other = write_segment(store, "stage", FeatureKind("other", KIND.outputs), foreign, None)
+    for references in (indexes[0], indexes[1].take(slice(2)), other):
+        write_references(store, "stage", references)
+    keys, read = np.array([*whole, *partly, *loose], "S32"), store.files.read
+    with monkeypatch.context() as patch:
+        patch.setattr(store.files, "read", lambda name, *at: opened.add(name) or read(name, *at))
+        found = Features(store, KIND, keys.astype("S16")).search("stage").references(keys)
+    assert read_all(store, found) == whole | partly | loose
+    segments = {file.name for file in segment_files(store, "stage")}
+    assert opened & segments == {index.segments[0].name for index in indexes[1:]}
 
 
 @pytest.mark.parametrize("seed", range(8))

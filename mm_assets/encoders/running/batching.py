@@ -57,7 +57,7 @@ def encode_images(
 ) -> Generator[Encoded, None, None]:
     """Each job's key and outputs, as uint8 (rows, bytes of a row), in any order.
 
-    Features are rounded to `precision`.
+    Features are rounded to `precision`. They are views, so a kept one keeps its batch in memory.
     `jobs` is read on the caller's thread, a bounded way ahead. Batches depend on the jobs alone,
     never on timing. No thread outlives the generator.
     """
@@ -177,9 +177,8 @@ def _encode(
                 f"{sum(sizes)}. A model that sizes a picture by its pixels cannot be cached."
             )
         pieces[name] = rows.contiguous().view(torch.uint8).split(sizes)
-    # Copies, so that a kept image holds neither its batch nor pinned memory.
     return [
-        (bytes.fromhex(one.key), {n: rows[index].numpy().copy() for n, rows in pieces.items()})
+        (bytes.fromhex(one.key), {n: rows[index].numpy() for n, rows in pieces.items()})
         for index, one in enumerate(requests)
     ]
 

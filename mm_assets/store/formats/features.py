@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 from ml_dtypes import bfloat16
 
-from mm_assets.store.formats.tensors import RowType
+from mm_assets.store.formats.tensors import Bytes, RowType, as_bytes
 
 GROUP = 32
 
@@ -24,7 +24,7 @@ def row_type(dtype: str, shape: Sequence[int]) -> RowType:
     return RowType({"bfloat16": "BF16", "float32": "F32"}[dtype], tuple(shape))
 
 
-def as_float32(data: bytes, dtype: str, width: int) -> np.ndarray:
+def as_float32(data: Bytes, dtype: str, width: int) -> np.ndarray:
     """(rows, width)"""
     stored = row_type(dtype, [width])
     rows = np.frombuffer(data, stored.numpy).reshape(-1, *stored.shape)
@@ -34,15 +34,15 @@ def as_float32(data: bytes, dtype: str, width: int) -> np.ndarray:
     return rows.view(bfloat16).astype(np.float32) if dtype == "bfloat16" else rows
 
 
-def convert(data: bytes, old: str, new: str, width: int) -> bytes:
+def convert(data: Bytes, old: str, new: str, width: int) -> Bytes:
     values = as_float32(data, old, width)
     if new == "float32":
-        return values.tobytes()
+        return as_bytes(values)
     if new == "bfloat16":
-        return values.astype(bfloat16).tobytes()
+        return as_bytes(values.astype(bfloat16))
     largest = np.maximum.reduceat(np.abs(values), range(0, width, GROUP), axis=1)
     # Rounded up, so that no value is clipped.
     scales = (((largest / np.float32(127)).view("<u4") + 0xFFFF) >> 16).astype("<u2")
     steps = scales.view(bfloat16).astype(np.float32).repeat(GROUP, axis=1)[:, :width]
     levels = np.divide(values, steps, out=np.zeros_like(values), where=steps > 0).round()
-    return np.hstack([levels.astype(np.int8).view(np.uint8), scales.view(np.uint8)]).tobytes()
+    return as_bytes(np.hstack([levels.astype(np.int8).view(np.uint8), scales.view(np.uint8)]))

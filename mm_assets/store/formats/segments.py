@@ -15,8 +15,16 @@ from typing import Self
 import numpy as np
 from zlib_ng.zlib_ng import crc32
 
+from mm_assets.store.files.direct import BLOCK_BYTES
 from mm_assets.store.formats.digests import SHORT
-from mm_assets.store.formats.tensors import Extent, RowType, keep_tensors, read_header
+from mm_assets.store.formats.tensors import (
+    HEADER_BYTES,
+    Bytes,
+    Extent,
+    RowType,
+    keep_tensors,
+    read_header,
+)
 from mm_assets.store.receipts import RunInfo
 from mm_assets.store.records import FileRef
 from mm_assets.store.store import Store
@@ -25,7 +33,7 @@ SEGMENT_BYTES = 64 << 20
 """A segment is gathered in memory, and ends with the entry that takes it to this size."""
 KEY = RowType("U8", (32,))
 
-Outputs = Mapping[str, bytes]
+Outputs = Mapping[str, Bytes]
 """The rows of each output of one entry."""
 
 
@@ -48,7 +56,7 @@ class FeatureKind:
     def row_sizes(self) -> np.ndarray:
         return np.array([self.outputs[name].size for name in self.names], np.int64)
 
-    def checksum(self, output: str, key: bytes, data: bytes | memoryview) -> int:
+    def checksum(self, output: str, key: bytes, data: Bytes) -> int:
         """zlib's CRC-32, which zlib-ng computes fast enough for a reader to check every entry."""
         return crc32(data, crc32(f"{self.contract}{output}".encode() + key))
 
@@ -97,6 +105,15 @@ class References:
 
     def segment_of(self, entry: int, column: int = 0) -> FileRef:
         return self.segments[self.numbers.item(entry, column)]
+
+    def whole_segments(self) -> list[FileRef]:
+        """Those whose size leaves no room for any entry but these."""
+        within = self.filled() & (self.numbers == self.numbers[:, :1]).all(axis=1)
+        counts = 8 * len(self.kind.names)  # A row of `starts`, or of `checksums`.
+        sizes = self.lengths()[within].sum(axis=1) + KEY.size + 2 * counts
+        numbers = self.numbers[within, 0].astype(np.int64)
+        known = np.bincount(numbers, sizes, len(self.segments)) + HEADER_BYTES + counts
+        return [one for one, size in zip(self.segments, known, strict=True) if one.size == size]
 
     def take(self, entries: np.ndarray | slice) -> Self:
         """These entries, with only the segments that they lie in."""
@@ -148,7 +165,7 @@ def write_segment(
         [[kind.checksum(n, key, one[n]) for n in kind.names] for key, one in entries.items()]
     )
     counts = RowType("I64", (len(kind.names),))
-    tensors = {
+    tensors: dict[str, tuple[RowType, Sequence[Bytes]]] = {
         "starts": (counts, [starts.tobytes()]),
         "checksums": (counts, [checksums.tobytes()]),
         "keys": (KEY, list(entries)),
@@ -162,7 +179,9 @@ def write_segment(
         # Or a copy of entries could take the name of the segment that is then deleted.
         "salt": uuid.uuid4().hex,
     }
-    file, extents = keep_tensors(store, stage, ".safetensors", tensors, metadata)
+    # A file for a bucket is read again at once, to be uploaded.
+    direct = not store.copy and lengths.sum() >= BLOCK_BYTES
+    file, extents = keep_tensors(store, stage, ".safetensors", tensors, metadata, direct)
     keys = np.frombuffer(b"".join(entries), np.uint8).reshape(-1, *KEY.shape)
     outputs = {name: extents[f"outputs.{name}"] for name in kind.names}
     return index_of(file, kind.contract, outputs, keys, starts, checksums)

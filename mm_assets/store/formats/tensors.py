@@ -18,8 +18,12 @@ from typing import IO, Any, Self
 
 import numpy as np
 
+from mm_assets.store.files.direct import DirectFile
 from mm_assets.store.records import FileRef
 from mm_assets.store.store import Store
+
+Bytes = bytes | memoryview
+"""A view is flat and of single bytes, as `as_bytes` gives it."""
 
 HEADER_BYTES = 2048
 """A header is padded to a multiple of this, so that one request usually fetches it."""
@@ -90,31 +94,38 @@ class TensorWriter(ExitStack):
         for spool in self._spools.values():
             spool.seek(0)
         blocks = (iter(partial(spool.read, 1 << 20), b"") for spool in self._spools.values())
-        self.sha256 = _write(self._path, chain([_header(sizes, self._metadata)], *blocks))
+        with self._path.open("wb") as file:
+            self.sha256 = _write(file, chain([_header(sizes, self._metadata)], *blocks))
+
+
+def as_bytes(array: np.ndarray) -> memoryview:
+    """With no copy, if the array is contiguous."""
+    return array.ravel().view(np.uint8).data
 
 
 def keep_tensors(
     store: Store,
     stage: str,
     suffix: str,
-    tensors: Mapping[str, tuple[RowType, Sequence[bytes]]],
+    tensors: Mapping[str, tuple[RowType, Sequence[Bytes]]],
     metadata: Mapping[str, str],
+    direct: bool = False,
 ) -> tuple[FileRef, dict[str, Extent]]:
-    """For tensors that are in memory, in pieces."""
+    """For tensors that are in memory, in pieces. `direct` is for a file that is not read soon."""
     sizes = {name: (kind, sum(map(len, pieces))) for name, (kind, pieces) in tensors.items()}
     header = _header(sizes, {"mm_assets_format": "3", **metadata})
     with store.temporary() as path:
-        digest = _write(path, chain([header], *(pieces for _, pieces in tensors.values())))
+        with DirectFile(path) if direct else path.open("wb") as file:
+            digest = _write(file, chain([header], *(pieces for _, pieces in tensors.values())))
         return store.keep(stage, path, suffix, digest), parse_header(header)[1]
 
 
-def _write(path: Path, pieces: Iterable[bytes]) -> str:
+def _write(file: IO[bytes], pieces: Iterable[Bytes]) -> str:
     """Returns the file's SHA-256, so that nothing need read it back."""
     digest = hashlib.sha256()
-    with path.open("wb") as file:
-        for piece in pieces:
-            digest.update(piece)
-            file.write(piece)
+    for piece in pieces:
+        digest.update(piece)
+        file.write(piece)
     return digest.hexdigest()
 
 

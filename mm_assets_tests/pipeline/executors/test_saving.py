@@ -16,7 +16,15 @@ def test_the_model_goes_on_during_a_save():
         add(saver, 1)
         went_on.set()
         add(saver, 2)
-    assert saved == [b"\1", b"\2"]
+    assert sorted(saved) == [b"\1", b"\2"]
+
+
+def test_three_saves_run_at_once():
+    saved, together = [], threading.Barrier(3, timeout=30)
+    with closing(Saver(lambda entries: (together.wait(), saved.extend(entries)), 0)) as saver:
+        for number in range(6):
+            add(saver, number)
+    assert sorted(saved) == [bytes([number]) for number in range(6)]
 
 
 @pytest.mark.parametrize("seconds", [0, 3600])
@@ -36,4 +44,4 @@ def test_a_save_that_fails_is_raised_and_tried_again(count, seconds):
 
     with pytest.raises(OSError, match="No space"):
         work()
-    assert saved == [bytes([number]) for number in range(count)]
+    assert sorted(saved) == [bytes([number]) for number in range(count)]

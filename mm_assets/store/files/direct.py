@@ -1,0 +1,54 @@
+"""Writes a large file past the page cache.
+
+Through that cache, each byte needs a fresh page of memory, which takes more of the CPU than the
+byte's hash does. Features are not read again by the build that writes them, and would only push
+the source's pictures out of the cache.
+"""
+
+import errno
+import fcntl
+import io
+import mmap
+import os
+from pathlib import Path
+from typing import Any
+
+_DIRECT = getattr(os, "O_DIRECT", 0)
+BLOCK_BYTES = 4 << 20
+
+
+class DirectFile(io.FileIO):
+    """A new file. It takes whole blocks directly where the file system allows, and must be flushed
+    to the disk like any other."""
+
+    def __init__(self, path: Path) -> None:
+        # Direct writes need memory that starts at a page.
+        self._block, self._filled = memoryview(mmap.mmap(-1, BLOCK_BYTES, mmap.MAP_PRIVATE)), 0
+        super().__init__(path, "wb")
+
+    def write(self, data: Any, /) -> int:
+        rest = memoryview(data)
+        while rest:
+            count = min(len(rest), BLOCK_BYTES - self._filled)
+            self._block[self._filled : self._filled + count] = rest[:count]
+            self._filled, rest = self._filled + count, rest[count:]
+            if self._filled == BLOCK_BYTES:
+                self._drain(_DIRECT)
+        return len(data)
+
+    def close(self) -> None:
+        try:
+            self._drain(0)
+        finally:
+            super().close()
+
+    def _drain(self, flags: int) -> None:
+        rest, self._filled = self._block[: self._filled], 0
+        while rest:
+            try:
+                fcntl.fcntl(self, fcntl.F_SETFL, flags)
+                rest = rest[os.write(self.fileno(), rest) :]
+            except OSError as error:
+                if not flags or error.errno not in (errno.EINVAL, errno.EOPNOTSUPP):
+                    raise
+            flags = 0  # It was refused, or a short write has left the rest unaligned.
