@@ -1,44 +1,73 @@
-"""Rows a second for short text, and pictures a second, as whole processes from an empty store."""
+"""Pictures a second, as whole processes from an empty store, in alternating pairs.
+
+Both sides decode each picture, prepare its pixels, tokenise its row and store zeros for features.
+`datasets.map` hashes, validates and flushes nothing. After each pair, the store's number of bytes
+is written to one file and flushed, both through the page cache and past it. The faster of the two
+is the disk's limit.
+"""
 
 import argparse
+import mmap
+import os
 import shutil
 import statistics
 import tempfile
+import time
+from contextlib import suppress
 from pathlib import Path
 
-from benchmarks.chats import downloaded, write_rows
+from benchmarks.chats import write_rows
 from benchmarks.encoding.builds import run_module
 from mm_assets.store.releases import readable_current
 from mm_assets.store.store import Store
 from mm_assets.threads import core_count
 from mm_assets_tests.kit.checkpoints import edit_json, write_qwen3_vl
 
+_BLOCK_BYTES = 16 << 20
 
-def _compare(folder: Path, model: str, count: int, pairs: int, pictures: bool) -> None:
-    source, out, rounds = folder / "source", folder / "out", []
-    write_rows(source, count, pictures)
-    command = "benchmarks.feeding.null_tower" if pictures else "mm_assets"
+
+def _pair(folder: Path, source: Path, model: str) -> tuple[float, float, float, float]:
+    """Seconds of our build, of its encoding, of `datasets.map` and of a flushed write."""
+    out = folder / "out"
     options = ["--source", source, "--model", model, "--store", out, "--set=device=cpu", "--json"]
-    for _ in range(pairs):
-        ours = run_module(command, "build", *options, folder=folder)
-        store = Store(out)
-        built = readable_current(store)[1].partition_receipts.values()
-        tokens, encoding = (
-            sum(store.receipt(stage, keys[stage]).summary[name] for keys in built)
-            for stage, name in (("tokenized_rows", "tokens"), ("encoded_cache", "model_seconds"))
-        )
-        shutil.rmtree(out)
-        plain = run_module("benchmarks.feeding.plain", source, model, out)
-        shutil.rmtree(out)
-        if tokens != int(plain.printed):
-            raise RuntimeError(f"We made {tokens:,} tokens, and the plain way {plain.printed}")
-        rounds.append((ours.seconds, plain.seconds))
-        fed = f"; the tower is fed {count / encoding:.0f} a second" if pictures else ""
-        print(f"  {ours.seconds:.0f} s; datasets.map {plain.seconds:.0f} s{fed}", flush=True)
-    ours_rate, plain_rate = (count / statistics.median(side) for side in zip(*rounds, strict=True))
-    noun, ratio = "pictures" if pictures else "rows", statistics.median(b / a for a, b in rounds)
-    print(f"{count:,} {noun} on {core_count()} cores: {ours_rate:,.0f} a second", end="; ")
-    print(f"datasets.map {plain_rate:,.0f}; {ratio:.2f} times", flush=True)
+    ours = run_module("benchmarks.feeding.null_tower", "build", *options, folder=folder)
+    store = Store(out)
+    built = readable_current(store)[1].partition_receipts.values()
+    tokens, encoding = (
+        sum(store.receipt(stage, keys[stage]).summary[name] for keys in built)
+        for stage, name in (("tokenized_rows", "tokens"), ("encoded_cache", "model_seconds"))
+    )
+    size = sum(entry.size for entry in store.files.list("data").values())
+    _remove(out)
+    plain = run_module("benchmarks.feeding.plain", source, model, out)
+    _remove(out)
+    if tokens != int(plain.printed):
+        raise RuntimeError(f"We made {tokens:,} tokens, and the plain way {plain.printed}")
+    writes = [_flushed_write(out, size, 0)]
+    with suppress(AttributeError, OSError):  # Not every system has direct writes.
+        writes.append(_flushed_write(out, size, os.O_DIRECT))
+    return ours.seconds, encoding, plain.seconds, min(writes)
+
+
+def _flushed_write(folder: Path, size: int, flags: int) -> float:
+    block = mmap.mmap(-1, _BLOCK_BYTES)
+    block.write(os.urandom(_BLOCK_BYTES))
+    folder.mkdir()
+    try:
+        started = time.perf_counter()
+        with open(os.open(folder / "file", os.O_WRONLY | os.O_CREAT | flags), "wb", 0) as file:
+            while (left := size - file.tell()) > 0:
+                file.write(memoryview(block)[: left + -left % mmap.PAGESIZE])
+            os.fsync(file)
+        return time.perf_counter() - started
+    finally:
+        _remove(folder)
+
+
+def _remove(folder: Path) -> None:
+    """So that the next process does not wait for this one's unwritten pages."""
+    shutil.rmtree(folder)
+    os.sync()
 
 
 def _at_released_sizes(folder: Path, width: int) -> str:
@@ -53,21 +82,26 @@ def _at_released_sizes(folder: Path, width: int) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.feeding", description=__doc__)
-    parser.add_argument("--rows", type=int, default=1_000_000, help="0 leaves text out.")
-    parser.add_argument("--pictures", type=int, default=5000, help="0 leaves pictures out.")
-    parser.add_argument("--width", type=int, default=32, help="2048 stores 4.9 MB a picture.")
+    parser.add_argument("--pictures", type=int, default=1000)
+    parser.add_argument("--width", type=int, default=2048, help="2048 stores 4.9 MB a picture.")
     parser.add_argument("--pairs", type=int, default=3)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolVLM-256M-Instruct", help="For text.")
-    options = parser.parse_args()
-    for count, pictures in ((options.pictures, True), (options.rows, False)):
-        with tempfile.TemporaryDirectory(prefix="mm-assets-bench-") as scratch:
-            if count:
-                folder = Path(scratch)
-                if pictures:
-                    model = _at_released_sizes(folder, options.width)
-                else:
-                    model = downloaded(options.model)
-                _compare(folder, model, count, options.pairs, pictures)
+    options, rounds = parser.parse_args(), []
+    with tempfile.TemporaryDirectory(prefix="mm-assets-bench-") as scratch:
+        folder, count = Path(scratch), options.pictures
+        write_rows(source := folder / "source", count, pictures=True)
+        model = _at_released_sizes(folder, options.width)
+        for _ in range(options.pairs):
+            rounds.append(_pair(folder, source, model))
+            line = "  {:.1f} s, {:.1f} of them encoding; datasets.map {:.1f} s; a write {:.1f} s"
+            print(line.format(*rounds[-1]), flush=True)
+    ours, encoding, plain, _ = (count / statistics.median(s) for s in zip(*rounds, strict=True))
+    ratio, whole, stage = (
+        statistics.median(one[above] / one[below] for one in rounds)
+        for above, below in ((2, 0), (3, 0), (3, 1))
+    )
+    print(f"{count:,} pictures on {core_count()} cores: {ours:,.0f} a second", end="; ")
+    print(f"datasets.map {plain:,.0f}; {ratio:.2f} times. The tower is fed {encoding:,.0f}.")
+    print(f"Share of one flushed write's speed: {whole:.0%}, and {stage:.0%} while encoding.")
 
 
 if __name__ == "__main__":

@@ -12,7 +12,6 @@ from transformers import AutoConfig, AutoProcessor
 def main(source: str, model: str, out: str) -> None:
     processor, config = AutoProcessor.from_pretrained(model), AutoConfig.from_pretrained(model)
     rows = datasets.load_dataset("json", data_files=f"{source}/rows.jsonl", cache_dir=out)["train"]
-    has_pictures = "image" in rows.column_names
 
     def prepare(batch: dict) -> dict:
         chats = [[_as_parts(message) for message in chat] for chat in batch["messages"]]
@@ -30,27 +29,22 @@ def main(source: str, model: str, out: str) -> None:
             ],
             add_special_tokens=False,
         )["input_ids"]
-        if has_pictures:
-            pictures = [Image.open(f"{source}/{name}").convert("RGB") for name in batch["image"]]
-            made = processor(text=texts, images=pictures)
-        else:
-            made = processor.tokenizer(texts)
+        pictures = [Image.open(f"{source}/{name}").convert("RGB") for name in batch["image"]]
+        made = processor(text=texts, images=pictures)
         labels = [
             [-100] * (len(ids) - len(reply)) + ids[-len(reply) :]
             for ids, reply in zip(made["input_ids"], replies, strict=True)
         ]
-        found = {"input_ids": made["input_ids"], "labels": labels}
-        if has_pictures:
-            vision = config.vision_config
-            width = (1 + len(vision.deepstack_visual_indexes)) * vision.out_hidden_size
-            positions = (int(grid.prod()) // 4 for grid in made["image_grid_thw"])
-            found["features"] = [np.zeros((n, width), np.int16).tobytes() for n in positions]
-        return found
+        vision = config.vision_config
+        width = (1 + len(vision.deepstack_visual_indexes)) * vision.out_hidden_size
+        positions = (int(grid.prod()) // 4 for grid in made["image_grid_thw"])
+        features = [np.zeros((n, width), np.int16).tobytes() for n in positions]
+        return {"input_ids": made["input_ids"], "labels": labels, "features": features}
 
     mapped = rows.map(
         prepare,
         batched=True,
-        batch_size=16 if has_pictures else 1000,
+        batch_size=16,
         num_proc=len(os.sched_getaffinity(0)),
         remove_columns=rows.column_names,
     )

@@ -2,7 +2,7 @@
 
 import atexit
 import os
-from gc import freeze
+from gc import freeze, set_threshold
 from importlib import import_module
 from importlib.metadata import version
 from typing import Annotated
@@ -55,4 +55,6 @@ def _options(
 def main() -> None:
     # Otherwise Python ends by searching all of torch and Dagster for cycles, which takes seconds.
     atexit.register(freeze)
+    # It would also search them eight times while they are imported. Young cycles go as before.
+    set_threshold(700, 10, 500)
     app(prog_name="mm-assets")

@@ -46,6 +46,7 @@ class FastBlock:
         self._fast = copy.deepcopy(block, shared)
         for part in list(self._fast.modules()):
             _tune(part)
+        self._trying = threading.Lock()
         self.agrees: dict[Hashable, bool] = {}
         """With the block, for each form of call."""
 
@@ -66,11 +67,14 @@ class FastBlock:
             return forward(*map(given, arguments), **{n: given(v) for n, v in named.items()})
 
         form = tiles > 1, *named, *map(type, (*arguments, *named.values()))
-        if (agrees := self.agrees.get(form)) is None:
-            output = self._try(call, hidden, tiles)
-            self.agrees[form] = _noted(output is not None, "blocks")
-        else:
-            output = self._run(call, hidden, tiles) if agrees else None
+        # Patch embeddings come transposed, and every residual sum would keep them so.
+        rows, output = hidden.contiguous(), None
+        with self._trying:  # Or two lanes would each pay for the trial.
+            if form not in self.agrees:
+                output = self._try(call, rows, tiles)
+                self.agrees[form] = _noted(output is not None, "blocks")
+        if output is None and self.agrees[form]:
+            output = self._run(call, rows, tiles)
         if output is None:
             with self._all_cores:
                 return self._stock(*arguments, **named)
