@@ -18,6 +18,7 @@ from mm_assets.pipeline.steps.stage import CpuStage, ModelStage
 from mm_assets.pipeline.worker import Worker
 from mm_assets.store.features import READ_THREADS
 from mm_assets.store.formats.segments import Outputs, References, open_segment, write_segment
+from mm_assets.store.formats.tensors import as_bytes
 from mm_assets.store.receipts import Receipt, TaskSpec
 from mm_assets.store.records import Damaged, FileRef, seal
 from mm_assets.store.store import Store
@@ -101,7 +102,7 @@ def _computed(
     worker: Worker, stage: ModelStage, partition: PartitionState, keys: set[bytes]
 ) -> Generator[tuple[bytes, Outputs]]:
     for key, arrays in stage.compute(worker, partition, keys) if keys else ():
-        yield key, {name: array.tobytes() for name, array in arrays.items()}
+        yield key, {name: as_bytes(array) for name, array in arrays.items()}
         worker.advance(1)
 
 
