@@ -1,12 +1,13 @@
 """The encoder of any model: its own processor, then its own `get_image_features`."""
 
 import math
+import re
 import threading
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from itertools import starmap
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,7 @@ from mm_assets.encoders.transformers.parts import tower_blocks
 from mm_assets.encoders.transformers.processing import Processed, Processing
 from mm_assets.encoders.transformers.projector import Recorder
 from mm_assets.errors import ModelError
+from mm_assets.wording import counted
 
 Rows = dict[str, Tensor]
 
@@ -37,10 +39,14 @@ _EQUAL_TILES = ("Idefics3ImageProcessor", "SmolVLMImageProcessor")
 _AS_BYTES = {"do_pad": False, "do_rescale": False, "do_normalize": False}
 """Equal tiles need no padding. Normalising on the device saves two thirds of the CPU's work."""
 _PIXELS = "pixel_values"
+_OF_TEXT = re.compile(r"attention_mask|.*(input|type)_ids")
 
 
 class AnyEncoder:
-    """Pictures of one shape go through the tower together, if the first such came out as alone."""
+    """Pictures go through the tower together, if the first such came out as they do alone.
+
+    That is tried for pictures of one size, and again for pictures of several.
+    """
 
     def __init__(
         self,
@@ -59,7 +65,9 @@ class AnyEncoder:
         self._images = processing.processor.image_processor
         self._options = _AS_BYTES if type(self._images).__name__ in _EQUAL_TILES else {}
         self.stacks: bool | None = bool(self._options) or None
-        """Whether the tower takes pictures together. None until that has been tried."""
+        """Whether the tower takes pictures of one size together. None until that has been tried."""
+        self.mixes: dict[Hashable, bool] = {}
+        """The same for pictures of several sizes, by each `_loose_form` that has been tried."""
         probe = processing.probes[0]
         self._patches_each = _values(probe) / _PATCH_VALUES / processing.positions(probe)
 
@@ -82,12 +90,29 @@ class AnyEncoder:
     def encode(self, prepared: Sequence[Processed], requests: Sequence[Request]) -> Rows:
         if self.recorder:
             return self.recorder.record(lambda: self._run(prepared))
-        found: dict[int, Rows] = {}
-        for numbers in _alike(prepared):
-            found.update(zip(numbers, self._each([prepared[n] for n in numbers]), strict=True))
-        return {name: torch.cat([found[n][name] for n in sorted(found)]) for name in found[0]}
+        found = _by_groups(prepared, self._loose_form, self._of_any_sizes)
+        return {name: torch.cat([one[name] for one in found]) for name in found[0]}
 
-    def _each(self, alike: Sequence[Processed]) -> list[Rows]:
+    def _loose_form(self, picture: Processed) -> Hashable:
+        """Equal for pictures whose tensors can be put end to end, unless just one has company."""
+        return self._pads(picture) > self._processing.positions(picture), *(
+            (name, value.shape[1:]) if isinstance(value, Tensor) else object()
+            for name, value in _of_pictures(picture.tensors).items()
+        )
+
+    def _of_any_sizes(self, pictures: Sequence[Processed]) -> list[Rows]:
+        if self.mixes.get(form := self._loose_form(pictures[0])):
+            return self._together(pictures)
+        apart = _by_groups(pictures, _exact_form, self._of_one_size)
+        others = [rows for rows in apart if len(rows[CODES]) != len(apart[0][CODES])]
+        if form not in self.mixes and others and self._gap(apart[0], others[0]) > 4:
+            with self._trying:
+                if form not in self.mixes:
+                    # The first comes again, or a tower that sorts pictures by size might pass.
+                    self.mixes[form] = self._try([*pictures, pictures[0]], [*apart, apart[0]])
+        return apart
+
+    def _of_one_size(self, alike: Sequence[Processed]) -> list[Rows]:
         if self.stacks:
             return self._together(alike)
         alone = [self._together([one])[0] for one in alike]
@@ -98,19 +123,20 @@ class AnyEncoder:
                     self.stacks = self._try(alike, alone)
         return alone
 
-    def _try(self, alike: Sequence[Processed], alone: Sequence[Rows]) -> bool:
+    def _try(self, pictures: Sequence[Processed], alone: Sequence[Rows]) -> bool:
         try:
             with _noting_dense_masks(self.blocks[:1]) as masks:
-                together = self._together(alike)
+                together = self._together(pictures)
             return not masks and all(gap <= 1 for gap in map(self._gap, alone, together))
         except Exception as error:  # Each model that cannot fails in its own way.
             if is_out_of_memory(error):
                 raise
             return False
 
-    def _run(self, alike: Sequence[Processed]) -> Any:
-        first, *others = (placed(one.tensors, self._device, self._dtype) for one in alike)
+    def _run(self, pictures: Sequence[Processed]) -> Any:
+        first, *others = (placed(one.tensors, self._device, self._dtype) for one in pictures)
         if others:
+            first = _of_pictures(first)
             first = {name: torch.cat([first[name], *(o[name] for o in others)]) for name in first}
         if self._options:
             own = self._images
@@ -120,22 +146,26 @@ class AnyEncoder:
             ).to(self._dtype)
         return run_tower(self.model, first)
 
-    def _together(self, alike: Sequence[Processed]) -> list[Rows]:
-        rows = as_rows(self._run(alike))
-        pads = int((alike[0].tensors["input_ids"] == self._processing.pad_id).sum())
-        if len(rows[CODES]) != pads * len(alike):
+    def _together(self, pictures: Sequence[Processed]) -> list[Rows]:
+        rows, pads = as_rows(self._run(pictures)), list(map(self._pads, pictures))
+        if len(rows[CODES]) != sum(pads):
             raise ModelError(
-                f"The processor gives a picture {pads} positions, and the tower "
-                f"{len(rows[CODES]) // len(alike)}. Use the processor that was released with the "
+                f"The processor gives {counted(len(pictures), 'picture')} {sum(pads)} positions, "
+                f"and the tower {len(rows[CODES])}. Use the processor that was released with the "
                 "model."
             )
-        own = self._processing.positions(alike[0])  # The rest are a companion's.
-        starts = range(0, len(rows[CODES]), pads)
-        return [{name: some[at : at + own] for name, some in rows.items()} for at in starts]
+        # A picture's further pads are a companion's.
+        starts = accumulate(pads[:-1], initial=0)
+        spans = zip(starts, map(self._processing.positions, pictures), strict=True)
+        return [{name: some[at : at + own] for name, some in rows.items()} for at, own in spans]
+
+    def _pads(self, picture: Processed) -> int:
+        return int((picture.tensors["input_ids"] == self._processing.pad_id).sum())
 
     def _gap(self, one: Rows, other: Rows) -> float:
-        """In the worst output, as a multiple of what rounding explains."""
-        pairs = ((one[name].float(), other[name].float()) for name in one)
+        """In the worst output, as a multiple of what rounding explains, in the rows of both."""
+        count = min(len(one[CODES]), len(other[CODES]))
+        pairs = ((one[name][:count].float(), other[name][:count].float()) for name in one)
         gaps = [(rows - others).norm() / rows.norm().clamp(min=1e-30) for rows, others in pairs]
         return float(torch.stack(gaps).max()) / _ROUNDING[self._dtype]
 
@@ -162,8 +192,13 @@ def _values(picture: Processed) -> int:
     return max(value.numel() for value in picture.tensors.values() if isinstance(value, Tensor))
 
 
-def _alike(pictures: Sequence[Processed]) -> Iterator[list[int]]:
-    """The numbers of those that differ in nothing but their pixels' values, a few at a time."""
+def _of_pictures(tensors: Mapping[str, Any]) -> dict[str, Any]:
+    """Without those of the text, whose length follows a picture's size."""
+    return {name: value for name, value in tensors.items() if not _OF_TEXT.fullmatch(name)}
+
+
+def _exact_form(picture: Processed) -> Hashable:
+    """Equal for pictures that differ in nothing but their pixels' values."""
 
     def form(name: str, value: Any) -> Hashable:
         if not isinstance(value, Tensor):
@@ -171,9 +206,20 @@ def _alike(pictures: Sequence[Processed]) -> Iterator[list[int]]:
         is_pixels = name == _PIXELS or value.is_floating_point()
         return name, value.shape, None if is_pixels else value.numpy().tobytes()
 
-    groups = defaultdict(list)
+    return picture.markup, *(form(name, value) for name, value in picture.tensors.items())
+
+
+def _by_groups(
+    pictures: Sequence[Processed],
+    form: Callable[[Processed], Hashable],
+    run: Callable[[Sequence[Processed]], list[Rows]],
+) -> list[Rows]:
+    """Each picture's rows, from running those of one form together, a few at a time."""
+    groups, found = defaultdict(list), dict[int, Rows]()
     for number, picture in enumerate(pictures):
-        groups[picture.markup, *starmap(form, picture.tensors.items())].append(number)
+        groups[form(picture)].append(number)
     for numbers in groups.values():
-        step = max(1, _VALUES_AT_ONCE // _values(pictures[numbers[0]]))
-        yield from (numbers[start : start + step] for start in range(0, len(numbers), step))
+        step = max(1, _VALUES_AT_ONCE // max(_values(pictures[n]) for n in numbers))
+        for some in (numbers[start : start + step] for start in range(0, len(numbers), step)):
+            found.update(zip(some, run([pictures[n] for n in some]), strict=True))
+    return [found[number] for number in range(len(pictures))]

@@ -1,4 +1,4 @@
-"""Pictures of one shape go through a stock tower together, and come out as they do alone."""
+"""Pictures go through a stock tower together, and come out as they do alone."""
 
 import numpy as np
 import pytest
@@ -13,6 +13,7 @@ from mm_assets_tests.kit.towers import error, job_for, noise
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
 PICTURES = [noise(*size, seed) for seed, size in enumerate([(64, 96), (200, 56)] * 3)]
+OF_ALL_SIZES = [noise(*size, 7) for size in [(180, 180), (70, 150), (150, 70), (320, 100)]]
 
 
 def encoded(model, device="cpu", pictures=PICTURES, max_patches=10**6, encoder=None):
@@ -28,13 +29,14 @@ def encoded(model, device="cpu", pictures=PICTURES, max_patches=10**6, encoder=N
 
 
 @torch.no_grad()
-def require_stock(model, features, allowed=1e-5):
+def require_stock(model, features, allowed=1e-5, pictures=PICTURES):
     processor = AutoProcessor.from_pretrained(model)
     stock = AutoModelForImageTextToText.from_pretrained(model, dtype=torch.float32)
-    for picture, found in zip(PICTURES, features, strict=True):
+    for picture, found in zip(pictures, features, strict=True):
         inputs = processor(text=processor.image_token, images=[picture], return_tensors="pt")
         inputs = {n: value for n, value in inputs.items() if n.startswith(("pixel", "image"))}
-        (wanted,) = stock.get_image_features(**inputs, return_dict=True).pooler_output
+        output = stock.get_image_features(**inputs, return_dict=True).pooler_output
+        wanted = torch.cat([piece.view(-1, piece.shape[-1]) for piece in output])
         assert error(found, wanted) < allowed
 
 
@@ -42,10 +44,10 @@ def require_stock(model, features, allowed=1e-5):
     "device", ["cpu", pytest.param("cuda:0", marks=[pytest.mark.cuda, needs_cuda])]
 )
 @pytest.mark.parametrize(
-    ("model_type", "shapes", "stacks"),
-    [("llava", 1, True), ("qwen2_5_vl", 2, True), ("mistral3", 6, False)],
+    ("model_type", "count", "stacks"),
+    [("llava", 1, True), ("qwen2_5_vl", 1, True), ("mistral3", 6, False)],
 )
-def test_each_shape_takes_one_pass(tiny, monkeypatch, model_type, shapes, stacks, device):
+def test_pictures_take_as_few_passes_as_pay(tiny, monkeypatch, model_type, count, stacks, device):
     """Mistral's would cost more together."""
     model, passes, run = tiny(model_type), [], general.run_tower
     monkeypatch.setattr(general, "run_tower", lambda *given: passes.append(1) or run(*given))
@@ -55,7 +57,7 @@ def test_each_shape_takes_one_pass(tiny, monkeypatch, model_type, shapes, stacks
     passes.clear()
     _, features = encoded(model, device, encoder=encoder)
 
-    assert len(passes) == shapes
+    assert len(passes) == count
     require_stock(model, features, 1e-5 if device == "cpu" else 1e-2)
 
 
@@ -79,6 +81,42 @@ def test_a_tower_that_cannot_take_several_gets_them_alone(tiny, monkeypatch, spo
     assert encoder.stacks is None, "equal pictures prove nothing"
     _, features = encoded(model, encoder=encoder)
     assert encoder.stacks is False
+    require_stock(model, features)
+
+
+@pytest.mark.parametrize("model_type", ["qwen2_vl", "qwen3_5", "glm4v", "gemma4", "internvl"])
+def test_pictures_of_any_sizes_take_one_pass(tiny, monkeypatch, model_type):
+    passes, run = [], general.run_tower
+    monkeypatch.setattr(general, "run_tower", lambda *given: passes.append(1) or run(*given))
+    encoder, _ = encoded(tiny(model_type), pictures=[*PICTURES[:2], noise(100, 100, 9)])
+    passes.clear()
+    _, features = encoded(tiny(model_type), pictures=OF_ALL_SIZES, encoder=encoder)
+
+    assert len(passes) == 1
+    require_stock(tiny(model_type), features, pictures=OF_ALL_SIZES)
+
+
+@pytest.mark.parametrize("fault", ["first grid", "ascending", "descending", "one sequence"])
+def test_a_tower_that_confuses_sizes_gets_each_size_apart(tiny, monkeypatch, fault):
+    model, run = tiny("qwen2_vl"), general.run_tower
+
+    def spoilt(model, tensors):
+        pixels, grids = tensors["pixel_values"], tensors["image_grid_thw"]
+        sizes = grids.prod(1)
+        if len(sizes.unique()) > 1 and fault == "first grid":
+            grids = grids[:1].expand_as(grids)
+        elif len(sizes.unique()) > 1 and fault == "one sequence":
+            grids = torch.tensor([[1, len(pixels) // 2, 2]])
+        else:
+            order = sizes.argsort(stable=True, descending=fault == "descending")
+            pixels = torch.cat([pixels.split(sizes.tolist())[n] for n in order])
+            grids = grids[order]
+        return run(model, {"pixel_values": pixels, "image_grid_thw": grids})
+
+    monkeypatch.setattr(general, "run_tower", spoilt)
+    encoder, _ = encoded(model, pictures=PICTURES[:2])
+    _, features = encoded(model, encoder=encoder)
+    assert (encoder.stacks, *encoder.mixes.values()) == (True, False)
     require_stock(model, features)
 
 
