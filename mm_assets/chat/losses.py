@@ -1,6 +1,7 @@
 """Rejects a row of which a chat template leaves something out."""
 
 import re
+from collections.abc import Mapping
 
 from mm_assets.chat.writer import Chat, Turn, text_of
 from mm_assets.errors import RowRejected
@@ -30,9 +31,11 @@ def require_prompts(written: str, chat: Chat) -> None:
             raise RowRejected("template_alters_text", lost)
 
 
-def require_pictures(written: str, placeholder: str, count: int) -> None:
-    if (found := written.count(placeholder)) != count:
-        raise RowRejected("template_drops_picture", f"it writes {found} of {count} pictures")
+def require_media(written: str, placeholders: Mapping[str, bool], are_clips: list[bool]) -> None:
+    for placeholder, of_clip in placeholders.items():
+        if (found := written.count(placeholder)) != (count := are_clips.count(of_clip)):
+            lost = f"it writes {found} of {count} {'clips' if of_clip else 'pictures'}"
+            raise RowRejected("template_drops_picture", lost)
 
 
 def thought(reply: Turn) -> str:

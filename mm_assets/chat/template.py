@@ -11,7 +11,7 @@ import jinja2
 
 from mm_assets.chat.jinja import compile_template
 from mm_assets.chat.labels import Labeller, Rendered
-from mm_assets.chat.losses import require_pictures, require_prompts, thought
+from mm_assets.chat.losses import require_media, require_prompts, thought
 from mm_assets.chat.media import MediaTokens
 from mm_assets.chat.replies import Marked, Replies
 from mm_assets.chat.stops import Stops
@@ -37,18 +37,24 @@ class ChatTemplate:
         placeholder: str,
         stop_ids: Sequence[int],
         settings: Settings,
+        of_clip: str | None = None,
     ) -> None:
-        """`placeholder` is what the template writes for an image. `name` is for messages."""
-        self._vocabulary, self._placeholder = vocabulary, placeholder
+        """`placeholder` and `of_clip` are what it writes for an image and for a clip.
+
+        `name` is for messages.
+        """
+        self._vocabulary = vocabulary
+        self._placeholders = {placeholder: False} | ({of_clip: True} if of_clip else {})
+        """Whether each is a clip's."""
         # A row's texts come again for each cap that is tried, and role names in every row.
         self._encode = lru_cache(256)(vocabulary.encode)
         system, allowed = settings.system_prompt, settings.allowed_special_tokens
         self._system = (Message("system", (system,)),) if system else ()
         self._dated, self._reads_think_tags = "strftime_now" in source, "</think>" in source
-        controls = sorted([placeholder, *vocabulary.controls], key=len, reverse=True)
+        controls = sorted([*self._placeholders, *vocabulary.controls], key=len, reverse=True)
         self._control = re.compile("|".join(map(re.escape, controls)))
         stops = vocabulary.stop_tokens(stop_ids)
-        frames = framing_tokens(vocabulary, source) | {placeholder, *stops}
+        frames = framing_tokens(vocabulary, source) | {*self._placeholders, *stops}
         for token in allowed:
             if vocabulary.token_id(token) is None:
                 raise SettingsError(f"{token} in allowed_special_tokens is no token of {name}.")
@@ -85,23 +91,36 @@ class ChatTemplate:
         own = conversation.rejected_side if rejected else conversation.messages
         messages = own if own[0].role == "system" else (*self._system, *own)
         typed = self._typed_when_apart if conversation.reply_apart else self._typed
-        chat, writer = _chat(messages, typed), self._writer_for(conversation, typed)
+        are_clips = [one.kind == "video" for one in conversation.media]
+        chat, writer = _chat(messages, typed, are_clips), self._writer_for(conversation, typed)
         whole = self._whole(writer, chat, bool(conversation.tools))
         if conversation.reply_apart:
-            require_pictures(whole, self._placeholder, len(media))
+            require_media(whole, self._placeholders, are_clips)
             text, replies = self._to_the_end(writer, chat, whole)
         else:
             taught = [number for number, message in enumerate(messages) if message.taught]
             text, replies = self._replies.marked(writer, chat, whole, taught)
-        require_pictures(text, self._placeholder, len(media))
+        require_media(text, self._placeholders, are_clips)
         require_prompts(text, chat)
         labeller = Labeller(self._vocabulary, self._encode)
         if typed.occur_in([conversation.tools, *([one.texts, one.extra] for one in own)]):
             labeller.warnings.append("special_token_as_text")
         if self._dated and writer.given(strftime_now=_OTHER_DAY.strftime).write(chat) != whole:
             labeller.warnings.append("template_writes_date")
-        self._label(labeller, text, replies, media, typed, conversation.reply_apart)
-        return labeller.finish()
+        order = self._order(text, media, are_clips) if any(are_clips) else range(len(media))
+        shown = [media[number] for number in order]
+        self._label(labeller, text, replies, shown, typed, conversation.reply_apart)
+        return labeller.finish(order)
+
+    def _order(self, text: str, media: Sequence[MediaTokens], are_clips: list[bool]) -> list[int]:
+        """The media's numbers as they are written. Some templates put all pictures first."""
+        left = {kind: [n for n, one in enumerate(are_clips) if one == kind] for kind in (0, 1)}
+        written = (token for token in self._control.findall(text) if token in self._placeholders)
+        order = [left[self._placeholders[token]].pop(0) for token in written]
+        # Features that share a pad fill it in the row's order.
+        if order != sorted(order) and len({one.pad for one in media}) == 1:
+            raise RowRejected("template_alters_text", "it changes the order of pictures and clips")
+        return order
 
     def _writer_for(self, conversation: Conversation, typed: TypedTokens) -> Writer:
         writer = self._writer
@@ -159,7 +178,7 @@ class ChatTemplate:
                 labeller.cut()
             if token := controls.get(start):
                 done = start + len(token)
-                if token == self._placeholder:
+                if token in self._placeholders:
                     labeller.image(next(images), bool(in_reply[done - 1]))
                 else:
                     labeller.control(token, bool(in_reply[done - 1]))
@@ -167,13 +186,15 @@ class ChatTemplate:
                 labeller.text(typed.reveal(text[start:end]), bool(in_reply[start]))
 
 
-def _chat(messages: Sequence[Message], typed: TypedTokens) -> Chat:
+def _chat(messages: Sequence[Message], typed: TypedTokens, are_clips: Sequence[bool]) -> Chat:
     hide = typed.hide
     return [
         {
             "role": message.role,
             "content": [
-                {"type": "text", "text": hide(p)} if isinstance(p, str) else {"type": "image"}
+                {"type": "text", "text": hide(p)}
+                if isinstance(p, str)
+                else {"type": "video" if are_clips[p] else "image"}
                 for p in message.parts
             ],
             **(hide(_with_aliases(message.extra)) if message.extra else {}),

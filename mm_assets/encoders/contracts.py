@@ -51,6 +51,8 @@ def encoder_contract(family: Family, fetch: bool) -> Contract | None:
     weights = weights_digest(checkpoint, what, files, family.weigh_tower)
     if weights is None:
         return None
+    # Outside the identity, which caches without clips keep. A clip's key covers its processor.
+    video = {name: value for name, value in family.video().items() if name != "recipe"}
     return Contract(
         kind="encoder",
         identity={
@@ -71,6 +73,7 @@ def encoder_contract(family: Family, fetch: bool) -> Contract | None:
             "weight_dtypes": weights.dtypes,
             "weights_as_bfloat16": weights.rounded_sha256,
             **({"recipe": recipe} if recipe else {}),
+            **({} if "refusal" in video else {"video": video}),
         },
     )
 

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from itertools import count
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from mm_assets.checkpoints.checkpoint import Checkpoint
 from mm_assets.checkpoints.weights import WeightsDigest
-from mm_assets.conversation import Conversation
+from mm_assets.conversation import Conversation, Media, Request
 from mm_assets.encoders.geometry import Geometry
 from mm_assets.encoders.interface import Encoder, NumberInRow, Output, Sizing
 from mm_assets.encoders.running.devices import working_precision
@@ -109,16 +110,42 @@ class Family(ABC):
         """What stands for an image in a turn of `role`."""
         return sizing.tokens
 
-    def sizings(self, conversation: Conversation, cap: int | None) -> list[Sizing]:
+    def sizings(
+        self, conversation: Conversation, cap: int | None, most_frames: int | None = None
+    ) -> list[Sizing]:
         found: list[Sizing] = []
-        for picture, role in zip(conversation.media, conversation.image_roles, strict=True):
-            size = picture.width, picture.height
-            in_row = NumberInRow(len(found), len(conversation.media))
+        numbers, pictures = count(), sum(one.kind != "video" for one in conversation.media)
+        for media, role in zip(conversation.media, conversation.image_roles, strict=True):
             try:
-                found.append(self.geometry.sizing(*size, role, cap, in_row))
+                if media.kind == "video":
+                    found.append(self.clip_sizing(media, most_frames))
+                else:
+                    in_row = NumberInRow(next(numbers), pictures)
+                    found.append(self.geometry.sizing(media.width, media.height, role, cap, in_row))
             except RowRejected as rejected:
-                raise RowRejected(rejected.reason, f"{picture.key}: {rejected.detail}") from None
+                raise RowRejected(rejected.reason, f"{media.key}: {rejected.detail}") from None
         return found
+
+    def video(self) -> dict[str, Any]:
+        """How it takes clips, as JSON, or else a `refusal` that says why it takes none."""
+        return {"refusal": "it has no video processor"}
+
+    def clip_sizing(self, media: Media, most: int | None) -> Sizing:
+        """With at most so many frames. Raises `RowRejected`."""
+        model_type, cause = self.checkpoint.config["model_type"], self.video()["refusal"]
+        raise RowRejected("model_takes_no_video", f"this {model_type} takes no video, as {cause}")
+
+    def inputs_of(self, request: Request) -> Mapping[str, Any] | None:
+        """For a clip, the `inputs` of its sizing."""
+        return None
+
+    def clip_writing(self) -> tuple[str, str]:
+        """The template of a row with a clip, and what that writes for one."""
+        raise NotImplementedError
+
+    def with_clips(self, pictures: Encoder, device: str) -> Encoder:
+        """An encoder that takes clips too, if the model does."""
+        return pictures
 
     def context(self) -> int | None:
         """How many tokens the language model was made for, if its config says."""
@@ -137,9 +164,10 @@ class Family(ABC):
         dtype = self.settings.feature_dtype
         return {name: Output(dtype or one.dtype, one.shape) for name, one in self.outputs.items()}
 
-    def load_encoder(self, device: str) -> Encoder:
+    def load_encoder(self, device: str, clips: bool = False) -> Encoder:
         with self.checkpoint.unchanged():
-            return self.read_encoder(device, working_precision(device, self.settings.precision))
+            encoder = self.read_encoder(device, working_precision(device, self.settings.precision))
+        return self.with_clips(encoder, device) if clips else encoder
 
     def render_identity(self) -> dict[str, Any]:
         """What decides a row's tokens besides the vocabulary and the shared settings."""
@@ -155,14 +183,15 @@ class Family(ABC):
         plain = self.render_identity().get("template") == "chatml"
         return CHATML if plain else self.checkpoint.chat_template()
 
-    def template(self) -> ChatTemplate:
+    def template(self, clips: bool = False) -> ChatTemplate:
         from mm_assets.chat.template import ChatTemplate
 
         with self.checkpoint.unchanged():
             name, vocabulary = str(self.checkpoint), self.vocabulary()
-            source, stops = self.template_source(), self.checkpoint.stop_ids
+            source, of_clip = self.clip_writing() if clips else (self.template_source(), None)
+            stops = self.checkpoint.stop_ids
         if self.settings.chat_template == "chatml" and "<|im_end|>" not in vocabulary.controls:
             raise SettingsError(f"{name} has no tokens for ChatML. Leave chat_template out.")
         return ChatTemplate(
-            name, source, vocabulary, self.geometry.placeholder, stops, self.settings
+            name, source, vocabulary, self.geometry.placeholder, stops, self.settings, of_clip
         )

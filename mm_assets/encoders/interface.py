@@ -66,9 +66,27 @@ def encoded_as(steps: Sequence[Step]) -> NumberInRow:
     return NumberInRow(0, 1 + any(step.method == AMONG_OTHERS for step in steps))
 
 
+class Clip(NamedTuple):
+    """What a video processor is told of a clip. Each field is a parameter of its request."""
+
+    frames: tuple[int, ...]
+    """The numbers of the chosen ones, which may repeat."""
+    length: int
+    """How many there were to choose from."""
+    fps: float
+    size: Size
+    processor: str
+    """The digest of the video processor's config, which no contract covers."""
+
+    @classmethod
+    def of(cls, request: Request) -> Clip:
+        frames, length, fps, size, processor = (request.parameters[name] for name in cls._fields)
+        return cls(tuple(frames), length, fps, tuple(size), processor)
+
+
 @dataclass(frozen=True)
 class Sizing:
-    """What becomes of one image, worked out from its size alone."""
+    """What becomes of one image or clip, worked out from its size alone."""
 
     steps: tuple[Step, ...]
     """The pixel recipe, which keys the image's codes. Steps that change nothing are left out."""
@@ -79,10 +97,17 @@ class Sizing:
     """Pad tokens in the sequence."""
     tokens: MediaTokens
     inputs: Mapping[str, Any] | None = None
-    """With `cut = "tower"`, an outline of the processor's output."""
+    """For a clip, or with `cut = "tower"`, an outline of the processor's output."""
+    clip: Clip | None = None
+    pad_id: int | None = None
+    """Of a clip's pad, which the tokenizer contract does not name."""
+    unusual: bool = False
+    """Whether a clip has other frames than the video processor would choose by itself."""
 
     def request(self, media: Media, decode: str) -> Request:
         parameters: dict[str, Any] = {"decode": decode, "steps": self.steps}
+        if self.clip:
+            parameters |= self.clip._asdict()
         if (media.start, media.end) != (None, None):
             parameters["range"] = [media.start, media.end]
         return Request(media.kind, media.sha256, parameters, self.grid, self.positions)

@@ -79,7 +79,7 @@ class Model:
             return {"passed": None, "reason": "the cache holds only text"}
         from mm_assets.encoders.proof import prove
 
-        return prove(family)
+        return prove(family, "video" in media_kinds)
 
     def require_scorers(self) -> None:
         """Raises unless each fits the model, as far as can be told without its weights."""

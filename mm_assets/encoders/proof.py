@@ -53,38 +53,42 @@ _PROBES = (
 )
 """Which of the two pictures each shows, the user's turn, and the reply. That is not taught, since a
 taught one may get an opening and a stop token that the stock template does not write."""
+_CLIP = Media("", kind="video", width=100, height=60, frames=61, fps=10.0)
+_CLIP_SETTINGS = {"video_fps": 0.7, "video_max_frames": 4, "max_vision_patch_tokens": 1}
+"""Few frames, seconds apart, at a rate that nothing assumes. They pass the tower in pieces."""
 
 
 @dataclass(frozen=True)
 class _Probe:
     conversation: Conversation
-    pictures: list[Image.Image]
+    pictures: list[Any]
+    """For a clip, all of its frames."""
     sizings: list[Sizing]
     ids: Tensor
     features: list[dict[str, Tensor]] = field(default_factory=list)
 
 
-def prove(built: AnyModel) -> dict[str, Any]:
+def prove(built: AnyModel, clips: bool = False) -> dict[str, Any]:
     """What was measured. Raises `ModelError` if the two sides differ."""
     checkpoint = built.checkpoint
     shared = [name for name in _SIDES_SHARE if name in (*built.honours, "profile")]
     chosen = built.settings.pick(*shared, "template_date", "template_variables")
-    settings = Settings(**chosen, precision="float32")
+    settings = Settings(**chosen | _CLIP_SETTINGS, precision="float32")
     family = AnyModel(checkpoint, settings)
     probes = _probes(family, family.template())
     processor = family.processing().processor
-    # transformers' clock cannot be set, so the date is written into its copy of the template.
-    day = date.fromisoformat(settings.template_date)
     own = processor.chat_template if settings.chat_template == "checkpoint" else None
-    source = own if isinstance(own, str) else family.template_source()
-    source = _CLOCK.sub(lambda call: json.dumps(day.strftime(call[2])), source)
+    source = _dated(own if isinstance(own, str) else family.template_source(), settings)
     with attempting(_name(family), _ACTION):
         stock = [_stock_inputs(processor, one, source, settings) for one in probes]
+        if clips:
+            probes.append(_clip_probe(family))
+            stock.append(_stock_clip_inputs(family, probes[-1]))
         for probe, inputs in zip(probes, stock, strict=True):
             if inputs["input_ids"][0].tolist() != probe.ids.tolist():
+                kind = "clips" if _CLIP in probe.conversation.media else "pictures"
                 raise refusal(
-                    checkpoint,
-                    "its processor changes the text around pictures, so ids would differ",
+                    checkpoint, f"its processor changes the text around {kind}, so ids would differ"
                 )
     # Our own tower shares no block with transformers', so each of its blocks is under test.
     if not isinstance(family.geometry, QwenGeometry):
@@ -112,6 +116,12 @@ def _name(family: AnyModel) -> str:
     return str(family.checkpoint) + ' with cut = "tower"' * (family.settings.cut == "tower")
 
 
+def _dated(template: str, settings: Settings) -> str:
+    """transformers' clock cannot be set, so the date is written into its copy of the template."""
+    day = date.fromisoformat(settings.template_date)
+    return _CLOCK.sub(lambda call: json.dumps(day.strftime(call[2])), template)
+
+
 def _probes(family: AnyModel, template: ChatTemplate) -> list[_Probe]:
     generator = np.random.default_rng(0)
     noise = (
@@ -121,31 +131,49 @@ def _probes(family: AnyModel, template: ChatTemplate) -> list[_Probe]:
     probes = []
     for shown, asked, reply in _PROBES:
         pictures = [both[number] for number in shown]
-        conversation = Conversation(
-            (Message("user", tuple(asked)), Message("assistant", (reply,))),  # type: ignore[arg-type]
-            tuple(Media("", width=one.width, height=one.height) for one in pictures),
-        )
-        try:
-            sizings = family.sizings(conversation, family.geometry.caps[0])
-            rendered = template.render(conversation, [sizing.tokens for sizing in sizings])
-        except RowRejected as why:
-            raise refusal(family.checkpoint, f"a plain conversation fails ({why.detail})") from None
-        ids = torch.from_numpy(rendered.input_ids).long()
-        probes.append(_Probe(conversation, pictures, sizings, ids))
+        media = [Media("", width=one.width, height=one.height) for one in pictures]
+        probes.append(_probe(family, template, asked, reply, media, pictures))
     return probes
+
+
+def _clip_probe(family: AnyModel) -> _Probe:
+    shape = _CLIP.frames, _CLIP.height // 10, _CLIP.width // 10, 3
+    noise = np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8)
+    frames, asked = noise.repeat(10, 1).repeat(10, 2), ["Look at ", 0, "What happens?"]
+    return _probe(family, family.template(clips=True), asked, "It flickers.", [_CLIP], [frames])
+
+
+def _probe(
+    family: AnyModel,
+    template: ChatTemplate,
+    asked: Sequence[Any],
+    reply: str,
+    media: Sequence[Media],
+    pictures: list[Any],
+) -> _Probe:
+    messages = Message("user", tuple(asked)), Message("assistant", (reply,))
+    conversation = Conversation(messages, tuple(media))
+    try:
+        sizings = family.sizings(conversation, family.geometry.caps[0])
+        rendered = template.render(conversation, [sizing.tokens for sizing in sizings])
+    except RowRejected as why:
+        raise refusal(family.checkpoint, f"a plain conversation fails ({why.detail})") from None
+    return _Probe(conversation, pictures, sizings, torch.from_numpy(rendered.input_ids).long())
 
 
 def _encoded(family: AnyModel, probes: Sequence[_Probe], thinning: Thinning | None) -> list[_Probe]:
     """With the features that a build would store."""
-    encoder = family.load_encoder("cpu")
-    thinned = thinning.of(cast(AnyEncoder, encoder).blocks) if thinning else nullcontext()
+    of_pictures = family.load_encoder("cpu")
+    encoder = family.with_clips(of_pictures, "cpu")
+    thinned = thinning.of(cast(AnyEncoder, of_pictures).blocks) if thinning else nullcontext()
     encoded: dict[Any, dict[str, Tensor]] = {}
 
-    def features(picture: Image.Image, media: Media, sizing: Sizing) -> dict[str, Tensor]:
+    def features(picture: Any, media: Media, sizing: Sizing) -> dict[str, Tensor]:
         if (key := (id(picture), sizing.steps, sizing.grid)) not in encoded:
             request = sizing.request(media, family.settings.decode)
+            loaded = picture[list(request.parameters["frames"])] if sizing.clip else picture
             with attempting(family.checkpoint, "running its tower"):
-                rows = encoder.encode([encoder.prepare(picture, request)], [request])
+                rows = encoder.encode([encoder.prepare(loaded, request)], [request])
             encoded[key] = {name: some.clone() for name, some in rows.items()}
         return encoded[key]
 
@@ -157,19 +185,36 @@ def _encoded(family: AnyModel, probes: Sequence[_Probe], thinning: Thinning | No
 
 
 def _stock_inputs(
-    processor: Any, probe: _Probe, template: str, settings: Settings
+    processor: Any, probe: _Probe, template: str | None, settings: Settings, **options: Any
 ) -> dict[str, Any]:
     def part(value: str | int) -> dict[str, Any]:
         if isinstance(value, str):
             return {"type": "text", "text": value}
+        if probe.sizings[value].clip:
+            return {"type": "video", "video": probe.pictures[value]}
         picture = apply_steps(probe.pictures[value], probe.sizings[value].steps)
         return {"type": "image", "image": picture}
 
     messages = probe.conversation.messages
     chat = [{"role": one.role, "content": list(map(part, one.parts))} for one in messages]
     asked = {"tokenize": True, "return_dict": True, "return_tensors": "pt"}
+    asked |= {"processor_kwargs": options} if options else {}
     inputs = processor.apply_chat_template(chat, template, **settings.template_variables | asked)
     return placed(inputs, torch.device("cpu"), torch.float32)
+
+
+def _stock_clip_inputs(family: AnyModel, probe: _Probe) -> dict[str, Any]:
+    """The processor gets every frame, and chooses its own template, as it does at inference."""
+    clips, settings, (sizing,) = family.clips(), family.settings, probe.sizings
+    facts: dict[str, Any] = {"total_num_frames": 61, "fps": 10.0, "duration": 6.1}
+    options: dict[str, Any] = {"video_metadata": [facts | {"width": 100, "height": 60}]}
+    if sizing.unusual and sizing.clip:  # Its sampler cannot be brought to give so few.
+        chosen = options["video_metadata"][0]["frames_indices"] = list(sizing.clip.frames)
+        probe = replace(probe, pictures=[probe.pictures[0][chosen]])
+        options["do_sample_frames"] = False
+    dated = _dated(clips.template, settings)
+    is_own = settings.chat_template == "checkpoint" and dated == clips.template
+    return _stock_inputs(clips.processor, probe, None if is_own else dated, settings, **options)
 
 
 def _compare(
@@ -201,13 +246,17 @@ def _compare(
     for row, alone in zip(together, (one["inputs_embeds"][0] for one in expected), strict=True):
         errors.append(_distance({"": alone}, {"": row[: len(alone)]}))
     error = require(float(np.max(errors)), "language model other inputs")
-    wrong = min(_distance(expected[-1], from_cache(probes[-1:], one)) for one in family.outputs)
+    # The last probe with pictures, and any with a clip.
+    last = range(len(_PROBES) - 1, len(probes))
+    wrong = min(
+        _distance(expected[n], from_cache([probes[n]], one)) for n in last for one in family.outputs
+    )
     if not wrong > 100 * error:
         raise refusal(name, "its language model gets the same from wrong features")
     measured = {"conversations": len(probes), "error": error, "error_of_wrong_features": wrong}
     if trained:
-        gradients = (_gradients(one[-1], trained) for one in (expected, found))
-        measured["gradient_error"] = require(_distance(*gradients), "projector other gradients")
+        gaps = [_distance(*(_gradients(s[n], trained) for s in (expected, found))) for n in last]
+        measured["gradient_error"] = require(float(np.max(gaps)), "projector other gradients")
     return measured
 
 
@@ -215,11 +264,14 @@ def _batch(family: AnyModel, probes: Sequence[_Probe]) -> dict[str, Any]:
     sizings = [sizing for probe in probes for sizing in probe.sizings]
     vocabulary = family.vocabulary()
     pad = vocabulary.token_id(vocabulary.named["pad_token"]) or 0
-    pictures = [{"inputs": one.inputs, "positions": one.positions} for one in sizings]
+    pictures = [
+        {"kind": "video" if one.clip else "image", "inputs": one.inputs, "positions": one.positions}
+        for one in sizings
+    ]
     return {
         "input_ids": pad_sequence([one.ids for one in probes], True, pad),
         "attention_mask": pad_sequence([torch.ones_like(one.ids) for one in probes], True),
-        "image_grid_thw": torch.tensor([sizing.grid for sizing in sizings]),
+        "image_grid_thw": torch.tensor([sizing.grid for sizing in sizings if not sizing.clip]),
         RECIPE: family.recipe(),
         PICTURES: json.dumps(pictures),
     }

@@ -1,15 +1,16 @@
 """Turns one conversation into a sample, from its text and its media's sizes alone."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import product
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from mm_assets.conversation import IGNORED, Conversation, Media, Request
-from mm_assets.encoders.interface import Sizing
+from mm_assets.encoders.interface import Clip, Sizing
 from mm_assets.errors import RowRejected
 from mm_assets.pipeline.inputs import Inputs
 from mm_assets.sources.layouts.zebra import trace_problem_image_columns
@@ -18,8 +19,11 @@ from mm_assets.store.formats.tokens import content_key, target_outline
 
 if TYPE_CHECKING:
     from mm_assets.chat.labels import Rendered
+    from mm_assets.chat.template import ChatTemplate
 
 _spell_metadata = json.JSONEncoder(ensure_ascii=False).encode
+_FRAME_CAPS = (1024, 768, 512, 384, 256, 192, 128, 96, 64, 48, 32, 24, 16, 12, 8, 6, 4, 2, 1)
+"""Far apart, so that questions of different lengths about one clip mostly share its features."""
 
 
 @dataclass(frozen=True)
@@ -47,7 +51,8 @@ class Sample:
 
     @property
     def warnings(self) -> list[str]:
-        return [*self.rendered.warnings, *(self.rejected.warnings if self.rejected else ())]
+        own = ["frames_differ"] if any(one.unusual for one in self.sizings) else []
+        return [*own, *self.rendered.warnings, *(self.rejected.warnings if self.rejected else ())]
 
     def tensors(self) -> dict[str, Any]:
         """As `TokensWriter.add` takes them."""
@@ -71,6 +76,7 @@ class Sample:
         images = [
             {"key": picture.key, "sha256": picture.sha256, "sizes": one.sizes, "steps": one.steps}
             | ({"inputs": one.inputs} if one.inputs else {})
+            | (_of_clip(one.request(picture, self.decode), one.pad_id) if one.clip else {})
             for picture, one in self._media
         ]
         conversation = self.row.conversation.as_json()
@@ -113,8 +119,14 @@ class Sample:
         return list(zip(self.row.conversation.media, self.sizings, strict=True))
 
 
+def _of_clip(request: Request, pad: int | None) -> dict[str, Any]:
+    clip = Clip.of(request)
+    times = {"frames": clip.frames, "seconds": [frame / clip.fps for frame in clip.frames]}
+    return {"kind": request.kind, "pad": pad, **times, "parameters": request.parameters}
+
+
 class SampleMaker:
-    """Gives a row the first cap that fits. Nothing is ever truncated."""
+    """Gives a row the most frames, and then the first cap, that fit. Nothing is ever truncated."""
 
     def __init__(self, inputs: Inputs) -> None:
         self._family = inputs.model.family
@@ -126,8 +138,7 @@ class SampleMaker:
         conversation, settings = row.conversation, self._family.settings
         limit = settings.max_sequence_length
         assert limit, "a family works it out"
-        for cap in self.geometry.caps if conversation.media else (None,):
-            sizings = self._family.sizings(conversation, cap)
+        for cap, sizings in self._sizings(conversation) if conversation.media else [(None, [])]:
             if (length := sum(sizing.positions for sizing in sizings)) > limit:
                 continue
             chosen = self._render(conversation, sizings, rejected=False)
@@ -137,9 +148,22 @@ class SampleMaker:
         needs = f"needs at least {length} tokens; max_sequence_length is {limit}"
         raise RowRejected("context_overflow", needs)
 
+    def _sizings(self, conversation: Conversation) -> Iterator[tuple[int | None, list[Sizing]]]:
+        """From the largest down."""
+        for cap in self.geometry.caps:
+            yield cap, (sizings := self._family.sizings(conversation, cap))
+        frames = max((len(one.clip.frames) for one in sizings if one.clip), default=0)
+        for most, cap in product([n for n in _FRAME_CAPS if n < frames], self.geometry.caps):
+            yield cap, self._family.sizings(conversation, cap, most)
+
+    @cached_property
+    def _clip_template(self) -> "ChatTemplate":
+        return self._family.template(clips=True)
+
     def _render(
         self, conversation: Conversation, sizings: list[Sizing], rejected: bool
     ) -> "Rendered":
         speakers = [message.role for message in conversation.messages for _ in message.media]
         media_tokens = list(map(self._family.media_tokens, sizings, speakers))
-        return self._template.render(conversation, media_tokens, rejected=rejected)
+        template = self._clip_template if any(one.clip for one in sizings) else self._template
+        return template.render(conversation, media_tokens, rejected=rejected)

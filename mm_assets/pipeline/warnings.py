@@ -25,6 +25,12 @@ _OF_ROWS = {
         "It stays ordinary text, so that no row can forge a turn. In a Zebra-CoT row every special "
         "token does, unless allowed_special_tokens names it.",
     ),
+    "frames_differ": (
+        "a clip with other frames than the video processor chooses by itself",
+        "The clip is too short for the processor's sampler, or was cut down to video_max_frames "
+        "or to max_sequence_length. To show a model the same at inference, give it an item's "
+        "frames.",
+    ),
     "template_writes_date": (
         "a date that the chat template writes",
         "It is template_date, and not today's, so that the cache stays the same from day to day.",

@@ -23,11 +23,11 @@ def share_known_checkpoints():
     def of(model, what, compute):
         return _once(model.checkpoint, [what, model.processor_options, model.settings.cut], compute)
 
-    def proved(family):
+    def proved(family, clips=False):
         settings = family.settings.pick(*family.honours, "template_date", "template_variables")
         for name in ("feature_dtype", "max_long_edge", "target_canvas_size", "target_background"):
             settings.pop(name, None)
-        return _once(family.checkpoint, ["proof", settings], lambda: prove(family))
+        return _once(family.checkpoint, ["proof", settings, clips], lambda: prove(family, clips))
 
     AnyModel.skeleton = lambda self: _once(self.checkpoint, "skeleton", lambda: skeleton(self))
     AnyModel.processing = lambda self: _once(

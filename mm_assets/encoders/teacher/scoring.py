@@ -1,17 +1,18 @@
 """A whole model's next-token distributions on the student's rows."""
 
+import json
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from mm_assets.conversation import IGNORED
+from mm_assets.conversation import IGNORED, Request
 from mm_assets.encoders.contracts import vocabulary_facts
 from mm_assets.encoders.family import Family
 from mm_assets.encoders.forward.arguments import forward_arguments
 from mm_assets.encoders.forward.arrival import require_arrival
-from mm_assets.encoders.interface import CODES, RECIPE
+from mm_assets.encoders.interface import CODES, PICTURES, RECIPE
 from mm_assets.encoders.running.devices import attention_without_plans, working_precision
 from mm_assets.encoders.transformers import loading, parts
 from mm_assets.encoders.transformers.projector import on_input
@@ -30,8 +31,8 @@ class Scorer:
     def __init__(self, role: str, family: Family, top_k: int, device: str) -> None:
         self._role, self._k, self._device = role, top_k, device
         self._vocab_size = vocabulary_facts(family)["identity"]["vocab_size"]
-        self._encoder = family.load_encoder(device)
-        self._recipe = family.recipe()
+        self._encoder = family.load_encoder(device, clips=True)
+        self._family, self._recipe = family, family.recipe()
         self._model = _load_language_model(role, family, device)
         for parameter in self._model.parameters():
             # A copy even on the CPU, where transformers leaves weights mapped from their file.
@@ -74,8 +75,7 @@ class Scorer:
             raise ValueError("the first position is supervised, and nothing predicts it")
         batch = {
             "input_ids": torch.tensor(input_ids, dtype=torch.int64)[None],
-            "image_grid_thw": torch.tensor([job.request.grid for job in media]),
-            RECIPE: self._recipe,
+            **self._describe([job.request for job in media]),
         }
         codes = features.get(CODES, torch.empty(0))
         inputs = forward_arguments(self._model, batch, codes, features)
@@ -89,6 +89,16 @@ class Scorer:
                     "precision to float32."
                 )
             yield logprobs, inputs["input_ids"][0, places]
+
+    def _describe(self, requests: Sequence[Request]) -> dict[str, Any]:
+        """What a batch says of its media."""
+        grids = [one.grid for one in requests if one.kind != "video"]
+        described = [
+            {"kind": one.kind, "positions": one.positions, "inputs": self._family.inputs_of(one)}
+            for one in requests
+        ]
+        more = {RECIPE: self._recipe, PICTURES: json.dumps(described)}
+        return {"image_grid_thw": torch.tensor(grids), **more}
 
     def _hidden_states(self, inputs: dict[str, Any]) -> tuple[torch.Tensor, Callable]:
         """What enters the head, which is kept from making the whole sequence's logits."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import cached_property, lru_cache
 from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
@@ -16,14 +17,24 @@ from mm_assets.checkpoints.weights import (
     digest_live_weights,
     digest_weights,
 )
-from mm_assets.conversation import ImageRole
+from mm_assets.conversation import ImageRole, Media, Request
 from mm_assets.encoders.family import Family
 from mm_assets.encoders.geometry import Geometry, Sizes
-from mm_assets.encoders.interface import ALONE, CODES, Encoder, NumberInRow, Output, Size, Sizing
+from mm_assets.encoders.interface import (
+    ALONE,
+    CODES,
+    Clip,
+    Encoder,
+    NumberInRow,
+    Output,
+    Size,
+    Sizing,
+)
 from mm_assets.encoders.qwen.geometry import QwenGeometry
 from mm_assets.encoders.qwen.tower_config import TOWER_PREFIX
+from mm_assets.encoders.running.devices import working_precision
 from mm_assets.encoders.tiles import TileGeometry
-from mm_assets.errors import SettingsError
+from mm_assets.errors import ModelError, SettingsError
 from mm_assets.settings.fields import Settings
 from mm_assets.store.upgrade.contracts import WEIGHT_PREFIXES
 from mm_assets.threads import once
@@ -32,10 +43,12 @@ if TYPE_CHECKING:
     import torch
 
     from mm_assets.chat.vocabulary import Vocabulary
+    from mm_assets.encoders.transformers.clips import ClipProcessing
     from mm_assets.encoders.transformers.processing import Processing
     from mm_assets.encoders.transformers.skeleton import Skeleton
 
 PROCESSOR_SETTINGS = ("min_pixels", "max_pixels", "image_splitting")
+_OF_CLIPS = ("video_fps", "video_max_frames", "chat_template", "template_variables")
 ARITHMETIC: dict[str, type[TileGeometry | QwenGeometry]] = {
     "idefics3": TileGeometry,
     "qwen3_vl": QwenGeometry,
@@ -92,6 +105,45 @@ class AnyModel(Family):
 
         return self.remember("survey", make)
 
+    @once
+    def clips(self) -> ClipProcessing:
+        from mm_assets.encoders.transformers.clips import ClipProcessing
+
+        name, template = str(self.checkpoint), self.template_source()
+        return ClipProcessing(name, self.processing(), self.settings, template)
+
+    @once
+    def video(self) -> dict[str, Any]:
+        def find() -> dict[str, Any]:
+            from mm_assets.encoders.transformers.survey import survey_clips
+
+            try:
+                clips, model = self.clips(), self.skeleton().hollow()
+                recipe = survey_clips(str(self.checkpoint), model, clips, self.survey())
+                # Making the template tries it.
+                self.template(clips=True)
+            except ModelError as error:
+                return {"refusal": str(error).rpartition(" cannot be cached: ")[2].rstrip(".")}
+            return {"recipe": recipe, **clips.facts()}
+
+        return self.remember(["video", self.settings.pick(*_OF_CLIPS)], find)
+
+    def clip_sizing(self, media: Media, most: int | None) -> Sizing:
+        if "refusal" in self.video():
+            return super().clip_sizing(media, most)
+        Sizes(media.width, media.height).require_ratio(self.settings.max_aspect_ratio)
+        clip, unusual = self.clips().choose(media, most)
+        return replace(self.clips().sizing(clip), unusual=unusual)
+
+    def inputs_of(self, request: Request) -> Mapping[str, Any] | None:
+        return self.clips().sizing(Clip.of(request)).inputs if request.kind == "video" else None
+
+    def clip_writing(self) -> tuple[str, str]:
+        clips = self.clips()
+        if clips.pad not in self.vocabulary().controls:
+            raise ModelError(f"{clips.pad} is no special token of its tokenizer")
+        return clips.template, clips.placeholder
+
     def context(self) -> int | None:
         """A config.json may leave out what equals transformers' default."""
 
@@ -111,7 +163,7 @@ class AnyModel(Family):
 
     def recipe(self) -> str:
         more = {"model_type": self._type, "outputs": list(self.outputs)}
-        return json.dumps(self.survey()["recipe"] | more)
+        return json.dumps(self.survey()["recipe"] | self.video().get("recipe", {}) | more)
 
     def tower_identity(self) -> dict[str, Any]:
         in_full = not self.geometry.runs_processor
@@ -154,6 +206,28 @@ class AnyModel(Family):
         dtype, recipe = getattr(torch, precision), self.survey()["recipe"]
         model = self.skeleton().load(dtype, device)
         return AnyEncoder(model, self.processing(), recipe.get("projectors"), dtype, device)
+
+    def with_clips(self, pictures: Encoder, device: str) -> Encoder:
+        import torch
+
+        from mm_assets.encoders.cpu.blocks import speed_up
+        from mm_assets.encoders.mixed import MixedEncoder
+        from mm_assets.encoders.transformers.clip_encoder import ClipEncoder
+        from mm_assets.encoders.transformers.encoder import AnyEncoder
+        from mm_assets.encoders.transformers.parts import tower_blocks
+
+        def load() -> ClipEncoder:
+            dtype = getattr(torch, working_precision(device, self.settings.precision))
+            if isinstance(pictures, AnyEncoder):
+                model, recorder = pictures.model, pictures.recorder
+            else:  # A tower of our own takes only pictures.
+                with self.checkpoint.unchanged():
+                    model, recorder = self.skeleton().load(dtype, device), None
+                speed_up(tower_blocks(model), torch.device(device), dtype)
+            limit = self.settings.max_vision_patch_tokens
+            return ClipEncoder(model, self.clips(), recorder, limit, dtype, device)
+
+        return MixedEncoder(pictures, load)
 
     @cached_property
     def _stored_type(self) -> str:

@@ -16,9 +16,15 @@ _DEEPSTACK = "deepstack_features"
 def run_tower(model: Any, tensors: Mapping[str, Any]) -> Any:
     """`tensors` are the processor's, of which it takes what it names, as `generate` does."""
     owner = model.base_model if hasattr(model.base_model, "get_image_features") else model
-    names = inspect.signature(owner.get_image_features).parameters
+    tower = getattr(owner, f"get_{modality(tensors)}_features")
+    names = inspect.signature(tower).parameters
     arguments = {name: value for name, value in tensors.items() if name in names}
-    return owner.get_image_features(**arguments, return_dict=True)
+    return tower(**arguments, return_dict=True)
+
+
+def modality(tensors: Mapping[str, Any]) -> str:
+    """As which the model takes this output of its processor. Some pass frames off as pictures."""
+    return "video" if any("pixel" in name and "video" in name for name in tensors) else "image"
 
 
 def placed(tensors: Mapping[str, Any], device: torch.device, dtype: torch.dtype) -> dict[str, Any]:

@@ -15,6 +15,9 @@ _NOT_THE_TOWER = re.compile(
     r"|vocab_size|tie_word_embeddings|id2label|label2id|initializer_range|\w*dropout\w*)$"
 )
 _NOT_THE_PIXELS = re.compile(r"^_|processor_class|auto_map|chat_template|video|audio|tokenizer")
+_NOT_THE_FRAMES = re.compile(
+    r"^_|processor_class|auto_map|sampl(e_frames|ing)$|^(fps|(min|max|num|max_num)_frames)$"
+)
 
 
 def tower_identity(config: Any, in_full: bool) -> dict[str, Any]:
@@ -46,6 +49,22 @@ def pixel_identity(processor: Any) -> dict[str, Any]:
         "class": type(images).__name__,
         **_beyond(given, usual, _NOT_THE_PIXELS),
         "processor": _beyond(own, dict.fromkeys(own), _NOT_THE_PIXELS),
+    }
+
+
+def video_identity(processor: Any) -> dict[str, Any]:
+    """What decides a clip's pixels once its frames are chosen."""
+    videos = processor.video_processor
+    own = {n: v for n, v in processor.to_dict().items() if "video" in n and n != "video_processor"}
+    given, kind = videos.to_dict(), type(videos)
+    known = (
+        name for name in given if hasattr(kind, name) or name in kind.valid_kwargs.__annotations__
+    )
+    usual = {name: getattr(kind, name, None) for name in known} | kind().to_dict()
+    return {
+        "class": kind.__name__,
+        **_beyond(given, usual, _NOT_THE_FRAMES),
+        "processor": _beyond(own, dict.fromkeys(own), _NOT_THE_FRAMES),
     }
 
 

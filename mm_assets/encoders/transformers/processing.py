@@ -4,7 +4,7 @@ import copy
 import re
 import threading
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -122,7 +122,7 @@ class Processing:
         among_others = self.differs_among_others and in_row.among > 1
         steps = (Step(AMONG_OTHERS, *size),) if among_others else ()
         inputs = self._outline(self.of_size(size, encoded_as(steps))) if outlined else None
-        grid, tokens = self.grid(processed, in_row), self._tokens(processed)
+        grid, tokens = self.grid(processed, in_row), as_tokens(processed.markup, self.pad)
         return Sizing(steps, {"decoded": size}, grid, positions, tokens, inputs)
 
     def of_size(self, size: Size, in_row: NumberInRow) -> Processed:
@@ -143,21 +143,20 @@ class Processing:
         pictures = [
             picture if n == in_row.number else blank(_COMPANION) for n in range(in_row.among)
         ]
-        processor = copy.copy(self.processor)
+        texts = [self.placeholder] * len(pictures)
+        return self.run(texts, in_row.number, self.processor, images=[pictures], **options)
+
+    def run(self, texts: Sequence[str], number: int, processor: Any, **inputs: Any) -> Processed:
+        """The markup is what becomes of the text with that number."""
+        processor = copy.copy(processor)
         processor.tokenizer = listener = _Listener(processor.tokenizer, self._lock)
-        text = _EDGE.join(["", *[self.placeholder] * len(pictures), ""])
-        tensors = processor(text=[text], images=[pictures], return_tensors="pt", **options)
+        tensors = processor(text=[_EDGE.join(["", *texts, ""])], return_tensors="pt", **inputs)
         heard = next(text for text in reversed(listener.texts) if _EDGE in text)
-        markup = heard.split(_EDGE)[in_row.number + 1]
+        markup = heard.split(_EDGE)[number + 1]
         return Processed(markup, dict(tensors), listener.adds_special_tokens)
 
     def positions(self, processed: Processed) -> int:
         return processed.markup.count(self.pad)
-
-    def _tokens(self, processed: Processed) -> MediaTokens:
-        pad, run = self.pad, re.compile(f"(?:{re.escape(self.pad)})+")
-        repeats = tuple(len(found) // len(pad) for found in run.findall(processed.markup))
-        return MediaTokens(run.sub(lambda _: pad, processed.markup), pad, repeats)
 
     def grid(self, processed: Processed, in_row: NumberInRow) -> Grid:
         if self.gives_grids:
@@ -168,8 +167,7 @@ class Processing:
         """Its tensors for pictures as JSON, with the shape alone of pixels and their masks."""
         outlined = {}
         for name, value in processed.tensors.items():
-            of_text = name == "attention_mask" or name.endswith(("input_ids", "type_ids"))
-            if isinstance(value, torch.Tensor) and not of_text:
+            if isinstance(value, torch.Tensor) and not is_of_text(name):
                 small = _is_small(self.probes[0].tensors.get(name, value))
                 kept = {"values": value.tolist()} if small else {"shape": list(value.shape)}
                 outlined[name] = {"dtype": str(value.dtype).removeprefix("torch."), **kept}
@@ -189,6 +187,16 @@ class Processing:
         if self.pad not in vocabulary.controls:
             raise refusal(checkpoint, f"{self.pad} is no special token of its tokenizer")
         return vocabulary
+
+
+def as_tokens(markup: str, pad: str) -> MediaTokens:
+    run = re.compile(f"(?:{re.escape(pad)})+")
+    repeats = tuple(len(found) // len(pad) for found in run.findall(markup))
+    return MediaTokens(run.sub(lambda _: pad, markup), pad, repeats)
+
+
+def is_of_text(name: str) -> bool:
+    return name == "attention_mask" or name.endswith(("input_ids", "type_ids"))
 
 
 def _is_small(value: Any) -> bool:

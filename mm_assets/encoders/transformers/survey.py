@@ -1,8 +1,9 @@
 """Finds out, from no weights, what a model's tower gives and how its forward takes that back."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,9 +12,10 @@ from torch import Tensor
 
 from mm_assets.encoders.interface import ALONE, CODES
 from mm_assets.encoders.transformers import parts
-from mm_assets.encoders.transformers.features import as_rows, form_of, run_tower
+from mm_assets.encoders.transformers.clips import ClipProcessing
+from mm_assets.encoders.transformers.features import as_rows, form_of, modality, run_tower
 from mm_assets.encoders.transformers.loading import attempting, refusal
-from mm_assets.encoders.transformers.processing import GRID, PROBE_SIZES, Processing
+from mm_assets.encoders.transformers.processing import GRID, PROBE_SIZES, Processed, Processing
 from mm_assets.encoders.transformers.projector import Recorder, on_input, skipping
 
 
@@ -30,13 +32,7 @@ def survey(name: str, model: Any, processing: Processing, cut: str) -> dict[str,
             module.register_forward_pre_hook(refuse)
     with attempting(name, "running its tower"):
         processed = processing.of_picture(Image.new("RGB", PROBE_SIZES[0], "red"), ALONE)
-
-        def run() -> Any:
-            # Blocks keep their input's shape in most towers, and skipping them is much quicker.
-            with suppress(Exception), skipping(parts.tower_blocks(model)):
-                return run_tower(model, processed.tensors)
-            return run_tower(model, processed.tensors)
-
+        run = partial(_run, model, processed)
         output = run()
         rows, positions = as_rows(output), processing.positions(processed)
         if len(rows[CODES]) != positions:
@@ -50,7 +46,7 @@ def survey(name: str, model: Any, processing: Processing, cut: str) -> dict[str,
             "pad": processing.pad_id,
             "form": form_of(output),
             "grid": processing.gives_grids and GRID in takes,
-            "token_types": _token_types(name, processing, takes),
+            "token_types": _token_types(name, processing.probes, takes),
         }
         if cut == "tower":
             recipe["projectors"] = _first_projectors(name, model, run)
@@ -62,10 +58,55 @@ def survey(name: str, model: Any, processing: Processing, cut: str) -> dict[str,
     }
 
 
-def _token_types(name: str, processing: Processing, takes: Mapping[str, Any]) -> dict[str, Any]:
+def survey_clips(
+    name: str, model: Any, clips: ClipProcessing, of_pictures: Mapping[str, Any]
+) -> dict[str, Any]:
+    """What the recipe gains for clips, whose features must be of the kind that pictures' are."""
+    recipe, takes = of_pictures["recipe"], inspect.signature(model.forward).parameters
+    with attempting(name, "running its tower on a clip"):
+        shape = len(clips.probe.frames), 3, *reversed(clips.probe.size)
+        frames = torch.full(shape, 100, dtype=torch.uint8)
+        processed = clips.of_frames(frames, clips.probe, clips.asked)
+        run = partial(_run, model, processed)
+        output = run()
+        rows, positions = as_rows(output), processed.markup.count(clips.pad)
+        if len(rows[CODES]) != positions:
+            raise refusal(name, "its tower gives a clip other rows than its processor has pads")
+        if projectors := recipe.get("projectors"):
+            if _first_projectors(name, model, run) != projectors:
+                raise refusal(name, 'clips pass other projectors than pictures under cut = "tower"')
+            rows = Recorder(model, projectors).record(run)
+        if {output: some.shape[1] for output, some in rows.items()} != of_pictures["widths"]:
+            raise refusal(name, "its tower gives clips other outputs than pictures")
+        types, pad_types = dict(recipe["token_types"]), {}
+        for argument, pairs in _token_types(name, [processed], takes).items():
+            own, known = dict(pairs), dict(types.get(argument, ()))
+            if clips.pad_id == recipe["pad"] and own.get(clips.pad_id) != known.get(clips.pad_id):
+                pad_types[argument] = own.pop(clips.pad_id, 0)
+            types[argument] = [list(pair) for pair in sorted((own | known).items())]
+    video = {
+        "pad": clips.pad_id,
+        "key": modality(processed.tensors),
+        "form": form_of(output),
+        "arguments": sorted(clips.small & takes.keys()),
+        **({"pad_types": pad_types} if pad_types else {}),
+    }
+    return {"video": video, "token_types": types}
+
+
+def _run(model: Any, processed: Processed) -> Any:
+    # Blocks keep their input's shape in most towers, and skipping them is much quicker.
+    with suppress(Exception), skipping(parts.tower_blocks(model)):
+        return run_tower(model, processed.tensors)
+    return run_tower(model, processed.tensors)
+
+
+def _token_types(
+    name: str, probes: Sequence[Processed], takes: Mapping[str, Any]
+) -> dict[str, Any]:
     """For each further input with a value for each token, the ids at which it is not 0."""
     found: dict[str, dict[int, int]] = {}
-    for probe in processing.probes:
+    for probe in probes:
         ids = probe.tensors["input_ids"]
         for argument, values in probe.tensors.items():
             if argument in takes and argument.endswith("type_ids"):

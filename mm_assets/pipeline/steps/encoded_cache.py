@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Set
 from contextlib import closing
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -51,7 +52,7 @@ def encode(
     from mm_assets.encoders.running.batching import encode_images
 
     inputs = worker.inputs
-    encoder = worker.warm("encoder", inputs.model.family.load_encoder)
+    encoder = worker.warm("encoder", partial(inputs.model.family.load_encoder, clips=True))
     derivation = STAGE.derivation(inputs)
     with closing(media_jobs(inputs, partition, keys)) as jobs:
         encoded = encode_images(

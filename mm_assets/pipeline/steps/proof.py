@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterable
 from importlib.metadata import version
 
+from mm_assets.io.digests import digest_json
 from mm_assets.pipeline.inputs import Inputs, PartitionState
 from mm_assets.pipeline.run_info import run_info
 from mm_assets.store.formats.tables import read_table
@@ -18,6 +19,8 @@ def record_proof(inputs: Inputs, partitions: Iterable[PartitionState], run_id: s
     started, kinds = time.monotonic(), _media_kinds(inputs, partitions)
     read = {kind: inputs.contract(kind).fingerprint for kind in CONTRACTS}
     read |= {"transformers": version("transformers"), "media": ",".join(kinds)}
+    if "video" in kinds:
+        read["video"] = digest_json(inputs.model.family.video())
     spec = TaskSpec(stage=NAME, version=2, inputs=read)
     if receipt := inputs.store.done(spec):
         return receipt

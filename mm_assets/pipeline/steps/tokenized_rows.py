@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from mm_assets.conversation import Request
 from mm_assets.encoders.interface import SIZING_SETTINGS
 from mm_assets.errors import RowRejected, working_on
+from mm_assets.io.digests import digest_json
 from mm_assets.pipeline.inputs import Inputs, PartitionState
 from mm_assets.pipeline.row_counts import RowCounts
 from mm_assets.pipeline.samples import SampleMaker
@@ -30,7 +31,10 @@ NAME = "tokenized_rows"
 def reads(inputs: Inputs, partition: PartitionState) -> dict[str, str]:
     # Outside the contract, which caches that were made without them must still match.
     stops = ",".join(map(str, inputs.model.family.checkpoint.stop_ids))
-    return {"path": partition.shard.path, "stop_tokens": stops}
+    found = {"path": partition.shard.path, "stop_tokens": stops}
+    if partition.receipts["validated_rows"].summary.get("videos"):
+        found["video"] = digest_json(inputs.model.family.video())
+    return found
 
 
 def size(partition: PartitionState) -> int:
