@@ -41,10 +41,12 @@ def mismatches(
     *,
     tokenizer: Any = None,
     model: Any = None,
+    clips: bool = False,
 ) -> list[str]:
     """One sentence for each difference. Either argument is a live object, a folder or a Hub id.
 
-    What a build's settings may decide (precision, formats, pixel bounds) is not compared.
+    What a build's settings may decide (precision, formats, pixel bounds) is not compared. Nor is
+    what only clips depend on, unless the cache has `clips`.
     """
     found: list[str] = []
     if (model_type := encoder_contract.identity["family"]) != UNIAR:
@@ -52,9 +54,10 @@ def mismatches(
     if tokenizer is not None:
         found += _tokenizer_mismatches(tokenizer_contract, encoder_contract, tokenizer)
     if isinstance(model, str | os.PathLike):
-        found += _checkpoint_mismatches(tokenizer_contract, encoder_contract, _open(model))
+        found += _checkpoint_mismatches(tokenizer_contract, encoder_contract, _open(model), clips)
     elif model is not None:
-        found += _live_model_mismatches(tokenizer_contract, encoder_contract, unwrapped(model))
+        live = unwrapped(model)
+        found += _live_model_mismatches(tokenizer_contract, encoder_contract, live, clips)
     return found
 
 
@@ -120,22 +123,31 @@ def _as_saved(tokenizer: Tokenizer, contract: Contract) -> Tokenizer:
 
 
 def _checkpoint_mismatches(
-    tokenizer: Contract, encoder: Contract, checkpoint: Checkpoint
+    tokenizer: Contract, encoder: Contract, checkpoint: Checkpoint, clips: bool
 ) -> Iterator[str]:
-    if problems := list(_config_mismatches(tokenizer, encoder, checkpoint.config)):
+    if problems := list(_config_mismatches(tokenizer, encoder, checkpoint.config, clips)):
         yield from problems
         return
     family = _family(encoder, checkpoint)
     if problems := _other_tower(encoder, family.tower_identity()):
         yield from problems
         return
-    cached, given = (
-        {name: value for name, value in pixels.items() if name not in _BY_SETTINGS}
-        for pixels in (encoder.identity["pixels"], family.geometry.pixels)
-    )
-    yield from _differing("model: pixels", cached, given)
+    yield from _other_pixels("pixels", encoder.identity["pixels"], family.geometry.pixels)
+    if clips and "refusal" in family.video():
+        yield f"model: it takes no clips, since {family.video()['refusal']}"
+    elif clips:
+        both = (encoder.details["video"], family.video())
+        yield from _other_pixels("video processor", *(one["processor"] for one in both))
     if not _has_weights(encoder, family):
         yield _OTHER_WEIGHTS
+
+
+def _other_pixels(what: str, *identities: Mapping[str, Any]) -> Iterator[str]:
+    cached, given = (
+        {name: value for name, value in pixels.items() if name not in _BY_SETTINGS}
+        for pixels in identities
+    )
+    return _differing(f"model: {what}", cached, given)
 
 
 def _family(encoder: Contract, checkpoint: Checkpoint) -> Family:
@@ -156,14 +168,16 @@ def _has_weights(encoder: Contract, family: Family) -> bool:
     )
 
 
-def _live_model_mismatches(tokenizer: Contract, encoder: Contract, model: Any) -> Iterator[str]:
+def _live_model_mismatches(
+    tokenizer: Contract, encoder: Contract, model: Any, clips: bool
+) -> Iterator[str]:
     if not (isinstance(model, torch.nn.Module) and hasattr(model, "config")):
         raise ModelError(
             f"A {type(model).__name__} cannot be checked as a model. Give a transformers model, "
             "a folder or a Hub id."
         )
     model = without_adapters(model)
-    problems = list(_config_mismatches(tokenizer, encoder, model.config.to_dict()))
+    problems = list(_config_mismatches(tokenizer, encoder, model.config.to_dict(), clips))
     yield from problems or tower_mismatches(encoder, model)
 
 
@@ -248,13 +262,17 @@ def _other_tower(encoder: Contract, identity: Mapping[str, Any]) -> list[str]:
 
 
 def _config_mismatches(
-    tokenizer: Contract, encoder: Contract, config: Mapping[str, Any]
+    tokenizer: Contract, encoder: Contract, config: Mapping[str, Any], clips: bool
 ) -> Iterator[str]:
     if other := _other_type(encoder, config.get("model_type")):
         yield from other
         return
-    for name, id_ in tokenizer.identity["special_tokens"].items():
-        if config.get(setting := TOKEN_SETTINGS.get(name, "")) is not None:
+    special = tokenizer.identity["special_tokens"]
+    ids = {TOKEN_SETTINGS.get(name, ""): id_ for name, id_ in special.items()}
+    if clips and (pad := json.loads(encoder.details["recipe"])["video"]["pad"]) not in ids.values():
+        ids |= dict.fromkeys(("video_token_id", "video_token_index"), pad)
+    for setting, id_ in ids.items():
+        if config.get(setting) is not None:
             yield from _differing("model", {setting: id_}, {setting: config[setting]})
     rows = contracts.config_vocab_size(config)
     tokens = contracts.embedded_tokens(tokenizer.identity)

@@ -229,12 +229,17 @@ class Cache(Dataset[dict[str, Any]]):
     def verify(self, *, tokenizer: Any = None, model: Any = None) -> None:
         """Raises unless the cache was made with this tokenizer and this model's tower."""
         from mm_assets.encoders.verify import mismatches
+        from mm_assets.reader.facts import has_clips
 
         if tokenizer is None and model is None:
             raise SettingsError("Give verify a tokenizer, a model or both.")
         made = self._provenance.contracts
         if found := mismatches(
-            made["tokenizer"], made["encoder"], tokenizer=tokenizer, model=model
+            made["tokenizer"],
+            made["encoder"],
+            tokenizer=tokenizer,
+            model=model,
+            clips=has_clips(self),
         ):
             heading = f"Release {self.release} was made for {made['encoder'].details['model']}:"
             raise ModelError("\n".join([heading, *found]))

@@ -41,6 +41,11 @@ def media_counts(cache: Cache) -> np.ndarray:
     return np.stack([column.to_numpy()[cache._rows] for column in counts.columns], axis=1)
 
 
+def has_clips(cache: Cache) -> bool:
+    """Of its whole release."""
+    return bool(read_table(cache._store, cache._record.manifest, ["videos"])[0].to_numpy().any())
+
+
 def rejected_lengths(cache: Cache) -> np.ndarray:
     """Of the prompt with the rejected reply; 0 for a sample that is no pair."""
     tokenizer, lengths = contracts_of(cache)["tokenizer"].identity, np.zeros_like(cache.lengths)

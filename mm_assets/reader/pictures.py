@@ -9,7 +9,7 @@ from PIL import Image
 
 from mm_assets.encoders.interface import Step
 from mm_assets.encoders.pixels.recipes import apply_steps
-from mm_assets.errors import ShardError
+from mm_assets.errors import RowRejected, ShardError, WorkerError
 from mm_assets.sources.facts import OverlayFacts, PartitionFacts
 from mm_assets.sources.kinds import kind_named
 from mm_assets.sources.pictures.decoding import decode_image
@@ -53,8 +53,14 @@ class SourcePictures:
         for clip in recorded:
             if (file := row.open_recorded(clip["key"], clip["sha256"])) is None:
                 raise _changed(item, clip, "clip")
-            with file, kind_named("video").load(file, clip["parameters"]) as frames:
-                clips.append(frames)
+            try:
+                with kind_named("video").load(file, clip["parameters"]) as frames:
+                    clips.append(np.stack(list(frames)))
+            except RowRejected as why:  # The bytes are right, so the decoder differs.
+                raise WorkerError(
+                    f"{_place(item, clip)} was decoded by the build, and here {why.detail}. "
+                    "Install the version of av that the release's provenance names."
+                ) from None
         return clips
 
     def _row(self, shard: str, row: int) -> Row:
@@ -69,9 +75,12 @@ class SourcePictures:
         return found
 
 
+def _place(item: Mapping[str, Any], media: Mapping[str, Any]) -> str:
+    return "{shard}, row {row}: {key}".format(**item["source"], key=media["key"])
+
+
 def _changed(item: Mapping[str, Any], media: Mapping[str, Any], what: str) -> ShardError:
-    place = "{shard}, row {row}".format(**item["source"])
-    return ShardError(f"{place}: {media['key']} is missing, or is not the {what} that was encoded.")
+    return ShardError(f"{_place(item, media)} is missing, or is not the {what} that was encoded.")
 
 
 def recorded_picture(row: Row, preprocessing: Mapping[str, Any], index: int) -> Image.Image | None:

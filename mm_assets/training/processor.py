@@ -1,4 +1,4 @@
-"""Sets a transformers processor to resize pictures and write prompts as a cache did."""
+"""Sets a transformers processor to choose frames, resize and write prompts as a cache did."""
 
 from __future__ import annotations
 
@@ -30,7 +30,34 @@ def match_processor(processor: P, cache: Cache) -> P:
     cache.verify(tokenizer=processor)
     _match_pixels(processor, cache)
     _match_template(processor, facts.contracts_of(cache)["tokenizer"].identity["render"])
+    if facts.has_clips(cache):
+        _match_clips(processor, cache)
     return processor
+
+
+def _match_clips(processor: Any, cache: Cache) -> None:
+    from mm_assets.encoders.transformers.frames import set_sampling
+    from mm_assets.encoders.transformers.identity import video_identity
+
+    contracts, videos = facts.contracts_of(cache), getattr(processor, "video_processor", None)
+    if videos is None:
+        raise ModelError(
+            "The cache has clips, and the processor has no video processor. Load the processor of "
+            "the model that the cache was built for."
+        )
+    cached = contracts["encoder"].details["video"]
+    options = _options(processor, videos, cached["processor"], video_identity(processor))
+    processor.video_processor = videos = _remade(videos, options)
+    vars(videos).update({n: v for n, v in cached["sampling"].items() if hasattr(videos, n)})
+    set_sampling(videos, None, None)
+    render = contracts["tokenizer"].identity["render"]
+    swaps = cached["template_sha256"] != render.get("template_sha256", cached["template_sha256"])
+    if swaps and render.get("system_prompt"):
+        _log.warning(
+            "%s takes a template of its own for a chat with a clip, so the saved processor cannot "
+            "add the cache's system_prompt to one. Give such a chat that system turn yourself.",
+            type(processor).__name__,
+        )
 
 
 def _match_template(processor: Any, render: Mapping[str, Any]) -> None:
@@ -53,18 +80,28 @@ def _match_pixels(processor: Any, cache: Cache) -> None:
     if "cut" in encoder:
         from mm_assets.encoders.transformers.identity import pixel_identity
 
-        # An identity leaves out the options that are at their defaults.
-        cached, usual = encoder["pixels"], type(images)().to_dict()
-        names = (cached.keys() | pixel_identity(processor).keys()) - {"class", "processor"}
-        options = {name: cached.get(name, usual.get(name)) for name in names}
-        # A mapping there describes another part, such as the one that reads audio.
-        own = {n: v for n, v in cached["processor"].items() if not isinstance(v, Mapping)}
-        vars(processor).update(own)
+        options = _options(processor, images, encoder["pixels"], pixel_identity(processor))
     else:
         options = _normalisation(encoder["pixels"]) | _sizes(tokenizer, cache)
+    processor.image_processor = _remade(images, options)
+
+
+def _options(
+    processor: Any, part: Any, cached: Mapping[str, Any], given: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Those that give `part` the cached identity. `processor` is given its own share."""
+    # A mapping there describes another part, such as the one that reads audio.
+    own = {n: v for n, v in cached["processor"].items() if not isinstance(v, Mapping)}
+    vars(processor).update(own)
+    # An identity leaves out the options that are at their defaults.
+    names, usual = (cached.keys() | given.keys()) - {"class", "processor"}, type(part)().to_dict()
+    return {name: cached.get(name, usual.get(name)) for name in names}
+
+
+def _remade(part: Any, options: Mapping[str, Any]) -> Any:
     # Left in, these older names would override `size`.
-    kept = {n: v for n, v in images.to_dict().items() if n not in ("min_pixels", "max_pixels")}
-    processor.image_processor = type(images).from_dict(kept | options)
+    kept = {n: v for n, v in part.to_dict().items() if n not in ("min_pixels", "max_pixels")}
+    return type(part).from_dict(kept | dict(options))
 
 
 def _normalisation(pixels: Mapping[str, Any]) -> dict[str, Any]:
