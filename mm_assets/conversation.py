@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, Self
 
@@ -174,7 +174,7 @@ class Request:
 class Conversation:
     messages: tuple[Message, ...]
     media: tuple[Media, ...] = ()
-    """In the order in which the messages show them."""
+    """In the order in which the messages show them. In a sample, as its template writes them."""
     rejected: tuple[Message, ...] = ()
     """The other reply of a preference pair. It replaces all from the first taught turn on."""
     tools: Sequence[Any] = ()
@@ -232,6 +232,16 @@ class Conversation:
 
         whole = digest(words, [one.content_id for one in media])
         return whole, digest("", [one.sha256 for one in media]) if media else whole
+
+    def renumbered(self, order: Sequence[int]) -> Self:
+        """The same conversation, with its media listed in the order of these numbers."""
+
+        def of(message: Message) -> Message:
+            parts = tuple(p if isinstance(p, str) else order.index(p) for p in message.parts)
+            return replace(message, parts=parts, clips=tuple(map(order.index, message.clips)))
+
+        media = tuple(self.media[number] for number in order)
+        return replace(self, messages=tuple(map(of, self.messages)), media=media)
 
     def as_json(self) -> dict[str, Any]:
         """All but the media and the warnings."""

@@ -91,8 +91,8 @@ class Labeller:
         else:
             self._add(found.ids, in_reply[0], labelled[0])
 
-    def finish(self, order: Sequence[int]) -> Rendered:
-        """`order` has the row's number of each image that was added. Raises `RowRejected`."""
+    def finish(self) -> Rendered:
+        """Raises `RowRejected`."""
         self.cut()
         ids, in_reply, labelled = self._ids, self._in_reply, self._labelled
         if in_reply.startswith(b"\1"):
@@ -105,7 +105,7 @@ class Labeller:
             input_ids=np.frombuffer(ids, np.int32),
             labels=np.frombuffer(labels, np.int32),
             reply_spans=[list(found.span()) for found in _ONES.finditer(in_reply)],
-            image_spans=[spans for _, spans in sorted(zip(order, self._images, strict=True))],
+            image_spans=self._images,
             target_render="".join(self._target),
             warnings=tuple(self.warnings),
         )

@@ -107,20 +107,20 @@ class ChatTemplate:
             labeller.warnings.append("special_token_as_text")
         if self._dated and writer.given(strftime_now=_OTHER_DAY.strftime).write(chat) != whole:
             labeller.warnings.append("template_writes_date")
-        order = self._order(text, media, are_clips) if any(are_clips) else range(len(media))
-        shown = [media[number] for number in order]
-        self._label(labeller, text, replies, shown, typed, conversation.reply_apart)
-        return labeller.finish(order)
+        self._label(labeller, text, replies, media, typed, conversation.reply_apart)
+        return labeller.finish()
 
-    def _order(self, text: str, media: Sequence[MediaTokens], are_clips: list[bool]) -> list[int]:
-        """The media's numbers as they are written. Some templates put all pictures first."""
+    def in_written_order(self, conversation: Conversation) -> Conversation:
+        """With its media numbered as they are written. Some templates put pictures before clips."""
+        own, are_clips = conversation.messages, [m.kind == "video" for m in conversation.media]
+        if len({*are_clips}) < 2:
+            return conversation
+        messages = own if own[0].role == "system" else (*self._system, *own)
+        text = self._writer.write(_chat(messages, self._typed, are_clips))
+        require_media(text, self._placeholders, are_clips)
         left = {kind: [n for n, one in enumerate(are_clips) if one == kind] for kind in (0, 1)}
         written = (token for token in self._control.findall(text) if token in self._placeholders)
-        order = [left[self._placeholders[token]].pop(0) for token in written]
-        # Features that share a pad fill it in the row's order.
-        if order != sorted(order) and len({one.pad for one in media}) == 1:
-            raise RowRejected("template_alters_text", "it changes the order of pictures and clips")
-        return order
+        return conversation.renumbered([left[self._placeholders[t]].pop(0) for t in written])
 
     def _writer_for(self, conversation: Conversation, typed: TypedTokens) -> Writer:
         writer = self._writer

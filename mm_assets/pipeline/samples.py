@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
 from typing import TYPE_CHECKING, Any
@@ -135,6 +135,8 @@ class SampleMaker:
 
     def make(self, row: ValidRow) -> Sample:
         """Raises `RowRejected`."""
+        if any(m.clips for m in row.conversation.messages) and "recipe" in self._family.video():
+            row = replace(row, conversation=self._clip_template.in_written_order(row.conversation))
         conversation, settings = row.conversation, self._family.settings
         limit = settings.max_sequence_length
         assert limit, "a family works it out"
