@@ -100,7 +100,7 @@ def split_integrity(published: Published) -> Verdict:
 
 
 def held_out_leaks(published: Published) -> Verdict:
-    """No held-out row's question, or picture in it, has a near-copy in `train`."""
+    """No held-out row's question, or picture or clip in it, has a near-copy in `train`."""
     tables = (table for _, table in published.listed(["sample_id", "row"]))
     partitions = list(zip(recorded_partitions(published), tables, strict=True))
     search = find_leaks(RecordedInputs(published), partitions)
@@ -115,7 +115,7 @@ def held_out_leaks(published: Published) -> Verdict:
     else:
         way_out = 'split_unit = "images" keeps rows with the same question pictures together.'
     return Verdict(
-        f"{len(leaks):,} of {held_out:,} held-out rows have a question or its picture in train. "
+        f"{len(leaks):,} of {held_out:,} held-out rows have a question, picture or clip in train. "
         f"{way_out}{exact}",
         [
             Offender(

@@ -10,13 +10,13 @@ import pyarrow.compute as pc
 
 from mm_assets.lineage.leaks import Leaks, find_leaks
 from mm_assets.pipeline.choosing.selection import left_out, select, spans
+from mm_assets.pipeline.media_counts import MediaCounts
 from mm_assets.pipeline.rejects import all_reasons, count_by_config, reject_rate
 from mm_assets.report.subject import Subject
 from mm_assets.store.contents import Contents, Listed
-from mm_assets.store.formats.digests import SHORT, as_digests, count_distinct, joined
 from mm_assets.store.formats.tables import REJECTS, SPLITS, read_table, split_names, tally
 
-_COUNTS = ["sequence_length", "supervised_tokens", "visual_positions", "selected_cap"]
+_COUNTS = ["sequence_length", "supervised_tokens", "visual_positions", "selected_cap", "videos"]
 
 
 class Counts:
@@ -42,7 +42,8 @@ class Counts:
 class Census:
     total: Counts
     configs: Sequence[Counts]
-    distinct_images: int
+    media: Mapping[str, int]
+    """As `MediaCounts.summary`."""
     duplicates: int
     """As the build counts them, whether or not they are left out."""
     leaks: Leaks
@@ -52,7 +53,7 @@ class Census:
 def take_census(subject: Subject) -> Census:
     listed, absent, duplicates = _listed(subject)
     # First, so that what it sorts has gone before the samples are read.
-    distinct_images = _distinct_images(subject, listed)
+    media = _media(subject, listed)
     tables = [_samples(subject, number, *places) for number, places in enumerate(listed)]
     partitions = list(zip(subject.partitions, tables, strict=True))
     counted, parts = count_by_config(subject.partitions), defaultdict(list)
@@ -63,7 +64,7 @@ def take_census(subject: Subject) -> Census:
     ]
     total = Counts("Total", pa.concat_tables(tables), all_reasons(counted))
     leaks = find_leaks(subject.inputs, partitions)
-    return Census(total, configs, distinct_images, duplicates, leaks, absent)
+    return Census(total, configs, media, duplicates, leaks, absent)
 
 
 def _listed(subject: Subject) -> tuple[Listed, pa.Table, int]:
@@ -79,14 +80,17 @@ def _listed(subject: Subject) -> tuple[Listed, pa.Table, int]:
 
 
 def _samples(subject: Subject, number: int, indexes: np.ndarray, splits: np.ndarray) -> pa.Table:
-    columns = ["sample_id", "row", "media_names", *_COUNTS]
+    columns = ["sample_id", "row", "media_names", "video_seconds", *_COUNTS]
     file = subject.partitions[number].file("samples")
     table = read_table(subject.store, file, columns).take(indexes)
     return pa.table(
         {
             **{name: table[name] for name in ("sample_id", "row")},
             **{name: table[name].cast(pa.int32()) for name in _COUNTS},
-            "images": pc.list_value_length(table["media_names"]),
+            "images": pc.subtract(pc.list_value_length(table["media_names"]), table["videos"]).cast(
+                pa.int32()
+            ),
+            "video_seconds": table["video_seconds"].cast(pa.float32()),
             "partition": np.full(len(indexes), number, np.int32),
             "index": indexes.astype(np.int32),
             "split": split_names(splits),
@@ -94,9 +98,9 @@ def _samples(subject: Subject, number: int, indexes: np.ndarray, splits: np.ndar
     )
 
 
-def _distinct_images(subject: Subject, listed: Listed) -> int:
-    keys = (
-        read_table(subject.store, partition.file("samples"), ["feature_keys"])[0].take(indexes)
-        for partition, (indexes, _) in zip(subject.partitions, listed, strict=True)
-    )
-    return count_distinct(joined((as_digests(pc.list_flatten(own)) for own in keys), SHORT))
+def _media(subject: Subject, listed: Listed) -> dict[str, int]:
+    counts = MediaCounts(subject.store)
+    for partition, (indexes, _) in zip(subject.partitions, listed, strict=True):
+        samples = read_table(subject.store, partition.file("samples"), ["feature_keys", "videos"])
+        counts.add(partition, samples.take(indexes))
+    return counts.summary()

@@ -74,10 +74,10 @@ def _of_left_out(census: Census) -> Iterator[Finding]:
 def _of_splits(census: Census) -> Iterator[Finding]:
     held_out = counted(census.total.rows - census.total.splits["train"], "held-out row")
     if leaks := len(census.leaks.found):
-        detail = "A question or its picture is also in train."
+        detail = "A question, or its picture or clip, is also in train."
         yield Finding("warning", f"Leaks in {leaks:,} of {held_out}", detail, "leaks")
     else:
-        detail = f"No question or picture of the {held_out} is in train."
+        detail = f"No question, picture or clip of the {held_out} is in train."
         yield Finding("fine", "No leak found", detail, "leaks")
     for split, rows in census.total.splits.items():
         without = [one.name for one in census.configs if one.rows and not one.splits[split]]
@@ -94,7 +94,9 @@ def _of_samples(subject: Subject, census: Census) -> Iterator[Finding]:
         detail = "drop_duplicates=true leaves them out."
         yield Finding("note", counted(census.duplicates, "repeated sample"), detail)
     else:
-        yield Finding("fine", "No sample is repeated", "All differ in their text or pictures.")
+        yield Finding(
+            "fine", "No sample is repeated", "All differ in their text, pictures or clips."
+        )
     if shrunk := pc.sum(pc.less(total.samples["selected_cap"], subject.caps[-1])).as_py():
         title = f"{counted(shrunk, 'sample')} shrunk to fit ({percent(shrunk / total.rows)})"
         detail = "Their pictures took a lower cap, to stay within max_sequence_length."

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from mm_assets.report import transcript
 from mm_assets.report.census import Census
-from mm_assets.report.pictures import Address, Budget, Figure, figures
+from mm_assets.report.pictures import Address, Budget, Figure, Shown, figures
 from mm_assets.report.strip import Stretch, strip
 from mm_assets.report.subject import Subject
 from mm_assets.sources.rows import Row
@@ -57,7 +57,7 @@ def draw_samples(census: Census, count: int, most_configs: int) -> list[Sample]:
     return list({row["sample_id"]: row for one in drawn for row in one.to_pylist()}.values())
 
 
-def make_gallery(subject: Subject, chosen: Sequence[Sample], most_pictures: int) -> Gallery:
+def make_gallery(subject: Subject, chosen: Sequence[Sample], most: Shown) -> Gallery:
     vocabulary, model_problem = subject.vocabulary() if chosen else (None, None)
     cards, source_problem = {}, None
     for number in sorted({sample["partition"] for sample in chosen}):
@@ -70,7 +70,7 @@ def make_gallery(subject: Subject, chosen: Sequence[Sample], most_pictures: int)
         for sample in own:
             row, budget = rows.get(sample["row"]), Budget(_PICTURE_BYTES // len(chosen))
             cards[sample["sample_id"]] = read_card(
-                tokens, sample["index"], vocabulary, row, most_pictures, budget.data_url
+                tokens, sample["index"], vocabulary, row, most, budget.data_url
             )
     shown = [(one, cards[one["sample_id"]]) for one in chosen if one["sample_id"] in cards]
     return Gallery(shown, model_problem, source_problem)
@@ -81,7 +81,7 @@ def read_card(
     index: int,
     vocabulary: "Vocabulary | None",
     row: Row | None,
-    most_pictures: int,
+    most: Shown,
     address: Address,
 ) -> Card:
     record = tokens.record(index)
@@ -90,6 +90,6 @@ def read_card(
     shown = [piece.image for piece in pieces if piece.image is not None]
     first = next(message for message in record["messages"] if message["role"] == "user")
     question = " ".join(part.get("text", "")[:200] for part in first["content"])[:200]
-    pictures = figures(record, row, shown, most_pictures, address)
+    pictures = figures(record, row, shown, most, address)
     labels = tokens.labels[tokens.spans(index)[0]]
     return Card(question, turns, rejected, strip(record, labels), pictures)

@@ -18,6 +18,7 @@ from mm_assets.report.choice import Choice
 from mm_assets.report.findings import Finding, findings
 from mm_assets.report.gallery import draw_samples, make_gallery
 from mm_assets.report.pairs import leak_pairs, overlap_pairs
+from mm_assets.report.pictures import Shown
 from mm_assets.report.rejects import reject_examples
 from mm_assets.report.rendering import render
 from mm_assets.report.subject import Subject, find_subject
@@ -26,6 +27,7 @@ from mm_assets.store.releases import Provenance, current_id, report_name
 from mm_assets.store.store import Store
 
 _DRAWN, _MOST_SAMPLES = 12, 24
+_BRIEF, _FULL = Shown(media=4, frames=8), Shown(media=24, frames=64)
 _TABLE_ROWS, _LISTED_ROWS = 200, 2000
 
 
@@ -81,12 +83,12 @@ def _write(subject: Subject, path: Path, choice: Choice, brief: bool = True) -> 
     absent = pa.concat_tables([rejects, left_out])
     overlaps = left_out.filter(pc.field("reason") == "eval_overlap")
     if brief:
-        chosen, pictures, per_reason, pairs = asked[:3].to_pylist(), 4, 1, 3
+        chosen, pictures, per_reason, pairs = asked[:3].to_pylist(), _BRIEF, 1, 3
     elif choice:
-        chosen, pictures, per_reason, pairs = asked[:count].to_pylist(), 24, count, count
+        chosen, pictures, per_reason, pairs = asked[:count].to_pylist(), _FULL, count, count
     else:
         chosen = draw_samples(census, choice.count or _DRAWN, count)
-        pictures, per_reason, pairs = 24, 3, count
+        pictures, per_reason, pairs = _FULL, 3, count
     listed = pa.concat_tables([rejects[:_LISTED_ROWS], left_out[:_LISTED_ROWS]])
     release = subject.provenance.release if subject.provenance else None
     page = render(
@@ -136,6 +138,10 @@ def _write(subject: Subject, path: Path, choice: Choice, brief: bool = True) -> 
 def _plots(subject: Subject, total: Counts) -> Mapping[str, plots.Plot]:
     names, caps = ("sequence_length", "images"), total.samples["selected_cap"].drop_null()
     drawn = {name: plots.histogram(total.samples[name].to_numpy()) for name in names}
+    if len(
+        seconds := total.samples["video_seconds"].filter(pc.greater(total.samples["videos"], 0))
+    ):
+        drawn["video_seconds"] = plots.histogram(seconds.to_numpy().round().astype(int))
     if len(caps):
         drawn["selected_cap"] = plots.by_category(caps.to_numpy(), subject.caps)
     return drawn

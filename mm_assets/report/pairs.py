@@ -2,23 +2,23 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from mm_assets.errors import MMAssetsError, RowRejected
-from mm_assets.io.digests import digest_bytes
 from mm_assets.lineage.leaks import Leak
 from mm_assets.pipeline.inputs import PartitionState
+from mm_assets.report.clips import evenly, side_by_side, small_frames
 from mm_assets.report.pictures import Budget
 from mm_assets.report.subject import Subject
 from mm_assets.sources.pictures.decoding import decode_image
-from mm_assets.sources.pictures.sketches import pixels_digest
 from mm_assets.sources.rows import Row
+from mm_assets.sources.validation import MediaCheck
 from mm_assets.store.formats.tables import read_table
 
-_SMALL, _SMALL_BYTES = (256, 256), 40_000
+_SMALL, _SMALL_BYTES, _FRAMES = (256, 256), 40_000, 3
 
 
 @dataclass(frozen=True)
@@ -71,13 +71,18 @@ def _side(subject: Subject, role: str, place: str, row: Row | None, image: str |
         return Side(role, place)
     try:
         asked = (text for m in row.conversation().messages if m.role == "user" for text in m.texts)
-        url = None
-        if image and (data := row.image_bytes(image)):
-            picture = decode_image(data, subject.inputs.settings.decode)
-            excluded = subject.inputs.exclusions.by_digest().keys()
-            if excluded and excluded & {digest_bytes(data), pixels_digest(picture)}:
+        url, settings = None, subject.inputs.settings
+        for media in (one for one in row.conversation().media if one.key == image):
+            # Copies are found by whole files.
+            facts = MediaCheck(settings).describe(row, replace(media, start=None, end=None))
+            if subject.inputs.exclusions.by_digest().keys() & {facts.sha256, facts.pixels_sha256}:
                 return Side(role, place)
-            picture.thumbnail(_SMALL)
+            if media.kind == "video":
+                numbers, read = evenly(facts.frames, _FRAMES), {"decode": settings.decode}
+                picture = side_by_side(small_frames(row.open(media), read, numbers))
+            else:
+                picture = decode_image(row.open(media).read(), settings.decode)
+                picture.thumbnail(_SMALL)
             url = Budget(_SMALL_BYTES).data_url(picture)
         return Side(role, place, " ".join(asked), url)
     except (MMAssetsError, RowRejected):

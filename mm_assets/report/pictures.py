@@ -1,16 +1,20 @@
-"""A sample's pictures at their final size, and pictures as data URLs within a budget of bytes."""
+"""A sample's pictures at their final size and its clips' frames, within a budget of bytes."""
 
 import base64
 import io
+import itertools
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from PIL import Image, ImageOps
 
-from mm_assets.errors import ShardError
+from mm_assets.errors import RowRejected, ShardError
 from mm_assets.reader.pictures import recorded_picture
+from mm_assets.report.clips import evenly, small_frames
 from mm_assets.sources.rows import Row
+from mm_assets.store.recorded_media import RecordedClip, recorded_clips
 
 _LARGEST_LOSSLESS = 80_000
 _JPEGS = ({"quality": 85, "subsampling": 0}, {"quality": 70}, {"quality": 45})
@@ -20,6 +24,20 @@ _OVER_BUDGET = "left out to keep the page small"
 
 Address = Callable[[Image.Image, int, int], str | None]
 """Given a picture, its number and how many are shown, its URL. None leaves it out."""
+
+
+class Shown(NamedTuple):
+    """How much of a sample a page shows at most."""
+
+    media: int
+    frames: int
+    """Of each clip."""
+
+
+class Frame(NamedTuple):
+    url: str
+    number: int
+    seconds: float
 
 
 @dataclass(frozen=True)
@@ -34,6 +52,9 @@ class Figure:
     """Why there is no `url`, if there is none."""
     thumbnail: str | None
     """Only a sample's first picture has one."""
+    clip: RecordedClip | None = None
+    frames: Sequence[Frame] = ()
+    """Some or all of the clip's chosen frames, in place of `url`."""
 
 
 @dataclass
@@ -53,32 +74,52 @@ class Budget:
 
 
 def figures(
-    record: Mapping[str, Any], row: Row | None, shown: Sequence[int], most: int, address: Address
+    record: Mapping[str, Any], row: Row | None, shown: Sequence[int], most: Shown, address: Address
 ) -> dict[int, Figure]:
-    """For the pictures `shown`, of which at most `most` are made. No `row` means no source."""
-    made = {}
-    for number, index in enumerate(shown):
-        image, url, small = record["preprocessing"]["images"][index], None, None
+    """For the media `shown`. No `row` means no source."""
+    made, clips, numbers = {}, recorded_clips(record), itertools.count()
+    places = {
+        index: evenly(len(clips[index].frames), most.frames) if index in clips else [0]
+        for index in shown[: most.media]
+    }
+    total = sum(map(len, places.values()))
+    for index in shown:
+        image, clip, pictures = record["preprocessing"]["images"][index], clips.get(index), []
         final, absence = _final(image), _OVER_BUDGET if row else "source out of reach"
-        if row and number < most and final[0] * final[1] <= _MOST_PIXELS:
-            if picture := _picture(row, record["preprocessing"], index):
-                small = None if number else _saved(ImageOps.fit(picture, _THUMBNAIL), "png")
-                url = address(picture, number, min(len(shown), most))
-            else:
-                absence = "no longer in the source"
+        if row and index in places and (clip or final[0] * final[1] <= _MOST_PIXELS):
+            pictures = _pictures(row, record["preprocessing"], index, places[index])
+            absence = absence if pictures else "no longer in the source"
+        first = pictures[0] if pictures and index == shown[0] else None
+        small = _saved(ImageOps.fit(first, _THUMBNAIL), "png") if first else None
+        urls = [address(picture, next(numbers), total) for picture in pictures]
+        frames = [
+            Frame(url, clip.frames[place], clip.seconds[place])
+            for url, place in zip(urls, places.get(index, ()), strict=False)
+            if clip and url
+        ]
         role, decoded = record["image_roles"][index], image["sizes"]["decoded"]
-        made[index] = Figure(image["key"], role, decoded, final, url, absence, small)
+        url = urls[0] if urls and not clip else None
+        made[index] = Figure(image["key"], role, decoded, final, url, absence, small, clip, frames)
     return made
 
 
-def _picture(row: Row, preprocessing: Mapping[str, Any], index: int) -> Image.Image | None:
-    try:
-        picture = recorded_picture(row, preprocessing, index)
-    except ShardError:
-        return None
-    # The processor's own kernel needs torch. Pillow's gives its size, and nearly its levels.
-    size = _final(preprocessing["images"][index])
-    return picture and picture.resize(size, Image.Resampling.BICUBIC)
+def _pictures(
+    row: Row, preprocessing: Mapping[str, Any], index: int, places: Sequence[int]
+) -> list[Image.Image]:
+    """The picture, or those of a clip's chosen frames. Empty if the row no longer has them."""
+    image = preprocessing["images"][index]
+    with suppress(ShardError, RowRejected):
+        if image.get("kind") == "video":
+            file, numbers = row.open_recorded(image["key"], image["sha256"]), image["frames"]
+            return (
+                small_frames(file, image["parameters"], [numbers[n] for n in places])
+                if file
+                else []
+            )
+        if picture := recorded_picture(row, preprocessing, index):
+            # The processor's kernel needs torch. Pillow's gives its size, and nearly its levels.
+            return [picture.resize(_final(image), Image.Resampling.BICUBIC)]
+    return []
 
 
 def _final(image: Mapping[str, Any]) -> tuple[int, int]:

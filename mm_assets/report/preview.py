@@ -8,6 +8,7 @@ from PIL import Image
 
 from mm_assets.pipeline.inputs import Inputs, PartitionState
 from mm_assets.report.gallery import read_card
+from mm_assets.report.pictures import Shown
 from mm_assets.report.rendering import render
 from mm_assets.report.subject import Subject
 from mm_assets.store.formats.tables import read_table
@@ -15,7 +16,7 @@ from mm_assets.store.receipts import Receipt
 from mm_assets.store.releases import preview_folder
 from mm_assets.store.store import Store
 
-_PICTURES, _THUMBNAIL = 4, (128, 128)
+_SHOWN, _THUMBNAIL = Shown(media=4, frames=4), (128, 128)
 
 
 def write_pages(inputs: Inputs, partition: PartitionState) -> None:
@@ -44,7 +45,7 @@ def _write_preview(subject: Subject, partition: PartitionState, page: Path) -> N
             # With the source out of reach there is no page, so that a later build tries again.
             for row in subject.rows(partition, [record["row"]]).values():
                 page.parent.mkdir(parents=True, exist_ok=True)
-                card = read_card(tokens, index, None, row, _PICTURES, thumbnail)
+                card = read_card(tokens, index, None, row, _SHOWN, thumbnail)
                 _write(subject.store, page, "preview.html", record=record, card=card)
             return
 

@@ -9,7 +9,7 @@ import jinja2
 from markupsafe import Markup
 
 from mm_assets.report import wording
-from mm_assets.wording import counted, plain
+from mm_assets.wording import counted, counted_media, plain, time_range
 
 
 def render(template: str, **values: Any) -> bytes:
@@ -38,4 +38,5 @@ def _environment() -> jinja2.Environment:
     style, *_ = templates.get_source(environment, "page.css")
     digest = base64.b64encode(hashlib.sha256(style.encode()).digest()).decode()
     environment.globals.update(style=Markup(style), style_sha256=digest)
+    environment.globals.update(counted_media=counted_media, time_range=time_range)
     return environment

@@ -13,6 +13,7 @@ from mm_assets.report.subject import find_subject
 from mm_assets.report.transcript import Piece
 from mm_assets.store.contents import Contents
 from mm_assets.store.formats.tables import read_table
+from mm_assets.store.recorded_media import RecordedClip, recorded_clips
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class ShownSample:
     """The other reply of a preference pair."""
     note: str | None
     """Why the turns are the stored text, and not the decoded ids."""
+    videos: list[RecordedClip]
 
 
 def find_sample(store: str, sample_id: str, release: str | None, progress: Progress) -> ShownSample:
@@ -75,4 +77,5 @@ def find_sample(store: str, sample_id: str, release: str | None, progress: Progr
         record["metadata"],
         *transcript.read(tokens, index, vocabulary),
         note=problem,
+        videos=list(recorded_clips(record).values()),
     )

@@ -19,11 +19,11 @@ Action = Literal["exclude", "undo", "purge"]
 
 @dataclass(frozen=True, kw_only=True)
 class Content:
-    kind: Literal["image", "sample"]
+    kind: Literal["image", "video", "sample"]
     digest: str
-    """Of a picture's file, or a sample's `content_id`."""
+    """Of a picture's or a clip's file, or a sample's `content_id`."""
     also: str | None = None
-    """Of that picture's pixels, or that sample's `fields_id`."""
+    """Of that file's pixels, or that sample's `fields_id`."""
     pixels_id: str | None = None
     former: tuple[str, ...] = ()
     """That sample's `fields_id` in the releases of an earlier version, if that differs."""
@@ -115,7 +115,7 @@ class Exclusions:
 
     def purged(self) -> Purged:
         gone = [one for one in self.active.values() if one.purged]
-        pictures = {d for one in gone if one.kind == "image" for d in (one.digest, one.also) if d}
+        pictures = {d for one in gone if one.kind != "sample" for d in (one.digest, one.also) if d}
         return Purged(pictures, {name for one in gone for name in one.names})
 
     def purges(self) -> list[str | None]:

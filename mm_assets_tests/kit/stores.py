@@ -14,6 +14,7 @@ from mm_assets_tests.kit.corpus import make_row
 from mm_assets_tests.kit.project import CHESS_0, MAZE, Project
 
 _DISPOSABLE = ("scratch/", "dagster/", "demo/", "last-", "draft.json")
+_PICTURES = (b"data:image/", b"\xff\xd8\xff\xe0\x00\x10JFIF")
 
 
 def small_project(folder, model):
@@ -40,14 +41,14 @@ def lasting_files(store):
     return {name: p.read_bytes() for name, p in files.items() if not name.startswith(_DISPOSABLE)}
 
 
-def holders(folder, needles):
+def holders(folder, needles, pictures=True):
     """The files that hold one, also within Parquet's compression, or that hold any picture."""
-    found = []
+    found, needles = [], [*needles, *_PICTURES * pictures]
     for path in (path for path in Path(folder).rglob("*") if path.is_file()):
         data = path.read_bytes()
         if data.startswith(b"PAR1") and data.endswith(b"PAR1"):
             data += json.dumps(pq.read_table(io.BytesIO(data)).to_pylist()).encode()
-        if any(n in data for n in (*needles, b"data:image/", b"\xff\xd8\xff\xe0\x00\x10JFIF")):
+        if any(n in data for n in needles):
             found.append(path.relative_to(folder).as_posix())
     return found
 

@@ -16,28 +16,35 @@ def exclude(
     image: Annotated[
         list[str] | None, Option(metavar="FILE_OR_SHA256", help="A picture. May be repeated.")
     ] = None,
+    video: Annotated[
+        list[str] | None,
+        Option(metavar="FILE_OR_SHA256", help="A clip, or a folder of frames, likewise."),
+    ] = None,
     sample: Annotated[list[str] | None, Option(metavar="ID", help="A sample, likewise.")] = None,
-    file: Annotated[Path | None, Option(metavar="LIST", help="One of either on each line.")] = None,
+    file: Annotated[Path | None, Option(metavar="LIST", help="One of those on each line.")] = None,
     reason: Annotated[str, Option(metavar="TEXT", help="Recorded, with who and when.")] = "",
     undo: Annotated[bool, Option("--undo", help="Let them back in.")] = False,
     listing: Annotated[bool, Option("--list", help="Only list what is excluded.")] = False,
     store: StoreOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Leave pictures or samples out of every later release."""
+    """Leave pictures, clips or samples out of every later release."""
     from mm_assets.lineage.takedown.exclude import exclude, read_list
     from mm_assets.store.last_build import locate_store
 
     location = locate_store(flags(store=store))
     images, samples = read_list(file) if file else ([], [])
     images, samples = [*(image or ()), *images], [*(sample or ()), *samples]
-    if listing == bool(images or samples):
-        raise SettingsError("Give --image, --sample or a --file that has some; or else --list.")
+    if listing == bool(images or video or samples):
+        raise SettingsError(
+            "Give --image, --video, --sample or a --file that has some; or else --list."
+        )
     if listing:
         return _list(location, as_json)
     if not (undo or reason.strip()):
         raise SettingsError("Give a --reason. It is recorded in the store, and never published.")
-    done = exclude(location, images, samples, printable(reason.strip()), undo=undo)
+    reason = printable(reason.strip())
+    done = exclude(location, images, samples, reason, videos=video or (), undo=undo)
     if as_json:
         return print_json(asdict(done))
     for one in done.changed:
@@ -54,7 +61,7 @@ def exclude(
     if done.unsearched:
         say(
             f"Near-copies could not be looked for in {some(done.unsearched)}. That takes the "
-            "picture's file, and the source of an undamaged release in format 2 or later.",
+            "file itself, and the source of an undamaged release in format 2 or later.",
             style="yellow",
         )
     return say('The next build follows this. "mm-assets purge" removes the bytes.')

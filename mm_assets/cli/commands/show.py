@@ -10,7 +10,7 @@ from typer import Argument
 
 from mm_assets.cli.options import JsonOption, LastBuildOption, StoreOption, located
 from mm_assets.cli.output import console, print_json, say
-from mm_assets.wording import counted, plain
+from mm_assets.wording import counted, plain, time_range, timed_frames
 
 if TYPE_CHECKING:
     from mm_assets.report.sample import ShownSample
@@ -44,6 +44,9 @@ def print_sample(shown: "ShownSample", brief: bool = False) -> None:
     say(f"{counted(shown.tokens, 'token')}, {taught}. Content {shown.content_id[:16]}.")
     if shown.metadata:
         say(f"Metadata: {json.dumps(shown.metadata, ensure_ascii=False)}")
+    for clip in shown.videos:
+        frames = _shortened(timed_frames(clip.frames, clip.seconds), brief)
+        say(f"Clip {clip.key}, {time_range(clip.start, clip.end)}, {frames}")
     if shown.note:
         say(f"{shown.note} So this is the stored text, without the template.", style="yellow")
     _print(shown.turns, "\n" if shown.note else "", brief)
@@ -52,13 +55,16 @@ def print_sample(shown: "ShownSample", brief: bool = False) -> None:
         _print(shown.rejected, "\n" if shown.note else "", brief)
 
 
+def _shortened(text: str, brief: bool) -> str:
+    return f"{text[:_ENDS]} […] {text[-_ENDS:]}" if brief and len(text) > 3 * _ENDS else text
+
+
 def _print(turns: Sequence[Sequence["Piece"]], between: str, brief: bool) -> None:
     text = Text("\n")
     for turn in turns if between else [list(chain(*turns))]:
         for taught, pieces in groupby(turn, lambda piece: piece.supervised):
             run = plain("".join(f"{p.text}*{p.pads}" if p.pads else p.text for p in pieces))
-            if brief and len(run) > 3 * _ENDS:
-                run = f"{run[:_ENDS]} […] {run[-_ENDS:]}"
+            run = _shortened(run, brief)
             text.append(f"{_OPEN}{run}{_CLOSE}" if taught else run, "green" if taught else "dim")
         text.append(between)
     console().print(text, soft_wrap=True)

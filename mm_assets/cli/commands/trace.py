@@ -28,22 +28,25 @@ def trace(
     image: Annotated[
         str | None, Option(metavar="FILE_OR_SHA256", help="Find a picture and its near-copies.")
     ] = None,
+    video: Annotated[
+        str | None, Option(metavar="FILE_OR_SHA256", help="Find a clip and its near-copies.")
+    ] = None,
     store: StoreOption = None,
     release: ReleaseOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Show where a sample came from, why a row is not one, or where a picture is."""
+    """Show where a sample came from, why a row is not one, or where a picture or a clip is."""
     from mm_assets.lineage.trace import id_at, trace
 
     location = located(store)
-    if [sample_id, shard, image].count(None) != 2 or (shard is None) != (row is None):
-        raise SettingsError("Give a sample's id, or --shard and --row, or --image.")
-    if image is not None:
+    if [sample_id, shard, image, video].count(None) != 3 or (shard is None) != (row is None):
+        raise SettingsError("Give a sample's id, or --shard and --row, or --image or --video.")
+    if (named := video if image is None else image) is not None:
         from mm_assets.lineage.takedown.sightings import find_picture
 
         if release is not None:
-            raise SettingsError("--image searches every release. Leave --release out.")
-        sightings = find_picture(location, image)
+            raise SettingsError("--image and --video search every release. Leave --release out.")
+        sightings = find_picture(location, named, "video" if image is None else "image")
         return print_json(sightings) if as_json else _print_sightings(sightings)
     if shard is not None and row is not None:
         sample_id = id_at(location, shard, row, release)
@@ -52,7 +55,7 @@ def trace(
 
 
 def _print_sightings(found: "Sightings") -> None:
-    say(f"Picture {found.sha256}", style="bold")
+    say(f"{'Clip' if found.kind == 'video' else 'Picture'} {found.sha256}", style="bold")
     if one := found.exclusion:
         say(f"Excluded on {one.when:%Y-%m-%d} by {one.who}: {one.reason}")
     rows = [
@@ -75,7 +78,7 @@ def _print_sightings(found: "Sightings") -> None:
     if found.unsearched:
         say(
             f"Near-copies could not be looked for in {some(found.unsearched)}. That takes the "
-            "picture's file, and the source of an undamaged release in format 2 or later.",
+            "file itself, and the source of an undamaged release in format 2 or later.",
             style="yellow",
         )
 

@@ -36,17 +36,23 @@ class Excluded:
     refused: list[str]
     """The releases that list excluded samples, and so do not open."""
     near_copies: list[Sighting]
-    """Of these pictures, in rows that no exclusion covers."""
+    """Of these pictures and clips, in rows that no exclusion covers."""
     unsearched: list[str]
     """The shards in which near-copies could not be looked for."""
 
 
 def exclude(
-    location: str, images: Sequence[str], samples: Sequence[str], reason: str, *, undo: bool = False
+    location: str,
+    images: Sequence[str],
+    samples: Sequence[str],
+    reason: str,
+    *,
+    videos: Sequence[str] = (),
+    undo: bool = False,
 ) -> Excluded:
     """Records all or nothing."""
     inventory = Inventory(store := Store.existing(location))
-    exclusions, search = read_exclusions(store), PictureSearch(inventory, images)
+    exclusions, search = read_exclusions(store), PictureSearch(inventory, images, videos)
     ids = [typed.strip().lower() for typed in samples]
     if wrong := [id_ for id_ in ids if not _SAMPLE.fullmatch(id_)]:
         raise SettingsError(f"{wrong[0]!r} is neither a sample's id, its start, nor a content_id.")
@@ -56,7 +62,9 @@ def exclude(
     if absent := [id_ for id_ in ids if id_ not in found]:
         raise StoreError(f"{store.location} has no sample {absent[0]}. Check the id.")
     search.pixels = {one: pixels for one, pixels in search.pixels.items() if one not in found}
-    pictures = (Content(kind="image", digest=d, also=also) for d, also in search.pixels.items())
+    pictures = (
+        Content(kind=search.kinds[d], digest=d, also=also) for d, also in search.pixels.items()
+    )
     contents = list({one.digest: one for one in (*pictures, *found.values())}.values())
     changed = _undo(exclusions, contents, reason) if undo else _add(exclusions, contents, reason)
     exclusions.save()
@@ -97,7 +105,7 @@ def _undo(exclusions: Exclusions, contents: list[Content], reason: str) -> list[
 
 
 def read_list(file: Path) -> tuple[list[str], list[str]]:
-    """The pictures and the samples in a file with one on each line. Paths count from its folder."""
+    """The media and the samples in a file with one on each line. Paths count from its folder."""
     try:
         lines = file.read_text(encoding="utf-8-sig").splitlines()
     except (OSError, UnicodeError) as error:
@@ -146,7 +154,7 @@ def _in_release(
                 if name == "row_rejects":
                     raise StoreError(
                         f"{row['sample_id']} was rejected as {row['reason']}, so the store holds "
-                        "none of it. Exclude its pictures with --image."
+                        "none of it. Exclude its pictures with --image, or its clips with --video."
                     )
                 if active := exclusions.active.get(row["detail"]):
                     yield id_, active

@@ -1,4 +1,4 @@
-"""Where a picture, or a near-copy of it, is or has been."""
+"""Where a picture or a clip, or a near-copy of it, is or has been."""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -6,20 +6,29 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
+from typing import Any, BinaryIO, Literal
 
-import numpy as np
 import pyarrow.compute as pc
 
+from mm_assets.conversation import Media
 from mm_assets.errors import MMAssetsError, RowRejected, SettingsError
 from mm_assets.io.digests import digest_bytes
+from mm_assets.io.local import LocalFolder
 from mm_assets.lineage.inventory import Inventory
 from mm_assets.pipeline.inputs import Inputs, PartitionState
+from mm_assets.pipeline.matching.clips import clip_thumbnails, is_of_a_clip
 from mm_assets.pipeline.matching.pictures import PictureIndex
 from mm_assets.pipeline.matching.stored import pictures_in, stored_pictures
 from mm_assets.pipeline.recorded import RecordedInputs, recorded_partitions
+from mm_assets.settings import Settings
+from mm_assets.sources.clips.files import digest_of
 from mm_assets.sources.identity import sample_id
+from mm_assets.sources.kinds import kind_named
 from mm_assets.sources.pictures.decoding import decode_image
+from mm_assets.sources.pictures.files import open_clip
+from mm_assets.sources.pictures.roots import Home, PictureRoot
 from mm_assets.sources.pictures.sketches import pixels_digest, sketch_of, thumbnail_of
+from mm_assets.sources.pictures.values import is_clip_name
 from mm_assets.store.contents import Contents
 from mm_assets.store.excluded import read_exclusions, remembered_rows, rows_of
 from mm_assets.store.exclusions import Exclusion, Exclusions
@@ -29,6 +38,7 @@ from mm_assets.store.store import Store
 from mm_assets.store.withdrawals import read_withdrawals
 
 DIGEST = re.compile(r"[0-9a-f]{64}")
+Kind = Literal["image", "video"]
 
 
 @dataclass(frozen=True)
@@ -52,38 +62,51 @@ class Sightings:
     """The releases that were purged because they held it."""
     unsearched: list[str]
     """The shards in which near-copies could not be looked for, or that are damaged."""
+    kind: Kind
 
 
-def find_picture(location: str, named: str) -> Sightings:
+def find_picture(location: str, named: str, kind: Kind = "image") -> Sightings:
     inventory = Inventory(store := Store.existing(location))
-    search, exclusions = PictureSearch(inventory, [named]), read_exclusions(store)
+    images, videos = ([], [named]) if kind == "video" else ([named], [])
+    search, exclusions = PictureSearch(inventory, images, videos), read_exclusions(store)
     ((sha256, pixels),) = search.pixels.items()
     known, found = exclusions.by_digest(), search.sightings(exclusions)
     exclusion = known.get(sha256) or known.get(pixels or "")
     withdrawn = [
         w.release for w in read_withdrawals(store) if exclusion and exclusion.digest in w.exclusions
     ]
-    return Sightings(sha256, exclusion, found, withdrawn, sorted(search.unsearched))
+    return Sightings(
+        sha256, exclusion, found, withdrawn, sorted(search.unsearched), search.kinds[sha256]
+    )
 
 
 class PictureSearch:
-    """For several pictures at once, each named by its file or its SHA-256."""
+    """For several pictures and clips at once, each named by its file or its SHA-256."""
 
-    def __init__(self, inventory: Inventory, named: Sequence[str]) -> None:
+    def __init__(self, inventory: Inventory, images: Sequence[str], videos: Sequence[str]) -> None:
         self._inventory, self._store = inventory, (store := inventory.store)
         self.pixels: dict[str, str | None] = {}
         """By the digest of its file. None if only that was given, and no row has it."""
         self.unsearched: set[str] = set()
-        self._thumbnails: dict[str, np.ndarray] = {}
+        self.kinds: dict[str, Kind] = {}
+        self._thumbnails: dict[str, Any] = {}
+        self._clip_sketches: dict[str, str | None] = {}
         self._seen: dict[str, list[Sighting]] = {}
         """By the receipt of a partition's rows, since releases share most of theirs."""
         current = readable_current(store)
-        for name in named:
-            self._read(name, current[1].settings["decode"] if current else "visual")
+        settings = current[1].as_settings(store.location) if current else Settings()
+        for name in images:
+            self._read(name, "image", settings)
+        for name in videos:
+            self._read(name, "video", settings)
         unknown = [sha256 for sha256, pixels in self.pixels.items() if not pixels]
         for file in filter(store.files.holds, inventory.tables("rows")) if unknown else ():
             own = pictures_in(store, file).filter(pc.field("sha256").isin(unknown))
-            self.pixels.update((one["sha256"], one["pixels"]) for one in own.to_pylist())
+            for one in own.to_pylist():
+                self.pixels[one["sha256"]] = one["pixels"]
+                self.kinds[one["sha256"]] = "video" if is_of_a_clip(one["sketch"]) else "image"
+                if is_of_a_clip(one["sketch"]):
+                    self._clip_sketches[one["pixels"]] = one["sketch"]
 
     def sightings(self, exclusions: Exclusions) -> list[Sighting]:
         """In every release. The newest comes first, and is the likeliest to have its source."""
@@ -113,12 +136,16 @@ class PictureSearch:
             states = {row["sample_id"]: row.get("split") or row["reason"] for row in rows}
             yield from ((one, states.get(one.sample_id, "rejected")) for one in here)
 
-    def _read(self, name: str, decode: str) -> None:
-        if DIGEST.fullmatch(name.strip().lower()) and not Path(name).exists():
-            self.pixels.setdefault(name.strip().lower())
-            return
+    def _read(self, name: str, kind: Kind, settings: Settings) -> None:
+        if DIGEST.fullmatch(digest := name.strip().lower()) and not Path(name).exists():
+            self.pixels.setdefault(digest)
+            self.kinds.setdefault(digest, kind)
+            return None
+        path = Path(name).expanduser()
         try:
-            image = decode_image(data := Path(name).expanduser().read_bytes(), decode)
+            if kind == "video" or is_clip_name(name) or path.is_dir():
+                return self._read_clip(path, settings)
+            image = decode_image(data := path.read_bytes(), settings.decode)
         except OSError as error:
             raise SettingsError(
                 f"{name} is neither a SHA-256 nor a file that can be read: {error.strerror}."
@@ -126,7 +153,19 @@ class PictureSearch:
         except RowRejected as fault:
             raise SettingsError(f"{name} is no picture that can be read: {fault.detail}.") from None
         self.pixels[digest_bytes(data)] = pixels = pixels_digest(image)
-        self._thumbnails[pixels] = thumbnail_of(image)
+        self._thumbnails[pixels], self.kinds[digest_bytes(data)] = thumbnail_of(image), "image"
+        return None
+
+    def _read_clip(self, path: Path, settings: Settings) -> None:
+        """One that does not decode is known by its digest, as the rows that it spoilt know it."""
+        with _frames_in(path.resolve()) if path.is_dir() else path.open("rb") as file:
+            clip = Media("", kind="video", sha256=digest_of(file))
+            self.pixels[clip.sha256], self.kinds[clip.sha256] = None, "video"
+            with suppress(RowRejected):
+                clip = kind_named("video").describe(file, clip, settings)
+                self.pixels[clip.sha256] = pixels = str(clip.pixels_sha256)
+                self._thumbnails[pixels] = clip_thumbnails(file, clip, settings.decode)
+                self._clip_sketches[pixels] = clip.sketch
 
     def _index(self, inputs: Inputs, partitions: Iterable[PartitionState]) -> PictureIndex:
         """A picture that was named by its digest is fetched from the source, if that has it."""
@@ -135,7 +174,10 @@ class PictureSearch:
                 own = stored_pictures(inputs, partition)
                 with suppress(MMAssetsError):
                     self._thumbnails |= own.thumbnails(lacking)
-        sketches = {pixels: sketch_of(small) for pixels, small in self._thumbnails.items()}
+        sketches = {
+            pixels: self._clip_sketches.get(pixels) or sketch_of(small)
+            for pixels, small in self._thumbnails.items()
+        }
         return PictureIndex(sketches, lambda _: self._thumbnails)
 
     def _in(
@@ -175,3 +217,13 @@ class PictureSearch:
                 why.digest, why.also or ""
             ):
                 yield sighting(one["row"], why.digest, "purged")
+
+
+def _frames_in(folder: Path) -> BinaryIO:
+    """As a row that names this folder has it."""
+    parent, name = str(folder.parent), folder.name
+    found = PictureRoot([Home(LocalFolder(parent))], parent, parent, "").look([name])[name]
+    try:
+        return open_clip(found, name, {})
+    except RowRejected as fault:
+        raise SettingsError(f"{folder} is no folder of frames: {fault.detail}.") from None

@@ -7,12 +7,15 @@ from functools import cached_property
 from itertools import chain
 from typing import Any
 
-from mm_assets.conversation import Conversation, Media
+from mm_assets.conversation import Conversation, Frames, Media
 from mm_assets.errors import MMAssetsError, RowRejected, ShardError
-from mm_assets.io.digests import digest_bytes
 from mm_assets.pipeline.inputs import Inputs, PartitionState
 from mm_assets.pipeline.recorded import RecordedInputs, recorded_partitions
-from mm_assets.sources.layouts.cells import held_pictures
+from mm_assets.sources.clips.files import digest_of
+from mm_assets.sources.layouts.base import plain_name
+from mm_assets.sources.layouts.cells import nested
+from mm_assets.sources.layouts.clips import VIDEOS
+from mm_assets.sources.pictures.values import content_in, is_clip, is_frame, picture_content
 from mm_assets.sources.rows import OpenFile, Row
 from mm_assets.sources.validation import MediaCheck
 from mm_assets.sources.written import fields_ids
@@ -62,8 +65,7 @@ class SignReader:
             conversation = row.conversation()
             pictures, signs.text = list(conversation.media), text_of(conversation)
         except RowRejected:
-            held = held_pictures([*row.record.fields.values(), row.record.members])
-            pictures = [Media("", content) for content in held]
+            pictures = _held_media(row)
             # That may be why it cannot be read.
             signs.lost = not pictures
         for picture in pictures[:_MOST_PICTURES]:
@@ -71,8 +73,8 @@ class SignReader:
             signs.pictures += digests
             signs.lost |= not digests
             files += digests[:1]
-            if isinstance(picture.content, str):
-                signs.paths[picture.content] = digests
+            frames = picture.content if isinstance(picture.content, tuple) else [picture.content]
+            signs.paths.update((path, digests) for path in frames if isinstance(path, str))
         if not row.record.fault:
             signs.written = fields_ids(row.layout, row.record, files)
         return signs
@@ -81,13 +83,14 @@ class SignReader:
         digests = []
         with suppress(RowRejected, ShardError):
             try:
-                data = row.open(picture).read()
+                file = row.open(picture)
             except ShardError:  # No row that can be read names this file.
-                data = self._open_any(str(picture.content)).read()
-            digests.append(digest_bytes(data))
-            digests.append(
-                str(self._check.describe(row, replace(picture, content=data)).pixels_sha256)
-            )
+                row = replace(row, open_file=self._open_any, borrowed={})
+                file = row.open(picture)
+            digests.append(digest_of(file))
+            # A clip's digests are of its whole file, so a range that is at fault must not count.
+            whole = replace(picture, start=None, end=None, fps=picture.fps or None)
+            digests.append(str(self._check.describe(row, whole).pixels_sha256))
         return digests
 
     @cached_property
@@ -95,6 +98,32 @@ class SignReader:
         partition, source = self._partition, self._inputs.source
         (row,) = source.rows(partition.facts, None, [partition.facts.first_row], all_pictures=False)
         return row.open_file
+
+
+def _held_media(row: Row) -> list[Media]:
+    """Of a row that its layout cannot read. Frames count as their clip, and not one by one."""
+    clips = list(_clips_of_frames(dict(row.record.fields), row.record.members))
+    frames = {frame for clip in clips if isinstance(clip, tuple) for frame in clip}
+    others = (one for one in row.held_media() if one.content not in frames)
+    return [*others, *(Media("", clip, kind="video") for clip in clips)]
+
+
+def _clips_of_frames(
+    value: Any, members: Mapping[str, Any], is_named: bool = False
+) -> Iterator[str | Frames]:
+    """The lists and folders that stand under a clip's name, however deep."""
+    if isinstance(value := nested(value), dict):
+        for name, held in value.items():
+            yield from _clips_of_frames(held, members, plain_name(str(name)) in VIDEOS)
+    elif isinstance(value, list) and is_named and value and all(map(is_frame, value)):
+        yield tuple(content_in(members, frame) for frame in value)
+    elif isinstance(value, list):
+        for held in value:
+            yield from _clips_of_frames(held, members, is_named)
+    elif (
+        is_named and isinstance(path := picture_content(value), str) and path and not is_clip(path)
+    ):
+        yield path
 
 
 def text_of(conversation: Conversation) -> str:

@@ -1,1 +1,1 @@
-"""Finding near-copies of pictures and of questions."""
+"""Finding near-copies of pictures, of clips and of questions."""

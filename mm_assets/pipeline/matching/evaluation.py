@@ -21,7 +21,7 @@ from mm_assets.sources.validation import MediaCheck
 from mm_assets.threads import core_count, map_ahead, once
 from mm_assets.wording import counted
 
-_VERSION = 2
+_VERSION = 3
 """Of how rows are read."""
 _PLACES = ("source", "image_root", "include")
 _USE = pa.struct({"row": pa.int64(), **dict.fromkeys(("key", "pixels", "sketch"), pa.string())})
@@ -81,7 +81,7 @@ class EvalSets:
         uses = [(row, *picture) for row, _, pictures, _ in rows for picture in pictures]
         table = pa.Table.from_struct_array(pa.array(uses, _USE))
         shard, turns = self.parts()[part][1].path, {row: said for row, said, *_ in rows}
-        pictures = PictureUses(table, shard, self._settings.decode, partial(self._rows, part))
+        pictures = PictureUses(table, shard, self._settings, partial(self._rows, part))
         return ShardPrompts(np.array(list(turns), np.int64), pictures, lambda _: turns)
 
     def _require_all_read(self, read: list[list[_Read]]) -> None:
@@ -111,7 +111,7 @@ class EvalSets:
 
     def _identity(self, part: int) -> list[Any]:
         number, facts = self.parts()[part]
-        reading = self._settings.pick("decode", "max_image_pixels")
+        reading = self._settings.pick("decode", "max_image_pixels", "video_fps")
         table = self._settings.eval_sets[number]
         own = {name: value for name, value in table.items() if name not in _PLACES}
         return [_VERSION, number, facts.path, facts.digests, facts.description_sha256, own, reading]

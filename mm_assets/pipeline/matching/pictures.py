@@ -1,27 +1,32 @@
-"""An index of pictures, in which near-copies are looked up.
+"""An index of pictures and clips, in which near-copies are looked up.
 
-The hash only proposes pairs: it also matches two positions of one chess game. Pixels decide.
+A hash only proposes pairs: it also matches two positions of one chess game. Pixels decide.
 """
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from mm_assets.errors import ShardChanged
+from mm_assets.errors import RowRejected, ShardChanged
+from mm_assets.pipeline.matching.clips import ClipCandidates, Clips, clip_thumbnails, is_of_a_clip
+from mm_assets.settings import Settings
 from mm_assets.sources.rows import Row
-from mm_assets.threads import once
+from mm_assets.sources.validation import MediaCheck
+from mm_assets.threads import core_count, map_ahead, once
 
 if TYPE_CHECKING:
     from mm_assets.pipeline.matching.candidates import Candidates
 
 Sketches = Mapping[str, str | None]
 """By the digest of the pixels."""
-Thumbnails = Callable[[Collection[str]], Mapping[str, np.ndarray]]
+Thumbnails = Callable[[Collection[str]], Mapping[str, Any]]
+"""Reads an array for each picture, and for each clip its `clip_thumbnails`."""
 
 _HASH_BYTES, _SKETCH_BYTES = 8, 264
 _MOST_BITS = 8
@@ -32,12 +37,12 @@ _FEW_HASHES = 8192
 
 @dataclass(frozen=True)
 class PictureUses:
-    """The pictures of some rows of one partition."""
+    """The pictures and clips of some rows of one partition."""
 
     table: pa.Table
     """`row`, `key`, `pixels` and `sketch`, for each use of a picture."""
     shard: str
-    decode: str
+    settings: Settings
     read_rows: Callable[[Collection[int]], Iterable[Row]]
 
     def __iter__(self) -> Iterator[tuple[int, str, str]]:
@@ -47,21 +52,31 @@ class PictureUses:
         pixels, sketches = self.table.select(["pixels", "sketch"]).to_pydict().values()
         return dict(zip(pixels, sketches, strict=True))
 
-    def thumbnails(self, pixels: Collection[str]) -> dict[str, np.ndarray]:
+    def thumbnails(self, pixels: Collection[str]) -> dict[str, Any]:
         """Of those that these rows have. They come from the source: a store holds no picture."""
+        first = pc.index_in(pa.array(list(pixels), pa.string()), self.table["pixels"]).drop_null()
+        wanted = defaultdict(list)
+        for use in self.table.take(first).to_pylist():
+            wanted[use["row"]].append(use)
+        rows = self.read_rows(wanted) if wanted else ()
+        uses = ((row, use) for row in rows for use in wanted[row.number])
+        return dict(map_ahead(self._thumbnail, uses, core_count(), 2 * core_count()))
+
+    def _thumbnail(self, use: tuple[Row, Mapping[str, Any]]) -> tuple[str, Any]:
         from mm_assets.sources.pictures import decoding, sketches
 
-        first = pc.index_in(pa.array(list(pixels), pa.string()), self.table["pixels"]).drop_null()
-        wanted, found = defaultdict(list), {}
-        for use in self.table.take(first).to_pylist():
-            wanted[use["row"]].append((use["key"], use["pixels"]))
-        for row in self.read_rows(wanted) if wanted else ():
-            for key, name in wanted[row.number]:
-                if (data := row.image_bytes(key)) is None:
-                    raise ShardChanged(f"{self.shard}, row {row.number}, {key}")
-                with decoding.memory_turn(decoding.header_size(data)):
-                    found[name] = sketches.thumbnail_of(decoding.decode_image(data, self.decode))
-        return found
+        row, key, name, decode = use[0], use[1]["key"], use[1]["pixels"], self.settings.decode
+        if is_of_a_clip(use[1]["sketch"]):
+            with suppress(RowRejected):
+                for media in (one for one in row.conversation().media if one.key == key):
+                    whole = MediaCheck(self.settings).describe(
+                        row, replace(media, start=None, end=None)
+                    )
+                    return name, clip_thumbnails(row.open(media), whole, decode)
+        elif (data := row.image_bytes(key)) is not None:
+            with decoding.memory_turn(decoding.header_size(data)):
+                return name, sketches.thumbnail_of(decoding.decode_image(data, decode))
+        raise ShardChanged(f"{self.shard}, row {row.number}, {key}")
 
 
 class PictureIndex:
@@ -70,9 +85,11 @@ class PictureIndex:
     def __init__(self, sketches: Sketches, thumbnails: Thumbnails) -> None:
         self._known, self._read = sketches, thumbnails
         self._names, self._sketches = _as_array(dict(sorted(sketches.items())))
-        self._numbers = {name: number for number, name in enumerate(self._names)}
-        self._thumbnails: dict[str, np.ndarray] = {}
         self._index: Any = _hash_index(self._sketches) if self._names else None
+        self._clips = Clips(sketches, len(self._names), self._own_thumbnails)
+        self._names += self._clips.names
+        self._numbers = {name: number for number, name in enumerate(self._names)}
+        self._thumbnails: dict[str, Any] = {}
 
     def exact(self, sketches: Sketches, thumbnails: Thumbnails) -> dict[str, list[str]]:
         """Those with equal pixels. It reads no thumbnail."""
@@ -133,9 +150,15 @@ class PictureIndex:
 
     def _candidates(
         self, sketches: Sketches, thumbnails: Thumbnails, sought: np.ndarray | None = None
-    ) -> Iterator[tuple[str, "Candidates"]]:
-        """In the order of `sketches`. A caller may clear more of `sought` as it goes."""
+    ) -> Iterator[tuple[str, "Candidates | ClipCandidates"]]:
+        """Each kind in the order of `sketches`. A caller may clear more of `sought` as it goes."""
         sought = np.ones(len(self._names), np.bool_) if sought is None else sought
+        yield from self._of_pictures(sketches, thumbnails, sought) if self._index else ()
+        yield from self._clips.candidates(sketches, thumbnails, sought)
+
+    def _of_pictures(
+        self, sketches: Sketches, thumbnails: Thumbnails, sought: np.ndarray
+    ) -> Iterator[tuple[str, "Candidates"]]:
         # Thumbnails come from the source, so all that will be needed are read in one pass.
         asked, needed = {}, np.zeros_like(sought)
         for name, sketch, near in self._near(sketches, sought):
@@ -174,7 +197,7 @@ class PictureIndex:
         gaps = _gaps(sketch[_HASH_BYTES:], self._sketches[numbers, _HASH_BYTES:])
         return gaps.max(axis=1) <= MOST_LEVELS + 1
 
-    def _own_thumbnails(self, names: Collection[str]) -> Mapping[str, np.ndarray]:
+    def _own_thumbnails(self, names: Collection[str]) -> Mapping[str, Any]:
         if unread := set(names) - self._thumbnails.keys():
             self._thumbnails.update(self._read(unread))
         return self._thumbnails
@@ -194,7 +217,7 @@ def _hash_index(sketches: np.ndarray) -> Any:
 
 
 def _as_array(sketches: Sketches) -> tuple[list[str], np.ndarray]:
-    known = {name: value for name, value in sketches.items() if value}
+    known = {name: value for name, value in sketches.items() if value and not is_of_a_clip(value)}
     data = bytes.fromhex("".join(known.values()))
     return list(known), np.frombuffer(data, np.uint8).reshape(-1, _SKETCH_BYTES)
 

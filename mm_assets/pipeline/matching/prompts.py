@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -84,8 +85,8 @@ class Prompts:
     def _questions(self) -> QuestionIndex:
         return QuestionIndex((row.turns, list(row.pictures.values())) for row in self.rows)
 
-    def _thumbnails(self, pixels: Collection[str]) -> dict[str, np.ndarray]:
-        found: dict[str, np.ndarray] = {}
+    def _thumbnails(self, pixels: Collection[str]) -> dict[str, Any]:
+        found: dict[str, Any] = {}
         for uses in self._uses:
             found |= uses.thumbnails(set(pixels) - found.keys())
         return found

@@ -38,7 +38,7 @@ def pictures_in(store: Store, rows: FileRef) -> pa.Table:
 def stored_pictures(inputs: Inputs, partition: PartitionState) -> PictureUses:
     table = pictures_in(inputs.store, partition.file("rows"))
     read = partial(partition.rows, inputs.source)
-    return PictureUses(table, partition.shard.path, inputs.settings.decode, read)
+    return PictureUses(table, partition.shard.path, inputs.settings, read)
 
 
 def stored_prompts(

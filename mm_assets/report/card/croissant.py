@@ -30,12 +30,14 @@ _LISTED = _PLACE | {
     "sequence_length": "Integer",
     "images": "Integer",
 }
+_OF_CLIPS = {"videos": "Integer", "video_seconds": "Float"}
 _ABSENT = _PLACE | {"reason": "Text", "detail": "Text"}
 
 
 def croissant(facts: CardFacts) -> dict[str, Any]:
     release, provenance = facts.release, facts.provenance
-    tables = {"manifest": (release.manifest, _LISTED), "rejects": (release.rejects, _ABSENT)}
+    listed = _LISTED | (_OF_CLIPS if provenance.summary.get("video_uses") else {})
+    tables = {"manifest": (release.manifest, listed), "rejects": (release.rejects, _ABSENT)}
     # That table says which rows are excluded, and in some releases why.
     excludes = any(why == "excluded" for why, *_ in facts.absent)
     if (file := release.attachments.get("left_out")) and not excludes:

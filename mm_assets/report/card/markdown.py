@@ -12,12 +12,14 @@ SIGNATURE = "<!-- Written by mm-assets card. -->"
 
 def markdown(facts: CardFacts) -> str:
     hub = [one.origin.split("@")[0] for one in facts.datasets if one.origin.startswith("hf://")]
+    summary = facts.provenance.summary
+    kinds = [kind for kind in ("image", "video") if summary.get(f"{kind}_uses")] or ["image"]
     header = {
         "pretty_name": f"Training cache {facts.release.id}",
         "license": [
             "-".join(name.lower().split()) for named in facts.licenses for name in named.split(", ")
         ],
-        "task_categories": ["image-text-to-text"],
+        "task_categories": [f"{kind}-text-to-text" for kind in kinds],
         "tags": ["mm-assets"],
     }
     if hub:
