@@ -47,6 +47,13 @@ class Bucket:
         end = None if length is None else start + length
         return self._ask(lambda: self._read(self._url_of(name), start, end), "reading", name)
 
+    def read_version(self, name: str, stamp: str, start: int, end: int) -> bytes | None:
+        """None if the answer shows that the object no longer has that stamp.
+
+        Only S3's shows it. Elsewhere a stamp never comes back, so the next listing tells.
+        """
+        return self.read(name, start, end - start)
+
     def chunks(self, name: str, size: int) -> Iterator[bytes]:
         """The object, of about `size` bytes. One that is longer shows by a byte too many."""
 

@@ -8,13 +8,16 @@ from functools import cached_property
 from mm_assets.errors import SourceError
 from mm_assets.io.bucket import Bucket
 from mm_assets.io.folder import FileState, wanted_sizes
+from mm_assets.io.listings import Listings
 from mm_assets.io.s3 import open_bucket
 
 
 class RemoteFolder:
     is_remote = True
 
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, listings: Listings | None = None) -> None:
+        """Without `listings`, each question about many files lists their folder afresh."""
+        self._listings = listings
         # Failures name the location, so it must be known without asking the server.
         self.location = url.rstrip("/")
 
@@ -30,7 +33,8 @@ class RemoteFolder:
     def sizes(self, wanted: Callable[[str], bool], leaving_out: Collection[str]) -> dict[str, int]:
         if name := self.only_file:
             return {name: self._bucket.state(name).size}
-        return wanted_sizes(self._bucket.list(""), wanted, self.location, leaving_out)
+        listing = self._listings.states(self.location) if self._listings else self._bucket.list("")
+        return wanted_sizes(listing, wanted, self.location, leaving_out)
 
     def entry(self, path: str) -> FileState | None:
         try:
@@ -40,8 +44,7 @@ class RemoteFolder:
 
     def pictures(self, base: str, paths: Iterable[str]) -> dict[str, FileState | None]:
         paths = list(paths)
-        folders = [posixpath.dirname(path) for path in paths]
-        listing = self._bucket.list(posixpath.commonpath(folders)) if paths else {}
+        listing = self._listed(paths) if paths else {}
         return {path: self._stamped(listing[path]) if path in listing else None for path in paths}
 
     def children(self, path: str) -> list[str]:
@@ -50,6 +53,20 @@ class RemoteFolder:
 
     def read(self, path: str, start: int, end: int) -> bytes:
         return self._bucket.read(path, start, end - start)
+
+    def read_version(self, path: str, stamp: str, start: int, end: int) -> bytes | None:
+        """None if the file is seen to have changed since it had that stamp."""
+        return self._bucket.read_version(path, stamp, start, end)
+
+    def _listed(self, paths: list[str]) -> dict[str, FileState]:
+        common = posixpath.commonpath(list(map(posixpath.dirname, paths)))
+        if not self._listings:
+            return self._bucket.list(common)
+        # The folder of a file that the user named may hold any amount of other data.
+        below = posixpath.join(common, "") if self.only_file else ""
+        own = [path.removeprefix(below) for path in paths]
+        found = self._listings.states(f"{self._bucket.url}/{below}", own)
+        return {below + path: state for path, state in found.items()}
 
     @cached_property
     def _bucket(self) -> Bucket:

@@ -82,6 +82,22 @@ class S3Bucket(Bucket):
                 return dict(sorted(entries.items()))
             query["ContinuationToken"] = page["NextContinuationToken"]
 
+    def read_version(self, name: str, stamp: str, start: int, end: int) -> bytes | None:
+        from fsspec.asyn import sync
+
+        bucket, key = self._split(name)
+        query = {"Bucket": bucket, "Key": key, "Range": f"bytes={start}-{end - 1}"}
+
+        async def get(client: Any) -> bytes | None:
+            answer = await client._call_s3("get_object", **query)
+            try:
+                data, tag = await answer["Body"].read(), answer.get("ETag", "")
+            finally:
+                answer["Body"].close()
+            return data if tag.strip('"') in stamp else None
+
+        return self._ask(lambda: sync(self._client.loop, get, self._client), "reading", name)
+
     def write(self, name: str, data: bytes, guard: Guard | None = None, **condition: str) -> bool:
         """False if the condition does not hold."""
         options = {"Metadata": _marks(digest_bytes(data)), "timeout": self._time_to_send(len(data))}

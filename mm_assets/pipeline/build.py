@@ -83,6 +83,7 @@ class Build:
             store.mark()
             save_settings(store, LAST_ATTEMPT, self._resolved)
             learn_purged(store, self.inputs.exclusions)
+            stack.enter_context(self.inputs.listings.lent())
             self._stack = stack.pop_all()
         return self
 
@@ -184,6 +185,7 @@ class Build:
         """Plans afresh first, which catches a shard that changed after its own stages were done."""
         self.raise_failures()
         self._require_same_exclusions()
+        self.inputs.listings.expire()
         afresh = [replace(one, receipts={}, left_out=()) for one in self.partitions.values()]
         for planned in plan_partitions(self.inputs, wanted_stages(self.inputs.settings), afresh):
             key = planned.partition.key

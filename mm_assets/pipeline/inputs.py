@@ -7,6 +7,7 @@ from typing import Any
 
 from mm_assets.encoders.family import WORKED_OUT
 from mm_assets.encoders.model import Model
+from mm_assets.io.listings import Listings
 from mm_assets.pipeline.matching.evaluation import EvalSets
 from mm_assets.pipeline.progress import Progress
 from mm_assets.settings import Settings
@@ -42,9 +43,10 @@ class Inputs:
         """Without `fetch`, a contract that needs weights from the Hub is left unknown."""
         self.settings, self.progress = settings, progress or Progress()
         self.store = store or Store(settings.store)
-        self.source = Source(settings, self.store.files.memo)
+        self.listings = Listings.lent_or_new()
+        self.source = Source(settings, self.store.files.memo, self.listings)
         self.model = Model(settings, self.store.files.memo)
-        self.eval_sets = EvalSets(settings, self.store.files.memo)
+        self.eval_sets = EvalSets(settings, self.store.files.memo, self.listings)
         self.chosen: dict[str, Any] = {}
         """The latest selection of samples, by what it was made from."""
         self._fetch = fetch

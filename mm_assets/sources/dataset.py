@@ -8,6 +8,7 @@ from mm_assets.errors import SettingsError, ShardError, SourceError
 from mm_assets.io.digests import Memo
 from mm_assets.io.folder import Folder
 from mm_assets.io.hub import HubFolder
+from mm_assets.io.listings import Listings
 from mm_assets.io.local import LocalFolder
 from mm_assets.io.locations import open_folder
 from mm_assets.settings import Settings
@@ -50,16 +51,18 @@ class _Listing(NamedTuple):
 class Dataset:
     """Its folder is listed once. A path called `own` counts from there, and lacks the `prefix`."""
 
-    def __init__(self, name: str, settings: Settings, memo: Memo) -> None:
+    def __init__(
+        self, name: str, settings: Settings, memo: Memo, listings: Listings | None
+    ) -> None:
         if settings.source is None:
             raise SettingsError(
                 "No source is set. Pass --source, or set source in mm-assets.toml or the launchpad."
             )
         self.name, self.settings, self._memo = name, settings, memo
         self.prefix, self.layouts = identity.prefix_of(name), Layouts(settings)
-        self.folder = open_folder(settings.source, memo)
+        self.folder = open_folder(settings.source, memo, listings)
         self.overlay, self._image_root = (
-            open_folder(place, memo) if place else None
+            open_folder(place, memo, listings) if place else None
             for place in (settings.overlay, settings.image_root)
         )
         self.skipped: dict[str, str] = {}

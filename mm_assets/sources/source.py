@@ -6,6 +6,7 @@ from typing import Any, BinaryIO
 
 from mm_assets.errors import SettingsError, ShardChanged, ShardError, SourceError
 from mm_assets.io.digests import Memo
+from mm_assets.io.listings import Listings
 from mm_assets.settings import Settings
 from mm_assets.sources.dataset import Dataset
 from mm_assets.sources.facts import OverlayFacts, PartitionFacts, Shard
@@ -20,9 +21,11 @@ from mm_assets.sources.shard_file import ShardFile
 class Source:
     """Making one touches neither disk nor network. Several threads may share one."""
 
-    def __init__(self, settings: Settings, memo: Memo) -> None:
+    def __init__(self, settings: Settings, memo: Memo, listings: Listings | None = None) -> None:
         self._settings = settings
-        self.datasets = {n: Dataset(n, settings.of(n), memo) for n in settings.dataset_names}
+        self.datasets = {
+            n: Dataset(n, settings.of(n), memo, listings) for n in settings.dataset_names
+        }
         self._failures: dict[str, ShardError] = {}
 
     def shards(self) -> list[Shard]:

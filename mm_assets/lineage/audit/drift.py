@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from mm_assets.encoders.model import Model
 from mm_assets.errors import MMAssetsError, SettingsError, ShardChanged
+from mm_assets.io.listings import Listings
 from mm_assets.lineage.audit.evidence import Evidence
 from mm_assets.settings import Settings
 from mm_assets.settings.datasets import DATASET
@@ -62,7 +63,7 @@ def source_drift(evidence: Evidence, settings: Settings) -> Iterator[Finding]:
     """Reads only shards that this store has not seen as they are now."""
     paths = {key: parse_partition_key(key)[0] for key in evidence.provenance.partition_receipts}
     try:
-        source = Source(settings, evidence.store.files.memo)
+        source = Source(settings, evidence.store.files.memo, Listings())
         listed = [shard.path for shard in source.shards()]
     except (MMAssetsError, OSError) as error:
         yield "out of reach", str(error)

@@ -82,6 +82,7 @@ class DaskPool:
                 if re.fullmatch(f"{_MARKS}/[0-9a-f]{{32}}", name):
                     inputs.store.files.delete(name)
             inputs.store.files.write(self._mark, run_id.encode())
+            self._client.set_metadata([TOPIC, inputs.store.location], inputs.listings.packed())
             stack.pop_all()
 
     def submit(self, task: Callable[..., Any], *arguments: Any, on_device: bool = False) -> Future:
@@ -135,6 +136,7 @@ class DaskPool:
             address, kind, value = *answer[:2], pickle.loads(answer[2])
             if isinstance(value, OtherSource):
                 # Who is right about the source? In a thread, as it may hash.
+                await asyncio.to_thread(self._inputs.listings.expire)
                 if fault := await asyncio.to_thread(order.source_fault, self._inputs):
                     raise ShardError(fault)
                 seen = f"{str(value).replace(CHANGED, 'differs')} {dask_worker.SHARED_PATHS}"

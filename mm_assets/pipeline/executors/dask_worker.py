@@ -1,5 +1,6 @@
 """What runs inside a Dask worker: it checks that it is fit for a task, and then runs it."""
 
+import asyncio
 import pickle
 import threading
 from collections.abc import Callable
@@ -101,6 +102,10 @@ def _inputs(mark: str, settings: str) -> Inputs:
     if inputs.store.read(mark) is None:
         place = inputs.store.location
         raise Unfit(f"{place} is not the same store here as where the build runs. {SHARED_PATHS}")
+    host = get_worker()
+    asking = host.scheduler.get_metadata(keys=[TOPIC, inputs.store.location], default=None)
+    if packed := asyncio.run_coroutine_threadsafe(asking, host.loop.asyncio_loop).result():
+        inputs.listings.adopt(packed)
     return inputs
 
 

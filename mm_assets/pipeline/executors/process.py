@@ -77,6 +77,7 @@ class WorkerProcess:
                 start_new_session=True,
             )
         self._pipe.send((settings, worker.run_id, worker.device, worker.threads))
+        self._pipe.send_bytes(worker.inputs.listings.packed())
 
     def _relay(self) -> tuple[str, Any]:
         while True:
@@ -92,6 +93,7 @@ def _serve(pipe: Connection) -> None:
     reporter = Reporter(pipe.send)
     settings, run_id, device, threads = pipe.recv()
     worker = Worker(Inputs(settings), run_id, reporter.advance, reporter.note, device, threads)
+    worker.inputs.listings.adopt(pipe.recv_bytes())
     while True:
         task, arguments = pipe.recv()
         pipe.send(reporter.answer(f"on {device}", task, worker, *arguments))

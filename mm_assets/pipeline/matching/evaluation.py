@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from mm_assets.errors import MMAssetsError, RowRejected, SourceError
 from mm_assets.io.digests import Memo, digest_json
+from mm_assets.io.listings import Listings
 from mm_assets.pipeline.matching.pictures import PictureUses
 from mm_assets.pipeline.matching.prompts import Prompts, ShardPrompts
 from mm_assets.settings import Settings
@@ -31,11 +32,12 @@ _Read = list[Any]
 
 
 class EvalSets:
-    def __init__(self, settings: Settings, memo: Memo) -> None:
+    def __init__(self, settings: Settings, memo: Memo, listings: Listings | None = None) -> None:
         self._settings, self._memo = settings, memo
         common = settings.pick("store", "decode", "max_image_pixels") | {"layout": Questions.name}
         self.sources = [
-            Source(Settings.model_validate(common | one), memo) for one in settings.eval_sets
+            Source(Settings.model_validate(common | one), memo, listings)
+            for one in settings.eval_sets
         ]
 
     def pinned(self) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from mm_assets.conversation import Stretch
 from mm_assets.errors import RowRejected, ShardChanged, ShardError
 from mm_assets.io.digests import Memo, digest_json
 from mm_assets.io.folder import Folder
+from mm_assets.io.remote import RemoteFolder
 from mm_assets.sources.clips.files import ClipFile, FrameList, digest_of, in_blocks
 from mm_assets.sources.clips.timeline import MOST_BYTES, require_within
 from mm_assets.sources.pictures.roots import PictureFile, PictureRoot
@@ -154,8 +155,17 @@ def _copy(file: PictureFile, key: str) -> BinaryIO:
     copy: BinaryIO = io.BytesIO() if size <= _MOST_IN_MEMORY else tempfile.TemporaryFile()  # noqa: SIM115
     try:
         for start in range(0, size, _MOST_IN_MEMORY):
-            copy.write(file.folder.read(file.path, start, min(start + _MOST_IN_MEMORY, size)))
+            if (data := _read(file, start, min(start + _MOST_IN_MEMORY, size))) is None:
+                raise ShardChanged(f"{file.path}, a picture of {key},")
+            copy.write(data)
     except OSError as error:
         raise _unreadable(file, key, error) from error
     copy.seek(0)
     return copy
+
+
+def _read(file: PictureFile, start: int, end: int) -> bytes | None:
+    """A bucket's listing may be hours old, and new bytes must not be remembered by an old stamp."""
+    if isinstance(file.folder, RemoteFolder) and file.state:
+        return file.folder.read_version(file.path, file.state.stamp, start, end)
+    return file.folder.read(file.path, start, end)
