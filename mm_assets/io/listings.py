@@ -1,7 +1,9 @@
 """Listings of folders in buckets, which one build shares among its partitions and its workers."""
 
 import pickle
+import sys
 import threading
+from bisect import bisect_left, bisect_right
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -49,10 +51,11 @@ class Listings:
                 table = self._tables[top] = _list(top)
         start = url.removeprefix(top)
         if paths is None:
-            table = table.filter(pc.starts_with(table["path"], start))
+            table = _between(table, start, f"{start}{chr(sys.maxunicode)}")
         else:
-            wanted = pa.array([start + path for path in paths], pa.large_string())
-            table = table.filter(pc.is_in(table["path"], wanted))
+            wanted = [start + path for path in paths]
+            table = _between(table, min(wanted), max(wanted))
+            table = table.filter(pc.is_in(table["path"], pa.array(wanted, pa.large_string())))
         rows = zip(*table.to_pydict().values(), strict=True)
         return {path.removeprefix(start): FileState(*state) for path, *state in rows}
 
@@ -67,6 +70,12 @@ class Listings:
 
     def adopt(self, packed: bytes) -> None:
         self._tables = pickle.loads(packed)
+
+
+def _between(table: pa.Table, first: str, last: str) -> pa.Table:
+    """A listing is sorted, so a row's folder of frames is found without a look at all others."""
+    paths = table["path"]
+    return table[bisect_left(paths, first, key=str) : bisect_right(paths, last, key=str)]
 
 
 def _list(url: str) -> pa.Table:

@@ -48,6 +48,9 @@ class RemoteFolder:
         return {path: self._stamped(listing[path]) if path in listing else None for path in paths}
 
     def children(self, path: str) -> list[str]:
+        if self._listings:
+            names = self._listings.states(f"{self._bucket.url}/{path}")
+            return [name for name in names if "/" not in name]
         below = map(posixpath.split, self._bucket.list(path))
         return [name for folder, name in below if folder == path]
 

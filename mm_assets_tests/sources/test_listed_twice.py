@@ -17,6 +17,8 @@ from mm_assets import open_cache
 from mm_assets.building import build
 from mm_assets.errors import ShardError
 from mm_assets.io.digests import digest_bytes
+from mm_assets.io.listings import Listings
+from mm_assets.io.remote import RemoteFolder
 from mm_assets.pipeline.build import Build
 from mm_assets.pipeline.executors import pool
 from mm_assets.pipeline.inputs import Inputs
@@ -81,7 +83,9 @@ def test_it_is_listed_twice(tmp_path, s3_url, s3_server, requests, monkeypatch, 
         result = build(lambda: chats.resolved(**settings), history=workers == "threads")
     assert result["partitions"] > 3
     assert result["images_encoded"] == 24
-    lists = (re.search(r"prefix=([^&]*)", one)[1] for one in requests() if "list-type" in one)
+    # s3fs asks for one key to tell an absent README.md from a folder.
+    whole = (one for one in requests() if "list-type" in one and "max-keys=1" not in one)
+    lists = (re.search(r"prefix=([^&]*)", one)[1] for one in whole)
     listed = Counter(unquote(prefix).partition("/")[2] for prefix in lists)
     assert listed.pop("images/" if pictures == "images" else "data/") == 2
     assert listed in ({}, {"data/": 1})
@@ -92,6 +96,17 @@ def test_it_is_listed_twice(tmp_path, s3_url, s3_server, requests, monkeypatch, 
 def bucket(request, tmp_path):
     url = request.getfixturevalue("s3_url") if request.param == "s3" else f"memory:/{tmp_path}"
     return fsspec.filesystem(request.param), url
+
+
+def test_a_listing_tells_files_and_folders_of_frames_apart_from_their_neighbours(bucket):
+    files, url = bucket
+    names = ["a.png", "a/1.png", "a/b/2.png", "a/\u00e9.png", "a0/3.png"]
+    files.pipe({f"{url}/{name}": name.encode() for name in names})
+    folder = RemoteFolder(url, Listings())
+    found = folder.pictures("", ["a0/3.png", "a", "a.png"])
+    assert [state and state.size for state in found.values()] == [8, None, 5]
+    files.pipe(f"{url}/a/late.png", b"late")
+    assert (folder.children("a"), folder.children("c")) == (["1.png", "\u00e9.png"], [])
 
 
 @pytest.mark.parametrize("before", ["validated_rows", "encoded_cache", "split_manifest"])
@@ -124,7 +139,7 @@ def test_other_bytes_are_not_remembered_for_a_picture_that_comes_back(tmp_path, 
 
     source = listed()
     files.pipe(name, png(0)[::-1])
-    with pytest.raises(ShardError, match=r"a/0.png, a picture of .* changed"):
+    with pytest.raises(ShardError, match=r"a/0.png, .* changed"):
         source.inspect("rows.jsonl")
     files.pipe(name, png(0))
     source = listed()

@@ -128,11 +128,11 @@ def _stretch(
 
     def fetch(start: int, end: int) -> bytes:
         try:
-            data = file.folder.read(file.path, start, end)
+            data = _read(file, start, end)
             now = file.folder.entry(file.path) if checking else state
         except OSError as error:
             raise _unreadable(file, key, error) from error
-        if now is None or now.stamp != state.stamp or len(data) != end - start:
+        if data is None or now is None or now.stamp != state.stamp or len(data) != end - start:
             raise ShardChanged(f"{file.path}, a file of {key},")
         return data
 
