@@ -118,8 +118,8 @@ def _reshuffle(partitions: int) -> None:
     runs = []
     for count in (partitions // 4, partitions):
         with tempfile.TemporaryDirectory(prefix="mm-assets-bench-") as scratch:
-            _apart(reshuffling.prepare, Path(scratch), count)
-            seconds, peak, _ = _apart(reshuffling.refer, Path(scratch))
+            apart(reshuffling.prepare, Path(scratch), count)
+            seconds, peak, _ = apart(reshuffling.refer, Path(scratch))
         runs.append((count * ROWS, seconds, peak))
         print(f"{count * ROWS:,} pictures reshuffled: {seconds:.0f} s, {peak / 1e9:.2f} GB")
     (few, quick, low), (many, slow, high) = runs
@@ -133,7 +133,7 @@ def _whole_store(partitions: int, shifted: bool) -> None:
         folders = [Path(scratch, str(count)) for count in counts]
 
         def measure(name: str, job: Callable[[Path], str]) -> None:
-            (_, base, _), (seconds, peak, said) = (_apart(job, folder) for folder in folders)
+            (_, base, _), (seconds, peak, said) = (apart(job, folder) for folder in folders)
             each = (peak - base) / (counts[1] * ROWS)
             print(
                 f"{name}: {seconds:.0f} s, {peak / 1e9:.2f} GB, {each:.0f} B a row. {said}",
@@ -141,18 +141,18 @@ def _whole_store(partitions: int, shifted: bool) -> None:
             )
 
         for folder, count in zip(folders, counts, strict=True):
-            _apart(forging.build_original, folder)
-            _apart(forging.forge, folder, "first", range(count))
+            apart(forging.build_original, folder)
+            apart(forging.forge, folder, "first", range(count))
         for name, job in _JOBS.items():
             measure(name, job)
         if shifted:
             for folder, count in zip(folders, counts, strict=True):
-                _apart(forging.forge, folder, "second", range(1, count + 1))
-                _apart(_publish, folder, "second", "shifted")
+                apart(forging.forge, folder, "second", range(1, count + 1))
+                apart(_publish, folder, "second", "shifted")
             measure("diff, all rows moved", _diff_shifted)
 
 
-def _apart(job: Callable[..., Any], *arguments: Any) -> tuple[float, int, Any]:
+def apart(job: Callable[..., Any], *arguments: Any) -> tuple[float, int, Any]:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(_measured, job, *arguments).result()
 

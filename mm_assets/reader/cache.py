@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import json
 import logging
 import operator
 import os
@@ -204,13 +203,9 @@ class Cache(Dataset[dict[str, Any]]):
     @cached_property
     def manifest(self) -> pd.DataFrame:
         """Row `i` describes `cache[i]`. A kept column whose name is taken is `metadata.NAME`."""
-        import pandas as pd
+        from mm_assets.reader.manifest import manifest_frame
 
-        frame = Contents(self._store, self.release).manifest().take(self._rows).to_pandas()
-        # As objects at first, or a gap would turn long whole numbers into floats.
-        kept = pd.DataFrame(list(map(json.loads, frame.pop("metadata"))), frame.index, dtype=object)
-        kept = kept.rename(columns=lambda name: f"metadata.{name}" if name in frame else name)
-        return frame.join(kept.convert_dtypes())
+        return manifest_frame(Contents(self._store, self.release).manifest_pieces(), self._rows)
 
     @cached_property
     def rejects(self) -> pd.DataFrame:

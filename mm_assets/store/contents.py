@@ -8,7 +8,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from mm_assets.store.formats import index
-from mm_assets.store.formats.tables import MANIFEST, REJECTS, read_table, split_codes, split_names
+from mm_assets.store.formats.tables import (
+    MANIFEST,
+    REJECTS,
+    read_table,
+    split_codes,
+    split_names,
+    stream_tables,
+)
 from mm_assets.store.formats.tokens import Tokens
 from mm_assets.store.records import FileRef
 from mm_assets.store.releases import Partition, Provenance, read_provenance, read_release
@@ -66,6 +73,12 @@ class Contents:
 
     def manifest(self, columns: Sequence[str] = tuple(MANIFEST.names)) -> pa.Table:
         return self._read("manifest", self.release.manifest, self.release.partitions, columns)
+
+    def manifest_pieces(self) -> Iterator[pa.Table]:
+        """A partition's rows or so at a time, unless some columns must be worked out."""
+        if {*self.release.description.tables["manifest"], *NO_CLIPS} >= {*MANIFEST.names}:
+            return stream_tables(self.store, self.release.manifest, MANIFEST.names)
+        return iter([self.manifest()])
 
     def _read(
         self, name: str, file: FileRef, partitions: Sequence[Partition], columns: Sequence[str]
