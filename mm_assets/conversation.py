@@ -4,10 +4,11 @@ import hashlib
 import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
-from functools import cached_property
+from operator import itemgetter
 from typing import Any, Literal, Self
 
 from mm_assets.errors import RowRejected
+from mm_assets.threads import lazy
 
 IGNORED = -100
 """The label of a position that is not taught."""
@@ -47,9 +48,10 @@ Frames = tuple[MediaContent, ...]
 
 # Made once, since `json.dumps` makes an encoder for each call that has an option.
 compact_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
-_canonical = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
+_canonical = json.JSONEncoder(sort_keys=True, separators=(",", ":"), check_circular=False).encode
 _with_digests = json.JSONEncoder(
-    default=lambda v: hashlib.sha256(v).hexdigest() if isinstance(v, bytes) else str(v)
+    check_circular=False,
+    default=lambda v: hashlib.sha256(v).hexdigest() if isinstance(v, bytes) else str(v),
 ).encode
 
 
@@ -84,9 +86,12 @@ class Message:
 
     @classmethod
     def from_chat(cls, chat: Mapping[str, Any]) -> Self:
-        parts = tuple(part.get("text", part.get("index")) for part in chat["content"])
+        content = chat["content"]
+        if len(chat) == 3 and len(content) == 1 and "text" in content[0]:  # As most are.
+            return cls(chat["role"], (content[0]["text"],), chat["taught"], {})
+        parts = tuple(part.get("text", part.get("index")) for part in content)
         extra = {k: v for k, v in chat.items() if k not in ("role", "content", "taught")}
-        clips = tuple(part["index"] for part in chat["content"] if part["type"] == "video")
+        clips = tuple(part["index"] for part in content if part["type"] == "video")
         return cls(chat["role"], parts, chat["taught"], extra, clips)
 
 
@@ -149,7 +154,7 @@ class Request:
     positions: int
     """That the features fill in a sequence."""
 
-    @cached_property
+    @lazy
     def key(self) -> str:
         return _digest([self.input_digest, *self.parameters.values(), self.grid])
 
@@ -184,7 +189,7 @@ class Conversation:
     warnings: tuple[str, ...] = ()
     """Their kinds. They are counted for the partition, and not stored."""
 
-    @cached_property
+    @lazy
     def image_roles(self) -> list[ImageRole]:
         return [
             "generated_state" if message.taught else "observation"
@@ -197,7 +202,7 @@ class Conversation:
         reply = next(number for number, message in enumerate(self.messages) if message.taught)
         return (*self.messages[:reply], *self.rejected)
 
-    @cached_property
+    @lazy
     def content_id(self) -> str:
         """Of the conversation alone, so it is the same in any layout, file or dataset."""
         return self._id([one.content_id for one in self.media])
@@ -205,8 +210,9 @@ class Conversation:
     @property
     def pixels_id(self) -> str:
         """The same, whichever way its pictures are saved."""
-        pixels = [one.pixels_sha256 and one.with_range(one.pixels_sha256) for one in self.media]
-        return self._id(pixels) if pixels else self.content_id
+        if not self.media:
+            return self.content_id
+        return self._id([m.pixels_sha256 and m.with_range(m.pixels_sha256) for m in self.media])
 
     def _id(self, pictures: Sequence[str | None]) -> str:
         def spelled(message: Message) -> list[Any]:
@@ -216,7 +222,7 @@ class Conversation:
         whole = [list(map(spelled, self.messages)), list(map(spelled, self.rejected)), self.tools]
         return _digest(whole)
 
-    @cached_property
+    @lazy
     def prompt_ids(self) -> tuple[str, str]:
         """Of the first user turn with its media, and of their whole files alone if it has any."""
         return self.scoped_prompt_ids("", None)
@@ -226,12 +232,14 @@ class Conversation:
         media = [self.media[index] for index in first.media]
         words = " ".join((wording or " ".join(first.texts)).split()).casefold()
 
-        def digest(text: str, ids: list[str]) -> str:
+        def digest(text: str, *ids: str) -> str:
             parts = [scope.encode(), text.encode(), *map(bytes.fromhex, ids)]
             return hashlib.sha256(b"\0".join(parts)).hexdigest()
 
-        whole = digest(words, [one.content_id for one in media])
-        return whole, digest("", [one.sha256 for one in media]) if media else whole
+        if not media:
+            return (digest(words),) * 2
+        whole = digest(words, *[one.content_id for one in media])
+        return whole, digest("", *[one.sha256 for one in media])
 
     def renumbered(self, order: Sequence[int]) -> Self:
         """The same conversation, with its media listed in the order of these numbers."""
@@ -271,7 +279,7 @@ def _digest(value: Any) -> str:
 
 def fields_id(fields: Mapping[str, Any], pictures: Iterable[str]) -> str:
     """Of a row as it was written, and its pictures' digests. No setting rewords that."""
-    text = _with_digests([sorted(fields.items(), key=lambda f: f[0]), list(pictures)])
+    text = _with_digests([sorted(fields.items(), key=itemgetter(0)), list(pictures)])
     return hashlib.sha256(text.encode()).hexdigest()
 
 

@@ -6,7 +6,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
+from typing import Any, Generic, TypeVar
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -41,6 +41,19 @@ def map_ahead(
             yield started.popleft().result()
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+class lazy(Generic[Result]):
+    """A `cached_property` without the lock that Python 3.11 takes, for objects made by the row."""
+
+    def __init__(self, method: Callable[[Any], Result]) -> None:
+        self._method, self.__doc__ = method, method.__doc__
+
+    def __get__(self, owner: Any, kind: object = None) -> Result:
+        if owner is None:
+            return self  # type: ignore[return-value]
+        value = owner.__dict__[self._method.__name__] = self._method(owner)
+        return value
 
 
 def once(method: Callable[[Item], Result]) -> Callable[[Item], Result]:

@@ -10,6 +10,12 @@ BLOCK_BYTES = 8 * 2**20
 _BUFFER_BYTES = 2**16
 
 
+class _Buffered(io.BufferedReader):
+    def read1(self, size: int = -1, /) -> bytes:
+        """Text is read with this, which would go past an empty buffer and fetch only 8 kB."""
+        return self.read(size) if size > 0 else super().read1(size)
+
+
 @contextmanager
 def open_ranges(size: int, fetch: Callable[[int, int], bytes], *, in_blocks: bool) -> Iterator[Any]:
     """`in_blocks` turns many small reads into few large ones, for a place where each costs.
@@ -24,7 +30,7 @@ def open_ranges(size: int, fetch: Callable[[int, int], bytes], *, in_blocks: boo
     raw = AbstractBufferedFile(files, "", block_size=BLOCK_BYTES, cache_type=kind, size=size)
     cache = raw.cache
     try:
-        with io.BufferedReader(raw, _BUFFER_BYTES) as file:
+        with _Buffered(raw, _BUFFER_BYTES) as file:
             yield file
     finally:
         # The cache refers to itself, and would hold its blocks until a garbage collection.

@@ -154,7 +154,7 @@ def _every_record(container: Container, name: str, skipped: list[str]) -> Iterat
 
 def _add_types(columns: dict[str, str], record: Record) -> None:
     for name, value in record.fields.items():
-        if columns.get(name := printable(name), "null") == "null":
+        if columns.get(name, "null") == "null" == columns.get(name := printable(name), "null"):
             columns[name] = type_name(value)
 
 

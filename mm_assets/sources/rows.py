@@ -71,8 +71,10 @@ class Row:
 
     def warnings(self) -> tuple[str, ...]:
         conversation = self.conversation()
-        spare = any(map(self._is_there, self.layout.spare_pictures(self.record, conversation)))
-        return ("unreferenced_picture",) * spare + conversation.warnings
+        spare = self.layout.spare_pictures(self.record, conversation)
+        if spare and any(map(self._is_there, spare)):
+            return ("unreferenced_picture", *conversation.warnings)
+        return conversation.warnings
 
     def _is_there(self, picture: Media) -> bool:
         try:

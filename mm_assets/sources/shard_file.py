@@ -186,7 +186,8 @@ class ShardFile:
             records = container.records(wanted, mark, skipped)
             for number in wanted:
                 with working_on(f"{self.name}, row {number}"):
-                    record = next(one for one in records if one.number == number)
+                    while (record := next(records)).number != number:
+                        pass
                 yield record
 
     def is_unchanged(self) -> bool:

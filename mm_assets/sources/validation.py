@@ -1,12 +1,12 @@
 """Each row of a partition, accepted with its identity or rejected for the first rule it breaks."""
 
-import json
 from collections.abc import Callable, Generator, Iterable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from mm_assets.conversation import Conversation, Media, compact_json
+from pydantic_core import from_json, to_json
+
+from mm_assets.conversation import Conversation, Media
 from mm_assets.errors import RowRejected, ShardError, working_on
 from mm_assets.settings import Settings
 from mm_assets.sources.clips.files import digest_of
@@ -31,6 +31,10 @@ _MEDIA_REASONS = (
 )
 _RANKS = {reason: rank for rank, reason in enumerate(_MEDIA_REASONS)}
 _MEDIA_REMEMBERED = 50_000
+_IDS = (
+    *("sample_id", "row", "content_id"),
+    *("group_id", "images_group_id", "prompt_id", "images_prompt_id"),
+)
 
 
 @dataclass(frozen=True)
@@ -56,16 +60,15 @@ class ValidRow:
             **self.ids,
             "fields_id": self.fields_id,
             "pixels_id": self.conversation.pixels_id,
-            "conversation": compact_json(self.conversation.as_json()),
+            "conversation": to_json(self.conversation.as_json()).decode(),
             "media": list(map(vars, self.conversation.media)),
         }
 
     @classmethod
     def from_stored(cls, row: dict[str, Any]) -> Self:
-        media = [Media(**one) for one in row.pop("media")]
-        conversation = Conversation.from_json(json.loads(row.pop("conversation")), media)
-        del row["pixels_id"]
-        return cls(row, conversation, row.pop("fields_id"))
+        media = [Media(**one) for one in row["media"]]
+        conversation = Conversation.from_json(from_json(row["conversation"]), media)
+        return cls({name: row[name] for name in _IDS}, conversation, row["fields_id"])
 
 
 @dataclass(frozen=True)
@@ -103,16 +106,16 @@ def validate_rows(
         except RowRejected as rejected:
             signs = signs_of(row) if signs_of else None
             return Reject(address, facts.path, row.number, rejected.reason, rejected.detail, signs)
-        names = ("group_id", "images_group_id", "prompt_id", "images_prompt_id")
-        ids = {"sample_id": address, "row": row.number, "content_id": conversation.content_id}
-        ids.update(zip(names, (*groups, *conversation.prompt_ids), strict=True))
+        ids = (address, row.number, conversation.content_id, *groups, *conversation.prompt_ids)
         written = fields_ids(row.layout, row.record, [one.sha256 for one in media])
-        return ValidRow(ids, conversation, " ".join(written))
+        return ValidRow(dict(zip(_IDS, ids, strict=True)), conversation, " ".join(written))
 
     def has_nothing_to_decode(row: Row) -> bool:
-        with suppress(RowRejected), working_on(f"{facts.path}, row {row.number}"):
-            return not row.conversation().media
-        return True
+        try:
+            with working_on(f"{facts.path}, row {row.number}"):
+                return not row.conversation().media
+        except RowRejected:
+            return True
 
     threads = threads or core_count()
     return map_ahead(judge, rows, threads, 4 * threads, has_nothing_to_decode)

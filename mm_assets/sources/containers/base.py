@@ -8,11 +8,11 @@ from abc import ABC, abstractmethod
 from bisect import bisect_left
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any, ClassVar, Self
 
 from mm_assets.conversation import Stretch
 from mm_assets.errors import RowRejected
+from mm_assets.threads import lazy
 
 Mark = Sequence[int]
 """The number of a row, then whatever its container needs to start reading there."""
@@ -79,7 +79,7 @@ class Record:
     raw: Mapping[str, Any] = field(default_factory=dict)
     """Some fields as they are stored: a `ClassLabel`, `Json`, or all pictures in a tar's order."""
 
-    @cached_property
+    @lazy
     def names(self) -> tuple[str, ...]:
         """With a name that the row gives twice in it twice."""
         return getattr(self.fields, "names", None) or tuple(self.fields)
@@ -154,7 +154,8 @@ class TextContainer(Container):
         number, self.line_number, position = mark or (0, self.line_number, self.text.tell())
         self.text.seek(position)
         while True:
-            here = None if number % ROWS_PER_MARK else [number, self.line_number, self.text.tell()]
+            marked = wanted is None and not number % ROWS_PER_MARK
+            here = [number, self.line_number, self.text.tell()] if marked else None
             if (line := self.next_line()) == "":
                 return
             record = Record(number, mark=here, place=f"line {self.line_number}")

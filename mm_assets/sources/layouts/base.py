@@ -129,6 +129,8 @@ class Layout(ABC):
 
     def metadata(self, record: Record, also: Iterable[str] = ()) -> dict[str, Any]:
         if (globs := self.settings.keep_columns) is None:
+            if not (also or self.unused(record.names)):
+                return {}
             unused = ((name, record.fields[name]) for name in (*self.unused(record.names), *also))
             kept = {name: value for name, value in unused if self._is_metadata(value)}
         else:

@@ -98,8 +98,9 @@ class ChatLayout(Layout):
 
     def may_show_pictures(self, record: Record, spelled: str) -> bool:
         """Within a turn a key, a type or a tag says so, though JSON in a cell may escape that."""
-        listed = self.templates or self.listing_fields(record.names)
-        return bool(listed) or any(word in spelled for word in ("image", "video", "<img>", "\\u"))
+        if self.templates or self.listing_fields(record.names):
+            return True
+        return "image" in spelled or "video" in spelled or "<img>" in spelled or "\\u" in spelled
 
     def written(self, record: Record) -> Mapping[str, Any]:
         """A row that only templates can read has no fields that stand for it."""
@@ -156,6 +157,45 @@ class ChatLayout(Layout):
         kept: Sequence[str] = (),
     ) -> Conversation:
         """`kept` names fields that are read, and are metadata too."""
+        if not rejected and (plain := self._plain_messages(record, turns)):
+            conversation = Conversation(plain, tools=[], metadata=self.metadata(record, kept))
+        else:
+            conversation = self._in_full(record, turns, rejected, by_round, kept)
+        if unread := self._unread(record.names):
+            require_all_read(record, unread, conversation)
+        if "objects" in record.fields and has_value(record.fields["objects"]):
+            _refuse_box_markers(conversation.messages)
+        return conversation
+
+    def _plain_messages(self, record: Record, turns: Sequence[Turn]) -> tuple[Message, ...]:
+        """What `_in_full` gives a row that has nothing but words to read. Else none."""
+        if not self._has_only_turns(record.names):
+            return ()
+        messages, characters, asks, teaches = [], 0, False, False
+        placeholder = self.settings.image_placeholder
+        for one in turns:
+            text = one.parts[0] if len(one.parts) == 1 and not one.extra else None
+            if not isinstance(text, str) or "<" in text or placeholder in text or not text.strip():
+                return ()
+            messages.append(Message(one.role, (text,), one.taught, one.extra))
+            characters += len(text)
+            asks, teaches = asks or one.role == "user", teaches or one.taught
+        fits = characters <= self.settings.max_text_characters
+        return tuple(messages) if asks and teaches and fits else ()
+
+    @per_names
+    def _has_only_turns(self, names: tuple[str, ...]) -> bool:
+        others = any(self.find(names, field) for field in (*SHARED, KTO_TAG))
+        return not (others or self.listing_fields(names) or self.settings.taught_turns == "last")
+
+    def _in_full(
+        self,
+        record: Record,
+        turns: Sequence[Turn],
+        rejected: Sequence[Turn],
+        by_round: bool,
+        kept: Sequence[str],
+    ) -> Conversation:
         for name in self.find(record.names, AUDIO):
             if has_value(media := record.fields[name]) and truth(media) is not False:
                 raise unsupported(f"it has {name!r}")
@@ -188,18 +228,13 @@ class ChatLayout(Layout):
         self.require_size(
             characters + sum(len(json.dumps(s)) for s in structured if s), len(values)
         )
-        conversation = Conversation(
+        return Conversation(
             tuple(messages),
             tuple(self.media(record, n, part) for n, part in enumerate(values)),
             tuple(other),
             tools,
             self.metadata(record, kept),
         )
-        if unread := self._unread(record.names):
-            require_all_read(record, unread, conversation)
-        if has_value(record.fields.get("objects")):
-            _refuse_box_markers(messages)
-        return conversation
 
     def text_of(self, record: Record, role: str) -> Any:
         """What the role's template writes, or else its field."""
@@ -219,6 +254,8 @@ class ChatLayout(Layout):
 
     def refuse_undesirable(self, record: Record) -> None:
         """Unpaired preference data marks a bad reply so."""
+        if not self.find(record.names, LABEL):
+            return
         worded = {name for template in self.templates.values() for name in template.names}
         labels = (record.fields[n] for n in self.find(record.names, LABEL) if n not in worded)
         if any(str(label).lower() == "false" for label in labels):
@@ -235,6 +272,7 @@ class ChatLayout(Layout):
                     "nothing_to_learn", f"its {name!r} is not true, which marks a reply to avoid"
                 )
 
+    @per_names
     def listing_fields(self, names: tuple[str, ...]) -> list[str]:
         listed = self.find(names, EMBEDDED) + self.find(names, IMAGES) + self.find(names, FILE_NAME)
         return listed + self.other_pictures(names) + self.find(names, VIDEOS)

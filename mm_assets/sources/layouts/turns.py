@@ -93,6 +93,7 @@ class TurnReader:
         self._role_keys = tuple(filter(None, (tags.get("role_tag"), "role", "from")))
         self._content_keys = tuple(filter(None, (tags.get("content_tag"), "content", "value")))
         self._plain_keys = {*self._role_keys, *self._content_keys}
+        self._keys_differ = set(self._role_keys).isdisjoint(self._content_keys)
         self._keys = {*self._plain_keys, *_MESSAGE_KEYS, "images", "image", "videos", "video"}
 
     def turn(self, role: str, content: Any) -> Turn:
@@ -127,6 +128,9 @@ class TurnReader:
     def messages(self, value: Any) -> list[Turn]:
         turns: list[Turn] = []
         for message in objects(value, "messages"):
+            if plain := self._plain(message):
+                turns.append(plain)
+                continue
             typed = as_text(self._one_of(message, self._role_keys), "a role")
             if (role := self._roles.get(typed.strip().lower())) is None:
                 raise RowRejected("unknown_role", f"a message has the role {typed[:100]!r}")
@@ -195,6 +199,19 @@ class TurnReader:
             own = isinstance(value, list) and (sure or all(m.get("role") == role for m in value))
             return value if is_cell or own else text
         return value if is_cell and _are_parts(value) else text
+
+    def _plain(self, message: dict[str, Any]) -> Turn | None:
+        """The usual message, which is a role and a text and needs no closer look."""
+        if len(message) != 2:
+            return None
+        (role_key, typed), (content_key, text) = message.items()
+        if role_key not in self._role_keys or content_key not in self._content_keys:
+            return None
+        if not (type(typed) is type(text) is str) or '"image' in text:
+            return None
+        if (role := self._roles.get(typed, _CALL)) == _CALL or not self._keys_differ:
+            return None
+        return Turn(role, [as_text(text, f"the {role}'s text")], role == "assistant")
 
     def _message(self, role: str, message: dict[str, Any]) -> Turn:
         content = self._one_of(message, self._content_keys)

@@ -40,6 +40,7 @@ IDS = {
     "prompt_id": _TEXT,
     "images_prompt_id": _TEXT,
 }
+_DIGESTS = {*IDS, "fields_id", "pixels_id", "content_key"}
 _MEDIA = pa.struct(
     _schema(
         key=_TEXT,
@@ -136,18 +137,23 @@ class TableWriter(ExitStack):
         self._store, self._stage, self._schema = store, stage, schema
         self._pending: list[Mapping[str, Any]] = []
         self.rows = self._characters = 0
-        self._group_rows = _GROUP_ROWS[schema.metadata[b"mm_assets_format"]]
+        self._group_rows = _GROUP_ROWS[written_in := schema.metadata[b"mm_assets_format"]]
+        digests = _DIGESTS if written_in == b"3" else ()
+        self._long = [f.name for f in schema if f.type == _TEXT and f.name not in digests]
+        # A dictionary of values that never repeat only costs time, as do their least and greatest.
+        self._options = dict.fromkeys(("use_dictionary", "write_statistics"), written_in != b"3")
 
     def __enter__(self) -> Self:
         self._draft = self.enter_context(self._store.temporary())
-        writer = pq.ParquetWriter(self._draft, self._schema, compression="zstd")
+        writer = pq.ParquetWriter(self._draft, self._schema, compression="zstd", **self._options)
         self._writer = self.enter_context(writer)
         return self
 
     def add(self, row: Mapping[str, Any]) -> None:
         self._pending.append(row)
         self.rows += 1
-        self._characters += sum([len(value) for value in row.values() if isinstance(value, str)])
+        for name in self._long:
+            self._characters += len(row.get(name) or "")
         if len(self._pending) == self._group_rows or self._characters > _BATCH_CHARACTERS:
             self._flush()
 
