@@ -141,9 +141,10 @@ class Bucket:
 
 def as_state(size: int, info: dict[str, Any]) -> FileState:
     """The stamp is empty where the file system tells too little for one."""
-    version = next(filter(None, map(info.get, _VERSION_FIELDS + _TIME_FIELDS)), None)
     moment = next(filter(None, map(info.get, _TIME_FIELDS)), 0)
     if isinstance(moment, str):
         moment = datetime.fromisoformat(moment)
     seconds = moment.timestamp() if isinstance(moment, datetime) else float(moment)
+    # In seconds, since a listing and a look at one file may write the same time differently.
+    version = next(filter(None, map(info.get, _VERSION_FIELDS)), seconds)
     return FileState(size, f"{size}:{version}" if version and size is not None else "", seconds)
