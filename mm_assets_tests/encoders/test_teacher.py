@@ -3,6 +3,7 @@ import pytest
 import torch
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
+from mm_assets.encoders.teacher.batching import Sample, score_samples
 from mm_assets.encoders.verify import mismatches
 from mm_assets.errors import ModelError, SettingsError
 from mm_assets_tests.kit.checkpoints import edit_json, edit_tensors, write_idefics3, write_qwen3_vl
@@ -18,7 +19,8 @@ def taught(student, teacher, **settings):
 
 def score(teacher, row):
     media = list(map(job_for, row.pictures, row.requests))
-    return teacher.score([(row.rendered.input_ids, row.rendered.labels)], media)
+    sample = Sample(b"", [(row.rendered.input_ids, row.rendered.labels)], media, "a row")
+    return dict(score_samples(teacher, [sample], max_patches=4096, threads=1))[b""]
 
 
 @pytest.mark.parametrize(

@@ -6,12 +6,12 @@ from functools import partial
 import numpy as np
 
 from mm_assets.conversation import Request
-from mm_assets.encoders.running.devices import within_memory
 from mm_assets.errors import working_on
 from mm_assets.pipeline.inputs import PartitionState
 from mm_assets.pipeline.requests import media_job
 from mm_assets.pipeline.steps.stage import ModelStage
 from mm_assets.pipeline.worker import Worker
+from mm_assets.sources.rows import Row
 from mm_assets.store.contract import Contract
 from mm_assets.store.formats.tables import read_table, stream_rows
 from mm_assets.store.formats.tensors import RowType
@@ -40,6 +40,8 @@ def scoring_stage(
 def _compute(
     model: str, worker: Worker, partition: PartitionState, keys: Set[bytes]
 ) -> Iterator[tuple[bytes, Mapping[str, np.ndarray]]]:
+    from mm_assets.encoders.teacher.batching import Sample, score_samples
+
     inputs = worker.inputs
     scorer = worker.warm(model, partial(inputs.model.load_scorer, model))
     # Scores outlive this file, so they must be of the very tokens that their keys name.
@@ -49,15 +51,22 @@ def _compute(
     requests = {one["key"]: one for one in stream_rows(inputs.store, partition.file("requests"))}
     indexes = {bytes.fromhex(sample["content_key"]): i for i, sample in enumerate(samples)}
     wanted = {samples[indexes[key]]["row"]: key for key in keys}
-    for row in partition.rows(inputs.source, wanted.keys()):
+
+    def sample_of(row: Row) -> Sample:
         key, where = wanted[row.number], f"{partition.shard.path}, row {row.number}"
         sample = samples[indexes[key]]
-        uses = zip(sample["media_names"], sample["feature_keys"], strict=True)
-        way_out = "Free it, or leave long samples out with the setting where."
-        with working_on(where), within_memory(worker.device, f"Scoring {where}", way_out):
+        with working_on(where):
             media = [
                 media_job(row, name, Request.from_stored(requests[feature_key]), where)
-                for name, feature_key in uses
+                for name, feature_key in zip(
+                    sample["media_names"], sample["feature_keys"], strict=True
+                )
             ]
-            scores = scorer.score(tokens.replies(indexes[key]), media)
-        yield key, scores
+        return Sample(key, tokens.replies(indexes[key]), media, where)
+
+    yield from score_samples(
+        scorer,
+        map(sample_of, partition.rows(inputs.source, wanted.keys())),
+        max_patches=inputs.settings.max_vision_patch_tokens,
+        threads=worker.threads,
+    )
