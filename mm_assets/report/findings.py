@@ -101,6 +101,9 @@ def _of_samples(subject: Subject, census: Census) -> Iterator[Finding]:
         title = f"{counted(shrunk, 'sample')} shrunk to fit ({percent(shrunk / total.rows)})"
         detail = "Their pictures took a lower cap, to stay within max_sequence_length."
         yield Finding("note", title, detail, "shapes")
-    else:
+    elif not any(
+        one.kind == "frames_differ"
+        for one in build_warnings(subject.inputs, subject.partitions, {})
+    ):
         detail = f"The longest has {total.longest:,} tokens."
         yield Finding("fine", "No sample was shrunk to fit", detail, "shapes")

@@ -137,7 +137,7 @@ def _print_placement(place: "TracedSample") -> None:
 
 
 def _origin(origin: "Origin") -> list[str]:
-    pictures = [f"pictures {origin.pictures_sha256}"] if origin.pictures_sha256 else []
+    pictures = [f"media files {origin.pictures_sha256}"] if origin.pictures_sha256 else []
     return [f"in {origin.location}", f"sha256 {origin.sha256}", *pictures]
 
 
