@@ -8,6 +8,7 @@ from mm_assets.lineage.checks import require_sound
 from mm_assets.pipeline.build import Build, ExclusionsChanged
 from mm_assets.pipeline.steps.order import STAGES
 from mm_assets.pipeline.steps.stage import Stage
+from mm_assets.pipeline.undecodable import ClipsRejected
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,7 @@ def run_steps(
     """
     names = needed_for(targets)
     while True:
-        with suppress(ExclusionsChanged):
+        with suppress(ExclusionsChanged, ClipsRejected):
             build.begin(names, keys)
             for name in () if build.release else names:
                 if name in STAGES:

@@ -2,10 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Generator, Set
+from dataclasses import replace
 from functools import partial
 
 from mm_assets.conversation import Request
 from mm_assets.errors import ShardChanged
+from mm_assets.pipeline import undecodable
 from mm_assets.pipeline.inputs import Inputs, PartitionState
 from mm_assets.sources.kinds import MediaJob, kind_named
 from mm_assets.sources.rows import Row
@@ -27,7 +29,10 @@ def media_jobs(inputs: Inputs, partition: PartitionState, keys: Set[bytes]) -> G
                 first_uses[sample["row"]].append((name, wanted.pop(key)))
     for row in partition.rows(inputs.source, first_uses.keys()):
         for name, request in first_uses[row.number]:
-            yield media_job(row, name, request, f"{partition.shard.path}, row {row.number}, {name}")
+            job = media_job(row, name, request, f"{partition.shard.path}, row {row.number}, {name}")
+            if request.kind == "video":
+                job = replace(job, on_reject=partial(undecodable.note, inputs.store, request))
+            yield job
 
 
 def media_job(row: Row, name: str, request: Request, place: str) -> MediaJob:

@@ -7,6 +7,7 @@ from pkgutil import resolve_name
 from typing import Any, BinaryIO, Protocol
 
 from mm_assets.conversation import Media, Request
+from mm_assets.errors import RowRejected
 from mm_assets.settings import Settings
 
 
@@ -38,3 +39,5 @@ class MediaJob:
     """It is called once, on any thread."""
     place: str
     """For a message."""
+    on_reject: Callable[[RowRejected], None] | None = None
+    """Told if the input does not decode after all. The job is then left out, and others go on."""

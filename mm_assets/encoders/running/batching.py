@@ -20,7 +20,7 @@ import torch
 from mm_assets.encoders.interface import Encoder
 from mm_assets.encoders.running.devices import attention_without_plans, is_out_of_memory
 from mm_assets.encoders.running.pools import torch_pool
-from mm_assets.errors import ModelError, WorkerError, working_on
+from mm_assets.errors import ModelError, RowRejected, WorkerError, working_on
 from mm_assets.threads import map_ahead
 
 if TYPE_CHECKING:
@@ -134,14 +134,23 @@ class _Packer:
             patches += counted
 
     def _prepare(self, job: MediaJob) -> Any:
-        with working_on(job.place), job.load() as loaded:
-            return self._encoder.prepare(loaded, job.request)
+        """None for a job that is left out."""
+        try:
+            with working_on(job.place), job.load() as loaded:
+                return self._encoder.prepare(loaded, job.request)
+        except RowRejected as why:
+            if job.on_reject is None:
+                raise
+            job.on_reject(why)
+            return None
 
 
 def _encode(
     encoder: Encoder, batch: _Batch, lane: int, device: torch.device, dtype: torch.dtype | None
 ) -> list[Encoded] | None:
     """None if the batch does not fit in memory."""
+    if not (batch := [one for one in batch if one.prepared.result() is not None]):
+        return []
     prepared, requests = (
         [one.prepared.result() for one in batch],
         [one.job.request for one in batch],

@@ -21,6 +21,7 @@ from mm_assets.pipeline.inputs import Inputs, PartitionState
 from mm_assets.pipeline.progress import Progress
 from mm_assets.pipeline.run_info import run_info
 from mm_assets.pipeline.steps.stage import CpuStage, ModelStage
+from mm_assets.pipeline.undecodable import ClipsRejected, has_new_notes
 from mm_assets.pipeline.worker import Pool
 from mm_assets.store.features import READ_THREADS, Features, repair
 from mm_assets.store.formats.digests import SHORT, joined
@@ -70,10 +71,14 @@ def run_model_stage(
     pool: Pool,
     progress: Progress,
     run_id: str,
+    results: dict[str, list[ChunkResult]] | None = None,
 ) -> Iterator[Outcome]:
-    """Goes round again for partitions that lost entries, or share some with one that failed."""
+    """Goes round again for partitions that lost entries, or share some with one that failed.
+
+    `results` keeps the work done for a partition that ends in `ClipsRejected`, for the next call.
+    """
     store, left = inputs.store, {partition.key: (partition, spec) for partition, spec in jobs}
-    results: dict[str, list[ChunkResult]] = defaultdict(list)
+    results = defaultdict(list) if results is None else results
     damaged: set[FileRef] = set()
     fruitless = 0
     while count := len(left):
@@ -174,6 +179,8 @@ class _Needs:
                 self.results[partition.key].append(result)
             if (found := failure or self.references(partition)) is not None:
                 yield (partition, spec), found
+            elif has_new_notes(self.inputs.store, partition):
+                yield (partition, spec), ClipsRejected()
 
     def _submit(self, pool: Pool, progress: Progress) -> dict[str, list[Future]]:
         """Cuts what is missing into even chunks. Each has one partition, whose rows it reads."""
@@ -203,8 +210,11 @@ class _Needs:
 
     def record(self, ended: tuple[Job, References | ShardError]) -> Outcome:
         job, found = ended
+        if isinstance(found, ClipsRejected):
+            return Outcome(job[0].key, found)
         result = found if isinstance(found, ShardError) else self.commit(job, found)
-        return Outcome(job[0].key, result, sum(one.computed for one in self.results[job[0].key]))
+        chunks = self.results.pop(job[0].key, ())
+        return Outcome(job[0].key, result, sum(one.computed for one in chunks))
 
     def commit(self, job: Job, references: References) -> Receipt:
         (partition, spec), stage, store = job, self.stage, self.inputs.store

@@ -81,12 +81,14 @@ def run_chunk(
         results = _computed(worker, stage, partition, keys)
     else:
         results = _derived(worker, stage, origins, keys)
-    saver = Saver(save, inputs.settings.checkpoint_seconds)
+    saver, unmade = Saver(save, inputs.settings.checkpoint_seconds), set(keys)
     with closing(saver), working_on(partition.key), closing(results):
         for key, outputs in results:
             saver.add(key, outputs)
-    count = len(numbers) if origins is None else 0
-    clips = int(stage.clips(store, partition)[numbers].sum()) if count else 0
+            unmade.discard(key)
+    # What is unmade is clips that did not decode.
+    count = len(numbers) - len(unmade) if origins is None else 0
+    clips = int(stage.clips(store, partition)[numbers].sum()) - len(unmade) if count else 0
     return ChunkResult(segments, count, time.monotonic() - started, device, clips)
 
 

@@ -26,6 +26,7 @@ _FILES = {
     "overlay_path": "the overlay file",
     "overlay_columns": "the overlay's columns",
     "eval_sets": "the digest of the evaluation sets",
+    "undecodable": "the digest of the notes on clips that did not decode",
     "purged": "the digest of what is purged",
 }
 
