@@ -98,3 +98,13 @@ def asked(clip, question="What happens?", answer="It counts.", **more):
     turns = [("user", f"<video>{question}"), ("assistant", answer)]
     messages = [{"role": role, "content": content} for role, content in turns]
     return {"messages": messages, "videos": [clip], **more}
+
+
+def spoil(path, keyframe):
+    """Damages the inside of that keyframe, counted from 0, so that only decoding shows it."""
+    with av.open(path) as clip:
+        packet = bytes([one for one in clip.demux(video=0) if one.is_keyframe][keyframe])
+    data = Path(path).read_bytes()
+    pieces = (packet[start : start + 24] for start in range(len(packet) // 2, len(packet), 8))
+    piece = next(one for one in pieces if data.count(one) == 1)
+    Path(path).write_bytes(data.replace(piece, b"\x00\x00\x03\x00\x00\x03" * 4))

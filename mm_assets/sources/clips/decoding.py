@@ -134,17 +134,19 @@ def _by_seeking(
         def decoded(start: int, last: int) -> Iterator[VideoFrame]:
             for index, packet in reader.packets(start, last):
                 if codec.name in _SKIPPING:
-                    codec.skip_frame = "DEFAULT" if index in chosen else "NONREF"
+                    codec.skip_frame = "DEFAULT" if index == start or index in chosen else "NONREF"
                 yield from stream.decode(packet)
             yield from stream.decode(None)
             codec.flush_buffers()
 
         for start, last in _runs(timeline, wanted):
+            # A container also marks as keyframes the places where a gradual refresh begins.
+            is_sound, key = start == timeline.keys[0], timeline.stamps[start]
             for frame in decoded(start, last):
-                if frame.pts is None or frame.pts < timeline.stamps[start]:
+                if frame.pts is None or frame.pts < key:
                     continue
-                false_key = frame.pts == timeline.stamps[start] and frame.pict_type != PictureType.I
-                if frame.is_corrupt or frame.interlaced_frame or false_key:
+                is_sound = is_sound or (frame.pts == key and frame.pict_type == PictureType.I)
+                if frame.is_corrupt or frame.interlaced_frame or not is_sound:
                     raise _Unexpected
                 if waiting and frame.pts > waiting[-1]:
                     raise _Unexpected

@@ -14,7 +14,6 @@ import subprocess
 import sys
 import threading
 import time
-import traceback
 from collections.abc import Generator, Iterator
 from contextlib import suppress
 from typing import Any, BinaryIO
@@ -207,6 +206,6 @@ def _answer(
         fault = RowRejected(rejected.reason, rejected.detail)
     except module.av.FFmpegError as error:
         fault = RowRejected("undecodable_video", f"it is damaged ({error.strerror})")
-    except Exception:
-        fault = RuntimeError(f"In the video decoder:\n{traceback.format_exc()}")
+    except Exception as error:  # As much a crash as one in C, and no reason to end a build.
+        fault = RowRejected("undecodable_video", f"the decoder crashes on it ({error!r:.200})")
     channel.send("done", fault)
