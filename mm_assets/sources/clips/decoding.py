@@ -4,10 +4,12 @@
 same frames, and hands over to `_plainly` at the first thing that it does not expect.
 """
 
+import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from itertools import chain
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple, Self
 
 import av
 import numpy as np
@@ -34,11 +36,16 @@ class _Unexpected(Exception):
     pass
 
 
-def survey(file: BinaryIO, alive: Alive) -> Iterator[Timeline]:
+def survey(file: BinaryIO, alive: Alive) -> Iterator[tuple[Timeline, np.ndarray]]:
+    """The timeline, and the first frame."""
     timeline, doubtful = scan(file, alive)
     if doubtful:
         list(_plainly(file, timeline, [len(timeline.packet_of) - 1], alive))
-    yield timeline
+    (first,) = _frames(file, timeline, [0], alive)
+    require_within(first.width * first.height, MOST_PIXELS, "pixels in a frame")
+    turn = _Turn.of(first)
+    sha256 = hashlib.sha256(f"{timeline.sha256} {tuple(turn)}".encode()).hexdigest()
+    yield replace(timeline, sha256=sha256), turn.upright(first.to_ndarray(format="rgb24"))
 
 
 def pictures(
@@ -48,21 +55,29 @@ def pictures(
     # The first picture also gives the decoder whatever only the first packet says of the stream.
     frames = _frames(file, timeline, sorted({0, *ranks}), alive)
     first, converter = next(frames), VideoReformatter()
-    require_within(first.width * first.height, MOST_PIXELS, "pixels in a frame")
-    upright = _turning(first)
+    turn = _Turn.of(first)
     for frame in chain([first] if ranks[0] == 0 else [], frames):
         rgb = converter.reformat(frame, first.width, first.height, "rgb24", threads=1)
-        yield np.ascontiguousarray(upright(rgb.to_ndarray()))
+        yield turn.upright(rgb.to_ndarray())
 
 
-def _turning(frame: VideoFrame) -> Callable[[np.ndarray], np.ndarray]:
-    """A display matrix takes (x, y) to (ax + cy, bx + dy), so it may mirror as well as turn."""
-    if (matrix := frame.side_data.get("DISPLAYMATRIX")) is None:
-        return lambda pixels: pixels
-    a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5].tolist()
-    if abs(a) >= abs(b):
-        return lambda pixels: pixels[:: -1 if d < 0 else 1, :: -1 if a < 0 else 1]
-    return lambda pixels: pixels.swapaxes(0, 1)[:: -1 if b < 0 else 1, :: -1 if c < 0 else 1]
+class _Turn(NamedTuple):
+    swaps: bool = False
+    down: int = 1
+    across: int = 1
+
+    @classmethod
+    def of(cls, frame: VideoFrame) -> Self:
+        """A display matrix takes (x, y) to (ax + cy, bx + dy), so it may mirror as well as turn."""
+        if (matrix := frame.side_data.get("DISPLAYMATRIX")) is None:
+            return cls()
+        a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5].tolist()
+        down, across = (b, c) if (swaps := abs(b) > abs(a)) else (d, a)
+        return cls(swaps, -1 if down < 0 else 1, -1 if across < 0 else 1)
+
+    def upright(self, pixels: np.ndarray) -> np.ndarray:
+        pixels = pixels.swapaxes(0, 1) if self.swaps else pixels
+        return np.ascontiguousarray(pixels[:: self.down, :: self.across])
 
 
 def _frames(

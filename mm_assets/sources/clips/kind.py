@@ -1,11 +1,10 @@
 """Clips, as a `MediaKind`."""
 
-import io
 import threading
 from collections import OrderedDict
 from collections.abc import Generator, Mapping
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import groupby
 from typing import Any, BinaryIO
 
@@ -18,7 +17,7 @@ from mm_assets.sources.clips import lists
 from mm_assets.sources.clips.files import FrameList, digest_of
 from mm_assets.sources.clips.process import decoded
 from mm_assets.sources.clips.sketches import sketch_of
-from mm_assets.sources.clips.timeline import MOST_BYTES, Timeline, frame_range, require_within
+from mm_assets.sources.clips.timeline import Timeline, frame_range
 
 DEFAULT_FPS = 2.0
 _PACKETS_REMEMBERED = 500_000
@@ -33,16 +32,16 @@ def describe(file: BinaryIO, media: Media, settings: Settings) -> Media:
         first, pixels = lists.checked(file, settings)
         (height, width), sketch = first.shape[:2], sketch_of(first, count / fps)
     else:
-        known = _known(file, media.sha256 or digest_of(file))
-        if known.first is None:
-            (first,) = decoded(file, "pictures", known.timeline, [0])
-            known.first = (*first.shape[:2], sketch_of(first, known.timeline.seconds))
-        (height, width, sketch), timeline = known.first, known.timeline
-        fps, count = timeline.fps, len(timeline.on_screen)
-        pixels = digest_of(io.BytesIO(f"{timeline.sha256} {known.first}".encode()))
+        found = _surveyed(file, media.sha256 or digest_of(file))
+        width, height, sketch = found.width, found.height, found.sketch
+        fps, count, pixels = (
+            found.timeline.fps,
+            len(found.timeline.on_screen),
+            found.timeline.sha256,
+        )
     frames = len(frame_range(count, fps, media.start, media.end))
-    facts = {"frames": frames, "fps": fps, "pixels_sha256": pixels, "sketch": sketch}
-    return replace(media, width=width, height=height, **facts)  # type: ignore[arg-type]
+    media = replace(media, width=width, height=height, frames=frames, fps=fps)
+    return replace(media, pixels_sha256=pixels, sketch=sketch)
 
 
 def load(file: BinaryIO, parameters: Mapping[str, Any]) -> closing[Generator[np.ndarray]]:
@@ -68,7 +67,7 @@ def _rising(file: BinaryIO, parameters: Mapping[str, Any]) -> Generator[np.ndarr
         ranks = [within[number] for number in parameters["frames"]]
         distinct = lists.pictures(file, sorted(set(ranks)), parameters.get("decode", "visual"))
     else:
-        timeline = _known(file, digest_of(file)).timeline
+        timeline = _surveyed(file, digest_of(file)).timeline
         within = frame_range(len(timeline.on_screen), timeline.fps, start, end)
         ranks = [int(timeline.on_screen[within[number]]) for number in parameters["frames"]]
         distinct = decoded(file, "pictures", timeline, sorted(set(ranks)))
@@ -77,26 +76,43 @@ def _rising(file: BinaryIO, parameters: Mapping[str, Any]) -> Generator[np.ndarr
             yield from (frame for _ in repeats)
 
 
-@dataclass
-class _Known:
+@dataclass(frozen=True)
+class _Survey:
     timeline: Timeline
-    first: tuple[int, int, str] | None = None
-    """The first frame's height, width and sketch."""
+    width: int
+    height: int
+    sketch: str
 
 
-_remembered: OrderedDict[str, _Known] = OrderedDict()
+@dataclass
+class _Remembered:
+    found: _Survey | RowRejected | None = None
+    turn: threading.Lock = field(default_factory=threading.Lock)
+
+    @property
+    def weight(self) -> int:
+        return 1000 + (len(self.found.timeline.sizes) if isinstance(self.found, _Survey) else 0)
+
+
+_remembered: OrderedDict[str, _Remembered] = OrderedDict()
 _remembering = threading.Lock()
 
 
-def _known(file: BinaryIO, sha256: str) -> _Known:
+def _surveyed(file: BinaryIO, sha256: str) -> _Survey:
     """Many rows may each take a range of one long file, whose packets are then read once."""
-    if (known := _remembered.get(sha256)) is None:
-        require_within(file.seek(0, io.SEEK_END), MOST_BYTES, "bytes")
-        (timeline,) = decoded(file, "survey")
-        known = _Known(timeline)
-        with _remembering:
-            held = sum(len(one.timeline.sizes) + 1000 for one in _remembered.values())
-            while held > _PACKETS_REMEMBERED:
-                held -= len(_remembered.popitem(last=False)[1].timeline.sizes) + 1000
-            _remembered[sha256] = known
-    return known
+    with _remembering:
+        known = _remembered[sha256] = _remembered.pop(sha256, None) or _Remembered()
+        held = sum(one.weight for one in _remembered.values()) - known.weight
+        while held > _PACKETS_REMEMBERED and len(_remembered) > 1:
+            held -= _remembered.popitem(last=False)[1].weight
+    with known.turn:
+        if known.found is None:
+            try:
+                ((timeline, first),) = decoded(file, "survey")
+                sketch = sketch_of(first, timeline.seconds)
+                known.found = _Survey(timeline, first.shape[1], first.shape[0], sketch)
+            except RowRejected as why:  # Without its traceback, which holds the file.
+                known.found = RowRejected(why.reason, why.detail)
+    if isinstance(known.found, RowRejected):
+        raise RowRejected(known.found.reason, known.found.detail)
+    return known.found

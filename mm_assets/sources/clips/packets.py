@@ -89,9 +89,10 @@ def scan(file: BinaryIO, alive: Callable[[], None]) -> tuple[Timeline, bool]:
             table.extend((packet.size, packet.duration or 0, packet.is_keyframe, packet.is_discard))
             digest.update(data := memoryview(packet))
             doubtful = doubtful or packet.is_corrupt or not is_whole(data)
-        if kind == "avi":
-            _require_whole_riff(file)
-        stamps, dts, sizes, durations, keys, hidden = np.array(table).reshape(-1, 6).T
+            table.append(packet.is_corrupt)
+        _require_stated_size(file, kind)
+        stamps, dts, sizes, durations, keys, hidden, cut = np.array(table).reshape(-1, 7).T
+        _require_no_loss(dts, cut)
         if not keys.any():
             raise damaged("it has no keyframe" if len(keys) else "it has no picture")
         nominal = stream.guessed_rate or stream.average_rate
@@ -138,9 +139,11 @@ def _packets(
         av.logging.set_level(None)
     if kind in _STREAMED:
         return
-    listed = sum(1 for one in stream.index_entries if one.size) if kind.startswith("mov") else 0
+    listed = sum(1 for one in stream.index_entries if one.size) if kind[:3] in ("mov", "avi") else 0
     if count < listed:
-        raise damaged(f"it is truncated: {count - is_cut:,} of its {listed:,} frames are there")
+        raise damaged(
+            f"it is truncated or damaged: {count - is_cut:,} of its {listed:,} frames are there"
+        )
     said = [text.strip() for _, name, text in log if name == kind]
     if is_cut or said:
         raise damaged(f"it is truncated or damaged ({said[0][:100] if said else 'a part is cut'})")
@@ -170,8 +173,28 @@ def _framing(codec: str, header: bytes | None) -> Callable[[memoryview], bool]:
     return is_whole
 
 
-def _require_whole_riff(file: BinaryIO) -> None:
-    file.seek(4)
-    stated, size = int.from_bytes(file.read(4), "little"), file.seek(0, io.SEEK_END)
-    if size < stated < 2**32 - 1:
-        raise damaged(f"it is truncated: {size:,} of its {stated + 8:,} bytes are there")
+def _require_no_loss(dts: np.ndarray, cut: np.ndarray) -> None:
+    """A transport stream marks its seams as it marks losses, but only a loss leaves a gap."""
+    known = dts != _NO_STAMP
+    steps = np.diff(dts[known])
+    for at in np.flatnonzero(cut[known]) if len(steps) else ():
+        if steps[max(at - 2, 0) : at + 2].max() > 1.5 * np.median(steps[max(at - 50, 0) : at + 50]):
+            raise damaged("it is damaged, and has lost frames")
+
+
+def _require_stated_size(file: BinaryIO, kind: str) -> None:
+    """An AVI starts with its size, and each box of an MP4 does."""
+    size, end = file.seek(0, io.SEEK_END), 0
+    if kind == "avi":
+        file.seek(4)
+        end = (int.from_bytes(file.read(4), "little") + 1) % 2**32  # All ones if it was streamed.
+    while kind.startswith("mov") and end < size:
+        file.seek(end)
+        head = file.read(16)
+        length = int.from_bytes(head[8:] if head[:4] == b"\0\0\0\1" else head[:4])
+        # Some cameras append what is no box.
+        if length < 8 or (end + length > size and head[4:8] not in (b"moov", b"moof", b"mdat")):
+            return
+        end += length
+    if size < end:
+        raise damaged(f"it is truncated, to {size:,} bytes")

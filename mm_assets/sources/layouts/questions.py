@@ -72,9 +72,10 @@ class Questions(Prompt):
             Media(f"image_{n}", c) for n, c in enumerate(c for c in contents if not is_clip(c))
         ]
         clips = clips or [ClipPart(one) for one in contents if is_clip(one)]
-        # Evaluation sets are matched by whole clips, so their ranges and rates need not be read.
+        # Evaluation sets are matched by whole clips, so their ranges need not be read.
+        rate = {"fps": self.get(record, ("fps",))} if clips else {}
         media += (
-            clip_media(f"video_{n}", ClipPart(clip.value), {}, record.members)
+            clip_media(f"video_{n}", ClipPart(clip.value), rate | _rate(clip), record.members)
             for n, clip in enumerate(clips, len(media))
         )
         asked = tuple(Message("user", tuple(one.texts)) for one in said if one.role == "user")
@@ -113,3 +114,7 @@ class Questions(Prompt):
     @per_names
     def unused(self, names: tuple[str, ...]) -> list[str]:
         return []
+
+
+def _rate(clip: ClipPart) -> dict[str, Any]:
+    return {key: value for key, value in clip.timing.items() if key == "fps"}
