@@ -11,6 +11,7 @@ from mm_assets.pipeline.inputs import Inputs, PartitionState
 from mm_assets.pipeline.row_counts import RowCounts
 from mm_assets.pipeline.samples import SampleMaker
 from mm_assets.pipeline.steps.stage import CpuStage, Product
+from mm_assets.pipeline.undecodable import Undecodable
 from mm_assets.pipeline.worker import Worker
 from mm_assets.sources.validation import Reject, ValidRow
 from mm_assets.store.formats.tables import (
@@ -34,7 +35,7 @@ def reads(inputs: Inputs, partition: PartitionState) -> dict[str, str]:
     found = {"path": partition.shard.path, "stop_tokens": stops}
     if partition.receipts["validated_rows"].summary.get("videos"):
         found["video"] = digest_json(inputs.model.family.video())
-    return found
+    return found | Undecodable(inputs.store, partition).inputs
 
 
 def size(partition: PartitionState) -> int:
@@ -54,7 +55,7 @@ class _Written(NamedTuple):
 def tokenize(worker: Worker, partition: PartitionState) -> Product:
     store, shard = worker.inputs.store, partition.shard.path
     maker = SampleMaker(worker.inputs)
-    geometry = maker.geometry.describe()
+    geometry, undecodable = maker.geometry.describe(), Undecodable(store, partition)
 
     def results() -> Iterator[_Written | Reject]:
         for row in map(ValidRow.from_stored, stream_rows(store, partition.file("rows"))):
@@ -62,6 +63,7 @@ def tokenize(worker: Worker, partition: PartitionState) -> Product:
             try:
                 with working_on(f"{shard}, row {row.row}"):
                     one = maker.make(row)
+                    undecodable.check(row.conversation.media, one.requests)
             except RowRejected as why:
                 yield Reject(row.sample_id, shard, row.row, why.reason, why.detail)
             else:

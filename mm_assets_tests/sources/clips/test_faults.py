@@ -1,0 +1,120 @@
+"""A clip that fails late, or takes its decoder with it, costs its own rows and no others."""
+
+import io
+import shutil
+
+import pytest
+
+from mm_assets.conversation import Media
+from mm_assets.errors import WorkerError
+from mm_assets.lineage.audit import audit
+from mm_assets.settings import Settings
+from mm_assets.sources.clips import kind, process
+from mm_assets_tests.kit.chats import Chats
+from mm_assets_tests.kit.clips import asked, numbers_of, spoil, write_clip
+from mm_assets_tests.kit.corpus import write_rows
+from mm_assets_tests.kit.validation import reasons, results
+
+CRASH, HANG = "os.kill(os.getpid(), signal.SIGSEGV)", "time.sleep(600)"
+_FAULTY = """
+import os, resource, signal, time
+from mm_assets.sources.clips import decoding, process
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+sound = decoding.{function}
+def faulty(file, *arguments):
+    for number, result in enumerate(sound(file, *arguments)):
+        if file.seek(0, 2) == {size} and number == {at}:
+            {fault}
+        yield result
+decoding.{function} = faulty
+process.serve()
+"""
+
+
+@pytest.fixture
+def failing(monkeypatch):
+    """Gives the real decoder a fault, which it meets in one file."""
+
+    def on(path, fault, function="survey", at=0):
+        filled = {"size": path.stat().st_size, "fault": fault, "function": function, "at": at}
+        monkeypatch.setattr(process, "_COMMAND", _FAULTY.format(**filled))
+        process.end_idle()
+
+    yield on
+    process.end_idle()
+    kind._remembered.clear()
+
+
+@pytest.mark.parametrize(
+    ("fault", "said"),
+    [
+        (CRASH, "crashes on it (Segmentation fault"),
+        ("raise KeyError(7)", "crashes on it (KeyError(7))"),
+        (HANG, "hangs on it"),
+        ("while True: file.raw.seek(0); file.raw.read(1)", "hangs on it"),
+    ],
+)
+def test_a_decoder_that_fails_costs_one_row(tmp_path, failing, monkeypatch, fault, said):
+    failing(write_clip(tmp_path / "bad.mp4", 9, seed=71), fault)
+    write_clip(tmp_path / "good.mp4", 20, seed=71)
+    (good,) = results(write_rows(tmp_path / "rows.jsonl", [asked("good.mp4")]))
+    monkeypatch.setattr(process, "PATIENCE", 0.3 if "hangs" in said else 30)
+    found = results(write_rows(tmp_path / "rows.jsonl", [asked("good.mp4"), asked("bad.mp4")]))
+    assert (found[0], reasons(found)) == (good, [None, "undecodable_video"])
+    assert f"video_0: the decoder {said}" in found[1].detail
+
+
+def test_a_decoder_that_is_killed_once_costs_nothing(tmp_path, failing):
+    path, mark = write_clip(tmp_path / "a.mp4"), str(tmp_path / "killed")
+    once = f"os.path.exists({mark!r}) or (os.mkdir({mark!r}), os.kill(os.getpid(), 9))"
+    failing(path, once, "pictures", at=2)
+    with kind.load(io.BytesIO(path.read_bytes()), {"frames": [1, 5, 20, 30]}) as frames:
+        assert numbers_of(frames) == [1, 5, 20, 30]
+    assert (tmp_path / "killed").exists()
+
+
+def test_frames_that_are_left_untaken_do_not_reach_the_next_clip(tmp_path):
+    file = io.BytesIO(write_clip(tmp_path / "a.mp4").read_bytes())
+    for first in (0, 20):
+        with kind.load(file, {"frames": range(first, 40)}) as frames:
+            assert numbers_of([next(frames)]) == [first]
+
+
+def test_a_decoder_that_cannot_start_is_no_fault_of_the_clip(monkeypatch):
+    process.end_idle()
+    blocked = f"import sys; sys.modules['av'] = None; {process._COMMAND}"
+    monkeypatch.setattr(process, "_COMMAND", blocked)
+    with pytest.raises(WorkerError, match="pip install av"):
+        kind.describe(io.BytesIO(b"never looked at"), Media(""), Settings())
+
+
+def test_a_failure_in_chosen_frames_is_a_reject_of_the_same_build(tmp_path, tiny, failing):
+    chats = Chats(tmp_path, tiny("qwen3_vl"))
+    for seed, name in enumerate(("good", "spoilt", "fatal")):
+        write_clip(chats.source / f"{name}.mp4", 40 + seed, seed=seed)
+    spoil(chats.source / "spoilt.mp4", keyframe=2)
+    failing(chats.source / "fatal.mp4", CRASH, "pictures", at=1)
+    early = asked("spoilt.mp4", "And early on?", video_end=2)
+    chats.write("a.jsonl", [asked("spoilt.mp4"), asked("good.mp4"), asked("fatal.mp4"), early])
+    chats.write("b.jsonl", [asked("spoilt.mp4", "Again?"), asked("good.mp4", "Again?")])
+
+    cache = chats.cache()
+    first, rejects = chats.result, cache.rejects
+    assert (first["rows"], first["rejected"], first["videos_encoded"]) == (3, 3, 2)
+    assert list(zip(rejects["shard"], rejects["row"], strict=True)) == [
+        ("a.jsonl", 0),
+        ("a.jsonl", 2),
+        ("b.jsonl", 0),
+    ]
+    assert set(rejects["reason"]) == {"undecodable_video"}
+    assert "damaged at about 2." in rejects["detail"][0]
+    assert "Segmentation fault" in rejects["detail"][1]
+    assert audit(chats.store, deep=3).ok
+    assert chats.build()["run_id"] is None
+
+    shutil.rmtree(chats.store / "scratch")
+    again = chats.build()
+    assert (again["release"], again["videos_encoded"]) == (first["release"], 0)
+
+    write_clip(chats.source / "spoilt.mp4", 41, seed=1)
+    assert chats.build()["rejected"] == 1
