@@ -24,6 +24,7 @@ from huggingface_hub import snapshot_download
 from benchmarks.encoding.builds import run_module
 from benchmarks.video.footage import write_source
 from mm_assets import open_cache
+from mm_assets.reader.facts import contracts_of
 from mm_assets.threads import core_count
 from mm_assets_tests.kit.checkpoints import edit_json
 from mm_assets_tests.kit.tiny import write_tiny
@@ -52,7 +53,7 @@ def _build(source: Path, model: str, out: Path, *settings: str) -> tuple[float, 
     cache = open_cache(out, "all")
     if len(cache) != len(list(source.glob("*.mp4"))):
         raise RuntimeError(f"Rows were rejected:\n{cache.rejects}")
-    outputs = cache.contracts["encoder"].identity["outputs"].values()
+    outputs = contracts_of(cache)["encoder"].identity["outputs"].values()
     width = sum(math.prod(one["shape"]) for one in outputs)
     frames = len(cache[0]["preprocessing"]["videos"][0]["frames"])
     tokens = int(cache.manifest["sequence_length"].sum())

@@ -11,7 +11,7 @@ from transformers.video_utils import VideoMetadata
 
 
 def _read(path: str, videos: object) -> tuple[np.ndarray, VideoMetadata]:
-    """As transformers' own PyAV reader: it converts only the chosen frames, and stops at the last."""
+    """As transformers' PyAV reader: it converts only the chosen frames, and stops at the last."""
     with av.open(path) as container:
         stream = container.streams.video[0]
         count, fps = stream.frames, float(stream.average_rate)
@@ -49,7 +49,9 @@ def main(source: str, model: str, out: str, width: str) -> None:
         return {"input_ids": ids, "labels": labels, "features": features}
 
     cores = len(os.sched_getaffinity(0))
-    mapped = rows.map(prepare, num_proc=cores, writer_batch_size=4, remove_columns=rows.column_names)
+    mapped = rows.map(
+        prepare, num_proc=cores, writer_batch_size=4, remove_columns=rows.column_names
+    )
     print(sum(len(chunk.flatten()) for chunk in mapped.data["input_ids"].chunks))
 
 

@@ -140,7 +140,8 @@ def _fill(
     fields = listed | fields
     are_clips_named = _names_members(fields, _CLIP_FIELDS, members)
     if clips and not are_clips_named:
-        fields |= {"video": None, "video_path": None, "videos": _in_natural_order(clips)}
+        held = [members[suffix] for suffix in _in_natural_order(clips)]
+        fields |= {"video": None, "video_path": None, "videos": held}
     are_frames = are_clips_named and not clips and not fields.keys() & {"image", "images"}
     if pictures and not are_frames and not _names_members(fields, ("images", "image"), members):
         # Whatever the JSON names is where the picture came from, and not where it is.

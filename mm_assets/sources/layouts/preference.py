@@ -61,7 +61,9 @@ class Preference(Prompt):
                 "invalid_message", "the two sides differ before the assistant's reply"
             )
         if any(shows_picture(one, self.settings.image_placeholder) for one in rejected):
-            raise RowRejected("invalid_message", "a reply of a preference pair holds a picture")
+            raise RowRejected(
+                "invalid_message", "a reply of a preference pair holds a picture or a clip"
+            )
         untaught = [replace(one, taught=False) for one in prompt]
         # A prompt that has its options already is left as it is.
         untaught = untaught if "user" in self.templates else self.with_options(record, untaught)

@@ -109,7 +109,7 @@ def test_a_failure_in_chosen_frames_is_a_reject_of_the_same_build(tmp_path, tiny
     assert set(rejects["reason"]) == {"undecodable_video"}
     assert "damaged at about 2." in rejects["detail"][0]
     assert "Segmentation fault" in rejects["detail"][1]
-    assert audit(chats.store, deep=3).ok
+    assert audit(str(chats.store), deep=True).passed
     assert chats.build()["run_id"] is None
 
     shutil.rmtree(chats.store / "scratch")

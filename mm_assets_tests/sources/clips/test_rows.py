@@ -47,7 +47,11 @@ def shown(location, **settings):
         assert not isinstance(valid, Reject), valid
         found.append([])
         for clip in (one for one in valid.conversation.media if one.kind == "video"):
-            wanted = {"frames": range(clip.frames), "range": [clip.start, clip.end], "fps": clip.fps}
+            wanted = {
+                "frames": range(clip.frames),
+                "range": [clip.start, clip.end],
+                "fps": clip.fps,
+            }
             with kind.load(row.open_recorded(clip.key, clip.sha256), wanted) as frames:
                 found[-1].append(numbers_of(frames))
     return found
@@ -113,8 +117,11 @@ def test_captions_and_preferences(read):
     ]
     pair = {"prompt": "<video>q", "chosen": "a", "rejected": "b", "videos": ["a.mp4"]}
     good, bad = read(pair, pair | {"rejected": [part(video="b.mkv")]})
-    assert (good.conversation.messages[0].clips, good.conversation.rejected[0].parts) == ((0,), ("b",))
-    assert bad.reason == "unsupported_media"
+    assert (good.conversation.messages[0].clips, good.conversation.rejected[0].parts) == (
+        (0,),
+        ("b",),
+    )
+    assert bad.detail == "a reply of a preference pair holds a picture or a clip"
 
 
 def test_lists_and_folders_of_frames(folder, read):
@@ -178,7 +185,8 @@ def test_a_bad_row_is_rejected_alone(folder, read):
     assert reasons(read(*(row for row, _ in cases))) == [reason for _, reason in cases]
 
 
-def test_the_video_feature_of_datasets(folder):
+def test_the_video_feature_of_datasets(folder, monkeypatch):
+    monkeypatch.chdir(folder)
     datasets = pytest.importorskip("datasets")
     cells = [{"bytes": (folder / "a.mp4").read_bytes(), "path": "x.mp4"}, {"path": "b.mkv"}]
     table = datasets.Dataset.from_dict({"question": ["q"] * 2, "answer": ["a"] * 2, "video": cells})
@@ -202,7 +210,9 @@ def test_members_of_a_tar(folder, name):
     }
     (folder / name).write_bytes((gzip.compress if name.endswith("gz") else bytes)(tar_of(members)))
     assert shown(folder / name) == [[A], [B, A], [[1, 0]], [B]]
-    assert {one.kind for row in results(folder / name) for one in row.conversation.media} == {"video"}
+    assert {one.kind for row in results(folder / name) for one in row.conversation.media} == {
+        "video"
+    }
 
 
 def padded(path, size):
@@ -257,7 +267,9 @@ def test_a_clip_that_changes_while_it_is_open_is_no_reject(folder):
         list(frames)
 
 
-@pytest.mark.parametrize("place", ["memory", "s3", "hub", "image_root"])
+@pytest.mark.parametrize(
+    "place", ["memory", pytest.param("s3", marks=pytest.mark.slow), "hub", "image_root"]
+)
 def test_other_places_give_what_a_folder_gives(folder, place, request):
     rows = write_rows(folder / "rows.jsonl", [asked("a.mp4"), asked("frames")])
     padded(folder / "a.mp4", 5 * 2**20)
@@ -273,6 +285,8 @@ def test_other_places_give_what_a_folder_gives(folder, place, request):
     else:
         url = request.getfixturevalue("s3_url") if place == "s3" else f"memory:/{folder}"
         for file in filter(os.path.isfile, folder.rglob("*")):
-            fsspec.filesystem(place).pipe_file(f"{url}/{file.relative_to(folder)}", file.read_bytes())
+            fsspec.filesystem(place).pipe_file(
+                f"{url}/{file.relative_to(folder)}", file.read_bytes()
+            )
     assert shown(url) == [[A], [A[:11]], [A]]
     assert results(url) == results(folder)
