@@ -2,8 +2,8 @@
 
 `speed` times whole processes from an empty store, in alternating pairs. Both sides decode a minute
 of 720p for each row, prepare the frames that the model's processor chooses, tokenise the row and
-store zeros for features. The token counts must agree. `datasets.map` has a process for each core, and
-hashes, validates and proves nothing.
+store zeros for features. The token counts must agree. `datasets.map` has a process for each core,
+and hashes, validates and proves nothing.
 
 `memory` builds one clip of a minute and one of ten minutes, with 60 frames chosen from each. It
 reports the peak of the resident memory of the build and its decoders together.

@@ -1,7 +1,7 @@
 """One build: it holds the store's lock, and has a method for each kind of step in `graph.py`."""
 
 import os
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -16,6 +16,7 @@ from mm_assets.pipeline.choosing.signs import learn_purged
 from mm_assets.pipeline.draft import add_to_draft, end_draft
 from mm_assets.pipeline.executors.pool import open_pool
 from mm_assets.pipeline.executors.scheduling import Job, Outcome, run_cpu_stage, run_model_stage
+from mm_assets.pipeline.executors.tasks import ChunkResult
 from mm_assets.pipeline.inputs import Inputs, PartitionState
 from mm_assets.pipeline.losses import refuse_losses
 from mm_assets.pipeline.planning.plan import Plan, make_plan, plan_partition, plan_partitions
@@ -27,6 +28,7 @@ from mm_assets.pipeline.steps.order import STAGES, wanted_stages
 from mm_assets.pipeline.steps.proof import record_proof
 from mm_assets.pipeline.steps.split_manifest import Manifest, build_manifest
 from mm_assets.pipeline.steps.stage import CpuStage, ModelStage, Stage
+from mm_assets.pipeline.undecodable import ClipsRejected
 from mm_assets.settings.resolution import Resolved
 from mm_assets.store.contract import Contract
 from mm_assets.store.exclusions import Exclusions
@@ -65,6 +67,7 @@ class Build:
         self.release: Provenance | None = None
         self._resolved, self._resolve_again = resolved, resolve_again
         self._waited = False
+        self._chunks: dict[str, dict[str, list[ChunkResult]]] = {}
         self._keys: list[str] = []
         self._until: str | None = None
 
@@ -163,15 +166,22 @@ class Build:
         self._draft()
         if jobs and stage.contract == "encoder":
             record_proof(self.inputs, self.partitions.values(), self.run_id)
+        is_outdated = False
         for outcome in self._run(stage, jobs) if jobs else ():
             key = outcome.partition_key
             self.computed[name] += outcome.computed
-            if isinstance(outcome.result, ShardError):
+            if isinstance(outcome.result, ClipsRejected):
+                is_outdated = True
+            elif isinstance(outcome.result, ShardError):
                 self.failures[key] = str(outcome.result)
             else:
                 self.partitions[key] = self.partitions[key].extended(outcome.result)
                 self.built.add((name, key))
                 yield name, key
+        if is_outdated:
+            self.progress.say("Rejecting the rows of clips whose chosen frames do not decode.")
+            self._keep(self.inputs.partitions)
+            raise ClipsRejected
 
     def raise_failures(self) -> None:
         if self.failures:
@@ -246,8 +256,9 @@ class Build:
         rows = sum(size(partition) for partition, _ in jobs) if size and len(jobs) > 1 else 0
         with open_pool(self.inputs, self.run_id, self.progress, rows) as pool:
             if isinstance(stage, ModelStage):
+                chunks = self._chunks.setdefault(stage.name, defaultdict(list))
                 yield from run_model_stage(
-                    self.inputs, stage, jobs, pool, self.progress, self.run_id
+                    self.inputs, stage, jobs, pool, self.progress, self.run_id, chunks
                 )
             else:
                 assert isinstance(stage, CpuStage)
