@@ -62,6 +62,7 @@ class Build:
         """The stage and the partition's key of each new receipt."""
         self.computed: Counter[str] = Counter()
         """Entries that went through a model, by stage."""
+        self.clips_encoded = 0
         self.contracts: dict[str, Contract] = {}
         self.manifest: Manifest | None = None
         self.release: Provenance | None = None
@@ -170,6 +171,7 @@ class Build:
         for outcome in self._run(stage, jobs) if jobs else ():
             key = outcome.partition_key
             self.computed[name] += outcome.computed
+            self.clips_encoded += outcome.clips
             if isinstance(outcome.result, ClipsRejected):
                 is_outdated = True
             elif isinstance(outcome.result, ShardError):

@@ -5,7 +5,7 @@ it fails then, the request is noted. The notes are an input of `tokenized_rows`,
 round again, and that stage rejects the rows. A lost note costs only another try.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 from contextlib import suppress
 
 import pyarrow.compute as pc
@@ -32,6 +32,12 @@ class _Note(StoreRecord):
 
 def note(store: Store, request: Request, why: RowRejected) -> None:
     store.files.write(_name(request), seal(_Note(reason=why.reason, detail=why.detail)))
+
+
+def notes_of(store: Store, clips: Set[str]) -> list[str]:
+    """The names of the notes on the clips with these digests."""
+    names = store.files.walk(NOTES) if clips else ()
+    return [name for name in names if name.removeprefix(f"{NOTES}/")[:64] in clips]
 
 
 class Undecodable:

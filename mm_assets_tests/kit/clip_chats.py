@@ -5,10 +5,18 @@ from fractions import Fraction
 
 import av
 
-from mm_assets_tests.kit.chats import Chats
-from mm_assets_tests.kit.clips import write_clip
+from mm_assets_tests.kit.chats import Chats, said
+from mm_assets_tests.kit.clips import asked, write_clip, write_frames
 
 ALL_TRAIN = {"test_fraction": 0, "validation_fraction": 0}
+MIXED = [
+    said("Count.", "1, 2."),
+    said("<image>And?", "So.", images=["0.png"]),
+    asked("0.mp4"),
+    said("<video><image>Alike?", "No.", videos=["1.mp4"], images=["1.png"], video_start=2.5),
+    said("<video><video>Alike?", "No.", videos=["0.mp4", "2.mp4"]),
+    asked("frames", fps=3),
+]
 
 
 class ClipChats(Chats):
@@ -18,6 +26,11 @@ class ClipChats(Chats):
         super().__init__(folder, model)
         for number in range(clips):
             write_clip(self.source / f"{number}.mp4", seed=number)
+
+    def mixed(self):
+        """With the rows `MIXED`, which have two pictures and four distinct clips."""
+        write_frames(self.source / "frames", 6, seed=7)
+        return self.write("a.jsonl", MIXED)
 
 
 def transcode(source, target, codec="libx264", shrink=1, fps=None, **options):

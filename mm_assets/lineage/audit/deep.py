@@ -62,7 +62,7 @@ def remake(
             if contract := provenance.contracts.get(stage.contract):
                 comparison = Comparison(contract, provenance.settings["precision"], faults)
                 for one, its in zip(partitions, owners, strict=True):
-                    _check_entries(evidence, stage, worker, one, its, comparison)
+                    _check_entries(evidence, stage, worker, one, its, comparison, faults)
                 comparison.finish()
     return sum(map(len, chosen.values()))
 
@@ -198,6 +198,7 @@ def _check_entries(
     one: PartitionState,
     owners: Mapping[bytes, str],
     comparison: Comparison,
+    faults: Faults,
 ) -> None:
     """Keys hash content, so those of `owners` that the partition has must give the same outputs."""
     partition = next(part for part in evidence.release.partitions if part.key == one.key)
@@ -212,4 +213,8 @@ def _check_entries(
         own = evidence.table(one.file("requests"), ["key", "grid"]).filter(clips).to_pylist()
         grids = {bytes.fromhex(request["key"]): request["grid"][0] for request in own}
     for key, remade in stage.compute(worker, one, entries.keys()) if entries else ():
-        comparison.add(found, entries[key], owners[key], stored[key], remade, grids.get(key))
+        comparison.add(found, entries[key], owners[key], stored.pop(key), remade, grids.get(key))
+    # An encoder passes over such a clip, for a build to reject its rows.
+    for key in stored:
+        fault = f"holds a clip of sample {owners[key]} whose frames no longer decode"
+        faults.add(found.segment_of(entries[key]).name, fault)

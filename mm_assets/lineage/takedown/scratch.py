@@ -7,6 +7,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 from mm_assets.errors import StoreError
+from mm_assets.pipeline.undecodable import notes_of
 from mm_assets.store.files.local import drafts
 from mm_assets.store.purged import Purged, memos
 from mm_assets.store.releases import delete_pages, own_pages
@@ -29,11 +30,15 @@ def tainted_scratch(store: Store, pages: list[Path], purged: Purged) -> list[str
     folder, reports = store.files.local_folder, (p for p in own_pages(store) if p.suffix == ".html")
     quoting = (path for path in reports if _TEXT_OF_A_REJECT in path.read_bytes())
     found = sorted({*pages, *quoting, *drafts(folder), *_tainted_history(store, purged)})
-    return [path.relative_to(folder).as_posix() for path in found] + [
-        name
-        for _, name, data in memos(store.files)
-        if _PREVIEW_START.search(data) or purged.is_in_memo(data)
-    ]
+    return (
+        [path.relative_to(folder).as_posix() for path in found]
+        + [
+            name
+            for _, name, data in memos(store.files)
+            if _PREVIEW_START.search(data) or purged.is_in_memo(data)
+        ]
+        + notes_of(store, purged.pictures)
+    )
 
 
 def clear_scratch(store: Store, purged: Purged) -> None:
@@ -41,6 +46,8 @@ def clear_scratch(store: Store, purged: Purged) -> None:
     delete_pages(own_pages(store))
     for place, name, _ in memos(store.files):
         place.delete(name)
+    for name in notes_of(store, purged.pictures):
+        store.files.delete(name)
     for database in {path.with_suffix(".db") for path in _tainted_history(store, purged)}:
         _clear_history(database, purged)
 

@@ -43,6 +43,8 @@ class Outcome:
     result: Receipt | ShardError
     computed: int = 0
     """Entries that went through a model for it."""
+    clips: int = 0
+    """Among those."""
 
 
 def run_cpu_stage(
@@ -214,7 +216,8 @@ class _Needs:
             return Outcome(job[0].key, found)
         result = found if isinstance(found, ShardError) else self.commit(job, found)
         chunks = self.results.pop(job[0].key, ())
-        return Outcome(job[0].key, result, sum(one.computed for one in chunks))
+        computed, clips = sum(one.computed for one in chunks), sum(one.clips for one in chunks)
+        return Outcome(job[0].key, result, computed, clips)
 
     def commit(self, job: Job, references: References) -> Receipt:
         (partition, spec), stage, store = job, self.stage, self.inputs.store

@@ -1,6 +1,7 @@
 """The clips of an index, which proposes them by their lengths and first frames."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, BinaryIO
@@ -8,6 +9,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from mm_assets.conversation import Media
+from mm_assets.errors import RowRejected
 from mm_assets.sources.clips import sketches
 from mm_assets.sources.clips.sketches import SKETCH, Thumbnails
 from mm_assets.sources.kinds import kind_named
@@ -22,32 +24,34 @@ def is_of_a_clip(sketch: str | None) -> bool:
     return len(sketch or "") == 2 * SKETCH.itemsize
 
 
-def clip_thumbnails(file: BinaryIO, whole: Media, decode: str) -> Thumbnails:
-    """`whole` describes the file with no range."""
+def clip_thumbnails(file: BinaryIO, whole: Media, decode: str) -> Thumbnails | None:
+    """`whole` describes the file with no range. None if it is damaged where they are taken."""
 
     def read(numbers: list[int]) -> Iterator[np.ndarray]:
         with kind_named("video").load(file, {"frames": numbers, "decode": decode}) as frames:
             yield from frames
 
     assert whole.fps
-    return sketches.thumbnails_of(read, whole.frames, whole.fps)
+    with suppress(RowRejected):
+        return sketches.thumbnails_of(read, whole.frames, whole.fps)
+    return None
 
 
 @dataclass
 class ClipCandidates:
     """As `Candidates`, of a clip."""
 
-    gap: Callable[[int], int | None]
+    is_copy: Callable[[int], bool]
     left: np.ndarray
 
     def copies(self) -> Iterator[int]:
         while len(self.left):
             number, self.left = int(self.left[0]), self.left[1:]
-            if self.gap(number) is not None:
+            if self.is_copy(number):
                 yield number
 
     def nearest(self) -> int | None:
-        """Any copy will do, since one that is compared with all would cost as many comparisons."""
+        """In length, so that a clip with many copies is compared with one."""
         return next(self.copies(), None)
 
 
@@ -68,11 +72,13 @@ class Clips:
                 ours = self._read([self.names[place] for place in needed])
                 theirs = {**read(near.keys() - ours.keys()), **ours}
                 for name, numbers in near.items():
-                    gap = partial(self._gap, theirs[name], ours)
-                    yield name, ClipCandidates(gap, numbers[sought[numbers]])
+                    is_copy = partial(self._are_copies, theirs[name], ours)
+                    yield name, ClipCandidates(is_copy, numbers[sought[numbers]])
 
-    def _gap(self, one: Thumbnails, ours: Mapping[str, Thumbnails], number: int) -> int | None:
-        return sketches.copy_gap(one, ours[self.names[number - self._first]])
+    def _are_copies(self, one: Thumbnails | None, ours: Mapping[str, Any], number: int) -> bool:
+        """A damaged clip cannot be cleared, so its sketch decides. The other way could leak."""
+        other = ours[self.names[number - self._first]]
+        return not (one and other) or sketches.are_copies(one, other)
 
     def _near(
         self, names: list[str], array: np.ndarray, sought: np.ndarray

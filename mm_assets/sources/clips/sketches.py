@@ -13,7 +13,7 @@ _BLOCKS, _SIDE, _MOMENTS = 8, 32, 8
 SKETCH = np.dtype([("seconds", "<f4"), ("means", np.uint8, _BLOCKS**2)])
 FIRST_FRAME_LEVELS = 16
 """By which the means of two copies' first frames differ, as a root mean square."""
-MOST_LEVELS = 32
+_MOST_LEVELS = 32
 """By which two copies' thumbnails differ anywhere. A change of colour range alone makes 16."""
 _REACH_SECONDS, _REACH_FRAMES = 0.3, 18
 """Around each moment, since a copy at a lower rate has kept only one of the frames there."""
@@ -60,11 +60,11 @@ def thumbnails_of(
     )
 
 
-def copy_gap(one: Thumbnails, other: Thumbnails) -> int | None:
-    """The largest difference at any moment, or None if two clips are not copies."""
-    period, largest = max(one.period, other.period), 0
+def are_copies(one: Thumbnails, other: Thumbnails) -> bool:
+    """Whether, at every moment, a frame of one is like a frame of the other."""
+    period = max(one.period, other.period)
     if not last_alike(one.seconds, other.seconds, period):
-        return None
+        return False
     slack = 2 * period + abs(one.seconds - other.seconds)
     # Clips of one scene begin and end alike.
     for moment in sorted(range(_MOMENTS), key=lambda moment: abs(moment - _MOMENTS / 2)):
@@ -72,10 +72,9 @@ def copy_gap(one: Thumbnails, other: Thumbnails) -> int | None:
             abs(one.offsets[moment][:, None] - other.offsets[moment]) <= slack
         )
         a, b = one.frames[moment][ours], other.frames[moment][theirs]
-        gap = int((np.maximum(a, b) - np.minimum(a, b)).max(axis=1).min(initial=255))
-        if (largest := max(largest, gap)) > MOST_LEVELS:
-            return None
-    return largest
+        if (np.maximum(a, b) - np.minimum(a, b) > _MOST_LEVELS).any(axis=1).all():
+            return False
+    return True
 
 
 def _levels(frame: np.ndarray) -> np.ndarray:

@@ -18,6 +18,7 @@ from mm_assets.store.store import Store
 from mm_assets_tests.kit import chores
 from mm_assets_tests.kit.chats import Chats, said
 from mm_assets_tests.kit.chores import Listener, wait_until
+from mm_assets_tests.kit.clip_chats import ClipChats
 from mm_assets_tests.kit.cluster import HOST, Cluster
 from mm_assets_tests.kit.corpus import png
 from mm_assets_tests.kit.project import COMMAND
@@ -89,6 +90,13 @@ def test_any_model_gives_the_same_release_on_a_cluster(cluster, tiny, tmp_path):
     settings = {"cut": "tower", "feature_dtype": "int8"}
     assert build_on(cluster, chats, **settings)["release"] == local_release(chats, **settings)
     assert not list(chats.store.glob("scratch/dask/*"))
+
+
+def test_clips_give_the_same_release_on_a_cluster(cluster, tiny, tmp_path):
+    chats = ClipChats(tmp_path, tiny("qwen3_vl")).mixed()
+    result = build_on(cluster, chats)
+    assert (result["images_encoded"], result["videos_encoded"]) == (2, 4)
+    assert result["release"] == local_release(chats)
 
 
 def test_every_socket_is_on_loopback(cluster):
