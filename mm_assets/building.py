@@ -2,13 +2,14 @@
 
 import uuid
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import asdict
 from typing import Any
 
 from mm_assets.graph import STEPS, run_steps
 from mm_assets.io.disk import explained_disk_errors
 from mm_assets.pipeline.build import Build
+from mm_assets.pipeline.head_start import head_start
 from mm_assets.pipeline.progress import Progress
 from mm_assets.pipeline.rejects import count_by_config, require_samples
 from mm_assets.pipeline.steps.order import wanted_stages
@@ -36,10 +37,11 @@ def build(
         running = stack.enter_context(Build(resolved, str(uuid.uuid4()), progress, resolve))
         stages = [stage.name for stage in wanted_stages(running.inputs.settings, until)]
         targets = stages if until else list(STEPS)
-        if history:
-            from mm_assets.defs.history.recording import recording
+        with nullcontext() if until else head_start(running):
+            if history:
+                from mm_assets.defs.history.recording import recording
 
-            stack.enter_context(recording(running, targets))
+                stack.enter_context(recording(running, targets))
         for _ in run_steps(running, targets):
             pass
         return _summary(running)

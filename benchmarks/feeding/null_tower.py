@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
-
 from mm_assets.cli import main
 from mm_assets.conversation import Request
 from mm_assets.pipeline.worker import Worker
@@ -17,7 +15,9 @@ class _Null:
         self.patches, self.prepare = encoder.patches, encoder.prepare
         self._outputs = worker.inputs.model.family.outputs
 
-    def encode(self, _: Sequence[Any], requests: Sequence[Request]) -> dict[str, torch.Tensor]:
+    def encode(self, _: Sequence[Any], requests: Sequence[Request]) -> dict[str, Any]:
+        import torch  # No earlier than a real build does.
+
         rows = sum(request.positions for request in requests)
         return {
             name: torch.zeros(rows, *one.shape, dtype=torch.bfloat16)

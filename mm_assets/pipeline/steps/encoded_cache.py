@@ -15,7 +15,10 @@ from mm_assets.pipeline.worker import Worker
 from mm_assets.store.contract import Contract
 from mm_assets.store.formats.features import convert, row_type
 from mm_assets.store.formats.segments import FeatureKind, Outputs
-from mm_assets.store.formats.tensors import RowType
+from mm_assets.store.formats.tensors import RowType, as_bytes
+from mm_assets.threads import map_ahead
+
+_MOST_CONVERTERS = 8
 
 
 def outputs(contract: Contract) -> dict[str, RowType]:
@@ -49,11 +52,17 @@ def _row_types(described: Mapping[str, Any]) -> dict[str, RowType]:
 def encode(
     worker: Worker, partition: PartitionState, keys: Set[bytes]
 ) -> Iterator[tuple[bytes, Mapping[str, np.ndarray]]]:
-    from mm_assets.encoders.running.batching import encode_images
+    from mm_assets.encoders.running.batching import Encoded, encode_images
 
     inputs = worker.inputs
     encoder = worker.warm("encoder", partial(inputs.model.family.load_encoder, clips=True))
     derivation = STAGE.derivation(inputs)
+
+    def converted(entry: Encoded) -> Encoded:
+        assert derivation
+        stored = derivation.convert({name: as_bytes(one) for name, one in entry[1].items()})
+        return entry[0], {name: np.frombuffer(one, np.uint8) for name, one in stored.items()}
+
     with closing(media_jobs(inputs, partition, keys)) as jobs:
         encoded = encode_images(
             encoder,
@@ -64,11 +73,9 @@ def encode(
             precision=inputs.settings.precision,
         )
         with closing(encoded):
-            for key, arrays in encoded:
-                if derivation:
-                    stored = derivation.convert({n: one.tobytes() for n, one in arrays.items()})
-                    arrays = {n: np.frombuffer(one, np.uint8) for n, one in stored.items()}
-                yield key, arrays
+            # One core converts to int8 more slowly than a GPU encodes.
+            threads = min(worker.threads, _MOST_CONVERTERS)
+            yield from map_ahead(converted, encoded, threads, threads) if derivation else encoded
 
 
 STAGE = ModelStage(

@@ -10,8 +10,11 @@ import fcntl
 import io
 import mmap
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 _DIRECT = getattr(os, "O_DIRECT", 0)
 BLOCK_BYTES = 4 << 20
@@ -23,12 +26,15 @@ class DirectFile(io.FileIO):
 
     def __init__(self, path: Path) -> None:
         # Direct writes need memory that starts at a page.
-        self._block, self._filled = memoryview(mmap.mmap(-1, BLOCK_BYTES, mmap.MAP_PRIVATE)), 0
+        pages = mmap.mmap(-1, BLOCK_BYTES, mmap.MAP_PRIVATE)
+        with suppress(AttributeError, OSError):  # Each write pins its pages, one by one.
+            pages.madvise(mmap.MADV_HUGEPAGE)
+        self._block, self._filled = np.frombuffer(pages, np.uint8), 0
         super().__init__(path, "wb")
 
     def write(self, data: Any, /) -> int:
-        rest = memoryview(data)
-        while rest:
+        rest = np.frombuffer(data, np.uint8)  # NumPy copies without Python's lock.
+        while len(rest):
             count = min(len(rest), BLOCK_BYTES - self._filled)
             self._block[self._filled : self._filled + count] = rest[:count]
             self._filled, rest = self._filled + count, rest[count:]
@@ -43,7 +49,7 @@ class DirectFile(io.FileIO):
             super().close()
 
     def _drain(self, flags: int) -> None:
-        rest, self._filled = self._block[: self._filled], 0
+        rest, self._filled = self._block[: self._filled].data, 0
         while rest:
             try:
                 fcntl.fcntl(self, fcntl.F_SETFL, flags)

@@ -1,0 +1,43 @@
+"""A first build validates in a second process while it opens the model."""
+
+import pytest
+
+from mm_assets import open_cache
+from mm_assets.errors import ModelError
+from mm_assets.pipeline import head_start
+from mm_assets.pipeline.steps import validated_rows
+from mm_assets.store.store import Store
+from mm_assets_tests.kit.chats import Chats, said
+
+
+def with_pictures(folder):
+    chats = Chats(folder)
+    rows = [said("<image>What?", f"Number {n}.", images=[f"{n}.png"]) for n in range(4)]
+    chats.write("a.jsonl", rows)
+    (chats.source / "3.png").write_bytes(b"no picture")
+    return chats
+
+
+@pytest.fixture
+def eager(monkeypatch):
+    monkeypatch.setattr(head_start, "_FEWEST_ROWS", 1)
+    monkeypatch.setattr(head_start, "core_count", lambda: 2)
+
+
+def test_the_release_is_the_same_and_this_process_validates_nothing(tmp_path, monkeypatch, request):
+    plain = with_pictures(tmp_path / "plain").build()
+    request.getfixturevalue("eager")
+    monkeypatch.setattr(validated_rows, "_write", None)
+    chats = with_pictures(tmp_path / "ahead")
+    result = chats.build()
+    assert (result["release"], result["rejected"]) == (plain["release"], 1)
+    assert len(open_cache(chats.store, split="all")) == 3
+
+
+def test_a_bad_model_gets_its_own_error(tmp_path, eager):
+    chats = with_pictures(tmp_path)
+    chats.own_model()
+    (chats.model / "model.safetensors").write_bytes(b"cut short")
+    with pytest.raises(ModelError, match="truncated"):
+        chats.build()
+    assert Store(chats.store).files.lock_holder() is None
