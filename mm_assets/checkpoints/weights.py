@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
-from ml_dtypes import bfloat16
 from safetensors import SafetensorError, safe_open
 
 from mm_assets.errors import ModelError
@@ -146,6 +145,8 @@ def _digest_tensor(tensor: StoredTensor) -> tuple[str, str]:
     for chunk in tensor.chunks():
         exact.update(chunk)
         if rounded is not None:
+            from ml_dtypes import bfloat16  # Its import is slower than NumPy's.
+
             values = np.frombuffer(chunk, FLOAT_TYPES[tensor.dtype]).astype("<f4", copy=False)
             rounded.update(values.astype(bfloat16).tobytes())
     return exact.hexdigest(), (rounded or exact).hexdigest()

@@ -2,7 +2,7 @@
 
 import atexit
 import os
-from gc import freeze, set_threshold
+from gc import freeze
 from importlib import import_module
 from importlib.metadata import version
 from typing import Annotated
@@ -11,6 +11,7 @@ import typer
 
 from mm_assets.cli.options import OneValueEach
 from mm_assets.cli.output import reporting_errors
+from mm_assets.pipeline.executors.memory import tune_memory
 from mm_assets.settings.resolution import FILE_VARIABLE
 
 # Each is the function of that name in its own module, in the order that `--help` shows.
@@ -55,6 +56,5 @@ def _options(
 def main() -> None:
     # Otherwise Python ends by searching all of torch and Dagster for cycles, which takes seconds.
     atexit.register(freeze)
-    # It would also search them eight times while they are imported. Young cycles go as before.
-    set_threshold(700, 10, 500)
+    tune_memory()
     app(prog_name="mm-assets")

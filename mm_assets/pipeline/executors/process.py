@@ -16,6 +16,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from mm_assets.errors import WorkerError
+from mm_assets.pipeline.executors.memory import tune_memory
 from mm_assets.pipeline.executors.remote import Reporter
 from mm_assets.pipeline.inputs import Inputs
 from mm_assets.pipeline.worker import Worker
@@ -100,5 +101,6 @@ def _serve(pipe: Connection) -> None:
 
 
 if __name__ == "__main__":
+    tune_memory()
     with suppress(EOFError, ConnectionError):
         _serve(Connection(int(sys.argv[1])))

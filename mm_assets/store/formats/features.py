@@ -8,7 +8,6 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
-from ml_dtypes import bfloat16
 
 from mm_assets.store.formats.tensors import Bytes, RowType, as_bytes
 
@@ -26,6 +25,8 @@ def row_type(dtype: str, shape: Sequence[int]) -> RowType:
 
 def as_float32(data: Bytes, dtype: str, width: int) -> np.ndarray:
     """(rows, width)"""
+    from ml_dtypes import bfloat16  # Its import is slower than NumPy's, and few builds need it.
+
     stored = row_type(dtype, [width])
     rows = np.frombuffer(data, stored.numpy).reshape(-1, *stored.shape)
     if dtype == "int8":
@@ -35,6 +36,8 @@ def as_float32(data: Bytes, dtype: str, width: int) -> np.ndarray:
 
 
 def convert(data: Bytes, old: str, new: str, width: int) -> Bytes:
+    from ml_dtypes import bfloat16
+
     values = as_float32(data, old, width)
     if new == "float32":
         return as_bytes(values)
