@@ -31,14 +31,18 @@ CHATML = (
 
 @lru_cache
 def compile_template(source: str) -> jinja2.Template:
-    environment = ImmutableSandboxedEnvironment(
+    template = environment_of(ImmutableSandboxedEnvironment).from_string(source)
+    template.globals = dict(template.globals)  # Each render copies them, and a ChainMap is slow.
+    return template
+
+
+def environment_of(kind: type[ImmutableSandboxedEnvironment]) -> jinja2.Environment:
+    environment = kind(
         trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, "jinja2.ext.loopcontrols"]
     )
     environment.globals["raise_exception"] = _raise
     environment.filters["tojson"] = to_json
-    template = environment.from_string(source)
-    template.globals = dict(template.globals)  # Each render copies them, and a ChainMap is slow.
-    return template
+    return environment
 
 
 class _Generation(Extension):

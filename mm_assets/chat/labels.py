@@ -2,20 +2,23 @@
 
 import re
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import cycle
 
 import numpy as np
 
 from mm_assets.chat.media import MediaTokens
-from mm_assets.chat.vocabulary import Encoded, TextRun, Vocabulary
+from mm_assets.chat.vocabulary import Vocabulary
 from mm_assets.conversation import IGNORED
 from mm_assets.errors import RowRejected
 
 Span = list[int]
 """The first position, and the one after the last."""
-_ONES = re.compile(b"\1+")
+_PROMPT, _IN_REPLY, _TAUGHT = range(3)
+"""A token's mark. An image's pads are in a reply, and have no labels."""
+_REPLY, _TAUGHT_RUN = re.compile(b"[\1\2]+"), re.compile(b"\2+")
+_INT32, _UNTAUGHT = np.dtype(np.int32), bytearray(array("i", [IGNORED]))
 
 
 @dataclass(frozen=True)
@@ -34,11 +37,12 @@ class Rendered:
 class Labeller:
     """Neighbouring texts are tokenised as one string, and can never form a control token."""
 
-    def __init__(self, vocabulary: Vocabulary, encode: Callable[[TextRun], Encoded]) -> None:
-        self._vocabulary, self._encode = vocabulary, encode
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
         # Not NumPy's arrays, since most pieces are so short that its calls would be the whole cost.
-        self._ids, self._in_reply, self._labelled = array("i"), bytearray(), bytearray()
-        self._texts: list[tuple[str, bool, bool]] = []
+        self._ids, self._marks = bytearray(), bytearray()
+        self._texts: list[str] = []
+        self._text_marks: list[int] = []
         self._last_control: str | None = None
         self._images: list[list[Span]] = []
         self._target: list[str] = []
@@ -46,17 +50,18 @@ class Labeller:
 
     def open(self) -> None:
         """Adds what the tokenizer itself puts before a text."""
-        self._add(self._vocabulary.opening, False, False)
+        self._add(self._vocabulary.opening, _PROMPT)
 
     def text(self, text: str, in_reply: bool, labelled: bool = True) -> None:
         if text:
-            self._texts.append((text, in_reply, in_reply and labelled))
+            self._texts.append(text)
+            self._text_marks.append(_mark(in_reply, labelled))
             self._note(text, in_reply)
 
     def control(self, token: str, in_reply: bool, labelled: bool = True, count: int = 1) -> None:
         self.cut(token)
         self._note(token, in_reply)
-        self._add([self._vocabulary.controls[token]] * count, in_reply, in_reply and labelled)
+        self._add([self._vocabulary.controls[token]] * count, _mark(in_reply, labelled))
         self._last_control = token
 
     def image(self, tokens: MediaTokens, in_reply: bool) -> None:
@@ -72,56 +77,48 @@ class Labeller:
                 self.text(part, in_reply, False)
             elif part == tokens.pad:
                 self.control(part, in_reply, False, count := next(repeats))
-                pads.append([len(self._ids) - count, len(self._ids)])
+                pads.append([len(self._marks) - count, len(self._marks)])
             else:
                 self.control(part, in_reply, part in tokens.taught)
 
     def cut(self, next_control: str | None = None) -> None:
         """No token spans this place. One that spans a reply's edge belongs to the reply."""
-        if not self._texts:
-            return
-        texts, in_reply, labelled = zip(*self._texts, strict=True)
-        placed = len({*in_reply}) > 1 or len({*labelled}) > 1
-        found = self._encode(TextRun("".join(texts), self._last_control, next_control, placed))
-        self._texts, self._last_control = [], None
-        if placed:
-            self._ids.extend(found.ids)
-            self._in_reply += _for_tokens(in_reply, texts, found)
-            self._labelled += _for_tokens(labelled, texts, found)
-        else:
-            self._add(found.ids, in_reply[0], labelled[0])
+        if self._texts:
+            context = self._last_control, next_control
+            ids, marks = self._vocabulary.marked(self._texts, self._text_marks, *context)
+            self._ids += ids
+            self._marks += marks
+            self._texts, self._text_marks, self._last_control = [], [], None
 
     def finish(self) -> Rendered:
         """Raises `RowRejected`."""
         self.cut()
-        ids, in_reply, labelled = self._ids, self._in_reply, self._labelled
-        if in_reply.startswith(b"\1"):
-            raise RowRejected("template_drops_reply", "it gives a reply no token to follow")
-        labels = array("i", [IGNORED]) * len(ids)
-        for taught in _ONES.finditer(labelled):
-            start, stop = taught.span()
-            labels[start:stop] = ids[start:stop]
-        return Rendered(
-            input_ids=np.frombuffer(ids, np.int32),
-            labels=np.frombuffer(labels, np.int32),
-            reply_spans=[list(found.span()) for found in _ONES.finditer(in_reply)],
-            image_spans=self._images,
-            target_render="".join(self._target),
-            warnings=tuple(self.warnings),
-        )
+        target = "".join(self._target)
+        return rendered_from(self._ids, self._marks, self._images, target, self.warnings)
 
     def _note(self, text: str, in_reply: bool) -> None:
         if in_reply or self._target:
             self._target.append(text)
 
-    def _add(self, ids: Sequence[int], in_reply: bool, labelled: bool) -> None:
-        self._ids.extend(ids)
-        self._in_reply += bytes([in_reply]) * len(ids)
-        self._labelled += bytes([labelled]) * len(ids)
+    def _add(self, ids: Sequence[int], mark: int) -> None:
+        self._ids += array("i", ids)
+        self._marks += bytes([mark]) * len(ids)
 
 
-def _for_tokens(flags: Sequence[bool], texts: Sequence[str], encoded: Encoded) -> bytes:
-    """A 1 for each token that has a character of a flagged text."""
-    marks = b"".join([bytes([flag]) * len(text) for flag, text in zip(flags, texts, strict=True)])
-    moved = bytes(-encoded.shift) + marks if encoded.shift < 0 else marks[encoded.shift :]
-    return bytes([1 in moved[start:stop] for start, stop in encoded.offsets])
+def rendered_from(
+    ids: bytearray, marks: bytearray, images: list[list[Span]], target: str, warnings: Sequence[str]
+) -> Rendered:
+    """Raises `RowRejected`."""
+    if marks and marks[0] != _PROMPT:
+        raise RowRejected("template_drops_reply", "it gives a reply no token to follow")
+    labels = _UNTAUGHT * len(marks)
+    for taught in _TAUGHT_RUN.finditer(marks):
+        span = slice(4 * taught.start(), 4 * taught.end())
+        labels[span] = ids[span]
+    replies = [list(found.span()) for found in _REPLY.finditer(marks)]
+    tensors = np.frombuffer(ids, _INT32), np.frombuffer(labels, _INT32)
+    return Rendered(*tensors, replies, images, target, tuple(warnings))
+
+
+def _mark(in_reply: bool, labelled: bool) -> int:
+    return (_TAUGHT if labelled else _IN_REPLY) if in_reply else _PROMPT

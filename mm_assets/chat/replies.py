@@ -18,7 +18,7 @@ from mm_assets.chat.writer import STAND_IN, Chat, Turn, Writer, text_of, tool_ex
 from mm_assets.errors import RowRejected
 
 _PIECE = re.compile(r"<[^<>]*>|\[[^][]*\]|\w+|.", re.DOTALL)
-_SHORT_CHAT = 4
+SHORT_CHAT = 4
 """Replies up to which leaving some out saves nothing."""
 
 
@@ -131,7 +131,7 @@ class Replies:
         Writing all that comes before each reply takes minutes for some hundred turns. None if the
         template writes the shorter chat's turns in another way.
         """
-        if len(ends) < _SHORT_CHAT or chat[ends[0].turn]["role"] != chat[ends[-1].turn]["role"]:
+        if len(ends) < SHORT_CHAT or chat[ends[0].turn]["role"] != chat[ends[-1].turn]["role"]:
             return None
         head, previous, after = ends[0], ends[-1], first + len(reply)
         before = chat[: head.turn] + chat[previous.turn : first]

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from datetime import date
-from functools import lru_cache
+from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
@@ -14,7 +14,9 @@ from mm_assets.chat.labels import Labeller, Rendered
 from mm_assets.chat.losses import require_media, require_prompts, thought
 from mm_assets.chat.media import MediaTokens
 from mm_assets.chat.replies import Marked, Replies
+from mm_assets.chat.shapes import Shapes, StraightReplies
 from mm_assets.chat.stops import Stops
+from mm_assets.chat.tracing import traced_template
 from mm_assets.chat.typed_tokens import TypedTokens, framing_tokens
 from mm_assets.chat.vocabulary import Vocabulary
 from mm_assets.chat.writer import STAND_IN, Chat, Writer
@@ -43,11 +45,9 @@ class ChatTemplate:
 
         `name` is for messages.
         """
-        self._vocabulary = vocabulary
+        self._vocabulary, self._source = vocabulary, source
         self._placeholders = {placeholder: False} | ({of_clip: True} if of_clip else {})
         """Whether each is a clip's."""
-        # A row's texts come again for each cap that is tried, and role names in every row.
-        self._encode = lru_cache(256)(vocabulary.encode)
         system, allowed = settings.system_prompt, settings.allowed_special_tokens
         self._system = (Message("system", (system,)),) if system else ()
         self._dated, self._reads_think_tags = "strftime_now" in source, "</think>" in source
@@ -88,27 +88,57 @@ class ChatTemplate:
         self, conversation: Conversation, media: Sequence[MediaTokens], *, rejected: bool = False
     ) -> Rendered:
         """Of the conversation, or of its `rejected` side. Raises `RowRejected`."""
+        labeller = Labeller(self._vocabulary)
+        self._write(conversation, labeller, self._writer, self._replies, media, rejected)
+        return labeller.finish()
+
+    def by_shape(self, conversation: Conversation) -> Rendered | None:
+        """What `render` gives, but faster, where that can be shown. Raises `RowRejected`."""
+        one = conversation
+        if one.media or one.tools or one.rejected or one.reply_apart:
+            return None
+        return self._shapes.render(one.messages)
+
+    @cached_property
+    def _shapes(self) -> Shapes:
+        replies, vocabulary = StraightReplies(self._writer, self._stops), self._vocabulary
+
+        def write(conversation: Conversation, labeller: Labeller) -> None:
+            traced = self._writer.under(traced_template(self._source))
+            self._write(conversation, labeller, traced, replies)
+
+        sought = {*vocabulary.controls, *self._placeholders, "<think>", "</think>"}
+        return Shapes(vocabulary, sought | {vocabulary.named.get("bos_token") or STAND_IN}, write)
+
+    def _write(
+        self,
+        conversation: Conversation,
+        labeller: Labeller,
+        writer: Writer,
+        finder: Replies,
+        media: Sequence[MediaTokens] = (),
+        rejected: bool = False,
+    ) -> None:
         own = conversation.rejected_side if rejected else conversation.messages
         messages = own if own[0].role == "system" else (*self._system, *own)
         typed = self._typed_when_apart if conversation.reply_apart else self._typed
         are_clips = [one.kind == "video" for one in conversation.media]
-        chat, writer = _chat(messages, typed, are_clips), self._writer_for(conversation, typed)
+        chat = _chat(messages, typed, are_clips)
+        writer = self._writer_for(writer, conversation, typed)
         whole = self._whole(writer, chat, bool(conversation.tools))
         if conversation.reply_apart:
             require_media(whole, self._placeholders, are_clips)
             text, replies = self._to_the_end(writer, chat, whole)
         else:
             taught = [number for number, message in enumerate(messages) if message.taught]
-            text, replies = self._replies.marked(writer, chat, whole, taught)
+            text, replies = finder.marked(writer, chat, whole, taught)
         require_media(text, self._placeholders, are_clips)
         require_prompts(text, chat)
-        labeller = Labeller(self._vocabulary, self._encode)
         if typed.occur_in([conversation.tools, *([one.texts, one.extra] for one in own)]):
             labeller.warnings.append("special_token_as_text")
         if self._dated and writer.given(strftime_now=_OTHER_DAY.strftime).write(chat) != whole:
             labeller.warnings.append("template_writes_date")
         self._label(labeller, text, replies, media, typed, conversation.reply_apart)
-        return labeller.finish()
 
     def in_written_order(self, conversation: Conversation) -> Conversation:
         """With its media numbered as they are written. Some templates put pictures before clips."""
@@ -122,8 +152,7 @@ class ChatTemplate:
         written = (token for token in self._control.findall(text) if token in self._placeholders)
         return conversation.renumbered([left[self._placeholders[t]].pop(0) for t in written])
 
-    def _writer_for(self, conversation: Conversation, typed: TypedTokens) -> Writer:
-        writer = self._writer
+    def _writer_for(self, writer: Writer, conversation: Conversation, typed: TypedTokens) -> Writer:
         if tools := typed.hide(conversation.tools):
             writer = writer.offering(tools)
         # By both sides of a pair, which must have one prompt.

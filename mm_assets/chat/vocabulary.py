@@ -3,18 +3,22 @@
 import json
 import re
 import uuid
+from array import array
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 from tokenizers import AddedToken, Tokenizer, pre_tokenizers
 
+from mm_assets.chat.words import Words, goes_by_words
 from mm_assets.checkpoints.checkpoint import Checkpoint
 from mm_assets.checkpoints.files import TEXT_FILES
 from mm_assets.errors import ModelError
 from mm_assets.io.digests import digest_json
 
 _MATCHING_FLAGS = ("single_word", "lstrip", "rstrip", "normalized")
+_SHORT_RUN = 80
 
 
 class TextRun(NamedTuple):
@@ -92,6 +96,9 @@ class Vocabulary:
         self._leads = {normalized: uuid.uuid4().hex for normalized in (False, True)}
         used = {self._flags[token]["normalized"] for token in self.controls}
         self._tokenizer.add_tokens([AddedToken(self._leads[n], normalized=n) for n in used])
+        self.words = Words(self._ids) if goes_by_words(self._tokenizer) else None
+        # A row's texts come again for each cap that is tried, and role names in every row.
+        self._recent, self._short = (lru_cache(n)(self._marked) for n in (256, 2**14))
 
     def token_id(self, token: str) -> int | None:
         return self._tokenizer.token_to_id(token)
@@ -114,6 +121,21 @@ class Vocabulary:
         (encoding,) = call([whole], add_special_tokens=False)
         return Encoded(encoding.ids[own], encoding.offsets[own] if run.placed else (), shift)
 
+    def marked(
+        self, texts: Sequence[str], marks: Sequence[int], after: str | None, before: str | None
+    ) -> tuple[bytes, bytes]:
+        """The 32-bit ids of a run of texts, and for each token the highest mark of its texts."""
+        rest = b""
+        if self.words:
+            if len(texts) == 1:
+                ids = self.words.ids(texts[0])
+                return ids, bytes(marks) * (len(ids) // 4)
+            first, rest = self.words.after_first(texts[-1])
+            texts = [*texts[:-1], first]
+        encode = self._short if sum(map(len, texts)) < _SHORT_RUN else self._recent
+        ids, found = encode(tuple(texts), tuple(marks), after, before)
+        return ids + rest, found + bytes(marks[-1:]) * (len(rest) // 4)
+
     def decode(self, ids: np.ndarray) -> str:
         return self._tokenizer.decode(ids.tolist(), skip_special_tokens=False)
 
@@ -121,6 +143,21 @@ class Vocabulary:
         identity = tokenizer_identity(Tokenizer.from_str(self._saved))
         opening = {"opening": self.opening} if self.opening else {}
         return identity | {"control_tokens": digest_json(self.controls), **opening}
+
+    def _ids(self, text: str) -> list[int]:
+        return self._tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids
+
+    def _marked(
+        self, texts: tuple[str, ...], marks: tuple[int, ...], after: str | None, before: str | None
+    ) -> tuple[bytes, bytes]:
+        placed = len({*marks}) > 1
+        ids, offsets, shift = self.encode(TextRun("".join(texts), after, before, placed))
+        found = bytes(marks[:1]) * len(ids)
+        if placed:
+            each = b"".join([bytes([m]) * len(text) for m, text in zip(marks, texts, strict=True)])
+            moved = bytes(-shift) + each if shift < 0 else each[shift:]
+            found = bytes([max(moved[start:stop], default=0) for start, stop in offsets])
+        return array("i", ids).tobytes(), found
 
     def _in_context(self, run: TextRun) -> tuple[str, int]:
         """What to tokenise, and what turns a place in that into one in the run's text."""

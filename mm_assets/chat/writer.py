@@ -60,6 +60,12 @@ class Writer:
         other._variables = self._variables | variables
         return other
 
+    def under(self, template: jinja2.Template) -> Self:
+        """For another compilation of the same source."""
+        other = copy(self)
+        other._template = template
+        return other
+
     def offering(self, tools: Sequence[Turn]) -> Self:
         """Some templates find a tool only inside the wrapper that OpenAI gives it."""
         if not self._takes_bare_tools:

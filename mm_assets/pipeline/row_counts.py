@@ -22,7 +22,7 @@ class RowCounts:
 
     def accept(self, row: int, warnings: Iterable[str]) -> None:
         self._accepted += 1
-        for warning in set(warnings):
+        for warning in set(warnings) if warnings else ():
             self._warnings.setdefault(warning, {"rows": 0, "first": row})["rows"] += 1
 
     def summary(self) -> dict[str, Any]:

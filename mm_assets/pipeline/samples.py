@@ -9,19 +9,24 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from mm_assets.conversation import IGNORED, Conversation, Media, Request
+from mm_assets.conversation import IGNORED, Conversation, ImageRole, Media, Request
 from mm_assets.encoders.interface import Clip, Sizing
 from mm_assets.errors import RowRejected
 from mm_assets.pipeline.inputs import Inputs
 from mm_assets.sources.layouts.zebra import trace_problem_image_columns
 from mm_assets.sources.validation import ValidRow
 from mm_assets.store.formats.tokens import content_key, target_outline
+from mm_assets.threads import lazy
 
 if TYPE_CHECKING:
     from mm_assets.chat.labels import Rendered
     from mm_assets.chat.template import ChatTemplate
 
 _spell_metadata = json.JSONEncoder(ensure_ascii=False).encode
+_WITHOUT_MEDIA = {
+    **dict.fromkeys(("generated_images", "videos", "video_seconds", "visual_positions"), 0),
+    **dict.fromkeys(("trace_problem_image_columns", "media_names", "feature_keys"), ()),
+}
 _FRAME_CAPS = (1024, 768, 512, 384, 256, 192, 128, 96, 64, 48, 32, 24, 16, 12, 8, 6, 4, 2, 1)
 """Far apart, so that questions of different lengths about one clip mostly share its features."""
 
@@ -36,33 +41,31 @@ class Sample:
     """The other side of a preference pair, which shows the same pictures."""
     decode: str
 
-    @cached_property
+    @lazy
     def requests(self) -> list[Request]:
-        return [sizing.request(media, self.decode) for media, sizing in self._media]
+        return [one.request(m, self.decode) for m, one in self._media] if self.sizings else []
 
-    @cached_property
+    @property
     def feature_keys(self) -> list[str]:
-        return [request.key for request in self.requests]
+        return [request.key for request in self.requests] if self.sizings else []
 
     @property
     def content_key(self) -> str:
-        sides = filter(None, (self.rendered, self.rejected))
-        return content_key([(one.input_ids, one.labels) for one in sides], self.feature_keys)
+        sides = (self.rendered, self.rejected)
+        return content_key([(s.input_ids, s.labels) for s in sides if s], self.feature_keys)
 
     @property
     def warnings(self) -> list[str]:
-        own = ["frames_differ"] if any(one.unusual for one in self.sizings) else []
+        own = ["frames_differ"] if self.sizings and any(one.unusual for one in self.sizings) else []
         return [*own, *self.rendered.warnings, *(self.rejected.warnings if self.rejected else ())]
 
     def tensors(self) -> dict[str, Any]:
         """As `TokensWriter.add` takes them."""
         rendered, other = self.rendered, self.rejected
         generated = np.zeros(len(rendered.input_ids), np.bool_)
-        for role, spans in zip(
-            self.row.conversation.image_roles, rendered.image_spans, strict=True
-        ):
+        for number, spans in enumerate(rendered.image_spans):
             for start, stop in spans:
-                generated[start:stop] = role == "generated_state"
+                generated[start:stop] = self._roles[number] == "generated_state"
         return {
             "input_ids": rendered.input_ids,
             "labels": rendered.labels,
@@ -73,20 +76,23 @@ class Sample:
 
     def record(self, geometry: Mapping[str, Any]) -> dict[str, Any]:
         """The part of an item that is not a tensor."""
-        images = [
+        images = self.sizings and [
             {"key": picture.key, "sha256": picture.sha256, "sizes": one.sizes, "steps": one.steps}
             | ({"inputs": one.inputs} if one.inputs else {})
             | (_of_clip(one.request(picture, self.decode), one.pad_id) if one.clip else {})
             for picture, one in self._media
         ]
-        conversation = self.row.conversation.as_json()
+        conversation, ids = self.row.conversation.as_json(), self.row.ids
         return {
-            **{name: self.row.ids[name] for name in ("sample_id", "row", "group_id", "content_id")},
+            "sample_id": ids["sample_id"],
+            "row": ids["row"],
+            "group_id": ids["group_id"],
+            "content_id": ids["content_id"],
             **conversation,
             "target": target_outline(self.rendered.target_render, conversation["messages"]),
             "reply_spans": self.rendered.reply_spans,
             "image_spans": self.rendered.image_spans,
-            "image_roles": self.row.conversation.image_roles,
+            "image_roles": self._roles,
             "preprocessing": {
                 **geometry,
                 "decode": self.decode,
@@ -96,23 +102,33 @@ class Sample:
         }
 
     def table_row(self) -> dict[str, Any]:
-        conversation = self.row.conversation
-        names, roles = [media.key for media in conversation.media], conversation.image_roles
+        metadata = self.row.conversation.metadata
         return {
             **self.row.ids,
             "content_key": self.content_key,
             "sequence_length": len(self.rendered.input_ids),
             "supervised_tokens": int(np.count_nonzero(self.rendered.labels != IGNORED)),
+            "selected_cap": self.cap,
+            "metadata": _spell_metadata(metadata) if metadata else "{}",
+            **(self._of_media() if self.sizings else _WITHOUT_MEDIA),
+        }
+
+    def _of_media(self) -> dict[str, Any]:
+        conversation = self.row.conversation
+        names, roles = [media.key for media in conversation.media], self._roles
+        return {
             "generated_images": roles.count("generated_state"),
             "videos": len(clips := [one for one in conversation.media if one.kind == "video"]),
             "video_seconds": sum(one.seconds for one in clips),
             "visual_positions": sum(sizing.positions for sizing in self.sizings),
-            "selected_cap": self.cap,
             "trace_problem_image_columns": trace_problem_image_columns(names, roles),
             "media_names": names,
             "feature_keys": self.feature_keys,
-            "metadata": _spell_metadata(conversation.metadata),
         }
+
+    @property
+    def _roles(self) -> list[ImageRole]:
+        return self.row.conversation.image_roles if self.sizings else []
 
     @property
     def _media(self) -> list[tuple[Media, Sizing]]:
@@ -128,18 +144,23 @@ def _of_clip(request: Request, pad: int | None) -> dict[str, Any]:
 class SampleMaker:
     """Gives a row the most frames, and then the first cap, that fit. Nothing is ever truncated."""
 
-    def __init__(self, inputs: Inputs) -> None:
-        self._family = inputs.model.family
+    def __init__(self, inputs: Inputs, *, by_shape: bool = False) -> None:
+        """`by_shape` is for a build. An audit renders each row, and so checks that way too."""
+        self._family, self._by_shape = inputs.model.family, by_shape
         self._template = self._family.template()
         self.geometry = self._family.geometry
 
     def make(self, row: ValidRow) -> Sample:
         """Raises `RowRejected`."""
-        if any(m.clips for m in row.conversation.messages) and "recipe" in self._family.video():
-            row = replace(row, conversation=self._clip_template.in_written_order(row.conversation))
-        conversation, settings = row.conversation, self._family.settings
+        settings = self._family.settings
         limit = settings.max_sequence_length
         assert limit, "a family works it out"
+        known = self._by_shape and self._template.by_shape(row.conversation)
+        if known and len(known.input_ids) <= limit:
+            return Sample(row, None, [], known, None, settings.decode)
+        if any(m.clips for m in row.conversation.messages) and "recipe" in self._family.video():
+            row = replace(row, conversation=self._clip_template.in_written_order(row.conversation))
+        conversation = row.conversation
         for cap, sizings in self._sizings(conversation) if conversation.media else [(None, [])]:
             if (length := sum(sizing.positions for sizing in sizings)) > limit:
                 continue

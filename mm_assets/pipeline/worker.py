@@ -1,6 +1,7 @@
 """What a task is given, and what a pool of workers offers."""
 
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
@@ -12,6 +13,8 @@ from mm_assets.store.receipts import TaskSpec
 from mm_assets.threads import core_count
 
 Loaded = TypeVar("Loaded")
+Item = TypeVar("Item")
+_REPORT_SECONDS = 0.01
 
 
 class Cancelled(Exception):
@@ -35,6 +38,17 @@ class Worker:
 
     def run(self, task: Callable[..., Any], *arguments: Any) -> Any:
         return task(self, *arguments)
+
+    def counting(self, rows: Iterable[Item]) -> Iterator[Item]:
+        """Reports rows as they are taken, but no more often than is worth the time."""
+        unreported, due = 0, 0.0
+        for row in rows:
+            yield row
+            unreported += 1
+            if (now := time.monotonic()) >= due:
+                self.advance(unreported)
+                unreported, due = 0, now + _REPORT_SECONDS
+        self.advance(unreported)
 
     def require_contract(self, kind: str | None, spec: TaskSpec) -> None:
         try:

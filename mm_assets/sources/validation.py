@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Generator, Iterable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from pydantic_core import from_json, to_json
 
@@ -40,6 +40,9 @@ _IDS = (
 @dataclass(frozen=True)
 class ValidRow:
     """A conversation whose media have been checked, and its ids."""
+
+    COLUMNS: ClassVar = (*_IDS, "fields_id", "conversation", "media")
+    """Those that `from_stored` reads."""
 
     ids: Mapping[str, Any]
     """The columns `IDS` of the store's tables."""

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from mm_assets.chat.writer import Writer
 from mm_assets.errors import RowRejected
-from mm_assets_tests.kit.released import FOLDER, Released, source_of
+from mm_assets_tests.kit.released import FOLDER, SEEING, Released, source_of
 
 
 def user(text):
@@ -236,16 +236,6 @@ def test_a_long_chat_is_written_as_its_rounds_are_and_not_once_for_each(tmp_path
 def test_white_space_that_the_template_trims_changes_no_label(tmp_path):
     released = Released("qwen3_6", tmp_path)
     assert released.ours([ASKED, reply("\n A maze.\n")]) == released.ours([ASKED, MAZE])
-
-
-SEEING = (
-    "{% set shown = namespace(all=[]) %}{% for m in messages %}{% if m.role == 'user' %}"
-    "{% set text %}{% for part in m.content %}{{ part.text or '<image>' }}{% endfor %}{% endset %}"
-    "{% set shown.all = shown.all + [{'role': 'user', 'content': text}] %}"
-    "{% else %}{% set shown.all = shown.all + [m] %}{% endif %}{% endfor %}"
-    "{% set messages = shown.all %}"
-)
-"""Lets a template for text alone, as those of vision models are often made from, take a picture."""
 
 
 def seeing(name, folder):

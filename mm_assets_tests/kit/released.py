@@ -28,6 +28,14 @@ _TOKEN = re.compile(
 _PICTURE = re.compile(r"image|IMG|patch|unused_200054")
 _STOPS = ("</s>", "<|user|>", "<|observation|>")
 """GLM's generation config lists the tokens that open the next turn."""
+SEEING = (
+    "{% set shown = namespace(all=[]) %}{% for m in messages %}{% if m.role == 'user' %}"
+    "{% set text %}{% for part in m.content %}{{ part.text or '<image>' }}{% endfor %}{% endset %}"
+    "{% set shown.all = shown.all + [{'role': 'user', 'content': text}] %}"
+    "{% else %}{% set shown.all = shown.all + [m] %}{% endif %}{% endfor %}"
+    "{% set messages = shown.all %}"
+)
+"""Lets a template for text alone, as those of vision models are often made from, take a picture."""
 
 
 def source_of(name):

@@ -174,7 +174,8 @@ def test_a_bucket_s_reader_mends_its_copy_fetches_little_and_follows_a_move(
 def test_a_samples_checksum_is_zlibs_over_its_tensors(built):
     stored = load_file(built.store / file_of(built, "tokens").name)
     tokens, images, text, _ = stored["starts"][1]
-    parts = [stored[name][:tokens] for name in ("input_ids", "labels", "generated_mask")]
+    parts = [stored["shared"]]
+    parts += [stored[name][:tokens] for name in ("input_ids", "labels", "generated_mask")]
     parts += [stored["grids"][:images], stored["records"][:text]]
     parts += [stored["entries"][:images]]
     assert stored["checksums"][0] == zlib.crc32(b"".join(part.tobytes() for part in parts))

@@ -23,6 +23,8 @@ class ShardPrompts:
     pictures: PictureUses
     questions: Callable[[Collection[int]], Mapping[int, list[str]]]
     """Reads the turns of those rows that it is given."""
+    sharing: Callable[[np.ndarray, np.ndarray], np.ndarray] = lambda rows, hashes: rows
+    """Leaves out rows whose question's sketch is known to have none of these hashes."""
 
     def without_pictures(self) -> np.ndarray:
         return np.setdiff1d(self.rows, self.pictures.table["row"])
@@ -71,7 +73,9 @@ class Prompts:
 
     def question_copies(self, others: ShardPrompts) -> Iterator[tuple[int, int]]:
         """Each row of `others` that has no picture, and the number of a prompt that it repeats."""
-        if self._questions and len(rows := others.without_pictures()):
+        if not (self._questions and len(rows := others.without_pictures())):
+            return
+        if len(rows := others.sharing(rows, self._questions.sketch)):
             asked = others.questions(rows)
             for row, same in zip(asked, self._questions.find(list(asked.values())), strict=True):
                 yield from ((row, number) for number in same)

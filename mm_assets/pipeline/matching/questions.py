@@ -1,17 +1,30 @@
-"""An index of questions, in which those of rows with no picture are looked up."""
+"""An index of questions, in which those of rows with no picture are looked up.
+
+Each row is stored with a *sketch* of its question: a few hashes, of which a row that repeats an
+indexed question shares at least one with the index. So a search reads the words of few rows.
+"""
 
 import re
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 from itertools import chain
+from zlib import crc32
+
+import numpy as np
+
+from mm_assets.conversation import Conversation, Message
 
 _RUN = 13
+_BLOCK = (_RUN + 1) // 2
+"""Of a question that is cut into blocks of so many words, any run has a whole block in it."""
 _COMMON = 3
 _MARKER = re.compile(r"<image_start>\[[^\[\]]*\]<image_end>|<image[ _]?\d*>")
 # Signs count, or 2 + 2 would be 2 * 2. Scripts without spaces go by the character.
 _UNSPACED = r"\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"
 _WORD = re.compile(rf"[{_UNSPACED}]|[^\W{_UNSPACED}]+|[+*/=<>^%\u00d7\u00f7]|-(?= ?\d)")
+_ASCII_WORD = re.compile(r"\w+|[+*/=<>^%]|-(?= ?\d)", re.ASCII)
 
 Words = tuple[str, ...]
 
@@ -39,10 +52,21 @@ class QuestionIndex:
                     alike_all = all(_are_variants(bags[n], bags[number]) for n in own[:_COMMON])
                     own[:] = [*own, number] if alike_all else []
         self._owners = {run: own for run, own in owners.items() if own}
+        self._questions = [words for words, _ in alike]
         self._sizes = Counter(owner for own in self._owners.values() for owner in own)
 
     def __bool__(self) -> bool:
         return bool(self._whole or self._owners)
+
+    @cached_property
+    def sketch(self) -> np.ndarray:
+        """A row whose own sketch has none of these repeats nothing here."""
+        blocks = (
+            words[start : start + _BLOCK]
+            for words in map(self._questions.__getitem__, self._sizes)
+            for start in range(len(words) - _BLOCK + 1)
+        )
+        return np.unique(np.fromiter(map(_hash, chain(self._whole, blocks)), np.uint32))
 
     def find(self, rows: Sequence[Sequence[str]]) -> list[list[int]]:
         """For each of a partition's rows, given as its user's turns, the rows that it repeats."""
@@ -66,6 +90,23 @@ class QuestionIndex:
         return found
 
 
+def sketch_of(conversation: Conversation) -> list[int]:
+    """Of the user's turns. A change here, or to what a word is, changes `validated_rows`."""
+    turns = [_words(" ".join(_spelled(one))) for one in conversation.messages if one.role == "user"]
+    whole = turns[0] if len(turns) == 1 else tuple(chain(*turns))
+    starts = range(0, len(whole) - _BLOCK + 1, _BLOCK) if len(whole) >= _RUN else ()
+    blocks = [whole[start : start + _BLOCK] for start in starts]
+    return list(map(_hash, [whole, *(turns if len(turns) > 1 else ()), *blocks]))
+
+
+def _spelled(message: Message) -> list[str]:
+    return [part if isinstance(part, str) else "" for part in message.parts]
+
+
+def _hash(words: Words) -> int:
+    return crc32(" ".join(words).encode(errors="replace"))
+
+
 def _are_variants(*rows: tuple[Counter[str], tuple[str, ...]]) -> bool:
     """Whether one question is the other with its options shuffled, or with words added."""
     (words, pictures), (other_words, other_pictures) = rows
@@ -73,6 +114,8 @@ def _are_variants(*rows: tuple[Counter[str], tuple[str, ...]]) -> bool:
 
 
 def _words(text: str) -> Words:
+    if text.isascii() and "<" not in text:
+        return tuple(_ASCII_WORD.findall(text.lower()))
     return tuple(_WORD.findall(_MARKER.sub(" ", unicodedata.normalize("NFKC", text).casefold())))
 
 

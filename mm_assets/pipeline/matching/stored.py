@@ -48,8 +48,21 @@ def stored_prompts(
     uses = stored_pictures(inputs, partition)
     wanted = pc.is_in(uses.table["row"], pa.array(rows))
     wanted = wanted if generated else pc.and_not(wanted, uses.table["generated"])
-    questions = partial(_questions, inputs.store, partition.file("rows"))
-    return ShardPrompts(rows, replace(uses, table=uses.table.filter(wanted)), questions)
+    readers = (partial(f, inputs.store, partition.file("rows")) for f in (_questions, _sharing))
+    return ShardPrompts(rows, replace(uses, table=uses.table.filter(wanted)), *readers)
+
+
+def _sharing(store: Store, rows: FileRef, numbers: np.ndarray, hashes: np.ndarray) -> np.ndarray:
+    """`hashes` are sorted. Formats 1 and 2 have no sketches."""
+    table = read_table(store, rows, ["row", "question_sketch"])
+    if "question_sketch" not in table.column_names:
+        return numbers
+    sketches = table["question_sketch"].combine_chunks()
+    own = sketches.flatten().to_numpy()
+    shared = hashes.take(hashes.searchsorted(own), mode="clip") == own
+    return np.intersect1d(
+        numbers, table["row"].take(pc.list_parent_indices(sketches).filter(shared))
+    )
 
 
 def _questions(store: Store, rows: FileRef, numbers: Collection[int]) -> dict[int, list[str]]:

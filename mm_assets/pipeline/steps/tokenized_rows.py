@@ -54,12 +54,12 @@ class _Written(NamedTuple):
 
 def tokenize(worker: Worker, partition: PartitionState) -> Product:
     store, shard = worker.inputs.store, partition.shard.path
-    maker = SampleMaker(worker.inputs)
+    maker = SampleMaker(worker.inputs, by_shape=True)
     geometry, undecodable = maker.geometry.describe(), Undecodable(store, partition)
 
     def results() -> Iterator[_Written | Reject]:
-        for row in map(ValidRow.from_stored, stream_rows(store, partition.file("rows"))):
-            worker.advance(1)
+        stored = stream_rows(store, partition.file("rows"), ValidRow.COLUMNS)
+        for row in map(ValidRow.from_stored, worker.counting(stored)):
             try:
                 with working_on(f"{shard}, row {row.row}"):
                     one = maker.make(row)
@@ -109,7 +109,7 @@ def _write(store: Store, results: Iterable[_Written | Reject]) -> Product:
             keys = one.columns["feature_keys"]
             tokens.add(**one.tensors, feature_keys=keys, record=one.record)
             samples.add(one.columns)
-            distinct.update(zip(keys, one.requests, strict=True))
+            distinct.update(zip(keys, one.requests, strict=True) if keys else ())
             totals["tokens"] += one.columns["sequence_length"]
             totals["image_uses"] += len(keys)
             totals["visual_positions"] += one.columns["visual_positions"]
@@ -129,7 +129,7 @@ def _write(store: Store, results: Iterable[_Written | Reject]) -> Product:
 
 STAGE = CpuStage(
     name=NAME,
-    version=6,
+    version=7,
     after="validated_rows",
     settings=tuple(sorted({"decode", "max_sequence_length", *SIZING_SETTINGS})),
     contract="tokenizer",

@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from mm_assets.pipeline.choosing.signs import SignReader, text_of
 from mm_assets.pipeline.inputs import Inputs, PartitionState
+from mm_assets.pipeline.matching.questions import sketch_of
 from mm_assets.pipeline.row_counts import RowCounts
 from mm_assets.pipeline.steps.stage import CpuStage, Product
 from mm_assets.pipeline.worker import Worker
@@ -38,9 +39,8 @@ def validate(worker: Worker, partition: PartitionState) -> Product:
 
     def checked() -> Iterator[ValidRow | Reject]:
         rows, signs_of = partition.rows(inputs.source), lambda row: signs.of(row).stored()
-        for row in validate_rows(rows, facts, inputs.settings, worker.threads, signs_of):
-            yield row
-            worker.advance(1)
+        judged = validate_rows(rows, facts, inputs.settings, worker.threads, signs_of)
+        yield from worker.counting(judged)
 
     return _write(inputs.store, inputs.exclusions, facts.path, checked(), [], facts.rows)
 
@@ -79,9 +79,10 @@ def _write(
                 if row.signs:
                     signs.add(row.signs)
             else:
-                accepted.add(row.stored())
+                accepted.add(row.stored() | {"question_sketch": sketch_of(row.conversation)})
                 counts.accept(row.row, row.conversation.warnings)
-                videos += sum(media.kind == "video" for media in row.conversation.media)
+                for media in row.conversation.media:
+                    videos += media.kind == "video"
         assert accepted.rows + rejects.rows + len(purged) == total, shard
         outputs = {"rows": accepted.keep(), "row_rejects": rejects.keep()}
         if signs.rows:
@@ -102,7 +103,7 @@ def _exclusion(row: ValidRow | Reject, gone: Mapping[str, Exclusion]) -> Exclusi
 
 STAGE = CpuStage(
     name=NAME,
-    version=6,
+    version=7,
     after="graph_overlay",
     settings=VALIDATION_SETTINGS,
     variant=variant,

@@ -58,7 +58,13 @@ _MEDIA = pa.struct(
     )
 )
 ROWS = _schema(
-    3, **IDS, fields_id=_TEXT, pixels_id=_TEXT, conversation=_TEXT, media=pa.list_(_MEDIA)
+    3,
+    **IDS,
+    fields_id=_TEXT,
+    pixels_id=_TEXT,
+    conversation=_TEXT,
+    media=pa.list_(_MEDIA),
+    question_sketch=pa.list_(pa.uint32()),
 )
 REJECTS = _schema(sample_id=_TEXT, shard=_TEXT, row=_COUNT, reason=_TEXT, detail=_TEXT)
 SAMPLES = _schema(

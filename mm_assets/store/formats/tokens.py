@@ -2,16 +2,16 @@
 
 from array import array
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import accumulate, dropwhile, pairwise
+from itertools import pairwise
+from operator import add
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from pydantic_core import from_json
+from pydantic_core import from_json, to_json
 from zlib_ng.zlib_ng import crc32
 
-from mm_assets.conversation import compact_json
-from mm_assets.io.digests import digest_bytes, digest_json
+from mm_assets.io.digests import digest_bytes
 from mm_assets.store.formats.tensors import RowType, TensorWriter, map_tensors
 from mm_assets.store.upgrade.format_1 import upgrade_sample
 from mm_assets.store.upgrade.tables import upgrade_record, upgrade_tensors
@@ -32,6 +32,13 @@ _TENSORS = {
     "checksums": RowType("I64"),
     "generated_mask": RowType("BOOL"),
     "records": RowType("U8"),
+    # A JSON object with the value of each key that a record leaves out. Older files lack it.
+    "shared": RowType("U8"),
+}
+_USUAL: dict[str, Any] = {
+    **{name: [] for name in ("rejected_messages", "tools", "image_spans", "image_roles")},
+    "metadata": {},
+    "reply_apart": False,
 }
 
 
@@ -44,9 +51,10 @@ def _checksum(parts: Iterable[Any], checksum: int = 0) -> int:
 class TokensWriter(TensorWriter):
     def __init__(self, path: Path) -> None:
         super().__init__(path, _TENSORS, {"mm_assets_format": "3"})
-        self._ends = [0, 0, 0, 0]
+        self._starts = array("q", [0, 0, 0, 0])
         self._feature_keys: list[str] = []
-        self._checksums, self._media_counts = array("L"), array("L")
+        self._checksums = array("L")
+        self._shared: dict[str, Any] | None = None
 
     def add(
         self,
@@ -58,31 +66,37 @@ class TokensWriter(TensorWriter):
         record: Mapping[str, Any],
         rejected: tuple[Sequence[int], Sequence[int]] | tuple[np.ndarray, np.ndarray] = ((), ()),
     ) -> None:
-        text = compact_json(record).encode()
-        self.append("starts", self._ends)
+        text = to_json(self._own(record))
         written = [
             self.append("input_ids", input_ids),
             self.append("labels", labels),
             self.append("generated_mask", generated_mask),
-            self.append("grids", grids if len(grids) else b""),
-            self.append("rejected_input_ids", rejected[0] if len(rejected[0]) else b""),
-            self.append("rejected_labels", rejected[1] if len(rejected[0]) else b""),
+            self.append("grids", grids) if len(grids) else b"",
+            self.append("rejected_input_ids", rejected[0]) if len(rejected[0]) else b"",
+            self.append("rejected_labels", rejected[1]) if len(rejected[0]) else b"",
             self.append("records", text),
         ]
-        self._checksums.append(_checksum(written))
-        self._media_counts.append(len(feature_keys))
+        self._checksums.append(crc32(b"".join(written), self._seed))
         self._feature_keys += feature_keys
-        for column, part in enumerate((input_ids, grids, text, rejected[0])):
-            self._ends[column] += len(part)
+        sizes = (len(input_ids), len(grids), len(text), len(rejected[0]))
+        self._starts.extend(map(add, self._starts[-4:], sizes))
+
+    def _own(self, record: Mapping[str, Any]) -> dict[str, Any]:
+        """Without what the tensor `shared` says."""
+        if self._shared is None:
+            bare = {"selected_cap": None, "images": []}
+            self._shared = {**_USUAL, "preprocessing": record["preprocessing"] | bare}
+            self._seed = crc32(self.append("shared", to_json(self._shared)))
+        shared = self._shared
+        return {k: v for k, v in record.items() if k not in shared or v != shared[k]}
 
     def finish_with(self, distinct_feature_keys: Sequence[str]) -> None:
         entries = {key: entry for entry, key in enumerate(distinct_feature_keys)}
-        self.append("starts", self._ends)
+        self.append("starts", self._starts)
         used = np.array([entries[key] for key in self._feature_keys], "<i8")
         self.append("entries", used)
-        own = pairwise(accumulate(self._media_counts, initial=0))
-        checksums = zip(own, self._checksums, strict=True)
-        self.append("checksums", [_checksum([used[slice(*span)]], c) for span, c in checksums])
+        own = zip(pairwise(self._starts[1::4]), self._checksums, strict=True)
+        self.append("checksums", [crc32(used[a:b], c) if a < b else c for (a, b), c in own])
         self.finish()
 
 
@@ -99,6 +113,7 @@ class Tokens:
         self.grids = tensors["grids"]
         self.entries = tensors["entries"]
         self._starts = tensors["starts"]
+        self._shared = tensors["shared"].tobytes() if "shared" in tensors else b""
         self.has_checksums = "checksums" in tensors
 
     def __len__(self) -> int:
@@ -127,7 +142,7 @@ class Tokens:
             record,
             self.entries[media],
         )
-        return _checksum(parts) == self._tensors["checksums"].item(index)
+        return _checksum(parts, crc32(self._shared)) == self._tensors["checksums"].item(index)
 
     def replies(self, index: int) -> list[tuple[np.ndarray, np.ndarray]]:
         """The ids and labels of a sample, and then of any rejected side."""
@@ -164,7 +179,9 @@ class Tokens:
         text = self._tensors["records"][first:last].tobytes()
         record = upgrade_record(from_json(text, cache_strings="keys"))
         if "messages" in record:
-            return record
+            return (
+                from_json(self._shared, cache_strings="keys") | record if self._shared else record
+            )
         among_tokens, among_media = self.spans(index)
         pads = self.input_ids[among_tokens] == self._tokenizer["special_tokens"]["image_pad"]
         runs = np.flatnonzero(np.diff(pads, prepend=False, append=False)).reshape(-1, 2)
@@ -188,9 +205,13 @@ def target_render(record: Mapping[str, Any]) -> str:
 
 
 def _target_texts(messages: Sequence[Mapping[str, Any]]) -> list[str]:
-    later = dropwhile(lambda message: not message["taught"], messages)
-    # Stripped, since many templates strip them.
-    return [part["text"].strip() for one in later for part in one["content"] if "text" in part]
+    texts, replied = [], False
+    for message in messages:
+        replied = replied or message["taught"]
+        for part in message["content"] if replied else ():
+            if "text" in part:
+                texts.append(part["text"].strip())  # Since many templates strip them.
+    return texts
 
 
 def position_counts(record: Mapping[str, Any]) -> list[int]:
@@ -202,4 +223,4 @@ def content_key(
     replies: Sequence[tuple[np.ndarray, np.ndarray]], feature_keys: Sequence[str]
 ) -> str:
     tokens = [digest_bytes(ids.tobytes() + labels.tobytes()) for ids, labels in replies]
-    return digest_json([*tokens, feature_keys])
+    return digest_bytes(to_json([*tokens, feature_keys]))
