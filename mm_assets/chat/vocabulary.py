@@ -96,9 +96,10 @@ class Vocabulary:
         self._leads = {normalized: uuid.uuid4().hex for normalized in (False, True)}
         used = {self._flags[token]["normalized"] for token in self.controls}
         self._tokenizer.add_tokens([AddedToken(self._leads[n], normalized=n) for n in used])
-        self.words = Words(self._ids) if goes_by_words(self._tokenizer) else None
         # A row's texts come again for each cap that is tried, and role names in every row.
         self._recent, self._short = (lru_cache(n)(self._marked) for n in (256, 2**14))
+        ids_of = lru_cache(256)(lambda word: self.encode(TextRun(word)).ids)
+        self._words = Words(ids_of) if goes_by_words(self._tokenizer) else None
 
     def token_id(self, token: str) -> int | None:
         return self._tokenizer.token_to_id(token)
@@ -126,11 +127,11 @@ class Vocabulary:
     ) -> tuple[bytes, bytes]:
         """The 32-bit ids of a run of texts, and for each token the highest mark of its texts."""
         rest = b""
-        if self.words:
+        if self._words:
             if len(texts) == 1:
-                ids = self.words.ids(texts[0])
+                ids = self._words.ids(texts[0])
                 return ids, bytes(marks) * (len(ids) // 4)
-            first, rest = self.words.after_first(texts[-1])
+            first, rest = self._words.after_first(texts[-1])
             texts = [*texts[:-1], first]
         encode = self._short if sum(map(len, texts)) < _SHORT_RUN else self._recent
         ids, found = encode(tuple(texts), tuple(marks), after, before)
@@ -143,9 +144,6 @@ class Vocabulary:
         identity = tokenizer_identity(Tokenizer.from_str(self._saved))
         opening = {"opening": self.opening} if self.opening else {}
         return identity | {"control_tokens": digest_json(self.controls), **opening}
-
-    def _ids(self, text: str) -> list[int]:
-        return self._tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids
 
     def _marked(
         self, texts: tuple[str, ...], marks: tuple[int, ...], after: str | None, before: str | None

@@ -3,12 +3,12 @@
 import os
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import Self
 
 from mm_assets.encoders.running.devices import resolve_devices
-from mm_assets.errors import CHANGED, ShardError, StoreError
+from mm_assets.errors import CHANGED, MMAssetsError, ShardError, StoreError
 from mm_assets.io.disk import explained_disk_errors
 from mm_assets.pipeline.choosing import where
 from mm_assets.pipeline.choosing.selection import with_left_out
@@ -22,6 +22,7 @@ from mm_assets.pipeline.losses import refuse_losses
 from mm_assets.pipeline.planning.plan import Plan, make_plan, plan_partition, plan_partitions
 from mm_assets.pipeline.progress import Progress
 from mm_assets.pipeline.readable import require_readable
+from mm_assets.pipeline.scanning import scanning
 from mm_assets.pipeline.steps.cache_release import publish_release
 from mm_assets.pipeline.steps.contracts import record_contract
 from mm_assets.pipeline.steps.order import STAGES, wanted_stages
@@ -103,6 +104,9 @@ class Build:
         self.inputs.eval_sets.parts()
         self.inputs.contract("tokenizer")
         self.inputs.model.require_scorers()
+        with scanning(self.inputs, self.run_id) as elsewhere, suppress(MMAssetsError):
+            if elsewhere:  # This process has time for the imports and the hashing that come next.
+                self.inputs.model.contract("encoder", fetch=False)
         self._keep(self.inputs.partitions)
         for name in settings.dataset_names:
             require_readable(self.inputs, name)

@@ -4,12 +4,12 @@ A cut falls after a row whose own hash says so. An edit, even one that adds or r
 leaves the other partitions with the rows, and so the pictures, that they had.
 """
 
-import hashlib
 import heapq
 import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from itertools import count
+from hashlib import sha256
+from itertools import count, islice
 from typing import Any
 
 from mm_assets.conversation import Stretch
@@ -17,7 +17,9 @@ from mm_assets.errors import working_on
 from mm_assets.sources.containers.base import (
     GZIP_DAMAGE,
     Container,
+    Fields,
     Mark,
+    Piece,
     Record,
     Unreadable,
     type_name,
@@ -29,7 +31,7 @@ from mm_assets.wording import printable
 
 PARTITION_BYTES = 2**27
 _FEWEST_LOOKED_AT, _MOST_LOOKED_AT = 100, 1000
-_PATHS_SAMPLED = 64
+_PATHS_SAMPLED, _ROWS_SURVEYED = 64, 8192
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,20 @@ class Outline:
     """Enough of its picture paths to find their root by."""
     embeds: bool = False
     """Whether a row holds a picture's bytes."""
+
+
+@dataclass
+class Survey:
+    """What an outline needs of some rows that follow one another."""
+
+    rows: int = 0
+    columns: dict[str, str] = field(default_factory=dict)
+    marks: list[Mark] = field(default_factory=list)
+    paths: set[str] = field(default_factory=set)
+    embeds: bool = False
+    digests: list[bytes] = field(default_factory=list)
+    sizes: list[int] = field(default_factory=list)
+    """Each row's digest and size, unless the shard stays whole."""
 
 
 @dataclass(frozen=True)
@@ -87,40 +103,60 @@ def read_head(
     return Head(columns if first else None)
 
 
-def make_outline(container: Container, name: str, layout: Layout) -> Outline:
+def surveys(
+    container: Container, name: str, layout: Layout, piece: Piece | None = None
+) -> Iterator[Survey]:
+    """Of all rows, some at a time, or of those of one of the container's `pieces`."""
     schema = container.schema()
+    whole = _stays_whole(schema or {}, layout)
+    records = _every_record(container, name, _unread_columns(schema or {}, layout), piece)
+    while True:
+        found = Survey()
+        for record in islice(records, _ROWS_SURVEYED):
+            found.rows += 1
+            if record.mark:
+                found.marks.append(record.mark)
+            if schema is None:
+                _add_types(found.columns, record)
+            with working_on(f"{name}, row {record.number}"):
+                spelled = "" if whole else repr([record.fields, record.fault, record.members])
+                if whole or layout.may_show_pictures(record, spelled):
+                    for content in layout.picture_contents(record):
+                        found.embeds = found.embeds or isinstance(content, bytes | Stretch)
+                        found.paths.update([str(content)] if may_open(content) else [])
+                if not whole:
+                    found.digests.append(sha256(data := spelled.encode(errors="replace")).digest())
+                    found.sizes.append(len(data))
+        if not found.rows:
+            return
+        found.paths = set(_sampled(found.paths))
+        yield found
+
+
+def make_outline(schema: Fields | None, surveyed: Iterable[Survey], layout: Layout) -> Outline:
     columns: dict[str, str] = schema or {}
-    whole = _stays_whole(columns, layout)
     ranges: list[Any] = []
-    marks, paths, embeds = [], set[str](), False
-    first, rows, digest, filled = 0, 0, hashlib.sha256(), 0.0
-    for record in _every_record(container, name, _unread_columns(columns, layout)):
-        rows += 1
-        if record.mark:
-            marks.append(record.mark)
-        if schema is None:
-            _add_types(columns, record)
-        with working_on(f"{name}, row {record.number}"):
-            spelled = "" if whole else repr([record.fields, record.fault, record.members])
-            if whole or layout.may_show_pictures(record, spelled):
-                for content in layout.picture_contents(record):
-                    embeds = embeds or isinstance(content, bytes | Stretch)
-                    paths.update([str(content)] if may_open(content) else [])
-            if whole:
-                continue
-            row_digest = hashlib.sha256(data := spelled.encode(errors="replace")).digest()
-        digest.update(row_digest)
-        share = max(1 / layout.settings.partition_rows, len(data) / PARTITION_BYTES)
-        filled += share
-        # None in the first half and one in each further half, so the mean is one whole.
-        draw = int.from_bytes(row_digest[:8]) / 2**64
-        if filled >= 4 or (filled >= 0.5 and draw < 2 * share):
-            ranges.append([first, rows - first, digest.hexdigest()])
-            first, digest, filled, paths = rows, hashlib.sha256(), 0.0, set(_sampled(paths))
+    marks, paths, embeds = [], list[str](), False
+    first, rows, digest, filled = 0, 0, sha256(), 0.0
+    least = 1 / layout.settings.partition_rows
+    for some in surveyed:
+        marks += some.marks
+        paths, embeds = _sampled({*paths, *some.paths}), embeds or some.embeds
+        columns |= {n: k for n, k in some.columns.items() if columns.get(n, "null") == "null"}
+        for end, row_digest, size in zip(count(rows + 1), some.digests, some.sizes, strict=False):
+            digest.update(row_digest)
+            filled += (share := max(least, size / PARTITION_BYTES))
+            # None in the first half and one in each further half, so the mean is one whole.
+            if filled >= 0.5 and (
+                filled >= 4 or int.from_bytes(row_digest[:8]) / 2**64 < 2 * share
+            ):
+                ranges.append([first, end - first, digest.hexdigest()])
+                first, digest, filled = end, sha256(), 0.0
+        rows += some.rows
     if rows > first or not ranges:
         ranges.append([first, rows - first, digest.hexdigest()])
     layout.check(columns, in_every_row=schema is not None)
-    return Outline(dict(columns), ranges, marks, _sampled(paths), embeds)
+    return Outline(dict(columns), ranges, marks, paths, embeds)
 
 
 def _unread_columns(columns: dict[str, str], layout: Layout) -> list[str]:
@@ -142,9 +178,12 @@ def _stays_whole(columns: dict[str, str], layout: Layout) -> bool:
     return layout.stays_whole or any("binary" in columns[name] for name in pictures)
 
 
-def _every_record(container: Container, name: str, skipped: list[str]) -> Iterator[Record]:
-    records = container.records(None, None, skipped)
-    for number in count():
+def _every_record(
+    container: Container, name: str, skipped: list[str], piece: Piece | None = None
+) -> Iterator[Record]:
+    mark, rows = piece or (None, None)
+    records = container.records(None, mark, skipped)
+    for number in islice(count(mark[0] if mark else 0), rows):
         with working_on(f"{name}, row {number}"):
             record = next(records, None)
         if record is None:

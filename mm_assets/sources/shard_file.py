@@ -3,7 +3,7 @@
 import gzip
 import hashlib
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from operator import itemgetter
@@ -18,11 +18,18 @@ from mm_assets.sources import outline as outlines
 from mm_assets.sources.captions import CaptionLines
 from mm_assets.sources.clips import files as clip_files
 from mm_assets.sources.containers import container_of, is_always_a_shard
-from mm_assets.sources.containers.base import GZIP_DAMAGE, Broken, Container, Record, Unreadable
+from mm_assets.sources.containers.base import (
+    GZIP_DAMAGE,
+    Broken,
+    Container,
+    Piece,
+    Record,
+    Unreadable,
+)
 from mm_assets.sources.identity import partition_key
 from mm_assets.sources.layouts import LAYOUT_SETTINGS, RECOGNITION_SETTINGS, Layouts
 from mm_assets.sources.layouts.base import Layout
-from mm_assets.sources.outline import Head, Outline
+from mm_assets.sources.outline import Head, Outline, Survey
 from mm_assets.sources.pictures.files import PictureFiles
 from mm_assets.sources.pictures.roots import PictureRoot, find_root
 from mm_assets.sources.side_files import Descriptions
@@ -120,10 +127,33 @@ class ShardFile:
         def scan() -> dict[str, Any]:
             streamed = not self._path.lower().endswith((".parquet", ".pq"))
             with self._container(self._folder.is_remote and streamed) as container:
-                return vars(outlines.make_outline(container, self.name, layout))
+                surveyed = outlines.surveys(container, self.name, layout)
+                return vars(outlines.make_outline(container.schema(), surveyed, layout))
 
         with self._naming_failures(), working_on(self.name):
             return Outline(**self._memo.remember(self._outline_key(), scan))
+
+    def pieces(self) -> Iterator[Piece]:
+        """For other processes to `survey`, if it is local JSON Lines with no outline yet."""
+        suits = not self._folder.is_remote and self._path.lower().endswith((".jsonl", ".ndjson"))
+        if suits and not self.is_outlined() and self.layout():
+            with self._naming_failures(), self._container(in_blocks=False) as container:
+                yield from container.pieces()
+
+    def survey(self, sha256: str, piece: Piece) -> list[Survey]:
+        """`sha256` is that of the file in which the piece was found."""
+        if self.sha256() != sha256 or not (layout := self.layout()):
+            raise ShardChanged(self.name)
+        with self._naming_failures(), self._container(in_blocks=False) as container:
+            return list(outlines.surveys(container, self.name, layout, piece))
+
+    def remember_outline(self, surveyed: Iterable[Survey]) -> None:
+        """From the surveys of all its pieces."""
+        layout = self.layout()
+        assert layout
+        with self._naming_failures():
+            outline = outlines.make_outline(None, surveyed, layout)
+        self._memo.put(self._outline_key(), vars(outline))
 
     def rows_without_layout(self) -> int:
         """How many rows it has if its fields fit no layout, and otherwise 0."""

@@ -54,10 +54,10 @@ class Source:
 
     def layout_of(self, path: str) -> Layout | None:
         """None for a shard with no rows."""
-        return self._file(path).layout()
+        return self.file(path).layout()
 
     def file_digest(self, path: str) -> str:
-        return self._file(path).sha256()
+        return self.file(path).sha256()
 
     def partition_keys(self, path: str, *, read: bool = True) -> list[str] | None:
         """Without `read`, None for a shard of which any byte would have to be read.
@@ -66,7 +66,7 @@ class Source:
         """
         self._failures.pop(path, None)
         try:
-            file = self._file(path)
+            file = self.file(path)
             if not (read or file.is_outlined()):
                 return None
             if file.layout():
@@ -81,7 +81,7 @@ class Source:
         path, number = parse_partition_key(key)
         if failure := self._failures.get(path):
             raise failure
-        file = self._file(path)
+        file = self.file(path)
         layout, outline = file.layout(), file.outline()
         if number >= len(outline.ranges):
             raise ShardChanged(path)
@@ -175,13 +175,13 @@ class Source:
             raise SourceError(f"{path} is in none of the datasets {', '.join(self.datasets)}.")
         return dataset
 
-    def _file(self, path: str) -> ShardFile:
+    def file(self, path: str) -> ShardFile:
         dataset = self._dataset(path)
         return dataset.file(path.removeprefix(dataset.prefix))
 
     def _same_shard(self, facts: PartitionFacts) -> tuple[ShardFile, int]:
         """The file, and the number that the partition has in it now."""
-        file = self._file(facts.path)
+        file = self.file(facts.path)
         if facts.description_sha256 not in (None, file.description):
             raise ShardChanged(f"The dataset_info.json of {facts.path}")
         for number, (first_row, _, _) in enumerate(file.outline().ranges):

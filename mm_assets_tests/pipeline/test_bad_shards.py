@@ -62,14 +62,14 @@ def test_a_bug_stops_the_build_and_rejects_no_row(project, monkeypatch):
 
 @pytest.mark.parametrize(("crash", "seen"), [(MemoryError, ShardError), (OSError, OSError)])
 def test_a_crash_of_the_tokenizer_names_its_row_among_many(tmp_path, monkeypatch, crash, seen):
-    encode = Vocabulary.encode
+    marked = Vocabulary.marked
 
-    def failing(self, run):
+    def failing(self, *run):
         if "Question 31?" in repr(run):
             raise crash
-        return encode(self, run)
+        return marked(self, *run)
 
-    monkeypatch.setattr(Vocabulary, "encode", failing)
+    monkeypatch.setattr(Vocabulary, "marked", failing)
     chats = Chats(tmp_path).write("a.jsonl", [said(f"Question {n}?", "No.") for n in range(60)])
     with pytest.raises(seen, match=r"[Aa]t a\.jsonl, row 31\."):
         chats.build()

@@ -73,9 +73,9 @@ def test_a_text_is_tokenised_once_however_many_caps_are_tried(project, monkeypat
         return encode(self, run)
 
     monkeypatch.setattr(Vocabulary, "encode", noting)
-    project.write(MAZE, [make_row(8, answer="maze " * 1000)])
+    project.write(MAZE, [make_row(8, answer="maze," * 1000)])
     assert project.build(profile="legacy_cap_qwen", max_sequence_length=900)["rejected"] == 2
-    assert sum("maze maze" in text for text in texts) == 1
+    assert sum("maze,maze" in text for text in texts) == 1
 
 
 def drop_a_merge(project):

@@ -4,6 +4,7 @@ Neither loky nor ProcessPoolExecutor would spare the pipe: they carry no progres
 workers outlive a build that is killed. The latter also runs the user's main script again.
 """
 
+import gc
 import os
 import pickle
 import subprocess
@@ -95,6 +96,8 @@ def _serve(pipe: Connection) -> None:
     settings, run_id, device, threads = pipe.recv()
     worker = Worker(Inputs(settings), run_id, reporter.advance, reporter.note, device, threads)
     worker.inputs.listings.adopt(pipe.recv_bytes())
+    if device == "cpu":  # Rows make many objects and no cycles, and each search would see them all.
+        gc.set_threshold(20_000)
     while True:
         task, arguments = pipe.recv()
         pipe.send(reporter.answer(f"on {device}", task, worker, *arguments))

@@ -16,6 +16,8 @@ from mm_assets.threads import lazy
 
 Mark = Sequence[int]
 """The number of a row, then whatever its container needs to start reading there."""
+Piece = tuple[Mark, int | None]
+"""Where some rows start, and how many they are. None is all that follow."""
 
 ROWS_PER_MARK = 16
 LONGEST_ROW = 2**27
@@ -128,6 +130,10 @@ class Container(ABC):
     def schema(self) -> Fields | None:
         """The type of each field, where the format states it."""
         return None
+
+    def pieces(self) -> Iterator[Piece]:
+        """All rows, in pieces that can be read side by side. None unless that is quick to tell."""
+        return iter(())
 
     def count_if_no_paths(self, fields: Collection[str], trust_footer: bool) -> int | None:
         """The number of rows, if it is known without reading them that `fields` name no file."""

@@ -1,7 +1,7 @@
 """JSON Lines, and any JSON text, within limits that are checked before a value is built."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate
 from typing import Any
 
@@ -11,6 +11,7 @@ from mm_assets.sources.containers.base import (
     BrokenRow,
     Fields,
     Number,
+    Piece,
     TextContainer,
     require_within_limits,
     type_name,
@@ -18,6 +19,7 @@ from mm_assets.sources.containers.base import (
 
 TELLING_START = 8 * MOST_VALUES
 """So many characters most often show that a far longer text has too many values."""
+_ROWS_OF_A_PIECE = 8192
 _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 _NO_BRACKETS = bytes(byte for byte in range(256) if byte not in b"[]{}")
 
@@ -26,8 +28,21 @@ class JsonLines(TextContainer):
     shape = "JSON Lines is one whole object on each line, in UTF-8. A list must be named .json."
 
     def read_row(self, line: str) -> Fields | None:
-        # Joining files leaves a byte-order mark at the start of a later line too.
-        return parse_line(text) if (text := line.lstrip("\ufeff").strip()) else None
+        return parse_line(text) if (text := _trimmed(line)) else None
+
+    def pieces(self) -> Iterator[Piece]:
+        mark, rows = [0, 0, self.text.tell()], 0
+        while (line := self.next_line()) != "":
+            rows += line is None or bool(_trimmed(line))
+            if rows - mark[0] == _ROWS_OF_A_PIECE:
+                yield mark, _ROWS_OF_A_PIECE
+                mark = [rows, self.line_number, self.text.tell()]
+        yield mark, None
+
+
+def _trimmed(line: str) -> str:
+    # Joining files leaves a byte-order mark at the start of a later line too.
+    return line.lstrip("\ufeff").strip()
 
 
 def parse_json(text: str) -> Any:

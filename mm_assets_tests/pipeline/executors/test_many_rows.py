@@ -6,8 +6,11 @@ import psutil
 
 from mm_assets import open_cache
 from mm_assets.lineage.diff import diff
+from mm_assets.pipeline import scanning
 from mm_assets.pipeline.executors import pool
 from mm_assets.pipeline.progress import Progress
+from mm_assets.sources import outline
+from mm_assets.sources.containers import json_text
 from mm_assets_tests.kit.chats import Chats, said
 from mm_assets_tests.kit.corpus import png
 
@@ -33,6 +36,25 @@ def test_processes_give_the_release_that_threads_give_and_count_every_row(tmp_pa
     assert sum(counted) == sum(bool(n % 7) for n in range(60))
     assert len(children) == 4  # None for eval_overlap, whose index each would load.
     assert not any(child.is_running() for child in children)
+
+
+def test_a_shard_that_processes_read_in_pieces_is_cut_as_in_one_pass(tmp_path, monkeypatch):
+    project, draw = Chats(tmp_path), random.Random(0)
+    odd = ["", " \r", "\ufeff", "{broken", json.dumps(said("<image>?", "So.", image="1.png"))]
+    rows = [json.dumps(said(f"Café {n}?", "Yes.", n=n if n > 40 else None)) for n in range(96)]
+    lines = [line for row in rows for line in (row, *draw.sample(odd, draw.random() < 0.3))]
+    (project.source / "rows.jsonl").write_text("\n".join(lines))
+    settings = {"partition_rows": 20, "max_reject_fraction": 1}
+    expected = project.build(**settings)
+    shutil.rmtree(project.store)
+    monkeypatch.setattr(json_text, "_ROWS_OF_A_PIECE", 7)
+    monkeypatch.setattr(scanning, "_FEWEST_ROWS", 0)
+    monkeypatch.setattr(scanning, "_SMALLEST_SHARD", 0)
+    monkeypatch.setattr(scanning, "LocalPool", lambda *given: pool.LocalPool(*given[:3], 10**6))
+    monkeypatch.setattr(pool, "core_count", lambda: 2)
+    monkeypatch.delattr(outline, "surveys")  # Only the other processes can read it through.
+    found = project.build(**settings)
+    assert (found["release"], found["partitions"] > 2) == (expected["release"], True)
 
 
 def test_rows_that_are_shuffled_between_shards_keep_their_features(tmp_path):
