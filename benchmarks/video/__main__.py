@@ -19,7 +19,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
-from huggingface_hub import snapshot_download
+from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor
 
 from benchmarks.encoding.builds import run_module
 from benchmarks.video.footage import write_source
@@ -33,8 +33,16 @@ _SMOLVLM2 = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 
 
 def _model(name: str, folder: Path) -> str:
+    """Its tower is tiny, so that it costs nothing in the proof either."""
     if name == "smolvlm2":
-        return snapshot_download(_SMOLVLM2, ignore_patterns=["onnx/*"])
+        config = AutoConfig.from_pretrained(_SMOLVLM2)
+        narrow = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 1}
+        config.vision_config.update(narrow | {"num_hidden_layers": 1})
+        config.text_config.num_hidden_layers = 1
+        model = AutoModelForImageTextToText.from_config(config)
+        for part in (model, AutoProcessor.from_pretrained(_SMOLVLM2)):
+            part.save_pretrained(folder / "model")
+        return str(folder / "model")
 
     def as_released(config: dict) -> None:
         config["video_processor"]["size"] = {"shortest_edge": 4096, "longest_edge": 25_165_824}
@@ -107,7 +115,7 @@ def main() -> None:
         "--model",
         choices=["smolvlm2", "qwen3_vl"],
         default="smolvlm2",
-        help="The released SmolVLM2, or a tiny Qwen3-VL with the released video processor.",
+        help="Whose video processor is used, at its released settings.",
     )
     parser.add_argument("--clips", type=int, default=24)
     parser.add_argument(
