@@ -81,7 +81,7 @@ class _Decoder:
                 pass_fds=[theirs.fileno()],
                 env=os.environ | paths | {"OPENBLAS_NUM_THREADS": "1"},
                 # Ctrl-C is for the build. If it ended a decoder, a good clip would look bad.
-                start_new_session=True,
+                process_group=0,
             )
         self._channel = _Channel(ours)
         self._channel.wait_at_most(_TO_START)
