@@ -2,7 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice, zip_longest
+from operator import call
 from typing import TYPE_CHECKING, Any
 
 import pyarrow.compute as pc
@@ -14,11 +16,13 @@ from mm_assets.report.strip import Stretch, strip
 from mm_assets.report.subject import Subject
 from mm_assets.sources.rows import Row
 from mm_assets.store.formats.tokens import Tokens
+from mm_assets.threads import core_count, map_ahead
 
 if TYPE_CHECKING:
     from mm_assets.chat.vocabulary import Vocabulary
 
 _PICTURE_BYTES = 8_000_000
+_MOST_THREADS = 4
 
 Sample = Mapping[str, Any]
 """A row of the census's samples."""
@@ -59,7 +63,7 @@ def draw_samples(census: Census, count: int, most_configs: int) -> list[Sample]:
 
 def make_gallery(subject: Subject, chosen: Sequence[Sample], most: Shown) -> Gallery:
     vocabulary, model_problem = subject.vocabulary() if chosen else (None, None)
-    cards, source_problem = {}, None
+    readers, source_problem = {}, None
     for number in sorted({sample["partition"] for sample in chosen}):
         partition = subject.partitions[number]
         tokens, hidden = subject.tokens(partition), subject.excluded(partition)
@@ -69,9 +73,12 @@ def make_gallery(subject: Subject, chosen: Sequence[Sample], most: Shown) -> Gal
             source_problem = source_problem or partition.shard.path
         for sample in own:
             row, budget = rows.get(sample["row"]), Budget(_PICTURE_BYTES // len(chosen))
-            cards[sample["sample_id"]] = read_card(
-                tokens, sample["index"], vocabulary, row, most, budget.data_url
+            readers[sample["sample_id"]] = partial(
+                read_card, tokens, sample["index"], vocabulary, row, most, budget.data_url
             )
+    # Most of a card's time goes in compressing its pictures, for which Pillow frees the GIL.
+    made = map_ahead(call, readers.values(), min(core_count(), _MOST_THREADS), len(readers))
+    cards = dict(zip(readers, made, strict=True))
     shown = [(one, cards[one["sample_id"]]) for one in chosen if one["sample_id"] in cards]
     return Gallery(shown, model_problem, source_problem)
 
