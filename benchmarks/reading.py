@@ -1,16 +1,27 @@
 """Shuffled, collated samples a second beside `datasets` and LitData, and epoch planning.
 
-    python -m benchmarks.reading [--rounds 3] [--workers 2] [--cpu-time]
+    python -m benchmarks.reading [--rounds 3] [--workers 2] [--cpu-time] [--folder DIR]
 
-Needs the `bench` extra. It first builds a store of bits and one of features.
+Needs the `bench` extra. It first builds a store of bits and one of features, which takes half of
+the time. With `--folder` those stay, and a later run uses them again.
+
+Our reader checks the CRC-32 of every byte that it gives, as it always does; the others check none.
 
 All three map their files. `datasets` is read with one Arrow query a batch, and both it and LitData
 collate with `pad_sequence` and `numpy.unpackbits`. Each must first give every sample once, in
-batches equal to ours. Planning is timed from making the sampler to listing one rank's batches.
+batches equal to ours.
+
+A cold epoch starts with its files out of the page cache, and includes opening them. Each runs in a
+process of its own, since the kernel keeps pages that are mapped and LitData leaves its maps open.
+An epoch that reads less than its data from the disk is an error. Ours is timed with `shuffle=True`,
+and with a sampler that tells the coming batches, as `TokenBudgetSampler` and `with_cache` do.
+
+Planning is timed from making the sampler to listing one rank's batches.
 """
 
 import argparse
 import gc
+import logging
 import math
 import multiprocessing
 import os
@@ -20,6 +31,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -32,11 +44,12 @@ import psutil
 import torch
 from litdata.streaming import Cache as LitDataWriter
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils.data import DataLoader
+from torch.utils.data import BatchSampler, DataLoader, RandomSampler
 
 from mm_assets import TokenBudgetSampler, collate, open_cache
 from mm_assets.demo.corpus import GRAPHS, write_corpus
 from mm_assets.demo.standin import write_standin
+from mm_assets.reader.sampling.coming import LookingAhead
 from mm_assets_tests.kit.checkpoints import write_idefics3
 
 BATCH_SIZE = 16
@@ -57,17 +70,20 @@ FIELDS = {
 
 def build_stores(folder):
     """Of four demo corpora. Small patches give pictures as many positions as real ones have."""
-    for seed in range(4):
+    for seed in range(0 if (folder / "source").exists() else 4):
         corpus = write_corpus(folder / f"corpus-{seed}", seed=seed)
         for config in corpus.source.iterdir():
             shards = corpus.overlay / "data" if config.name == GRAPHS else config
             shutil.copytree(shards, folder / "source" / f"{config.name} {seed}")
     tower = {"patch_size": 8, "hidden_size": 16, "num_heads": 1, "depth": 3}
+    wide = {"scale_factor": 1, "width": FEATURE_WIDTH}
     models = {
-        "bits": write_standin(folder / "uniar", vision=tower),
-        "features": write_idefics3(folder / "idefics3", scale_factor=1, width=FEATURE_WIDTH),
+        "bits": (folder / "uniar", partial(write_standin, vision=tower)),
+        "features": (folder / "idefics3", partial(write_idefics3, **wide)),
     }
-    for name, model in models.items():
+    for name, (model, write) in models.items():
+        if not model.exists():
+            write(model)
         places = [f"--source={folder / 'source'}", f"--model={model}", f"--store={folder / name}"]
         options = ["--set=image_splitting=false"]
         options += ["--set=feature_dtype=bfloat16"] * (name == "features")
@@ -149,9 +165,13 @@ class ArrowBatches:
         return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
 
+def open_arrow(folder):
+    return ArrowBatches(datasets.load_from_disk(folder))
+
+
 def in_datasets(rows, folder):
     datasets.Dataset.from_list(list(rows)).save_to_disk(folder)
-    return lambda: ArrowBatches(datasets.load_from_disk(folder))
+    return partial(open_arrow, folder)
 
 
 def in_litdata(rows, folder):
@@ -172,14 +192,17 @@ def readers(store, folder):
     return {
         "mm-assets": (partial(open_cache, store, "train"), partial(collate, pad_token_id=0)),
         "datasets": (in_datasets(stored_rows(cache), folder / "datasets"), plain),
-        "LitData": (in_litdata(stored_rows(cache), folder / "litdata"), plain),
+        "LitData": (in_litdata(stored_rows(cache), folder / "lit"), plain),
     }
 
 
-def make_loader(dataset, collator, workers):
-    options = {"batch_size": BATCH_SIZE, "collate_fn": collator, "num_workers": workers}
+def make_loader(dataset, collator, workers, ahead=False):
+    options = {"collate_fn": collator, "num_workers": workers, "persistent_workers": workers > 0}
+    if ahead:
+        batches = BatchSampler(RandomSampler(dataset), BATCH_SIZE, drop_last=False)
+        return DataLoader(dataset, batch_sampler=LookingAhead(batches), **options)
     streams = isinstance(dataset, litdata.StreamingDataset)
-    return DataLoader(dataset, shuffle=not streams, persistent_workers=workers > 0, **options)
+    return DataLoader(dataset, BATCH_SIZE, shuffle=not streams, **options)
 
 
 def check(name, loader, cache, unpack):
@@ -229,12 +252,30 @@ def plain_copy(cache):
     return copy, len(data)
 
 
-def drain_cold(folder, dataset, collator, samples):
-    """Opening is timed too. The kernel keeps pages that a process has mapped."""
+def cold_epoch(folder, dataset, collator, workers, ahead, clock):
+    """Its seconds, and the bytes that came from the disk."""
     for path in filter(Path.is_file, folder.rglob("*")):
         with path.open("rb") as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-    drain(make_loader(dataset(), collator, 0), samples)
+    started = clock()
+    loader = make_loader(opened := dataset(), partial(collator, unpack=True), workers, ahead)
+    drain(loader, len(opened))
+    seconds, processes = clock() - started, [psutil.Process(), *psutil.Process().children()]
+    return seconds, sum(process.io_counters().read_bytes for process in processes)
+
+
+def cold_medians(readers, rounds, workers, size, clock):
+    """Each reader is its folder, the maker of its dataset, its collator, and whether it is told."""
+    seconds = {name: [] for name in readers}
+    for _ in range(rounds):
+        for name, (folder, dataset, collator, ahead) in readers.items():
+            with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+                epoch = pool.submit(cold_epoch, folder, dataset, collator, workers, ahead, clock)
+                took, read = epoch.result()
+            if read < 0.9 * size:
+                raise RuntimeError(f"{name} read {read:,} of {size:,} bytes from the disk.")
+            seconds[name].append(took)
+    return {name: statistics.median(values) for name, values in seconds.items()}
 
 
 def compare_reading(kind, store, folder, rounds, workers, clock):
@@ -244,14 +285,11 @@ def compare_reading(kind, store, folder, rounds, workers, clock):
     print(f"| Codes | Workers | {' | '.join(made)} | Over the faster | Share of a copy |")
     print("|---" * (len(made) + 4) + "|")
 
-    def compare(tasks, *cells):
-        seconds = medians(tasks | {"copy": copy}, rounds, clock)
-        ours, best = seconds["mm-assets"], min(seconds["datasets"], seconds["LitData"])
-        cells += tuple(f"{samples / seconds[name]:,.0f}" for name in made)
-        print(
-            f"| {' | '.join(cells)} | {best / ours:.2f} | {seconds['copy'] / ours:.0%} |",
-            flush=True,
-        )
+    def show(seconds, own, *cells):
+        ours, theirs = seconds[own], (seconds["datasets"], seconds["LitData"])
+        cells += tuple(f"{samples / one:,.0f}" for one in (ours, *theirs))
+        cells += f"{min(theirs) / ours:.2f}", f"{seconds['copy'] / ours:.0%}"
+        print(f"| {' | '.join(cells)} |", flush=True)
 
     def warm(count, unpack):
         tasks, cache = {}, open_cache(store, "train")
@@ -261,17 +299,25 @@ def compare_reading(kind, store, folder, rounds, workers, clock):
             tasks[name] = partial(drain, loader, samples)
         return tasks
 
-    for unpack in (True, False) if kind == "bits" else (True,):
-        for count in (0, workers):
-            compare(warm(count, unpack), kind if unpack else "packed bits", str(count))
     gc.collect()
     os.sync()
-    homes = {name: [folder / name.lower(), store / "data"][name == "mm-assets"] for name in made}
-    cold = {
-        name: partial(drain_cold, homes[name], dataset, partial(collator, unpack=True), samples)
-        for name, (dataset, collator) in made.items()
+    list(DataLoader(range(2)))  # Or each cold epoch would wait for PyTorch's late imports.
+    homes = {
+        "mm-assets": store / "data",
+        "datasets": folder / "datasets",
+        "LitData": folder / "lit",
     }
-    compare(cold, f"{kind}, cold", "0")
+    cold = {name: (homes[name], *made[name], False) for name in made}
+    cold["told"] = (*cold["mm-assets"][:-1], True)
+    for count in (0, workers):
+        seconds = cold_medians(cold, rounds, count, size, clock)
+        seconds |= medians({"copy": copy}, rounds, clock)
+        show(seconds, "mm-assets", f"{kind}, cold", str(count))
+        show(seconds, "told", f"{kind}, cold, told what comes", str(count))
+    for unpack in (True, False) if kind == "bits" else (True,):
+        for count in (0, workers):
+            seconds = medians(warm(count, unpack) | {"copy": copy}, rounds, clock)
+            show(seconds, "mm-assets", kind if unpack else "packed bits", str(count))
 
 
 def compare_planning(rounds, clock):
@@ -298,13 +344,15 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--workers", type=int, default=2)
+    parser.add_argument("--folder", type=Path, help="keeps the stores for another run")
     parser.add_argument("--cpu-time", action="store_true", help="steadier on a busy machine")
     arguments = parser.parse_args()
     clock = cpu_seconds if arguments.cpu_time else time.perf_counter
     datasets.disable_progress_bars()
+    logging.getLogger("mm_assets").setLevel(logging.ERROR)  # The towers are untrained on purpose.
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as scratch:
-        for kind, store in build_stores(Path(scratch)):
+        for kind, store in build_stores(arguments.folder or Path(scratch)):
             (folder := Path(scratch, f"{kind}-copies")).mkdir()
             compare_reading(kind, store, folder, arguments.rounds, arguments.workers, clock)
     compare_planning(arguments.rounds, clock)

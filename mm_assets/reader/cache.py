@@ -21,6 +21,7 @@ from mm_assets.errors import ModelError, SettingsError, ShardChanged, ShardError
 from mm_assets.libraries import require_library
 from mm_assets.reader.checked import CheckedSamples
 from mm_assets.reader.sample import Sample
+from mm_assets.reader.sampling.coming import Leading
 from mm_assets.reader.sampling.weights import share, weighted
 from mm_assets.settings.datasets import DATASET
 from mm_assets.store.contents import Contents
@@ -158,6 +159,9 @@ class Cache(Dataset[dict[str, Any]]):
         if self._unasked and _within_a_loader():
             self.require_split()
         still_reading(self._store, self.release)
+        if type(index) is Leading:
+            rows = self._rows
+            self._samples.expect(rows.item(one) for one in index.to_read() if one < len(rows))
         return self._samples.sample(self._rows.item(operator.index(index)))
 
     def __iter__(self) -> Iterator[dict[str, Any]]:

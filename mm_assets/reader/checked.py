@@ -2,14 +2,18 @@
 
 import math
 import mmap
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from itertools import chain
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
+from zlib_ng.zlib_ng import crc32
 
 from mm_assets.encoders.interface import ENCODER, RECIPE
 from mm_assets.errors import MMAssetsError, StoreError
+from mm_assets.reader.disk import DiskUse, ask_for
 from mm_assets.reader.maps import Maps, over_budget
 from mm_assets.reader.sample import Sample
 from mm_assets.reader.stored import Encoding, StoredSample
@@ -24,6 +28,8 @@ from mm_assets.store.references import references_of
 from mm_assets.store.releases import Partition, Release
 from mm_assets.store.store import Store
 
+_BYTE = np.dtype(np.uint8)
+
 
 @dataclass(frozen=True, eq=False)
 class _MappedPartition:
@@ -35,8 +41,15 @@ class _MappedPartition:
     """Those that all of its items have."""
 
 
-_Piece = tuple[FeatureKind, str, bytes, int, FileRef, np.ndarray]
-"""One output of one entry: kind, output, key, checksum, segment and bytes."""
+class _Located(NamedTuple):
+    """A sample's bytes, none of which has been read yet."""
+
+    mapped: _MappedPartition
+    within: int
+    features: dict[str, list[np.ndarray]]
+    """Each output's, entry by entry."""
+    sums: list[tuple[np.ndarray, int, int, FileRef]]
+    """The same bytes, each with where its checksum starts, where it must end, and its segment."""
 
 
 class CheckedSamples:
@@ -51,14 +64,18 @@ class CheckedSamples:
         self._store, self._release, self._index, self._split = store, release, index, split
         self._sets = list(release.description.feature_sets.values())
         # Checksums are of the release's own contracts, whatever the references say.
-        self._kinds = [
-            FeatureKind.of(contracts[s.contract].fingerprint, s.outputs) for s in self._sets
+        kinds = [FeatureKind.of(contracts[s.contract].fingerprint, s.outputs) for s in self._sets]
+        self._outputs = [
+            (number, column, name, kind.outputs[name].size, kind.checksum(name, b"", b""))
+            for number, kind in enumerate(kinds)
+            for column, name in enumerate(kind.names)
         ]
+        """Each with its set, its column there, a row's bytes, and its checksum before any key."""
         self._tokenizer, encoder = contracts["tokenizer"].identity, contracts["encoder"]
         outputs, recipe = encoder.identity["outputs"], encoder.details.get("recipe")
         self._encoding = Encoding(
             image_pad=self._tokenizer["special_tokens"]["image_pad"],
-            row_types={name: one for kind in self._kinds for name, one in kind.outputs.items()},
+            row_types={name: one for kind in kinds for name, one in kind.outputs.items()},
             outputs=outputs,
             ragged=encoder.identity.get("cut") == "tower",
         )
@@ -73,6 +90,17 @@ class CheckedSamples:
         self._partitions = Maps[_MappedPartition](1 + 2 * len(self._sets), for_tokens)
         self._segments = Maps[mmap.mmap](1, room - for_tokens)
         self._hashed: set[FileRef] = set()
+        self._disk, self._asked = DiskUse(), dict[int, _Located]()
+        """By row, the samples that the disk has been asked for."""
+
+    def expect(self, rows: Iterable[int]) -> None:
+        """Has the disk start on samples that will soon be wanted."""
+        before, self._asked = self._asked, {}
+        # From a bucket, finding a sample may mean a download, which nothing should wait for early.
+        for row in rows if self._disk.is_recent and not self._store.copy else ():
+            if row not in self._asked and not over_budget():
+                with suppress(Exception):  # Reading the sample meets the fault again, and names it.
+                    self._asked[row] = before.get(row) or self._locate(row)
 
     def sample(self, row: int, again: bool = True) -> Sample:
         try:
@@ -81,6 +109,7 @@ class CheckedSamples:
             # `gc` and a repair put entries in new files, which the old maps would not show.
             self._partitions.close()
             self._segments.close()
+            self._asked = {}
             return self.sample(row, again=False) if again else self._name_damage(row, error)
         # Or a program that keeps many samples would keep as many maps.
         return sample.loaded() if over_budget() else sample
@@ -91,20 +120,22 @@ class CheckedSamples:
         split, sample_id = SPLITS[index.splits.item(row)], index.ids.item(row).decode()
         if self._split not in (None, split):
             raise LookupError(f"Row {row} of the index is not in {self._split}.")
-        number, within = index.places[row].tolist()
-        mapped = self._partition(number)
-        features, pieces = self._locate(mapped, within)
-        _check(mapped, within, sample_id, pieces)
+        self._disk.count_sample()
+        found = self._asked.pop(row, None) or self._locate(row)
+        mapped, within, features, _ = found
+        _check(found, sample_id)
 
         def check_again() -> None:
             try:
-                _check(mapped, within, sample_id, pieces)
+                _check(found, sample_id)
             except Exception as error:
                 self._name_damage(row, error)
 
         shard = mapped.partition.shard
         stored = StoredSample(self._encoding, mapped.tokens, within, shard, features, check_again)
-        return Sample({"sample_id": sample_id, "split": split, **mapped.values, **stored.values()})
+        sample = Sample(sample_id=sample_id, split=split, **mapped.values)
+        sample.update(stored.values())
+        return sample
 
     def _partition(self, number: int) -> _MappedPartition:
         partition = self._release.partitions[number]
@@ -121,31 +152,25 @@ class CheckedSamples:
 
         return self._partitions.get(number, file.size, open_it)
 
-    def _locate(
-        self, mapped: _MappedPartition, within: int
-    ) -> tuple[dict[str, list[np.ndarray]], list[_Piece]]:
-        """Each output's bytes, entry by entry. It asks the disk for all of them side by side."""
+    def _locate(self, row: int) -> _Located:
+        """The disk starts on all of the sample's bytes side by side."""
+        number, within = self._index.places[row].tolist()
+        mapped = self._partition(number)
         media = mapped.tokens.entries[mapped.tokens.spans(within)[1]].tolist()
-        features, pieces = dict[str, list[np.ndarray]](), list[_Piece]()
-        # Of the ranges to ask for, by their ends, so that neighbours join into one request.
-        starts: dict[tuple[mmap.mmap, int], int] = {}
-        for one, kind, found in zip(self._sets, self._kinds, mapped.references, strict=True):
-            for column, output in enumerate(kind.names):
-                size, last, own = kind.outputs[output].size, None, features.setdefault(output, [])
-                for entry in [within] if one.table == "samples" else media:
-                    at = entry, column
-                    segment, offset = found.segments[found.numbers.item(at)], found.offsets.item(at)
-                    if segment is not last:
-                        memory, last = self._segment(segment), segment
-                    length = found.rows.item(at) * size
-                    starts[memory, offset + length] = starts.pop((memory, offset), offset)
-                    own.append(data := np.ndarray(length, np.uint8, memory, offset))
-                    key = found.keys[entry].tobytes()
-                    pieces.append((kind, output, key, found.checksums.item(at), segment, data))
-        for (memory, stop), start in starts.items():
-            page = start - start % mmap.PAGESIZE
-            memory.madvise(mmap.MADV_WILLNEED, page, stop - page)
-        return features, pieces
+        features, sums, last = dict[str, list[np.ndarray]](), [], None
+        for of_set, column, output, size, seed in self._outputs:
+            found, own = mapped.references[of_set], features.setdefault(output, [])
+            for entry in [within] if self._sets[of_set].table == "samples" else media:
+                at = entry, column
+                if (segment := found.segments[found.numbers.item(at)]) is not last:
+                    memory, last = self._segment(segment), segment
+                data = np.ndarray(found.rows.item(at) * size, _BYTE, memory, found.offsets.item(at))
+                own.append(data)
+                start = crc32(found.keys[entry].tobytes(), seed)
+                sums.append((data, start, found.checksums.item(at), segment))
+        if self._disk.is_recent:
+            ask_for(chain(*features.values()))
+        return _Located(mapped, within, features, sums)
 
     def _segment(self, file: FileRef) -> mmap.mmap:
         fetch = self._store.files.fetch
@@ -182,10 +207,10 @@ class CheckedSamples:
         return known
 
 
-def _check(mapped: _MappedPartition, within: int, sample_id: str, pieces: list[_Piece]) -> None:
-    if not mapped.tokens.holds(within, sample_id):
-        name = mapped.partition.files["tokens"].name
-        raise Damaged(name, f"does not match its checksum in sample {sample_id}")
-    for kind, output, key, checksum, segment, data in pieces:
-        if kind.checksum(output, key, data.data) != checksum:
-            raise Damaged(segment.name, f"does not match its checksum in entry {key.hex()}")
+def _check(found: _Located, sample_id: str) -> None:
+    fault = "does not match its checksum in sample"
+    if not found.mapped.tokens.holds(found.within, sample_id):
+        raise Damaged(found.mapped.partition.files["tokens"].name, f"{fault} {sample_id}")
+    for data, start, checksum, segment in found.sums:
+        if crc32(data, start) != checksum:
+            raise Damaged(segment.name, f"{fault} {sample_id}")

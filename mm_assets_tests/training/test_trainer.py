@@ -18,6 +18,7 @@ from mm_assets import TokenBudgetSampler, open_cache, with_cache
 from mm_assets.errors import ModelError, SettingsError
 from mm_assets.lineage.audit import audit
 from mm_assets.lineage.gc import collect
+from mm_assets.reader.checked import CheckedSamples
 from mm_assets.training.trainer.batches import EvenEpochs
 from mm_assets_tests.kit.chats import stock
 from mm_assets_tests.kit.trainers import (
@@ -379,6 +380,18 @@ def test_an_epoch_follows_the_releases_weights(rows, own):
     counts = Counter(seen)
     assert len(counts) == 8
     assert set(counts.values()) <= ({4, 5, 6} if own else {5})
+
+
+@pytest.mark.parametrize("own", [{}, {"tokens_per_batch": 150}], ids=["usual", "budget"])
+def test_each_batch_tells_the_cache_of_the_next(rows, own, monkeypatch):
+    told = []
+    trainer = from_cache(Trainer, rows("qwen2_5_vl"), own, per_device_train_batch_size=1)
+    monkeypatch.setattr(CheckedSamples, "expect", lambda _, wanted: told.append(list(wanted)))
+    sizes = [len(batch["input_ids"]) for batch in trainer.get_train_dataloader()]
+    batches = [wanted[:size] for wanted, size in zip(told, sizes, strict=True)]
+    assert sorted(row for batch in batches for row in batch) == list(range(len(EXCHANGES)))
+    assert [wanted[size:] for wanted, size in zip(told, sizes, strict=True)] == [*batches[1:], []]
+    assert len(batches) > 1
 
 
 def test_a_store_that_takes_no_pin_still_trains(rows, caplog):

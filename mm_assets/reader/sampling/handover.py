@@ -57,4 +57,5 @@ class _WatchedBatch(list[int]):
         # A worker's queue pickles in a thread of its own, unlike a program that copies a batch.
         if threading.get_ident() != self._thread:
             self._handover.sent = True
-        return list, (list(self),)
+            return list, (list(self),)
+        return list, (list(map(int, self)),)

@@ -13,6 +13,7 @@ from pydantic import BaseModel, NonNegativeInt, PositiveInt, ValidationError
 
 from mm_assets.errors import SettingsError
 from mm_assets.io.digests import digest_bytes
+from mm_assets.reader.sampling.coming import with_coming
 from mm_assets.reader.sampling.epochs import Rules, Share, plan_epoch
 from mm_assets.reader.sampling.handover import Handover
 from mm_assets.reader.sampling.ranks import EpochReport, RankSteps, share_among_ranks
@@ -173,9 +174,9 @@ class TokenBudgetSampler:
 
     def _batches(self, start: _Position) -> Iterator[list[int]]:
         shared = self._steps(start)
-        for step in range(start.steps, len(shared.steps)):
-            # In turns, or rank 0 would always have a step's largest batch.
-            yield shared.batch(step, (self.rank + step) % self.world_size)
+        steps = range(start.steps, len(shared.steps))
+        # In turns, or rank 0 would always have a step's largest batch.
+        yield from with_coming(shared.batch(n, (self.rank + n) % self.world_size) for n in steps)
 
     def _count(self, position: _Position) -> Iterator[list[int]]:
         for batch in self._batches(replace(position)):

@@ -25,7 +25,13 @@ from mm_assets.training.inputs import freeze_tower
 from mm_assets.training.trainer import checks, record, saving
 from mm_assets.training.trainer.adapters import drop_tower_adapters
 from mm_assets.training.trainer.aside import bring_back, set_aside
-from mm_assets.training.trainer.batches import BudgetLoader, Collator, EvenEpochs, WeightedOrder
+from mm_assets.training.trainer.batches import (
+    BudgetLoader,
+    Collator,
+    EvenEpochs,
+    WeightedOrder,
+    looking_ahead,
+)
 from mm_assets.training.trainer.feeding import accept_features
 
 _log = logging.getLogger("mm_assets")
@@ -171,7 +177,8 @@ class FromCache:
 
     def _get_dataloader(self: Any, dataset: Any, *arguments: Any, **named: Any) -> Any:
         self._require_caches(dataset)
-        return self._wrapped._get_dataloader(self, dataset, *arguments, **named)
+        loader = self._wrapped._get_dataloader(self, dataset, *arguments, **named)
+        return looking_ahead(loader)
 
     def _get_train_sampler(self: Any, train_dataset: Any = None) -> Any:
         cache = self.train_dataset if train_dataset is None else train_dataset

@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, Sampler
 from mm_assets.conversation import IGNORED
 from mm_assets.encoders.interface import ENCODERS, PICTURES, RECIPE
 from mm_assets.reader.batches import Item, collate
+from mm_assets.reader.sampling.coming import LookingAhead
 from mm_assets.reader.sampling.epochs import Rules, draw
 from mm_assets.reader.sampling.sampler import TokenBudgetSampler
 from mm_assets.reader.sampling.weights import shares_of
@@ -118,6 +119,15 @@ class WeightedOrder(Sampler[int]):
     def __iter__(self) -> Iterator[int]:
         drawn = draw(self._total, self._shares, self._rules, self._epoch)
         return map(int, self._rules.random(0, self._epoch).permutation(drawn))
+
+
+def looking_ahead(loader: Any) -> Any:
+    """Accelerate has sharded it by now, so the batches that come are this rank's own."""
+    inner = getattr(loader, "base_dataloader", None)
+    # Not a stateful one, whose saved place would run ahead too.
+    if type(inner) is DataLoader and inner.batch_sampler is not None:
+        vars(inner)["batch_sampler"] = LookingAhead(inner.batch_sampler)
+    return loader
 
 
 class BudgetLoader(DataLoader):
