@@ -38,7 +38,7 @@ class Stretch:
 
     def __repr__(self) -> str:
         """A row's digest is of its `repr`, and must follow these bytes wherever they lie."""
-        return f"Stretch({self.sha256()})"
+        return self.sha256()
 
 
 MediaContent = bytes | Stretch | str | RowRejected

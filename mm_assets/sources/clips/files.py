@@ -2,9 +2,13 @@
 
 import hashlib
 import io
+import os
+import shutil
+import tempfile
+import weakref
 from collections.abc import Callable, Sequence
 from functools import lru_cache
-from typing import Any, BinaryIO
+from typing import IO, Any, BinaryIO
 
 from mm_assets.conversation import Stretch
 
@@ -59,6 +63,19 @@ def digest_of(file: BinaryIO) -> str:
         digest.update(piece)
     file.seek(0)
     return digest.hexdigest()
+
+
+def set_aside(file: IO[bytes], size: int) -> Stretch:
+    """For a clip that cannot be read where it lies. Unless it is small, it goes to the disk."""
+    if size <= _BLOCK_BYTES:
+        data = file.read()
+        return Stretch(lambda start, end: data[start:end], 0, size)
+    copy = tempfile.TemporaryFile()  # noqa: SIM115
+    shutil.copyfileobj(file, copy)
+    copy.flush()
+    kept = Stretch(lambda start, end: os.pread(copy.fileno(), end - start, start), 0, size)
+    weakref.finalize(kept, copy.close)
+    return kept
 
 
 def in_blocks(fetch: Fetch, first: int, end: int) -> Fetch:

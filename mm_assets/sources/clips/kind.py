@@ -2,9 +2,10 @@
 
 import threading
 from collections import OrderedDict
-from collections.abc import Generator, Mapping
+from collections.abc import Callable, Generator, Hashable, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import groupby
 from typing import Any, BinaryIO
 
@@ -17,31 +18,27 @@ from mm_assets.sources.clips import lists
 from mm_assets.sources.clips.files import FrameList, digest_of
 from mm_assets.sources.clips.process import decoded
 from mm_assets.sources.clips.sketches import sketch_of
-from mm_assets.sources.clips.timeline import Timeline, frame_range
+from mm_assets.sources.clips.timeline import MOST_SECONDS, Timeline, frame_range, require_within
 
 DEFAULT_FPS = 2.0
 _PACKETS_REMEMBERED = 500_000
+_OF_A_USE = ("key", "content", "kind", "start", "end", "sha256", "generated")
 
 
 def describe(file: BinaryIO, media: Media, settings: Settings) -> Media:
     """`sketch` and `pixels_sha256` are of the whole clip, whatever the range."""
+    sha256 = media.sha256 or digest_of(file)
     if isinstance(file, FrameList):
         if media.fps == 0:
             raise RowRejected("invalid_video_range", "the fps of its frames is no number above 0")
-        fps, count = media.fps or settings.video_fps or DEFAULT_FPS, len(file.frames)
-        first, pixels = lists.checked(file, settings)
-        (height, width), sketch = first.shape[:2], sketch_of(first, count / fps)
+        fps = media.fps or settings.video_fps or DEFAULT_FPS
+        key = sha256, fps, settings.decode, settings.max_image_pixels
+        whole = _remember(key, partial(_survey_list, file, fps, settings)).facts
     else:
-        found = _surveyed(file, media.sha256 or digest_of(file))
-        width, height, sketch = found.width, found.height, found.sketch
-        fps, count, pixels = (
-            found.timeline.fps,
-            len(found.timeline.on_screen),
-            found.timeline.sha256,
-        )
-    frames = len(frame_range(count, fps, media.start, media.end))
-    media = replace(media, width=width, height=height, frames=frames, fps=fps)
-    return replace(media, pixels_sha256=pixels, sketch=sketch)
+        whole = _remember(sha256, partial(_survey_file, file)).facts
+    assert whole.fps
+    frames = len(frame_range(whole.frames, whole.fps, media.start, media.end))
+    return replace(whole, frames=frames, **{name: getattr(media, name) for name in _OF_A_USE})
 
 
 def load(file: BinaryIO, parameters: Mapping[str, Any]) -> closing[Generator[np.ndarray]]:
@@ -67,7 +64,8 @@ def _rising(file: BinaryIO, parameters: Mapping[str, Any]) -> Generator[np.ndarr
         ranks = [within[number] for number in parameters["frames"]]
         distinct = lists.pictures(file, sorted(set(ranks)), parameters.get("decode", "visual"))
     else:
-        timeline = _surveyed(file, digest_of(file)).timeline
+        timeline = _remember(digest_of(file), partial(_survey_file, file)).timeline
+        assert timeline
         within = frame_range(len(timeline.on_screen), timeline.fps, start, end)
         ranks = [int(timeline.on_screen[within[number]]) for number in parameters["frames"]]
         distinct = decoded(file, "pictures", timeline, sorted(set(ranks)))
@@ -78,39 +76,50 @@ def _rising(file: BinaryIO, parameters: Mapping[str, Any]) -> Generator[np.ndarr
 
 @dataclass(frozen=True)
 class _Survey:
-    timeline: Timeline
-    width: int
-    height: int
-    sketch: str
+    facts: Media
+    """Of the whole clip."""
+    timeline: Timeline | None = None
+
+
+def _survey_file(file: BinaryIO) -> _Survey:
+    ((timeline, first),) = decoded(file, "survey")
+    return _Survey(_facts(first, len(timeline.on_screen), timeline.fps, timeline.sha256), timeline)
+
+
+def _survey_list(file: FrameList, fps: float, settings: Settings) -> _Survey:
+    require_within(len(file.frames) / fps, MOST_SECONDS, "seconds")
+    first, pixels = lists.checked(file, settings)
+    return _Survey(_facts(first, len(file.frames), fps, pixels))
+
+
+def _facts(first: np.ndarray, frames: int, fps: float, pixels: str) -> Media:
+    facts = Media("", width=first.shape[1], height=first.shape[0], frames=frames, fps=fps)
+    return replace(facts, pixels_sha256=pixels, sketch=sketch_of(first, frames / fps))
 
 
 @dataclass
 class _Remembered:
     found: _Survey | RowRejected | None = None
     turn: threading.Lock = field(default_factory=threading.Lock)
-
-    @property
-    def weight(self) -> int:
-        return 1000 + (len(self.found.timeline.sizes) if isinstance(self.found, _Survey) else 0)
+    weight: int = 1000
 
 
-_remembered: OrderedDict[str, _Remembered] = OrderedDict()
+_remembered: OrderedDict[Hashable, _Remembered] = OrderedDict()
 _remembering = threading.Lock()
 
 
-def _surveyed(file: BinaryIO, sha256: str) -> _Survey:
-    """Many rows may each take a range of one long file, whose packets are then read once."""
+def _remember(key: Hashable, survey: Callable[[], _Survey]) -> _Survey:
+    """Many rows may each take a range of one long clip, which is then surveyed once."""
     with _remembering:
-        known = _remembered[sha256] = _remembered.pop(sha256, None) or _Remembered()
+        known = _remembered[key] = _remembered.pop(key, None) or _Remembered()
         held = sum(one.weight for one in _remembered.values()) - known.weight
         while held > _PACKETS_REMEMBERED and len(_remembered) > 1:
             held -= _remembered.popitem(last=False)[1].weight
     with known.turn:
         if known.found is None:
             try:
-                ((timeline, first),) = decoded(file, "survey")
-                sketch = sketch_of(first, timeline.seconds)
-                known.found = _Survey(timeline, first.shape[1], first.shape[0], sketch)
+                known.found = survey()
+                known.weight += known.found.facts.frames
             except RowRejected as why:  # Without its traceback, which holds the file.
                 known.found = RowRejected(why.reason, why.detail)
     if isinstance(known.found, RowRejected):

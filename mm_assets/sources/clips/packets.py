@@ -81,24 +81,28 @@ def scan(file: BinaryIO, alive: Callable[[], None]) -> tuple[Timeline, bool]:
         if kind not in _STREAMED:
             require_within((container.duration or 0) / av.time_base, limits.MOST_SECONDS, "seconds")
             require_within(stream.frames, limits.MOST_FRAMES, "frames")
-        is_whole, doubtful = _framing(codec.name, codec.extradata), False
+        look, doubtful = _framing(codec.name, codec.extradata), False
         digest, table = hashlib.sha256(codec.extradata or b""), array("q")
         for packet in _packets(container, stream, alive):
             stamp, dts = stamp_of(packet, container), packet.dts
             table.extend(_NO_STAMP if one is None else one for one in (stamp, dts))
             table.extend((packet.size, packet.duration or 0, packet.is_keyframe, packet.is_discard))
             digest.update(data := memoryview(packet))
-            doubtful = doubtful or packet.is_corrupt or not is_whole(data)
-            table.append(packet.is_corrupt)
+            is_whole, brings = look(data)
+            doubtful = doubtful or packet.is_corrupt or not is_whole
+            table.extend((packet.is_corrupt, brings or packet.has_sidedata("new_extradata")))
         _require_stated_size(file, kind)
-        stamps, dts, sizes, durations, keys, hidden, cut = np.array(table).reshape(-1, 7).T
+        stamps, dts, sizes, durations, keys, hidden, cut, news = np.array(table).reshape(-1, 8).T
         _require_no_loss(dts, cut)
         if not keys.any():
             raise damaged("it has no keyframe" if len(keys) else "it has no picture")
         nominal = stream.guessed_rate or stream.average_rate
-        keys = np.flatnonzero(keys)
+        # Once the parameters have changed, a keyframe that does not repeat them is no way in.
+        changed = np.cumsum(news) > news[: keys.argmax() + 1].sum()
+        keys = np.flatnonzero((keys > 0) & ((news > 0) | ~changed))
         shown = (hidden == 0) & (np.arange(len(stamps)) >= keys[0])
-        if (stamps == _NO_STAMP).any() or (np.diff(dts[dts != _NO_STAMP]) < 0).any():
+        starts_over = kind in _STREAMED and (np.diff(dts[dts != _NO_STAMP]) < 0).any()
+        if starts_over or (stamps == _NO_STAMP).any():
             # Times are missing or start over, so only the codec's own rate is left.
             stamps, durations, stamped = np.arange(len(stamps)), np.ones_like(stamps), False
             tick = 1 / (nominal or Fraction(25))
@@ -157,20 +161,25 @@ def demuxed(container: InputContainer, *streams: VideoStream) -> Iterator[av.Pac
         return
 
 
-def _framing(codec: str, header: bytes | None) -> Callable[[memoryview], bool]:
-    """In MP4 and Matroska, H.264 and HEVC give each unit's length, and those must add up."""
+def _framing(codec: str, header: bytes | None) -> Callable[[memoryview], tuple[bool, bool]]:
+    """Tells whether a packet looks whole, and whether it brings parameters for the decoder.
+
+    In MP4 and Matroska, H.264 and HEVC give each unit's length, and those must add up.
+    """
     at = {"h264": 4, "hevc": 21}.get(codec)
     if not (at and header and header[0] == 1 and len(header) > at):
-        return lambda data: any(data[:64])
+        return lambda data: (any(data[:64]), False)
     width = (header[at] & 3) + 1
+    mask, parameters = (0x1F, (7, 8)) if codec == "h264" else (0x7E, (33 << 1, 34 << 1))
 
-    def is_whole(data: memoryview) -> bool:
-        end = 0
-        while end < len(data) and (length := int.from_bytes(data[end : end + width])):
+    def look(data: memoryview) -> tuple[bool, bool]:
+        end, brings = 0, False
+        while end + width < len(data) and (length := int.from_bytes(data[end : end + width])):
+            brings = brings or data[end + width] & mask in parameters
             end += width + length
-        return end == len(data)
+        return end == len(data), brings
 
-    return is_whole
+    return look
 
 
 def _require_no_loss(dts: np.ndarray, cut: np.ndarray) -> None:

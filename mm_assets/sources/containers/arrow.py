@@ -1,5 +1,6 @@
 """Arrow files and streams, and Arrow's values as those of a record."""
 
+import io
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from decimal import Decimal
@@ -8,6 +9,7 @@ from typing import Any
 import pyarrow as pa
 
 from mm_assets.errors import RowRejected
+from mm_assets.sources.clips.files import set_aside
 from mm_assets.sources.containers.base import (
     DEEPEST,
     MOST_VALUES,
@@ -21,7 +23,9 @@ from mm_assets.sources.containers.base import (
     require_within_limits,
 )
 from mm_assets.sources.containers.features import Meaning, decoded, meanings
+from mm_assets.sources.pictures.values import is_clip
 
+_LARGE_CLIP = 4 * 2**20
 _PLAIN_EXPONENTS = range(-9, 21)
 
 
@@ -135,13 +139,13 @@ def _cell(cell: pa.Scalar) -> Any:
     if isinstance(cell, pa.StringScalar):
         return cell.as_buffer().to_pybytes().decode(errors="surrogateescape")
     if isinstance(cell, pa.BinaryScalar | pa.BooleanScalar):
-        return cell.as_py()
+        return _lean(cell.as_py())
     if pa.types.is_integer(cell.type):
         return Number(cell.as_py())
     # A value that cannot be converted rejects its row only if the layout asks for it.
     try:
         if pa.types.is_nested(cell.type):
-            return _without_null_keys(cell.as_py(maps_as_pydicts="strict"))
+            return _lean(cell.as_py(maps_as_pydicts="strict"))
         text = cell.cast(pa.string()).as_py()
     except UnicodeDecodeError:
         return RowRejected("invalid_text", "holds text that is not UTF-8")
@@ -153,12 +157,17 @@ def _cell(cell: pa.Scalar) -> Any:
     return text
 
 
-def _without_null_keys(value: Any) -> Any:
-    """Arrow gives each struct of a column every key that any of them has."""
+def _lean(value: Any) -> Any:
+    """Arrow gives each struct of a column every key that any of them has.
+
+    A large clip is set aside, since many rows are under way at once.
+    """
+    if isinstance(value, bytes) and len(value) > _LARGE_CLIP and is_clip(value):
+        return set_aside(io.BytesIO(value), len(value))
     if isinstance(value, dict):
-        return {key: _without_null_keys(item) for key, item in value.items() if item is not None}
+        return {key: _lean(item) for key, item in value.items() if item is not None}
     if isinstance(value, list):
-        return list(map(_without_null_keys, value))
+        return list(map(_lean, value))
     return None if isinstance(value, float) and value != value else value
 
 

@@ -1,18 +1,15 @@
 """WebDataset: a tar in which neighbouring files with one stem make a sample."""
 
 import json
-import os
 import posixpath
 import re
-import shutil
 import tarfile
-import tempfile
-import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from itertools import chain, groupby
 
 from mm_assets.conversation import Stretch
 from mm_assets.errors import RowRejected
+from mm_assets.sources.clips.files import set_aside
 from mm_assets.sources.clips.timeline import MOST_BYTES
 from mm_assets.sources.containers.base import (
     LONGEST_ROW,
@@ -164,18 +161,13 @@ def _names_members(
 
 
 def _clip(tar: tarfile.TarFile, member: tarfile.TarInfo, stretch: _Leave) -> Stretch:
-    """It stays in the tar, or goes to a temporary file from one that is compressed."""
+    """It stays in the tar, unless that is compressed."""
     if member.size > MOST_BYTES:
         limit = f"the limit is {MOST_BYTES:,}"
         raise RowRejected("video_too_large", f"has a clip of {member.size:,} bytes; {limit}")
     if stretch and not member.issparse():
         return stretch(member.offset_data, member.size)
-    copy = tempfile.TemporaryFile()  # noqa: SIM115
-    shutil.copyfileobj(tar.extractfile(member), copy)  # type: ignore[misc]
-    copy.flush()
-    kept = Stretch(lambda start, end: os.pread(copy.fileno(), end - start, start), 0, member.size)
-    weakref.finalize(kept, copy.close)
-    return kept
+    return set_aside(tar.extractfile(member), member.size)  # type: ignore[arg-type]
 
 
 def _picture_fields(pictures: dict[str, bytes], places: int) -> dict[str, object]:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property, lru_cache
 from typing import Any
 
-from mm_assets.conversation import Conversation
+from mm_assets.conversation import Conversation, Stretch
 from mm_assets.errors import RowRejected
 from mm_assets.sources.containers.base import Number, Record
 from mm_assets.sources.layouts.base import snake_name
@@ -16,6 +16,7 @@ from mm_assets.sources.layouts.cells import as_list, leaves, nested, truth
 from mm_assets.sources.layouts.turns import unsupported
 from mm_assets.sources.pictures.values import (
     content_in,
+    is_clip,
     is_media_name,
     is_picture_data,
     is_picture_name,
@@ -225,6 +226,9 @@ def _require_no_media(shown: _Shown, name: str, plain: str, held: Sequence[Any])
         paths = (text for text in texts if not _is_prose(text) and "://" not in text)
         files = [p for p in paths if not any(is_same_file(p, used) for used in shown.pictures)]
         is_media = False
+    embedded = (one for one in held if isinstance(one, bytes | Stretch))
+    if any(is_clip(one) and one not in shown.pictures for one in embedded):
+        raise unsupported(f"it has a clip in {name[:100]!r} (ignore_fields lets a field pass)")
     if not origin and (is_media or any(map(is_media_name, files))):
         raise unsupported(f"it has {name[:100]!r} (ignore_fields lets a field pass)")
     is_named = names_one and _PICTURE_NAME.fullmatch(plain) is not None

@@ -139,7 +139,8 @@ def find_root(
         packed = printable(some(sorted(filter(is_archive, source.sizes(is_archive, ())))))
         unread = packed and f"No picture is read from {packed}: unpack any that lie there. "
         raise Unreadable(
-            f"names pictures, such as {min(typed)[:200]!r}, and none is found from {where}. "
+            f"names {'clips' if is_clip_name(min(typed)) else 'pictures'}, such as "
+            f"{min(typed)[:200]!r}, and none is found from {where}. "
             f"{unread}{way_out or f'Set {IMAGE_ROOT} to the folder that its paths count from'}."
         )
     return root

@@ -83,7 +83,7 @@ def cell_content(value: Any) -> MediaContent:
     if isinstance(value, dict):
         data = value.get("bytes")
         if data is not None:
-            return data if isinstance(data, bytes) else _decoded(data, '"bytes"')
+            return data if isinstance(data, bytes | Stretch) else _decoded(data, '"bytes"')
         value = value.get("path")
     if isinstance(value, str | bytes | Stretch | RowRejected):
         return str(value) if isinstance(value, str) else value

@@ -149,6 +149,30 @@ def test_stamps_in_the_order_of_decoding_are_not_trusted(tmp_path):
         assert numbers_of(loaded(path, [number])) == [number]
 
 
+def test_parameters_that_change_once_hold_for_later_keyframes(tmp_path):
+    first = write_clip(tmp_path / "a.mp4", 24, options={"qp": "30"})
+    # Its first packet alone carries its own parameters, as in a file that an editor joined.
+    later = write_clip(tmp_path / "b.mp4", 48, options={"qp": "20"})
+    with av.open(later) as clip:
+        header = clip.streams[0].codec_context.extradata
+    end = 8 + int.from_bytes(header[6:8])
+    units = header[8:end], header[end + 3 :][: int.from_bytes(header[end + 1 : end + 3])]
+    path = tmp_path / "both.mp4"
+    with av.open(path, "w") as out, av.open(first) as one, av.open(later) as other:
+        stream = out.add_stream_from_template(one.streams[0])
+        for number, clip in enumerate((one, other)):
+            for index, old in enumerate(p for p in clip.demux() if p.size):
+                added = units if (number, index) == (1, 0) else ()
+                new = av.Packet(b"".join(len(u).to_bytes(4) + u for u in added) + bytes(old))
+                new.pts, new.dts = (t + 24 * number * old.duration for t in (old.pts, old.dts))
+                new.stream, new.time_base, new.is_keyframe = stream, old.time_base, old.is_keyframe
+                out.mux(new)
+    plain = decode_all(path)
+    assert numbers_of(plain) == [*range(24), *range(48)]
+    np.testing.assert_array_equal(loaded(path, [61]), plain[[61]])
+    assert packets.scan(opened(path), lambda: None)[0].keys.tolist() == [0, 12, 24]
+
+
 def test_a_variable_rate_gives_what_is_on_screen(tmp_path):
     times = [0, 100, 200, 300, 1000, 1100, 1800, 1900]
     path = write_clip(tmp_path / "a.mkv", milliseconds=times)

@@ -113,6 +113,9 @@ def test_a_failure_in_chosen_frames_is_a_reject_of_the_same_build(tmp_path, tiny
     assert chats.build()["run_id"] is None
 
     shutil.rmtree(chats.store / "scratch")
+    # As a run of Dagster for one partition does.
+    alone = chats.run_steps("encoded_cache", ["b.jsonl"]).partitions["b.jsonl"].receipts
+    assert alone["tokenized_rows"].summary["reasons"] == {"undecodable_video": 1}
     again = chats.build()
     assert (again["release"], again["videos_encoded"]) == (first["release"], 0)
 

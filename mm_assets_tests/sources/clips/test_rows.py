@@ -10,6 +10,7 @@ import tracemalloc
 import fsspec
 import pytest
 
+from mm_assets.conversation import Stretch
 from mm_assets.errors import ShardChanged
 from mm_assets.sources.clips import kind
 from mm_assets.sources.pictures import files
@@ -187,11 +188,17 @@ def test_a_bad_row_is_rejected_alone(folder, read):
 
 def test_the_video_feature_of_datasets(folder, monkeypatch):
     monkeypatch.chdir(folder)
+    padded(folder / "a.mp4", 5 * 2**20)
     datasets = pytest.importorskip("datasets")
     cells = [{"bytes": (folder / "a.mp4").read_bytes(), "path": "x.mp4"}, {"path": "b.mkv"}]
     table = datasets.Dataset.from_dict({"question": ["q"] * 2, "answer": ["a"] * 2, "video": cells})
     table.cast_column("video", datasets.Video(decode=False)).to_parquet(folder / "rows.parquet")
     assert shown(folder / "rows.parquet") == [[A], [B]]
+    source = open_source(folder / "rows.parquet")
+    row, _ = source.rows(*partitions(source), None)
+    assert isinstance(row.record.fields["video"]["bytes"], Stretch)
+    table.rename_column("video", "extra").to_parquet(folder / "rows.parquet")
+    assert reasons(results(folder / "rows.parquet")) == ["unsupported_media"] * 2
 
 
 @pytest.mark.parametrize("name", ["rows.tar", "rows.tar.gz"])
@@ -222,13 +229,14 @@ def padded(path, size):
     os.truncate(path, path.stat().st_size + size - 8)
 
 
-@pytest.mark.parametrize("name", ["rows.jsonl", "rows.tar"])
+@pytest.mark.parametrize("name", ["rows.jsonl", "rows.tar", "rows.tar.gz"])
 def test_a_large_clip_is_neither_refused_nor_held(folder, name, monkeypatch):
     monkeypatch.setattr(files, "LARGEST_PICTURE", 2**20)
     padded(folder / "a.mp4", 40 * 2**20)
     write_rows(folder / "rows.jsonl", [asked("a.mp4")])
     members = {"0.mp4": (folder / "a.mp4").read_bytes(), "0.txt": b"It counts."}
     (folder / "rows.tar").write_bytes(tar_of(members))
+    (folder / "rows.tar.gz").write_bytes(gzip.compress(tar_of(members), 1))
     tracemalloc.start()
     try:
         assert shown(folder / name) == [[A]]
