@@ -58,8 +58,7 @@ def _summary(build: Build) -> dict[str, Any]:
     built = {build.partitions[key].shard.path for key in keys}
     warnings = [*build_warnings(build.inputs, partitions), *split_warnings(summary)]
     configs = summary.get("configs") or count_by_config(partitions)
-    made = (build.partitions[key].receipts[stage] for stage, key in build.built)
-    clips = sum(receipt.summary.get("videos_computed", 0) for receipt in made)
+    clips = build.clips_encoded
     encoded = build.computed["encoded_cache"] - clips
     return {
         "release": release and release.release,

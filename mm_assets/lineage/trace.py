@@ -3,26 +3,29 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from datetime import datetime
 from difflib import get_close_matches
 from typing import Any
 
 import pyarrow.compute as pc
 
-from mm_assets.errors import MMAssetsError, RowRejected, SettingsError, StoreError
+from mm_assets.errors import SettingsError, StoreError
 from mm_assets.lineage.catalog import newest_first
+from mm_assets.lineage.traced_media import (
+    Run,
+    TracedImage,
+    TracedVideo,
+    as_run,
+    files_named,
+    sample_media,
+    unplaced_media,
+)
 from mm_assets.pipeline.inputs import PartitionState
-from mm_assets.pipeline.recorded import RecordedInputs
 from mm_assets.pipeline.splits import UNIT_COLUMNS
 from mm_assets.sources import identity
 from mm_assets.store import releases
 from mm_assets.store.contents import Contents
-from mm_assets.store.formats.segments import made_by
 from mm_assets.store.formats.tables import read_table, stream_tables
-from mm_assets.store.formats.tokens import position_counts
 from mm_assets.store.ledger import NAMED
-from mm_assets.store.receipts import RunInfo
-from mm_assets.store.recorded_media import recorded_clips
 from mm_assets.store.records import Damaged
 from mm_assets.store.references import references_of
 from mm_assets.store.releases import Partition, Release
@@ -38,55 +41,6 @@ class Origin:
     sha256: str
     pictures_sha256: str | None
     columns: list[str]
-
-
-@dataclass(frozen=True)
-class Run:
-    stage: str
-    receipt: str
-    run_id: str
-    finished_at: datetime
-    host: str
-    device: str
-    versions: dict[str, str]
-
-
-@dataclass(frozen=True)
-class TracedOutput:
-    segment: str
-    offset: int
-    length: int
-    """Both in bytes."""
-
-
-@dataclass(frozen=True)
-class TracedImage:
-    column: str
-    role: str
-    from_overlay: bool
-    sha256: str
-    sizes: dict[str, list[int]]
-    """Width and height after each stage."""
-    grid: list[int] | None = None
-    positions: int | None = None
-    entry: int | None = None
-    """Among the partition's entries. A row that is no sample has nothing from `grid` on."""
-    features: dict[str, TracedOutput] | None = None
-    encoded_by: Run | None = None
-    """As its segment says. None for features that format 1 or 2 stored."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class TracedVideo(TracedImage):
-    file: str | None = None
-    """As the row names it. None for bytes or a list of frames, or if the source is out of reach."""
-    start: float | None
-    end: float | None
-    frames: list[int] | None = None
-    seconds: list[float] | None = None
-    """The chosen frames and their times, from the start of the range."""
-    decoder: str | None = None
-    """That of the run which encoded it."""
 
 
 @dataclass(frozen=True)
@@ -216,22 +170,22 @@ def _follow(store: Store, release: Release, row: dict[str, Any], absent_from: st
     overlay = _origin(places["overlay"], added) if added else None
     borrowed = overlay.columns if overlay else []
     if accepted:
-        media = _media(contents, partition, row["cache_index"], borrowed)
+        media = sample_media(contents, partition, row["cache_index"], borrowed)
         kinds, stored = provenance.contracts, provenance.store_receipts
         receipts |= {stage: store.receipt(stage, key) for stage, key in stored.items()}
     else:
-        media = _unplaced_media(store, partition, row["row"], borrowed)
+        media = unplaced_media(store, partition, row["row"], borrowed)
         # Only a row that passed validation has media, and only such a row met the tokenizer.
         reached = stages.index("tokenized_rows" if media else "validated_rows")
         receipts = {stage: receipts[stage] for stage in stages[: reached + 1]}
         kinds = {"tokenizer": provenance.contracts["tokenizer"]} if media else {}
     clips = [one for one in media if isinstance(one, TracedVideo)]
     if clips and row.get("reason") != "excluded":
-        files = _files_named(contents, state, row["row"])
+        files = files_named(contents, state, row["row"])
         clips = [replace(one, file=files.get(one.column)) for one in clips]
     why = None if accepted else Rejection(row["reason"], row["detail"])
-    runs = [_run(s, receipt_name(s, r.spec.key), r.run_info) for s, r in receipts.items()]
-    runs.append(_run("cache_release", releases.provenance_name(release.id), provenance.run_info))
+    runs = [as_run(s, receipt_name(s, r.spec.key), r.run_info) for s, r in receipts.items()]
+    runs.append(as_run("cache_release", releases.provenance_name(release.id), provenance.run_info))
     return Trace(
         sample_id=row["sample_id"],
         release=release.id,
@@ -265,72 +219,6 @@ def _origin(location: str | None, facts: dict[str, Any]) -> Origin:
     return Origin(location, facts["path"], facts["sha256"], facts["pictures_sha256"], columns)
 
 
-def _files_named(contents: Contents, partition: PartitionState, number: int) -> dict[str, str]:
-    """By key. They come from the source, since a store keeps no name of a file."""
-    with suppress(MMAssetsError, RowRejected):
-        source = RecordedInputs(contents).source
-        for row in source.rows(partition.facts, partition.overlay, [number], all_pictures=False):
-            media = row.conversation().media
-            return {one.key: one.content for one in media if isinstance(one.content, str)}
-    return {}
-
-
-def _media(
-    contents: Contents, partition: Partition, index: int, borrowed: list[str]
-) -> list[TracedImage]:
-    tokens = contents.tokens(partition)
-    record, (_, span) = tokens.record(index), tokens.spans(index)
-    features = contents.release.description.feature_sets["encoder"]
-    references = references_of(contents.store, partition, features)
-    counts, images = position_counts(record), list[TracedImage]()
-    clips = recorded_clips(record)
-    for place, entry in enumerate(tokens.entries[span].tolist()):
-        image, segment = record["preprocessing"]["images"][place], references.segment_of(entry)
-        offsets, lengths = references.offsets[entry].tolist(), references.lengths()[entry].tolist()
-        made = made_by(contents.store, segment)
-        traced = TracedImage(
-            column=image["key"],
-            role=record["image_roles"][place],
-            from_overlay=image["key"] in borrowed,
-            sha256=image["sha256"],
-            sizes=image["sizes"],
-            grid=tokens.grids[span][place].tolist(),
-            positions=counts[place],
-            entry=entry,
-            features={
-                name: TracedOutput(references.segment_of(entry, n).name, offsets[n], lengths[n])
-                for n, name in enumerate(references.kind.names)
-            },
-            encoded_by=_run(features.stage, segment.name, made) if made else None,
-        )
-        if clip := clips.get(place):
-            chosen = {name: getattr(clip, name) for name in ("start", "end", "frames", "seconds")}
-            decoder = f"PyAV {made.versions['av']}" if made else None
-            traced = TracedVideo(**vars(traced), **chosen, decoder=decoder)
-        images.append(traced)
-    return images
-
-
-def _unplaced_media(
-    store: Store, partition: Partition, number: int, borrowed: list[str]
-) -> list[TracedImage]:
-    table = read_table(store, partition.files["rows"], ["row", "media"])
-    rows = table.filter(pc.equal(table["row"], number)).to_pylist()
-    found = []
-    for one in (one for row in rows for one in row["media"]):
-        traced = TracedImage(
-            column=one["key"],
-            role="generated_state" if one["generated"] else "observation",
-            from_overlay=one["key"] in borrowed,
-            sha256=one["sha256"],
-            sizes={"decoded": [one["width"], one["height"]]},
-        )
-        if one.get("kind") == "video":
-            traced = TracedVideo(**vars(traced), start=one["start"], end=one["end"])
-        found.append(traced)
-    return found
-
-
 def _placement(contents: Contents, partition: Partition, row: dict[str, Any]) -> TracedSample:
     store, provenance = contents.store, contents.provenance
     columns = UNIT_COLUMNS[provenance.settings["split_unit"]]
@@ -362,7 +250,3 @@ def _placement(contents: Contents, partition: Partition, row: dict[str, Any]) ->
         supervised_tokens=sample["supervised_tokens"],
         files=files,
     )
-
-
-def _run(stage: str, name: str, run_info: RunInfo) -> Run:
-    return Run(stage, name, **run_info.model_dump(exclude={"seconds"}))

@@ -27,7 +27,7 @@ class MediaCounts:
         self._keys["image"] += as_digests(keys).tobytes()
 
     def summary(self) -> dict[str, int]:
-        found = {}
+        found: dict[str, int] = {}
         for kind, keys in self._keys.items():
             uses = np.frombuffer(keys, SHORT)
             found |= {f"{kind}_uses": len(uses), f"distinct_{kind}s": count_distinct(uses)}

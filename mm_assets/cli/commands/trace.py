@@ -18,7 +18,8 @@ from mm_assets.wording import counted, some, time_range, timed_frames
 
 if TYPE_CHECKING:
     from mm_assets.lineage.takedown.sightings import Sightings
-    from mm_assets.lineage.trace import Origin, Trace, TracedImage, TracedSample, TracedVideo
+    from mm_assets.lineage.trace import Origin, Trace, TracedSample
+    from mm_assets.lineage.traced_media import TracedImage, TracedVideo
 
 
 def trace(

@@ -23,7 +23,7 @@ _LONGEST_PERIOD, _DRIFT = 0.5, 0.002
 def sketch_of(first: np.ndarray, seconds: float) -> str:
     """In hex: the whole file's length, then the mean grey of each block of its first frame."""
     means = Image.fromarray(first).resize((_BLOCKS, _BLOCKS), Image.Resampling.BOX).convert("L")
-    return np.array((seconds, np.ravel(means)), SKETCH).tobytes().hex()
+    return np.array((seconds, np.asarray(means).ravel()), SKETCH).tobytes().hex()
 
 
 def last_alike(
@@ -79,4 +79,5 @@ def are_copies(one: Thumbnails, other: Thumbnails) -> bool:
 
 def _levels(frame: np.ndarray) -> np.ndarray:
     small = Image.fromarray(frame).resize((_SIDE, _SIDE), Image.Resampling.BOX, reducing_gap=8)
-    return np.concatenate([np.ravel(small.convert("L")), np.ravel(small.reduce(_SIDE // _BLOCKS))])
+    both = small.convert("L"), small.reduce(_SIDE // _BLOCKS)
+    return np.frombuffer(b"".join(one.tobytes() for one in both), np.uint8)
