@@ -107,6 +107,23 @@ class ClipTrial(Trial):
             for row, item in zip(rows, self.items, strict=True)
         ]
 
+    def require_equal(self):
+        """Where transformers cannot run a row that has both kinds, only its ids are compared."""
+        for number, row in reversed(list(enumerate(self.rows))):
+            if {"images", "videos"} <= row.keys() and not self._runs(number):
+                item, inputs = self.items.pop(number), self.stock.pop(number)
+                assert item["input_ids"].tolist() == inputs["input_ids"][0].tolist(), "ids differ"
+        super().require_equal()
+
+    def _runs(self, number):
+        try:
+            self._row_loss(number)
+        except ValueError as error:
+            if "features and image tokens do not match" not in str(error):
+                raise
+            return False
+        return True
+
 
 class Rejected(Exception):
     """With the reason and the detail of the first row that was."""

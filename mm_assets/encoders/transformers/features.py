@@ -16,7 +16,9 @@ _DEEPSTACK = "deepstack_features"
 def run_tower(model: Any, tensors: Mapping[str, Any]) -> Any:
     """`tensors` are the processor's, of which it takes what it names, as `generate` does."""
     owner = model.base_model if hasattr(model.base_model, "get_image_features") else model
-    tower = getattr(owner, f"get_{modality(tensors)}_features")
+    if (tower := getattr(owner, f"get_{modality(tensors)}_features", None)) is None:
+        tower = owner.get_image_features
+        tensors = {name.removesuffix("_videos"): value for name, value in tensors.items()}
     names = inspect.signature(tower).parameters
     arguments = {name: value for name, value in tensors.items() if name in names}
     return tower(**arguments, return_dict=True)

@@ -6,6 +6,7 @@ Values that equal transformers' defaults are left out, so that a new option chan
 import json
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from mm_assets.store.upgrade.contracts import tower_in_full
@@ -60,7 +61,9 @@ def video_identity(processor: Any) -> dict[str, Any]:
     known = (
         name for name in given if hasattr(kind, name) or name in kind.valid_kwargs.__annotations__
     )
-    usual = {name: getattr(kind, name, None) for name in known} | kind().to_dict()
+    usual = {name: getattr(kind, name, None) for name in known}
+    with suppress(ValueError):  # One wants a font, which only a checkpoint has.
+        usual |= kind().to_dict()
     return {
         "class": kind.__name__,
         **_beyond(given, usual, _NOT_THE_FRAMES),

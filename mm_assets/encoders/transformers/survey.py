@@ -10,6 +10,8 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from mm_assets.encoders.forward.arrival import arriving
+from mm_assets.encoders.forward.recipe import FEATURES
 from mm_assets.encoders.interface import ALONE, CODES
 from mm_assets.encoders.transformers import parts
 from mm_assets.encoders.transformers.clips import ClipProcessing
@@ -84,14 +86,26 @@ def survey_clips(
             if clips.pad_id == recipe["pad"] and own.get(clips.pad_id) != known.get(clips.pad_id):
                 pad_types[argument] = own.pop(clips.pad_id, 0)
             types[argument] = [list(pair) for pair in sorted((own | known).items())]
+        key = modality(processed.tensors)
+        if key != "image" and clips.pad_id == recipe["pad"]:
+            key = "image" if _takes_as_pictures(model, processed, output, key) else key
     video = {
         "pad": clips.pad_id,
-        "key": modality(processed.tensors),
+        "key": key,
         "form": form_of(output),
         "arguments": sorted(clips.small & takes.keys()),
         **({"pad_types": pad_types} if pad_types else {}),
     }
     return {"video": video, "token_types": types}
+
+
+def _takes_as_pictures(model: Any, processed: Processed, output: Any, key: str) -> bool:
+    """Some that fill one pad with either kind can mix the two only if both come as pictures."""
+    inputs = {name: one for name, one in processed.tensors.items() if "pixel" not in name}
+    with suppress(ValueError, RuntimeError):
+        own, other = (arriving(model, inputs | {FEATURES: {k: output}}) for k in (key, "image"))
+        return all(torch.equal(one, other[name]) for name, one in own.items())
+    return False
 
 
 def _run(model: Any, processed: Processed) -> Any:

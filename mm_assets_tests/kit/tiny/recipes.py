@@ -93,7 +93,8 @@ _MROPE = _NATIVE.but(text=_mrope(4, 2, 2))
 _GLM = _MROPE.but(
     picture="<|begin_of_image|><|image|><|end_of_image|>",
     clip="<|begin_of_video|><|video|><|end_of_video|>",
-    roles={"image_start": "<|begin_of_image|>", "image_end": "<|end_of_image|>"},
+    roles={"image_start": "<|begin_of_image|>", "image_end": "<|end_of_image|>",
+        "video_start": "<|begin_of_video|>", "video_end": "<|end_of_video|>"},
 )
 _NEXT = _LLAVA.but(config=_pins(56), images=_pins(56))
 _GEMMA4 = Recipe(
@@ -105,6 +106,7 @@ _MINICPM = Recipe(
     config={"insert_layer_id": 1}, text={"head_dim": 32, **_mrope(2, 1, 1)},
     vision={"insert_layer_id": 1},
     images={"patch_size": 16, "scale_resolution": 128, "max_slice_nums": 4},
+    videos={"patch_size": 16, "scale_resolution": 128, "max_slice_nums": 4},
 )
 _DEEPSEEK = Recipe(images={"size": _square(64)}, processor={"num_image_tokens": 16})
 _MOLMO = Recipe(
@@ -113,7 +115,10 @@ _MOLMO = Recipe(
     ids=lambda vocab: {"image_token_id": vocab["<im_patch>"],
         "image_patch_id": vocab["<im_patch>"]},
 )
-_MUSE = Recipe(config={"out_hidden_size": 128}, images={"max_image_tokens": 36})
+_MUSE = Recipe(
+    config={"out_hidden_size": 128}, images={"max_image_tokens": 36},
+    videos={"return_metadata": True},
+)
 _LATENT = {"num_key_value_heads": 4, "head_dim": 8, "qk_head_dim": 16}
 _OCR = Recipe(
     text={"mlp_layer_types": ["dense", "sparse", "sparse"], "num_experts_per_tok": 2},
@@ -146,9 +151,11 @@ RECIPES = {
     "cohere_compass": _NATIVE.but(
         text={"rope_parameters": {"full_attention": {
             "rope_type": "default", "rope_theta": 100.0, "mrope_section": [4, 2, 2]}}},
-        images={"patch_size": 16}, roles={"image": "<|IMAGE_PAD|>"},
+        images={"patch_size": 16}, roles={"image": "<|IMAGE_PAD|>", "video": "<|VIDEO_PAD|>"},
     ),
-    "cosmos3_edge": _MROPE.but(tokenizer={"return_mm_token_type_ids": True}),
+    "cosmos3_edge": _MROPE.but(
+        tokenizer={"return_mm_token_type_ids": True}, videos={"return_metadata": True},
+    ),
     "cosmos3_omni": _QWEN3,
     # Its learnt queries fix the sizes of pictures.
     "deepseek_ocr2": _OCR.but(
@@ -163,7 +170,7 @@ RECIPES = {
     "dots3_note": _NATIVE.but(
         config={"audio_config": {"adapter_input_size": 32}},
         text={"num_key_value_heads": 4, "per_layer_config": {}}, vision={"adapter_in_dim": 32},
-        images={"temporal_patch_size": 1},
+        images={"temporal_patch_size": 1}, videos={"temporal_patch_size": 1, "patch_size": 14},
     ),
     "emu3": Recipe(
         roles={"image": "<image>"}, ids=lambda vocab: {"vocabulary_map": vocab},
@@ -263,7 +270,9 @@ RECIPES = {
         processor={"num_image_tokens": 16, "vision_feature_select_strategy": "full"},
         vocabulary=vocabularies.qwen, template=templates.ONEVISION,
     ),
-    "llava_onevision1_5": _NATIVE.but(images={"temporal_patch_size": 1}),
+    "llava_onevision1_5": _NATIVE.but(
+        images={"temporal_patch_size": 1}, videos={"temporal_patch_size": 1},
+    ),
     "minicpm_ocr": _MINICPM,
     "minicpmv4_6": _MINICPM,
     "minicpmv4_7": _MINICPM,
@@ -310,6 +319,7 @@ RECIPES = {
             "depth": 2, "num_heads": 2, "img_size": [56, 56], "ref_feat_shape": [4, 4],
             "global_pool": "", "use_post_transformer_norm": False}},
         images={"tile_size": 56, "max_num_tiles": 1}, processor={"patch_size": 14},
+        videos={"size": _square(56)},
     ),
     # Its processor needs a picture too, and leaves the pads to the template.
     "pp_chart2table": Recipe(
@@ -322,7 +332,9 @@ RECIPES = {
     "qwen2_vl": _QWEN.but(vision={"hidden_size": 64}, template=templates.QWEN2),
     "qwen3_5": _QWEN3_5,
     "qwen3_5_moe": _QWEN3_5,
-    "qwen3_omni_moe_thinker": _OMNI.but(images={"patch_size": 16}, like="qwen3_omni_moe"),
+    "qwen3_omni_moe_thinker": _OMNI.but(
+        images={"patch_size": 16}, videos={"patch_size": 16}, like="qwen3_omni_moe",
+    ),
     "qwen3_vl": _QWEN3,
     "qwen3_vl_moe": _QWEN3,
     "qwen4": _QWEN3,
@@ -342,7 +354,7 @@ RECIPES = {
         images={"size": _square(168), "patch_size": 112},
     ),
     "unlimited_ocr": _OCR,
-    "video_llama_3": _NATIVE.but(images={"patch_size": 16, "merge_size": 2}),
+    "video_llama_3": _NATIVE.but(images={"patch_size": 16, "merge_size": 2}, videos={"patch_size": 16}),
     "video_llava": _LLAVA,
     "vipllava": _LLAVA.but(config={"vision_feature_layer": [-2, 1]}),
 }
