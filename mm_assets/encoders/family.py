@@ -118,7 +118,7 @@ class Family(ABC):
         for media, role in zip(conversation.media, conversation.image_roles, strict=True):
             try:
                 if media.kind == "video":
-                    found.append(self.clip_sizing(media, most_frames))
+                    found.append(self.clip_sizing(media, most_frames, len(conversation.media) == 1))
                 else:
                     in_row = NumberInRow(next(numbers), pictures)
                     found.append(self.geometry.sizing(media.width, media.height, role, cap, in_row))
@@ -130,8 +130,8 @@ class Family(ABC):
         """How it takes clips, as JSON, or else a `refusal` that says why it takes none."""
         return {"refusal": "it has no video processor"}
 
-    def clip_sizing(self, media: Media, most: int | None) -> Sizing:
-        """With at most so many frames. Raises `RowRejected`."""
+    def clip_sizing(self, media: Media, most: int | None, alone: bool) -> Sizing:
+        """With at most so many frames. `alone` is in its row. Raises `RowRejected`."""
         model_type, cause = self.checkpoint.config["model_type"], self.video()["refusal"]
         raise RowRejected("model_takes_no_video", f"this {model_type} takes no video, as {cause}")
 

@@ -48,7 +48,7 @@ WAYS_OUT = {
     "as a number above zero.",
     "extreme_aspect_ratio": "Crop the pictures, or raise max_aspect_ratio.",
     "processor_refuses_picture": "Crop or resize the pictures.",
-    "processor_refuses_clip": "Crop or resize the clips, or change video_max_frames.",
+    "processor_refuses_clip": "Crop or resize the clips, or give each a row of its own.",
     "model_takes_no_video": "Choose a model that takes video, or leave out the rows with clips.",
     "context_overflow": "Raise max_sequence_length, or lower max_pixels or image_splitting.",
     "template_drops_picture": _CHATML,

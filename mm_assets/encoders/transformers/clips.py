@@ -2,16 +2,19 @@
 
 import copy
 import re
+from collections.abc import Sequence
 from contextlib import suppress
-from functools import lru_cache
+from dataclasses import replace
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
+from PIL import Image
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from mm_assets.conversation import Media
-from mm_assets.encoders.interface import Clip, Size, Sizing, Step
+from mm_assets.encoders.interface import ALONE, Clip, Size, Sizing, Step
 from mm_assets.encoders.transformers.frames import (
     choose_frames,
     metadata,
@@ -21,6 +24,7 @@ from mm_assets.encoders.transformers.frames import (
 from mm_assets.encoders.transformers.identity import video_identity
 from mm_assets.encoders.transformers.loading import attempting, refusal
 from mm_assets.encoders.transformers.processing import (
+    PROBE_SIZES,
     Processed,
     Processing,
     as_tokens,
@@ -29,6 +33,7 @@ from mm_assets.encoders.transformers.processing import (
 from mm_assets.errors import RowRejected
 from mm_assets.io.digests import digest_bytes, digest_json
 from mm_assets.settings.fields import Settings
+from mm_assets.threads import once
 
 _GRID = "video_grid_thw"
 _PROBE_SIZE = (100, 60)
@@ -95,14 +100,30 @@ class ClipProcessing:
         return Clip(tuple(frames), media.frames, media.fps, size, self.digest), unusual
 
     def of_frames(self, frames: Tensor, clip: Clip, text: str = "", **options: Any) -> Processed:
-        """`frames` are the chosen ones, as uint8 (frames, 3, height, width)."""
-        options |= {"do_sample_frames": False, "input_data_format": "channels_first"}
-        options["video_metadata"] = [metadata(clip.length, clip.fps, clip.size, clip.frames)]
-        processed = self._pictures.run(
-            [text or self.placeholder], 0, self.processor, videos=[frames], videos_kwargs=options
+        """`frames` are the chosen ones, as uint8 (frames, 3, height, width).
+
+        Only a `text`, which takes the place of the bare placeholder, is tokenised.
+        """
+        inputs = {"videos": [frames], "videos_kwargs": _as_chosen([clip]) | options}
+        one = self._pictures.run(
+            [text or self.placeholder], 0, self.processor, bool(text), **inputs
         )
-        tensors = {n: one for n, one in processed.tensors.items() if isinstance(one, Tensor)}
-        return Processed(processed.markup, tensors, processed.adds_special_tokens)
+        return replace(one, tensors={n: t for n, t in one.tensors.items() if isinstance(t, Tensor)})
+
+    @once
+    def minds_company(self) -> bool:
+        """Whether clips and pictures are written otherwise beside each other, as when numbered."""
+        pictures, clip, size = self._pictures, self.probe, PROBE_SIZES[0]
+        frames, picture = _blank(clip, "cpu"), Image.new("RGB", size)
+        alone = self.of_frames(frames, clip).markup
+        expected = [alone, pictures.of_size(size, ALONE).markup, alone]
+        texts = [self.placeholder, pictures.placeholder, self.placeholder]
+        inputs = {"images": [[picture]], "videos": [frames] * 2}
+        with suppress(Exception):  # Each processor that takes no such row fails in its own way.
+            options = _as_chosen([clip] * 2)
+            run = partial(pictures.run, texts, processor=self.processor, videos_kwargs=options)
+            return [run(number, **inputs).markup for number in range(3)] != expected
+        return True
 
     def _sizing(self, clip: Clip) -> Sizing:
         try:
@@ -133,10 +154,8 @@ class ClipProcessing:
         """Without pixels, where the processor can work on shapes alone."""
 
         def run(device: str) -> tuple[Processed, tuple[Step, ...]]:
-            shape = len(clip.frames), 3, *reversed(clip.size)
-            blank = torch.full((), 100, dtype=torch.uint8, device=device).expand(shape)
             with _Resizes(clip.size, len(clip.frames)) as resizes:
-                return self.of_frames(blank, clip), resizes.steps()
+                return self.of_frames(_blank(clip, device), clip), resizes.steps()
 
         if self.takes_shapes:
             with suppress(Exception):  # It looks at pixels, or else it refuses the clip again.
@@ -174,6 +193,21 @@ class _Resizes(TorchFunctionMode):
         """None if it does more than that, such as cutting tiles. Otherwise at least one."""
         sizes = self._sizes[1:] or self._sizes
         return tuple(Step("processor", *size) for size in sizes) if self._is_chain else ()
+
+
+def _blank(clip: Clip, device: str) -> Tensor:
+    shape = len(clip.frames), 3, *reversed(clip.size)
+    return torch.full((), 100, dtype=torch.uint8, device=device).expand(shape)
+
+
+def _as_chosen(clips: Sequence[Clip]) -> dict[str, Any]:
+    """Unless it is told, a processor samples chosen frames again, at 24 frames a second."""
+    told = [metadata(one.length, one.fps, one.size, one.frames) for one in clips]
+    return {
+        "video_metadata": told,
+        "do_sample_frames": False,
+        "input_data_format": "channels_first",
+    }
 
 
 def _swapped_template(processor: Any) -> str | None:

@@ -34,7 +34,7 @@ from mm_assets.encoders.qwen.geometry import QwenGeometry
 from mm_assets.encoders.qwen.tower_config import TOWER_PREFIX
 from mm_assets.encoders.running.devices import working_precision
 from mm_assets.encoders.tiles import TileGeometry
-from mm_assets.errors import ModelError, SettingsError
+from mm_assets.errors import ModelError, RowRejected, SettingsError
 from mm_assets.settings.fields import Settings
 from mm_assets.store.upgrade.contracts import WEIGHT_PREFIXES
 from mm_assets.threads import once
@@ -128,9 +128,13 @@ class AnyModel(Family):
 
         return self.remember(["video", self.settings.pick(*_OF_CLIPS)], find)
 
-    def clip_sizing(self, media: Media, most: int | None) -> Sizing:
+    def clip_sizing(self, media: Media, most: int | None, alone: bool) -> Sizing:
         if "refusal" in self.video():
-            return super().clip_sizing(media, most)
+            return super().clip_sizing(media, most, alone)
+        if not alone and self.clips().minds_company():
+            raise RowRejected(
+                "processor_refuses_clip", "this model's clips can be cached only alone in a row"
+            )
         Sizes(media.width, media.height).require_ratio(self.settings.max_aspect_ratio)
         clip, unusual = self.clips().choose(media, most)
         return replace(self.clips().sizing(clip), unusual=unusual)

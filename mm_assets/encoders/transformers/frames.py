@@ -1,5 +1,6 @@
 """Which frames of a clip a model sees. Its video processor's own sampler chooses them."""
 
+import copy
 from contextlib import suppress
 from typing import Any
 
@@ -25,8 +26,9 @@ def set_sampling(videos: Any, fps: float | None, max_frames: int | None) -> None
     if fps is not None:
         videos.fps = fps
         # To some samplers `num_frames` is a cap, and to the others a count that overrules a rate.
-        short, long = (len(_sample(videos, metadata(n, 100 * fps, (1, 1)))) for n in (200, 80_000))
-        if short == long:
+        short, long = (metadata(length, 100 * fps, (1, 1)) for length in (200, 40_000))
+        ignores_rate = len(_sample(videos, short)) == len(_sample(videos, long))
+        if ignores_rate and _sample(_without_count(videos), long):
             videos.num_frames = None
     elif videos.fps is None and videos.num_frames is None:
         videos.fps = _USUAL_FPS
@@ -51,12 +53,20 @@ def choose_frames(videos: Any, clip: VideoMetadata, most: int | None) -> tuple[l
     if own and len(own) <= (most or len(own)):
         return own, False
     # A sampler that gives nothing wants more frames than the clip has, or has rounded down to none.
-    count = min(len(own) or videos.num_frames or 1, most or length, length)
+    at_rate = videos.fps and max(1, int(clip.duration * videos.fps))
+    wanted = [len(own)] if own else [videos.num_frames, at_rate, length]
+    count = min(filter(None, [*wanted, most]))
     for asked in ({"num_frames": count, "fps": None}, {"num_frames": count}):
         if 0 < len(frames := _sample(videos, clip, **asked)) <= count:
             return frames, True
     among = own or range(length)
     return [among[n] for n in np.linspace(0, len(among) - 1, count).round().astype(int)], True
+
+
+def _without_count(videos: Any) -> Any:
+    other = copy.copy(videos)
+    other.num_frames = None
+    return other
 
 
 def _sample(videos: Any, clip: VideoMetadata, **asked: Any) -> list[int]:

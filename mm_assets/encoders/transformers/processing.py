@@ -48,8 +48,9 @@ class Processed:
 class _Listener:
     """A tokenizer that keeps what it was called with."""
 
-    def __init__(self, tokenizer: Any, lock: threading.Lock) -> None:
-        self._tokenizer, self._lock = tokenizer, lock
+    def __init__(self, tokenizer: Any, lock: threading.Lock, ids: bool) -> None:
+        """Without `ids` it tokenises next to nothing, where a long clip would take seconds."""
+        self._tokenizer, self._lock, self._ids = tokenizer, lock, ids
         self.texts: list[str] = []
         self.adds_special_tokens = True
 
@@ -59,6 +60,8 @@ class _Listener:
     def __call__(self, text: Any, **options: Any) -> Any:
         self.texts += [text] if isinstance(text, str) else text
         self.adds_special_tokens = options.get("add_special_tokens", True)
+        if not self._ids and isinstance(text, list):
+            text[:] = ["."] * len(text)  # In place, as the processor then counts pads in both.
         with self._lock:
             return self._tokenizer(text, **options)
 
@@ -146,10 +149,12 @@ class Processing:
         texts = [self.placeholder] * len(pictures)
         return self.run(texts, in_row.number, self.processor, images=[pictures], **options)
 
-    def run(self, texts: Sequence[str], number: int, processor: Any, **inputs: Any) -> Processed:
+    def run(
+        self, texts: Sequence[str], number: int, processor: Any, ids: bool = True, **inputs: Any
+    ) -> Processed:
         """The markup is what becomes of the text with that number."""
         processor = copy.copy(processor)
-        processor.tokenizer = listener = _Listener(processor.tokenizer, self._lock)
+        processor.tokenizer = listener = _Listener(processor.tokenizer, self._lock, ids)
         tensors = processor(text=[_EDGE.join(["", *texts, ""])], return_tensors="pt", **inputs)
         heard = next(text for text in reversed(listener.texts) if _EDGE in text)
         markup = heard.split(_EDGE)[number + 1]
