@@ -1,7 +1,7 @@
 """Tries every image-text model type in the installed transformers, and prints the manual's table.
 
 A type works if, on a tiny random checkpoint, a cache gives the stock processor's ids and the
-pixels' loss.
+pixels' loss. Pictures and clips are tried apart.
 """
 
 import argparse
@@ -16,13 +16,47 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_
 
 from mm_assets.encoders.transformers.loading import model_class
 from mm_assets.errors import ModelError
+from mm_assets_tests.kit.clip_trial import ROWS, ClipTrial, Rejected
 from mm_assets_tests.kit.tiny import MODEL_TYPES, write_tiny
 from mm_assets_tests.kit.trial import Trial
 
 WORKS, WITH_BOTH = 'Works, but not with `cut = "tower"`', "Works"
 
 
-def verdict(model_type: str, folder: Path, verbose: bool) -> str:
+def verdicts(model_type: str, folder: Path, verbose: bool) -> tuple[str, str]:
+    """On pictures, and on clips."""
+    pictures = _on_pictures(model_type, folder, verbose)
+    if not pictures.startswith(WITH_BOTH):
+        return pictures, "Not tried"
+    try:
+        return pictures, _on_clips(folder, pictures == WITH_BOTH)
+    except Exception as error:
+        return pictures, f"FAULT: {error!r}"
+
+
+def _on_clips(folder: Path, with_cut: bool) -> str:
+    def refusal(name: str, rows: list, **settings: str) -> str | None:
+        try:
+            ClipTrial(folder / name, folder / "model", rows, **settings).require_equal()
+        except Rejected as rejected:
+            return rejected.args[1].rpartition(", as ")[2].split(" (")[0]
+        except ModelError as error:
+            return str(error).rpartition(" cannot be cached: ")[2].split(" (")[0].rstrip(".")
+        return None
+
+    found = WITH_BOTH
+    if cause := refusal("clips", ROWS):
+        if cause == "it has no video processor":
+            return "Takes none"
+        if "alone in a row" not in cause or (cause := refusal("alone", ROWS[:3])):
+            return f"Refused: {cause}"
+        found = "Works, for a clip that is alone in its row"
+    if with_cut and refusal("clips-cut", ROWS[1:3], cut="tower"):
+        return found + WORKS.removeprefix(WITH_BOTH)
+    return found
+
+
+def _on_pictures(model_type: str, folder: Path, verbose: bool) -> str:
     found, model = None, folder / "model"
     try:
         model_class(model_type, model, {})
@@ -54,13 +88,12 @@ def main() -> None:
     table = defaultdict(list)
     for model_type in sorted(options.types):
         with tempfile.TemporaryDirectory() as folder:
-            table[verdict(model_type, Path(folder), options.verbose)].append(f"`{model_type}`")
-    print(
-        f"| Under transformers {transformers.__version__} | Count | `model_type` |\n|---|---|---|"
-    )
-    for outcome in sorted(table, key=lambda text: (not text.startswith(WITH_BOTH), text)):
-        print(f"| {outcome} | {len(table[outcome])} | {', '.join(table[outcome])} |")
-    raise SystemExit(any(outcome.startswith("FAULT") for outcome in table))
+            table[verdicts(model_type, Path(folder), options.verbose)].append(f"`{model_type}`")
+    print(f"| Under transformers {transformers.__version__} | Video | Count | `model_type` |")
+    print("|---|---|---|---|")
+    for both in sorted(table, key=lambda both: [(not t.startswith(WITH_BOTH), t) for t in both]):
+        print(f"| {' | '.join(both)} | {len(table[both])} | {', '.join(table[both])} |")
+    raise SystemExit(any(outcome.startswith("FAULT") for both in table for outcome in both))
 
 
 if __name__ == "__main__":

@@ -27,7 +27,8 @@ ROWS = [
 def with_clips(folder, model, rows):
     chats = Chats(folder, model).write("rows.jsonl", rows)
     for name in CLIPS.keys() & {name for row in rows for name in row.get("videos", ())}:
-        write_clip(chats.source / name, **CLIPS[name])
+        if not (chats.source / name).exists():  # x264 does not always write the same bytes.
+            write_clip(chats.source / name, **CLIPS[name])
     return chats
 
 

@@ -89,7 +89,7 @@ class ClipEncoder:
 
     def _run(self, frames: Tensor, clip: Clip, resized: bool) -> Rows:
         processing, options = self._processing, {"do_resize": False} if resized else {}
-        if resized and processing.takes_shapes:  # Then it needs nothing that only a CPU has.
+        if resized:  # Resizing gives other values on another device, and the rest does not.
             frames = frames.to(self._device)
         tensors = processing.of_frames(frames, clip, **options).tensors
         tensors = placed(tensors, self._device, self._dtype)

@@ -37,6 +37,7 @@ from mm_assets.threads import once
 
 _GRID = "video_grid_thw"
 _PROBE_SIZE = (100, 60)
+_ARITHMETIC = (Tensor.sub, Tensor.div, Tensor.__sub__, Tensor.__truediv__)
 _ASKED = [{"role": "user", "content": [{"type": "video"}, {"type": "text", "text": "?"}]}]
 
 
@@ -51,7 +52,7 @@ class ClipProcessing:
             raise refusal(name, "it has no video processor")
         self.videos = processor.video_processor = copy.copy(processor.video_processor)
         self._most = settings.video_max_frames
-        self.placeholder, self.takes_shapes = str(token), True
+        self.placeholder = str(token)
         self.unit: int = getattr(self.videos, "temporal_patch_size", None) or 1
         """How many frames the tower takes as one."""
         self.sizing = lru_cache(maxsize=256)(self._sizing)
@@ -151,18 +152,9 @@ class ClipProcessing:
         return Sizing(steps, sizes, grid, positions, tokens, inputs, clip, self.pad_id)
 
     def _of_shape(self, clip: Clip) -> tuple[Processed, tuple[Step, ...]]:
-        """Without pixels, where the processor can work on shapes alone."""
-
-        def run(device: str) -> tuple[Processed, tuple[Step, ...]]:
-            with _Resizes(clip.size, len(clip.frames)) as resizes:
-                return self.of_frames(_blank(clip, device), clip), resizes.steps()
-
-        if self.takes_shapes:
-            with suppress(Exception):  # It looks at pixels, or else it refuses the clip again.
-                return run("meta")
-        found = run("cpu")
-        self.takes_shapes = False
-        return found
+        """The processor works on shapes alone."""
+        with _Resizes(clip.size, len(clip.frames)) as resizes:
+            return self.of_frames(_blank(clip, "meta"), clip), resizes.steps()
 
     def _widen_placeholder(self, markup: str) -> None:
         """A processor may replace the tokens around the clip's own too, as Qwen3-VL's does."""
@@ -181,11 +173,15 @@ class _Resizes(TorchFunctionMode):
         self._sizes, self._frames, self._is_chain = [size], frames, True
 
     def __torch_function__(self, function: Any, _: Any, given: Any = (), named: Any = None) -> Any:
+        if function is Tensor.cpu and given[0].is_meta:  # Some ask NumPy for a shape.
+            return torch.zeros((), dtype=given[0].dtype).expand(given[0].shape)
+        if function in _ARITHMETIC and given[0].is_meta and isinstance(given[1], Tensor):
+            given = given[0], given[1].to("meta")  # Such as a mean, which is made on the CPU.
         result = function(*given, **named or {})
         if function is torch.nn.functional.interpolate:
             *others, height, width = given[0].shape
             whole = others == [self._frames, 3] and (width, height) == self._sizes[-1]
-            self._is_chain &= whole
+            self._is_chain &= whole and bool(named.get("antialias"))
             self._sizes.append((result.shape[-1], result.shape[-2]))
         return result
 

@@ -4,6 +4,7 @@ import json
 import shutil
 import weakref
 
+import numpy as np
 import pytest
 import torch
 from transformers import AutoProcessor, LlavaOnevisionModel
@@ -119,7 +120,7 @@ def test_one_frame_is_kept(tiny, tmp_path, model_type):
     (item,) = chats.cache(precision="float32")
 
     assert frames_of(item) == [[0, 0]]
-    assert len(item["visual_codes"]) == sum(b - a for a, b in item["video_spans"][0]) > 0
+    assert len(item["visual_codes_packed"]) == sum(b - a for a, b in item["video_spans"][0]) > 0
 
 
 def test_a_clip_that_would_overflow_gets_fewer_frames(tiny, tmp_path):
@@ -177,8 +178,8 @@ def test_a_clip_is_encoded_again_only_if_what_the_tower_sees_changes(tiny, tmp_p
 
     edit_video_processor(model, image_mean=[0.1, 0.2, 0.3])
     encoded, result, changed = build("How", video_max_frames=100)
-    assert (encoded, result["images_encoded"]) == (1, 1)
-    assert not torch.equal(first["visual_codes"], changed["visual_codes"])
+    assert (encoded, result["videos_encoded"], result["images_encoded"]) == (1, 1, 0)
+    assert not torch.equal(first["visual_codes_packed"], changed["visual_codes_packed"])
 
     edit_video_processor(model, fps=1)
     assert len(frames_of(build("How")[2])[0]) == 6
@@ -192,7 +193,7 @@ def test_a_cache_without_clips_is_blind_to_video(tiny, tmp_path):
 
     edit_video_processor(model, patch_size=5)
 
-    assert chats.build(video_fps=3)["release"] == release
+    assert chats.build(video_max_frames=3)["release"] == release
     assert sorted(chats.store.glob("receipts/*/*")) == receipts
 
 
@@ -211,6 +212,24 @@ def test_what_a_model_cannot_take_is_rejected(tiny, tmp_path, model_type, row, r
 
     assert (len(cache), list(cache.rejects["reason"])) == (1, [reason])
     assert detail in cache.rejects["detail"][0]
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_vl", "smolvlm", "gemma4"])
+def test_frames_that_are_resized_one_by_one_have_the_processors_pixels(tiny, model_type):
+    family, random = model_of(tiny(model_type)).family, np.random.default_rng(0)
+    encoder = family.load_encoder("cpu", clips=True)
+    stock = AutoProcessor.from_pretrained(tiny(model_type)).video_processor
+    for width, height, length in random.integers((20, 20, 2), (700, 400, 6), (5, 3)).tolist():
+        media = Media("", kind="video", width=width, height=height, frames=length, fps=1.0)
+        sizing = family.clip_sizing(media, None, True)
+        frames = random.integers(256, size=(len(sizing.clip.frames), height, width, 3), dtype="u1")
+        options = {"do_sample_frames": False, "return_tensors": "pt"}
+
+        prepared = encoder.prepare(frames, sizing.request(media, "visual"))
+
+        ours, theirs = stock([prepared], do_resize=False, **options), stock([frames], **options)
+        assert all(torch.equal(ours[name], theirs[name]) for name in theirs)
+        assert (prepared.shape[3], prepared.shape[2]) == sizing.sizes["final"]
 
 
 def test_few_frames_are_held_at_full_size_or_pass_the_tower_together(tiny, monkeypatch):
@@ -242,7 +261,9 @@ def test_frames_that_see_each_other_pass_the_tower_together(tiny, tmp_path, monk
     pool = LlavaOnevisionModel.apply_pooling
     monkeypatch.setattr(LlavaOnevisionModel, "apply_pooling", lambda s, x: pool(s, x.cumsum(0)))
 
-    ClipTrial(tmp_path, tiny("llava_onevision"), max_vision_patch_tokens=1).require_equal()
+    ClipTrial(
+        tmp_path, tiny("llava_onevision"), ROWS[2:4], max_vision_patch_tokens=1
+    ).require_equal()
 
 
 def _choosing(monkeypatch, change):

@@ -8,7 +8,7 @@ import torch
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
-from benchmarks.model_types import verdict
+from benchmarks.model_types import verdicts
 from mm_assets import collate, freeze_tower, model_inputs
 from mm_assets.errors import ModelError, SettingsError
 from mm_assets_tests.kit.chats import said
@@ -119,12 +119,12 @@ def listed():
     if f"Under transformers {transformers.__version__} " not in manual:
         pytest.skip("the manual's table is for another version of transformers")
     rows = (line[2:].split(" | ") for line in manual.splitlines() if line.endswith("` |"))
-    verdicts = {name: cells[0] for cells in rows for name in re.findall("`(.+?)`", cells[2])}
-    assert verdicts.keys() - {"model_type"} == set(MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES)
-    return verdicts
+    found = {name: tuple(cells[:2]) for cells in rows for name in re.findall("`(.+?)`", cells[3])}
+    assert found.keys() - {"model_type"} == set(MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES)
+    return found
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("model_type", sorted(MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES))
 def test_every_model_type_fares_as_the_manuals_table_says(listed, tmp_path, model_type):
-    assert verdict(model_type, tmp_path, verbose=True) == listed[model_type]
+    assert verdicts(model_type, tmp_path, verbose=True) == listed[model_type]

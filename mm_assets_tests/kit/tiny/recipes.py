@@ -298,6 +298,7 @@ RECIPES = {
     "nemotron_h_omni": Recipe(
         text={"mamba_num_heads": 8, "ssm_state_size": 8, "n_groups": 1},
         vision={"max_img_size": 256}, images={"min_num_patches": 16, "max_num_patches": 144},
+        videos={"norm_mean": [0.5] * 3, "norm_std": [0.5] * 3},
     ),
     "ovis2": Recipe(
         config={"hidden_size": 64}, images={"size": _square(56)},
@@ -354,7 +355,9 @@ RECIPES = {
         images={"size": _square(168), "patch_size": 112},
     ),
     "unlimited_ocr": _OCR,
-    "video_llama_3": _NATIVE.but(images={"patch_size": 16, "merge_size": 2}, videos={"patch_size": 16}),
+    "video_llama_3": _NATIVE.but(
+        images={"patch_size": 16, "merge_size": 2}, videos={"patch_size": 16},
+    ),
     "video_llava": _LLAVA,
     "vipllava": _LLAVA.but(config={"vision_feature_layer": [-2, 1]}),
 }
