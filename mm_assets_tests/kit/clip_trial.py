@@ -13,6 +13,7 @@ from mm_assets_tests.kit.trial import Trial
 CLIPS = {
     "long.mp4": {"frames": 73, "fps": 10, "size": (160, 96)},
     "tall.mp4": {"frames": 73, "fps": 10, "size": (64, 112), "seed": 1},
+    "twin.mp4": {"frames": 73, "fps": 10, "size": (160, 96), "seed": 3},
     "short.mp4": {"frames": 41, "fps": 25, "size": (96, 64), "seed": 2},
 }
 ROWS = [
@@ -20,7 +21,7 @@ ROWS = [
     said("<image>What is this?", "A maze.", images=["3.png"]),
     said("<video>What happens?", "It counts.", videos=["short.mp4"]),
     said("Is <video> like <image>?", "Hardly.", videos=["long.mp4"], images=["1.png"]),
-    said("<video>And now?", "Again.", "Or <video>?", "Too.", videos=["tall.mp4", "long.mp4"]),
+    said("<video>And now?", "Again.", "Or <video>?", "Too.", videos=["twin.mp4", "long.mp4"]),
 ]
 
 

@@ -112,6 +112,13 @@ def test_settings_and_short_clips(tiny, model_type, length, fps, settings, frame
     assert chosen(tiny(model_type), length, float(fps), **settings) == (frames, unusual)
 
 
+def test_max_pixels_bounds_a_frame(tiny):
+    media = Media("", kind="video", width=640, height=640, frames=8, fps=2.0)
+    family = model_of(tiny("qwen2_5_vl"), max_pixels=112 * 112 + 99).family
+
+    assert family.clip_sizing(media, None, True).sizes["final"] == (112, 112)
+
+
 @pytest.mark.parametrize("model_type", ["qwen2_5_vl", "qwen3_vl"])
 def test_one_frame_is_kept(tiny, tmp_path, model_type):
     write_clip(tmp_path / "source/one.mp4", frames=1)
