@@ -2,7 +2,7 @@
 
 import math
 import mmap
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain
@@ -19,26 +19,50 @@ from mm_assets.reader.sample import Sample
 from mm_assets.reader.stored import Encoding, StoredSample
 from mm_assets.store.contract import Contract
 from mm_assets.store.formats.index import Index
-from mm_assets.store.formats.segments import FeatureKind, References
+from mm_assets.store.formats.segments import KEY, FeatureKind, References
 from mm_assets.store.formats.tables import SPLITS
 from mm_assets.store.formats.tensors import map_file
-from mm_assets.store.formats.tokens import Tokens
+from mm_assets.store.formats.tokens import Parts, Tokens
 from mm_assets.store.records import Damaged, FileRef
 from mm_assets.store.references import references_of
 from mm_assets.store.releases import Partition, Release
 from mm_assets.store.store import Store
 
-_BYTE = np.dtype(np.uint8)
+_KEY_BYTES = KEY.size
 
 
 @dataclass(frozen=True, eq=False)
 class _MappedPartition:
     partition: Partition
     tokens: Tokens
-    references: list[References]
-    """For each of the release's feature sets."""
+    outputs: list["_Output"]
     values: Mapping[str, Any]
     """Those that all of its items have."""
+
+
+class _Output(NamedTuple):
+    """Where a partition has one output. Memoryviews, since NumPy is slow at single values."""
+
+    name: str
+    per_sample: bool
+    """Whether it has an entry for each sample, and not for each picture or clip."""
+    row_bytes: int
+    seed: int
+    """Its checksum before any key."""
+    segments: Sequence[FileRef]
+    keys: memoryview
+    numbers: memoryview
+    offsets: memoryview
+    rows: memoryview
+    checksums: memoryview
+
+
+def _outputs(kind: FeatureKind, found: References, per_sample: bool) -> Iterator[_Output]:
+    tables = found.numbers, found.offsets, found.rows, found.checksums
+    for column, name in enumerate(kind.names):
+        about = name, per_sample, kind.outputs[name].size, kind.checksum(name, b"", b"")
+        columns = (np.require(table, requirements="A")[:, column].data for table in tables)
+        yield _Output(*about, found.segments, found.keys.ravel().data, *columns)
 
 
 class _Located(NamedTuple):
@@ -46,9 +70,10 @@ class _Located(NamedTuple):
 
     mapped: _MappedPartition
     within: int
-    features: dict[str, list[np.ndarray]]
+    parts: Parts
+    features: dict[str, list[memoryview]]
     """Each output's, entry by entry."""
-    sums: list[tuple[np.ndarray, int, int, FileRef]]
+    sums: list[tuple[memoryview, int, int, FileRef]]
     """The same bytes, each with where its checksum starts, where it must end, and its segment."""
 
 
@@ -64,18 +89,14 @@ class CheckedSamples:
         self._store, self._release, self._index, self._split = store, release, index, split
         self._sets = list(release.description.feature_sets.values())
         # Checksums are of the release's own contracts, whatever the references say.
-        kinds = [FeatureKind.of(contracts[s.contract].fingerprint, s.outputs) for s in self._sets]
-        self._outputs = [
-            (number, column, name, kind.outputs[name].size, kind.checksum(name, b"", b""))
-            for number, kind in enumerate(kinds)
-            for column, name in enumerate(kind.names)
+        self._kinds = [
+            FeatureKind.of(contracts[s.contract].fingerprint, s.outputs) for s in self._sets
         ]
-        """Each with its set, its column there, a row's bytes, and its checksum before any key."""
         self._tokenizer, encoder = contracts["tokenizer"].identity, contracts["encoder"]
         outputs, recipe = encoder.identity["outputs"], encoder.details.get("recipe")
         self._encoding = Encoding(
             image_pad=self._tokenizer["special_tokens"]["image_pad"],
-            row_types={name: one for kind in kinds for name, one in kind.outputs.items()},
+            row_types={name: one for kind in self._kinds for name, one in kind.outputs.items()},
             outputs=outputs,
             ragged=encoder.identity.get("cut") == "tower",
         )
@@ -122,17 +143,19 @@ class CheckedSamples:
             raise LookupError(f"Row {row} of the index is not in {self._split}.")
         self._disk.count_sample()
         found = self._asked.pop(row, None) or self._locate(row)
-        mapped, within, features, _ = found
+        mapped, within, parts, features, _ = found
         _check(found, sample_id)
 
         def check_again() -> None:
             try:
-                _check(found, sample_id)
+                _check(found._replace(parts=mapped.tokens.parts(within)), sample_id)
             except Exception as error:
                 self._name_damage(row, error)
 
         shard = mapped.partition.shard
-        stored = StoredSample(self._encoding, mapped.tokens, within, shard, features, check_again)
+        stored = StoredSample(
+            self._encoding, mapped.tokens, within, parts, shard, features, check_again
+        )
         sample = Sample(sample_id=sample_id, split=split, **mapped.values)
         sample.update(stored.values())
         return sample
@@ -146,9 +169,12 @@ class CheckedSamples:
             if not tokens.has_checksums and file not in self._hashed:
                 self._store.checked(file)
                 self._hashed.add(file)
-            references = [references_of(self._store, partition, one) for one in self._sets]
+            outputs: list[_Output] = []
+            for one, kind in zip(self._sets, self._kinds, strict=True):
+                found = references_of(self._store, partition, one)
+                outputs += _outputs(kind, found, one.table == "samples")
             own = {"config": partition.config, "dataset": partition.dataset}
-            return _MappedPartition(partition, tokens, references, own | self._of_every_sample)
+            return _MappedPartition(partition, tokens, outputs, own | self._of_every_sample)
 
         return self._partitions.get(number, file.size, open_it)
 
@@ -156,25 +182,25 @@ class CheckedSamples:
         """The disk starts on all of the sample's bytes side by side."""
         number, within = self._index.places[row].tolist()
         mapped = self._partition(number)
-        media = mapped.tokens.entries[mapped.tokens.spans(within)[1]].tolist()
-        features, sums, last = dict[str, list[np.ndarray]](), [], None
-        for of_set, column, output, size, seed in self._outputs:
-            found, own = mapped.references[of_set], features.setdefault(output, [])
-            for entry in [within] if self._sets[of_set].table == "samples" else media:
-                at = entry, column
-                if (segment := found.segments[found.numbers.item(at)]) is not last:
+        media = (parts := mapped.tokens.parts(within)).entries.tolist()
+        features, sums = dict[str, list[memoryview]](), []
+        for output in mapped.outputs:
+            name, per_sample, size, seed, segments, keys, numbers, offsets, rows, checksums = output
+            last, own = None, features.setdefault(name, [])
+            for entry in [within] if per_sample else media:
+                if (segment := segments[numbers[entry]]) is not last:
                     memory, last = self._segment(segment), segment
-                data = np.ndarray(found.rows.item(at) * size, _BYTE, memory, found.offsets.item(at))
-                own.append(data)
-                start = crc32(found.keys[entry].tobytes(), seed)
-                sums.append((data, start, found.checksums.item(at), segment))
+                offset, key = offsets[entry], entry * _KEY_BYTES
+                own.append(data := memory[offset : offset + rows[entry] * size])
+                start = crc32(keys[key : key + _KEY_BYTES], seed)
+                sums.append((data, start, checksums[entry], segment))
         if self._disk.is_recent:
-            ask_for(chain(*features.values()))
-        return _Located(mapped, within, features, sums)
+            ask_for(chain(parts, map(np.asarray, chain(*features.values()))))
+        return _Located(mapped, within, parts, features, sums)
 
-    def _segment(self, file: FileRef) -> mmap.mmap:
+    def _segment(self, file: FileRef) -> memoryview:
         fetch = self._store.files.fetch
-        return self._segments.get(file.name, file.size, lambda: map_file(fetch(file)))
+        return memoryview(self._segments.get(file.name, file.size, lambda: map_file(fetch(file))))
 
     def _name_damage(self, row: int, error: Exception) -> NoReturn:
         """Damage to a header or an offset can raise anything. The digests say whose fault it is."""
@@ -209,7 +235,7 @@ class CheckedSamples:
 
 def _check(found: _Located, sample_id: str) -> None:
     fault = "does not match its checksum in sample"
-    if not found.mapped.tokens.holds(found.within, sample_id):
+    if not found.mapped.tokens.holds(found.within, sample_id, found.parts):
         raise Damaged(found.mapped.partition.files["tokens"].name, f"{fault} {sample_id}")
     for data, start, checksum, segment in found.sums:
         if crc32(data, start) != checksum:

@@ -14,7 +14,7 @@ from mm_assets.sources.identity import split_score
 from mm_assets.sources.layouts.zebra import trace_problem_image_columns
 from mm_assets.store.formats.features import GROUP
 from mm_assets.store.formats.tensors import RowType
-from mm_assets.store.formats.tokens import Tokens, position_counts, target_render
+from mm_assets.store.formats.tokens import Parts, Tokens, position_counts, target_render
 
 FEATURE_KEYS = ("visual_codes_packed", "extras")
 _RECORD_KEYS = (
@@ -44,17 +44,17 @@ class StoredSample:
         encoding: Encoding,
         tokens: Tokens,
         index: int,
+        parts: Parts,
         shard: str,
-        pieces: Mapping[str, list[np.ndarray]],
+        pieces: Mapping[str, list[memoryview]],
         check: Callable[[], None],
     ) -> None:
         """`pieces` has each output's bytes, entry by entry. `check` raises if any byte is wrong."""
         self.encoding, self.pieces = encoding, pieces
         self._tokens, self._index, self._shard, self._check = tokens, index, shard, check
-        among_tokens, among_images = tokens.spans(index)
-        ids, generated = tokens.input_ids[among_tokens], tokens.generated_mask[among_tokens]
-        pads, grids = ids == encoding.image_pad, tokens.grids[among_images]
-        whole = tokens.record(index) if encoding.ragged or tokens.may_have_clips(index) else None
+        ids, generated = parts.input_ids, parts.generated_mask
+        pads, grids = ids == encoding.image_pad, parts.grids
+        whole = tokens.record(index) if encoding.ragged or parts.may_have_clips() else None
         self.has_clips = whole is not None and "video" in _kinds(whole)
         if whole and self.has_clips:
             for start, stop in chain(*whole["image_spans"]):  # A clip may have another pad.
@@ -62,25 +62,28 @@ class StoredSample:
             is_picture = [kind == "image" for kind in _kinds(whole)]
             grids = grids[is_picture]
         flat, start = generated[pads], 0
-        counts = [len(piece) // encoding.row_types["codes"].size for piece in pieces["codes"]]
+        row_bytes = encoding.row_types["codes"].size
+        counts = [len(piece) // row_bytes for piece in pieces["codes"]]
         self._rows, self._roles, drawn = sum(counts), [], []
         for count in position_counts(whole) if whole else counts:
-            self._roles.append("generated_state" if flat[start] else "observation")
-            drawn += [count] if flat[start] else []
+            if is_drawn := flat.item(start):
+                drawn.append(count)
+            self._roles.append("generated_state" if is_drawn else "observation")
             start += count
         if whole and self.has_clips:
             self._roles = list(compress(self._roles, is_picture))
         self.arrays = {
             "input_ids": ids,
-            "labels": tokens.labels[among_tokens],
+            "labels": parts.labels,
             "image_grid_thw": grids,
             "image_pad_mask": pads,
             "generated_sequence_mask": generated,
             "generated_flat_mask": flat,
             "generated_image_token_counts": np.array(drawn, np.int64),
         }
-        if len((other := tokens.rejected(index))[0]):
-            self.arrays["rejected_input_ids"], self.arrays["rejected_labels"] = other
+        if len(parts.rejected_input_ids):
+            self.arrays["rejected_input_ids"] = parts.rejected_input_ids
+            self.arrays["rejected_labels"] = parts.rejected_labels
 
     def __repr__(self) -> str:
         # What C code that goes around the methods of `Sample` puts in its error.

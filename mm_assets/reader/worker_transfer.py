@@ -50,7 +50,7 @@ def _arrive(batch: dict[str, Any], inline: list[str]) -> dict[str, Any]:
     return batch
 
 
-def join_bytes(pieces: Sequence[np.ndarray], to_send: bool) -> torch.Tensor:
+def join_bytes(pieces: Sequence[memoryview], to_send: bool) -> torch.Tensor:
     """On Linux, a worker writes them to shared memory, which torch would otherwise copy them to.
 
     Unlike torch's own, that memory is not zeroed first, and /dev/shm does not limit it.
@@ -58,9 +58,12 @@ def join_bytes(pieces: Sequence[np.ndarray], to_send: bool) -> torch.Tensor:
     if not any(map(len, pieces)):
         return torch.empty(0, dtype=torch.uint8)  # An empty array has no strides to view by.
     if not (to_send and get_worker_info() and hasattr(os, "memfd_create")):
-        return torch.from_numpy(np.concatenate(pieces))
+        joined, start = np.empty(sum(map(len, pieces)), np.uint8).data, 0
+        for piece in pieces:
+            joined[start : (start := start + len(piece))] = piece
+        return torch.from_numpy(joined.obj)
     with open(os.memfd_create("mm-assets-batch"), "wb") as file:
-        file.writelines(piece.data for piece in pieces)
+        file.writelines(pieces)
         file.flush()
         storage = cast(Any, torch.UntypedStorage)._new_shared_fd_cpu(file.fileno(), file.tell())
     return torch.empty(0, dtype=torch.uint8).set_(storage)

@@ -1,11 +1,11 @@
 """A partition's tokens file: every sample's ids, labels, grids and JSON record, end to end."""
 
 from array import array
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from operator import add
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from pydantic_core import from_json, to_json
@@ -42,10 +42,21 @@ _USUAL: dict[str, Any] = {
 }
 
 
-def _checksum(parts: Iterable[Any], checksum: int = 0) -> int:
-    for part in parts:
-        checksum = crc32(part, checksum)
-    return checksum
+class Parts(NamedTuple):
+    """Views of one sample, in the order in which its checksum covers them."""
+
+    input_ids: np.ndarray
+    labels: np.ndarray
+    generated_mask: np.ndarray
+    grids: np.ndarray
+    rejected_input_ids: np.ndarray
+    rejected_labels: np.ndarray
+    record: np.ndarray
+    entries: np.ndarray
+
+    def may_have_clips(self) -> bool:
+        """Without parsing the record, whose metadata may have that key too."""
+        return bool(len(self.entries)) and b'"kind":"video"' in self.record.tobytes()
 
 
 class TokensWriter(TensorWriter):
@@ -114,6 +125,7 @@ class Tokens:
         self.entries = tensors["entries"]
         self._starts = tensors["starts"]
         self._shared = tensors["shared"].tobytes() if "shared" in tensors else b""
+        self._seed = crc32(self._shared)
         self.has_checksums = "checksums" in tensors
 
     def __len__(self) -> int:
@@ -124,25 +136,35 @@ class Tokens:
         first, last = self._starts[index : index + 2].tolist()
         return slice(first[0], last[0]), slice(first[1], last[1])
 
-    def holds(self, index: int, sample_id: str) -> bool:
-        """Whether that sample lies there, and is as it was written as far as the file can tell."""
-        first, last = self._starts[index : index + 2].tolist()
-        tokens, media, text = map(slice, first[:3], last[:3])
-        record = self._tensors["records"][text].tobytes()
-        if sample_id.encode() not in record:
-            return False
-        if not self.has_checksums:
-            return True
-        parts = (
+    def parts(self, index: int) -> Parts:
+        (t0, m0, r0, j0), (t1, m1, r1, j1) = self._starts[index : index + 2].tolist()
+        tokens, media, rejected, tensors = (
+            slice(t0, t1),
+            slice(m0, m1),
+            slice(j0, j1),
+            self._tensors,
+        )
+        return Parts(
             self.input_ids[tokens],
             self.labels[tokens],
             self.generated_mask[tokens],
             self.grids[media],
-            *self.rejected(index),
-            record,
+            tensors["rejected_input_ids"][rejected],
+            tensors["rejected_labels"][rejected],
+            tensors["records"][r0:r1],
             self.entries[media],
         )
-        return _checksum(parts, crc32(self._shared)) == self._tensors["checksums"].item(index)
+
+    def holds(self, index: int, sample_id: str, parts: Parts) -> bool:
+        """Whether those are that sample's, and as they were written as far as the file can tell."""
+        if sample_id.encode() not in parts.record.tobytes():
+            return False
+        if not self.has_checksums:
+            return True
+        checksum = self._seed
+        for part in filter(len, parts):
+            checksum = crc32(part, checksum)
+        return checksum == self._tensors["checksums"].item(index)
 
     def replies(self, index: int) -> list[tuple[np.ndarray, np.ndarray]]:
         """The ids and labels of a sample, and then of any rejected side."""
@@ -168,11 +190,6 @@ class Tokens:
             "grids": self.grids[among_media],
             "rejected": self.rejected(index),
         }
-
-    def may_have_clips(self, index: int) -> bool:
-        """Without parsing the record, whose metadata may have that key too."""
-        first, last = self._starts[index : index + 2, 2].tolist()
-        return b'"kind":"video"' in self._tensors["records"][first:last].tobytes()
 
     def record(self, index: int) -> dict[str, Any]:
         first, last = self._starts[index : index + 2, 2].tolist()
