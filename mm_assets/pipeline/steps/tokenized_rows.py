@@ -92,7 +92,7 @@ def without_rows(store: Store, old: Receipt, gone: Set[int]) -> Product:
 
 def _write(store: Store, results: Iterable[_Written | Reject]) -> Product:
     distinct: dict[str, Request] = {}
-    totals = dict.fromkeys(("tokens", "image_uses", "visual_positions"), 0)
+    totals = dict.fromkeys(("tokens", "image_uses", "video_uses", "visual_positions"), 0)
     with (
         store.temporary() as path,
         TokensWriter(path) as tokens,
@@ -111,7 +111,8 @@ def _write(store: Store, results: Iterable[_Written | Reject]) -> Product:
             samples.add(one.columns)
             distinct.update(zip(keys, one.requests, strict=True) if keys else ())
             totals["tokens"] += one.columns["sequence_length"]
-            totals["image_uses"] += len(keys)
+            totals["image_uses"] += len(keys) - one.columns["videos"]
+            totals["video_uses"] += one.columns["videos"]
             totals["visual_positions"] += one.columns["visual_positions"]
         # Sorted, so that neither the order of rows nor their text can change the list.
         keys = sorted(distinct)
@@ -124,7 +125,9 @@ def _write(store: Store, results: Iterable[_Written | Reject]) -> Product:
             "requests": requests.keep(),
             "token_rejects": rejects.keep(),
         }
-        return Product(outputs, {**counts.summary(), "distinct_images": len(keys), **totals})
+        clips = sum(request.kind == "video" for request in distinct.values())
+        totals |= {"distinct_images": len(keys) - clips, "distinct_videos": clips}
+        return Product(outputs, counts.summary() | totals)
 
 
 STAGE = CpuStage(
