@@ -14,7 +14,7 @@ from mm_assets.lineage.audit.faults import Faults
 from mm_assets.store.contract import Contract
 from mm_assets.store.formats.features import as_float32
 from mm_assets.store.formats.segments import Outputs, References
-from mm_assets.store.formats.tensors import RowType
+from mm_assets.store.formats.tensors import Bytes, RowType
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,7 @@ class Comparison:
                 f"the encoder's; {limit:.1%} is allowed",
             )
 
-    def _numbers(self, data: bytes, name: str, row_type: RowType) -> np.ndarray:
+    def _numbers(self, data: Bytes, name: str, row_type: RowType) -> np.ndarray:
         """(rows, width). Features are widened to float32."""
         if (output := self._outputs.get(name)) and output["dtype"] != "bits":
             return as_float32(data, output["dtype"], math.prod(output["shape"]))
