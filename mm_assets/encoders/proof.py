@@ -18,7 +18,6 @@ from typing import Any, cast
 
 import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
@@ -35,7 +34,7 @@ from mm_assets.encoders.transformers.encoder import AnyEncoder
 from mm_assets.encoders.transformers.family import AnyModel
 from mm_assets.encoders.transformers.features import placed
 from mm_assets.encoders.transformers.loading import attempting, refusal
-from mm_assets.encoders.transformers.processing import PROBE_SIZES
+from mm_assets.encoders.transformers.processing import probe_pictures
 from mm_assets.errors import ModelError, RowRejected
 from mm_assets.settings.fields import Settings
 
@@ -123,12 +122,7 @@ def _dated(template: str, settings: Settings) -> str:
 
 
 def _probes(family: AnyModel, template: ChatTemplate) -> list[_Probe]:
-    generator = np.random.default_rng(0)
-    noise = (
-        generator.integers(256, size=(h // 8, w // 8, 3), dtype=np.uint8) for w, h in PROBE_SIZES
-    )
-    both = [Image.fromarray(a).resize(size) for a, size in zip(noise, PROBE_SIZES, strict=True)]
-    probes = []
+    both, probes = probe_pictures(), []
     for shown, asked, reply in _PROBES:
         pictures = [both[number] for number in shown]
         media = [Media("", width=one.width, height=one.height) for one in pictures]

@@ -19,11 +19,12 @@ from mm_assets.conversation import Request
 from mm_assets.encoders.cpu.blocks import speed_up
 from mm_assets.encoders.interface import ALONE, CODES, encoded_as, steps_of
 from mm_assets.encoders.pixels.recipes import apply_steps
-from mm_assets.encoders.running.devices import is_out_of_memory
+from mm_assets.encoders.running.devices import attention_without_plans, is_out_of_memory
 from mm_assets.encoders.transformers.features import as_rows, placed, run_tower
 from mm_assets.encoders.transformers.parts import tower_blocks
-from mm_assets.encoders.transformers.processing import Processed, Processing
+from mm_assets.encoders.transformers.processing import Processed, Processing, probe_pictures
 from mm_assets.encoders.transformers.projector import Recorder
+from mm_assets.encoders.transformers.varlen import attention_layers, use_varlen
 from mm_assets.errors import ModelError
 from mm_assets.wording import counted
 
@@ -58,7 +59,6 @@ class AnyEncoder:
     ) -> None:
         self.model, self._processing = model, processing
         self._dtype, self._device = dtype, torch.device(device)
-        self.recorder = Recorder(model, projectors) if projectors else None
         self.ragged = bool(projectors)
         self.blocks, self._trying = tower_blocks(model), threading.Lock()
         self.shares_cores = speed_up(self.blocks, self._device, dtype)
@@ -70,6 +70,20 @@ class AnyEncoder:
         """The same for pictures of several sizes, by each `_loose_form` that has been tried."""
         probe = processing.probes[0]
         self._patches_each = _values(probe) / _PATCH_VALUES / processing.positions(probe)
+        self.has_varlen = self._device.type == "cuda" and self.try_varlen()
+        self.recorder = Recorder(model, projectors) if projectors else None
+
+    @torch.no_grad()
+    def try_varlen(self) -> bool:
+        """Whether one attention kernel serves a batch from now on, having agreed with stock."""
+        if not (layers := attention_layers(self.blocks)):
+            return False
+        pictures = [
+            self._processing.of_picture(one, ALONE, **self._options) for one in probe_pictures()
+        ]
+        with attention_without_plans(str(self._device)):
+            alone = [self._together([one])[0] for one in pictures]
+            return use_varlen(layers, lambda: self._try(pictures, alone))
 
     def patches(self, request: Request) -> int:
         own = request.positions * self._patches_each

@@ -9,6 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from PIL import Image
 
@@ -202,6 +203,15 @@ def as_tokens(markup: str, pad: str) -> MediaTokens:
 
 def is_of_text(name: str) -> bool:
     return name == "attention_mask" or name.endswith(("input_ids", "type_ids"))
+
+
+def probe_pictures() -> list[Image.Image]:
+    """Smooth noise, in each of `PROBE_SIZES`."""
+    generator = np.random.default_rng(0)
+    noise = (
+        generator.integers(256, size=(h // 8, w // 8, 3), dtype=np.uint8) for w, h in PROBE_SIZES
+    )
+    return [Image.fromarray(a).resize(size) for a, size in zip(noise, PROBE_SIZES, strict=True)]
 
 
 def _is_small(value: Any) -> bool:

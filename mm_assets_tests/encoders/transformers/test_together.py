@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 import torch
+from torch.nn.attention import varlen
+from torch.nn.functional import scaled_dot_product_attention
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from mm_assets.conversation import Media
@@ -118,6 +120,51 @@ def test_a_tower_that_confuses_sizes_gets_each_size_apart(tiny, monkeypatch, fau
     _, features = encoded(model, encoder=encoder)
     assert (encoder.stacks, *encoder.mixes.values()) == (True, False)
     require_stock(model, features)
+
+
+def by_its_documentation(queries, keys, values, bounds, _, longest, __, *, scale):
+    assert (bounds.dtype, longest) == (torch.int32, bounds.diff().max())
+    owners = torch.bucketize(torch.arange(len(queries)), bounds, right=True)
+    by_head = (one.transpose(0, 1) for one in (queries, keys, values))
+    mask = owners[:, None] == owners
+    return scaled_dot_product_attention(*by_head, mask, scale=scale).transpose(0, 1)
+
+
+def across_pictures(queries, keys, values, bounds, *_, scale):
+    whole = bounds[[0, -1]]
+    return by_its_documentation(queries, keys, values, whole, None, len(keys), None, scale=scale)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "kernel", "trusted"),
+    [
+        ("qwen2_5_vl", by_its_documentation, True),
+        ("qwen3_5", by_its_documentation, True),
+        ("glm4v", by_its_documentation, True),
+        ("qwen2_5_vl", across_pictures, False),
+        ("qwen2_5_vl", varlen.varlen_attn, False),  # A CPU has none.
+        ("llava", by_its_documentation, False),
+    ],
+)
+def test_one_attention_kernel_takes_a_batch_if_it_is_right(
+    tiny, monkeypatch, model_type, kernel, trusted
+):
+    calls = []
+    monkeypatch.setattr(varlen, "varlen_attn", lambda *a, **n: calls.append(1) or kernel(*a, **n))
+    encoder, _ = encoded(tiny(model_type))
+    assert encoder.try_varlen() is trusted
+    calls.clear()
+    _, features = encoded(tiny(model_type), encoder=encoder)
+    assert len(calls) == trusted * len(encoder.blocks)
+    require_stock(tiny(model_type), features)
+
+
+@pytest.mark.cuda
+@needs_cuda
+def test_a_recent_gpu_gives_qwen_that_kernel(tiny):
+    if torch.cuda.get_device_capability(0)[0] < 8:
+        pytest.skip("this GPU is too old for it")
+    assert model_of(tiny("qwen2_5_vl")).family.load_encoder("cuda:0").has_varlen
 
 
 def test_a_small_picture_counts_as_a_tile_so_that_few_are_held(tiny, monkeypatch):

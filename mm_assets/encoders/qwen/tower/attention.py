@@ -100,7 +100,8 @@ class _WholeBatch:
 
     def mix(self) -> Tensor:
         if self._bounds is not None:
-            return _varlen(self._qkv, self._bounds, max(self._lengths)).flatten(1)
+            queries, keys, values = self._qkv.unbind(1)
+            return varlen(queries, keys, values, self._bounds, max(self._lengths)).flatten(1)
         return _each_image(self._qkv, self._lengths).flatten(1)
 
 
@@ -124,11 +125,13 @@ def _each_image(qkv: Tensor, lengths: list[int]) -> Tensor:
     return torch.cat([plain(*image).transpose(0, 1) for image in images])
 
 
-def _varlen(qkv: Tensor, bounds: Tensor, longest: int) -> Tensor:
+def varlen(
+    queries: Tensor, keys: Tensor, values: Tensor, bounds: Tensor, longest: int, scale: float = 1.0
+) -> Tensor:
+    """Each is (patches, heads, head size). Patches attend between neighbouring `bounds`."""
     from torch.nn.attention.varlen import varlen_attn
 
-    queries, keys, values = qkv.unbind(1)
-    options: dict[str, Any] = {"scale": 1.0}
+    options: dict[str, Any] = {"scale": scale}
     if "num_splits" in inspect.signature(varlen_attn).parameters:
         # It rules out cuDNN, which would spend 40 ms on a plan for each new shape, in each thread.
         options["num_splits"] = 1
@@ -145,7 +148,9 @@ def _has_varlen(options: TensorOptions, head_size: int) -> bool:
     bounds = torch.tensor([0, 40, 200], dtype=torch.int32, device=options.device)
     wanted = _each_image(qkv, [40, 160])
     try:
-        return torch.allclose(_varlen(qkv, bounds, 160), wanted, rtol=0.02, atol=0.02)
+        return torch.allclose(
+            varlen(qkv[:, 0], qkv[:, 1], qkv[:, 2], bounds, 160), wanted, rtol=0.02, atol=0.02
+        )
     except (ImportError, RuntimeError, TypeError, ValueError) as error:
         if is_out_of_memory(error):
             raise
