@@ -3,6 +3,7 @@
 import copy
 import io
 import json
+import math
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -29,6 +30,23 @@ from mm_assets.sources.pictures.decoding import decode_image
 from mm_assets.threads import core_count
 
 _HALF = (0.5, 0.5, 0.5)
+_QWEN = {"num_heads": 16, "out_hidden_size": 2048}
+QWEN2_5 = _QWEN | {
+    "depth": 32,
+    "hidden_size": 1280,
+    "intermediate_size": 3420,
+    "window_size": 112,
+    "fullatt_block_indexes": [7, 15, 23, 31],
+}
+"""The tower of Qwen2.5-VL-3B."""
+QWEN3 = _QWEN | {
+    "depth": 27,
+    "hidden_size": 1152,
+    "intermediate_size": 4304,
+    "num_position_embeddings": 2304,
+    "deepstack_visual_indexes": [8, 16, 24],
+}
+"""The blocks of Qwen3-VL-8B's tower."""
 
 
 @dataclass
@@ -70,14 +88,22 @@ class Tower:
         )
 
     def files(self, count: int) -> list[bytes]:
-        """JPEGs of smooth noise."""
-        random, files = np.random.default_rng(0), []
-        for number in range(count):
-            width, height = self.sizes[number % len(self.sizes)]
-            small = Image.fromarray(random.integers(256, size=(24, 24, 3), dtype=np.uint8))
-            small.resize((width, height)).save(saved := io.BytesIO(), "JPEG", quality=90)
-            files.append(saved.getvalue())
-        return files
+        return [jpeg(self.sizes[number % len(self.sizes)], number) for number in range(count)]
+
+
+def jpeg(size: tuple[int, int], seed: int) -> bytes:
+    """Of smooth noise."""
+    small = np.random.default_rng(seed).integers(256, size=(24, 24, 3), dtype=np.uint8)
+    Image.fromarray(small).resize(size).save(saved := io.BytesIO(), "JPEG", quality=90)
+    return saved.getvalue()
+
+
+def verdict(ours: torch.Tensor, stock: torch.Tensor, truth: torch.Tensor) -> tuple[bool, str]:
+    """Whether our features are about as near to those in float32 as stock's are."""
+    errors = [float((one - truth).norm() / truth.norm()) for one in (ours, stock)]
+    right = errors[0] <= 2 * errors[1] + 0.005
+    words = "Off float32 by {:.2%}, and stock by {:.2%}".format(*errors)
+    return right, f"{words}: {'right' if right else 'WRONG'}."
 
 
 def working_type(device: str) -> torch.dtype:
@@ -87,6 +113,52 @@ def working_type(device: str) -> torch.dtype:
 def _block_flops(depth: int, width: int, inner: int, grid: Grid) -> float:
     patches = grid[1] * grid[2]
     return 2.0 * grid[0] * patches * depth * width * (4 * width + 2 * inner + 2 * patches)
+
+
+def qwen_flops(config: Any, grid: Grid) -> float:
+    """Qwen2.5-VL's blocks have a third dense layer, and most attend within windows."""
+    width, inner, patches = config.hidden_size, config.intermediate_size, grid[1] * grid[2]
+    if not hasattr(config, "window_size"):
+        return _block_flops(config.depth, width, inner, grid)
+    side, full = config.window_size // config.patch_size, len(config.fullatt_block_indexes)
+    in_windows = math.prod(n // side * side**2 + (n % side) ** 2 for n in grid[1:])
+    pairs = full * patches**2 + (config.depth - full) * in_windows
+    return 2.0 * width * (patches * config.depth * (4 * width + 3 * inner) + 2 * pairs)
+
+
+def _tokenizer(*special: str) -> Any:
+    words = Tokenizer(WordLevel({"?": 0}, unk_token="?"))
+    words.add_special_tokens(list(special))
+    return transformers.TokenizersBackend(tokenizer_object=words)
+
+
+def qwen2_5(device: str) -> Tower:
+    """Which takes the general path."""
+    text = {"hidden_size": 2048, "num_attention_heads": 16, "num_hidden_layers": 0, "vocab_size": 8}
+    text |= {"bos_token_id": None, "eos_token_id": None}
+    config = transformers.Qwen2_5_VLConfig(vision_config=QWEN2_5, text_config=text)
+    with torch.device(device):
+        kind = transformers.Qwen2_5_VLForConditionalGeneration
+        model = kind._from_config(config, dtype=working_type(device)).eval()
+    images, videos = transformers.Qwen2VLImageProcessor(), transformers.Qwen2VLVideoProcessor()
+
+    def forward(pictures: list[Image.Image]) -> torch.Tensor:
+        inputs = images(pictures, return_tensors="pt").to(device)
+        return torch.cat(model.get_image_features(**inputs, return_dict=True).pooler_output)
+
+    tokenizer = _tokenizer("<|image_pad|>", "<|video_pad|>")
+    whole = transformers.Qwen2_5_VLProcessor(images, tokenizer, videos)
+    processing = Processing("Qwen2.5-VL", whole, config)
+    return Tower(
+        "Qwen2.5-VL",
+        model,
+        forward,
+        AnyEncoder(copy.deepcopy(model), processing, None, working_type(device), device),
+        lambda w, h: ((1, h // 14, w // 14), w * h // 28**2),
+        partial(qwen_flops, config.vision_config),
+        [(28 * (14 + n % 9), 28 * (13 + n % 7)) for n in range(63)],
+        device,
+    )
 
 
 def qwen(device: str) -> Tower:
@@ -116,7 +188,7 @@ def qwen(device: str) -> Tower:
         forward,
         encoder,
         lambda w, h: ((1, h // 16, w // 16), w * h // 1024),
-        partial(_block_flops, config.depth, config.hidden_size, config.intermediate_size),
+        partial(qwen_flops, config),
         # Many shapes, as real rows have.
         [(32 * (12 + n % 9), 32 * (11 + n % 7)) for n in range(63)],
         device,
@@ -155,9 +227,7 @@ def smol(device: str, checkpoint: str | None = None) -> Tower:
         tiles = 1 + 4 * (4 * height // width)
         return (tiles, 32, 32), 64 * tiles
 
-    words = Tokenizer(WordLevel({"?": 0}, unk_token="?"))
-    tokenizer = transformers.TokenizersBackend(tokenizer_object=words)
-    whole = transformers.Idefics3Processor(processor, tokenizer, image_seq_len=64)
+    whole = transformers.Idefics3Processor(processor, _tokenizer(), image_seq_len=64)
     processing = Processing("SmolVLM", whole, model.config)
     encoder = AnyEncoder(copy.deepcopy(model), processing, None, working_type(device), device)
     flops = partial(_block_flops, 12, 768, 3072)
