@@ -8,6 +8,7 @@ import dagster as dg
 from dagster._core.events import AssetMaterializationPlannedData
 
 from mm_assets.defs.checks import CHECKS, last_evaluations, run_checks
+from mm_assets.defs.history.connections import open_event_log
 from mm_assets.defs.history.events import Event, History, Place
 from mm_assets.defs.history.facts import build_facts, release_facts
 from mm_assets.defs.history.instance import namespace_of, open_instance
@@ -133,7 +134,8 @@ def _record_run(
     job = dg.GraphDefinition(history.namespace.name("build_cache"), node_defs=[record]).to_job()
     tags = {**_LOCATION, _STORE_TAG: build.inputs.store.location}
     try:
-        result = job.execute_in_process(_QUIET, history.instance, run_id=build.run_id, tags=tags)
+        with open_event_log(instance := history.instance):
+            result = job.execute_in_process(_QUIET, instance, run_id=build.run_id, tags=tags)
     except dg.DagsterExecutionInterruptedError:
         raise KeyboardInterrupt from None
     failed = [check for check in result.get_asset_check_evaluations() if not check.passed]

@@ -13,14 +13,17 @@ import pyarrow.compute as pc
 from mm_assets.pipeline.inputs import Inputs, PartitionState
 from mm_assets.pipeline.matching.pictures import PictureUses
 from mm_assets.pipeline.matching.prompts import ShardPrompts
-from mm_assets.store.formats.tables import read_table
+from mm_assets.store.formats.tables import ROWS, read_table
 from mm_assets.store.records import FileRef
 from mm_assets.store.store import Store
 
 
 def pictures_in(store: Store, rows: FileRef) -> pa.Table:
     """`row`, `key`, `sha256`, `pixels`, `sketch` and `generated`, for each use of a picture."""
-    table = read_table(store, rows, ["row", "media"])
+    return _pictures(read_table(store, rows, ["row", "media"]))
+
+
+def _pictures(table: pa.Table) -> pa.Table:
     cells = table["media"].combine_chunks()
     images = pa.Table.from_struct_array(cells.flatten())
     return pa.table(
@@ -36,7 +39,9 @@ def pictures_in(store: Store, rows: FileRef) -> pa.Table:
 
 
 def stored_pictures(inputs: Inputs, partition: PartitionState) -> PictureUses:
-    table = pictures_in(inputs.store, partition.file("rows"))
+    has_media = not partition.receipts["validated_rows"].summary.get("text_only")
+    rows = partition.file("rows")
+    table = pictures_in(inputs.store, rows) if has_media else _pictures(ROWS.empty_table())
     read = partial(partition.rows, inputs.source)
     return PictureUses(table, partition.shard.path, inputs.settings, read)
 

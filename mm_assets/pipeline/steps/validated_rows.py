@@ -1,5 +1,6 @@
 """Sorts a partition's rows into conversations, with their ids and pictures' facts, and rejects."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
@@ -70,7 +71,7 @@ def _write(
         TableWriter(store, NAME, REJECTS) as rejects,
         TableWriter(store, NAME, REJECT_SIGNS) as signs,
     ):
-        counts, videos = RowCounts(rejects), 0
+        counts, kinds = RowCounts(rejects), Counter[str]()
         for row in rows:
             if gone and (found := _exclusion(row, gone)):
                 purged.append(vars(Reject(row.sample_id, shard, row.row, "excluded", found.digest)))
@@ -82,7 +83,7 @@ def _write(
                 accepted.add(row.stored() | {"question_sketch": sketch_of(row.conversation)})
                 counts.accept(row.row, row.conversation.warnings)
                 for media in row.conversation.media:
-                    videos += media.kind == "video"
+                    kinds[media.kind] += 1
         assert accepted.rows + rejects.rows + len(purged) == total, shard
         outputs = {"rows": accepted.keep(), "row_rejects": rejects.keep()}
         if signs.rows:
@@ -90,7 +91,8 @@ def _write(
     if purged:
         table = pa.Table.from_pylist(purged, REJECTS).sort_by("row")
         outputs["purged"] = keep_table(store, NAME, table)
-    return Product(outputs, counts.summary() | ({"videos": videos} if videos else {}))
+    own = {"videos": kinds["video"], "text_only": not kinds}
+    return Product(outputs, counts.summary() | {name: one for name, one in own.items() if one})
 
 
 def _exclusion(row: ValidRow | Reject, gone: Mapping[str, Exclusion]) -> Exclusion | None:
