@@ -111,11 +111,12 @@ def rendered_from(
     """Raises `RowRejected`."""
     if marks and marks[0] != _PROMPT:
         raise RowRejected("template_drops_reply", "it gives a reply no token to follow")
-    labels = _UNTAUGHT * len(marks)
-    for taught in _TAUGHT_RUN.finditer(marks):
-        span = slice(4 * taught.start(), 4 * taught.end())
-        labels[span] = ids[span]
-    replies = [list(found.span()) for found in _REPLY.finditer(marks)]
+    labels, taught = _UNTAUGHT * len(marks), []
+    for found in _TAUGHT_RUN.finditer(marks):
+        start, stop = found.span()
+        labels[4 * start : 4 * stop] = ids[4 * start : 4 * stop]
+        taught.append([start, stop])
+    replies = [list(one.span()) for one in _REPLY.finditer(marks)] if _IN_REPLY in marks else taught
     tensors = np.frombuffer(ids, _INT32), np.frombuffer(labels, _INT32)
     return Rendered(*tensors, replies, images, target, tuple(warnings))
 

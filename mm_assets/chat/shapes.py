@@ -10,7 +10,7 @@ shape's rendering only if that is what it would have been given anyway:
 """
 
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import jinja2
@@ -105,15 +105,16 @@ class Shapes:
         self._known: dict[tuple[tuple[str, bool], ...], _Shape | int | None] = {}
         """Until a shape has been traced, how often it has come."""
 
-    def render(self, messages: Sequence[Message]) -> Rendered | None:
-        """None if the chat must be rendered by itself. Raises `RowRejected`."""
+    def render(self, messages: Sequence[Mapping[str, Any]]) -> Rendered | None:
+        """Of `Message.as_chat`s. None if they must be rendered alone. Raises `RowRejected`."""
         texts, turns = [], []
         for message in messages:
-            text = message.parts[0] if len(message.parts) == 1 else None
-            if message.extra or not isinstance(text, str) or not self._is_plain(text):
+            parts = message["content"]
+            text = parts[0].get("text") if len(parts) == 1 and len(message) == 3 else None
+            if not (text and self._is_plain(text)):
                 return None
             texts.append(text)
-            turns.append((message.role, message.taught))
+            turns.append((message["role"], message["taught"]))
         shape = self._known.get(key := tuple(turns), 0)
         if isinstance(shape, int):
             if len(self._known) >= _MOST_SHAPES and not shape:
@@ -124,7 +125,7 @@ class Shapes:
         return None
 
     def _is_plain(self, text: str) -> bool:
-        if not text or text[0].isspace() or text[-1].isspace():
+        if text[0].isspace() or text[-1].isspace():
             return False
         for first in self._firsts:
             if first in text:

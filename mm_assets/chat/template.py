@@ -92,12 +92,14 @@ class ChatTemplate:
         self._write(conversation, labeller, self._writer, self._replies, media, rejected)
         return labeller.finish()
 
-    def by_shape(self, conversation: Conversation) -> Rendered | None:
-        """What `render` gives, but faster, where that can be shown. Raises `RowRejected`."""
-        one = conversation
-        if one.media or one.tools or one.rejected or one.reply_apart:
+    def by_shape(self, said: Mapping[str, Any]) -> Rendered | None:
+        """What `render` gives, where that can be shown, from `Conversation.as_json`.
+
+        Raises `RowRejected`.
+        """
+        if said["tools"] or said["rejected_messages"] or said["reply_apart"]:
             return None
-        return self._shapes.render(one.messages)
+        return self._shapes.render(said["messages"])
 
     @cached_property
     def _shapes(self) -> Shapes:

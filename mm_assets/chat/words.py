@@ -38,13 +38,17 @@ class Words:
         self._spaced = _Known(lambda word: encode(f" {word}")).__getitem__
 
     def ids(self, text: str) -> bytes:
-        first, *others = _SEAM.split(text)
-        return self._first(first) + b"".join(map(self._spaced, others))
+        first, others = self.after_first(text)
+        return self._first(first) + others
 
     def after_first(self, text: str) -> tuple[str, bytes]:
         """Its first word, and the ids of all that follows."""
-        first, *others = _SEAM.split(text)
-        return first, b"".join(map(self._spaced, others))
+        # Only the space itself is printable white space, and `split` is much the quicker.
+        simple = text.isprintable() and "  " not in text
+        words = text.split(" ") if simple else _SEAM.split(text)
+        if not (first := words.pop(0)) and words:
+            first = f" {words.pop(0)}"
+        return first, b"".join(map(self._spaced, words))
 
 
 class _Known(dict[str, bytes]):

@@ -22,8 +22,8 @@ if TYPE_CHECKING:
     from mm_assets.chat.labels import Rendered
     from mm_assets.chat.template import ChatTemplate
 
-_spell_metadata = json.JSONEncoder(ensure_ascii=False).encode
-_WITHOUT_MEDIA = {
+spell_metadata = json.JSONEncoder(ensure_ascii=False).encode
+WITHOUT_MEDIA = {
     **dict.fromkeys(("generated_images", "videos", "video_seconds", "visual_positions"), 0),
     **dict.fromkeys(("trace_problem_image_columns", "media_names", "feature_keys"), ()),
 }
@@ -109,8 +109,8 @@ class Sample:
             "sequence_length": len(self.rendered.input_ids),
             "supervised_tokens": int(np.count_nonzero(self.rendered.labels != IGNORED)),
             "selected_cap": self.cap,
-            "metadata": _spell_metadata(metadata) if metadata else "{}",
-            **(self._of_media() if self.sizings else _WITHOUT_MEDIA),
+            "metadata": spell_metadata(metadata) if metadata else "{}",
+            **(self._of_media() if self.sizings else WITHOUT_MEDIA),
         }
 
     def _of_media(self) -> dict[str, Any]:
@@ -144,20 +144,16 @@ def _of_clip(request: Request, pad: int | None) -> dict[str, Any]:
 class SampleMaker:
     """Gives a row the most frames, and then the first cap, that fit. Nothing is ever truncated."""
 
-    def __init__(self, inputs: Inputs, *, by_shape: bool = False) -> None:
-        """`by_shape` is for a build. An audit renders each row, and so checks that way too."""
-        self._family, self._by_shape = inputs.model.family, by_shape
-        self._template = self._family.template()
+    def __init__(self, inputs: Inputs) -> None:
+        self._family = inputs.model.family
+        self.template, self.settings = self._family.template(), self._family.settings
         self.geometry = self._family.geometry
 
     def make(self, row: ValidRow) -> Sample:
         """Raises `RowRejected`."""
-        settings = self._family.settings
+        settings = self.settings
         limit = settings.max_sequence_length
         assert limit, "a family works it out"
-        known = self._by_shape and self._template.by_shape(row.conversation)
-        if known and len(known.input_ids) <= limit:
-            return Sample(row, None, [], known, None, settings.decode)
         if any(m.clips for m in row.conversation.messages) and "recipe" in self._family.video():
             row = replace(row, conversation=self._clip_template.in_written_order(row.conversation))
         conversation = row.conversation
@@ -188,5 +184,5 @@ class SampleMaker:
     ) -> "Rendered":
         speakers = [message.role for message in conversation.messages for _ in message.media]
         media_tokens = list(map(self._family.media_tokens, sizings, speakers))
-        template = self._clip_template if any(one.clip for one in sizings) else self._template
+        template = self._clip_template if any(one.clip for one in sizings) else self.template
         return template.render(conversation, media_tokens, rejected=rejected)

@@ -49,7 +49,7 @@ def compare(template, shapes, odd, rounds):
             texts = draw.choices(PROSE, k=len(shape))
             for place in draw.choices(range(len(shape)), k=draw.randint(0, 2) * (number > 3)):
                 texts[place] = text()
-            if found := outcome(template.by_shape, row := chat(shape, texts)):
+            if found := outcome(template.by_shape, (row := chat(shape, texts)).as_json()):
                 assert found == outcome(template.render, row, []), (shape, texts)
                 fast.add(shape)
     return fast
@@ -138,7 +138,7 @@ def test_only_the_rows_that_a_template_treats_otherwise_are_rendered_by_themselv
     body = "{{ t | trim }}{{ '!' if 'loud' in t }}"
     template = Released("own", tmp_path, TURNS.replace("BODY", body)).template
     replies = ["Yes."] * 3 + ["Be loud.", " Yes.", "<|im_end|>", "1 < 2"]
-    fast = [template.by_shape(chat("uA", ["What?", reply])) is not None for reply in replies]
+    fast = [bool(template.by_shape(chat("uA", ["What?", one]).as_json())) for one in replies]
     assert fast == [False, False, True, False, False, False, True]
 
 

@@ -47,8 +47,8 @@ def find_copies(
     inputs: Inputs, partitions: Sequence[PartitionState], wanted: np.ndarray
 ) -> np.ndarray:
     """Pairs of samples, (2, pairs), that connect the `wanted` ones with all their copies."""
-    parts, pairs = [], []
-    for partition, start, rows in _with_rows(inputs.store, partitions):
+    parts, pairs, numbered = [], [], list(_with_rows(inputs.store, partitions))
+    for partition, start, rows in numbered:
         if len(own := wanted[slice(*wanted.searchsorted([start, start + len(rows)]))]):
             part = stored_prompts(inputs, partition, rows[own - start])
             layout = partition.facts.layout
@@ -63,7 +63,7 @@ def find_copies(
         found = [(prompts.owners[pixels][0], row) for row, _, pixels in shown]
         return found + [(number, row) for row, number in prompts.question_copies(others)]
 
-    for partition, start, rows in _with_rows(inputs.store, partitions):
+    for partition, start, rows in numbered:
         files = [partition.file(name).sha256 for name in ("rows", "samples")]
         key = ["copies 3", prompts.digest, *files]
         found = inputs.store.files.memo.remember(key, partial(links, partition, rows))
@@ -78,6 +78,10 @@ def _with_rows(
     """Each with the number of its first sample, and its samples' rows."""
     start = 0
     for partition in partitions:
-        rows = read_table(store, partition.file("samples"), ["row"])[0].to_numpy()
+        facts = partition.facts
+        if partition.receipts["tokenized_rows"].summary["accepted"] == facts.rows:
+            rows = np.arange(facts.first_row, facts.first_row + facts.rows)
+        else:
+            rows = read_table(store, partition.file("samples"), ["row"])[0].to_numpy()
         yield partition, start, rows
         start += len(rows)

@@ -10,6 +10,9 @@ import numpy as np
 from mm_assets.io.digests import digest_json
 from mm_assets.pipeline.matching.pictures import PictureIndex, PictureUses, Sketches, Thumbnails
 from mm_assets.pipeline.matching.questions import QuestionIndex
+from mm_assets.threads import map_ahead
+
+_READERS = 4
 
 Comparison = Callable[[PictureIndex, Sketches, Thumbnails], Mapping[str, Sequence[str]]]
 """One of `PictureIndex`'s searches."""
@@ -45,8 +48,12 @@ class Prompts:
         """Each part comes with the rows whose questions are sought, as well as their pictures."""
         self.rows: list[Prompt] = []
         self._uses: list[PictureUses] = []
-        for number, (part, asking) in enumerate(parts):
-            asked, rows = part.questions(asking) if len(asking) else {}, part.rows.tolist()
+
+        def read(one: tuple[ShardPrompts, Collection[int]]) -> tuple[ShardPrompts, Any]:
+            return one[0], one[0].questions(one[1]) if len(one[1]) else {}
+
+        for number, (part, asked) in enumerate(map_ahead(read, parts, _READERS, _READERS)):
+            rows = part.rows.tolist()
             shown: dict[int, dict[str, str]] = {row: {} for row in rows}
             for row, key, pixels in part.pictures:
                 shown[row][key] = pixels

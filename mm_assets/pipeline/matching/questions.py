@@ -14,7 +14,7 @@ from zlib import crc32
 
 import numpy as np
 
-from mm_assets.conversation import Conversation, Message
+from mm_assets.conversation import Conversation
 
 _RUN = 13
 _BLOCK = (_RUN + 1) // 2
@@ -92,15 +92,17 @@ class QuestionIndex:
 
 def sketch_of(conversation: Conversation) -> list[int]:
     """Of the user's turns. A change here, or to what a word is, changes `validated_rows`."""
-    turns = [_words(" ".join(_spelled(one))) for one in conversation.messages if one.role == "user"]
-    whole = turns[0] if len(turns) == 1 else tuple(chain(*turns))
-    starts = range(0, len(whole) - _BLOCK + 1, _BLOCK) if len(whole) >= _RUN else ()
-    blocks = [whole[start : start + _BLOCK] for start in starts]
-    return list(map(_hash, [whole, *(turns if len(turns) > 1 else ()), *blocks]))
-
-
-def _spelled(message: Message) -> list[str]:
-    return [part if isinstance(part, str) else "" for part in message.parts]
+    hashed: list[Words] = []
+    for message in conversation.messages:
+        if message.role == "user":
+            hashed.append(
+                _words(" ".join([p if isinstance(p, str) else "" for p in message.parts]))
+            )
+    if len(hashed) != 1:
+        hashed.append(tuple(chain(*hashed)))
+    if len(whole := hashed[-1]) >= _RUN:
+        hashed += zip(*[iter(whole)] * _BLOCK, strict=False)
+    return list(map(_hash, hashed))
 
 
 def _hash(words: Words) -> int:

@@ -1,7 +1,6 @@
 """Writes a partition's samples, and the distinct requests for features that they make."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Set
 
 from mm_assets.conversation import Request
 from mm_assets.encoders.interface import SIZING_SETTINGS
@@ -11,6 +10,7 @@ from mm_assets.pipeline.inputs import Inputs, PartitionState
 from mm_assets.pipeline.row_counts import RowCounts
 from mm_assets.pipeline.samples import SampleMaker
 from mm_assets.pipeline.steps.stage import CpuStage, Product
+from mm_assets.pipeline.text_samples import TextSamples, Written
 from mm_assets.pipeline.undecodable import Undecodable
 from mm_assets.pipeline.worker import Worker
 from mm_assets.sources.validation import Reject, ValidRow
@@ -42,33 +42,26 @@ def size(partition: PartitionState) -> int:
     return partition.receipts["validated_rows"].summary["accepted"]
 
 
-class _Written(NamedTuple):
-    """What the store holds of a sample."""
-
-    columns: Mapping[str, Any]
-    tensors: Mapping[str, Any]
-    record: Mapping[str, Any]
-    requests: Sequence[Request]
-    warnings: Sequence[str] = ()
-
-
 def tokenize(worker: Worker, partition: PartitionState) -> Product:
     store, shard = worker.inputs.store, partition.shard.path
-    maker = SampleMaker(worker.inputs, by_shape=True)
+    texts = TextSamples(maker := SampleMaker(worker.inputs))
     geometry, undecodable = maker.geometry.describe(), Undecodable(store, partition)
 
-    def results() -> Iterator[_Written | Reject]:
-        stored = stream_rows(store, partition.file("rows"), ValidRow.COLUMNS)
-        for row in map(ValidRow.from_stored, worker.counting(stored)):
+    def written(row: ValidRow) -> Written:
+        one = maker.make(row)
+        undecodable.check(row.conversation.media, one.requests)
+        record = one.record(geometry)
+        return Written(one.table_row(), one.tensors(), record, one.requests, one.warnings)
+
+    def results() -> Iterator[Written | Reject]:
+        for row in worker.counting(stream_rows(store, partition.file("rows"), ValidRow.COLUMNS)):
             try:
-                with working_on(f"{shard}, row {row.row}"):
-                    one = maker.make(row)
-                    undecodable.check(row.conversation.media, one.requests)
+                with working_on(f"{shard}, row {row['row']}"):
+                    one = texts.make(row) or written(ValidRow.from_stored(row))
             except RowRejected as why:
-                yield Reject(row.sample_id, shard, row.row, why.reason, why.detail)
+                yield Reject(row["sample_id"], shard, row["row"], why.reason, why.detail)
             else:
-                record = one.record(geometry)
-                yield _Written(one.table_row(), one.tensors(), record, one.requests, one.warnings)
+                yield one
 
     return _write(store, results())
 
@@ -79,18 +72,18 @@ def without_rows(store: Store, old: Receipt, gone: Set[int]) -> Product:
     tokens = Tokens(store.checked(files["tokens"]), {})
     requests = list(map(Request.from_stored, stream_rows(store, files[requests_name(files)])))
 
-    def results() -> Iterator[_Written | Reject]:
+    def results() -> Iterator[Written | Reject]:
         for index, columns in enumerate(stream_rows(store, files["samples"])):
             if columns["row"] not in gone:
                 own = [requests[entry] for entry in tokens.entries[tokens.spans(index)[1]]]
-                yield _Written(columns, tokens.tensors(index), tokens.record(index), own)
+                yield Written(columns, tokens.tensors(index), tokens.record(index), own)
         rejects = stream_rows(store, files["token_rejects"])
         yield from (Reject(**row) for row in rejects if row["row"] not in gone)
 
     return _write(store, results())
 
 
-def _write(store: Store, results: Iterable[_Written | Reject]) -> Product:
+def _write(store: Store, results: Iterable[Written | Reject]) -> Product:
     distinct: dict[str, Request] = {}
     totals = dict.fromkeys(("tokens", "image_uses", "video_uses", "visual_positions"), 0)
     with (

@@ -3,7 +3,6 @@
 from array import array
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
-from operator import add
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -35,6 +34,11 @@ _TENSORS = {
     # A JSON object with the value of each key that a record leaves out. Older files lack it.
     "shared": RowType("U8"),
 }
+_OF_A_SAMPLE = (
+    *("input_ids", "labels", "generated_mask", "grids"),
+    *("rejected_input_ids", "rejected_labels", "records"),
+)
+_INT32, _BATCH_BYTES = np.dtype("<i4"), 2**18
 _USUAL: dict[str, Any] = {
     **{name: [] for name in ("rejected_messages", "tools", "image_spans", "image_roles")},
     "metadata": {},
@@ -66,6 +70,8 @@ class TokensWriter(TensorWriter):
         self._feature_keys: list[str] = []
         self._checksums = array("L")
         self._shared: dict[str, Any] | None = None
+        self._batch: list[tuple[bytes, ...]] = []
+        self._batch_bytes = 0
 
     def add(
         self,
@@ -78,19 +84,30 @@ class TokensWriter(TensorWriter):
         rejected: tuple[Sequence[int], Sequence[int]] | tuple[np.ndarray, np.ndarray] = ((), ()),
     ) -> None:
         text = to_json(self._own(record))
-        written = [
-            self.append("input_ids", input_ids),
-            self.append("labels", labels),
-            self.append("generated_mask", generated_mask),
-            self.append("grids", grids) if len(grids) else b"",
-            self.append("rejected_input_ids", rejected[0]) if len(rejected[0]) else b"",
-            self.append("rejected_labels", rejected[1]) if len(rejected[0]) else b"",
-            self.append("records", text),
-        ]
-        self._checksums.append(crc32(b"".join(written), self._seed))
+        others = len(rejected[0])
+        parts = (
+            input_ids.astype(_INT32, copy=False).tobytes(),
+            labels.astype(_INT32, copy=False).tobytes(),
+            generated_mask.tobytes(),
+            np.asarray(grids, "<i8").tobytes() if len(grids) else b"",
+            np.asarray(rejected[0], _INT32).tobytes() if others else b"",
+            np.asarray(rejected[1], _INT32).tobytes() if others else b"",
+            text,
+        )
+        self._checksums.append(crc32(whole := b"".join(parts), self._seed))
         self._feature_keys += feature_keys
-        sizes = (len(input_ids), len(grids), len(text), len(rejected[0]))
-        self._starts.extend(map(add, self._starts[-4:], sizes))
+        tokens, media, characters, other = self._starts[-4:]
+        ends = [tokens + len(input_ids), media + len(grids), characters + len(text), other + others]
+        self._starts.fromlist(ends)
+        self._batch.append(parts)
+        self._batch_bytes += len(whole)
+        if self._batch_bytes > _BATCH_BYTES:
+            self._flush()
+
+    def _flush(self) -> None:
+        for name, parts in zip(_OF_A_SAMPLE, zip(*self._batch, strict=True), strict=False):
+            self.append(name, b"".join(parts))
+        self._batch, self._batch_bytes = [], 0
 
     def _own(self, record: Mapping[str, Any]) -> dict[str, Any]:
         """Without what the tensor `shared` says."""
@@ -103,6 +120,7 @@ class TokensWriter(TensorWriter):
 
     def finish_with(self, distinct_feature_keys: Sequence[str]) -> None:
         entries = {key: entry for entry, key in enumerate(distinct_feature_keys)}
+        self._flush()
         self.append("starts", self._starts)
         used = np.array([entries[key] for key in self._feature_keys], "<i8")
         self.append("entries", used)

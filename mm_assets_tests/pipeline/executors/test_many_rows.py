@@ -9,6 +9,7 @@ from mm_assets.lineage.diff import diff
 from mm_assets.pipeline import scanning
 from mm_assets.pipeline.executors import pool
 from mm_assets.pipeline.progress import Progress
+from mm_assets.pipeline.text_samples import TextSamples
 from mm_assets.sources import outline
 from mm_assets.sources.containers import json_text
 from mm_assets_tests.kit.chats import Chats, said
@@ -55,6 +56,20 @@ def test_a_shard_that_processes_read_in_pieces_is_cut_as_in_one_pass(tmp_path, m
     monkeypatch.delattr(outline, "surveys")  # Only the other processes can read it through.
     found = project.build(**settings)
     assert (found["release"], found["partitions"] > 2) == (expected["release"], True)
+
+
+def test_a_release_is_the_same_byte_for_byte_if_each_row_is_rendered(tmp_path, monkeypatch):
+    replies = ["Yes.", "Café, 1 < 2.", " Spaced\n", "<|im_end|>", "Long. " * 99]
+    rows = [
+        said(f"Is it {n}?", replies[n % 5], **({"é": [n / 7]} if n % 2 else {})) for n in range(20)
+    ]
+    project, made, make = Chats(tmp_path).write("rows.jsonl", rows), [], TextSamples.make
+    monkeypatch.setattr(TextSamples, "make", lambda *given: made.append(make(*given)) or made[-1])
+    fast = project.build(max_sequence_length=200)
+    assert (sum(map(bool, made)), fast["rejected"]) == (6, 4)
+    shutil.rmtree(project.store)
+    monkeypatch.setattr(TextSamples, "make", lambda *_: None)
+    assert project.build(max_sequence_length=200)["release"] == fast["release"]
 
 
 def test_rows_that_are_shuffled_between_shards_keep_their_features(tmp_path):
