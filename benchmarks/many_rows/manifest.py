@@ -76,6 +76,7 @@ def main() -> None:
     count = parser.parse_args().rows
     with tempfile.TemporaryDirectory(prefix="mm-assets-bench-") as scratch:
         apart(forging.build_original, folder := Path(scratch))
+        _forge(folder, 1)
         _, base, _ = apart(_read, folder)
         print(f"Forged in {apart(_forge, folder, count // forging.ROWS)[0]:.0f} s", flush=True)
         _, peak, (seconds, said) = apart(_read, folder)

@@ -196,10 +196,11 @@ def _unpack(packed: torch.Tensor, owner: Item) -> torch.Tensor:
     if dtype != "bits":
         return as_features(packed, dtype, shape)
     if packed.device.type == "cpu":
-        values = torch.from_numpy(np.unpackbits(packed.numpy(), axis=1, count=math.prod(shape)))
+        values = torch.from_numpy(np.unpackbits(packed.numpy()))
     else:
-        values = shift_out_bits(packed)[:, : math.prod(shape)]
-    return values.reshape(len(packed), *shape)
+        values = shift_out_bits(packed)
+    values = values.reshape(len(packed), 8 * packed.shape[1])[:, : math.prod(shape)]
+    return values.reshape(len(packed), *shape).contiguous()
 
 
 def shift_out_bits(packed: torch.Tensor) -> torch.Tensor:

@@ -4,7 +4,7 @@ import json
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -21,7 +21,7 @@ _KEPT_TYPES = {
 }
 _MISFITS = (pa.ArrowException, OverflowError)
 
-_Values = pa.Array | list[Any]
+_Values: TypeAlias = pa.Array | list[Any]
 """Of one kept field in some rows. They stay a list if Arrow would change any of them."""
 
 
@@ -41,6 +41,7 @@ def manifest_frame(pieces: Iterable[pa.Table], rows: np.ndarray) -> pd.DataFrame
     names = {name: f"metadata.{name}" if name in columns else name for name in kept}
     columns |= {label: _kept_column(kept.pop(name), sizes) for name, label in names.items()}
     frame = pd.DataFrame(columns, copy=False)
+    pa.default_memory_pool().release_unused()
     return frame if in_order else frame.take(rows.argsort().argsort()).reset_index(drop=True)
 
 
@@ -57,6 +58,7 @@ def _widened(array: pa.Array) -> pa.Array:
 
 
 def _own_column(column: pa.ChunkedArray) -> Any:
+    pa.default_memory_pool().release_unused()  # Or Arrow would keep the last column's pieces.
     if column.type == _TEXT:
         # From pandas 3 on, its own type for texts is Arrow's.
         arrow_by_default = isinstance(usual := pd.Series([""]).dtype, pd.StringDtype)

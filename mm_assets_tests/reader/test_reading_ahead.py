@@ -73,6 +73,7 @@ def test_a_cache_that_is_part_of_a_larger_dataset_ignores_the_others_indexes(bui
     assert found == cache.manifest["sample_id"][[3, 7, 4, 10]].tolist()
 
 
+@pytest.mark.skipif(not hasattr(os, "posix_fadvise"), reason="needs a way out of the page cache")
 def test_what_is_asked_for_comes_into_the_page_cache_and_no_more(tmp_path):
     with (tmp_path / "data").open("w+b") as file:
         file.write(bytes(64 * mmap.PAGESIZE))
