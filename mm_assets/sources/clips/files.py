@@ -16,7 +16,7 @@ Fetch = Callable[[int, int], bytes]
 _BLOCK_BYTES = 4 * 2**20
 
 
-class ClipFile(io.RawIOBase, BinaryIO):  # type: ignore[misc]
+class ClipFile(io.RawIOBase, BinaryIO):
     """Opening one reads nothing, and it needs no closing."""
 
     def __init__(self, stretch: Stretch) -> None:

@@ -111,7 +111,7 @@ _remembering = threading.Lock()
 def _remember(key: Hashable, survey: Callable[[], _Survey]) -> _Survey:
     """Many rows may each take a range of one long clip, which is then surveyed once."""
     with _remembering:
-        known = _remembered[key] = _remembered.pop(key, None) or _Remembered()
+        known = _remembered[key] = _remembered.pop(key, _Remembered())
         held = sum(one.weight for one in _remembered.values()) - known.weight
         while held > _PACKETS_REMEMBERED and len(_remembered) > 1:
             held -= _remembered.popitem(last=False)[1].weight
