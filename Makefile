@@ -3,7 +3,7 @@ BIN := .venv/bin
 # One thread each, or two workers' idle threads spin on each other's cores.
 # Containers often turn bytecode off, and each of the tests' commands would compile the package.
 PYTEST := OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n 2 --dist loadfile
-BENCHES := $(addprefix bench-,feeding frames many_rows memory reading scaling smolvlm training)
+BENCHES := $(addprefix bench-,feeding first_build frames many_rows memory reading scaling smolvlm training)
 
 .PHONY: demo test test-slow lint gpu-check bench $(BENCHES)
 
