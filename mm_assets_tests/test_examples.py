@@ -66,6 +66,18 @@ def test_a_public_file_teaches_smolvlm2_its_answers_through_lora(conformance, tm
 
 
 @pytest.mark.slow
+def test_three_clips_teach_smolvlm2_their_signs(conformance, tmp_path):
+    """Their prompts are the same, times included, so only the frames tell them apart."""
+    folder = conformance.parent / "videos/asl/asl_gestures"
+    command = [sys.executable, EXAMPLES / "finetune_signs.py", folder, "--output", tmp_path]
+    printed = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
+    answers = dict(re.findall(r"^(\w+)\.mkv: (.*)", printed, re.MULTILINE))
+    assert answers == {sign: sign for sign in ("again", "bird", "learn")}
+    cache = open_cache(tmp_path / "store", "train")
+    assert len({tuple(item["input_ids"][: item["prefix_length"]].tolist()) for item in cache}) == 1
+
+
+@pytest.mark.slow
 def test_real_smolvlm_on_real_rows_from_the_source_to_a_falling_loss(conformance, tmp_path, capsys):
     project = Project(tmp_path, SMOLVLM)
     project.source = next(conformance.glob("real/source/*Visual Search/train-00000-*"))

@@ -41,9 +41,16 @@ def media_counts(cache: Cache) -> np.ndarray:
     return np.stack([column.to_numpy()[cache._rows] for column in counts.columns], axis=1)
 
 
+def clip_seconds(cache: Cache) -> np.ndarray:
+    """The mean length of its clips, for each sample of the whole release that has any."""
+    table = read_table(cache._store, cache._record.manifest, ["videos", "video_seconds"])
+    counts, seconds = (table[name].to_numpy() for name in ("videos", "video_seconds"))
+    return seconds[counts > 0] / counts[counts > 0]
+
+
 def has_clips(cache: Cache) -> bool:
     """Of its whole release."""
-    return bool(read_table(cache._store, cache._record.manifest, ["videos"])[0].to_numpy().any())
+    return len(clip_seconds(cache)) > 0
 
 
 def rejected_lengths(cache: Cache) -> np.ndarray:

@@ -6,12 +6,15 @@ import logging
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
+import numpy as np
+
 from mm_assets.chat.jinja import CHATML
 from mm_assets.chat.preamble import with_preamble
 from mm_assets.checkpoints.processor import RESAMPLING
 from mm_assets.encoders.verify import cached_template
 from mm_assets.errors import ModelError
 from mm_assets.reader import facts
+from mm_assets.wording import counted
 
 if TYPE_CHECKING:
     from mm_assets.reader.cache import Cache
@@ -50,6 +53,8 @@ def _match_clips(processor: Any, cache: Cache) -> None:
     processor.video_processor = videos = _remade(videos, options)
     vars(videos).update({n: v for n, v in cached["sampling"].items() if hasattr(videos, n)})
     set_sampling(videos, None, None)
+    if (most := cached["sampling"]["most"]) and videos.fps:
+        _keep_cap(videos, most, facts.clip_seconds(cache))
     render = contracts["tokenizer"].identity["render"]
     swaps = cached["template_sha256"] != render.get("template_sha256", cached["template_sha256"])
     if swaps and render.get("system_prompt"):
@@ -57,6 +62,27 @@ def _match_clips(processor: Any, cache: Cache) -> None:
             "%s takes a template of its own for a chat with a clip, so the saved processor cannot "
             "add the cache's system_prompt to one. Give such a chat that system turn yourself.",
             type(processor).__name__,
+        )
+
+
+def _keep_cap(videos: Any, most: int, seconds: np.ndarray) -> None:
+    """Some samplers take a rate or a count, and no cap. They get the one that more clips had."""
+    from mm_assets.encoders.transformers.frames import choose_frames, metadata
+
+    long = metadata(100 * most, 10 * videos.fps, (1, 1))
+    if len(choose_frames(videos, long, None)[0]) <= most:
+        return
+    at_rate = np.floor(seconds * videos.fps)
+    capped, shorter = int((at_rate > most).sum()), int((at_rate < most).sum())
+    if capped >= max(shorter, 1):
+        videos.fps, videos.num_frames = None, most
+    if capped and shorter:
+        _log.warning(
+            "%s takes a rate or a number of frames, and not both. The saved one takes %s, which "
+            "gives the clips of %s other frames than the cache has.",
+            type(videos).__name__,
+            f"{videos.fps} frames a second" if videos.fps else f"{most} frames",
+            counted(min(capped, shorter), "sample"),
         )
 
 
