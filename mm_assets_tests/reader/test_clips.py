@@ -108,7 +108,7 @@ def test_a_changed_clip_is_an_error(chats, tmp_path):
     moved = Chats(tmp_path).write("rows.jsonl", ROWS)
     write_clip(moved.source / "a.mp4", frames=40, fps=10, seed=5)
     cache = in_order(chats, source=moved.source)
-    with pytest.raises(ShardError, match=r"row 1: video_\d is missing, or is not the clip that was"):
+    with pytest.raises(ShardError, match=r"row 1: video_\d is missing, or is not the clip"):
         cache.videos(cache[1])
 
 
