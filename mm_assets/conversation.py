@@ -7,6 +7,8 @@ from dataclasses import KW_ONLY, dataclass, field, replace
 from operator import itemgetter
 from typing import Any, Literal, Self
 
+from pydantic_core import to_json
+
 from mm_assets.errors import RowRejected
 from mm_assets.threads import lazy
 
@@ -220,6 +222,11 @@ class Conversation:
             return [message.role, parts, message.taught, message.extra]
 
         whole = [list(map(spelled, self.messages)), list(map(spelled, self.rejected)), self.tools]
+        if not (self.tools or self.rejected or any(one.extra for one in self.messages)):
+            # Of lists, truth values and ASCII below DEL, it writes the same bytes, and sooner.
+            data = to_json(whole)
+            if data.isascii() and b"\x7f" not in data:
+                return hashlib.sha256(data).hexdigest()
         return _digest(whole)
 
     @lazy

@@ -202,7 +202,8 @@ class _Hooks(NodeTransformer):
         if isinstance(node, nodes.Compare):
             if len(node.ops) == 1:
                 return _hook("_compare", node.expr, nodes.Const(node.ops[0].op), node.ops[0].expr)
-            for part in (node, *node.ops):
+            node.expr = _losing(node.expr, "anything")
+            for part in node.ops:
                 part.expr = _losing(part.expr, "anything")
         elif isinstance(node, nodes.Output | nodes.Concat):
             node.nodes = [_losing(one, "no text") for one in node.nodes]

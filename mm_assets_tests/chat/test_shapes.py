@@ -4,6 +4,7 @@ import random
 import re
 
 import pytest
+from jinja2 import TemplateError
 
 from mm_assets.conversation import Conversation, Message
 from mm_assets.errors import ModelError, RowRejected
@@ -65,7 +66,7 @@ def test_a_released_template_gives_the_same_either_way(name, tmp_path):
     source = source_of(name)
     try:
         released = Released(name, tmp_path)
-    except (ModelError, TypeError, ValueError):
+    except (ModelError, TemplateError, TypeError, ValueError):  # It is for text alone.
         released = Released(name, tmp_path, SEEING + source)
     # What the template's own source quotes is what it is likely to look for.
     quoted = sorted({found[1] for found in re.findall(r"""(["'])([^"'\s]{2,24})\1""", source)})

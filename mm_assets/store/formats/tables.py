@@ -175,9 +175,7 @@ class TableWriter(ExitStack):
 
     def _flush(self) -> None:
         if self._pending:
-            # `from_pylist` would take the rows apart in Python.
-            rows = pa.Table.from_struct_array(pa.array(self._pending, pa.struct(self._schema)))
-            self._writer.write_table(pa.Table.from_arrays(rows.columns, schema=self._schema))
+            self._writer.write_table(pa.Table.from_pylist(self._pending, self._schema))
             self._pending, self._characters = [], 0
 
 

@@ -1,10 +1,12 @@
 """A row of nothing but words takes a short way through its layout, to the same end."""
 
+import hashlib
 import json
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from mm_assets.conversation import Conversation, Message
 from mm_assets.errors import RowRejected
 from mm_assets.settings import Settings
 from mm_assets.sources.containers.base import Record
@@ -48,3 +50,10 @@ def test_the_short_way_gives_the_same_conversation_or_the_same_reject(monkeypatc
         assert read(row, chosen) == expected
 
     check()
+
+
+def test_a_content_id_is_of_the_standard_librarys_json_whatever_characters_it_has():
+    for text in (f"a{chr(code)}b" for code in (*range(256), 0x2028, 0x1F642)):
+        spelled = json.dumps([[["user", [text], False, {}]], [], []], separators=(",", ":"))
+        expected = hashlib.sha256(spelled.encode()).hexdigest()
+        assert Conversation((Message("user", (text,)),)).content_id == expected
