@@ -89,7 +89,8 @@ def test_it_is_listed_twice(tmp_path, s3_url, s3_server, requests, monkeypatch, 
     listed = Counter(unquote(prefix).partition("/")[2] for prefix in lists)
     assert listed.pop("images/" if pictures == "images" else "data/") == 2
     assert listed in ({}, {"data/": 1})
-    assert not [one for one in requests() if re.match(r"HEAD .*\.png", one)]
+    if workers != "threads":  # That build has a report, which looks at each picture that it shows.
+        assert not [one for one in requests() if re.match(r"HEAD .*\.png", one)]
 
 
 @pytest.fixture(params=["memory", "s3"])
