@@ -31,7 +31,11 @@ class MixedEncoder:
         return self._load_clips()
 
     def patches(self, request: Request) -> int:
-        return _A_BATCH if request.kind == "video" else self.pictures.patches(request)
+        if request.kind != "video":
+            return self.pictures.patches(request)
+        # Now, since a tower that is loaded by a decoding thread keeps to that thread's one core.
+        self._clips()
+        return _A_BATCH
 
     def prepare(self, loaded: Any, request: Request) -> Any:
         own = self._clips() if request.kind == "video" else self.pictures

@@ -3,6 +3,7 @@
 import json
 import shutil
 import weakref
+from threading import current_thread
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ import torch
 from transformers import AutoProcessor, LlavaOnevisionModel
 
 from mm_assets.conversation import Media
+from mm_assets.encoders.cpu import blocks
 from mm_assets.encoders.transformers import clip_encoder, clips
 from mm_assets.errors import ModelError
 from mm_assets.lineage.audit import audit
@@ -237,6 +239,17 @@ def test_frames_that_are_resized_one_by_one_have_the_processors_pixels(tiny, mod
         ours, theirs = stock([prepared], do_resize=False, **options), stock([frames], **options)
         assert all(torch.equal(ours[name], theirs[name]) for name in theirs)
         assert (prepared.shape[3], prepared.shape[2]) == sizing.sizes["final"]
+
+
+def test_qwen3_vls_tower_for_clips_is_not_loaded_by_a_decoding_thread(tiny, tmp_path, monkeypatch):
+    threads, speed_up = [], blocks.speed_up
+    monkeypatch.setattr(
+        blocks, "speed_up", lambda *a: threads.append(current_thread().name) or speed_up(*a)
+    )
+
+    assert with_clips(tmp_path, tiny("qwen3_vl"), ROWS[2:3]).build()["videos_encoded"] == 1
+    assert threads
+    assert not any(name.startswith("decode") for name in threads)
 
 
 def test_few_frames_are_held_at_full_size_or_pass_the_tower_together(tiny, monkeypatch):
