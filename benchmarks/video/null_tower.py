@@ -12,16 +12,19 @@ _warm = Worker.warm
 
 def _warm_without_tower(worker: Worker, kind: str, load: Any) -> Any:
     """Only now, since the proof needs the real one."""
-    from mm_assets.encoders.transformers import clip_encoder
+    from mm_assets.encoders.transformers.clip_encoder import ClipEncoder
+    from mm_assets.encoders.transformers.features import placed
 
     family = worker.inputs.model.family
 
-    def zeros(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        rows = int(tensors["input_ids"].flatten().bincount().max())  # The pad is the commonest id.
-        outputs = family.outputs.items()
+    def zeros(_: Any, frames: torch.Tensor, clip: Any, resized: bool) -> dict[str, torch.Tensor]:
+        processing, options = family.clips(), {"do_resize": False} if resized else {}
+        processed = processing.of_frames(frames, clip, **options)
+        placed(processed.tensors, torch.device("cpu"), torch.bfloat16)
+        rows, outputs = processed.markup.count(processing.pad), family.outputs.items()
         return {name: torch.zeros(rows, *one.shape, dtype=torch.bfloat16) for name, one in outputs}
 
-    clip_encoder.run_tower, clip_encoder.as_rows = lambda _, tensors: tensors, zeros
+    ClipEncoder._run = zeros
     return _warm(worker, kind, load)
 
 
