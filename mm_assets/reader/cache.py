@@ -180,6 +180,8 @@ class Cache(Dataset[dict[str, Any]]):
         chosen = np.asarray(wanted)
         if chosen.dtype.kind in "UOT" and all(isinstance(one, str) for one in chosen.flat):
             chosen = np.array([self._index(one) for one in chosen.flat], np.int64)
+        elif chosen.dtype == object and all(isinstance(one, bool) for one in chosen.flat):
+            chosen = chosen.astype(bool)  # pandas 2.1 gives its own masks as objects.
         is_mask = chosen.dtype == np.bool_ and chosen.shape == (len(self),)
         if not is_mask and (chosen.ndim != 1 or (len(chosen) and chosen.dtype.kind not in "iu")):
             raise SettingsError(

@@ -11,8 +11,8 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-_TEXT = pa.large_string()
-"""pandas takes it as it is, and its offsets reach beyond 2 GB."""
+_TEXT = pa.array(pd.array([""], pd.StringDtype("pyarrow"))).type
+"""The type that pandas takes as it is: `string` in 2.1, and `large_string` since."""
 _KEPT_TYPES = {
     _TEXT: pd.StringDtype("pyarrow"),
     pa.int64(): pd.Int64Dtype(),
@@ -63,8 +63,13 @@ def _own_column(column: pa.ChunkedArray) -> Any:
         # From pandas 3 on, its own type for texts is Arrow's.
         arrow_by_default = isinstance(usual := pd.Series([""]).dtype, pd.StringDtype)
         return pd.array(column, usual if arrow_by_default else _KEPT_TYPES[_TEXT])
-    if pa.types.is_nested(column.type):
-        return pd.arrays.ArrowExtensionArray(column)
+    if pa.types.is_list(column.type):
+        # pandas cannot read Arrow's lists back from its own Parquet. Most are empty, and share one.
+        lists = np.empty(len(column), object)
+        lists.fill(np.empty(0, object))
+        filled = pc.list_value_length(column).to_numpy() != 0
+        lists[filled] = column.filter(filled).to_numpy()
+        return lists
     return np.require(column.to_numpy(), requirements="W")
 
 

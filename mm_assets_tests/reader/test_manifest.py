@@ -23,7 +23,8 @@ def test_ordinary_fields_are_typed_across_partitions_and_follow_a_selection(tmp_
         chats.write(f"{number}.json", [said(f"Is it {number}?", "So.", **own)])
     cache = chats.cache()
     frame = cache.manifest
-    assert [name for name, kind in frame.dtypes.items() if kind == np.dtype(object)] == []
+    objects = [name for name, kind in frame.dtypes.items() if kind == np.dtype(object)]
+    assert len({id(one) for name in objects for one in frame[name]}) == 1  # The empty list.
     assert all(frame[name].dtype.storage == "pyarrow" for name in ("sample_id", "split", "day"))
     assert json.loads(frame.to_json(orient="records"))[1]["tags"] == ["a", "b"]
     assert frame["id"].tolist() == [2**60 + 1, pd.NA, 7]
@@ -31,6 +32,13 @@ def test_ordinary_fields_are_typed_across_partitions_and_follow_a_selection(tmp_
     chosen = cache.select([2, 0, 2]).manifest
     assert chosen["shard"].tolist() == ["2.json", "0.json", "2.json"]
     assert (chosen["id"][1], chosen["good"][2]) == (2**60 + 1, False)
+
+
+def test_pandas_reads_back_a_manifest_that_it_saved(tmp_path):
+    lists = [[], ["a", "b"], [], ["c", "d"]]
+    piece = pa.table({"names": lists, "metadata": ['{"note": "x"}'] * 4})
+    manifest_frame([piece[:1], piece[1:]], np.arange(4)).to_parquet(tmp_path / "saved")
+    assert [list(one) for one in pd.read_parquet(tmp_path / "saved")["names"]] == lists
 
 
 SCALARS = st.sampled_from([None, True, False, 0, 3, 2**60 + 1, 2**70, 0.5, "", "3"])

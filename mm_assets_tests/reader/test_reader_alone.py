@@ -36,6 +36,12 @@ to_batch = functools.partial(collate, pad_token_id=cache.pad_token_id)
 loader = torch.utils.data.DataLoader(cache, 3, collate_fn=to_batch, num_workers=1)
 print(json.dumps(plain(list(loader)[0])))
 """
+CHOOSING = """
+import sys, mm_assets
+cache = mm_assets.open_cache(sys.argv[1], "all")
+for mask in (cache.manifest["score"] > 1, cache.manifest["note"].str.startswith("a")):
+    print(*cache.select(mask).manifest["note"])
+"""
 ASKING_TOO_MUCH = """
 import sys, types, transformers
 from mm_assets import *
@@ -96,6 +102,13 @@ def test_it_reads_what_the_newest_libraries_read(installed, store, request, tmp_
     assert found | {"picture_sizes": []} == expected | {"picture_sizes": []}
     printed = run("-c", THROUGH_WORKERS, KIT / "client.py", project.store, cwd=tmp_path)
     assert json.loads(printed) == expected["batch"]
+
+
+@pytest.mark.slow
+def test_the_manifest_chooses_samples(installed, tmp_path):
+    rows = [said(f"{note}?", "So.", note=note, score=n) for n, note in enumerate(["ab", "c", "ad"])]
+    (chats := Chats(tmp_path).write("rows.json", rows)).build()
+    assert run("-c", CHOOSING, chats.store, cwd=tmp_path) == "ad\nab ad\n"
 
 
 @pytest.mark.slow
