@@ -24,36 +24,33 @@ WORKS, WITH_BOTH = 'Works, but not with `cut = "tower"`', "Works"
 
 
 def verdicts(model_type: str, folder: Path, verbose: bool) -> tuple[str, str]:
-    """On pictures, and on clips."""
+    """On pictures, and on clips with the default cut."""
     pictures = _on_pictures(model_type, folder, verbose)
     if not pictures.startswith(WITH_BOTH):
         return pictures, "Not tried"
     try:
-        return pictures, _on_clips(folder, pictures == WITH_BOTH)
+        return pictures, _on_clips(folder)
     except Exception as error:
         return pictures, f"FAULT: {error!r}"
 
 
-def _on_clips(folder: Path, with_cut: bool) -> str:
-    def refusal(name: str, rows: list, **settings: str) -> str | None:
+def _on_clips(folder: Path) -> str:
+    def refusal(name: str, rows: list) -> str | None:
         try:
-            ClipTrial(folder / name, folder / "model", rows, **settings).require_equal()
+            ClipTrial(folder / name, folder / "model", rows).require_equal()
         except Rejected as rejected:
-            return rejected.args[1].rpartition(", as ")[2].split(" (")[0]
+            return rejected.args[1].split(" (")[0].rpartition(", as ")[2]
         except ModelError as error:
             return str(error).rpartition(" cannot be cached: ")[2].split(" (")[0].rstrip(".")
         return None
 
-    found = WITH_BOTH
-    if cause := refusal("clips", ROWS):
-        if cause == "it has no video processor":
-            return "Takes none"
-        if "alone in a row" not in cause or (cause := refusal("alone", ROWS[:3])):
-            return f"Refused: {cause}"
-        found = "Works, for a clip that is alone in its row"
-    if with_cut and refusal("clips-cut", ROWS[1:3], cut="tower"):
-        return found + WORKS.removeprefix(WITH_BOTH)
-    return found
+    if not (cause := refusal("clips", ROWS)):
+        return WITH_BOTH
+    if cause == "it has no video processor":
+        return "Takes none"
+    if "alone in a row" not in cause or (cause := refusal("alone", ROWS[:3])):
+        return f"Refused: {cause}"
+    return "Works, for a clip that is alone in its row"
 
 
 def _on_pictures(model_type: str, folder: Path, verbose: bool) -> str:

@@ -121,7 +121,7 @@ class ClipTrial(Trial):
         try:
             self._row_loss(number)
         except ValueError as error:
-            if "features and image tokens do not match" not in str(error):
+            if not re.search("tokens do not match|placeholder tokens", str(error)):
                 raise
             return False
         return True
