@@ -101,6 +101,11 @@ def scan(file: BinaryIO, alive: Callable[[], None]) -> tuple[Timeline, bool]:
         changed = np.cumsum(news) > news[: keys.argmax() + 1].sum()
         keys = np.flatnonzero((keys > 0) & ((news > 0) | ~changed))
         shown = (hidden == 0) & (np.arange(len(stamps)) >= keys[0])
+        if kind.startswith("matroska") and stamps[keys[0]] != _NO_STAMP:
+            # A cut leaves pictures that lead its first keyframe. Their times, below 0, are lost.
+            after = stamps[keys[0] + 1 :]
+            leading = np.flatnonzero(np.cumprod(after == _NO_STAMP))
+            after[leading] = leading - len(leading)
         starts_over = kind in _STREAMED and (np.diff(dts[dts != _NO_STAMP]) < 0).any()
         if starts_over or (stamps == _NO_STAMP).any():
             # Times are missing or start over, so only the codec's own rate is left.

@@ -1,10 +1,12 @@
 """Runs the decoder in a process of its own, so that a crash or a hang costs one clip.
 
 The decoder opens no file. It asks for the clip's bytes over a socket, and sends back frames.
+A reject lasts, so what the machine did to a decoder is an error and never a reject.
 """
 
 import atexit
 import io
+import mmap
 import os
 import pickle
 import signal
@@ -23,8 +25,11 @@ from mm_assets.errors import RowRejected, WorkerError
 from mm_assets.sources.clips.files import ClipFile
 
 PATIENCE = 30.0
-"""Seconds in which a decoder must get through one packet."""
-_TO_START = 300.0
+"""Seconds of CPU time in which a decoder must get through a packet. Waiting does not count."""
+SILENCE = 300.0
+"""Seconds by the clock, for a decoder that hangs without working."""
+_CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGFPE, signal.SIGILL)
+_AMPLE_BYTES = 2**30
 _READ_SIZE = 2**18
 _COMMAND = "from mm_assets.sources.clips.process import serve; serve()"
 
@@ -61,9 +66,11 @@ class _Channel:
 
     def _take(self, size: int) -> bytearray:
         rest = memoryview(data := bytearray(size))
-        with suppress(OSError):
+        try:
             while rest and (got := self.end.recv_into(rest, 0, socket.MSG_WAITALL)):
                 rest = rest[got:]
+        except OSError as error:
+            raise _Lost from error
         if rest:
             raise _Lost
         return data
@@ -84,7 +91,7 @@ class _Decoder:
                 process_group=0,
             )
         self._channel = _Channel(ours)
-        self._channel.wait_at_most(_TO_START)
+        self._channel.wait_at_most(SILENCE)
         try:
             (fault,) = self._channel.receive()
         except _Lost:
@@ -94,14 +101,10 @@ class _Decoder:
             raise WorkerError(f'The video decoder does not start: {fault}. Run "pip install av".')
 
     def results(self, file: BinaryIO, function: str, arguments: tuple) -> Iterator[Any]:
-        channel, waited = self._channel, 0.0
-        channel.wait_at_most(PATIENCE)
-        channel.send(function, file.seek(0, io.SEEK_END), PATIENCE / 10, arguments)
-        while waited < PATIENCE:
-            began = time.monotonic()
+        channel = self._channel
+        channel.send(function, file.seek(0, io.SEEK_END), PATIENCE, arguments)
+        while True:
             kind, value = channel.receive()
-            # Reading is no progress, and the time that the source takes is not the decoder's.
-            waited = waited + time.monotonic() - began if kind == "read" else 0.0
             if kind == "read":
                 file.seek(value[0])
                 channel.send(file.read(value[1]))
@@ -111,19 +114,23 @@ class _Decoder:
                 if value:
                     yield value
                 return
-        raise _Lost
 
-    def end(self) -> str:
-        """Says how it was found."""
-        with suppress(subprocess.TimeoutExpired):
-            self.process.wait(0.05)
-        code = self.process.poll()
+    def end(self) -> None:
         self.process.kill()
         self.process.communicate()
         self._channel.end.close()
-        if code is None:
-            return f"hangs on it, with no progress in {PATIENCE:g} s"
-        return f"crashes on it ({signal.strsignal(-code) if code < 0 else f'status {code}'})"
+
+    def verdict(self, lost: _Lost) -> Exception:
+        """Once it has ended."""
+        code = self.process.returncode
+        if code == -signal.SIGPROF or isinstance(lost.__cause__, BlockingIOError):
+            return RowRejected("undecodable_video", "the decoder hangs on it")
+        if code == -signal.SIGKILL:
+            return MemoryError("The video decoder was killed twice.")
+        how = signal.strsignal(-code) if code < 0 else f"status {code}"
+        if code < 0 and -code not in (*_CRASHES, signal.SIGTRAP):
+            return WorkerError(f"The video decoder was ended twice ({how}). Try again.")
+        return RowRejected("undecodable_video", f"the decoder crashes on it ({how})")
 
 
 _idle: list[_Decoder] = []
@@ -154,10 +161,10 @@ def decoded(file: BinaryIO, function: str, *arguments: Any) -> Generator[Any]:
                 elif number == given:
                     given += 1
                     yield result
-        except _Lost:
-            how = decoder.end()
+        except _Lost as lost:
+            decoder.end()
             if is_last_try:
-                raise RowRejected("undecodable_video", f"the decoder {how}") from None
+                raise decoder.verdict(lost) from None
             continue
         except BaseException:
             decoder.end()
@@ -171,6 +178,7 @@ def decoded(file: BinaryIO, function: str, *arguments: Any) -> Generator[Any]:
 def serve() -> None:
     """The decoder's own life. It ends with the process that started it, even in mid-hang."""
     threading.Thread(target=lambda: (os.read(0, 1), os._exit(0)), daemon=True).start()
+    signal.signal(signal.SIGPROF, signal.SIG_DFL)
     channel = _Channel(socket.socket(fileno=int(sys.argv[1])))
     with suppress(_Lost):
         try:
@@ -183,22 +191,24 @@ def serve() -> None:
 
 
 def _answer(
-    channel: _Channel, module: Any, function: str, size: int, beat: float, arguments: tuple
+    channel: _Channel, module: Any, function: str, size: int, patience: float, arguments: tuple
 ) -> None:
-    due = time.monotonic() + beat
+    due = 0.0
     fault: Exception | None = None
 
     def alive() -> None:
         nonlocal due
         if time.monotonic() > due:
+            signal.setitimer(signal.ITIMER_PROF, patience)  # Which ends the process.
             channel.send("alive", None)
-            due = time.monotonic() + beat
+            due = time.monotonic() + patience / 10
 
     def fetch(start: int, end: int) -> bytes:
         channel.send("read", (start, end - start))
         return channel.receive()[0]
 
     file = io.BufferedReader(ClipFile(Stretch(fetch, 0, size)), _READ_SIZE)
+    alive()
     try:
         for result in getattr(module, function)(file, alive, *arguments):
             channel.send("result", result)
@@ -206,6 +216,17 @@ def _answer(
         fault = RowRejected(rejected.reason, rejected.detail)
     except module.av.FFmpegError as error:
         fault = RowRejected("undecodable_video", f"it is damaged ({error.strerror})")
+    except (OSError, ImportError) as error:
+        fault = WorkerError(f"The video decoder fails ({error!r:.200}). Try again.")
     except Exception as error:  # As much a crash as one in C, and no reason to end a build.
         fault = RowRejected("undecodable_video", f"the decoder crashes on it ({error!r:.200})")
-    channel.send("done", fault)
+    channel.send("done", fault and (_shortage() or fault))
+
+
+def _shortage() -> MemoryError | None:
+    """FFmpeg may call a lack of memory damage, and damage a lack of memory. So this asks."""
+    try:
+        mmap.mmap(-1, _AMPLE_BYTES, mmap.MAP_PRIVATE).close()
+    except OSError:
+        return MemoryError("The video decoder has too little memory.")
+    return None

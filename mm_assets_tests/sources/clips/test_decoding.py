@@ -129,6 +129,20 @@ def test_a_recording_that_begins_between_keyframes_starts_at_the_next(tmp_path):
     assert numbers_of(everything(path)) == list(range(12, 40))
 
 
+def test_a_cut_into_matroska_starts_at_its_keyframe(tmp_path):
+    """As `ffmpeg -ss -c copy` cuts where pictures lead their keyframe, which x265's do."""
+    order = iter(range(40))
+
+    def cut(_, packet):
+        packet.pts, packet.dts = (t - 17 * packet.duration for t in (packet.pts, packet.dts))
+        return next(order) >= 9
+
+    whole = write_clip(tmp_path / "whole.mp4", **KINDS["open-gop.mp4"])
+    path = remuxed([whole], tmp_path / "cut.mkv", cut)
+    assert numbers_of(decode_all(path)) == numbers_of(everything(path)) == list(range(12, 40))
+    assert numbers_of(loaded(path, [1, 20])) == [13, 32]
+
+
 def test_joined_streams_whose_times_and_size_start_over(tmp_path):
     parts = [write_clip(tmp_path / "a.ts", 20), write_clip(tmp_path / "b.ts", 15, size=(192, 96))]
     (path := tmp_path / "both.ts").write_bytes(b"".join(part.read_bytes() for part in parts))

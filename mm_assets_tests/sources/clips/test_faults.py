@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from mm_assets.conversation import Media
-from mm_assets.errors import WorkerError
+from mm_assets.errors import ShardError, WorkerError
 from mm_assets.lineage.audit import audit
 from mm_assets.settings import Settings
 from mm_assets.sources.clips import kind, process
@@ -45,6 +45,14 @@ def failing(monkeypatch):
     kind._remembered.clear()
 
 
+def impatient(results):
+    def hurried(decoder, *arguments):
+        decoder._channel.wait_at_most(1)
+        return results(decoder, *arguments)
+
+    return hurried
+
+
 @pytest.mark.parametrize(
     ("fault", "said"),
     [
@@ -59,9 +67,39 @@ def test_a_decoder_that_fails_costs_one_row(tmp_path, failing, monkeypatch, faul
     write_clip(tmp_path / "good.mp4", 20, seed=71)
     (good,) = results(write_rows(tmp_path / "rows.jsonl", [asked("good.mp4")]))
     monkeypatch.setattr(process, "PATIENCE", 0.3 if "hangs" in said else 30)
+    if fault == HANG:  # Only once a decoder has started, which may take longer.
+        monkeypatch.setattr(process._Decoder, "results", impatient(process._Decoder.results))
     found = results(write_rows(tmp_path / "rows.jsonl", [asked("good.mp4"), asked("bad.mp4")]))
     assert (found[0], reasons(found)) == (good, [None, "undecodable_video"])
     assert f"video_0: the decoder {said}" in found[1].detail
+
+
+@pytest.mark.parametrize(
+    ("fault", "error", "said"),
+    [
+        ("os.kill(os.getpid(), signal.SIGKILL)", ShardError, "Memory ran out at rows.jsonl, row 0"),
+        ("os.kill(os.getpid(), signal.SIGTERM)", WorkerError, "ended twice"),
+        ("raise OSError(24, 'Too many open files')", WorkerError, "Too many open files"),
+        (
+            "resource.setrlimit(resource.RLIMIT_AS, (2**30, 2**30)); bytearray(2**30)",
+            ShardError,
+            "Memory ran out",
+        ),
+    ],
+)
+def test_a_fault_of_the_machine_is_no_reject(tmp_path, failing, fault, error, said):
+    failing(write_clip(tmp_path / "a.mp4", 9, seed=72), fault)
+    rows = write_rows(tmp_path / "rows.jsonl", [asked("a.mp4")])
+    with pytest.raises(error, match=said):
+        results(rows)
+    failing(rows, fault)
+    assert reasons(results(rows)) == [None]
+
+
+def test_a_decoder_that_is_kept_waiting_does_not_hang(tmp_path, failing, monkeypatch):
+    failing(write_clip(tmp_path / "a.mp4", 9, seed=73), "time.sleep(0.6)")
+    monkeypatch.setattr(process, "PATIENCE", 0.5)
+    assert reasons(results(write_rows(tmp_path / "rows.jsonl", [asked("a.mp4")]))) == [None]
 
 
 def test_a_decoder_that_is_killed_once_costs_nothing(tmp_path, failing):
