@@ -5,21 +5,19 @@ held. So a second process decodes media meanwhile, and leaves receipts for the p
 """
 
 import os
-import threading
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing, contextmanager, suppress
 
 from mm_assets.errors import MMAssetsError
 from mm_assets.pipeline.build import Build
 from mm_assets.pipeline.draft import read_draft, write_draft
-from mm_assets.pipeline.executors.process import WorkerProcess
+from mm_assets.pipeline.executors.pool import LocalPool
 from mm_assets.pipeline.executors.tasks import run_stage
 from mm_assets.pipeline.inputs import Inputs, PartitionState
 from mm_assets.pipeline.steps.order import wanted_stages
 from mm_assets.pipeline.steps.stage import CpuStage
 from mm_assets.pipeline.steps.validated_rows import NAME
-from mm_assets.pipeline.worker import Cancelled, Worker
+from mm_assets.pipeline.worker import Worker
 from mm_assets.store.store import RECEIPTS
 from mm_assets.threads import core_count
 
@@ -31,30 +29,18 @@ _BYTES_OF_A_PICTURE = 10_000
 @contextmanager
 def head_start(build: Build) -> Iterator[None]:
     """Opens the model at its end. What goes wrong with the rows is left for their stage to tell."""
-    inputs, progress, ended = build.inputs, build.progress, threading.Event()
+    inputs, progress = build.inputs, build.progress
     if not (rows := _rows_to_validate(inputs)):
         yield
         return
-
-    def advance(count: int) -> None:
-        progress.advance(count)
-        if ended.is_set():
-            raise Cancelled
-
     write_draft(inputs.store, read_draft(inputs.store).extended(runs=[build.run_id]))
-    _ = inputs.pinned_settings  # Or the other thread would work them out, beside this one.
-    process = WorkerProcess(Worker(inputs, build.run_id, advance, progress.note))
-    with closing(process), ThreadPoolExecutor(1, "head start") as thread:
+    with closing(LocalPool(inputs, build.run_id, progress, apart=True)) as pool:
         progress.start(NAME, rows, "rows")
-        validating = thread.submit(process.run, _validate, inputs.partitions[0])
-        try:
-            yield
-            inputs.contract("encoder")
-            while not wait([validating], timeout=0.5).done:
-                progress.tick()
-            progress.tick()
-        finally:
-            ended.set()
+        validating = pool.submit(_validate, inputs.partitions[0])
+        yield
+        build.require_device()
+        inputs.contract("encoder")
+        progress.wait_for(validating)
     with suppress(MMAssetsError):
         build.built.update((stage, inputs.partitions[0].key) for stage in validating.result())
 

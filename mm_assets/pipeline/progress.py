@@ -4,6 +4,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Protocol
@@ -71,6 +72,11 @@ class Progress:
     def say(self, text: str) -> None:
         """`note`, from the build's own thread, where it can be passed on at once."""
         self.note(text)
+        self.tick()
+
+    def wait_for(self, future: Future) -> None:
+        while not wait([future], timeout=0.5).done:
+            self.tick()
         self.tick()
 
     def tick(self) -> None:

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterator
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
 from contextlib import closing, contextmanager, suppress
 
 from mm_assets.errors import MMAssetsError
@@ -32,7 +32,6 @@ def scanning(inputs: Inputs, run_id: str) -> Iterator[bool]:
     if rows < _FEWEST_ROWS:
         yield False
         return
-    _ = inputs.pinned_settings  # Or the pool's threads would work them out, beside this one.
     with closing(LocalPool(inputs, run_id, Progress(), rows)) as pool:
         started = {
             path: deque(
@@ -54,8 +53,7 @@ def _survey(worker: Worker, path: str, sha256: str, piece: Piece) -> list[Survey
 
 def _results(futures: deque[Future], progress: Progress) -> Iterator[Survey]:
     while futures:
-        while not wait([futures[0]], timeout=0.5).done:
-            progress.tick()
+        progress.wait_for(futures[0])
         yield from futures.popleft().result()
         progress.advance(1)
         progress.tick()

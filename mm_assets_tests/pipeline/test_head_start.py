@@ -1,10 +1,15 @@
 """A first build validates in a second process while it opens the model."""
 
+import gc
+import time
+
+import psutil
 import pytest
 
 from mm_assets import open_cache
-from mm_assets.errors import ModelError
+from mm_assets.errors import ModelError, WorkerError
 from mm_assets.pipeline import head_start
+from mm_assets.pipeline.build import Build
 from mm_assets.pipeline.steps import validated_rows
 from mm_assets.store.store import Store
 from mm_assets_tests.kit.chats import Chats, said
@@ -29,9 +34,30 @@ def test_the_release_is_the_same_and_this_process_validates_nothing(tmp_path, mo
     request.getfixturevalue("eager")
     monkeypatch.setattr(validated_rows, "_write", None)
     chats = with_pictures(tmp_path / "ahead")
-    result = chats.build()
+    thresholds, result = gc.get_threshold(), chats.build()
+    assert gc.get_threshold() == thresholds
     assert (result["release"], result["rejected"]) == (plain["release"], 1)
     assert len(open_cache(chats.store, split="all")) == 3
+
+
+def slow(worker, partition):
+    time.sleep(120)
+    raise AssertionError("The build waited for its rows.")
+
+
+@pytest.mark.parametrize("error", [WorkerError, KeyboardInterrupt])
+def test_a_missing_device_or_ctrl_c_waits_for_no_row(tmp_path, monkeypatch, eager, error):
+    def pressed(build):
+        raise KeyboardInterrupt
+
+    chats, before = with_pictures(tmp_path), psutil.Process().children()
+    monkeypatch.setattr(head_start, "_validate", slow)
+    if error is KeyboardInterrupt:
+        monkeypatch.setattr(Build, "require_device", pressed)
+    with pytest.raises(error):
+        chats.build(device="cuda:99")
+    assert set(psutil.Process().children()) <= set(before)
+    assert Store(chats.store).files.lock_holder() is None
 
 
 def test_a_bad_model_gets_its_own_error(tmp_path, eager):

@@ -41,11 +41,18 @@ def open_pool(
 
 
 class LocalPool:
-    def __init__(self, inputs: Inputs, run_id: str, progress: Progress, rows: int = 0) -> None:
-        self._progress, self._closed = progress, False
+    def __init__(
+        self, inputs: Inputs, run_id: str, progress: Progress, rows: int = 0, apart: bool = False
+    ) -> None:
+        """`apart` gives every task a process, for a caller that has work of its own meanwhile."""
+        self._progress, self._apart, self._closed = progress, apart, False
         self._worker = Worker(inputs, run_id, self._advance, progress.note)
         self._thread, self._held = threading.local(), ExitStack()
         processes = min(rows // _ROWS_PER_PROCESS, _MOST_PROCESSES, core_count())
+        if processes > 1 or apart:
+            _ = (
+                inputs.pinned_settings
+            )  # Or the pool's threads would work them out, beside this one.
         threads = processes if processes > 1 else min(_TASKS_AT_ONCE, core_count())
         self._for_cpu = ThreadPoolExecutor(threads, "cpu", self._start, (["cpu"], processes))
         self._for_devices: ThreadPoolExecutor | None = None
@@ -83,7 +90,7 @@ class LocalPool:
             return
         threads = max(1, core_count() // max(1, processes))
         worker = replace(self._worker, device=device, threads=threads, models={})
-        if processes > 1:
+        if processes > 1 or self._apart:
             self._thread.run = self._held.enter_context(closing(WorkerProcess(worker))).run
         else:
             self._thread.run = worker.run

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
@@ -57,7 +57,7 @@ def run_cpu_stage(
     largest_first = sorted(jobs, key=lambda job: -job[0].shard.size)
     running = [(job[0].key, pool.submit(run_stage, stage, *job)) for job in largest_first]
     for key, future in running:
-        _wait_for(future, progress)
+        progress.wait_for(future)
         progress.advance(0 if stage.size else 1)
         try:
             yield Outcome(key, future.result())
@@ -170,7 +170,7 @@ class _Needs:
         for partition, spec in self.jobs:
             failure = None
             for future in running.pop(partition.key, ()):
-                _wait_for(future, progress)
+                progress.wait_for(future)
                 try:
                     result = future.result()
                 except ShardError as error:
@@ -243,9 +243,3 @@ class _Needs:
 
 def _even_parts(numbers: np.ndarray, size: int) -> list[np.ndarray]:
     return np.array_split(numbers, math.ceil(len(numbers) / size)) if len(numbers) else []
-
-
-def _wait_for(future: Future, progress: Progress) -> None:
-    while not wait([future], timeout=0.5).done:
-        progress.tick()
-    progress.tick()
