@@ -5,6 +5,7 @@ import fcntl
 import hashlib
 import os
 import random
+import resource
 from contextlib import suppress
 
 import numpy as np
@@ -75,6 +76,19 @@ def test_a_large_segment_holds_its_bytes_under_its_digest(tmp_path, monkeypatch,
     assert load_file(tmp_path / file.name)["outputs.odd"].tobytes() == wanted
 
 
+def test_a_disk_that_fills_within_a_large_segment_is_left_with_no_part_of_it(tmp_path):
+    store, limits = Store(tmp_path), resource.getrlimit(resource.RLIMIT_FSIZE)
+    entries = {bytes(32): {"wide": bytes(9 << 20), "odd": b""}}
+    for room in (5_000_001, 8 << 20, (9 << 20) + 1):  # In a block, after one, and in the tail.
+        resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
+        try:
+            with pytest.raises(OSError, match="too large"):
+                write_segment(store, "stage", KIND, entries, None)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        assert not any(path.is_file() for path in tmp_path.rglob("*"))
+
+
 def test_a_search_opens_only_the_segments_that_references_do_not_account_for(tmp_path, monkeypatch):
     store, chance, opened = Store(tmp_path), random.Random(0), set()
     whole, partly, loose, foreign = (entries_of(range(n, n + 3), chance) for n in (0, 3, 6, 9))
@@ -89,6 +103,16 @@ def test_a_search_opens_only_the_segments_that_references_do_not_account_for(tmp
     assert read_all(store, found) == whole | partly | loose
     segments = {file.name for file in segment_files(store, "stage")}
     assert opened & segments == {index.segments[0].name for index in indexes[1:]}
+
+
+def test_an_entry_that_is_used_twice_hides_no_other_of_its_size(tmp_path):
+    store = Store(tmp_path)
+    entries = {bytes([n] * 32): {"wide": bytes([n] * 8), "odd": b"abc"} for n in (1, 2)}
+    index = write_segment(store, "stage", KIND, entries, None)
+    write_references(store, "stage", index.take(np.array([0, 0])))
+    keys = np.array(list(entries), "S32")
+    found = Features(store, KIND, keys.astype("S16")).search("stage").references(keys)
+    assert read_all(store, found) == entries
 
 
 @pytest.mark.parametrize("seed", range(8))

@@ -109,6 +109,9 @@ class References:
     def whole_segments(self) -> list[FileRef]:
         """Those whose size leaves no room for any entry but these."""
         within = self.filled() & (self.numbers == self.numbers[:, :1]).all(axis=1)
+        # Equal samples share an entry, which must not be taken for a second one of its size.
+        _, firsts = np.unique(self.short_keys(), return_index=True)
+        within = firsts[within[firsts]]
         counts = 8 * len(self.kind.names)  # A row of `starts`, or of `checksums`.
         sizes = self.lengths()[within].sum(axis=1) + KEY.size + 2 * counts
         numbers = self.numbers[within, 0].astype(np.int64)
