@@ -1,9 +1,11 @@
 """Pictures a second, as whole processes from an empty store, in alternating pairs.
 
 Both sides decode each picture, prepare its pixels, tokenise its row and store zeros for features.
-`datasets.map` hashes, validates and flushes nothing. After each pair, the store's number of bytes
-is written to one file and flushed, both through the page cache and past it. The faster of the two
-is the disk's limit.
+The stock processor makes normalised floats of the pixels. We make bytes, and leave the rest to the
+tower, so that part is timed on one side only. `datasets.map` hashes, validates and flushes nothing.
+
+After each pair, the store's number of bytes is written to one file and flushed, both through the
+page cache and past it. The faster of the two is the disk's limit.
 """
 
 import argparse

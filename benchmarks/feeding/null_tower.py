@@ -15,9 +15,10 @@ class _Null:
         self.patches, self.prepare = encoder.patches, encoder.prepare
         self._outputs = worker.inputs.model.family.outputs
 
-    def encode(self, _: Sequence[Any], requests: Sequence[Request]) -> dict[str, Any]:
+    def encode(self, prepared: Sequence[Any], requests: Sequence[Request]) -> dict[str, Any]:
         import torch  # No earlier than a real build does.
 
+        torch.cat(list(prepared))  # The host joins a batch, whichever device then takes it.
         rows = sum(request.positions for request in requests)
         return {
             name: torch.zeros(rows, *one.shape, dtype=torch.bfloat16)

@@ -1,4 +1,8 @@
-"""Whole processes, in turns. A store needs its proof only once, so that is timed apart."""
+"""Whole processes, in turns.
+
+A store needs its proof, its digests of the weights and a new Dagster history only once, so those
+are timed apart. The plain ways compute in bfloat16, which is fair only on a CPU that has it.
+"""
 
 import argparse
 import shutil
@@ -27,7 +31,7 @@ def _compare(folder: Path, model: str, count: int, rounds: int, ways: list[str])
     for number in range(rounds):
         store = shutil.copytree(proved, folder / f"store-{number}")
         seconds = [build(source, store)]
-        ids = [item["input_ids"].tolist() for item in open_cache(store)]
+        ids = [item["input_ids"].tolist() for item in open_cache(store, "all")]
         for way in ways:
             out = folder / f"{way}-{number}.parquet"
             seconds.append(run_module("benchmarks.smolvlm.plain", way, source, model, out).seconds)
