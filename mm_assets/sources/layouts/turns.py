@@ -207,7 +207,7 @@ class TurnReader:
         (role_key, typed), (content_key, text) = message.items()
         if role_key not in self._role_keys or content_key not in self._content_keys:
             return None
-        if not (type(typed) is type(text) is str) or '"image' in text:
+        if not (type(typed) is type(text) is str) or '"type"' in text:
             return None
         if (role := self._roles.get(typed, _CALL)) == _CALL or not self._keys_differ:
             return None

@@ -3,6 +3,7 @@
 import hashlib
 import json
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -50,6 +51,13 @@ def test_the_short_way_gives_the_same_conversation_or_the_same_reject(monkeypatc
         assert read(row, chosen) == expected
 
     check()
+
+
+@pytest.mark.parametrize("kind", ["image", "image_url", "video", "\\u0069mage"])
+def test_parts_that_are_spelled_as_json_are_never_taken_for_a_question(kind):
+    asked = f'[{{"type": "{kind}"}}, {{"type": "text", "text": "What?"}}]'
+    row = {"messages": [{"role": "user", "content": asked}, {"role": "gpt", "content": "Red."}]}
+    assert read(row, {}) == ("invalid_message", "a turn's parts are JSON text, not a list")
 
 
 def test_a_content_id_is_of_the_standard_librarys_json_whatever_characters_it_has():
