@@ -113,8 +113,9 @@ def tracing() -> Iterator[Trace]:
 @lru_cache
 def traced_template(source: str) -> jinja2.Template:
     environment = environment_of(_Watching)
-    for table in (environment.filters, environment.tests):
-        table.update({name: _watched(name, function) for name, function in table.items()})
+    # Apart, since the filter `string`, unlike the test, spells out the texts in a list.
+    for table, blind in ((environment.filters, "default"), (environment.tests, _OF_TYPES)):
+        table.update({name: _watched(name, table[name]) for name in table.keys() - blind.split()})
     environment.filters.update(_compare=_compare, _lose=_lose)
     environment.optimized = False  # It would run filters now, outside any trace.
     tree = _Hooks().visit(environment.parse(source)).set_environment(environment)
@@ -143,8 +144,6 @@ def _compare(left: Any, name: str, right: Any) -> Any:
 
 
 def _watched(name: str, function: Any) -> Any:
-    if name in (*_OF_TYPES.split(), "default"):
-        return function
     skipped = int(hasattr(function, "jinja_pass_arg"))
 
     @wraps(function)

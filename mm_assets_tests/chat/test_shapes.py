@@ -2,10 +2,13 @@
 
 import random
 import re
+from itertools import product
 
 import pytest
-from jinja2 import TemplateError
+from jinja2 import Environment, TemplateError
 
+from mm_assets.chat.jinja import compile_template
+from mm_assets.chat.tracing import as_format, blank, has_blank, traced_template, tracing
 from mm_assets.conversation import Conversation, Message
 from mm_assets.errors import ModelError, RowRejected
 from mm_assets_tests.kit.released import FOLDER, SEEING, Released, source_of
@@ -118,6 +121,8 @@ LOOKING = [
     "{{ t }}{{ '{:.3}'.format(t) }}",
     "{{ t }}{{ t.format() }}",
     "{{ t }}{{ [t] }}",
+    "{{ t }}{{ '!' if 'ab' in m.content | string }}",
+    "{{ t }}{{ m.content | map('string') | join }}",
     "{{ t }}{{ '' ~ [t] }}",
     "{{ t }}{{ '!' if loop.changed(t) }}",
     "{{ raise_exception('No.') if t == 'ab' }}{{ t }}",
@@ -133,6 +138,24 @@ def test_a_template_that_looks_at_a_text_in_any_way_gives_the_same_either_way(tm
     for body in LOOKING:
         template = Released(body, tmp_path, TURNS.replace("BODY", body)).template
         compare(template, ["uA"], odd, 80)
+
+
+def test_no_filter_or_test_of_jinjas_looks_at_a_text_unnoticed():
+    jinja, compared = Environment(), 0
+    filters = [f"| {name}" for name in sorted(jinja.filters) if name != "random"]
+    tests = [f"is {name}" for name in sorted(jinja.tests) if name.isidentifier()]
+    for value, use, given in product(["t", "[t, 'a']"], filters + tests, ["", "('a')"]):
+        source = f"{{{{ {value} {use}{given} }}}}"
+        try:
+            with tracing() as trace:
+                form = as_format(traced_template(source).render(t=blank(0)))
+        except Exception:  # Such a shape is not used.
+            continue
+        for text in ("a", "A b", "12", "<b>&'", "x" * 32):
+            if not (trace.lost or has_blank(form)) and trace.holds_for([text]):
+                assert form.format(text) == compile_template(source).render(t=text), source
+                compared += 1
+    assert compared > 300
 
 
 def test_only_the_rows_that_a_template_treats_otherwise_are_rendered_by_themselves(tmp_path):
