@@ -1,6 +1,8 @@
 """Short chats of real prose: the sentences in the docstrings of the installed Python packages.
 
 A short list of words would flatter the tokenizer, which remembers the words that it has seen.
+These sentences also come again once all have been used, and from then on no word of a reply is new.
+They are English, on one line, and every chat has one shape, so every row takes the quickest way.
 """
 
 import json
