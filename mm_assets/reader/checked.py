@@ -5,7 +5,6 @@ import mmap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import chain
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -13,7 +12,7 @@ from zlib_ng.zlib_ng import crc32
 
 from mm_assets.encoders.interface import ENCODER, RECIPE
 from mm_assets.errors import MMAssetsError, StoreError
-from mm_assets.reader.disk import DiskUse, ask_for
+from mm_assets.reader.disk import DiskUse, address_of, ask_for
 from mm_assets.reader.maps import Maps, over_budget
 from mm_assets.reader.sample import Sample
 from mm_assets.reader.stored import Encoding, StoredSample
@@ -183,19 +182,22 @@ class CheckedSamples:
         number, within = self._index.places[row].tolist()
         mapped = self._partition(number)
         media = (parts := mapped.tokens.parts(within)).entries.tolist()
-        features, sums = dict[str, list[memoryview]](), []
+        features, sums, asking = dict[str, list[memoryview]](), [], self._disk.is_recent
+        spans = mapped.tokens.addresses(within) if asking else []
         for output in mapped.outputs:
             name, per_sample, size, seed, segments, keys, numbers, offsets, rows, checksums = output
             last, own = None, features.setdefault(name, [])
             for entry in [within] if per_sample else media:
                 if (segment := segments[numbers[entry]]) is not last:
                     memory, last = self._segment(segment), segment
+                    base = address_of(memory) if asking else 0
                 offset, key = offsets[entry], entry * _KEY_BYTES
                 own.append(data := memory[offset : offset + rows[entry] * size])
                 start = crc32(keys[key : key + _KEY_BYTES], seed)
                 sums.append((data, start, checksums[entry], segment))
-        if self._disk.is_recent:
-            ask_for(chain(parts, map(np.asarray, chain(*features.values()))))
+                if asking:
+                    spans.append((base + offset, base + offset + len(data)))
+        ask_for(spans)
         return _Located(mapped, within, parts, features, sums)
 
     def _segment(self, file: FileRef) -> memoryview:

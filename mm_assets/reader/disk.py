@@ -14,13 +14,16 @@ _madvise = ctypes.CDLL(None).madvise
 _madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 
 
-def ask_for(arrays: Iterable[np.ndarray]) -> None:
-    """Each is a contiguous view of a map. Neighbours join into one request, and none is awaited."""
+def address_of(memory: memoryview) -> int:
+    return np.frombuffer(memory, np.uint8).ctypes.data
+
+
+def ask_for(spans: Iterable[tuple[int, int]]) -> None:
+    """Each is two addresses in a map. Neighbours join into one request, and none is awaited."""
     starts: dict[int, int] = {}
-    for array in arrays:
-        if array.size:
-            start = array.ctypes.data
-            starts[start + array.nbytes] = starts.pop(start, start)
+    for start, stop in spans:
+        if start < stop:
+            starts[stop] = starts.pop(start, start)
     for stop, start in starts.items():
         page = start - start % mmap.PAGESIZE
         _madvise(page, stop - page, mmap.MADV_WILLNEED)

@@ -1,6 +1,7 @@
 """The disk is asked for a batch at once, and for the next one before that is wanted."""
 
 import ctypes
+import json
 import mmap
 import os
 
@@ -10,7 +11,7 @@ from torch.utils.data import ConcatDataset, DataLoader, get_worker_info
 
 from mm_assets import ResumableLoader, TokenBudgetSampler, open_cache
 from mm_assets.errors import StoreError
-from mm_assets.reader import disk
+from mm_assets.reader import checked, disk
 from mm_assets.reader.checked import CheckedSamples
 from mm_assets.reader.sampling.coming import with_coming
 from mm_assets_tests.kit.chores import wait_until
@@ -52,6 +53,22 @@ def test_each_process_asks_once_for_its_next_batch(built, asked, workers, resuma
         assert rows == [row for batch in own for row in batch]
 
 
+def test_the_bytes_asked_for_are_the_samples_own(built, monkeypatch):
+    cache, spans = open_cache(built.store, "all"), []
+    monkeypatch.setattr(checked, "ask_for", spans.extend)
+    for index in range(len(cache)):
+        spans.clear()
+        item = cache[index]
+        ids, labels, mask, grids, _, _, record, *features = (
+            ctypes.string_at(start, stop - start) for start, stop in spans
+        )
+        assert ids + labels == np.array([item["input_ids"], item["labels"]], "<i4").tobytes()
+        assert mask == item["generated_sequence_mask"].numpy().tobytes()
+        assert grids == item["image_grid_thw"].numpy().tobytes()
+        assert json.loads(record)["sample_id"] == item["sample_id"]
+        assert b"".join(features) == item["visual_codes_packed"].numpy().tobytes()
+
+
 def test_damage_that_lies_ahead_fails_only_its_own_batch(built, tmp_path):
     project = copy_of(built, tmp_path)
     path = project.store / file_of(project, "codes").name
@@ -91,8 +108,7 @@ def test_what_is_asked_for_comes_into_the_page_cache_and_no_more(tmp_path):
         pytest.skip("This file system keeps its files in memory.")
     use, page = disk.DiskUse(), mmap.PAGESIZE
     assert [use.count_sample() or use.is_recent for _ in range(1000)][::999] == [True, False]
-    disk.ask_for(
-        [data[3 * page + 1 : 4 * page], data[4 * page : 5 * page + 1], data[9 * page :][:1]]
-    )
+    spans = [(3 * page + 1, 4 * page), (4 * page, 5 * page + 1), (9 * page, 9 * page + 1)]
+    disk.ask_for((np.array(spans) + disk.address_of(data.data)).tolist())
     wait_until(lambda: cached() == [3, 4, 5, 9])
     assert [use.count_sample() or use.is_recent for _ in range(20)][-1]

@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -172,6 +173,19 @@ class Tokens:
             tensors["records"][r0:r1],
             self.entries[media],
         )
+
+    def addresses(self, index: int) -> list[tuple[int, int]]:
+        """Where in memory each of `parts` but the last starts and stops."""
+        first, last = self._starts[index : index + 2].tolist()
+        return [(at + first[n] * size, at + last[n] * size) for at, size, n in self._layout]
+
+    @cached_property
+    def _layout(self) -> list[tuple[int, int, int]]:
+        """Each tensor's address, the bytes of its rows, and its column of `starts`."""
+        tensors = zip(
+            map(self._tensors.__getitem__, _OF_A_SAMPLE), (0, 0, 0, 1, 3, 3, 2), strict=True
+        )
+        return [(one.ctypes.data, one.strides[0], column) for one, column in tensors]
 
     def holds(self, index: int, sample_id: str, parts: Parts) -> bool:
         """Whether those are that sample's, and as they were written as far as the file can tell."""
