@@ -255,7 +255,7 @@ class Cache(Dataset[dict[str, Any]]):
     def videos(self, item: Mapping[str, Any]) -> list[np.ndarray]:
         """Each clip's chosen frames, before any resizing: uint8 (frames, height, width, 3)."""
         with self._source_files() as files:
-            return files.clips(item)
+            return [files.clip(item, n) for n in range(len(item["preprocessing"]["videos"]))]
 
     def _read_images(self, item: Mapping[str, Any], indexes: Sequence[int]) -> list[Image.Image]:
         with self._source_files() as files:

@@ -1,6 +1,7 @@
 """What a trainer needs to know of an opened cache, beyond what the manual offers."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
 
@@ -46,6 +47,12 @@ def clip_seconds(cache: Cache) -> np.ndarray:
     table = read_table(cache._store, cache._record.manifest, ["videos", "video_seconds"])
     counts, seconds = (table[name].to_numpy() for name in ("videos", "video_seconds"))
     return seconds[counts > 0] / counts[counts > 0]
+
+
+def clip_frames(cache: Cache, item: Mapping[str, Any], index: int) -> Iterator[np.ndarray]:
+    """`cache.videos(item)[index]`, one frame at a time."""
+    with cache._source_files() as files:
+        yield from files.frames(item, index)
 
 
 def has_clips(cache: Cache) -> bool:

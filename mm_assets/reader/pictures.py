@@ -1,7 +1,7 @@
 """A sample's pictures and clips, read again from the source and checked against their digests."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -46,22 +46,28 @@ class SourcePictures:
             pictures.append(picture)
         return pictures
 
-    def clips(self, item: Mapping[str, Any]) -> list[np.ndarray]:
-        if not (recorded := item["preprocessing"]["videos"]):
-            return []
-        row, clips = self._row(**item["source"]), []
-        for clip in recorded:
-            if (file := row.open_recorded(clip["key"], clip["sha256"])) is None:
-                raise _changed(item, clip, "clip")
-            try:
-                with kind_named("video").load(file, clip["parameters"]) as frames:
-                    clips.append(np.stack(list(frames)))
-            except RowRejected as why:  # The bytes are right, so the decoder differs.
-                raise WorkerError(
-                    f"{_place(item, clip)} was decoded by the build, and here {why.detail}. "
-                    "Install the version of av that the release's provenance names."
-                ) from None
-        return clips
+    def clip(self, item: Mapping[str, Any], index: int) -> np.ndarray:
+        clip = item["preprocessing"]["videos"][index]
+        width, height = clip["sizes"]["decoded"]
+        # Stacking would hold each frame twice, and one of 4K has 25 MB.
+        whole = np.empty((len(clip["frames"]), height, width, 3), np.uint8)
+        for place, frame in zip(whole, self.frames(item, index), strict=True):
+            place[:] = frame
+        return whole
+
+    def frames(self, item: Mapping[str, Any], index: int) -> Iterator[np.ndarray]:
+        """The chosen ones of a clip, one at a time."""
+        row, clip = self._row(**item["source"]), item["preprocessing"]["videos"][index]
+        if (file := row.open_recorded(clip["key"], clip["sha256"])) is None:
+            raise _changed(item, clip, "clip")
+        try:
+            with kind_named("video").load(file, clip["parameters"]) as frames:
+                yield from frames
+        except RowRejected as why:  # The bytes are right, so the decoder differs.
+            raise WorkerError(
+                f"{_place(item, clip)} was decoded by the build, and here {why.detail}. "
+                "Install the version of av that the release's provenance names."
+            ) from None
 
     def _row(self, shard: str, row: int) -> Row:
         key = next(one.key for one in self._partitions[shard] if row < one.first_row + one.rows)

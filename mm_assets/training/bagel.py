@@ -12,6 +12,7 @@ from PIL import Image
 from torch.utils.data import Dataset
 
 from mm_assets.errors import SettingsError
+from mm_assets.reader.facts import clip_frames
 
 if TYPE_CHECKING:
     from mm_assets.reader.cache import Cache
@@ -81,7 +82,7 @@ class BagelDataset(Dataset):
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         item = self._cache[index]
-        images, videos = self._cache.images(item), self._cache.videos(item)
+        images = self._cache.images(item)
         sample = _Sample()
         for message, taught in zip(item["messages"], item["taught_messages"], strict=True):
             for run in _runs(message["content"], images):
@@ -89,7 +90,8 @@ class BagelDataset(Dataset):
                     sample.add_text(self._encode(run), loss=taught)
                 elif isinstance(run, int):
                     numbers = item["preprocessing"]["videos"][run]["frames"]
-                    self._add_clip(sample, map(Image.fromarray, videos[run]), numbers, taught)
+                    frames = map(Image.fromarray, clip_frames(self._cache, item, run))
+                    self._add_clip(sample, frames, numbers, taught)
                 elif taught and self._clips and len(run) > 1:
                     numbers = [place * self._frame_delta for place in range(len(run))]
                     self._add_clip(sample, run, numbers, loss=True)

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -141,3 +142,26 @@ def test_bagel_gets_frames_as_far_apart_as_they_are_in_the_file(chats):
     assert {(entry["loss"], entry["enable_cfg"]) for entry in plan[1:5]} == {(0, 1)}
     pictures = sum(one[0].numel() // 256 for one in sample["image_tensor_list"])
     assert sample["num_tokens"] == pictures + sum(map(len, sample["text_ids_list"]))
+
+
+def test_frames_are_not_held_twice_and_bagel_holds_few_at_full_size(tiny, tmp_path):
+    chats = Chats(tmp_path, tiny("qwen2_5_vl")).write("rows.jsonl", [asked("a.mp4")])
+    write_clip(chats.source / "a.mp4", frames=40, fps=2, size=(640, 360))
+    cache, whole = chats.cache(max_pixels=4000), 40 * 640 * 360 * 3
+
+    def small(picture):
+        return pil_to_tensor(picture.resize((16, 16)))
+
+    def peak(read):
+        read()  # Imports, and all else that happens once.
+        tracemalloc.start()
+        try:
+            read()
+            return tracemalloc.get_traced_memory()[1] / whole
+        finally:
+            tracemalloc.stop()
+
+    small.stride = 16
+    dataset = BagelDataset(cache, AutoTokenizer.from_pretrained(chats.model), small, small)
+    assert 1 <= peak(lambda: cache.videos(cache[0])) < 1.3
+    assert peak(lambda: dataset[0]) < 0.3
