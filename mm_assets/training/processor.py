@@ -39,7 +39,7 @@ def match_processor(processor: P, cache: Cache) -> P:
 
 
 def _match_clips(processor: Any, cache: Cache) -> None:
-    from mm_assets.encoders.transformers.frames import set_sampling
+    from mm_assets.encoders.transformers.frames import set_sampling, unit_of
     from mm_assets.encoders.transformers.identity import video_identity
 
     contracts, videos = facts.contracts_of(cache), getattr(processor, "video_processor", None)
@@ -54,7 +54,7 @@ def _match_clips(processor: Any, cache: Cache) -> None:
     vars(videos).update({n: v for n, v in cached["sampling"].items() if hasattr(videos, n)})
     set_sampling(videos, None, None)
     if (most := cached["sampling"]["most"]) and videos.fps:
-        _keep_cap(videos, most, facts.clip_seconds(cache))
+        _keep_cap(videos, max(most, unit_of(videos)), facts.clip_seconds(cache))
     render = contracts["tokenizer"].identity["render"]
     swaps = cached["template_sha256"] != render.get("template_sha256", cached["template_sha256"])
     if swaps and render.get("system_prompt"):

@@ -196,6 +196,16 @@ def test_what_no_processor_can_hold_is_said(trial_of, caplog, model_type, settin
     assert warning in caplog.text
 
 
+def test_a_cap_of_one_frame_leaves_a_processor_that_takes_clips(tiny, tmp_path):
+    chats = with_clips(tmp_path, tiny("qwen2_5_vl"), [asked("long.mp4")])
+    built = chats.cache(precision="float32", video_max_frames=1)
+    processor = match_processor(AutoProcessor.from_pretrained(chats.model), built)
+
+    inputs = stock_row(processor, chats, asked("long.mp4"))
+
+    assert inputs["input_ids"][0].tolist() == built[0]["input_ids"].tolist()
+
+
 def test_a_processor_that_was_set_for_another_cache_is_set_back(trial_of, tmp_path):
     trial = trial_of("smolvlm")
     processor = AutoProcessor.from_pretrained(trial.chats.model)

@@ -20,6 +20,7 @@ from mm_assets.encoders.transformers.frames import (
     metadata,
     sampling_of,
     set_sampling,
+    unit_of,
 )
 from mm_assets.encoders.transformers.identity import video_identity
 from mm_assets.encoders.transformers.loading import attempting, refusal
@@ -53,8 +54,7 @@ class ClipProcessing:
         self.videos = processor.video_processor = copy.copy(processor.video_processor)
         self._most = settings.video_max_frames
         self.placeholder = str(token)
-        self.unit: int = getattr(self.videos, "temporal_patch_size", None) or 1
-        """How many frames the tower takes as one."""
+        self.unit = unit_of(self.videos)
         self.sizing = lru_cache(maxsize=256)(self._sizing)
         with attempting(name, "running its processor on a clip"):
             set_sampling(self.videos, settings.video_fps, settings.video_max_frames)
@@ -97,7 +97,8 @@ class ClipProcessing:
         whole = metadata(media.frames, media.fps, size)
         frames, unusual = choose_frames(self.videos, whole, min(caps, default=None))
         # Processors pad to a whole unit with the last frame, but some refuse less than one.
-        frames += frames[-1:] * (self.unit - len(frames))
+        if len(frames) < self.unit:
+            frames, unusual = frames + frames[-1:] * (self.unit - len(frames)), True
         return Clip(tuple(frames), media.frames, media.fps, size, self.digest), unusual
 
     def of_frames(self, frames: Tensor, clip: Clip, text: str = "", **options: Any) -> Processed:

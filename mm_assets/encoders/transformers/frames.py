@@ -20,6 +20,11 @@ def metadata(length: int, fps: float, size: Size, frames: Any = None) -> VideoMe
     return VideoMetadata(length, fps, width, height, length / fps, frames_indices=chosen)
 
 
+def unit_of(videos: Any) -> int:
+    """How many frames the tower takes as one."""
+    return getattr(videos, "temporal_patch_size", None) or 1
+
+
 def set_sampling(videos: Any, fps: float | None, max_frames: int | None) -> None:
     """Makes a video processor sample, by these settings if they are set, also once it is saved."""
     videos.do_sample_frames = True
@@ -33,6 +38,7 @@ def set_sampling(videos: Any, fps: float | None, max_frames: int | None) -> None
     elif videos.fps is None and videos.num_frames is None:
         videos.fps = _USUAL_FPS
     if max_frames is not None:
+        max_frames = max(max_frames, unit_of(videos))  # With fewer it would fail on every clip.
         for name in _CAPS:
             if hasattr(videos, name):
                 setattr(videos, name, max_frames)
