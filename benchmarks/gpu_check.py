@@ -51,9 +51,10 @@ def timed(device: str, work: Callable[[], Any]) -> float:
     return time.perf_counter() - started
 
 
-def matrix_peak(device: str) -> float:
+def matrix_peak(device: str, small: bool) -> float:
     """FLOP/s of large products. On a CPU each core has its own, with packed weights."""
     size, count = (2048, 4 * core_count()) if device == "cpu" else (8192, 20)
+    size //= 4 if small else 1
     matrix = torch.randn(size, size, device=device).to(towers.working_type(device))
     product = partial(torch.mm, matrix, matrix.T)
     if device == "cpu" and onednn.usable(matrix.dtype):
@@ -79,7 +80,7 @@ def busy_share(device: str, work: Callable[[], Any]) -> float:
     return busy / 1e6 / seconds
 
 
-def check(tower: towers.Tower) -> bool:
+def check(tower: towers.Tower, small: bool) -> bool:
     device, few = tower.device, tower.files(1 if tower.device == "cpu" else 4)
     stock, files = tower.stock(few), tower.files(2)
     tower.ours(files if device == "cpu" else few)  # Its trials, after which it takes shortcuts.
@@ -88,7 +89,10 @@ def check(tower: towers.Tower) -> bool:
         rounds = max(2, round(_SECONDS / timed(device, partial(tower.stock, few))))
         files = tower.files(min(2000, len(few) * rounds))
     sides = [partial(side, files) for side in (tower.stock, tower.ours)]
-    pairs = [(*(timed(device, side) for side in sides), matrix_peak(device)) for _ in range(_PAIRS)]
+    pairs = [
+        (*(timed(device, side) for side in sides), matrix_peak(device, small))
+        for _ in range(1 if small else _PAIRS)
+    ]
     _, seconds, peak = map(statistics.median, zip(*pairs, strict=True))
     rate = sum(tower.flops(tower.planned(data)[0]) for data in files) / seconds
     busy = busy_share(device, partial(tower.ours, files[:32]))
@@ -103,14 +107,14 @@ def check(tower: towers.Tower) -> bool:
     return right
 
 
-def whole_build(model_type: str, device: str, trains: bool) -> bool:
+def whole_build(model_type: str, device: str, trains: bool, small: bool) -> bool:
     if Version(transformers.__version__) < Version("5.27"):
         raise ModuleNotFoundError(name="transformers 5.27")
     from benchmarks import whole
 
     with tempfile.TemporaryDirectory(prefix="mm-assets-bench-") as scratch:
         project = whole.Project(model_type, device, Path(scratch))
-        built = whole.check_build(project, matrix_peak(device))
+        built = whole.check_build(project, matrix_peak(device, small))
         return built & (not trains or attempt("steps", partial(whole.check_steps, project)))
 
 
@@ -158,16 +162,19 @@ def attempt(name: str, part: Callable[[], bool]) -> bool:
 def main() -> None:
     started, device = time.monotonic(), "cuda:0" if torch.cuda.is_available() else "cpu"
     parts = {
-        "qwen": lambda: check(towers.qwen(device)),
-        "qwen2.5": lambda: check(towers.qwen2_5(device)),
-        "smol": lambda: check(towers.smol(device, options.smol)),
-        "qwen2.5-build": partial(whole_build, "qwen2_5_vl", device, trains=True),
-        "qwen-build": partial(whole_build, "qwen3_vl", device, trains=False),
+        "qwen": lambda: check(towers.qwen(device, options.small), options.small),
+        "qwen2.5": lambda: check(towers.qwen2_5(device, options.small), options.small),
+        "smol": lambda: check(towers.smol(device, options.smol, options.small), options.small),
+        "qwen2.5-build": lambda: whole_build(
+            "qwen2_5_vl", device, trains=True, small=options.small
+        ),
+        "qwen-build": lambda: whole_build("qwen3_vl", device, trains=False, small=options.small),
         "tests": cuda_tests,
     }
     parser = argparse.ArgumentParser("make gpu-check", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts)
     parser.add_argument("--smol", metavar="CHECKPOINT", help="real weights for SmolVLM-256M")
+    parser.add_argument("--small", action="store_true", help="a rehearsal, with shallow towers")
     options = parser.parse_args()
     libraries = f"torch {torch.__version__}, transformers {transformers.__version__}"
     libraries += f"; {towers.working_type(device)}"

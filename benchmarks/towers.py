@@ -71,7 +71,7 @@ class Tower:
 
     def ours(self, files: Sequence[bytes]) -> torch.Tensor:
         jobs = [self._job(number, data) for number, data in enumerate(files)]
-        options = {"max_patches": 4096, "threads": core_count(), "precision": "bfloat16"}
+        options = {"max_patches": None, "threads": core_count(), "precision": "bfloat16"}
         found = dict(encode_images(self.encoder, jobs, device=self.device, **options))
         rows = np.concatenate([found[bytes.fromhex(job.request.key)][CODES] for job in jobs])
         return torch.from_numpy(rows).view(torch.bfloat16)
@@ -132,11 +132,12 @@ def _tokenizer(*special: str) -> Any:
     return transformers.TokenizersBackend(tokenizer_object=words)
 
 
-def qwen2_5(device: str) -> Tower:
+def qwen2_5(device: str, small: bool = False) -> Tower:
     """Which takes the general path."""
     text = {"hidden_size": 2048, "num_attention_heads": 16, "num_hidden_layers": 0, "vocab_size": 8}
     text |= {"bos_token_id": None, "eos_token_id": None}
-    config = transformers.Qwen2_5_VLConfig(vision_config=QWEN2_5, text_config=text)
+    vision = QWEN2_5 | ({"depth": 2, "fullatt_block_indexes": [1]} if small else {})
+    config = transformers.Qwen2_5_VLConfig(vision_config=vision, text_config=text)
     with torch.device(device):
         kind = transformers.Qwen2_5_VLForConditionalGeneration
         model = kind._from_config(config, dtype=working_type(device)).eval()
@@ -161,8 +162,9 @@ def qwen2_5(device: str) -> Tower:
     )
 
 
-def qwen(device: str) -> Tower:
-    config = transformers.Qwen3VLVisionConfig(attn_implementation="sdpa")
+def qwen(device: str, small: bool = False) -> Tower:
+    shallow = {"depth": 1, "deepstack_visual_indexes": [0]} if small else {}
+    config = transformers.Qwen3VLVisionConfig(attn_implementation="sdpa", **shallow)
     with torch.device(device):
         model = transformers.Qwen3VLVisionModel._from_config(
             config, dtype=working_type(device)
@@ -195,13 +197,14 @@ def qwen(device: str) -> Tower:
     )
 
 
-def smol(device: str, checkpoint: str | None = None) -> Tower:
+def smol(device: str, checkpoint: str | None = None, small: bool = False) -> Tower:
     """SmolVLM-256M's, with random weights or a checkpoint's."""
     kind = transformers.Idefics3ForConditionalGeneration
     if checkpoint:
         model = kind.from_pretrained(checkpoint, dtype=working_type(device))
     else:
         vision = {"hidden_size": 768, "num_attention_heads": 12, "image_size": 512}
+        vision["num_hidden_layers"] = 1 if small else 12
         text = {"hidden_size": 576, "num_attention_heads": 9, "num_hidden_layers": 0}
         config = transformers.Idefics3Config(
             vision_config=vision | {"patch_size": 16}, text_config=text, scale_factor=4
@@ -230,5 +233,5 @@ def smol(device: str, checkpoint: str | None = None) -> Tower:
     whole = transformers.Idefics3Processor(processor, _tokenizer(), image_seq_len=64)
     processing = Processing("SmolVLM", whole, model.config)
     encoder = AnyEncoder(copy.deepcopy(model), processing, None, working_type(device), device)
-    flops = partial(_block_flops, 12, 768, 3072)
+    flops = partial(_block_flops, model.config.vision_config.num_hidden_layers, 768, 3072)
     return Tower("SmolVLM", model, forward, encoder, plan, flops, [(800, 200), (800, 400)], device)
