@@ -53,7 +53,11 @@ _PROBES = (
 """Which of the two pictures each shows, the user's turn, and the reply. That is not taught, since a
 taught one may get an opening and a stop token that the stock template does not write."""
 _CLIP = Media("", kind="video", width=100, height=60, frames=61, fps=10.0)
-_CLIP_SETTINGS = {"video_fps": 0.7, "video_max_frames": 4, "max_vision_patch_tokens": 1}
+_CLIP_SETTINGS: dict[str, Any] = {
+    "video_fps": 0.7,
+    "video_max_frames": 4,
+    "max_vision_patch_tokens": 1,
+}
 """Few frames, seconds apart, at a rate that nothing assumes. They pass the tower in pieces."""
 
 
