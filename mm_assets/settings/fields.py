@@ -306,8 +306,8 @@ class StoreSettings(_Group):
 
 class GpuSettings(_Group):
     device: str = _setting("auto", "`auto`, `cpu`, `mps`, `cuda` (every GPU) or `cuda:N`.")
-    max_vision_patch_tokens: int = _setting(
-        4096, "Patches in one batch. A larger image goes alone.", ge=1
+    max_vision_patch_tokens: int | None = _setting(
+        None, "Patches in one batch. Unset, 32,768 on CUDA and 4,096 elsewhere.", ge=1
     )
     cpu_workers: int = _setting(1, "Processes that share the cores when encoding on CPU.", ge=1)
     checkpoint_seconds: float = _setting(30.0, "Encoded images are saved this often.", ge=0)

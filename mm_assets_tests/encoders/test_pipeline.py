@@ -1,7 +1,7 @@
 import subprocess
 import sys
 import threading
-from contextlib import closing
+from contextlib import closing, nullcontext
 from itertools import count
 from pathlib import Path
 
@@ -178,6 +178,16 @@ def test_a_gpu_that_really_runs_out_of_memory_loses_no_image_and_never_plans_att
     jobs = [job(number, 2) for number in range(60)]
     results = dict(encode_images(Hungry(), jobs, device="cuda:0", max_patches=100, threads=2))
     assert [results[key_of(one)]["codes"][0, 0] for one in jobs] == list(range(60))
+
+
+@pytest.mark.parametrize(
+    ("device", "asked", "pictures"), [("cpu", None, 4), ("cuda:1", None, 32), ("cuda:1", 2000, 2)]
+)
+def test_a_gpu_takes_larger_batches_unless_a_size_is_set(monkeypatch, device, asked, pictures):
+    monkeypatch.setattr(pipeline, "_on_lane", lambda *_: nullcontext(False))
+    encoder, jobs = Echo(), [job(number, 1000) for number in range(64)]
+    list(encode_images(encoder, jobs, device=device, max_patches=asked, threads=2))
+    assert set(map(len, encoder.batches)) == {pictures}
 
 
 def test_attention_is_kept_from_cudnn_on_a_gpu_and_only_meanwhile():

@@ -18,7 +18,11 @@ import numpy as np
 import torch
 
 from mm_assets.encoders.interface import Encoder
-from mm_assets.encoders.running.devices import attention_without_plans, is_out_of_memory
+from mm_assets.encoders.running.devices import (
+    attention_without_plans,
+    batch_patches,
+    is_out_of_memory,
+)
 from mm_assets.encoders.running.pools import torch_pool
 from mm_assets.errors import ModelError, RowRejected, WorkerError, working_on
 from mm_assets.threads import map_ahead
@@ -51,7 +55,7 @@ def encode_images(
     jobs: Iterable[MediaJob],
     *,
     device: str,
-    max_patches: int,
+    max_patches: int | None,
     threads: int,
     precision: str | None = None,
 ) -> Generator[Encoded, None, None]:
@@ -63,7 +67,8 @@ def encode_images(
     """
     where, dtype = torch.device(device), getattr(torch, precision) if precision else None
     lanes = _LANES.get(where.type, 1 + encoder.shares_cores)
-    packer, too_large = _Packer(encoder, iter(jobs), max_patches, threads), list[_Batch]()
+    packer = _Packer(encoder, iter(jobs), batch_patches(device, max_patches), threads)
+    too_large = list[_Batch]()
 
     def run(turn: tuple[_Batch, int]) -> tuple[_Batch, list[Encoded] | None]:
         return turn[0], _encode(encoder, *turn, where, dtype)
@@ -91,6 +96,8 @@ def encode_images(
                     f"in the memory of {device}: {job.place}. Free the device, or make images "
                     "smaller with whichever of max_long_edge, max_pixels and image_splitting the "
                     "model takes."
+                    + " For a clip, lower max_vision_patch_tokens."
+                    * (job.request.kind == "video")
                 )
             packer.window[:0] = chain(*too_large)
             too_large.clear()

@@ -80,6 +80,11 @@ def describe(device: str) -> str:
     return f"{device} ({_processor_name()})"
 
 
+def batch_patches(device: str, asked: int | None) -> int:
+    """A large GPU would finish a CPU's batch sooner than Python can launch its kernels."""
+    return asked or (32_768 if device.startswith("cuda") else 4096)
+
+
 def working_precision(device: str, precision: str) -> str:
     """Emulated bfloat16 is several times slower than float32, and further from the truth."""
     return precision if _has_bfloat16(device) else "float32"

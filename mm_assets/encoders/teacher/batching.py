@@ -25,7 +25,7 @@ class Sample(NamedTuple):
 
 
 def score_samples(
-    scorer: Scorer, samples: Iterable[Sample], *, max_patches: int, threads: int
+    scorer: Scorer, samples: Iterable[Sample], *, max_patches: int | None, threads: int
 ) -> Iterator[tuple[bytes, Scores]]:
     """In the order of `samples`. A teacher scores only a sample's first reply."""
     kept = slice(1 if scorer.role == "teacher" else None)

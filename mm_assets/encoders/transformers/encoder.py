@@ -2,6 +2,7 @@
 
 import math
 import re
+import sys
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
@@ -34,6 +35,7 @@ _PATCH_VALUES = 3 * 16**2
 _FEWEST = 1024
 """The patches that a picture counts for at least, so that few are held at once."""
 _VALUES_AT_ONCE = 16 * 3 * 512**2
+"""Of pixels in one pass. CUDA takes a whole batch, which is halved if it does not fit."""
 _ROUNDING = {torch.float32: 1e-4, torch.bfloat16: 0.05}
 """By how much of its norm a picture's features may differ among others."""
 _EQUAL_TILES = ("Idefics3ImageProcessor", "SmolVLMImageProcessor")
@@ -60,6 +62,7 @@ class AnyEncoder:
         self.model, self._processing = model, processing
         self._dtype, self._device = dtype, torch.device(device)
         self.ragged = bool(projectors)
+        self._at_once = sys.maxsize if self._device.type == "cuda" else _VALUES_AT_ONCE
         self.blocks, self._trying = tower_blocks(model), threading.Lock()
         self.shares_cores = speed_up(self.blocks, self._device, dtype)
         self._images = processing.processor.image_processor
@@ -104,7 +107,7 @@ class AnyEncoder:
     def encode(self, prepared: Sequence[Processed], requests: Sequence[Request]) -> Rows:
         if self.recorder:
             return self.recorder.record(lambda: self._run(prepared))
-        found = _by_groups(prepared, self._loose_form, self._of_any_sizes)
+        found = _by_groups(prepared, self._loose_form, self._of_any_sizes, self._at_once)
         return {name: torch.cat([one[name] for one in found]) for name in found[0]}
 
     def _loose_form(self, picture: Processed) -> Hashable:
@@ -115,9 +118,12 @@ class AnyEncoder:
         )
 
     def _of_any_sizes(self, pictures: Sequence[Processed]) -> list[Rows]:
-        if self.mixes.get(form := self._loose_form(pictures[0])):
+        form = self._loose_form(pictures[0])
+        # A tower may have a way of its own with pictures of one size, which has its own trial.
+        differ = len(set(map(self._pads, pictures))) > 1
+        if differ and self.mixes.get(form) and self.stacks is not False:
             return self._together(pictures)
-        apart = _by_groups(pictures, _exact_form, self._of_one_size)
+        apart = _by_groups(pictures, _exact_form, self._of_one_size, self._at_once)
         others = [rows for rows in apart if len(rows[CODES]) != len(apart[0][CODES])]
         if form not in self.mixes and others and self._gap(apart[0], others[0]) > 4:
             with self._trying:
@@ -227,13 +233,14 @@ def _by_groups(
     pictures: Sequence[Processed],
     form: Callable[[Processed], Hashable],
     run: Callable[[Sequence[Processed]], list[Rows]],
+    at_once: int,
 ) -> list[Rows]:
     """Each picture's rows, from running those of one form together, a few at a time."""
     groups, found = defaultdict(list), dict[int, Rows]()
     for number, picture in enumerate(pictures):
         groups[form(picture)].append(number)
     for numbers in groups.values():
-        step = max(1, _VALUES_AT_ONCE // max(_values(pictures[n]) for n in numbers))
+        step = max(1, at_once // max(_values(pictures[n]) for n in numbers))
         for some in (numbers[start : start + step] for start in range(0, len(numbers), step)):
             found.update(zip(some, run([pictures[n] for n in some]), strict=True))
     return [found[number] for number in range(len(pictures))]

@@ -32,7 +32,7 @@ from mm_assets.encoders.interface import (
 )
 from mm_assets.encoders.qwen.geometry import QwenGeometry
 from mm_assets.encoders.qwen.tower_config import TOWER_PREFIX
-from mm_assets.encoders.running.devices import working_precision
+from mm_assets.encoders.running.devices import batch_patches, working_precision
 from mm_assets.encoders.tiles import TileGeometry
 from mm_assets.errors import ModelError, RowRejected, SettingsError
 from mm_assets.settings.fields import Settings
@@ -228,7 +228,7 @@ class AnyModel(Family):
                 with self.checkpoint.unchanged():
                     model, recorder = self.skeleton().load(dtype, device), None
                 speed_up(tower_blocks(model), torch.device(device), dtype)
-            limit = self.settings.max_vision_patch_tokens
+            limit = batch_patches(device, self.settings.max_vision_patch_tokens)
             return ClipEncoder(model, self.clips(), recorder, limit, dtype, device)
 
         return MixedEncoder(pictures, load)

@@ -122,6 +122,22 @@ def test_a_tower_that_confuses_sizes_gets_each_size_apart(tiny, monkeypatch, fau
     require_stock(model, features)
 
 
+def test_a_trial_of_several_sizes_does_not_vouch_for_one_size(tiny, monkeypatch):
+    model, run = tiny("qwen2_vl"), general.run_tower
+
+    def spoilt(model, tensors):
+        pixels, grids = tensors["pixel_values"], tensors["image_grid_thw"]
+        if len(grids.unique(dim=0)) == 1:
+            pixels = torch.cat(pixels.chunk(len(grids))[::-1])
+        return run(model, tensors | {"pixel_values": pixels})
+
+    monkeypatch.setattr(general, "run_tower", spoilt)
+    encoder, _ = encoded(model, pictures=[PICTURES[0], OF_ALL_SIZES[0]])
+    assert (encoder.stacks, *encoder.mixes.values()) == (None, True)
+    _, features = encoded(model, pictures=PICTURES[::2], encoder=encoder)
+    require_stock(model, features, pictures=PICTURES[::2])
+
+
 def by_its_documentation(queries, keys, values, bounds, _, longest, __, *, scale):
     assert (bounds.dtype, longest) == (torch.int32, bounds.diff().max())
     owners = torch.bucketize(torch.arange(len(queries)), bounds, right=True)
