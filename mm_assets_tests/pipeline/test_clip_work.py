@@ -78,6 +78,14 @@ def test_a_plan_gives_frames_tokens_and_bytes_and_fetches_no_weights(chats, hub)
     ]
 
 
+def test_a_plan_counts_clips_that_follow_many_other_rows_or_have_many_questions(chats):
+    chats.write("a.jsonl", [MIXED[0]] * 20)
+    questions = [asked(f"{n // 20}.mp4", f"Question {n}?") for n in range(60)]
+    chats.write("b.jsonl", [MIXED[1]] * 20 + questions)
+    planned = plan(chats, "--json")
+    assert (planned["estimated_videos"], planned["estimated_video_frames"]) == (3, 3 * 8)
+
+
 @pytest.mark.slow
 def test_a_bucket_gives_the_release_that_a_folder_gives(chats, s3_url, s3_server, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(chats.folder / "cache"))

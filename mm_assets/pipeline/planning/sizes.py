@@ -1,7 +1,8 @@
 """Estimates a release's tokens, clips and size on disk. It needs no weights."""
 
-from collections import Counter
-from collections.abc import Iterable
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -34,18 +35,18 @@ class Estimate:
 
 
 def estimate(inputs: Inputs, plan: Plan) -> Estimate:
-    """A partition that is not tokenized yet is judged by the first rows of its config."""
+    """A partition that is not tokenized yet is judged by its config's first with its fields."""
     costs, total = _Costs(inputs), Counter[str]()
-    per_row: dict[str, dict[str, float]] = {}
+    per_row: dict[tuple[str, ...], dict[str, float]] = {}
     for partition in (one.partition for one in plan.planned if not one.problem):
         if "tokenized_rows" in partition.receipts:
             total.update(costs.of_tokenized(partition))
             continue
         with suppress(ShardError):
             facts = inputs.source.inspect(partition.key)
-            if facts.rows and facts.config not in per_row:
-                per_row[facts.config] = costs.of_a_row(facts)
-            own = per_row.get(facts.config, {})
+            if (shape := (facts.config, *sorted(facts.columns))) not in per_row and facts.rows:
+                per_row[shape] = costs.of_a_row(facts)
+            own = per_row.get(shape, {})
             total.update({name: round(facts.rows * cost) for name, cost in own.items()})
     return Estimate(**total)
 
@@ -76,21 +77,46 @@ class _Costs:
         return found
 
     def of_a_row(self, facts: PartitionFacts) -> dict[str, float]:
+        """Clips may be few among many rows and yet cost most, so they are counted, not scaled."""
+        groups, total = self._rows_by_clips(facts), defaultdict[str, float](float)
+        clipped = {row for group in groups for row in group}
+        others = [
+            n for n in range(facts.first_row, facts.first_row + facts.rows) if n not in clipped
+        ]
+        spread = groups[:: math.ceil(len(groups) / _SAMPLED_ROWS) or 1]
+        for some, rows, clips in (
+            (others[:_SAMPLED_ROWS], len(others), len(others)),
+            ([group[0] for group in spread], len(clipped), len(groups)),
+        ):
+            for costs, count in zip(self._of_rows(facts, some), (rows, clips), strict=True):
+                for name, cost in costs.items() if some else ():
+                    total[name] += cost * count / len(some) / facts.rows
+        return total
+
+    def _rows_by_clips(self, facts: PartitionFacts) -> list[list[int]]:
+        """The rows that name clips by their paths, with those together that show the same."""
+        groups, every = defaultdict(list), range(facts.first_row, facts.first_row + facts.rows)
+        for row in self._inputs.source.text_rows(facts, every) if facts.pictures_sha256 else ():
+            with suppress(RowRejected):
+                clips = (one for one in row.conversation().media if one.kind == "video")
+                if shown := tuple((one.content, one.start, one.end) for one in clips):
+                    groups[shown].append(row.number)
+        return list(groups.values())
+
+    def _of_rows(self, facts: PartitionFacts, numbers: list[int]) -> Iterator[Counter[str]]:
+        """What they cost apart from their clips, and then what those cost."""
         maker, source, samples = SampleMaker(self._inputs), self._inputs.source, []
-        first = range(facts.first_row, facts.first_row + min(facts.rows, _SAMPLED_ROWS))
-        rows = source.rows(facts, source.overlay_for(facts), first)
+        rows = source.rows(facts, source.overlay_for(facts), numbers) if numbers else ()
         for row in validate_rows(rows, facts, self._inputs.settings):
             with suppress(RowRejected):
                 samples += [maker.make(row)] if isinstance(row, ValidRow) else []
         requests = {request.key: request for one in samples for request in one.requests}.values()
-        found = self._of_clips(one for one in requests if one.kind == "video")
+        columns = [one.table_row() for one in samples]
+        tokens = sum(one["sequence_length"] for one in columns)
         size = self._position * sum(one.positions for one in requests if one.kind != "video")
-        for columns in (one.table_row() for one in samples):
-            size += self._supervised * columns["supervised_tokens"]
-            size += _TOKEN_BYTES * columns["sequence_length"]
-            found["tokens"] += columns["sequence_length"]
-        found["bytes"] += round(size)
-        return {name: cost / len(first) for name, cost in found.items()}
+        size += self._supervised * sum(one["supervised_tokens"] for one in columns)
+        yield Counter(bytes=round(size) + _TOKEN_BYTES * tokens, tokens=tokens)
+        yield self._of_clips(one for one in requests if one.kind == "video")
 
     def _of_clips(self, requests: Iterable[Request]) -> Counter[str]:
         found = Counter[str]()
