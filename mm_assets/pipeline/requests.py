@@ -8,14 +8,17 @@ from functools import partial
 from mm_assets.conversation import Request
 from mm_assets.errors import ShardChanged
 from mm_assets.pipeline import undecodable
-from mm_assets.pipeline.inputs import Inputs, PartitionState
+from mm_assets.pipeline.inputs import PartitionState
+from mm_assets.pipeline.worker import Worker
 from mm_assets.sources.kinds import MediaJob, kind_named
 from mm_assets.sources.rows import Row
 from mm_assets.store.formats.tables import stream_rows
 
 
-def media_jobs(inputs: Inputs, partition: PartitionState, keys: Set[bytes]) -> Generator[MediaJob]:
+def media_jobs(worker: Worker, partition: PartitionState, keys: Set[bytes]) -> Generator[MediaJob]:
     """A job for each of `keys`, in the order in which the source first shows their media."""
+    inputs = worker.inputs
+    note = (lambda *_: None) if worker.only_checks else undecodable.note
     wanted = {
         row["key"]: Request.from_stored(row)
         for row in stream_rows(inputs.store, partition.file("requests"))
@@ -31,7 +34,7 @@ def media_jobs(inputs: Inputs, partition: PartitionState, keys: Set[bytes]) -> G
         for name, request in first_uses[row.number]:
             job = media_job(row, name, request, f"{partition.shard.path}, row {row.number}, {name}")
             if request.kind == "video":
-                job = replace(job, on_reject=partial(undecodable.note, inputs.store, request))
+                job = replace(job, on_reject=partial(note, inputs.store, request))
             yield job
 
 

@@ -35,6 +35,8 @@ class Worker:
     threads: int = field(default_factory=core_count)
     models: dict[str, Any] = field(default_factory=dict)
     """The model on the device, by fingerprint. A pool passes the same dict to task after task."""
+    only_checks: bool = False
+    """As an audit's, which leaves no note that a later build would follow."""
 
     def run(self, task: Callable[..., Any], *arguments: Any) -> Any:
         return task(self, *arguments)

@@ -57,7 +57,7 @@ def remake(
             f'in this one, in {", ".join(outdated)}. Run "mm-assets build" to correct them.'
         )
     with lease(resolve_devices(inputs.settings), note) as device:
-        worker = Worker(inputs, "audit", note=note, device=device)
+        worker = Worker(inputs, "audit", note=note, device=device, only_checks=True)
         for stage in MODEL_STAGES:
             if contract := provenance.contracts.get(stage.contract):
                 comparison = Comparison(contract, provenance.settings["precision"], faults)

@@ -87,6 +87,7 @@ def run_chunk(
             saver.add(key, outputs)
             unmade.discard(key)
     # What is unmade is clips that did not decode.
+    worker.advance(len(unmade) if origins is None else 0)
     count = len(numbers) - len(unmade) if origins is None else 0
     clips = int(stage.clips(store, partition)[numbers].sum()) - len(unmade) if count else 0
     return ChunkResult(segments, count, time.monotonic() - started, device, clips)

@@ -63,7 +63,7 @@ def encode(
         stored = derivation.convert({name: as_bytes(one) for name, one in entry[1].items()})
         return entry[0], {name: np.frombuffer(one, np.uint8) for name, one in stored.items()}
 
-    with closing(media_jobs(inputs, partition, keys)) as jobs:
+    with closing(media_jobs(worker, partition, keys)) as jobs:
         encoded = encode_images(
             encoder,
             jobs,
