@@ -17,6 +17,8 @@ MIXED = [
     said("<video><video>Alike?", "No.", videos=["0.mp4", "2.mp4"]),
     asked("frames", fps=3),
 ]
+_CLIPS = {}
+"""Each is encoded once in a run."""
 
 
 class ClipChats(Chats):
@@ -25,7 +27,10 @@ class ClipChats(Chats):
     def __init__(self, folder, model, clips=3):
         super().__init__(folder, model)
         for number in range(clips):
-            write_clip(self.source / f"{number}.mp4", seed=number)
+            path = self.source / f"{number}.mp4"
+            if number not in _CLIPS:
+                _CLIPS[number] = write_clip(path, seed=number).read_bytes()
+            path.write_bytes(_CLIPS[number])
 
     def mixed(self):
         """With the rows `MIXED`, which have two pictures and four distinct clips."""
