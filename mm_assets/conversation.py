@@ -124,6 +124,8 @@ class Media:
     """Of the decoded pixels. In format 1, only observations have it."""
     sketch: str | None = None
     """For finding near-copies. Format 1 has none."""
+    frame_ids: str = ""
+    """Of a list of frames: the digests of each one's file and pixels, parted by spaces."""
     generated: bool = False
     """Whether it is in a taught turn."""
 

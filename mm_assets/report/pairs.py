@@ -75,7 +75,8 @@ def _side(subject: Subject, role: str, place: str, row: Row | None, image: str |
         for media in (one for one in row.conversation().media if one.key == image):
             # Copies are found by whole files.
             facts = MediaCheck(settings).describe(row, replace(media, start=None, end=None))
-            if subject.inputs.exclusions.by_digest().keys() & {facts.sha256, facts.pixels_sha256}:
+            digests = {facts.sha256, facts.pixels_sha256, *facts.frame_ids.split()}
+            if subject.inputs.exclusions.by_digest().keys() & digests:
                 return Side(role, place)
             if media.kind == "video":
                 numbers, read = evenly(facts.frames, _FRAMES), {"decode": settings.decode}

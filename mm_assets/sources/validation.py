@@ -42,13 +42,15 @@ class ValidRow:
     """A conversation whose media have been checked, and its ids."""
 
     COLUMNS: ClassVar = (*_IDS, "fields_id", "conversation", "media")
-    """Those that `from_stored` reads."""
+    """Those that `from_stored` needs."""
 
     ids: Mapping[str, Any]
     """The columns `IDS` of the store's tables."""
     conversation: Conversation
     fields_id: str
     """Those of `fields_ids`, parted by spaces. Most rows have one."""
+    frame_ids: str | None = None
+    """A line for each list of frames: its digest, and then its `frame_ids`."""
 
     @property
     def sample_id(self) -> str:
@@ -65,13 +67,15 @@ class ValidRow:
             "pixels_id": self.conversation.pixels_id,
             "conversation": to_json(self.conversation.as_json()).decode(),
             "media": list(map(vars, self.conversation.media)),
+            "frame_ids": self.frame_ids,
         }
 
     @classmethod
     def from_stored(cls, row: dict[str, Any]) -> Self:
         media = [Media(**one) for one in row["media"]]
         conversation = Conversation.from_json(from_json(row["conversation"]), media)
-        return cls({name: row[name] for name in _IDS}, conversation, row["fields_id"])
+        ids = {name: row[name] for name in _IDS}
+        return cls(ids, conversation, row["fields_id"], row.get("frame_ids"))
 
 
 @dataclass(frozen=True)
@@ -111,7 +115,9 @@ def validate_rows(
             return Reject(address, facts.path, row.number, rejected.reason, rejected.detail, signs)
         ids = (address, row.number, conversation.content_id, *groups, *conversation.prompt_ids)
         written = fields_ids(row.layout, row.record, [one.sha256 for one in media])
-        return ValidRow(dict(zip(_IDS, ids, strict=True)), conversation, " ".join(written))
+        lists = "\n".join([f"{one.sha256} {one.frame_ids}" for one in media if one.frame_ids])
+        named = dict(zip(_IDS, ids, strict=True))
+        return ValidRow(named, conversation, " ".join(written), lists or None)
 
     def has_nothing_to_decode(row: Row) -> bool:
         try:

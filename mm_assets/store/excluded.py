@@ -1,6 +1,7 @@
 """Which stored rows hold excluded content, and which releases still list them."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ import pyarrow.compute as pc
 from mm_assets.errors import StoreError
 from mm_assets.store.contents import Contents
 from mm_assets.store.exclusions import Exclusion, Exclusions
-from mm_assets.store.formats.tables import read_table, stream_rows
+from mm_assets.store.formats.tables import read_table, stream_rows, stream_tables
 from mm_assets.store.records import FileRef
 from mm_assets.store.releases import readable_provenances
 from mm_assets.store.store import Store
@@ -19,7 +20,7 @@ from mm_assets.wording import counted
 
 _LEAVES = [f"media.list.element.{name}" for name in ("sha256", "pixels_sha256")]
 ID_COLUMNS = ["row", "content_id", "fields_id", "pixels_id", *FORMAT_1_FIELDS, *_LEAVES]
-"""What `exclusion_of` needs of a table of rows, in any format."""
+"""What `exclusion_of` needs of a table of rows, in any format, besides the long `frame_ids`."""
 REJECT_SIGNS = pa.schema(
     {"row": pa.int64(), "signs": pa.list_(pa.string()), "lost": pa.bool_()},
     metadata={"mm_assets_format": "2"},
@@ -41,7 +42,16 @@ def rows_of(store: Store, files: Mapping[str, FileRef], table: str) -> Iterable[
 def exclusion_of(row: Mapping[str, Any], excluded: Mapping[str, Exclusion]) -> Exclusion | None:
     pictures = (image[name] for image in row["media"] for name in ("sha256", "pixels_sha256"))
     digests = (*pictures, row.get("content_id", ""), row.get("pixels_id", ""), *fields_digests(row))
-    return next((excluded[digest] for digest in digests if digest in excluded), None)
+    frames = (row.get("frame_ids") or "").split()
+    return next((excluded[one] for one in (*digests, *frames) if one in excluded), None)
+
+
+def frame_lists(store: Store, rows: FileRef) -> Iterator[tuple[int, str, list[str]]]:
+    """The row, the digest and the `frame_ids` of each clip that is a list of frames."""
+    for table in stream_tables(store, rows, ["row", "frame_ids"]):
+        for row in table.drop_null().to_pylist() if "frame_ids" in table.column_names else ():
+            for clip, *frames in map(str.split, row["frame_ids"].splitlines()):
+                yield row["row"], clip, frames
 
 
 def excluded_rows(store: Store, rows: FileRef, excluded: Mapping[str, Exclusion]) -> dict[int, str]:
@@ -52,9 +62,11 @@ def excluded_rows(store: Store, rows: FileRef, excluded: Mapping[str, Exclusion]
         columns.append(pc.list_flatten(pc.split_pattern(table["fields_id"], " ")))
         columns += pc.list_flatten(table["media"]).flatten()
         digests = {digest.removeprefix(FORMER) for digest in excluded}
-        if all(digests.isdisjoint(column.to_numpy()) for column in columns):
+        frames = (frames for _, _, frames in frame_lists(store, rows))
+        if all(map(digests.isdisjoint, chain((one.to_numpy() for one in columns), frames))):
             return {}
-    found = ((row, exclusion_of(row, excluded)) for row in stream_rows(store, rows, ID_COLUMNS))
+    stored = stream_rows(store, rows, [*ID_COLUMNS, "frame_ids"])
+    found = ((row, exclusion_of(row, excluded)) for row in stored)
     return {row["row"]: one.digest for row, one in found if one}
 
 

@@ -7,15 +7,17 @@ from functools import partial
 from importlib.metadata import version
 
 import pytest
+from PIL import Image
 from typer.testing import CliRunner
 
 from mm_assets import open_cache
 from mm_assets.building import build
 from mm_assets.cli import app
-from mm_assets.errors import RowRejected
+from mm_assets.errors import RowRejected, SettingsError, StoreError
 from mm_assets.lineage.audit import audit
 from mm_assets.lineage.diff import diff
 from mm_assets.lineage.gc import collect
+from mm_assets.lineage.takedown.exclude import exclude
 from mm_assets.lineage.takedown.purge import purge
 from mm_assets.pipeline.matching.stored import pictures_in
 from mm_assets.sources.clips import kind
@@ -83,10 +85,13 @@ def test_a_clip_that_no_longer_decodes_fails_the_deep_audit(chats, monkeypatch):
     def failing(file, parameters):
         raise RowRejected("undecodable_video", "as under another PyAV")
 
-    chats.write("a.jsonl", [asked("0.mp4")]).build()
-    monkeypatch.setattr(kind, "load", failing)
-    (fault,) = audit(str(chats.store), deep=True).faults
+    release = chats.write("a.jsonl", [asked("0.mp4")]).build()["release"]
+    with monkeypatch.context() as patch:
+        patch.setattr(kind, "load", failing)
+        (fault,) = audit(str(chats.store), deep=True).faults
     assert fault.fault.endswith("whose frames no longer decode")
+    # What an audit saw must not cost the next build a row whose features it has.
+    assert chats.build()["release"] == release
 
 
 def test_a_trace_gives_a_clips_file_range_frames_and_decoder(chats):
@@ -199,6 +204,56 @@ def test_a_purge_leaves_nothing_of_a_clip_and_later_builds_bring_nothing_back(ch
     assert holders(chats.store, traces, pictures=False) == []
 
 
+@pytest.mark.parametrize("by", ["digest", slow("file")])
+def test_a_frame_takes_with_it_every_list_and_folder_that_holds_it(chats, by):
+    files = write_frames(chats.source / "quince", 4, seed=9)
+    names, frame = [f"quince/{path.name}" for path in files], files[2]
+    Image.open(frame).save(chats.source / "again.bmp")
+    (chats.source / "bad.png").write_bytes(b"No picture.")
+    rows = [
+        asked("quince", SECRET),
+        asked([names[0], "again.bmp"], SECRET, video_end=0.5),
+        asked(names, SECRET, video_start=99),
+        asked([names[2], "absent.png"], SECRET),
+        asked([names[2], "bad.png"], SECRET),
+        asked(names[:2]),
+        said("<image>And?", "So.", images=[names[3]]),
+    ]
+    cache = chats.write("a.jsonl", rows).cache(**ALL_TRAIN)
+    traces, named = (
+        [SECRET.encode(), features(cache[0])[1]],
+        frame if by == "file" else digest(frame),
+    )
+    del cache
+
+    def seen(*option):
+        return {
+            one["row"]: one["match"] for one in run(chats, "trace", *option, "--json")["samples"]
+        }
+
+    rejected = dict.fromkeys([2, 3, 4], "same file")
+    assert seen("--image", named) == {0: "frame", 1: "frame", **rejected}
+    sharing = dict.fromkeys([1, 5, 6], "near-copy")
+    assert seen("--video", frame.parent) == {0: "same file", 2: "same file", **sharing}
+    assert run(chats, "exclude", "--image", named, "--reason", "Asked", "--json")["in_current"] == 2
+    with pytest.raises(StoreError, match="2 excluded samples"):
+        open_cache(chats.store)
+    purge(str(chats.store), apply=True, force=True)
+
+    assert holders(chats.store, traces, pictures=False) == []
+    assert audit(str(chats.store)).faults == ()
+    chats.write("a.jsonl", [*rows, asked(names[::-1], "New?")])
+    assert chats.cache(**ALL_TRAIN).left_out["row"].tolist() == [0, 1, 2, 3, 4, 7]
+    assert (chats.result["videos_encoded"], chats.result["rejected"]) == (0, 0)
+
+
+def test_a_file_that_is_no_clip_and_that_no_row_names_is_not_excluded_in_vain(chats):
+    chats.write("a.jsonl", [asked("0.mp4")]).run_steps("validated_rows")
+    (cut := chats.folder / "download.mp4").write_bytes((chats.source / "0.mp4").read_bytes()[:999])
+    with pytest.raises(SettingsError, match=r"download\.mp4 is no clip that can be read"):
+        exclude(str(chats.store), [], [], "Asked for", videos=[str(cut)])
+
+
 @pytest.mark.parametrize("damage", ["truncated", "inside a frame"])
 def test_a_clip_that_does_not_decode_can_be_purged_from_the_rejects(chats, damage):
     broken = write_clip(chats.source / "quince.mp4")
@@ -211,3 +266,4 @@ def test_a_clip_that_does_not_decode_can_be_purged_from_the_rejects(chats, damag
     assert not list(chats.store.rglob(f"{digest(broken)}*"))
     assert audit(str(chats.store)).faults == ()
     assert chats.cache(**ALL_TRAIN).left_out["reason"].tolist() == ["excluded"]
+    assert run(chats, "trace", "--video", broken, "--json")["samples"][0]["match"] == "purged"

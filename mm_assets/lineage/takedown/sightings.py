@@ -30,8 +30,9 @@ from mm_assets.sources.pictures.roots import Home, PictureRoot
 from mm_assets.sources.pictures.sketches import pixels_digest, sketch_of, thumbnail_of
 from mm_assets.sources.pictures.values import is_clip_name
 from mm_assets.store.contents import Contents
-from mm_assets.store.excluded import read_exclusions, remembered_rows, rows_of
+from mm_assets.store.excluded import frame_lists, read_exclusions, remembered_rows, rows_of
 from mm_assets.store.exclusions import Exclusion, Exclusions
+from mm_assets.store.formats.tables import stream_rows
 from mm_assets.store.records import Damaged
 from mm_assets.store.releases import readable_current
 from mm_assets.store.store import Store
@@ -48,7 +49,7 @@ class Sighting:
     row: int
     sha256: str
     match: str
-    """`same file`, `same pixels`, `near-copy`, `excluded near-copy` or `purged`."""
+    """`same file`, `same pixels`, `frame`, `near-copy`, `excluded near-copy` or `purged`."""
     releases: dict[str, str] = field(default_factory=dict)
     """In each, the sample's split, or why it is not listed."""
 
@@ -91,6 +92,10 @@ class PictureSearch:
         self.kinds: dict[str, Kind] = {}
         self._thumbnails: dict[str, Any] = {}
         self._clip_sketches: dict[str, str | None] = {}
+        self._frames: set[str] = set()
+        """The `frame_ids` of those that are lists of frames."""
+        self._unreadable: dict[str, str] = {}
+        """What is wrong with each clip that does not decode, by its digest."""
         self._seen: dict[str, list[Sighting]] = {}
         """By the receipt of a partition's rows, since releases share most of theirs."""
         current = readable_current(store)
@@ -99,14 +104,31 @@ class PictureSearch:
             self._read(name, "image", settings)
         for name in videos:
             self._read(name, "video", settings)
-        unknown = [sha256 for sha256, pixels in self.pixels.items() if not pixels]
+        unknown = {sha256 for sha256, pixels in self.pixels.items() if not pixels}
         for file in filter(store.files.holds, inventory.tables("rows")) if unknown else ():
-            own = pictures_in(store, file).filter(pc.field("sha256").isin(unknown))
+            own = pictures_in(store, file).filter(pc.field("sha256").isin(list(unknown)))
             for one in own.to_pylist():
                 self.pixels[one["sha256"]] = one["pixels"]
                 self.kinds[one["sha256"]] = "video" if is_of_a_clip(one["sketch"]) else "image"
                 if is_of_a_clip(one["sketch"]):
                     self._clip_sketches[one["pixels"]] = one["sketch"]
+            for _, clip, frames in frame_lists(store, file):
+                self._frames.update(frames if clip in unknown else ())
+                pixels = dict(zip(frames[::2], frames[1::2], strict=True))
+                self.pixels |= {one: pixels[one] for one in pixels.keys() & unknown}
+
+        self._require_known({one for one in self._unreadable if not self.pixels[one]})
+
+    def _require_known(self, digests: set[str]) -> None:
+        """A broken download of a clip would otherwise be excluded in its place."""
+        for file in self._inventory.tables("reject_signs") if digests else ():
+            with suppress(Damaged):
+                digests -= {one for row in stream_rows(self._store, file) for one in row["signs"]}
+        if digests and (strange := digests - read_exclusions(self._store).active.keys()):
+            raise SettingsError(
+                f"{self._unreadable[min(strange)]}. No row of the store names these bytes. Give "
+                f"the file that was built from, or to go on anyway, {min(strange)}."
+            )
 
     def sightings(self, exclusions: Exclusions) -> list[Sighting]:
         """In every release. The newest comes first, and is the likeliest to have its source."""
@@ -161,11 +183,15 @@ class PictureSearch:
         with _frames_in(path.resolve()) if path.is_dir() else path.open("rb") as file:
             clip = Media("", kind="video", sha256=digest_of(file))
             self.pixels[clip.sha256], self.kinds[clip.sha256] = None, "video"
-            with suppress(RowRejected):
+            try:
                 clip = kind_named("video").describe(file, clip, settings)
+            except RowRejected as why:
+                self._unreadable[clip.sha256] = f"{path} is no clip that can be read: {why.detail}"
+            else:
                 self.pixels[clip.sha256] = pixels = str(clip.pixels_sha256)
                 self._thumbnails[pixels] = clip_thumbnails(file, clip, settings.decode)
                 self._clip_sketches[pixels] = clip.sketch
+                self._frames.update(clip.frame_ids.split())
 
     def _index(self, inputs: Inputs, partitions: Iterable[PartitionState]) -> PictureIndex:
         """A picture that was named by its digest is fetched from the source, if that has it."""
@@ -202,10 +228,18 @@ class PictureSearch:
                 "same file" if sha256 in self.pixels else "same pixels" if pixels in same else None
             )
 
+        holders, sought = set(), {*self.pixels, *same}
+        for _, clip, frames in frame_lists(store, files["rows"]):
+            if not sought.isdisjoint(frames):
+                holders.add(clip)
+            elif not self._frames.isdisjoint(frames):  # Which may be no more than a black one.
+                near.append(clip)
+        near += [*holders, *self._frames]
         uses = pictures.filter(pc.field("pixels").isin(near) | pc.field("sha256").isin(near))
         gone = remembered_rows(store, files["rows"], exclusions) if uses else {}
         for one in uses.to_pylist():
             copy = "excluded near-copy" if one["row"] in gone else "near-copy"
+            copy = "frame" if one["sha256"] in holders else copy
             yield sighting(one["row"], one["sha256"], exactly(one["sha256"], one["pixels"]) or copy)
         for one in rows_of(store, files, "reject_signs"):
             # A picture's pixels follow its file.

@@ -11,7 +11,7 @@ from mm_assets.conversation import Conversation, Frames, Media
 from mm_assets.errors import MMAssetsError, RowRejected, ShardError
 from mm_assets.pipeline.inputs import Inputs, PartitionState
 from mm_assets.pipeline.recorded import RecordedInputs, recorded_partitions
-from mm_assets.sources.clips.files import digest_of
+from mm_assets.sources.clips.files import FrameList, digest_of
 from mm_assets.sources.layouts.base import plain_name
 from mm_assets.sources.layouts.cells import nested
 from mm_assets.sources.layouts.clips import VIDEOS
@@ -74,13 +74,16 @@ class SignReader:
             signs.lost |= not digests
             files += digests[:1]
             frames = picture.content if isinstance(picture.content, tuple) else [picture.content]
+            if not digests and isinstance(picture.content, tuple):  # Some frames may be there.
+                signs.pictures += chain(*(self._digests(row, Media("", one)) for one in frames))
             signs.paths.update((path, digests) for path in frames if isinstance(path, str))
         if not row.record.fault:
             signs.written = fields_ids(row.layout, row.record, files)
         return signs
 
     def _digests(self, row: Row, picture: Media) -> list[str]:
-        digests = []
+        """Its file's and its pixels', and then those of any frames that it lists."""
+        digests, frames = [], []
         with suppress(RowRejected, ShardError):
             try:
                 file = row.open(picture)
@@ -88,10 +91,13 @@ class SignReader:
                 row = replace(row, open_file=self._open_any, borrowed={})
                 file = row.open(picture)
             digests.append(digest_of(file))
+            frames = list(map(digest_of, file.frames)) if isinstance(file, FrameList) else []
             # A clip's digests are of its whole file, so a range that is at fault must not count.
             whole = replace(picture, start=None, end=None, fps=picture.fps or None)
-            digests.append(str(self._check.describe(row, whole).pixels_sha256))
-        return digests
+            facts = self._check.describe(row, whole)
+            digests.append(str(facts.pixels_sha256))
+            frames = facts.frame_ids.split()
+        return digests + frames
 
     @cached_property
     def _open_any(self) -> OpenFile:

@@ -105,7 +105,7 @@ def _exclusion(row: ValidRow | Reject, gone: Mapping[str, Exclusion]) -> Exclusi
 
 STAGE = CpuStage(
     name=NAME,
-    version=7,
+    version=8,
     after="graph_overlay",
     settings=VALIDATION_SETTINGS,
     variant=variant,

@@ -88,8 +88,8 @@ def _survey_file(file: BinaryIO) -> _Survey:
 
 def _survey_list(file: FrameList, fps: float, settings: Settings) -> _Survey:
     require_within(len(file.frames) / fps, MOST_SECONDS, "seconds")
-    first, pixels = lists.checked(file, settings)
-    return _Survey(_facts(first, len(file.frames), fps, pixels))
+    first, pixels, ids = lists.checked(file, settings)
+    return _Survey(replace(_facts(first, len(file.frames), fps, pixels), frame_ids=ids))
 
 
 def _facts(first: np.ndarray, frames: int, fps: float, pixels: str) -> Media:

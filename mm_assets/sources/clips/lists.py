@@ -11,7 +11,7 @@ from PIL import Image
 from mm_assets.conversation import Media
 from mm_assets.errors import RowRejected
 from mm_assets.settings import Settings
-from mm_assets.sources.clips.files import FrameList
+from mm_assets.sources.clips.files import FrameList, digest_of
 from mm_assets.sources.clips.timeline import MOST_PIXELS, require_within
 from mm_assets.sources.pictures import decoding, kind
 from mm_assets.sources.pictures.files import LARGEST_PICTURE
@@ -19,16 +19,17 @@ from mm_assets.sources.pictures.files import LARGEST_PICTURE
 _REASONS = {"undecodable_image": "undecodable_video", "image_too_large": "video_too_large"}
 
 
-def checked(file: FrameList, settings: Settings) -> tuple[np.ndarray, str]:
-    """The first frame, and a digest of all the frames' pixels."""
-    digest = hashlib.sha256()
+def checked(file: FrameList, settings: Settings) -> tuple[np.ndarray, str, str]:
+    """The first frame, a digest of all the frames' pixels, and the clip's `frame_ids`."""
+    digest, ids = hashlib.sha256(), []
     for number in range(len(file.frames)):
         with _frame(file, number) as frame:
             facts = kind.describe(frame, Media(""), settings)
             require_within(facts.width * facts.height, MOST_PIXELS, "pixels")
-        digest.update(str(facts.pixels_sha256).encode())
+            ids += [digest_of(frame), str(facts.pixels_sha256)]
+        digest.update(ids[-1].encode())
     (first,) = pictures(file, [0], settings.decode)
-    return first, digest.hexdigest()
+    return first, digest.hexdigest(), " ".join(ids)
 
 
 def pictures(file: FrameList, numbers: Sequence[int], mode: str) -> Generator[np.ndarray]:

@@ -64,6 +64,7 @@ ROWS = _schema(
     pixels_id=_TEXT,
     conversation=_TEXT,
     media=pa.list_(_MEDIA),
+    frame_ids=_TEXT,  # apart from `media`, since it is long and few readers need it
     question_sketch=pa.list_(pa.uint32()),
 )
 REJECTS = _schema(sample_id=_TEXT, shard=_TEXT, row=_COUNT, reason=_TEXT, detail=_TEXT)
