@@ -1,4 +1,4 @@
-"""A folder of pictures with a `.txt` each, read as one shard of JSON Lines."""
+"""A folder of pictures or clips with a `.txt` each, read as one shard of JSON Lines."""
 
 import json
 import posixpath
@@ -12,7 +12,7 @@ from mm_assets.io.digests import Memo, digest_bytes, digest_json
 from mm_assets.io.folder import FileState, Folder
 from mm_assets.sources.containers import CAPTIONS
 from mm_assets.sources.containers.base import LONGEST_ROW
-from mm_assets.sources.pictures.values import is_picture_name
+from mm_assets.sources.pictures.values import is_clip_name, is_picture_name
 from mm_assets.threads import map_ahead, once
 
 _FIELDS = {".txt": "text", ".caption": "caption"}
@@ -90,7 +90,7 @@ class CaptionLines:
             name = "boxes" if _BOXES.match(text) else _FIELDS[posixpath.splitext(path)[1].lower()]
             captions[_stem(path)][name] = text
         pictures = [path for path in self._paths if not is_caption_name(path)]
-        for path in pictures:
+        for path in sorted(pictures, key=is_clip_name):  # So a clip moves no picture's row.
             caption = captions.get(_stem(path), {})
             yield {"file_name": posixpath.basename(path), "text": None, **caption}
         for stem in sorted(captions.keys() - map(_stem, pictures)):
@@ -111,4 +111,4 @@ class CaptionLines:
 def _stem(path: str) -> str:
     """The same for `a.png`, `a.txt` and `a.png.txt`."""
     stem = unicodedata.normalize("NFC", posixpath.splitext(path)[0])
-    return posixpath.splitext(stem)[0] if is_picture_name(stem) else stem
+    return posixpath.splitext(stem)[0] if is_picture_name(stem) or is_clip_name(stem) else stem

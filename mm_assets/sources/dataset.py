@@ -19,7 +19,7 @@ from mm_assets.sources.layouts import Layouts
 from mm_assets.sources.layouts.questions import Questions
 from mm_assets.sources.pictures.files import pictures_changed_at
 from mm_assets.sources.pictures.roots import homes_of
-from mm_assets.sources.pictures.values import is_picture_name
+from mm_assets.sources.pictures.values import is_clip_name, is_picture_name
 from mm_assets.sources.shard_file import ShardFile
 from mm_assets.sources.side_files import Descriptions, data_files
 from mm_assets.threads import once
@@ -28,12 +28,12 @@ from mm_assets.wording import printable
 _SHOWN = 10
 _NEIGHBOUR = "lies beside Zebra-CoT shards. To read it, give it a source of its own."
 _BESIDE_ROWS = (
-    "may be the captions of the pictures there, which are read only in a source with no other "
+    "may be the captions of the files there, which are read only in a source with no other "
     "shard. To read them, make their folder a dataset of its own."
 )
 _WHAT_IS_READ = (
     "Point --source at Parquet, Arrow, JSON, JSON Lines, CSV, TSV or WebDataset files, "
-    "or at pictures with a .txt each."
+    "or at pictures or clips with a .txt each."
 )
 
 
@@ -168,8 +168,8 @@ class Dataset:
         pictures, texts = list[str](), list[str]()
 
         def wanted(path: str) -> bool:
-            """Only notes pictures and texts, since asking for a million sizes would be slow."""
-            if is_picture_name(path):
+            """Only notes media and texts, since asking for a million sizes would be slow."""
+            if is_picture_name(path) or is_clip_name(path):
                 pictures.append(path)
                 return False
             if is_caption_name(path):

@@ -11,6 +11,7 @@ from functools import lru_cache
 from typing import IO, Any, BinaryIO
 
 from mm_assets.conversation import Stretch
+from mm_assets.errors import ShardError
 
 Fetch = Callable[[int, int], bytes]
 _BLOCK_BYTES = 4 * 2**20
@@ -70,9 +71,15 @@ def set_aside(file: IO[bytes], size: int) -> Stretch:
     if size <= _BLOCK_BYTES:
         data = file.read()
         return Stretch(lambda start, end: data[start:end], 0, size)
-    copy = tempfile.TemporaryFile()  # noqa: SIM115
-    shutil.copyfileobj(file, copy)
-    copy.flush()
+    try:
+        copy = tempfile.TemporaryFile()  # noqa: SIM115
+        shutil.copyfileobj(file, copy)
+        copy.flush()
+    except OSError as error:  # Which a container would take for damage, and remember.
+        raise ShardError(
+            f"A clip of {size:,} bytes cannot be copied to a temporary file: {error}. Make room, "
+            "or set TMPDIR to another folder."
+        ) from error
     kept = Stretch(lambda start, end: os.pread(copy.fileno(), end - start, start), 0, size)
     weakref.finalize(kept, copy.close)
     return kept

@@ -38,6 +38,7 @@ LAYOUT_SETTINGS = (
     "strip_thought_prefixes",
     "max_text_characters",
     "max_references",
+    "video_fps",
 )
 
 

@@ -13,7 +13,7 @@ from mm_assets.settings import Settings
 from mm_assets.sources.containers.base import Record
 from mm_assets.sources.layouts.base import Field, Layout, as_text, per_names, plain_name, snake_name
 from mm_assets.sources.layouts.cells import as_list, has_value, truth
-from mm_assets.sources.layouts.clips import VIDEOS, clip_media, place_clips
+from mm_assets.sources.layouts.clips import VIDEOS, clip_media, place_clips, require_same_rate
 from mm_assets.sources.layouts.placing import Pictures, place
 from mm_assets.sources.layouts.tools import tools_of
 from mm_assets.sources.layouts.turns import (
@@ -145,7 +145,9 @@ class ChatLayout(Layout):
         if isinstance(part, PicturePart):
             return Media(f"image_{number}", content_in(record.members, part.value))
         timing = {key: self.get(record, (key,)) for key in TIMING}
-        return clip_media(f"video_{number}", part, timing, record.members)
+        clip = clip_media(f"video_{number}", part, timing, record.members)
+        require_same_rate(part, clip.content, self.settings.video_fps)
+        return clip
 
     def conversation(
         self,

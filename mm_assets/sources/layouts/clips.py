@@ -72,16 +72,26 @@ def clip_media(
         content = content_in(members, part.value)
     if end is not None and end <= (start or 0):
         raise RowRejected("invalid_video_range", f"video_end, {end:g}, is not after its start")
-    fps = None
-    if isinstance(content, tuple) or (isinstance(content, str) and not is_clip_name(content)):
-        fps = _rate(timing["fps"])
-    elif "fps" in part.timing:
+    fps = None if _is_file(content) else _rate(timing["fps"])
+    return Media(key, content, kind="video", start=start or None, end=end, fps=fps)
+
+
+def require_same_rate(part: ClipPart, content: Any, video_fps: float | None) -> None:
+    """On a part that names a file, Qwen's `fps` says how many frames a second to choose."""
+    if "fps" in part.timing and _is_file(content) and _rate(part.timing["fps"]) != video_fps:
+        asked = str(part.timing["fps"])[:20]
         raise RowRejected(
             "unread_field",
-            "a clip that is a file has the key 'fps', which is not read; set video_fps for all "
-            "clips, and list the key in ignore_fields",
+            f"a clip asks for {asked} frames a second, and all clips are sampled alike; set "
+            f"video_fps={asked}, or, to sample it as the others, list fps in ignore_fields",
         )
-    return Media(key, content, kind="video", start=start or None, end=end, fps=fps)
+
+
+def _is_file(content: Any) -> bool:
+    """False for what may be frames, or a folder of them."""
+    if isinstance(content, str):
+        return is_clip_name(content) or content.lower().endswith(".gif")
+    return not isinstance(content, tuple)
 
 
 def _rate(value: Any) -> float | None:

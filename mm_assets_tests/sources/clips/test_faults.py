@@ -159,3 +159,14 @@ def test_a_failure_in_chosen_frames_is_a_reject_of_the_same_build(tmp_path, tiny
 
     write_clip(chats.source / "spoilt.mp4", 41, seed=1)
     assert chats.build()["rejected"] == 1
+
+
+@pytest.mark.slow
+def test_a_late_reject_is_kept_in_a_bucket(tmp_path, tiny, s3_url):
+    chats = Chats(tmp_path, tiny("qwen3_vl"))
+    write_clip(chats.source / "good.mp4")
+    spoil(write_clip(chats.source / "spoilt.mp4", seed=1), keyframe=2)
+    chats.write("a.jsonl", [asked("spoilt.mp4"), asked("good.mp4")])
+    first = chats.build(store=s3_url)
+    assert (first["rows"], first["rejected"], first["videos_encoded"]) == (1, 1, 1)
+    assert chats.build(store=s3_url)["run_id"] is None

@@ -5,13 +5,16 @@ import gzip
 import hashlib
 import json
 import os
+import shutil
 import tracemalloc
 
 import fsspec
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from mm_assets.conversation import Stretch
-from mm_assets.errors import ShardChanged
+from mm_assets.errors import ShardChanged, ShardError
 from mm_assets.sources.clips import kind
 from mm_assets.sources.pictures import files
 from mm_assets.sources.validation import Reject
@@ -140,6 +143,41 @@ def test_lists_and_folders_of_frames(folder, read):
     assert clips[0].sha256 == clips[1].sha256 == clips[2].sha256 != clips[3].sha256
     assert shown(folder / "rows.jsonl") == [[A[:11]], [A[:11]], [[4, 5, 6, 7]], [[7, 2]]]
     assert read(rows[3], video_fps=8)[0].conversation.media[0].fps == 8
+
+
+def test_clips_with_a_text_each(tmp_path):
+    for name, frames in ("a.MP4", len(A)), ("b.mkv", len(B)):
+        write_clip(tmp_path / name, frames)
+    (tmp_path / "c.png").write_bytes(png(0))
+    for name in "a.txt", "b.mkv.txt", "c.txt":
+        (tmp_path / name).write_text(f"It is {name[0]}.")
+    assert shown(tmp_path) == [[], [A], [B]]
+    assert spoken(results(tmp_path))[1:] == [
+        [("user", 0, "Describe this video."), ("assistant", f"It is {stem}.")] for stem in "ab"
+    ]
+
+
+def test_a_part_may_ask_for_the_rate_that_is_set(folder, read):
+    write_clip(folder / "c.gif", codec="gif", pix_fmt="rgb8")
+    parts = [part(video=name, fps=fps) for name in ("a.mp4", "c.gif") for fps in (1.0, 2)]
+    found = read(*(said([one, text("q")], "a") for one in parts), video_fps=1)
+    assert reasons(found) == [None, "unread_field"] * 2
+    assert found[0].conversation.media[0].fps == 10
+    assert "set video_fps=2," in found[1].detail
+
+
+def test_a_full_disk_is_not_taken_for_damage(folder, monkeypatch):
+    def full(*_):
+        raise OSError(28, "No space left on device")
+
+    padded(folder / "a.mp4", 5 * 2**20)
+    row = {"question": "q", "answer": "a", "video": (folder / "a.mp4").read_bytes()}
+    pq.write_table(pa.Table.from_pylist([row]), folder / "rows.parquet")
+    with monkeypatch.context() as patch:
+        patch.setattr(shutil, "copyfileobj", full)
+        with pytest.raises(ShardError, match=r"No space left.*TMPDIR"):
+            results(folder / "rows.parquet")
+    assert shown(folder / "rows.parquet") == [[A]]
 
 
 def test_ranges(folder, read):
