@@ -254,6 +254,28 @@ def test_a_file_that_is_no_clip_and_that_no_row_names_is_not_excluded_in_vain(ch
         exclude(str(chats.store), [], [], "Asked for", videos=[str(cut)])
 
 
+def test_a_clip_that_fails_late_stays_a_reject_through_gc_and_purge_until_it_is_mended(chats):
+    def built():
+        result = chats.build(**ALL_TRAIN)
+        assert audit(str(chats.store)).faults == ()
+        return result["release"], result["rejected"], result["videos_encoded"]
+
+    spoil(write_clip(broken := chats.source / "late.mp4", seed=9), 2)
+    chats.write("a.jsonl", [asked("late.mp4"), asked("late.mp4", video_end=1), asked("0.mp4")])
+    chats.write("b.jsonl", [asked("late.mp4", "Again?"), asked("1.mp4")])
+    release, *counts = built()
+    assert counts == [2, 3]
+    collect(str(chats.store), 0, apply=True, grace_hours=0)
+    assert built() == (release, 2, 0)
+    shutil.rmtree(chats.store / "scratch/undecodable")
+    assert built() == (release, 2, 0)
+    run(chats, "exclude", "--video", chats.source / "0.mp4", "--reason", "Asked for")
+    successor = purge(str(chats.store), apply=True).successor
+    assert built() == (successor, 2, 0)
+    write_clip(broken, seed=9)
+    assert built()[1:] == (0, 2)
+
+
 @pytest.mark.parametrize("damage", ["truncated", "inside a frame"])
 def test_a_clip_that_does_not_decode_can_be_purged_from_the_rejects(chats, damage):
     broken = write_clip(chats.source / "quince.mp4")

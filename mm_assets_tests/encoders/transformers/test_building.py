@@ -116,7 +116,8 @@ def test_the_plan_shows_what_cutting_at_the_tower_costs(tiny, tmp_path):
 
     planned = planned_bytes(chats, cut="tower") - planned_bytes(chats)
 
-    assert planned == more * chats.cache().manifest["visual_positions"].sum() > 0
+    # Each picture is stored once, and one row shows them all.
+    assert planned == more * chats.cache().manifest["visual_positions"].max() > 0
 
 
 @pytest.mark.slow
