@@ -1,7 +1,9 @@
 """Clips whose frames show their own number, in a way that survives any codec and resizing."""
 
 import io
+from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
+from functools import wraps
 from pathlib import Path
 
 import av
@@ -38,6 +40,18 @@ def numbers_of(frames):
     return list(map(number_of, frames))
 
 
+def _on_its_own_thread(write):
+    """Under root, SVT-AV1 gives its caller real-time priority, which later tests would inherit."""
+
+    @wraps(write)
+    def waited_for(*arguments, **options):
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(write, *arguments, **options).result()
+
+    return waited_for
+
+
+@_on_its_own_thread
 def write_clip(
     path,
     frames=40,
