@@ -1,5 +1,6 @@
 """Frames of one scene cost few comparisons, and give what comparing every pair gives."""
 
+import faiss
 import numpy as np
 import pytest
 from PIL import Image
@@ -41,6 +42,19 @@ def test_frames_in_which_something_moves_are_told_apart_unread(monkeypatch, sear
     compared = counting(monkeypatch, sketches, "copy_gap")
     assert getattr(PictureIndex(*asking(ours)), search)(*asking(small)) == {}
     assert not compared
+
+
+def test_naming_a_copy_costs_no_more_when_there_are_more(monkeypatch):
+    small, work = {str(n): thumbnail_of(frame(0)) for n in range(201)}, []
+    asked, measured = (
+        asking({"0": small.pop("0")}),
+        counting(monkeypatch, faiss, "pairwise_distances"),
+    )
+    for count in (100, 200):
+        measured.clear()
+        assert PictureIndex(*asking(dict(list(small.items())[:count]))).nearest(*asked)
+        work.append(len(measured))
+    assert work[0] == work[1] > 0
 
 
 def variants(random, count):

@@ -14,6 +14,8 @@ _GREY = np.array([299, 587, 114], np.float32)
 _MOST = 1000 * sketches.MOST_LEVELS
 _AT_ONCE = 32
 """So many thumbnails stay in a core's cache."""
+_MOST_RANKED = 64
+"""Any copy settles a row. To rank them all would cost as many steps as there are pairs."""
 
 
 class Shelf:
@@ -48,10 +50,10 @@ class Candidates:
                 yield number
 
     def nearest(self) -> int | None:
-        """The copy whose grey differs least. Of equals, the one with the lowest number."""
+        """Of the first few copies, the one whose grey differs least, and then the lowest number."""
         if (first := next(self.copies(), None)) is None or not len(self.left):
             return first
-        numbers = np.append(self.left, first)
+        numbers = np.append(self.left[:_MOST_RANKED], first)
         ranked = numbers[np.lexsort((numbers, self._largest_gaps(numbers)))]
         self.left = ranked[: np.argmax(ranked == first)]
         return next(self.copies(), first)
