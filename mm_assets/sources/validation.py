@@ -19,7 +19,7 @@ from mm_assets.sources.rows import Row
 from mm_assets.sources.written import fields_ids
 from mm_assets.threads import core_count, map_ahead
 
-VALIDATION_SETTINGS = (*LAYOUT_SETTINGS, "decode", "max_image_pixels", "video_fps")
+VALIDATION_SETTINGS = (*LAYOUT_SETTINGS, "decode", "max_image_pixels")
 
 _MEDIA_REASONS = (
     "web_address",

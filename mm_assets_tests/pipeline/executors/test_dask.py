@@ -19,6 +19,7 @@ from mm_assets_tests.kit import chores
 from mm_assets_tests.kit.chats import Chats, said
 from mm_assets_tests.kit.chores import Listener, wait_until
 from mm_assets_tests.kit.clip_chats import ClipChats
+from mm_assets_tests.kit.clips import asked, spoil, write_clip
 from mm_assets_tests.kit.cluster import HOST, Cluster
 from mm_assets_tests.kit.corpus import png
 from mm_assets_tests.kit.project import COMMAND
@@ -97,6 +98,16 @@ def test_clips_give_the_same_release_on_a_cluster(cluster, tiny, tmp_path):
     result = build_on(cluster, chats)
     assert (result["images_encoded"], result["videos_encoded"]) == (2, 4)
     assert result["release"] == local_release(chats)
+
+
+def test_a_worker_finds_a_clip_damaged_and_the_build_rejects_it(cluster, tiny, tmp_path):
+    chats = Chats(tmp_path, tiny("qwen3_vl"))
+    write_clip(chats.source / "good.mp4")
+    spoil(write_clip(chats.source / "spoilt.mp4", seed=1), keyframe=2)
+    chats.write("a.jsonl", [asked("spoilt.mp4"), asked("good.mp4")])
+    chats.write("b.jsonl", [asked("spoilt.mp4", "Again?"), asked("good.mp4", "Again?")])
+    result = build_on(cluster, chats)
+    assert (result["rows"], result["rejected"], result["videos_encoded"]) == (2, 2, 1)
 
 
 def test_every_socket_is_on_loopback(cluster):
