@@ -1,6 +1,7 @@
 """Keeping a scorer busy: a window of samples has its media encoded, and is cut into batches."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -29,10 +30,10 @@ def score_samples(
 ) -> Iterator[tuple[bytes, Scores]]:
     """In the order of `samples`. A teacher scores only a sample's first reply."""
     kept = slice(1 if scorer.role == "teacher" else None)
+    encode = partial(encode_images, device=scorer.device, max_patches=max_patches, threads=threads)
     for window in _windows(scorer, (one._replace(replies=one.replies[kept]) for one in samples)):
         jobs = {job.request.key: job for sample in window for job in sample.media}
-        options = {"max_patches": max_patches, "threads": threads}
-        found = dict(encode_images(scorer.encoder, jobs.values(), device=scorer.device, **options))
+        found = dict(encode(scorer.encoder, jobs.values()))
         replies = [
             Reply(*reply, requests, [found[bytes.fromhex(r.key)] for r in requests], sample.place)
             for sample in window
