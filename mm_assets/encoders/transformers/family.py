@@ -117,9 +117,12 @@ class AnyModel(Family):
         def find() -> dict[str, Any]:
             from mm_assets.encoders.transformers.survey import survey_clips
 
+            # A refusal is remembered. What pictures need too may only lack a library or a file.
+            self.processing()
+            model, of_pictures = self.skeleton().hollow(), self.survey()
             try:
-                clips, model = self.clips(), self.skeleton().hollow()
-                recipe = survey_clips(str(self.checkpoint), model, clips, self.survey())
+                clips = self.clips()
+                recipe = survey_clips(str(self.checkpoint), model, clips, of_pictures)
                 # Making the template tries it.
                 self.template(clips=True)
             except ModelError as error:

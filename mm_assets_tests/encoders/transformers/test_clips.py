@@ -224,6 +224,19 @@ def test_what_a_model_cannot_take_is_rejected(tiny, tmp_path, model_type, row, r
     assert detail in cache.rejects["detail"][0]
 
 
+@afresh
+def test_a_processor_that_once_failed_to_load_is_not_remembered_to_take_no_video(tiny, monkeypatch):
+    def lacking(*_, **__):
+        raise ImportError("It needs torchvision.")
+
+    with monkeypatch.context() as broken:
+        broken.setattr(AutoProcessor, "from_pretrained", lacking)
+        with pytest.raises(ModelError, match="needs torchvision"):
+            chosen(tiny("qwen3_vl"), 4, 2.0)
+
+    assert chosen(tiny("qwen3_vl"), 4, 2.0) == ([0, 1, 2, 3], False)
+
+
 @pytest.mark.parametrize("model_type", ["qwen3_vl", "smolvlm", "gemma4"])
 def test_frames_that_are_resized_one_by_one_have_the_processors_pixels(tiny, model_type):
     family, random = model_of(tiny(model_type)).family, np.random.default_rng(0)
