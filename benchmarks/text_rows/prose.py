@@ -15,7 +15,8 @@ from pathlib import Path
 
 _DOCSTRING = re.compile(r'"""(.*?)"""', re.DOTALL)
 _SENTENCE_END = re.compile(r"(?<=[.?!])\s+|\n\s*\n")
-_SENTENCE = re.compile(r"[A-Z][a-z]* .{20,300}[.?!]")
+_SENTENCE = re.compile(r"[A-Z][a-z]* [^<>]{20,300}[.?!]")
+"""No `<image>` and the like, which the baseline takes for a token and we do not."""
 
 
 def sentences(folder: Path | None) -> list[str]:
@@ -23,7 +24,7 @@ def sentences(folder: Path | None) -> list[str]:
     found = (
         " ".join(piece.split()) for text in _texts(folder) for piece in _SENTENCE_END.split(text)
     )
-    return [one for one in dict.fromkeys(found) if _SENTENCE.fullmatch(one) and ">>>" not in one]
+    return [one for one in dict.fromkeys(found) if _SENTENCE.fullmatch(one)]
 
 
 def write_chats(file: Path, count: int, prose: list[str]) -> None:

@@ -39,7 +39,7 @@ class StraightReplies(Replies):
 
     _greeting = _after_prompt = _turn_in = _refuse  # type: ignore[assignment]
 
-    def _without_middle(self, *given: Any) -> Any:  # type: ignore[override]
+    def _without_middle(self, *given: Any) -> Any:
         found, ends = super()._without_middle(*given), given[-1]
         return found if found or len(ends) < SHORT_CHAT else self._refuse()
 

@@ -1,5 +1,7 @@
 """Listings of folders in buckets, which one build shares among its partitions and its workers."""
 
+from __future__ import annotations
+
 import pickle
 import sys
 import threading
@@ -7,17 +9,15 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-
-import pyarrow as pa
-import pyarrow.compute as pc
+from typing import TYPE_CHECKING
 
 from mm_assets.io.folder import FileState
 from mm_assets.io.s3 import open_bucket
 
-_FILES = pa.schema(
-    {"path": pa.large_string(), "size": pa.int64(), "stamp": pa.large_string(), "at": pa.float64()}
-)
-_lent: ContextVar["Listings | None"] = ContextVar("listings", default=None)
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+_lent: ContextVar[Listings | None] = ContextVar("listings", default=None)
 
 
 class Listings:
@@ -29,7 +29,7 @@ class Listings:
         self._lock = threading.Lock()
 
     @classmethod
-    def lent_or_new(cls) -> "Listings":
+    def lent_or_new(cls) -> Listings:
         return _lent.get() or cls()
 
     @contextmanager
@@ -44,6 +44,9 @@ class Listings:
 
     def states(self, url: str, paths: Collection[str] | None = None) -> dict[str, FileState]:
         """Of the files below `url`, or of those among `paths`, which count from there."""
+        import pyarrow as pa
+        import pyarrow.compute as pc
+
         url = f"{url.rstrip('/')}/"
         with self._lock:
             top = min(filter(url.startswith, self._tables), key=len, default=url)
@@ -79,8 +82,12 @@ def _between(table: pa.Table, first: str, last: str) -> pa.Table:
 
 
 def _list(url: str) -> pa.Table:
+    import pyarrow as pa
+
+    text = pa.large_string()
+    schema = pa.schema({"path": text, "size": pa.int64(), "stamp": text, "at": pa.float64()})
     found = open_bucket(url, is_source=True).list("")
     fields = (
         [getattr(s, name) for s in found.values()] for name in ("size", "stamp", "changed_at")
     )
-    return pa.table([list(found), *fields], schema=_FILES)
+    return pa.table([list(found), *fields], schema=schema)

@@ -76,7 +76,7 @@ class Sample:
 
     def record(self, geometry: Mapping[str, Any]) -> dict[str, Any]:
         """The part of an item that is not a tensor."""
-        images = self.sizings and [
+        images = [
             {"key": picture.key, "sha256": picture.sha256, "sizes": one.sizes, "steps": one.steps}
             | ({"inputs": one.inputs} if one.inputs else {})
             | (_of_clip(one.request(picture, self.decode), one.pad_id) if one.clip else {})

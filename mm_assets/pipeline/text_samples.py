@@ -27,7 +27,7 @@ class Written(NamedTuple):
 class TextSamples:
     def __init__(self, maker: SampleMaker) -> None:
         self._template, self._limit = maker.template, maker.settings.max_sequence_length or 0
-        own = {"decode": maker.settings.decode, "selected_cap": None, "images": []}
+        own: dict[str, Any] = {"decode": maker.settings.decode, "selected_cap": None, "images": []}
         self._preprocessing = maker.geometry.describe() | own
 
     def make(self, row: dict[str, Any]) -> Written | None:

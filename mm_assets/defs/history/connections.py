@@ -32,6 +32,6 @@ def open_event_log(instance: dg.DagsterInstance) -> Iterator[None]:
             yield connection
 
     with ExitStack() as stack:
-        log._connect = connect
+        log._connect = connect  # type: ignore[method-assign]
         stack.callback(delattr, log, "_connect")
         yield

@@ -88,10 +88,10 @@ class ClipEncoder:
         return whole
 
     def _run(self, frames: Tensor, clip: Clip, resized: bool) -> Rows:
-        processing, options = self._processing, {"do_resize": False} if resized else {}
+        options: dict[str, Any] = {"do_resize": False} if resized else {}
         if resized:  # Resizing gives other values on another device, and the rest does not.
             frames = frames.to(self._device)
-        tensors = processing.of_frames(frames, clip, **options).tensors
+        tensors = self._processing.of_frames(frames, clip, **options).tensors
         tensors = placed(tensors, self._device, self._dtype)
         if self._recorder:
             return self._recorder.record(lambda: run_tower(self._model, tensors))

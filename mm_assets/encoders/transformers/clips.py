@@ -120,7 +120,7 @@ class ClipProcessing:
         alone = self.of_frames(frames, clip).markup
         expected = [alone, pictures.of_size(size, ALONE).markup, alone]
         texts = [self.placeholder, pictures.placeholder, self.placeholder]
-        inputs = {"images": [[picture]], "videos": [frames] * 2}
+        inputs: dict[str, Any] = {"images": [[picture]], "videos": [frames] * 2}
         with suppress(Exception):  # Each processor that takes no such row fails in its own way.
             options = _as_chosen([clip] * 2)
             run = partial(pictures.run, texts, processor=self.processor, videos_kwargs=options)

@@ -220,10 +220,11 @@ class AnyModel(Family):
         from mm_assets.encoders.cpu.blocks import speed_up
         from mm_assets.encoders.mixed import MixedEncoder
         from mm_assets.encoders.transformers.clip_encoder import ClipEncoder
-        from mm_assets.encoders.transformers.encoder import AnyEncoder
         from mm_assets.encoders.transformers.parts import tower_blocks
 
         def load() -> ClipEncoder:
+            from mm_assets.encoders.transformers.encoder import AnyEncoder
+
             dtype = getattr(torch, working_precision(device, self.settings.precision))
             if isinstance(pictures, AnyEncoder):
                 model, recorder = pictures.model, pictures.recorder

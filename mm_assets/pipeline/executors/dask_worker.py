@@ -102,7 +102,7 @@ def _inputs(mark: str, settings: str) -> Inputs:
     if inputs.store.read(mark) is None:
         place = inputs.store.location
         raise Unfit(f"{place} is not the same store here as where the build runs. {SHARED_PATHS}")
-    host = get_worker()
+    host: Any = get_worker()
     asking = host.scheduler.get_metadata(keys=[TOPIC, inputs.store.location], default=None)
     if packed := asyncio.run_coroutine_threadsafe(asking, host.loop.asyncio_loop).result():
         inputs.listings.adopt(packed)

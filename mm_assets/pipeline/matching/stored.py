@@ -53,8 +53,10 @@ def stored_prompts(
     uses = stored_pictures(inputs, partition)
     wanted = pc.is_in(uses.table["row"], pa.array(rows))
     wanted = wanted if generated else pc.and_not(wanted, uses.table["generated"])
-    readers = (partial(f, inputs.store, partition.file("rows")) for f in (_questions, _sharing))
-    return ShardPrompts(rows, replace(uses, table=uses.table.filter(wanted)), *readers)
+    uses, where = replace(uses, table=uses.table.filter(wanted)), partition.file("rows")
+    return ShardPrompts(
+        rows, uses, partial(_questions, inputs.store, where), partial(_sharing, inputs.store, where)
+    )
 
 
 def _sharing(store: Store, rows: FileRef, numbers: np.ndarray, hashes: np.ndarray) -> np.ndarray:

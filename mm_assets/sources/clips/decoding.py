@@ -19,8 +19,9 @@ from av.video.reformatter import VideoReformatter
 from av.video.stream import VideoStream
 
 from mm_assets.errors import RowRejected
+from mm_assets.sources.clips.limits import MOST_PIXELS, require_within
 from mm_assets.sources.clips.packets import damaged, demuxed, opened, scan, stamp_of
-from mm_assets.sources.clips.timeline import MOST_PIXELS, Timeline, require_within
+from mm_assets.sources.clips.timeline import Timeline
 
 Alive = Callable[[], None]
 """Called for each packet, to show that the decoder does not hang."""

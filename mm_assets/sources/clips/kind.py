@@ -16,9 +16,10 @@ from mm_assets.errors import RowRejected
 from mm_assets.settings import Settings
 from mm_assets.sources.clips import lists
 from mm_assets.sources.clips.files import FrameList, digest_of
+from mm_assets.sources.clips.limits import MOST_SECONDS, require_within
 from mm_assets.sources.clips.process import decoded
 from mm_assets.sources.clips.sketches import sketch_of
-from mm_assets.sources.clips.timeline import MOST_SECONDS, Timeline, frame_range, require_within
+from mm_assets.sources.clips.timeline import Timeline, frame_range
 
 DEFAULT_FPS = 2.0
 _PACKETS_REMEMBERED = 500_000

@@ -12,7 +12,7 @@ from mm_assets.conversation import Media
 from mm_assets.errors import RowRejected
 from mm_assets.settings import Settings
 from mm_assets.sources.clips.files import FrameList, digest_of
-from mm_assets.sources.clips.timeline import MOST_PIXELS, require_within
+from mm_assets.sources.clips.limits import MOST_PIXELS, require_within
 from mm_assets.sources.pictures import decoding, kind
 from mm_assets.sources.pictures.files import LARGEST_PICTURE
 

@@ -16,8 +16,9 @@ from av.video.stream import VideoStream
 
 from mm_assets.errors import RowRejected
 from mm_assets.io.folder import LFS_POINTER
-from mm_assets.sources.clips import timeline as limits
-from mm_assets.sources.clips.timeline import Timeline, paced, require_within
+from mm_assets.sources.clips import limits
+from mm_assets.sources.clips.limits import require_within
+from mm_assets.sources.clips.timeline import Timeline, paced
 
 # Each holds its own pictures and their times. No playlist is among them.
 CONTAINERS = "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg,gif,ivf,mxf"

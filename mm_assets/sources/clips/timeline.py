@@ -8,11 +8,6 @@ import numpy as np
 
 from mm_assets.errors import RowRejected
 
-MOST_SECONDS = 24 * 3600
-MOST_FRAMES = 5_000_000
-MOST_PIXELS = 8192 * 8192
-MOST_BYTES = 128 * 2**30
-
 
 @dataclass(frozen=True)
 class Timeline:
@@ -82,8 +77,3 @@ def frame_range(frames: int, fps: float, start: float | None, end: float | None)
             f"it lasts {frames / fps:g} s, and has no frame from {start or 0:g} s to {until}",
         )
     return found
-
-
-def require_within(amount: float, limit: int, unit: str) -> None:
-    if amount > limit:
-        raise RowRejected("video_too_large", f"it has {amount:,.0f} {unit}; the limit is {limit:,}")

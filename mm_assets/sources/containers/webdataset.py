@@ -10,7 +10,7 @@ from itertools import chain, groupby
 from mm_assets.conversation import Stretch
 from mm_assets.errors import RowRejected
 from mm_assets.sources.clips.files import set_aside
-from mm_assets.sources.clips.timeline import MOST_BYTES
+from mm_assets.sources.clips.limits import MOST_BYTES
 from mm_assets.sources.containers.base import (
     LONGEST_ROW,
     Broken,

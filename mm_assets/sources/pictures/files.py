@@ -11,7 +11,7 @@ from mm_assets.io.digests import Memo, digest_json
 from mm_assets.io.folder import Folder
 from mm_assets.io.remote import RemoteFolder
 from mm_assets.sources.clips.files import ClipFile, FrameList, digest_of, in_blocks
-from mm_assets.sources.clips.timeline import MOST_BYTES, require_within
+from mm_assets.sources.clips.limits import MOST_BYTES, require_within
 from mm_assets.sources.pictures.roots import PictureFile, PictureRoot
 from mm_assets.sources.pictures.values import is_picture_name
 from mm_assets.threads import core_count, map_ahead

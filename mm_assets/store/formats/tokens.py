@@ -113,7 +113,7 @@ class TokensWriter(TensorWriter):
     def _own(self, record: Mapping[str, Any]) -> dict[str, Any]:
         """Without what the tensor `shared` says."""
         if self._shared is None:
-            bare = {"selected_cap": None, "images": []}
+            bare: dict[str, Any] = {"selected_cap": None, "images": []}
             self._shared = {**_USUAL, "preprocessing": record["preprocessing"] | bare}
             self._seed = crc32(self.append("shared", to_json(self._shared)))
         shared = self._shared
