@@ -1,4 +1,4 @@
-"""Interleaved text-and-image data as a training cache that can prove where it came from."""
+"""Interleaved text, images and video as a training cache that can prove where it came from."""
 
 import lazy_loader
 
