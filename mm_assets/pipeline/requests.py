@@ -18,7 +18,6 @@ from mm_assets.store.formats.tables import stream_rows
 def media_jobs(worker: Worker, partition: PartitionState, keys: Set[bytes]) -> Generator[MediaJob]:
     """A job for each of `keys`, in the order in which the source first shows their media."""
     inputs = worker.inputs
-    note = (lambda *_: None) if worker.only_checks else undecodable.note
     wanted = {
         row["key"]: Request.from_stored(row)
         for row in stream_rows(inputs.store, partition.file("requests"))
@@ -33,9 +32,15 @@ def media_jobs(worker: Worker, partition: PartitionState, keys: Set[bytes]) -> G
     for row in partition.rows(inputs.source, first_uses.keys()):
         for name, request in first_uses[row.number]:
             job = media_job(row, name, request, f"{partition.shard.path}, row {row.number}, {name}")
-            if request.kind == "video":
-                job = replace(job, on_reject=partial(note, inputs.store, request))
-            yield job
+            yield noting_damage(worker, job)
+
+
+def noting_damage(worker: Worker, job: MediaJob) -> MediaJob:
+    """A clip that does not decode is then passed over, and a build rejects its rows."""
+    if job.request.kind != "video":
+        return job
+    note = (lambda *_: None) if worker.only_checks else undecodable.note
+    return replace(job, on_reject=partial(note, worker.inputs.store, job.request))
 
 
 def media_job(row: Row, name: str, request: Request, place: str) -> MediaJob:

@@ -28,20 +28,24 @@ class Sample(NamedTuple):
 def score_samples(
     scorer: Scorer, samples: Iterable[Sample], *, max_patches: int | None, threads: int
 ) -> Iterator[tuple[bytes, Scores]]:
-    """In the order of `samples`. A teacher scores only a sample's first reply."""
+    """In the order of `samples`, without those whose clips do not decode.
+
+    A teacher scores only a sample's first reply.
+    """
     kept = slice(1 if scorer.role == "teacher" else None)
     encode = partial(encode_images, device=scorer.device, max_patches=max_patches, threads=threads)
     for window in _windows(scorer, (one._replace(replies=one.replies[kept]) for one in samples)):
         jobs = {job.request.key: job for sample in window for job in sample.media}
         found = dict(encode(scorer.encoder, jobs.values()))
+        whole = [s for s in window if all(bytes.fromhex(j.request.key) in found for j in s.media)]
         replies = [
             Reply(*reply, requests, [found[bytes.fromhex(r.key)] for r in requests], sample.place)
-            for sample in window
+            for sample in whole
             for requests in [[job.request for job in sample.media]]
             for reply in sample.replies
         ]
         scores = iter(_in_batches(scorer, replies))
-        for sample in window:
+        for sample in whole:
             own = [next(scores) for _ in sample.replies]
             yield sample.key, {name: np.concatenate([one[name] for one in own]) for name in own[0]}
 

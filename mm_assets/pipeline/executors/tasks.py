@@ -86,10 +86,10 @@ def run_chunk(
         for key, outputs in results:
             saver.add(key, outputs)
             unmade.discard(key)
-    # What is unmade is clips that did not decode.
+    # What is unmade is clips that did not decode, or samples that show one.
     worker.advance(len(unmade) if origins is None else 0)
     count = len(numbers) - len(unmade) if origins is None else 0
-    clips = int(stage.clips(store, partition)[numbers].sum()) - len(unmade) if count else 0
+    clips = max(0, int(stage.clips(store, partition)[numbers].sum()) - len(unmade)) if count else 0
     return ChunkResult(segments, count, time.monotonic() - started, device, clips)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from mm_assets.conversation import Request
 from mm_assets.errors import working_on
 from mm_assets.pipeline.inputs import PartitionState
-from mm_assets.pipeline.requests import media_job
+from mm_assets.pipeline.requests import media_job, noting_damage
 from mm_assets.pipeline.steps.stage import ModelStage
 from mm_assets.pipeline.worker import Worker
 from mm_assets.sources.rows import Row
@@ -62,6 +62,7 @@ def _compute(
                     sample["media_names"], sample["feature_keys"], strict=True
                 )
             ]
+        media = [noting_damage(worker, job) for job in media]
         return Sample(key, tokens.replies(indexes[key]), media, where)
 
     yield from score_samples(

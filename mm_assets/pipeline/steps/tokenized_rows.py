@@ -49,7 +49,7 @@ def tokenize(worker: Worker, partition: PartitionState) -> Product:
 
     def written(row: ValidRow) -> Written:
         one = maker.make(row)
-        undecodable.check(row.conversation.media, one.requests)
+        undecodable.check(one.row.conversation.media, one.requests)
         record = one.record(geometry)
         return Written(one.table_row(), one.tensors(), record, one.requests, one.warnings)
 
