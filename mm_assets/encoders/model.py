@@ -9,7 +9,7 @@ from mm_assets.checkpoints.files import CheckpointFolder
 from mm_assets.encoders import contracts
 from mm_assets.encoders.family import Family, tower_subfolder
 from mm_assets.encoders.interface import UNIAR
-from mm_assets.encoders.teacher.contract import scorer_contract, scorer_family
+from mm_assets.encoders.teacher.contract import require_same_clips, scorer_contract, scorer_family
 from mm_assets.encoders.transformers.family import AnyModel
 from mm_assets.encoders.uniar.family import UniAR
 from mm_assets.errors import ModelError
@@ -81,11 +81,13 @@ class Model:
 
         return prove(family, "video" in media_kinds)
 
-    def require_scorers(self) -> None:
+    def require_scorers(self, clips: bool = False) -> None:
         """Raises unless each fits the model, as far as can be told without its weights."""
         for kind in self._settings.scorers:
             try:
-                self._scorer(kind)
+                scorer = self._scorer(kind)
+                if clips:
+                    require_same_clips(kind, scorer, self.family)
             except ModelError as error:
                 raise ModelError(f"Setting {kind}_model: {error}") from error
 

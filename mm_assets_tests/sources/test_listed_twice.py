@@ -1,6 +1,7 @@
 """A picture folder in a bucket is listed twice a build, and a change is noticed all the same."""
 
 import json
+import pickle
 import re
 import select
 import socket
@@ -77,6 +78,10 @@ def test_it_is_listed_twice(tmp_path, s3_url, s3_server, requests, monkeypatch, 
         with closing(Cluster(tmp_path)) as cluster:
             cluster.add("a")
             result = chats.build(dask_scheduler=cluster.address, **settings)
+            kept = cluster.client.run_on_scheduler(
+                lambda dask_scheduler: dask_scheduler.task_metadata
+            )
+            assert b".png" not in pickle.dumps(kept)
     else:
         monkeypatch.setattr(pool, "_ROWS_PER_PROCESS", 10 if workers == "processes" else 100)
         monkeypatch.setattr(pool, "core_count", lambda: 2)

@@ -108,6 +108,20 @@ def test_a_teachers_top_k_is_of_its_own_view_of_the_frames(tiny, trial_of, model
     assert trained(from_cache(Trainer, trial.chats, {"distill": 1.0}, **ONE_STEP))
 
 
+def test_a_teacher_with_another_video_processor_is_refused_before_encoding(tiny, tmp_path):
+    teacher = shutil.copytree(tiny("qwen2_5_vl"), tmp_path / "teacher")
+    chats = with_clips(tmp_path, tiny("qwen2_5_vl"), [asked("short.mp4")])
+    config = teacher / "processor_config.json"
+    original = config.read_bytes()
+    edit_json(config, lambda c: c["video_processor"].update(image_mean=[0.1] * 3))
+
+    with pytest.raises(ModelError, match=r"teacher_model: .* video processor has another config"):
+        chats.build(teacher_model=teacher, video_fps=1)
+    config.write_bytes(original)
+
+    assert chats.build(teacher_model=teacher, video_fps=1)["videos_encoded"] == 1
+
+
 @pytest.mark.parametrize(("model_type", "packed"), [("qwen2_5_vl", True), slow("smolvlm", False)])
 def test_dpo_with_stored_reference_scores(tiny, tmp_path, model_type, packed):
     prompts = [

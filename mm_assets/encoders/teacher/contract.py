@@ -50,6 +50,17 @@ def scorer_family(role: str, checkpoint: Checkpoint, student: Family) -> Family:
     return scorer
 
 
+def require_same_clips(role: str, scorer: Family, student: Family) -> None:
+    """The scorer is given the frames and sizes that the student's video processor chose."""
+    theirs = scorer.video()
+    if theirs.get("processor") != student.video().get("processor"):
+        cause = theirs.get("refusal", "its video processor has another config")
+        raise ModelError(
+            f"The data has clips, and the {role} {scorer.checkpoint} cannot take those of "
+            f"{student.checkpoint}: {cause}. Choose a {role} with the student's video processor."
+        )
+
+
 def _pad_counts(family: Family) -> dict[str, int]:
     """Of pictures of several sizes, with no resizing but the processor's."""
 

@@ -59,6 +59,7 @@ class DaskPool:
         self._address, self._timeout = inputs.settings.dask_scheduler, inputs.settings.dask_timeout
         self._mark = f"{_MARKS}/{uuid.uuid4().hex}"
         self._order = partial(Order, inputs.pinned_settings, run_id, self._mark)
+        self._listings = [TOPIC, inputs.store.location]
         self._numbers = itertools.count()
         self._starts: dict[str, list[str]] = {}
         """By Dask's key, the workers that have begun a task. All but the last have died at it."""
@@ -82,7 +83,7 @@ class DaskPool:
                 if re.fullmatch(f"{_MARKS}/[0-9a-f]{{32}}", name):
                     inputs.store.files.delete(name)
             inputs.store.files.write(self._mark, run_id.encode())
-            self._client.set_metadata([TOPIC, inputs.store.location], inputs.listings.packed())
+            self._client.set_metadata(self._listings, inputs.listings.packed())
             stack.pop_all()
 
     def submit(self, task: Callable[..., Any], *arguments: Any, on_device: bool = False) -> Future:
@@ -93,6 +94,10 @@ class DaskPool:
         return max(_LEAST_DEVICES, len(self._fit[True]))
 
     def close(self) -> None:
+        if not self._watcher.done():  # Or the scheduler would keep the names of the source's files.
+            forget = partial(self._client.scheduler.set_metadata, keys=self._listings, value=None)
+            with contextlib.suppress(OSError):
+                self._client.sync(forget, callback_timeout=_LOOK_SECONDS + 2)
         # The scheduler cancels the tasks of a client that has gone.
         self._client.close()
         with contextlib.suppress(StoreError, OSError):

@@ -20,6 +20,7 @@ def record_proof(inputs: Inputs, partitions: Iterable[PartitionState], run_id: s
     read = {kind: inputs.contract(kind).fingerprint for kind in CONTRACTS}
     read |= {"transformers": version("transformers"), "media": ",".join(kinds)}
     if "video" in kinds:
+        inputs.model.require_scorers(clips=True)
         read["video"] = digest_json(inputs.model.family.video())
     spec = TaskSpec(stage=NAME, version=2, inputs=read)
     if receipt := inputs.store.done(spec):
