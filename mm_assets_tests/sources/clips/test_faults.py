@@ -20,6 +20,7 @@ _FAULTY = """
 import os, resource, signal, time
 from mm_assets.sources.clips import decoding, process
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+signal.signal(signal.SIGTERM, signal.SIG_DFL)  # A test run in the background may ignore it.
 sound = decoding.{function}
 def faulty(file, *arguments):
     for number, result in enumerate(sound(file, *arguments)):
