@@ -94,8 +94,9 @@ class DaskPool:
         return max(_LEAST_DEVICES, len(self._fit[True]))
 
     def close(self) -> None:
-        if not self._watcher.done():  # Or the scheduler would keep the names of the source's files.
-            forget = partial(self._client.scheduler.set_metadata, keys=self._listings, value=None)
+        # Or the scheduler would keep the names of the source's files.
+        if not self._watcher.done() and (scheduler := self._client.scheduler) is not None:
+            forget = partial(scheduler.set_metadata, keys=self._listings, value=None)
             with contextlib.suppress(OSError):
                 self._client.sync(forget, callback_timeout=_LOOK_SECONDS + 2)
         # The scheduler cancels the tasks of a client that has gone.
