@@ -60,8 +60,15 @@ def stock_row(processor, chats, row, chosen=None, **options):
     ]
     if described:
         options |= {"video_metadata": described, "do_sample_frames": not chosen}
+    inputs = stock_inputs(processor, chat, options)
+    if len({one["type"] for one in shown}) == 2 and "pixel_attention_mask" in inputs:
+        _put_pictures_back(processor, inputs, shown)
+    return inputs
+
+
+def stock_inputs(processor, chat, options):
     taught = as_taught(processor.chat_template)
-    inputs = processor.apply_chat_template(
+    return processor.apply_chat_template(
         chat,
         None if taught == processor.chat_template else taught,
         tokenize=True,
@@ -69,9 +76,6 @@ def stock_row(processor, chats, row, chosen=None, **options):
         return_tensors="pt",
         processor_kwargs=options,
     )
-    if len({one["type"] for one in shown}) == 2 and "pixel_attention_mask" in inputs:
-        _put_pictures_back(processor, inputs, shown)
-    return inputs
 
 
 def _put_pictures_back(processor, inputs, shown):

@@ -20,9 +20,15 @@ from mm_assets import (
 from mm_assets.errors import ModelError
 from mm_assets_tests.kit.chats import said
 from mm_assets_tests.kit.checkpoints import edit_json
-from mm_assets_tests.kit.clip_trial import CLIPS, ROWS, ClipTrial, stock_row, with_clips
+from mm_assets_tests.kit.clip_trial import (
+    CLIPS,
+    ROWS,
+    ClipTrial,
+    stock_inputs,
+    stock_row,
+    with_clips,
+)
 from mm_assets_tests.kit.clips import asked, decode_all
-from mm_assets_tests.kit.tiny.templates import as_taught
 from mm_assets_tests.kit.trainers import assert_same_moves, from_cache, load, trained
 
 REPLY = "It counts."
@@ -162,15 +168,7 @@ def assert_same_inputs(folder, trial):
     chat = copy.deepcopy(item["messages"])
     chat[0]["content"][0] = {"type": "video", "video": frames}
     facts = {"total_num_frames": len(frames), "fps": fps, "duration": len(frames) / fps}
-    taught = as_taught(processor.chat_template)
-    inputs = processor.apply_chat_template(
-        chat,
-        None if taught == processor.chat_template else taught,
-        tokenize=True,
-        return_dict=True,
-        return_tensors="pt",
-        processor_kwargs={"video_metadata": [facts]},
-    )
+    inputs = stock_inputs(processor, chat, {"video_metadata": [facts]})
     assert inputs["input_ids"][0].tolist() == item["input_ids"].tolist()
     with torch.no_grad():
         loss = trial.model(**inputs, labels=item["labels"][None]).loss
