@@ -3,10 +3,8 @@ BIN := .venv/bin
 # One thread each, or two workers' idle threads spin on each other's cores.
 # Containers often turn bytecode off, and each of the tests' commands would compile the package.
 PYTEST := OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n 2 --dist loadfile
-BENCHES := $(addprefix bench-,encoding feeding first_build frames int8 many_rows many_rows.manifest \
-	memory model_types overlap reading scaling smolvlm text_rows training video video_training)
 
-.PHONY: demo test test-slow lint gpu-check bench $(BENCHES)
+.PHONY: demo test test-slow lint gpu-check bench
 
 demo: .venv/base
 	$(BIN)/mm-assets demo
@@ -27,10 +25,10 @@ lint: .venv/dev
 gpu-check:
 	$(PYTHON) -m benchmarks.gpu_check $(ARGS)
 
-# Options go in ARGS: make bench ARGS="--source DIR --overlay DIR"
-bench: bench-encoding
+bench: bench-table
 
-$(BENCHES): bench-%: .venv/bench
+# Options go in ARGS: make bench-encoding ARGS="--source DIR --overlay DIR"
+bench-%: .venv/bench
 	$(BIN)/python -m benchmarks.$* $(ARGS)
 
 EXTRAS_base :=

@@ -14,6 +14,7 @@ from PIL import Image, ImageOps
 
 from benchmarks.chats import downloaded, write_rows
 from benchmarks.encoding.builds import run_module
+from benchmarks.figure import show
 
 
 def _load(model: str) -> None:
@@ -23,7 +24,7 @@ def _load(model: str) -> None:
     AutoModelForImageTextToText.from_pretrained(model)
 
 
-def _round(folder: Path, model: str) -> float:
+def _round(folder: Path, model: str) -> tuple[float, float]:
     source = folder / "source"
     options = ["--source", source, "--model", model, "--store", folder / "store"]
 
@@ -36,7 +37,7 @@ def _round(folder: Path, model: str) -> float:
     ImageOps.invert(Image.open(source / "0.jpg")).save(source / "0.jpg")
     later = build()
     print(f"  loading {load:.1f} s; first build {first:.1f} s; later {later:.1f} s", flush=True)
-    return (first - later) / load
+    return first - later, load
 
 
 def main() -> None:
@@ -48,11 +49,15 @@ def main() -> None:
     if options.only_load:
         _load(options.model)
         return
-    model, ratios = downloaded(options.model), []
+    model, pairs = downloaded(options.model), []
     for _ in range(options.rounds):
         with tempfile.TemporaryDirectory(prefix="mm-assets-bench-") as scratch:
-            ratios.append(_round(Path(scratch), model))
-    print(f"A first build adds {statistics.median(ratios):.2f} times the loading of the model")
+            pairs.append(_round(Path(scratch), model))
+    added, load = map(statistics.median, zip(*pairs, strict=True))
+    ratio = statistics.median(one / other for one, other in pairs)
+    work = f"What a store's first build adds, with {Path(options.model).name}"
+    other = f"loading the model: {load:.3g} s"
+    show(work, f"{added:.3g} s", other, f"{ratio:.2f} times as long", len(pairs))
 
 
 if __name__ == "__main__":

@@ -46,6 +46,7 @@ from litdata.streaming import Cache as LitDataWriter
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import BatchSampler, DataLoader, RandomSampler
 
+from benchmarks.figure import show
 from mm_assets import TokenBudgetSampler, collate, open_cache
 from mm_assets.demo.corpus import GRAPHS, write_corpus
 from mm_assets.demo.standin import write_standin
@@ -55,6 +56,7 @@ from mm_assets_tests.kit.checkpoints import write_idefics3
 BATCH_SIZE = 16
 PLANNED_SAMPLES = 2_000_000
 FEATURE_WIDTH = 2048
+_IN_THE_MANUAL = {"features": "from memory", "features, cold, told what comes": "from disk"}
 
 # The baselines hold only what a batch needs, in the narrowest types that the store itself uses.
 FIELDS = {
@@ -282,14 +284,20 @@ def compare_reading(kind, store, folder, rounds, workers, clock):
     made, samples = readers(store, folder), len(open_cache(store, "train"))
     copy, size = plain_copy(open_cache(store, "train"))
     print(f"\n{samples:,} samples of {kind}, {size / 2**20:,.0f} MiB; samples a second\n")
-    print(f"| Codes | Workers | {' | '.join(made)} | Over the faster | Share of a copy |")
-    print("|---" * (len(made) + 4) + "|")
 
-    def show(seconds, own, *cells):
+    def compare(seconds, own, what, count):
         ours, theirs = seconds[own], (seconds["datasets"], seconds["LitData"])
-        cells += tuple(f"{samples / one:,.0f}" for one in (ours, *theirs))
-        cells += f"{min(theirs) / ours:.2f}", f"{seconds['copy'] / ours:.0%}"
-        print(f"| {' | '.join(cells)} |", flush=True)
+        print(
+            f"{what}, {count} workers: {samples / ours:,.0f}; datasets {samples / theirs[0]:,.0f}; "
+            f"LitData {samples / theirs[1]:,.0f}; {min(theirs) / ours:.2f} times the faster, and "
+            f"{seconds['copy'] / ours:.0%} of a copy",
+            flush=True,
+        )
+        if what in _IN_THE_MANUAL:
+            faster = min(("datasets", "LitData"), key=seconds.get)
+            work = f"Reading an epoch of features {_IN_THE_MANUAL[what]}, with {count} workers"
+            rates = f"{samples / ours:,.0f} samples/s", f"{faster}: {samples / min(theirs):,.0f}"
+            show(work, *rates, f"{min(theirs) / ours:.2f} times as fast", rounds)
 
     def warm(count, unpack):
         tasks, cache = {}, open_cache(store, "train")
@@ -312,12 +320,12 @@ def compare_reading(kind, store, folder, rounds, workers, clock):
     for count in (0, workers):
         seconds = cold_medians(cold, rounds, count, size, clock)
         seconds |= medians({"copy": copy}, rounds, clock)
-        show(seconds, "mm-assets", f"{kind}, cold", str(count))
-        show(seconds, "told", f"{kind}, cold, told what comes", str(count))
+        compare(seconds, "mm-assets", f"{kind}, cold", count)
+        compare(seconds, "told", f"{kind}, cold, told what comes", count)
     for unpack in (True, False) if kind == "bits" else (True,):
         for count in (0, workers):
             seconds = medians(warm(count, unpack) | {"copy": copy}, rounds, clock)
-            show(seconds, "mm-assets", kind if unpack else "packed bits", str(count))
+            compare(seconds, "mm-assets", kind if unpack else "packed bits", count)
 
 
 def compare_planning(rounds, clock):
@@ -334,9 +342,8 @@ def compare_planning(rounds, clock):
     }
     seconds = medians(tasks, rounds, clock)
     print(f"\nAn epoch of {PLANNED_SAMPLES:,} samples, for one of 8 ranks\n")
-    print("| Work | Seconds | Over argsort |\n|---|---|---|")
     for name, took in seconds.items():
-        print(f"| {name} | {took:.2f} | {took / seconds['stable argsort']:.1f} |")
+        print(f"{name}: {took:.2f} s, {took / seconds['stable argsort']:.1f} times the argsort")
     print(f"\nPadding: {plan(packed=False).report().padding:.2%}")
 
 

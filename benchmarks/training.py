@@ -1,14 +1,13 @@
 """A SmolVLM2 training step from the cache, from pixels, and of the language model alone.
 
-    python -m benchmarks.training --source FILE [--rows N] [--rounds N]
+    python -m benchmarks.training [--rows N] [--rounds N] [--ways cache pixels]
 
-The source is a JSON array of chats in LLaMA-Factory's style. Each way is a fresh process that runs
+A row is a short chat about one picture of 640 by 480. Each way is a fresh process that runs
 TRL's `SFTTrainer` with its defaults, on the same rows, one a step, with the checkpoint's own tiling
 and a frozen tower. The first step warms up.
 """
 
 import argparse
-import json
 import multiprocessing
 import os
 import resource
@@ -19,21 +18,20 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
+from benchmarks.chats import downloaded, write_rows
+from benchmarks.encoding.builds import run_module
+from benchmarks.figure import show_speed
+
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
 MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 WAYS = ("cache", "language model alone", "pixels")
 
 
-def build(source: Path, count: int, folder: Path) -> None:
-    from mm_assets import building
-    from mm_assets.settings.resolution import flag_layer, merge
-
-    rows = [row for row in json.loads(source.read_bytes()) if len(row["images"]) == 1][:count]
-    (folder / "rows.json").write_text(json.dumps(rows))
-    flags = {"source": folder / "rows.json", "image_root": source.parent, "store": folder / "store"}
-    settings = {name: str(place) for name, place in flags.items()} | {"model": MODEL}
-    building.build(lambda: merge([flag_layer(settings)], None), history=False)
+def build(count: int, folder: Path) -> None:
+    write_rows(source := folder / "source", count, pictures=True)
+    options = ["--source", source, "--model", downloaded(MODEL), "--store", folder / "store"]
+    run_module("mm_assets", "build", *options, folder=folder)
 
 
 def trainer_for(way: str, folder: Path) -> Any:
@@ -97,24 +95,27 @@ def measure(way: str, folder: Path) -> tuple[float, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description="A training step from the cache and from pixels.")
-    parser.add_argument("--source", type=Path, required=True)
+    parser.add_argument("--ways", nargs="+", choices=WAYS, default=WAYS, help="The cache first.")
     parser.add_argument("--rows", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     fresh = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1)
     with tempfile.TemporaryDirectory() as name, fresh:
-        fresh.submit(build, options.source.resolve(), options.rows, Path(name)).result()
+        build(options.rows, Path(name))
         rounds = [
-            [fresh.submit(measure, way, Path(name)).result() for way in WAYS]
+            [fresh.submit(measure, way, Path(name)).result() for way in options.ways]
             for _ in range(options.rounds)
         ]
-    for number, way in enumerate(WAYS):
+    for number, way in enumerate(options.ways):
         seconds, peaks = zip(*(one[number] for one in rounds), strict=True)
         ratios = [one[number][0] / one[0][0] for one in rounds]
         print(
             f"{way}: {statistics.median(seconds):.2f} s a step, {statistics.median(ratios):.2f} "
             f"times the cache's ({min(ratios):.2f} to {max(ratios):.2f}); {max(peaks):.2f} GB"
         )
+        if way == "pixels":
+            work = "An `SFTTrainer` step of SmolVLM2-256M, on an image of 13 tiles"
+            show_speed(work, "from pixels", [(one[0][0], one[number][0]) for one in rounds])
 
 
 if __name__ == "__main__":

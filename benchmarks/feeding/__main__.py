@@ -20,9 +20,9 @@ from pathlib import Path
 
 from benchmarks.chats import write_rows
 from benchmarks.encoding.builds import run_module
+from benchmarks.figure import show_speed
 from mm_assets.store.releases import readable_current
 from mm_assets.store.store import Store
-from mm_assets.threads import core_count
 from mm_assets_tests.kit.checkpoints import edit_json, write_qwen3_vl
 
 _BLOCK_BYTES = 16 << 20
@@ -96,13 +96,9 @@ def main() -> None:
             rounds.append(_pair(folder, source, model))
             line = "  {:.1f} s, {:.1f} of them encoding; datasets.map {:.1f} s; a write {:.1f} s"
             print(line.format(*rounds[-1]), flush=True)
-    ours, encoding, plain, _ = (count / statistics.median(s) for s in zip(*rounds, strict=True))
-    ratio, whole, stage = (
-        statistics.median(one[above] / one[below] for one in rounds)
-        for above, below in ((2, 0), (3, 0), (3, 1))
-    )
-    print(f"{count:,} pictures on {core_count()} cores: {ours:,.0f} a second", end="; ")
-    print(f"datasets.map {plain:,.0f}; {ratio:.2f} times. The tower is fed {encoding:,.0f}.")
+    work = f"Building {count:,} JPEGs with a free tower, {options.width:,} values wide"
+    show_speed(work, "`datasets.map`", [(one[0], one[2]) for one in rounds])
+    whole, stage = (statistics.median(one[3] / one[part] for one in rounds) for part in (0, 1))
     print(f"Share of one flushed write's speed: {whole:.0%}, and {stage:.0%} while encoding.")
 
 

@@ -6,7 +6,6 @@ are timed apart. The plain ways compute in bfloat16, which is fair only on a CPU
 
 import argparse
 import shutil
-import statistics
 import tempfile
 from pathlib import Path
 
@@ -15,10 +14,15 @@ from PIL import Image, ImageOps
 
 from benchmarks.chats import downloaded, write_rows
 from benchmarks.encoding.builds import run_module
+from benchmarks.figure import show_speed
 from mm_assets import open_cache
+
+_WAYS = {"loop": "a plain script", "map": "`datasets.map`"}
 
 
 def _compare(folder: Path, model: str, count: int, rounds: int, ways: list[str]) -> None:
+    name, model = Path(model).name, downloaded(model)
+
     def build(source: Path, store: Path) -> float:
         options = ["--source", source, "--model", model, "--store", store, "--set=device=cpu"]
         return run_module("mm_assets", "build", *options, folder=folder).seconds
@@ -40,9 +44,9 @@ def _compare(folder: Path, model: str, count: int, rounds: int, ways: list[str])
         times.append(seconds)
         others = (f"{way} {one:.1f} s" for way, one in zip(ways, seconds[1:], strict=True))
         print(f"  {seconds[0]:.1f} s", *others, sep="; ", flush=True)
+    work = f"Building {count} images of 13 tiles each, with {name}"
     for side, way in enumerate(ways, 1):
-        gain = statistics.median(one[side] / one[0] for one in times)
-        print(f"{count} pictures: {gain:.2f} times the plain {way}")
+        show_speed(work, _WAYS[way], [(one[0], one[side]) for one in times])
 
 
 def main() -> None:
@@ -50,11 +54,10 @@ def main() -> None:
     parser.add_argument("--pictures", type=int, default=12, help="Each makes 13 tiles.")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--model", default="HuggingFaceTB/SmolVLM-256M-Instruct")
-    parser.add_argument("--ways", nargs="+", choices=["loop", "map"], default=["loop"])
+    parser.add_argument("--ways", nargs="+", choices=list(_WAYS), default=["loop"])
     options = parser.parse_args()
     with tempfile.TemporaryDirectory(prefix="mm-assets-bench-") as scratch:
-        model = downloaded(options.model)
-        _compare(Path(scratch), model, options.pictures, options.rounds, options.ways)
+        _compare(Path(scratch), options.model, options.pictures, options.rounds, options.ways)
 
 
 if __name__ == "__main__":

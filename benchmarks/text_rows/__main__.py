@@ -7,16 +7,15 @@ the same number of tokens.
 
 import argparse
 import shutil
-import statistics
 import tempfile
 from pathlib import Path
 
 from benchmarks.chats import downloaded
 from benchmarks.encoding.builds import run_module
+from benchmarks.figure import show_speed
 from benchmarks.text_rows.prose import sentences, write_chats
 from mm_assets.store.releases import readable_current
 from mm_assets.store.store import Store
-from mm_assets.threads import core_count
 
 
 def _pair(source: Path, model: str, out: Path) -> tuple[float, float]:
@@ -46,9 +45,7 @@ def main() -> None:
         write_chats(source := Path(scratch, "rows.jsonl"), count, prose)
         print(f"{len(prose):,} sentences; {source.stat().st_size // count} bytes a row", flush=True)
         pairs = [_pair(source, model, Path(scratch, "out")) for _ in range(options.pairs)]
-    ours, plain = (count / statistics.median(side) for side in zip(*pairs, strict=True))
-    print(f"{count:,} rows on {core_count()} cores: {ours:,.0f} a second", end="; ")
-    print(f"datasets.map {plain:,.0f}; {statistics.median(b / a for a, b in pairs):.2f} times")
+    show_speed(f"Building {count:,} short chats with no image", "`datasets.map`", pairs)
 
 
 if __name__ == "__main__":
