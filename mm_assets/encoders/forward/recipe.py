@@ -2,7 +2,7 @@
 
 import json
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -68,9 +68,7 @@ def feature_inputs(
     media = media_of(batch)
     if clips := [one for one in media if one.get("kind") == "video"]:
         video = recipe["video"]
-        of_clips = torch.cat(
-            [torch.full((one["positions"],), one.get("kind") == "video") for one in media]
-        ).to(ids.device)
+        of_clips = _of_clips(media).to(ids.device)
         require_pads(pads, of_clips)
         # Some models give frames the pictures' pad, and tell the two apart by type alone.
         for name, value in video.get("pad_types", {}).items():
@@ -88,6 +86,20 @@ def feature_inputs(
     if recipe["grid"] and len(batch["image_grid_thw"]):
         inputs["image_grid_thw"] = batch["image_grid_thw"]
     return inputs
+
+
+def feature_owners(recipe_text: str, batch: Mapping[str, Any]) -> dict[str, Tensor]:
+    """For each kind under `FEATURES`, the row of the batch that each of its positions is in."""
+    recipe, media = json.loads(recipe_text), media_of(batch)
+    owners = pad_mask(batch["input_ids"].cpu(), recipe).nonzero()[:, 0]
+    if not media or (key := recipe.get("video", {}).get("key", "image")) == "image":
+        return {"image": owners}
+    return {"image": owners[~_of_clips(media)], key: owners[_of_clips(media)]}
+
+
+def _of_clips(media: Sequence[Mapping[str, Any]]) -> Tensor:
+    """(positions,)"""
+    return torch.cat([torch.full((one["positions"],), one.get("kind") == "video") for one in media])
 
 
 def media_of(batch: Mapping[str, Any]) -> list[dict[str, Any]]:
