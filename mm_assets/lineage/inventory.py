@@ -29,9 +29,10 @@ from mm_assets.store.formats.tables import read_table
 from mm_assets.store.receipts import Receipt
 from mm_assets.store.records import Damaged, FileRef
 from mm_assets.store.references import read_references
-from mm_assets.store.releases import RELEASES, delete_pages, own_pages
+from mm_assets.store.releases import RELEASES
 from mm_assets.store.store import DATA, RECEIPTS, REFERENCES, Store, references_name
 from mm_assets.store.upgrade.packs import UNFINISHED, UNFINISHED_NAME
+from mm_assets.store.upgrade.pages import delete_pages, stored_pages
 from mm_assets.threads import map_ahead
 
 _STAGE = "|".join([*STAGES, split_manifest.NAME, proof.NAME, r"[a-z]+_contract"])
@@ -124,8 +125,8 @@ class Sweep:
             for index in segment_indexes(self._store, stage.name):
                 self._weigh(index, self._used(stage, index), offsets)
         subjects = {PurePosixPath(name).stem for name in kept}
-        self.pages = [path for path, of in own_pages(self._store).items() if of not in subjects]
-        """The reports and previews of what goes."""
+        self.pages = [path for path, of in stored_pages(self._store).items() if of not in subjects]
+        """The pages that an earlier version kept of what goes."""
 
     def remove(self, names: Set[str]) -> None:
         """Whole files go first. Then segments are compacted, as many at a time as fit the disk."""

@@ -9,7 +9,6 @@ import pyarrow.compute as pc
 
 from mm_assets.errors import SettingsError
 from mm_assets.lineage.checks import REJECT_RATE_WARNING
-from mm_assets.pipeline.inputs import Inputs, PartitionState
 from mm_assets.pipeline.progress import Progress
 from mm_assets.pipeline.rejects import merged_rejects
 from mm_assets.report import plots
@@ -23,8 +22,7 @@ from mm_assets.report.rejects import reject_examples
 from mm_assets.report.rendering import render
 from mm_assets.report.subject import Subject, find_subject
 from mm_assets.store.formats.tables import tally
-from mm_assets.store.releases import Provenance, current_id, report_name
-from mm_assets.store.store import Store
+from mm_assets.store.releases import current_id
 
 _DRAWN, _MOST_SAMPLES = 12, 24
 _BRIEF, _FULL = Shown(media=4, frames=8), Shown(media=24, frames=64)
@@ -57,20 +55,6 @@ def write_report(
     subject, choice = find_subject(store, release, progress), Choice() if choice is None else choice
     choice.require_known(subject)
     return _write(subject, output.absolute(), choice, brief=False)
-
-
-def write_build_report(
-    inputs: Inputs, partitions: Sequence[PartitionState], provenance: Provenance
-) -> None:
-    """Of a release that was just built: the same counts, and few rows of the source."""
-    skipped = inputs.source.skipped
-    subject = Subject(inputs, partitions, provenance.contracts, provenance, skipped=skipped)
-    _write(subject, inputs.store.files.local_folder / report_name(provenance.release), Choice())
-
-
-def write_release_report(store: Store, release_id: str) -> None:
-    subject = find_subject(store.location, release_id, None)
-    _write(subject, store.files.local_folder / report_name(release_id), Choice())
 
 
 def _write(subject: Subject, path: Path, choice: Choice, brief: bool = True) -> Report:

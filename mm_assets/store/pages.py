@@ -1,15 +1,17 @@
-"""The addresses of a store's reports and previews."""
+"""The addresses of the pages that `mm-assets ui` renders from a store."""
 
 import zlib
 from contextlib import suppress
+from urllib.parse import urlencode
 
 from mm_assets.errors import MMAssetsError
 from mm_assets.settings import Settings
 from mm_assets.store.last_build import saved_settings
-from mm_assets.store.releases import REPORTS
 from mm_assets.store.store import Store
 
 HOST = "127.0.0.1"
+LAST_BUILD = "last-build"
+"""In place of a release's id: what the last build made, whether or not it published that."""
 
 
 def pages_port(store: Store) -> int:
@@ -17,9 +19,20 @@ def pages_port(store: Store) -> int:
     return 20_000 + zlib.crc32(store.location.encode()) % 10_000
 
 
-def page_url(store: Store, name: str) -> str:
+def release_url(store: Store, release: str | None, page: str = "") -> str:
+    """`page` is a list such as `rejects` or `leaks`, `README.md` or `croissant.json`."""
     named = None
     with suppress(MMAssetsError):
         named = (saved_settings(store) or Settings()).pages_url
-    root = named or f"http://{HOST}:{pages_port(store)}"
-    return root.rstrip("/") + name.removeprefix(REPORTS)
+    root = (named or f"http://{HOST}:{pages_port(store)}").rstrip("/")
+    return f"{root}/{release or LAST_BUILD}/{page}".rstrip("/")
+
+
+def shard_url(store: Store, shard: str, page: str = "samples", release: str | None = None) -> str:
+    """`shard` is a path, or a partition's key."""
+    return f"{release_url(store, release, page)}?{urlencode({'shard': shard})}"
+
+
+def sample_url(store: Store, sample_id: str, release: str | None = None) -> str:
+    """A rejected or left-out row has one too."""
+    return release_url(store, release, f"rows/{sample_id}")

@@ -1,10 +1,8 @@
 """Releases, the provenance kept beside each, and the `current` pointer."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Mapping
 from datetime import datetime
-from pathlib import Path
 from typing import Any
 
 from pydantic import Field
@@ -25,13 +23,7 @@ from mm_assets.store.withdrawals import refuse_withdrawn
 
 CURRENT = "current"
 RELEASES = "releases"
-REPORTS = "scratch/reports"
-"""Within the store's local folder. Only here does a store hold pictures."""
 _ID = re.compile(r"[0-9a-f]{16}")
-_PAGE = re.compile(
-    r"(?P<release>[0-9a-f]{16})(\.html|/README\.md|/croissant\.json)"
-    r"|previews/(?P<receipt>[0-9a-f]{64})/(index\.html|rejects\.html|shows\.json|\d+\.jpg)"
-)
 
 
 class ContractFile(StoreRecord):
@@ -119,33 +111,6 @@ def _id_of(body: Mapping[str, Any]) -> str:
 
 def release_name(release_id: str) -> str:
     return f"{RELEASES}/{release_id}.json"
-
-
-def report_name(release_id: str) -> str:
-    return f"{REPORTS}/{release_id}.html"
-
-
-def card_folder(release_id: str) -> str:
-    return f"{REPORTS}/{release_id}"
-
-
-def preview_folder(receipt_key: str) -> str:
-    return f"{REPORTS}/previews/{receipt_key}"
-
-
-def own_pages(store: Store) -> dict[Path, str]:
-    """Each report, card and preview, with the release or the receipt that it is of."""
-    folder = store.files.local_folder / REPORTS
-    found = ((p, _PAGE.fullmatch(p.relative_to(folder).as_posix())) for p in folder.rglob("*"))
-    return {path: name["release"] or name["receipt"] for path, name in found if name}
-
-
-def delete_pages(pages: Iterable[Path]) -> None:
-    for path in pages:
-        path.unlink(missing_ok=True)
-        if path.parent.name != Path(REPORTS).name:
-            with suppress(OSError):
-                path.parent.rmdir()
 
 
 def provenance_name(release_id: str) -> str:

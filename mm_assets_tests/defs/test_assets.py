@@ -1,10 +1,4 @@
-import re
-import shutil
-from html import escape
-from pathlib import Path
-
 import dagster as dg
-from PIL import Image
 
 from mm_assets.building import build
 from mm_assets.definitions import defs
@@ -80,11 +74,7 @@ def test_the_command_a_whole_run_and_the_release_alone_show_the_same(instance, p
     assert latest(instance, "encoded_cache", MAZE).metadata["images_per_second"].value > 0
     release = latest(instance, "cache_release").metadata
     assert release["dagster/row_count"].value == 12
-    page = Path(release["report_path"].value)
-    assert page.is_relative_to(project.folder / "whole/scratch")
-    assert release["report"].value.endswith(f"/{page.name}")
-    assert "current" not in page.read_text().partition("<h1>")[2].partition("</h1>")[0]
-    assert all(words in page.read_text() for words in (result["release"], "What is in figure"))
+    assert release["report"].value.endswith(f"/{result['release']}")
 
 
 def test_a_file_that_is_cut_has_an_event_for_each_partition(instance, project, tmp_path):
@@ -143,12 +133,6 @@ def test_one_asset_makes_its_inputs_and_leaves_what_follows_to_the_release(insta
     assert {key for _, key in unsynced(instance)} <= {MAZE, None}
     release()
 
-    # As after a purge.
-    shutil.rmtree(project.store / "scratch/reports")
-    release()
-    assert len(list(project.store.glob("scratch/reports/previews/*/index.html"))) == len(SHARDS)
-    assert len(list(project.store.glob("scratch/reports/previews/*/rejects.html"))) == 1
-
 
 def test_each_run_of_a_backfill_has_an_event_for_all_that_it_names(instance, built):
     for _ in range(2):
@@ -170,34 +154,6 @@ def test_a_teacher_that_is_on_scores_each_shard_before_the_manifest(instance, pr
 
     assert latest(instance, "teacher_topk", MAZE).metadata["computed"].value == 4
     assert unsynced(instance) == {}
-
-
-def test_a_preview_has_small_pictures_and_keeps_row_text_as_text(instance, project):
-    typed = "```\n# <b>Big</b> ![x](http://127.0.0.1/x.png)\n````\n[link](http://127.0.0.1)"
-    project.write(MAZE, [make_row(0, question=typed, pictures=13, size=(512, 384))])
-
-    materialize(instance, project, ["tokenized_rows"], [MAZE])
-
-    text = latest(instance, "tokenized_rows", MAZE).metadata["preview"].value
-    assert not any(words in text for words in ("Big", "data:"))
-    (folder,) = project.store.glob("scratch/reports/previews/*")
-    names = re.findall(rf"!\[.*?\]\(http://127.0.0.1:\d+/previews/{folder.name}/(.*?)\)", text)
-    assert [max(Image.open(folder / name).size) for name in names] == [128] * 4
-    text = (folder / "index.html").read_text()
-    assert escape(typed) in text
-    assert text.count("left out to keep the page small") == 9
-    assert "Shape 0." in text
-
-
-def test_a_preview_or_a_report_that_cannot_be_written_costs_only_a_warning(instance, built):
-    (built.store / "scratch" / "reports").write_text("in the way")
-
-    result = run(instance, ["cache_release"])
-
-    assert result.success
-    assert "preview" not in latest(instance, "tokenized_rows", MAZE).metadata
-    logged = " ".join(entry.user_message for entry in instance.all_logs(result.run_id))
-    assert all(f"has no {page}" in logged for page in ("preview", "report"))
 
 
 def test_dagsters_own_ways_to_materialize_a_partition_and_the_release(instance, built):
@@ -266,14 +222,13 @@ def test_a_launchpad_run_with_no_partition_or_one_rebuilds_the_whole_source(inst
         assert (again["run_id"], again["release"]) == (None, version(instance, "cache_release"))
 
 
-def test_a_rejects_detail_quotes_nothing_of_its_row_but_the_whole_list_does(instance, project):
+def test_a_rejects_detail_quotes_nothing_of_its_row(instance, project):
     rows = [{"messages": [{"role": "it's Jo's", "content": "?"}]}, said("Hi.", "So.")]
     chats = Chats(project.folder / "chats", project.model).write("rows.json", rows)
     materialize(instance, chats, ["validated_rows"])
     shown = latest(instance, "validated_rows", "rows.json").metadata
     assert shown["rejects"].records[0].data["detail"] == "a message has the role …"
-    page = chats.store / "scratch/reports" / shown["all_rejects"].value.split("/", 3)[3]
-    assert "Jo" in page.read_text()
+    assert shown["all_rejects"].value.endswith("/last-build/rejects?shard=rows.json")
 
 
 def test_after_a_trial_the_asset_still_shows_the_current_release(instance, built):

@@ -179,9 +179,7 @@ def test_a_purge_leaves_nothing_of_a_clip_and_later_builds_bring_nothing_back(ch
         asked("1.mp4"),
     ]
     chats.write("a.jsonl", rows)
-    # Dagster's history brings the previews.
     build(lambda: chats.resolved(**ALL_TRAIN))
-    assert list(chats.store.glob("scratch/**/*.jpg"))
     stored = run(chats, "trace", "--shard", "a.jsonl", "--row", 0, "--json")["videos"][0]["sha256"]
     cache = open_cache(chats.store)
     sketch = pictures_in(Store(chats.store), file_of(chats, "rows"))["sketch"][0].as_py()

@@ -22,7 +22,6 @@ from mm_assets.lineage.gc import collect
 from mm_assets.lineage.takedown.exclude import exclude, read_list
 from mm_assets.lineage.takedown.purge import purge
 from mm_assets.lineage.takedown.sightings import find_picture
-from mm_assets.report.page import write_release_report
 from mm_assets.store.formats.tables import read_table
 from mm_assets.store.pins import write_pin
 from mm_assets.store.releases import current_id
@@ -459,7 +458,9 @@ def test_bad_requests_record_nothing_and_a_lost_ledger_stops_the_build(chats):
 
 def test_an_older_report_that_quotes_a_reject_is_not_vouched_for(chats):
     chats.write("a.json", [said(f"Is this {SECRET}?", " ", images=["0.png"])])
-    write_release_report(Store(chats.store), release := chats.build(**ALL_TRAIN)["release"])
+    release = chats.build(**ALL_TRAIN)["release"]
+    (folder := chats.store / "scratch/reports").mkdir()
+    Page(chats).path.rename(folder / f"{release}.html")
     take_down(chats)
     assert f"scratch/reports/{release}.html" in audit(str(chats.store)).excluded.files
     purge(str(chats.store), apply=True)

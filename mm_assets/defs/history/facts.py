@@ -10,7 +10,6 @@ from mm_assets.graph import STEPS
 from mm_assets.pipeline.build import Build
 from mm_assets.pipeline.inputs import PartitionState
 from mm_assets.pipeline.steps.order import STAGES, wanted_stages
-from mm_assets.report.preview import write_pages
 from mm_assets.store.contract import Contract
 from mm_assets.store.excluded import read_exclusions
 from mm_assets.store.exclusions import Exclusions
@@ -36,10 +35,6 @@ def build_facts(build: Build, keys: Iterable[str] | None = None) -> Iterator[Fac
     off = STAGES.keys() - {stage.name for stage in wanted_stages(inputs.settings)}
     yield from _first_facts(build.contracts, inputs.exclusions)
     for key in build.partitions if keys is None else keys:
-        try:
-            write_pages(inputs, build.partitions[key])
-        except Exception as error:  # No fault in a preview is worth a build.
-            build.progress.say(store.purged.without_names(f"{key} has no preview: {error!r}"))
         yield from _partition_facts(store, key, build.partitions[key].receipts, off)
     if keys is None and (made := build.release or build.manifest):
         current = readable_current(store)
@@ -80,7 +75,8 @@ def _partition_facts(
     """A stage that is off has one too, or Dagster would wait for it, and warn of its lack."""
     for name, stage in STAGES.items():
         if receipt := receipts.get(name):
-            yield Fact(name, key, receipt.data_version, partial(metadata.stage, store, receipt))
+            shown = partial(metadata.stage, store, key, receipt)
+            yield Fact(name, key, receipt.data_version, shown)
         elif name in off and stage.after in receipts:
             why = {"switched_off": f"Nothing was made. Set {stage.switch} to switch it on."}
             yield Fact(name, key, "off", why.copy)

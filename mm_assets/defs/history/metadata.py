@@ -9,21 +9,18 @@ from typing import Any
 import dagster as dg
 import pyarrow as pa
 
-from mm_assets.errors import SettingsError
 from mm_assets.pipeline.rejects import all_reasons, reject_rate
-from mm_assets.report.card import write_card
 from mm_assets.report.card.facts import gather_facts
-from mm_assets.report.preview import rejects_of, write_rejects
 from mm_assets.sources.identity import parse_partition_key
 from mm_assets.store.contract import Contract
 from mm_assets.store.exclusions import Exclusions
 from mm_assets.store.formats import tables
 from mm_assets.store.formats.tables import SPLITS
-from mm_assets.store.pages import page_url
+from mm_assets.store.pages import release_url, shard_url
 from mm_assets.store.receipts import Receipt
 from mm_assets.store.records import Damaged
 from mm_assets.store.references import read_references
-from mm_assets.store.releases import Provenance, card_folder, preview_folder, report_name
+from mm_assets.store.releases import Provenance
 from mm_assets.store.store import Store
 
 _SCHEMA = "dagster/column_schema"
@@ -34,7 +31,7 @@ _QUOTED = re.compile(r"""(?<!\w)('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")|(?<=fails 
 _TABLES = {"validated_rows": tables.ROWS, "tokenized_rows": tables.SAMPLES}
 
 
-def stage(store: Store, receipt: Receipt) -> dict[str, Any]:
+def stage(store: Store, key: str, receipt: Receipt) -> dict[str, Any]:
     stage, shown = receipt.spec.stage, dict(receipt.summary)
     if stage == "source_shards":
         shown |= {_SCHEMA: _schema(shown.pop("columns")), _SHARD_ROWS: shown["rows"]}
@@ -52,8 +49,8 @@ def stage(store: Store, receipt: Receipt) -> dict[str, Any]:
             "reject_rate": round(reject_rate(shown["accepted"], shown["rejected"]), 4),
             "rejects_by_reason": _reasons(reasons),
             "rows_per_second": _rate(rows, receipt.run_info.seconds),
-            **_preview(store, receipt),
-            **_rejects(store, receipt),
+            "preview": _preview(store, key) if stage == "tokenized_rows" else None,
+            **_rejects(store, key, receipt),
             _SCHEMA: _arrow_schema(_TABLES[stage]),
         }
     else:
@@ -86,10 +83,7 @@ def release(store: Store, provenance: Provenance, trial: Provenance | None) -> d
         {
             "release": provenance.release,
             "store": store.location,
-            "report": link(store, report_name(provenance.release)),
-            "report_path": dg.MetadataValue.path(
-                store.files.local_folder / report_name(provenance.release)
-            ),
+            "report": dg.MetadataValue.url(release_url(store, provenance.release)),
             "shards": len({parse_partition_key(key)[0] for key in provenance.partition_receipts}),
             **_totals(provenance.summary),
             "made_by_run": provenance.run_info.run_id,
@@ -100,13 +94,11 @@ def release(store: Store, provenance: Provenance, trial: Provenance | None) -> d
 
 
 def card(store: Store, release: str) -> dict[str, Any]:
-    folder, facts = card_folder(release), gather_facts(store, release)
-    with suppress(SettingsError):  # The server of pages tries again.
-        write_card(store, release, store.files.local_folder / folder, facts)
+    facts = gather_facts(store, release)
     licences = [[one.name, one.credit.license or "unknown"] for one in facts.datasets]
     return {
-        "card": link(store, f"{folder}/README.md"),
-        "croissant": link(store, f"{folder}/croissant.json"),
+        "card": dg.MetadataValue.url(release_url(store, release, "README.md")),
+        "croissant": dg.MetadataValue.url(release_url(store, release, "croissant.json")),
         "licences": table(["dataset", "licence"], licences),
         "warnings": table(["warning"], [[one] for one in facts.warnings]),
     }
@@ -124,10 +116,6 @@ def exclusions(found: Exclusions) -> dict[str, Any]:
     }
 
 
-def link(store: Store, name: str) -> dg.UrlMetadataValue:
-    return dg.MetadataValue.url(page_url(store, name))
-
-
 def _feature_bytes(store: Store, receipt: Receipt) -> dict[str, int]:
     with suppress(Damaged):  # The check `audit` tells of that.
         if receipt.entries:
@@ -135,27 +123,22 @@ def _feature_bytes(store: Store, receipt: Receipt) -> dict[str, int]:
     return {}
 
 
-def _preview(store: Store, receipt: Receipt) -> dict[str, Any]:
-    name = preview_folder(receipt.spec.key)
-    if not (store.files.local_folder / name / "index.html").exists():
-        return {}
-    numbers = sorted(int(path.stem) for path in (store.files.local_folder / name).glob("*.jpg"))
-    url = page_url(store, name)
-    pictures = " ".join(f"![thumbnail {number + 1}]({url}/{number}.jpg)" for number in numbers)
-    return {"preview": dg.MetadataValue.md(f"[The first sample]({url}/index.html)\n\n{pictures}")}
+def _preview(store: Store, key: str) -> dg.UrlMetadataValue:
+    return dg.MetadataValue.url(shard_url(store, key))
 
 
-def _rejects(store: Store, receipt: Receipt) -> dict[str, Any]:
+def _rejects(store: Store, key: str, receipt: Receipt) -> dict[str, Any]:
     if not receipt.summary["rejected"]:
         return {}
+    (file,) = (file for name, file in receipt.outputs.items() if name.endswith("_rejects"))
     rows = [
         [one["row"], one["sample_id"], one["reason"], _QUOTED.sub("…", one["detail"])]
-        for one in rejects_of(store, receipt)[:_REJECTS_LISTED].to_pylist()
+        for one in tables.read_table(store, file)[:_REJECTS_LISTED].to_pylist()
     ]
-    shown: dict[str, Any] = {"rejects": table(["row", "sample_id", "reason", "detail"], rows)}
-    with suppress(OSError):
-        shown["all_rejects"] = link(store, write_rejects(store, receipt))
-    return shown
+    return {
+        "rejects": table(["row", "sample_id", "reason", "detail"], rows),
+        "all_rejects": dg.MetadataValue.url(shard_url(store, key, "rejects")),
+    }
 
 
 def table(columns: Sequence[str], rows: Sequence[Sequence[Any]]) -> dg.TableMetadataValue:

@@ -19,7 +19,6 @@ from mm_assets.errors import MMAssetsError, StoreError
 from mm_assets.graph import needed_for
 from mm_assets.pipeline.build import Build
 from mm_assets.pipeline.steps.order import STAGES
-from mm_assets.report import write_build_report
 from mm_assets.store.releases import readable_current
 from mm_assets.store.store import Store
 
@@ -41,7 +40,6 @@ def outcome_events(
     """All that a build made, then its checks and these `checks`. An `error` fails the run."""
     instance, namespace, store = history.instance, history.namespace, build.inputs.store
     if error is None:
-        _write_report(build)
         yield from history.events(build_facts(build))
         shown = {*steps, *(asset for asset, _ in history.reported)}
         names = {*checks, *(name for name, asset in CHECKS.items() if asset in shown)}
@@ -83,14 +81,6 @@ def _unmade(build: Build, steps: Sequence[str]) -> Iterator[Place]:
         yield from ((name, key) for name in steps if name in STAGES and name not in made)
     if "cache_release" in steps:
         yield "cache_release", None
-
-
-def _write_report(build: Build) -> None:
-    if build.release:
-        try:
-            write_build_report(build.inputs, list(build.partitions.values()), build.release)
-        except Exception as error:  # No fault in a report is worth a build.
-            build.progress.say(f"Release {build.release.release} has no report: {error!r}")
 
 
 @contextmanager

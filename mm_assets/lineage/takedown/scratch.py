@@ -10,15 +10,14 @@ from mm_assets.errors import StoreError
 from mm_assets.pipeline.undecodable import notes_of
 from mm_assets.store.files.local import drafts
 from mm_assets.store.purged import Purged, memos
-from mm_assets.store.releases import delete_pages, own_pages
 from mm_assets.store.store import Store
+from mm_assets.store.upgrade.pages import delete_pages, quoting_rejects, stored_pages
 
 # Version 0.1 put a partition's first sample, as Markdown, in the memo and in each event.
 _PREVIEW = re.compile(r'"Sample `[0-9a-f]{24}`: row (?:[^"\\]|\\.)*"')
 _PREVIEW_START = re.compile(rb'"Sample `[0-9a-f]{24}`: row |data:image/jpeg;base64,')
 # The message of a failed run may quote a path.
 _QUOTED_NAME = re.compile(rb"""[/']((?:[^/\\'",]|\\u[0-9a-f]{4}){1,255})(?=[',])""")
-_TEXT_OF_A_REJECT = b'<dl class="pairs texts">'
 _COLUMNS = (
     "SELECT t.name, c.name FROM sqlite_master t, pragma_table_info(t.name) c WHERE t.type = 'table'"
 )
@@ -27,8 +26,7 @@ _WAIT_SECONDS = 60
 
 def tainted_scratch(store: Store, pages: list[Path], purged: Purged) -> list[str]:
     """With `pages`, which are known to be."""
-    folder, reports = store.files.local_folder, (p for p in own_pages(store) if p.suffix == ".html")
-    quoting = (path for path in reports if _TEXT_OF_A_REJECT in path.read_bytes())
+    folder, quoting = store.files.local_folder, quoting_rejects(store)
     found = sorted({*pages, *quoting, *drafts(folder), *_tainted_history(store, purged)})
     return (
         [path.relative_to(folder).as_posix() for path in found]
@@ -43,7 +41,7 @@ def tainted_scratch(store: Store, pages: list[Path], purged: Purged) -> list[str
 
 def clear_scratch(store: Store, purged: Purged) -> None:
     """Of the memo only files' digests stay, which would take longest to find again."""
-    delete_pages(own_pages(store))
+    delete_pages(stored_pages(store))
     for place, name, _ in memos(store.files):
         place.delete(name)
     for name in notes_of(store, purged.pictures):
