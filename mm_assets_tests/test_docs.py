@@ -1,6 +1,5 @@
 """The manual is run, not only read."""
 
-import json
 import os
 import re
 import shutil
@@ -11,6 +10,7 @@ from pathlib import Path
 import pytest
 from typer.main import get_command
 
+from docs import write_tables
 from mm_assets import open_cache
 from mm_assets.cli import app
 from mm_assets.pipeline import warnings
@@ -97,16 +97,12 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
 
 
-def test_the_reference_has_every_command_and_every_setting_with_its_default():
-    page = (ROOT / "docs/settings.md").read_text()
-    assert [name for name in get_command(app).commands if f"| `{name}" not in page] == []
-    documented = dict(re.findall(r"^\| `(\w+)` \| (`.*?`|unset|see text) \|", page, re.MULTILINE))
-    assert documented.keys() == Settings.model_fields.keys()
-    for name, field in Settings.model_fields.items():
-        if documented[name] != "see text":
-            shown = None if documented[name] == "unset" else documented[name].strip("`")
-            default = field.default
-            assert shown == (None if default is None else json.dumps(default)), name
+def test_the_tables_of_commands_and_settings_are_up_to_date():
+    page = write_tables.PAGE.read_text()
+    assert page == write_tables.filled(page), "Run: python docs/write_tables.py"
+    named = re.findall(r"^\| `(\w+)[` ]", page, re.MULTILINE)
+    assert {*get_command(app).commands, *Settings.model_fields} <= set(named)
+    assert '| `taught_turns` | `"all"` |' in page
 
 
 def test_every_reject_reason_is_explained():

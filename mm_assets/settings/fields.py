@@ -59,22 +59,28 @@ class _Group(BaseModel):
 
 
 class SourceSettings(_Group):
-    source: str | None = _setting(None, "Folder, file or URL that holds the shards.")
+    source: str | None = _setting(None, "The data: a file, a folder or a URL.")
     datasets: dict[str, Any] = _setting(
-        {}, "Several sources by name, each with its `source`, `weight`, `license` and so on."
+        {}, "Several sources by name, each with its own `source`, `weight`, `license` and so on."
     )
     eval_sets: list[Any] = _setting(
-        [], "Sources of evaluation rows. Rows that overlap them are left out of `train`."
+        [], "Evaluation data. Rows that overlap it are left out of `train`."
     )
-    where: str | None = _setting(None, "An SQL condition. Samples that fail it are left out.")
-    drop_duplicates: bool = _setting(False, "Keep only the first of equal conversations.")
-    include: list[str] = _setting([], "Globs that pick configs. Empty picks all.")
+    where: str | None = _setting(
+        None, "An SQL condition. Samples that do not meet it are left out."
+    )
+    drop_duplicates: bool = _setting(False, "Keep only the first of identical conversations.")
+    include: list[str] = _setting(
+        [], "Globs that pick configs, which are the source's top folders. Empty picks all."
+    )
     layout: str | None = _setting(
         None,
-        "`messages`, `pairs`, `prompt`, `preference`, `caption` or `zebra`. Unset, each shard's "
-        "is recognised from its fields.",
+        "The rows' layout: `messages`, `pairs`, `prompt`, `preference`, `caption` or `zebra`. If "
+        "unset, it is recognised from each file's field names.",
     )
-    columns: dict[str, str] = _setting({}, "Maps a layout's field to the source's own name for it.")
+    columns: dict[str, str] = _setting(
+        {}, "Your names for a layout's fields, such as `prompt=problem`."
+    )
     prompt_template: str | None = _setting(
         None, "A Jinja template over a row's fields, which writes the user's turn."
     )
@@ -82,59 +88,80 @@ class SourceSettings(_Group):
         None, "A Jinja template over a row's fields, which writes the reply."
     )
     ignore_fields: list[str] = _setting(
-        [], "Fields and keys that may go unread, though they could change a row's meaning."
+        [],
+        "Fields and message keys that may be ignored, though they look like part of the "
+        "conversation.",
     )
     image_root: str | None = _setting(
-        None, "Folder or URL that picture paths count from. Unset, it is looked for in the source."
+        None,
+        "The folder or URL that image and video paths are relative to. If unset, it is looked for "
+        "in the source.",
     )
     image_placeholder: str = _setting(
-        "<image>", "Stands for the row's next picture in a text.", min_length=1
+        "<image>", "The marker in a text that stands for the row's next image.", min_length=1
     )
     caption_prompt: str = _setting(
-        "Describe this image.", "The user's turn in the `caption` layout. It may be empty."
+        "Describe this image.",
+        "The user's turn for a row that has only a caption. It may be empty.",
     )
     taught_turns: Literal["all", "last"] = _setting(
-        "all", "Which of the assistant's turns have labels."
+        "all", "Which assistant turns the loss is computed on."
     )
     keep_columns: list[str] | None = _setting(
-        None, "Globs for the fields to keep as metadata. Unset, the scalars that no layout uses."
+        None,
+        "Globs for the fields to keep as metadata. If unset, those that the layout does not read.",
     )
     source_splits: bool | None = _setting(
         None,
-        "Rows under a `test`, `validation`, `val` or `dev` name go to that split. Unset, they do, "
-        "but an ambiguous name fails.",
+        "Whether files with names such as `test` or `val` are held out. If unset, they are, and "
+        "an ambiguous name is an error.",
     )
-    partition_rows: int = _setting(4096, "Mean rows of a partition, where a shard is cut.", ge=1)
+    partition_rows: int = _setting(
+        4096, "The average number of rows in a partition of a large file.", ge=1
+    )
     max_source_shards: int | None = _setting(
-        None, "Build only the first N shards, as a trial.", ge=1
+        None, "Build only the first N files, as a trial.", ge=1
     )
-    overlay: str | None = _setting(None, "Folder or URL that holds the overlay.")
+    overlay: str | None = _setting(
+        None,
+        "A second copy of the data, as a folder or URL, with image columns that the source lacks.",
+    )
     overlay_configs: list[str] = _setting(
         ["Scientific Reasoning - Graph Algorithms"], "Globs for the configs that have an overlay."
     )
     overlay_required_columns: list[str] = _setting(
         [f"reasoning_image_{number}" for number in range(10, 20)],
-        "A shard of those configs needs the overlay if it lacks any of these.",
+        "A file of those configs needs the overlay if it lacks any of these columns.",
     )
     overlay_columns: str = _setting(
-        "reasoning_image_*", "Glob for the columns that such a shard takes, where it lacks them."
+        "reasoning_image_*", "A glob for the columns that may be taken from the overlay."
     )
     overlay_path: str = _setting(
-        "data/{name}", "A shard's file in the overlay; may use `{name}`, `{config}` and `{path}`."
+        "data/{name}",
+        "Where a file's counterpart is in the overlay. It may use `{name}`, `{config}` and "
+        "`{path}`.",
     )
     decode: Literal["visual", "plain"] = _setting(
         "visual",
-        "`visual` decodes as a person sees a picture; `plain` is Pillow's bare conversion.",
+        "`visual` applies EXIF rotation and puts transparent images on white. `plain` is Pillow's "
+        "bare conversion to RGB.",
     )
-    max_text_characters: int = _setting(1_000_000, "A row with more text is rejected.", ge=1)
-    max_references: int = _setting(512, "A row with more pictures is rejected.", ge=1)
+    max_text_characters: int = _setting(
+        1_000_000, "A row with more text than this is rejected.", ge=1
+    )
+    max_references: int = _setting(
+        512, "A row with more images and clips than this is rejected.", ge=1
+    )
     max_image_pixels: int = _setting(
-        200_000_000, "A row with a larger image is rejected.", ge=1, le=2_000_000_000
+        200_000_000,
+        "A row is rejected if one of its images has more pixels than this.",
+        ge=1,
+        le=2_000_000_000,
     )
     video_fps: float | None = _setting(
         None,
-        "Frames chosen from each second of a clip, and the rate of a list of frames that has no "
-        "`fps`. Unset, the processor's rate, or else 2.",
+        "How many frames to take from each second of a clip. If unset, the processor's rate, or "
+        "else 2. It is also the rate of a list of frames that has no `fps`.",
         gt=0,
         le=1000,
     )
@@ -149,66 +176,100 @@ class SourceSettings(_Group):
 
 
 class ModelSettings(_Group):
-    model: str = _setting(
-        "ShareLab-SII/UniAR-SFT", "Hub id or folder of the checkpoint.", min_length=1
-    )
-    revision: str | None = _setting(None, "Branch, tag or commit of a Hub id.")
+    model: str = _setting("ShareLab-SII/UniAR-SFT", "The model's Hub id or folder.", min_length=1)
+    revision: str | None = _setting(None, "The model's branch, tag or commit on the Hub.")
     tower: Literal["root", "bsq_encoder"] = _setting(
         "root", "Which of a UniAR checkpoint's two copies of the vision tower to read."
     )
-    precision: Literal["bfloat16", "float32"] = _setting("bfloat16", "Precision of the encoder.")
+    precision: Literal["bfloat16", "float32"] = _setting(
+        "bfloat16", "The type that the vision tower computes in."
+    )
     cut: Literal["projector", "tower"] = _setting(
-        "projector", "Whose output is stored. With `tower`, the projector can still be trained."
+        "projector", "Whose output is cached. With `tower`, the projector can still be trained."
     )
     feature_dtype: Literal["bfloat16", "float32", "int8"] | None = _setting(
-        None, "Type that features are stored in. Unset, `precision`."
+        None, "The type that features are stored in. If unset, the same as `precision`."
     )
     profile: (
         Literal["checkpoint", "legacy_cap_qwen", "understanding_input_grid16_target"] | None
     ) = _setting(
-        None, "How pictures are resized. Unset, `checkpoint`; but `legacy_cap_qwen` for UniAR."
+        None,
+        "How Qwen3-VL and UniAR resize images. If unset, `checkpoint` for Qwen3-VL and "
+        "`legacy_cap_qwen` for UniAR.",
     )
-    max_long_edge: int = _setting(CAPS[0], "The largest cap that is tried.", ge=CAPS[-1])
+    max_long_edge: int = _setting(
+        CAPS[0], "Under `legacy_cap_qwen`, the longest side that an image may keep.", ge=CAPS[-1]
+    )
     max_sequence_length: int | None = _setting(
         None,
-        "A row that cannot fit is rejected. Unset, the model's context, but at most 32768.",
+        "A row with more tokens than this is rejected. If unset, the model's context length, but "
+        "at most 32,768.",
         ge=1,
     )
-    max_aspect_ratio: float = _setting(200.0, "A row with a thinner image is rejected.", ge=1)
-    min_pixels: int | None = _setting(None, "Replaces the processor's lower pixel bound.", ge=1)
-    max_pixels: int | None = _setting(None, "Replaces the processor's upper pixel bound.", ge=1)
-    video_max_frames: int | None = _setting(
-        None, "Most frames chosen from a clip. Unset, as the processor does.", ge=1
+    max_aspect_ratio: float = _setting(
+        200.0, "A row is rejected if an image or a clip is thinner than this.", ge=1
     )
-    target_canvas_size: int = _setting(512, "Side of a generated image's canvas.", ge=1, le=8192)
-    target_background: int = _setting(128, "Grey level of that canvas.", ge=0, le=255)
+    min_pixels: int | None = _setting(
+        None, "Replaces the processor's `min_pixels`, if it has that option.", ge=1
+    )
+    max_pixels: int | None = _setting(
+        None, "Replaces the processor's `max_pixels`, if it has that option.", ge=1
+    )
+    video_max_frames: int | None = _setting(
+        None, "The most frames to take from a clip. If unset, the processor decides.", ge=1
+    )
+    target_canvas_size: int = _setting(
+        512,
+        "Under `understanding_input_grid16_target`, the side of the square that a reply's image "
+        "is centred on.",
+        ge=1,
+        le=8192,
+    )
+    target_background: int = _setting(128, "The grey level of that square.", ge=0, le=255)
     image_splitting: bool | None = _setting(
-        None, "Cut pictures into tiles (SmolVLM and Idefics3). Unset, as the checkpoint does."
+        None,
+        "Whether images are cut into tiles, as SmolVLM's are. If unset, the processor decides.",
     )
     allowed_special_tokens: list[str] = _setting(
-        [], "Special tokens that count as such in a Zebra-CoT row. Others stay text there."
+        [], "Special tokens that a Zebra-CoT row may use. Any other is tokenised as text."
     )
     chat_template: Literal["checkpoint", "chatml"] = _setting(
-        "checkpoint", "`chatml` replaces a Qwen template that drops the assistant's images."
+        "checkpoint",
+        "`chatml` uses plain ChatML, for a Qwen model whose own template drops tools, reasoning "
+        "or a reply's images.",
     )
-    template_date: str = _setting("2025-01-01", "What a chat template is told of today's date.")
+    template_date: str = _setting(
+        "2025-01-01", "The date given to a chat template that asks for today's."
+    )
     template_variables: dict[str, Any] = _setting(
         {}, "Further variables for the chat template, such as `enable_thinking`."
     )
     marker_format: str = _setting(
-        "<image_gen> generate image {height} {width}", "Comes before each generated image (UniAR)."
+        "<image_gen> generate image {height} {width}",
+        "The text before each image that UniAR learns to generate.",
     )
-    trace_format: str = _setting("{trace}", "Wraps a Zebra-CoT trace, as in thinking tags.")
-    answer_format: str = _setting("\nFinal Answer: {answer}", "Follows a Zebra-CoT trace.")
+    trace_format: str = _setting(
+        "{trace}", "Wraps a Zebra-CoT trace, for example in thinking tags."
+    )
+    answer_format: str = _setting(
+        "\nFinal Answer: {answer}", "The text that follows a Zebra-CoT trace."
+    )
     system_prompt: str | None = _setting(None, "A system turn for each row that has none.")
     strip_thought_prefixes: bool = _setting(False, "Remove `THOUGHT n:` from Zebra-CoT traces.")
-    teacher_model: str | None = _setting(None, "Hub id or folder that switches `teacher_topk` on.")
-    teacher_revision: str | None = _setting(None, "Branch, tag or commit of the teacher.")
-    teacher_top_k: int = _setting(32, "Tokens kept for each supervised position.", ge=1)
-    reference_model: str | None = _setting(
-        None, "Hub id or folder that switches `reference_logprobs` on, for DPO."
+    teacher_model: str | None = _setting(
+        None,
+        "A model to distil from, as a Hub id or folder. Its top-k log-probabilities are cached.",
     )
-    reference_revision: str | None = _setting(None, "Branch, tag or commit of the reference model.")
+    teacher_revision: str | None = _setting(None, "The teacher's branch, tag or commit on the Hub.")
+    teacher_top_k: int = _setting(
+        32, "How many of the teacher's likeliest tokens are kept for each label.", ge=1
+    )
+    reference_model: str | None = _setting(
+        None, "DPO's reference model, as a Hub id or folder. Its log-probabilities are cached."
+    )
+    reference_revision: str | None = _setting(
+        None, "The reference model's branch, tag or commit on the Hub."
+    )
 
     @property
     def scorers(self) -> list[str]:
@@ -253,35 +314,52 @@ class ModelSettings(_Group):
 
 
 class StoreSettings(_Group):
-    store: str = _setting(DEFAULT_STORE, "Folder or URL of the store.", min_length=1)
-    split_unit: Literal["images", "group"] = _setting(
-        "images", "`images` keeps rows that share a picture in one split; `group` does not."
+    store: str = _setting(
+        DEFAULT_STORE, "The folder or URL that the cache is written to.", min_length=1
     )
-    test_fraction: float = _setting(0.01, "Share of a config's groups for `test`.", ge=0, lt=1)
-    min_test_groups: int = _setting(1, "Fewest groups of a config in `test`.", ge=0)
-    max_test_groups: int = _setting(500, "Most groups of a config in `test`.", ge=0)
-    validation_fraction: float = _setting(0.0025, "The same for `validation`.", ge=0, lt=1)
-    min_validation_groups: int = _setting(1, "Fewest groups of a config in `validation`.", ge=0)
-    max_validation_groups: int = _setting(100, "Most groups of a config in `validation`.", ge=0)
+    split_unit: Literal["images", "group"] = _setting(
+        "images",
+        "`images` keeps all rows that share an image in one split. `group` does so only if their "
+        "question is the same too.",
+    )
+    test_fraction: float = _setting(
+        0.01,
+        "The share of each config to hold out as `test`. Rows that must share a split count once.",
+        ge=0,
+        lt=1,
+    )
+    min_test_groups: int = _setting(
+        1, "The smallest size of a config's `test`, counted in the same way.", ge=0
+    )
+    max_test_groups: int = _setting(500, "The largest size of a config's `test`.", ge=0)
+    validation_fraction: float = _setting(
+        0.0025, "The share of each config to hold out as `validation`.", ge=0, lt=1
+    )
+    min_validation_groups: int = _setting(1, "The smallest size of a config's `validation`.", ge=0)
+    max_validation_groups: int = _setting(100, "The largest size of a config's `validation`.", ge=0)
     max_reject_fraction: float | None = _setting(
         None,
-        "A config that loses a larger share of its rows blocks the release. Unset, half of 20 "
-        "rows or more.",
+        "The build fails if a config loses a larger share of its rows. If unset, the limit is a "
+        "half, for configs of 20 rows or more.",
         ge=0,
         le=1,
     )
-    lock_timeout: float = _setting(3600.0, "Seconds to wait for another build of the store.", ge=0)
-    rebuild_cron: str = _setting("0 2 * * *", "When the rebuild schedule ticks.")
-    audit_cron: str = _setting("0 6 * * 0", "When the audit schedule ticks.")
-    timezone: str = _setting("UTC", "Time zone of both schedules.")
+    lock_timeout: float = _setting(
+        3600.0, "How many seconds to wait for another build of the same store.", ge=0
+    )
+    rebuild_cron: str = _setting("0 2 * * *", "When Dagster's rebuild schedule runs.")
+    audit_cron: str = _setting("0 6 * * 0", "When Dagster's audit schedule runs.")
+    timezone: str = _setting("UTC", "The time zone of both schedules.")
     settle_seconds: float = _setting(
-        60.0, "Automation waits until a changed file has been still for this long.", ge=0
+        60.0,
+        "Dagster's automation waits until the source has not changed for this many seconds.",
+        ge=0,
     )
 
     pages_url: str | None = _setting(
         None,
-        "Where Dagster's links find the store's reports. Unset, a port on 127.0.0.1 that "
-        "`mm-assets ui` serves.",
+        "The address of the store browser in Dagster's links, if a proxy serves it. If unset, a "
+        "port on 127.0.0.1.",
         pattern=r"^https?://[^\s()<>?#@]+$",
     )
 
@@ -305,14 +383,26 @@ class StoreSettings(_Group):
 
 
 class GpuSettings(_Group):
-    device: str = _setting("auto", "`auto`, `cpu`, `mps`, `cuda` (every GPU) or `cuda:N`.")
-    max_vision_patch_tokens: int | None = _setting(
-        None, "Patches in one batch. Unset, 32,768 on CUDA and 4,096 elsewhere.", ge=1
+    device: str = _setting(
+        "auto", "Where the tower runs: `auto`, `cpu`, `mps`, `cuda` (every GPU) or `cuda:N`."
     )
-    cpu_workers: int = _setting(1, "Processes that share the cores when encoding on CPU.", ge=1)
-    checkpoint_seconds: float = _setting(30.0, "Encoded images are saved this often.", ge=0)
-    dask_scheduler: str | None = _setting(None, "Address of a Dask scheduler to run shards on.")
-    dask_timeout: float = _setting(60.0, "Seconds to wait for a scheduler or a fit worker.", gt=0)
+    max_vision_patch_tokens: int | None = _setting(
+        None,
+        "The tower's batch size, in patches. If unset, 32,768 on CUDA and 4,096 elsewhere.",
+        ge=1,
+    )
+    cpu_workers: int = _setting(
+        1, "How many processes encode on the CPU. Each loads its own tower.", ge=1
+    )
+    checkpoint_seconds: float = _setting(
+        30.0, "Features are saved every so many seconds, so a crash loses no more than that.", ge=0
+    )
+    dask_scheduler: str | None = _setting(
+        None, "The address of a Dask scheduler, to build on a cluster."
+    )
+    dask_timeout: float = _setting(
+        60.0, "How many seconds to wait for the scheduler, or for a suitable worker.", gt=0
+    )
 
     @field_validator("device")
     @classmethod
