@@ -131,6 +131,8 @@ class ChatTemplate:
         if conversation.reply_apart:
             require_media(whole, self._placeholders, are_clips)
             text, replies = self._to_the_end(writer, chat, whole)
+        elif messages[-1].role != "assistant" and not any(one.taught for one in messages):
+            text, replies = writer.write(chat, prompt=True), []
         else:
             taught = [number for number, message in enumerate(messages) if message.taught]
             text, replies = finder.marked(writer, chat, whole, taught)

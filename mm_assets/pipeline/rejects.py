@@ -29,7 +29,8 @@ WAYS_OUT = {
     "unsupported_media": "Leave out rows with sound, or with a clip in a reply. Name the field "
     "that holds the clips in the setting columns.",
     "placeholder_mismatch": "Check image_placeholder, and name the pictures' field in columns.",
-    "nothing_to_learn": "Give each row an assistant's turn that is not switched off.",
+    "nothing_to_learn": "Give each row an assistant's turn that is not switched off. If all rows "
+    "are prompts for a model to answer, set layout=prompt_only.",
     "row_too_large": "Remove the large field, or raise max_text_characters or max_references if "
     "the detail names one.",
     "missing_reasoning_reference": _REFERENCES,

@@ -25,6 +25,18 @@ _OF_ROWS = {
         "It stays ordinary text, so that no row can forge a turn. In a Zebra-CoT row every special "
         "token does, unless allowed_special_tokens names it.",
     ),
+    "no_reply": (
+        "a prompt and no reply",
+        "Nothing in such a sample is taught: generate and GRPOTrainer answer it, and SFTTrainer "
+        "refuses it. If a field holds the reply, name that field in the setting columns, as in "
+        'columns = {completion = "solution"}.',
+    ),
+    "unread_clip_range": (
+        "a field such as start or end beside a clip",
+        "The field is only metadata, and the model is shown the whole clip. To show a range, set "
+        'columns = {video_start = "start", video_end = "end"}. If the whole clip is meant, list '
+        "the fields in ignore_fields.",
+    ),
     "frames_differ": (
         "a clip with other frames than the video processor chooses by itself",
         "The clip is too short for the processor's sampler, or was cut down to video_max_frames "

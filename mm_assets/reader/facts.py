@@ -13,6 +13,7 @@ from mm_assets.store.contract import Contract
 from mm_assets.store.formats.tables import read_table
 from mm_assets.store.formats.tokens import Tokens
 from mm_assets.store.pins import write_pin
+from mm_assets.store.releases import Partition
 
 
 def contracts_of(cache: Cache) -> Mapping[str, Contract]:
@@ -63,13 +64,31 @@ def has_clips(cache: Cache) -> bool:
 def rejected_lengths(cache: Cache) -> np.ndarray:
     """Of the prompt with the rejected reply; 0 for a sample that is no pair."""
     tokenizer, lengths = contracts_of(cache)["tokenizer"].identity, np.zeros_like(cache.lengths)
+    for partition, members, places in _by_partition(cache):
+        file = cache._store.checked(partition.files["tokens"])
+        lengths[members] = Tokens(file, tokenizer).rejected_lengths()[places]
+    return lengths
+
+
+def prompts_alone(cache: Cache) -> np.ndarray:
+    """Whether each sample is a prompt with no reply."""
+    alone = np.zeros(len(cache), np.bool_)
+    for partition, members, places in _by_partition(cache):
+        if partition.layout == "prompt_only":
+            alone[members] = True
+        elif partition.source_split:  # No other file may have such rows, so none is read.
+            taught = read_table(cache._store, partition.files["samples"], ["supervised_tokens"])
+            alone[members] = taught[0].to_numpy()[places] == 0
+    return alone
+
+
+def _by_partition(cache: Cache) -> Iterator[tuple[Partition, np.ndarray, np.ndarray]]:
+    """Each with its samples' indexes in the cache, and in the partition."""
     places = cache._listed.places[cache._rows]
     order = np.argsort(places[:, 0], kind="stable")
     numbers, starts = np.unique(places[order, 0], return_index=True)
     for number, members in zip(numbers, np.split(order, starts[1:]), strict=False):
-        file = cache._store.checked(cache._record.partitions[number].files["tokens"])
-        lengths[members] = Tokens(file, tokenizer).rejected_lengths()[places[members, 1]]
-    return lengths
+        yield cache._record.partitions[number], members, places[members, 1]
 
 
 def on_release(cache: Cache, release: str) -> Cache:

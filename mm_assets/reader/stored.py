@@ -98,7 +98,7 @@ class StoredSample:
 
     def load(self) -> dict[str, Any]:
         self._check()  # A program may have kept the sample for long, and a map follows its file.
-        values = _completed(self.record(), self._shard)
+        values = _completed(self.record(), self._shard, len(self.arrays["input_ids"]))
         for name, array in self.arrays.items():
             values[name] = torch.from_numpy(array.astype(bool if array.dtype == bool else np.int64))
         return values | dict(zip(FEATURE_KEYS, join_features([self]), strict=True))
@@ -130,11 +130,11 @@ def _by_kind(record: dict[str, Any]) -> dict[str, Any]:
     return record
 
 
-def _completed(record: dict[str, Any], shard: str) -> dict[str, Any]:
+def _completed(record: dict[str, Any], shard: str, length: int) -> dict[str, Any]:
     """With the values of an item that are not stored, since they follow from those that are."""
     record["split_score"] = split_score(record["group_id"])
     record["source"] = {"shard": shard, "row": record["row"]}
-    record["prefix_length"] = record["reply_spans"][0][0]
+    record["prefix_length"] = record["reply_spans"][0][0] if record["reply_spans"] else length
     record["trajectory"], record["target_render"] = _trajectory(record), target_render(record)
     names = [image["key"] for image in record["preprocessing"]["images"]]
     misplaced = trace_problem_image_columns(names, record["image_roles"])

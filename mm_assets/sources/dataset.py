@@ -31,6 +31,12 @@ _BESIDE_ROWS = (
     "may be the captions of the files there, which are read only in a source with no other "
     "shard. To read them, make their folder a dataset of its own."
 )
+_NO_REPLIES = (
+    "has prompts and no field of replies, though other files have replies. Name that field in the "
+    'setting columns, as in columns = {completion = "solution"}, or write the reply with '
+    "reply_template. If its prompts are only to be answered, give the file a held-out name, such "
+    "as test, or a source of its own with layout=prompt_only."
+)
 _WHAT_IS_READ = (
     "Point --source at Parquet, Arrow, JSON, JSON Lines, CSV, TSV or WebDataset files, "
     "or at pictures or clips with a .txt each."
@@ -60,6 +66,7 @@ class Dataset:
             )
         self.name, self.settings, self._memo = name, settings, memo
         self.prefix, self.layouts = identity.prefix_of(name), Layouts(settings)
+        self._held_out_layouts = Layouts(settings, held_out=True)
         self.folder = open_folder(settings.source, memo, listings)
         self.overlay, self._image_root = (
             open_folder(place, memo, listings) if place else None
@@ -148,13 +155,39 @@ class Dataset:
                 "ignore all names. Renaming settles it too."
             )
 
+    def require_replies(self, path: str) -> None:
+        if self._misses_replies(path.removeprefix(self.prefix)):
+            raise ShardError(f"{path} {_NO_REPLIES}")
+
+    def _misses_replies(self, own: str) -> bool:
+        """Among files to train on, one without replies more likely has them under another name."""
+        file = self.file(own)
+        alone = not file.layouts.held_out and file.layouts.lack_replies(file.head().columns or ())
+        return alone and self._teaches()
+
+    @once
+    def _teaches(self) -> bool:
+        """Whether any file that is not held out has replies."""
+        listed = (own for own in self._included() if own not in self._listing().unlisted)
+        splits = self.settings.source_splits
+        return any(self._has_replies(o) for o in listed if not identity.is_held_out(o, splits))
+
+    def _has_replies(self, own: str) -> bool | None:
+        """None for a file that fits no layout."""
+        with suppress(ShardError):  # The plan reports such a shard.
+            if containers.container_of(own) and (layout := self.file(own).layout()):
+                return layout.has_replies
+        return None
+
     def _open(self, name: str, folder: Folder, path: str, *more: Any) -> ShardFile:
         """The same object while the file stays the same, so that it is looked at only once."""
         if (known := self._files.get(name)) and known.is_unchanged():
             return known
         if known:
             self._files.pop(name, None)
-        file = ShardFile(folder, path, name, self.layouts, self._memo, *more)
+        held_out = identity.is_held_out(path, self.settings.source_splits)
+        layouts = self._held_out_layouts if held_out else self.layouts
+        file = ShardFile(folder, path, name, layouts, self._memo, *more)
         return self._files.setdefault(name, file)
 
     def _captions(self, own: str) -> CaptionLines | None:
@@ -229,7 +262,10 @@ class Dataset:
         else:
             strays = {own: why for own in doubtful if (why := self._why_stray(own))}
         # Beside rows, such texts are more often the labels or the OCR of the rows' pictures.
-        has_rows = len(paths) > len(strays)
+        rows = (own for own in paths if own not in strays)
+        has_rows = bool(captions) and any(
+            self.settings.layout or self._has_replies(own) is not False for own in rows
+        )
         for own in captions.keys() & included:
             if why := _BESIDE_ROWS if has_rows else self._why_stray(own):
                 strays[own] = why
@@ -251,4 +287,6 @@ class Dataset:
             return None  # It cannot be reached, which must fail the build and not shrink the cache.
         if head.columns is None:
             return None if head.damaged else head.fault or "has no rows."
+        if self._misses_replies(own):
+            return _NO_REPLIES
         return None if file.layouts.fitting(head.columns) else file.layouts.misfit(head.columns)

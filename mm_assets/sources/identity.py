@@ -64,6 +64,10 @@ def held_out_split(shard: str) -> str | None:
     return claim.split if claim and claim.split != "train" else None
 
 
+def is_held_out(shard: str, source_splits: bool | None) -> bool:
+    return source_splits is not False and held_out_split(shard) is not None
+
+
 def doubtful_split_names(shards: Collection[str]) -> dict[str, str]:
     """The name in a shard's path that holds it out and may not mean to: `blood_test_reports.csv`.
 

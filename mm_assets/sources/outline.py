@@ -89,7 +89,8 @@ def read_head(
         for record in _every_record(container, name, []):
             first = first or record
             _add_types(columns, record)
-            if record.number >= _FEWEST_LOOKED_AT and layouts.fitting(columns):
+            fits = record.number >= _FEWEST_LOOKED_AT and layouts.fitting(columns)
+            if fits and not layouts.lack_replies(columns):  # A later row may have a reply.
                 break
             if record.number >= _MOST_LOOKED_AT and not patient:
                 break

@@ -35,7 +35,7 @@ from mm_assets.sources.pictures.roots import PictureRoot, find_root
 from mm_assets.sources.side_files import Descriptions
 from mm_assets.threads import once
 
-_OUTLINE_VERSION = 6
+_OUTLINE_VERSION = 7
 _LARGEST_LFS_POINTER = 1024
 
 
@@ -159,7 +159,9 @@ class ShardFile:
         """How many rows it has if its fields fit no layout, and otherwise 0."""
         columns = self.head().columns
         # A tar of nothing but pictures is an archive.
-        if not columns or self.layouts.fitting(columns) or columns.keys() <= {"image", "images"}:
+        if not columns or columns.keys() <= {"image", "images"}:
+            return 0
+        if self.layouts.fitting(columns) and not self.layouts.lack_replies(columns):
             return 0
 
         def count() -> int:
@@ -235,7 +237,7 @@ class ShardFile:
             self.layouts.settings.pick(*LAYOUT_SETTINGS, "partition_rows"),
         )
         assert layout
-        reading = [layout.name, chosen, self.description]
+        reading = [layout.name, chosen, self.description, layout.held_out]
         container = [self._path.partition(".")[2], self._folder.is_remote]
         return ["outline", _OUTLINE_VERSION, self.sha256(), container, reading, *more]
 

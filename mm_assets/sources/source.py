@@ -71,6 +71,7 @@ class Source:
                 return None
             if file.layout():
                 self._dataset(path).require_plain_split_name(path)
+                self._dataset(path).require_replies(path)
             return [partition_key(path, n) for n in range(len(file.outline().ranges))]
         except ShardError as error:
             # Were it read on a second try, its first partition would pass for all of it.

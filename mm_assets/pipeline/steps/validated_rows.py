@@ -15,6 +15,7 @@ from mm_assets.pipeline.matching.questions import sketch_of
 from mm_assets.pipeline.row_counts import RowCounts
 from mm_assets.pipeline.steps.stage import CpuStage, Product
 from mm_assets.pipeline.worker import Worker
+from mm_assets.sources.identity import is_held_out
 from mm_assets.sources.validation import VALIDATION_SETTINGS, Reject, ValidRow, validate_rows
 from mm_assets.store.excluded import REJECT_SIGNS, exclusion_of, rows_of
 from mm_assets.store.exclusions import Exclusion, Exclusions
@@ -23,6 +24,13 @@ from mm_assets.store.receipts import Receipt, TaskSpec
 from mm_assets.store.store import Store
 
 NAME = "validated_rows"
+
+
+def reads(inputs: Inputs, partition: PartitionState) -> dict[str, str]:
+    """A row of a held-out file needs no reply."""
+    shard = partition.shard
+    held_out = is_held_out(shard.own_path, inputs.settings.of(shard.dataset).source_splits)
+    return {"held_out": "true"} if held_out else {}
 
 
 def size(partition: PartitionState) -> int:
@@ -105,9 +113,10 @@ def _exclusion(row: ValidRow | Reject, gone: Mapping[str, Exclusion]) -> Exclusi
 
 STAGE = CpuStage(
     name=NAME,
-    version=8,
+    version=9,
     after="graph_overlay",
     settings=VALIDATION_SETTINGS,
+    reads=reads,
     variant=variant,
     run=validate,
     size=size,

@@ -18,12 +18,13 @@ from mm_assets.sources.layouts.messages import Messages
 from mm_assets.sources.layouts.pairs import Pairs
 from mm_assets.sources.layouts.preference import Preference
 from mm_assets.sources.layouts.prompt import INPUT, Prompt
+from mm_assets.sources.layouts.prompt_only import PromptOnly
 from mm_assets.sources.layouts.questions import Questions
 from mm_assets.sources.layouts.turns import TIMING
 from mm_assets.sources.layouts.zebra import IMAGE_PREFIXES, Zebra
 
 LAYOUTS: dict[str, type[Layout]] = {
-    kind.name: kind for kind in (Zebra, Messages, Pairs, Prompt, Preference, Caption)
+    kind.name: kind for kind in (Zebra, Messages, Pairs, Prompt, Preference, Caption, PromptOnly)
 }
 _NAMING_SETTINGS = ("columns", "prompt_template", "reply_template", "ignore_fields")
 RECOGNITION_SETTINGS = ("layout", *_NAMING_SETTINGS)
@@ -45,12 +46,15 @@ LAYOUT_SETTINGS = (
 class Layouts:
     """Every layout, under one build's settings."""
 
-    def __init__(self, settings: Settings, description: DatasetEntry | None = None) -> None:
+    def __init__(
+        self, settings: Settings, description: DatasetEntry | None = None, held_out: bool = False
+    ) -> None:
         self.settings, self._description = settings, description or DatasetEntry()
-        self._all = {name: kind(settings, self._description.tags) for name, kind in LAYOUTS.items()}
+        self.held_out, tags = held_out, self._description.tags
+        self._all = {name: kind(settings, tags, held_out) for name, kind in LAYOUTS.items()}
         self._forced = settings.layout
         if self._forced == Questions.name:
-            self._all[Questions.name] = Questions(settings, self._description.tags)
+            self._all[Questions.name] = Questions(settings, tags)
         if self._forced not in (None, *self._all):
             raise SettingsError(f"Setting layout must be one of {', '.join(self._all)}.")
         self._tried = [self._all[self._forced]] if self._forced else list(self._all.values())
@@ -73,13 +77,19 @@ class Layouts:
         # The setting comes first, and so outranks the entry.
         more = {k: name for k, name in description.columns.items() if k not in own}
         more = {k: name for k, name in more.items() if name not in own.values()}
-        return Layouts(self.settings.model_copy(update={"columns": own | more}), description)
+        settings = self.settings.model_copy(update={"columns": own | more})
+        return Layouts(settings, description, self.held_out)
 
     def fitting(self, names: Collection[str]) -> list[Layout]:
         found = [layout for layout in self._tried if layout.fits(tuple(names))]
         outranked = {name for layout in found for name in layout.outranks}
         found = [layout for layout in found if layout.name not in outranked]
+        found = [layout for layout in found if layout.has_replies] or found
         return found if len(found) < 2 else self._likeliest(found, names)
+
+    def lack_replies(self, names: Collection[str]) -> bool:
+        """Whether these fields are taken for prompts alone only because no other layout fits."""
+        return not self._forced and any(not one.has_replies for one in self.fitting(names))
 
     def _likeliest(self, found: list[Layout], names: Collection[str]) -> list[Layout]:
         """Of several that fit: the one that templates or a description mean, or that fits best."""
@@ -111,9 +121,10 @@ class Layouts:
         raise Unreadable(self.misfit(names))
 
     def misfit(self, names: Collection[str]) -> str:
+        tried = [layout for layout in self._tried if layout.has_replies or self._forced]
         return (
             f"has the fields {', '.join(map(repr, list(names)[:30])) or 'none'}, which fit no "
-            f"layout ({'; '.join(f'{one.name} needs {one.needs}' for one in self._tried)}). Name "
+            f"layout ({'; '.join(f'{one.name} needs {one.needs}' for one in tried)}). Name "
             'yours in the setting columns, as in columns = {prompt = "problem"}, or write the '
             "turns with prompt_template and reply_template."
         )

@@ -47,10 +47,13 @@ class Layout(ABC):
     """Whether only Parquet and JSON Lines are read in a source that has such a shard."""
     clusters_questions: ClassVar[bool] = True
     """Whether rows with no picture share a split if their questions are copies."""
+    has_replies: ClassVar[bool] = True
 
-    def __init__(self, settings: Settings, tags: Mapping[str, str] | None = None) -> None:
-        """`tags` are those of LLaMA-Factory's `dataset_info.json`."""
-        self.settings, self.tags = settings, tags or {}
+    def __init__(
+        self, settings: Settings, tags: Mapping[str, str] | None = None, held_out: bool = False
+    ) -> None:
+        """`tags` are those of `dataset_info.json`. A row of a `held_out` file needs no reply."""
+        self.settings, self.tags, self.held_out = settings, tags or {}, held_out
         self.chosen = {plain_name(key): name for key, name in settings.columns.items()}
 
     @abstractmethod
@@ -155,12 +158,12 @@ class Layout(ABC):
                 raise RowRejected("row_too_large", f"{count:,} {unit}; {setting} is {limit:,}")
 
     def _is_metadata(self, value: Any) -> bool:
+        # Beside a prompt alone, a reward function may need any field, such as long test cases.
+        longest = _LONGEST_METADATA if self.has_replies else math.inf
         if isinstance(value, list | dict):
             with suppress(TypeError):  # It holds bytes.
-                return len(compact_json(value)) <= _LONGEST_METADATA
-        return isinstance(value, bool) or (
-            isinstance(value, str) and len(value) <= _LONGEST_METADATA
-        )
+                return len(compact_json(value)) <= longest
+        return isinstance(value, bool) or (isinstance(value, str) and len(value) <= longest)
 
     @per_names
     def ignored(self, name: str) -> bool:

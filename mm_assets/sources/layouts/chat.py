@@ -51,6 +51,8 @@ _OTHER_PICTURE_NAMES = (
     r"(image|img)_?(url|uri|link)s?",
 )
 _BOX_MARKERS = ("<bbox>", "<ref-object>")
+_RANGE = "unread_clip_range"
+_RANGE_NAME = re.compile(r"((clip|segment|time)_)?(start|end)(_(time|s|secs?|seconds|frame))?")
 
 
 class ChatLayout(Layout):
@@ -59,8 +61,10 @@ class ChatLayout(Layout):
     sides: ClassVar[Mapping[str, Field]] = {}
     """By role, the field that a template stands in for."""
 
-    def __init__(self, settings: Settings, tags: Mapping[str, str] | None = None) -> None:
-        super().__init__(settings, tags)
+    def __init__(
+        self, settings: Settings, tags: Mapping[str, str] | None = None, held_out: bool = False
+    ) -> None:
+        super().__init__(settings, tags, held_out)
         self.reader = TurnReader(self.ignored, self.tags)
         self.templates = _templates(settings)
         """By the role whose last turn each writes."""
@@ -159,15 +163,41 @@ class ChatLayout(Layout):
         kept: Sequence[str] = (),
     ) -> Conversation:
         """`kept` names fields that are read, and are metadata too."""
-        if not rejected and (plain := self._plain_messages(record, turns)):
+        prompt = None if rejected else self._unanswered(turns)
+        if prompt is not None:
+            conversation = self._in_full(record, prompt, (), by_round, kept, teaches=False)
+        elif not rejected and (plain := self._plain_messages(record, turns)):
             conversation = Conversation(plain, tools=[], metadata=self.metadata(record, kept))
         else:
             conversation = self._in_full(record, turns, rejected, by_round, kept)
         if unread := self._unread(record.names):
             require_all_read(record, unread, conversation)
+            if self._has_unread_range(record, conversation):
+                conversation = replace(conversation, warnings=(*conversation.warnings, _RANGE))
         if "objects" in record.fields and has_value(record.fields["objects"]):
             _refuse_box_markers(conversation.messages)
         return conversation
+
+    def _unanswered(self, turns: Sequence[Turn]) -> list[Turn] | None:
+        """The turns of a row that may lack its reply, and does. None for any other row."""
+        if not turns or (self.has_replies and not self.held_out):
+            return None
+        if turns[-1].role == "assistant" and _is_blank(turns[-1]):
+            turns = turns[:-1]
+        elif self.has_replies and any(one.role == "assistant" and one.taught for one in turns):
+            return None
+        if turns and turns[-1].role == "assistant":
+            if self.has_replies:
+                return None
+            raise RowRejected("invalid_message", "its prompt ends with the assistant's turn")
+        return [replace(one, taught=False) for one in turns]
+
+    def _has_unread_range(self, record: Record, conversation: Conversation) -> bool:
+        clips = (one for one in conversation.media if one.kind == "video")
+        return any(one.start is None and one.end is None for one in clips) and any(
+            _RANGE_NAME.fullmatch(snake_name(name)) and has_value(record.fields[name])
+            for name in self._not_read(record.names)
+        )
 
     def _plain_messages(self, record: Record, turns: Sequence[Turn]) -> tuple[Message, ...]:
         """What `_in_full` gives a row that has nothing but words to read. Else none."""
@@ -197,6 +227,7 @@ class ChatLayout(Layout):
         rejected: Sequence[Turn],
         by_round: bool,
         kept: Sequence[str],
+        teaches: bool = True,
     ) -> Conversation:
         for name in self.find(record.names, AUDIO):
             if has_value(media := record.fields[name]) and truth(media) is not False:
@@ -215,14 +246,14 @@ class ChatLayout(Layout):
         values = [p for one in turns for p in one.parts if not isinstance(p, str)]
         messages, other = list(_messages(turns)), list(_messages(rejected))
         taught = [number for number, message in enumerate(messages) if message.taught]
-        if not taught:
+        if teaches and not taught:
             raise RowRejected("nothing_to_learn", "no assistant's turn is taught")
         if other and any(message.media for message in (*messages[taught[0] :], *other)):
             raise RowRejected("invalid_message", "a reply of a preference pair holds a picture")
-        if reasoning := as_text(self.get(record, REASONING), "the reasoning").strip():
+        if taught and (reasoning := as_text(self.get(record, REASONING), "the reasoning").strip()):
             last = messages[taught[-1]]
             messages[taught[-1]] = replace(last, extra={REASONING[0]: reasoning, **last.extra})
-        if self.settings.taught_turns == "last" and not other:
+        if self.settings.taught_turns == "last" and taught and not other:
             messages = [replace(m, taught=n == taught[-1]) for n, m in enumerate(messages)]
         tools = tools_of(self.get(record, TOOLS))
         structured = [tools, *(message.extra for message in (*messages, *other))]
@@ -236,22 +267,31 @@ class ChatLayout(Layout):
             tuple(other),
             tools,
             self.metadata(record, kept),
+            warnings=() if taught or self.settings.layout == "prompt_only" else ("no_reply",),
         )
 
     def text_of(self, record: Record, role: str) -> Any:
         """What the role's template writes, or else its field."""
         template = self.templates.get(role)
-        return template.render(record) if template else self.get(record, self.sides[role])
+        return self._filled(role, record) if template else self.get(record, self.sides[role])
+
+    def _filled(self, role: str, record: Record) -> str:
+        """A held-out row has no reply if it has none of the fields that one is written from."""
+        template = self.templates[role]
+        may_lack = self.held_out and role == "assistant" and template.names - {"row"}
+        if may_lack and not any(has_value(record.fields.get(name)) for name in template.names):
+            return ""
+        return template.render(record)
 
     def reworded(self, record: Record, turns: Sequence[Turn]) -> list[Turn]:
         """Each template replaces the text of its role's last turn."""
         turns = list(turns)
-        for role, template in self.templates.items():
+        for role in self.templates:
             if role == "assistant" and turns and turns[-1].role != role:
                 turns.append(Turn(role, [], True))
             for last in [n for n, one in enumerate(turns) if one.role == role][-1:]:
                 pictures = [part for part in turns[last].parts if not isinstance(part, str)]
-                turns[last] = replace(turns[last], parts=[*pictures, template.render(record)])
+                turns[last] = replace(turns[last], parts=[*pictures, self._filled(role, record)])
         return turns
 
     def refuse_undesirable(self, record: Record) -> None:
@@ -331,6 +371,10 @@ def by_number(value: Any) -> Pictures | None:
     return {
         number: value[keys[number]] for number in sorted(keys) if has_value(value[keys[number]])
     }
+
+
+def _is_blank(turn: Turn) -> bool:
+    return not turn.extra and all(isinstance(p, str) and not p.strip() for p in turn.parts)
 
 
 def _refuse_box_markers(messages: Sequence[Message]) -> None:

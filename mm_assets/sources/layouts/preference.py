@@ -26,9 +26,12 @@ class Preference(Prompt):
     fields = (*required, MESSAGES, PROMPT, RESPONSE, HISTORY, *SHARED)
     outranks = ("messages", "prompt")
 
-    def __init__(self, settings: Settings, tags: Mapping[str, str] | None = None) -> None:
-        super().__init__(settings, tags)
-        self._messages, self._prompt = Messages(settings, tags), Prompt(settings, tags)
+    def __init__(
+        self, settings: Settings, tags: Mapping[str, str] | None = None, held_out: bool = False
+    ) -> None:
+        super().__init__(settings, tags, held_out)
+        self._messages = Messages(settings, tags, held_out)
+        self._prompt = Prompt(settings, tags, held_out)
 
     def fits(self, names: tuple[str, ...]) -> bool:
         # ms-swift has no `chosen`: that reply is `response`, or the last of `messages`.

@@ -34,8 +34,10 @@ class Questions(Prompt):
     )
     fields = (*_ASKED, ("input",), TEXTS, IMAGES, EMBEDDED, VIDEOS, FILE_NAME)
 
-    def __init__(self, settings: Settings, tags: Mapping[str, str] | None = None) -> None:
-        super().__init__(settings, tags)
+    def __init__(
+        self, settings: Settings, tags: Mapping[str, str] | None = None, held_out: bool = False
+    ) -> None:
+        super().__init__(settings, tags, held_out)
         # Nothing of the row is taught, so no key can change its meaning.
         self.reader = TurnReader(lambda key: True, self.tags)
 

@@ -37,8 +37,10 @@ class Zebra(Layout):
     skips_neighbours = True
     clusters_questions = False
 
-    def __init__(self, settings: Settings, tags: Mapping[str, str] | None = None) -> None:
-        super().__init__(settings, tags)
+    def __init__(
+        self, settings: Settings, tags: Mapping[str, str] | None = None, held_out: bool = False
+    ) -> None:
+        super().__init__(settings, tags, held_out)
         own = {
             key: name
             for key, name in self.chosen.items()

@@ -115,6 +115,10 @@ class FromCache:
                     f"Releases {self._cache.release} and {cache.release} have another {other[0]} "
                     "contract. Open every dataset on one release."
                 )
+            self._require_samples(cache)
+
+    def _require_samples(self: Any, cache: Cache) -> None:
+        checks.require_replies(cache, type(self).__name__)
 
     # The model
 

@@ -10,15 +10,28 @@ from mm_assets.conversation import IGNORED
 from mm_assets.encoders.forward.arguments import recipe_of, unwrapped, without_adapters
 from mm_assets.encoders.forward.packing_check import probes_of, require_each_kind
 from mm_assets.encoders.verify import UNCOMPARED
-from mm_assets.errors import ModelError
+from mm_assets.errors import ModelError, SettingsError
 from mm_assets.reader.cache import Cache
-from mm_assets.reader.facts import contracts_of, media_counts
+from mm_assets.reader.facts import contracts_of, media_counts, prompts_alone
 from mm_assets.reader.packing import collate_packed
 from mm_assets.training.trainer.batches import REFERENCE, Collator
 from mm_assets.training.trainer.feeding import PIXELS
 
 _REFERENCE_NATS = 0.1
 """For a token, on average. bfloat16 and int8 features stay well below it."""
+
+
+def require_replies(cache: Cache, trainer: str) -> None:
+    """A sample with no label would make a loss NaN, or be counted without adding to it."""
+    if len(alone := np.flatnonzero(prompts_alone(cache))):
+        source = cache[alone[0]]["source"]
+        raise SettingsError(
+            f"{trainer} needs replies, and {len(alone):,} of {len(cache):,} samples are prompts "
+            f"with no reply, such as {source['shard']}, row {source['row']}. Answer those with "
+            "generate, or train on them with GRPOTrainer. If a field holds their replies, build "
+            'with it named, as in columns={"completion": "solution"}. To leave them out, build '
+            'with where="supervised_tokens > 0".'
+        )
 
 
 def require_tower(cache: Cache, model: Any, sharded: bool) -> None:

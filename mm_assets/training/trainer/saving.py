@@ -43,7 +43,7 @@ def add_stop_tokens(cache: Cache, model: Any, processor: Any) -> None:
     added = processor.tokenizer.added_tokens_decoder
     for index in range(min(len(cache), _SAMPLES)):
         labels = cache[index]["labels"]
-        last = int(labels[labels != IGNORED][-1])
+        last = next(reversed(labels[labels != IGNORED].tolist()), None)
         # Older stores may end a reply in an ordinary word.
         ends_turns = last in added and added[last].content in str(processor.chat_template)
         if ends_turns and last not in stops:

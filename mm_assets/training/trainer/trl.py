@@ -1,7 +1,6 @@
 """What TRL's trainers need besides."""
 
 import logging
-from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import numpy as np
@@ -101,13 +100,8 @@ class DpoFromCache(TrlFromCache):
     def _precompute_ref_logps(self, dataset: Any, *_: Any) -> Any:
         return dataset
 
-    def _require_caches(self: Any, *datasets: Any) -> None:
-        super()._require_caches(*datasets)
-        for data in filter(None, datasets):
-            for cache in data.values() if isinstance(data, Mapping) else [data]:
-                self._require_pairs(cache)
-
-    def _require_pairs(self: Any, cache: Any) -> None:
+    def _require_samples(self: Any, cache: Any) -> None:
+        super()._require_samples(cache)
         if len(single := np.flatnonzero(facts.rejected_lengths(cache) == 0)):
             raise SettingsError(
                 f"DPO needs preference rows, and {len(single)} of {len(cache)} samples have no "
