@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 from zlib_ng.zlib_ng import crc32
 
+from mm_assets.conversation import IGNORED
 from mm_assets.encoders.interface import ENCODER, RECIPE
 from mm_assets.errors import MMAssetsError, StoreError
 from mm_assets.reader.disk import DiskUse, address_of, ask_for
@@ -187,6 +188,8 @@ class CheckedSamples:
         for output in mapped.outputs:
             name, per_sample, size, seed, segments, keys, numbers, offsets, rows, checksums = output
             last, own = None, features.setdefault(name, [])
+            if per_sample and not rows[within] and (parts.labels == IGNORED).all():
+                continue  # A prompt with no reply has no scores.
             for entry in [within] if per_sample else media:
                 if (segment := segments[numbers[entry]]) is not last:
                     memory, last = self._segment(segment), segment

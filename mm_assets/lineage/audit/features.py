@@ -43,6 +43,7 @@ def check_features(
         uses = features.key_column if features.table == "samples" else "feature_keys"
         ids, used = evidence.table(partition.files["samples"], ["sample_id", uses]).columns
         spare = only_of(used, places_in(as_digests(ids), left_out()) >= 0)
+        right[holes] |= rows.to_numpy()[holes] == 0  # A prompt with no reply has no scores.
         right[holes] |= [found.keys[hole].tobytes() in spare for hole in holes]
     require(right.all(), "gives entries other numbers of rows than their tokens call for")
     filled = found.take(np.flatnonzero(found.filled()))

@@ -139,7 +139,10 @@ class ModelStage(Stage):
     def needed(self, store: Store, partition: PartitionState) -> np.ndarray:
         """The numbers of the entries that samples which stay have, in the order of the source."""
         uses = _column(store, partition, "samples", self.uses_column)
-        uses = uses.filter(~np.isin(np.arange(len(uses)), partition.left_out))
+        wanted = ~np.isin(np.arange(len(uses)), partition.left_out)
+        if self.takes[0] == "samples":  # A prompt with no reply has nothing to score.
+            wanted &= self.rows(store, partition) > 0
+        uses = uses.filter(wanted)
         uses = pc.list_flatten(uses) if pa.types.is_list(uses.type) else uses
         keys = _column(store, partition, self.takes[0], self.key_column)
         return pc.index_in(uses, keys).unique().to_numpy()

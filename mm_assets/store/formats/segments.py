@@ -73,6 +73,7 @@ class References:
     """Where some entries lie: those of a partition, or those of one segment.
 
     An entry with no rows is a *hole*: only samples that are left out have it, so it was not made.
+    So are the scores of a prompt with no reply.
     """
 
     kind: FeatureKind
