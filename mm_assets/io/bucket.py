@@ -29,6 +29,8 @@ _log = logging.getLogger(__name__)
 class Bucket:
     """Reads from any fsspec URL. Writing takes `S3Bucket`, which has a conditional write."""
 
+    read_only = False
+
     def __init__(self, url: str, *, is_source: bool = False) -> None:
         """A source's request fails with an `OSError`, which its reader explains for the shard."""
         self.url = url.rstrip("/")

@@ -263,6 +263,8 @@ def open_bucket(url: str, *, is_source: bool = False) -> Bucket:
 
 
 def writable(bucket: Bucket) -> S3Bucket:
+    if bucket.read_only:
+        raise StoreError(f"{bucket.url} may only be read.")
     if not isinstance(bucket, S3Bucket):
         _refuse(bucket, f"mm-assets has no conditional write for {bucket.protocol}://")
     return bucket

@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 
 from mm_assets.pipeline.inputs import Inputs, PartitionState
+from mm_assets.pipeline.steps.stage import ModelStage
 from mm_assets.store.contents import Contents
 from mm_assets.store.contract import Contract
+from mm_assets.store.receipts import TaskSpec
 from mm_assets.threads import map_ahead
 
 _READERS = 8
@@ -39,3 +41,11 @@ def recorded_partitions(contents: Contents) -> list[PartitionState]:
 
     keys = (partition.key for partition in contents.release.partitions)
     return list(map_ahead(recorded, keys, _READERS, 4 * _READERS))
+
+
+def recorded_spec(stage: ModelStage, partition: PartitionState) -> TaskSpec:
+    """As `stage.spec`, which would ask the model."""
+    old = partition.receipts[stage.name].spec
+    digests = {name: partition.file(name).sha256 for name in stage.takes}
+    digests[stage.contract] = old.inputs[stage.contract]
+    return TaskSpec(stage=stage.name, version=stage.version, settings=old.settings, inputs=digests)

@@ -66,6 +66,8 @@ def open_cache(
     """
     if isinstance(store, Mapping):  # As Dagster hands `cache_release` to an asset.
         release, store = release or store["release"], store["store"]
+        if not release:
+            raise SettingsError("That build published no release. Build without until.")
     if split not in (None, *SPLITS, ALL):
         raise SettingsError(f"There is no split {split!r}. Choose {', '.join(SPLITS)} or {ALL}.")
     opened = Store.existing(os.fspath(store), LocalCopy.at(local_copy, local_copy_gb))

@@ -32,7 +32,7 @@ def data_files(
     stores = tuple(
         posixpath.join(home, "")
         for home, marker in markers
-        if marker.keys() == {"format"} and type(marker["format"]) is int
+        if marker.keys() - {"export"} == {"format"} and type(marker["format"]) is int
     )
     paths = [path for path in sizes if not path.startswith(stores)]
     lists, listed = _saved_datasets(folder, paths)

@@ -1,7 +1,7 @@
 """A stage's features as a whole: which entries the store has, and moving them between segments."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Set
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
@@ -169,6 +169,32 @@ def move(
             segments = [*user.segments, *new.segments]
             changed = replace(user, segments=segments, numbers=numbers, offsets=offsets)
             write_references(store, stage, changed.take(slice(None)))
+
+
+def copy_entries(
+    origin: Store,
+    store: Store,
+    stage: str,
+    tables: Sequence[References],
+    orders: Sequence[np.ndarray],
+    advance: Callable[[int], None],
+) -> Iterator[References]:
+    """Gives each of the origin's tables as it lies in `store`, which may have some entries already.
+
+    `orders` has the numbers of each table's entries, in the order in which to write them.
+    """
+    saved = Features(store, tables[0].kind, joined(map(_versions, tables), SHORT))
+    for index in segment_indexes(store, stage):
+        if all(map(store.files.holds, index.segments)):
+            saved.add(index, _versions(index))
+    for entries, made in _gathered(origin, saved, map(References.take, tables, orders)):
+        index = write_segment(store, stage, saved.kind, entries, made and made.without_host())
+        saved.add(index, _versions(index))
+        advance(int(index.lengths().sum()))
+    for table in tables:
+        for lost in np.flatnonzero(saved.missing(_versions(table)) & table.filled())[:1]:
+            raise Damaged(table.segment_of(lost).name, "is damaged, or gc has just moved it")
+        yield replace(saved.references(_versions(table)), keys=table.keys)
 
 
 def repair(store: Store, stage: str, damaged: Set[FileRef]) -> None:

@@ -10,6 +10,8 @@ from mm_assets.store.files.interface import Files
 from mm_assets.store.records import FORMAT, Damaged, require_known_format
 
 MARKER = "store.json"
+WHOLE = "whole"
+"""The state of a finished export. Until then, its state is the key of what is being written."""
 
 _RECEIPT = re.compile(r"receipts/\w+/[0-9a-f]{64}\.json")
 # What a new volume, a file manager or Git puts in a folder that its owner thinks of as empty.
@@ -26,6 +28,8 @@ _BEFORE_A_BUILD = (
     r"|demo/((source|overlay|model)/.*)?"
 )
 _NOTHING_YET = re.compile(f"{_OF_THE_SYSTEM}|{_BEFORE_A_BUILD}", re.DOTALL)
+_NOTHING_AT_ALL = re.compile(rf"{_OF_THE_SYSTEM}|scratch/(drafts/([0-9a-f]{{32}})?|locks/probe)?")
+_EXPORT = re.compile(rb'\{"format": \d+, "export": "(whole|[0-9a-f]{64})"\}\n')
 
 
 class NotAStore(StoreError):
@@ -46,13 +50,27 @@ def marker_bytes(version: int = FORMAT) -> bytes:
     return json.dumps({"format": version}).encode() + b"\n"
 
 
+def export_marker(state: str) -> bytes:
+    return json.dumps({"format": FORMAT, "export": state}).encode() + b"\n"
+
+
+def export_state(data: bytes | None) -> str | None:
+    """None unless this is the marker of an export."""
+    return found[1].decode() if (found := _EXPORT.fullmatch(data or b"")) else None
+
+
+def is_empty(files: Files) -> bool:
+    """But for what is left by a kill during the writing of a marker."""
+    return all(map(_NOTHING_AT_ALL.fullmatch, files.walk()))
+
+
 def is_marked(data: bytes | None, location: str) -> bool:
     """Refuses a newer format, whose marker may say more."""
     marker = _parsed(data)
     if not isinstance(marker, dict) or type(version := marker.get("format")) is not int:
         return False
     require_known_format(version, f"{location}/{MARKER}")
-    return version > 0 and len(marker) == 1
+    return version > 0 and (len(marker) == 1 or export_state(data) is not None)
 
 
 def marker_damage(files: Files, data: bytes | None, location: str) -> MarkerDamaged | None:

@@ -11,6 +11,8 @@ from mm_assets.store.records import FileRef, StoreRecord
 
 ENTRIES = "_entries"
 """After the kind of its contract, it names a model stage's one output."""
+WITHHELD = "(withheld)"
+"""What an export has in the place of a host, a local path or a condition."""
 
 
 class TaskSpec(StoreRecord):
@@ -41,6 +43,9 @@ class RunInfo(StoreRecord):
     host: str
     device: str
     versions: dict[str, str]
+
+    def without_host(self) -> "RunInfo":
+        return self.model_copy(update={"host": WITHHELD})
 
 
 class ReferencesRecord(StoreRecord):

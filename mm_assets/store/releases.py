@@ -92,6 +92,8 @@ class Provenance(StoreRecord):
     ledger: list[FileRef]
     exclusions: list[FileRef] = []  # noqa: RUF012 (pydantic copies defaults)
     summary: dict[str, Any]
+    exported_from: str | None = None
+    """The id of the release that this is an export of."""
 
     def settings_of(self, dataset: str) -> dict[str, Any]:
         """As `Settings.of`."""

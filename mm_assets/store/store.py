@@ -10,14 +10,17 @@ from mm_assets.errors import StoreError
 from mm_assets.io.digests import digest_file
 from mm_assets.settings import is_url
 from mm_assets.store.exclusions import Exclusions
+from mm_assets.store.files.exported import ExportedFiles
 from mm_assets.store.files.interface import Files
 from mm_assets.store.files.local import LocalFiles, temporary_path
 from mm_assets.store.files.local_copy import LocalCopy
 from mm_assets.store.files.remote import RemoteFiles
 from mm_assets.store.marker import (
     MARKER,
+    WHOLE,
     MarkerDamaged,
     NotAStore,
+    export_state,
     is_marked,
     marker_bytes,
     marker_damage,
@@ -40,25 +43,35 @@ def references_name(entries: FileRef) -> str:
 
 
 class Store:
-    def __init__(self, location: str | Path, copy: LocalCopy | None = None) -> None:
+    def __init__(
+        self, location: str | Path, copy: LocalCopy | None = None, *, exporting: bool = False
+    ) -> None:
         """Creates nothing. Refuses a newer format, and a place that holds other files.
 
-        Only a store at a URL uses `copy`.
+        Only a store at a URL uses `copy`. An export takes no write, unless `exporting`.
         """
         self.location = str(location).removeprefix("file://")
         self.copy = (copy or LocalCopy.at()) if is_url(self.location) else None
-        self.files: Files = (
+        files = (
             RemoteFiles(self.location, self.copy)
             if self.copy
             else LocalFiles(Path(self.location).expanduser().absolute())
         )
+        self.files: Files = files
         self._holds: Callable[[FileRef], bool] | None = None
-        self.damage = self._look_at_marker()
+        self.damage = self._look_at_marker(marker := self.read(MARKER))
         """The audit names it and a build mends it. Until then nothing is written."""
+        if (state := export_state(marker)) and not exporting:
+            if state != WHOLE:
+                raise StoreError(
+                    f"{self.location} is an export that has not finished. Run the same "
+                    '"mm-assets export" again.'
+                )
+            self.files = ExportedFiles(files, self.location)
         self.files.memo.storable = self._storable
 
-    def _look_at_marker(self) -> MarkerDamaged | None:
-        if is_marked(data := self.read(MARKER), self.location):
+    def _look_at_marker(self, data: bytes | None) -> MarkerDamaged | None:
+        if is_marked(data, self.location):
             return None
         try:
             damage = marker_damage(self.files, data, self.location)

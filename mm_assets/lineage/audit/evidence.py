@@ -11,7 +11,7 @@ from mm_assets.lineage.catalog import newest_first
 from mm_assets.pipeline.progress import Progress
 from mm_assets.store import releases
 from mm_assets.store.formats.tables import read_table
-from mm_assets.store.marker import MARKER, marker_bytes
+from mm_assets.store.marker import MARKER, export_state, marker_bytes
 from mm_assets.store.receipts import Receipt
 from mm_assets.store.records import FORMAT, FileRef
 from mm_assets.store.releases import CURRENT, Provenance, Release, provenance_name, release_name
@@ -65,7 +65,8 @@ def each(
 def choose_release(store: Store, wanted: str | None, faults: Faults) -> str | None:
     """Checks `store.json` and `current` on the way. Without `current`, takes the newest release."""
     with faults.catching(MARKER):
-        if (marker := store.read(MARKER)) not in {*map(marker_bytes, range(1, FORMAT + 1))}:
+        marker = store.read(MARKER)
+        if marker not in {*map(marker_bytes, range(1, FORMAT + 1))} and not export_state(marker):
             faults.add(MARKER, "is missing" if marker is None else "is not what a build writes")
     current = None
     with faults.catching(CURRENT):

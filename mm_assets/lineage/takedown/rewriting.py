@@ -16,20 +16,19 @@ from mm_assets.lineage.takedown.remains import Remains
 from mm_assets.pipeline.choosing.selection import with_left_out
 from mm_assets.pipeline.draft import read_draft, write_draft
 from mm_assets.pipeline.executors.scheduling import record_entries
-from mm_assets.pipeline.inputs import PartitionState
-from mm_assets.pipeline.recorded import RecordedInputs, recorded_partitions
+from mm_assets.pipeline.recorded import RecordedInputs, recorded_partitions, recorded_spec
 from mm_assets.pipeline.run_info import run_info
 from mm_assets.pipeline.steps import eval_overlap, proof, tokenized_rows, validated_rows
 from mm_assets.pipeline.steps.cache_release import publish_release
 from mm_assets.pipeline.steps.order import MODEL_STAGES
 from mm_assets.pipeline.steps.split_manifest import build_manifest
-from mm_assets.pipeline.steps.stage import ModelStage, Product
+from mm_assets.pipeline.steps.stage import Product
 from mm_assets.store.contents import Contents
 from mm_assets.store.excluded import rows_of
 from mm_assets.store.exclusions import Exclusions
 from mm_assets.store.features import repair, segment_files
 from mm_assets.store.formats.tables import read_table
-from mm_assets.store.receipts import Receipt, TaskSpec
+from mm_assets.store.receipts import Receipt
 from mm_assets.store.records import FORMAT, Damaged
 from mm_assets.store.upgrade.row_ids import is_format_1
 
@@ -100,7 +99,7 @@ def _republish(contents: Contents, successors: Mapping[str, Receipt], run_id: st
     for stage in (stage for stage in MODEL_STAGES if stage.name in partitions[0].receipts):
         if damaged := set(filterfalse(store.files.holds, segment_files(store, stage.name))):
             repair(store, stage.name, damaged)
-        jobs = [(one, stage.vary(inputs, one, _spec(stage, one))) for one in partitions]
+        jobs = [(one, stage.vary(inputs, one, recorded_spec(stage, one))) for one in partitions]
         done = {one.key: store.done(spec) for one, spec in jobs}
         done |= record_entries(inputs, stage, [job for job in jobs if not done[job[0].key]], run_id)
         if not all(done.values()):
@@ -112,11 +111,3 @@ def _republish(contents: Contents, successors: Mapping[str, Receipt], run_id: st
     proven = store.receipt(proof.NAME, contents.provenance.store_receipts[proof.NAME])
     manifest = build_manifest(inputs, partitions, run_id)
     return publish_release(inputs, partitions, manifest, run_id, require_sound, proven).release
-
-
-def _spec(stage: ModelStage, partition: PartitionState) -> TaskSpec:
-    """As `stage.spec`, which would ask the model."""
-    old = partition.receipts[stage.name].spec
-    digests = {name: partition.file(name).sha256 for name in stage.takes}
-    digests[stage.contract] = old.inputs[stage.contract]
-    return TaskSpec(stage=stage.name, version=stage.version, settings=old.settings, inputs=digests)

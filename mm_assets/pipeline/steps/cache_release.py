@@ -102,7 +102,7 @@ def publish_release(
     wholes = [*contracts.values(), proven, manifest.receipt]
     release = Release(
         partial=inputs.settings.max_source_shards is not None,
-        description=_describe(inputs),
+        description=describe(inputs),
         contracts={kind: receipt.outputs["contract"] for kind, receipt in contracts.items()},
         partitions=[
             Partition(
@@ -163,7 +163,7 @@ def publish_release(
     return provenance
 
 
-def _describe(inputs: Inputs) -> Description:
+def describe(inputs: Inputs) -> Description:
     stages = wanted_stages(inputs.settings)
     return Description(
         stages=[

@@ -38,6 +38,8 @@ def _blocks(facts: CardFacts) -> Iterator[str]:
         + " This is a trial of only some shards."
         * facts.release.partial
     )
+    if provenance.exported_from:
+        yield f"This is an export of release {code_span(provenance.exported_from)}."
     for warning in facts.warnings:
         yield f"**Warning:** {code_span(warning)}"
     yield "## Datasets and splits"

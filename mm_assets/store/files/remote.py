@@ -11,8 +11,9 @@ from typing import Any
 
 from mm_assets.errors import StoreError
 from mm_assets.io.bucket import Bucket
-from mm_assets.io.digests import digest_json
+from mm_assets.io.digests import Memo, digest_json
 from mm_assets.io.folder import Entry, FileState
+from mm_assets.io.hub_bucket import HubBucket
 from mm_assets.io.s3 import Guard, S3Bucket, open_bucket, writable
 from mm_assets.settings.fields import holds_credentials
 from mm_assets.store.files.lease import Lease, lease_holder
@@ -28,6 +29,12 @@ _SHARED_KINDS = ("shard", "outline", "pictures", "listed")
 _HARMLESS = ("data/", *RECORDS, "scratch/")
 
 
+def folder_for(location: str) -> Path:
+    """For this machine's scratch files, where a store cannot hold them."""
+    readable = re.sub(r"[^\w.-]+", "-", location)[:80]
+    return user_folder() / "stores" / f"{readable}-{digest_json(location)[:12]}"
+
+
 class RemoteFiles:
     """Remembers no listing. May be pickled, and used on both sides of a fork."""
 
@@ -37,17 +44,23 @@ class RemoteFiles:
             raise StoreError(
                 "A store's URL must hold no credentials; give them in the environment."
             )
-        self._bucket = open_bucket(url)
+        self.local_folder = folder_for(url := url.rstrip("/"))
+        self._bucket = (
+            HubBucket(url, Memo(self.local_folder / MEMO))
+            if url.startswith("hf://datasets/")
+            else open_bucket(url)
+        )
         self._copy = copy
         self._lease: Lease | None = None
         self._survey: Survey | None = None
-        url = self._bucket.url
-        readable = re.sub(r"[^\w.-]+", "-", url)[:80]
-        self.local_folder = user_folder() / "stores" / f"{readable}-{digest_json(url)[:12]}"
         self.memo = _SharedMemo(self.local_folder / MEMO, self._bucket)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_lease": None, "_survey": None}
+
+    def stop_writing(self) -> None:
+        """Also the notes that reading leaves for other machines."""
+        self._bucket.read_only = True
 
     def read(self, name: str, start: int = 0, length: int | None = None) -> bytes:
         read = partial(self._bucket.read, name, start, length)

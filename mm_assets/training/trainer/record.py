@@ -12,6 +12,7 @@ from mm_assets.io.digests import digest_json
 from mm_assets.reader.cache import Cache
 from mm_assets.reader.facts import contracts_of, pin_release, selection_digest
 from mm_assets.store.contract import differences
+from mm_assets.store.files.exported import ReadOnly
 
 RECORD = "mm-assets.json"
 _log = logging.getLogger("mm_assets")
@@ -57,6 +58,8 @@ def pin_for(folder: str, cache: Cache) -> None:
     stem = re.sub(r"[^A-Za-z0-9_.-]+", "-", run.name)[:60]
     try:
         pin_release(cache, f"training-{stem}-{digest_json([str(run), cache.release])[:6]}")
+    except ReadOnly:
+        pass  # Nothing removes the release of an export.
     except (OSError, StoreError) as error:
         _log.warning(
             'Release %s could not be pinned (%s), so gc may remove it. Run "mm-assets pin NAME %s" '
