@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from statistics import fmean
 
 import pytest
 from typer.main import get_command
@@ -17,15 +18,27 @@ from mm_assets.pipeline import warnings
 from mm_assets.pipeline.rejects import WAYS_OUT
 from mm_assets.settings import Settings
 from mm_assets.store.formats.tables import MANIFEST
-from mm_assets_tests.kit.project import run_command
+from mm_assets_tests.kit.project import Project, run_command
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+TUTORIAL, OWN_LOOP = ROOT / "docs/tutorial.md", ROOT / "docs/training.md"
+SMOLVLM2 = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
+
+
+def fences(page):
+    """A fence with anything after its language, such as title="not run", is left out."""
+    return re.findall(r"^```(\w+)\n(.*?)^```$", page.read_text(), re.MULTILINE | re.DOTALL)
 
 
 def snippets(page, language):
-    """A fence with anything after its language, such as title="not run", is left out."""
-    return re.findall(rf"^```{language}\n(.*?)^```$", page.read_text(), re.MULTILINE | re.DOTALL)
+    return [code for written_in, code in fences(page) if written_in == language]
+
+
+def run_shell(script):
+    done = subprocess.run(["bash", "-ec", script], capture_output=True, text=True, timeout=1200)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
 
 
 def first_column(page, heading):
@@ -42,9 +55,8 @@ def named_in_code(call):
 
 
 def pages_with(language):
-    return pytest.mark.parametrize(
-        "page", [page for page in PAGES if snippets(page, language)], ids=lambda page: page.name
-    )
+    pages = [p for p in PAGES if snippets(p, language) and p not in (TUTORIAL, OWN_LOOP)]
+    return pytest.mark.parametrize("page", pages, ids=lambda page: page.name)
 
 
 @pytest.fixture(scope="module")
@@ -55,10 +67,14 @@ def demo(tmp_path_factory):
 
 
 @pytest.fixture
-def folder(demo, tmp_path, monkeypatch):
-    shutil.copytree(demo[0], tmp_path, dirs_exist_ok=True)
+def empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
+
+
+@pytest.fixture
+def folder(demo, empty_folder):
+    shutil.copytree(demo[0], Path.cwd(), dirs_exist_ok=True)
 
 
 @pytest.mark.slow
@@ -82,9 +98,36 @@ def test_python_snippets_run(page, folder):
 @pages_with("sh")
 @pytest.mark.slow
 def test_shell_snippets_run(page, folder):
-    script = "".join(snippets(page, "sh"))
-    done = subprocess.run(["bash", "-ec", script], capture_output=True, text=True, timeout=300)
-    assert done.returncode == 0, done.stdout + done.stderr
+    run_shell("".join(snippets(page, "sh")))
+
+
+@pytest.mark.slow
+def test_the_tutorial_teaches_smolvlm2_and_prints_what_it_shows(empty_folder, capsys):
+    namespace, printed = {"__name__": "snippets"}, ""
+    for language, code in fences(TUTORIAL):
+        if language == "sh":
+            printed += run_shell(code)
+        elif language == "python":
+            exec(compile(code, TUTORIAL.name, "exec"), namespace)
+            printed += capsys.readouterr().out
+        else:
+            assert code in printed
+    assert len(namespace["test"]) == 8
+    assert namespace["after"] > namespace["before"]
+
+
+@pytest.mark.slow
+def test_the_manuals_own_loop_lowers_the_loss(empty_folder, tiny, capsys):
+    """On the tutorial's data, with a tiny model in SmolVLM2's place."""
+    namespace, project = {"__name__": "snippets"}, Project(Path.cwd(), tiny("smolvlm"))
+    exec(snippets(TUTORIAL, "python")[0], namespace)
+    project.build(source="shapes", store="shapes-cache", image_splitting=False)
+    for snippet in snippets(OWN_LOOP, "python"):
+        exec(snippet.replace(SMOLVLM2, str(project.model)), namespace)
+    printed = capsys.readouterr().out
+    first, second = (re.findall(rf"^epoch {n} loss (.*)", printed, re.MULTILINE) for n in (0, 1))
+    assert fmean(map(float, second)) < fmean(map(float, first))
+    assert Path("tuned-by-hand/model.safetensors").exists()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -118,7 +161,7 @@ def test_every_kind_of_warning_is_explained():
 def test_every_item_key_and_manifest_column_is_explained(built):
     item = open_cache(built.store)[0]
     of_preferences = {"rejected_input_ids", "rejected_labels"}
-    assert first_column("training.md", "Opening a cache") == item.keys() | of_preferences
+    assert first_column("reader.md", "Items") == item.keys() | of_preferences
     assert first_column("store.md", "The manifest") == set(MANIFEST.names)
 
 

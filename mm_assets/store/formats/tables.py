@@ -60,7 +60,7 @@ _MEDIA = pa.struct(
 ROWS = _schema(
     3,
     **IDS,
-    fields_id=_TEXT,
+    fields_id=_TEXT,  # what an exclusion knows the row by, then any ids that 0.2 may have given it
     pixels_id=_TEXT,
     conversation=_TEXT,
     media=pa.list_(_MEDIA),
