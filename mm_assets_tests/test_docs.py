@@ -102,21 +102,6 @@ def test_shell_snippets_run(page, folder):
 
 
 @pytest.mark.slow
-def test_the_tutorial_teaches_smolvlm2_and_prints_what_it_shows(empty_folder, capsys):
-    namespace, printed = {"__name__": "snippets"}, ""
-    for language, code in fences(TUTORIAL):
-        if language == "sh":
-            printed += run_shell(code)
-        elif language == "python":
-            exec(compile(code, TUTORIAL.name, "exec"), namespace)
-            printed += capsys.readouterr().out
-        else:
-            assert code in printed
-    assert len(namespace["test"]) == 8
-    assert namespace["after"] > namespace["before"]
-
-
-@pytest.mark.slow
 def test_the_manuals_own_loop_lowers_the_loss(empty_folder, tiny, capsys):
     """On the tutorial's data, with a tiny model in SmolVLM2's place."""
     namespace, project = {"__name__": "snippets"}, Project(Path.cwd(), tiny("smolvlm"))

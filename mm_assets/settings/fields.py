@@ -75,8 +75,8 @@ class SourceSettings(_Group):
     )
     layout: str | None = _setting(
         None,
-        "The rows' layout: `messages`, `pairs`, `prompt`, `preference`, `caption` or `zebra`. If "
-        "unset, it is recognised from each file's field names.",
+        "The rows' layout: `messages`, `pairs`, `prompt`, `preference`, `prompt_only`, `caption` "
+        "or `zebra`. If unset, it is recognised from each file's field names.",
     )
     columns: dict[str, str] = _setting(
         {}, "Your names for a layout's fields, such as `prompt=problem`."
