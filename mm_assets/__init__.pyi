@@ -1,3 +1,4 @@
+from .entry import build as build
 from .errors import MMAssetsError as MMAssetsError
 from .reader.batches import collate as collate
 from .reader.batches import unpack_codes as unpack_codes

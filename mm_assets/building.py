@@ -8,6 +8,7 @@ from typing import Any
 
 from mm_assets.graph import STEPS, run_steps
 from mm_assets.io.disk import explained_disk_errors
+from mm_assets.lineage.takedown.blanking import blank_purged
 from mm_assets.pipeline.build import Build
 from mm_assets.pipeline.head_start import head_start
 from mm_assets.pipeline.progress import Progress
@@ -35,6 +36,7 @@ def build(
     with ExitStack() as stack:
         stack.enter_context(explained_disk_errors(resolved.settings.store))
         running = stack.enter_context(Build(resolved, str(uuid.uuid4()), progress, resolve))
+        stack.callback(_blank_purged, running)
         stages = [stage.name for stage in wanted_stages(running.inputs.settings, until)]
         targets = stages if until else list(STEPS)
         with nullcontext() if until else head_start(running):
@@ -45,6 +47,14 @@ def build(
         for _ in run_steps(running, targets):
             pass
         return _summary(running)
+
+
+def _blank_purged(build: Build) -> None:
+    """A new row from memory is stored before validation finds that it holds purged content."""
+    receipts = (
+        one for partition in build.partitions.values() for one in partition.receipts.values()
+    )
+    blank_purged(build.inputs.store, build.inputs.exclusions, receipts)
 
 
 def _summary(build: Build) -> dict[str, Any]:

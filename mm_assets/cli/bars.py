@@ -1,13 +1,19 @@
-"""A build's progress: bars on a terminal, and a line now and then in a log."""
+"""A build's progress: bars on a terminal or in a notebook, and a line now and then in a log."""
 
+import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from html import escape
+from typing import Any
 
 from rich import progress as rich
 
-from mm_assets.cli.output import console
+from mm_assets.cli.output import console, say
 from mm_assets.pipeline.progress import Lines, Position, Progress
 from mm_assets.wording import plain
+
+_SECONDS_BETWEEN_DRAWINGS = 0.25
 
 
 class _Bars:
@@ -25,8 +31,46 @@ class _Bars:
         self._bars.console.print(plain(text), soft_wrap=True)
 
 
+class _NotebookBars:
+    """Plain HTML, which every notebook shows, and keeps when it is saved. It needs no widgets."""
+
+    def __init__(self) -> None:
+        self._positions: dict[str, Position] = {}
+        self._output: Any = None
+        self._drawn = 0.0
+
+    def show(self, position: Position) -> None:
+        self._positions[position.stage] = position
+        is_due = time.monotonic() - self._drawn > _SECONDS_BETWEEN_DRAWINGS
+        if is_due or position.done == position.total:
+            self._draw()
+
+    def note(self, text: str) -> None:
+        say(text, stderr=True)
+
+    def _draw(self) -> None:
+        from IPython.display import DisplayHandle
+
+        rows = (
+            f'<tr><td>{escape(one.stage)}</td><td><progress value="{one.done}" max="{one.total}">'
+            f'</progress></td><td style="text-align: left">{escape(str(one))}</td></tr>'
+            for one in self._positions.values()
+        )
+        lines = (f"{one.stage}: {one}" for one in self._positions.values())
+        shown = {"text/html": f"<table>{''.join(rows)}</table>", "text/plain": "\n".join(lines)}
+        if self._output is None:
+            self._output = DisplayHandle()
+            self._output.display(shown, raw=True)
+        else:
+            self._output.update(shown, raw=True)
+        self._drawn = time.monotonic()
+
+
 @contextmanager
 def progress_bars() -> Iterator[Progress]:
+    if (ipython := sys.modules.get("IPython")) and hasattr(ipython.get_ipython(), "kernel"):
+        yield Progress(_NotebookBars())
+        return
     screen = console(stderr=True)
     with rich.Progress(
         "{task.description}",

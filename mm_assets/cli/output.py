@@ -24,7 +24,7 @@ _UNBOUNDED = 10_000
 
 def console(*, stderr: bool = False) -> Console:
     """Interprets nothing, since names and row text are the user's."""
-    made = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+    made = Console(stderr=stderr, force_jupyter=False, markup=False, emoji=False, highlight=False)
     if not made.is_terminal:
         made.width = _UNBOUNDED
     return made

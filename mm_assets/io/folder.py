@@ -17,6 +17,8 @@ class FileState:
     changed_at: float
     sha256: str | None = None
     """Where the listing already tells it."""
+    rows_sha256: str | None = None
+    """Of the rows of a shard that the store keeps, which a purge leaves as it is."""
 
 
 @dataclass(frozen=True)

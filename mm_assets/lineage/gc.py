@@ -3,6 +3,7 @@
 import errno
 import time
 from collections.abc import Set
+from contextlib import suppress
 from dataclasses import dataclass
 
 from mm_assets.errors import SettingsError, StoreError
@@ -14,7 +15,9 @@ from mm_assets.settings import is_url
 from mm_assets.store import releases
 from mm_assets.store.exclusions import Exclusions
 from mm_assets.store.files.readers import is_held, read_since
+from mm_assets.store.last_build import LAST_ATTEMPT, LAST_BUILD, saved_source
 from mm_assets.store.pins import read_pins
+from mm_assets.store.source import SOURCE, files_of_lists
 from mm_assets.store.store import REFERENCES, Store
 
 GRACE_HOURS = 24.0
@@ -82,7 +85,7 @@ def collect(
             # The audit fails on a file or an entry that it cannot trace to a row.
             young, least = set(), 0
         draft = Draft() if drop_draft else read_draft(opened)
-        sweep = _sweep(inventory, kept, draft, young)
+        sweep = _sweep(inventory, kept, draft, young, _source(inventory, kept, drop_draft))
         going = {
             name
             for name, share in sweep.dead.items()
@@ -129,7 +132,21 @@ def _staying(inventory: Inventory, keep: int, young: Set[str]) -> set[str]:
     return staying | {current[0].id} if current else staying
 
 
-def _sweep(inventory: Inventory, kept: list[Listed], draft: Draft, young: Set[str]) -> Sweep:
+def _source(inventory: Inventory, kept: list[Listed], drop_draft: bool) -> set[str]:
+    """The rows from memory that stay. They may have no other copy, so any doubt keeps them all."""
+    store, own = inventory.store, {n for n in inventory.files if n.startswith(f"{SOURCE}/")}
+    with suppress(StoreError):
+        if own and all(one.provenance for one in kept):
+            builds = [LAST_BUILD] if drop_draft else [LAST_BUILD, LAST_ATTEMPT]
+            sources = [saved_source(store, name) for name in builds]
+            sources += [one.provenance.settings["source"] for one in kept if one.provenance]
+            return files_of_lists(store, sources, inventory.files)
+    return own
+
+
+def _sweep(
+    inventory: Inventory, kept: list[Listed], draft: Draft, young: Set[str], source: Set[str]
+) -> Sweep:
     store, receipts = inventory.store, inventory.receipts
     with store.surveying():
         for one in kept:
@@ -140,4 +157,4 @@ def _sweep(inventory: Inventory, kept: list[Listed], draft: Draft, young: Set[st
     made = (
         name for name, r in receipts.items() if name in young or r.run_info.run_id in draft.runs
     )
-    return Sweep(inventory, kept, draft.receipts.union(made), draft.contracts)
+    return Sweep(inventory, kept, draft.receipts.union(made), draft.contracts, source)

@@ -30,6 +30,7 @@ from mm_assets.store.receipts import Receipt
 from mm_assets.store.records import Damaged, FileRef
 from mm_assets.store.references import read_references
 from mm_assets.store.releases import RELEASES
+from mm_assets.store.source import LIST_NAME, SHARD_NAME, SOURCE
 from mm_assets.store.store import DATA, RECEIPTS, REFERENCES, Store, references_name
 from mm_assets.store.upgrade.packs import UNFINISHED, UNFINISHED_NAME
 from mm_assets.store.upgrade.pages import delete_pages, stored_pages
@@ -44,6 +45,8 @@ _OWN_FILES = [
     rf"{REFERENCES}/{_FILE}\.json",
     rf"{DATA}/{_FILE}\.(?:json|parquet|(?:entries\.|places\.)?safetensors)",
     UNFINISHED_NAME.pattern,
+    LIST_NAME.pattern,
+    SHARD_NAME.pattern,
 ]
 """In the order of deleting: nothing goes before what names it."""
 
@@ -56,7 +59,8 @@ class Inventory:
 
     @cached_property
     def files(self) -> dict[str, Entry]:
-        folders = map(self.store.files.list, (RELEASES, RECEIPTS, REFERENCES, DATA, UNFINISHED))
+        names = (RELEASES, RECEIPTS, REFERENCES, DATA, UNFINISHED, SOURCE)
+        folders = map(self.store.files.list, names)
         own = re.compile("|".join(_OWN_FILES))
         return {name: one for some in folders for name, one in some.items() if own.fullmatch(name)}
 
@@ -89,10 +93,16 @@ class Sweep:
 
     An entry of features stays if one of them refers to it. So does one that a sample of `receipts`
     could use under one of `contracts`, since a stopped build has saved it or would find it.
+    `source` are the files of the store's own source that stay.
     """
 
     def __init__(
-        self, inventory: Inventory, releases: list[Listed], receipts: Set[str], contracts: Set[str]
+        self,
+        inventory: Inventory,
+        releases: list[Listed],
+        receipts: Set[str],
+        contracts: Set[str],
+        source: Set[str] = frozenset(),
     ) -> None:
         self._inventory, self._store, self._contracts = inventory, inventory.store, contracts
         work = [inventory.receipts[name].outputs for name in receipts & inventory.receipts.keys()]
@@ -118,7 +128,7 @@ class Sweep:
         if damaged:  # A repair will look the entries up again, by their samples' keys.
             self._samples |= files.intersection(inventory.tables("samples"))
             self._contracts = {UNKNOWN}
-        spare = inventory.files.keys() - kept - {file.name for file in files}
+        spare = inventory.files.keys() - kept - source - {file.name for file in files}
         self.dead = {name: 0.0 if name in offsets else 1.0 for name in spare}
         """The share of each other file that is not needed. Only a segment's may be below 1."""
         for stage in MODEL_STAGES:

@@ -29,6 +29,7 @@ from mm_assets.store.ledger import NAMED
 from mm_assets.store.records import Damaged
 from mm_assets.store.references import references_of
 from mm_assets.store.releases import Partition, Release
+from mm_assets.store.source import SHARDS, is_stored
 from mm_assets.store.store import Store, receipt_name
 
 
@@ -165,7 +166,10 @@ def _follow(store: Store, release: Release, row: dict[str, Any], absent_from: st
     facts = receipts["source_shards"].summary
     sha256 = provenance.shard_digests.get(partition.shard, facts["sha256"])
     places = provenance.settings_of(partition.dataset)
-    source = _origin(places["source"], {**facts, "sha256": sha256})
+    place = (
+        f"{store.location}/{SHARDS}/{sha256}" if is_stored(places["source"]) else places["source"]
+    )
+    source = _origin(place, {**facts, "sha256": sha256})
     added = receipts["graph_overlay"].summary
     overlay = _origin(places["overlay"], added) if added else None
     borrowed = overlay.columns if overlay else []

@@ -57,6 +57,8 @@ class Resolved:
     """The settings that only the store's last build gave."""
     ended: Mapping[str, Any] = field(default_factory=dict)
     """How the last build's flags held rows out, where the settings file says otherwise."""
+    repeats: bool = False
+    """Whether nothing named a source, so that the last build's settings were taken up."""
 
 
 def resolve(flags: Mapping[str, Any], under: Iterable[Layer] = ()) -> Resolved:
@@ -133,13 +135,18 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, str]:
     return values
 
 
-def _read(values: Mapping[str, Any], where: str, folder: Path) -> dict[str, Any]:
-    """Checks names, parses typed text, and makes paths absolute from `folder`."""
-    read = {}
-    for name, value in values.items():
+def require_known(names: Iterable[str], where: str) -> None:
+    for name in names:
         if name not in Settings.model_fields:
             nearest = difflib.get_close_matches(name.lower(), Settings.model_fields, 1, 0)[0]
             raise SettingsError(f"Unknown setting {name!r} in {where}. Did you mean {nearest!r}?")
+
+
+def _read(values: Mapping[str, Any], where: str, folder: Path) -> dict[str, Any]:
+    """Checks names, parses typed text, and makes paths absolute from `folder`."""
+    require_known(values, where)
+    read = {}
+    for name, value in values.items():
         read[name] = _parse(name, value, folder) if isinstance(value, str) else value
         if name == "datasets" and isinstance(read[name], dict):
             read[name] = {key: _located(table, folder) for key, table in read[name].items()}

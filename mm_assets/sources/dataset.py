@@ -14,14 +14,17 @@ from mm_assets.io.locations import open_folder
 from mm_assets.settings import Settings
 from mm_assets.sources import containers, identity
 from mm_assets.sources.captions import CaptionLines, captioned_folders, is_caption_name
+from mm_assets.sources.containers.base import Unreadable
 from mm_assets.sources.facts import Shard
 from mm_assets.sources.layouts import Layouts
 from mm_assets.sources.layouts.questions import Questions
+from mm_assets.sources.memory.folder import StoredFolder
 from mm_assets.sources.pictures.files import pictures_changed_at
 from mm_assets.sources.pictures.roots import homes_of
 from mm_assets.sources.pictures.values import is_clip_name, is_picture_name
 from mm_assets.sources.shard_file import ShardFile
 from mm_assets.sources.side_files import Descriptions, data_files
+from mm_assets.store.source import is_stored
 from mm_assets.threads import once
 from mm_assets.wording import printable
 
@@ -67,7 +70,11 @@ class Dataset:
         self.name, self.settings, self._memo = name, settings, memo
         self.prefix, self.layouts = identity.prefix_of(name), Layouts(settings)
         self._held_out_layouts = Layouts(settings, held_out=True)
-        self.folder = open_folder(settings.source, memo, listings)
+        self.folder: Folder = (
+            StoredFolder(settings.source, settings.store)
+            if is_stored(settings.source)
+            else open_folder(settings.source, memo, listings)
+        )
         self.overlay, self._image_root = (
             open_folder(place, memo, listings) if place else None
             for place in (settings.overlay, settings.image_root)
@@ -94,6 +101,12 @@ class Dataset:
     def shard(self, path: str, size: int) -> Shard:
         config = identity.config_of(path, self.name)
         return Shard(path=path, config=config, size=size, dataset=self.name)
+
+    def rank(self, path: str) -> tuple[str, int]:
+        """Shards go by their names, but those from memory in the order of their rows."""
+        if isinstance(self.folder, StoredFolder):
+            return self.prefix, self.folder.order()[path.removeprefix(self.prefix)]
+        return path, 0
 
     def count(self, path: str) -> tuple[str, int]:
         """A skipped file's config; and its rows, if they fit no layout."""
@@ -135,13 +148,16 @@ class Dataset:
         try:
             if (state := (self._captions(own) or folder).entry(own)) is None:
                 return folder.emptied_at(own) if isinstance(folder, LocalFolder) else 0.0
-            homes = filter(None, {self._image_root, *(h.folder for h in homes_of(folder, own))})
+            near = folder.homes() if isinstance(folder, StoredFolder) else homes_of(folder, own)
+            homes = filter(None, {self._image_root, *(home.folder for home in near)})
             times = [state.changed_at, *(pictures_changed_at(f, key, self._memo) for f in homes)]
             if self.overlay and (path := self.overlay_path(own)):
                 extra = self.overlay.entry(path)
                 times.append(extra.changed_at if extra else 0.0)
         except OSError as error:
             raise ShardError(f"{own} or its overlay is out of reach: {error}") from error
+        except Unreadable as error:
+            raise ShardError(f"{own} {error}") from error
         return max(times)
 
     def require_plain_split_name(self, path: str) -> None:

@@ -68,6 +68,12 @@ def is_held_out(shard: str, source_splits: bool | None) -> bool:
     return source_splits is not False and held_out_split(shard) is not None
 
 
+def split_named(name: str) -> str | None:
+    """The split that a key of a `DatasetDict` surely means, such as `test_sft`."""
+    said = _of_file(_words(name))
+    return said[0] if said and said[1] else None
+
+
 def doubtful_split_names(shards: Collection[str]) -> dict[str, str]:
     """The name in a shard's path that holds it out and may not mean to: `blood_test_reports.csv`.
 

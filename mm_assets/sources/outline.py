@@ -109,7 +109,7 @@ def surveys(
 ) -> Iterator[Survey]:
     """Of all rows, some at a time, or of those of one of the container's `pieces`."""
     schema = container.schema()
-    whole = _stays_whole(schema or {}, layout)
+    whole = container.stays_whole or _stays_whole(schema or {}, layout)
     records = _every_record(container, name, _unread_columns(schema or {}, layout), piece)
     while True:
         found = Survey()
@@ -134,25 +134,34 @@ def surveys(
         yield found
 
 
+class Cutter:
+    """Is told of each row in turn."""
+
+    def __init__(self, mean_rows: int) -> None:
+        self._least, self._filled = 1 / mean_rows, 0.0
+
+    def cuts_after(self, digest: bytes, size: int) -> bool:
+        filled = self._filled + (share := max(self._least, size / PARTITION_BYTES))
+        # None in the first half and one in each further half, so the mean is one whole.
+        cuts = filled >= 0.5 and (filled >= 4 or int.from_bytes(digest[:8]) / 2**64 < 2 * share)
+        self._filled = 0.0 if cuts else filled
+        return cuts
+
+
 def make_outline(schema: Fields | None, surveyed: Iterable[Survey], layout: Layout) -> Outline:
     columns: dict[str, str] = schema or {}
     ranges: list[Any] = []
     marks, paths, embeds = [], list[str](), False
-    first, rows, digest, filled = 0, 0, sha256(), 0.0
-    least = 1 / layout.settings.partition_rows
+    first, rows, digest, cutter = 0, 0, sha256(), Cutter(layout.settings.partition_rows)
     for some in surveyed:
         marks += some.marks
         paths, embeds = _sampled({*paths, *some.paths}), embeds or some.embeds
         columns |= {n: k for n, k in some.columns.items() if columns.get(n, "null") == "null"}
         for end, row_digest, size in zip(count(rows + 1), some.digests, some.sizes, strict=False):
             digest.update(row_digest)
-            filled += (share := max(least, size / PARTITION_BYTES))
-            # None in the first half and one in each further half, so the mean is one whole.
-            if filled >= 0.5 and (
-                filled >= 4 or int.from_bytes(row_digest[:8]) / 2**64 < 2 * share
-            ):
+            if cutter.cuts_after(row_digest, size):
                 ranges.append([first, end - first, digest.hexdigest()])
-                first, digest, filled = end, sha256(), 0.0
+                first, digest = end, sha256()
         rows += some.rows
     if rows > first or not ranges:
         ranges.append([first, rows - first, digest.hexdigest()])

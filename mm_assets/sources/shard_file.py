@@ -29,6 +29,7 @@ from mm_assets.sources.containers.base import (
 from mm_assets.sources.identity import partition_key
 from mm_assets.sources.layouts import LAYOUT_SETTINGS, RECOGNITION_SETTINGS, Layouts
 from mm_assets.sources.layouts.base import Layout
+from mm_assets.sources.memory.folder import StoredFolder
 from mm_assets.sources.outline import Head, Outline, Survey
 from mm_assets.sources.pictures.files import PictureFiles
 from mm_assets.sources.pictures.roots import PictureRoot, find_root
@@ -184,12 +185,14 @@ class ShardFile:
 
     def partition_digest(self, number: int) -> str:
         ranges = self.outline().ranges
-        return ranges[number][2] if len(ranges) > 1 else self.sha256()
+        return ranges[number][2] if len(ranges) > 1 else self._state.rows_sha256 or self.sha256()
 
     @once
     def root(self) -> PictureRoot:
         outline = self.outline()
         with self._naming_failures():
+            if isinstance(self._folder, StoredFolder):
+                return self._folder.root(self._image_root, outline.some_paths, not outline.embeds)
             return find_root(
                 self._folder, self._path, self._image_root, outline.some_paths, not outline.embeds
             )
@@ -243,7 +246,8 @@ class ShardFile:
 
     @contextmanager
     def _container(self, in_blocks: bool) -> Iterator[Container]:
-        kind = container_of(self._path)
+        is_stored = isinstance(self._folder, StoredFolder)
+        kind = StoredFolder.container() if is_stored else container_of(self._path)
         assert kind
         with open_ranges(self.size, self._read, in_blocks=in_blocks) as file:
             try:

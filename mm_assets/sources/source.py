@@ -37,7 +37,7 @@ class Source:
                 raise SettingsError(
                     f"A dataset is named like the start of {shard.path}. Give it another name."
                 )
-        return sorted(found, key=lambda shard: shard.path)
+        return sorted(found, key=lambda shard: self.datasets[shard.dataset].rank(shard.path))
 
     @property
     def skipped(self) -> dict[str, str]:

@@ -60,9 +60,13 @@ def locate_store(flags: Mapping[str, Any]) -> str:
 def build_settings(flags: Mapping[str, Any]) -> Resolved:
     """Those of a build by hand, which keeps how the last one held rows out unless it names others.
 
-    A flag that is forgotten once would otherwise put test rows into `train`.
+    A flag that is forgotten once would otherwise put test rows into `train`. Where nothing names a
+    source, all of the last build's settings are kept.
     """
-    given = resolve(flags)
+    if not _has_source(given := resolve(flags)):
+        repeated = resume_settings(flags, given.file, by_hand=True)
+        if _has_source(repeated):
+            return replace(repeated, repeats=True)
     saved = _read(Store(given.settings.store), LAST_BUILD)
     # A line that is taken out of the settings file ends its setting. Another folder does not.
     origins = _OUTSIDE_FILE if given.file else ("file", *_OUTSIDE_FILE)
@@ -116,6 +120,15 @@ def saved_settings(store: Store) -> Settings | None:
         return None
     known = {name: value for name, value in values.items() if name in Settings.model_fields}
     return merge([Layer("default", {**known, "store": store.location})], None).settings
+
+
+def saved_source(store: Store, name: str) -> str | None:
+    return _read(store, name).get("settings", {}).get("source")
+
+
+def _has_source(resolved: Resolved) -> bool:
+    settings = resolved.settings
+    return bool(settings.source or any("source" in one for one in settings.datasets.values()))
 
 
 def _layer(

@@ -10,6 +10,7 @@ from mm_assets.cli.bars import progress_bars
 from mm_assets.cli.commands.show import print_sample
 from mm_assets.cli.options import JsonOption, with_settings
 from mm_assets.cli.output import print_json, print_table, say, warn
+from mm_assets.settings import Settings
 from mm_assets.settings.resolution import Resolved
 from mm_assets.wording import counted
 
@@ -30,6 +31,11 @@ def build(
 
 
 def say_kept(resolved: Resolved, as_json: bool) -> None:
+    if resolved.repeats:
+        say(
+            f"No source is given, so the last build of {resolved.settings.store} is repeated.",
+            stderr=as_json,
+        )
     if kept := _as_flags(resolved.kept):
         say(f"Kept from the store's last build: {kept}. --set gives others.", stderr=as_json)
     if ended := _as_flags(resolved.ended):
@@ -45,8 +51,6 @@ def _as_flags(values: Mapping[str, Any]) -> str:
 
 def run_and_print(resolve: Callable[[], Resolved], until: str | None, as_json: bool) -> None:
     from mm_assets import building
-    from mm_assets.pipeline.progress import Progress
-    from mm_assets.report.sample import find_sample
     from mm_assets.store.releases import release_ids
     from mm_assets.store.store import Store
 
@@ -56,8 +60,19 @@ def run_and_print(resolve: Callable[[], Resolved], until: str | None, as_json: b
         result = building.build(resolve, until=until, progress=progress)
     if as_json:
         print_json(result)
-        return
-    _print(result, bool(resolved.settings.test_fraction or resolved.settings.validation_fraction))
+    else:
+        print_result(result, resolved.settings, first)
+
+
+def print_result(result: Mapping[str, Any], settings: Settings, first: bool) -> None:
+    """The `first` build of a store also shows a sample."""
+    from mm_assets.pipeline.progress import Progress
+    from mm_assets.report.sample import find_sample
+    from mm_assets.store.source import is_stored
+
+    if is_stored(settings.source) and not settings.datasets:
+        result = {**result, "shards_removed": 0}  # Every edit gives such a shard a new name.
+    _print(result, bool(settings.test_fraction or settings.validation_fraction))
     if first and result["release"]:
         sample = _typical_sample(result["store"], result["release"])
         print_sample(

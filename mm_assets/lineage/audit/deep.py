@@ -26,6 +26,7 @@ from mm_assets.store.contract import differences
 from mm_assets.store.formats.tables import stream_rows
 from mm_assets.store.formats.tokens import Tokens, target_render
 from mm_assets.store.references import references_of
+from mm_assets.store.source import is_stored
 from mm_assets.store.upgrade.audits import as_kept, as_made_today
 
 
@@ -49,6 +50,12 @@ def remake(
         }
         partitions.append(PartitionState.recorded(key, receipts))
     inputs = _find_inputs(evidence, today, partitions)
+    for number, one in enumerate(partitions):
+        if _has_blanks(evidence, one):
+            facts = {"summary": inputs.source.inspect(one.key).model_dump()}
+            partitions[number] = one.extended(
+                one.receipts["source_shards"].model_copy(update=facts)
+            )
     remade = _Samples(inputs, evidence.release.format, faults)
     owners = [remade.check(one, chosen[one.key]) for one in partitions]
     if outdated := remade.outdated:
@@ -93,7 +100,8 @@ def _find_inputs(evidence: Evidence, today: Settings, partitions: list[Partition
     def require_source(inputs: Inputs) -> None:
         for one in partitions:
             # Another version's layouts may name other picture files. Each one's digest is compared.
-            compared = slice(2 if _is_outdated(one, "validated_rows") else None)
+            loosely = _is_outdated(one, "validated_rows") or _has_blanks(evidence, one)
+            compared = slice(2 if loosely else None)
             same = inputs.source.inspect(one.key).digests[compared] == one.facts.digests[compared]
             if not same or (one.overlay and inputs.source.overlay_for(one.facts) != one.overlay):
                 raise SourceError(
@@ -124,6 +132,12 @@ def _find_inputs(evidence: Evidence, today: Settings, partitions: list[Partition
                 continue
             raise error
     return Inputs(settings)
+
+
+def _has_blanks(evidence: Evidence, one: PartitionState) -> bool:
+    """A row that a purge has taken out of the store's own shard no longer names its files."""
+    source = evidence.provenance.settings_of(one.shard.dataset)["source"]
+    return is_stored(source) and "purged" in one.receipts["validated_rows"].outputs
 
 
 def _is_outdated(one: PartitionState, stage: str) -> bool:

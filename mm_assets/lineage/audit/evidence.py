@@ -1,6 +1,6 @@
 """Reads all the records of a release and hashes all its files, going on past any damage."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
@@ -9,12 +9,14 @@ import pyarrow as pa
 from mm_assets.lineage.audit.faults import Faults, blaming
 from mm_assets.lineage.catalog import newest_first
 from mm_assets.pipeline.progress import Progress
+from mm_assets.settings.datasets import DATASET
 from mm_assets.store import releases
 from mm_assets.store.formats.tables import read_table
 from mm_assets.store.marker import MARKER, export_state, marker_bytes
 from mm_assets.store.receipts import Receipt
 from mm_assets.store.records import FORMAT, FileRef
 from mm_assets.store.releases import CURRENT, Provenance, Release, provenance_name, release_name
+from mm_assets.store.source import SHARDS, SOURCE, is_stored, list_name, read_list, shard_files
 from mm_assets.store.store import Store, receipt_name, references_name
 from mm_assets.threads import core_count, map_ahead
 
@@ -99,12 +101,29 @@ def gather(
     made = [file for receipt in receipts.values() for file in receipt.outputs.values()]
     ledgers = [*provenance.ledger, *provenance.exclusions] if provenance else []
     files = {*(release.files() if release else made), *ledgers}
+    files.update(_stored_shards(store, provenance, receipts.values(), faults) if provenance else ())
     referred, records = referred_files(store, files, faults)
     _hash_files(store, files | referred, faults, progress)
     # With `store.json`, `current`, and the two records of the release.
     checked = 4 + len(keys) + len(files | referred) + records
     evidence = Evidence(store, release, provenance, receipts) if release and provenance else None
     return evidence, checked
+
+
+def _stored_shards(
+    store: Store, provenance: Provenance, receipts: Iterable[Receipt], faults: Faults
+) -> Iterator[FileRef]:
+    """Of rows that came from memory. A store that is handed on has none, and is sound."""
+    source = provenance.settings["source"]
+    if not is_stored(source) or not (listing := store.files.list(SOURCE)):
+        return
+    with faults.catching(list_name(source)):
+        read_list(store, source)
+    files = shard_files(listing)
+    for facts in (one.summary for one in receipts if one.spec.stage == "source_shards"):
+        if facts["dataset"] == DATASET:
+            faults.require(facts["sha256"] in files, f"{SHARDS}/{facts['sha256']}", "is missing")
+            yield from files.get(facts["sha256"], ())
 
 
 def referred_files(store: Store, files: set[FileRef], faults: Faults) -> tuple[set[FileRef], int]:

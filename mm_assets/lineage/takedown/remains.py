@@ -8,10 +8,12 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
+from mm_assets.lineage.catalog import Listed
 from mm_assets.lineage.inventory import Inventory, Sweep
+from mm_assets.lineage.takedown.blanking import holding_purged
 from mm_assets.lineage.takedown.scratch import tainted_scratch
 from mm_assets.pipeline.draft import UNKNOWN
-from mm_assets.pipeline.steps import split_manifest
+from mm_assets.pipeline.steps import split_manifest, validated_rows
 from mm_assets.pipeline.steps.order import STAGES
 from mm_assets.store.contents import Contents
 from mm_assets.store.excluded import (
@@ -23,13 +25,19 @@ from mm_assets.store.excluded import (
 from mm_assets.store.exclusions import Exclusions
 from mm_assets.store.files.local import TEMPORARY
 from mm_assets.store.records import Damaged, FileRef
+from mm_assets.store.source import LIST_NAME, SOURCE, shard_files
 from mm_assets.store.store import DATA, RECEIPTS, Store
 from mm_assets.store.upgrade.packs import UNFINISHED
 from mm_assets.store.upgrade.tables import requests_name
 
 _TABLES = {"rows": excluded_rows, "reject_signs": excluded_rejects}
 """Those that all else is traced to, each with the way to find its excluded rows."""
-_UNFINISHED = (UNFINISHED, TEMPORARY, *(f"{at}/{split_manifest.NAME}" for at in (DATA, RECEIPTS)))
+_UNFINISHED = (
+    UNFINISHED,
+    TEMPORARY,
+    SOURCE,
+    *(f"{at}/{split_manifest.NAME}" for at in (DATA, RECEIPTS)),
+)
 
 
 class Remains:
@@ -49,7 +57,12 @@ class Remains:
             if one.release and all(self._is_clean(p.files) for p in one.release.partitions)
         ]
         self.releases = [one for one in inventory.releases if one not in clean]
-        self.sweep = Sweep(inventory, clean, set(self._clean_receipts()), {UNKNOWN})
+        receipts = set(self._clean_receipts())
+        holding = holding_purged(store, exclusions, inventory.receipts.values())
+        self.unblanked = {file.name for _, file, _ in holding}
+        """The store's own shards that are known to hold a purged row."""
+        source = set(self._traced_source(clean, receipts)) - self.unblanked
+        self.sweep = Sweep(inventory, clean, receipts, {UNKNOWN}, source)
         self.files = {name for name, dead in self.sweep.dead.items() if dead or self._hides(name)}
         self.scratch = tainted_scratch(store, self.sweep.pages, exclusions.purged())
 
@@ -69,6 +82,18 @@ class Remains:
 
     def _is_clean(self, files: Mapping[str, FileRef]) -> bool:
         return all(self.rows.get(files[name]) == {} for name in _TABLES if name in files)
+
+    def _traced_source(self, releases: list[Listed], receipts: set[str]) -> Iterator[str]:
+        """The lists, which hold no row, and the stored shards whose rows these have validated."""
+        inventory = self.inventory
+        if not (files := shard_files(inventory.files)):
+            return
+        yield from filter(LIST_NAME.fullmatch, inventory.files)
+        # A release vouches for its shards by any of its receipts, in case one is damaged.
+        own = {name for name in receipts if name.startswith(f"{RECEIPTS}/{validated_rows.NAME}/")}
+        for name in own.union(*(one.receipts for one in releases)) & inventory.receipts.keys():
+            rows = inventory.receipts[name].spec.inputs.get("shard", "")
+            yield from (file.name for file in files.get(rows, ()))
 
     def _clean_receipts(self) -> Iterator[str]:
         """Those that read only what clean ones made. A manifest is kept only by its release."""
@@ -109,4 +134,5 @@ def audit_exclusions(store: Store, release_id: str) -> ExclusionAudit | None:
     if remains.names and any(purged) and not store.files.lock_holder():
         of_purged = remains if all(purged) else Remains(store, exclusions, purged=True)
         despite = [name for name in of_purged.names if not name.startswith(_UNFINISHED)]
+        despite += sorted(of_purged.unblanked)
     return ExclusionAudit(len(exclusions.active), listed, tainted, remains.names, despite)

@@ -79,6 +79,7 @@ class SignReader:
             signs.paths.update((path, digests) for path in frames if isinstance(path, str))
         if not row.record.fault:
             signs.written = fields_ids(row.layout, row.record, files)
+        signs.written += filter(None, [row.record.digest])
         return signs
 
     def _digests(self, row: Row, picture: Media) -> list[str]:

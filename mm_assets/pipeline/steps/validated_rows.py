@@ -9,13 +9,16 @@ from typing import Any
 
 import pyarrow as pa
 
+from mm_assets.errors import ShardError
 from mm_assets.pipeline.choosing.signs import SignReader, text_of
 from mm_assets.pipeline.inputs import Inputs, PartitionState
 from mm_assets.pipeline.matching.questions import sketch_of
 from mm_assets.pipeline.row_counts import RowCounts
 from mm_assets.pipeline.steps.stage import CpuStage, Product
 from mm_assets.pipeline.worker import Worker
+from mm_assets.sources.containers.base import BLANKED
 from mm_assets.sources.identity import is_held_out
+from mm_assets.sources.memory.folder import GIVE_AGAIN
 from mm_assets.sources.validation import VALIDATION_SETTINGS, Reject, ValidRow, validate_rows
 from mm_assets.store.excluded import REJECT_SIGNS, exclusion_of, rows_of
 from mm_assets.store.exclusions import Exclusion, Exclusions
@@ -83,6 +86,11 @@ def _write(
         for row in rows:
             if gone and (found := _exclusion(row, gone)):
                 purged.append(vars(Reject(row.sample_id, shard, row.row, "excluded", found.digest)))
+            elif isinstance(row, Reject) and row.reason == BLANKED:
+                raise ShardError(
+                    f"{shard}, row {row.row} was purged from the store's copy, and is no longer "
+                    f"excluded. {GIVE_AGAIN}"
+                )
             elif isinstance(row, Reject):
                 counts.reject(replace(row, detail=names.without_names(row.detail)))
                 if row.signs:

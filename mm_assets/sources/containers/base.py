@@ -23,6 +23,8 @@ ROWS_PER_MARK = 16
 LONGEST_ROW = 2**27
 """In characters. Parsing a row takes several times its size."""
 MOST_VALUES, DEEPEST = 1_000_000, 100
+BLANKED = "excluded"
+"""The fault of a row that a purge has taken out of a shard that the store keeps."""
 GZIP_DAMAGE = (EOFError, gzip.BadGzipFile, zlib.error)
 
 
@@ -80,6 +82,8 @@ class Record:
     """Files that come with the row, by name."""
     raw: Mapping[str, Any] = field(default_factory=dict)
     """Some fields as they are stored: a `ClassLabel`, `Json`, or all pictures in a tar's order."""
+    digest: str | None = None
+    """Of a row in a shard that the store keeps."""
 
     @lazy
     def names(self) -> tuple[str, ...]:
@@ -115,6 +119,8 @@ class Container(ABC):
 
     shape: ClassVar[str] = "Write it again."
     """What to tell someone whose file has no row that can be read."""
+    stays_whole: ClassVar[bool] = False
+    """Whether its files were cut as partitions are, when they were written."""
     stretch: Callable[[int, int], Stretch] | None = None
     """From a start and a size in the file. None for a compressed file, which has no such places."""
 

@@ -61,9 +61,13 @@ class FromCache:
     ) -> None:
         names = list(inspect.signature(self._stock().__init__).parameters)[1:]
         named = dict(zip(names, arguments, strict=False)) | named
-        for name in ("data_collator", "formatting_func"):
-            if named.get(name) is not None:
-                raise SettingsError(f"A cache holds finished samples. Leave {name} out.")
+        if named.get("formatting_func") is not None:
+            raise SettingsError(
+                "A cache holds finished samples. Leave formatting_func out, and have a function "
+                f"such as to_chat give each row its messages before the build:{self._way_in()}"
+            )
+        if named.get("data_collator") is not None:
+            raise SettingsError("A cache holds finished samples. Leave data_collator out.")
         train, held_out = named.get("train_dataset"), named.get("eval_dataset")
         self._cache = next(iter(_caches(train, held_out)), None)
         self._require_caches(train, held_out)
@@ -95,11 +99,19 @@ class FromCache:
     def _lengths(self: Any) -> np.ndarray:
         return self._cache.lengths
 
+    def _way_in(self: Any) -> str:
+        return (
+            '\n\n    result = build(dataset.map(to_chat), model=MODEL, store="cache")\n'
+            f"    trainer = with_cache({self._wrapped.__name__})"
+            '(model=MODEL, train_dataset=open_cache(result, split="train"))'
+        )
+
     def _require_caches(self: Any, *datasets: Any) -> None:
         caches = _caches(*datasets)
         if not caches or not all(isinstance(cache, Cache) for cache in caches):
             raise SettingsError(
-                "with_cache takes its datasets from open_cache. For a part of one, use its select."
+                "with_cache takes its datasets from open_cache. For a part of a cache, use its "
+                f"select. To train on a Dataset, build a cache of it first:{self._way_in()}"
             )
         ours = facts.fingerprints(self._cache)
         for cache in caches:

@@ -1,0 +1,124 @@
+"""Streams rows from memory into shards that the store keeps, and gives a build its source.
+
+Shards are cut where a file's partitions would be, by the rows' own hashes, and are named by their
+content. So an edit, even one that adds or removes rows, leaves every other shard as it was.
+"""
+
+import json
+import os
+import time
+from collections import Counter
+from collections.abc import Generator, Iterable, Iterator, Sequence, Sized
+from contextlib import ExitStack, suppress
+from itertools import chain
+from typing import Any
+
+from mm_assets.encoders.model import Model
+from mm_assets.errors import SourceError
+from mm_assets.pipeline.build import holder_label
+from mm_assets.pipeline.progress import Position, Progress
+from mm_assets.settings import Settings
+from mm_assets.sources.containers.base import type_name
+from mm_assets.sources.memory.shards import PackedRow, write_shard
+from mm_assets.sources.memory.splits import rows_of
+from mm_assets.sources.memory.values import packed
+from mm_assets.sources.outline import Cutter
+from mm_assets.store.excluded import read_exclusions
+from mm_assets.store.source import SHARDS, ShardList, keep_list, keep_shard, shard_files
+from mm_assets.store.store import Store
+from mm_assets.wording import printable
+
+_SECONDS_BETWEEN_SHOWS = 0.25
+
+
+def store_rows(
+    splits: Sequence[tuple[str, Iterable[Any]]], settings: Settings, progress: Progress
+) -> str:
+    """Returns the value of the setting `source`. It names the rows only once all are stored."""
+    store = Store(settings.store)
+    # An iterator can be read only once, so a wrong model should show first.
+    Model(settings, store.files.memo).contract("tokenizer")
+
+    def wait(holder: str) -> None:
+        progress.say(f"Waiting: the store is held by {holder}.")
+
+    with store.files.lock(holder_label("storing rows"), settings.lock_timeout, wait):
+        store.mark()
+        purged, files = read_exclusions(store).by_sign(purged=True), store.files.list(SHARDS)
+        known, count = shard_files(files), _Count(progress, [rows for _, rows in splits])
+        shards, seen = list[tuple[str, str]](), Counter[str]()
+        for split, given in splits:
+            with ExitStack() as stack:
+                if isinstance(given, Generator):  # Or a second call would build from what is left.
+                    stack.callback(given.close)
+                rows = _packed_rows(split, given, count)
+                for first in rows:
+                    columns: dict[str, str] = {}
+                    own = _one_shard(chain([first], rows), settings.partition_rows, columns)
+                    kept = (PackedRow(one.digest) if one.digest in purged else one for one in own)
+                    with store.temporary() as path:
+                        digest = write_shard(path, kept, columns)
+                        keep_shard(store, digest, path, known.pop(digest, ()))
+                    seen[name := f"{split}-{digest[:16]}"] += 1
+                    again = f"-{seen[name]}" if seen[name] > 1 else ""
+                    shards.append((f"{name}{again}.parquet", digest))
+        if not shards:
+            raise SourceError("The source has no rows.")
+        count.finish()
+        return keep_list(store, ShardList(shards=shards, folder=os.getcwd()))
+
+
+def _packed_rows(split: str, given: Iterable[Any], count: "_Count") -> Iterator[PackedRow]:
+    number = -1
+    for number, row in enumerate(rows_of(given)):
+        yield packed(row, f"Row {number} of {split}")
+        count.advance()
+    if number < 0 and not isinstance(given, Sized):
+        raise SourceError(
+            f"The source gave no rows for {split}. A generator can be read only once: make it anew."
+        )
+
+
+def _one_shard(
+    rows: Iterator[PackedRow], mean: int, columns: dict[str, str]
+) -> Iterator[PackedRow]:
+    """Takes rows up to the next cut, and notes the types of their fields in `columns`."""
+    cutter = Cutter(mean)
+    for row in rows:
+        fields, (files, _) = json.loads(row.fields or ""), json.loads(row.places or "")
+        fields.update((place[0], b"") for place in files if len(place) == 1)
+        for name, value in fields.items():
+            if columns.get(name := printable(name), "null") == "null":
+                columns[name] = "number" if type(value) in (int, float) else type_name(value)
+        yield row
+        if cutter.cuts_after(bytes.fromhex(row.digest), row.size):
+            return
+
+
+class _Unbounded(Position):
+    def __str__(self) -> str:
+        return f"{self.done:,} {self.unit} so far"
+
+
+class _Count:
+    """`Progress` needs a total, which an iterator does not tell."""
+
+    def __init__(self, progress: Progress, parts: Sequence[Any]) -> None:
+        self._watchers, self._done, self._total = progress.watchers, 0, 0
+        self._started = self._shown = time.monotonic()
+        with suppress(TypeError):
+            self._total = sum(map(len, parts))
+
+    def advance(self) -> None:
+        self._done += 1
+        if self._done != self._total and time.monotonic() - self._shown > _SECONDS_BETWEEN_SHOWS:
+            is_known = self._done < self._total
+            self._show(Position if is_known else _Unbounded, self._total or 2 * self._done)
+
+    def finish(self) -> None:
+        self._show(Position, self._done)
+
+    def _show(self, kind: type[Position], total: int) -> None:
+        self._shown = time.monotonic()
+        for watcher in self._watchers:
+            watcher.show(kind("storing", "rows", self._done, total, self._shown - self._started))

@@ -1,0 +1,229 @@
+"""`mm_assets.build`, and what the other commands make of its shards."""
+
+import json
+import os
+import pickle
+import shutil
+from hashlib import sha256
+from pathlib import Path
+
+import datasets
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+import torch
+from typer.testing import CliRunner
+
+import mm_assets
+from mm_assets import open_cache
+from mm_assets.cli import app
+from mm_assets.errors import ModelError, SettingsError, ShardError
+from mm_assets.lineage.audit import audit
+from mm_assets.lineage.gc import collect
+from mm_assets.lineage.takedown.exclude import exclude
+from mm_assets.lineage.takedown.purge import purge
+from mm_assets.lineage.trace import trace
+from mm_assets.store.store import Store
+from mm_assets_tests.kit.clips import numbers_of, write_clip
+from mm_assets_tests.kit.corpus import png
+from mm_assets_tests.kit.memory import MODEL, build, image, row, seeds, stored_files
+
+pytestmark = pytest.mark.usefixtures("no_history")
+SMALL = {"partition_rows": 3}
+
+
+def command(*arguments, status=0):
+    done = CliRunner().invoke(app, arguments)
+    assert done.exit_code == status, done.output
+    return done.stdout
+
+
+def held(store="cache"):
+    """The texts and the files' bytes in the store's own shards."""
+    tables = [pq.read_table(file).to_pydict() for file in stored_files(store)]
+    files = [file for table in tables for some in table["files"] for file in some or ()]
+    return "".join(text or "" for table in tables for text in table["fields"]), files
+
+
+def test_rows_from_memory_give_the_samples_that_a_file_gives(capsys):
+    Path("data").mkdir()
+    for seed in range(3):
+        Path(f"data/{seed}.png").write_bytes(png(seed))
+    lines = (json.dumps(row(seed, image=f"{seed}.png")) for seed in range(3))
+    Path("data/rows.jsonl").write_text("\n".join(lines))
+    from_file = build(Path("data"))
+    result = build(datasets.Dataset.from_list([row(seed) for seed in range(3)]), quiet=False)
+
+    assert f"Release {result.release} is current" in capsys.readouterr().out
+    ours, theirs = open_cache(result, "train"), open_cache(from_file, "train")
+    for index in range(3):
+        for name in ("input_ids", "labels"):
+            assert ours[index][name].tolist() == theirs[index][name].tolist()
+        assert np.array_equal(ours.image(index, 0), theirs.image(index, 0))
+    assert result.keys() == json.loads(command("build", "--store=cache", "--json")).keys()
+    assert pickle.loads(pickle.dumps(result)).release == result["release"]
+    assert repr(result) == (
+        f"<BuildResult: release {result.release} in {Path.cwd()}/cache, 3 samples "
+        "(3 train, 0 validation, 0 test), 0 rejected>"
+    )
+
+
+def test_a_call_does_only_what_its_edit_needs_and_gc_follows():
+    def splits(**changes):
+        train = [row(seed, **changes) if seed == 4 else row(seed) for seed in range(9)]
+        return {"train": train, "test": [row(20), row(21)]}
+
+    first = build(splits(), **SMALL)
+    assert (seeds(first, "train"), seeds(first, "test")) == (list(range(9)), [20, 21])
+    files = {file: file.stat().st_mtime_ns for file in stored_files()}
+    again = build(splits(), **SMALL)
+    assert (again.release, again.run_id, again.partitions_built) == (first.release, None, 0)
+    assert files == {file: file.stat().st_mtime_ns for file in stored_files()}
+
+    edited = build(splits(answer="Mended."), **SMALL)
+    assert edited.partitions > 3
+    assert edited.partitions_built <= 2
+    assert edited.images_encoded == 0
+    collect("cache", 2, apply=True)
+    assert "Pattern 4." in held()[0]
+    collect("cache", 1, apply=True, grace_hours=0)
+    assert "Pattern 4." not in held()[0]
+    assert len(stored_files()) == edited.partitions
+
+    shutil.move("cache", "moved")
+    report = audit("moved", deep=True)
+    assert (report.faults, report.source, report.samples_remade) == ((), "unchanged", 11)
+    traced = trace("moved", open_cache("moved", "test")[0]["sample_id"])
+    assert Path(traced.source.location, "").is_dir()
+    assert json.loads(command("plan", "--store=moved", "--json"))["stale"] == []
+
+
+def test_a_damaged_shard_fails_the_audit_and_the_same_call_mends_it():
+    first = build([row(0)])
+    (file,) = stored_files()
+    file.write_bytes(file.read_bytes().replace(b"PNG", b"PNH"))
+    assert [one.name for one in audit("cache").faults] == [str(file.relative_to("cache"))]
+    with pytest.raises(ShardError, match=r"is damaged in the store.*same data"):
+        build()
+    file.unlink()
+    assert [one.fault for one in audit("cache").faults] == ["is missing"]
+    assert build([row(0)]).release == first.release
+    assert audit("cache").passed
+
+
+def test_a_generator_that_raises_leaves_the_release_and_cannot_be_half_used():
+    def failing():
+        yield from map(row, range(9))
+        raise KeyError("mine")
+
+    first = build([row(0)])
+    with pytest.raises(KeyError, match="mine"):
+        build(failing(), **SMALL)
+    assert Store("cache").files.lock_holder() is None
+    assert build().release == first.release
+    assert seeds(first) == [0]
+    collect("cache", 1, apply=True)
+    assert len(stored_files()) == 1
+
+    spoilt = (one for one in [row(0), {"bad": {1}}, row(2)])
+    for told in ("is a set", "only once"):
+        with pytest.raises(mm_assets.MMAssetsError, match=told):
+            build(spoilt)
+
+
+def test_a_wrong_call_fails_before_it_reads_a_row():
+    rows = iter([row(0)])
+    with pytest.raises(SettingsError, match=r"'max_pixel' in the keywords.*'max_pixels'"):
+        build(rows, max_pixel=1)
+    with pytest.raises(SettingsError, match="Hub id or a folder, and not a Linear"):
+        build(rows, model=torch.nn.Linear(1, 1))
+    with pytest.raises(SettingsError, match="eval_sets takes paths and URLs"):
+        build(rows, eval_sets=[datasets.Dataset.from_list([{"question": "?"}])])
+    with pytest.raises(ModelError):
+        build(rows, model="./absent")
+    assert next(rows)["seed"] == 0
+
+
+def test_keywords_outrank_the_settings_file_and_a_bare_build_repeats_them(capsys):
+    Path("mm-assets.toml").write_text('where = "seed = 0"\ndrop_duplicates = true')
+    rows = [row(0), row(1), row(1), row(2)]
+    result = mm_assets.build(rows, model=MODEL, device="cpu", where="seed > 0")
+    assert "mm-assets.toml: drop_duplicates." in capsys.readouterr().out
+    assert seeds(result) == [1, 2]
+    exclude(".mm-assets", [], [open_cache(result, "all")[0]["sample_id"]], "wrong")
+    assert "is repeated" in command("build")
+    assert seeds(".mm-assets") == [2]
+
+
+@pytest.mark.parametrize("by_path", [False, True])
+def test_a_purged_row_leaves_the_shards_and_does_not_come_back(by_path):
+    for seed in range(3):
+        Path(f"image-{seed}.png").write_bytes(png(seed))
+    rows = [row(seed, image=f"image-{seed}.png" if by_path else png(seed)) for seed in range(3)]
+
+    def is_gone():
+        texts, files = held()
+        assert "figure 2" in texts
+        return "figure 1" not in texts and "image-1" not in texts and png(1) not in files
+
+    build(rows)
+    exclude("cache", ["image-1.png"], [], "withdrawn")
+    assert str(stored_files()[0].relative_to("cache")) in purge("cache").files
+    assert not is_gone()
+    successor = purge("cache", apply=True).successor
+    assert is_gone()
+    report = audit("cache", deep=True)
+    assert (report.faults, report.samples_remade, report.excluded.files) == ((), 2, [])
+    assert by_path or report.source == "unchanged"
+
+    blanked = stored_files()
+    again = build(rows)
+    assert (again.release, again.images_encoded, stored_files()) == (successor, 0, blanked)
+    reworded = build([*rows, rows[1] | {"answer": "Reworded."}])
+    assert seeds(reworded) == [0, 2]
+    assert is_gone()
+    assert audit("cache").passed
+
+    exclude("cache", [sha256(png(1)).hexdigest()], [], "", undo=True)
+    with pytest.raises(ShardError, match=r"row 1 was purged.*same data"):
+        build()
+    assert seeds(build(rows)) == [0, 1, 2]
+
+
+@pytest.mark.slow
+def test_clips_come_as_paths_as_bytes_and_as_frames(tiny):
+    write_clip(Path("a.mp4"), frames=8)
+    data = Path("a.mp4").read_bytes()
+    asked = {"question": "What moves?", "answer": "Blocks."}
+    clips = ["a.mp4", data, [image(0), image(1)]]
+    cache = open_cache(
+        build([asked | {"video": one} for one in clips], model=tiny("qwen3_vl")), "all"
+    )
+    by_path, by_bytes, frames = (cache.videos(cache[index])[0] for index in range(3))
+    assert numbers_of(by_path) == numbers_of(by_bytes) == sorted(numbers_of(by_path))
+    assert np.array_equal(frames[0], image(0))
+    assert np.array_equal(frames[-1], image(1))
+    dataset = datasets.Dataset.from_list([asked | {"video": {"bytes": data, "path": None}}])
+    result = build(dataset.cast_column("video", datasets.Video()), model=tiny("qwen3_vl"))
+    assert (result.videos_encoded, result.videos_reused) == (0, 1)
+
+
+@pytest.mark.slow
+def test_a_store_in_a_bucket_owns_its_shards_too(s3_url, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", os.path.abspath("local"))
+    rows = [row(seed, image=png(seed)) for seed in range(3)]
+    first = build(rows, store=s3_url)
+    assert build(rows, store=s3_url).run_id is None
+    assert np.array_equal(open_cache(first, "train").image(2, 0), image(2))
+    exclude(s3_url, [sha256(png(1)).hexdigest()], [], "withdrawn")
+    successor = purge(s3_url, apply=True, force=True).successor
+    assert build(rows, store=s3_url).release == successor
+    files = Store(s3_url).files
+    (shard,) = map(files.read, files.list("source/shards"))
+    assert png(2) in shard
+    assert png(1) not in shard
+    assert not any(png(1) in one.read_bytes() for one in Path("local").rglob("*") if one.is_file())
+    assert audit(s3_url, deep=True).passed
+    build(rows[:1], store=s3_url)
+    collect(s3_url, 1, apply=True, grace_hours=0)
+    assert [png(2) in files.read(name) for name in files.list("source/shards")] == [False]
