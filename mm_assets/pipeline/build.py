@@ -14,6 +14,7 @@ from mm_assets.pipeline.choosing import where
 from mm_assets.pipeline.choosing.selection import with_left_out
 from mm_assets.pipeline.choosing.signs import learn_purged
 from mm_assets.pipeline.draft import add_to_draft, end_draft
+from mm_assets.pipeline.executors.memory import few_kernels
 from mm_assets.pipeline.executors.pool import open_pool
 from mm_assets.pipeline.executors.scheduling import Job, Outcome, run_cpu_stage, run_model_stage
 from mm_assets.pipeline.executors.tasks import ChunkResult
@@ -76,6 +77,7 @@ class Build:
     def __enter__(self) -> Self:
         store, timeout = self.inputs.store, self.inputs.settings.lock_timeout
         with ExitStack() as stack, explained_disk_errors(store.location):
+            stack.enter_context(few_kernels())
             self._look()
             stack.enter_context(
                 store.files.lock(holder_label(f"run {self.run_id}"), timeout, self._wait)
@@ -186,6 +188,7 @@ class Build:
                 yield name, key
         if is_outdated:
             self.progress.say("Rejecting the rows of clips whose chosen frames do not decode.")
+            self.inputs.clip_notes.cache_clear()
             self._keep(self.inputs.partitions)
             raise ClipsRejected
 
@@ -202,6 +205,7 @@ class Build:
         self.raise_failures()
         self._require_same_exclusions()
         self.inputs.listings.expire()
+        self.inputs.clip_notes.cache_clear()
         afresh = [replace(one, receipts={}, left_out=()) for one in self.partitions.values()]
         for planned in plan_partitions(self.inputs, wanted_stages(self.inputs.settings), afresh):
             key = planned.partition.key

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cache, cached_property, partial
 from typing import Any
 
 from mm_assets.encoders.family import WORKED_OUT
@@ -10,6 +10,7 @@ from mm_assets.encoders.model import Model
 from mm_assets.io.listings import Listings
 from mm_assets.pipeline.matching.evaluation import EvalSets
 from mm_assets.pipeline.progress import Progress
+from mm_assets.pipeline.undecodable import all_notes
 from mm_assets.settings import Settings
 from mm_assets.sources.credits import credit_of
 from mm_assets.sources.facts import OverlayFacts, PartitionFacts, Shard
@@ -49,6 +50,8 @@ class Inputs:
         self.eval_sets = EvalSets(settings, self.store.files.memo, self.listings)
         self.chosen: dict[str, Any] = {}
         """The latest selection of samples, by what it was made from."""
+        self.clip_notes = cache(partial(all_notes, self.store))
+        """On clips that do not decode. They are listed once for all partitions."""
         self._fetch = fetch
         self._contracts: dict[str, Contract | None] = {}
 

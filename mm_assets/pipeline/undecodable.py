@@ -5,18 +5,21 @@ it fails then, the request is noted. The notes are an input of `tokenized_rows`,
 round again, and that stage rejects the rows. A lost note costs only another try.
 """
 
-from collections.abc import Iterable, Set
+from collections.abc import Callable, Iterable, Set
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 import pyarrow.compute as pc
 
 from mm_assets.conversation import Media, Request
 from mm_assets.errors import RowRejected, ShardError
 from mm_assets.io.digests import digest_json
-from mm_assets.pipeline.inputs import PartitionState
 from mm_assets.store.formats.tables import read_table
 from mm_assets.store.records import Damaged, StoreRecord, seal
 from mm_assets.store.store import Store
+
+if TYPE_CHECKING:
+    from mm_assets.pipeline.inputs import PartitionState
 
 NOTES = "scratch/undecodable"
 
@@ -34,24 +37,25 @@ def note(store: Store, request: Request, why: RowRejected) -> None:
     store.files.write(_name(request), seal(_Note(reason=why.reason, detail=why.detail)))
 
 
-def notes_of(store: Store, clips: Set[str]) -> list[str]:
-    """The names of the notes on the clips with these digests."""
-    names = store.files.walk(NOTES) if clips else ()
-    return [name for name in names if name.removeprefix(f"{NOTES}/")[:64] in clips]
+def all_notes(store: Store) -> list[str]:
+    return list(store.files.walk(NOTES))
+
+
+def notes_of(notes: Iterable[str], clips: Set[str]) -> list[str]:
+    """Those that are on the clips with these digests."""
+    return [name for name in notes if name.removeprefix(f"{NOTES}/")[:64] in clips]
 
 
 class Undecodable:
-    """The notes that bear on one partition's clips, as they are now."""
+    """Those of `notes` that bear on one partition's clips."""
 
-    def __init__(self, store: Store, partition: PartitionState) -> None:
-        self._store = store
-        has_clips = partition.receipts["validated_rows"].summary.get("videos")
-        names = set(store.files.walk(NOTES) if has_clips else ())
-        if names:
+    def __init__(
+        self, store: Store, partition: "PartitionState", notes: Callable[[], list[str]]
+    ) -> None:
+        self._store, self._names = store, set[str]()
+        if partition.receipts["validated_rows"].summary.get("videos") and (names := notes()):
             media = pc.list_flatten(read_table(store, partition.file("rows"), ["media"])[0])
-            own = {f"{NOTES}/{sha256}" for sha256 in pc.struct_field(media, "sha256").to_pylist()}
-            names = {name for name in names if name.partition(".")[0] in own}
-        self._names = names
+            self._names.update(notes_of(names, set(pc.struct_field(media, "sha256").to_pylist())))
 
     @property
     def inputs(self) -> dict[str, str]:
@@ -68,10 +72,11 @@ class Undecodable:
                 raise RowRejected(found.reason, f"{one.key}: {found.detail}")
 
 
-def has_new_notes(store: Store, partition: PartitionState) -> bool:
+def has_new_notes(store: Store, partition: "PartitionState") -> bool:
     """Since its samples were made."""
     known = partition.receipts["tokenized_rows"].spec.inputs.get("undecodable")
-    return Undecodable(store, partition).inputs.get("undecodable") != known
+    now = Undecodable(store, partition, lambda: all_notes(store))
+    return now.inputs.get("undecodable") != known
 
 
 def _name(request: Request) -> str:

@@ -1,6 +1,5 @@
 """The private oneDNN operators that the CPU path uses, and the probe that vouches for them."""
 
-import os
 from functools import cache
 
 import torch
@@ -8,11 +7,6 @@ from torch import Tensor
 from torch.nn import functional
 
 _TYPICAL_ROWS = 512
-
-# Every new image size compiles kernels of about half a megabyte each, and by default thousands are
-# kept. 128 hold all that one batch needs. oneDNN and PyTorch read these at their first product.
-for _cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
-    os.environ.setdefault(_cache, "128")
 
 
 def pack(weight: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 from mm_assets.errors import StoreError
-from mm_assets.pipeline.undecodable import notes_of
+from mm_assets.pipeline.undecodable import all_notes, notes_of
 from mm_assets.store.files.local import drafts
 from mm_assets.store.purged import Purged, memos
 from mm_assets.store.store import Store
@@ -35,7 +35,7 @@ def tainted_scratch(store: Store, pages: list[Path], purged: Purged) -> list[str
             for _, name, data in memos(store.files)
             if _PREVIEW_START.search(data) or purged.is_in_memo(data)
         ]
-        + notes_of(store, purged.pictures)
+        + notes_of(all_notes(store), purged.pictures)
     )
 
 
@@ -44,7 +44,7 @@ def clear_scratch(store: Store, purged: Purged) -> None:
     delete_pages(stored_pages(store))
     for place, name, _ in memos(store.files):
         place.delete(name)
-    for name in notes_of(store, purged.pictures):
+    for name in notes_of(all_notes(store), purged.pictures):
         store.files.delete(name)
     for database in {path.with_suffix(".db") for path in _tainted_history(store, purged)}:
         _clear_history(database, purged)

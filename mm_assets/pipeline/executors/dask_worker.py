@@ -14,6 +14,7 @@ from distributed import get_worker
 
 from mm_assets.encoders.running.devices import lease, resolve_devices
 from mm_assets.errors import CHANGED, MMAssetsError, ShardError
+from mm_assets.pipeline.executors.memory import keep_few_kernels
 from mm_assets.pipeline.executors.remote import Reporter
 from mm_assets.pipeline.inputs import Inputs, PartitionState
 from mm_assets.pipeline.steps import graph_overlay, source_shards
@@ -126,6 +127,7 @@ class _Device:
                 "Start one worker for each GPU."
             )
 
+        keep_few_kernels()
         devices = resolve_devices(worker.inputs.settings)
         if self._name not in devices:
             self._name = ""

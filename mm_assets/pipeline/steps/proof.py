@@ -7,7 +7,6 @@ from importlib.metadata import version
 from mm_assets.io.digests import digest_json
 from mm_assets.pipeline.inputs import Inputs, PartitionState
 from mm_assets.pipeline.run_info import run_info
-from mm_assets.store.formats.tables import read_table
 from mm_assets.store.receipts import Receipt, TaskSpec
 
 NAME = "proof"
@@ -16,7 +15,7 @@ CONTRACTS = ("tokenizer", "encoder")
 
 def record_proof(inputs: Inputs, partitions: Iterable[PartitionState], run_id: str) -> Receipt:
     """For the kinds of media that these partitions have. Raises `ModelError` on failure."""
-    started, kinds = time.monotonic(), _media_kinds(inputs, partitions)
+    started, kinds = time.monotonic(), _media_kinds(partitions)
     read = {kind: inputs.contract(kind).fingerprint for kind in CONTRACTS}
     read |= {"transformers": version("transformers"), "media": ",".join(kinds)}
     if "video" in kinds:
@@ -32,10 +31,6 @@ def record_proof(inputs: Inputs, partitions: Iterable[PartitionState], run_id: s
     return inputs.store.commit(Receipt(spec=spec, outputs={}, summary=summary, run_info=made))
 
 
-def _media_kinds(inputs: Inputs, partitions: Iterable[PartitionState]) -> list[str]:
-    kinds = set()
-    for partition in partitions:
-        if tokenized := partition.receipts.get("tokenized_rows"):
-            column = read_table(inputs.store, tokenized.outputs["requests"], ["kind"])[0]
-            kinds.update(column.unique().to_pylist())
-    return sorted(kinds)
+def _media_kinds(partitions: Iterable[PartitionState]) -> list[str]:
+    made = [found.summary for one in partitions if (found := one.receipts.get("tokenized_rows"))]
+    return [kind for kind in ("image", "video") if any(s.get(f"distinct_{kind}s") for s in made)]

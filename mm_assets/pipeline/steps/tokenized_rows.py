@@ -35,7 +35,7 @@ def reads(inputs: Inputs, partition: PartitionState) -> dict[str, str]:
     found = {"path": partition.shard.path, "stop_tokens": stops}
     if partition.receipts["validated_rows"].summary.get("videos"):
         found["video"] = digest_json(inputs.model.family.video())
-    return found | Undecodable(inputs.store, partition).inputs
+    return found | Undecodable(inputs.store, partition, inputs.clip_notes).inputs
 
 
 def size(partition: PartitionState) -> int:
@@ -45,7 +45,8 @@ def size(partition: PartitionState) -> int:
 def tokenize(worker: Worker, partition: PartitionState) -> Product:
     store, shard = worker.inputs.store, partition.shard.path
     texts = TextSamples(maker := SampleMaker(worker.inputs))
-    geometry, undecodable = maker.geometry.describe(), Undecodable(store, partition)
+    geometry = maker.geometry.describe()
+    undecodable = Undecodable(store, partition, worker.inputs.clip_notes)
 
     def written(row: ValidRow) -> Written:
         one = maker.make(row)

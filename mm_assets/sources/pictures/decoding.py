@@ -13,26 +13,21 @@ from typing import Any
 
 import numpy as np
 from filelock import FileLock
-from PIL import ExifTags, Image, ImageFile, ImageSequence, PngImagePlugin, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, ImageSequence, UnidentifiedImageError
 
 from mm_assets.errors import RowRejected
+from mm_assets.sources.pictures.options import MOST_PIXELS, pillow_options
 
 # Each tells its size before it decodes, and none starts another program, as EPS does.
 FORMATS = ("PNG", "JPEG", "GIF", "BMP", "PPM", "WEBP", "TIFF", "AVIF", "JPEG2000")
 
-_MOST_PIXELS = 2_000_000_000  # the upper bound of the setting `max_image_pixels`
 LONGEST_SIDE = 1_000_000
 """Pillow takes memory for a whole line, and for each line, before it reads any."""
 _HUGE_PIXELS = 2**25
 _STRIP_PIXELS = 2**22
 _HEIC_BRANDS = (b"heic", b"heix", b"hevc", b"heim", b"heis", b"mif1", b"msf1")
-_MOST_PNG_TEXT = 64 * 2**20
 _MOST_PAGES_COUNTED = 10_000
 _PREVIEW_OR_MASK = 0b101  # of a TIFF's NewSubfileType
-
-# malloc keeps freed blocks of up to 32 MiB for the thread that had them, so with Pillow's 16 each
-# thread would hold on to its last huge picture.
-Image.core.set_block_size(max(Image.core.get_block_size(), 64 * 2**20))
 
 # What Pillow's parsers raise on damaged bytes.
 _DAMAGE = (
@@ -57,6 +52,7 @@ _UPRIGHT = {
 }
 
 
+@pillow_options()
 def decode_image(data: bytes, mode: str) -> Image.Image:
     """`mode` is the setting `decode`. Raises `RowRejected` for bytes that are no whole image."""
     image: Image.Image = _open(data)
@@ -94,11 +90,13 @@ def strips(image: Image.Image) -> Iterator[tuple[int, Image.Image]]:
         yield top, image.crop((0, top, image.width, min(top + lines, image.height)))
 
 
+@pillow_options()
 def header_size(data: bytes) -> tuple[int, int]:
     """Width and height as stored, found without decoding. Raises `RowRejected`."""
     return _open(data).size
 
 
+@pillow_options()
 def require_one_page(data: bytes) -> None:
     """Raises `RowRejected` for a TIFF of several pages, whose text may be about any of them."""
     if not data.startswith((b"II", b"MM")):
@@ -117,10 +115,6 @@ def require_one_page(data: bytes) -> None:
 
 
 def _open(data: bytes) -> ImageFile.ImageFile:
-    # These are global to the process and other libraries change them, so once is not enough.
-    Image.MAX_IMAGE_PIXELS = _MOST_PIXELS
-    PngImagePlugin.MAX_TEXT_CHUNK = _MOST_PNG_TEXT
-    ImageFile.LOAD_TRUNCATED_IMAGES = False
     if data[4:8] == b"ftyp" and data[8:12] in _HEIC_BRANDS and b"avif" not in data[:64]:
         raise RowRejected("undecodable_image", "it is HEIC, which is not read; save it as JPEG")
     with _rejecting_damage():
@@ -132,7 +126,7 @@ def _rejecting_damage() -> Iterator[None]:
     try:
         yield
     except Image.DecompressionBombError as error:
-        raise RowRejected("image_too_large", f"over {2 * _MOST_PIXELS:,} pixels") from error
+        raise RowRejected("image_too_large", f"over {2 * MOST_PIXELS:,} pixels") from error
     except UnidentifiedImageError as error:
         # Pillow's own message holds a memory address, and a reject's detail must be repeatable.
         raise RowRejected("undecodable_image", f"not one of {', '.join(FORMATS)}") from error

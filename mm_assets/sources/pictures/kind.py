@@ -12,8 +12,10 @@ from mm_assets.errors import RowRejected
 from mm_assets.io.folder import LFS_POINTER
 from mm_assets.settings import Settings
 from mm_assets.sources.pictures import decoding, sketches
+from mm_assets.sources.pictures.options import pillow_options
 
 
+@pillow_options()
 def describe(file: BinaryIO, media: Media, settings: Settings) -> Media:
     data = file.read()
     if data.startswith(LFS_POINTER):
@@ -37,5 +39,5 @@ def describe(file: BinaryIO, media: Media, settings: Settings) -> Media:
 @contextmanager
 def load(file: BinaryIO, parameters: Mapping[str, Any]) -> Iterator[Image.Image]:
     data = file.read()
-    with decoding.memory_turn(decoding.header_size(data)):
+    with pillow_options(), decoding.memory_turn(decoding.header_size(data)):
         yield decoding.decode_image(data, parameters["decode"])

@@ -4,6 +4,7 @@ import struct
 import subprocess
 import sys
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -110,6 +111,17 @@ def test_a_truncated_file_is_rejected_even_after_a_library_allowed_them(monkeypa
     monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", True)
     with pytest.raises(RowRejected, match="truncated"):
         decode_image(png(size=(300, 300))[:-200], "visual")
+
+
+def test_a_program_keeps_its_own_options_and_they_decide_nothing(monkeypatch):
+    data = png(size=(300, 300))
+    monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", True)
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 100)
+    with ThreadPoolExecutor(4) as threads:
+        sizes = set(threads.map(lambda _: decode_image(data, "visual").size, range(40)))
+    assert sizes == {(300, 300)}
+    assert (Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES) == (100, True)
+    assert (PngImagePlugin.MAX_TEXT_CHUNK, Image.core.get_block_size()) == (2**20, 16 * 2**20)
 
 
 def test_eps_is_not_an_image():
