@@ -1,11 +1,31 @@
-"""Says which library a feature needs, where the reader lives beside a trainer's older ones."""
+"""Large libraries: which version a feature needs, and importing them quickly."""
 
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from importlib.metadata import PackageNotFoundError, version
 
 from packaging.version import Version
 
 from mm_assets.errors import SettingsError
+
+_MANY_OBJECTS = 50_000
+
+
+@contextmanager
+def importing() -> Iterator[None]:
+    """Otherwise Python spends a tenth of the time in searching the new modules for cycles."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if gc.get_count()[0] > _MANY_OBJECTS and not gc.get_freeze_count():
+            gc.freeze()
+            gc.unfreeze()  # They now count as old, and are seldom searched.
+        if was_enabled:
+            gc.enable()
 
 
 @cache

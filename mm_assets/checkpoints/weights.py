@@ -145,10 +145,10 @@ def _digest_tensor(tensor: StoredTensor) -> tuple[str, str]:
     for chunk in tensor.chunks():
         exact.update(chunk)
         if rounded is not None:
-            from ml_dtypes import bfloat16  # Its import is slower than NumPy's.
-
             values = np.frombuffer(chunk, FLOAT_TYPES[tensor.dtype]).astype("<f4", copy=False)
-            rounded.update(values.astype(bfloat16).tobytes())
+            # To the nearest, and ties to even. Importing ml_dtypes for it would take a second.
+            bits = values.view("<u4")
+            rounded.update(((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype("<u2").data)
     return exact.hexdigest(), (rounded or exact).hexdigest()
 
 

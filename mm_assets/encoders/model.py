@@ -14,6 +14,7 @@ from mm_assets.encoders.transformers.family import AnyModel
 from mm_assets.encoders.uniar.family import UniAR
 from mm_assets.errors import ModelError
 from mm_assets.io.digests import Memo
+from mm_assets.libraries import importing
 from mm_assets.settings.fields import SCORERS, Settings
 from mm_assets.store.contract import Contract
 from mm_assets.threads import once
@@ -68,7 +69,8 @@ class Model:
         """None without that scorer, or if `fetch` is off and weights would have to be fetched."""
         with self._contracting:
             if self._contracts.get(kind) is None:
-                self._contracts[kind] = self._make_contract(kind, fetch)
+                with importing():
+                    self._contracts[kind] = self._make_contract(kind, fetch)
             return self._contracts[kind]
 
     def proof(self, media_kinds: Collection[str]) -> dict[str, Any]:

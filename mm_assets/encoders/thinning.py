@@ -2,10 +2,11 @@
 
 Blocks are of one kind if only their weights differ: they have the same parts and options, and are
 called with the same masks, windows and positions. So one of them shows whether that kind lets
-pictures see each other.
+pictures see each other. A linear layer takes each position by itself, so a narrower one serves.
 """
 
 import inspect
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -17,6 +18,7 @@ from torch import Tensor, nn
 from mm_assets.errors import ModelError
 
 _NUMBER = "layer_idx"
+_NARROW = 64
 _PLAIN = (bool, int, float, str, type(None))
 
 
@@ -28,6 +30,8 @@ class Thinning:
         """For each block's number, that of the first block of its kind."""
         self._calls: dict[int, tuple[list[Any], Any]] = {}
         """The form of each running block's latest call, and the objects that it names by `id`."""
+        self._sums: dict[int, list[float]] = {}
+        """Of each block's weights, in the first tower."""
 
     @contextmanager
     def of(self, blocks: Sequence[nn.Module]) -> Iterator[None]:
@@ -35,11 +39,14 @@ class Thinning:
         self._calls.clear()
         with ExitStack() as stack:
             for number, block in enumerate(blocks):
+                sums = [one.sum().item() for one in block.state_dict().values()]
                 # A sum is finite only if all of its terms are.
-                if not all(one.sum().isfinite() for one in block.state_dict().values()):
-                    raise ModelError(f"Block {number} has weights that are not finite.")
+                if not all(map(math.isfinite, sums)) or sums != self._sums.setdefault(number, sums):
+                    raise ModelError(f"Block {number} has weights that are not finite, or differ.")
                 call = partial(self._call, number, list(_make(block)), block.forward)
                 stack.enter_context(patch.object(block, "forward", call))
+                for part in filter(_is_wide, block.modules()):
+                    stack.enter_context(patch.object(part, "forward", partial(_narrowed, part)))
             yield
 
     def counts(self) -> list[int]:
@@ -66,6 +73,16 @@ class Thinning:
             raise ModelError(f"Block {number} is not always called as block {first} is.")
         # Unlike its input, so that features from the wrong depth are wrong.
         return hidden.roll(1, -1)
+
+
+def _is_wide(part: nn.Module) -> bool:
+    return type(part) is nn.Linear and part.in_features > _NARROW and not part.in_features % _NARROW
+
+
+def _narrowed(layer: Any, rows: Tensor) -> Tensor:
+    """Columns are added up in groups, so that each of them still counts."""
+    folded = rows.unflatten(-1, (-1, _NARROW)).sum(-2)
+    return nn.functional.linear(folded, layer.weight[:, :_NARROW], layer.bias)
 
 
 def _make(block: nn.Module) -> Iterator[Any]:

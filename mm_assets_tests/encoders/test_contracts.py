@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
+from mm_assets.checkpoints.weights import digest_weights, read_header
 from mm_assets.errors import ModelError, SettingsError
 from mm_assets.store.contract import differences
 from mm_assets_tests.kit.checkpoints import edit_json, edit_tensors
@@ -191,6 +192,18 @@ print(*heavy & sys.modules.keys())
     heavy = {"torch", "transformers", "huggingface_hub", "tokenizers"}
     code = f"import sys; arguments, heavy = {arguments}, {heavy}{program}{tokenising}"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "\ntokenizers\n"
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_weights_are_rounded_for_their_digest_as_torch_rounds_them(tmp_path, dtype):
+    drawn = torch.randn(5000, generator=torch.Generator().manual_seed(0))
+    ties = 1 + torch.arange(-8, 8) / 256
+    edges = torch.tensor([0.0, -0.0, 1e-40, 3.4e38, -torch.inf])
+    weights = torch.cat([drawn, ties, -ties, edges]).to(dtype)
+    save_file({"w": weights}, tmp_path / "stored")
+    save_file({"w": weights.bfloat16()}, tmp_path / "rounded")
+    stored, rounded = (digest_weights(read_header(tmp_path / n)) for n in ("stored", "rounded"))
+    assert stored.rounded_sha256 == rounded.sha256 != stored.sha256
 
 
 def test_remembered_weights_are_not_hashed_again(uniar, tmp_path, monkeypatch):

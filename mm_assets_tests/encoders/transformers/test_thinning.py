@@ -11,12 +11,19 @@ from transformers.models.llava.modeling_llava import LlavaMultiModalProjector
 from transformers.models.qwen2_5_vl import modeling_qwen2_5_vl as qwen
 from transformers.models.smolvlm.modeling_smolvlm import SmolVLMVisionMLP
 
+from mm_assets.encoders import thinning
 from mm_assets.encoders.qwen.tower import forward as own_tower
 from mm_assets.encoders.transformers import encoder as general
 from mm_assets.errors import ModelError
 from mm_assets_tests.kit.conversations import model_of
 
 pytestmark = pytest.mark.usefixtures("unknown_checkpoints")
+
+
+@pytest.fixture(autouse=True)
+def narrowed(monkeypatch):
+    """As a tower of a real width is."""
+    monkeypatch.setattr(thinning, "_NARROW", 4)
 
 
 def prove(model):
@@ -97,6 +104,14 @@ def test_a_nan_in_a_block_that_is_left_out(tiny, tmp_path):
     weights["model.vision_model.encoder.layers.2.mlp.fc1.weight"][3, 4] = torch.nan
     save_file(weights, model / "model.safetensors", {"format": "pt"})
     require_refusal(model, "values that are not finite")
+
+
+def test_a_weight_that_one_side_loads_wrongly_in_a_block_that_is_left_out(tiny, monkeypatch):
+    def spoil(_, encoder, *__):
+        encoder.blocks[2].mlp.fc2.weight[0, -1] += 100
+
+    change_output(monkeypatch, general.AnyEncoder, "__init__", spoil)
+    require_refusal(tiny("smolvlm"))
 
 
 def test_our_own_tower_with_a_fault_in_its_last_block(tiny, monkeypatch):
