@@ -8,6 +8,7 @@ from .reader.packing import collate_packed as collate_packed
 from .reader.sampling.resumable import ResumableLoader as ResumableLoader
 from .reader.sampling.sampler import TokenBudgetSampler as TokenBudgetSampler
 from .training.bagel import BagelDataset as BagelDataset
+from .training.generation.generate import generate as generate
 from .training.inputs import freeze_tower as freeze_tower
 from .training.inputs import model_inputs as model_inputs
 from .training.naflex import ImageDataset as ImageDataset

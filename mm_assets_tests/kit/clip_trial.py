@@ -33,7 +33,7 @@ def with_clips(folder, model, rows):
     return chats
 
 
-def stock_row(processor, chats, row, chosen=None, **options):
+def stock_row(processor, chats, row, chosen=None, prompt=False, **options):
     """The processor chooses from all frames, unless each clip's numbers are `chosen`."""
     pictures, names = map(chats.picture, row.get("images", ())), iter(row.get("videos", ()))
     numbers, described, shown = iter(chosen or ()), [], []
@@ -60,17 +60,18 @@ def stock_row(processor, chats, row, chosen=None, **options):
     ]
     if described:
         options |= {"video_metadata": described, "do_sample_frames": not chosen}
-    inputs = stock_inputs(processor, chat, options)
+    inputs = stock_inputs(processor, chat, options, prompt)
     if len({one["type"] for one in shown}) == 2 and "pixel_attention_mask" in inputs:
         _put_pictures_back(processor, inputs, shown)
     return inputs
 
 
-def stock_inputs(processor, chat, options):
-    taught = as_taught(processor.chat_template)
+def stock_inputs(processor, chat, options, prompt=False):
+    taught = processor.chat_template if prompt else as_taught(processor.chat_template)
     return processor.apply_chat_template(
         chat,
         None if taught == processor.chat_template else taught,
+        add_generation_prompt=prompt,
         tokenize=True,
         return_dict=True,
         return_tensors="pt",

@@ -1,6 +1,7 @@
 """The arguments with which a model's forward takes features in place of pixels."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -61,3 +62,16 @@ def is_sharded(model: Any) -> bool:
     """By FSDP, tensor parallelism or DeepSpeed."""
     marks = ("placements", "ds_id", "_fsdp_flattened", "_is_flat_param")
     return any(hasattr(weight, mark) for weight in model.parameters() for mark in marks)
+
+
+@contextmanager
+def evaluating(model: Any) -> Iterator[None]:
+    """With no dropout, and no gradient checkpointing."""
+    training = [module for module in model.modules() if module.training]
+    for module in training:
+        module.training = False
+    try:
+        yield
+    finally:
+        for module in training:
+            module.training = True

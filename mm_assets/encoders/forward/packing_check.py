@@ -4,8 +4,7 @@ Their features are made up, so that no projector has to run.
 """
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from itertools import compress
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -14,7 +13,13 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from mm_assets.encoders.forward.arguments import is_sharded, recipe_of, unwrapped, without_adapters
+from mm_assets.encoders.forward.arguments import (
+    evaluating,
+    is_sharded,
+    recipe_of,
+    unwrapped,
+    without_adapters,
+)
 from mm_assets.encoders.forward.packing import packed_arguments, packed_lengths
 from mm_assets.encoders.forward.recipe import feature_inputs, media_of, pad_mask
 from mm_assets.encoders.interface import CODES, PICTURES
@@ -93,7 +98,7 @@ def require_each_kind(model: Any, recipe: str, probes: Sequence[Probe], passed: 
 def _require_packing(model: Any, recipe: str, first: Probe, last: Probe) -> None:
     trial = _Trial(model, json.loads(recipe))
     try:
-        with _evaluating(model), torch.inference_mode(False):
+        with evaluating(model), torch.inference_mode(False):
             cause = trial.fault(first, last)
     except (MMAssetsError, torch.OutOfMemoryError):
         raise
@@ -175,19 +180,6 @@ class _Trial:
         pads = int(pad_mask(probe.ids, self._recipe).sum())
         width = self.inner.config.get_text_config().hidden_size
         return torch.randn(pads, width, generator=torch.Generator().manual_seed(len(probe.ids)))
-
-
-@contextmanager
-def _evaluating(model: Any) -> Iterator[None]:
-    """With no dropout, and no gradient checkpointing."""
-    training = [module for module in model.modules() if module.training]
-    for module in training:
-        module.training = False
-    try:
-        yield
-    finally:
-        for module in training:
-            module.training = True
 
 
 def _error(found: Tensor, expected: Tensor) -> float:
