@@ -1,5 +1,6 @@
 """What a trainer needs to know of an opened cache, beyond what the manual offers."""
 
+import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -10,7 +11,7 @@ from mm_assets.io.digests import digest_bytes
 from mm_assets.reader.cache import Cache
 from mm_assets.settings.fields import CAPS
 from mm_assets.store.contract import Contract
-from mm_assets.store.formats.tables import read_table
+from mm_assets.store.formats.tables import read_table, stream_tables
 from mm_assets.store.formats.tokens import Tokens
 from mm_assets.store.pins import write_pin
 from mm_assets.store.releases import Partition
@@ -80,6 +81,13 @@ def prompts_alone(cache: Cache) -> np.ndarray:
             taught = read_table(cache._store, partition.files["samples"], ["supervised_tokens"])
             alone[members] = taught[0].to_numpy()[places] == 0
     return alone
+
+
+def metadata_names(cache: Cache) -> list[str]:
+    """The fields that any sample of its whole release has."""
+    pieces = stream_tables(cache._store, cache._record.manifest, ["metadata"])
+    records = (json.loads(text) for piece in pieces for text in piece[0].unique().to_pylist())
+    return list(dict.fromkeys(name for record in records for name in record))
 
 
 def _by_partition(cache: Cache) -> Iterator[tuple[Partition, np.ndarray, np.ndarray]]:

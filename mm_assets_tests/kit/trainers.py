@@ -19,13 +19,18 @@ from transformers import (
     TrainerCallback,
     TrainingArguments,
 )
-from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
+from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 
 from mm_assets import open_cache, with_cache
 from mm_assets_tests.kit.chats import Chats, said
 
 TRAINERS = {"Trainer": Trainer, "SFTTrainer": SFTTrainer, "DPOTrainer": DPOTrainer}
-_CONFIGS = {Trainer: TrainingArguments, SFTTrainer: SFTConfig, DPOTrainer: DPOConfig}
+_CONFIGS = {
+    Trainer: TrainingArguments,
+    SFTTrainer: SFTConfig,
+    DPOTrainer: DPOConfig,
+    GRPOTrainer: GRPOConfig,
+}
 _VISION = ("visual", "vision_model", "vision_tower")
 _PROJECTOR = ("merger", "connector", "multi_modal_projector")
 _moves = {}
@@ -111,6 +116,10 @@ def from_pixels(kind, chats, own=None, cut="projector", **options):
     trainer = kind(
         args=args, train_dataset=rows, eval_dataset=rows, processing_class=processor, **own
     )
+    return freeze_by_name(trainer, cut)
+
+
+def freeze_by_name(trainer, cut):
     for name, weight in trainer.model.named_parameters():
         projects = any(part in name for part in _PROJECTOR)
         if (projects and cut == "projector") or (not projects and any(p in name for p in _VISION)):

@@ -47,7 +47,7 @@ class TrlFromCache(FromCache):
         finally:
             for name, value in asked.items():
                 setattr(args, name, value)
-        limit = self.args.max_length
+        limit = getattr(self.args, "max_length", None)
         longer = int((self._cache.lengths > (limit or np.inf)).sum())
         if longer and limit != type(self.args).max_length:
             _log.warning(

@@ -9,7 +9,7 @@ T = TypeVar("T", bound=type)
 
 
 def with_cache(trainer_class: T) -> T:
-    """A subclass of `Trainer`, `SFTTrainer`, `DPOTrainer` or your own that trains from a cache.
+    """A subclass of `Trainer`, of TRL's SFT, DPO or GRPO trainer, or of yours, that reads a cache.
 
     It takes caches as its datasets, and also `tokens_per_batch`, `packed` and `distill`.
     """
@@ -34,10 +34,15 @@ def with_cache(trainer_class: T) -> T:
             stock, added = trl.SFTTrainer, trl.SftFromCache
         elif issubclass(trainer_class, trl.DPOTrainer):
             stock, added, loss = trl.DPOTrainer, trl.DpoFromCache, trl.PairLoss
-        else:
+        elif any(one.__name__ == "GRPOTrainer" for one in trainer_class.__mro__):
+            require_library("trl", "1.21", "GRPO from a cache")
+            from mm_assets.training.trainer import grpo
+
+            stock, added, loss = grpo.GRPOTrainer, grpo.GrpoFromCache, grpo.CachedPrompts
+        if stock is Trainer or not issubclass(trainer_class, stock):
             raise SettingsError(
-                f"Of TRL's trainers, with_cache takes SFTTrainer and DPOTrainer, and not "
-                f"{trainer_class.__name__}."
+                "Of TRL's trainers, with_cache takes SFTTrainer, DPOTrainer and GRPOTrainer, and "
+                f"not {trainer_class.__name__}."
             )
     own = () if trainer_class is stock else (trainer_class,)
     bases = (added, *own, type(stock.__name__, (loss, stock), {}))
