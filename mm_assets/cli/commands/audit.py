@@ -36,7 +36,7 @@ def audit(
     drift: Annotated[bool, Option(help="Look at whether source and model have changed.")] = True,
     source: Annotated[str | None, _moved("source")] = None,
     overlay: Annotated[str | None, _moved("overlay")] = None,
-    image_root: Annotated[str | None, _moved("picture root")] = None,
+    image_root: Annotated[str | None, _moved("image root")] = None,
     model: Annotated[str | None, _moved("model")] = None,
     teacher_model: Annotated[str | None, _moved("teacher")] = None,
     reference_model: Annotated[str | None, _moved("reference model")] = None,

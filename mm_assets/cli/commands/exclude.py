@@ -14,7 +14,7 @@ from mm_assets.wording import counted, printable, some
 
 def exclude(
     image: Annotated[
-        list[str] | None, Option(metavar="FILE_OR_SHA256", help="A picture. May be repeated.")
+        list[str] | None, Option(metavar="FILE_OR_SHA256", help="An image. May be repeated.")
     ] = None,
     video: Annotated[
         list[str] | None,
@@ -28,7 +28,7 @@ def exclude(
     store: StoreOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Leave pictures, clips or samples out of every later release."""
+    """Leave images, clips or samples out of every later release."""
     from mm_assets.lineage.takedown.exclude import exclude, read_list
     from mm_assets.store.last_build import locate_store
 

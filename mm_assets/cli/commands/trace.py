@@ -27,7 +27,7 @@ def trace(
     shard: ShardOption = None,
     row: RowOption = None,
     image: Annotated[
-        str | None, Option(metavar="FILE_OR_SHA256", help="Find a picture and its near-copies.")
+        str | None, Option(metavar="FILE_OR_SHA256", help="Find an image and its near-copies.")
     ] = None,
     video: Annotated[
         str | None, Option(metavar="FILE_OR_SHA256", help="Find a clip and its near-copies.")
@@ -36,7 +36,7 @@ def trace(
     release: ReleaseOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Show where a sample came from, why a row is not one, or where a picture or a clip is."""
+    """Show where a sample came from, what became of a row, or where an image or a clip is used."""
     from mm_assets.lineage.trace import id_at, trace
 
     location = located(store)
