@@ -63,7 +63,7 @@ def _summary(build: Build) -> dict[str, Any]:
     # These compare a release with the one before, so only the build that published it tells them.
     changes = summary if build.worked else {}
     partitions = list(build.partitions.values())
-    require_samples(store, partitions)
+    require_samples(build.inputs, partitions)
     keys = {key for _, key in build.built}
     built = {build.partitions[key].shard.path for key in keys}
     warnings = [*build_warnings(build.inputs, partitions), *split_warnings(summary)]

@@ -57,6 +57,10 @@ class Geometry(ABC):
     def describe(self) -> dict[str, Any]:
         """The part of an item's `preprocessing` that all rows share."""
 
+    @abstractmethod
+    def smaller_images(self) -> str | None:
+        """The change of a setting that would give an image fewer tokens, if there is one."""
+
     def read_vocabulary(self, checkpoint: Checkpoint) -> Vocabulary:
         from mm_assets.chat.vocabulary import Vocabulary
 

@@ -75,6 +75,9 @@ class TileGeometry(Geometry):
     def describe(self) -> dict[str, Any]:
         return {"profile": None, "flat_positions": True, **self.identity}
 
+    def smaller_images(self) -> str | None:
+        return "set image_splitting=false" if self._settings.image_splitting else None
+
 
 def _with_long_edge(size: Size, long_edge: int, multiple: int) -> Size:
     # The order of the float operations is the processor's, so that every tie falls the same way.

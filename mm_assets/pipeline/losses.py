@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from mm_assets.errors import SourceError
 from mm_assets.pipeline.inputs import Inputs, PartitionState
-from mm_assets.pipeline.rejects import WAYS_OUT, count_by_config, reject_rates
+from mm_assets.pipeline.rejects import WAYS_OUT, count_by_config, reject_rates, way_out
 from mm_assets.store.releases import Release
 from mm_assets.wording import counted
 
@@ -43,8 +43,8 @@ def refuse_losses(
             causes = (+Counter(configs[config]["reasons"])).most_common()
             listed = ", ".join(f"{count:,} {cause}" for cause, count in causes)
             share = f"{rate:.1%} of its {counted(rows, 'row')}"
-            way_out = WAYS_OUT.get(causes[0][0], _UNREAD)
-            lines.append(f"{config} loses {share} ({listed}). {way_out}")
+            advice = way_out(inputs, causes[0][0]) if causes[0][0] in WAYS_OUT else _UNREAD
+            lines.append(f"{config} loses {share} ({listed}). {advice}")
     if lines:
         allowed = "Set" if limit is None else f"It may lose {limit:.1%}. Raise"
         ending = f"No release was published. {allowed} max_reject_fraction to accept such a loss."

@@ -21,11 +21,15 @@ class Position:
     seconds: float
 
     def __str__(self) -> str:
-        count = f"{self.done:,}/{self.total:,} {self.unit}"
-        if self.done == self.total:
-            return f"{count} in {timedelta(seconds=round(self.seconds))}"
-        left = self.seconds * (self.total - self.done) / max(1, self.done)
-        return f"{count} {timedelta(seconds=round(left))} left" if self.done else count
+        """Always with the time so far, since one batch can hold the count still for minutes."""
+        taken = f"{self.done:,}/{self.total:,} {self.unit} in {_clock(self.seconds)}"
+        if self.done in (0, self.total):
+            return taken
+        return f"{taken}, {_clock(self.seconds * (self.total - self.done) / self.done)} left"
+
+
+def _clock(seconds: float) -> timedelta:
+    return timedelta(seconds=round(seconds))
 
 
 class Watcher(Protocol):

@@ -8,12 +8,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from mm_assets.errors import SourceError
-from mm_assets.pipeline.inputs import PartitionState
+from mm_assets.pipeline.inputs import Inputs, PartitionState
 from mm_assets.store.formats.tables import REJECTS, read_table
 from mm_assets.store.store import Store
 from mm_assets.wording import counted, some
 
-_CHATML = "Use another chat template; for a Qwen model, set chat_template=chatml."
+_TEMPLATE = "Replace the chat template in a copy of the checkpoint."
 _REFERENCES = "Write each picture once, as <image_start>[reasoning_image_1]<image_end>."
 WAYS_OUT = {
     "broken_line": "Mend those lines, and save the file as UTF-8.",
@@ -51,15 +51,33 @@ WAYS_OUT = {
     "processor_refuses_picture": "Crop or resize the pictures.",
     "processor_refuses_clip": "Crop or resize the clips, or give each a row of its own.",
     "model_takes_no_video": "Choose a model that takes video, or leave out the rows with clips.",
-    "context_overflow": "Raise max_sequence_length, or lower max_pixels or image_splitting.",
-    "template_drops_picture": _CHATML,
-    "template_drops_reply": _CHATML,
-    "template_drops_tools": _CHATML,
+    "context_overflow": "Shorten those rows, or choose a model with a longer context.",
+    "template_drops_picture": _TEMPLATE,
+    "template_drops_reply": _TEMPLATE,
+    "template_drops_tools": _TEMPLATE,
     "template_drops_reasoning": "Use a template that writes reasoning, check template_variables, "
     "or list the field in ignore_fields.",
-    "template_alters_text": _CHATML,
-    "template_refuses_row": _CHATML,
+    "template_alters_text": _TEMPLATE,
+    "template_refuses_row": _TEMPLATE,
 }
+"""They hold for any model. `way_out` has better ones for some."""
+
+
+def way_out(inputs: Inputs, reason: str) -> str:
+    """Names only settings that this model takes, and that would make a difference."""
+    family = inputs.model.family
+    if reason == "context_overflow":
+        context, advice = family.context(), WAYS_OUT[reason]
+        if context is None or context > (family.settings.max_sequence_length or 0):
+            advice = "Raise max_sequence_length" + (f", up to {context}." if context else ".")
+        # Where there are caps, the smallest has been tried.
+        smaller = None if any(family.geometry.caps) else family.geometry.smaller_images()
+        return f"{advice} For rows with images, you can also {smaller}." if smaller else advice
+    if WAYS_OUT[reason] == _TEMPLATE and "chat_template" in family.honours:
+        is_own = "template_sha256" in family.render_identity()
+        if is_own and "<|im_end|>" in family.template_source():
+            return "Set chat_template=chatml, or replace the template in a copy of the checkpoint."
+    return WAYS_OUT[reason]
 
 
 def merged_rejects(store: Store, partitions: Sequence[PartitionState]) -> pa.Table:
@@ -101,21 +119,24 @@ def reject_rates(configs: Mapping[str, Mapping[str, Any]]) -> dict[str, float]:
     }
 
 
-def require_samples(store: Store, partitions: Sequence[PartitionState]) -> None:
+def require_samples(inputs: Inputs, partitions: Sequence[PartitionState]) -> None:
     configs = count_by_config(partitions)
     if any(counts["rows"] for counts in configs.values()):
         return
     ending = "No row was accepted, so no release was published."
-    if any("purged" in dict(partition.files()) for partition in partitions):
-        raise SourceError(f"Every row that was accepted has been excluded and purged.\n{ending}")
-    if not (reasons := all_reasons(configs)):
+    rows, reasons = sum(partition.facts.rows for partition in partitions), all_reasons(configs)
+    if purged := rows - reasons.total():
+        ending = f"Excluded and purged: {purged:,} of {counted(rows, 'row')}.\n{ending}"
+        if not reasons:
+            raise SourceError(ending)
+    if not reasons:
         shards = some(list(dict.fromkeys(partition.shard.path for partition in partitions)))
         raise SourceError(f"The source has no rows in {shards}. Check --source.\n{ending}")
     (reason, count), *others = reasons.most_common()
-    rejects = merged_rejects(store, partitions)
+    rejects = merged_rejects(inputs.store, partitions)
     (first,) = rejects.filter(pc.equal(rejects["reason"], reason)).slice(0, 1).to_pylist()
     lines = [
-        f"{reason} rejects {count:,} of {counted(reasons.total(), 'row')}. {WAYS_OUT[reason]}",
+        f"{reason} rejects {count:,} of {counted(rows, 'row')}. {way_out(inputs, reason)}",
         f"The first is {first['shard']}, row {first['row']}: {first['detail'].rstrip('.')}.",
         *([f"The others: {', '.join(f'{n:,} {other}' for other, n in others)}."] if others else []),
     ]

@@ -77,7 +77,7 @@ def _file(dataset: Dataset, facts: PartitionFacts, path: str) -> ShardFile:
     if (file := dataset.overlay_file(path)) is None:
         raise ShardError(
             f"{facts.path} lacks image columns that it must take from an overlay, and none is "
-            f"set. Pass --overlay with the folder that holds {path} (for Zebra-CoT, "
+            f"set. Point --overlay at the folder that holds {path} (for Zebra-CoT, "
             "hf://datasets/multimodal-reasoning-lab/Graph-Algorithms), or take the config out "
             "of the setting overlay_configs."
         )

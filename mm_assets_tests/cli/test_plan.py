@@ -1,19 +1,20 @@
 import json
+import shutil
 
 import pytest
 from typer.testing import CliRunner
 
 from mm_assets.cli import app
 from mm_assets.pipeline.steps import split_manifest
-from mm_assets_tests.kit.chats import Chats
+from mm_assets_tests.kit.chats import MODELS, Chats, said
 from mm_assets_tests.kit.corpus import make_row
 from mm_assets_tests.kit.edits import nudge_weight
 from mm_assets_tests.kit.project import CHESS_0, CHESS_1, MAZE
 
 
-def plan(project, *more, **settings):
+def plan(project, *more, status=0, **settings):
     result = CliRunner().invoke(app, ["plan", *more, *project.options(**settings)])
-    assert result.exit_code == 0, result.output
+    assert result.exit_code == status, result.output
     return json.loads(result.stdout) if more else result.stdout
 
 
@@ -29,7 +30,7 @@ def test_plan_sorts_shards_into_new_stale_orphaned_failing_and_fresh(built):
     built.write(MAZE, [make_row(70)])
     built.write("[red]New/a.parquet", [make_row(71)])
     (built.source / "Chess/bad.parquet").write_text("not Parquet")
-    found = plan(built, "--json")
+    found = plan(built, "--json", status=1)
     assert {
         status: found[status] for status in ("new", "stale", "orphaned", "failing", "fresh")
     } == {
@@ -40,7 +41,7 @@ def test_plan_sorts_shards_into_new_stale_orphaned_failing_and_fresh(built):
         "fresh": [CHESS_0],
     }
     assert found["images_to_encode"] is None
-    assert "[red]New/a.parquet" in plan(built)
+    assert "[red]New/a.parquet" in plan(built, status=1)
 
 
 def test_plan_names_the_setting_file_or_contract_with_old_and_new(project):
@@ -55,6 +56,24 @@ def test_plan_names_the_setting_file_or_contract_with_old_and_new(project):
     nudge_weight(project.model)
     assert "the shard's SHA-256: " in reasons(project, MAZE)
     assert reasons(project, CHESS_0).startswith("encoder contract, ")
+
+
+def test_plan_says_once_that_the_model_is_another(tmp_path):
+    chats = Chats(tmp_path).write("a.jsonl", [said("<image>What?", "This.", image="2.png")])
+    shutil.copytree(first := chats.model, own := tmp_path / "model")
+    chats.build(model=own)
+    other = MODELS / "idefics3"
+
+    (line,) = (line for line in plan(chats, model=other).splitlines() if "why:" in line)
+    assert line == f"  why: setting model: '{own}' -> '{other}'"
+    assert reasons(chats, "a.jsonl", model=first, system_prompt="Look.").splitlines() == [
+        f"setting model: '{own}' -> '{first}'",
+        "setting system_prompt: None -> 'Look.'",
+    ]
+    shutil.rmtree(own)
+    shutil.copytree(other, own)
+    lines = reasons(chats, "a.jsonl", model=own).splitlines()
+    assert len([line for line in lines if "contract" in line]) == 2
 
 
 def test_plan_counts_the_images_that_the_build_then_encodes(built):

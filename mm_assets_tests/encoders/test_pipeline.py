@@ -141,7 +141,7 @@ def test_an_image_that_fits_only_alone_on_the_device_is_given_the_device(monkeyp
 
 
 def test_an_image_that_never_fits_is_a_worker_error(lanes):
-    with pytest.raises(WorkerError, match=r"90 positions does not fit .* max_long_edge"):
+    with pytest.raises(WorkerError, match=r"90 positions does not fit .* or use a larger one"):
         list(run(Echo(50), [job(0, 10), job(1, 90), job(2, 10)]))
 
 

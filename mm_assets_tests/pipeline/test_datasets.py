@@ -146,7 +146,11 @@ def test_where_compares_a_csv_files_numbers_as_numbers(tmp_path):
 BAD_CONDITIONS = [
     ("score >", SettingsError, "cannot be used"),
     ("true; SELECT 1", SettingsError, "cannot be used"),
-    ("scroe > 1", SettingsError, "The kept columns are score"),
+    ("scroe > 1", SettingsError, r"no column scroe. Did you mean score\? The columns are score"),
+    ("lenght < 5", SettingsError, r"\) cannot be used. There is no .* mean sequence_length\?"),
+    ("metadata.score > 1", SettingsError, "There is no column metadata"),
+    ('config = "Chess"', SettingsError, "A text goes in single quotes"),
+    ("lowr(shard) = 'a'", SettingsError, "cannot be used. Scalar Function with name lowr"),
     ("score", SettingsError, "true or false of each sample"),
     ("EXISTS (FROM 'source/rows.json')", SettingsError, "cannot be used"),
     ("score > 9", SourceError, r"Every sample is left out \(4 where\)"),

@@ -5,6 +5,7 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from rich.filesize import decimal
+from typer import Exit
 
 from mm_assets.cli.bars import progress_bars
 from mm_assets.cli.commands.build import say_kept
@@ -16,12 +17,12 @@ if TYPE_CHECKING:
     from mm_assets.pipeline.planning.forecast import FileForecast, Forecast, PartitionForecast
 
 _STYLES = {"failing": "red", "new": "green", "stale": "yellow", "orphaned": "magenta", "fresh": ""}
-_FIELDS_SHOWN = 12
+_FIELDS_SHOWN, _SHARDS_SHOWN = 12, 20
 
 
 @with_settings
 def plan(given: dict[str, Any], as_json: JsonOption = False) -> None:
-    """Show what `build` would do with the same options, and why."""
+    """Show what `build` would do with the same options, and why. Fails if a shard would."""
     from mm_assets.pipeline.inputs import Inputs
     from mm_assets.pipeline.planning.forecast import forecast
     from mm_assets.pipeline.planning.plan import make_plan
@@ -40,6 +41,8 @@ def plan(given: dict[str, Any], as_json: JsonOption = False) -> None:
         )
     else:
         _print(result)
+    if any(shard.status == "failing" for shard in result.shards):
+        raise Exit(1)
 
 
 def _to_encode(result: "Forecast") -> tuple[int, int, int]:
@@ -111,10 +114,13 @@ def _print(result: "Forecast") -> None:
             say(f"{counted(len(shards), noun)} {status}", style=f"bold {style}")
             for reason in reasons:
                 say(f"  {reason}" if status == "failing" else f"  why: {reason}")
-            for shard in shards if status in ("new", "stale", "orphaned") else ():
+            listed = shards if status in ("new", "stale", "orphaned") else []
+            for shard in listed[:_SHARDS_SHOWN]:
                 start = f"  from {shard.stages[0]}" if shard.stages else ""
                 media = counted_media(shard.images_to_encode or 0, shard.videos_to_encode or 0)
                 say(f"    {shard.shard}{start}{f', {media} to encode' if media else ''}")
+            if len(listed) > _SHARDS_SHOWN:
+                say(f"    and {len(listed) - _SHARDS_SHOWN:,} more, which --json lists")
     _print_costs(result, noun)
     for warning in result.warnings:
         warn(warning.title, warning.detail)

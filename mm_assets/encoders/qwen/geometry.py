@@ -103,6 +103,9 @@ class QwenGeometry(Geometry):
             **(canvas if self._on_canvas else dict.fromkeys(canvas)),
         }
 
+    def smaller_images(self) -> str:
+        return "lower max_long_edge" if any(self.caps) else "lower max_pixels"
+
 
 def _scaled(size: Size, long_edge: int) -> Size:
     scale = long_edge / max(size)

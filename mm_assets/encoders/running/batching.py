@@ -58,12 +58,13 @@ def encode_images(
     max_patches: int | None,
     threads: int,
     precision: str | None = None,
+    smaller_images: str | None = None,
 ) -> Generator[Encoded, None, None]:
     """Each job's key and outputs, as uint8 (rows, bytes of a row), in any order.
 
     Features are rounded to `precision`. They are views, so a kept one keeps its batch in memory.
     `jobs` is read on the caller's thread, a bounded way ahead. Batches depend on the jobs alone,
-    never on timing. No thread outlives the generator.
+    never on timing. No thread outlives the generator. `smaller_images` is the geometry's advice.
     """
     where, dtype = torch.device(device), getattr(torch, precision) if precision else None
     lanes = _LANES.get(where.type, 1 + encoder.shares_cores)
@@ -91,13 +92,12 @@ def encode_images(
                 lanes = 1
             else:
                 job = first[0].job
+                is_clip = job.request.kind == "video"
+                way_out = "lower max_vision_patch_tokens" if is_clip else smaller_images
                 raise WorkerError(
                     f"One {job.request.kind} of {job.request.positions:,} positions does not fit "
-                    f"in the memory of {device}: {job.place}. Free the device, or make images "
-                    "smaller with whichever of max_long_edge, max_pixels and image_splitting the "
-                    "model takes."
-                    + " For a clip, lower max_vision_patch_tokens."
-                    * (job.request.kind == "video")
+                    f"in the memory of {device}: {job.place}. Free the device, or "
+                    f"{way_out or 'use a larger one'}."
                 )
             packer.window[:0] = chain(*too_large)
             too_large.clear()

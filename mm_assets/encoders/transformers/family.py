@@ -275,6 +275,16 @@ class ProcessorGeometry(Geometry):
     def describe(self) -> dict[str, Any]:
         return {"profile": "checkpoint"}
 
+    def smaller_images(self) -> str | None:
+        def find() -> list[str | None]:
+            images = self._model.processing().processor.image_processor
+            takes = images.valid_kwargs.__annotations__
+            if "do_image_splitting" in takes and images.do_image_splitting:
+                return ["set image_splitting=false"]
+            return ["lower max_pixels" if "max_pixels" in takes else None]
+
+        return self._model.remember("smaller images", find)[0]
+
     def read_vocabulary(self, checkpoint: Checkpoint) -> Vocabulary:
         return self._model.processing().vocabulary(checkpoint)
 

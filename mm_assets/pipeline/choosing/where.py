@@ -1,8 +1,10 @@
 """The setting `where`: one SQL expression, which DuckDB works out with no access to files."""
 
 import json
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from difflib import SequenceMatcher
 from typing import Any
 
 import numpy as np
@@ -24,6 +26,8 @@ _STORED = [
     "videos",
     "video_seconds",
 ]
+_BUILT_IN = [*_STORED, "images", "dataset", "config", "shard"]
+_UNKNOWN_NAME = re.compile(r'Referenced (?:column|table) "(.+?)" (?:was )?not found')
 _CONFIG = {
     "enable_external_access": False,
     "autoinstall_known_extensions": False,
@@ -35,7 +39,7 @@ _CONFIG = {
 def parse(where: str) -> Any:
     import duckdb
 
-    with _explained(where, ()):
+    with _explained(where, _BUILT_IN):
         return duckdb.SQLExpression(where)
 
 
@@ -47,7 +51,7 @@ def holds(store: Store, partitions: Sequence[PartitionState], where: str) -> np.
     tables = [_columns(store, partition, where.casefold(), kept) for partition in partitions]
     table = pa.concat_tables(tables, promote_options="default")
     table = pa.table({n: _typed(table[n]) if kept.get(n) else table[n] for n in table.column_names})
-    with _explained(where, list(kept)), duckdb.connect(config=_CONFIG) as database:  # type: ignore[arg-type]
+    with _explained(where, [*kept, *_BUILT_IN]), duckdb.connect(config=_CONFIG) as database:  # type: ignore[arg-type]
         # So that `random() < 0.1` picks the same samples each time.
         database.execute("SELECT setseed(0)").fetchall()
         found = database.from_arrow(table).select(parse(where)).to_arrow_table()
@@ -93,12 +97,33 @@ def _typed(texts: pa.ChunkedArray) -> pa.ChunkedArray:
 
 
 @contextmanager
-def _explained(where: str, kept: Sequence[str]) -> Iterator[None]:
+def _explained(where: str, columns: Sequence[str]) -> Iterator[None]:
     import duckdb
 
     try:
         yield
     except duckdb.Error as error:
-        cause = str(error).partition("\n")[0].rstrip(".")
-        known = f" The kept columns are {some(kept, 20)}." if kept else ""
-        raise SettingsError(f"Setting where ({where}) cannot be used: {cause}.{known}") from None
+        cause = re.sub(r"^[\w ]+ Error: ", "", str(error).partition("\n")[0]).rstrip(".!") + "."
+        if unknown := _UNKNOWN_NAME.match(cause):
+            cause = _no_such_column(unknown[1], where, columns)
+        raise SettingsError(f"Setting where ({where}) cannot be used. {_sentence(cause)}") from None
+
+
+def _sentence(text: str) -> str:
+    return text[0].upper() + text[1:]
+
+
+def _no_such_column(name: str, where: str, columns: Sequence[str]) -> str:
+    def likeness(column: str) -> list[float]:
+        """A word of the name counts too, so that `lenght` finds `sequence_length`."""
+        forms = [column, *re.split(r"[\W_]", column)]
+        ratios = [SequenceMatcher(None, name.casefold(), one.casefold()).ratio() for one in forms]
+        return [max(ratios), ratios[0]]
+
+    nearest = max(columns, key=likeness)
+    typed = nearest if nearest.isidentifier() else f'"{nearest}"'
+    quotes = " A text goes in single quotes." * (f'"{name}"' in where)
+    return (
+        f"There is no column {name}. Did you mean {typed}?{quotes} "
+        f"The columns are {some(columns, 30)}."
+    )

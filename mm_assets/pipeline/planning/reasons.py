@@ -4,16 +4,18 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from mm_assets.encoders.family import PIXEL_DEFAULTS
+from mm_assets.encoders.family import PIXEL_DEFAULTS, WORKED_OUT
 from mm_assets.errors import ShardError
 from mm_assets.pipeline.inputs import Inputs
 from mm_assets.pipeline.planning.plan import PartitionPlan, Plan
 from mm_assets.pipeline.steps import cache_release
 from mm_assets.pipeline.steps.order import STAGES
 from mm_assets.settings import Settings
+from mm_assets.settings.fields import MODEL_PLACES, SCORERS, ModelSettings
 from mm_assets.store.contract import differences
 from mm_assets.store.records import Damaged
 from mm_assets.store.releases import Provenance
+from mm_assets.wording import some
 
 _FILES = {
     "shard": "the shard's SHA-256",
@@ -29,6 +31,9 @@ _FILES = {
     "undecodable": "the digest of the notes on clips that did not decode",
     "purged": "the digest of what is purged",
 }
+_OF_THE_MODEL = ("stop_tokens", "video")
+"""What a stage reads of the checkpoint besides its contract."""
+_DIFFERENCES_SHOWN = 3
 
 
 def partition_reasons(inputs: Inputs, planned: PartitionPlan, before: Provenance) -> list[str]:
@@ -49,6 +54,7 @@ def release_reasons(inputs: Inputs, plan: Plan, before: Provenance) -> list[str]
     reasons = list(_settings(before.settings, inputs.pinned_settings.pick(*names)))
     for kind in inputs.contract_kinds:
         reasons += _contract(inputs, kind, before)
+    reasons = list(dict.fromkeys(reasons))
     spec = cache_release.release_spec(inputs, plan.partitions)
     for name, what in (("exclusions", "the exclusions have"), ("credits", "a dataset's card has")):
         if before.spec.inputs.get(name, spec.inputs[name]) != spec.inputs[name]:
@@ -66,6 +72,10 @@ def _stage_reasons(
     stage = STAGES[name]
     dataset = planned.partition.shard.dataset
     now = inputs.pinned_settings.of(dataset).pick(*stage.settings)
+    replaced = bool(stage.contract and _replacement(inputs, stage.contract, before))
+    if replaced:  # Its own defaults come with it.
+        unset = (name for name in WORKED_OUT if getattr(inputs.settings, name) is None)
+        now = {name: now[name] for name in now.keys() - set(unset)}
     yield from _settings(before.settings_of(dataset), now)
     if stage.contract:
         yield from _contract(inputs, stage.contract, before)
@@ -88,14 +98,15 @@ def _stage_reasons(
         for part, was, is_now in differences(old.spec.inputs, new.inputs):
             if part == "unneeded":
                 yield "other samples are left out"
-            elif part != stage.contract:
+            elif part != stage.contract and not (replaced and part in _OF_THE_MODEL):
                 yield _change(_FILES.get(part, f"the digest of its {part}"), was, is_now)
 
 
 def _ways_to_keep_features(inputs: Inputs, before: Provenance) -> Iterator[str]:
     """Where the release resized pictures in another way than the model's default does."""
     family, encoder = inputs.model.family, inputs.known_contract("encoder")
-    if encoder and encoder.fingerprint != before.contracts["encoder"].fingerprint:
+    is_other = encoder and encoder.fingerprint != before.contracts["encoder"].fingerprint
+    if is_other or _replacement(inputs, "encoder", before):
         return
     for name in (name for name in PIXEL_DEFAULTS if name in family.honours):
         was, unset = before.settings.get(name), getattr(inputs.settings, name) is None
@@ -115,11 +126,30 @@ def _settings(old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[str]:
 
 def _contract(inputs: Inputs, kind: str, before: Provenance) -> Iterator[str]:
     contract = inputs.known_contract(kind)
-    if contract is None:
+    if replacement := _replacement(inputs, kind, before):
+        yield from replacement
+    elif contract is None:
         yield f"the {kind} contract is unknown until its weights are fetched"
     elif kind in before.contracts:
-        for name, was, now in differences(before.contracts[kind].identity, contract.identity):
-            yield _change(f"{kind} contract, {name}", was, now)
+        found = list(differences(before.contracts[kind].identity, contract.identity))
+        if len(found) > _DIFFERENCES_SHOWN:
+            yield f"the {kind} contract differs in {some([name for name, _, _ in found])}"
+        else:
+            yield from (_change(f"{kind} contract, {name}", was, now) for name, was, now in found)
+
+
+def _replacement(inputs: Inputs, kind: str, before: Provenance) -> list[str]:
+    """The settings that have changed a contract, if they name another checkpoint for it."""
+    old, new = before.contracts.get(kind), inputs.known_contract(kind)
+    if old is None or (new and new.fingerprint == old.fingerprint):
+        return []
+    prefix, settings = f"{kind}_" * (kind in SCORERS), inputs.pinned_settings
+    for name in (f"{prefix}model", f"{prefix}revision"):
+        if moved := list(_settings(before.settings, settings.pick(name))):
+            # The contract would have shown these.
+            others = (n for n in ModelSettings.model_fields if n not in (*MODEL_PLACES, *WORKED_OUT))
+            return [*moved, *_settings(before.settings, settings.pick(*others))]
+    return []
 
 
 def _change(what: str, old: Any, new: Any) -> str:

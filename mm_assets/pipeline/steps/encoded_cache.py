@@ -71,6 +71,7 @@ def encode(
             max_patches=inputs.settings.max_vision_patch_tokens,
             threads=worker.threads,
             precision=inputs.settings.precision,
+            smaller_images=inputs.model.family.geometry.smaller_images(),
         )
         with closing(encoded):
             # One core converts to int8 more slowly than a GPU encodes.

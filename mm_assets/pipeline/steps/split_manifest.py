@@ -47,7 +47,7 @@ class Manifest:
 def build_manifest(inputs: Inputs, partitions: Sequence[PartitionState], run_id: str) -> Manifest:
     """Reads the ledger and leaves it as it is: only a release makes a placement stick."""
     started, store = time.monotonic(), inputs.store
-    require_samples(store, partitions)
+    require_samples(inputs, partitions)
     selection = select(inputs, partitions)
     splits, kept, reasons = selection.placed.splits, selection.kept, Counter[str]()
     with TableWriter(store, NAME, REJECTS) as absent:

@@ -301,7 +301,7 @@ def unsupported(what: str) -> RowRejected:
 
 def _unread(what: str, key: str) -> RowRejected:
     way_out = (
-        "size all pictures with the setting max_pixels, and list the key in ignore_fields"
+        "list the key in ignore_fields, so that the model's processor sizes every picture"
         if _SIZE_KEY.fullmatch(key)
         else "choose frames with video_fps and video_max_frames, and list the key in ignore_fields"
         if _SAMPLING_KEY.fullmatch(key)

@@ -118,7 +118,7 @@ def test_an_ignored_switch_still_switches_off(read):
 def test_a_size_on_a_picture_names_the_setting(read):
     (found,) = read(said([{"type": "image", "image": "1.png", "resized_width": 64}], "a"))
     assert "'resized_width'" in found.detail
-    assert "setting max_pixels" in found.detail
+    assert "ignore_fields, so that the model's processor sizes" in found.detail
 
 
 @pytest.mark.parametrize(
