@@ -7,7 +7,7 @@ import dagster as dg
 
 from mm_assets.defs.assets import assets
 from mm_assets.defs.automation.ticks import schedules, sensors
-from mm_assets.defs.jobs import audit_job, build_job
+from mm_assets.defs.jobs import audit_job, build_job, check_job
 from mm_assets.defs.namespace import Namespace
 from mm_assets.defs.resources import resources
 from mm_assets.errors import MMAssetsError
@@ -30,12 +30,12 @@ def cache_definitions(
         loaded = namespace.resolve({}).settings
     except (MMAssetsError, OSError):  # Each run and tick says what is wrong.
         loaded = Settings()
-    jobs = build_job(namespace), audit_job(namespace)
+    build, check, audit = build_job(namespace), check_job(namespace), audit_job(namespace)
     return dg.Definitions(
         assets=[assets(namespace)],
-        jobs=jobs,
-        schedules=schedules(namespace, loaded, *jobs),
-        sensors=sensors(namespace, jobs[0]),
+        jobs=[build, check, audit],
+        schedules=schedules(namespace, loaded, build, audit),
+        sensors=sensors(namespace, build, check),
         resources=resources(namespace, loaded),
     )
 

@@ -11,6 +11,7 @@ from mm_assets.defs.history.events import Event, History
 from mm_assets.defs.history.facts import build_facts
 from mm_assets.defs.history.instance import claim
 from mm_assets.defs.history.recording import outcome_events, restoring_events
+from mm_assets.defs.history.sync import sync_history
 from mm_assets.defs.namespace import Namespace
 from mm_assets.defs.partitions import run_keys, selected_keys
 from mm_assets.defs.resources import (
@@ -28,6 +29,7 @@ from mm_assets.lineage import checks
 from mm_assets.pipeline.build import Build
 from mm_assets.pipeline.progress import Lines, Progress
 from mm_assets.pipeline.steps.order import MODEL_STAGES, STAGES
+from mm_assets.settings.advice import IN_DAGSTER
 from mm_assets.store.rollbacks import read_hold
 from mm_assets.store.store import Store
 
@@ -69,11 +71,14 @@ def assets(namespace: Namespace) -> dg.AssetsDefinition:
     )
     def build(context: dg.AssetExecutionContext) -> Iterator[Event | dg.Output]:
         names = {key.name for key in context.selected_asset_check_keys}
-        with as_failure("the store"):
+        with as_failure(namespace, context.run):
             if context.selected_asset_keys:
                 yield from _build(context, namespace, names)
             else:  # Checks alone take no lock.
-                settings = run_settings(context.run, namespace).settings
+                store = Store((settings := run_settings(context.run, namespace).settings).store)
+                claim(context.instance, namespace, store)
+                # A purge or a rollback may have replaced the release that the results go beside.
+                sync_history(context.instance, namespace, store, None)
                 yield from run_checks(context.instance, namespace, settings, names)
         for key in filter(context.selected_asset_keys.__contains__, map(namespace.key, STEPS)):
             name = context.assets_def.get_output_name_for_asset_key(key)
@@ -136,7 +141,8 @@ def _start(
     """Refuses bad settings before anything is written, and takes the store's lock."""
     run, resolve = context.run, partial(run_settings, context.run, namespace)
     require_crons((resolved := resolve()).settings)
-    progress = Progress(Lines(context.log.info, context.log.warning))
+    reword = partial(IN_DAGSTER.reword, store=resolved.settings.store)
+    progress = Progress(Lines(context.log.info, lambda text: context.log.warning(reword(text))))
     build = Build(resolved, run.run_id, progress, resolve)
     if any(stage.name in steps for stage in MODEL_STAGES):
         build.require_device()

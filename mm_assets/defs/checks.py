@@ -22,7 +22,8 @@ from mm_assets.lineage.checks import Offender, Published, Verdict
 from mm_assets.pipeline.inputs import Inputs
 from mm_assets.report.wording import code_span
 from mm_assets.settings import Settings
-from mm_assets.store.releases import find_id
+from mm_assets.settings.advice import IN_DAGSTER
+from mm_assets.store.releases import find_id, readable_current
 from mm_assets.store.store import Store
 from mm_assets.wording import counted
 
@@ -36,6 +37,7 @@ CHECKS = {
     "release_freshness": "cache_release",
 }
 """The asset that each function of `lineage/checks.py` judges."""
+DATA_VERSION = "dagster/data_version"
 _LISTED = 200
 # A description is shown as Markdown, and may name a config or a file.
 _MARKDOWN = re.compile(r"[\\`*\[\]<>~&@\n]|://|www\.|\b_|_\b|^\W")
@@ -48,7 +50,7 @@ def run_checks(
     names: Collection[str],
     built_by: str | None = None,
 ) -> Iterator[dg.AssetCheckEvaluation]:
-    """`built_by` is the run that has just built the release, and so need not audit all of it."""
+    """With `built_by`, the run that published the release, what that run checked is not redone."""
     store = Store(settings.store)
 
     @cache
@@ -75,7 +77,7 @@ def run_checks(
             verdict = judge(name)
         except StoreError as error:
             verdict = Verdict(str(error), [Offender(CHECKS[name], "cannot be read")])
-        yield evaluation(instance, namespace, name, verdict)
+        yield evaluation(instance, namespace, store, name, verdict)
 
 
 def _freshness(published: Published, namespace: Namespace) -> Verdict:
@@ -99,10 +101,12 @@ def as_verdict(found: AuditVerdict) -> Verdict:
 
 
 def evaluation(
-    instance: dg.DagsterInstance, namespace: Namespace, check: str, verdict: Verdict
+    instance: dg.DagsterInstance, namespace: Namespace, store: Store, check: str, verdict: Verdict
 ) -> dg.AssetCheckEvaluation:
-    key, summary = namespace.key(CHECKS[check]), verdict.summary
-    listed = [(offender.id, offender.why) for offender in verdict.offenders[:_LISTED]]
+    key, summary = namespace.key(CHECKS[check]), IN_DAGSTER.reword(verdict.summary, store.location)
+    listed = [
+        (one.id, IN_DAGSTER.reword(one.why, store.location)) for one in verdict.offenders[:_LISTED]
+    ]
     return dg.AssetCheckEvaluation(
         key,
         check,
@@ -123,15 +127,48 @@ def last_evaluations(
 ) -> Iterator[dg.AssetCheckEvaluation]:
     """To be said again of assets that have not changed, whose checks would look failed or unrun."""
     for name in (name for name, asset in CHECKS.items() if asset in assets):
-        key = namespace.key(CHECKS[name])
-        records = instance.event_log_storage.get_asset_check_execution_history(
-            dg.AssetCheckKey(key, name), 1, status=COMPLETED_ASSET_CHECK_EXECUTION_RECORD_STATUSES
-        )
-        for last in filter(None, (record.evaluation for record in records)):
+        if last := _standing(instance, key := namespace.key(CHECKS[name]), name):
             target = _target(instance, key)
             yield dg.AssetCheckEvaluation(
                 key, name, last.passed, last.metadata, target, last.severity, last.description
             )
+
+
+def lacking_checks(instance: dg.DagsterInstance, namespace: Namespace, store: Store) -> list[str]:
+    """Those that the current release is shown without, as after a purge or a rollback."""
+    current = readable_current(store)
+    if not current or namespace.shown(instance, "cache_release").get("release") != current[0].id:
+        return []
+    return [n for n, asset in CHECKS.items() if not _standing(instance, namespace.key(asset), n)]
+
+
+def run_lacking_checks(
+    instance: dg.DagsterInstance, namespace: Namespace, store: Store
+) -> Iterator[dg.AssetCheckEvaluation]:
+    """As the run that published the release would have, so with no audit of every byte."""
+    if (names := lacking_checks(instance, namespace, store)) and (now := readable_current(store)):
+        settings = now[1].as_settings(store.location)
+        yield from run_checks(instance, namespace, settings, names, now[1].run_info.run_id)
+
+
+def _standing(
+    instance: dg.DagsterInstance, key: dg.AssetKey, name: str
+) -> dg.AssetCheckEvaluation | None:
+    """A check's last result, unless it judged another version of the asset than is shown."""
+
+    def version(events: list[int] | None) -> str | None:
+        wanted = dg.AssetRecordsFilter(key, storage_ids=events)
+        records = instance.fetch_materializations(wanted, 1).records
+        made = records[0].asset_materialization if records else None
+        return (made.tags or {}).get(DATA_VERSION) if made else None
+
+    for record in instance.event_log_storage.get_asset_check_execution_history(
+        dg.AssetCheckKey(key, name), 1, status=COMPLETED_ASSET_CHECK_EXECUTION_RECORD_STATUSES
+    ):
+        judged = (last := record.evaluation) and last.target_materialization_data
+        if judged and version([judged.storage_id]) == version(None):
+            return last
+    return None
 
 
 def _target(

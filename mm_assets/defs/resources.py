@@ -1,7 +1,7 @@
 """The settings as four launchpad resources, and the release as an input of users' assets."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import dagster as dg
@@ -10,6 +10,7 @@ from mm_assets.defs.namespace import Namespace
 from mm_assets.errors import MMAssetsError, SettingsError
 from mm_assets.io.disk import explained_disk_errors
 from mm_assets.settings import Settings
+from mm_assets.settings.advice import IN_DAGSTER
 from mm_assets.settings.resolution import GROUPS, Resolved, describe
 from mm_assets.store.releases import find_id
 from mm_assets.store.store import Store
@@ -47,13 +48,16 @@ class _Handover(dg.IOManager):
 
 
 @contextmanager
-def as_failure(store: str) -> Iterator[None]:
+def as_failure(namespace: Namespace, run: dg.DagsterRun | None = None) -> Iterator[None]:
     try:
-        with explained_disk_errors(store):
+        with explained_disk_errors("the store"):
             yield
     except MMAssetsError as error:
+        store = None
+        with suppress(MMAssetsError, OSError):
+            store = (run_settings(run, namespace) if run else namespace.resolve({})).settings.store
         # The UI would repeat a cause, with its traceback.
-        raise dg.Failure(str(error), allow_retries=False) from None
+        raise dg.Failure(IN_DAGSTER.reword(str(error), store), allow_retries=False) from None
 
 
 def require_crons(settings: Settings) -> None:

@@ -16,7 +16,7 @@ from mm_assets.lineage.leaks import find_leaks
 from mm_assets.pipeline.inputs import Inputs
 from mm_assets.pipeline.planning.plan import make_plan
 from mm_assets.pipeline.recorded import RecordedInputs, recorded_partitions
-from mm_assets.pipeline.rejects import reject_rates
+from mm_assets.pipeline.rejects import all_reasons, reject_rates
 from mm_assets.pipeline.steps.order import STAGES
 from mm_assets.sources.identity import config_of, dataset_of
 from mm_assets.store.contents import Contents
@@ -77,9 +77,10 @@ def reject_rate(store: Store, manifest: Receipt, limit: float | None) -> Verdict
         if config_of(reject["shard"], dataset_of(reject["shard"], datasets)) in over
     ]
     worst = [f"{config} ({rate:.1%})" for config, rate in Counter(over).most_common()]
+    reasons = all_reasons({config: manifest.summary["configs"][config] for config in over})
     return Verdict(
-        f"Over {threshold:.1%} of the rows are rejected in {some(worst)}. "
-        '"mm-assets report" shows why.',
+        f"Over {threshold:.1%} of the rows are rejected in {some(worst)}: "
+        f"{some([f'{count:,} {reason}' for reason, count in reasons.most_common()])}.",
         offenders,
         warning=limit is None or max(over.values()) <= limit,
     )

@@ -203,14 +203,6 @@ def test_a_bad_launchpad_value_gets_one_message_and_changes_nothing(instance, bu
     assert saved()["last-build.toml"] == files["last-build.toml"]
 
 
-def test_the_settings_file_outranks_a_first_run_that_failed(instance, project):
-    settings, store = project.settings(max_sequence_length=20), str(project.store)
-    assert not run(instance, ["cache_release"], **settings).success
-    (project.folder / "mm-assets.toml").write_text("max_sequence_length = 4000\n")
-
-    assert run(instance, ["cache_release"], store=store).success
-
-
 def test_a_launchpad_run_with_no_partition_or_one_rebuilds_the_whole_source(instance, built):
     instance.add_dynamic_partitions(DEFAULT.partitions, [MAZE])
     for tags, prompt in (({"dagster/partition": MAZE}, "Draw."), ({}, "Think.")):

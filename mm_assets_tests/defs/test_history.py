@@ -71,8 +71,7 @@ def test_the_command_keeps_the_graph_synced_through_edits_failures_and_undoing(b
         assert build_as_the_command_does(built, notes)
         assert unsynced(instance) == {}
         assert notes == [
-            "Check reject_rate: Over 5.0% of the rows are rejected in Chess (11.1%). "
-            '"mm-assets report" shows why.'
+            "Check reject_rate: Over 5.0% of the rows are rejected in Chess (11.1%): 1 empty_text."
         ]
 
         (built.source / MAZE).write_bytes(original)

@@ -7,11 +7,14 @@ from typing import Any
 import dagster as dg
 
 from mm_assets.defs.automation.rebuild import TICK_SECONDS, decide
-from mm_assets.defs.history.sync import sync_history, sync_shards
+from mm_assets.defs.checks import lacking_checks
+from mm_assets.defs.history.events import History
+from mm_assets.defs.history.sync import busy, sync_history, sync_shards
 from mm_assets.defs.namespace import Namespace
 from mm_assets.defs.resources import as_failure, require_crons
 from mm_assets.errors import SettingsError
 from mm_assets.settings import Settings
+from mm_assets.settings.advice import IN_DAGSTER
 from mm_assets.store.releases import release_ids
 from mm_assets.store.store import Store
 
@@ -22,27 +25,32 @@ _INTERVAL_SECONDS = 60
 
 def _tick(instance: dg.DagsterInstance, namespace: Namespace, evaluate: _Evaluate) -> _Tick:
     """Settings are read at each tick. One that cannot do its work fails, with the cause."""
-    with as_failure("the store"):
+    with as_failure(namespace):
         require_crons(settings := namespace.resolve().settings)
         return evaluate(instance, namespace, settings)
 
 
-def sensors(namespace: Namespace, build_job: Any) -> list[dg.SensorDefinition]:
+def sensors(namespace: Namespace, build_job: Any, check_job: Any) -> list[dg.SensorDefinition]:
     @dg.sensor(
         name=namespace.name("sync_shard_keys"),
+        job=check_job,
         minimum_interval_seconds=_INTERVAL_SECONDS,
         default_status=dg.DefaultSensorStatus.RUNNING,
     )
     def sync_shard_keys(context: dg.SensorEvaluationContext) -> _Tick:
-        """Lists the source, and reports what the store has and history lacks. Starts no run."""
+        """Lists the source, and reports what the store has and history lacks. Builds nothing."""
         instance, deadline = context.instance, time.monotonic() + TICK_SECONDS
-        with as_failure("the store"):
+        with as_failure(namespace):
             settings = namespace.resolve({}).settings
             problem, store = sync_shards(instance, namespace, settings), Store(settings.store)
             context.update_cursor(
                 sync_history(instance, namespace, store, context.cursor, deadline)
             )
-        return dg.SkipReason(problem or "The partitions are the source's shards.")
+            # In a run, since they can take longer than a tick may. One attempt is enough.
+            if lacking_checks(instance, namespace, store) and not busy(instance, namespace, store):
+                return dg.RunRequest(run_key=str(History(instance, namespace).newest_event()))
+        reason = problem or "The partitions are the source's shards."
+        return dg.SkipReason(IN_DAGSTER.reword(reason, store.location))
 
     @dg.sensor(
         name=namespace.name("rebuild_on_change"),

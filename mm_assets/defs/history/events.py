@@ -11,8 +11,8 @@ from itertools import count
 
 import dagster as dg
 
-from mm_assets.defs.checks import last_evaluations
-from mm_assets.defs.history.facts import Fact
+from mm_assets.defs.checks import DATA_VERSION, last_evaluations
+from mm_assets.defs.history.facts import EXCLUSIONS, Fact
 from mm_assets.defs.namespace import Namespace
 from mm_assets.graph import STEPS
 from mm_assets.pipeline.steps.order import STAGES
@@ -21,7 +21,6 @@ Event = dg.AssetMaterialization | dg.AssetCheckEvaluation
 Place = tuple[str, str | None]
 """An asset, and its partition if it has any."""
 
-_DATA_VERSION = "dagster/data_version"
 _MATERIALIZED = dg.DagsterEventType.ASSET_MATERIALIZATION
 
 
@@ -42,6 +41,8 @@ class History:
         self.instance, self.namespace = instance, namespace
         self.again: set[Place] = set()
         """These get an event even if history has their fact."""
+        self.abandoned: set[tuple[str, str | None, str]] = set()
+        """Assets, partitions and versions of work that has led to no release."""
         self.reported: set[Place] = set()
         self._latest = cache(partial(_latest, instance, namespace))
         self._last_before = cache(partial(_last_event_before, instance, namespace))
@@ -62,7 +63,8 @@ class History:
             if latest is None or place in self.again:
                 due = True
             elif latest.version != fact.version:
-                due = not as_of or latest.event <= self._last_before(asset, as_of)
+                replaced = asset == EXCLUSIONS or (*place, latest.version) in self.abandoned
+                due = replaced or not as_of or latest.event <= self._last_before(asset, as_of)
             elif latest.tried_since:
                 due = not as_of
             else:
@@ -79,7 +81,7 @@ class History:
                     self.namespace.key(asset),
                     partition=fact.partition,
                     metadata=fact.metadata(),
-                    tags={_DATA_VERSION: fact.version},
+                    tags={DATA_VERSION: fact.version},
                 )
             if latest and latest.version == fact.version:
                 for one in (place, (asset, None)):
@@ -107,14 +109,14 @@ def _latest(
 ) -> dict[str | None, _Latest]:
     log, key = instance.event_log_storage, namespace.key(asset)
     if asset in STAGES:
-        tags = log.get_latest_tags_by_partition(key, _MATERIALIZED, [_DATA_VERSION])
+        tags = log.get_latest_tags_by_partition(key, _MATERIALIZED, [DATA_VERSION])
         events = instance.get_latest_storage_id_by_partition(key, _MATERIALIZED)
         tried = log.get_latest_asset_partition_materialization_attempts_without_materializations(
             key
         )
         return {
             one: _Latest(
-                tags.get(one, {}).get(_DATA_VERSION), event, one in tried and tried[one][1] > event
+                tags.get(one, {}).get(DATA_VERSION), event, one in tried and tried[one][1] > event
             )
             for one, event in events.items()
         }
@@ -123,7 +125,7 @@ def _latest(
             record.asset_materialization,
             instance.get_latest_planned_materialization_info(key),
         )
-        version = (made.tags or {}).get(_DATA_VERSION) if made else None
+        version = (made.tags or {}).get(DATA_VERSION) if made else None
         tried_since = planned is not None and planned.storage_id > record.storage_id
         return {None: _Latest(version, record.storage_id, tried_since)}
     return {}

@@ -14,9 +14,10 @@ from mm_assets.store.contract import Contract
 from mm_assets.store.excluded import read_exclusions
 from mm_assets.store.exclusions import Exclusions
 from mm_assets.store.receipts import Receipt
-from mm_assets.store.releases import Provenance, readable_current
+from mm_assets.store.releases import CURRENT, Provenance, readable_current
 from mm_assets.store.store import Store
 
+EXCLUSIONS = "exclusions"
 _DIGITS = 16
 
 
@@ -33,7 +34,8 @@ def build_facts(build: Build, keys: Iterable[str] | None = None) -> Iterator[Fac
     """All that a build has so far. With `keys`, only up to the stages of those partitions."""
     inputs, store = build.inputs, build.inputs.store
     off = STAGES.keys() - {stage.name for stage in wanted_stages(inputs.settings)}
-    yield from _first_facts(build.contracts, inputs.exclusions)
+    yield from _contract_facts(build.contracts)
+    yield exclusions_fact(inputs.exclusions)
     for key in build.partitions if keys is None else keys:
         yield from _partition_facts(store, key, build.partitions[key].receipts, off)
     if keys is None and (made := build.release or build.manifest):
@@ -51,31 +53,43 @@ def release_facts(
     store: Store, provenance: Provenance, partitions: Iterable[PartitionState] | None = None
 ) -> Iterator[Fact]:
     """All that a release was made from. Its `partitions` are read from the store if not given."""
-    yield from _first_facts(provenance.contracts, read_exclusions(store))
+    yield from _contract_facts(provenance.contracts)
+    exclusions = read_exclusions(store)
+    if is_followed := provenance.spec.inputs.get(EXCLUSIONS) in (None, exclusions.digest):
+        yield exclusions_fact(exclusions)
     known = {partition.key: partition.receipts for partition in partitions or ()}
     for key, stages in provenance.partition_receipts.items():
         receipts = known.get(key) or {s: store.receipt(s, k) for s, k in stages.items()}
-        yield from _partition_facts(store, key, receipts, off=STAGES)
+        yield from _partition_facts(store, key, receipts, STAGES, CURRENT)
     yield from _last_facts(store, provenance)
+    if not is_followed:  # Last, so that Dagster calls the release unsynced.
+        yield exclusions_fact(exclusions)
 
 
-def _first_facts(contracts: Mapping[str, Contract], exclusions: Exclusions) -> Iterator[Fact]:
+def _contract_facts(contracts: Mapping[str, Contract]) -> Iterator[Fact]:
     for kind, contract in contracts.items():
         if (asset := f"{kind}_contract") in STEPS:
             shown = partial(metadata.contract, contract)
             yield Fact(asset, None, contract.fingerprint[:_DIGITS], shown)
+
+
+def exclusions_fact(exclusions: Exclusions) -> Fact:
     # A purge leaves the digest as it is.
     counts = metadata.exclusions(exclusions)
-    yield Fact("exclusions", None, f"{exclusions.digest[:_DIGITS]}-{counts['purged']}", counts.copy)
+    return Fact(EXCLUSIONS, None, f"{exclusions.digest[:_DIGITS]}-{counts['purged']}", counts.copy)
 
 
 def _partition_facts(
-    store: Store, key: str, receipts: Mapping[str, Receipt], off: Collection[str]
+    store: Store,
+    key: str,
+    receipts: Mapping[str, Receipt],
+    off: Collection[str],
+    release: str | None = None,
 ) -> Iterator[Fact]:
     """A stage that is off has one too, or Dagster would wait for it, and warn of its lack."""
     for name, stage in STAGES.items():
         if receipt := receipts.get(name):
-            shown = partial(metadata.stage, store, key, receipt)
+            shown = partial(metadata.stage, store, key, receipt, release)
             yield Fact(name, key, receipt.data_version, shown)
         elif name in off and stage.after in receipts:
             why = {"switched_off": f"Nothing was made. Set {stage.switch} to switch it on."}

@@ -31,7 +31,8 @@ _QUOTED = re.compile(r"""(?<!\w)('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")|(?<=fails 
 _TABLES = {"validated_rows": tables.ROWS, "tokenized_rows": tables.SAMPLES}
 
 
-def stage(store: Store, key: str, receipt: Receipt) -> dict[str, Any]:
+def stage(store: Store, key: str, receipt: Receipt, release: str | None) -> dict[str, Any]:
+    """Its links lead to the pages of `release`, or else of the last build."""
     stage, shown = receipt.spec.stage, dict(receipt.summary)
     if stage == "source_shards":
         shown |= {_SCHEMA: _schema(shown.pop("columns")), _SHARD_ROWS: shown["rows"]}
@@ -44,13 +45,20 @@ def stage(store: Store, key: str, receipt: Receipt) -> dict[str, Any]:
         # Their names may quote a row.
         shown.pop("warnings", None)
         reasons, rows = shown.pop("reasons"), shown["accepted"] + shown["rejected"]
+        purged = (
+            tables.read_table(store, file).num_rows
+            if (file := receipt.outputs.get("purged"))
+            else 0
+        )
+        samples = dg.MetadataValue.url(shard_url(store, key, release=release))
         shown |= {
             _SHARD_ROWS: shown["accepted"],
-            "reject_rate": round(reject_rate(shown["accepted"], shown["rejected"]), 4),
+            "purged": purged or None,
+            "reject_rate": round(reject_rate(shown["accepted"] + purged, shown["rejected"]), 4),
             "rejects_by_reason": _reasons(reasons),
             "rows_per_second": _rate(rows, receipt.run_info.seconds),
-            "preview": _preview(store, key) if stage == "tokenized_rows" else None,
-            **_rejects(store, key, receipt),
+            "preview": samples if stage == "tokenized_rows" else None,
+            **_rejects(store, key, receipt, release),
             _SCHEMA: _arrow_schema(_TABLES[stage]),
         }
     else:
@@ -123,11 +131,7 @@ def _feature_bytes(store: Store, receipt: Receipt) -> dict[str, int]:
     return {}
 
 
-def _preview(store: Store, key: str) -> dg.UrlMetadataValue:
-    return dg.MetadataValue.url(shard_url(store, key))
-
-
-def _rejects(store: Store, key: str, receipt: Receipt) -> dict[str, Any]:
+def _rejects(store: Store, key: str, receipt: Receipt, release: str | None) -> dict[str, Any]:
     if not receipt.summary["rejected"]:
         return {}
     (file,) = (file for name, file in receipt.outputs.items() if name.endswith("_rejects"))
@@ -137,7 +141,7 @@ def _rejects(store: Store, key: str, receipt: Receipt) -> dict[str, Any]:
     ]
     return {
         "rejects": table(["row", "sample_id", "reason", "detail"], rows),
-        "all_rejects": dg.MetadataValue.url(shard_url(store, key, "rejects")),
+        "all_rejects": dg.MetadataValue.url(shard_url(store, key, "rejects", release)),
     }
 
 
@@ -151,7 +155,7 @@ def table(columns: Sequence[str], rows: Sequence[Sequence[Any]]) -> dg.TableMeta
 def _totals(summary: Mapping[str, Any]) -> dict[str, Any]:
     shown = dict(summary)
     configs = shown.pop("configs")
-    columns, left_out = ["rows", "rejected", *SPLITS], shown.pop("left_out", {})
+    columns, left_out = ["rows", "rejected", "left_out", *SPLITS], shown.pop("left_out", {})
     return {
         "dagster/row_count": shown["rows"],
         **shown,
@@ -160,7 +164,10 @@ def _totals(summary: Mapping[str, Any]) -> dict[str, Any]:
         **{split: sum(counts[split] for counts in configs.values()) for split in SPLITS},
         "by_config": table(
             ["config", *columns],
-            [[config, *(counts[name] for name in columns)] for config, counts in configs.items()],
+            [
+                [config, *(counts.get(name, 0) for name in columns)]
+                for config, counts in configs.items()
+            ],
         ),
         "rejects_by_reason": _reasons(all_reasons(configs)),
     }

@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 import dagster as dg
 from dagster._core.events import AssetMaterializationPlannedData
 
-from mm_assets.defs.checks import CHECKS, last_evaluations, run_checks
+from mm_assets.defs.checks import CHECKS, last_evaluations, run_checks, run_lacking_checks
 from mm_assets.defs.history.connections import open_event_log
 from mm_assets.defs.history.events import Event, History, Place
 from mm_assets.defs.history.facts import build_facts, release_facts
@@ -19,6 +19,7 @@ from mm_assets.errors import MMAssetsError, StoreError
 from mm_assets.graph import needed_for
 from mm_assets.pipeline.build import Build
 from mm_assets.pipeline.steps.order import STAGES
+from mm_assets.settings.advice import IN_DAGSTER
 from mm_assets.store.releases import readable_current
 from mm_assets.store.store import Store
 
@@ -47,6 +48,8 @@ def outcome_events(
         yield from run_checks(instance, namespace, build.inputs.settings, names, built_by)
         return
     if isinstance(error, MMAssetsError) and not build.failures and readable_current(store):
+        # In a backfill, earlier runs have reported most of this build's work.
+        history.abandoned |= {(f.asset, f.partition, f.version) for f in build_facts(build)}
         yield from restoring_events(history, store)
     else:
         yield from history.events(build_facts(build))
@@ -60,7 +63,7 @@ def outcome_events(
             instance.report_dagster_event(event, context.run.run_id)
     # Dagster keeps the message, which may name a purged row's picture.
     message = store.purged.without_names(str(error) or type(error).__name__)
-    raise dg.Failure(message, allow_retries=False) from None
+    raise dg.Failure(IN_DAGSTER.reword(message, store.location), allow_retries=False) from None
 
 
 def restoring_events(history: History, store: Store) -> Iterator[Event]:
@@ -73,6 +76,7 @@ def restoring_events(history: History, store: Store) -> Iterator[Event]:
         facts = release_facts(store, current[1])
         yield from history.events(facts, current[1].run_info.finished_at)
     yield from last_evaluations(history.instance, history.namespace, CHECKS.values())
+    yield from run_lacking_checks(history.instance, history.namespace, store)
 
 
 def _unmade(build: Build, steps: Sequence[str]) -> Iterator[Place]:
@@ -106,6 +110,8 @@ def recording(build: Build, targets: Sequence[str]) -> Iterator[None]:
             _record_run(history, build, steps, None)
         else:
             history.report(build_facts(build))
+            for event in run_lacking_checks(instance, history.namespace, store):
+                instance.report_runless_asset_event(event)
 
 
 def _record_run(

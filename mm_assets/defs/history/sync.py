@@ -7,7 +7,7 @@ import dagster as dg
 
 from mm_assets.defs.checks import as_verdict, evaluation
 from mm_assets.defs.history.events import History
-from mm_assets.defs.history.facts import release_facts
+from mm_assets.defs.history.facts import EXCLUSIONS, exclusions_fact, release_facts
 from mm_assets.defs.history.instance import claim
 from mm_assets.defs.namespace import Namespace
 from mm_assets.defs.partitions import add_keys, sync_keys
@@ -16,6 +16,7 @@ from mm_assets.graph import STEPS
 from mm_assets.lineage.audit.verdicts import last_verdict
 from mm_assets.pipeline.inputs import Inputs
 from mm_assets.settings import Settings
+from mm_assets.store.excluded import read_exclusions
 from mm_assets.store.releases import readable_current
 from mm_assets.store.rollbacks import read_hold
 from mm_assets.store.store import Store
@@ -68,17 +69,21 @@ def sync_history(
 
     Returns the next cursor.
     """
-    current = readable_current(store)
-    if current is None or store.files.lock_holder():
+    current, history = readable_current(store), History(instance, namespace)
+    if not (current or namespace.shown(instance, EXCLUSIONS)) or store.files.lock_holder():
+        return cursor
+    exclusions = exclusions_fact(read_exclusions(store))
+    if current is None:  # A purge may have left no sample to publish.
+        history.report([exclusions])
         return cursor
     provenance, hold, audit = current[1], read_hold(store), last_verdict(store)
     published_at = provenance.run_info.finished_at
     since = max(published_at, hold.when) if hold else published_at
-    history = History(instance, namespace)
 
     def state() -> str:
         # A run that repeats an event makes what follows look unsynced, until that is repeated too.
-        return f"{provenance.release} {since} {audit and audit.when} {history.newest_event()}"
+        known = f"{provenance.release} {since} {audit and audit.when} {exclusions.version}"
+        return f"{known} {history.newest_event()}"
 
     if cursor == state() or not history.report(release_facts(store, provenance), since, deadline):
         return cursor
@@ -87,6 +92,6 @@ def sync_history(
         records = instance.fetch_materializations(namespace.key("cache_release"), 1).records
         built_since = any(one.run_id and one.timestamp > audit.when.timestamp() for one in records)
         if not built_since and str(audit.when) not in (cursor or ""):
-            verdict = as_verdict(audit)
-            instance.report_runless_asset_event(evaluation(instance, namespace, "audit", verdict))
+            result = evaluation(instance, namespace, store, "audit", as_verdict(audit))
+            instance.report_runless_asset_event(result)
     return state()

@@ -147,7 +147,9 @@ def _replacement(inputs: Inputs, kind: str, before: Provenance) -> list[str]:
     for name in (f"{prefix}model", f"{prefix}revision"):
         if moved := list(_settings(before.settings, settings.pick(name))):
             # The contract would have shown these.
-            others = (n for n in ModelSettings.model_fields if n not in (*MODEL_PLACES, *WORKED_OUT))
+            others = (
+                n for n in ModelSettings.model_fields if n not in (*MODEL_PLACES, *WORKED_OUT)
+            )
             return [*moved, *_settings(before.settings, settings.pick(*others))]
     return []
 
