@@ -10,9 +10,10 @@ from mm_assets.graph import STEPS, run_steps
 from mm_assets.io.disk import explained_disk_errors
 from mm_assets.lineage.takedown.blanking import blank_purged
 from mm_assets.pipeline.build import Build
+from mm_assets.pipeline.choosing.selection import provisional_summary
 from mm_assets.pipeline.head_start import head_start
 from mm_assets.pipeline.progress import Progress
-from mm_assets.pipeline.rejects import count_by_config, require_samples
+from mm_assets.pipeline.rejects import all_reasons, require_samples, way_out
 from mm_assets.pipeline.steps.order import wanted_stages
 from mm_assets.pipeline.warnings import build_warnings, split_warnings
 from mm_assets.settings.resolution import Resolved
@@ -67,7 +68,8 @@ def _summary(build: Build) -> dict[str, Any]:
     keys = {key for _, key in build.built}
     built = {build.partitions[key].shard.path for key in keys}
     warnings = [*build_warnings(build.inputs, partitions), *split_warnings(summary)]
-    configs = summary.get("configs") or count_by_config(partitions)
+    summary = summary or provisional_summary(build.inputs, partitions)
+    configs = summary["configs"]
     clips = build.clips_encoded
     encoded = build.computed["encoded_cache"] - clips
     return {
@@ -78,6 +80,7 @@ def _summary(build: Build) -> dict[str, Any]:
         "run_id": build.run_id if build.worked else None,
         "rows": sum(counts["rows"] for counts in configs.values()),
         "rejected": sum(counts["rejected"] for counts in configs.values()),
+        "ways_out": {reason: way_out(build.inputs, reason) for reason in all_reasons(configs)},
         "left_out": summary.get("left_out", {}),
         "duplicates": summary.get("duplicates", 0),
         "shards_built": len(built),

@@ -90,7 +90,7 @@ def _typical_sample(store: str, release: str) -> str:
 
 
 def _print(result: Mapping[str, Any], wants_held_out: bool) -> None:
-    from mm_assets.pipeline.rejects import WAYS_OUT, all_reasons
+    from mm_assets.pipeline.rejects import all_reasons
     from mm_assets.pipeline.warnings import release_notices
 
     configs = result["configs"]
@@ -103,7 +103,7 @@ def _print(result: Mapping[str, Any], wants_held_out: bool) -> None:
     say()
     if reasons := all_reasons(configs).most_common():
         say(f"Rejected: {', '.join(f'{n:,} {reason}' for reason, n in reasons)}.")
-        say(f"  {reasons[0][0]}: {WAYS_OUT[reasons[0][0]]}")
+        say(f"  {reasons[0][0]}: {result['ways_out'][reasons[0][0]]}")
     if left_out := result["left_out"]:
         say(f"Left out: {', '.join(f'{n:,} {reason}' for reason, n in left_out.items())}.")
     if (repeats := result["duplicates"]) and "duplicate" not in left_out:

@@ -1,9 +1,10 @@
 """Leaves samples out, and places the rest. It reads tables alone, and writes nothing."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -13,9 +14,10 @@ from mm_assets.pipeline.choosing import where
 from mm_assets.pipeline.choosing.placements import place_samples
 from mm_assets.pipeline.choosing.placing import Placements
 from mm_assets.pipeline.inputs import Inputs, PartitionState
+from mm_assets.pipeline.rejects import count_by_config
 from mm_assets.store.excluded import remembered_rows
 from mm_assets.store.formats.digests import SHORT, as_digests, joined, ranks
-from mm_assets.store.formats.tables import REJECTS, read_table
+from mm_assets.store.formats.tables import REJECTS, read_table, tally
 from mm_assets.store.ledger import Ledger
 
 REASONS = ("excluded", "where", "eval_overlap", "duplicate")
@@ -46,16 +48,35 @@ def spans(partitions: Sequence[PartitionState]) -> list[slice]:
 
 def with_left_out(inputs: Inputs, partitions: Sequence[PartitionState]) -> list[PartitionState]:
     """Those that are far enough along learn which of their samples need no features."""
-    settings = inputs.settings
-    filters = any(settings.of(name).where for name in settings.dataset_names)
-    needed = {"tokenized_rows", *(["eval_overlap"] if settings.eval_sets else [])}
+    needed = {"tokenized_rows", *(["eval_overlap"] if inputs.settings.eval_sets else [])}
     ready = [partition for partition in partitions if needed <= partition.receipts.keys()]
-    if not (ready and (filters or settings.eval_sets or inputs.exclusions.active)):
+    if not (ready and _filters(inputs)):
         return list(partitions)
     # A duplicate's features are made anyway, and which copy stays can depend on any partition.
     spare = np.isin(select(inputs, ready).reasons, (_EXCLUDED, _WHERE, _OVERLAP))
     found = {c.key: np.flatnonzero(spare[s]) for c, s in zip(ready, spans(ready), strict=True)}
     return [replace(c, left_out=tuple(map(int, found.get(c.key, ())))) for c in partitions]
+
+
+def _filters(inputs: Inputs) -> bool:
+    conditions = (inputs.settings.of(name).where for name in inputs.settings.dataset_names)
+    return bool(any(conditions) or inputs.settings.eval_sets or inputs.exclusions.active)
+
+
+def provisional_summary(inputs: Inputs, partitions: Sequence[PartitionState]) -> dict[str, Any]:
+    """The counts of rows that a release of these tokenized partitions would have."""
+    configs, reasons = count_by_config(partitions), Counter[str]()
+    if not (_filters(inputs) or inputs.settings.drop_duplicates):
+        return {"configs": configs}
+    selection = select(inputs, partitions)
+    for partition, span in zip(partitions, spans(partitions), strict=True):
+        counts = configs[partition.shard.config]
+        counts["rows"] -= int(np.count_nonzero(selection.reasons[span]))
+        for table in _left_out(inputs, partition, selection.reasons[span]):
+            counts["left_out"] = counts.get("left_out", 0) + table.num_rows
+            reasons.update(tally(table["reason"]))
+    left = dict(reasons.most_common())
+    return {"configs": configs, "left_out": left, "duplicates": selection.duplicates}
 
 
 def select(inputs: Inputs, partitions: Sequence[PartitionState]) -> Selection:

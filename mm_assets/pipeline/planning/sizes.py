@@ -6,8 +6,11 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 
+import numpy as np
+
 from mm_assets.conversation import Request
 from mm_assets.errors import RowRejected, ShardError
+from mm_assets.pipeline.choosing.selection import with_left_out
 from mm_assets.pipeline.inputs import Inputs, PartitionState
 from mm_assets.pipeline.planning.plan import Plan
 from mm_assets.pipeline.samples import SampleMaker
@@ -38,7 +41,9 @@ def estimate(inputs: Inputs, plan: Plan) -> Estimate:
     """A partition that is not tokenized yet is judged by its config's first with its fields."""
     costs, total = _Costs(inputs), Counter[str]()
     per_row: dict[tuple[str, ...], dict[str, float]] = {}
-    for partition in (one.partition for one in plan.planned if not one.problem):
+    for partition in with_left_out(
+        inputs, [one.partition for one in plan.planned if not one.problem]
+    ):
         if "tokenized_rows" in partition.receipts:
             total.update(costs.of_tokenized(partition))
             continue
@@ -65,14 +70,16 @@ class _Costs:
 
     def of_tokenized(self, partition: PartitionState) -> Counter[str]:
         store, stage = self._inputs.store, encoded_cache.STAGE
-        clips, requests = stage.clips(store, partition), []
+        needed, out = stage.needed(store, partition), list(partition.left_out)
+        clips, requests = stage.clips(store, partition)[needed], []
         if clips.any():
-            requests = read_table(store, partition.file("requests")).filter(clips).to_pylist()
+            requests = read_table(store, partition.file("requests")).take(needed[clips]).to_pylist()
         found = self._of_clips(map(Request.from_stored, requests))
-        size = self._position * stage.rows(store, partition)[~clips].sum()
-        size += self._supervised * teacher_topk.STAGE.rows(store, partition).sum()
+        size = self._position * stage.rows(store, partition)[needed[~clips]].sum()
+        size += self._supervised * np.delete(teacher_topk.STAGE.rows(store, partition), out).sum()
         size += sum(file.size for _, file in partition.files() if file.name.endswith(".parquet"))
-        tokens = partition.receipts["tokenized_rows"].summary["tokens"]
+        lengths = read_table(store, partition.file("samples"), ["sequence_length"])[0].to_numpy()
+        tokens = int(np.delete(lengths, out).sum())
         found.update(bytes=round(size) + partition.file("tokens").size, tokens=tokens)
         return found
 

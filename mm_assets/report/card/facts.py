@@ -29,7 +29,7 @@ class DatasetFacts:
     files: dict[str, tuple[int, str]]
     """The rows and the SHA-256 of each shard, and of each overlay file."""
     counts: dict[str, int]
-    """Of source rows, and of the samples in each split."""
+    """Of source rows, and of what became of them."""
 
 
 @dataclass(frozen=True)
@@ -88,8 +88,9 @@ def _dataset(
         if overlay:
             files[f"the overlay of {facts.own_path}"] = rows, overlay.sha256
     configs = [provenance.summary["configs"][c] for c in {one.shard.config for one in partitions}]
-    counts = {"rows": sum(one.facts.rows for one in partitions)}
-    counts |= {split: sum(config[split] for config in configs) for split in SPLITS}
+    counts = {"source rows": sum(one.facts.rows for one in partitions)}
+    for fate in ("rejected", "left_out", *SPLITS):
+        counts[fate.replace("_", " ")] = sum(config.get(fate, 0) for config in configs)
     origin = provenance.settings_of(name)["source"]
     commit = re.search(r"(?:@|/snapshots/)([0-9a-f]{40})\b", origin)
     return DatasetFacts(name, credit, _short(origin), commit[1] if commit else None, files, counts)
