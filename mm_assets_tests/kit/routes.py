@@ -81,7 +81,7 @@ class UI:
         return messages
 
     def tick(self):
-        """Of the sensor that is on by default. Returns how many runs it asked for, which it runs."""
+        """Of the sensor that is on by default. Returns how many runs it started."""
         context = dg.build_sensor_context(self.instance, repository_def=defs.get_repository_def())
         requests = defs.resolve_sensor_def("sync_shard_keys").evaluate_tick(context).run_requests
         for _ in requests:
