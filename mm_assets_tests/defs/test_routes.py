@@ -48,7 +48,8 @@ def test_a_new_store_is_built_once_the_settings_file_mends_what_failed(ui, launc
     places = "".join(f'{name} = "{value}"\n' for name, value in project.settings().items())
     file.write_text(places)
     ui.tick()
-    (message,) = launch(source=str(project.folder / "nowhere"))
+    # Each of the runs that a backfill starts with says so.
+    (message,) = set(launch(source=str(project.folder / "nowhere")))
     assert message.endswith("does not exist. Check the setting source.")
     (message,) = launch(max_sequence_length=20)
     assert message.startswith("context_overflow rejects 12 of 13 rows. Raise max_sequence_length.")

@@ -19,7 +19,10 @@ from mm_assets.graph import STEPS
 from mm_assets_tests.kit.orchestration import DEFAULT, QUIET, launchpad
 
 _AT_ONCE = {
-    "run_coordinator": {"module": "dagster", "class": "DefaultRunCoordinator"},
+    "run_coordinator": {
+        "module": "dagster._core.run_coordinator",
+        "class": "DefaultRunCoordinator",
+    },
     "run_launcher": {
         "module": "dagster._core.launcher.sync_in_memory_run_launcher",
         "class": "SyncInMemoryRunLauncher",
