@@ -96,7 +96,9 @@ def test_no_message_that_a_build_or_an_audit_can_give_keeps_a_flag_of_ours():
         docstrings = {node.value for node in nodes if isinstance(node, ast.Expr)}
         for node in (n for n in nodes if isinstance(n, ast.Constant) and n not in docstrings):
             text = IN_DAGSTER.reword(node.value, None) if isinstance(node.value, str) else ""
-            flags.update(re.findall(r"(?<!\S)--[a-z][a-z-]+", re.sub(r'"mm-assets [^"]*"', "", text)))
+            flags.update(
+                re.findall(r"(?<!\S)--[a-z][a-z-]+", re.sub(r'"mm-assets [^"]*"', "", text))
+            )
     # Of Dask and of tar.
     assert flags == {"--memory-limit", "--resources", "--sort"}
 
