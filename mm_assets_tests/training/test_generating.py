@@ -11,10 +11,12 @@ from peft import get_peft_model
 from transformers import (
     AutoProcessor,
     GenerationConfig,
+    Seq2SeqTrainer,
+    Seq2SeqTrainingArguments,
 )
 from trl import SFTTrainer
 
-from mm_assets import generate, open_cache
+from mm_assets import generate, open_cache, with_cache
 from mm_assets.encoders.transformers.parts import tower_blocks
 from mm_assets.errors import ModelError, SettingsError
 from mm_assets_tests.kit.chats import MODELS, Chats, said
@@ -404,3 +406,54 @@ def test_a_zebra_cot_store_of_format_1_is_answered():
     table = generate(load(MODELS / "idefics3"), cache, max_new_tokens=2)
     assert list(table["sample_id"]) == [item["sample_id"] for item in cache]
     assert table["reference"].str.contains("Final Answer").all()
+
+
+def seq2seq(trial, folder, kind=Seq2SeqTrainer, **own):
+    args = Seq2SeqTrainingArguments(
+        folder,
+        predict_with_generate=True,
+        generation_max_length=STEPS["max_new_tokens"],
+        per_device_eval_batch_size=4,
+        max_steps=1,
+        use_cpu=True,
+        report_to="none",
+        disable_tqdm=True,
+    )
+    return with_cache(kind)(copy.deepcopy(trial.model), args, train_dataset=trial.cache, **own)
+
+
+def test_predict_with_generate(asked, tmp_path):
+    trial = asked("qwen3_vl")
+
+    def texts(rows):
+        unused = (-100, trial.cache.pad_token_id)
+        return [trial.processor.decode(row[~np.isin(row, unused)]).strip() for row in rows]
+
+    def metrics(made):
+        return {"answers": len(made.predictions)}
+
+    trainer = seq2seq(trial, tmp_path, compute_metrics=metrics, eval_dataset=trial.cache)
+    made = trainer.predict(trial.cache)
+    assert texts(made.predictions) == [trial.from_pixels(one)[0][0] for one in trial.prompts]
+    assert texts(made.label_ids) == [row["messages"][-1]["content"] for row in ROWS]
+    scores = trainer.evaluate()
+    assert scores["eval_answers"] == len(ROWS)
+    trainer.compute_metrics = None
+    assert trainer.evaluate()["eval_loss"] == pytest.approx(scores["eval_loss"])
+    assert np.isfinite(trainer.train().training_loss)
+    with pytest.raises(SettingsError, match="one prediction for each sample"):
+        trainer.predict(trial.cache, num_beams=2, num_return_sequences=2)
+
+    chats = Chats(tmp_path, trial.chats.model)
+    chats.write("c.jsonl", [{"prompt": ROWS[1]["messages"][:1], "solution": "7"}])
+    prompts = chats.cache(precision="float32")
+    assert trainer.predict(prompts).predictions.shape[0] == 1
+    with pytest.raises(SettingsError, match="no reply"):
+        trainer.evaluate(prompts)
+
+    class Own(Seq2SeqTrainer):
+        def prediction_step(self, *arguments, **named):
+            return super().prediction_step(*arguments, **named)
+
+    with pytest.raises(SettingsError, match="Own's own prediction_step"):
+        seq2seq(trial, tmp_path, Own).predict(trial.cache)

@@ -14,7 +14,7 @@ def with_cache(trainer_class: T) -> T:
     It takes caches as its datasets, and also `tokens_per_batch`, `packed` and `distill`.
     """
     require_library("transformers", "5.27", "with_cache")
-    from transformers import Trainer
+    from transformers import Seq2SeqTrainer, Trainer
 
     from mm_assets.training.trainer.base import FromCache
     from mm_assets.training.trainer.losses import TokenLoss
@@ -44,6 +44,10 @@ def with_cache(trainer_class: T) -> T:
                 "Of TRL's trainers, with_cache takes SFTTrainer, DPOTrainer and GRPOTrainer, and "
                 f"not {trainer_class.__name__}."
             )
+    elif issubclass(trainer_class, Seq2SeqTrainer):
+        from mm_assets.training.trainer.predicting import Seq2SeqFromCache
+
+        added = Seq2SeqFromCache
     own = () if trainer_class is stock else (trainer_class,)
     bases = (added, *own, type(stock.__name__, (loss, stock), {}))
     return cast(T, type(trainer_class.__name__, bases, {"_wrapped": trainer_class}))
