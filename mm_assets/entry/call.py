@@ -16,6 +16,7 @@ from mm_assets.errors import SettingsError
 from mm_assets.io.disk import explained_disk_errors
 from mm_assets.pipeline.progress import Progress
 from mm_assets.pipeline.storing import store_rows
+from mm_assets.settings.advice import IN_PYTHON
 from mm_assets.settings.resolution import Resolved, require_known
 from mm_assets.sources.memory.splits import splits_of
 from mm_assets.store.last_build import build_settings
@@ -36,7 +37,8 @@ def call(source: Any, keywords: dict[str, Any], until: str | None, quiet: bool) 
         flags["source"] = os.fspath(source)
     elif source is not None:
         splits, flags["source"] = splits_of(source), f"{SCHEME}pending"
-    resolved = build_settings(flags)
+    with IN_PYTHON.rewording(flags.get("store")):
+        resolved = build_settings(flags)
     settings = resolved.settings
 
     def run() -> dict[str, Any]:
@@ -49,10 +51,11 @@ def call(source: Any, keywords: dict[str, Any], until: str | None, quiet: bool) 
                     flags["source"] = store_rows(splits, settings, progress)
             result = building.build(partial(build_settings, flags), until=until, progress=progress)
         if not quiet:
-            print_result(result, settings, first)
+            print_result(result, settings, first, partial(IN_PYTHON.reword, store=settings.store))
         return result
 
-    return BuildResult(on_one_rank(run, settings))
+    with IN_PYTHON.rewording(settings.store):
+        return BuildResult(on_one_rank(run, settings))
 
 
 def _as_flag(name: str, value: Any) -> Any:

@@ -65,7 +65,7 @@ class Dataset:
     ) -> None:
         if settings.source is None:
             raise SettingsError(
-                "No source is set. Pass --source, or set source in mm-assets.toml or the launchpad."
+                "No source is set. Point --source at the data, or set source in mm-assets.toml."
             )
         self.name, self.settings, self._memo = name, settings, memo
         self.prefix, self.layouts = identity.prefix_of(name), Layouts(settings)

@@ -86,19 +86,37 @@ def test_advice_is_reworded_for_python_and_for_dagster():
         raise Damaged("a.json", "is missing")
 
 
+def test_pythons_build_gives_advice_that_python_can_follow(tmp_path, capsys):
+    chats = Chats(tmp_path).write("a.jsonl", [said("What?", "This.")] * 2)
+    settings = {"model": chats.model, "store": chats.store, "until": "tokenized_rows"}
+    with pytest.raises(SourceError, match=r"does not exist\. Check the argument source\.$"):
+        mm_assets.build(tmp_path / "nowhere", **settings)
+
+    mm_assets.build(chats.source, **settings)
+
+    assert f'"mm-assets report --store {chats.store}" shows' in capsys.readouterr().out
+
+
+def strings(node):
+    """All but docstrings. An f-string is one, with a letter for each of its values."""
+    if isinstance(node, ast.JoinedStr):
+        yield "".join(part.value if isinstance(part, ast.Constant) else "x" for part in node.values)
+    elif isinstance(node, ast.Constant) and isinstance(node.value, str):
+        yield node.value
+    elif not (isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)):
+        for child in ast.iter_child_nodes(node):
+            yield from strings(child)
+
+
 def test_no_message_that_a_build_or_an_audit_can_give_keeps_a_flag_of_ours():
     package = Path(mm_assets.__file__).parent
     folders = "chat checkpoints encoders io lineage/audit pipeline sources store"
     files = [path for name in folders.split() for path in (package / name).rglob("*.py")]
     flags = set()
     for path in [*files, package / "lineage/checks.py", package / "errors.py"]:
-        nodes = list(ast.walk(ast.parse(path.read_text())))
-        docstrings = {node.value for node in nodes if isinstance(node, ast.Expr)}
-        for node in (n for n in nodes if isinstance(n, ast.Constant) and n not in docstrings):
-            text = IN_DAGSTER.reword(node.value, None) if isinstance(node.value, str) else ""
-            flags.update(
-                re.findall(r"(?<!\S)--[a-z][a-z-]+", re.sub(r'"mm-assets [^"]*"', "", text))
-            )
+        for message in strings(ast.parse(path.read_text())):
+            text = re.sub(r'"mm-assets [^"]*"', "", IN_DAGSTER.reword(message, None))
+            flags.update(re.findall(r"(?<!\S)--[a-z][a-z-]+", text))
     # Of Dask and of tar.
     assert flags == {"--memory-limit", "--resources", "--sort"}
 

@@ -37,7 +37,8 @@ def say_kept(resolved: Resolved, as_json: bool) -> None:
             stderr=as_json,
         )
     if kept := _as_flags(resolved.kept):
-        say(f"Kept from the store's last build: {kept}. --set gives others.", stderr=as_json)
+        line = f"Kept from the store's last build: {kept}. A value that you give wins."
+        say(line, stderr=as_json)
     if ended := _as_flags(resolved.ended):
         line = f"Not kept from the store's last build: {ended}. {resolved.file} names others."
         say(line, style="yellow", stderr=as_json)
@@ -64,15 +65,17 @@ def run_and_print(resolve: Callable[[], Resolved], until: str | None, as_json: b
         print_result(result, resolved.settings, first)
 
 
-def print_result(result: Mapping[str, Any], settings: Settings, first: bool) -> None:
-    """The `first` build of a store also shows a sample."""
+def print_result(
+    result: Mapping[str, Any], settings: Settings, first: bool, reword: Callable[[str], str] = str
+) -> None:
+    """The `first` build of a store also shows a sample. Advice goes through `reword`."""
     from mm_assets.pipeline.progress import Progress
     from mm_assets.report.sample import find_sample
     from mm_assets.store.source import is_stored
 
     if is_stored(settings.source) and not settings.datasets:
         result = {**result, "shards_removed": 0}  # Every edit gives such a shard a new name.
-    _print(result, bool(settings.test_fraction or settings.validation_fraction))
+    _print(result, bool(settings.test_fraction or settings.validation_fraction), reword)
     if first and result["release"]:
         sample = _typical_sample(result["store"], result["release"])
         print_sample(
@@ -89,7 +92,7 @@ def _typical_sample(store: str, release: str) -> str:
     return ids[int((seen.to_numpy() > 0).argmax())].as_py()
 
 
-def _print(result: Mapping[str, Any], wants_held_out: bool) -> None:
+def _print(result: Mapping[str, Any], wants_held_out: bool, reword: Callable[[str], str]) -> None:
     from mm_assets.pipeline.rejects import all_reasons
     from mm_assets.pipeline.warnings import release_notices
 
@@ -103,23 +106,24 @@ def _print(result: Mapping[str, Any], wants_held_out: bool) -> None:
     say()
     if reasons := all_reasons(configs).most_common():
         say(f"Rejected: {', '.join(f'{n:,} {reason}' for reason, n in reasons)}.")
-        say(f"  {reasons[0][0]}: {result['ways_out'][reasons[0][0]]}")
+        say(f"  {reasons[0][0]}: {reword(result['ways_out'][reasons[0][0]])}")
     if left_out := result["left_out"]:
         say(f"Left out: {', '.join(f'{n:,} {reason}' for reason, n in left_out.items())}.")
     if (repeats := result["duplicates"]) and "duplicate" not in left_out:
-        say(f"Duplicates: {repeats:,}, which drop_duplicates=true leaves out.")
+        say(reword(f"Duplicates: {repeats:,}, which drop_duplicates=true leaves out."))
     if result["release"] and result["rows"] > 2 and wants_held_out and total[-3] == result["rows"]:
-        say(
+        advice = (
             "No row is held out, since each shares a picture or a clip with train or has been in "
             "train. New split settings draw again, and split_unit=group lets splits share them."
         )
+        say(reword(advice))
     for warning in result["warnings"]:
-        warn(warning["title"], warning["detail"])
+        warn(warning["title"], reword(warning["detail"]))
     say(f"Shards: {result['shards_built']:,} built, {result['shards_reused']:,} reused.")
     if result["partitions"] > result["shards_built"] + result["shards_reused"]:
         say(f"Partitions: {result['partitions_built']:,} of {result['partitions']:,} built.")
     if not result["release"]:
-        say('Stopped before encoding. "mm-assets report" shows what the model would see.')
+        say(reword('Stopped before encoding. "mm-assets report" shows what the model would see.'))
         return
     images, clips = ((result[f"{k}_encoded"], result[f"{k}_reused"]) for k in ("images", "videos"))
     if any(images) or not any(clips):
@@ -127,11 +131,11 @@ def _print(result: Mapping[str, Any], wants_held_out: bool) -> None:
     if any(clips):
         say("Clips: {:,} encoded, {:,} reused.".format(*clips))
     for title, detail in release_notices(result, result["untrained"]):
-        warn(title, detail)
+        warn(title, reword(detail))
     if gone := result["shards_removed"]:
         say(f"This release lacks {counted(gone, 'shard')} of the one before.", style="yellow")
     kind = "Partial release" if result["partial"] else "Release"
     state = "is current" if result["current"] else "lies beside the current, full one"
     say(f"{kind} {result['release']} {state} in {result['store']}.", style="bold green")
     if not result["current"]:
-        say(f'"mm-assets report --release {result["release"]}" shows it.')
+        say(reword(f'"mm-assets report --release {result["release"]}" shows it.'))
