@@ -7,8 +7,10 @@ from typing import Literal
 import pyarrow.compute as pc
 
 from mm_assets.lineage.checks import REJECT_RATE_WARNING
+from mm_assets.lineage.leaks import Leaks
 from mm_assets.pipeline.warnings import build_warnings, release_notices, split_warnings
 from mm_assets.report.census import Census
+from mm_assets.report.listing import Listing
 from mm_assets.report.subject import Subject
 from mm_assets.report.wording import percent
 from mm_assets.store.formats.tables import tally
@@ -26,18 +28,19 @@ class Finding:
     """The part of the page that says more."""
 
 
-def findings(subject: Subject, census: Census) -> list[Finding]:
-    """Warnings first."""
-    found = [*_of_build(subject), _of_rejects(census), *_of_left_out(census)]
+def findings(subject: Subject, listing: Listing, leaks: Leaks | None) -> list[Finding]:
+    """Warnings first. `leaks` is None if they have not been looked for."""
+    census = listing.census
+    found = [*_of_build(subject), _of_rejects(census), *_of_left_out(listing)]
     if census.total.rows:
-        found += [*_of_splits(census), *_of_samples(subject, census)]
+        found += [*_of_splits(census, leaks), *_of_samples(subject, census)]
     return sorted(found, key=lambda finding: _LEVELS.index(finding.level))
 
 
 def _of_build(subject: Subject) -> Iterator[Finding]:
     if subject.caveat:
         yield Finding("warning", "This page may not match the source", subject.caveat)
-    summary = subject.provenance.summary if subject.provenance else {}
+    summary = subject.summary
     warnings = build_warnings(subject.inputs, subject.partitions, subject.skipped)
     for warning in (*warnings, *split_warnings(summary)):
         yield Finding("warning", warning.title, warning.detail)
@@ -52,7 +55,9 @@ def _of_build(subject: Subject) -> Iterator[Finding]:
 def _of_rejects(census: Census) -> Finding:
     total = census.total
     if not total.rows:
-        cause = "Every row was rejected." if total.rejected else "The shards hold no rows."
+        fates = {"rejected": total.rejected, "left out": total.left_out}
+        fate = " or ".join(name for name, rows in fates.items() if rows)
+        cause = f"Every row was {fate}." if fate else "The shards hold no rows."
         return Finding("warning", "There are no samples", cause, "rejects")
     if not total.rejected:
         return Finding("fine", "No row was rejected", "Every source row could be read.")
@@ -65,17 +70,24 @@ def _of_rejects(census: Census) -> Finding:
     return Finding("note", title, f"No config loses over {limit}.", "rejects")
 
 
-def _of_left_out(census: Census) -> Iterator[Finding]:
+def _of_left_out(listing: Listing) -> Iterator[Finding]:
+    census = listing.census
+    if hidden := listing.hidden_samples:
+        detail = 'They are counted here, and not shown. Run "mm-assets build" to leave them out.'
+        yield Finding("warning", f"{counted(hidden, 'sample')} excluded since", detail)
     if rows := census.left_out.num_rows:
         reasons = ", ".join(f"{n:,} {why}" for why, n in tally(census.left_out["reason"]).items())
         yield Finding("note", f"{counted(rows, 'row')} left out", f"{reasons}.", "left-out")
 
 
-def _of_splits(census: Census) -> Iterator[Finding]:
+def _of_splits(census: Census, leaks: Leaks | None) -> Iterator[Finding]:
     held_out = counted(census.total.rows - census.total.splits["train"], "held-out row")
-    if leaks := len(census.leaks.found):
+    if leaks is None:
+        detail = f"The search compares the {held_out} with all of train, which takes a while."
+        yield Finding("note", "Look for leaks", detail, "leaks")
+    elif leaks.found:
         detail = "A question, or its picture or clip, is also in train."
-        yield Finding("warning", f"Leaks in {leaks:,} of {held_out}", detail, "leaks")
+        yield Finding("warning", f"Leaks in {len(leaks.found):,} of {held_out}", detail, "leaks")
     else:
         detail = f"No question, picture or clip of the {held_out} is in train."
         yield Finding("fine", "No leak found", detail, "leaks")

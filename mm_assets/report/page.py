@@ -1,32 +1,30 @@
 """Gathers a report's parts, and writes the page."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-import pyarrow as pa
-import pyarrow.compute as pc
+import numpy as np
 
 from mm_assets.errors import SettingsError
-from mm_assets.lineage.checks import REJECT_RATE_WARNING
+from mm_assets.lineage.leaks import Leaks
 from mm_assets.pipeline.progress import Progress
-from mm_assets.pipeline.rejects import merged_rejects
 from mm_assets.report import plots
-from mm_assets.report.census import Counts, take_census
 from mm_assets.report.choice import Choice
+from mm_assets.report.entries import Entry, originals, read_entries
 from mm_assets.report.findings import Finding, findings
 from mm_assets.report.gallery import draw_samples, make_gallery
+from mm_assets.report.listing import Kind, Listing
 from mm_assets.report.pairs import leak_pairs, overlap_pairs
-from mm_assets.report.pictures import Shown
-from mm_assets.report.rejects import reject_examples
 from mm_assets.report.rendering import render
+from mm_assets.report.searching import Search
 from mm_assets.report.subject import Subject, find_subject
 from mm_assets.store.formats.tables import tally
 from mm_assets.store.releases import current_id
+from mm_assets.store.store import Store
 
-_DRAWN, _MOST_SAMPLES = 12, 24
-_BRIEF, _FULL = Shown(media=4, frames=8), Shown(media=24, frames=64)
-_TABLE_ROWS, _LISTED_ROWS = 200, 2000
+_DRAWN, _MOST_SAMPLES, _OF_A_REASON, _LISTED_ROWS = 12, 24, 3, 2000
 
 
 @dataclass(frozen=True)
@@ -50,55 +48,52 @@ def write_report(
     release: str | None = None,
     progress: Progress | None = None,
     choice: Choice | None = None,
+    samples: int | None = None,
 ) -> Report:
     """Of `release`, or else of what the last build made, released or not."""
-    subject, choice = find_subject(store, release, progress), Choice() if choice is None else choice
+    subject, choice = find_subject(Store.existing(store), release, progress), choice or Choice()
+    subject.require_tokenized()
     choice.require_known(subject)
-    return _write(subject, output.absolute(), choice, brief=False)
-
-
-def _write(subject: Subject, path: Path, choice: Choice, brief: bool = True) -> Report:
-    """A `brief` report is the one that a store keeps."""
-    census, count = take_census(subject), choice.count or _MOST_SAMPLES
-    total, found = census.total, findings(subject, census)
-    asked = choice.of_samples(subject, total.samples) if choice else total.samples
-    rejects = choice.of_absent(subject, merged_rejects(subject.store, subject.partitions))
-    left_out = choice.of_absent(subject, census.left_out)
-    absent = pa.concat_tables([rejects, left_out])
-    overlaps = left_out.filter(pc.field("reason") == "eval_overlap")
-    if brief:
-        chosen, pictures, per_reason, pairs = asked[:3].to_pylist(), _BRIEF, 1, 3
-    elif choice:
-        chosen, pictures, per_reason, pairs = asked[:count].to_pylist(), _FULL, count, count
-    else:
-        chosen = draw_samples(census, choice.count or _DRAWN, count)
-        pictures, per_reason, pairs = _FULL, 3, count
-    listed = pa.concat_tables([rejects[:_LISTED_ROWS], left_out[:_LISTED_ROWS]])
-    release = subject.provenance.release if subject.provenance else None
+    search = Search(listing := Listing(subject))
+    census, count, leaks = listing.census, samples or _MOST_SAMPLES, listing.leaks()
+    found, shown = search.find(choice), overview(subject, listing, leaks)
+    asked, overlaps, leaking = (
+        found.numbers["samples"],
+        found.numbers["overlaps"],
+        search.leaks(found),
+    )
+    chosen = asked[:count] if choice else draw_samples(census, asked, samples or _DRAWN, count)
+    kinds: tuple[Kind, ...] = ("rejects", "left-out")
+    examples = {
+        reason: entries
+        for kind in kinds
+        for reason, entries in _examples(
+            listing, kind, found.numbers[kind], count if choice else _OF_A_REASON
+        ).items()
+    }
+    absent_count = sum(len(found.numbers[kind]) for kind in kinds)
+    absent = [
+        row for kind in kinds for row in listing.facts(kind, found.numbers[kind][:_LISTED_ROWS])
+    ]
     page = render(
         "report.html",
-        subject=subject,
-        provenance=subject.provenance,
-        is_current=release and release == current_id(subject.store),
-        stages=subject.runs(),
-        census=census,
-        total=total,
-        findings=found,
-        plots=_plots(subject, total) if total.rows else {},
-        brief=brief,
+        **shown,
         choice=choice,
-        asked=asked.num_rows,
-        gallery=make_gallery(subject, chosen, pictures),
-        examples=reject_examples(subject, absent, per_reason, in_store=brief),
+        sought=choice.text,
+        gaps=found.gaps,
+        asked=len(asked),
+        gallery=make_gallery(subject, read_entries(listing, "samples", chosen), choice.text),
+        examples=examples,
+        originals=originals(listing, examples.get("duplicate", ())),
         left_out=tally(census.left_out["reason"]),
-        overlaps=list(overlap_pairs(subject, overlaps[:pairs].to_pylist())),
-        overlap_count=overlaps.num_rows,
-        absent=listed.sort_by([("shard", "ascending"), ("row", "ascending")]).to_pylist(),
-        absent_count=absent.num_rows,
-        leaks=leak_pairs(subject, total.samples, census.leaks.found[:pairs]),
-        table_rows=_TABLE_ROWS,
-        high_reject_rate=REJECT_RATE_WARNING,
+        overlaps=overlap_pairs(listing, read_entries(listing, "left-out", overlaps[:count])),
+        overlap_count=len(overlaps),
+        absent=sorted(absent, key=lambda row: (row["shard"], row["row"])),
+        absent_count=absent_count,
+        leak_pairs=leak_pairs(listing, [leaks.found[number] for number in leaking[:count]]),
+        leak_count=len(leaking),
     )
+    path = output.absolute()
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(page)
@@ -109,23 +104,40 @@ def _write(subject: Subject, path: Path, choice: Choice, brief: bool = True) -> 
     return Report(
         str(path),
         len(page),
-        release,
-        total.rows,
-        total.rejected,
-        len(census.leaks.found),
-        found,
+        subject.release,
+        census.total.rows,
+        census.total.rejected,
+        len(leaks.found),
+        [*shown["findings"], *(Finding("warning", "Not searched", gap) for gap in found.gaps)],
         census.left_out.num_rows,
-        asked.num_rows + absent.num_rows if choice else None,
+        len(asked) + absent_count if choice else None,
     )
 
 
-def _plots(subject: Subject, total: Counts) -> Mapping[str, plots.Plot]:
-    names, caps = ("sequence_length", "images"), total.samples["selected_cap"].drop_null()
-    drawn = {name: plots.histogram(total.samples[name].to_numpy()) for name in names}
-    if len(
-        seconds := total.samples["video_seconds"].filter(pc.greater(total.samples["videos"], 0))
-    ):
-        drawn["video_seconds"] = plots.histogram(seconds.to_numpy().round().astype(int))
-    if len(caps):
-        drawn["selected_cap"] = plots.by_category(caps.to_numpy(), subject.caps)
-    return drawn
+def overview(subject: Subject, listing: Listing, leaks: Leaks | None) -> dict[str, Any]:
+    """What the templates of counts, plots and provenance take, in a file or in the browser."""
+    total = listing.census.total
+    return {
+        "subject": subject,
+        "provenance": subject.provenance,
+        "is_current": subject.release and subject.release == current_id(subject.store),
+        "stages": subject.runs(),
+        "census": listing.census,
+        "total": total,
+        "leaks": leaks,
+        "findings": findings(subject, listing, leaks),
+        "plots": plots.of_samples(total.samples, subject.caps) if total.rows else {},
+    }
+
+
+def _examples(
+    listing: Listing, kind: Kind, numbers: np.ndarray, count: int
+) -> dict[str, list[Entry]]:
+    """The first rows of each reason. Overlaps are shown beside what they overlap."""
+    coded = listing.tables[kind]["reason"].combine_chunks().dictionary_encode()
+    codes = coded.indices.to_numpy()[numbers]
+    return {
+        reason: read_entries(listing, kind, numbers[codes == code][:count])
+        for code, reason in enumerate(coded.dictionary.to_pylist())
+        if reason != "eval_overlap" and code in codes
+    }

@@ -3,7 +3,7 @@
 import base64
 import io
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -21,9 +21,6 @@ _JPEGS = ({"quality": 85, "subsampling": 0}, {"quality": 70}, {"quality": 45})
 _MOST_PIXELS = 2**23
 _THUMBNAIL = (64, 64)
 _OVER_BUDGET = "left out to keep the page small"
-
-Address = Callable[[Image.Image, int, int], str | None]
-"""Given a picture, its number and how many are shown, its URL. None leaves it out."""
 
 
 class Shown(NamedTuple):
@@ -74,7 +71,7 @@ class Budget:
 
 
 def figures(
-    record: Mapping[str, Any], row: Row | None, shown: Sequence[int], most: Shown, address: Address
+    record: Mapping[str, Any], row: Row | None, shown: Sequence[int], most: Shown, budget: Budget
 ) -> dict[int, Figure]:
     """For the media `shown`. No `row` means no source."""
     made, clips, numbers = {}, recorded_clips(record), itertools.count()
@@ -91,7 +88,7 @@ def figures(
             absence = absence if pictures else "no longer in the source"
         first = pictures[0] if pictures and index == shown[0] else None
         small = _saved(ImageOps.fit(first, _THUMBNAIL), "png") if first else None
-        urls = [address(picture, next(numbers), total) for picture in pictures]
+        urls = [budget.data_url(picture, next(numbers), total) for picture in pictures]
         frames = [
             Frame(url, clip.frames[place], clip.seconds[place])
             for url, place in zip(urls, places.get(index, ()), strict=False)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from itertools import count
 
 import numpy as np
+import pyarrow as pa
 
 _MOST_BARS = 40
 _MOST_TICKS = 6
@@ -35,6 +36,16 @@ class Plot:
         tallest = max(bar.rows for bar in self.bars)
         step = _round_step(tallest / 10)
         return 2 * step * math.ceil(tallest / (2 * step))
+
+
+def of_samples(samples: pa.Table, caps: Sequence[int]) -> dict[str, Plot]:
+    """`samples` is the census's, and `caps` are those that a picture could take."""
+    drawn = {name: histogram(samples[name].to_numpy()) for name in ("sequence_length", "images")}
+    if len(seconds := samples["video_seconds"].to_numpy()[samples["videos"].to_numpy() > 0]):
+        drawn["video_seconds"] = histogram(seconds.round().astype(int))
+    if len(taken := samples["selected_cap"].drop_null()):
+        drawn["selected_cap"] = by_category(taken.to_numpy(), caps)
+    return drawn
 
 
 def histogram(values: np.ndarray) -> Plot:

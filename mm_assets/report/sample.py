@@ -14,6 +14,7 @@ from mm_assets.report.transcript import Piece
 from mm_assets.store.contents import Contents
 from mm_assets.store.formats.tables import read_table
 from mm_assets.store.recorded_media import RecordedClip, recorded_clips
+from mm_assets.store.store import Store
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,8 @@ def find_sample(store: str, sample_id: str, release: str | None, progress: Progr
     """The start of an id will do. Without `release`, it looks in what the last build made."""
     if not (start := sample_id.strip().lower()):
         raise SettingsError("The sample id is empty. Give one from the manifest or the report.")
-    subject = find_subject(store, release, progress)
+    subject = find_subject(Store.existing(store), release, progress)
+    subject.require_tokenized()
     columns = ["sample_id", "row", "sequence_length", "supervised_tokens"]
     matches = []
     for partition in subject.partitions:
@@ -69,7 +71,7 @@ def find_sample(store: str, sample_id: str, release: str | None, progress: Progr
     return ShownSample(
         facts["sample_id"],
         record["content_id"],
-        subject.provenance.release if subject.provenance else None,
+        subject.release,
         partition.shard.path,
         record["row"],
         facts["sequence_length"],

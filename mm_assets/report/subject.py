@@ -1,10 +1,12 @@
 """What a report is about: a release, or tokenized work that no release holds."""
 
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from mm_assets.errors import MMAssetsError, StoreError
+from mm_assets.errors import MMAssetsError, SettingsError, StoreError
+from mm_assets.pipeline.choosing.selection import select
 from mm_assets.pipeline.inputs import Inputs, PartitionState
 from mm_assets.pipeline.planning.plan import PartitionPlan, make_plan
 from mm_assets.pipeline.progress import Progress
@@ -21,6 +23,7 @@ from mm_assets.store.receipts import RunInfo
 from mm_assets.store.releases import Provenance
 from mm_assets.store.rollbacks import read_hold
 from mm_assets.store.store import Store
+from mm_assets.threads import once
 
 if TYPE_CHECKING:
     from mm_assets.chat.vocabulary import Vocabulary
@@ -37,6 +40,20 @@ class Subject:
     """How this falls short of what the source holds now."""
     skipped: Mapping[str, str] = field(default_factory=dict)
     """As `Source.skipped`, where the source was listed."""
+    untokenized: Sequence[PartitionState] = ()
+    """Partitions that have no samples yet, but may have rejects."""
+
+    @property
+    def validated(self) -> list[PartitionState]:
+        return [*self.partitions, *self.untokenized]
+
+    @property
+    def release(self) -> str | None:
+        return self.provenance.release if self.provenance else None
+
+    @property
+    def summary(self) -> Mapping[str, Any]:
+        return self.provenance.summary if self.provenance else {}
 
     @property
     def store(self) -> Store:
@@ -63,9 +80,12 @@ class Subject:
             found["cache_release"] = [self.provenance.run_info]
         return found
 
-    def partition_of(self, shard: str, row: int) -> PartitionState:
-        own = (partition for partition in self.partitions if partition.shard.path == shard)
-        return next(one for one in own if row < one.facts.first_row + one.facts.rows)
+    def require_tokenized(self) -> None:
+        if not self.partitions:
+            raise StoreError(
+                f"{self.store.location} has no release and no tokenized shard. "
+                'Run "mm-assets build", or "mm-assets build --until tokenized_rows".'
+            )
 
     def rows(self, partition: PartitionState, numbers: Collection[int]) -> dict[int, Row]:
         """From the source, but for any that are excluded. Empty if the shard is out of reach."""
@@ -92,26 +112,38 @@ class Subject:
         try:
             if self.inputs.contract("tokenizer").fingerprint != made_with:
                 return None, "The model's tokenizer is no longer the one that made these ids."
-            return self.inputs.model.family.vocabulary(), None
+            return self._vocabulary(), None
         except MMAssetsError as error:
             return None, f"The model is out of reach: {error}"
 
+    @once
+    def _vocabulary(self) -> "Vocabulary":
+        """From the tokenizer's files alone if they suffice, which spares importing transformers."""
+        from mm_assets.chat.vocabulary import Vocabulary
 
-def find_subject(location: str, release: str | None, progress: Progress | None) -> Subject:
+        family, recorded = self.inputs.model.family, self.contracts["tokenizer"].identity
+        with suppress(MMAssetsError):
+            plain = Vocabulary(family.checkpoint)
+            own = plain.identity()
+            if all(own[n] == recorded.get(n) for n in ("vocab_fingerprint", "control_tokens")):
+                return plain
+        return family.vocabulary()
+
+
+def find_subject(store: Store, release: str | None, progress: Progress | None) -> Subject:
     """The named release, or else what the last build made, unless that was rolled back."""
-    store = Store.existing(location)
     if release is not None or read_hold(store):
         return _released(store, release)
     try:
         if (settings := saved_settings(store)) is None:
             raise StoreError('No build has left its settings there. Run "mm-assets build".')
-        inputs = Inputs(settings, fetch=False)
+        inputs = Inputs(settings, fetch=False, store=store)
         shards = make_plan(inputs, "tokenized_rows", progress).planned
     except MMAssetsError as error:
         if not releases.release_ids(store):
             raise StoreError(
-                f"{location} has no release, and unreleased work is found through its source and "
-                f"its model. {error}"
+                f"{store.location} has no release, and unreleased work is found through its source "
+                f"and its model. {error}"
             ) from error
         unsought = f"Newer, unreleased work could not be looked for. {error}"
         return replace(_released(store, None), caveat=unsought)
@@ -125,14 +157,20 @@ def find_subject(location: str, release: str | None, progress: Progress | None) 
     if any(_holds(one, inputs, partitions, whole=not lacking) for one in candidates):
         caveat = _lacking(lacking, "that a build would now make anew")
         return replace(_released(store, None), caveat=caveat, skipped=skipped)
-    if not partitions:
-        raise StoreError(
-            f"{location} has no release and no tokenized shard. "
-            'Run "mm-assets build", or "mm-assets build --until tokenized_rows".'
-        )
+    try:
+        if partitions:
+            select(inputs, partitions)
+    except SettingsError as error:
+        if not published:
+            raise
+        return replace(_released(store, None), caveat=f"The last build failed. {error}")
     contracts = {"tokenizer": inputs.contract("tokenizer")}
     caveat = _lacking(lacking, "left out, as not tokenized")
-    return Subject(inputs, partitions, contracts, None, caveat, skipped)
+    untokenized = [one.partition for one in lacking if "validated_rows" in one.partition.receipts]
+    subject = Subject(inputs, partitions, contracts, None, caveat, skipped, untokenized)
+    if not untokenized:
+        subject.require_tokenized()
+    return subject
 
 
 def _holds(
@@ -154,7 +192,7 @@ def _holds(
 def _released(store: Store, release: str | None) -> Subject:
     contents = Contents(store, releases.find_id(store, release))
     provenance = contents.provenance
-    inputs = Inputs(provenance.as_settings(store.location), fetch=False)
+    inputs = Inputs(provenance.as_settings(store.location), fetch=False, store=store)
     return Subject(inputs, recorded_partitions(contents), provenance.contracts, provenance)
 
 

@@ -2,13 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
+from itertools import groupby, pairwise
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
 from mm_assets.conversation import IGNORED
-from mm_assets.report.wording import clipped
+from mm_assets.report.marking import excerpt, matches
 from mm_assets.store.formats.tokens import Tokens, position_counts
 from mm_assets.wording import counted
 
@@ -58,10 +58,10 @@ def read(
     )
 
 
-def in_passages(turns: list[list[Piece]]) -> list[list[Passage]]:
-    """Cut after each picture, and shortened to fit a page."""
+def in_passages(turns: list[list[Piece]], sought: str | None, whole: bool) -> list[list[Passage]]:
+    """Cut after each picture. Unless `whole`, shortened about what is `sought` to fit a page."""
     result = []
-    for turn in _ends(turns, "turn"):
+    for turn in turns if whole else _ends(turns, "turn", sought):
         passages: list[Passage] = [[]]
         for piece in turn:
             if piece.after_picture and passages[-1]:
@@ -70,7 +70,7 @@ def in_passages(turns: list[list[Piece]]) -> list[list[Passage]]:
                     piece = replace(piece, text=piece.text[1:])
                 passages.append([])
             passages[-1].append(piece)
-        result.append(_shortened(_ends(passages, "picture")))
+        result.append(passages if whole else _shortened(_ends(passages, "picture", sought), sought))
     return result
 
 
@@ -113,12 +113,20 @@ def _typed(message: Mapping[str, Any], positions: Sequence[int]) -> list[Piece]:
     return pieces
 
 
-def _ends(parts: list[list[Piece]], noun: str) -> list[list[Piece]]:
-    gap = [Piece("gap", False, f"Not shown: {counted(len(parts) - _FIRST - _LAST, noun)}")]
-    return [*parts[:_FIRST], gap, *parts[-_LAST:]] if len(parts) > _FIRST + _LAST else parts
+def _ends(parts: list[list[Piece]], noun: str, sought: str | None) -> list[list[Piece]]:
+    """And the first part that says what is sought."""
+    saying = (n for n, part in enumerate(parts) if any(matches(p.text, sought) for p in part))
+    kept = {*range(_FIRST), *range(len(parts) - _LAST, len(parts)), next(saying, 0)}
+    result = []
+    for is_kept, group in groupby(range(len(parts)), kept.__contains__):
+        own = [parts[number] for number in group]
+        result += (
+            own if is_kept else [[Piece("gap", False, f"Not shown: {counted(len(own), noun)}")]]
+        )
+    return result
 
 
-def _shortened(turn: list[Passage]) -> list[Passage]:
+def _shortened(turn: list[Passage], sought: str | None) -> list[Passage]:
     # Short texts stay whole, and the long ones share what is left.
     lengths = sorted(len(p.text) for passage in turn for p in passage if p.kind == "text")
     spare = limit = _TURN_CHARACTERS
@@ -126,6 +134,9 @@ def _shortened(turn: list[Passage]) -> list[Passage]:
         limit = spare // (len(lengths) - number)
         spare -= min(length, limit)
     return [
-        [replace(p, text=clipped(p.text, limit)) if p.kind == "text" else p for p in passage]
+        [
+            replace(p, text=excerpt(p.text, sought, limit)) if p.kind == "text" else p
+            for p in passage
+        ]
         for passage in turn
     ]

@@ -10,7 +10,6 @@ from tokenizers import Tokenizer
 from mm_assets import open_cache
 from mm_assets.encoders.interface import Step
 from mm_assets.encoders.pixels.recipes import final_pixels
-from mm_assets.report import Choice
 from mm_assets.sources.identity import sample_id
 from mm_assets_tests.kit.checkpoints import edit_json, write_idefics3, write_qwen3_vl
 from mm_assets_tests.kit.corpus import png, reference, saved, zebra_row
@@ -85,7 +84,7 @@ def test_the_draw_covers_every_config_and_the_longest_and_outlasts_a_new_setting
     assert sample_id("Maze & Co", MAZE, 0) in after.samples
     assert "longest" in words(after.samples[sample_id("Chess", CHESS_1, 0)])
     assert all("Be brief." in text(card) for card in after.samples.values())
-    assert len(Page(project, choice=Choice(count=100)).samples) == 30 + 1 + 4
+    assert len(Page(project, samples=100).samples) == 30 + 1 + 4
 
 
 def test_a_control_token_typed_in_a_row_is_shown_as_the_text_that_it_is(alone):

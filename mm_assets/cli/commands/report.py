@@ -32,9 +32,15 @@ def report(
     sample: Annotated[
         list[str] | None, Option(metavar="ID", help="Show this row. May be repeated.")
     ] = None,
-    text: Annotated[str | None, Option(help="Show samples that say this, in any case.")] = None,
+    text: Annotated[str | None, Option(help="Show rows that say this, in any case.")] = None,
     shard: ShardOption = None,
     row: RowOption = None,
+    reason: Annotated[
+        str | None, Option(metavar="NAME", help="Show rows rejected or left out for it.")
+    ] = None,
+    where: Annotated[
+        str | None, Option(metavar="SQL", help="Show samples that meet this condition.")
+    ] = None,
     samples: Annotated[int | None, Option(min=1, metavar="N", help="How many to show.")] = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -43,9 +49,9 @@ def report(
 
     if output == _DEFAULT and output.is_file() and _SIGNATURE not in output.read_bytes():
         raise SettingsError(f"{output} is not a report of ours. Name another file with --output.")
-    choice = Choice(dataset, split, tuple(sample or ()), text, shard, row, samples)
+    choice = Choice(text, tuple(sample or ()), dataset, None, split, shard, row, reason, where)
     with progress_bars() as progress:
-        written = write_report(located(store), output, release, progress, choice)
+        written = write_report(located(store), output, release, progress, choice, samples)
     if as_json:
         print_json(written)
         return

@@ -17,17 +17,17 @@ def ui(
     given: dict[str, Any],
     port: Annotated[int, Option(min=1, max=65535, help="Port on 127.0.0.1.")] = 3000,
     pages_only: Annotated[
-        bool, Option("--pages-only", help="Serve only the reports, for a Dagster of your own.")
+        bool, Option("--pages-only", help="Serve only the browser over the store, without Dagster.")
     ] = False,
 ) -> None:
-    """Open the Dagster UI on a store. Its runs start from the last build's settings and these."""
+    """Browse a store, and open Dagster on it. Runs use the last build's settings and these."""
     from mm_assets.defs.history.instance import dagster_home, namespace_of, open_instance
     from mm_assets.defs.history.sync import sync_shards
     from mm_assets.defs.resources import require_crons
     from mm_assets.defs.server import require_free, serve
     from mm_assets.errors import SettingsError
     from mm_assets.pipeline.inputs import Inputs
-    from mm_assets.report.serving import serving_pages
+    from mm_assets.report.browser import serving_pages
     from mm_assets.store.last_build import resume_settings
     from mm_assets.store.pages import HOST, pages_port
     from mm_assets.store.store import Store
@@ -52,6 +52,7 @@ def ui(
         Inputs(settings, fetch=False).source.shards()
     if not opened.exists():
         opened.mark()
+    pages = f"http://{HOST}:{pages_port(opened)}/"
     # SIGINT too, which a shell leaves ignored in a background job and all that the job starts.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
@@ -60,12 +61,13 @@ def ui(
         try:
             stack.enter_context(serving_pages(opened))
         except OSError as error:
-            cause = f"Reports cannot be served on port {pages_port(opened)}: {error.strerror}."
+            cause = f"The browser cannot use port {pages_port(opened)}: {error.strerror}."
             if pages_only:
-                raise SettingsError(cause) from None
-            warn(f"{cause} Their links open only if this store's are served already.")
+                raise SettingsError(f"{cause} Is it running already, at {pages}?") from None
+            warn(f"{cause} Dagster's links open only if this store's browser is running already.")
+        else:
+            say(f"Browse the samples of {opened.location} at {pages}", style="bold green")
         if pages_only:
-            say(f"Serving the reports of {opened.location} on http://{HOST}:{pages_port(opened)}.")
             threading.Event().wait()
         home = dagster_home(opened, warn)
         with open_instance(opened, lambda _: None) as instance:

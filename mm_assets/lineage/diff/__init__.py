@@ -61,15 +61,26 @@ class Difference:
 class Samples(Sequence[T]):
     """Each is made when it is asked for, since all of a release may have changed."""
 
-    def __init__(self, numbers: np.ndarray, make: Callable[[int], T]) -> None:
-        self._numbers, self._make = numbers, make
+    def __init__(
+        self,
+        numbers: np.ndarray,
+        make: Callable[[int], T],
+        old_id: Callable[[int], str] | None = None,
+    ) -> None:
+        self._numbers, self._make, self._old_id = numbers, make, old_id
+
+    def old_ids(self) -> list[str]:
+        """What they were called in the older release, if both releases have them."""
+        return list(map(self._old_id, map(int, self._numbers))) if self._old_id else []
 
     def __len__(self) -> int:
         return len(self._numbers)
 
     def __getitem__(self, index: Any) -> Any:
         found = self._numbers[index]
-        return Samples(found, self._make) if isinstance(index, slice) else self._make(int(found))
+        if isinstance(index, slice):
+            return Samples(found, self._make, self._old_id)
+        return self._make(int(found))
 
     def __iter__(self) -> Iterator[T]:
         return map(self._make, map(int, self._numbers))
@@ -114,6 +125,9 @@ def diff(store: str, old: str, new: str) -> Diff:
         was, now = pairs.old[pair], pairs.new[pair]
         return Move(*after.where(now), SPLITS[before.splits[was]], SPLITS[after.splits[now]])
 
+    def old_id(pair: int) -> str:
+        return before.where(pairs.old[pair])[0]
+
     def only_in(side: Compared, other: Compared, matched: np.ndarray) -> Samples[Presence]:
         def presence(number: int) -> Presence:
             _, shard, _ = where = side.where(number)
@@ -132,8 +146,8 @@ def diff(store: str, old: str, new: str) -> Diff:
         new=after.contents.release.id,
         added=only_in(after, before, pairs.new),
         removed=only_in(before, after, pairs.old),
-        changed=Samples(np.flatnonzero(changed), change),
-        moved=Samples(np.flatnonzero(moved), move),
+        changed=Samples(np.flatnonzero(changed), change, old_id),
+        moved=Samples(np.flatnonzero(moved), move, old_id),
         unchanged=int((~changed & ~moved).sum()),
         contracts=[
             Difference(name, *(side.get(name) for side in fingerprints))

@@ -2,6 +2,7 @@
 
 import json
 import re
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from difflib import SequenceMatcher
@@ -32,7 +33,10 @@ _CONFIG = {
     "enable_external_access": False,
     "autoinstall_known_extensions": False,
     "autoload_known_extensions": False,
+    "python_enable_replacements": False,
+    "temp_directory": "",
     "threads": 1,
+    "lock_configuration": True,
 }
 
 
@@ -43,8 +47,10 @@ def parse(where: str) -> Any:
         return duckdb.SQLExpression(where)
 
 
-def holds(store: Store, partitions: Sequence[PartitionState], where: str) -> np.ndarray:
-    """For each sample of these partitions."""
+def holds(
+    store: Store, partitions: Sequence[PartitionState], where: str, seconds: float | None = None
+) -> np.ndarray:
+    """For each sample of these partitions. DuckDB is stopped after `seconds`."""
     import duckdb
 
     kept: dict[str, bool] = {}
@@ -54,7 +60,13 @@ def holds(store: Store, partitions: Sequence[PartitionState], where: str) -> np.
     with _explained(where, [*kept, *_BUILT_IN]), duckdb.connect(config=_CONFIG) as database:  # type: ignore[arg-type]
         # So that `random() < 0.1` picks the same samples each time.
         database.execute("SELECT setseed(0)").fetchall()
-        found = database.from_arrow(table).select(parse(where)).to_arrow_table()
+        (timer := threading.Timer(seconds or threading.TIMEOUT_MAX, database.interrupt)).start()
+        try:
+            found = database.from_arrow(table).select(parse(where)).to_arrow_table()
+        except duckdb.InterruptException:
+            raise SettingsError(f"Setting where ({where}) takes too long to work out.") from None
+        finally:
+            timer.cancel()
     if found.schema.types != [pa.bool_()] or found.num_rows != table.num_rows:
         raise SettingsError(f"Setting where must be true or false of each sample: {where}")
     return found[0].fill_null(False).to_numpy()

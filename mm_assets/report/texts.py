@@ -1,0 +1,83 @@
+"""The words of rows: stored for those that passed validation, and in the source for the rest."""
+
+import json
+import re
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from mm_assets.pipeline.inputs import PartitionState
+from mm_assets.report.marking import as_in_json
+from mm_assets.report.subject import Subject
+from mm_assets.sources.layouts.base import as_json
+from mm_assets.store.formats.tables import read_table, stream_tables
+from mm_assets.store.store import Store
+from mm_assets.wording import printable
+
+Texts = list[tuple[str, str | None]]
+"""Each after its role, or its field's name. None is a field that is missing."""
+
+_SAID = ("text", "reasoning_content", "thinking")
+"""The keys of a stored conversation that hold its words."""
+
+
+def stored_rows(
+    store: Store, partition: PartitionState, numbers: Collection[int]
+) -> dict[int, dict[str, Any]]:
+    """The `texts` and `media` of those that passed validation."""
+    table = read_table(store, partition.file("rows"), ["row", "conversation", "media"])
+    wanted = table.filter(pc.is_in(table["row"], pa.array(numbers, pa.int64())))
+    return {
+        one["row"]: {"texts": _texts(json.loads(one["conversation"])), "media": one["media"]}
+        for one in wanted.to_pylist()
+    }
+
+
+def _texts(conversation: dict[str, Any]) -> Texts:
+    parts = [(message["role"], message) for message in conversation.pop("messages")]
+    parts += [("rejected reply", message) for message in conversation.pop("rejected_messages")]
+    said = ((name, " ".join(_said(part))) for name, part in [*parts, *conversation.items()])
+    return [(name, text) for name, text in said if text]
+
+
+def _said(value: Any, key: str = "") -> Iterator[str]:
+    if isinstance(value, dict):
+        for name, item in value.items():
+            yield from _said(item, name)
+    elif isinstance(value, list):
+        for item in value:
+            yield from _said(item)
+    elif isinstance(value, str) and key in _SAID:
+        yield value
+
+
+def rows_saying(store: Store, partition: PartitionState, sought: str) -> np.ndarray:
+    """It searches the JSON as it lies, since parsing a million rows would take far longer."""
+    words = (re.escape(as_in_json(printable(word))) for word in sought.split())
+    phrase = r"(?:[\s\pZ]|\\[nrtf])+".join(words)
+    pattern = rf'"(?:{"|".join(_SAID)})":"(?:[^"\\]|\\.)*(?i:{phrase})'
+    found = [
+        table["row"].filter(pc.match_substring_regex(table["conversation"], pattern)).to_numpy()
+        for table in stream_tables(store, partition.file("rows"), ["row", "conversation"])
+    ]
+    return np.concatenate([np.empty(0, np.int64), *found])
+
+
+def source_fields(
+    subject: Subject, partition: PartitionState, numbers: Collection[int]
+) -> dict[int, Texts]:
+    """Those that its layout reads, of each row that can be parsed. Raises `MMAssetsError`."""
+    return {
+        row.number: [(name, spelled(one)) for name, one in row.layout.shown(row.record).items()]
+        for row in subject.inputs.source.text_rows(partition.facts, numbers)
+        if not row.record.fault
+    }
+
+
+def spelled(value: Any) -> str | None:
+    if value is None:
+        return None
+    return str(value) if isinstance(value, str) else json.dumps(as_json(value), ensure_ascii=False)
