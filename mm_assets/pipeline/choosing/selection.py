@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from mm_assets.errors import SettingsError
 from mm_assets.io.digests import digest_json
 from mm_assets.pipeline.choosing import where
 from mm_assets.pipeline.choosing.placements import place_samples
@@ -52,8 +53,14 @@ def with_left_out(inputs: Inputs, partitions: Sequence[PartitionState]) -> list[
     ready = [partition for partition in partitions if needed <= partition.receipts.keys()]
     if not (ready and _filters(inputs)):
         return list(partitions)
+    try:
+        reasons = select(inputs, ready).reasons
+    except SettingsError:
+        if len(ready) == len(partitions):
+            raise
+        return list(partitions)  # `where` may name a column that only the others have.
     # A duplicate's features are made anyway, and which copy stays can depend on any partition.
-    spare = np.isin(select(inputs, ready).reasons, (_EXCLUDED, _WHERE, _OVERLAP))
+    spare = np.isin(reasons, (_EXCLUDED, _WHERE, _OVERLAP))
     found = {c.key: np.flatnonzero(spare[s]) for c, s in zip(ready, spans(ready), strict=True)}
     return [replace(c, left_out=tuple(map(int, found.get(c.key, ())))) for c in partitions]
 
