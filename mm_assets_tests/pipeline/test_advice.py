@@ -117,8 +117,8 @@ def test_no_message_that_a_build_or_an_audit_can_give_keeps_a_flag_of_ours():
         for message in strings(ast.parse(path.read_text())):
             text = re.sub(r'"mm-assets [^"]*"', "", IN_DAGSTER.reword(message, None))
             flags.update(re.findall(r"(?<!\S)--[a-z][a-z-]+", text))
-    # Of Dask and of tar.
-    assert flags == {"--memory-limit", "--resources", "--sort"}
+    # Of Dask and of tar, and the one that becomes --teacher-model or --reference-model.
+    assert flags == {"--memory-limit", "--resources", "--sort", "--x-model"}
 
 
 def test_a_count_that_stands_still_is_shown_with_the_time_that_passes():
