@@ -33,7 +33,7 @@ _OF_ROWS = {
     ),
     "unread_clip_range": (
         "a field such as start or end beside a clip",
-        "The field is only metadata, and the model is shown the whole clip. To show a range, set "
+        "The field is only metadata, and does not cut the clip. To show a range, set "
         'columns = {video_start = "start", video_end = "end"}. If the whole clip is meant, list '
         "the fields in ignore_fields.",
     ),

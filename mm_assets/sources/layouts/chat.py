@@ -52,7 +52,9 @@ _OTHER_PICTURE_NAMES = (
 )
 _BOX_MARKERS = ("<bbox>", "<ref-object>")
 _RANGE = "unread_clip_range"
-_RANGE_NAME = re.compile(r"((clip|segment|time)_)?(start|end)(_(time|s|secs?|seconds|frame))?")
+_RANGE_NAME = re.compile(
+    r"((clip|segment|time)_)?(?P<side>start|end)(_(time|s|secs?|seconds|frame))?"
+)
 
 
 class ChatLayout(Layout):
@@ -138,8 +140,8 @@ class ChatLayout(Layout):
 
     def clips(self, record: Record, turns: Sequence[Turn] = ()) -> list[ClipPart]:
         """A `file_name` counts only if it names a clip, in a row that shows nothing else."""
-        if listed := self.get(record, VIDEOS):
-            return self.reader.clips(listed)
+        if (listed := self.get(record, VIDEOS)) and (clips := self.reader.clips(listed)):
+            return clips
         named = self.get(record, FILE_NAME)
         if not (isinstance(named, str) and is_clip_name(named)) or self.pictures(record, turns):
             return []
@@ -193,9 +195,13 @@ class ChatLayout(Layout):
         return [replace(one, taught=False) for one in turns]
 
     def _has_unread_range(self, record: Record, conversation: Conversation) -> bool:
-        clips = (one for one in conversation.media if one.kind == "video")
-        return any(one.start is None and one.end is None for one in clips) and any(
-            _RANGE_NAME.fullmatch(snake_name(name)) and has_value(record.fields[name])
+        """Each end counts by itself, since `columns` may name only one."""
+        clips = [one for one in conversation.media if one.kind == "video"]
+        return bool(clips) and any(
+            (named := _RANGE_NAME.fullmatch(snake_name(name)))
+            and has_value(record.fields[name])
+            and not has_value(self.get(record, (f"video_{named['side']}",)))
+            and any(getattr(one, named["side"]) is None for one in clips)
             for name in self._not_read(record.names)
         )
 

@@ -336,3 +336,22 @@ def test_other_places_give_what_a_folder_gives(folder, place, request):
             )
     assert shown(url) == [[A], [A[:11]], [A]]
     assert results(url) == results(folder)
+
+
+@pytest.mark.parametrize("name", ["rows.jsonl", "rows.csv"])
+def test_a_video_field_that_is_false_names_no_clip(read, name):
+    row = {"question": "q", "answer": "a", "video": False, "file_name": None}
+    found = read(row, row | {"file_name": "a.mp4"}, name=name)
+    assert [one[0] for one in spoken(found)] == [("user", "q"), ("user", 0, "q")]
+
+
+def test_a_range_that_is_not_read_is_warned_of(read):
+    def warnings(row, **settings):
+        return read(row, **settings)[0].conversation.warnings
+
+    row = said("q", "a", video="a.mp4", start_time=0.2, end_time=0.8)
+    assert warnings(row) == ("unread_clip_range",)
+    assert warnings(row, columns={"video_start": "start_time", "video_end": "end_time"}) == ()
+    assert warnings(row, ignore_fields=["*_time"]) == ()
+    assert warnings(row | {"video": None}) == ()
+    assert warnings(row, columns={"video_start": "start_time"}) == ("unread_clip_range",)
