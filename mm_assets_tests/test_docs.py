@@ -23,6 +23,7 @@ from mm_assets_tests.kit.project import Project, run_command
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 TUTORIAL, OWN_LOOP = ROOT / "docs/tutorial.md", ROOT / "docs/training.md"
+TRAINERS = ROOT / "docs/trainers.md"
 SMOLVLM2 = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 
 
@@ -55,7 +56,7 @@ def named_in_code(call):
 
 
 def pages_with(language):
-    pages = [p for p in PAGES if snippets(p, language) and p not in (TUTORIAL, OWN_LOOP)]
+    pages = [p for p in PAGES if snippets(p, language) and p not in (TUTORIAL, OWN_LOOP, TRAINERS)]
     return pytest.mark.parametrize("page", pages, ids=lambda page: page.name)
 
 
@@ -113,6 +114,18 @@ def test_the_manuals_own_loop_lowers_the_loss(empty_folder, tiny, capsys):
     first, second = (re.findall(rf"^epoch {n} loss (.*)", printed, re.MULTILINE) for n in (0, 1))
     assert fmean(map(float, second)) < fmean(map(float, first))
     assert Path("tuned-by-hand/model.safetensors").exists()
+
+
+@pytest.mark.slow
+def test_the_manuals_trainers_train_and_save(empty_folder, tiny):
+    namespace, project = {"__name__": "snippets"}, Project(Path.cwd(), tiny("smolvlm"))
+    exec(snippets(TUTORIAL, "python")[0], namespace)
+    project.build(source="shapes", store="shapes-cache", image_splitting=False, test_fraction=0.25)
+    for snippet in snippets(TRAINERS, "python"):
+        exec(snippet.replace(SMOLVLM2, str(project.model)), namespace)
+    assert Path("tuned-in-full/model.safetensors").exists()
+    assert Path("tuned-by-grpo/adapter_model.safetensors").exists()
+    assert "rewards/names_the_shape/mean" in namespace["trainer"].state.log_history[-1]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
