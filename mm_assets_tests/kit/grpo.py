@@ -1,12 +1,19 @@
 """The same prompts for GRPO from a cache and from pixels."""
 
+import os
+import sys
+from datetime import timedelta
+from pathlib import Path
+
+import torch
 from datasets import Dataset, Image, List
 from transformers import AutoConfig
 from trl import GRPOTrainer
 
 from mm_assets import open_cache, with_cache
+from mm_assets_tests.kit import sharded
 from mm_assets_tests.kit.chats import Chats
-from mm_assets_tests.kit.trainers import EXCHANGES, arguments, freeze_by_name, load
+from mm_assets_tests.kit.trainers import EXCHANGES, arguments, freeze_by_name, load, load_afresh
 
 FIELDS = [
     {"solution": str(n), "level": n, "share": n / 2, "tags": [n, 1], "note": "x" if n else None}
@@ -69,7 +76,7 @@ def from_cache(chats, own=None, kind=GRPOTrainer, **options):
     return with_cache(kind)(args=args, train_dataset=cache, eval_dataset=cache, **own)
 
 
-def from_pixels(chats, own=None, cut="projector", **options):
+def from_pixels(chats, own=None, cut="projector", kind=GRPOTrainer, **options):
     rows = [
         {"prompt": _prompt(images, asked), "images": [str(chats.source / n) for n in images], **f}
         for (images, asked, *_), f in zip(EXCHANGES, FIELDS, strict=True)
@@ -77,4 +84,24 @@ def from_pixels(chats, own=None, cut="projector", **options):
     rows = Dataset.from_list(rows).cast_column("images", List(Image()))
     own = {"model": load(chats.model), "reward_funcs": Reward(), **(own or {})}
     args = _arguments(chats, options)
-    return freeze_by_name(GRPOTrainer(args=args, train_dataset=rows, eval_dataset=rows, **own), cut)
+    return freeze_by_name(kind(args=args, train_dataset=rows, eval_dataset=rows, **own), cut)
+
+
+def _run_rank(folder, model, way):
+    """Both trainers on this rank. Completions after the first step show that the weights agree."""
+    chats, rank = Chats(folder, model), int(os.environ["RANK"])
+    meeting = (folder / f"group-{way}").as_uri()
+    torch.distributed.init_process_group("gloo", meeting, timedelta(seconds=120), 2, rank)
+    options = {} if way == "ddp" else getattr(sharded, way)()
+    options |= {"beta": 0.5, "per_device_train_batch_size": 2, "max_steps": 4, "learning_rate": 0.3}
+    rewards = Reward(), Reward()
+    for make, reward in zip((from_cache, from_pixels), rewards, strict=True):
+        # ZeRO-3 shards a model as it loads, and only once the arguments have been made.
+        _arguments(chats, options)
+        make(chats, {"model": load_afresh(model), "reward_funcs": reward}, **options).train()
+    assert len(rewards[0].calls) == 4
+    assert rewards[0].calls == rewards[1].calls
+
+
+if __name__ == "__main__":
+    _run_rank(Path(sys.argv[1]), *sys.argv[2:])

@@ -10,12 +10,28 @@ from trl import GRPOTrainer
 
 from mm_assets import open_cache
 from mm_assets.errors import SettingsError
+from mm_assets_tests.kit.beside import on_two_ranks
+from mm_assets_tests.kit.clip_trial import ROWS as CLIP_ROWS
+from mm_assets_tests.kit.clip_trial import frames_of, stock_row, with_clips
 from mm_assets_tests.kit.grpo import Reward, from_cache, from_pixels, write_prompts
 from mm_assets_tests.kit.trainers import assert_same_moves, load, lora, trained
 
 slow = pytest.mark.slow
 OFF_POLICY = {"beta": 0.5, "num_iterations": 2, "gradient_accumulation_steps": 2, "max_steps": 4}
 ONE_BY_ONE = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 8}
+UNUSUAL = {
+    "router_aux_loss_coef": 0.5,
+    "top_entropy_quantile": 0.5,
+    "entropy_coef": 0.1,
+    "temperature": 0.7,
+    "repetition_penalty": 1.3,
+    "importance_sampling_level": "sequence",
+    "loss_type": "grpo",
+    "steps_per_generation": 2,
+    "cast_lm_head_to_fp32": True,
+    "cache_implementation": "static",
+    "pad_to_multiple_of": None,
+}
 
 
 @pytest.fixture(scope="module")
@@ -62,6 +78,7 @@ def assert_same_run(ours, theirs, **options):
             "qwen3_vl", {"dataloader_num_workers": 1, "log_completions": True}, marks=slow
         ),
         pytest.param("gemma3", {"loss_type": "grpo"}, marks=slow),
+        pytest.param("qwen3_vl_moe", UNUSUAL, marks=slow),
         pytest.param(
             "smolvlm",
             {"beta": 0.5, "sync_ref_model": True, "ref_model_sync_steps": 1, "max_steps": 3},
@@ -188,3 +205,65 @@ def test_a_subclass_gets_rows_as_from_trl_and_text_alone_stays_strings(tiny, tmp
         "solution": 1,
         "prompt": [{"role": "user", "content": "Hi."}],
     }
+
+
+@slow
+@pytest.mark.parametrize("way", ["ddp", "fsdp_2"])
+def test_two_ranks_make_the_stock_trainers_completions(prompts, way):
+    chats = prompts("qwen2_5_vl")
+    on_two_ranks("mm_assets_tests.kit.grpo", chats.folder, chats.model, way)
+
+
+@slow
+def test_a_subclass_may_reorder_rows_and_not_reword_them(prompts):
+    def changing(change):
+        class Own(GRPOTrainer):
+            def _generate_and_score_completions(self, inputs):
+                return super()._generate_and_score_completions(change(inputs))
+
+        return Own
+
+    def reworded(rows):
+        rows[0]["prompt"][0]["content"][-1]["text"] += " Think first."
+        return rows
+
+    chats, backwards = prompts("smolvlm"), changing(lambda rows: rows[::-1])
+    assert_same_run(*(make(chats, kind=backwards) for make in (from_cache, from_pixels)))
+    for change in (reworded, lambda rows: [row | {"prompt": "Hi."} for row in rows]):
+        with pytest.raises(SettingsError, match="replaces a row's prompt"):
+            from_cache(chats, kind=changing(change)).train()
+
+
+@slow
+@pytest.mark.parametrize("model_type", ["qwen2_5_vl", "smolvlm"])
+def test_prompts_with_clips_get_the_completions_and_the_step_of_frames(tiny, tmp_path, model_type):
+    """TRL takes no clips, so transformers gets the frames, and the loss is worked out here."""
+    rows = [row | {"messages": row["messages"][:-1]} for row in CLIP_ROWS[1:3] + CLIP_ROWS[4:]]
+    chats, seen = with_clips(tmp_path, tiny(model_type), rows), []
+    cache = chats.cache(precision="float32", video_max_frames=4, layout="prompt_only")
+
+    def reward(completion_ids, sample_id, **_):
+        seen.extend(zip(map(cache.by_id, sample_id), completion_ids, strict=True))
+        return [1, 0] * len(rows)
+
+    options = {"max_steps": 1, "learning_rate": 1.0, "per_device_train_batch_size": 2 * len(rows)}
+    trainer = from_cache(chats, {"reward_funcs": reward}, top_k=2, scale_rewards="none", **options)
+    moves = trained(trainer)
+
+    model, processor = load(chats.model), AutoProcessor.from_pretrained(chats.model)
+    for number, (item, ids) in enumerate(seen):
+        row, ids = rows[item["source"]["row"]], torch.tensor([ids])
+        inputs = stock_row(processor, chats, row, frames_of(item), prompt=True)
+        for name in inputs.keys() & {"input_ids", "attention_mask", "mm_token_type_ids"}:
+            more = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}.get(name, 0 * ids)
+            inputs[name] = torch.cat([inputs[name], more], dim=1)
+        logprobs = model(**inputs).logits[0, -ids.shape[1] - 1 : -1].log_softmax(-1)
+        never = torch.tensor(trainer.generation_config.suppress_tokens)
+        assert (logprobs.index_fill(1, never, -torch.inf).topk(2).indices == ids.T).any(1).all()
+        advantage = 0.5 - number % 2
+        (advantage * logprobs.gather(1, ids.T).sum() / sum(len(c) for _, c in seen)).backward()
+    weights = ((n, w) for n, w in model.named_parameters() if w.grad is not None)
+    expected = {n: w.grad for n, w in weights if not re.search(r"\.vis|connector", n)}
+    assert_same_moves(
+        {n: moves[n] for n in moves.keys() & dict(model.named_parameters())}, expected
+    )

@@ -34,8 +34,13 @@ _REFUSED = {
     "packed": "TRL pads its completions",
     "distill": "no teacher has scored the completions",
 }
+_REWRITTEN = (
+    "Your GRPOTrainer replaces a row's prompt or images, and the model is shown the cache's. Hand "
+    "on each row's own prompt, and change it in the build, with system_prompt or prompt_template."
+)
 _FROM_TRL = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
-_READ_BY_TRL = ("prompt", "image", "images", "completion")
+_PICTURES = ("image", "images")
+_READ_BY_TRL = ("prompt", "completion", *_PICTURES)
 _ORDER = ("num_generations", "generation_batch_size", "num_iterations", "shuffle_dataset")
 
 
@@ -116,7 +121,7 @@ class GrpoFromCache(TrlFromCache):
                 continue
             for name, one in inspect.signature(reward).parameters.items():
                 is_one = one.kind in (one.POSITIONAL_OR_KEYWORD, one.KEYWORD_ONLY)
-                needed = one.default is one.empty or name in ("image", "images")
+                needed = one.default is one.empty or name in _PICTURES
                 if is_one and needed and name not in (*_FROM_TRL, "sample_id", *fields):
                     raise SettingsError(
                         f"The reward function {getattr(reward, '__name__', reward)} takes {name}, "
@@ -158,9 +163,10 @@ class GrpoFromCache(TrlFromCache):
         rows = [
             {"sample_id": item["sample_id"]}
             | {name: item["metadata"].get(name) for name in fields if name not in _READ_BY_TRL}
-            | {"prompt": [_as_in_trl(one, self._has_media) for one in item["messages"]]}
+            | {"prompt": _prompt_of(item, self._has_media)}
             for item in self._asked
         ]
+        self._handed = list(zip((row["prompt"] for row in rows), self._asked, strict=True))
         return self._wrapped._generate_and_score_completions(self, rows)
 
 
@@ -170,7 +176,17 @@ class CachedPrompts:
     def _weigh_tokens(self) -> None:
         """TRL's `loss_type` does."""
 
+    def _generate_and_score_completions(self: Any, inputs: Any) -> Any:
+        """A subclass may have reordered the rows, and many samples have the same words."""
+        items = {id(prompt): item for prompt, item in self._handed}
+        if any(id(row["prompt"]) not in items or row.keys() & _PICTURES for row in inputs):
+            raise SettingsError(_REWRITTEN)
+        self._asked = [items[id(row["prompt"])] for row in inputs]
+        return GRPOTrainer._generate_and_score_completions(self, inputs)
+
     def _tokenize_prompts(self: Any, prompts: list) -> tuple[list[list[int]], list[list[Item]]]:
+        if prompts != [_prompt_of(item, self._has_media) for item in self._asked]:
+            raise SettingsError(_REWRITTEN)
         return [item["input_ids"].tolist() for item in self._asked], [[i] for i in self._asked]
 
     def _get_image_inputs(self: Any, images: list[list[Item]], input_ids: Any) -> dict[str, Any]:
@@ -179,6 +195,10 @@ class CachedPrompts:
     def _generate_single_turn(self: Any, *arguments: Any, **named: Any) -> Any:
         with generating_from_features(self.model):
             return GRPOTrainer._generate_single_turn(self, *arguments, **named)
+
+
+def _prompt_of(item: Item, in_parts: bool) -> list[dict[str, Any]]:
+    return [_as_in_trl(message, in_parts) for message in item["messages"]]
 
 
 def _as_in_trl(message: Mapping[str, Any], in_parts: bool) -> dict[str, Any]:
