@@ -99,6 +99,8 @@ class Layouts:
         elif settings.prompt_template or settings.reply_template:
             # A template stands in for a missing field, and so lets more layouts fit.
             meant = found[0].name
+        elif self._is_mapped(names):
+            meant = self._description.layout or Messages.name
         else:
             meant = self._description.layout
         usual = tuple(
@@ -110,6 +112,14 @@ class Layouts:
         # Alpaca's `text` is its other fields run together, and no caption.
         firm = [] if firm == [self._all[Caption.name]] else firm
         return [layout for layout in found if layout.name == meant] or firm or found
+
+    def _is_mapped(self, names: Collection[str]) -> bool:
+        """`Dataset.map` leaves the old fields beside the `messages` that it makes of them.
+
+        TRL reads those messages too, unless there is a `prompt`.
+        """
+        plain = set(map(plain_name, names))
+        return "messages" in plain and "prompt" not in plain and not self.settings.columns
 
     def recognise(self, names: Collection[str]) -> Layout:
         found = self.fitting(names)

@@ -51,11 +51,21 @@ def test_pairs_and_a_history_are_turns(read):
 
 
 def test_two_layouts_that_fit_are_both_named_until_one_is_set(read):
-    row = said("q", "a", image="1.png", caption="c")
+    row = {"conversations": said("q", "a")["messages"], "image": "1.png", "caption": "c"}
     with pytest.raises(ShardError, match=r"^a\.jsonl fits the layouts messages and caption\."):
         read(row)
     assert spoken(read(row, layout="messages")) == [[("user", 0, "q"), ("assistant", "a")]]
     assert spoken(read(row, layout="caption"))[0][1] == ("assistant", "c")
+
+
+def test_messages_outrank_the_fields_that_they_were_made_of(read):
+    assert spoken(read(said("q now", "a", question="q", answer="a"))) == [
+        [("user", "q now"), ("assistant", "a")]
+    ]
+    assert spoken(read(said("q", "a", image="1.png", text="c")))[0][1] == ("assistant", "a")
+    assert read(said("q", "a", question="another", answer="a"))[0].reason == "unread_field"
+    with pytest.raises(ShardError, match="fits the layouts messages and prompt"):
+        read(said("q", "a", prompt="q", completion="a"))
 
 
 def test_fields_that_fit_no_layout_are_listed_until_columns_renames_them(read):
