@@ -9,9 +9,11 @@ from pathlib import Path
 
 import datasets
 import numpy as np
+import pandas as pd
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
+from transformers.image_utils import load_image
 
 from mm_assets.errors import SettingsError, SourceError
 from mm_assets.io.digests import Memo
@@ -82,7 +84,7 @@ def test_rows_keep_their_own_keys_and_types():
 
 def test_values_of_other_libraries_become_json():
     more = [np.float32(0.1), np.int64(3), np.bool_(True), torch.tensor([1, 2]), np.array(["a"])]
-    more += [date(2020, 1, 2), Path("a/b.png"), float("nan"), (2**70,)]
+    more += [date(2020, 1, 2), Path("a/b.png"), float("nan"), pd.NaT, (2**70,)]
     (found,) = fields([QA | {"more": more}], "more")
     assert found == [
         "0.1",
@@ -92,6 +94,7 @@ def test_values_of_other_libraries_become_json():
         ["a"],
         "2020-01-02",
         "a/b.png",
+        None,
         None,
         [str(2**70)],
     ]
@@ -118,15 +121,34 @@ def test_a_pil_image_loses_nothing(mode):
 
 def test_an_opened_file_is_kept_only_while_it_shows_the_same():
     Path("a.jpg").write_bytes(jpeg(0))
-    (exif := Image.Exif())[0x0112] = 6
-    Path("turned.jpg").write_bytes(jpeg(0, exif=exif))
-    same, edited, turned = (Image.open(name) for name in ("a.jpg", "a.jpg", "turned.jpg"))
+    same, edited, stale = (Image.open("a.jpg") for _ in range(3))
     edited.putpixel((0, 0), (1, 2, 3))
-    found = fields([QA | {"image": one} for one in (same, edited, turned)], "image")
+    found = fields([QA | {"image": one} for one in (same, edited)], "image")
     assert found[0]["bytes"] == jpeg(0)
     assert opened(found[1]).getpixel((0, 0)) == (1, 2, 3)
-    assert opened(found[2]).tobytes() == turned.tobytes()
-    assert not opened(found[2]).getexif()
+    stale.load()
+    Path("a.jpg").write_bytes(jpeg(1))
+    assert opened(*fields([QA | {"image": stale}], "image")).tobytes() == stale.tobytes()
+
+
+@pytest.mark.parametrize(("mode", "kind"), [("RGB", "JPEG"), ("CMYK", "JPEG"), ("RGB", "TIFF")])
+def test_a_photo_that_lies_turned_is_turned_once_however_it_is_given(mode, kind):
+    def shown(one):
+        return load_image(opened(*fields([QA | {"image": one}], "image"))).tobytes()
+
+    (exif := Image.Exif())[0x0112] = 6
+    image(0).convert(mode).save("photo", kind, exif=exif)
+    upright = load_image("photo").tobytes()
+    assert upright != image(0).tobytes()
+    assert shown(Image.open("photo")) == upright
+    assert shown(Image.open(io.BytesIO(Path("photo").read_bytes()))) == upright
+    assert shown(ImageOps.exif_transpose(Image.open("photo")).convert("RGB")) == upright
+    if kind == "JPEG":
+        by_hand = Image.open("photo").transpose(Image.Transpose.ROTATE_270)
+        with pytest.raises(SourceError, match=r"row\['image'\].*exif_transpose"):
+            shown(by_hand)
+        by_hand.getexif().clear()
+        assert shown(by_hand) == upright
 
 
 @pytest.mark.parametrize(

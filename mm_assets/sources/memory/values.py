@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import struct
 from collections.abc import Mapping
 from contextlib import suppress
 from datetime import date, time, timedelta
@@ -21,11 +22,16 @@ from mm_assets.sources.memory.shards import PackedRow
 LARGEST_ROW = 2**30
 _PLAIN = (str, int, float, bool, type(None))
 _IN_PNG, _IN_TIFF = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16", "I;16B"), ("CMYK", "I", "F")
-_KEPT_FORMATS = ("JPEG", "PNG", "WEBP", "GIF")
+_KEPT_FORMATS = ("JPEG", "MPO", "PNG", "WEBP", "GIF")
 _WITHOUT_PIXELS = (
-    "was a PIL image, of which Dataset.map has kept the attributes and lost the pixels. Have map "
-    'return the images in a column "images", with {"type": "image"} in their places in the '
-    "messages; or give build a generator, as in (to_chat(row) for row in dataset)"
+    "was a PIL image, of which Dataset.map has kept the attributes and lost the pixels. Leave the "
+    'images in their own column, "image" or "images", with {"type": "image"} in their places in '
+    "the messages; or give build a generator, as in (to_chat(row) for row in dataset)"
+)
+_MAYBE_TURNED = (
+    "was made from a photo whose EXIF says that it lies turned, and may or may not have been "
+    "turned upright since. Give its path, or apply PIL.ImageOps.exif_transpose right after "
+    "Image.open. If it is upright as it is, call its getexif().clear()"
 )
 
 _Place = tuple[str | int, ...]
@@ -79,6 +85,10 @@ class _Packer:
     def _simpler(self, value: Any, place: _Place) -> Any:
         if isinstance(value, Image.Image):
             try:
+                value.load()  # This turns a TIFF, and drops its orientation.
+                # Only what `Image.open` gave has a format, and no method turns an image in place.
+                if _orientation(value) != 1 and not value.format:
+                    raise self._refusal(place, _MAYBE_TURNED)
                 return {"bytes": _own_file(value) or _lossless(value)}
             except (OSError, ValueError, SyntaxError) as error:
                 cause = f"is an image that cannot be read ({error}). Give its path, or leave it out"
@@ -88,7 +98,7 @@ class _Packer:
         if isinstance(value, io.BytesIO):
             return value.getvalue()
         if isinstance(value, date | time | timedelta | Decimal | UUID):
-            return str(value)
+            return str(value) if value == value else None  # pandas' NaT is a date.
         if isinstance(value, np.floating):
             return float(str(value))
         if hasattr(value, "tolist") and getattr(value, "ndim", 3) < 3:
@@ -105,6 +115,13 @@ class _Packer:
         return SourceError(f"{self._name}: row{''.join(f'[{key!r}]' for key in place)} {cause}.")
 
 
+def _orientation(image: Image.Image) -> int:
+    with suppress(OSError, ValueError, SyntaxError, struct.error):
+        if (orientation := image.getexif().get(ExifTags.Base.Orientation, 1)) in range(2, 9):
+            return int(orientation)
+    return 1
+
+
 def _own_file(image: Image.Image) -> bytes | None:
     """The file that it was opened from, if that still shows exactly the same."""
 
@@ -114,20 +131,22 @@ def _own_file(image: Image.Image) -> bytes | None:
     if image.format in _KEPT_FORMATS and (path := getattr(image, "filename", None)):
         with suppress(OSError, ValueError, SyntaxError):
             again = Image.open(io.BytesIO(data := Path(os.fsdecode(path)).read_bytes()))
-            # A file is turned upright as it is decoded, and a PIL image is taken as it lies.
-            is_upright = again.getexif().get(ExifTags.Base.Orientation, 1) == 1
-            if is_upright and shown(again) == shown(image):
+            if shown(again) == shown(image) and _orientation(again) == _orientation(image):
                 return data
     return None
 
 
 def _lossless(image: Image.Image) -> bytes:
+    """With its orientation, so that it is decoded as its file would be."""
+    exif = Image.Exif()
+    if (orientation := _orientation(image)) != 1:
+        exif[ExifTags.Base.Orientation] = orientation
     if image.mode not in (*_IN_PNG, *_IN_TIFF):
         image = image.convert("RGBA" if image.has_transparency_data else "RGB")
     file = io.BytesIO()
     if image.mode in _IN_PNG:
-        image.save(file, "PNG", compress_level=1)
+        image.save(file, "PNG", compress_level=1, exif=exif or None)
     else:
-        # Pillow would carry over the tags of a file, its orientation among them.
-        Image.frombytes(image.mode, image.size, image.tobytes()).save(file, "TIFF")
+        # Pillow would carry over all the tags of a file.
+        Image.frombytes(image.mode, image.size, image.tobytes()).save(file, "TIFF", exif=exif)
     return file.getvalue()
