@@ -12,10 +12,10 @@ from mm_assets.cli.commands.build import print_result, say_kept
 from mm_assets.cli.output import say
 from mm_assets.entry.ranks import on_one_rank
 from mm_assets.entry.result import BuildResult
-from mm_assets.errors import SettingsError
+from mm_assets.errors import SettingsError, SourceError
 from mm_assets.io.disk import explained_disk_errors
 from mm_assets.pipeline.progress import Progress
-from mm_assets.pipeline.storing import store_rows
+from mm_assets.pipeline.storing import starts_alike, store_rows
 from mm_assets.settings.advice import IN_PYTHON
 from mm_assets.settings.resolution import Resolved, require_known
 from mm_assets.sources.memory.splits import splits_of
@@ -25,6 +25,10 @@ from mm_assets.store.source import SCHEME
 from mm_assets.store.store import Store
 
 _PLAIN = str | int | float | None
+_OTHER_ROWS = (
+    "This rank gave build other rows than the rank that built. Give every rank all of the rows, "
+    "in the same order, and so give any shuffle a seed. The trainer shares the samples out."
+)
 
 
 def call(source: Any, keywords: dict[str, Any], until: str | None, quiet: bool) -> BuildResult:
@@ -52,10 +56,15 @@ def call(source: Any, keywords: dict[str, Any], until: str | None, quiet: bool) 
             result = building.build(partial(build_settings, flags), until=until, progress=progress)
         if not quiet:
             print_result(result, settings, first, partial(IN_PYTHON.reword, store=settings.store))
-        return result
+        return {**result, "source": flags.get("source")}
 
     with IN_PYTHON.rewording(settings.store):
-        return BuildResult(on_one_rank(run, settings))
+        result = on_one_rank(run, settings)
+        built = result.pop("source")
+        is_anothers = built != flags.get("source")
+        if splits and is_anothers and not starts_alike(splits, Store(settings.store), built):
+            raise SourceError(_OTHER_ROWS)
+    return BuildResult(result)
 
 
 def _as_flag(name: str, value: Any) -> Any:

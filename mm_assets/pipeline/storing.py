@@ -9,7 +9,7 @@ import os
 import time
 from collections import Counter
 from collections.abc import Generator, Iterable, Iterator, Sequence, Sized
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import chain
 from typing import Any
 
@@ -19,12 +19,12 @@ from mm_assets.pipeline.build import holder_label
 from mm_assets.pipeline.progress import Position, Progress
 from mm_assets.settings import Settings
 from mm_assets.sources.containers.base import type_name
-from mm_assets.sources.memory.shards import PackedRow, write_shard
+from mm_assets.sources.memory.shards import PackedRow, first_digest, write_shard
 from mm_assets.sources.memory.splits import rows_of
 from mm_assets.sources.memory.values import packed
 from mm_assets.sources.outline import Cutter
 from mm_assets.store.excluded import read_exclusions
-from mm_assets.store.source import SHARDS, ShardList, keep_list, keep_shard, shard_files
+from mm_assets.store.source import SHARDS, ShardList, keep_list, keep_shard, read_list, shard_files
 from mm_assets.store.store import Store
 from mm_assets.wording import printable
 
@@ -42,7 +42,8 @@ def store_rows(
     def wait(holder: str) -> None:
         progress.say(f"Waiting: the store is held by {holder}.")
 
-    with store.files.lock(holder_label("storing rows"), settings.lock_timeout, wait):
+    lock = store.files.lock(holder_label("storing rows"), settings.lock_timeout, wait)
+    with lock, _leaving_nothing_if_stopped(store):
         store.mark()
         purged, files = read_exclusions(store).by_sign(purged=True), store.files.list(SHARDS)
         known, count = shard_files(files), _Count(progress, [rows for _, rows in splits])
@@ -66,6 +67,27 @@ def store_rows(
             raise SourceError("The source has no rows.")
         count.finish()
         return keep_list(store, ShardList(shards=shards, folder=os.getcwd()))
+
+
+def starts_alike(splits: Sequence[tuple[str, Iterable[Any]]], store: Store, source: str) -> bool:
+    """Whether these rows start as the stored ones that `source` names do. Reads one row."""
+    (_, shard), *_ = read_list(store, source).shards
+    theirs = first_digest(store.files.fetch(shard_files(store.files.list(SHARDS))[shard][-1]))
+    ours = (packed(row, f"Row 0 of {split}") for split, rows in splits for row in rows_of(rows))
+    return next((one.digest for one in ours), None) == theirs
+
+
+@contextmanager
+def _leaving_nothing_if_stopped(store: Store) -> Iterator[None]:
+    """No list would name the new shards, and no build would look at them for purged content."""
+    before = shard_files(store.files.list(SHARDS))
+    try:
+        yield
+    except BaseException:
+        for rows, files in shard_files(store.files.list(SHARDS)).items():
+            for file in () if rows in before else files:
+                store.files.delete(file.name)
+        raise
 
 
 def _packed_rows(split: str, given: Iterable[Any], count: "_Count") -> Iterator[PackedRow]:

@@ -75,6 +75,10 @@ def write_shard(path: Path, rows: Iterable[PackedRow], columns: dict[str, str]) 
     return digest.hexdigest()
 
 
+def first_digest(path: Path) -> str:
+    return pq.read_table(path, columns=["digest"])["digest"][0].as_py()
+
+
 def unblanked(path: Path, numbers: Collection[int]) -> dict[int, str]:
     """The digest of each of these rows that the shard still holds."""
     rows = pq.read_table(path, columns=["digest", "places"]).take(list(numbers)).to_pylist()
