@@ -103,6 +103,21 @@ def test_shell_snippets_run(page, folder):
 
 
 @pytest.mark.slow
+def test_the_tutorial_prints_what_it_shows(empty_folder, capsys):
+    """With SmolVLM2's released weights. A text block quotes the output of the block before it."""
+    namespace, printed = {"__name__": "snippets"}, ""
+    for language, code in fences(TUTORIAL):
+        if language == "text":
+            assert code in printed
+        elif language == "sh":
+            printed = run_shell(code)
+        else:
+            exec(compile(code, TUTORIAL.name, "exec"), namespace)
+            printed = capsys.readouterr().out
+    assert not namespace["ask"].processor.image_processor.do_image_splitting
+
+
+@pytest.mark.slow
 def test_the_manuals_own_loop_lowers_the_loss(empty_folder, tiny, capsys):
     """On the tutorial's data, with a tiny model in SmolVLM2's place."""
     namespace, project = {"__name__": "snippets"}, Project(Path.cwd(), tiny("smolvlm"))
