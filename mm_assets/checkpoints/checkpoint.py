@@ -12,6 +12,7 @@ from mm_assets.checkpoints.weights import FLOAT_TYPES, StoredTensor, read_header
 from mm_assets.errors import ModelError, SettingsError
 from mm_assets.io.digests import Memo
 from mm_assets.libraries import require_library
+from mm_assets.settings.fields import WITHHELD
 
 _INDEX = "model.safetensors.index.json"
 _TEMPLATE_FILES = (
@@ -32,6 +33,8 @@ def local_folder(location: str) -> CheckpointFolder | None:
 
 def open_checkpoint(location: str, revision: str | None, memo: Memo) -> "Checkpoint":
     """A folder if there is one by that name, and otherwise a Hub id."""
+    if location == WITHHELD:
+        raise ModelError("An export does not say where a model's folder was.")
     if folder := local_folder(location):
         if revision not in (None, folder.revision):
             raise SettingsError(

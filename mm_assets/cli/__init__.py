@@ -18,7 +18,7 @@ from mm_assets.settings.resolution import FILE_VARIABLE
 _COMMANDS = (
     *("demo", "init", "plan", "build", "report", "ui"),
     *("audit", "show", "trace", "releases", "diff"),
-    *("pin", "rollback", "gc", "exclude", "purge", "card"),
+    *("pin", "rollback", "gc", "exclude", "purge", "card", "export"),
 )
 
 app = typer.Typer(

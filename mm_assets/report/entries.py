@@ -13,6 +13,7 @@ from mm_assets.report.texts import source_fields, stored_rows
 
 _HIDDEN = "Its text is not shown, since it is excluded or could be."
 _UNREACHED = "Its text is not shown: the shard is out of reach, or has changed."
+_NOT_EXPORTED = "An export does not hold this row."
 _UNPARSED = "The row cannot be parsed, so it has no text."
 
 
@@ -68,6 +69,8 @@ def read_entries(listing: Listing, kind: Kind, numbers: Iterable[int]) -> list[E
 
 def _with_texts(listing: Listing, entries: list[Entry]) -> list[Entry]:
     subject, partition, rows = listing.subject, entries[0].partition, {one.row for one in entries}
+    if entries[0].kind != "samples" and subject.provenance and subject.provenance.exported_from:
+        return [replace(entry, absence=_NOT_EXPORTED) for entry in entries]
     read, absence = stored_rows(subject.store, partition, rows), _UNPARSED
     if lacking := rows - read.keys():
         try:

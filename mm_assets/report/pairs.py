@@ -74,7 +74,10 @@ def overlap_pairs(listing: Listing, entries: Sequence[Entry]) -> list[list[Side]
     def pair(entry: Entry) -> list[Side]:
         receipt = entry.partition.receipts["eval_overlap"]
         table = read_table(subject.store, receipt.outputs["overlaps"])
-        (found,) = table.filter(pc.field("row") == entry.row).to_pylist()
+        if not (table := table.filter(pc.field("row") == entry.row)):  # As in an export.
+            theirs = Side("evaluation set", "", absence=entry.absence)
+            return [_own(subject, "left out", entry, None), theirs]
+        (found,) = table.to_pylist()
         number, shard, row = found["eval_set"], found["eval_shard"], found["eval_row"]
         role = f"evaluation set {number + 1} · {sets.location(number)}"
         theirs = Side(role, f"{shard}, row {row}", absence=_CHANGED)

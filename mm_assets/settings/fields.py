@@ -20,6 +20,8 @@ MODELS = {"model": "revision", **{f"{kind}_model": f"{kind}_revision" for kind i
 MODEL_PLACES = (*MODELS, *MODELS.values())
 SOURCE_PLACES = ("source", "overlay", "image_root")
 PLACES = (*SOURCE_PLACES, "store")
+WITHHELD = "(withheld)"
+"""What an export has in the place of a host, a local path or a condition."""
 SPLIT_SETTINGS = (
     "split_unit",
     "test_fraction",
@@ -258,14 +260,17 @@ class ModelSettings(_Group):
     strip_thought_prefixes: bool = _setting(False, "Remove `THOUGHT n:` from Zebra-CoT traces.")
     teacher_model: str | None = _setting(
         None,
-        "A model to distil from, as a Hub id or folder. Its top-k log-probabilities are cached.",
+        "A model or LoRA adapter to distil from, as a Hub id or folder. Its top-k "
+        "log-probabilities are cached.",
     )
     teacher_revision: str | None = _setting(None, "The teacher's branch, tag or commit on the Hub.")
     teacher_top_k: int = _setting(
         32, "How many of the teacher's likeliest tokens are kept for each label.", ge=1
     )
     reference_model: str | None = _setting(
-        None, "DPO's reference model, as a Hub id or folder. Its log-probabilities are cached."
+        None,
+        "DPO's reference model or LoRA adapter, as a Hub id or folder. Its log-probabilities are "
+        "cached.",
     )
     reference_revision: str | None = _setting(
         None, "The reference model's branch, tag or commit on the Hub."

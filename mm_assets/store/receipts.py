@@ -7,12 +7,11 @@ from typing import Any
 from pydantic import Field
 
 from mm_assets.io.digests import digest_json
+from mm_assets.settings.fields import WITHHELD
 from mm_assets.store.records import FileRef, StoreRecord
 
 ENTRIES = "_entries"
 """After the kind of its contract, it names a model stage's one output."""
-WITHHELD = "(withheld)"
-"""What an export has in the place of a host, a local path or a condition."""
 
 
 class TaskSpec(StoreRecord):

@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import signal
 
+from mm_assets.cli.commands.export import export
 from mm_assets.errors import StoreError
 from mm_assets.io.disk import explained_disk_errors
 from mm_assets.lineage.takedown.purge import purge
@@ -51,6 +52,11 @@ def _build(project, fault, at, work, settings):
         os.unlink = faulty_unlink
     try:
         with explained_disk_errors(str(project.store)):
-            purge(str(project.store), apply=True) if work == "purge" else project.build(**settings)
+            if work == "purge":
+                purge(str(project.store), apply=True)
+            elif work == "export":
+                export(str(settings["destination"]), str(project.store))
+            else:
+                project.build(**settings)
     except StoreError as error:
         raise SystemExit(DISK_FULL if "No space left" in str(error) else 1) from None

@@ -1,5 +1,6 @@
-"""A stand-in for the Hugging Face Hub on loopback: revisions, paged listings and range reads."""
+"""A stand-in for the Hugging Face Hub on loopback: revisions, listings, range reads and uploads."""
 
+import base64
 import hashlib
 import json
 import threading
@@ -32,8 +33,12 @@ class StandInHub(ThreadingHTTPServer):
     def publish(self, repo, folder, branch="main"):
         """Commits the folder's files to the dataset, and returns the commit."""
         paths = sorted(path for path in folder.rglob("*") if path.is_file())
+        files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
+        return self.commit(repo, files, branch)
+
+    def commit(self, repo, files, branch):
         commit = hashlib.sha1(f"{repo}:{len(self.commits)}".encode()).hexdigest()
-        self.commits[commit] = {p.relative_to(folder).as_posix(): p.read_bytes() for p in paths}
+        self.commits[commit] = files
         self.branches[repo, branch] = self.branches[repo, commit] = commit
         return commit
 
@@ -59,6 +64,27 @@ class _Handler(BaseHTTPRequestHandler):
             return self._tree(hub.commits[commit], url)
         path = url.path.split("/", 6)[6]
         return self._send(302, Location=f"/download/{commit}/{path}?Signature={SIGNATURE}")
+
+    def do_POST(self):
+        """What `hf upload` asks without Xet. Every file goes in the commit itself."""
+        hub, parts = self.server, urlsplit(self.path).path.split("/")[2:]
+        body = self.rfile.read(int(self.headers["Content-Length"]))
+        answer = {}
+        if parts == ["repos", "create"]:
+            asked = json.loads(body)
+            answer = {"url": f"{hub.endpoint}/datasets/{asked['organization']}/{asked['name']}"}
+        elif parts[3:4] == ["preupload"]:
+            mode = {"uploadMode": "regular", "shouldIgnore": False}
+            answer = {"files": [one | mode for one in json.loads(body)["files"]]}
+        elif parts[3:4] == ["commit"]:
+            repo, sent = "/".join(parts[1:3]), [*map(json.loads, body.splitlines())][1:]
+            files = {
+                one["value"]["path"]: base64.b64decode(one["value"]["content"]) for one in sent
+            }
+            commit = hub.commit(repo, {".gitattributes": b"*.parquet filter=lfs"} | files, parts[4])
+            url = f"{hub.endpoint}/datasets/{repo}/commit/{commit}"
+            answer = {"commitOid": commit, "commitUrl": url}
+        self._send(200, json.dumps(answer).encode())
 
     def _tree(self, files, url):
         folders = sorted({path.rpartition("/")[0] for path in files} - {""})

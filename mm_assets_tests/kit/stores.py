@@ -47,7 +47,8 @@ def holders(folder, needles, pictures=True):
     for path in (path for path in Path(folder).rglob("*") if path.is_file()):
         data = path.read_bytes()
         if data.startswith(b"PAR1") and data.endswith(b"PAR1"):
-            data += json.dumps(pq.read_table(io.BytesIO(data)).to_pylist()).encode()
+            rows, binary = pq.read_table(io.BytesIO(data)).to_pylist(), []
+            data += json.dumps(rows, default=binary.append).encode() + b"".join(binary)
         if any(n in data for n in needles):
             found.append(path.relative_to(folder).as_posix())
     return found

@@ -44,9 +44,9 @@ def find_overlaps(worker: Worker, partition: PartitionState) -> Product:
     return _write(inputs.store, rows, summary)
 
 
-def without_rows(store: Store, old: Receipt, gone: Set[int]) -> Product:
+def without_rows(store: Store, old: Receipt, gone: Set[int], into: Store | None = None) -> Product:
     rows = stream_rows(store, old.outputs["overlaps"])
-    return _write(store, (row for row in rows if row["row"] not in gone), old.summary)
+    return _write(into or store, (row for row in rows if row["row"] not in gone), old.summary)
 
 
 def _write(store: Store, rows: Iterable[dict[str, Any]], summary: dict[str, Any]) -> Product:

@@ -16,6 +16,7 @@ from mm_assets.pipeline.inputs import Inputs, PartitionState
 from mm_assets.pipeline.media_counts import MediaCounts
 from mm_assets.pipeline.rejects import count_by_config, merged_rejects, require_samples
 from mm_assets.pipeline.run_info import run_info
+from mm_assets.pipeline.steps.stage import Product
 from mm_assets.settings.fields import SPLIT_SETTINGS
 from mm_assets.sources.identity import split_score
 from mm_assets.store.formats.index import IndexWriter
@@ -31,6 +32,8 @@ from mm_assets.store.formats.tables import (
     tally,
 )
 from mm_assets.store.receipts import Receipt, TaskSpec
+from mm_assets.store.records import FileRef
+from mm_assets.store.store import Store
 
 NAME = "split_manifest"
 VERSION = 6
@@ -61,15 +64,38 @@ def build_manifest(inputs: Inputs, partitions: Sequence[PartitionState], run_id:
                 "eval_sets and the exclusions."
             )
         outputs = {"left_out": absent.keep()} if reasons else {}
+    spec = manifest_spec(inputs, partitions, splits[kept], outputs.get("left_out"))
+    if receipt := store.done(spec):
+        return Manifest(receipt, selection)
+    listed = list_samples(store, partitions, splits, kept)
+    summary = listed.summary | {
+        "left_out": dict(reasons.most_common()),
+        "duplicates": selection.duplicates,
+        "rows_following_names": selection.placed.followers,
+    }
+    made = run_info(run_id, time.monotonic() - started)
+    receipt = Receipt(spec=spec, outputs=outputs | listed.outputs, summary=summary, run_info=made)
+    return Manifest(store.commit(receipt), selection)
+
+
+def manifest_spec(
+    inputs: Inputs, partitions: Sequence[PartitionState], splits: np.ndarray, absent: FileRef | None
+) -> TaskSpec:
+    """`splits` are those of the listed samples, and `absent` is the table of the others."""
     digests = [[c.key, *(c.file(name).sha256 for name in MANIFEST_INPUTS)] for c in partitions]
-    spec = TaskSpec(
+    return TaskSpec(
         stage=NAME,
         version=VERSION,
         settings=inputs.settings.pick(*SPLIT_SETTINGS, "source_splits"),
-        inputs={"shards": digest_json(digests), "placements": digest_bytes(splits[kept].tobytes())},
-    ).reading(left_out=outputs["left_out"].sha256 if reasons else None)
-    if receipt := store.done(spec):
-        return Manifest(receipt, selection)
+        inputs={"shards": digest_json(digests), "placements": digest_bytes(splits.tobytes())},
+    ).reading(left_out=absent.sha256 if absent else None)
+
+
+def list_samples(
+    store: Store, partitions: Sequence[PartitionState], splits: np.ndarray, kept: np.ndarray
+) -> Product:
+    """Writes the manifest, its index and the rejects."""
+    outputs = {}
     configs, media = count_by_config(partitions), MediaCounts(store)
     datasets: dict[str, Counter[str]] = defaultdict(Counter)
     with (
@@ -98,16 +124,11 @@ def build_manifest(inputs: Inputs, partitions: Sequence[PartitionState], run_id:
     summary = {
         "rows": int(kept.sum()),
         "rejected": sum(counts["rejected"] for counts in configs.values()),
-        "left_out": dict(reasons.most_common()),
-        "duplicates": selection.duplicates,
         **media.summary(),
-        "rows_following_names": selection.placed.followers,
         "configs": configs,
         "datasets": {name: dict(counts) for name, counts in datasets.items()},
     }
-    made = run_info(run_id, time.monotonic() - started)
-    receipt = store.commit(Receipt(spec=spec, outputs=outputs, summary=summary, run_info=made))
-    return Manifest(receipt, selection)
+    return Product(outputs, summary)
 
 
 def _manifest_rows(

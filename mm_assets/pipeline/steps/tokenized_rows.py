@@ -1,6 +1,7 @@
 """Writes a partition's samples, and the distinct requests for features that they make."""
 
-from collections.abc import Iterable, Iterator, Set
+from collections.abc import Iterable, Iterator, Mapping, Set
+from typing import Any
 
 from mm_assets.conversation import Request
 from mm_assets.encoders.interface import SIZING_SETTINGS
@@ -24,6 +25,7 @@ from mm_assets.store.formats.tables import (
 from mm_assets.store.formats.tokens import Tokens, TokensWriter
 from mm_assets.store.receipts import Receipt
 from mm_assets.store.store import Store
+from mm_assets.store.upgrade.format_1 import upgrade_sample_row
 from mm_assets.store.upgrade.tables import requests_name
 
 NAME = "tokenized_rows"
@@ -67,21 +69,33 @@ def tokenize(worker: Worker, partition: PartitionState) -> Product:
     return _write(store, results())
 
 
-def without_rows(store: Store, old: Receipt, gone: Set[int]) -> Product:
-    """What `tokenize` would give without these rows, from its outputs alone. It has no warnings."""
+def without_rows(
+    store: Store,
+    old: Receipt,
+    gone: Set[int],
+    into: Store | None = None,
+    tokenizer: Mapping[str, Any] | None = None,
+) -> Product:
+    """What `tokenize` would give without these rows, from its outputs alone. It has no warnings.
+
+    Only format 1 needs `tokenizer`, the identity of that contract.
+    """
     files = old.outputs
-    tokens = Tokens(store.checked(files["tokens"]), {})
+    tokens = Tokens(store.checked(files["tokens"]), tokenizer or {})
     requests = list(map(Request.from_stored, stream_rows(store, files[requests_name(files)])))
 
     def results() -> Iterator[Written | Reject]:
         for index, columns in enumerate(stream_rows(store, files["samples"])):
             if columns["row"] not in gone:
                 own = [requests[entry] for entry in tokens.entries[tokens.spans(index)[1]]]
-                yield Written(columns, tokens.tensors(index), tokens.record(index), own)
+                record = tokens.record(index)
+                yield Written(
+                    upgrade_sample_row(columns, record), tokens.tensors(index), record, own
+                )
         rejects = stream_rows(store, files["token_rejects"])
         yield from (Reject(**row) for row in rejects if row["row"] not in gone)
 
-    return _write(store, results())
+    return _write(into or store, results())
 
 
 def _write(store: Store, results: Iterable[Written | Reject]) -> Product:

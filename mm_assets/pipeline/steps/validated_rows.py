@@ -54,7 +54,7 @@ def validate(worker: Worker, partition: PartitionState) -> Product:
         judged = validate_rows(rows, facts, inputs.settings, worker.threads, signs_of)
         yield from worker.counting(judged)
 
-    return _write(inputs.store, inputs.exclusions, facts.path, checked(), [], facts.rows)
+    return write_rows(inputs.store, inputs.exclusions, facts.path, checked(), [], facts.rows)
 
 
 def without_purged(store: Store, exclusions: Exclusions, old: Receipt) -> Product:
@@ -64,10 +64,10 @@ def without_purged(store: Store, exclusions: Exclusions, old: Receipt) -> Produc
     rejects = (Reject(**one, signs=signs.get(one["row"])) for one in stored("row_rejects"))
     rows = chain[ValidRow | Reject](map(ValidRow.from_stored, stored("rows")), rejects)
     total = old.summary["accepted"] + old.summary["rejected"] + len(purged)
-    return _write(store, exclusions, old.spec.inputs["path"], rows, purged, total)
+    return write_rows(store, exclusions, old.spec.inputs["path"], rows, purged, total)
 
 
-def _write(
+def write_rows(
     store: Store,
     exclusions: Exclusions,
     shard: str,

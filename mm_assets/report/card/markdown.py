@@ -14,7 +14,7 @@ def markdown(facts: CardFacts) -> str:
     hub = [one.origin.split("@")[0] for one in facts.datasets if one.origin.startswith("hf://")]
     summary = facts.provenance.summary
     kinds = [kind for kind in ("image", "video") if summary.get(f"{kind}_uses")] or ["image"]
-    header = {
+    header: dict[str, object] = {
         "pretty_name": f"Training cache {facts.release.id}",
         "license": [
             "-".join(name.lower().split()) for named in facts.licenses for name in named.split(", ")
@@ -22,6 +22,8 @@ def markdown(facts: CardFacts) -> str:
         "task_categories": [f"{kind}-text-to-text" for kind in kinds],
         "tags": ["mm-assets"],
     }
+    if facts.provenance.exported_from:
+        header["viewer"] = False  # The Hub would take the store's tables for one dataset.
     if hub:
         header["source_datasets"] = [name.removeprefix("hf://datasets/") for name in hub]
     front = yaml.safe_dump(header, sort_keys=False, allow_unicode=True)

@@ -116,14 +116,14 @@ def with_later_columns(
     """Of `samples` or a manifest. `records` has one for each row, and is read only if need be."""
     found = {name: table[name] for name in table.column_names}
     if missing := [name for name in columns if name not in (*found, "dataset")]:
-        rows = list(map(later_columns, records))
+        rows = list(map(_later_columns, records))
         found |= {name: pa.array([row[name] for row in rows], pa.string()) for name in missing}
     if "dataset" in columns and "dataset" not in found:
         found["dataset"] = pa.repeat(DATASET, table.num_rows)
     return pa.table({name: found[name] for name in columns})
 
 
-def later_columns(record: Mapping[str, Any]) -> dict[str, str]:
+def _later_columns(record: Mapping[str, Any]) -> dict[str, str]:
     pictures = (Media("", sha256=i["sha256"]) for i in record["preprocessing"]["images"])
     prompt_id, images_prompt_id = Conversation.from_json(record, pictures).prompt_ids
     return {
@@ -136,14 +136,19 @@ def later_columns(record: Mapping[str, Any]) -> dict[str, str]:
 
 def upgrade_row(row: Mapping[str, Any], record: Mapping[str, Any]) -> dict[str, Any]:
     """A row with today's columns, from the record of its sample."""
-    media = {one["key"]: one for one in row["media"]}
+    media = {one["key"]: {n: v for n, v in one.items() if n != "role"} for one in row["media"]}
     return {
         **row,
-        **later_columns(record),
+        **_later_columns(record),
         "fields_id": fields_ids_of(row)[0],
         "conversation": compact_json(Conversation.from_json(record, ()).as_json()),
         "media": [media[one["key"]] for one in record["preprocessing"]["images"]],
     }
+
+
+def upgrade_sample_row(row: dict[str, Any], record: Mapping[str, Any]) -> dict[str, Any]:
+    """A row of `samples` in any format, with today's columns."""
+    return row if "content_id" in row else row | _later_columns(record)
 
 
 def upgrade_sample(
