@@ -30,10 +30,11 @@ TEXT_FILES = (
     "model.safetensors.index.json",
 )
 """With the safetensors files, all that is ever read from a checkpoint."""
+ADAPTER_CONFIG = "adapter_config.json"
 
 
 def is_read(name: str) -> bool:
-    return name.rpartition("/")[2] in TEXT_FILES or name.endswith(".safetensors")
+    return name.rpartition("/")[2] in (*TEXT_FILES, ADAPTER_CONFIG) or name.endswith(".safetensors")
 
 
 class CheckpointFiles(Protocol):

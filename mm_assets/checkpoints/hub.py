@@ -10,7 +10,7 @@ import httpx2
 import huggingface_hub as hub
 from huggingface_hub import constants, errors
 
-from mm_assets.checkpoints.files import COMMIT, is_read
+from mm_assets.checkpoints.files import ADAPTER_CONFIG, COMMIT, is_read
 from mm_assets.checkpoints.weights import shapes_in
 from mm_assets.errors import ModelError
 from mm_assets.io.digests import Memo
@@ -82,7 +82,7 @@ class HubRepository:
         commit = str(found.sha)
         names = sorted(file.rfilename for file in found.siblings or [] if is_read(file.rfilename))
         self._memo.put(self._listing_key(commit), names)
-        config = self._cached("config.json", revision)
+        config = self._cached_config(revision)
         if config is None or config.parent.name != commit:
             # Records the name in the Hub cache, which a download by commit does not do.
             with contextlib.suppress(*_FAILURES):
@@ -90,7 +90,7 @@ class HubRepository:
         return commit, names
 
     def _resolve_offline(self, revision: str, outage: str) -> tuple[str, list[str]]:
-        config = self._cached("config.json", revision)
+        config = self._cached_config(revision)
         if config is None:
             raise ModelError(
                 f"{self.location} is not a folder, the Hub cannot be reached ({outage}), and "
@@ -129,6 +129,9 @@ class HubRepository:
         path = hub.try_to_load_from_cache(self.location, name, revision=revision)
         return Path(path) if isinstance(path, str) else None
 
+    def _cached_config(self, revision: str) -> Path | None:
+        return self._cached("config.json", revision) or self._cached(ADAPTER_CONFIG, revision)
+
     def _listing_key(self, commit: str) -> list[Any]:
         # The number rises whenever `is_read` takes more files, which a remembered listing lacks.
-        return ["hub listing", 2, self.location, commit]
+        return ["hub listing", 3, self.location, commit]

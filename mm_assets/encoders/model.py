@@ -9,6 +9,7 @@ from mm_assets.checkpoints.files import CheckpointFolder
 from mm_assets.encoders import contracts
 from mm_assets.encoders.family import Family, tower_subfolder
 from mm_assets.encoders.interface import UNIAR
+from mm_assets.encoders.teacher.adapter import base_of, is_adapter, require_same_tower, with_adapter
 from mm_assets.encoders.teacher.contract import require_same_clips, scorer_contract, scorer_family
 from mm_assets.encoders.transformers.family import AnyModel
 from mm_assets.encoders.uniar.family import UniAR
@@ -40,7 +41,12 @@ class Model:
     @property
     @once
     def family(self) -> Family:
-        return family_of(self._checkpoint(), self._settings)
+        if is_adapter(checkpoint := self._checkpoint()):
+            raise ModelError(
+                f"{checkpoint} is an adapter. Give its base model as model. The adapter can be the "
+                "reference_model or the teacher_model."
+            )
+        return family_of(checkpoint, self._settings)
 
     def pinned(self) -> dict[str, str]:
         """The settings that make another `Model` read the same commits of the Hub."""
@@ -84,10 +90,12 @@ class Model:
         return prove(family, "video" in media_kinds)
 
     def require_scorers(self, clips: bool = False) -> None:
-        """Raises unless each fits the model, as far as can be told without its weights."""
+        """Raises unless each fits the model, as far as no weights but an adapter's tell."""
         for kind in self._settings.scorers:
             try:
                 scorer = self._scorer(kind)
+                if adapter := self._adapter(kind):
+                    require_same_tower(adapter, scorer.checkpoint)
                 if clips:
                     require_same_clips(kind, scorer, self.family)
             except ModelError as error:
@@ -96,7 +104,8 @@ class Model:
     def load_scorer(self, kind: str, device: str) -> "Scorer":
         from mm_assets.encoders.teacher.scoring import Scorer
 
-        return Scorer(kind, self._scorer(kind), self._settings.teacher_top_k, device)
+        scorer, adapter = self._scorer(kind), self._adapter(kind)
+        return Scorer(kind, scorer, adapter, self._settings.teacher_top_k, device)
 
     def _make_contract(self, kind: str, fetch: bool) -> Contract | None:
         if kind == "tokenizer":
@@ -106,7 +115,9 @@ class Model:
         if kind not in self._settings.scorers:
             return None
         own = {"k": self._settings.teacher_top_k} if kind == "teacher" else {}
-        return scorer_contract(kind, self._scorer(kind), own, fetch)
+        contract = scorer_contract(kind, self._scorer(kind), own, fetch)
+        adapter = self._adapter(kind)
+        return with_adapter(contract, adapter, fetch) if contract and adapter else contract
 
     def _checkpoint(self, prefix: str = "") -> Checkpoint:
         """That of the settings `model` and `revision`, with this before their names."""
@@ -118,5 +129,19 @@ class Model:
             self._checkpoints.setdefault(prefix, open_checkpoint(location, revision, self._memo))
         return self._checkpoints[prefix]
 
+    def _adapter(self, kind: str) -> Checkpoint | None:
+        return named if is_adapter(named := self._checkpoint(f"{kind}_")) else None
+
     def _scorer(self, kind: str) -> Family:
-        return scorer_family(kind, self._checkpoint(f"{kind}_"), self.family)
+        """Of an adapter's base model, if the settings name an adapter."""
+
+        def open_base(location: str, revision: str | None) -> Checkpoint:
+            if location == self._settings.model and revision is None:
+                return self._checkpoint()  # At the student's commit, on which it was trained.
+            if (key := f"base of {kind}") not in self._checkpoints:
+                self._checkpoints.setdefault(key, open_checkpoint(location, revision, self._memo))
+            return self._checkpoints[key]
+
+        adapter = self._adapter(kind)
+        checkpoint = base_of(adapter, open_base) if adapter else self._checkpoint(f"{kind}_")
+        return scorer_family(kind, checkpoint, self.family)

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
+from mm_assets.checkpoints.checkpoint import Checkpoint
 from mm_assets.conversation import IGNORED, Request
 from mm_assets.encoders.contracts import vocabulary_facts
 from mm_assets.encoders.family import Family
@@ -15,6 +16,7 @@ from mm_assets.encoders.forward.arguments import forward_arguments
 from mm_assets.encoders.forward.arrival import require_arrival
 from mm_assets.encoders.interface import CODES, PICTURES, RECIPE
 from mm_assets.encoders.running.devices import attention_without_plans, working_precision
+from mm_assets.encoders.teacher.adapter import put_on
 from mm_assets.encoders.transformers import loading, parts
 from mm_assets.encoders.transformers.projector import on_input
 from mm_assets.errors import ModelError
@@ -41,7 +43,9 @@ class Reply(NamedTuple):
 class Scorer:
     """Row j of a result is about the j-th position whose label is not -100."""
 
-    def __init__(self, role: str, family: Family, top_k: int, device: str) -> None:
+    def __init__(
+        self, role: str, family: Family, adapter: Checkpoint | None, top_k: int, device: str
+    ) -> None:
         self.role, self._k, self.device = role, top_k, device
         self.max_tokens = _CPU_TOKENS if device == "cpu" else _GPU_TOKENS
         """In a batch, with padding. It is lowered when memory runs out."""
@@ -51,7 +55,7 @@ class Scorer:
         self.encoder = family.load_encoder(device, clips=True)
         self._family, self._recipe = family, family.recipe()
         self._type = getattr(torch, working_precision(device, family.settings.precision))
-        self._model = _load_language_model(role, family, self._type)
+        self._model = _load_language_model(role, family, adapter, self._type)
         for parameter in self._model.parameters():
             # A copy even on the CPU, where transformers leaves weights mapped from their file.
             parameter.data = parameter.data.to(device, copy=True)
@@ -153,13 +157,17 @@ class Scorer:
         }
 
 
-def _load_language_model(role: str, family: Family, dtype: torch.dtype) -> Any:
+def _load_language_model(
+    role: str, family: Family, adapter: Checkpoint | None, dtype: torch.dtype
+) -> Any:
     checkpoint = family.checkpoint
     checkpoint.tensors(checkpoint.weight_files())
     kind, config = loading.load_config(checkpoint)
     name, folder = f"The {role} {checkpoint}", checkpoint.files.path("config.json").parent
     with loading.attempting(checkpoint, f"loading it as a {role}"):
         model = loading.load_whole(name, kind, folder, config, dtype, use_safetensors=True)
+    if adapter:
+        put_on(model, adapter)
     # The family's encoder stands in for the tower, so one copy is enough.
     for weight in parts.tower_weights(model, "projector").values():
         weight.data = weight.new_empty(0)

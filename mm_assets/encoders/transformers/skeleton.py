@@ -50,12 +50,12 @@ class Skeleton:
             return tower_identity(self.config, in_full)
 
     def files(self) -> list[str]:
-        return self._checkpoint.weight_files("", self._is_wanted)
+        return self._checkpoint.weight_files("", self.is_of_tower)
 
     def stored(self) -> dict[str, StoredTensor]:
         """The tower's tensors, under the checkpoint's names."""
         found = self._checkpoint.tensors(self.files())
-        return {name: tensor for name, tensor in found.items() if self._is_wanted(name)}
+        return {name: tensor for name, tensor in found.items() if self.is_of_tower(name)}
 
     def load(self, dtype: torch.dtype, device: str, language: float | None = torch.nan) -> Any:
         """The language model's weights are all `language`, or with None made up.
@@ -112,7 +112,7 @@ class Skeleton:
         converters = [change for change in changes if isinstance(change, WeightConverter)]
         return renamings, converters, model.base_model_prefix, parts.tower_weights(model, "")
 
-    def _is_wanted(self, name: str) -> bool:
+    def is_of_tower(self, name: str) -> bool:
         """Checkpoints keep the names of the version that saved them."""
         own = self._names[-1]
         return name in own or rename_source_key(name, *self._names)[0] in own
