@@ -15,6 +15,7 @@ from mm_assets_tests.kit.corpus import make_row
 from mm_assets_tests.kit.project import CHESS_0, Project
 
 EXAMPLES = Path(finetune.__file__).parent
+NOTEBOOK = EXAMPLES / "tune_and_score.ipynb"
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 
@@ -63,6 +64,28 @@ def test_a_public_file_teaches_smolvlm2_its_answers_through_lora(conformance, tm
     before = re.findall(r"^before: (.*)", printed, re.MULTILINE)
     assert len(before) == 3
     assert not set(before) & set(taught)
+
+
+def test_the_notebook_is_kept_without_outputs():
+    assert not any(cell.get("outputs") for cell in json.loads(NOTEBOOK.read_bytes())["cells"])
+
+
+@pytest.mark.slow
+def test_the_notebook_teaches_smolvlm2_names_that_it_gives_to_new_images(tmp_path, monkeypatch):
+    """Every question is the same, so an answer that ignores the image scores a third."""
+    import nbclient
+    import nbformat
+
+    monkeypatch.setenv("JUPYTER_RUNTIME_DIR", str(tmp_path / "jupyter"))
+    monkeypatch.setenv("IPYTHONDIR", str(tmp_path / "ipython"))
+    notebook = nbclient.execute(nbformat.read(NOTEBOOK, 4), cwd=tmp_path)
+    nbformat.write(notebook, tmp_path / NOTEBOOK.name)  # To look at after a failure.
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
+    printed = "".join(output.get("text", "") for output in outputs)
+    before, after = map(int, re.findall(r"Accuracy \w+ tuning: (\d+)%", printed))
+    assert before == 0
+    assert after >= 85, printed
+    assert "A new blue sample: Ocean\n" in printed
 
 
 @pytest.mark.slow
