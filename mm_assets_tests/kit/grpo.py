@@ -13,7 +13,7 @@ from trl import GRPOTrainer
 from mm_assets import open_cache, with_cache
 from mm_assets_tests.kit import sharded
 from mm_assets_tests.kit.chats import Chats
-from mm_assets_tests.kit.trainers import EXCHANGES, arguments, freeze_by_name, load, load_afresh
+from mm_assets_tests.kit.trainers import EXCHANGES, arguments, freeze_by_name, load
 
 FIELDS = [
     {"solution": str(n), "level": n, "share": n / 2, "tags": [n, 1], "note": "x" if n else None}
@@ -87,21 +87,28 @@ def from_pixels(chats, own=None, cut="projector", kind=GRPOTrainer, **options):
     return freeze_by_name(kind(args=args, train_dataset=rows, eval_dataset=rows, **own), cut)
 
 
-def _run_rank(folder, model, way):
-    """Both trainers on this rank. Completions after the first step show that the weights agree."""
+def _run_rank(folder, model):
+    """Completions after the first step show that the weights agree.
+
+    Once a rank's batch has no image, the stock trainer fails if it is sharded or logs images.
+    """
     chats, rank = Chats(folder, model), int(os.environ["RANK"])
-    meeting = (folder / f"group-{way}").as_uri()
+    meeting = (folder / "group").as_uri()
     torch.distributed.init_process_group("gloo", meeting, timedelta(seconds=120), 2, rank)
-    options = {} if way == "ddp" else getattr(sharded, way)()
-    options |= {"beta": 0.5, "per_device_train_batch_size": 2, "max_steps": 4, "learning_rate": 0.3}
-    rewards = Reward(), Reward()
-    for make, reward in zip((from_cache, from_pixels), rewards, strict=True):
-        # ZeRO-3 shards a model as it loads, and only once the arguments have been made.
-        _arguments(chats, options)
-        make(chats, {"model": load_afresh(model), "reward_funcs": reward}, **options).train()
-    assert len(rewards[0].calls) == 4
-    assert rewards[0].calls == rewards[1].calls
+
+    def calls(make, **options):
+        options |= {"beta": 0.5, "per_device_train_batch_size": 2, "learning_rate": 0.3}
+        trainer = make(chats, {"reward_funcs": (reward := Reward())}, **options)
+        trainer.train()
+        assert trainer.is_fsdp_enabled == ("fsdp" in options)
+        return reward.calls
+
+    found, expected = calls(from_cache), calls(from_pixels, log_multimodal=False)
+    assert len(expected) == 4
+    assert found == expected, (found, expected)
+    found = calls(from_cache, **sharded.fsdp_2())
+    assert found == expected, (found, expected)
 
 
 if __name__ == "__main__":
-    _run_rank(Path(sys.argv[1]), *sys.argv[2:])
+    _run_rank(Path(sys.argv[1]), sys.argv[2])

@@ -208,10 +208,9 @@ def test_a_subclass_gets_rows_as_from_trl_and_text_alone_stays_strings(tiny, tmp
 
 
 @slow
-@pytest.mark.parametrize("way", ["ddp", "fsdp_2"])
-def test_two_ranks_make_the_stock_trainers_completions(prompts, way):
+def test_two_ranks_make_the_stock_trainers_completions_also_when_sharded(prompts):
     chats = prompts("qwen2_5_vl")
-    on_two_ranks("mm_assets_tests.kit.grpo", chats.folder, chats.model, way)
+    on_two_ranks("mm_assets_tests.kit.grpo", chats.folder, chats.model)
 
 
 @slow
