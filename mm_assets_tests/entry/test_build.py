@@ -8,10 +8,12 @@ from hashlib import sha256
 from pathlib import Path
 
 import datasets
+import fsspec
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
 import torch
+from transformers import AutoTokenizer
 from typer.testing import CliRunner
 
 import mm_assets
@@ -24,6 +26,7 @@ from mm_assets.lineage.takedown.exclude import exclude
 from mm_assets.lineage.takedown.purge import purge
 from mm_assets.lineage.trace import trace
 from mm_assets.store.store import Store
+from mm_assets_tests.kit.chats import said
 from mm_assets_tests.kit.clips import numbers_of, write_clip
 from mm_assets_tests.kit.corpus import png
 from mm_assets_tests.kit.memory import MODEL, build, image, row, seeds, stored_files
@@ -66,6 +69,30 @@ def test_rows_from_memory_give_the_samples_that_a_file_gives(capsys):
         f"<BuildResult: release {result.release} in {Path.cwd()}/cache, 3 samples "
         "(3 train, 0 validation, 0 test), 0 rejected>"
     )
+
+
+def test_a_mapped_dataset_is_read_by_its_messages_though_its_old_columns_stay():
+    def to_chat(one):
+        asked = [{"type": "text", "text": f"Look. {one['question']}"}, {"type": "image"}]
+        return said(asked, [{"type": "text", "text": one["answer"]}])
+
+    splits = {"train": [row(0), row(1)], "test": [row(2)]}
+    given = datasets.DatasetDict({k: datasets.Dataset.from_list(v) for k, v in splits.items()})
+    result = build(given.map(to_chat))
+    assert (seeds(result, "train"), seeds(result, "test")) == ([0, 1], [2])
+    cache = open_cache(result, "test")
+    text = AutoTokenizer.from_pretrained(MODEL).decode(cache[0]["input_ids"])
+    assert "Look. What is in figure 2?<|vision_start|>" in text
+    assert np.array_equal(cache.image(0, 0), image(2))
+
+
+def test_rows_may_differ_in_their_keys_wherever_the_shards_are_cut():
+    words = {"question": "Why?", "answer": "So.", "seed": 1}
+    rows = [row(0, lang="en"), words, row(2, answer=None), row(3, image=None, lang=None)]
+    for size in (1, 100):
+        result = build(rows, partition_rows=size)
+        assert (seeds(result), list(result.ways_out)) == ([0, 1, 3], ["empty_text"])
+        assert seeds(build(rows, partition_rows=size, where="lang = 'en'")) == [0]
 
 
 def test_a_call_does_only_what_its_edit_needs_and_gc_follows():
@@ -122,7 +149,6 @@ def test_a_generator_that_raises_leaves_the_release_and_cannot_be_half_used():
     assert Store("cache").files.lock_holder() is None
     assert build().release == first.release
     assert seeds(first) == [0]
-    collect("cache", 1, apply=True)
     assert len(stored_files()) == 1
 
     spoilt = (one for one in [row(0), {"bad": {1}}, row(2)])
@@ -166,9 +192,10 @@ def test_a_purged_row_leaves_the_shards_and_does_not_come_back(by_path):
         assert "figure 2" in texts
         return "figure 1" not in texts and "image-1" not in texts and png(1) not in files
 
+    build(rows[1:])  # An older shard has the row too.
     build(rows)
     exclude("cache", ["image-1.png"], [], "withdrawn")
-    assert str(stored_files()[0].relative_to("cache")) in purge("cache").files
+    assert {str(one.relative_to("cache")) for one in stored_files()} <= set(purge("cache").files)
     assert not is_gone()
     successor = purge("cache", apply=True).successor
     assert is_gone()
@@ -181,6 +208,9 @@ def test_a_purged_row_leaves_the_shards_and_does_not_come_back(by_path):
     assert (again.release, again.images_encoded, stored_files()) == (successor, 0, blanked)
     reworded = build([*rows, rows[1] | {"answer": "Reworded."}])
     assert seeds(reworded) == [0, 2]
+    assert is_gone()
+    with pytest.raises(mm_assets.MMAssetsError, match="must be a dict"):
+        build([rows[1] | {"answer": "Never validated."}, None], partition_rows=1)
     assert is_gone()
     assert audit("cache").passed
 
@@ -206,6 +236,14 @@ def test_clips_come_as_paths_as_bytes_and_as_frames(tiny):
     dataset = datasets.Dataset.from_list([asked | {"video": {"bytes": data, "path": None}}])
     result = build(dataset.cast_column("video", datasets.Video()), model=tiny("qwen3_vl"))
     assert (result.videos_encoded, result.videos_reused) == (0, 1)
+
+
+@pytest.mark.slow
+def test_the_source_may_be_a_url(s3_url):
+    fs, folder = fsspec.url_to_fs(s3_url)
+    fs.pipe(f"{folder}/0.png", png(0))
+    fs.pipe(f"{folder}/rows.jsonl", json.dumps(row(0, image="0.png")).encode())
+    assert np.array_equal(open_cache(build(s3_url), "train").image(0, 0), image(0))
 
 
 @pytest.mark.slow

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from datasets import Dataset
 from peft import LoraConfig, PeftModel, get_peft_model
 from torch.nn.functional import cross_entropy
 from transformers import AutoProcessor, Trainer, TrainerCallback
@@ -130,9 +131,12 @@ def test_a_cache_with_held_out_rows_needs_its_split_named(rows, kind):
 def test_what_cannot_work_is_refused_by_name(rows):
     chats = rows("qwen2_5_vl")
     cache = open_cache(chats.store, "all")
+    way_in = r"result = build\(dataset.*\n +trainer = with_cache\(SFTTrainer\).*open_cache\(result"
     for kind, own, options, match in [
         (Trainer, {"data_collator": list}, {}, "Leave data_collator out"),
         (Trainer, {"train_dataset": [cache[0]]}, {}, "from open_cache"),
+        (SFTTrainer, {"train_dataset": Dataset.from_list([{"text": "Hi"}])}, {}, way_in),
+        (SFTTrainer, {"formatting_func": str}, {}, f"(?s)Leave formatting_func out.*{way_in}"),
         (Trainer, {"eval_dataset": cache.select([])}, {}, "none of release"),
         (
             Trainer,
