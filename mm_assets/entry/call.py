@@ -1,6 +1,8 @@
 """From the arguments of `build` to the command's own steps."""
 
+import gc
 import os
+import sys
 from collections.abc import Mapping
 from contextlib import nullcontext
 from functools import partial
@@ -54,6 +56,8 @@ def call(source: Any, keywords: dict[str, Any], until: str | None, quiet: bool) 
                 with explained_disk_errors(settings.store):
                     flags["source"] = store_rows(splits, settings, progress)
             result = building.build(partial(build_settings, flags), until=until, progress=progress)
+        if result["run_id"]:
+            _free_models()
         if not quiet:
             print_result(result, settings, first, partial(IN_PYTHON.reword, store=settings.store))
         return {**result, "source": flags.get("source")}
@@ -65,6 +69,13 @@ def call(source: Any, keywords: dict[str, Any], until: str | None, quiet: bool) 
         if splits and is_anothers and not starts_alike(splits, Store(settings.store), built):
             raise SourceError(_OTHER_ROWS)
     return BuildResult(result)
+
+
+def _free_models() -> None:
+    """A trainer comes next, perhaps in another process, and needs the device's memory."""
+    gc.collect()
+    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
 
 
 def _as_flag(name: str, value: Any) -> Any:

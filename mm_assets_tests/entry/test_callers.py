@@ -17,8 +17,9 @@ from mm_assets_tests.kit.memory import seeds
 pytestmark = pytest.mark.slow
 
 SCRIPT = """
-import json, logging, os, random, signal, sys, threading
+import gc, json, logging, os, random, signal, sys, threading
 import datasets, numpy, psutil, torch
+import rich.style  # Its import draws a random number.
 from PIL import Image, ImageFile
 from mm_assets_tests.kit.memory import build, row
 
@@ -34,6 +35,7 @@ def state():
         "random": hash((random.getstate(), numpy.random.get_state()[1].tobytes())),
         "torch random": hash(torch.get_rng_state().numpy().tobytes()),
         "pillow": [Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES],
+        "weights": sum(type(o) is torch.nn.Parameter and not o.is_meta for o in gc.get_objects()),
         "hooks": repr([sys.excepthook, sys.stdout, sys.stderr]),
     }
 

@@ -1,5 +1,6 @@
 """Tells Dagster how a build ended, whether it ran in a Dagster run or outside."""
 
+import signal
 import time
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -129,11 +130,16 @@ def _record_run(
 
     job = dg.GraphDefinition(history.namespace.name("build_cache"), node_defs=[record]).to_job()
     tags = {**_LOCATION, _STORE_TAG: build.inputs.store.location}
+    on_sigterm = signal.getsignal(signal.SIGTERM)
     try:
         with open_event_log(instance := history.instance):
             result = job.execute_in_process(_QUIET, instance, run_id=build.run_id, tags=tags)
     except dg.DagsterExecutionInterruptedError:
         raise KeyboardInterrupt from None
+    finally:
+        # Dagster leaves it as a second Ctrl-C, and a trainer may have meant to save on it.
+        if on_sigterm is not None and signal.getsignal(signal.SIGTERM) != on_sigterm:
+            signal.signal(signal.SIGTERM, on_sigterm)
     failed = [check for check in result.get_asset_check_evaluations() if not check.passed]
     for check in failed:
         build.progress.say(f"Check {check.check_name}: {check.metadata['summary'].value}")
