@@ -1,14 +1,17 @@
 """The manual is run, not only read."""
 
+import json
 import os
 import re
 import shutil
 import subprocess
 import sys
+from contextlib import chdir
 from pathlib import Path
 from statistics import fmean
 
 import pytest
+from datasets import Dataset, Image, List
 from typer.main import get_command
 
 from docs import write_tables
@@ -21,9 +24,10 @@ from mm_assets.store.formats.tables import MANIFEST
 from mm_assets_tests.kit.project import Project, run_command
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
-TUTORIAL, OWN_LOOP = ROOT / "docs/tutorial.md", ROOT / "docs/training.md"
-TRAINERS = ROOT / "docs/trainers.md"
+README, TUTORIAL = ROOT / "README.md", ROOT / "docs/tutorial.md"
+OWN_LOOP, TRAINERS = ROOT / "docs/training.md", ROOT / "docs/trainers.md"
+PAGES = [README, ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+TESTED_APART = (README, TUTORIAL, OWN_LOOP, TRAINERS)
 SMOLVLM2 = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 
 
@@ -56,7 +60,7 @@ def named_in_code(call):
 
 
 def pages_with(language):
-    pages = [p for p in PAGES if snippets(p, language) and p not in (TUTORIAL, OWN_LOOP, TRAINERS)]
+    pages = [p for p in PAGES if snippets(p, language) and p not in TESTED_APART]
     return pytest.mark.parametrize("page", pages, ids=lambda page: page.name)
 
 
@@ -76,6 +80,32 @@ def empty_folder(tmp_path, monkeypatch):
 @pytest.fixture
 def folder(demo, empty_folder):
     shutil.copytree(demo[0], Path.cwd(), dirs_exist_ok=True)
+
+
+@pytest.fixture(scope="module")
+def shapes(tmp_path_factory, tiny):
+    """The tutorial's data and cache, with a tiny model in SmolVLM2's place."""
+    project = Project(tmp_path_factory.mktemp("shapes"), tiny("smolvlm"))
+    with chdir(project.folder):
+        exec(snippets(TUTORIAL, "python")[0], {})
+        settings = {"image_splitting": False, "test_fraction": 0.25, "validation_fraction": 0}
+        project.build(source="shapes", store="shapes-cache", **settings)
+    return project
+
+
+@pytest.fixture
+def run_on_shapes(shapes, monkeypatch):
+    monkeypatch.chdir(shapes.folder)
+
+    def run(page, **names):
+        namespace = {"__name__": "snippets", **names}
+        for snippet in snippets(page, "python"):
+            exec(
+                compile(snippet.replace(SMOLVLM2, str(shapes.model)), page.name, "exec"), namespace
+            )
+        return namespace
+
+    return run
 
 
 @pytest.mark.slow
@@ -118,13 +148,8 @@ def test_the_tutorial_prints_what_it_shows(empty_folder, capsys):
 
 
 @pytest.mark.slow
-def test_the_manuals_own_loop_lowers_the_loss(empty_folder, tiny, capsys):
-    """On the tutorial's data, with a tiny model in SmolVLM2's place."""
-    namespace, project = {"__name__": "snippets"}, Project(Path.cwd(), tiny("smolvlm"))
-    exec(snippets(TUTORIAL, "python")[0], namespace)
-    project.build(source="shapes", store="shapes-cache", image_splitting=False)
-    for snippet in snippets(OWN_LOOP, "python"):
-        exec(snippet.replace(SMOLVLM2, str(project.model)), namespace)
+def test_the_manuals_own_loop_lowers_the_loss(run_on_shapes, capsys):
+    run_on_shapes(OWN_LOOP)
     printed = capsys.readouterr().out
     first, second = (re.findall(rf"^epoch {n} loss (.*)", printed, re.MULTILINE) for n in (0, 1))
     assert fmean(map(float, second)) < fmean(map(float, first))
@@ -132,15 +157,23 @@ def test_the_manuals_own_loop_lowers_the_loss(empty_folder, tiny, capsys):
 
 
 @pytest.mark.slow
-def test_the_manuals_trainers_train_and_save(empty_folder, tiny):
-    namespace, project = {"__name__": "snippets"}, Project(Path.cwd(), tiny("smolvlm"))
-    exec(snippets(TUTORIAL, "python")[0], namespace)
-    project.build(source="shapes", store="shapes-cache", image_splitting=False, test_fraction=0.25)
-    for snippet in snippets(TRAINERS, "python"):
-        exec(snippet.replace(SMOLVLM2, str(project.model)), namespace)
+def test_the_manuals_trainers_train_and_save(run_on_shapes):
+    namespace = run_on_shapes(TRAINERS)
     assert Path("tuned-in-full/model.safetensors").exists()
     assert Path("tuned-by-grpo/adapter_model.safetensors").exists()
     assert "rewards/names_the_shape/mean" in namespace["trainer"].state.log_history[-1]
+
+
+@pytest.mark.slow
+def test_the_readme_goes_from_a_dataset_to_answers(run_on_shapes):
+    rows = [json.loads(line) for line in Path("shapes/rows.jsonl").read_text().splitlines()[:4]]
+    rows = [{**row, "images": [f"shapes/{row['images'][0]}"]} for row in rows]
+    namespace = run_on_shapes(
+        README, dataset=Dataset.from_list(rows).cast_column("images", List(Image()))
+    )
+    assert namespace["trainer"].state.global_step > 0
+    [reference] = namespace["answers"]["reference"]
+    assert reference in {"red circle", "green square", "blue circle", "red square"}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -179,5 +212,5 @@ def test_every_item_key_and_manifest_column_is_explained(built):
 
 
 def test_the_readme_links_to_every_page():
-    readme = PAGES[0].read_text()
+    readme = README.read_text()
     assert [page.name for page in PAGES[1:] if f"({page.relative_to(ROOT)})" not in readme] == []
