@@ -12,6 +12,7 @@ from mm_assets.store.store import Store
 HOST = "127.0.0.1"
 LAST_BUILD = "last-build"
 """In place of a release's id: what the last build made, whether or not it published that."""
+BY_RECEIPT = "receipt"
 
 
 def pages_port(store: Store) -> int:
@@ -28,8 +29,12 @@ def release_url(store: Store, release: str | None, page: str = "") -> str:
     return f"{root}/{release or LAST_BUILD}/{page}".rstrip("/")
 
 
-def shard_url(store: Store, shard: str, page: str = "samples", release: str | None = None) -> str:
-    """`shard` is a path, or a partition's key."""
+def shard_url(store: Store, shard: str, page: str = "samples", receipt: str | None = None) -> str:
+    """`shard` is a path, or a partition's key.
+
+    With a `receipt`'s key, the page is of whichever release has that work when the link is opened.
+    """
+    release = receipt and f"{BY_RECEIPT}/{receipt}"
     return f"{release_url(store, release, page)}?{urlencode({'shard': shard})}"
 
 

@@ -4,11 +4,16 @@ import json
 from importlib.metadata import version
 from unittest.mock import Mock
 
+import dagster as dg
 import pytest
 from typer.testing import CliRunner
 
 from mm_assets import open_cache
 from mm_assets.cli import app
+from mm_assets.errors import SourceError
+from mm_assets.lineage.takedown.exclude import exclude
+from mm_assets.lineage.takedown.purge import purge
+from mm_assets.sources.identity import sample_id
 from mm_assets.sources.pictures import decoding
 from mm_assets_tests.kit.chats import Chats, said
 from mm_assets_tests.kit.pages import Page, words
@@ -93,3 +98,44 @@ def test_a_crash_names_its_shard_and_row_and_json_still_has_it(chats, history, m
         printed = run("build", "--json", *chats.options(), status=1).stdout
         assert "data/a.json, row 0" in json.loads(printed)["error"]
     assert [one.status.value for one in history.get_runs()] == ["FAILURE"] * 2
+
+
+def test_rows_that_are_left_out_count_as_read_wherever_a_reject_rate_is_shown(
+    tmp_path, monkeypatch, history
+):
+    """4 rejects are 4% of the source, but would be 17% beside the 20 samples alone."""
+    monkeypatch.chdir(tmp_path)
+    rows = [said(f"Is it {n}?", "Yes." * (n < 96), n=n) for n in range(100)]
+    options = Chats(tmp_path).write("a.jsonl", rows).options(where="n < 20")
+    for until in (["--until=tokenized_rows"], []):
+        built = run("build", *options, *until)
+        assert "Left out: 76 where." in built.stdout
+        assert "reject_rate" not in built.output
+        page = Page(Chats(tmp_path))
+        assert page.findings["4 rows rejected (4%)"].level == "note"
+        assert "4% of 100 source rows" in words(page.root)
+
+    key = dg.AssetCheckKey(dg.AssetKey("split_manifest"), "reject_rate")
+    check = history.get_latest_asset_check_evaluation_record(key).evaluation
+    assert (check.passed, check.description) == (
+        True,
+        "The highest reject rate of a config is 4.0%.",
+    )
+    run("card", "--store", tmp_path / "store")
+    assert "| 100 | 4 | 76 |" in (tmp_path / "card/README.md").read_text()
+
+
+def test_a_build_that_rejects_every_row_says_why_also_after_a_purge(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    chats = Chats(tmp_path).write("a.jsonl", [said(f"Is it {n}?", "Yes.") for n in range(3)])
+    chats.build()
+    exclude(str(chats.store), [], [sample_id("default", "a.jsonl", 0)], "Asked.")
+    purge(str(chats.store), apply=True)
+
+    with pytest.raises(SourceError) as raised:
+        chats.build(max_sequence_length=2)
+
+    lines = str(raised.value).splitlines()
+    assert lines[0].startswith("context_overflow rejects 2 of 3 rows. Raise max_sequence_length")
+    assert lines[2] == "Excluded and purged: 1 of 3 rows."
+    assert len(open_cache(chats.store, "all")) == 2

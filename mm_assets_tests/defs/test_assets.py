@@ -26,6 +26,7 @@ from mm_assets_tests.kit.orchestration import (
     unsynced,
     version,
 )
+from mm_assets_tests.kit.pages import Browser
 from mm_assets_tests.kit.project import CHESS_0, CHESS_1, MAZE
 
 SHARDS = (CHESS_0, CHESS_1, MAZE)
@@ -220,7 +221,7 @@ def test_a_rejects_detail_quotes_nothing_of_its_row(instance, project):
     materialize(instance, chats, ["validated_rows"])
     shown = latest(instance, "validated_rows", "rows.json").metadata
     assert shown["rejects"].records[0].data["detail"] == "a message has the role …"
-    assert shown["all_rejects"].value.endswith("/last-build/rejects?shard=rows.json")
+    assert Browser(chats).places(shown["all_rejects"].value) == ["rows.json, row 0"]
 
 
 def test_after_a_trial_the_asset_still_shows_the_current_release(instance, built):

@@ -160,7 +160,10 @@ def test_each_sensor_and_schedule_answers_dagster_with_a_request_or_a_reason(bui
             context = dg.build_schedule_context(instance, repository_def=repository)
             return defs.resolve_schedule_def(name).evaluate_tick(context)
 
-        assert current_id(Store(built.store)) in sensor("sync_shard_keys").cursor
+        first = sensor("sync_shard_keys")
+        assert current_id(Store(built.store)) in first.cursor
+        assert len(first.run_requests) == 1  # This history has no check of that release.
+        defs.resolve_job_def("check_release").execute_in_process(QUIET, instance)
         assert len(schedule("audit_on_schedule").run_requests) == 1
         built.write(MAZE, [make_row(30)])
         for result in (sensor("rebuild_on_change"), schedule("rebuild_on_schedule")):

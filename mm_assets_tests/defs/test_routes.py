@@ -1,5 +1,6 @@
 """What the UI shows after each way to build that the manual offers."""
 
+import dagster as dg
 import pytest
 
 from mm_assets.lineage.rollback import roll_back
@@ -8,7 +9,14 @@ from mm_assets.lineage.takedown.purge import purge
 from mm_assets.sources.identity import sample_id
 from mm_assets.store.releases import current_id
 from mm_assets.store.store import Store
-from mm_assets_tests.kit.orchestration import latest, partition_states, unsynced, version
+from mm_assets_tests.kit.orchestration import (
+    latest,
+    materialize,
+    partition_states,
+    unsynced,
+    version,
+)
+from mm_assets_tests.kit.pages import Browser
 from mm_assets_tests.kit.project import CHESS_0, CHESS_1, MAZE
 from mm_assets_tests.kit.routes import open_ui
 
@@ -35,6 +43,24 @@ def accepted(ui):
     return {shard: figure(ui, "tokenized_rows", "accepted", shard) for shard in ACCEPTED}
 
 
+def linked(ui, project):
+    """Follows every link. Gives the number of samples that each shard's preview lists."""
+    browser, release = Browser(project), version(ui.instance, "cache_release")
+    links = [
+        value.value
+        for asset in ("cache_release", "dataset_card")
+        for value in latest(ui.instance, asset).metadata.values()
+        if isinstance(value, dg.UrlMetadataValue)
+    ]
+    assert len(links) == 3
+    for link in links:
+        assert release in browser.client.get(link).raise_for_status().text
+    rejects = figure(ui, "validated_rows", "all_rejects", CHESS_1)
+    assert browser.places(rejects) == [f"{CHESS_1}, row 4"]
+    previews = {shard: figure(ui, "tokenized_rows", "preview", shard) for shard in ACCEPTED}
+    return {shard: len(browser.places(link)) for shard, link in previews.items()}
+
+
 def failed(ui):
     checks = ui.checks()
     assert len(checks) == 7
@@ -58,7 +84,7 @@ def test_a_new_store_is_built_once_the_settings_file_mends_what_failed(ui, launc
     assert launch() == []
 
     assert (accepted(ui), figure(ui, "cache_release", "rows")) == (ACCEPTED, 12)
-    assert all(figure(ui, "tokenized_rows", "preview", shard) for shard in ACCEPTED)
+    assert linked(ui, project) == ACCEPTED
     assert failed(ui) == {"reject_rate": "FAILED"}
     assert "Chess (11.1%)" in ui.checks()["reject_rate"][1]
     assert (unsynced(ui.instance), ui.tick()) == ({}, 0)
@@ -79,7 +105,7 @@ def test_a_bad_value_gets_one_message_and_leaves_a_built_store_as_it_showed(ui, 
         assert (accepted(ui), ui.checks(), unsynced(ui.instance)) == (ACCEPTED, checks, {})
         assert set(partition_states(ui.instance, "tokenized_rows").values()) == {"MATERIALIZED"}
         assert version(ui.instance, "cache_release") == current_id(Store(built.store)) == release
-        assert ui.tick() == 0
+        assert (ui.tick(), linked(ui, built)) == (0, ACCEPTED)
 
 
 def test_the_release_of_a_purge_has_checks_and_figures_of_its_own(ui, launch, built):
@@ -99,10 +125,21 @@ def test_the_release_of_a_purge_has_checks_and_figures_of_its_own(ui, launch, bu
         assert (failed(ui), unsynced(ui.instance)) == ({"reject_rate": "FAILED"}, {})
         assert ui.checks()["row_accounting"][1].startswith("11 accepted and 1 rejected")
         assert successor in ui.checks()["release_freshness"][1]
+        assert linked(ui, built) == ACCEPTED | {MAZE: 3}
 
     shows_the_successor()
     assert launch() == []
     shows_the_successor()
+
+
+def test_links_show_the_release_after_a_trial_and_then_a_stopped_builds_own_work(ui, built):
+    assert ui.materialize() == []
+    built.build(max_source_shards=1)
+    assert linked(ui, built) == ACCEPTED
+
+    built.write(MAZE, built.rows[MAZE][:2])
+    assert materialize(ui.instance, built, ["tokenized_rows"]).success
+    assert linked(ui, built) == accepted(ui) == ACCEPTED | {MAZE: 2}
 
 
 def test_a_failed_run_does_not_show_one_releases_checks_beside_another(ui, built):

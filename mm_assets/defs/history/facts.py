@@ -14,7 +14,7 @@ from mm_assets.store.contract import Contract
 from mm_assets.store.excluded import read_exclusions
 from mm_assets.store.exclusions import Exclusions
 from mm_assets.store.receipts import Receipt
-from mm_assets.store.releases import CURRENT, Provenance, readable_current
+from mm_assets.store.releases import Provenance, readable_current
 from mm_assets.store.store import Store
 
 EXCLUSIONS = "exclusions"
@@ -60,7 +60,7 @@ def release_facts(
     known = {partition.key: partition.receipts for partition in partitions or ()}
     for key, stages in provenance.partition_receipts.items():
         receipts = known.get(key) or {s: store.receipt(s, k) for s, k in stages.items()}
-        yield from _partition_facts(store, key, receipts, STAGES, CURRENT)
+        yield from _partition_facts(store, key, receipts, STAGES)
     yield from _last_facts(store, provenance)
     if not is_followed:  # Last, so that Dagster calls the release unsynced.
         yield exclusions_fact(exclusions)
@@ -80,16 +80,12 @@ def exclusions_fact(exclusions: Exclusions) -> Fact:
 
 
 def _partition_facts(
-    store: Store,
-    key: str,
-    receipts: Mapping[str, Receipt],
-    off: Collection[str],
-    release: str | None = None,
+    store: Store, key: str, receipts: Mapping[str, Receipt], off: Collection[str]
 ) -> Iterator[Fact]:
     """A stage that is off has one too, or Dagster would wait for it, and warn of its lack."""
     for name, stage in STAGES.items():
         if receipt := receipts.get(name):
-            shown = partial(metadata.stage, store, key, receipt, release)
+            shown = partial(metadata.stage, store, key, receipt)
             yield Fact(name, key, receipt.data_version, shown)
         elif name in off and stage.after in receipts:
             why = {"switched_off": f"Nothing was made. Set {stage.switch} to switch it on."}

@@ -31,8 +31,7 @@ _QUOTED = re.compile(r"""(?<!\w)('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")|(?<=fails 
 _TABLES = {"validated_rows": tables.ROWS, "tokenized_rows": tables.SAMPLES}
 
 
-def stage(store: Store, key: str, receipt: Receipt, release: str | None) -> dict[str, Any]:
-    """Its links lead to the pages of `release`, or else of the last build."""
+def stage(store: Store, key: str, receipt: Receipt) -> dict[str, Any]:
     stage, shown = receipt.spec.stage, dict(receipt.summary)
     if stage == "source_shards":
         shown |= {_SCHEMA: _schema(shown.pop("columns")), _SHARD_ROWS: shown["rows"]}
@@ -50,7 +49,7 @@ def stage(store: Store, key: str, receipt: Receipt, release: str | None) -> dict
             if (file := receipt.outputs.get("purged"))
             else 0
         )
-        samples = dg.MetadataValue.url(shard_url(store, key, release=release))
+        samples = dg.MetadataValue.url(shard_url(store, key, receipt=receipt.spec.key))
         shown |= {
             _SHARD_ROWS: shown["accepted"],
             "purged": purged or None,
@@ -58,7 +57,7 @@ def stage(store: Store, key: str, receipt: Receipt, release: str | None) -> dict
             "rejects_by_reason": _reasons(reasons),
             "rows_per_second": _rate(rows, receipt.run_info.seconds),
             "preview": samples if stage == "tokenized_rows" else None,
-            **_rejects(store, key, receipt, release),
+            **_rejects(store, key, receipt),
             _SCHEMA: _arrow_schema(_TABLES[stage]),
         }
     else:
@@ -131,7 +130,7 @@ def _feature_bytes(store: Store, receipt: Receipt) -> dict[str, int]:
     return {}
 
 
-def _rejects(store: Store, key: str, receipt: Receipt, release: str | None) -> dict[str, Any]:
+def _rejects(store: Store, key: str, receipt: Receipt) -> dict[str, Any]:
     if not receipt.summary["rejected"]:
         return {}
     (file,) = (file for name, file in receipt.outputs.items() if name.endswith("_rejects"))
@@ -141,7 +140,7 @@ def _rejects(store: Store, key: str, receipt: Receipt, release: str | None) -> d
     ]
     return {
         "rejects": table(["row", "sample_id", "reason", "detail"], rows),
-        "all_rejects": dg.MetadataValue.url(shard_url(store, key, "rejects", release)),
+        "all_rejects": dg.MetadataValue.url(shard_url(store, key, "rejects", receipt.spec.key)),
     }
 
 

@@ -1,7 +1,15 @@
 """The index of releases, and each one's overview and card."""
 
+from urllib.parse import quote
+
 from starlette.requests import Request
-from starlette.responses import HTMLResponse, JSONResponse, PlainTextResponse, Response
+from starlette.responses import (
+    HTMLResponse,
+    JSONResponse,
+    PlainTextResponse,
+    RedirectResponse,
+    Response,
+)
 
 from mm_assets.lineage.catalog import list_releases
 from mm_assets.report import page
@@ -12,7 +20,9 @@ from mm_assets.report.card.facts import CardFacts, gather_facts
 from mm_assets.report.card.markdown import markdown
 from mm_assets.report.rendering import render
 from mm_assets.store.last_build import LAST_ATTEMPT
+from mm_assets.store.pages import LAST_BUILD
 from mm_assets.store.pins import read_pins
+from mm_assets.store.releases import readable_current, readable_provenances
 
 _QUICK_TO_SEARCH = 20_000
 """Of more samples, the overview does not wait for the search for leaks."""
@@ -39,6 +49,23 @@ def overview(shelf: Shelf, request: Request) -> Response:
     shown = page.overview(subject, listing, leaks)
     links = Links.of(request, subject)
     return HTMLResponse(render("release.html", **shown, links=links, counts=search.counts()))
+
+
+def by_receipt(shelf: Shelf, request: Request) -> Response:
+    """Leads to the current release if it has that work, else to the newest that does.
+
+    Dagster links to a partition before it is known whether, and in which release, it is published.
+    """
+    key, current = request.path_params["key"], readable_current(shelf.store)
+    candidates = [*(current[1:] if current else ()), *readable_provenances(shelf.store)]
+    having = (
+        one.release
+        for one in candidates
+        if any(key in stages.values() for stages in one.partition_receipts.values())
+    )
+    listed = f"{next(having, LAST_BUILD)}/{quote(request.path_params['list'])}"
+    # Relative, since a tunnel or a proxy may serve the pages under a path of its own.
+    return RedirectResponse(f"../../{listed}?{request.url.query}")
 
 
 def card(shelf: Shelf, request: Request) -> Response:

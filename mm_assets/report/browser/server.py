@@ -19,7 +19,7 @@ from mm_assets.report.browser import comparison, lists, releases, row
 from mm_assets.report.browser.links import Links
 from mm_assets.report.browser.shelf import Shelf
 from mm_assets.report.rendering import render
-from mm_assets.store.pages import HOST, pages_port
+from mm_assets.store.pages import BY_RECEIPT, HOST, pages_port
 from mm_assets.store.store import Store
 
 View = Callable[[Shelf, Request], Response]
@@ -27,6 +27,7 @@ View = Callable[[Shelf, Request], Response]
 _VIEWS: dict[str, View] = {
     "/": releases.index,
     "/diff": comparison.compare,
+    f"/{BY_RECEIPT}/{{key}}/{{list}}": releases.by_receipt,
     "/{release}.html": releases.overview,  # as the links in an older Dagster history have it
     "/{release}": releases.overview,
     "/{release}/README.md": releases.card,
