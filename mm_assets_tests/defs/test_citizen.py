@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import dagster as dg
+import pandas as pd
 import pytest
 import yaml
 from markdown_it import MarkdownIt
@@ -20,7 +21,7 @@ from mm_assets.lineage.audit import audit
 from mm_assets.lineage.rollback import roll_back
 from mm_assets.store.store import Store
 from mm_assets_tests.kit.chats import Chats, said
-from mm_assets_tests.kit.corpus import make_row
+from mm_assets_tests.kit.corpus import make_row, png
 from mm_assets_tests.kit.orchestration import (
     DEFAULT,
     GROUPS,
@@ -122,34 +123,53 @@ def test_a_second_store_leaves_a_shared_instance_alone(built, monkeypatch):
 
 
 @pytest.mark.slow
-def test_the_examples_model_is_trained_again_only_when_the_release_moves(
+def test_the_examples_model_is_trained_and_scored_again_only_when_the_release_moves(
     instance, tiny, tmp_path, monkeypatch
 ):
     monkeypatch.chdir(tmp_path)
-    chats = Chats(tmp_path, tiny("qwen2_5_vl")).write(
-        "rows.json", [said("Hi.", "So.", images=["0.png"])]
-    )
+    chats = Chats(tmp_path, tiny("qwen2_5_vl"))
+    for n in range(7):
+        (chats.source / f"{n}.png").write_bytes(png(n, (56, 56)))
+    rows = [said("Hi.", reply, images=[f"{n}.png"]) for n, reply in enumerate("AAAAAAB")]
+    chats.write("train.json", rows[:4])
+    chats.write("test.json", rows[4:])
     write_settings(tmp_path / "smol.toml", chats)
     example, cursor = runpy.run_path(str(EXAMPLE)), None
 
-    def after_a_build():
+    def requested():
         nonlocal cursor
-        build(example["defs"], instance, "smol_build_cache")
         found = dg.evaluate_automation_conditions(example["defs"], instance, cursor=cursor)
         cursor = found.cursor
-        return found.total_requested
+        return [
+            name
+            for name in ("tuned_model", "test_score")
+            if found.get_num_requested(dg.AssetKey(name))
+        ]
 
-    cursor = dg.evaluate_automation_conditions(example["defs"], instance).cursor
-    assert after_a_build() == 1
-    config = QUIET | {"ops": {"tuned_model": {"config": {"model": str(chats.model)}}}}
-    job = example["defs"].resolve_implicit_global_asset_job_def()
-    job.execute_in_process(config, instance, asset_selection=[dg.AssetKey("tuned_model")])
+    def after_a_build():
+        build(example["defs"], instance, "smol_build_cache")
+        return requested()
+
+    def materialize(name, **config):
+        """In a run of its own, so that its input comes from storage."""
+        assets = list(example["defs"].resolve_asset_graph().assets_defs)
+        config = QUIET | {"ops": {name: {"config": config}}}
+        dg.materialize(assets, config, instance, selection=[name])
+        return {key: one.value for key, one in latest(instance, name).metadata.items()}
+
+    assert requested() == []
+    assert after_a_build() == ["tuned_model", "test_score"]
     release = open_cache(".mm-assets-smol").release
-    assert latest(instance, "tuned_model").metadata["release"].value == release
-    assert (tmp_path / f"smol-tuned/{release}/adapter_model.safetensors").exists()
-    assert after_a_build() == 0
-    chats.write("more.json", [said("More?", "Yes.")])
-    assert after_a_build() == 1
+    tuned = materialize("tuned_model", model=str(chats.model), epochs=30, learning_rate=0.01)
+    assert tuned["release"] == release
+    assert "tuned_model" not in after_a_build()
+    chats.write("test.json", [*rows[4:], said("More?", "Yes.")])
+    assert "tuned_model" in after_a_build()
+
+    score = materialize("test_score", max_new_tokens=4)
+    assert (score["release"], score["samples"]) == (release, 3)
+    assert score["exact_match"] == pytest.approx(2 / 3)
+    assert list(pd.read_json(score["answers"], lines=True)["generated"]) == ["A"] * 3
 
 
 @pytest.mark.slow
