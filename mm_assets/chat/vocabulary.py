@@ -98,7 +98,8 @@ class Vocabulary:
         self._tokenizer.add_tokens([AddedToken(self._leads[n], normalized=n) for n in used])
         # A row's texts come again for each cap that is tried, and role names in every row.
         self._recent, self._short = (lru_cache(n)(self._marked) for n in (256, 2**14))
-        ids_of = lru_cache(256)(lambda word: self.encode(TextRun(word)).ids)
+        encode = self._tokenizer.encode_batch_fast
+        ids_of = lru_cache(256)(lambda word: encode([word], add_special_tokens=False)[0].ids)
         self._words = Words(ids_of) if goes_by_words(self._tokenizer) else None
 
     def token_id(self, token: str) -> int | None:

@@ -3,12 +3,12 @@
 import os
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Self
 
 from mm_assets.encoders.running.devices import resolve_devices
-from mm_assets.errors import CHANGED, MMAssetsError, ShardError, StoreError
+from mm_assets.errors import CHANGED, ShardError, StoreError
 from mm_assets.io.disk import explained_disk_errors
 from mm_assets.pipeline.choosing import where
 from mm_assets.pipeline.choosing.selection import with_left_out
@@ -16,6 +16,7 @@ from mm_assets.pipeline.choosing.signs import learn_purged
 from mm_assets.pipeline.draft import add_to_draft, end_draft
 from mm_assets.pipeline.executors.memory import few_kernels
 from mm_assets.pipeline.executors.pool import open_pool
+from mm_assets.pipeline.executors.process import IdleProcesses
 from mm_assets.pipeline.executors.scheduling import Job, Outcome, run_cpu_stage, run_model_stage
 from mm_assets.pipeline.executors.tasks import ChunkResult
 from mm_assets.pipeline.inputs import Inputs, PartitionState
@@ -23,7 +24,7 @@ from mm_assets.pipeline.losses import refuse_losses
 from mm_assets.pipeline.planning.plan import Plan, make_plan, plan_partition, plan_partitions
 from mm_assets.pipeline.progress import Progress
 from mm_assets.pipeline.readable import require_readable
-from mm_assets.pipeline.scanning import scanning
+from mm_assets.pipeline.scanning import scan
 from mm_assets.pipeline.steps.cache_release import publish_release
 from mm_assets.pipeline.steps.contracts import record_contract
 from mm_assets.pipeline.steps.order import STAGES, wanted_stages
@@ -68,6 +69,7 @@ class Build:
         self.contracts: dict[str, Contract] = {}
         self.manifest: Manifest | None = None
         self.release: Provenance | None = None
+        self.idle = IdleProcesses()
         self._resolved, self._resolve_again = resolved, resolve_again
         self._waited = False
         self._chunks: dict[str, dict[str, list[ChunkResult]]] = {}
@@ -78,6 +80,7 @@ class Build:
         store, timeout = self.inputs.store, self.inputs.settings.lock_timeout
         with ExitStack() as stack, explained_disk_errors(store.location):
             stack.enter_context(few_kernels())
+            stack.callback(self.idle.close)
             self._look()
             stack.enter_context(
                 store.files.lock(holder_label(f"run {self.run_id}"), timeout, self._wait)
@@ -106,9 +109,7 @@ class Build:
         self.inputs.eval_sets.parts()
         self.inputs.contract("tokenizer")
         self.inputs.model.require_scorers()
-        with scanning(self.inputs, self.run_id) as elsewhere, suppress(MMAssetsError):
-            if elsewhere:  # This process has time for the imports and the hashing that come next.
-                self.inputs.model.contract("encoder", fetch=False)
+        scan(self.inputs, self.run_id, self.idle)
         self._keep(self.inputs.partitions)
         for name in settings.dataset_names:
             require_readable(self.inputs, name)
@@ -157,6 +158,7 @@ class Build:
         if stage not in wanted_stages(self.inputs.settings):
             return
         if isinstance(stage, ModelStage) and self._lacking(name):
+            self.idle.close()  # The model may need their memory.
             # What is left out is found first, so that the model spends no time on it.
             yield from self.run_stage("eval_overlap")
             earlier = wanted_stages(self.inputs.settings, "tokenized_rows")
@@ -264,7 +266,8 @@ class Build:
     def _run(self, stage: Stage, jobs: Sequence[Job]) -> Iterator[Outcome]:
         size = stage.size if isinstance(stage, CpuStage) and stage.in_processes else None
         rows = sum(size(partition) for partition, _ in jobs) if size and len(jobs) > 1 else 0
-        with open_pool(self.inputs, self.run_id, self.progress, rows) as pool:
+        idle = self.idle if rows else None
+        with open_pool(self.inputs, self.run_id, self.progress, rows, idle) as pool:
             if isinstance(stage, ModelStage):
                 chunks = self._chunks.setdefault(stage.name, defaultdict(list))
                 yield from run_model_stage(

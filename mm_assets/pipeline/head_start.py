@@ -1,17 +1,20 @@
-"""Validates a first build's first partition while that build opens its model.
+"""Validates a first build's rows while that build opens its model.
 
 Importing the libraries, and fetching and hashing the weights, keep one core busy and Python's lock
-held. So a second process decodes media meanwhile, and leaves receipts for the plan to find.
+held. So other processes take partitions meanwhile, and leave receipts for the plan to find.
 """
 
 import os
+import sys
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 
 from mm_assets.errors import MMAssetsError
+from mm_assets.libraries import importing
 from mm_assets.pipeline.build import Build
 from mm_assets.pipeline.draft import read_draft, write_draft
-from mm_assets.pipeline.executors.pool import LocalPool
+from mm_assets.pipeline.executors.pool import ROWS_PER_PROCESS, LocalPool
 from mm_assets.pipeline.executors.tasks import run_stage
 from mm_assets.pipeline.inputs import Inputs, PartitionState
 from mm_assets.pipeline.steps.order import wanted_stages
@@ -31,18 +34,23 @@ def head_start(build: Build) -> Iterator[None]:
     """Opens the model at its end. What goes wrong with the rows is left for their stage to tell."""
     inputs, progress = build.inputs, build.progress
     if not (rows := _rows_to_validate(inputs)):
-        yield
+        with importing():
+            yield
         return
     write_draft(inputs.store, read_draft(inputs.store).extended(runs=[build.run_id]))
-    with closing(LocalPool(inputs, build.run_id, progress, apart=True)) as pool:
+    with closing(LocalPool(inputs, build.run_id, progress, rows, build.idle, apart=True)) as pool:
         progress.start(NAME, rows, "rows")
-        validating = pool.submit(_validate, inputs.partitions[0])
-        yield
+        tasks = [(one.key, pool.submit(_validate, one)) for one in inputs.partitions]
+        with importing():
+            yield
         build.require_device()
         inputs.contract("encoder")
-        progress.wait_for(validating)
-    with suppress(MMAssetsError):
-        build.built.update((stage, inputs.partitions[0].key) for stage in validating.result())
+        # The stage takes the rest, with this core too. The first task's process has been paid for.
+        started = [(key, task) for key, task in reversed(tasks[1:]) if not task.cancel()]
+        for key, task in (tasks[0], *started):
+            progress.wait_for(task)
+            with suppress(MMAssetsError):
+                build.built.update((stage, key) for stage in task.result())
 
 
 def _rows_to_validate(inputs: Inputs) -> int:
@@ -52,18 +60,27 @@ def _rows_to_validate(inputs: Inputs) -> int:
     if any(inputs.store.files.walk(f"{RECEIPTS}/{NAME}")):
         return 0
     with suppress(MMAssetsError):
-        facts = inputs.source.inspect(inputs.partitions[0].key)
-        rows = facts.rows * sum(one.shard == inputs.shards[0] for one in inputs.partitions)
-        has_media = facts.pictures_sha256 or facts.size > rows * _BYTES_OF_A_PICTURE
-        return facts.rows if has_media and facts.rows >= _FEWEST_ROWS else 0
+        outlines = [inputs.source.file(shard.path).outline() for shard in inputs.shards]
+        rows = sum(count for outline in outlines for _, count, _ in outline.ranges)
+        size = sum(shard.size for shard in inputs.shards)
+        first = inputs.source.inspect(inputs.partitions[0].key)
+        has_media = first.pictures_sha256 or size > rows * _BYTES_OF_A_PICTURE
+        return rows if rows >= (_FEWEST_ROWS if has_media else ROWS_PER_PROCESS) else 0
     return 0
 
 
 def _validate(worker: Worker, partition: PartitionState) -> list[str]:
-    os.nice(5)  # The build can go no further until its one busy thread is done.
-    for stage in wanted_stages(worker.inputs.settings, NAME):
-        spec = stage.spec(worker.inputs, partition)
-        assert spec
-        assert isinstance(stage, CpuStage)
-        partition = partition.extended(run_stage(worker, stage, partition, spec))
-    return list(partition.receipts)
+    """At a low priority, since the build can go no further until its one busy thread is done."""
+
+    def validate(partition: PartitionState) -> list[str]:
+        if sys.platform == "linux":  # Where it is a thread's own, and so ends with this task.
+            os.nice(5)
+        for stage in wanted_stages(worker.inputs.settings, NAME):
+            spec = stage.spec(worker.inputs, partition)
+            assert spec
+            assert isinstance(stage, CpuStage)
+            partition = partition.extended(run_stage(worker, stage, partition, spec))
+        return list(partition.receipts)
+
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(validate, partition).result()

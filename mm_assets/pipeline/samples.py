@@ -22,8 +22,8 @@ if TYPE_CHECKING:
     from mm_assets.chat.labels import Rendered
     from mm_assets.chat.template import ChatTemplate
 
-spell_metadata = json.JSONEncoder(ensure_ascii=False).encode
-WITHOUT_MEDIA = {
+_spell_metadata = json.JSONEncoder(ensure_ascii=False).encode
+_WITHOUT_MEDIA = {
     **dict.fromkeys(("generated_images", "videos", "video_seconds", "visual_positions"), 0),
     **dict.fromkeys(("trace_problem_image_columns", "media_names", "feature_keys"), ()),
 }
@@ -61,18 +61,13 @@ class Sample:
 
     def tensors(self) -> dict[str, Any]:
         """As `TokensWriter.add` takes them."""
-        rendered, other = self.rendered, self.rejected
-        generated = np.zeros(len(rendered.input_ids), np.bool_)
-        for number, spans in enumerate(rendered.image_spans):
+        tensors = tensors_of(self.rendered)
+        for role, spans in zip(self._roles, self.rendered.image_spans, strict=True):
             for start, stop in spans:
-                generated[start:stop] = self._roles[number] == "generated_state"
-        return {
-            "input_ids": rendered.input_ids,
-            "labels": rendered.labels,
-            "generated_mask": generated,
-            "grids": [sizing.grid for sizing in self.sizings],
-            "rejected": (other.input_ids, other.labels) if other else ((), ()),
-        }
+                tensors["generated_mask"][start:stop] = role == "generated_state"
+        if other := self.rejected:
+            tensors["rejected"] = other.input_ids, other.labels
+        return tensors | {"grids": [sizing.grid for sizing in self.sizings]}
 
     def record(self, geometry: Mapping[str, Any]) -> dict[str, Any]:
         """The part of an item that is not a tensor."""
@@ -82,36 +77,15 @@ class Sample:
             | (_of_clip(one.request(picture, self.decode), one.pad_id) if one.clip else {})
             for picture, one in self._media
         ]
-        conversation, ids = self.row.conversation.as_json(), self.row.ids
-        return {
-            "sample_id": ids["sample_id"],
-            "row": ids["row"],
-            "group_id": ids["group_id"],
-            "content_id": ids["content_id"],
-            **conversation,
-            "target": target_outline(self.rendered.target_render, conversation["messages"]),
-            "reply_spans": self.rendered.reply_spans,
-            "image_spans": self.rendered.image_spans,
-            "image_roles": self._roles,
-            "preprocessing": {
-                **geometry,
-                "decode": self.decode,
-                "selected_cap": self.cap,
-                "images": images,
-            },
-        }
+        said = self.row.conversation.as_json()
+        record = record_of(self.row.ids, said, self.rendered, geometry, self.decode)
+        record["preprocessing"] |= {"selected_cap": self.cap, "images": images}
+        return record | {"image_roles": self._roles}
 
     def table_row(self) -> dict[str, Any]:
         metadata = self.row.conversation.metadata
-        return {
-            **self.row.ids,
-            "content_key": self.content_key,
-            "sequence_length": len(self.rendered.input_ids),
-            "supervised_tokens": int(np.count_nonzero(self.rendered.labels != IGNORED)),
-            "selected_cap": self.cap,
-            "metadata": spell_metadata(metadata) if metadata else "{}",
-            **(self._of_media() if self.sizings else WITHOUT_MEDIA),
-        }
+        columns = columns_of(self.row.ids, metadata, self.rendered, self.content_key)
+        return columns | {"selected_cap": self.cap} | (self._of_media() if self.sizings else {})
 
     def _of_media(self) -> dict[str, Any]:
         conversation = self.row.conversation
@@ -133,6 +107,52 @@ class Sample:
     @property
     def _media(self) -> list[tuple[Media, Sizing]]:
         return list(zip(self.row.conversation.media, self.sizings, strict=True))
+
+
+def tensors_of(rendered: "Rendered") -> dict[str, Any]:
+    """This and the next two give what a sample of text has. `Sample` adds its media."""
+    return {
+        "input_ids": rendered.input_ids,
+        "labels": rendered.labels,
+        "generated_mask": np.zeros(len(rendered.input_ids), np.bool_),
+        "grids": (),
+        "rejected": ((), ()),
+    }
+
+
+def record_of(
+    ids: Mapping[str, Any],
+    said: Mapping[str, Any],
+    rendered: "Rendered",
+    geometry: Mapping[str, Any],
+    decode: str,
+) -> dict[str, Any]:
+    """`said` is `Conversation.as_json`."""
+    return {
+        "sample_id": ids["sample_id"],
+        "row": ids["row"],
+        "group_id": ids["group_id"],
+        "content_id": ids["content_id"],
+        **said,
+        "target": target_outline(rendered.target_render, said["messages"]),
+        "reply_spans": rendered.reply_spans,
+        "image_spans": rendered.image_spans,
+        "image_roles": [],
+        "preprocessing": {**geometry, "decode": decode, "selected_cap": None, "images": []},
+    }
+
+
+def columns_of(
+    ids: Mapping[str, Any], metadata: Mapping[str, Any], rendered: "Rendered", key: str
+) -> dict[str, Any]:
+    return {
+        **ids,
+        **_WITHOUT_MEDIA,
+        "content_key": key,
+        "sequence_length": len(rendered.input_ids),
+        "supervised_tokens": int(np.count_nonzero(rendered.labels != IGNORED)),
+        "metadata": _spell_metadata(metadata) if metadata else "{}",
+    }
 
 
 def _of_clip(request: Request, pad: int | None) -> dict[str, Any]:

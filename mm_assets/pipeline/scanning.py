@@ -3,10 +3,11 @@
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, suppress
 
 from mm_assets.errors import MMAssetsError
 from mm_assets.pipeline.executors.pool import LocalPool
+from mm_assets.pipeline.executors.process import IdleProcesses
 from mm_assets.pipeline.inputs import Inputs
 from mm_assets.pipeline.progress import Progress
 from mm_assets.pipeline.worker import Worker
@@ -17,9 +18,8 @@ _FEWEST_ROWS, _SMALLEST_SHARD = 100_000, 2**20
 """Fewer rows are read sooner than a process starts."""
 
 
-@contextmanager
-def scanning(inputs: Inputs, run_id: str) -> Iterator[bool]:
-    """Gives whether there is such work. At its end the memo has those shards' outlines.
+def scan(inputs: Inputs, run_id: str, idle: IdleProcesses) -> None:
+    """Leaves those shards' outlines in the memo.
 
     A shard with which anything goes wrong is left to be read in one pass, which tells what.
     """
@@ -30,9 +30,8 @@ def scanning(inputs: Inputs, run_id: str) -> Iterator[bool]:
                 pieces[shard.path] = list(inputs.source.file(shard.path).pieces())
     rows = sum(count or 0 for some in pieces.values() for _, count in some)
     if rows < _FEWEST_ROWS:
-        yield False
         return
-    with closing(LocalPool(inputs, run_id, Progress(), rows)) as pool:
+    with closing(LocalPool(inputs, run_id, Progress(), rows, idle)) as pool:
         started = {
             path: deque(
                 pool.submit(_survey, path, inputs.source.file_digest(path), p) for p in some
@@ -40,7 +39,6 @@ def scanning(inputs: Inputs, run_id: str) -> Iterator[bool]:
             for path, some in pieces.items()
             if some
         }
-        yield True
         inputs.progress.start("reading", sum(map(len, started.values())), "pieces")
         for path, futures in started.items():
             with suppress(MMAssetsError):

@@ -6,12 +6,11 @@ What a `Sample` gives for such a row is the same. An audit makes that, and so ch
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 from pydantic_core import from_json
 
 from mm_assets.conversation import Request
-from mm_assets.pipeline.samples import WITHOUT_MEDIA, SampleMaker, spell_metadata
-from mm_assets.store.formats.tokens import content_key, target_outline
+from mm_assets.pipeline.samples import SampleMaker, columns_of, record_of, tensors_of
+from mm_assets.store.formats.tokens import content_key
 
 
 class Written(NamedTuple):
@@ -27,8 +26,7 @@ class Written(NamedTuple):
 class TextSamples:
     def __init__(self, maker: SampleMaker) -> None:
         self._template, self._limit = maker.template, maker.settings.max_sequence_length or 0
-        own: dict[str, Any] = {"decode": maker.settings.decode, "selected_cap": None, "images": []}
-        self._preprocessing = maker.geometry.describe() | own
+        self._geometry, self._decode = maker.geometry.describe(), maker.settings.decode
 
     def make(self, row: dict[str, Any]) -> Written | None:
         """None for a row that needs a `SampleMaker`. Raises `RowRejected`."""
@@ -37,31 +35,7 @@ class TextSamples:
         rendered = self._template.by_shape(said := from_json(row["conversation"]))
         if not rendered or len(ids := rendered.input_ids) > self._limit:
             return None
-        columns = {
-            **row,
-            **WITHOUT_MEDIA,
-            "content_key": content_key([(ids, rendered.labels)], ()),
-            "sequence_length": len(ids),
-            "supervised_tokens": sum([stop - start for start, stop in rendered.reply_spans]),
-            "metadata": spell_metadata(said["metadata"]) if said["metadata"] else "{}",
-        }
-        tensors = {
-            "input_ids": ids,
-            "labels": rendered.labels,
-            "generated_mask": np.zeros(len(ids), np.bool_),
-            "grids": (),
-            "rejected": ((), ()),
-        }
-        record = {
-            "sample_id": row["sample_id"],
-            "row": row["row"],
-            "group_id": row["group_id"],
-            "content_id": row["content_id"],
-            **said,
-            "target": target_outline(rendered.target_render, said["messages"]),
-            "reply_spans": rendered.reply_spans,
-            "image_spans": [],
-            "image_roles": [],
-            "preprocessing": self._preprocessing,
-        }
-        return Written(columns, tensors, record, (), rendered.warnings)
+        key = content_key([(ids, rendered.labels)], ())
+        columns = columns_of(row, said["metadata"], rendered, key)
+        record = record_of(row, said, rendered, self._geometry, self._decode)
+        return Written(columns, tensors_of(rendered), record, (), rendered.warnings)

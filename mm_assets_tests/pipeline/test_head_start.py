@@ -40,6 +40,20 @@ def test_the_release_is_the_same_and_this_process_validates_nothing(tmp_path, mo
     assert len(open_cache(chats.store, split="all")) == 3
 
 
+def test_the_stage_takes_the_partitions_that_are_left(tmp_path, monkeypatch, request):
+    def with_partitions(name):
+        return Chats(tmp_path / name).write("a.jsonl", [said(f"{n}?", "So.") for n in range(60)])
+
+    plain = with_partitions("plain").build(partition_rows=5)
+    request.getfixturevalue("eager")
+    monkeypatch.setattr(head_start, "ROWS_PER_PROCESS", 60)
+    here, write = [], validated_rows._write
+    monkeypatch.setattr(validated_rows, "_write", lambda *a: here.append(1) or write(*a))
+    result = with_partitions("ahead").build(partition_rows=5)
+    assert result["release"] == plain["release"]
+    assert len(here) < result["partitions_built"] == result["partitions"]
+
+
 def slow(worker, partition):
     time.sleep(120)
     raise AssertionError("The build waited for its rows.")

@@ -83,7 +83,7 @@ def test_it_is_listed_twice(tmp_path, s3_url, s3_server, requests, monkeypatch, 
             )
             assert b".png" not in pickle.dumps(kept)
     else:
-        monkeypatch.setattr(pool, "_ROWS_PER_PROCESS", 10 if workers == "processes" else 100)
+        monkeypatch.setattr(pool, "ROWS_PER_PROCESS", 10 if workers == "processes" else 100)
         monkeypatch.setattr(pool, "core_count", lambda: 2)
         result = build(lambda: chats.resolved(**settings), history=workers == "threads")
     assert result["partitions"] > 3

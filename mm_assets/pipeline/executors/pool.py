@@ -15,7 +15,7 @@ from typing import Any
 
 from mm_assets.encoders.running.devices import lease, resolve_devices
 from mm_assets.errors import SettingsError
-from mm_assets.pipeline.executors.process import WorkerProcess
+from mm_assets.pipeline.executors.process import IdleProcesses
 from mm_assets.pipeline.inputs import Inputs
 from mm_assets.pipeline.progress import Progress
 from mm_assets.pipeline.worker import Cancelled, Pool, Worker
@@ -24,15 +24,19 @@ from mm_assets.threads import core_count
 # Each task spreads its rows over all cores; several at once only hide their serial parts.
 _TASKS_AT_ONCE = 4
 # Short rows are nearly all Python, which threads cannot share. This many pay for a process's start.
-_ROWS_PER_PROCESS, _MOST_PROCESSES = 20_000, 16
+ROWS_PER_PROCESS, _MOST_PROCESSES = 20_000, 16
 
 
 def open_pool(
-    inputs: Inputs, run_id: str, progress: Progress, rows: int = 0
+    inputs: Inputs,
+    run_id: str,
+    progress: Progress,
+    rows: int = 0,
+    idle: IdleProcesses | None = None,
 ) -> AbstractContextManager[Pool]:
     """`rows` are those that its CPU tasks will read, if processes would speed them up."""
     if inputs.settings.dask_scheduler is None:
-        return closing(LocalPool(inputs, run_id, progress, rows))
+        return closing(LocalPool(inputs, run_id, progress, rows, idle))
     if find_spec("distributed") is None:
         raise SettingsError('dask_scheduler needs Dask. Install "mm-assets[dask]".')
     from mm_assets.pipeline.executors.dask_pool import DaskPool
@@ -42,18 +46,25 @@ def open_pool(
 
 class LocalPool:
     def __init__(
-        self, inputs: Inputs, run_id: str, progress: Progress, rows: int = 0, apart: bool = False
+        self,
+        inputs: Inputs,
+        run_id: str,
+        progress: Progress,
+        rows: int = 0,
+        idle: IdleProcesses | None = None,
+        apart: bool = False,
     ) -> None:
         """`apart` gives every task a process, for a caller that has work of its own meanwhile."""
         self._progress, self._apart, self._closed = progress, apart, False
         self._worker = Worker(inputs, run_id, self._advance, progress.note)
         self._thread, self._held = threading.local(), ExitStack()
-        processes = min(rows // _ROWS_PER_PROCESS, _MOST_PROCESSES, core_count())
+        self._idle = idle or self._held.enter_context(closing(IdleProcesses()))
+        processes = min(rows // ROWS_PER_PROCESS, _MOST_PROCESSES, core_count())
         if processes > 1 or apart:
-            _ = (
-                inputs.pinned_settings
-            )  # Or the pool's threads would work them out, beside this one.
-        threads = processes if processes > 1 else min(_TASKS_AT_ONCE, core_count())
+            # Or the pool's threads would work them out, beside this one.
+            _ = inputs.pinned_settings
+        at_once = 1 if apart else min(_TASKS_AT_ONCE, core_count())
+        threads = processes if processes > 1 else at_once
         self._for_cpu = ThreadPoolExecutor(threads, "cpu", self._start, (["cpu"], processes))
         self._for_devices: ThreadPoolExecutor | None = None
 
@@ -91,7 +102,7 @@ class LocalPool:
         threads = max(1, core_count() // max(1, processes))
         worker = replace(self._worker, device=device, threads=threads, models={})
         if processes > 1 or self._apart:
-            self._thread.run = self._held.enter_context(closing(WorkerProcess(worker))).run
+            self._thread.run = self._held.enter_context(self._idle.lend(worker)).run
         else:
             self._thread.run = worker.run
 

@@ -10,8 +10,8 @@ import pickle
 import subprocess
 import sys
 import threading
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from typing import Any
@@ -21,6 +21,7 @@ from mm_assets.pipeline.executors.memory import tune_memory
 from mm_assets.pipeline.executors.remote import Reporter
 from mm_assets.pipeline.inputs import Inputs
 from mm_assets.pipeline.worker import Worker
+from mm_assets.settings import Settings
 
 _TRIES = 2
 
@@ -29,20 +30,30 @@ class WorkerProcess:
     """Stands in for `worker`. A process that dies is replaced, and its task tried once more."""
 
     def __init__(self, worker: Worker) -> None:
-        self._worker = worker
         self._process: subprocess.Popen | None = None
+        self.is_idle = False
+        """Whether it has a process, and that has answered all that it was asked."""
+        self.stand_in_for(worker)
+
+    def stand_in_for(self, worker: Worker) -> None:
+        """The process keeps its imports, and looks at the source, store and model afresh."""
+        self._worker, self._is_briefed = worker, False
 
     def run(self, task: Callable[..., Any], *arguments: Any) -> Any:
         for _ in range(_TRIES):
             try:
+                self.is_idle = False
                 if not self._process:
                     self._start()
+                if not self._is_briefed:
+                    self._brief()
                 self._pipe.send((task, arguments))
                 kind, packed = self._relay()
             except (EOFError, ConnectionError):
                 ending = f"The worker on {self._worker.device} died (status {self.close()})"
                 self._worker.note(f"{ending}.")
                 continue
+            self.is_idle = True
             if kind == "error":
                 raise pickle.loads(packed)
             return pickle.loads(packed)
@@ -53,14 +64,14 @@ class WorkerProcess:
 
     def close(self) -> int | None:
         """Returns the exit status."""
-        process, self._process = self._process, None
+        process, self._process, self._is_briefed = self._process, None, False
         if process:
             with process, self._pipe:
                 process.kill()
         return process.returncode if process else None
 
     def _start(self) -> None:
-        worker, settings = self._worker, self._worker.inputs.pinned_settings
+        worker = self._worker
         self._pipe, theirs = Pipe()
         with theirs:
             self._process = subprocess.Popen(
@@ -78,8 +89,12 @@ class WorkerProcess:
                 stdout=2,
                 start_new_session=True,
             )
-        self._pipe.send((settings, worker.run_id, worker.device, worker.threads))
-        self._pipe.send_bytes(worker.inputs.listings.packed())
+
+    def _brief(self) -> None:
+        worker, inputs = self._worker, self._worker.inputs
+        about = worker.run_id, worker.device, worker.threads
+        self._pipe.send((None, (inputs.pinned_settings, inputs.listings.packed(), *about)))
+        self._is_briefed = True
 
     def _relay(self) -> tuple[str, Any]:
         while True:
@@ -89,18 +104,52 @@ class WorkerProcess:
             getattr(self._worker, kind)(value)
 
 
+class IdleProcesses:
+    """Those that one pool of CPU tasks leaves to the next, since each takes a second to start."""
+
+    def __init__(self) -> None:
+        self._by_threads: dict[int, list[WorkerProcess]] = {}
+
+    @contextmanager
+    def lend(self, worker: Worker) -> Iterator[WorkerProcess]:
+        idle = self._by_threads.setdefault(worker.threads, [])
+        try:
+            (process := idle.pop()).stand_in_for(worker)
+        except IndexError:
+            process = WorkerProcess(worker)
+        try:
+            yield process
+        finally:
+            if process.is_idle:
+                idle.append(process)
+            else:
+                process.close()
+
+    def close(self) -> None:
+        for idle in self._by_threads.values():
+            while idle:
+                idle.pop().close()
+
+
 def _serve(pipe: Connection) -> None:
     # Standard input closes however the build ends, `kill -9` included, and the worker goes with it.
     threading.Thread(target=lambda: os.read(0, 1) or os._exit(0), daemon=True).start()
     reporter = Reporter(pipe.send)
-    settings, run_id, device, threads = pipe.recv()
-    worker = Worker(Inputs(settings), run_id, reporter.advance, reporter.note, device, threads)
-    worker.inputs.listings.adopt(pipe.recv_bytes())
-    if device == "cpu":  # Rows make many objects and no cycles, and each search would see them all.
-        gc.set_threshold(20_000)
+
+    def briefed(
+        settings: Settings, listings: bytes, run_id: str, device: str, threads: int
+    ) -> Worker:
+        (inputs := Inputs(settings)).listings.adopt(listings)
+        if device == "cpu":  # Rows make many objects and no cycles, and each search would see all.
+            gc.set_threshold(20_000)
+        return Worker(inputs, run_id, reporter.advance, reporter.note, device, threads)
+
     while True:
         task, arguments = pipe.recv()
-        pipe.send(reporter.answer(f"on {device}", task, worker, *arguments))
+        if task is None:
+            worker = briefed(*arguments)
+        else:
+            pipe.send(reporter.answer(f"on {worker.device}", task, worker, *arguments))
 
 
 if __name__ == "__main__":

@@ -31,11 +31,11 @@ def test_processes_give_the_release_that_threads_give_and_count_every_row(tmp_pa
         advance(progress, count)
 
     monkeypatch.setattr(Progress, "advance", watch)
-    monkeypatch.setattr(pool, "_ROWS_PER_PROCESS", 20)
+    monkeypatch.setattr(pool, "ROWS_PER_PROCESS", 20)
     monkeypatch.setattr(pool, "core_count", lambda: 2)
     assert project.build(**settings)["release"] == expected["release"]
     assert sum(counted) == sum(bool(n % 7) for n in range(60))
-    assert len(children) == 4  # None for eval_overlap, whose index each would load.
+    assert len(children) == 2  # Both stages have the same two.
     assert not any(child.is_running() for child in children)
 
 
@@ -51,7 +51,7 @@ def test_a_shard_that_processes_read_in_pieces_is_cut_as_in_one_pass(tmp_path, m
     monkeypatch.setattr(json_text, "_ROWS_OF_A_PIECE", 7)
     monkeypatch.setattr(scanning, "_FEWEST_ROWS", 0)
     monkeypatch.setattr(scanning, "_SMALLEST_SHARD", 0)
-    monkeypatch.setattr(scanning, "LocalPool", lambda *given: pool.LocalPool(*given[:3], 10**6))
+    monkeypatch.setattr(scanning, "LocalPool", lambda *a: pool.LocalPool(*a[:3], 10**6, a[4]))
     monkeypatch.setattr(pool, "core_count", lambda: 2)
     monkeypatch.delattr(outline, "surveys")  # Only the other processes can read it through.
     found = project.build(**settings)
