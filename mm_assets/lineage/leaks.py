@@ -44,18 +44,23 @@ def find_leaks(inputs: Inputs, partitions: Sequence[tuple[PartitionState, pa.Tab
     prompts = Prompts((part, part.rows) for part in parts)
     copies: dict[str, list[str]] = {}
     askers: dict[int, str] = {}
-    for partition, samples in partitions if held_out else ():
-        train = samples.filter(pc.field("split") == "train")
+
+    def in_train(one: tuple[PartitionState, pa.Table]) -> list[Any]:
+        nonlocal unconfirmed
+        partition, train = one[0], one[1].filter(pc.field("split") == "train")
         if not train.num_rows:
-            continue
+            return [{}, []]
         rows = digest_bytes(train["row"].to_numpy().tobytes())
         key = ["leaks 3", prompts.digest, [partition.file("rows").sha256, rows], sorted(copies)]
         search = partial(_first_copies, inputs, prompts, partition, train)
         firsts = partial(PictureIndex.firsts, settled=copies)
         try:
-            shown, asked = inputs.store.files.memo.remember(key, partial(search, firsts))
+            return inputs.store.files.memo.remember(key, partial(search, firsts))
         except MMAssetsError:
-            (shown, asked), unconfirmed = search(PictureIndex.exact), True
+            unconfirmed = True
+            return search(PictureIndex.exact)
+
+    for shown, asked in prompts.search_each(in_train, partitions) if held_out else ():
         copies, askers = shown | copies, dict(asked) | askers
     leaks = []
     for number, (sample, prompt) in enumerate(zip(held_out, prompts.rows, strict=True)):

@@ -2,13 +2,14 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from mm_assets.lineage.audit.evidence import Evidence
-from mm_assets.lineage.audit.faults import Faults
+from mm_assets.lineage.audit.faults import Faults, blaming
 from mm_assets.sources import identity
 from mm_assets.store.description import ID_SCHEME
 from mm_assets.store.formats import index
@@ -21,10 +22,12 @@ from mm_assets.store.formats.tables import (
     split_codes,
     stream_tables,
 )
-from mm_assets.store.records import FileRef
+from mm_assets.store.records import Damaged, FileRef
 from mm_assets.store.releases import Partition, provenance_name, release_name
+from mm_assets.threads import map_ahead
 
 _ROW_BITS = 40
+_READERS = 3
 
 
 def check_accounting(evidence: Evidence, faults: Faults) -> None:
@@ -36,8 +39,9 @@ def check_accounting(evidence: Evidence, faults: Faults) -> None:
     left_out = evidence.table(file, ["shard", "row"]) if file else REJECTS.empty_table()
     ends: dict[str, int] = defaultdict(int)
     parts = _listed(evidence, numbers), _own(rejects, partitions), _own(left_out, partitions)
-    for number, (partition, rows, rejected, absent) in enumerate(
-        zip(partitions, *parts, strict=False)
+    stored = map_ahead(partial(_read_tables, evidence), partitions, _READERS, _READERS)
+    for number, (partition, tables, rows, rejected, absent) in enumerate(
+        zip(partitions, stored, *parts, strict=False)
     ):
         fault = f"has a gap or an overlap among the partitions of {partition.shard}"
         faults.require(
@@ -45,7 +49,7 @@ def check_accounting(evidence: Evidence, faults: Faults) -> None:
         )
         ends[partition.shard] = partition.first_row + partition.rows
         with faults.catching(release_name(release.id)):
-            samples, own, purged = _check_rows(evidence, partition, faults)
+            samples, own, purged = _check_rows(evidence, partition, tables, faults)
             if _check_once(
                 name, partition, _numbers(samples, purged), _numbers(rows, absent), faults
             ):
@@ -125,18 +129,31 @@ def _ids(table: pa.Table, chosen: np.ndarray) -> list[str]:
     return list(map(str, table["sample_id"].filter(chosen).to_pylist()))
 
 
+def _read_tables(evidence: Evidence, partition: Partition) -> list[pa.Table] | Damaged:
+    """Its valid rows, both kinds of rejects, samples and purged rows. Damage is told in turn."""
+    files, tables = partition.files, evidence.release.description.tables
+    try:
+        with blaming(release_name(evidence.release.id)):
+            shared = [name for name in tables["rows"] if name in tables["samples"]]
+            purged = files.get("purged")
+            return [
+                evidence.table(files["rows"], shared),
+                *(evidence.table(files[n], tables[n]) for n in ("row_rejects", "token_rejects")),
+                evidence.table(files["samples"], list({*tables["samples"], "videos"})),
+                evidence.table(purged, tables["purged"]) if purged else REJECTS.empty_table(),
+            ]
+    except Damaged as damage:
+        return damage
+
+
 def _check_rows(
-    evidence: Evidence, partition: Partition, faults: Faults
+    evidence: Evidence, partition: Partition, tables: list[pa.Table] | Damaged, faults: Faults
 ) -> tuple[pa.Table, pa.Table, pa.Table]:
     """Returns the partition's samples, rejects and purged rows, in order."""
+    if isinstance(tables, Damaged):
+        raise tables
     files, description = partition.files, evidence.release.description
-    tables = description.tables
-    valid = evidence.table(files["rows"], [n for n in tables["rows"] if n in tables["samples"]])
-    names = ("row_rejects", "token_rejects")
-    invalid, unfit = (evidence.table(files[name], tables[name]) for name in names)
-    samples = evidence.table(files["samples"], list({*tables["samples"], "videos"}))
-    file = files.get("purged")
-    purged = evidence.table(file, tables["purged"]) if file else REJECTS.empty_table()
+    valid, invalid, unfit, samples, purged = tables
     every = np.arange(partition.first_row, partition.first_row + partition.rows)
     _check_once(files["rows"].name, partition, every, _numbers(valid, invalid, purged), faults)
     for name, rows in (("rows", valid), ("row_rejects", invalid)):

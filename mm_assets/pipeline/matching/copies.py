@@ -31,6 +31,9 @@ def picture_uses(
     owners, pictures, start = [], bytearray(), 0
     columns = ["row", "prompt_id", "images_prompt_id", "feature_keys", "generated_images"]
     for partition in partitions:
+        if partition.receipts["validated_rows"].summary.get("text_only"):
+            start += partition.receipts["tokenized_rows"].summary["accepted"]
+            continue
         samples = read_table(inputs.store, partition.file("samples"), columns)
         shown = pc.subtract(pc.list_value_length(samples["feature_keys"]), samples[columns[4]])
         in_first_turn = pc.not_equal(samples[columns[1]], samples[columns[2]]).cast(pa.int64())
@@ -47,7 +50,7 @@ def find_copies(
     inputs: Inputs, partitions: Sequence[PartitionState], wanted: np.ndarray
 ) -> np.ndarray:
     """Pairs of samples, (2, pairs), that connect the `wanted` ones with all their copies."""
-    parts, pairs, numbered = [], [], list(_with_rows(inputs.store, partitions))
+    parts, numbered = [], list(_with_rows(inputs.store, partitions))
     for partition, start, rows in numbered:
         if len(own := wanted[slice(*wanted.searchsorted([start, start + len(rows)]))]):
             part = stored_prompts(inputs, partition, rows[own - start])
@@ -63,13 +66,15 @@ def find_copies(
         found = [(prompts.owners[pixels][0], row) for row, _, pixels in shown]
         return found + [(number, row) for row, number in prompts.question_copies(others)]
 
-    for partition, start, rows in numbered:
+    def pairs(one: tuple[PartitionState, int, np.ndarray]) -> np.ndarray:
+        partition, start, rows = one
         files = [partition.file(name).sha256 for name in ("rows", "samples")]
         key = ["copies 3", prompts.digest, *files]
         found = inputs.store.files.memo.remember(key, partial(links, partition, rows))
         numbers, copies = np.array(found, np.int64).reshape(-1, 2).T
-        pairs.append(np.stack([wanted[numbers], start + rows.searchsorted(copies)]))
-    return np.concatenate(pairs, axis=1)
+        return np.stack([wanted[numbers], start + rows.searchsorted(copies)])
+
+    return np.concatenate(list(prompts.search_each(pairs, numbered)), axis=1)
 
 
 def _with_rows(

@@ -3,16 +3,19 @@
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from mm_assets.io.digests import digest_json
 from mm_assets.pipeline.matching.pictures import PictureIndex, PictureUses, Sketches, Thumbnails
 from mm_assets.pipeline.matching.questions import QuestionIndex
-from mm_assets.threads import map_ahead
+from mm_assets.threads import core_count, map_ahead, once
 
 _READERS = 4
+
+Part = TypeVar("Part")
+Found = TypeVar("Found")
 
 Comparison = Callable[[PictureIndex, Sketches, Thumbnails], Mapping[str, Sequence[str]]]
 """One of `PictureIndex`'s searches."""
@@ -70,6 +73,17 @@ class Prompts:
         rows = reversed(list(enumerate(self.rows)))
         return {pixels: (n, key) for n, row in rows for key, pixels in row.pictures.items()}
 
+    def search_each(
+        self, search: Callable[[Part], Found], parts: Iterable[Part]
+    ) -> Iterator[Found]:
+        """`map`. Questions are sought in several parts at once, since that is mostly reading.
+
+        With pictures, a part is searched only when its result is asked for.
+        """
+        if self.owners:
+            return map(search, parts)
+        return map_ahead(search, parts, min(_READERS, core_count()), _READERS)
+
     def picture_copies(
         self, others: ShardPrompts, compare: Comparison = PictureIndex.nearest
     ) -> Iterator[tuple[int, str, str]]:
@@ -92,7 +106,8 @@ class Prompts:
         sketches = {pixels: one for uses in self._uses for pixels, one in uses.sketches().items()}
         return PictureIndex(sketches, self._thumbnails)
 
-    @cached_property
+    @property
+    @once
     def _questions(self) -> QuestionIndex:
         return QuestionIndex((row.turns, list(row.pictures.values())) for row in self.rows)
 

@@ -8,13 +8,13 @@ import re
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from functools import cached_property
 from itertools import chain
 from zlib import crc32
 
 import numpy as np
 
 from mm_assets.conversation import Conversation
+from mm_assets.threads import once
 
 _RUN = 13
 _BLOCK = (_RUN + 1) // 2
@@ -58,7 +58,8 @@ class QuestionIndex:
     def __bool__(self) -> bool:
         return bool(self._whole or self._owners)
 
-    @cached_property
+    @property
+    @once
     def sketch(self) -> np.ndarray:
         """A row whose own sketch has none of these repeats nothing here."""
         blocks = (
