@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import shutil
 from functools import cache
 
 import numpy as np
@@ -373,13 +374,13 @@ def test_a_trainers_adapted_model_answers_and_goes_on_training_as_before(asked):
     assert np.isfinite(trainer.train().training_loss)
 
 
-def test_what_cannot_be_answered_is_refused(asked, tiny):
+def test_what_cannot_be_answered_is_refused(asked, tiny, tmp_path):
     trial = asked("qwen3_vl")
     changed = copy.deepcopy(trial.model)
     trial.from_cache(changed, max_new_tokens=1)
     next(tower_blocks(changed)[0].parameters()).data += 1
     adapted = get_peft_model(copy.deepcopy(trial.model), lora(init_lora_weights=False))
-    uniar = open_cache(MODELS.parent / "stores/uniar", "all")
+    uniar = open_cache(shutil.copytree(MODELS.parent / "stores/uniar", tmp_path / "store"), "all")
     for model, given, error, words in [
         (changed, trial.cache, ModelError, "tower's weights are not"),
         (adapted, trial.cache, ModelError, "may change the vision tower"),
@@ -401,8 +402,10 @@ def test_the_template_is_found_with_the_cache_if_the_models_folder_lacks_it(aske
 
 
 @pytest.mark.slow
-def test_a_zebra_cot_store_of_format_1_is_answered():
-    cache = open_cache(MODELS.parent / "stores/idefics3", "all")
+def test_a_zebra_cot_store_of_format_1_is_answered(tmp_path):
+    cache = open_cache(
+        shutil.copytree(MODELS.parent / "stores/idefics3", tmp_path / "store"), "all"
+    )
     table = generate(load(MODELS / "idefics3"), cache, max_new_tokens=2)
     assert list(table["sample_id"]) == [item["sample_id"] for item in cache]
     assert table["reference"].str.contains("Final Answer").all()
@@ -436,6 +439,8 @@ def test_predict_with_generate(asked, tmp_path):
     made = trainer.predict(trial.cache)
     assert texts(made.predictions) == [trial.from_pixels(one)[0][0] for one in trial.prompts]
     assert texts(made.label_ids) == [row["messages"][-1]["content"] for row in ROWS]
+    some = trainer.predict(trial.cache.select([3, 0, 3]))
+    assert texts(some.predictions) == texts(made.predictions[[3, 0, 3]])
     scores = trainer.evaluate()
     assert scores["eval_answers"] == len(ROWS)
     trainer.compute_metrics = None
