@@ -160,12 +160,18 @@ class TextContainer(Container):
     def read_row(self, line: str) -> Mapping[str, Any] | None:
         """The fields of the row that starts with `line`; None if it is blank, and so no row."""
 
+    def skip_rows(self, count: int) -> int:
+        """Passes up to `count` rows without parsing them, if the format allows. Gives how many."""
+        return 0
+
     def records(
         self, wanted: Sequence[int] | None, mark: Mark | None, skipped: Collection[str]
     ) -> Iterator[Record]:
         number, self.line_number, position = mark or (0, self.line_number, self.text.tell())
         self.text.seek(position)
         while True:
+            if wanted and (place := bisect_left(wanted, number)) < len(wanted):
+                number += self.skip_rows(wanted[place] - number)
             marked = wanted is None and not number % ROWS_PER_MARK
             here = [number, self.line_number, self.text.tell()] if marked else None
             if (line := self.next_line()) == "":

@@ -38,8 +38,12 @@ class JsonArray(JsonLines):
             yield from super().records(wanted, mark, skipped)
             return
         number, position, offset = mark or (0, 0, start.index("[") + 1)
+        parsed = None if wanted is None else set(wanted)
         try:
             for text, *begins in self._elements(position, offset, resumed=number > 0):
+                if parsed is not None and number not in parsed:
+                    number += 1
+                    continue
                 here = None if number % ROWS_PER_MARK else [number, *begins]
                 record = Record(number, mark=here, place=f"row {number}")
                 try:

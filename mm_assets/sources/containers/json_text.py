@@ -30,13 +30,17 @@ class JsonLines(TextContainer):
     def read_row(self, line: str) -> Fields | None:
         return parse_line(text) if (text := _trimmed(line)) else None
 
+    def skip_rows(self, count: int) -> int:
+        rows = 0
+        while rows < count and (line := self.next_line()) != "":
+            rows += line is None or line[0] == "{" or bool(_trimmed(line))
+        return rows
+
     def pieces(self) -> Iterator[Piece]:
-        mark, rows = [0, 0, self.text.tell()], 0
-        while (line := self.next_line()) != "":
-            rows += line is None or bool(_trimmed(line))
-            if rows - mark[0] == _ROWS_OF_A_PIECE:
-                yield mark, _ROWS_OF_A_PIECE
-                mark = [rows, self.line_number, self.text.tell()]
+        mark = [0, 0, self.text.tell()]
+        while self.skip_rows(_ROWS_OF_A_PIECE) == _ROWS_OF_A_PIECE:
+            yield mark, _ROWS_OF_A_PIECE
+            mark = [mark[0] + _ROWS_OF_A_PIECE, self.line_number, self.text.tell()]
         yield mark, None
 
 

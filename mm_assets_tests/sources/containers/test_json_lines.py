@@ -76,6 +76,17 @@ def test_an_answer_that_is_not_text_is_a_reject(shard, answer):
     assert reasons(found) == [None, "invalid_text", None]
 
 
+def test_a_row_is_found_by_its_number_past_blank_and_broken_lines(tmp_path):
+    asked = [json.dumps({"query": f"Row {n}?", "answer": "So."}) for n in range(5)]
+    lines = [asked[0], "", f" {asked[1]}", "\ufeff", "not JSON", " \t", asked[3], "", asked[4]]
+    (file := tmp_path / "a.jsonl").write_text("\n".join(lines), encoding="utf-8")
+    source = open_source(file)
+
+    (row,) = source.rows(source.inspect(file.name), None, [4])
+
+    assert (row.record.place, row.record.fields["query"]) == ("line 9", "Row 4?")
+
+
 def test_a_json_document_is_not_mistaken_for_broken_lines(shard):
     shard.write_text(json.dumps([{QUESTION: "a"}], indent=2))
     with pytest.raises(ShardError, match="one whole object on each line"):
