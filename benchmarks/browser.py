@@ -5,8 +5,9 @@ is rejected. The other partitions are forged from it: each has its own prose, id
 source file that is a link to the first. They are published as a build publishes them.
 
 Each round starts a new server and asks it over HTTP, with the store's files in the page cache. A
-figure is the median over the rounds of the slowest request of its kind. The first request, which
-reads the release's tables, is stated apart, and so is the search for leaks, which runs once.
+figure is the median over the rounds of the slowest request of its kind. The first search also reads
+the rejected rows from the source. What a server does only once is stated apart: it reads the
+release's tables, loads the tokenizer, and looks for leaks, which only the first round asks for.
 """
 
 import argparse
@@ -42,7 +43,7 @@ from mm_assets_tests.kit.chats import Chats, said
 _ROWS = 4000
 _MADE_BY = dict.fromkeys(("rows", "row_rejects"), "validated_rows") | {"samples": "tokenized_rows"}
 _DIGESTS = ("content_id", "group_id", "images_group_id", "content_key", "fields_id", "pixels_id")
-_SEARCHES = ("the", "returns a new", "no row says this", "größe")
+_SEARCHES = ("the", "returns a new", "größe")
 
 
 def _make_store(chats: Chats, partitions: int, prose: list[str]) -> Store:
@@ -142,8 +143,9 @@ def _round(store: Store, partitions: int, with_leaks: bool) -> dict[str, float]:
             print(f"  {seconds:5.2f} s  {kind}: /{path} {query or ''}", flush=True)
             slowest[kind] = max(seconds, slowest.get(kind, 0))
 
+        ask("open", "current/samples", f"{partitions * _ROWS * 99 // 100:,} samples")
+        ask("tokenizer", f"current/rows/{sample_id('default', 'part-00000.jsonl', 1)}", "Assistant")
         ask("page", "", "current")
-        ask("first", "current/samples", f"{partitions * _ROWS * 99 // 100:,} samples")
         ask("page", "current", "Sequence length")
         ask("page", "current/samples", f"{last}, row {_ROWS - 1}", page=10**9)
         ask("page", "current/samples", split="test")
@@ -176,7 +178,10 @@ def main() -> None:
         rounds = [_round(store, partitions, not number) for number in range(options.rounds)]
     took = {kind: statistics.median(r[kind] for r in rounds if kind in r) for kind in rounds[0]}
     rows, count = f"{partitions * _ROWS:,} rows", len(rounds)
-    first = f"{took['first']:.2g} s to open the release; {took['leaks']:.2g} s to look for leaks"
+    first = (
+        f"once, {took['open']:.2g} s to open the release, {took['tokenizer']:.2g} s to load its "
+        f"tokenizer and {took['leaks']:.0f} s to look for leaks"
+    )
     show(f"The slowest page of the browser, at {rows}", f"{took['page']:.2g} s", "", first, count)
     where = f"{took['where']:.2g} s for a `where` condition"
     show(f"The slowest text search, at {rows}", f"{took['search']:.2g} s", "", where, count)

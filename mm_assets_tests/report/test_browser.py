@@ -1,10 +1,17 @@
+import json
+import sys
+from pathlib import Path
+
 import pytest
 
+from mm_assets.store.pages import pages_port
+from mm_assets.store.store import Store
 from mm_assets_tests.kit.browser import find_chromium, launched
 from mm_assets_tests.kit.chats import Chats, said
 from mm_assets_tests.kit.corpus import png, reference, zebra_row
 from mm_assets_tests.kit.pages import Page, tokenize
 from mm_assets_tests.kit.project import run_command
+from mm_assets_tests.kit.servers import HOST, serving
 
 pytestmark = pytest.mark.slow
 
@@ -91,3 +98,49 @@ def test_a_user_chooses_samples_and_finds_any_row_that_is_not_one(tmp_path, brow
             "#absent tr", has=tab.get_by_role("cell", name="190", exact=True)
         ).inner_text()
     )
+
+
+def test_a_user_browses_a_store_on_a_small_phone(tmp_path, browser):
+    story = "A farmer has seventeen sheep and buys four more at the market on three Mondays"
+    rows = [said(f"What is {n} squared?", str(n * n) if n % 10 else "") for n in range(40)]
+    rows += [rows[1], said(f"{'Padding. ' * 99}{story}?", "29."), said(TEXT, "W" * 300)]
+    rows += [said("<image>Where?", f"{'Hay. ' * 999}A needle.{' Hay.' * 999}", images=["3.png"])]
+    chats = Chats(tmp_path).write(f"{NAME}/train.json", rows)
+    chats.write("test.json", [said("<image>Which?", "That.", images=["3.png"])])
+    (quiz := tmp_path / "quiz.json").write_text(json.dumps([{"question": story.upper()}]))
+    for drop in (False, True):
+        chats.build(eval_sets=[str(quiz)], drop_duplicates=drop, max_reject_fraction=1)
+    tab, events = browser.new_page(viewport={"width": 320, "height": 640}), []
+    tab.on("console", lambda message: events.append(message.text))
+
+    def fits():
+        tab.wait_for_load_state()
+        assert tab.evaluate("document.documentElement.scrollWidth") == 320
+        assert tab.locator("script, #injected, [onerror]").count() == 0
+
+    def follow(name):
+        tab.get_by_role("link", name=name).first.click()
+        fits()
+
+    def match_is_in_view():
+        box = tab.locator("#match").bounding_box()
+        return 0 <= box["x"] < 320 and 0 <= box["y"] < 640 - box["height"]
+
+    port = pages_port(Store(chats.store))
+    command = [Path(sys.executable).with_name("mm-assets"), "ui", "--pages-only"]
+    with serving([*command, "--store", chats.store], port):
+        tab.goto(f"http://{HOST}:{port}/")
+        for name in ("what changed", "mm-assets", "samples", "Next", "row 42"):
+            follow(name)
+        assert TEXT in tab.inner_text("#content")
+        follow("Rejected")
+        assert tab.locator(".detail").first.bounding_box()["width"] > 240
+        for name in ("Left out", "Overlaps", "Leaks", "Release"):
+            follow(name)
+
+        tab.get_by_role("searchbox").fill("NEEDLE")
+        tab.get_by_role("button", name="Search").click()
+        assert match_is_in_view()
+        follow("row 43")
+        assert match_is_in_view()
+    assert events == []

@@ -92,10 +92,14 @@ def _columns(
         is_text = not untyped and any(isinstance(row.get(field), str) for row in rows)
         kept[name] = kept.get(name, True) and not is_text
         if field.casefold() in where:
-            values = (row.get(field) for row in rows)
-            texts = [v if v is None or isinstance(v, str) else json.dumps(v) for v in values]
-            columns[name] = pa.array(texts, pa.string())
+            columns[name] = pa.array([_text(row.get(field)) for row in rows], pa.string())
     return pa.table(columns)
+
+
+def _text(value: Any) -> str | None:
+    if value is None or isinstance(value, str):
+        return value
+    return str(value) if type(value) is int else json.dumps(value)  # The same, and quicker.
 
 
 def _typed(texts: pa.ChunkedArray) -> pa.ChunkedArray:

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 import uvicorn
 from starlette.applications import Starlette
+from starlette.background import BackgroundTask
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 from starlette.middleware.trustedhost import TrustedHostMiddleware
@@ -20,6 +21,7 @@ from mm_assets.report.browser.links import Links
 from mm_assets.report.browser.shelf import Shelf
 from mm_assets.report.rendering import render
 from mm_assets.store.pages import BY_RECEIPT, HOST, pages_port
+from mm_assets.store.releases import CURRENT
 from mm_assets.store.store import Store
 
 View = Callable[[Shelf, Request], Response]
@@ -54,6 +56,9 @@ def make_app(location: str) -> Starlette:
         def answer(request: Request) -> Response:
             response = view(shelf, request)
             response.headers.update(_HEADERS)
+            if view in (releases.index, lists.listed):
+                release = request.path_params.get("release", CURRENT)
+                response.background = BackgroundTask(shelf.prepare, release)
             return response
 
         return answer

@@ -2,11 +2,12 @@
 
 import threading
 from collections.abc import Hashable
+from contextlib import suppress
 from functools import lru_cache
 
 from starlette.exceptions import HTTPException
 
-from mm_assets.errors import StoreError
+from mm_assets.errors import MMAssetsError, StoreError
 from mm_assets.lineage.diff import Diff, diff
 from mm_assets.report.listing import Listing
 from mm_assets.report.searching import Search
@@ -56,6 +57,12 @@ class Shelf:
             folders = (releases.RELEASES, *(f"{RECEIPTS}/{stage}" for stage in _STAGES))
             pointers = map(self.store.read, (LAST_ATTEMPT, releases.CURRENT))
             return self._last_build((*pointers, *(tuple(files.list(one)) for one in folders)))
+
+    def prepare(self, name: str) -> None:
+        """Opens a release and its tokenizer, while the user reads the page that leads to them."""
+        with suppress(MMAssetsError, HTTPException):
+            if (subject := self.open(name)[0]).partitions:
+                subject.vocabulary()
 
     def _release(self, release: str) -> Search:
         # The same release may be published again, from a source that has moved.
