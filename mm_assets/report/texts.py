@@ -20,8 +20,11 @@ from mm_assets.wording import printable
 Texts = list[tuple[str, str | None]]
 """Each after its role, or its field's name. None is a field that is missing."""
 
-_SAID = ("text", "reasoning_content", "thinking")
-"""The keys of a stored conversation that hold its words."""
+_UNSAID = ("role", "type")
+"""Every string value of a stored conversation is among its words, but for these keys' values."""
+_OTHER_KEY = r'(?:[^e]|[^lp]e|[^o]le|[^y]pe|[^r]ole|[^t]ype|[^"]role|[^"]type)":'
+"""The end of any key but those. RE2 cannot look behind."""
+_WITHIN_A_STRING = r'(?:[^"\\]|\\.)*'
 
 
 def stored_rows(
@@ -50,7 +53,7 @@ def _said(value: Any, key: str = "") -> Iterator[str]:
     elif isinstance(value, list):
         for item in value:
             yield from _said(item)
-    elif isinstance(value, str) and key in _SAID:
+    elif isinstance(value, str) and key not in _UNSAID:
         yield value
 
 
@@ -58,7 +61,8 @@ def rows_saying(store: Store, partition: PartitionState, sought: str) -> np.ndar
     """It searches the JSON as it lies, since parsing a million rows would take far longer."""
     words = (re.escape(as_in_json(printable(word))) for word in sought.split())
     phrase = r"(?:[\s\pZ]|\\[nrtf])+".join(words)
-    pattern = rf'"(?:{"|".join(_SAID)})":"(?:[^"\\]|\\.)*(?i:{phrase})'
+    value = f'"{_WITHIN_A_STRING}(?i:{phrase}){_WITHIN_A_STRING}"'
+    pattern = rf"(?:{_OTHER_KEY}|[\[,]){value}[,\]}}]"
     found = [
         table["row"].filter(pc.match_substring_regex(table["conversation"], pattern)).to_numpy()
         for table in stream_tables(store, partition.file("rows"), ["row", "conversation"])

@@ -1,6 +1,7 @@
 """The browser of `mm-assets ui`, over a store whose rows can be counted by hand."""
 
 import io
+import json
 import shlex
 import shutil
 
@@ -21,6 +22,7 @@ from mm_assets.sources.identity import sample_id
 from mm_assets.store.pages import release_url, sample_url, shard_url
 from mm_assets.store.store import Store
 from mm_assets_tests.kit.chats import Chats, said
+from mm_assets_tests.kit.frozen import FIRST, SECOND
 from mm_assets_tests.kit.pages import Browser, Page, having, marks, pictures, text, words
 
 SETTINGS = {
@@ -94,6 +96,7 @@ def test_every_row_is_reached_by_turning_pages_from_the_index(shared, browser):
         ({"text": "it is 3249"}, [], [], [57]),
         ({"text": "empty_text", "row": "20"}, [], [20], []),
         ({"text": "taught"}, [], [], []),  # A key of the stored JSON.
+        ({"text": "assistant", "split": "train"}, [], [], []),  # A role.
         ({"text": "What.*squared"}, [], [], []),
         ({"text": id_of(7)[:10]}, [7], [], []),
         ({"id": f"{id_of(40)[:6].upper()}, {id_of(55)}"}, [], [40], [55]),
@@ -297,6 +300,35 @@ def test_a_search_says_which_rows_it_could_not_look_at(tmp_path):
 
     assert "1 rejected row was not searched" in words(browser.get("/current/samples", text="lost"))
     assert "not tested on 1 rejected row" in words(browser.get("/current/samples", where="row = 0"))
+
+
+def test_a_search_finds_tool_calls_and_metadata(tmp_path):
+    call = {"type": "function", "function": {"name": "forecast", "arguments": {"in": ["Oslo"]}}}
+    calling = said("Rain?", "")
+    calling["messages"][1]["tool_calls"] = [call]
+    rows = [calling, said("Hi.", "So.", title="coco_033471", subtype="Chart")]
+    (chats := Chats(tmp_path).write("a.json", rows)).build(max_reject_fraction=1)
+    browser = Browser(chats)
+
+    for row, sought in ((0, "forecast"), (0, "Oslo"), (1, "033471"), (1, "Chart")):
+        # This model's template cannot write a call.
+        name = "samples" if row else "rejects"
+        (entry,) = having(browser.get(f"/current/{name}", text=sought), "entry")
+        assert (words(entry.find(".//a")), marks(entry)) == (f"a.json, row {row}", [sought])
+        assert marks(browser.get(entry.find(".//a").get("href"))) == [sought]
+    for sought in ("function", "arguments", "text"):
+        assert browser.places("/current/rejects", text=sought) == []
+
+
+@pytest.mark.parametrize("frozen", [FIRST, SECOND])
+def test_a_store_of_an_older_format_is_searched(tmp_path, frozen):
+    shutil.copytree(frozen / "stores/idefics3", (chats := Chats(tmp_path)).store)
+    browser = Browser(chats)
+    items = json.loads((frozen / "seen/idefics3.json").read_text())[-1]["items"]
+
+    assert len(browser.places("/current/samples", where="sequence_length > 0")) == len(items)
+    assert browser.get(f"/current/rows/{items[0]['sample_id']}").find(".//mark") is not None
+    assert marks(browser.get("/current/samples", text="the"))
 
 
 def test_more_samples_than_there_are_shows_them_all(tmp_path):

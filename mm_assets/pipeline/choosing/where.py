@@ -82,7 +82,9 @@ def _columns(
     columns["images"] = image_counts(samples)
     own = {"dataset": shard.dataset, "config": shard.config, "shard": shard.path}
     columns |= {name: pa.repeat(value, count) for name, value in own.items()}
-    rows = json.loads(f"[{','.join(samples['metadata'].to_pylist())}]")
+    # Format 1 kept no columns.
+    cells = samples["metadata"].to_pylist() if "metadata" in samples.column_names else []
+    rows = json.loads(f"[{','.join(cells)}]")
     taken = set(columns)
     if "columns" not in where:  # DuckDB's COLUMNS() picks them by a pattern.
         columns = {name: one for name, one in columns.items() if name in where or name == "row"}

@@ -57,7 +57,7 @@ def compare(shelf: Shelf, request: Request) -> Response:
 
 
 def _entries(listing: Listing, ids: Sequence[str]) -> list[Entry | None]:
-    found = {}
+    found: dict[str, Entry] = {}
     for kind in KINDS:
         numbers = listing.numbers_of(kind, ids)
         found |= {one.sample_id: one for one in read_entries(listing, kind, numbers[numbers >= 0])}
