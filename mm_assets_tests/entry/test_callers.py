@@ -126,6 +126,7 @@ def test_under_torchrun_one_rank_builds_and_all_get_its_result():
 def test_a_notebook_shows_bars_and_a_result_and_survives_an_interrupt(monkeypatch):
     monkeypatch.setenv("IPYTHONDIR", os.path.abspath("ipython"))
     manager, client = start_new_kernel(startup_timeout=200)
+    printed = []
 
     def cell(code, interrupt_at=None):
         outputs = []
@@ -133,6 +134,7 @@ def test_a_notebook_shows_bars_and_a_result_and_survives_an_interrupt(monkeypatc
         def hear(message):
             nonlocal interrupt_at
             outputs.append(content := message["content"])
+            printed.append(content.get("text", ""))
             if interrupt_at and interrupt_at in content.get("data", {}).get("text/plain", ""):
                 interrupt_at = manager.interrupt_kernel()
 
@@ -157,5 +159,6 @@ def test_a_notebook_shows_bars_and_a_result_and_survives_an_interrupt(monkeypatc
     assert len({one["transient"]["display_id"] for one in bars}) == 1
     assert '<progress value="60" max="60">' in bars[-1]["data"]["text/html"]
     assert result["data"]["text/plain"].startswith("<BuildResult: release ")
-    assert "is current" in "".join(one.get("text", "") for one in outputs)
+    assert "is current" in "".join(printed)
+    assert "RuntimeWarning" not in "".join(printed)
     assert seeds("cache") == list(range(60))

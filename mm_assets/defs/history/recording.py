@@ -2,6 +2,7 @@
 
 import signal
 import time
+import warnings
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
@@ -132,7 +133,9 @@ def _record_run(
     tags = {**_LOCATION, _STORE_TAG: build.inputs.store.location}
     on_sigterm = signal.getsignal(signal.SIGTERM)
     try:
-        with open_event_log(instance := history.instance):
+        with open_event_log(instance := history.instance), warnings.catch_warnings():
+            # Under a notebook's event loop, Dagster skips the clean-up of its own, which is unused.
+            warnings.filterwarnings("ignore", "coroutine 'BaseEventLoop.shutdown_asyncgens'")
             result = job.execute_in_process(_QUIET, instance, run_id=build.run_id, tags=tags)
     except dg.DagsterExecutionInterruptedError:
         raise KeyboardInterrupt from None
