@@ -2,10 +2,10 @@
 
     python -m benchmarks.grpo [--generations N] [--tokens N] [--rounds N] [--no-tiling]
 
-A step makes 4 completions of exactly 32 tokens, as for a short answer, to one question about an
+A step makes 2 completions of exactly 64 tokens, as for a short answer, to one question about an
 image of 640 by 480, which the checkpoint cuts into 13 tiles. It then trains a LoRA adapter of the
-language model on them. TRL's own limits are 8 completions and 512 tokens. Longer completions shrink
-the gain, since the cache saves nothing there.
+language model on them. TRL's defaults, 8 completions of up to 512 tokens, take too long on a CPU.
+Longer completions shrink the gain, since the cache saves nothing there.
 
 The stock trainer is given its best case. There is no reference model, so it runs the tower only
 twice for each completion. Gradient checkpointing is off, since with it the stock trainer also takes
@@ -81,7 +81,7 @@ def step_seconds(from_cache: bool, folder: Path, options: argparse.Namespace) ->
         max_completion_length=options.tokens,
         generation_kwargs={"min_new_tokens": options.tokens},
         shuffle_dataset=False,
-        gradient_checkpointing=False,
+        activation_checkpointing=False,
         use_cpu=DEVICE == "cpu",
         bf16=PRECISION == "bfloat16",
         save_strategy="no",
@@ -100,8 +100,8 @@ def step_seconds(from_cache: bool, folder: Path, options: argparse.Namespace) ->
 
 def main() -> None:
     parser = argparse.ArgumentParser(description="A GRPO step from the cache and from pixels.")
-    parser.add_argument("--generations", type=int, default=4)
-    parser.add_argument("--tokens", type=int, default=32, help="Of each completion.")
+    parser.add_argument("--generations", type=int, default=2)
+    parser.add_argument("--tokens", type=int, default=64, help="Of each completion.")
     parser.add_argument("--rounds", type=int, default=1)
     parser.add_argument("--no-tiling", dest="tiling", action="store_false")
     options = parser.parse_args()
