@@ -11,6 +11,7 @@ from trl import GRPOTrainer
 from mm_assets import open_cache
 from mm_assets.errors import SettingsError
 from mm_assets_tests.kit.beside import on_two_ranks
+from mm_assets_tests.kit.chats import Chats
 from mm_assets_tests.kit.clip_trial import ROWS as CLIP_ROWS
 from mm_assets_tests.kit.clip_trial import frames_of, stock_row, with_clips
 from mm_assets_tests.kit.grpo import Reward, from_cache, from_pixels, write_prompts
@@ -178,6 +179,13 @@ def test_completions_end_at_the_token_of_the_template_that_the_build_chose(tiny,
 def test_what_cannot_work_is_refused_by_name(prompts, own, options, named):
     with pytest.raises(SettingsError, match=named):
         from_cache(prompts("smolvlm"), own, **options)
+
+
+def test_a_release_with_weights_is_refused(tiny, tmp_path):
+    chats = Chats(tmp_path, tiny("smolvlm")).write("rows.jsonl", [{"prompt": "Hi.", "solution": 1}])
+    chats.build(datasets={"default": {"weight": 2}})
+    with pytest.raises(SettingsError, match="build it without weights"):
+        from_cache(chats)
 
 
 def test_samples_with_replies_are_refused(built_rows):
