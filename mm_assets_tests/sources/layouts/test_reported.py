@@ -53,7 +53,7 @@ EXPECTED = {
     "part-pixel-limits": [
         ["[0]Plain?", "*A crate."],
         ("unread_field", "'max_pixels'"),
-        ("unread_field", "'resized_height'", "max_pixels"),
+        ("unread_field", "'resized_height'", "ignore_fields"),
     ],
     "inline-img-tag": [["Picture 1: [0]Name the colour.", f"*{one}"] for one in COLOURS],
     "numbered-markers": [
