@@ -9,26 +9,22 @@ import numpy as np
 import pytest
 import torch
 from peft import get_peft_model
-from transformers import (
-    AutoProcessor,
-    GenerationConfig,
-    Seq2SeqTrainer,
-    Seq2SeqTrainingArguments,
-)
+from transformers import AutoProcessor, GenerationConfig, Seq2SeqTrainer
 from trl import SFTTrainer
 
-from mm_assets import generate, open_cache, with_cache
+from mm_assets import generate, open_cache
 from mm_assets.encoders.transformers.parts import tower_blocks
 from mm_assets.errors import ModelError, SettingsError
+from mm_assets_tests.kit.beside import on_two_ranks
 from mm_assets_tests.kit.chats import MODELS, Chats, said
 from mm_assets_tests.kit.clip_trial import ROWS as CLIP_ROWS
 from mm_assets_tests.kit.clip_trial import frames_of, stock_row, with_clips
 from mm_assets_tests.kit.corpus import png
+from mm_assets_tests.kit.predicting import STEPS, predicting
 from mm_assets_tests.kit.released import source_of
 from mm_assets_tests.kit.tiny import THINKING_TEMPLATE
 from mm_assets_tests.kit.trainers import from_cache, load, lora
 
-STEPS = {"max_new_tokens": 5}
 ROWS = [
     said("<image>What is this?", "A maze.", images=["3.png"], level=1),
     said("Count to three.", "1, 2, 3."),
@@ -411,36 +407,37 @@ def test_a_zebra_cot_store_of_format_1_is_answered(tmp_path):
     assert table["reference"].str.contains("Final Answer").all()
 
 
-def seq2seq(trial, folder, kind=Seq2SeqTrainer, **own):
-    args = Seq2SeqTrainingArguments(
-        folder,
-        predict_with_generate=True,
-        generation_max_length=STEPS["max_new_tokens"],
-        per_device_eval_batch_size=4,
-        max_steps=1,
-        use_cpu=True,
-        report_to="none",
-        disable_tqdm=True,
-    )
-    return with_cache(kind)(copy.deepcopy(trial.model), args, train_dataset=trial.cache, **own)
+def seq2seq(trial, folder, *kind, **own):
+    return predicting(copy.deepcopy(trial.model), trial.cache, folder, *kind, **own)
+
+
+def require_predictions(trial, predictions, labels, numbers=(0, 1, 2, 3, 4, 5)):
+    def texts(rows):
+        unused = (-100, trial.cache.pad_token_id)
+        return [trial.processor.decode(row[~np.isin(row, unused)]).strip() for row in rows]
+
+    assert texts(predictions) == [trial.from_pixels(trial.prompts[n])[0][0] for n in numbers]
+    assert texts(labels) == [ROWS[n]["messages"][-1]["content"] for n in numbers]
+
+
+@pytest.mark.slow
+def test_two_ranks_predict_each_sample_once(asked, tmp_path):
+    """Six samples do not fill two batches of four."""
+    trial = asked("qwen3_vl")
+    on_two_ranks("mm_assets_tests.kit.predicting", tmp_path, trial.chats.model, trial.chats.store)
+    for rank in "01":
+        require_predictions(trial, **np.load(tmp_path / f"{rank}.npz"))
 
 
 def test_predict_with_generate(asked, tmp_path):
     trial = asked("qwen3_vl")
 
-    def texts(rows):
-        unused = (-100, trial.cache.pad_token_id)
-        return [trial.processor.decode(row[~np.isin(row, unused)]).strip() for row in rows]
-
     def metrics(made):
         return {"answers": len(made.predictions)}
 
     trainer = seq2seq(trial, tmp_path, compute_metrics=metrics, eval_dataset=trial.cache)
-    made = trainer.predict(trial.cache)
-    assert texts(made.predictions) == [trial.from_pixels(one)[0][0] for one in trial.prompts]
-    assert texts(made.label_ids) == [row["messages"][-1]["content"] for row in ROWS]
-    some = trainer.predict(trial.cache.select([3, 0, 3]))
-    assert texts(some.predictions) == texts(made.predictions[[3, 0, 3]])
+    require_predictions(trial, *trainer.predict(trial.cache)[:2])
+    require_predictions(trial, *trainer.predict(trial.cache.select([3, 0, 3]))[:2], [3, 0, 3])
     scores = trainer.evaluate()
     assert scores["eval_answers"] == len(ROWS)
     trainer.compute_metrics = None

@@ -51,6 +51,8 @@ class Seq2SeqFromCache(FromCache):
         self._evaluated = cache = dataloader.dataset
         # Of the whole cache, since all ranks must have a loss or none.
         self._has_replies = not facts.prompts_alone(cache).any()
+        # The stock class keeps the repeats that fill the ranks' last batches, and scores them too.
+        self.gather_function = self.accelerator.gather_for_metrics
         try:
             return self._wrapped.evaluation_loop(self, dataloader, *arguments, **named)
         finally:
