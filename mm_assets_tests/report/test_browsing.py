@@ -328,7 +328,7 @@ def test_a_store_of_an_older_format_is_searched(tmp_path, frozen):
 
     assert len(browser.places("/current/samples", where="sequence_length > 0")) == len(items)
     assert browser.get(f"/current/rows/{items[0]['sample_id']}").find(".//mark") is not None
-    assert marks(browser.get("/current/samples", text="the"))
+    assert {*marks(browser.get("/current/samples", text="FIGURE 0?"))} == {"figure 0?"}
 
 
 def test_more_samples_than_there_are_shows_them_all(tmp_path):
