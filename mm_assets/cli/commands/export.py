@@ -10,6 +10,7 @@ from typer import Argument
 from mm_assets.cli.bars import progress_bars
 from mm_assets.cli.options import JsonOption, ReleaseOption, StoreOption, located
 from mm_assets.cli.output import print_json, say
+from mm_assets.io.disk import explained_disk_errors
 from mm_assets.wording import counted
 
 
@@ -29,7 +30,7 @@ def export(
         metadata = json.dumps(croissant(facts), indent=1) + "\n"
         return {"README.md": markdown(facts), "croissant.json": metadata}
 
-    with progress_bars() as progress:
+    with progress_bars() as progress, explained_disk_errors(destination):
         done = export(located(store), destination, release, card, progress)
     warnings = gather_facts(Store(done.destination), done.release).warnings
     if as_json:

@@ -46,8 +46,11 @@ class LocalFiles:
             with self._written(data) as temporary:
                 flush(temporary)
                 path.parent.mkdir(parents=True, exist_ok=True)
-                with contextlib.suppress(OSError):
+                try:
                     os.link(temporary, path)
+                except OSError:
+                    pass  # Another was first, or this disk has no hard links.
+                else:
                     flush(path.parent)
                     return True
         if (path.read_bytes() if path.exists() else None) != expected:
