@@ -12,7 +12,7 @@ demo: .venv/base
 test: .venv/dev
 	$(PYTEST)
 
-test-slow: .venv/dev .venv/oldest/ready .venv/beside/ready
+test-slow: .venv/dev .venv/oldest/ready .venv/beside/ready .venv/floor/ready
 	$(PYTEST) -m slow --no-loadscope-reorder
 
 lint: .venv/dev
@@ -52,6 +52,13 @@ OLDEST_PYTHON ?= $(PYTHON)
 .venv/beside/ready: .venv/dev
 	$(BIN)/python -m pip install --quiet --no-warn-script-location --prefix $(@D) --group beside
 	@touch $@
+
+# The oldest transformers that takes cached features, to put in front of the newest.
+.venv/floor/ready: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target $(@D) transformers==5.19.0
+	@touch $@
+
+bench-floor: .venv/floor/ready
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.12 ...")'

@@ -29,13 +29,21 @@ def importing() -> Iterator[None]:
 
 
 @cache
+def has_library(name: str, lowest: str) -> bool:
+    found = _installed(name)
+    return found is not None and Version(found).release >= Version(lowest).release
+
+
 def require_library(name: str, lowest: str, feature: str) -> None:
-    try:
-        found = version(name)
-    except PackageNotFoundError:
-        found = None
-    if found is None or Version(found).release < Version(lowest).release:
+    if not has_library(name, lowest):
         raise SettingsError(
-            f"{feature} needs {name} {lowest} or later, and {found or 'none'} is installed. Run: "
-            f'pip install "{name}>={lowest}"'
+            f"{feature} needs {name} {lowest} or later, and {_installed(name) or 'none'} is "
+            f'installed. Run: pip install "{name}>={lowest}"'
         )
+
+
+def _installed(name: str) -> str | None:
+    try:
+        return version(name)
+    except PackageNotFoundError:
+        return None

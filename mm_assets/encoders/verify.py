@@ -16,6 +16,7 @@ from mm_assets.checkpoints.checkpoint import Checkpoint, open_checkpoint
 from mm_assets.encoders import contracts
 from mm_assets.encoders.family import Family
 from mm_assets.encoders.forward.arguments import unwrapped, without_adapters
+from mm_assets.encoders.forward.floor import require_transformers
 from mm_assets.encoders.geometry import TOKEN_SETTINGS
 from mm_assets.encoders.interface import UNIAR
 from mm_assets.encoders.live_tower import LiveTower
@@ -25,7 +26,6 @@ from mm_assets.encoders.transformers.identity import tower_identity
 from mm_assets.encoders.uniar import family as uniar
 from mm_assets.errors import MMAssetsError, ModelError
 from mm_assets.io.digests import Memo, digest_bytes
-from mm_assets.libraries import require_library
 from mm_assets.settings.fields import Settings
 from mm_assets.store.contract import Contract, differences
 
@@ -49,8 +49,8 @@ def mismatches(
     what only clips depend on, unless the cache has `clips`.
     """
     found: list[str] = []
-    if (model_type := encoder_contract.identity["family"]) != UNIAR:
-        require_library("transformers", "5.27", f"Verifying a cache for {model_type}")
+    model_type = encoder_contract.identity["family"]
+    require_transformers(model_type, f"Verifying a cache for {model_type}")
     if tokenizer is not None:
         found += _tokenizer_mismatches(tokenizer_contract, encoder_contract, tokenizer)
     if isinstance(model, str | os.PathLike):

@@ -15,13 +15,13 @@ from mm_assets.encoders.forward.arguments import (
     without_adapters,
 )
 from mm_assets.encoders.forward.arrival import require_arrival
+from mm_assets.encoders.forward.floor import require_transformers
 from mm_assets.encoders.forward.guard import guard
 from mm_assets.encoders.forward.packing_check import require_packed_batch
 from mm_assets.encoders.forward.recipe import FEATURES
 from mm_assets.encoders.interface import ENCODERS, UNIAR
 from mm_assets.encoders.transformers.parts import tower_weights
 from mm_assets.errors import ModelError
-from mm_assets.libraries import require_library
 from mm_assets.store.contract import Contract
 
 _UNNAMED = (
@@ -35,8 +35,7 @@ def model_inputs(model: Any, batch: Mapping[str, Any], codes: torch.Tensor) -> d
     """The keyword arguments of `model`'s forward, on its device, for what `collate` returned."""
     require_unpacked(batch, codes)
     model = unwrapped(model)
-    if model.config.model_type != UNIAR:
-        require_library("transformers", "5.27", "Giving a model cached features")
+    require_transformers(model.config.model_type, f"Giving {model.config.model_type} features")
     inner = without_adapters(model)
     for contract in batch.get(ENCODERS, ()):
         if contract not in _compared.setdefault(inner, set()):

@@ -15,7 +15,9 @@ from mm_assets.lineage.audit import audit
 from mm_assets_tests.kit.chats import stock
 from mm_assets_tests.kit.checkpoints import edit_json, edit_tensors
 from mm_assets_tests.kit.conversations import model_of
+from mm_assets_tests.kit.exports import exported
 from mm_assets_tests.kit.hub import REPOSITORY, hub  # noqa: F401
+from mm_assets_tests.kit.stores import holders
 from mm_assets_tests.kit.trainers import EXCHANGES, from_cache, load, lora
 
 TYPE, WEIGHTS = "qwen2_5_vl", "adapter_model.safetensors"
@@ -62,6 +64,7 @@ def test_scores_are_those_of_pefts_own_model(rows, tmp_path):
         torch.testing.assert_close(extras["teacher_logprobs"].half(), top.values.half())
 
 
+@pytest.mark.slow
 def test_dpo_follows_sft_by_the_advice_of_its_refusal(rows, tmp_path):
     chats, adapter = rows(TYPE, pairs=True, reference=True), tmp_path / "sft"
     sft = from_cache(SFTTrainer, chats, {"peft_config": lora()}, learning_rate=0.3)
@@ -79,6 +82,8 @@ def test_dpo_follows_sft_by_the_advice_of_its_refusal(rows, tmp_path):
     assert dpo().training_loss == pytest.approx(math.log(2), abs=1e-4)
     report = audit(str(chats.store), deep=True, samples=2)
     assert (report.faults, report.model) == ((), "unchanged")
+    exported(chats.store, tmp_path / "export")
+    assert holders(tmp_path / "export", [str(tmp_path.parent).encode()]) == []
 
 
 def test_the_contract_follows_the_adapter_and_its_base_but_not_their_places(tiny, tmp_path):

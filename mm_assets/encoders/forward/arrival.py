@@ -51,7 +51,7 @@ def require_arrival(model: Any, inputs: Mapping[str, Any]) -> None:
             raise ModelError(
                 f"{type(model).__name__} ignores {FEATURES} under transformers {__version__}, so "
                 f"it would train without its {'pictures' if kind == 'image' else 'clips'}. Upgrade "
-                "transformers to 5.27 or later, and use the model's own forward."
+                "transformers, and use the model's own forward."
             )
         checked[kind] = forwards
 

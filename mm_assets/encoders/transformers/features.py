@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from mm_assets.encoders.interface import CODES
+from mm_assets.libraries import has_library
 
 _DEEPSTACK = "deepstack_features"
 
@@ -71,6 +72,10 @@ def as_output(model: Any, form: Mapping[str, Any], rows: Mapping[str, Tensor]) -
     kind = getattr(sys.modules[type(model.base_model).__module__], form["class"], None)
     if not (isinstance(kind, type) and issubclass(kind, ModelOutput)):
         kind = BaseModelOutputWithPooling
+    if model.config.model_type in ("idefics3", "smolvlm") and not has_library(
+        "transformers", "5.21"
+    ):
+        return kind(pooler_output=rows[CODES][:, None])  # They took (tiles, positions, width).
     output = kind(pooler_output=shaped(rows[CODES], *form["pooler"]))
     if levels := [shaped(rows[f"deepstack_{n}"], *one) for n, one in enumerate(form["levels"])]:
         output[_DEEPSTACK] = levels

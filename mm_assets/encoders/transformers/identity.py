@@ -25,7 +25,9 @@ def tower_identity(config: Any, in_full: bool) -> dict[str, Any]:
     """`in_full` is for a contract that has no `cut`."""
 
     def changed(part: Any, usual: Any) -> dict[str, Any]:
-        found = _beyond(part.to_dict(), usual.to_dict(), _NOT_THE_TOWER)
+        # transformers 5.19 follows this option, but its config has no default for it.
+        head = {"vision_use_head": True} if part.model_type.startswith("siglip") else {}
+        found = _beyond(part.to_dict(), head | usual.to_dict(), _NOT_THE_TOWER)
         for name in part.sub_configs:
             inner = getattr(part, name, None)
             if inner is not None and not _NOT_THE_TOWER.search(name):
