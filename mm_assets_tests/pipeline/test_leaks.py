@@ -13,11 +13,13 @@ from PIL import Image
 from mm_assets import open_cache
 from mm_assets.cli.commands.build import say_kept
 from mm_assets.lineage.audit import audit
+from mm_assets.lineage.checks import Published, held_out_leaks
 from mm_assets.pipeline.choosing.placing import Links, place
 from mm_assets.pipeline.splits import Ranked, as_units
 from mm_assets.settings import Settings
 from mm_assets.store.formats.digests import WHOLE
 from mm_assets.store.ledger import PLACEMENT
+from mm_assets.store.store import Store
 from mm_assets_tests.kit.chats import Chats, said
 from mm_assets_tests.kit.corpus import png, saved
 
@@ -77,6 +79,18 @@ def test_rows_that_share_a_picture_or_a_question_in_any_way_are_drawn_together(c
         found = manifest[manifest["config"] == kind]["split"].tolist()
         assert found[::2] == found[1::2], kind
         assert (found.count("test"), found.count("validation")) == (4, 4), kind
+
+
+def test_a_held_out_question_names_its_first_copy_among_many_partitions(chats):
+    chats.write("train.jsonl", [said(f"What is {n % 10}?", f"It is {n}.") for n in range(30)])
+    chats.write("test.jsonl", [said(f"what is {n}", "So.") for n in (7, 99, 2)])
+    cache = chats.cache(partition_rows=4)
+    ids = cache.manifest.set_index(["shard", "row"])["sample_id"]
+    leaks = held_out_leaks(Published(Store(chats.store), cache.release)).offenders
+    assert [(one.id, one.why.split()[-1]) for one in leaks] == [
+        (ids["test.jsonl", 0], ids["train.jsonl", 7]),
+        (ids["test.jsonl", 2], ids["train.jsonl", 2]),
+    ]
 
 
 def test_a_picture_that_many_rows_have_keeps_them_in_train(chats):
