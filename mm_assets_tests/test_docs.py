@@ -26,8 +26,9 @@ from mm_assets_tests.kit.project import Project, run_command
 ROOT = Path(__file__).parents[1]
 README, TUTORIAL = ROOT / "README.md", ROOT / "docs/tutorial.md"
 OWN_LOOP, TRAINERS = ROOT / "docs/training.md", ROOT / "docs/trainers.md"
+GENERATING = ROOT / "docs/generating.md"
 PAGES = [README, ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
-TESTED_APART = (README, TUTORIAL, OWN_LOOP, TRAINERS)
+TESTED_APART = (README, TUTORIAL, OWN_LOOP, TRAINERS, GENERATING)
 SMOLVLM2 = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 
 
@@ -162,6 +163,14 @@ def test_the_manuals_trainers_train_and_save(run_on_shapes):
     assert Path("tuned-in-full/model.safetensors").exists()
     assert Path("tuned-by-grpo/adapter_model.safetensors").exists()
     assert "rewards/names_the_shape/mean" in namespace["trainer"].state.log_history[-1]
+
+
+@pytest.mark.slow
+def test_the_manuals_answers_are_generated_and_scored(run_on_shapes):
+    namespace = run_on_shapes(GENERATING)
+    assert [len(namespace[name]) for name in ("answers", "beams", "sampled")] == [6, 6, 48]
+    scored = [log for log in namespace["trainer"].state.log_history if "eval_exact_match" in log]
+    assert [log["epoch"] for log in scored] == [1, 2, 3]
 
 
 @pytest.mark.slow
