@@ -4,7 +4,7 @@ import gc
 import os
 import sys
 from collections.abc import Mapping
-from contextlib import nullcontext
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -14,6 +14,7 @@ from mm_assets.cli.commands.build import print_result, say_kept
 from mm_assets.cli.output import say
 from mm_assets.entry.ranks import on_one_rank
 from mm_assets.entry.result import BuildResult
+from mm_assets.entry.unchecked import leaving_none_unchecked
 from mm_assets.errors import SettingsError, SourceError
 from mm_assets.io.disk import explained_disk_errors
 from mm_assets.pipeline.progress import Progress
@@ -51,10 +52,12 @@ def call(source: Any, keywords: dict[str, Any], until: str | None, quiet: bool) 
         if not quiet:
             _say_origins(resolved)
         first = not release_ids(Store(settings.store))
-        with nullcontext(Progress()) if quiet else progress_bars() as progress:
+        with ExitStack() as stack:
+            progress = Progress() if quiet else stack.enter_context(progress_bars())
             if splits is not None:
                 with explained_disk_errors(settings.store):
                     flags["source"] = store_rows(splits, settings, progress)
+                stack.enter_context(leaving_none_unchecked(settings, flags["source"]))
             result = building.build(partial(build_settings, flags), until=until, progress=progress)
         if result["run_id"]:
             _free_models()

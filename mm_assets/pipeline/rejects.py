@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 
 from mm_assets.errors import SourceError
 from mm_assets.pipeline.inputs import Inputs, PartitionState
+from mm_assets.pipeline.places import RowPlaces
 from mm_assets.store.formats.tables import REJECTS, read_table
 from mm_assets.store.store import Store
 from mm_assets.wording import counted, some
@@ -19,7 +20,7 @@ WAYS_OUT = {
     "broken_line": "Mend those lines, and save the file as UTF-8.",
     "empty_text": "Fill the text in, or name the field that holds it in the setting columns.",
     "invalid_text": "Give each text as one string in UTF-8, or name another field in columns.",
-    "ambiguous_field": "Name the right field in the setting columns.",
+    "ambiguous_field": "Name the right field in the setting columns, or remove the other.",
     "unread_field": "Read the field with columns, prompt_template or reply_template, or list it "
     "in ignore_fields.",
     "unfilled_template": "Mend the template, with {% if NAME is defined %} around a field that "
@@ -135,9 +136,10 @@ def require_samples(inputs: Inputs, partitions: Sequence[PartitionState]) -> Non
     (reason, count), *others = reasons.most_common()
     rejects = merged_rejects(inputs.store, partitions)
     (first,) = rejects.filter(pc.equal(rejects["reason"], reason)).slice(0, 1).to_pylist()
+    place = RowPlaces(inputs, partitions).of(first["shard"], first["row"])
     lines = [
         f"{reason} rejects {count:,} of {counted(rows, 'row')}. {way_out(inputs, reason)}",
-        f"The first is {first['shard']}, row {first['row']}: {first['detail'].rstrip('.')}.",
+        f"The first is {place}: {first['detail'].rstrip('.')}.",
         *([f"The others: {', '.join(f'{n:,} {other}' for other, n in others)}."] if others else []),
     ]
     raise SourceError("\n".join([*lines, ending]))

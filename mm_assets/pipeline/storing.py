@@ -11,19 +11,23 @@ from collections import Counter
 from collections.abc import Generator, Iterable, Iterator, Sequence, Sized
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
 from mm_assets.encoders.model import Model
 from mm_assets.errors import SourceError
+from mm_assets.io.digests import digest_file
 from mm_assets.pipeline.build import holder_label
 from mm_assets.pipeline.progress import Position, Progress
 from mm_assets.settings import Settings
 from mm_assets.sources.containers.base import type_name
+from mm_assets.sources.memory.erasing import Eraser, write_erased
 from mm_assets.sources.memory.shards import PackedRow, first_digest, write_shard
 from mm_assets.sources.memory.splits import rows_of
 from mm_assets.sources.memory.values import packed
 from mm_assets.sources.outline import Cutter
 from mm_assets.store.excluded import read_exclusions
+from mm_assets.store.exclusions import Exclusions
 from mm_assets.store.source import SHARDS, ShardList, keep_list, keep_shard, read_list, shard_files
 from mm_assets.store.store import Store
 from mm_assets.wording import printable
@@ -45,7 +49,9 @@ def store_rows(
     lock = store.files.lock(holder_label("storing rows"), settings.lock_timeout, wait)
     with lock, _leaving_nothing_if_stopped(store):
         store.mark()
-        purged, files = read_exclusions(store).by_sign(purged=True), store.files.list(SHARDS)
+        exclusions, files = read_exclusions(store), store.files.list(SHARDS)
+        purged = exclusions.by_sign(purged=True)
+        eraser = Eraser(exclusions.by_digest(purged=True), settings, store.files.memo)
         known, count = shard_files(files), _Count(progress, [rows for _, rows in splits])
         shards, seen = list[tuple[str, str]](), Counter[str]()
         for split, given in splits:
@@ -59,6 +65,7 @@ def store_rows(
                     kept = (PackedRow(one.digest) if one.digest in purged else one for one in own)
                     with store.temporary() as path:
                         digest = write_shard(path, kept, columns)
+                        _erase(path, eraser, store, exclusions)
                         keep_shard(store, digest, path, known.pop(digest, ()))
                     seen[name := f"{split}-{digest[:16]}"] += 1
                     again = f"-{seen[name]}" if seen[name] > 1 else ""
@@ -75,6 +82,13 @@ def starts_alike(splits: Sequence[tuple[str, Iterable[Any]]], store: Store, sour
     theirs = first_digest(store.files.fetch(shard_files(store.files.list(SHARDS))[shard][-1]))
     ours = (packed(row, f"Row 0 of {split}") for split, rows in splits for row in rows_of(rows))
     return next((one.digest for one in ours), None) == theirs
+
+
+def _erase(shard: Path, eraser: Eraser, store: Store, exclusions: Exclusions) -> None:
+    if eraser and (found := eraser.find(digest_file(shard), lambda: shard)):
+        with store.temporary() as path:
+            write_erased(path, shard, found, exclusions)
+            path.replace(shard)
 
 
 @contextmanager

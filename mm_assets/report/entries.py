@@ -24,6 +24,7 @@ class Entry:
     facts: Mapping[str, Any]
     """Its row in the table of its kind."""
     partition: PartitionState
+    place: str
     texts: Sequence[tuple[str, str | None]] = ()
     media: Sequence[Mapping[str, Any]] = ()
     absence: str | None = None
@@ -36,10 +37,6 @@ class Entry:
     @property
     def row(self) -> int:
         return self.facts["row"]
-
-    @property
-    def place(self) -> str:
-        return f"{self.partition.shard.path}, row {self.row}"
 
     @property
     def question(self) -> str:
@@ -59,7 +56,9 @@ def read_entries(listing: Listing, kind: Kind, numbers: Iterable[int]) -> list[E
     numbers, by_partition, found = list(map(int, numbers)), defaultdict(list), {}
     for number, facts in zip(numbers, listing.facts(kind, numbers), strict=True):
         own = listing.partition_at(position := listing.positions[kind][number])
-        found[number] = Entry(kind, number, facts, listing.partitions[own], absence=_HIDDEN)
+        partition = listing.partitions[own]
+        place = listing.places.of(partition.shard.path, facts["row"])
+        found[number] = Entry(kind, number, facts, partition, place, absence=_HIDDEN)
         if not listing.hidden[position]:
             by_partition[own].append(found[number])
     for some in listing.each(lambda own: _with_texts(listing, by_partition[own]), by_partition):

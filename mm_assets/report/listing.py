@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 
 from mm_assets.lineage.leaks import Leaks, find_leaks
 from mm_assets.pipeline.inputs import PartitionState
+from mm_assets.pipeline.places import RowPlaces
 from mm_assets.report.census import take_census
 from mm_assets.report.subject import Subject
 from mm_assets.store.contents import Contents
@@ -30,6 +31,7 @@ class Listing:
 
     def __init__(self, subject: Subject) -> None:
         self.subject, self.partitions = subject, subject.validated
+        self.places = RowPlaces(subject.inputs, self.partitions)
         facts = [partition.facts for partition in self.partitions]
         lengths = {one.path: one.first_row + one.rows for one in facts}
         *starts, self.size = np.cumsum([0, *lengths.values()]).tolist()

@@ -10,6 +10,7 @@ from mm_assets.conversation import Conversation, Media
 from mm_assets.errors import RowRejected, ShardError, working_on
 from mm_assets.settings import Settings
 from mm_assets.sources.clips.files import digest_of
+from mm_assets.sources.containers.base import BLANKED, ERASED
 from mm_assets.sources.facts import PartitionFacts
 from mm_assets.sources.identity import sample_id
 from mm_assets.sources.kinds import kind_named
@@ -158,6 +159,9 @@ class MediaCheck:
 
     def describe(self, row: Row, media: Media) -> Media:
         """Raises `RowRejected`."""
+        contents = media.content if isinstance(media.content, tuple) else [media.content]
+        if any(isinstance(one, bytes) and one.startswith(ERASED) for one in contents):
+            raise RowRejected(BLANKED, "has been purged")
         with row.open(media) as file:
             media = replace(media, key="", content=None, sha256=digest_of(file))
             facts = self._seen.get(name := (media.kind, media.content_id, media.fps))

@@ -17,8 +17,9 @@ from mm_assets.store.store import Store
 SCHEME = "store://"
 SOURCE = "source"
 SHARDS = f"{SOURCE}/shards"
+LISTS = f"{SOURCE}/lists"
 SHARD_NAME = re.compile(rf"{SHARDS}/(?P<rows>[0-9a-f]{{64}})/(?P<bytes>[0-9a-f]{{64}})\.parquet")
-LIST_NAME = re.compile(rf"{SOURCE}/lists/[0-9a-f]{{16}}\.json")
+LIST_NAME = re.compile(rf"{LISTS}/[0-9a-f]{{16}}\.json")
 
 
 class ShardList(StoreRecord):
@@ -33,7 +34,7 @@ def is_stored(location: str | None) -> bool:
 
 
 def list_name(location: str) -> str:
-    return f"{SOURCE}/lists/{location.removeprefix(SCHEME)}.json"
+    return f"{LISTS}/{location.removeprefix(SCHEME)}.json"
 
 
 def read_list(store: Store, location: str) -> ShardList:

@@ -1,5 +1,7 @@
 """`mm_assets.build`, and what the other commands make of its shards."""
 
+import base64
+import io
 import json
 import os
 import pickle
@@ -17,7 +19,7 @@ from transformers import AutoTokenizer
 from typer.testing import CliRunner
 
 import mm_assets
-from mm_assets import open_cache
+from mm_assets import building, open_cache
 from mm_assets.cli import app
 from mm_assets.errors import ModelError, SettingsError, ShardError
 from mm_assets.lineage.audit import audit
@@ -25,6 +27,9 @@ from mm_assets.lineage.gc import collect
 from mm_assets.lineage.takedown.exclude import exclude
 from mm_assets.lineage.takedown.purge import purge
 from mm_assets.lineage.trace import trace
+from mm_assets.pipeline.progress import Progress
+from mm_assets.pipeline.storing import store_rows
+from mm_assets.settings import Settings
 from mm_assets.store.store import Store
 from mm_assets_tests.kit.chats import said
 from mm_assets_tests.kit.clips import numbers_of, write_clip
@@ -86,6 +91,21 @@ def test_a_mapped_dataset_is_read_by_its_messages_though_its_old_columns_stay():
     assert np.array_equal(cache.image(0, 0), image(2))
 
 
+def test_an_image_that_map_leaves_beside_its_list_is_one_image():
+    def to_chat(one):
+        asked = [{"type": "image"}, {"type": "text", "text": one["question"]}]
+        shown = image(9) if one["seed"] == 2 else one["image"]
+        return said(asked, [{"type": "text", "text": one["answer"]}], images=[shown])
+
+    image(1).save(photo := io.BytesIO(), "JPEG")
+    files = [png(0), photo.getvalue(), png(2)]
+    rows = [row(n, image={"bytes": file, "path": f"{n}.x"}) for n, file in enumerate(files)]
+    given = datasets.Dataset.from_list(rows).cast_column("image", datasets.Image())
+    result = build(given.map(to_chat))
+    assert (seeds(result), list(result.ways_out)) == ([0, 1], ["ambiguous_field"])
+    assert np.array_equal(open_cache(result, "all").image(0, 0), image(0))
+
+
 def test_rows_may_differ_in_their_keys_wherever_the_shards_are_cut():
     words = {"question": "Why?", "answer": "So.", "seed": 1}
     rows = [row(0, lang="en"), words, row(2, answer=None), row(3, image=None, lang=None)]
@@ -93,6 +113,22 @@ def test_rows_may_differ_in_their_keys_wherever_the_shards_are_cut():
         result = build(rows, partition_rows=size)
         assert (seeds(result), list(result.ways_out)) == ([0, 1, 3], ["empty_text"])
         assert seeds(build(rows, partition_rows=size, where="lang = 'en'")) == [0]
+
+
+def test_a_rejected_row_is_named_by_its_index_in_its_split():
+    def rows(first, bad):
+        texts = ({"question": f"Why {first + n}?", "answer": "So."} for n in range(9))
+        return [one | {"answer": None} if n == bad else one for n, one in enumerate(texts)]
+
+    splits = {"train": rows(0, 7), "test": rows(10, None), "dev": rows(20, None)}
+    splits["test"][8]["question"] = None
+    assert build(splits, **SMALL).partitions > 5
+    command("report", "--store=cache", "--output=report.html")
+    page = Path("report.html").read_text()
+    assert "row 7 of train (" in page
+    assert "row 8 of test (" in page
+    with pytest.raises(mm_assets.MMAssetsError, match="The first is row 0 of train"):
+        build(rows(0, 0)[:1])
 
 
 def test_a_call_does_only_what_its_edit_needs_and_gc_follows():
@@ -221,6 +257,59 @@ def test_a_purged_row_leaves_the_shards_and_does_not_come_back(by_path):
 
 
 @pytest.mark.slow
+def test_a_purged_image_leaves_the_fields_that_are_not_read():
+    image(1).save(copy := io.BytesIO(), "BMP")
+    spelled = base64.b64encode(copy.getvalue()).decode()
+    rows = [row(0, spare=[png(1), copy.getvalue(), png(5)]), row(2, spare=spelled)]
+    settings = {"ignore_fields": ["spare"], "keep_columns": ["seed"]}
+    Path("1.png").write_bytes(png(1))
+
+    def is_gone():
+        texts, files = held()
+        assert png(5) in files
+        return spelled not in texts and {png(1), copy.getvalue()}.isdisjoint(files)
+
+    first = build(rows, **settings)
+    exclude("cache", ["1.png"], [], "withdrawn")
+    assert purge("cache").files == [str(one.relative_to("cache")) for one in stored_files()]
+    assert not is_gone()
+    purge("cache", apply=True)
+    assert is_gone()
+    report = audit("cache", deep=True)
+    assert (report.faults, report.samples_remade, report.excluded.files) == ((), 2, [])
+
+    erased = stored_files()
+    again = build(rows, **settings)
+    assert (seeds(again), again.partitions_built, stored_files()) == (seeds(first), 0, erased)
+    reading = build([*rows, row(3, spare=png(4))], columns={"image": "spare"}, ignore_fields=[])
+    assert (seeds(reading), reading.rejected) == ([3], 0)
+
+
+def test_a_purged_row_that_is_edited_does_not_outlast_a_stopped_build(monkeypatch):
+    def stopped(*_, **__):
+        raise KeyboardInterrupt
+
+    Path("1.png").write_bytes(png(1))
+    build([row(0), row(1)])
+    exclude("cache", ["1.png"], [], "withdrawn")
+    purge("cache", apply=True)
+    edited = [row(0), row(1, answer="Edited.", image=png(1)), row(1, image="1.png")]
+    with monkeypatch.context() as patch:
+        patch.setattr(building, "run_steps", stopped)
+        with pytest.raises(KeyboardInterrupt):
+            build(edited)
+    assert "figure 1" not in held()[0]
+    assert audit("cache").passed
+
+    # A kill leaves the rows as they were stored.
+    store_rows([("train", edited)], Settings(store="cache", model=str(MODEL)), Progress())
+    assert png(1) not in held()[1]
+    assert "may hold" in audit("cache").faults[0].fault
+    assert seeds(build(edited)) == [0]
+    assert "figure 1" not in held()[0]
+    assert audit("cache").passed
+
+
 def test_clips_come_as_paths_as_bytes_and_as_frames(tiny):
     write_clip(Path("a.mp4"), frames=8)
     data = Path("a.mp4").read_bytes()

@@ -12,7 +12,7 @@ from pathlib import PurePosixPath
 from mm_assets.conversation import Conversation
 from mm_assets.errors import StoreError
 from mm_assets.lineage.inventory import Inventory, alone
-from mm_assets.lineage.takedown.blanking import blank_purged
+from mm_assets.lineage.takedown.blanking import blank_purged, erase_purged
 from mm_assets.lineage.takedown.remains import Remains
 from mm_assets.lineage.takedown.rewriting import rewrite
 from mm_assets.lineage.takedown.scratch import clear_scratch
@@ -82,6 +82,7 @@ def purge(location: str, *, apply: bool = False, force: bool = False) -> Purge:
             if current is None:
                 store.files.delete(releases.CURRENT)
             blank_purged(store, exclusions, Inventory(store).receipts.values())
+            erase_purged(store, exclusions)
             remains = Remains(store, exclusions)
             _remove(remains, exclusions, current)
     return Purge(

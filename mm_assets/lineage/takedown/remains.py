@@ -10,7 +10,7 @@ from pathlib import PurePosixPath
 
 from mm_assets.lineage.catalog import Listed
 from mm_assets.lineage.inventory import Inventory, Sweep
-from mm_assets.lineage.takedown.blanking import holding_purged
+from mm_assets.lineage.takedown.blanking import holding_files, holding_purged
 from mm_assets.lineage.takedown.scratch import tainted_scratch
 from mm_assets.pipeline.draft import UNKNOWN
 from mm_assets.pipeline.steps import split_manifest, validated_rows
@@ -25,7 +25,7 @@ from mm_assets.store.excluded import (
 from mm_assets.store.exclusions import Exclusions
 from mm_assets.store.files.local import TEMPORARY
 from mm_assets.store.records import Damaged, FileRef
-from mm_assets.store.source import LIST_NAME, SOURCE, shard_files
+from mm_assets.store.source import LIST_NAME, LISTS, shard_files
 from mm_assets.store.store import DATA, RECEIPTS, Store
 from mm_assets.store.upgrade.packs import UNFINISHED
 from mm_assets.store.upgrade.tables import requests_name
@@ -35,7 +35,7 @@ _TABLES = {"rows": excluded_rows, "reject_signs": excluded_rejects}
 _UNFINISHED = (
     UNFINISHED,
     TEMPORARY,
-    SOURCE,
+    LISTS,
     *(f"{at}/{split_manifest.NAME}" for at in (DATA, RECEIPTS)),
 )
 
@@ -59,8 +59,9 @@ class Remains:
         self.releases = [one for one in inventory.releases if one not in clean]
         receipts = set(self._clean_receipts())
         holding = holding_purged(store, exclusions, inventory.receipts.values())
-        self.unblanked = {file.name for _, file, _ in holding}
-        """The store's own shards that are known to hold a purged row."""
+        within = holding_files(store, exclusions.by_digest(purged=purged))
+        self.unblanked = {file.name for _, file, _ in (*holding, *within)}
+        """The store's own shards that are known to hold a purged row, or an excluded file."""
         source = set(self._traced_source(clean, receipts)) - self.unblanked
         self.sweep = Sweep(inventory, clean, receipts, {UNKNOWN}, source)
         self.files = {name for name, dead in self.sweep.dead.items() if dead or self._hides(name)}
@@ -134,5 +135,4 @@ def audit_exclusions(store: Store, release_id: str) -> ExclusionAudit | None:
     if remains.names and any(purged) and not store.files.lock_holder():
         of_purged = remains if all(purged) else Remains(store, exclusions, purged=True)
         despite = [name for name in of_purged.names if not name.startswith(_UNFINISHED)]
-        despite += sorted(of_purged.unblanked)
     return ExclusionAudit(len(exclusions.active), listed, tainted, remains.names, despite)

@@ -25,6 +25,8 @@ LONGEST_ROW = 2**27
 MOST_VALUES, DEEPEST = 1_000_000, 100
 BLANKED = "excluded"
 """The fault of a row that a purge has taken out of a shard that the store keeps."""
+ERASED = b"\x89PNG\r\n\x1a\n was purged under the exclusion "
+"""Starts what stands for a purged file in a stored row. A layout still takes it for a picture."""
 GZIP_DAMAGE = (EOFError, gzip.BadGzipFile, zlib.error)
 
 

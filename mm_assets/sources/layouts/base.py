@@ -123,12 +123,15 @@ class Layout(ABC):
         names = [name for name in names if record.fields[name] not in (None, [])]
         if names[1:] and (
             len(names) > len(set(names))
-            or any(record.fields[name] != record.fields[names[0]] for name in names[1:])
+            or not all(self.agree(record.fields[names[0]], record.fields[n], what) for n in names)
         ):
             raise RowRejected(
                 "ambiguous_field", f"{' and '.join(map(repr, names))} could each be its {what}"
             )
         return record.fields[names[0]] if names else None
+
+    def agree(self, one: Any, other: Any, what: str) -> bool:
+        return one is other or bool(one == other)
 
     def metadata(self, record: Record, also: Iterable[str] = ()) -> dict[str, Any]:
         if (globs := self.settings.keep_columns) is None:

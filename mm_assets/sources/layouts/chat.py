@@ -25,7 +25,12 @@ from mm_assets.sources.layouts.turns import (
     unsupported,
 )
 from mm_assets.sources.layouts.unread import require_all_read, suspicion
-from mm_assets.sources.pictures.values import content_in, is_clip_name, is_picture_name
+from mm_assets.sources.pictures.values import (
+    content_in,
+    is_clip_name,
+    is_picture_name,
+    picture_content,
+)
 
 if TYPE_CHECKING:
     from mm_assets.sources.layouts.templates import FieldTemplate
@@ -115,6 +120,15 @@ class ChatLayout(Layout):
         if self.find(record.names, VIDEOS) and (cut := self.find(record.names, TIMING[:2])):
             return {**written, **{name: record.fields[name] for name in cut}}
         return written
+
+    def agree(self, one: Any, other: Any, what: str) -> bool:
+        """`Dataset.map` leaves an `image` beside the list of `images` that it makes of it."""
+        if (same := super().agree(one, other, what)) or what not in (IMAGES[0], VIDEOS[0]):
+            return same
+        ours, theirs = as_list(one), as_list(other)
+        if what == IMAGES[0] and ours != theirs:  # A fault equals no other.
+            ours, theirs = list(map(picture_content, ours)), list(map(picture_content, theirs))
+        return ours == theirs
 
     def pictures(self, record: Record, turns: Sequence[Turn] = ()) -> Pictures:
         """Embedded bytes outrank paths. A `file_name` counts only if it names a picture.

@@ -1,7 +1,7 @@
 """The Parquet of a stored shard. Each row is JSON, so rows may differ in their keys and types."""
 
 import json
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from hashlib import sha256
@@ -87,11 +87,18 @@ def unblanked(path: Path, numbers: Collection[int]) -> dict[int, str]:
 
 def write_blanked(path: Path, old: Path, digests: Collection[str]) -> None:
     """The very bytes that `write_shard` would have written, had these rows been purged."""
+    write_changed(path, old, lambda row: PackedRow(row.digest) if row.digest in digests else row)
+
+
+def write_changed(path: Path, old: Path, change: Callable[[PackedRow], PackedRow]) -> None:
     with pq.ParquetFile(old) as file:
-        groups = (file.read_row_group(n).to_pylist() for n in range(file.num_row_groups))
-        rows = (PackedRow(**row) for group in groups for row in group)
-        blanked = (PackedRow(row.digest) if row.digest in digests else row for row in rows)
-        write_shard(path, blanked, _columns(file))
+        write_shard(path, map(change, read_shard(old)), _columns(file))
+
+
+def read_shard(path: Path) -> Iterator[PackedRow]:
+    with pq.ParquetFile(path) as file:
+        for number in range(file.num_row_groups):
+            yield from (PackedRow(**row) for row in file.read_row_group(number).to_pylist())
 
 
 def _columns(file: pq.ParquetFile) -> dict[str, str]:

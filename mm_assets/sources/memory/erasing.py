@@ -1,0 +1,90 @@
+"""Finds excluded images and clips in any field of a stored shard, by content, and erases them.
+
+What is left in a file's place names its exclusion. A row that does not read that field stays a
+sample. One that does is rejected, is known by that mark, and is then blanked whole.
+"""
+
+import base64
+import io
+import json
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from mm_assets.conversation import Media
+from mm_assets.errors import RowRejected
+from mm_assets.io.digests import Memo, digest_bytes, digest_json
+from mm_assets.settings import Settings
+from mm_assets.sources.containers.base import ERASED
+from mm_assets.sources.kinds import kind_named
+from mm_assets.sources.memory.shards import PackedRow, read_shard, write_changed
+from mm_assets.sources.pictures.values import is_clip, picture_content
+from mm_assets.store.exclusions import Exclusion, Exclusions
+from mm_assets.threads import core_count, map_ahead
+
+
+class Eraser:
+    def __init__(self, excluded: Mapping[str, Exclusion], settings: Settings, memo: Memo) -> None:
+        """`excluded` is as `Exclusions.by_digest` gives it."""
+        self._excluded = {d: one for d, one in excluded.items() if one.kind != "sample"}
+        self._settings, self._memo = settings, memo
+        self._sought = digest_json([sorted(self._excluded), settings.decode])
+
+    def __bool__(self) -> bool:
+        return bool(self._excluded)
+
+    def find(self, sha256: str, fetch: Callable[[], Path]) -> dict[str, Exclusion]:
+        """The excluded files that a shard holds, by their digests. `sha256` is of the shard's."""
+        if not self or self._memo.get(key := ["holds none", sha256, self._sought]):
+            return {}
+        threads, files = core_count(), (one for row in read_shard(fetch()) for one in _files(row))
+        judged = map_ahead(self._judge, files, threads, 4 * threads)
+        if not (found := {digest: one for digest, one in judged if one}):
+            self._memo.put(key, True)
+        return found
+
+    def _judge(self, data: bytes) -> tuple[str, Exclusion | None]:
+        if (sha256 := digest_bytes(data)) in self._excluded:
+            return sha256, self._excluded[sha256]
+        media = Media("", kind="video" if is_clip(data) else "image", sha256=sha256)
+        if any(one.kind == media.kind for one in self._excluded.values()):
+            with suppress(RowRejected):
+                media = kind_named(media.kind).describe(io.BytesIO(data), media, self._settings)
+        return sha256, self._excluded.get(media.pixels_sha256 or "")
+
+
+def write_erased(
+    path: Path, old: Path, found: Mapping[str, Exclusion], exclusions: Exclusions
+) -> None:
+    """Of what `Eraser.find` has found in `old`. The exclusions learn their marks first."""
+    marks = {sha256: ERASED + one.digest.encode() for sha256, one in found.items()}
+    exclusions.add_purge(one.knowing([digest_bytes(marks[at])]) for at, one in found.items())
+    exclusions.save()
+    write_changed(path, old, partial(_erased, marks))
+
+
+def _erased(marks: Mapping[str, bytes], row: PackedRow) -> PackedRow:
+    if (fields := row.fields) is None:
+        return row
+    for text, data in _in_base64(json.loads(fields)):
+        if mark := marks.get(digest_bytes(data)):
+            uri = f"data:image/png;base64,{base64.b64encode(mark).decode()}"
+            fields = fields.replace(json.dumps(text), json.dumps(uri))
+    files = [marks.get(digest_bytes(file), file) for file in row.files or ()]
+    return replace(row, fields=fields, files=files)
+
+
+def _files(row: PackedRow) -> Iterator[bytes]:
+    yield from row.files or ()
+    yield from (data for _, data in _in_base64(json.loads(row.fields or "null")))
+
+
+def _in_base64(value: Any) -> Iterator[tuple[str, bytes]]:
+    if isinstance(value, dict | list):
+        for one in value.values() if isinstance(value, dict) else value:
+            yield from _in_base64(one)
+    elif isinstance(value, str) and isinstance(data := picture_content(value), bytes):
+        yield value, data
