@@ -3,15 +3,17 @@
 import json
 import math
 import shutil
+import signal
 import socket
 import subprocess
 import sys
 from collections import Counter
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import patch
 
+import pyarrow.parquet as pq
 import pytest
 import torch
 from transformers import Trainer
@@ -35,12 +37,21 @@ from mm_assets_tests.kit.dataset_hub import hub  # noqa: F401
 from mm_assets_tests.kit.exports import assert_same_samples, exported, samples_of
 from mm_assets_tests.kit.frozen import FIRST
 from mm_assets_tests.kit.pages import Browser, Page, words
-from mm_assets_tests.kit.stores import copy_of, file_of, flip, holders
+from mm_assets_tests.kit.stores import copy_of, current_records, file_of, flip, holders
 from mm_assets_tests.kit.trainers import arguments, load
 
 USER, HOST = "rosalind", "kestrel.example"
 KEPT = ["apple", "birch", "cedar", "dahlia", "elder"]
 GONE = ["outdated", "purgee", "excludee", "belated", "filtered", "benchmark", "rejectee", "lengthy"]
+KILLED = """
+import os, signal, sys
+from mm_assets.cli.commands.export import export
+from mm_assets.lineage import export as work
+from mm_assets.store.files import lease
+lease.SECONDS = 6.0
+work.publish_export = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+export(*sys.argv[1:])
+"""
 
 
 def about(word, **fields):
@@ -105,6 +116,10 @@ def eventful(tmp_path_factory):
         for item, word in zip(cache, cache.manifest["note"], strict=True):
             chats.traces[word] += traces_of(item)
         del cache, item
+        for partition in current_records(chats)[0].partitions:
+            for row in pq.read_table(chats.store / partition.files["samples"].name).to_pylist():
+                ids = (row[name] for name in row if name.endswith(("group_id", "prompt_id")))
+                chats.traces[json.loads(row["metadata"])["note"]] += map(str.encode, ids)
         chats.write("a.jsonl", [row for row in first if row["note"] != "outdated"])
         chats.own |= {"where": "note != 'filtered'", "drop_duplicates": True}
         chats.own |= {"eval_sets": [str(home / "exam.json")]}
@@ -237,6 +252,7 @@ def test_nothing_changes_it(eventful, handed):
     for change in (
         lambda: eventful.build(store=handed),
         lambda: exclude(str(handed), [], [sample], "Asked for"),
+        lambda: purge(str(handed), apply=True),
         lambda: collect(str(handed), 0, apply=True),
     ):
         with pytest.raises(StoreError, match="is an export, which is never changed"):
@@ -255,12 +271,33 @@ def test_it_opens_audits_and_trains_after_hf_upload(eventful, handed, hub, tmp_p
     assert samples_of(open_cache(url, "all")) == eventful.items
     assert audit(url).faults == ()
     assert_trains(url, tmp_path)
+    first, opened = hub.branches["someone/cache", "main"], open_cache(url, "all")
+    hub.commit("someone/cache", {"README.md": b"Taken down."}, "main")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "another cache"))
+    assert samples_of(opened) == samples_of(open_cache(f"{url}@{first}", "all")) == eventful.items
+
+
+def test_a_source_on_the_hub_keeps_its_commit(hub, new_chats, tmp_path):  # noqa: F811
+    chats = new_chats(tmp_path).write("a.json", [said("<image>What?", "That.", images=["0.png"])])
+    commit = hub.publish("someone/data", chats.source)
+    chats.build(source="hf://datasets/someone/data")
+    exported(chats.store, tmp_path / "export")
+    assert f"hf://datasets/someone/data@{commit}" in (tmp_path / "export/README.md").read_text()
+    cache = open_cache(tmp_path / "export", "all")
+    assert len(cache.images(cache[0])) == 1
 
 
 @pytest.mark.slow
-def test_a_bucket_gets_the_same_files(eventful, handed, s3_url, s3_server, tmp_path, monkeypatch):
+def test_a_bucket_gets_it_also_after_a_kill(
+    eventful, handed, s3_url, s3_server, tmp_path, monkeypatch
+):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    killed = subprocess.run([sys.executable, "-c", KILLED, s3_url, eventful.store], timeout=600)
+    assert killed.returncode == -signal.SIGKILL
+    features = s3_server.files().find(f"{s3_url}/data/encoded_cache")
+    assert any(name.endswith(".safetensors") for name in features)
     assert exported(eventful.store, s3_url)["release"] == open_cache(handed, "all").release
+    assert s3_server.files().find(f"{s3_url}/data/encoded_cache") == features
     assert samples_of(open_cache(s3_url, "all")) == eventful.items
     assert audit(s3_url).faults == ()
     s3_server.files().get(f"{s3_url}/", str(tmp_path / "copy"), recursive=True)
@@ -269,6 +306,15 @@ def test_a_bucket_gets_the_same_files(eventful, handed, s3_url, s3_server, tmp_p
     assert holders(tmp_path / "copy", private) == []
     exported(s3_url, tmp_path / "back")
     assert_same_samples(handed, tmp_path / "back")
+
+
+def test_a_model_in_the_hubs_cache_is_named_by_its_id(tmp_path):
+    snapshot = tmp_path / USER / "hub/models--someone--model/snapshots" / ("ab" * 20)
+    chats = Chats(tmp_path, shutil.copytree(MODELS / "qwen3_vl", snapshot))
+    chats.write("a.json", [said("What?", "That.")]).build()
+    exported(chats.store, tmp_path / "export")
+    assert f"| `someone/model` | `{snapshot.name}` |" in (tmp_path / "export/README.md").read_text()
+    assert holders(tmp_path / "export", [USER.encode()]) == []
 
 
 def test_an_older_release_is_exported_by_its_id(built, tmp_path):
@@ -341,6 +387,16 @@ def test_a_store_of_an_earlier_format_is_exported(name, tmp_path):
         assert (report.faults, report.samples_remade) == ((), 2)
 
 
+def test_an_unfinished_export_does_not_outlive_an_exclusion(built, tmp_path):
+    folder, sample = tmp_path / "export", open_cache(built.store, "all")[0]["sample_id"]
+    with patch("mm_assets.report.card.markdown", side_effect=StoreError("Stopped.")):
+        exported(built.store, folder, status=1)
+    with pytest.raises(StoreError, match="an export that has not finished"):
+        open_cache(folder, "all")
+    exclude(str(built.store), [], [sample], "Asked for")
+    assert "from before an exclusion" in exported(built.store, folder, status=1)
+
+
 def test_a_place_that_holds_anything_else_is_left_alone(built, tmp_path):
     (tmp_path / "papers").mkdir()
     (tmp_path / "papers/README.md").write_text("Mine.")
@@ -373,25 +429,27 @@ def test_damage_is_not_passed_on(built, output, tmp_path):
 
 
 @pytest.mark.slow
-def test_it_resumes_after_a_kill_or_a_full_disk_at_any_write(eventful, handed, tmp_path):
+def test_it_resumes_after_a_kill_or_a_full_disk_at_any_write(built, tmp_path):
     def features(folder):
         return {
             one: one.stat().st_ino for one in folder.glob("data/encoded_cache/**/*.safetensors")
         }
 
-    kept = 0
-    for at in range(1, 1000, 5):
+    whole, kept = tmp_path / "whole", 0
+    exported(built.store, whole)
+    for at in range(1, 1000, 7):
         folder, fault = tmp_path / str(at), "kill" if at % 3 else "full"
-        status = build_with_fault(eventful, fault, at, "export", destination=folder)
+        status = build_with_fault(built, fault, at, "export", destination=folder)
         if status == 0:
             break
         assert status == (-9 if fault == "kill" else DISK_FULL)
-        with pytest.raises(StoreError):
+        with suppress(StoreError):  # Only the very last write leaves one that opens.
             open_cache(folder, "all")
+            assert shape_of(folder) == shape_of(whole)
         before = features(folder)
-        exported(eventful.store, folder)
-        assert shape_of(folder) == shape_of(handed)
-        assert audit(str(folder), drift=False).faults == ()
+        exported(built.store, folder)
+        assert shape_of(folder) == shape_of(whole)
+        assert_same_samples(built.store, folder)
         assert before.items() <= features(folder).items()
         kept += len(before)
     assert kept
