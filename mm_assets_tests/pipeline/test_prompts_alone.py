@@ -83,3 +83,13 @@ def test_they_are_rejects_again_once_names_hold_nothing_out(tmp_path):
     assert len(chats.cache(where="supervised_tokens > 0")) == 2
     cache = chats.cache(where="", source_splits=False, max_reject_fraction=1)
     assert (len(cache), len(cache.rejects), chats.result["images_encoded"]) == (2, 7, 0)
+
+
+def test_equal_prompts_with_other_solutions_are_no_duplicates(tmp_path):
+    rows = [{"prompt": "Name a prime.", "solution": one} for one in "232"]
+    chats = Chats(tmp_path).write("a.jsonl", rows).write("b.jsonl", rows[1:2])
+    answered = [said("Name a prime.", "5", note=note) for note in "ab"]
+    cache = chats.write("test.jsonl", answered).cache(drop_duplicates=True)
+    kept = [item["metadata"] for item in cache]
+    assert kept == [{"solution": "2"}, {"solution": "3"}, {"note": "a"}]
+    assert chats.result["left_out"] == {"duplicate": 3}

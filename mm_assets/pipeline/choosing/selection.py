@@ -129,11 +129,7 @@ def _repeats(
     inputs: Inputs, partitions: Sequence[PartitionState], listed: np.ndarray
 ) -> np.ndarray:
     """Whether each sample is listed, and is not the copy of its content that stays."""
-    tables = (
-        read_table(inputs.store, partition.file("samples"), ["content_id"])
-        for partition in partitions
-    )
-    (contents,), count = ranks(joined((as_digests(table[0]) for table in tables), SHORT))
+    (contents,), count = ranks(joined((_contents(inputs, one) for one in partitions), SHORT))
     seen, repeats = np.zeros(count, np.bool_), listed.copy()
     # The copy that stays is the one that an epoch shows most.
     weights = (-inputs.credits[partition.shard.dataset].weight for partition in partitions)
@@ -143,6 +139,18 @@ def _repeats(
         repeats[own[first]] = seen[distinct]
         seen[distinct] = True
     return repeats
+
+
+def _contents(inputs: Inputs, partition: PartitionState) -> np.ndarray:
+    """A prompt with no reply is scored by its metadata, so there that is part of the content."""
+    file = partition.file("samples")
+    table = read_table(inputs.store, file, ["content_id", "supervised_tokens"])
+    contents = as_digests(table["content_id"])
+    if len(alone := np.flatnonzero(table["supervised_tokens"].to_numpy() == 0)):
+        prompts = read_table(inputs.store, file, ["content_id", "metadata"]).take(alone)
+        digests = [digest_json(row) for row in prompts.to_pylist()]
+        contents[alone] = as_digests(pa.array(digests))
+    return contents
 
 
 def left_out(
