@@ -302,6 +302,27 @@ def test_the_prompt_is_the_templates_own_and_holds_nothing_of_the_reference(
     assert "as in training" not in caplog.text
 
 
+@pytest.mark.parametrize("template", ["qwen3_5_think", slow("qwen3_vl")])
+def test_a_chat_that_ends_with_a_question_is_asked_that_one(tiny, tmp_path, template):
+    """As a test file has it that withholds only the last answer."""
+    rows = [row | {"messages": row["messages"][:-1]} for row in (*HARD[1:3], ROWS[3])]
+    if "think" in template:
+        rows.append(HARD[4] | {"messages": HARD[4]["messages"][:-1]})
+    chats = Chats(tmp_path, tiny("qwen3_vl", template=source_of(template)))
+    chats.write("test.jsonl", rows).write("train.jsonl", ROWS[1:2]).cache()
+    cache, processor = open_cache(chats.store, "test"), AutoProcessor.from_pretrained(chats.model)
+    seen = Seen(cache.pad_token_id)
+    table = generate(load(chats.model), cache, max_new_tokens=1, logits_processor=[seen])
+    expected = set()
+    for row in rows:
+        chat = list(map(_in_parts, row["messages"]))
+        text = processor.apply_chat_template(chat, add_generation_prompt=True)
+        images = list(map(chats.picture, row.get("images", ()))) or None
+        expected.add(tuple(processor(text=text, images=images)["input_ids"][0]))
+    assert sorted(map(processor.decode, seen.scores)) == sorted(map(processor.decode, expected))
+    assert table["reference"].isna().all()
+
+
 @pytest.mark.parametrize("cut", ["projector", slow("tower")])
 def test_a_pair_a_prompt_alone_and_a_reply_with_an_image(asked, tmp_path, cut):
     trial, question = asked("qwen3_vl"), ROWS[0]["messages"][0]

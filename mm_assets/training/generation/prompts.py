@@ -46,6 +46,10 @@ def last_prompt(sample: Item, writing: Writing) -> Prompt:
     if not replies:
         return Prompt(_before(sample, stored, len(ids), ids), None)
     (start, stop), record = replies[-1], stored.record()
+    if record["messages"][-1]["role"] == "user":
+        with suppress(RowRejected):
+            if prompt := _left_open(ids, record, writing):
+                return Prompt(_before(sample, stored, len(ids), prompt), None)
     labels = sample["labels"][start:stop]
     prompt = ids[:start] if record["reply_apart"] else None
     if prompt is None:
@@ -104,10 +108,34 @@ def _written_again(ids: list[int], record: Mapping[str, Any], writing: Writing) 
         # A reply with reasoning switches the template to thinking, as it did in training.
         rejected=(*whole.messages[first:], *whole.rejected),
     )
+    return _written(asked, whole, ids, record["reply_spans"], writing)
+
+
+def _left_open(ids: list[int], record: Mapping[str, Any], writing: Writing) -> list[int] | None:
+    """The prompt of a chat that goes on after its last reply, and ends with the user's turn."""
+    whole = _conversation(record)
+    asked = replace(whole, messages=tuple(replace(one, taught=False) for one in whole.messages))
+    return _written(asked, whole, ids, record["reply_spans"], writing, to_the_end=True)
+
+
+def _written(
+    asked: Conversation,
+    whole: Conversation,
+    ids: list[int],
+    replies: Sequence[Sequence[int]],
+    writing: Writing,
+    to_the_end: bool = False,
+) -> list[int] | None:
     prompt = writing.render(asked)
     if not prompt.image_spans:
         return prompt.input_ids.tolist()
-    return _with_media(prompt, writing.render(whole), ids, record["reply_spans"])
+    rendered = writing.render(whole)
+    if len(rendered.reply_spans) != len(replies):
+        return None
+    edges = list(zip(chain(*rendered.reply_spans), chain(*replies), strict=True))
+    if to_the_end:  # As if an empty reply came last.
+        edges += [(len(rendered.input_ids), len(ids))] * 2
+    return _with_media(prompt, rendered, ids, edges)
 
 
 def _conversation(record: Mapping[str, Any]) -> Conversation:
@@ -125,16 +153,13 @@ def _conversation(record: Mapping[str, Any]) -> Conversation:
 
 
 def _with_media(
-    prompt: Rendered, whole: Rendered, ids: list[int], replies: Sequence[Sequence[int]]
+    prompt: Rendered, whole: Rendered, ids: list[int], edges: Sequence[tuple[int, int]]
 ) -> list[int] | None:
     """Changes the stored `ids` as `prompt` differs from `whole`, which have a token for an image.
 
     Between two images, a reply's edge tells where a place of `whole` lies among the stored ids.
     None if the stored ids are not what `whole` has there, as in a cache of an older version.
     """
-    if len(whole.reply_spans) != len(replies):
-        return None
-    edges = list(zip(chain(*whole.reply_spans), chain(*replies), strict=True))
     result, done, count = list[int](), 0, len(prompt.image_spans)
     for number, ((start, old), (_, new)) in enumerate(
         zip(_between_media(whole), _between_media(prompt), strict=False)
