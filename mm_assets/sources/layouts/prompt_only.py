@@ -6,9 +6,10 @@ from typing import Any, ClassVar
 from mm_assets.conversation import Conversation
 from mm_assets.sources.containers.base import ClassName, Record
 from mm_assets.sources.layouts.base import Field, as_json, per_names, plain_name
-from mm_assets.sources.layouts.chat import SHARED
+from mm_assets.sources.layouts.chat import REASONING, SHARED
 from mm_assets.sources.layouts.messages import MESSAGES
 from mm_assets.sources.layouts.prompt import COMPLETION, HISTORY, PROMPT, Prompt
+from mm_assets.sources.layouts.unread import BOXES, suspicion
 
 
 class PromptOnly(Prompt):
@@ -40,13 +41,15 @@ class PromptOnly(Prompt):
 
     def metadata(self, record: Record, also: Iterable[str] = ()) -> dict[str, Any]:
         """As `datasets` gives them to a reward function."""
-        kept = super().metadata(record, also)
+        kept = super().metadata(record, (*also, *self.find(record.names, REASONING)))
         return {name: _numbered(record.fields.get(name), one) for name, one in kept.items()}
 
     def _not_read(self, names: tuple[str, ...]) -> list[str]:
-        """Once the setting `layout` says that nothing is taught, an answer is for scoring."""
-        answers = COMPLETION if self.settings.layout else ()
-        return [name for name in super()._not_read(names) if plain_name(name) not in answers]
+        """Once the setting `layout` says that nothing is taught, answers and boxes are scored."""
+        unread = super()._not_read(names)
+        if not self.settings.layout:
+            return unread
+        return [n for n in unread if plain_name(n) not in COMPLETION and suspicion(n) not in BOXES]
 
 
 def _numbered(value: Any, kept: Any) -> Any:

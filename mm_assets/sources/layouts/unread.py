@@ -87,6 +87,7 @@ class _Shown:
         return [content_in(self.record.members, one) for one in as_list(value)] != self.pictures
 
 
+BOXES = ("boxes or points", "boxes")
 _TEMPLATES = "write it into the turns with prompt_template or reply_template"
 _NAMED = "name it in columns, or use it in prompt_template or reply_template"
 _LEAVE_OUT = 'to leave such replies out, set columns={kto_tag="%s"}'
@@ -126,13 +127,13 @@ _EXCHANGE: tuple[tuple[str, _Test, str, str], ...] = (
     (
         r"(?!face_)(\w+_)?b?box(es)?(_\w+)?|objects|points?|regions?|polygons?",
         _Shown.lacks_numbers,
-        "boxes or points",
+        BOXES[0],
         _TEMPLATES,
     ),
     (
         r"annotations|detections",
         lambda shown, value: "box" in str(value) and shown.lacks_numbers(value),
-        "boxes",
+        BOXES[1],
         _TEMPLATES,
     ),
     (

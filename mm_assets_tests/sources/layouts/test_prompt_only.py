@@ -84,3 +84,10 @@ def test_prompts_to_train_on_may_lie_beside_held_out_answers(tmp_path):
     write_rows(tmp_path / "test.jsonl", [ANSWERED])
     write_rows(tmp_path / "train.json", [{"prompt": "q"}])
     assert spoken(results(tmp_path)) == [[*ASKED, ("assistant", "a")], ASKED]
+
+
+def test_boxes_and_reasoning_are_kept_for_scoring_and_are_not_in_the_prompt(read):
+    fields = {"bbox": [1, 2, 3, 4], "annotations": [{"box": [5, 6]}], "reasoning_content": "So."}
+    found = read({"prompt": "q", **fields}, layout="prompt_only")
+    assert spoken(found) == [ASKED]
+    assert found[0].conversation.metadata == fields
