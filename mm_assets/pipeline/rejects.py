@@ -52,7 +52,8 @@ WAYS_OUT = {
     "processor_refuses_picture": "Crop or resize the pictures.",
     "processor_refuses_clip": "Crop or resize the clips, or give each a row of its own.",
     "model_takes_no_video": "Choose a model that takes video, or leave out the rows with clips.",
-    "context_overflow": "Shorten those rows, or choose a model with a longer context.",
+    "context_overflow": "Raise max_sequence_length if the model's context allows it, or shorten "
+    "those rows.",
     "template_drops_picture": _TEMPLATE,
     "template_drops_reply": _TEMPLATE,
     "template_drops_tools": _TEMPLATE,
@@ -68,7 +69,8 @@ def way_out(inputs: Inputs, reason: str) -> str:
     """Names only settings that this model takes, and that would make a difference."""
     family = inputs.model.family
     if reason == "context_overflow":
-        context, advice = family.context(), WAYS_OUT[reason]
+        context = family.context()
+        advice = "Shorten those rows, or choose a model with a longer context."
         if context is None or context > (family.settings.max_sequence_length or 0):
             advice = "Raise max_sequence_length" + (f", up to {context}." if context else ".")
         # Where there are caps, the smallest has been tried.

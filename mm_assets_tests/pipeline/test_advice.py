@@ -11,7 +11,10 @@ from mm_assets.errors import SourceError, StoreError
 from mm_assets.pipeline.progress import Lines, Position
 from mm_assets.settings.advice import IN_DAGSTER, IN_PYTHON
 from mm_assets.store.records import Damaged
+from mm_assets.store.releases import current_id
+from mm_assets.store.store import Store
 from mm_assets_tests.kit.chats import MODELS, Chats, said
+from mm_assets_tests.kit.pages import Browser, having, words
 
 SMOLVLM = MODELS.parents[1] / "format-2/models/smolvlm"
 FOLLOWED = {
@@ -58,6 +61,17 @@ def test_a_limit_is_not_to_be_raised_past_the_models_context(tmp_path):
     chats = Chats(tmp_path, MODELS / "idefics3").write("a.jsonl", [said("What? " * 2048, "This.")])
     with pytest.raises(SourceError, match="Shorten those rows, or choose a model"):
         chats.build()
+
+
+def test_the_page_of_a_row_that_is_over_the_users_own_limit_names_that_limit(tmp_path):
+    rows = [said("What?", "This."), said("What? " * 200, "This.")]
+    chats = Chats(tmp_path).write("a.jsonl", rows)
+    chats.build(max_sequence_length=150)
+    browser = Browser(chats)
+
+    (entry,) = having(browser.get(f"/{current_id(Store(chats.store))}/rejects"), "entry")
+
+    assert "Raise max_sequence_length" in words(browser.get(entry.find(".//a").get("href")))
 
 
 MESSAGE = (
