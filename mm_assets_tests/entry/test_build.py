@@ -256,7 +256,6 @@ def test_a_purged_row_leaves_the_shards_and_does_not_come_back(by_path):
     assert seeds(build(rows)) == [0, 1, 2]
 
 
-@pytest.mark.slow
 def test_a_purged_image_leaves_the_fields_that_are_not_read():
     image(1).save(copy := io.BytesIO(), "BMP")
     spelled = base64.b64encode(copy.getvalue()).decode()
@@ -310,6 +309,7 @@ def test_a_purged_row_that_is_edited_does_not_outlast_a_stopped_build(monkeypatc
     assert audit("cache").passed
 
 
+@pytest.mark.slow
 def test_clips_come_as_paths_as_bytes_and_as_frames(tiny):
     write_clip(Path("a.mp4"), frames=8)
     data = Path("a.mp4").read_bytes()
