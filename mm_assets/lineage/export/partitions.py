@@ -79,7 +79,7 @@ def _rewritten(
     exported = digest_json([sorted(gone), sorted(left_out.items())])
     new = new.extended(redo(validated_rows.NAME, make, purged=None, exported=exported))
     tokenizer = contents.provenance.contracts["tokenizer"].identity
-    reading_rows = {
+    reading_rows: dict[str, Callable[..., Product]] = {
         eval_overlap.NAME: eval_overlap.without_rows,
         tokenized_rows.NAME: partial(tokenized_rows.without_rows, tokenizer=tokenizer),
     }

@@ -39,18 +39,16 @@ def without_places(provenance: Provenance) -> Provenance:
             n: _model(contract.details[n]) for n in contract.details.keys() & {"model", "base"}
         }
         contracts[kind] = contract.model_copy(update={"details": contract.details | places})
-    settings = _source(provenance.settings) | dict.fromkeys(_ADDRESSES)
+    settings: dict[str, Any] = _source(provenance.settings) | dict.fromkeys(_ADDRESSES)
     settings["datasets"] = {
         name: _source(one) for name, one in settings.get("datasets", {}).items()
     }
     settings["eval_sets"] = list(map(_source, settings.get("eval_sets", ())))
     for model, revision in MODELS.items():
         # A contract's place is absolute, where the setting's may pass for a Hub id.
-        if contract := contracts.get("encoder" if model == "model" else model.split("_")[0]):
-            settings[model] = contract.details["model"]
-            settings[revision] = (
-                None if settings[model] == WITHHELD else contract.details["revision"]
-            )
+        if used := contracts.get("encoder" if model == "model" else model.split("_")[0]):
+            settings[model] = used.details["model"]
+            settings[revision] = None if settings[model] == WITHHELD else used.details["revision"]
     changes = {"settings": settings, "contracts": contracts, "exclusions": []}
     return provenance.model_copy(update=changes | {"run_info": provenance.run_info.without_host()})
 

@@ -58,9 +58,9 @@ def build_manifest(inputs: Inputs, partitions: Sequence[PartitionState], run_id:
             absent.add_table(table)
             reasons.update(tally(table["reason"]))
         if not kept.any():
-            listed = ", ".join(f"{count:,} {reason}" for reason, count in reasons.most_common())
+            counts = ", ".join(f"{count:,} {reason}" for reason, count in reasons.most_common())
             raise SourceError(
-                f"Every sample is left out ({listed}), so no release was published. Check where, "
+                f"Every sample is left out ({counts}), so no release was published. Check where, "
                 "eval_sets and the exclusions."
             )
         outputs = {"left_out": absent.keep()} if reasons else {}
