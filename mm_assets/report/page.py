@@ -63,6 +63,8 @@ def write_report(
         search.leaks(found),
     )
     chosen = asked[:count] if choice else draw_samples(census, asked, samples or _DRAWN, count)
+    if samples and len(chosen) > samples:  # The longest comes last, and takes another's place.
+        chosen = np.delete(chosen, -2)
     kinds: tuple[Kind, ...] = ("rejects", "left-out")
     examples = {
         reason: entries

@@ -320,6 +320,27 @@ def test_a_search_finds_tool_calls_and_metadata(tmp_path):
         assert browser.places("/current/rejects", text=sought) == []
 
 
+def test_a_search_finds_a_row_by_its_own_id_whatever_became_of_it(tmp_path):
+    rows = [
+        said("<image>Kept?", "So.", images=["0.png"], ref=583471, type="Chart"),
+        said("Rejected?", "", ref=583472, type="Table"),
+        said("Left out?", "So.", ref=583473, type="Map"),
+    ]
+    chats = Chats(tmp_path).write("a.json", rows)
+    chats.build(max_reject_fraction=1, where="row < 2")
+    browser = Browser(chats)
+
+    for row, (name, *sought) in enumerate(
+        [("samples", "583471", "Chart"), ("rejects", "583472", "Table"), ("left-out", "473", "Map")]
+    ):
+        for one in sought:
+            (entry,) = having(browser.get(f"/current/{name}", text=one), "entry")
+            assert (words(entry.find(".//a")), marks(entry)) == (f"a.json, row {row}", [one])
+            assert marks(browser.get(entry.find(".//a").get("href"))) == [one]
+    for one in ("0", "image"):  # The stored conversation has these as its image's index and type.
+        assert browser.places("/current/samples", text=one) == []
+
+
 @pytest.mark.parametrize("frozen", [FIRST, SECOND])
 def test_a_store_of_an_older_format_is_searched(tmp_path, frozen):
     shutil.copytree(frozen / "stores/idefics3", (chats := Chats(tmp_path)).store)
@@ -331,10 +352,10 @@ def test_a_store_of_an_older_format_is_searched(tmp_path, frozen):
     assert {*marks(browser.get("/current/samples", text="FIGURE 0?"))} == {"figure 0?"}
 
 
-def test_more_samples_than_there_are_shows_them_all(tmp_path):
+def test_a_report_shows_as_many_samples_as_are_asked_for_or_all(tmp_path):
     chats = Chats(tmp_path)
     for name, numbers in (("a.json", range(1, 6)), ("b.json", range(11, 16))):
         chats.write(name, list(map(squared, numbers)))
     chats.build()
 
-    assert len(Page(chats, samples=100).samples) == 10
+    assert [len(Page(chats, samples=n).samples) for n in (1, 2, 3, 100)] == [1, 2, 3, 10]
