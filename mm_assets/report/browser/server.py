@@ -30,7 +30,6 @@ _VIEWS: dict[str, View] = {
     "/": releases.index,
     "/diff": comparison.compare,
     f"/{BY_RECEIPT}/{{key}}/{{list}}": releases.by_receipt,
-    "/{release}.html": releases.overview,  # as the links in an older Dagster history have it
     "/{release}": releases.overview,
     "/{release}/README.md": releases.card,
     "/{release}/croissant.json": releases.metadata,
