@@ -2,12 +2,14 @@
 
 One partition of chats in English prose is really built. Each row has an image, and one in a hundred
 is rejected. The other partitions are forged from it: each has its own prose, ids and digests, and a
-source file that is a link to the first. They are published as a build publishes them.
+source file that is a link to the first. They are published as a build publishes them, after a
+release that lacks the last partition.
 
 Each round starts a new server and asks it over HTTP, with the store's files in the page cache. A
 figure is the median over the rounds of the slowest request of its kind. The first search also reads
 the rejected rows from the source. What a server does only once is stated apart: it reads the
-release's tables, loads the tokenizer, and looks for leaks, which only the first round asks for.
+release's tables, loads the tokenizer, looks for leaks and compares the two releases. Only the first
+round asks for the last two.
 """
 
 import argparse
@@ -36,6 +38,7 @@ from mm_assets.report.browser import serving_pages
 from mm_assets.sources.identity import sample_id
 from mm_assets.store.formats.digests import WHOLE, as_hex
 from mm_assets.store.formats.tables import TableWriter, read_table
+from mm_assets.store.releases import current_id, release_ids
 from mm_assets.store.store import Store
 from mm_assets.threads import core_count, map_ahead
 from mm_assets_tests.kit.chats import Chats, said
@@ -43,7 +46,8 @@ from mm_assets_tests.kit.chats import Chats, said
 _ROWS = 4000
 _MADE_BY = dict.fromkeys(("rows", "row_rejects"), "validated_rows") | {"samples": "tokenized_rows"}
 _DIGESTS = ("content_id", "group_id", "images_group_id", "content_key", "fields_id", "pixels_id")
-_SEARCHES = ("the", "returns a new", "größe")
+_MARK = '<mark class="match"'
+_SEARCHES = {"the": _MARK, "returns a new": _MARK, "2024": " fit", "größe": "<h1>0 samples fit"}
 
 
 def _make_store(chats: Chats, partitions: int, prose: list[str]) -> Store:
@@ -72,7 +76,8 @@ def _make_store(chats: Chats, partitions: int, prose: list[str]) -> Store:
         return _forge(inputs.store, original, _tables(tables, spelled, path), path)
 
     forged = list(map_ahead(forge, paths, core_count(), core_count()))
-    publish_release(inputs, forged, build_manifest(inputs, forged, "benchmark"), "benchmark", None)
+    for some in (forged[:-1], forged):
+        publish_release(inputs, some, build_manifest(inputs, some, "benchmark"), "benchmark", None)
     return inputs.store
 
 
@@ -127,7 +132,7 @@ def _forge(
     return PartitionState.recorded(path, receipts)
 
 
-def _round(store: Store, partitions: int, with_leaks: bool) -> dict[str, float]:
+def _round(store: Store, partitions: int, is_first: bool) -> dict[str, float]:
     """The slowest request of each kind."""
     slowest: dict[str, float] = {}
     last = f"part-{partitions - 1:05}.jsonl"
@@ -148,18 +153,21 @@ def _round(store: Store, partitions: int, with_leaks: bool) -> dict[str, float]:
         ask("page", "", "current")
         ask("page", "current", "Sequence length")
         ask("page", "current/samples", f"{last}, row {_ROWS - 1}", page=10**9)
-        ask("page", "current/samples", split="test")
+        ask("page", "current/samples", ">test</span>", split="test")
         ask("page", "current/samples", f"{partitions:,} sample", row=7)
         ask("page", "current/rejects", "empty_text", page=2)
         ask("page", f"current/rows/{sample_id('default', last, 7)}", "data:image/")
         ask("page", f"current/rows/{sample_id('default', last, 8)}/thumbnail", "JFIF")
-        for text in _SEARCHES:
-            ask("search", "current/samples", " fit", text=text)
-            ask("page", "current/samples", " fit", text=text, page=2)
-        ask("where", "current/samples", " fit", where="score = 3 AND sequence_length > 150")
-        if with_leaks:
+        for text, expected in _SEARCHES.items():
+            ask("search", "current/samples", expected, text=text)
+            ask("page", "current/samples", expected, text=text, page=2)
+        ask("where", "current/samples", "<article", where="score = 3 AND sequence_length > 150")
+        if is_first:
             ask("leaks", "current/leaks", "A leak is")
             ask("page", "current/leaks", "A leak is")
+            (old,) = set(release_ids(store)) - {current_id(store)}
+            ask("diff", "diff", f"{last}, row 1<", old=old)
+            ask("page", "diff", f"{last}, row {_ROWS - 1}", old=old, page=10**9)
     return slowest
 
 
@@ -177,10 +185,11 @@ def main() -> None:
         print(f"Made in {time.perf_counter() - started:.0f} s; {size} bytes a row", flush=True)
         rounds = [_round(store, partitions, not number) for number in range(options.rounds)]
     took = {kind: statistics.median(r[kind] for r in rounds if kind in r) for kind in rounds[0]}
-    rows, count = f"{partitions * _ROWS:,} rows", len(rounds)
+    rows, count = f"{partitions * _ROWS:,} rows of {size} bytes", len(rounds)
     first = (
         f"once, {took['open']:.2g} s to open the release, {took['tokenizer']:.2g} s to load its "
-        f"tokenizer and {took['leaks']:.0f} s to look for leaks"
+        f"tokenizer, {took['leaks']:.0f} s to look for leaks and {took['diff']:.2g} s to compare "
+        "two releases"
     )
     show(f"The slowest page of the browser, at {rows}", f"{took['page']:.2g} s", "", first, count)
     where = f"{took['where']:.2g} s for a `where` condition"
