@@ -25,6 +25,7 @@ _INT32, _UNTAUGHT = np.dtype(np.int32), bytearray(array("i", [IGNORED]))
 class Rendered:
     input_ids: np.ndarray  # (tokens,) int32
     labels: np.ndarray  # (tokens,) int32
+    supervised_tokens: int
     reply_spans: list[Span]
     """Of each taught reply, with the images in it."""
     image_spans: list[list[Span]]
@@ -118,7 +119,7 @@ def rendered_from(
         taught.append([start, stop])
     replies = [list(one.span()) for one in _REPLY.finditer(marks)] if _IN_REPLY in marks else taught
     tensors = np.frombuffer(ids, _INT32), np.frombuffer(labels, _INT32)
-    return Rendered(*tensors, replies, images, target, tuple(warnings))
+    return Rendered(*tensors, marks.count(_TAUGHT), replies, images, target, tuple(warnings))
 
 
 def _mark(in_reply: bool, labelled: bool) -> int:

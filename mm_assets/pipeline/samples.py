@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from mm_assets.conversation import IGNORED, Conversation, ImageRole, Media, Request
+from mm_assets.conversation import Conversation, ImageRole, Media, Request
 from mm_assets.encoders.interface import Clip, Sizing
 from mm_assets.errors import RowRejected
 from mm_assets.pipeline.inputs import Inputs
@@ -150,7 +150,7 @@ def columns_of(
         **_WITHOUT_MEDIA,
         "content_key": key,
         "sequence_length": len(rendered.input_ids),
-        "supervised_tokens": int(np.count_nonzero(rendered.labels != IGNORED)),
+        "supervised_tokens": rendered.supervised_tokens,
         "metadata": _spell_metadata(metadata) if metadata else "{}",
     }
 
