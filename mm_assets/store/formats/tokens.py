@@ -1,4 +1,8 @@
-"""A partition's tokens file: every sample's ids, labels, grids and JSON record, end to end."""
+"""A partition's tokens file: every sample's ids, labels, grids and JSON record, end to end.
+
+A record repeats the messages of the table `rows`, so that a sample's text is read from the same map
+as its ids, and under the same checksum.
+"""
 
 from array import array
 from collections.abc import Mapping, Sequence
