@@ -4,7 +4,7 @@
 
 A row is a short chat about one picture of 640 by 480. Each way is a fresh process that runs
 TRL's `SFTTrainer` on the same rows, one a step, with the checkpoint's own tiling and a frozen
-tower. The first step warms up. Gradient checkpointing is off: with it, which is TRL's default, the
+tower. The first step warms up. Activation checkpointing is off: with it, as TRL has it, the
 stock trainer also takes gradients through its frozen tower, which would flatter the cache.
 """
 
@@ -68,7 +68,7 @@ def trainer_for(way: str, folder: Path) -> Any:
         per_device_train_batch_size=1,
         train_sampling_strategy="sequential",
         max_length=None,
-        gradient_checkpointing=False,
+        activation_checkpointing=False,
         use_cpu=device == "cpu",
         bf16=working_precision(device, "bfloat16") == "bfloat16",
         save_strategy="no",

@@ -162,7 +162,7 @@ def _train(project: Project, cached: bool) -> tuple[float, torch.Tensor]:
         str(project.store.parent / "run"),
         max_steps=_WARM_STEPS + _TIMED_STEPS,
         per_device_train_batch_size=_BATCH,
-        gradient_checkpointing=False,  # With it, stock takes gradients through its frozen tower.
+        activation_checkpointing=False,  # Or stock takes gradients through its frozen tower.
         dataloader_num_workers=1 if on_cpu else 4,
         train_sampling_strategy="sequential",
         max_length=None,

@@ -36,7 +36,7 @@ def train(cache: Any, adapter: Path, steps: int) -> None:
         per_device_train_batch_size=2,
         learning_rate=1e-3,
         bf16=torch.cuda.is_available(),
-        gradient_checkpointing=False,
+        activation_checkpointing=False,
         save_strategy="no",
         report_to="none",
     )

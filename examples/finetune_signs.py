@@ -54,7 +54,7 @@ def train(cache: Any, adapter: Path, steps: int) -> None:
         per_device_train_batch_size=len(cache),
         learning_rate=2e-3,
         bf16=torch.cuda.is_available(),
-        gradient_checkpointing=False,
+        activation_checkpointing=False,
         logging_steps=2,
         save_strategy="no",
         report_to="none",

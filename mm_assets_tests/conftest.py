@@ -24,7 +24,14 @@ settings.load_profile("seeded")
 share_known_checkpoints()
 
 
-LONGEST_FILES = ("test_examples.py", "test_public_data.py", "test_conformance.py", "test_ui.py")
+LONGEST_FILES = (
+    "test_examples.py",
+    "test_public_data.py",
+    "test_conformance.py",
+    "test_ui.py",
+    "test_docs.py",
+    "test_routes.py",
+)
 
 
 def pytest_collection_modifyitems(items):
