@@ -139,6 +139,14 @@ def test_the_demo_refuses_to_take_over_a_store_of_other_data(built):
     assert open_cache(built.store).release == release
 
 
+def test_the_demo_refuses_a_store_whose_sources_are_named_datasets(built):
+    datasets = {"mine": {"source": str(built.source)}}
+    release = built.build(source=None, datasets=datasets)["release"]
+    (built.store / "demo").mkdir()
+    assert "a store of its own" in invoke("demo", "--store", built.store).stderr
+    assert open_cache(built.store).release == release
+
+
 def test_init_writes_files_that_build_uses_and_overwrites_none(project):
     invoke("init", "--source", "source", "--model", project.model, "--set", "include=Chess")
     file = project.folder / "mm-assets.toml"
