@@ -28,6 +28,7 @@ from mm_assets.lineage.audit import audit
 from mm_assets.lineage.gc import collect
 from mm_assets.lineage.takedown.exclude import exclude
 from mm_assets.lineage.takedown.purge import purge
+from mm_assets.pipeline.progress import Progress
 from mm_assets_tests.kit import memory
 from mm_assets_tests.kit.chats import MODELS, Chats, said
 from mm_assets_tests.kit.clip_chats import ClipChats
@@ -35,7 +36,7 @@ from mm_assets_tests.kit.corpus import png
 from mm_assets_tests.kit.crashes import DISK_FULL, build_with_fault
 from mm_assets_tests.kit.dataset_hub import hub  # noqa: F401
 from mm_assets_tests.kit.exports import assert_same_samples, exported, samples_of
-from mm_assets_tests.kit.frozen import FIRST
+from mm_assets_tests.kit.frozen import FIRST, SECOND
 from mm_assets_tests.kit.pages import Browser, Page, words
 from mm_assets_tests.kit.stores import copy_of, current_records, file_of, flip, holders
 from mm_assets_tests.kit.trainers import arguments, load
@@ -342,6 +343,33 @@ def test_rows_from_memory_leave_their_copy_behind(tmp_path, monkeypatch):
     assert_same_samples("cache", tmp_path / "export")
 
 
+def test_a_pictures_column_that_is_left_as_metadata_loses_its_path(tmp_path):
+    chats = Chats(tmp_path / USER)
+    path, own = str(chats.source / "0.png"), {"solution": "/etc/hosts", "name": "a/0.png"}
+    left = {"photo": {"bytes": None, "path": path}, "origin": path, "seen": [f"s3://bucket{path}"]}
+    chats.write("a.json", [said("<image>What?", "That.", images=[path], **left, **own)]).build()
+    assert open_cache(chats.store, "all")[0]["metadata"] == left | own
+    exported(chats.store, folder := tmp_path / "export")
+    assert holders(folder, [USER.encode()]) == []
+    gone = "(withheld)"
+    expected = {"photo": {"bytes": None, "path": gone}, "origin": gone, "seen": [gone], **own}
+    assert open_cache(folder, "all")[0]["metadata"] == expected
+    flags = {"source": str(chats.source), "model": str(chats.model)}
+    report = audit(str(folder), deep=True, flags=flags)
+    assert (report.faults, report.samples_remade) == ((), 1)
+
+
+def test_a_held_out_row_does_not_name_the_evaluation_sets_file(tmp_path, new_chats):
+    chats, rows = new_chats(tmp_path), [said("<image>What?", "That.", images=["0.png"])]
+    chats.write("train.json", [said("Other?", "Yes.")]).write("test.json", rows)
+    exam = Chats(tmp_path / "exam").write("unreleased.json", rows)
+    assert len(chats.cache(eval_sets=[str(exam.source)])) == 2
+    assert holders(chats.store, [b"unreleased"], pictures=False)
+    exported(chats.store, tmp_path / "export")
+    assert holders(tmp_path / "export", [b"unreleased"]) == []
+    assert_same_samples(chats.store, tmp_path / "export")
+
+
 def test_clips_and_a_trial_of_one_shard_are_exported(tmp_path, tiny):
     chats = (
         ClipChats(tmp_path, tiny("qwen2_5_vl")).mixed().write("b.jsonl", [said("Later?", "Yes.")])
@@ -385,6 +413,14 @@ def test_a_store_of_an_earlier_format_is_exported(name, tmp_path):
         flags = {setting: str(FIRST / place) for setting, place in places.items()}
         report = audit(str(tmp_path / "export"), deep=True, samples=2, flags=flags)
         assert (report.faults, report.samples_remade) == ((), 2)
+    if name == "2/stores/int8":
+        flags = {"source": str(SECOND / "source/chats"), "model": str(SECOND / "models/smolvlm")}
+        notes = []
+        progress = Progress()
+        progress.say = notes.append
+        report = audit(str(tmp_path / "export"), deep=True, flags=flags, progress=progress)
+        assert (report.faults, report.samples_remade > 0) == ((), True)
+        assert not [note for note in notes if "come out otherwise" in note]
 
 
 def test_an_unfinished_export_does_not_outlive_an_exclusion(built, tmp_path):

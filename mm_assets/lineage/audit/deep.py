@@ -14,6 +14,7 @@ from mm_assets.errors import MMAssetsError, ModelError, RowRejected, SourceError
 from mm_assets.lineage.audit.evidence import Evidence
 from mm_assets.lineage.audit.faults import Faults
 from mm_assets.lineage.audit.tolerance import Comparison
+from mm_assets.lineage.withheld import as_exported
 from mm_assets.pipeline.inputs import Inputs, PartitionState
 from mm_assets.pipeline.samples import SampleMaker
 from mm_assets.pipeline.steps.order import MODEL_STAGES, STAGES
@@ -56,12 +57,16 @@ def remake(
             partitions[number] = one.extended(
                 one.receipts["source_shards"].model_copy(update=facts)
             )
-    remade = _Samples(inputs, evidence.release.format, faults)
+    is_export, written_in = provenance.exported_from is not None, evidence.release.format
+    if is_export and any(_is_outdated(one, "validated_rows") for one in partitions):
+        written_in = 2  # Its rows are spelt as in the earlier format that they came from.
+    remade = _Samples(inputs, written_in, is_export, faults)
     owners = [remade.check(one, chosen[one.key]) for one in partitions]
     if outdated := remade.outdated:
+        again = ", in the store that this export came from" if is_export else ""
         note(
             f"Of the samples that an earlier version made, {outdated.total():,} come out otherwise "
-            f'in this one, in {", ".join(outdated)}. Run "mm-assets build" to correct them.'
+            f'in this one, in {", ".join(outdated)}. Run "mm-assets build" to correct them{again}.'
         )
     with lease(resolve_devices(inputs.settings), note) as device:
         worker = Worker(inputs, "audit", note=note, device=device, only_checks=True)
@@ -147,9 +152,9 @@ def _is_outdated(one: PartitionState, stage: str) -> bool:
 class _Samples:
     """Reads and tokenises rows again."""
 
-    def __init__(self, inputs: Inputs, written_in: int, faults: Faults) -> None:
+    def __init__(self, inputs: Inputs, written_in: int, is_export: bool, faults: Faults) -> None:
         self._inputs, self._written_in, self._faults = inputs, written_in, faults
-        self._maker = SampleMaker(inputs)
+        self._maker, self._is_export = SampleMaker(inputs), is_export
         self.outdated: Counter[str] = Counter()
         """Samples of a stage whose code has changed since, by the first field that differs."""
 
@@ -163,7 +168,8 @@ class _Samples:
         tokens, others = Tokens(path, inputs.contract("tokenizer").identity), defaultdict(list)
         listed = not _is_outdated(one, "validated_rows")
         rows = inputs.source.rows(one.facts, one.overlay, indexes, all_pictures=listed)
-        for row in validate_rows(rows, one.facts, inputs.settings):
+        for read in validate_rows(rows, one.facts, inputs.settings):
+            row = as_exported(read) if self._is_export and not isinstance(read, Reject) else read
             stage, field = "validated_rows", "being accepted"
             if not isinstance(row, Reject):
                 field = next(self._differing(row.stored(), stored[row.row]), "")

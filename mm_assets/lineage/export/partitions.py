@@ -10,6 +10,7 @@ import numpy as np
 
 from mm_assets.io.digests import digest_json
 from mm_assets.lineage.export.records import without_host
+from mm_assets.lineage.withheld import as_exported, without_paths
 from mm_assets.pipeline.inputs import Inputs, PartitionState
 from mm_assets.pipeline.progress import Progress
 from mm_assets.pipeline.recorded import recorded_partitions, recorded_spec
@@ -79,14 +80,17 @@ def _rewritten(
     exported = digest_json([sorted(gone), sorted(left_out.items())])
     new = new.extended(redo(validated_rows.NAME, make, purged=None, exported=exported))
     tokenizer = contents.provenance.contracts["tokenizer"].identity
-    reading_rows: dict[str, Callable[..., Product]] = {
-        eval_overlap.NAME: eval_overlap.without_rows,
-        tokenized_rows.NAME: partial(tokenized_rows.without_rows, tokenizer=tokenizer),
-    }
-    for stage in filter(old.receipts.get, reading_rows):
-        make = partial(reading_rows[stage], origin, old.receipts[stage], gone, into=store)
-        new = new.extended(redo(stage, make, rows=new.file("rows").sha256))
-    return new
+    rows = new.file("rows").sha256
+    if overlaps := old.receipts.get(eval_overlap.NAME):
+        # A held-out row stays in spite of its overlap, which names the evaluation set's file.
+        every = set(range(partition.first_row, partition.first_row + partition.rows))
+        make = partial(eval_overlap.without_rows, origin, overlaps, every, store)
+        new = new.extended(redo(eval_overlap.NAME, make, rows=rows))
+    tokens = old.receipts[tokenized_rows.NAME]
+    make = partial(
+        tokenized_rows.without_rows, origin, tokens, gone, store, tokenizer, without_paths
+    )
+    return new.extended(redo(tokenized_rows.NAME, make, rows=rows))
 
 
 def _validated(
@@ -106,7 +110,7 @@ def _validated(
             if is_format_1(row):
                 tokens = tokens or contents.tokens(partition)
                 row = upgrade_row(row, tokens.record(int(samples.searchsorted(row["row"]))))
-            yield ValidRow.from_stored(row)
+            yield as_exported(ValidRow.from_stored(row))
 
     rejects = chain(stored("row_rejects"), stored("token_rejects"))
     rejected = (place(row, row["reason"]) for row in sorted(rejects, key=lambda row: row["row"]))

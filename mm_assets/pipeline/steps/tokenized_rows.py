@@ -1,6 +1,7 @@
 """Writes a partition's samples, and the distinct requests for features that they make."""
 
-from collections.abc import Iterable, Iterator, Mapping, Set
+import json
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from typing import Any
 
 from mm_assets.conversation import Request
@@ -75,6 +76,7 @@ def without_rows(
     gone: Set[int],
     into: Store | None = None,
     tokenizer: Mapping[str, Any] | None = None,
+    edit_metadata: Callable[[Any], Any] | None = None,
 ) -> Product:
     """What `tokenize` would give without these rows, from its outputs alone. It has no warnings.
 
@@ -89,9 +91,11 @@ def without_rows(
             if columns["row"] not in gone:
                 own = [requests[entry] for entry in tokens.entries[tokens.spans(index)[1]]]
                 record = tokens.record(index)
-                yield Written(
-                    upgrade_sample_row(columns, record), tokens.tensors(index), record, own
-                )
+                row, said = upgrade_sample_row(columns, record), record.get("metadata")
+                if edit_metadata and (edited := edit_metadata(said)) != said:
+                    record = record | {"metadata": edited}
+                    row = row | {"metadata": json.dumps(edited, ensure_ascii=False)}
+                yield Written(row, tokens.tensors(index), record, own)
         rejects = stream_rows(store, files["token_rejects"])
         yield from (Reject(**row) for row in rejects if row["row"] not in gone)
 
