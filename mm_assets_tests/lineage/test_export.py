@@ -400,7 +400,7 @@ def test_a_partition_may_be_left_with_no_sample(built, tmp_path):
     [
         "1/stores/uniar",
         "1/stores/qwen3_vl",
-        *(f"2/stores/{n}" for n in ("mixed", "scored", "int8")),
+        *(f"2/stores/{n}" for n in ("mixed", "scored", "int8", "uniar")),
     ],
 )
 def test_a_store_of_an_earlier_format_is_exported(name, tmp_path):
@@ -413,8 +413,8 @@ def test_a_store_of_an_earlier_format_is_exported(name, tmp_path):
         flags = {setting: str(FIRST / place) for setting, place in places.items()}
         report = audit(str(tmp_path / "export"), deep=True, samples=2, flags=flags)
         assert (report.faults, report.samples_remade) == ((), 2)
-    if name == "2/stores/int8":
-        flags = {"source": str(SECOND / "source/chats"), "model": str(SECOND / "models/smolvlm")}
+    if name == "2/stores/uniar":
+        flags = {"source": str(SECOND / "source/zebra"), "model": str(FIRST / "models/uniar")}
         notes = []
         progress = Progress()
         progress.say = notes.append
@@ -453,6 +453,14 @@ def test_a_place_that_holds_anything_else_is_left_alone(built, tmp_path):
         assert message in exported(built.store, place, status=1)
     assert everything(tmp_path / "export") == before
     assert everything(tmp_path / "papers") == {"README.md": b"Mine."}
+
+
+def test_an_export_that_has_lost_a_file_is_not_called_done(eventful, handed, tmp_path):
+    folder = shutil.copytree(handed, tmp_path / "export")
+    (lost := next(folder.glob("data/encoded_cache/*.safetensors"))).unlink()
+    before = everything(folder)
+    assert lost.name in exported(eventful.store, folder, status=1).replace(" ", "")
+    assert everything(folder) == before
 
 
 @pytest.mark.parametrize("output", ["rows", "samples", "tokens", "codes"])

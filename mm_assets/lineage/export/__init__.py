@@ -13,6 +13,7 @@ from dataclasses import dataclass
 
 from mm_assets.errors import StoreError
 from mm_assets.io.digests import digest_json
+from mm_assets.lineage import checks
 from mm_assets.lineage.export.destination import Destination
 from mm_assets.lineage.export.partitions import export_features, export_rows
 from mm_assets.lineage.export.records import publish_export, without_places
@@ -56,7 +57,9 @@ def export(
             "nothing to export."
         )
     target = Destination(destination, origin, key)
-    if not target.is_whole:
+    if target.is_whole:
+        _require_intact(Store(destination))
+    else:
         with target.writing(progress):
             exported = _write(contents, target.store, excluded, key, progress)
             for name, text in card(target.store, exported).items():
@@ -78,6 +81,13 @@ def export(
         files=len(sizes),
         bytes=sum(sizes),
     )
+
+
+def _require_intact(store: Store) -> None:
+    if (verdict := checks.audit(checks.Published(store, find_id(store, None)))).offenders:
+        raise StoreError(
+            f"{store.location} holds this export, but {verdict.summary} Export to a new place."
+        )
 
 
 def _excluded(contents: Contents, exclusions: Exclusions) -> tuple[list[list[int]], str]:
