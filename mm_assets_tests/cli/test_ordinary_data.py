@@ -37,6 +37,19 @@ def test_version():
     assert run("--version").stdout == f"mm-assets {version('mm-assets')}\n"
 
 
+def test_plan_fails_on_a_shard_whose_fault_it_meets_while_estimating(chats):
+    chats.write("quiz.jsonl", [{"question": "Which?", "options": ["x", "y"], "answer": 2}])
+    planned = json.loads(run("plan", "--json", *chats.options(), status=1).stdout)
+    assert planned["failing"] == ["quiz.jsonl"]
+    assert "its answer is 2" in run("plan", *chats.options(), status=1).stdout
+
+
+def test_plan_gives_no_size_where_no_row_that_it_tried_makes_a_sample(chats):
+    printed = run("plan", *chats.options(max_text_characters=1)).stdout
+    assert "None of the rows that were tried makes a sample" in printed
+    assert "0 bytes" not in printed
+
+
 def test_plan_names_each_files_layout_and_picture_root(chats):
     (chats.source / "notes.json").write_text('{"demo": {"file_name": "a.json"}}')
     lines = [" ".join(line.split()) for line in run("plan", *chats.options()).stdout.splitlines()]

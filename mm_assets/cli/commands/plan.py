@@ -84,6 +84,13 @@ def _print_costs(result: "Forecast", noun: str) -> None:
             f"{counted(result.estimated_video_tokens, 'token')} and "
             f"{decimal(result.estimated_video_bytes)} of features."
         )
+    if not result.estimated_tokens:
+        say(
+            "None of the rows that were tried makes a sample, so the size is not known. "
+            '"mm-assets build --until tokenized_rows" tries every row, and says why.',
+            style="yellow",
+        )
+        return
     say(f"Tokens in all samples: about {result.estimated_tokens:,}.")
     say(f"Size of the release on disk: about {decimal(result.estimated_bytes)}.")
 

@@ -1,7 +1,7 @@
 """A plan as `mm-assets plan` shows it: what is new, stale and orphaned, why, and at what cost."""
 
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Literal
 
@@ -65,7 +65,9 @@ def forecast(inputs: Inputs, plan: Plan) -> Forecast:
     current = readable_current(inputs.store)
     before = current[1] if current else None
     counts = _to_encode(inputs, plan)
-    partitions = [_partition(inputs, one, before, counts) for one in plan.planned]
+    estimated, problems = estimate(inputs, plan)
+    planned = (replace(p, problem=problems.get(p.partition.key, p.problem)) for p in plan.planned)
+    partitions = [_partition(inputs, one, before, counts) for one in planned]
     if before and inputs.settings.max_source_shards is None:
         orphans = before.partition_receipts.keys() - {
             partition.key for partition in plan.partitions
@@ -75,7 +77,7 @@ def forecast(inputs: Inputs, plan: Plan) -> Forecast:
     if not plan.release and not plan.stale:
         reasons = release_reasons(inputs, plan, before) if before else ["there is none yet"]
     release = plan.release.release if plan.release else None
-    sizes = {f"estimated_{name}": size for name, size in vars(estimate(inputs, plan)).items()}
+    sizes = {f"estimated_{name}": size for name, size in vars(estimated).items()}
     warnings = build_warnings(inputs, plan.partitions)
     return Forecast(_files(inputs, plan), partitions, release, reasons, **sizes, warnings=warnings)
 

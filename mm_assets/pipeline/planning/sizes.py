@@ -37,9 +37,12 @@ class Estimate:
     """These three are of those clips: their chosen frames, their positions and their features."""
 
 
-def estimate(inputs: Inputs, plan: Plan) -> Estimate:
-    """A partition that is not tokenized yet is judged by its config's first with its fields."""
-    costs, total = _Costs(inputs), Counter[str]()
+def estimate(inputs: Inputs, plan: Plan) -> tuple[Estimate, dict[str, str]]:
+    """A partition that is not tokenized yet is judged by its config's first with its fields.
+
+    Also gives the faults that it met, by partition, since a build would fail on those.
+    """
+    costs, total, problems = _Costs(inputs), Counter[str](), dict[str, str]()
     per_row: dict[tuple[str, ...], dict[str, float]] = {}
     for partition in with_left_out(
         inputs, [one.partition for one in plan.planned if not one.problem]
@@ -47,13 +50,15 @@ def estimate(inputs: Inputs, plan: Plan) -> Estimate:
         if "tokenized_rows" in partition.receipts:
             total.update(costs.of_tokenized(partition))
             continue
-        with suppress(ShardError):
+        try:
             facts = inputs.source.inspect(partition.key)
             if (shape := (facts.config, *sorted(facts.columns))) not in per_row and facts.rows:
                 per_row[shape] = costs.of_a_row(facts)
             own = per_row.get(shape, {})
             total.update({name: round(facts.rows * cost) for name, cost in own.items()})
-    return Estimate(**total)
+        except ShardError as error:
+            problems[partition.key] = str(error)
+    return Estimate(**total), problems
 
 
 class _Costs:

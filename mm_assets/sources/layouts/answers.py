@@ -76,7 +76,7 @@ def letter_of(answer: Any, options: Options) -> str | None:
             raise ShardMisread(
                 "invalid_text",
                 f"its answer is {text}, and its {len(options)} options count from 0. If this "
-                "file's count from 1, its other answers are wrong too: set "
+                "file counts from 1, its other answers are wrong too: set "
                 """reply_template='{{ "ABCDEFGH"[answer | int - 1] }}'""",
             )
     meant |= {text} & options.keys()
