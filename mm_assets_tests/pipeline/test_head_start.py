@@ -32,7 +32,7 @@ def eager(monkeypatch):
 def test_the_release_is_the_same_and_this_process_validates_nothing(tmp_path, monkeypatch, request):
     plain = with_pictures(tmp_path / "plain").build()
     request.getfixturevalue("eager")
-    monkeypatch.setattr(validated_rows, "_write", None)
+    monkeypatch.setattr(validated_rows, "write_rows", None)
     chats = with_pictures(tmp_path / "ahead")
     thresholds, result = gc.get_threshold(), chats.build()
     assert gc.get_threshold() == thresholds
@@ -47,8 +47,8 @@ def test_the_stage_takes_the_partitions_that_are_left(tmp_path, monkeypatch, req
     plain = with_partitions("plain").build(partition_rows=5)
     request.getfixturevalue("eager")
     monkeypatch.setattr(head_start, "ROWS_PER_PROCESS", 60)
-    here, write = [], validated_rows._write
-    monkeypatch.setattr(validated_rows, "_write", lambda *a: here.append(1) or write(*a))
+    here, write = [], validated_rows.write_rows
+    monkeypatch.setattr(validated_rows, "write_rows", lambda *a: here.append(1) or write(*a))
     result = with_partitions("ahead").build(partition_rows=5)
     assert result["release"] == plain["release"]
     assert len(here) < result["partitions_built"] == result["partitions"]

@@ -72,7 +72,7 @@ def test_the_card_and_dagster_count_clips_apart(chats, tmp_path):
 
     keys = provenance.partition_receipts["a.jsonl"]
     tokenized, encoded = (
-        metadata.stage(store, "a.jsonl", store.receipt(stage, keys[stage]), release.id)
+        metadata.stage(store, "a.jsonl", store.receipt(stage, keys[stage]))
         for stage in ("tokenized_rows", "encoded_cache")
     )
     for shown in (tokenized, metadata.release(store, provenance, None)):

@@ -52,7 +52,7 @@ def test_other_configs_and_a_complete_graph_shard_need_none(tmp_path):
 
 
 def test_an_unset_or_absent_overlay_names_the_file_that_is_needed(source, overlay):
-    with pytest.raises(ShardError, match=r"--overlay with the folder that holds data/1\.parquet"):
+    with pytest.raises(ShardError, match=r"--overlay at the folder that holds data/1\.parquet"):
         results(source)
     with pytest.raises(ShardError, match=r"overlay file data/1\.parquet is missing from .*/typo"):
         results(source, overlay=f"{overlay}/typo")

@@ -38,7 +38,10 @@ def scorer_family(role: str, checkpoint: Checkpoint, student: Family) -> Family:
     if differing := list(differences(*map(_pad_counts, (student, scorer)))):
         listed = ", ".join(f"{name} {new} against {old}" for name, old, new in differing)
         bounds = "; if only pixel bounds differ, set min_pixels and max_pixels for both"
-        is_bounded = student.geometry.smaller_images() == "lower max_pixels"
+        is_bounded = student.geometry.smaller_images() in (
+            "lower max_pixels",
+            "lower max_long_edge",
+        )
         raise ModelError(
             f"The {role} {checkpoint} would give an image another number of pads than "
             f"{student.checkpoint} ({listed}). Choose a {role} with the student's image "
