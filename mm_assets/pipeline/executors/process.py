@@ -53,6 +53,9 @@ class WorkerProcess:
                 ending = f"The worker on {self._worker.device} died (status {self.close()})"
                 self._worker.note(f"{ending}.")
                 continue
+            except BaseException:
+                self.close()  # Or its answer would be taken for that of the next task.
+                raise
             self.is_idle = True
             if kind == "error":
                 raise pickle.loads(packed)

@@ -1,12 +1,16 @@
 import signal
 import subprocess
 import sys
+from contextlib import closing
 
 import psutil
 import pytest
 
 from mm_assets.errors import WorkerError
+from mm_assets.pipeline.executors.process import WorkerProcess
+from mm_assets.pipeline.inputs import Inputs
 from mm_assets.pipeline.progress import Progress
+from mm_assets.pipeline.worker import Cancelled, Worker
 from mm_assets_tests.kit import chores
 from mm_assets_tests.kit.chats import Chats, said
 from mm_assets_tests.kit.chores import Listener, pool_of, wait_until
@@ -38,6 +42,20 @@ def test_processes_report_and_are_replaced_and_end_with_their_pool(tmp_path, mon
     assert heard.positions["stage"].done == 7
     assert heard.notes == ["halfway", *["The worker on cpu died (status -11)."] * 2]
     assert "chores.py" in bug.value.__notes__[0]
+
+
+def test_a_cancelled_task_does_not_answer_for_the_next(tmp_path):
+    cancellations = [Cancelled]
+
+    def advance(count):
+        if cancellations:
+            raise cancellations.pop()
+
+    worker = Worker(Inputs(Chats(tmp_path).resolved().settings), "run", advance)
+    with closing(WorkerProcess(worker)) as process:
+        with pytest.raises(Cancelled):
+            process.run(chores.place)
+        assert process.run(chores.chatter) is None
 
 
 def test_processes_that_cannot_start_are_an_error(tmp_path, monkeypatch):
