@@ -6,14 +6,15 @@ pictures see each other. A linear layer takes each position by itself, so a narr
 """
 
 import inspect
-import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 from unittest.mock import patch
 
+import torch
 from torch import Tensor, nn
+from zlib_ng.zlib_ng import crc32
 
 from mm_assets.errors import ModelError
 
@@ -30,7 +31,7 @@ class Thinning:
         """For each block's number, that of the first block of its kind."""
         self._calls: dict[int, tuple[list[Any], Any]] = {}
         """The form of each running block's latest call, and the objects that it names by `id`."""
-        self._sums: dict[int, list[float]] = {}
+        self._checksums: dict[int, list[int]] = {}
         """Of each block's weights, in the first tower."""
 
     @contextmanager
@@ -39,10 +40,13 @@ class Thinning:
         self._calls.clear()
         with ExitStack() as stack:
             for number, block in enumerate(blocks):
-                sums = [one.sum().item() for one in block.state_dict().values()]
+                weights = block.state_dict().values()
                 # A sum is finite only if all of its terms are.
-                if not all(map(math.isfinite, sums)) or sums != self._sums.setdefault(number, sums):
-                    raise ModelError(f"Block {number} has weights that are not finite, or differ.")
+                if not all(one.sum().isfinite() for one in weights):
+                    raise ModelError(f"Block {number} has weights that are not finite.")
+                own = [crc32(_bytes(one)) for one in weights]
+                if own != self._checksums.setdefault(number, own):
+                    raise ModelError(f"Block {number} has other weights in each tower.")
                 call = partial(self._call, number, list(_make(block)), block.forward)
                 stack.enter_context(patch.object(block, "forward", call))
                 for part in filter(_is_wide, block.modules()):
@@ -73,6 +77,10 @@ class Thinning:
             raise ModelError(f"Block {number} is not always called as block {first} is.")
         # Unlike its input, so that features from the wrong depth are wrong.
         return hidden.roll(1, -1)
+
+
+def _bytes(weight: Tensor) -> memoryview:
+    return weight.contiguous().view(-1).view(torch.uint8).numpy().data
 
 
 def _is_wide(part: nn.Module) -> bool:

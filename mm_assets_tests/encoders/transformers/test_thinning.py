@@ -114,6 +114,22 @@ def test_a_weight_that_one_side_loads_wrongly_in_a_block_that_is_left_out(tiny, 
     require_refusal(tiny("smolvlm"))
 
 
+def test_columns_that_one_side_loads_in_the_wrong_order(tiny, tmp_path, monkeypatch):
+    """The narrowed layer reads neither, and weights of few digits have one sum in any order."""
+    model = shutil.copytree(tiny("smolvlm"), tmp_path / "model")
+    weights = load_file(model / "model.safetensors")
+    name = "model.vision_model.encoder.layers.0.mlp.fc2.weight"
+    weights[name] = (weights[name] * 256).round() / 256
+    save_file(weights, model / "model.safetensors", {"format": "pt"})
+
+    def swap(_, encoder, *__):
+        layer = encoder.blocks[0].mlp.fc2
+        layer.weight.data = torch.cat([layer.weight[:, :4], layer.weight[:, 4:].flip(1)], 1)
+
+    change_output(monkeypatch, general.AnyEncoder, "__init__", swap)
+    require_refusal(model)
+
+
 def test_our_own_tower_with_a_fault_in_its_last_block(tiny, monkeypatch):
     make = own_tower._Block.__init__
 
