@@ -6,6 +6,7 @@ builds encode as much, so they differ by what is done once: to survey, hash and 
 """
 
 import argparse
+import json
 import statistics
 import tempfile
 from pathlib import Path
@@ -26,10 +27,13 @@ def _load(model: str) -> None:
 
 def _round(folder: Path, model: str) -> tuple[float, float]:
     source = folder / "source"
-    options = ["--source", source, "--model", model, "--store", folder / "store"]
+    options = ["--source", source, "--model", model, "--store", folder / "store", "--json"]
 
     def build() -> float:
-        return run_module("mm_assets", "build", *options, "--set=device=cpu", folder=folder).seconds
+        run = run_module("mm_assets", "build", *options, "--set=device=cpu", folder=folder)
+        if not json.loads(run.printed)["images_encoded"]:
+            raise RuntimeError("A build encoded nothing, so the two cannot be compared.")
+        return run.seconds
 
     write_rows(source, 1, pictures=True)
     load = run_module("benchmarks.first_build", "--only-load", "--model", model).seconds

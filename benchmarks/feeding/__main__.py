@@ -20,7 +20,7 @@ from pathlib import Path
 
 from benchmarks.chats import write_rows
 from benchmarks.encoding.builds import run_module
-from benchmarks.figure import show_speed
+from benchmarks.figure import show, show_speed
 from mm_assets.store.releases import readable_current
 from mm_assets.store.store import Store
 from mm_assets_tests.kit.checkpoints import edit_json, write_qwen3_vl
@@ -99,7 +99,14 @@ def main() -> None:
     work = f"Building {count:,} JPEGs with a free tower, {options.width:,} values wide"
     show_speed(work, "`datasets.map`", [(one[0], one[2]) for one in rounds])
     whole, stage = (statistics.median(one[3] / one[part] for one in rounds) for part in (0, 1))
-    print(f"Share of one flushed write's speed: {whole:.0%}, and {stage:.0%} while encoding.")
+    ours, encoding, _, write = map(statistics.median, zip(*rounds, strict=True))
+    show(
+        "The same build, beside the disk's limit",
+        f"{ours:.3g} s, with {encoding:.3g} s of encoding",
+        f"one flushed write of its bytes: {write:.3g} s",
+        f"{whole:.0%} of that speed, and {stage:.0%} while encoding",
+        len(rounds),
+    )
 
 
 if __name__ == "__main__":
