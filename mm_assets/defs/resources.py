@@ -41,7 +41,7 @@ class _Handover(dg.IOManager):
 
     def load_input(self, context: dg.InputContext) -> CacheRelease:
         """The release that Dagster records as this run's input, or else the current one."""
-        if shown := self._namespace.shown(context.instance, "cache_release"):
+        if "release" in (shown := self._namespace.shown(context.instance, "cache_release")):
             return CacheRelease(store=shown["store"], release=shown["release"])
         store = Store.existing(self._namespace.resolve({}).settings.store)
         return CacheRelease(store=store.location, release=find_id(store, None))

@@ -10,6 +10,7 @@ from mm_assets.sources.identity import sample_id
 from mm_assets.store.releases import current_id
 from mm_assets.store.store import Store
 from mm_assets_tests.kit.orchestration import (
+    event_count,
     latest,
     materialize,
     partition_states,
@@ -108,6 +109,21 @@ def test_a_bad_value_gets_one_message_and_leaves_a_built_store_as_it_showed(ui, 
         assert (ui.tick(), linked(ui, built)) == (0, ACCEPTED)
 
 
+def test_a_bad_shard_beside_a_bad_value_leaves_the_others_as_they_showed(ui, launch, built):
+    ui.tick()
+    checks = ui.checks()
+    (built.source / MAZE).write_bytes(b"PAR1 and no more")
+
+    (message,) = set(launch(max_sequence_length=20))
+
+    assert MAZE in message
+    for _ in range(2):
+        assert (accepted(ui), ui.checks()) == (ACCEPTED, checks)
+        states = {CHESS_0: "MATERIALIZED", CHESS_1: "MATERIALIZED", MAZE: "FAILED"}
+        assert partition_states(ui.instance, "source_shards") == states
+        assert ui.tick() == 0
+
+
 def test_the_release_of_a_purge_has_checks_and_figures_of_its_own(ui, launch, built):
     store, sample = str(built.store), sample_id("Maze & Co", MAZE, 0)
     ui.tick()
@@ -168,3 +184,18 @@ def test_a_purge_that_publishes_nothing_is_counted_too(ui, built):
     exclude(store, [], rest, "Asked.")
     assert purge(store, apply=True).successor is None
     assert (ui.tick(), figure(ui, "exclusions", "purged")) == (0, 9)
+    for asset in ("cache_release", "dataset_card"):
+        shown = latest(ui.instance, asset).metadata
+        assert (shown.keys(), shown["withdrawn"].value) == ({"withdrawn", "store", "note"}, release)
+    assert ui.checks()["row_accounting"] == ("FAILED", "There is no release to check.")
+    events = event_count(ui.instance)
+    assert (ui.tick(), event_count(ui.instance)) == (0, events)
+
+    built.write(MAZE, built.rows[MAZE])
+    rebuilt = built.build()["release"]
+    ui.tick()
+    assert (figure(ui, "cache_release", "release"), figure(ui, "cache_release", "rows")) == (
+        rebuilt,
+        3,
+    )
+    assert ui.checks()["row_accounting"][1].startswith("3 accepted")

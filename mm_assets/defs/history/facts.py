@@ -66,6 +66,14 @@ def release_facts(
         yield exclusions_fact(exclusions)
 
 
+def withdrawal_facts(store: Store, release: str) -> list[Fact]:
+    """In the place of a release that a purge has withdrawn with no successor."""
+    note = "A purge withdrew this release, and left no sample to publish."
+    shown = {"withdrawn": release, "store": store.location, "note": note}
+    assets = ("cache_release", "dataset_card")
+    return [Fact(asset, None, f"withdrawn-{release}", shown.copy) for asset in assets]
+
+
 def _contract_facts(contracts: Mapping[str, Contract]) -> Iterator[Fact]:
     for kind, contract in contracts.items():
         if (asset := f"{kind}_contract") in STEPS:

@@ -49,33 +49,41 @@ def outcome_events(
         built_by = build.run_id if build.release else None
         yield from run_checks(instance, namespace, build.inputs.settings, names, built_by)
         return
-    if isinstance(error, MMAssetsError) and not build.failures and readable_current(store):
+    is_unharmed = isinstance(error, MMAssetsError) and readable_current(store) is not None
+    has_unmade = bool(build.failures) or not is_unharmed
+    unmade = dict.fromkeys(_unmade(build, steps) if has_unmade else ())
+    if has_unmade:
+        yield from history.events(build_facts(build))
+    if is_unharmed:
         # In a backfill, earlier runs have reported most of this build's work.
         history.abandoned |= {(f.asset, f.partition, f.version) for f in build_facts(build)}
-        yield from restoring_events(history, store)
+        yield from restoring_events(history, store, unmade)
     else:
-        yield from history.events(build_facts(build))
         yield from last_evaluations(instance, namespace, steps)
-        # Dagster calls failed what a failed run meant to make, and has no other way to say so.
-        for asset, key in _unmade(build, steps):
-            planned = AssetMaterializationPlannedData(namespace.key(asset), key)
-            event = dg.DagsterEvent.build_asset_materialization_planned_event(
-                context.job_name, context.op.name, planned
-            )
-            instance.report_dagster_event(event, context.run.run_id)
+    # Dagster calls failed what a failed run meant to make, and has no other way to say so.
+    for asset, key in unmade:
+        planned = AssetMaterializationPlannedData(namespace.key(asset), key)
+        event = dg.DagsterEvent.build_asset_materialization_planned_event(
+            context.job_name, context.op.name, planned
+        )
+        instance.report_dagster_event(event, context.run.run_id)
     # Dagster keeps the message, which may name a purged row's picture.
     message = store.purged.without_names(str(error) or type(error).__name__)
     raise dg.Failure(IN_DAGSTER.reword(message, store.location), allow_retries=False) from None
 
 
-def restoring_events(history: History, store: Store) -> Iterator[Event]:
+def restoring_events(
+    history: History, store: Store, failed: Collection[Place] = ()
+) -> Iterator[Event]:
     """For a run that fails with the current release unharmed, which history then shows again.
 
     Otherwise all that the run meant to make would look failed, and its checks too.
     """
     if current := readable_current(store):
         history.again |= history.reported
-        facts = release_facts(store, current[1])
+        facts = (
+            f for f in release_facts(store, current[1]) if (f.asset, f.partition) not in failed
+        )
         yield from history.events(facts, current[1].run_info.finished_at)
     yield from last_evaluations(history.instance, history.namespace, CHECKS.values())
     yield from run_lacking_checks(history.instance, history.namespace, store)

@@ -5,21 +5,28 @@ from datetime import UTC, datetime, timedelta
 
 import dagster as dg
 
-from mm_assets.defs.checks import as_verdict, evaluation
+from mm_assets.defs.checks import CHECKS, as_verdict, evaluation
 from mm_assets.defs.history.events import History
-from mm_assets.defs.history.facts import EXCLUSIONS, exclusions_fact, release_facts
+from mm_assets.defs.history.facts import (
+    EXCLUSIONS,
+    exclusions_fact,
+    release_facts,
+    withdrawal_facts,
+)
 from mm_assets.defs.history.instance import claim
 from mm_assets.defs.namespace import Namespace
 from mm_assets.defs.partitions import add_keys, sync_keys
 from mm_assets.errors import SettingsError, SourceError
 from mm_assets.graph import STEPS
 from mm_assets.lineage.audit.verdicts import last_verdict
+from mm_assets.lineage.checks import Offender, Verdict
 from mm_assets.pipeline.inputs import Inputs
 from mm_assets.settings import Settings
 from mm_assets.store.excluded import read_exclusions
 from mm_assets.store.releases import readable_current
 from mm_assets.store.rollbacks import read_hold
 from mm_assets.store.store import Store
+from mm_assets.store.withdrawals import read_withdrawals
 
 _Status = dg.DagsterRunStatus
 UNFINISHED = [_Status.NOT_STARTED, _Status.STARTING, _Status.STARTED, _Status.CANCELING]
@@ -75,6 +82,9 @@ def sync_history(
     exclusions = exclusions_fact(read_exclusions(store))
     if current is None:  # A purge may have left no sample to publish.
         history.report([exclusions])
+        shown = namespace.shown(instance, "cache_release").get("release")
+        if shown and read_withdrawals(store, shown):
+            _report_withdrawn(history, store, shown)
         return cursor
     provenance, hold, audit = current[1], read_hold(store), last_verdict(store)
     published_at = provenance.run_info.finished_at
@@ -95,3 +105,12 @@ def sync_history(
             result = evaluation(instance, namespace, store, "audit", as_verdict(audit))
             instance.report_runless_asset_event(result)
     return state()
+
+
+def _report_withdrawn(history: History, store: Store, release: str) -> None:
+    """With its checks, whose last results Dagster would go on showing."""
+    instance, namespace = history.instance, history.namespace
+    history.report(withdrawal_facts(store, release))
+    gone = Verdict("There is no release to check.", [Offender(release, "withdrawn")], warning=True)
+    for name in (name for name, asset in CHECKS.items() if asset == "cache_release"):
+        instance.report_runless_asset_event(evaluation(instance, namespace, store, name, gone))
