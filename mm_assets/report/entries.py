@@ -91,6 +91,6 @@ def originals(listing: Listing, entries: Iterable[Entry]) -> dict[str, Entry]:
         entry.sample_id: copies[0]
         for entry in entries
         if entry.facts.get("reason") == "duplicate" and not entry.absence
-        if len(copies := listing.copies(entry.facts["detail"].split()[-1]))
+        if len(copies := listing.copies(entry.partition, entry.row))
     }
     return dict(zip(repeated, read_entries(listing, "samples", repeated.values()), strict=True))

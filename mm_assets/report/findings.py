@@ -33,7 +33,7 @@ def findings(subject: Subject, listing: Listing, leaks: Leaks | None) -> list[Fi
     census = listing.census
     found = [*_of_build(subject), _of_rejects(census), *_of_left_out(listing)]
     if census.total.rows:
-        found += [*_of_splits(census, leaks), *_of_samples(subject, census)]
+        found += [*_of_splits(listing, leaks), *_of_samples(subject, census)]
     return sorted(found, key=lambda finding: _LEVELS.index(finding.level))
 
 
@@ -80,8 +80,10 @@ def _of_left_out(listing: Listing) -> Iterator[Finding]:
         yield Finding("note", f"{counted(rows, 'row')} left out", f"{reasons}.", "left-out")
 
 
-def _of_splits(census: Census, leaks: Leaks | None) -> Iterator[Finding]:
-    held_out = counted(census.total.rows - census.total.splits["train"], "held-out row")
+def _of_splits(listing: Listing, leaks: Leaks | None) -> Iterator[Finding]:
+    census, shown = listing.census, ~listing.hidden[listing.positions["samples"]]
+    is_held_out = pc.not_equal(census.total.samples["split"], "train").to_numpy()
+    held_out = counted(int((is_held_out & shown).sum()), "held-out row")
     if leaks is None:
         detail = f"The search compares the {held_out} with all of train, which takes a while."
         yield Finding("note", "Look for leaks", detail, "leaks")

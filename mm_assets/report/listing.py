@@ -90,20 +90,41 @@ class Listing:
 
     @once
     def leaks(self) -> Leaks:
+        """Among the samples that are not hidden."""
         samples, partitions = self.tables["samples"], self.subject.partitions
+        if self.hidden_samples:
+            samples = samples.filter(~self.hidden[self.positions["samples"]])
         edges = samples["partition"].to_numpy().searchsorted(range(len(partitions) + 1))
         own = [(one, samples[edges[n] : edges[n + 1]]) for n, one in enumerate(partitions)]
         self.found_leaks = find_leaks(self.subject.inputs, own)
         return self.found_leaks
 
-    def copies(self, content_id: str) -> np.ndarray:
-        """The numbers of the samples whose content id has these first 16 digits."""
+    def copies(self, partition: PartitionState, row: int) -> np.ndarray:
+        """The numbers of the samples that `drop_duplicates` takes for the same as this row."""
         if not self.census.duplicates:
             return np.empty(0, np.int64)
+        columns = ["row", "content_id", "supervised_tokens"]
+        table = read_table(self.subject.store, partition.file("samples"), columns)
+        (own,) = table.slice(index := pc.index(table["row"], row).as_py(), 1).to_pylist()
         numbers = np.flatnonzero(
-            self._contents() == np.frombuffer(bytes.fromhex(content_id[:16]), "S8")
+            self._contents() == np.frombuffer(bytes.fromhex(own["content_id"][:16]), "S8")
         )
-        return numbers[~self.hidden[self.positions["samples"][numbers]]]
+        numbers = numbers[~self.hidden[self.positions["samples"][numbers]]]
+        if own["supervised_tokens"]:
+            return numbers
+        return self._with_metadata(numbers, self._metadata(partition)[index])
+
+    def _with_metadata(self, numbers: np.ndarray, metadata: pa.Scalar) -> np.ndarray:
+        """A prompt with no reply is scored by its metadata, so a copy has that too."""
+        samples, same = self.tables["samples"], np.zeros(len(numbers), np.bool_)
+        parts, indexes = (samples[name].to_numpy()[numbers] for name in ("partition", "index"))
+        for part in np.unique(parts).tolist():
+            theirs = self._metadata(self.subject.partitions[part]).take(indexes[parts == part])
+            same[parts == part] = pc.equal(theirs, metadata).to_numpy()
+        return numbers[same]
+
+    def _metadata(self, partition: PartitionState) -> pa.ChunkedArray:
+        return read_table(self.subject.store, partition.file("samples"), ["metadata"])[0]
 
     @once
     def _contents(self) -> np.ndarray:

@@ -7,9 +7,10 @@ from trl import DPOTrainer, SFTTrainer
 from mm_assets import open_cache
 from mm_assets.errors import SettingsError
 from mm_assets.lineage.audit import audit
+from mm_assets.sources.identity import sample_id
 from mm_assets_tests.cli.test_ordinary_data import run
 from mm_assets_tests.kit.chats import Chats, said, stock, warnings_of
-from mm_assets_tests.kit.pages import Page, words
+from mm_assets_tests.kit.pages import Browser, Page, words
 from mm_assets_tests.kit.trainers import from_cache
 
 HELD_OUT = [
@@ -93,3 +94,12 @@ def test_equal_prompts_with_other_solutions_are_no_duplicates(tmp_path):
     kept = [item["metadata"] for item in cache]
     assert kept == [{"solution": "2"}, {"solution": "3"}, {"note": "a"}]
     assert chats.result["left_out"] == {"duplicate": 3}
+
+    def shown(shard, row):
+        return words(Browser(chats).get(f"/current/rows/{sample_id('default', shard, row)}"))
+
+    assert "Repeats a.jsonl, row 1" in shown("b.jsonl", 0)
+    assert "Repeats a.jsonl, row 0" in shown("a.jsonl", 2)
+    assert "Repeats test.jsonl, row 0" in shown("test.jsonl", 1)
+    assert "Same content" not in shown("a.jsonl", 1)
+    assert "Repeats a.jsonl, row 1" in words(Page(chats).root)

@@ -4,6 +4,8 @@ import json
 
 import pytest
 
+from mm_assets.lineage.takedown.exclude import exclude
+from mm_assets.sources.identity import sample_id
 from mm_assets_tests.kit.chats import Chats, said
 from mm_assets_tests.kit.corpus import png
 from mm_assets_tests.kit.pages import Browser, Page, having, marks, words
@@ -60,3 +62,22 @@ def test_leaks_are_paged_and_found_by_either_side_and_a_replaced_picture_is_not_
     (chats.source / "0.png").write_bytes(png(9))
     (pair,) = pairs(text="held 11")
     assert ("has changed" in words(pair), list(pair.iter("img"))) == (True, [])
+
+
+def test_the_overview_and_the_list_count_the_same_leaks_after_an_exclusion(chats):
+    chats.write("test.json", [said(f"Held {n}?", "Yes.", images=[f"{n}.png"]) for n in range(3)])
+    seen = [said(f"Seen {n}?", "In train.", images=[f"{n % 3}.png"]) for n in range(5)]
+    chats.write("train.json", seen).build(**ALL_TRAIN)
+    first = sample_id("default", "train.json", 1)
+    exclude(str(chats.store), [str(chats.source / "0.png")], [first], "Asked.")
+    browser = Browser(chats)
+
+    overview = words(browser.get("/current"))
+    assert "Leaks in 2 of 2 held-out rows" in overview
+    assert "Leaks 2" in overview
+    pairs = having(browser.get("/current/leaks"), "pair")
+    assert [[words(link) for link in pair.iter("a")] for pair in pairs] == [
+        ["test.json, row 1", "train.json, row 4"],
+        ["test.json, row 2", "train.json, row 2"],
+    ]
+    assert Page(chats).report.leaks == 2

@@ -98,7 +98,7 @@ def _as_sample(listing: Listing, entry: Entry, sought: str | None) -> dict[str, 
     index = pc.index(table["row"], entry.row).as_py()
     facts = {**table.slice(index, 1).to_pylist()[0], "index": index}
     record = subject.tokens(entry.partition).record(index)
-    copies = listing.copies(record["content_id"])
+    copies = listing.copies(entry.partition, entry.row)
     is_other = copies != (entry.number if entry.kind == "samples" else -1)
     return {
         "gallery": make_gallery(
