@@ -4,9 +4,10 @@ from itertools import product
 
 from mm_assets.errors import StoreError
 from mm_assets.lineage.inventory import alone
+from mm_assets.sources.excluded import listed_excluded
 from mm_assets.store import releases
 from mm_assets.store.contents import Contents
-from mm_assets.store.excluded import listed_excluded, read_exclusions
+from mm_assets.store.excluded import read_exclusions
 from mm_assets.store.records import WhoAndWhen
 from mm_assets.store.references import feature_files
 from mm_assets.store.rollbacks import Rollback, record_rollback

@@ -24,6 +24,7 @@ from mm_assets.reader.sample import Sample
 from mm_assets.reader.sampling.coming import Leading
 from mm_assets.reader.sampling.weights import share, weighted
 from mm_assets.settings.datasets import DATASET
+from mm_assets.sources.excluded import refuse_excluded
 from mm_assets.store.contents import Contents
 from mm_assets.store.files.local_copy import DEFAULT_GB, LocalCopy
 from mm_assets.store.files.readers import hold_release, open_release, still_reading
@@ -95,7 +96,7 @@ class Cache(Dataset[dict[str, Any]]):
         self.release = release
         self._store, self._moved = store, moved
         self._filters: tuple[Any, Any, Any, Any] | None = (split, configs, min_length, max_length)
-        contents = open_release(store, release, self)
+        contents = open_release(store, release, self, refuse_excluded)
         self._record, self._provenance = contents.release, contents.provenance
         if self._provenance.contracts["encoder"].details.get("untrained"):
             logging.getLogger("mm_assets").warning(

@@ -12,11 +12,11 @@ from mm_assets.pipeline.planning.plan import PartitionPlan, make_plan
 from mm_assets.pipeline.progress import Progress
 from mm_assets.pipeline.recorded import recorded_partitions
 from mm_assets.settings.fields import CAPS, SPLIT_SETTINGS
+from mm_assets.sources.excluded import remembered_rows
 from mm_assets.sources.rows import Row
 from mm_assets.store import releases
 from mm_assets.store.contents import Contents
 from mm_assets.store.contract import Contract
-from mm_assets.store.excluded import remembered_rows
 from mm_assets.store.formats.tokens import Tokens
 from mm_assets.store.last_build import saved_settings
 from mm_assets.store.receipts import RunInfo

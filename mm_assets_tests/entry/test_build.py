@@ -32,9 +32,11 @@ from mm_assets.pipeline.storing import store_rows
 from mm_assets.settings import Settings
 from mm_assets.store.store import Store
 from mm_assets_tests.kit.chats import said
+from mm_assets_tests.kit.clip_chats import remux
 from mm_assets_tests.kit.clips import numbers_of, write_clip
 from mm_assets_tests.kit.corpus import png
 from mm_assets_tests.kit.memory import MODEL, build, image, row, seeds, stored_files
+from mm_assets_tests.kit.stores import holders
 
 pytestmark = pytest.mark.usefixtures("no_history")
 SMALL = {"partition_rows": 3}
@@ -282,6 +284,45 @@ def test_a_purged_image_leaves_the_fields_that_are_not_read():
     assert (seeds(again), again.partitions_built, stored_files()) == (seeds(first), 0, erased)
     reading = build([*rows, row(3, spare=png(4))], columns={"image": "spare"}, ignore_fields=[])
     assert (seeds(reading), reading.rejected) == ([3], 0)
+
+
+def test_a_purged_image_in_metadata_leaves_the_shards_and_the_samples():
+    Path("1.png").write_bytes(small := png(1, (12, 12)))
+    spelled = base64.b64encode(small).decode()
+    rows = [row(0, thumbnail=spelled), row(2)]
+    build(rows, ignore_fields=["thumbnail"], keep_columns=["seed", "thumbnail"])
+    exclude("cache", ["1.png"], [], "withdrawn")
+    purge("cache", apply=True)
+    assert holders("cache", [spelled.encode()], pictures=False) == []
+    assert audit("cache", deep=True).passed
+    assert seeds(build(rows)) == [2]
+    build([row(2), row(3, thumbnail=spelled)])
+    assert audit("cache", deep=True).passed
+    assert holders("cache", [spelled.encode()], pictures=False) == []
+
+
+@pytest.mark.slow
+def test_a_purged_clip_leaves_the_fields_that_are_not_read():
+    write_clip(Path("a.mp4"), frames=8)
+    write_clip(Path("b.mp4"), frames=6)
+    remux(Path("a.mp4"), Path("a.mkv"))
+    clip, remuxed, other = (Path(name).read_bytes() for name in ("a.mp4", "a.mkv", "b.mp4"))
+    spelled = base64.b64encode(clip).decode()
+    rows = [row(0, spare=[clip, remuxed, other]), row(2, spare=spelled), row(3, spare="a.mp4")]
+    settings = {"ignore_fields": ["spare"], "keep_columns": ["seed"]}
+
+    def left():
+        texts, files = held()
+        return [spelled in texts, *(one in files for one in (clip, remuxed, other))]
+
+    build(rows, **settings)
+    exclude("cache", [], [], "withdrawn", videos=["a.mp4"])
+    assert left() == [True] * 4
+    purge("cache", apply=True)
+    assert left() == [False, False, False, True]
+    assert audit("cache", deep=True).passed
+    assert seeds(build([*rows, row(4, spare=remuxed)], **settings)) == [0, 2, 3, 4]
+    assert left() == [False, False, False, True]
 
 
 def test_a_purged_row_that_is_edited_does_not_outlast_a_stopped_build(monkeypatch):

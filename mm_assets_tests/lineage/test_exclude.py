@@ -19,7 +19,7 @@ from mm_assets.pipeline.build import Build
 from mm_assets.pipeline.progress import Progress
 from mm_assets.report.card import write_card
 from mm_assets.report.sample import find_sample
-from mm_assets.store import excluded
+from mm_assets.sources import excluded
 from mm_assets.store.files.local import LocalFiles
 from mm_assets.store.pins import write_pin
 from mm_assets.store.releases import current_id

@@ -1,5 +1,6 @@
 """What is purged stays gone, whatever then happens to the source."""
 
+import base64
 import io
 import json
 import shutil
@@ -9,8 +10,9 @@ import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
+from mm_assets import open_cache
 from mm_assets.cli.commands.build import run_and_print
-from mm_assets.errors import ShardError
+from mm_assets.errors import ShardError, StoreError
 from mm_assets.lineage.audit import audit
 from mm_assets.lineage.takedown.exclude import exclude
 from mm_assets.lineage.takedown.purge import purge
@@ -222,3 +224,41 @@ def test_other_rows_that_lack_a_picture_are_not_taken_for_a_purged_one(chats):
     assert list(cache.left_out["shard"]) == ["a.jsonl"]
     assert list(cache.rejects["reason"]) == ["missing_image"] * 2
     assert_gone(chats)
+
+
+def test_a_row_whose_metadata_carries_the_picture_goes_with_it(new_chats, tmp_path):
+    Image.open(io.BytesIO(small := png(77, (12, 12)))).save(copy := io.BytesIO(), "BMP")
+    same, alike, other = (
+        base64.b64encode(one).decode() for one in (small, copy.getvalue(), png(78, (12, 12)))
+    )
+    carried = [
+        same,
+        {"sizes": [f"data:image/bmp;base64,{alike}"]},
+        base64.encodebytes(small).decode(),
+        f'<img src="data:image/png;base64,{same}">',
+        other,
+    ]
+    rows = [said(f"Row {n}?", "Yes.", thumbnail=one) for n, one in enumerate(carried)]
+    chats, sent = new_chats(tmp_path).write("a.jsonl", rows), tmp_path / "sent.png"
+    store, needles = str(chats.store), [same[20:70].encode(), alike[80:130].encode()]
+    sent.write_bytes(small)
+
+    def is_gone():
+        report = audit(store)
+        assert (report.faults, report.excluded.files) == ((), [])
+        assert [item["metadata"] for item in open_cache(store, "all")] == [{"thumbnail": other}]
+        return holders(chats.store, needles, pictures=False) == []
+
+    settings = ALL_TRAIN | {"ignore_fields": ["thumbnail"], "keep_columns": ["thumbnail"]}
+    chats.build(**settings)
+    assert all(holders(chats.store, [one], pictures=False) for one in needles)
+    assert [one.row for one in find_picture(store, str(sent)).samples] == [0, 1, 2, 3]
+    assert exclude(store, [str(sent)], [], "Asked for").in_current == 4
+    with pytest.raises(StoreError, match="4 excluded samples"):
+        open_cache(store)
+    purge(store, apply=True)
+    assert is_gone()
+
+    chats.write("b.jsonl", [said("New?", "Yes.", thumbnail=alike)])
+    assert chats.build(**settings)["left_out"] == {"excluded": 5}
+    assert is_gone()

@@ -19,8 +19,9 @@ from mm_assets.lineage.export.partitions import export_features, export_rows
 from mm_assets.lineage.export.records import publish_export, without_places
 from mm_assets.pipeline.progress import Progress
 from mm_assets.pipeline.recorded import RecordedInputs, recorded_partitions
+from mm_assets.sources.excluded import excluded_rows
 from mm_assets.store.contents import Contents
-from mm_assets.store.excluded import excluded_rows, read_exclusions
+from mm_assets.store.excluded import read_exclusions
 from mm_assets.store.exclusions import Exclusions
 from mm_assets.store.files.readers import hold_release
 from mm_assets.store.releases import find_id

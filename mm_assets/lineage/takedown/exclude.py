@@ -14,9 +14,10 @@ import pyarrow.compute as pc
 from mm_assets.errors import SettingsError, StoreError
 from mm_assets.lineage.inventory import Inventory
 from mm_assets.lineage.takedown.sightings import DIGEST, PictureSearch, Sighting
+from mm_assets.sources.excluded import listed_excluded
 from mm_assets.store import releases
 from mm_assets.store.contents import Contents
-from mm_assets.store.excluded import ID_COLUMNS, listed_excluded, read_exclusions
+from mm_assets.store.excluded import ID_COLUMNS, read_exclusions
 from mm_assets.store.exclusions import Content, Exclusion, Exclusions
 from mm_assets.store.formats.tables import read_table
 from mm_assets.store.records import Damaged, FileRef

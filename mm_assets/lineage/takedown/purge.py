@@ -17,9 +17,10 @@ from mm_assets.lineage.takedown.remains import Remains
 from mm_assets.lineage.takedown.rewriting import rewrite
 from mm_assets.lineage.takedown.scratch import clear_scratch
 from mm_assets.pipeline.choosing.signs import signs_in_source, text_of
+from mm_assets.sources.excluded import listed_excluded
 from mm_assets.store import releases
 from mm_assets.store.contents import Contents
-from mm_assets.store.excluded import listed_excluded, read_exclusions, rows_of
+from mm_assets.store.excluded import read_exclusions, rows_of
 from mm_assets.store.exclusions import Content, Exclusions
 from mm_assets.store.files.readers import is_held
 from mm_assets.store.formats.tables import stream_rows

@@ -15,13 +15,9 @@ from mm_assets.lineage.takedown.scratch import tainted_scratch
 from mm_assets.pipeline.draft import UNKNOWN
 from mm_assets.pipeline.steps import split_manifest, validated_rows
 from mm_assets.pipeline.steps.order import STAGES
+from mm_assets.sources.excluded import excluded_rows, listed_excluded
 from mm_assets.store.contents import Contents
-from mm_assets.store.excluded import (
-    excluded_rejects,
-    excluded_rows,
-    listed_excluded,
-    read_exclusions,
-)
+from mm_assets.store.excluded import excluded_rejects, read_exclusions
 from mm_assets.store.exclusions import Exclusions
 from mm_assets.store.files.local import TEMPORARY
 from mm_assets.store.records import Damaged, FileRef

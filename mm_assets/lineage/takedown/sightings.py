@@ -21,7 +21,9 @@ from mm_assets.pipeline.matching.pictures import PictureIndex
 from mm_assets.pipeline.matching.stored import pictures_in, stored_pictures
 from mm_assets.pipeline.recorded import RecordedInputs, recorded_partitions
 from mm_assets.settings import Settings
+from mm_assets.sources.carried import carrying_rows
 from mm_assets.sources.clips.files import digest_of
+from mm_assets.sources.excluded import remembered_rows
 from mm_assets.sources.identity import sample_id
 from mm_assets.sources.kinds import kind_named
 from mm_assets.sources.pictures.decoding import decode_image
@@ -30,7 +32,7 @@ from mm_assets.sources.pictures.roots import Home, PictureRoot
 from mm_assets.sources.pictures.sketches import pixels_digest, sketch_of, thumbnail_of
 from mm_assets.sources.pictures.values import is_clip_name
 from mm_assets.store.contents import Contents
-from mm_assets.store.excluded import frame_lists, read_exclusions, remembered_rows, rows_of
+from mm_assets.store.excluded import frame_lists, read_exclusions, rows_of
 from mm_assets.store.exclusions import Exclusion, Exclusions
 from mm_assets.store.formats.tables import stream_rows
 from mm_assets.store.records import Damaged
@@ -49,7 +51,8 @@ class Sighting:
     row: int
     sha256: str
     match: str
-    """`same file`, `same pixels`, `frame`, `near-copy`, `excluded near-copy` or `purged`."""
+    """`same file`, `same pixels`, `frame`, `in base64`, `near-copy`, `excluded near-copy` or
+    `purged`."""
     releases: dict[str, str] = field(default_factory=dict)
     """In each, the sample's split, or why it is not listed."""
 
@@ -241,6 +244,9 @@ class PictureSearch:
             copy = "excluded near-copy" if one["row"] in gone else "near-copy"
             copy = "frame" if one["sha256"] in holders else copy
             yield sighting(one["row"], one["sha256"], exactly(one["sha256"], one["pixels"]) or copy)
+        for row, ids in carrying_rows(store, files["rows"]):
+            if not sought.isdisjoint(ids):
+                yield sighting(row, ids[0], "in base64")
         for one in rows_of(store, files, "reject_signs"):
             # A picture's pixels follow its file.
             for sha256, pixels in pairwise([*one["signs"], ""]):

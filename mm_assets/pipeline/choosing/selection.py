@@ -16,7 +16,7 @@ from mm_assets.pipeline.choosing.placements import place_samples
 from mm_assets.pipeline.choosing.placing import Placements
 from mm_assets.pipeline.inputs import Inputs, PartitionState
 from mm_assets.pipeline.rejects import count_by_config
-from mm_assets.store.excluded import remembered_rows
+from mm_assets.sources.excluded import remembered_rows
 from mm_assets.store.formats.digests import SHORT, as_digests, joined, ranks
 from mm_assets.store.formats.tables import REJECTS, read_table, tally
 from mm_assets.store.ledger import Ledger

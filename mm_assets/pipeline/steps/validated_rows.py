@@ -17,10 +17,11 @@ from mm_assets.pipeline.row_counts import RowCounts
 from mm_assets.pipeline.steps.stage import CpuStage, Product
 from mm_assets.pipeline.worker import Worker
 from mm_assets.sources.containers.base import BLANKED
+from mm_assets.sources.excluded import exclusion_of
 from mm_assets.sources.identity import is_held_out
 from mm_assets.sources.memory.folder import GIVE_AGAIN
 from mm_assets.sources.validation import VALIDATION_SETTINGS, Reject, ValidRow, validate_rows
-from mm_assets.store.excluded import REJECT_SIGNS, exclusion_of, rows_of
+from mm_assets.store.excluded import REJECT_SIGNS, rows_of
 from mm_assets.store.exclusions import Exclusion, Exclusions
 from mm_assets.store.formats.tables import REJECTS, ROWS, TableWriter, keep_table
 from mm_assets.store.receipts import Receipt, TaskSpec

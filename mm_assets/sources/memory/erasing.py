@@ -12,7 +12,6 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from mm_assets.conversation import Media
 from mm_assets.errors import RowRejected
@@ -21,7 +20,7 @@ from mm_assets.settings import Settings
 from mm_assets.sources.containers.base import ERASED
 from mm_assets.sources.kinds import kind_named
 from mm_assets.sources.memory.shards import PackedRow, read_shard, write_changed
-from mm_assets.sources.pictures.values import is_clip, picture_content
+from mm_assets.sources.pictures.values import in_base64, is_clip
 from mm_assets.store.exclusions import Exclusion, Exclusions
 from mm_assets.threads import core_count, map_ahead
 
@@ -69,7 +68,7 @@ def write_erased(
 def _erased(marks: Mapping[str, bytes], row: PackedRow) -> PackedRow:
     if (fields := row.fields) is None:
         return row
-    for text, data in _in_base64(json.loads(fields)):
+    for text, data in in_base64(json.loads(fields)):
         if mark := marks.get(digest_bytes(data)):
             uri = f"data:image/png;base64,{base64.b64encode(mark).decode()}"
             fields = fields.replace(json.dumps(text), json.dumps(uri))
@@ -79,12 +78,4 @@ def _erased(marks: Mapping[str, bytes], row: PackedRow) -> PackedRow:
 
 def _files(row: PackedRow) -> Iterator[bytes]:
     yield from row.files or ()
-    yield from (data for _, data in _in_base64(json.loads(row.fields or "null")))
-
-
-def _in_base64(value: Any) -> Iterator[tuple[str, bytes]]:
-    if isinstance(value, dict | list):
-        for one in value.values() if isinstance(value, dict) else value:
-            yield from _in_base64(one)
-    elif isinstance(value, str) and isinstance(data := picture_content(value), bytes):
-        yield value, data
+    yield from (data for _, data in in_base64(json.loads(row.fields or "null")))

@@ -3,7 +3,7 @@
 import base64
 import posixpath
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -13,9 +13,8 @@ from mm_assets.sources.containers.base import type_name
 
 _NAME = re.compile(r"\.(jpe?g|jfif|png|gif|webp|bmp|tiff?|avif|hei[cf]|jp2|p[bgp]m)$", re.I)
 # The first bytes of PNG, JPEG, GIF, WebP, BMP, TIFF, AVIF, HEIC or MP4, and Matroska, in base64.
-_BASE64 = re.compile(
-    r"(iVBORw0K|[/_]9j[/_]|R0lGOD|UklGR|Qk|SUkqA|TU0AK|AAAA..Z0eX|GkXfo)[\w+/=\s-]{40,}"
-)
+BASE64_STARTS = "iVBORw0K|[/_]9j[/_]|R0lGOD|UklGR|Qk|SUkqA|TU0AK|AAAA..Z0eX|GkXfo"
+_BASE64 = re.compile(rf"({BASE64_STARTS})[\w+/=\s-]{{40,}}")
 _MEDIA_NAME = re.compile(r"\.(mp4|webm|mkv|avi|mov|m4[av]|wav|mp3|flac|ogg|opus|aac)$", re.I)
 CLIP_SUFFIXES = (
     *("mp4", "webm", "mkv", "avi", "mov", "m4v", "mpg", "mpeg"),
@@ -114,6 +113,15 @@ def picture_content(value: Any) -> MediaContent:
     if content[:8].lower().startswith(_WEB):
         return RowRejected("web_address", "it is a web address, which is never fetched")
     return content.removeprefix("file://")
+
+
+def in_base64(value: Any) -> Iterator[tuple[str, bytes]]:
+    """Each text in a JSON value that is a whole file, with that file."""
+    if isinstance(value, dict | list):
+        for one in value.values() if isinstance(value, dict) else value:
+            yield from in_base64(one)
+    elif isinstance(value, str) and isinstance(data := picture_content(value), bytes):
+        yield value, data
 
 
 def content_in(members: Mapping[str, bytes | Stretch], value: Any) -> MediaContent:

@@ -8,13 +8,13 @@ also leaves a file, whose time outlasts the reader.
 import fcntl
 import os
 import weakref
+from collections.abc import Callable
 from contextlib import suppress
 from time import monotonic
 
 from mm_assets.errors import StoreError
 from mm_assets.settings import is_url
 from mm_assets.store.contents import Contents
-from mm_assets.store.excluded import refuse_excluded
 from mm_assets.store.records import Damaged
 from mm_assets.store.releases import CURRENT, current_id, release_name
 from mm_assets.store.store import Store
@@ -24,15 +24,17 @@ _RENEWAL_SECONDS = 600.0
 _due: dict[tuple[str, str], float] = {}
 
 
-def open_release(store: Store, release_id: str, reader: object) -> Contents:
-    """Refuses a release that lists excluded samples."""
+def open_release(
+    store: Store, release_id: str, reader: object, check: Callable[[Contents], None]
+) -> Contents:
+    """A release that `check` refuses does not count as read."""
     try:
         contents = Contents(store, release_id)
     except Damaged as damage:  # The fault may be in the id that `current` holds.
         if store.read(damage.name) is None and current_id(store) == release_id:
             raise Damaged(damage.name, f"is missing, though the file {CURRENT} names it") from None
         raise
-    refuse_excluded(contents)
+    check(contents)
     hold_release(store, release_id, reader)
     _note(store, release_id)
     return contents
