@@ -20,6 +20,7 @@ from mm_assets.pipeline.progress import Progress
 from mm_assets.report.card import write_card
 from mm_assets.report.sample import find_sample
 from mm_assets.sources import excluded
+from mm_assets.store.excluded import read_exclusions
 from mm_assets.store.files.local import LocalFiles
 from mm_assets.store.pins import write_pin
 from mm_assets.store.releases import current_id
@@ -145,7 +146,7 @@ def test_only_the_ledger_says_why_and_who(built):
 
 def test_nor_is_a_reason_handed_on_from_a_release_that_holds_it(tmp_path):
     store = Store(shutil.copytree(FROZEN / "format-2/stores/mixed", tmp_path / "store"))
-    (one,) = excluded.read_exclusions(store).active.values()
+    (one,) = read_exclusions(store).active.values()
     (table,) = holders(tmp_path / "store/data", [one.reason.encode()])
     write_card(store, current_id(store), tmp_path / "card")
     assert holders(tmp_path / "card", [one.reason.encode(), table.encode()]) == []
