@@ -112,7 +112,7 @@ def test_the_commands_from_a_list_to_the_audits_word(chats):
 
     chats.build_by_command(**ALL_TRAIN)
     item = open_cache(chats.store)[0]
-    assert len(holders(chats.store / "scratch", [])) > 1
+    assert holders(chats.store / "scratch", []) == []
     assert holders(chats.store / "dagster", [SECRET.encode()]) == []
     listed = f"# Asked for\r\n\r\n0.png\r\n{open_cache(chats.store)[3]['sample_id']} \r\n"
     (chats.source / "list.txt").write_text(listed, encoding="utf-8-sig", newline="")
