@@ -41,9 +41,24 @@ def carried_ids(conversation: str) -> Iterator[list[str]]:
     whole = (data for _, data in in_base64(json.loads(conversation)))
     within = (picture_content(f"data:,{text}") for text in _WITHIN_TEXT.findall(conversation))
     for data in dict.fromkeys(one for one in (*whole, *within) if isinstance(one, bytes)):
-        media = Media("", kind="video" if is_clip(data) else "image", sha256=digest_bytes(data))
-        ids, kind = [media.sha256], kind_named(media.kind)
+        ids = [digest_bytes(data)]
         for settings in (Settings(decode="visual"), Settings(decode="plain")):
             with suppress(RowRejected):
-                ids.append(str(kind.describe(io.BytesIO(data), media, settings).pixels_sha256))
+                ids += _pixels_ids(data, ids[0], settings)
         yield ids
+
+
+def _pixels_ids(data: bytes, sha256: str, settings: Settings) -> list[str]:
+    if is_clip(data):
+        clip = Media("", kind="video", sha256=sha256)
+        return [str(kind_named("video").describe(io.BytesIO(data), clip, settings).pixels_sha256)]
+    # Not through `describe`, whose sketch needs a library that the reader alone lacks.
+    from mm_assets.sources.pictures import decoding, sketches
+    from mm_assets.sources.pictures.options import pillow_options
+
+    with pillow_options():
+        width, height = decoding.header_size(data)
+        if width * height > settings.max_image_pixels:
+            return []
+        with decoding.memory_turn((width, height)):
+            return [sketches.pixels_digest(decoding.decode_image(data, settings.decode))]
