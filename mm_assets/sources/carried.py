@@ -14,6 +14,7 @@ import pyarrow.compute as pc
 from mm_assets.conversation import Media
 from mm_assets.errors import RowRejected
 from mm_assets.io.digests import digest_bytes
+from mm_assets.libraries import require_library
 from mm_assets.settings import Settings
 from mm_assets.sources.kinds import kind_named
 from mm_assets.sources.pictures.values import BASE64_STARTS, in_base64, is_clip, picture_content
@@ -50,8 +51,10 @@ def carried_ids(conversation: str) -> Iterator[list[str]]:
 
 def _pixels_ids(data: bytes, sha256: str, settings: Settings) -> list[str]:
     if is_clip(data):
+        require_library("av", "18.1", "Checking a clip in metadata against the exclusions")
         clip = Media("", kind="video", sha256=sha256)
         return [str(kind_named("video").describe(io.BytesIO(data), clip, settings).pixels_sha256)]
+    require_library("pillow", "13.0", "Checking an image in metadata against the exclusions")
     # Not through `describe`, whose sketch needs a library that the reader alone lacks.
     from mm_assets.sources.pictures import decoding, sketches
     from mm_assets.sources.pictures.options import pillow_options
