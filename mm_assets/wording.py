@@ -3,6 +3,9 @@
 import re
 from collections.abc import Sequence
 
+WITHHELD = "(withheld)"
+"""What an export has in the place of a host, a local path or a condition."""
+
 # Joiners (U+200C, U+200D) and variation selectors are not here, since scripts and emoji need them.
 _UNSEEN = re.compile(
     r"(?P<flag>\U0001f3f4[\U000e0061-\U000e007a]{2}[\U000e0030-\U000e007a]{1,4}\U000e007f)|["

@@ -12,7 +12,7 @@ from mm_assets.checkpoints.weights import FLOAT_TYPES, StoredTensor, read_header
 from mm_assets.errors import ModelError, SettingsError
 from mm_assets.io.digests import Memo
 from mm_assets.libraries import require_library
-from mm_assets.settings.fields import WITHHELD
+from mm_assets.wording import WITHHELD
 
 _INDEX = "model.safetensors.index.json"
 _TEMPLATE_FILES = (

@@ -9,7 +9,7 @@ from mm_assets.io.hub import HubFolder
 from mm_assets.io.listings import Listings
 from mm_assets.io.local import LocalFolder, is_local
 from mm_assets.io.remote import RemoteFolder
-from mm_assets.settings.fields import WITHHELD
+from mm_assets.wording import WITHHELD
 
 
 class _WithheldFolder:

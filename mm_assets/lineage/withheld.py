@@ -7,9 +7,9 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from mm_assets.settings.fields import WITHHELD
 from mm_assets.sources.pictures.values import is_media_name, is_picture_name
 from mm_assets.sources.validation import ValidRow
+from mm_assets.wording import WITHHELD
 
 _PLACE = re.compile(r"(/|~\w*/|\\\\|[a-z]:[/\\]|(?!https?:|hf:)\w+://).*", re.IGNORECASE)
 

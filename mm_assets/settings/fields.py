@@ -20,8 +20,6 @@ MODELS = {"model": "revision", **{f"{kind}_model": f"{kind}_revision" for kind i
 MODEL_PLACES = (*MODELS, *MODELS.values())
 SOURCE_PLACES = ("source", "overlay", "image_root")
 PLACES = (*SOURCE_PLACES, "store")
-WITHHELD = "(withheld)"
-"""What an export has in the place of a host, a local path or a condition."""
 SPLIT_SETTINGS = (
     "split_unit",
     "test_fraction",

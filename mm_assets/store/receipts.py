@@ -7,8 +7,8 @@ from typing import Any
 from pydantic import Field
 
 from mm_assets.io.digests import digest_json
-from mm_assets.settings.fields import WITHHELD
 from mm_assets.store.records import FileRef, StoreRecord
+from mm_assets.wording import WITHHELD
 
 ENTRIES = "_entries"
 """After the kind of its contract, it names a model stage's one output."""

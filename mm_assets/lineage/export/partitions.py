@@ -17,7 +17,6 @@ from mm_assets.pipeline.recorded import recorded_partitions, recorded_spec
 from mm_assets.pipeline.steps import eval_overlap, tokenized_rows, validated_rows
 from mm_assets.pipeline.steps.order import MODEL_STAGES
 from mm_assets.pipeline.steps.stage import Product
-from mm_assets.settings.fields import WITHHELD
 from mm_assets.sources.validation import Reject, ValidRow
 from mm_assets.store.contents import Contents
 from mm_assets.store.excluded import rows_of
@@ -31,6 +30,7 @@ from mm_assets.store.releases import Partition
 from mm_assets.store.store import Store
 from mm_assets.store.upgrade.format_1 import upgrade_row
 from mm_assets.store.upgrade.row_ids import is_format_1
+from mm_assets.wording import WITHHELD
 
 
 def export_rows(

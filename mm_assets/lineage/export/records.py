@@ -13,7 +13,7 @@ from mm_assets.pipeline.inputs import Inputs, PartitionState
 from mm_assets.pipeline.splits import UNIT_COLUMNS
 from mm_assets.pipeline.steps import split_manifest
 from mm_assets.pipeline.steps.cache_release import describe, release_spec
-from mm_assets.settings.fields import MODELS, SOURCE_PLACES, SPLIT_SETTINGS, WITHHELD
+from mm_assets.settings.fields import MODELS, SOURCE_PLACES, SPLIT_SETTINGS
 from mm_assets.store import releases
 from mm_assets.store.contents import Contents
 from mm_assets.store.formats.digests import WHOLE, as_digests, distinct, joined, places_in
@@ -22,6 +22,7 @@ from mm_assets.store.ledger import PLACEMENT, as_placements, open_ledger
 from mm_assets.store.receipts import Receipt
 from mm_assets.store.records import FORMAT, FileRef
 from mm_assets.store.releases import Provenance
+from mm_assets.wording import WITHHELD
 
 _IN_HUB_CACHE = re.compile(r".*/models--([\w.-]+?)--([\w.-]+)/snapshots/[0-9a-f]{40}/?")
 _ADDRESSES = ("dask_scheduler", "pages_url")
