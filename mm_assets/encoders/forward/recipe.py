@@ -94,7 +94,8 @@ def feature_owners(recipe_text: str, batch: Mapping[str, Any]) -> dict[str, Tens
     owners = pad_mask(batch["input_ids"].cpu(), recipe).nonzero()[:, 0]
     if not media or (key := recipe.get("video", {}).get("key", "image")) == "image":
         return {"image": owners}
-    return {"image": owners[~_of_clips(media)], key: owners[_of_clips(media)]}
+    of_clips = _of_clips(media)
+    return {"image": owners[~of_clips], key: owners[of_clips]}
 
 
 def _of_clips(media: Sequence[Mapping[str, Any]]) -> Tensor:
