@@ -61,6 +61,10 @@ class Geometry(ABC):
     def smaller_images(self) -> str | None:
         """The change of a setting that would give an image fewer tokens, if there is one."""
 
+    def takes_pixel_bounds(self) -> bool:
+        """Whether `min_pixels` and `max_pixels` may be set."""
+        return "max_pixels" in self.honours
+
     def read_vocabulary(self, checkpoint: Checkpoint) -> Vocabulary:
         from mm_assets.chat.vocabulary import Vocabulary
 

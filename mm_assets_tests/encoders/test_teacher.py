@@ -109,7 +109,7 @@ def test_teachers_that_cannot_read_the_students_rows_are_refused(
         taught(idefics3, qwen3_vl, image_splitting=True).contract("teacher")
     with pytest.raises(ModelError, match="transformers cannot run UniAR's language model"):
         taught(uniar, uniar).contract("teacher")
-    with pytest.raises(ModelError, match=r"another number of pads.*640x480 10 against 40"):
+    with pytest.raises(ModelError, match=r"of pads.*640x480 10 against 40.*image geometry\.$"):
         taught(idefics3, write_idefics3(tmp_path, scale_factor=4)).contract("teacher")
 
 

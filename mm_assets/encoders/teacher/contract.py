@@ -38,14 +38,10 @@ def scorer_family(role: str, checkpoint: Checkpoint, student: Family) -> Family:
     if differing := list(differences(*map(_pad_counts, (student, scorer)))):
         listed = ", ".join(f"{name} {new} against {old}" for name, old, new in differing)
         bounds = "; if only pixel bounds differ, set min_pixels and max_pixels for both"
-        is_bounded = student.geometry.smaller_images() in (
-            "lower max_pixels",
-            "lower max_long_edge",
-        )
         raise ModelError(
             f"The {role} {checkpoint} would give an image another number of pads than "
             f"{student.checkpoint} ({listed}). Choose a {role} with the student's image "
-            f"geometry{bounds * is_bounded}."
+            f"geometry{bounds * student.geometry.takes_pixel_bounds()}."
         )
     if role == "teacher" and student.settings.teacher_top_k > ours["vocab_size"]:
         raise SettingsError(

@@ -276,17 +276,24 @@ class ProcessorGeometry(Geometry):
         return {"profile": "checkpoint"}
 
     def smaller_images(self) -> str | None:
-        def find() -> list[str | None]:
-            images = self._model.processing().processor.image_processor
-            takes = images.valid_kwargs.__annotations__
-            if "do_image_splitting" in takes and images.do_image_splitting:
-                return ["set image_splitting=false"]
-            return ["lower max_pixels" if "max_pixels" in takes else None]
+        if self._options()["splits"]:
+            return "set image_splitting=false"
+        return "lower max_pixels" if self.takes_pixel_bounds() else None
 
-        return self._model.remember("smaller images", find)[0]
+    def takes_pixel_bounds(self) -> bool:
+        return self._options()["takes bounds"]
 
     def read_vocabulary(self, checkpoint: Checkpoint) -> Vocabulary:
         return self._model.processing().vocabulary(checkpoint)
+
+    def _options(self) -> dict[str, bool]:
+        def find() -> dict[str, bool]:
+            images = self._model.processing().processor.image_processor
+            takes = images.valid_kwargs.__annotations__
+            splits = "do_image_splitting" in takes and bool(images.do_image_splitting)
+            return {"splits": splits, "takes bounds": "max_pixels" in takes}
+
+        return self._model.remember("image options", find)
 
     def _sizing(self, size: Size, in_row: NumberInRow) -> Sizing:
         model = self._model

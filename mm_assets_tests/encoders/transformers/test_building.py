@@ -241,7 +241,7 @@ def test_a_teacher_that_lays_pictures_out_otherwise_is_refused(tiny, tmp_path):
     teacher = shutil.copytree(tiny("qwen2_vl"), tmp_path / "teacher")
     size = {"shortest_edge": 200_000, "longest_edge": 300_000}
     edit_json(teacher / "processor_config.json", lambda c: c["image_processor"].update(size=size))
-    with pytest.raises(ModelError, match="another number of pads"):
+    with pytest.raises(ModelError, match=r"another number of pads.*set min_pixels and max_pixels"):
         chats_for(tmp_path, tiny("qwen2_vl")).build(teacher_model=teacher)
 
 
