@@ -1,7 +1,6 @@
 """A build's progress: bars on a terminal or in a notebook, and a line now and then in a log."""
 
 import sys
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from html import escape
@@ -13,8 +12,6 @@ from mm_assets.cli.output import console, say
 from mm_assets.pipeline.progress import Lines, Position, Progress
 from mm_assets.wording import plain
 
-_SECONDS_BETWEEN_DRAWINGS = 0.25
-
 
 class _Bars:
     def __init__(self, bars: rich.Progress) -> None:
@@ -23,7 +20,8 @@ class _Bars:
 
     def show(self, position: Position) -> None:
         if position.stage not in self._tasks:
-            self._tasks[position.stage] = self._bars.add_task(position.stage, text=position)
+            added = self._bars.add_task(position.stage, total=None, text=position)
+            self._tasks[position.stage] = added
         task = self._tasks[position.stage]
         self._bars.update(task, completed=position.done, total=position.total, text=position)
 
@@ -37,33 +35,31 @@ class _NotebookBars:
     def __init__(self) -> None:
         self._positions: dict[str, Position] = {}
         self._output: Any = None
-        self._drawn = 0.0
 
     def show(self, position: Position) -> None:
-        self._positions[position.stage] = position
-        is_due = time.monotonic() - self._drawn > _SECONDS_BETWEEN_DRAWINGS
-        if is_due or position.done == position.total:
-            self._draw()
-
-    def note(self, text: str) -> None:
-        say(text, stderr=True)
-
-    def _draw(self) -> None:
         from IPython.display import DisplayHandle
 
-        rows = (
-            f'<tr><td>{escape(one.stage)}</td><td><progress value="{one.done}" max="{one.total}">'
-            f'</progress></td><td style="text-align: left">{escape(str(one))}</td></tr>'
-            for one in self._positions.values()
-        )
+        self._positions[position.stage] = position
+        rows = "".join(map(_html_row, self._positions.values()))
         lines = (f"{one.stage}: {one}" for one in self._positions.values())
-        shown = {"text/html": f"<table>{''.join(rows)}</table>", "text/plain": "\n".join(lines)}
+        shown = {"text/html": f"<table>{rows}</table>", "text/plain": "\n".join(lines)}
         if self._output is None:
             self._output = DisplayHandle()
             self._output.display(shown, raw=True)
         else:
             self._output.update(shown, raw=True)
-        self._drawn = time.monotonic()
+
+    def note(self, text: str) -> None:
+        say(text, stderr=True)
+
+
+def _html_row(position: Position) -> str:
+    """A bar with no value moves to and fro."""
+    share = "" if position.total is None else f' value="{position.done}" max="{position.total}"'
+    return (
+        f"<tr><td>{escape(position.stage)}</td><td><progress{share}></progress></td>"
+        f'<td style="text-align: left">{escape(str(position))}</td></tr>'
+    )
 
 
 @contextmanager

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Protocol
 
+_SECONDS_BETWEEN_SHOWS = 0.25
 _FIRST_LINE_SECONDS, _LINE_SECONDS = 3.0, 30.0
 
 
@@ -17,11 +18,14 @@ class Position:
     stage: str
     unit: str
     done: int
-    total: int
+    total: int | None
+    """None while it is unknown, as an iterator's length is."""
     seconds: float
 
     def __str__(self) -> str:
         """Always with the time so far, since one batch can hold the count still for minutes."""
+        if self.total is None:
+            return f"{self.done:,} {self.unit} so far, in {_clock(self.seconds)}"
         taken = f"{self.done:,}/{self.total:,} {self.unit} in {_clock(self.seconds)}"
         if self.done in (0, self.total):
             return taken
@@ -55,15 +59,23 @@ class Lines:
 
 class Progress:
     def __init__(self, *watchers: Watcher) -> None:
-        self.watchers = list(watchers)
+        self._watchers = watchers
         self._lock = threading.Lock()
         self._notes: deque[str] = deque()
-        self._task: tuple[str, str, int, float] | None = None
-        self._done = 0
+        self._task: tuple[str, str, int | None, float] | None = None
+        self._done, self._due = 0, 0.0
 
-    def start(self, stage: str, total: int, unit: str) -> None:
+    def start(self, stage: str, total: int | None, unit: str) -> None:
         with self._lock:
             self._task, self._done = (stage, unit, total, time.monotonic()), 0
+        self._due = 0.0
+        self.tick()
+
+    def finish(self) -> None:
+        """Ends a task whose total was not known for sure."""
+        if self._task:
+            stage, unit, _, started = self._task
+            self._task = stage, unit, self._done, started
         self.tick()
 
     def advance(self, count: int) -> None:
@@ -84,15 +96,18 @@ class Progress:
         self.tick()
 
     def tick(self) -> None:
+        """Watchers hear every task's start and end, and what lies between a few times a second."""
         while self._notes:
             text = self._notes.popleft()
-            for watcher in self.watchers:
+            for watcher in self._watchers:
                 watcher.note(text)
         if self._task:
             stage, unit, total, started = self._task
             # A task that is tried again counts some of its work twice.
-            done = min(self._done, total)
-            for watcher in self.watchers:
-                watcher.show(Position(stage, unit, done, total, time.monotonic() - started))
+            done = self._done if total is None else min(self._done, total)
+            if (now := time.monotonic()) >= self._due or done == total:
+                self._due = now + _SECONDS_BETWEEN_SHOWS
+                for watcher in self._watchers:
+                    watcher.show(Position(stage, unit, done, total, now - started))
             if done == total:
                 self._task = None

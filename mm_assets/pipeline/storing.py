@@ -6,7 +6,6 @@ content. So an edit, even one that adds or removes rows, leaves every other shar
 
 import json
 import os
-import time
 from collections import Counter
 from collections.abc import Generator, Iterable, Iterator, Sequence, Sized
 from contextlib import ExitStack, contextmanager, suppress
@@ -18,7 +17,7 @@ from mm_assets.encoders.model import Model
 from mm_assets.errors import SourceError
 from mm_assets.io.digests import digest_file
 from mm_assets.pipeline.build import holder_label
-from mm_assets.pipeline.progress import Position, Progress
+from mm_assets.pipeline.progress import Progress
 from mm_assets.settings import Settings
 from mm_assets.sources.containers.base import type_name
 from mm_assets.sources.memory.erasing import Eraser, write_erased
@@ -28,11 +27,10 @@ from mm_assets.sources.memory.values import packed
 from mm_assets.sources.outline import Cutter
 from mm_assets.store.excluded import read_exclusions
 from mm_assets.store.exclusions import Exclusions
+from mm_assets.store.records import FileRef
 from mm_assets.store.source import SHARDS, ShardList, keep_list, keep_shard, read_list, shard_files
 from mm_assets.store.store import Store
 from mm_assets.wording import printable
-
-_SECONDS_BETWEEN_SHOWS = 0.25
 
 
 def store_rows(
@@ -47,18 +45,18 @@ def store_rows(
         progress.say(f"Waiting: the store is held by {holder}.")
 
     lock = store.files.lock(holder_label("storing rows"), settings.lock_timeout, wait)
-    with lock, _leaving_nothing_if_stopped(store):
+    with lock, _leaving_nothing_if_stopped(store) as known:
         store.mark()
-        exclusions, files = read_exclusions(store), store.files.list(SHARDS)
+        exclusions = read_exclusions(store)
         purged = exclusions.by_sign(purged=True)
         eraser = Eraser(exclusions.by_digest(purged=True), settings, store.files.memo)
-        known, count = shard_files(files), _Count(progress, [rows for _, rows in splits])
+        progress.start("storing", _stated_length(splits), "rows")
         shards, seen = list[tuple[str, str]](), Counter[str]()
         for split, given in splits:
             with ExitStack() as stack:
                 if isinstance(given, Generator):  # Or a second call would build from what is left.
                     stack.callback(given.close)
-                rows = _packed_rows(split, given, count)
+                rows = _packed_rows(split, given, progress)
                 for first in rows:
                     columns: dict[str, str] = {}
                     own = _one_shard(chain([first], rows), settings.partition_rows, columns)
@@ -72,7 +70,7 @@ def store_rows(
                     shards.append((f"{name}{again}.parquet", digest))
         if not shards:
             raise SourceError("The source has no rows.")
-        count.finish()
+        progress.finish()
         return keep_list(store, ShardList(shards=shards, folder=os.getcwd()))
 
 
@@ -84,6 +82,12 @@ def starts_alike(splits: Sequence[tuple[str, Iterable[Any]]], store: Store, sour
     return next((one.digest for one in ours), None) == theirs
 
 
+def _stated_length(splits: Sequence[tuple[str, Any]]) -> int | None:
+    with suppress(TypeError):
+        return sum(len(rows) for _, rows in splits)
+    return None
+
+
 def _erase(shard: Path, eraser: Eraser, store: Store, exclusions: Exclusions) -> None:
     if eraser and (found := eraser.find(digest_file(shard), lambda: shard)):
         with store.temporary() as path:
@@ -92,11 +96,14 @@ def _erase(shard: Path, eraser: Eraser, store: Store, exclusions: Exclusions) ->
 
 
 @contextmanager
-def _leaving_nothing_if_stopped(store: Store) -> Iterator[None]:
-    """No list would name the new shards, and no build would look at them for purged content."""
+def _leaving_nothing_if_stopped(store: Store) -> Iterator[dict[str, list[FileRef]]]:
+    """No list would name the new shards, and no build would look at them for purged content.
+
+    Yields the shards that were there before.
+    """
     before = shard_files(store.files.list(SHARDS))
     try:
-        yield
+        yield dict(before)
     except BaseException:
         for rows, files in shard_files(store.files.list(SHARDS)).items():
             for file in () if rows in before else files:
@@ -104,11 +111,12 @@ def _leaving_nothing_if_stopped(store: Store) -> Iterator[None]:
         raise
 
 
-def _packed_rows(split: str, given: Iterable[Any], count: "_Count") -> Iterator[PackedRow]:
+def _packed_rows(split: str, given: Iterable[Any], progress: Progress) -> Iterator[PackedRow]:
     number = -1
     for number, row in enumerate(rows_of(given)):
         yield packed(row, f"Row {number} of {split}")
-        count.advance()
+        progress.advance(1)
+        progress.tick()
     if number < 0 and not isinstance(given, Sized):
         raise SourceError(
             f"The source gave no rows for {split}. A generator can be read only once: make it anew."
@@ -129,32 +137,3 @@ def _one_shard(
         yield row
         if cutter.cuts_after(bytes.fromhex(row.digest), row.size):
             return
-
-
-class _Unbounded(Position):
-    def __str__(self) -> str:
-        return f"{self.done:,} {self.unit} so far"
-
-
-class _Count:
-    """`Progress` needs a total, which an iterator does not tell."""
-
-    def __init__(self, progress: Progress, parts: Sequence[Any]) -> None:
-        self._watchers, self._done, self._total = progress.watchers, 0, 0
-        self._started = self._shown = time.monotonic()
-        with suppress(TypeError):
-            self._total = sum(map(len, parts))
-
-    def advance(self) -> None:
-        self._done += 1
-        if self._done != self._total and time.monotonic() - self._shown > _SECONDS_BETWEEN_SHOWS:
-            is_known = self._done < self._total
-            self._show(Position if is_known else _Unbounded, self._total or 2 * self._done)
-
-    def finish(self) -> None:
-        self._show(Position, self._done)
-
-    def _show(self, kind: type[Position], total: int) -> None:
-        self._shown = time.monotonic()
-        for watcher in self._watchers:
-            watcher.show(kind("storing", "rows", self._done, total, self._shown - self._started))

@@ -82,6 +82,21 @@ pathlib.Path(f"{rank}.json").write_text(json.dumps(told))
 dist.destroy_process_group()
 """
 
+# A tiny tower could be done before an interrupt arrives. This one works on until it is stopped.
+ENDLESS_TOWER = """
+import time
+from unittest.mock import patch
+
+def endless(worker, *_):
+    while True:
+        worker.advance(0)
+        time.sleep(0.01)
+        yield from ()
+
+with patch("mm_assets.pipeline.executors.tasks._computed", endless):
+    {call}
+"""
+
 
 @pytest.fixture(autouse=True)
 def _importable(monkeypatch):
@@ -143,12 +158,12 @@ def test_a_notebook_shows_bars_and_a_result_and_survives_an_interrupt(monkeypatc
 
     try:
         cell("import itertools; from mm_assets_tests.kit.memory import build, row")
-        assert cell("build(map(row, itertools.count()), quiet=False)", "rows so far")[0] == (
-            "KeyboardInterrupt"
-        )
+        error, outputs = cell("build(map(row, itertools.count()), quiet=False)", "rows so far")
+        assert error == "KeyboardInterrupt"
+        assert "<progress></progress>" in str(outputs)
         assert Store("cache").files.lock_holder() is None
         call = "build([row(seed) for seed in range(60)], quiet=False)"
-        assert cell(call, "encoded_cache: 0/")[0] == "KeyboardInterrupt"
+        assert cell(ENDLESS_TOWER.format(call=call), "encoded_cache: 0/")[0] == "KeyboardInterrupt"
         assert Store("cache").files.lock_holder() is None
         error, outputs = cell(call)
     finally:

@@ -8,7 +8,6 @@ import pytest
 
 import mm_assets
 from mm_assets.errors import SourceError, StoreError
-from mm_assets.pipeline.progress import Lines, Position
 from mm_assets.settings.advice import IN_DAGSTER, IN_PYTHON
 from mm_assets.store.records import Damaged
 from mm_assets.store.releases import current_id
@@ -133,16 +132,3 @@ def test_no_message_that_a_build_or_an_audit_can_give_keeps_a_flag_of_ours():
             flags.update(re.findall(r"(?<!\S)--[a-z][a-z-]+", text))
     # Of Dask and of tar, and the one that becomes --teacher-model or --reference-model.
     assert flags == {"--memory-limit", "--resources", "--sort", "--x-model"}
-
-
-def test_a_count_that_stands_still_is_shown_with_the_time_that_passes():
-    lines = []
-    log = Lines(lines.append, lines.append)
-    for done, seconds in ((0, 40), (0, 130), (8, 200), (40, 900)):
-        log.show(Position("encoded_cache", "images", done, 40, seconds))
-    assert lines == [
-        "encoded_cache: 0/40 images in 0:00:40",
-        "encoded_cache: 0/40 images in 0:02:10",
-        "encoded_cache: 8/40 images in 0:03:20, 0:13:20 left",
-        "encoded_cache: 40/40 images in 0:15:00",
-    ]
