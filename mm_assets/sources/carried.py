@@ -3,10 +3,11 @@
 No model sees them, but the store has their bytes, so an exclusion of one applies to the row.
 """
 
+import base64
 import io
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 
 import pyarrow.compute as pc
@@ -36,32 +37,59 @@ def carrying_rows(store: Store, rows: FileRef) -> Iterator[tuple[int, list[str]]
 
 
 def carried_ids(conversation: str) -> Iterator[list[str]]:
-    """The digest of each file in that JSON, and then those of its pixels, however it is decoded."""
-    if not _SIGN.search(conversation):
-        return
-    whole = (data for _, data in in_base64(json.loads(conversation)))
-    within = (picture_content(f"data:,{text}") for text in _WITHIN_TEXT.findall(conversation))
-    for data in dict.fromkeys(one for one in (*whole, *within) if isinstance(one, bytes)):
-        ids = [digest_bytes(data)]
-        for settings in (Settings(decode="visual"), Settings(decode="plain")):
-            with suppress(RowRejected):
-                ids += _pixels_ids(data, ids[0], settings)
-        yield ids
+    """The digest of each file in that JSON, and then its `pixels_ids`."""
+    for data in carried_files(conversation):
+        yield [digest_bytes(data), *pixels_ids(data, Settings().max_image_pixels)]
 
 
-def _pixels_ids(data: bytes, sha256: str, settings: Settings) -> list[str]:
-    if is_clip(data):
-        require_library("av", "18.1", "Checking a clip in metadata against the exclusions")
-        clip = Media("", kind="video", sha256=sha256)
-        return [str(kind_named("video").describe(io.BytesIO(data), clip, settings).pixels_sha256)]
+def carried_files(text: str) -> list[bytes]:
+    """Each file that is a whole value of that JSON, or a data URL within one."""
+    if not _SIGN.search(text):
+        return []
+    whole = (data for _, data in in_base64(json.loads(text)))
+    return list(dict.fromkeys([*whole, *filter(None, map(_within, _WITHIN_TEXT.finditer(text)))]))
+
+
+def with_marks(text: str, marks: Mapping[str, bytes]) -> str:
+    """With a mark in place of each of `carried_files` whose digest has one.
+
+    No value gets shorter, or one that was too long to be metadata would become that.
+    """
+
+    def marked(data: bytes, start: str, length: int) -> str | None:
+        mark = marks.get(digest_bytes(data))
+        return f"{start};base64,{base64.b64encode(mark).decode()}".ljust(length) if mark else None
+
+    for value, data in in_base64(json.loads(text)):
+        if uri := marked(data, "data:image/png", len(old := json.dumps(value)) - 2):
+            text = text.replace(old, f'"{uri}"')
+    return _WITHIN_TEXT.sub(lambda url: marked(_within(url), "", len(url[0])) or url[0], text)
+
+
+def _within(url: re.Match[str]) -> bytes:
+    data = picture_content(f"data:,{url[1]}")
+    return data if isinstance(data, bytes) else b""
+
+
+def pixels_ids(data: bytes, max_pixels: int) -> list[str]:
+    """Under each value of `decode`, since an exclusion may be from a build with either."""
+    with suppress(RowRejected):
+        return _of_clip(data) if is_clip(data) else _of_image(data, max_pixels)
+    return []
+
+
+def _of_clip(data: bytes) -> list[str]:
+    require_library("av", "18.1", "Checking a clip in metadata against the exclusions")
+    clip = Media("", kind="video", sha256=digest_bytes(data))
+    return [str(kind_named("video").describe(io.BytesIO(data), clip, Settings()).pixels_sha256)]
+
+
+def _of_image(data: bytes, max_pixels: int) -> list[str]:
     require_library("pillow", "13.0", "Checking an image in metadata against the exclusions")
     # Not through `describe`, whose sketch needs a library that the reader alone lacks.
     from mm_assets.sources.pictures import decoding, sketches
     from mm_assets.sources.pictures.options import pillow_options
 
-    with pillow_options():
-        width, height = decoding.header_size(data)
-        if width * height > settings.max_image_pixels:
-            return []
-        with decoding.memory_turn((width, height)):
-            return [sketches.pixels_digest(decoding.decode_image(data, settings.decode))]
+    with pillow_options(), decoding.memory_turn(decoding.allowed_size(data, max_pixels)):
+        modes = ("visual", "plain")
+        return [sketches.pixels_digest(decoding.decode_image(data, mode)) for mode in modes]

@@ -15,6 +15,7 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 import torch
+from PIL import Image
 from transformers import AutoTokenizer
 from typer.testing import CliRunner
 
@@ -284,6 +285,37 @@ def test_a_purged_image_leaves_the_fields_that_are_not_read():
     assert (seeds(again), again.partitions_built, stored_files()) == (seeds(first), 0, erased)
     reading = build([*rows, row(3, spare=png(4))], columns={"image": "spare"}, ignore_fields=[])
     assert (seeds(reading), reading.rejected) == ([3], 0)
+
+
+def test_a_purged_image_leaves_a_text_that_is_too_long_to_be_metadata():
+    noise = np.random.default_rng(0).integers(0, 256, (60, 60, 3), np.uint8)
+    Image.fromarray(noise).save("noise.png")
+    spelled = base64.b64encode(Path("noise.png").read_bytes()).decode()
+    rows = [row(0, page=f'<img src="data:image/png;base64,{spelled}">Kept.'), row(2, page=spelled)]
+    build(rows, ignore_fields=["page"])
+    exclude("cache", ["noise.png"], [], "withdrawn")
+    purge("cache", apply=True)
+    assert (spelled[100:200] in held()[0], ">Kept." in held()[0]) == (False, True)
+    assert audit("cache", deep=True).faults == ()
+    assert seeds(build([*rows, row(3)], ignore_fields=["page"])) == [0, 2, 3]
+    assert spelled[100:200] not in held()[0]
+
+
+@pytest.mark.parametrize("alone", [False, True])
+def test_a_copy_of_a_purged_image_leaves_the_shards_after_a_change_of_decode(alone):
+    (clear := image(1).convert("RGBA")).putalpha(128)
+    clear.save("1.png")
+    clear.save(copy := io.BytesIO(), "TIFF")
+    rows = [row(0, spare=copy.getvalue()), row(1, image=copy.getvalue()), row(2)]
+    build(rows[2:])
+    exclude("cache", ["1.png"], [], "withdrawn")
+    settings = {"decode": "plain", "ignore_fields": ["spare"]}
+    build(rows[1:2] if alone else rows, **settings)
+    assert (purge("cache", apply=True).successor is None) == alone
+    assert copy.getvalue() not in held()[1]
+    assert alone or (seeds("cache"), audit("cache", deep=True).faults) == ([0, 2], ())
+    assert seeds(build(rows, **settings)) == [0, 2]
+    assert copy.getvalue() not in held()[1]
 
 
 def test_a_purged_image_in_metadata_leaves_the_shards_and_the_samples():

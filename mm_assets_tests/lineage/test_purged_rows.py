@@ -19,6 +19,8 @@ from mm_assets.lineage.takedown.purge import purge
 from mm_assets.lineage.takedown.sightings import find_picture
 from mm_assets.sources.pictures import sketches
 from mm_assets_tests.kit.chats import said
+from mm_assets_tests.kit.clip_chats import remux
+from mm_assets_tests.kit.clips import write_clip
 from mm_assets_tests.kit.corpus import png
 from mm_assets_tests.kit.pages import Page
 from mm_assets_tests.kit.stores import holders
@@ -261,4 +263,39 @@ def test_a_row_whose_metadata_carries_the_picture_goes_with_it(new_chats, tmp_pa
 
     chats.write("b.jsonl", [said("New?", "Yes.", thumbnail=alike)])
     assert chats.build(**settings)["left_out"] == {"excluded": 5}
+    assert is_gone()
+
+
+@pytest.mark.slow
+def test_a_row_whose_metadata_carries_the_clip_goes_with_it(new_chats, tmp_path):
+    write_clip(sent := tmp_path / "sent.mp4", frames=8)
+    write_clip(tmp_path / "other.mp4", frames=6)
+    remux(sent, tmp_path / "alike.mkv")
+    same, alike, other = (
+        base64.b64encode((tmp_path / name).read_bytes()).decode()
+        for name in ("sent.mp4", "alike.mkv", "other.mp4")
+    )
+    carried = [same, f'<video src="data:video/x-matroska;base64,{alike}">', other]
+    rows = [said(f"Row {n}?", "Yes.", preview=one) for n, one in enumerate(carried)]
+    chats = new_chats(tmp_path).write("a.jsonl", rows)
+    store, needles = str(chats.store), [same.encode(), alike.encode()]
+
+    def is_gone():
+        report = audit(store)
+        assert (report.faults, report.excluded.files) == ((), [])
+        assert [item["metadata"] for item in open_cache(store, "all")] == [{"preview": other}]
+        return holders(chats.store, needles, pictures=False) == []
+
+    settings = ALL_TRAIN | {"ignore_fields": ["preview"], "keep_columns": ["preview"]}
+    chats.build(**settings)
+    assert all(holders(chats.store, [one], pictures=False) for one in needles)
+    assert [one.row for one in find_picture(store, str(sent), "video").samples] == [0, 1]
+    assert exclude(store, [], [], "Asked for", videos=[str(sent)]).in_current == 2
+    with pytest.raises(StoreError, match="2 excluded samples"):
+        open_cache(store)
+    purge(store, apply=True)
+    assert is_gone()
+
+    chats.write("b.jsonl", [said("New?", "Yes.", preview=alike)])
+    assert chats.build(**settings)["left_out"] == {"excluded": 3}
     assert is_gone()

@@ -17,7 +17,6 @@ from mm_assets.lineage.takedown.remains import Remains
 from mm_assets.lineage.takedown.rewriting import rewrite
 from mm_assets.lineage.takedown.scratch import clear_scratch
 from mm_assets.pipeline.choosing.signs import signs_in_source, text_of
-from mm_assets.sources.excluded import listed_excluded
 from mm_assets.store import releases
 from mm_assets.store.contents import Contents
 from mm_assets.store.excluded import read_exclusions, rows_of
@@ -70,7 +69,7 @@ def purge(location: str, *, apply: bool = False, force: bool = False) -> Purge:
         withdrawn, replaced = [one.id for one in remains.releases], None
         if current and current in withdrawn:
             contents, current = Contents(store, current), None
-            if listed_excluded(contents, exclusions) < contents.provenance.summary["rows"]:
+            if _keeps_a_sample(contents, remains):
                 _require_rewritable(replaced := contents, exclusions)
         obstacles = _obstacles(store, withdrawn)
         if apply and obstacles and not force:
@@ -107,6 +106,8 @@ def _signs(exclusions: Exclusions, remains: Remains) -> Iterator[Content]:
         for learned in signs_in_source(store, one.id, exclusions, rows).values():
             in_source += learned
     yield from (*exclusions.active.values(), *in_source)
+    # A row that shows an erased file goes too, even if this `decode` gives it other pixels.
+    yield from (one.knowing([at]) for at, one in remains.erasable.items() if at != one.digest)
     read = {(one.digest, sign) for one in in_source for sign in one.signs}
     for file in remains.inventory.tables("rows"):
         gone = dict(remains.rows.get(file, {}))
@@ -119,6 +120,13 @@ def _signs(exclusions: Exclusions, remains: Remains) -> Iterator[Content]:
                 if (digest := gone[row["row"]], text) not in read:
                     signs += [text, pathless_id(text)]
                 yield exclusions.active[digest].knowing(signs)
+
+
+def _keeps_a_sample(contents: Contents, remains: Remains) -> bool:
+    return any(
+        set(listed["row"].to_pylist()).difference(remains.of(partition.files))
+        for partition, listed in contents.listed(["row"])
+    )
 
 
 def _obstacles(store: Store, ids: list[str]) -> list[str]:

@@ -55,7 +55,9 @@ class Remains:
         self.releases = [one for one in inventory.releases if one not in clean]
         receipts = set(self._clean_receipts())
         holding = holding_purged(store, exclusions, inventory.receipts.values())
-        within = holding_files(store, exclusions.by_digest(purged=purged))
+        within = list(holding_files(store, exclusions.by_digest(purged=purged)))
+        self.erasable = {at: one for *_, found in within for at, one in (found or {}).items()}
+        """The excluded files in the store's own shards, by their digests."""
         self.unblanked = {file.name for _, file, _ in (*holding, *within)}
         """The store's own shards that are known to hold a purged row, or an excluded file."""
         source = set(self._traced_source(clean, receipts)) - self.unblanked

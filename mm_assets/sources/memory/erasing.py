@@ -4,23 +4,17 @@ What is left in a file's place names its exclusion. A row that does not read tha
 sample. One that does is rejected, is known by that mark, and is then blanked whole.
 """
 
-import base64
-import io
-import json
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from mm_assets.conversation import Media
-from mm_assets.errors import RowRejected
 from mm_assets.io.digests import Memo, digest_bytes, digest_json
 from mm_assets.settings import Settings
+from mm_assets.sources.carried import carried_files, pixels_ids, with_marks
 from mm_assets.sources.containers.base import ERASED
-from mm_assets.sources.kinds import kind_named
 from mm_assets.sources.memory.shards import PackedRow, read_shard, write_changed
-from mm_assets.sources.pictures.values import in_base64, is_clip
+from mm_assets.sources.pictures.values import is_clip
 from mm_assets.store.exclusions import Exclusion, Exclusions
 from mm_assets.threads import core_count, map_ahead
 
@@ -29,8 +23,9 @@ class Eraser:
     def __init__(self, excluded: Mapping[str, Exclusion], settings: Settings, memo: Memo) -> None:
         """`excluded` is as `Exclusions.by_digest` gives it."""
         self._excluded = {d: one for d, one in excluded.items() if one.kind != "sample"}
-        self._settings, self._memo = settings, memo
-        self._sought = digest_json([sorted(self._excluded), settings.decode])
+        self._kinds, self._memo = {one.kind for one in self._excluded.values()}, memo
+        self._max_pixels = max(settings.max_image_pixels, Settings().max_image_pixels)
+        self._sought = digest_json([sorted(self._excluded), self._max_pixels])
 
     def __bool__(self) -> bool:
         return bool(self._excluded)
@@ -48,11 +43,9 @@ class Eraser:
     def _judge(self, data: bytes) -> tuple[str, Exclusion | None]:
         if (sha256 := digest_bytes(data)) in self._excluded:
             return sha256, self._excluded[sha256]
-        media = Media("", kind="video" if is_clip(data) else "image", sha256=sha256)
-        if any(one.kind == media.kind for one in self._excluded.values()):
-            with suppress(RowRejected):
-                media = kind_named(media.kind).describe(io.BytesIO(data), media, self._settings)
-        return sha256, self._excluded.get(media.pixels_sha256 or "")
+        is_sought = ("video" if is_clip(data) else "image") in self._kinds
+        ids = pixels_ids(data, self._max_pixels) if is_sought else []
+        return sha256, next(filter(None, map(self._excluded.get, ids)), None)
 
 
 def write_erased(
@@ -66,16 +59,12 @@ def write_erased(
 
 
 def _erased(marks: Mapping[str, bytes], row: PackedRow) -> PackedRow:
-    if (fields := row.fields) is None:
+    if row.fields is None:
         return row
-    for text, data in in_base64(json.loads(fields)):
-        if mark := marks.get(digest_bytes(data)):
-            uri = f"data:image/png;base64,{base64.b64encode(mark).decode()}"
-            fields = fields.replace(json.dumps(text), json.dumps(uri))
     files = [marks.get(digest_bytes(file), file) for file in row.files or ()]
-    return replace(row, fields=fields, files=files)
+    return replace(row, fields=with_marks(row.fields, marks), files=files)
 
 
 def _files(row: PackedRow) -> Iterator[bytes]:
     yield from row.files or ()
-    yield from (data for _, data in in_base64(json.loads(row.fields or "null")))
+    yield from carried_files(row.fields or "")

@@ -96,6 +96,17 @@ def header_size(data: bytes) -> tuple[int, int]:
     return _open(data).size
 
 
+def allowed_size(data: bytes, max_pixels: int) -> tuple[int, int]:
+    """As `header_size`, and rejects a picture that is too large to decode."""
+    width, height = size = header_size(data)
+    shown = f"{width:,} x {height:,} pixels"
+    if width * height > max_pixels:
+        raise RowRejected("image_too_large", f"{shown}; max_image_pixels is {max_pixels:,}")
+    if max(size) > LONGEST_SIDE:
+        raise RowRejected("image_too_large", f"{shown}; a side may have {LONGEST_SIDE:,}")
+    return size
+
+
 @pillow_options()
 def require_one_page(data: bytes) -> None:
     """Raises `RowRejected` for a TIFF of several pages, whose text may be about any of them."""

@@ -20,12 +20,7 @@ def describe(file: BinaryIO, media: Media, settings: Settings) -> Media:
     data = file.read()
     if data.startswith(LFS_POINTER):
         raise RowRejected("undecodable_image", 'a Git LFS pointer; run "git lfs pull"')
-    width, height = size = decoding.header_size(data)
-    shown = f"{width:,} x {height:,} pixels"
-    if width * height > (limit := settings.max_image_pixels):
-        raise RowRejected("image_too_large", f"{shown}; max_image_pixels is {limit:,}")
-    if max(size) > decoding.LONGEST_SIDE:
-        raise RowRejected("image_too_large", f"{shown}; a side may have {decoding.LONGEST_SIDE:,}")
+    size = decoding.allowed_size(data, settings.max_image_pixels)
     decoding.require_one_page(data)
     with decoding.memory_turn(size):
         image = decoding.decode_image(data, settings.decode)
