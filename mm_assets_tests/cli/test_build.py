@@ -8,6 +8,7 @@ from typer.testing import CliRunner
 
 from mm_assets import open_cache
 from mm_assets.cli import app
+from mm_assets.defs.history import recording
 from mm_assets.pipeline.progress import Lines
 from mm_assets.settings import Settings
 from mm_assets.settings.resolution import resolve
@@ -119,6 +120,7 @@ def test_ctrl_c_leaves_a_failed_run_with_the_work_that_was_done(project, history
             raise KeyboardInterrupt
 
     monkeypatch.setattr(Lines, "show", show)
+    monkeypatch.setattr(recording, "_SECONDS_AFTER_CTRL_C", float("inf"))
     result = invoke("build", *project.options())
     assert (result.exit_code, "Finished work is kept" in result.stderr) == (130, True)
     assert [run.status.value for run in history.get_runs()] == ["FAILURE"]

@@ -13,6 +13,7 @@ from mm_assets.defs.automation import rebuild
 from mm_assets.defs.history import sync
 from mm_assets.defs.history.instance import open_instance
 from mm_assets.errors import MMAssetsError
+from mm_assets.io.digests import settled_stamp
 from mm_assets.sources.shard_file import ShardFile
 from mm_assets.store.last_build import resume_settings
 from mm_assets.store.releases import current_id
@@ -35,6 +36,12 @@ def names(request):
 
 def launch(instance, request):
     return run(instance, names(request), request.tags)
+
+
+def settle(project):
+    """Waits for the file system's clock, so that the next change is the only latest one."""
+    for shard in project.rows:
+        settled_stamp(project.source / shard)
 
 
 def record_run(instance, status, **options):
@@ -73,6 +80,7 @@ def test_a_changed_model_is_waited_for_and_then_built(instance, built):
 
 
 def test_a_file_that_is_being_copied_is_waited_for_and_not_read(instance, built):
+    settle(built)
     (built.source / "Chess" / "train-2.parquet").write_bytes(b"PAR1")
     remembered = set((built.store / "scratch" / "memo").iterdir())
 
@@ -201,6 +209,7 @@ def test_the_audit_job_notices_a_stale_release_and_fails_on_a_flipped_byte(insta
 
 def test_a_shard_that_has_just_gone_is_waited_for_and_a_trial_is_not_followed(instance, built):
     assert "was a trial" in tick(instance, max_source_shards=1).skip_message
+    settle(built)
     (built.source / MAZE).unlink()
     assert tick(instance, settle_seconds=60).skip_message.startswith(f"{MAZE} changed")
     assert names(tick(instance)) == CLOSING

@@ -1,6 +1,5 @@
 import subprocess
 import sys
-import threading
 from contextlib import ExitStack
 
 import dagster as dg
@@ -10,6 +9,7 @@ from dagster._core.definitions.reconstruct import ReconstructableRepository
 from mm_assets.definitions import cache_definitions
 from mm_assets.defs.history.instance import open_instance
 from mm_assets.defs.partitions import add_keys
+from mm_assets.pipeline.build import Build
 from mm_assets.settings import Settings
 from mm_assets.store.last_build import resume_settings
 from mm_assets.store.releases import current_id
@@ -141,14 +141,22 @@ def test_a_teams_location_with_the_default_executor_builds_an_empty_store(projec
     assert current_id(Store(project.store)) == project.build(store="other")["release"]
 
 
-def test_a_run_outwaits_its_own_backfill_but_not_a_stranger(instance, built):
+def test_a_run_outwaits_its_own_backfill_but_not_a_stranger(instance, built, monkeypatch):
     files, backfill = Store(built.store).files, {"dagster/backfill": "some"}
     sibling = run(instance, ["tokenizer_contract"], backfill).run_id
     with files.lock("run other", 0, print):
         refused = run(instance, ["tokenizer_contract"], backfill, lock_timeout=0)
     assert "held by run other" in errors(instance, refused)[0]
 
+    waits, wait = [], Build._wait
+
+    def let_go_after_one_timeout(build, holder):
+        waits.append(wait(build, holder))
+        if len(waits) == 2:
+            held.close()
+
+    monkeypatch.setattr(Build, "_wait", let_go_after_one_timeout)
     with ExitStack() as held:
         held.enter_context(files.lock(f"run {sibling}", 0, print))
-        threading.Timer(0.5, held.close).start()
         assert run(instance, ["tokenizer_contract"], backfill, lock_timeout=0).success
+    assert len(waits) == 2

@@ -185,8 +185,7 @@ def test_dagster_dev_shows_the_default_stores_runs_and_its_schedules_tick(projec
 
 @pytest.mark.slow
 def test_a_busy_port_a_missing_store_and_a_missing_source_each_get_one_message(project):
-    with socket.create_server((HOST, 0)) as taken:
-        port = taken.getsockname()[1]
+    with socket.create_server((HOST, port := free_port())):
         assert "--port" in run_command("ui", "--port", port, status=2).stderr
     assert "no store at" in run_command("ui", "--port", port, status=1).stderr
     assert (

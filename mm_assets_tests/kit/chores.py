@@ -1,18 +1,22 @@
 """Tasks for tests of a pool, in a module that a worker process can import."""
 
 import ctypes
+import itertools
 import os
 import resource
 import signal
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
+from mm_assets.pipeline.executors import tasks
 from mm_assets.pipeline.executors.pool import open_pool
 from mm_assets.pipeline.executors.saving import Saver
 from mm_assets.pipeline.inputs import Inputs
 from mm_assets.pipeline.progress import Progress
 from mm_assets.pipeline.worker import Cancelled
 from mm_assets_tests.kit.servers import wait_for
+
+_computed = tasks._computed
 
 
 class Listener:
@@ -97,6 +101,27 @@ def die_after_entries(count, folder):
         add(saver, key, outputs)
 
     Saver.add = doomed
+
+
+def hold_model(after, hold=lambda worker: wait_until(lambda: worker.advance(0), 600)):
+    """Once this process has made `after` entries, it goes on only when `hold` returns.
+
+    Unless another is given, that lasts until the task is cancelled.
+    """
+    made = itertools.count()
+
+    def held(worker, *more):
+        with closing(_computed(worker, *more)) as entries:
+            for entry in entries:
+                if next(made) >= after:
+                    hold(worker)
+                yield entry
+
+    tasks._computed = held
+
+
+def free_model():
+    tasks._computed = _computed
 
 
 def pretend_mps(present):

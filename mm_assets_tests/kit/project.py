@@ -21,6 +21,21 @@ CHESS_0, CHESS_1, MAZE = (
 )
 
 
+def command_after(code):
+    """`COMMAND`, in a process that first runs `code`, and that hears Ctrl-C.
+
+    A test run in the background would otherwise pass on its deafness to that.
+    """
+    script = f"""
+import signal, sys
+signal.signal(signal.SIGINT, signal.default_int_handler)
+sys.path.append({str(Path(__file__).parents[2])!r})
+{code}
+import mm_assets.__main__
+"""
+    return [sys.executable, "-c", script]
+
+
 def run_command(*arguments, status=0, **options):
     done = subprocess.run(
         [*COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=1200, **options

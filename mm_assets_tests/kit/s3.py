@@ -16,6 +16,8 @@ from pathlib import Path
 
 import pytest
 
+from mm_assets_tests.kit.servers import free_port
+
 HOST = "127.0.0.1"
 BUCKET = "mm-assets"
 ACCESS_KEY = "MMASSETSTESTACCESSKEY"
@@ -24,12 +26,6 @@ SECRET_KEY = "mm-assets-test-secret-key"
 _PORT_FLAGS = [
     f"-{part}.port{kind}" for part in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")
 ]
-
-
-def _free_ports(count):
-    with contextlib.ExitStack() as stack:
-        sockets = [stack.enter_context(socket.create_server((HOST, 0))) for _ in range(count)]
-        return [each.getsockname()[1] for each in sockets]
 
 
 def environment_for(endpoint):
@@ -50,7 +46,7 @@ class S3Server:
     def __init__(self, program, folder):
         self._program = program
         self._folder = folder
-        self._ports = dict(zip(_PORT_FLAGS, _free_ports(len(_PORT_FLAGS)), strict=True))
+        self._ports = {flag: free_port() for flag in _PORT_FLAGS}
         self._process = None
         self._ready = False
         self.endpoint = f"http://{HOST}:{self._ports['-s3.port']}"

@@ -13,6 +13,9 @@ import pytest
 
 HOST = "127.0.0.1"
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+_PORTS = range(12_000, 20_000)
+"""Below those that the system hands out by itself, and those of a store's pages."""
+_claims = []
 
 
 def require(found, what):
@@ -22,8 +25,15 @@ def require(found, what):
 
 
 def free_port():
-    with socket.create_server((HOST, 0)) as server:
-        return server.getsockname()[1]
+    """Stays this process's own while its server starts or is down: it holds that UDP port."""
+    for port in _PORTS:
+        with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
+            claim = stack.enter_context(socket.socket(type=socket.SOCK_DGRAM))
+            claim.bind((HOST, port))
+            socket.create_server((HOST, port)).close()
+            _claims.append(stack.pop_all())
+            return port
+    raise OSError(f"No port in {_PORTS} is free.")
 
 
 def answers(port):

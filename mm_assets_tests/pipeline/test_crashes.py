@@ -22,7 +22,7 @@ from mm_assets.store.store import Store
 from mm_assets_tests.kit.corpus import make_row
 from mm_assets_tests.kit.crashes import DISK_FULL, build_with_fault
 from mm_assets_tests.kit.edits import assert_same_samples
-from mm_assets_tests.kit.project import COMMAND, MAZE
+from mm_assets_tests.kit.project import COMMAND, MAZE, command_after
 
 pytestmark = pytest.mark.slow
 
@@ -75,12 +75,11 @@ def test_a_command_stopped_within_a_shard_keeps_what_it_encoded(project, stop, s
     project.build()
     reader = open_cache(project.store)
     add_a_long_shard(project)
+    command = command_after("from mm_assets_tests.kit import chores; chores.hold_model(after=100)")
     process = subprocess.Popen(
-        [*COMMAND, "build", *project.options(checkpoint_seconds=0)],
+        [*command, "build", *project.options(checkpoint_seconds=0)],
         stderr=subprocess.PIPE,
         text=True,
-        # A test run in the background would otherwise pass on its deafness to Ctrl-C.
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
     wait_for(lambda: len(saves(project)) >= 3)
     process.send_signal(stop)

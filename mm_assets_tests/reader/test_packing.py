@@ -72,7 +72,7 @@ def test_the_packed_loss_equals_the_padded_loss(model, items, attention):
     model.set_attn_implementation(attention)
     padded, codes = collate(items, PAD)
     packed, _ = collate_packed(items)
-    pixels = torch.randn(4 * len(codes), 3 * 2 * 2 * 2)
+    pixels = torch.randn(4 * len(codes), 3 * 2 * 2 * 2, generator=torch.Generator().manual_seed(0))
 
     @torch.no_grad()
     def loss(batch, *names):

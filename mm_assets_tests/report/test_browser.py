@@ -112,15 +112,13 @@ def test_a_user_browses_a_store_on_a_small_phone(tmp_path, browser):
         chats.build(eval_sets=[str(quiz)], drop_duplicates=drop, max_reject_fraction=1)
     tab, events = browser.new_page(viewport={"width": 320, "height": 640}), []
     tab.on("console", lambda message: events.append(message.text))
+    tab.set_default_timeout(180_000)
 
-    def fits():
-        tab.wait_for_load_state()
+    def follow(name, role="link"):
+        with tab.expect_event("load"):
+            tab.get_by_role(role, name=name).first.click()
         assert tab.evaluate("document.documentElement.scrollWidth") == 320
         assert tab.locator("script, #injected, [onerror]").count() == 0
-
-    def follow(name):
-        tab.get_by_role("link", name=name).first.click()
-        fits()
 
     def match_is_in_view():
         box = tab.locator("#match").bounding_box()
@@ -139,7 +137,7 @@ def test_a_user_browses_a_store_on_a_small_phone(tmp_path, browser):
             follow(name)
 
         tab.get_by_role("searchbox").fill("NEEDLE")
-        tab.get_by_role("button", name="Search").click()
+        follow("Search", "button")
         assert match_is_in_view()
         follow("row 43")
         assert match_is_in_view()

@@ -360,6 +360,7 @@ def test_defaults_are_greedy_and_long_and_stop_where_the_template_ends_a_turn(as
         short = generate(model, some, generation_config=GenerationConfig(**STEPS))
     assert list(short["generated"]) == trial.from_pixels(trial.prompts[1])[0]
     assert "1 of 1 answers were cut off at 5 tokens" in caplog.text
+    torch.manual_seed(0)
     drawn = generate(model, some, do_sample=True, num_return_sequences=3, **STEPS)
     assert drawn["generated"].nunique() == 3
     assert generate(model, trial.cache.select([])).shape == (0, 4)

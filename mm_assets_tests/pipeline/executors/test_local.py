@@ -1,6 +1,7 @@
 import signal
 import subprocess
 import sys
+import threading
 from contextlib import closing
 
 import psutil
@@ -100,12 +101,14 @@ def test_two_workers_share_one_partition_and_one_that_is_killed_is_replaced(tmp_
     settings = {"precision": "float32", "max_vision_patch_tokens": 1, "checkpoint_seconds": 0}
     expected = project.build(store=tmp_path / "alone", **settings)["release"]
     before, workers, advance = set(psutil.Process().children()), [], Progress.advance
+    looking = threading.Lock()  # Both workers may report at once.
 
     def kill_one(progress, count):
-        if count and not workers:
-            workers.extend(set(psutil.Process().children()) - before)
-            for worker in workers[:1]:
-                worker.kill()
+        with looking:
+            if count and not workers:
+                workers.extend(set(psutil.Process().children()) - before)
+                for worker in workers[:1]:
+                    worker.kill()
         advance(progress, count)
 
     monkeypatch.setattr(Progress, "advance", kill_one)

@@ -10,6 +10,7 @@ from mm_assets.errors import StoreError
 from mm_assets.io.s3 import S3Bucket
 from mm_assets.store.files import lease
 from mm_assets.store.store import Store
+from mm_assets_tests.kit.chores import wait_until
 
 
 def lock(url, holder, timeout=0, on_wait=lambda holder: None):
@@ -75,7 +76,8 @@ with store.Store({s3_url!r}).files.lock("doomed", 0, print):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", script], **pipes) as holder:
         assert holder.stdout.readline()
-        assert Store(s3_url).files.lock_holder() == "doomed"
+        # So short a lease may run out while its first beat connects.
+        assert wait_until(Store(s3_url).files.lock_holder) == "doomed"
         holder.kill()
     with lock(s3_url, "next", 3):
         assert Store(s3_url).files.lock_holder() == "next"

@@ -4,7 +4,6 @@ import json
 import re
 import signal
 import subprocess
-import time
 from collections import Counter
 
 import pytest
@@ -13,8 +12,29 @@ import s3fs
 from mm_assets import open_cache
 from mm_assets.pipeline.build import Build
 from mm_assets_tests.kit.corpus import make_row
-from mm_assets_tests.kit.project import COMMAND, MAZE
+from mm_assets_tests.kit.project import MAZE, command_after
 from mm_assets_tests.kit.stores import file_of
+
+# Holds the build between two steps, and tells when a request of the next has gone unanswered.
+HELD_BEFORE_TOKENIZING = """
+import threading, time
+from mm_assets.io.retries import longest_wait
+from mm_assets.pipeline.progress import Progress
+
+def tell():
+    while longest_wait() < 1:
+        time.sleep(0.05)
+    print("Unanswered.", file=sys.stderr, flush=True)
+
+def held(progress, stage, *more, start=Progress.start):
+    if stage == "tokenized_rows":
+        print("Held.", file=sys.stderr, flush=True)
+        input()
+        threading.Thread(target=tell, daemon=True).start()
+    start(progress, stage, *more)
+
+Progress.start = held
+"""
 
 
 @pytest.fixture
@@ -61,15 +81,14 @@ def test_ctrl_c_is_answered_and_ends_a_build_whose_server_hangs(
     project, s3_url, s3_server, listens
 ):
     project.store = s3_url
-    project.write(MAZE, [make_row(seed) for seed in range(100, 160)])
-    command = list(map(str, [*COMMAND, "build", "--json", *project.options()]))
-    with subprocess.Popen(
-        command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
-    ) as build:
+    command = [*command_after(HELD_BEFORE_TOKENIZING), "build", "--json", *project.options()]
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen(command, text=True, **pipes) as build:
         try:
-            assert any("validated_rows" in line for line in build.stderr)
+            assert "Held.\n" in build.stderr
             with s3_server.hanging():
-                time.sleep(2)  # Until it waits for the server, and so prints nothing more.
+                print(file=build.stdin, flush=True)
+                assert "Unanswered.\n" in build.stderr
                 if not listens:
                     build.stderr.close()
                 build.send_signal(signal.SIGINT)
