@@ -2,8 +2,11 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 from concurrent.futures import wait
 from contextlib import closing
+from functools import partial
+from types import SimpleNamespace
 
 import dagster as dg
 import psutil
@@ -22,10 +25,11 @@ from mm_assets_tests.kit.clip_chats import ClipChats
 from mm_assets_tests.kit.clips import asked, spoil, write_clip
 from mm_assets_tests.kit.cluster import HOST, Cluster
 from mm_assets_tests.kit.corpus import png
-from mm_assets_tests.kit.project import COMMAND
+from mm_assets_tests.kit.project import command_after
 from mm_assets_tests.kit.trial import ROWS
 
 distributed = pytest.importorskip("distributed", reason="Dask comes with mm-assets[dask]")
+from mm_assets.pipeline.executors import dask_pool  # noqa: E402
 from mm_assets.pipeline.executors.dask_pool import DaskPool  # noqa: E402
 from mm_assets.pipeline.executors.dask_worker import TOPIC  # noqa: E402
 
@@ -66,6 +70,19 @@ def chats(tmp_path):
 def notes(monkeypatch):
     monkeypatch.setattr(Progress, "note", staticmethod((heard := []).append))
     return heard
+
+
+@pytest.fixture
+def unmoved(monkeypatch):
+    """No task is taken back because a worker is slow to start it."""
+    monkeypatch.setattr(dask_pool, "_PATIENCE_SECONDS", float("inf"))
+
+
+@pytest.fixture
+def hurried(monkeypatch, unmoved):
+    """A minute's wait for workers takes half a second, yet the scheduler has it all to answer."""
+    clock = SimpleNamespace(monotonic=lambda: 120 * time.monotonic())
+    monkeypatch.setattr(dask_pool, "time", clock)
 
 
 def with_pictures(chats, shard, numbers, size=(64, 64)):
@@ -231,7 +248,7 @@ def test_workers_of_another_version_or_without_the_package_are_passed_over(
     ],
 )
 def test_a_worker_that_sees_something_else_at_a_path_is_refused(
-    cluster, chats, tmp_path, monkeypatch, place, cause
+    cluster, chats, tmp_path, monkeypatch, hurried, place, cause
 ):
     # One path, and another folder for each process: that is how two machines' disks look.
     monkeypatch.chdir(tmp_path)
@@ -244,7 +261,7 @@ def test_a_worker_that_sees_something_else_at_a_path_is_refused(
         shutil.copytree(chats.source, tmp_path / name)
 
     with pytest.raises(WorkerError, match=f"(?s)2 connected, 2 refused.*{cause}"):
-        build_on(cluster, chats, dask_timeout=0.5, **{place: f"/proc/self/cwd/{name}"})
+        build_on(cluster, chats, dask_timeout=60, **{place: f"/proc/self/cwd/{name}"})
 
 
 def test_of_two_workers_with_one_gpu_the_second_is_refused(cluster, chats, notes):
@@ -272,13 +289,16 @@ def test_a_stopped_command_ends_its_tasks_and_dagster_has_its_metadata(cluster, 
     with_pictures(chats, "large.jsonl", range(100, 220), size=(896, 896))
     chats.model = write_standin(tmp_path / "model")
     options = chats.options(dask_scheduler=cluster.address, checkpoint_seconds=0)
-    with subprocess.Popen(
-        [*COMMAND, "build", *options],
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-    ) as command:
-        wait_until(lambda: any(chats.store.glob("data/encoded_cache/*.safetensors")), 120)
-        command.send_signal(signal.SIGINT)
-    assert command.returncode == 130
+    cluster.client.run(chores.hold_model, after=40)
+    try:
+        with subprocess.Popen([*command_after(""), "build", *options]) as command:
+            wait_until(lambda: any(chats.store.glob("data/encoded_cache/*.safetensors")), 120)
+            command.send_signal(signal.SIGINT)
+        assert command.returncode == 130
+        busy = partial(cluster.client.run, lambda dask_worker: dask_worker.state.executing_count)
+        wait_until(lambda: not any(busy().values()))
+    finally:
+        cluster.client.run(chores.free_model)
     # The workers stopped before they had finished, and kept what they had encoded.
     assert 0 < chats.build_by_command(dask_scheduler=cluster.address)["images_encoded"] < 144
     with open_instance(Store(chats.store)) as instance:
@@ -310,9 +330,9 @@ def test_a_worker_that_joins_late_gets_tasks_though_the_first_has_spare_threads(
         assert len({future.result()[0] for future in both}) == 2
 
 
-def test_without_a_gpu_worker_or_any_worker_the_timeout_ends_the_build(empty, chats):
+def test_without_a_gpu_worker_or_any_worker_the_timeout_ends_the_build(empty, chats, hurried):
     empty.add("cpu", gpu=False)
-    with pool_on(empty, chats, dask_timeout=1) as pool:
+    with pool_on(empty, chats, dask_timeout=60) as pool:
         assert pool.submit(chores.place).result()
         with pytest.raises(WorkerError, match=r"lacked a fit worker with a GPU resource.*1 conn"):
             pool.submit(chores.place, on_device=True).result()
@@ -329,7 +349,7 @@ def test_a_task_that_keeps_killing_workers_is_given_up(empty, chats):
         pool.submit(chores.crash).result()
 
 
-def test_a_task_is_not_blamed_for_deaths_while_it_waits(empty, chats, tmp_path):
+def test_a_task_is_not_blamed_for_deaths_while_it_waits(empty, chats, tmp_path, unmoved):
     folders = [tmp_path / name for name in "012"]
     for folder in folders:
         folder.mkdir()
@@ -349,7 +369,12 @@ def test_a_task_is_not_blamed_for_deaths_while_it_waits(empty, chats, tmp_path):
 
 
 def test_a_build_makes_an_adaptive_cluster_grow_from_no_worker_to_two(chats, tmp_path):
-    with_pictures(chats, "large.jsonl", range(100, 220), size=(896, 896))
+    with_pictures(chats, "more.jsonl", range(100, 220))
+    # Or the first worker might have done it all before a second has started.
+    waiting_for_a_second = f"""
+from mm_assets_tests.kit import chores
+chores.hold_model(0, lambda worker: chores.meet(worker, {str(tmp_path / "met")!r}, 2))
+"""
     with distributed.LocalCluster(
         n_workers=0,
         threads_per_worker=1,
@@ -358,6 +383,7 @@ def test_a_build_makes_an_adaptive_cluster_grow_from_no_worker_to_two(chats, tmp
         dashboard_address=f"{HOST}:0",
         worker_dashboard_address=f"{HOST}:0",
         local_directory=tmp_path,
+        preload=[waiting_for_a_second],
     ) as cluster:
         cluster.adapt(minimum=0, maximum=2)
         built = chats.build_by_command(dask_scheduler=cluster.scheduler_address)
@@ -369,8 +395,8 @@ def test_a_build_makes_an_adaptive_cluster_grow_from_no_worker_to_two(chats, tmp
 
 def test_a_scheduler_that_dies_or_was_never_there_is_named(chats, tmp_path):
     with closing(Cluster(tmp_path)) as doomed, pool_on(doomed, chats, dask_timeout=3) as pool:
-        future = pool.submit(chores.place)
         doomed.client.close()
+        future = pool.submit(chores.place)
         doomed.scheduler.kill()
         with pytest.raises(WorkerError, match=f"{doomed.address} has gone"):
             future.result()
