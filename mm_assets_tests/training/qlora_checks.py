@@ -72,6 +72,7 @@ def test_a_quantised_tower_is_told_from_another(rows, tiny, tmp_path, model_type
     layer = next(
         m for n, m in merged.named_modules() if "vis" in n and isinstance(m, torch.nn.Linear)
     )
+    torch.manual_seed(0)
     layer.weight.data += 0.02 * layer.weight.std() * torch.randn_like(layer.weight)
     other = saved(merged, chats.model, tmp_path / "other")
     changed = nf4(chats.model)
