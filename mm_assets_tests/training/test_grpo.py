@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 from peft import get_peft_model
-from transformers import AutoProcessor
+from transformers import AutoProcessor, AutoTokenizer, Qwen2Config, Qwen2ForSequenceClassification
 from trl import GRPOTrainer
 
 from mm_assets import open_cache
@@ -15,6 +15,7 @@ from mm_assets_tests.kit.chats import Chats
 from mm_assets_tests.kit.clip_trial import ROWS as CLIP_ROWS
 from mm_assets_tests.kit.clip_trial import frames_of, stock_row, with_clips
 from mm_assets_tests.kit.grpo import Reward, from_cache, from_pixels, write_prompts
+from mm_assets_tests.kit.released import source_of
 from mm_assets_tests.kit.trainers import assert_same_moves, load, lora, trained
 
 slow = pytest.mark.slow
@@ -179,6 +180,48 @@ def test_completions_end_at_the_token_of_the_template_that_the_build_chose(tiny,
 def test_what_cannot_work_is_refused_by_name(prompts, own, options, named):
     with pytest.raises(SettingsError, match=named):
         from_cache(prompts("smolvlm"), own, **options)
+
+
+def reward_model(chats, folder, template):
+    tokenizer = AutoTokenizer.from_pretrained(chats.model, bos_token="<|im_start|>")
+    tokenizer.chat_template = source_of(template)
+    sizes = dict.fromkeys(("num_hidden_layers", "num_attention_heads", "num_key_value_heads"), 1)
+    config = Qwen2Config(vocab_size=len(tokenizer), hidden_size=16, intermediate_size=16, **sizes)
+    config.num_labels, config.initializer_range = 1, 0.5
+    torch.manual_seed(0)
+    for part in (tokenizer, Qwen2ForSequenceClassification(config)):
+        part.save_pretrained(folder)
+    return {"reward_funcs": str(folder)}
+
+
+def test_a_reward_model_gives_the_weights_that_it_gives_from_pixels(prompts, tmp_path):
+    chats, moves = prompts("qwen2_5_vl"), []
+    own = reward_model(chats, tmp_path, "gemma3")
+    for make in (from_cache, from_pixels):
+        moves.append(trained(make(chats, own, max_steps=2)))
+    assert_same_moves(*moves)
+
+
+@pytest.mark.parametrize(
+    ("template", "fault"),
+    [
+        ("qwen3", "loses the prompt"),
+        ("llama3", "loses the prompt"),
+        ("idefics3", "loses the completion"),
+        ("qwen2_5", "fails .can only concatenate"),
+    ],
+)
+def test_a_reward_model_that_would_not_see_the_text_is_refused(prompts, tmp_path, template, fault):
+    chats = prompts("qwen2_5_vl")
+    with pytest.raises(SettingsError, match=f"reward model {tmp_path.name} {fault}"):
+        from_cache(chats, reward_model(chats, tmp_path, template))
+
+
+def test_a_reward_model_for_strings_serves_a_cache_of_text(tiny, tmp_path):
+    chats = Chats(tmp_path, tiny("smolvlm")).write("rows.jsonl", [{"prompt": "Hi."}])
+    chats.build(precision="float32", layout="prompt_only")
+    own = reward_model(chats, tmp_path / "judge", "qwen3")
+    assert trained(from_cache(chats, own, max_steps=1, num_generations=4))
 
 
 def test_a_release_with_weights_is_refused(tiny, tmp_path):

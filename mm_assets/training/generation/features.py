@@ -25,8 +25,6 @@ def generating_from_features(model: Any) -> Iterator[None]:
 
     def generate(input_ids: Tensor, attention_mask: Tensor, **options: Any) -> Any:
         text = {"input_ids": input_ids, "attention_mask": attention_mask}
-        if not hasattr(options.get("pixel_values"), "codes"):
-            return stock(**text, **options)
         features = options.pop("pixel_values")
         return _generate(stock, model, features.batch | text, features.codes, options)
 

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
+from jinja2 import TemplateError
 from torch import nn
-from trl import GRPOTrainer
+from trl import GRPOTrainer, apply_chat_template
 from trl.chat_template_utils import get_chat_template_end_of_turn_token_id
 
 from mm_assets.encoders.forward.arguments import recipe_of, unwrapped, without_adapters
@@ -64,6 +65,9 @@ class GrpoFromCache(TrlFromCache):
         super().__init__(*arguments, **named)
         self.log_multimodal = False  # There are no pixels to log.
         self._match_generation()
+        for number, reader in enumerate(self.reward_processing_classes):
+            if isinstance(self.reward_funcs[number], nn.Module):
+                self._require_readable(self.reward_func_names[number], reader)
 
     def _stock(self) -> Any:
         return GRPOTrainer
@@ -129,6 +133,24 @@ class GrpoFromCache(TrlFromCache):
                         "field with the setting keep_columns, and read a row's images with "
                         "cache.images(cache.by_id(sample_id))."
                     )
+
+    def _require_readable(self: Any, name: str, reader: Any) -> None:
+        """Many templates take only strings or only parts, and silently leave out the other."""
+        asked, answered = "Why\nso?", "Just\nso."  # A list that is printed whole loses the break.
+        prompt = {"role": "user", "content": [{"type": "text", "text": asked}]}
+        chat = [_as_in_trl(prompt, self._has_media), {"role": "assistant", "content": answered}]
+        try:
+            written = apply_chat_template({"messages": chat}, reader, **self.chat_template_kwargs)
+            if asked in written["text"] and answered in written["text"]:
+                return
+            fault = f"loses the {'completion' if asked in written['text'] else 'prompt'}"
+        except (TemplateError, TypeError, ValueError) as error:
+            fault = f"fails ({error})"
+        raise SettingsError(
+            f"The chat template of the reward model {name} {fault}. TRL gives it a completion as a "
+            "string, and a prompt as a list of parts if the data has images or clips. Set a "
+            "template that takes both, or call the model from a reward function."
+        )
 
     def _fields_of(self: Any, cache: Cache) -> list[str]:
         if cache.release not in self._fields:
