@@ -33,6 +33,14 @@ def with_clips(folder, model, rows):
     return chats
 
 
+def for_two_ranks(folder, model):
+    """Built. With batches of one, the ranks never have the same kinds or numbers of media."""
+    rows = [*(ROWS[number] for number in (2, 0, 1, 4, 3)), said("Hi.", "Ho.")]
+    chats = with_clips(folder, model, rows)
+    chats.build(precision="float32", video_max_frames=4, cut="tower")
+    return chats
+
+
 def stock_row(processor, chats, row, chosen=None, prompt=False, **options):
     """The processor chooses from all frames, unless each clip's numbers are `chosen`."""
     pictures, names = map(chats.picture, row.get("images", ())), iter(row.get("videos", ()))

@@ -10,6 +10,7 @@ from transformers import Trainer
 from trl import DPOTrainer, SFTTrainer
 
 from mm_assets_tests.kit.beside import on_two_ranks
+from mm_assets_tests.kit.clip_trial import for_two_ranks
 from mm_assets_tests.kit.trainers import (
     TRAINERS,
     assert_same_moves,
@@ -148,7 +149,12 @@ def test_two_ranks_equal_one_even_where_a_rank_has_no_picture(rows, tmp_path):
     for name, job in jobs.items():
         made[name] = write_rows(tmp_path / name, model, job["kind"] == "DPOTrainer")
         made[name].build(precision="float32", cut="tower" if name == "cut" else "projector")
-    on_two_ranks("mm_assets_tests.kit.trainers", tmp_path, model, json.dumps(jobs))
+    clips = for_two_ranks(tmp_path / "clips", model)
+    with_clips = jobs | {"clips": {"kind": "Trainer", "args": one}}
+    on_two_ranks("mm_assets_tests.kit.trainers", tmp_path, model, json.dumps(with_clips))
+    # test_clips.py holds one process to the step that frames give.
+    alone = trained(from_cache(Trainer, clips))
+    assert_same_moves(load_file(clips.folder / "moves-1.safetensors"), alone)
     for name, job in jobs.items():
         size, cut = 8 if "budget" in name else 2, "tower" if name == "cut" else "projector"
         stock = from_pixels(

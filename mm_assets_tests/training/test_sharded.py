@@ -6,6 +6,7 @@ import pytest
 from peft import PeftModel
 
 from mm_assets_tests.kit import beside
+from mm_assets_tests.kit.clip_trial import for_two_ranks
 from mm_assets_tests.kit.trainers import (
     TRAINERS,
     assert_same_moves,
@@ -23,6 +24,7 @@ JOBS = {
     "lora": ("SFTTrainer", "qwen2_5_vl", "tower"),
     "packed": ("Trainer", "qwen2_5_vl", "tower"),
     "pairs": ("DPOTrainer", "qwen2_5_vl", "tower"),
+    "clips": ("SFTTrainer", "qwen3_vl", "tower"),
 }
 ONE_EACH = {"own": {}, "args": {"per_device_train_batch_size": 1}}
 PACKED = {
@@ -33,11 +35,14 @@ PACKED = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize("sharding", ["zero_3", "fsdp_2"])
-def test_ranks_with_unequal_numbers_of_pictures_equal_one_process(rows, tmp_path, sharding):
+def test_ranks_with_unequal_numbers_of_pictures_equal_one_process(rows, tiny, tmp_path, sharding):
     variables = beside.environment() | {"DS_ACCELERATOR": "cpu"} if sharding == "zero_3" else {}
     made, jobs = {}, {}
     for name, (kind, model_type, cut) in JOBS.items():
-        chats = made[name] = rows(model_type, kind == "DPOTrainer", name=name, cut=cut)
+        if name == "clips":
+            chats = made[name] = for_two_ranks(tmp_path / name, tiny(model_type))
+        else:
+            chats = made[name] = rows(model_type, kind == "DPOTrainer", name=name, cut=cut)
         places = {"model": str(chats.model), "store": str(chats.store)}
         options = PACKED if name == "packed" else ONE_EACH
         jobs[name] = {"kind": kind, "lora": name == "lora", **places, **options}
