@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Collection, Iterator
 from functools import cache
+from typing import Any
 
 import dagster as dg
 from dagster._core.definitions.asset_checks.asset_check_evaluation import (
@@ -127,8 +128,8 @@ def last_evaluations(
 ) -> Iterator[dg.AssetCheckEvaluation]:
     """To be said again of assets that have not changed, whose checks would look failed or unrun."""
     for name in (name for name, asset in CHECKS.items() if asset in assets):
-        if last := _standing(instance, key := namespace.key(CHECKS[name]), name):
-            target = _target(instance, key)
+        if last := _standing(instance, namespace, name):
+            target = _target(instance, key := namespace.key(CHECKS[name]))
             yield dg.AssetCheckEvaluation(
                 key, name, last.passed, last.metadata, target, last.severity, last.description
             )
@@ -139,7 +140,7 @@ def lacking_checks(instance: dg.DagsterInstance, namespace: Namespace, store: St
     current = readable_current(store)
     if not current or namespace.shown(instance, "cache_release").get("release") != current[0].id:
         return []
-    return [n for n, asset in CHECKS.items() if not _standing(instance, namespace.key(asset), n)]
+    return [name for name in CHECKS if not _standing(instance, namespace, name)]
 
 
 def run_lacking_checks(
@@ -152,21 +153,29 @@ def run_lacking_checks(
 
 
 def _standing(
-    instance: dg.DagsterInstance, key: dg.AssetKey, name: str
+    instance: dg.DagsterInstance, namespace: Namespace, name: str
 ) -> dg.AssetCheckEvaluation | None:
-    """A check's last result, unless it judged another version of the asset than is shown."""
+    """A check's last result, unless it judged another version of the asset than is shown.
 
-    def version(events: list[int] | None) -> str | None:
-        wanted = dg.AssetRecordsFilter(key, storage_ids=events)
-        records = instance.fetch_materializations(wanted, 1).records
+    That of `release_freshness` also lapses when the exclusions change.
+    """
+
+    def version(asset: dg.AssetKey, **which: Any) -> str | None:
+        records = instance.fetch_materializations(dg.AssetRecordsFilter(asset, **which), 1).records
         made = records[0].asset_materialization if records else None
         return (made.tags or {}).get(DATA_VERSION) if made else None
 
+    key, exclusions = namespace.key(CHECKS[name]), namespace.key("exclusions")
     for record in instance.event_log_storage.get_asset_check_execution_history(
         dg.AssetCheckKey(key, name), 1, status=COMPLETED_ASSET_CHECK_EXECUTION_RECORD_STATUSES
     ):
         judged = (last := record.evaluation) and last.target_materialization_data
-        if judged and version([judged.storage_id]) == version(None):
+        if not judged or version(key, storage_ids=[judged.storage_id]) != version(key):
+            return None
+        if name != "release_freshness":
+            return last
+        when = record.event.timestamp if record.event else None
+        if version(exclusions, before_timestamp=when) == version(exclusions):
             return last
     return None
 

@@ -175,8 +175,11 @@ def release_freshness(published: Published, inputs: Inputs) -> Verdict:
             offenders.append(Offender(path, shard.problem or f"is stale from {stale[0]} on"))
     listed = {partition.key for partition in plan.partitions}
     offenders += [Offender(path, "is orphaned") for path in released if path not in listed]
+    why = "has other split settings, locations or files"
+    if published.provenance.spec.inputs.get("exclusions") not in (None, inputs.exclusions.digest):
+        why = "was built under other exclusions"
     return Verdict(
         f'Release {release_id} is stale. "mm-assets plan" says why.',
-        offenders or [Offender(release_id, "has other split settings, locations or files")],
+        offenders or [Offender(release_id, why)],
         warning=True,
     )

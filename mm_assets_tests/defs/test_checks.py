@@ -7,6 +7,7 @@ from PIL import Image
 
 from mm_assets.definitions import defs
 from mm_assets.lineage import checks
+from mm_assets.lineage.takedown.exclude import exclude
 from mm_assets.pipeline.inputs import Inputs
 from mm_assets.sources.identity import sample_id
 from mm_assets.store.formats.tables import MANIFEST, keep_table, read_table
@@ -147,6 +148,9 @@ def test_freshness_names_new_changed_and_orphaned_shards(built):
     assert freshness() == {}
     assert list(freshness(test_fraction=0.5)) == [published(built).release.id]
     assert freshness(max_long_edge=64)[MAZE] == "is stale from tokenized_rows on"
+
+    exclude(str(built.store), [], [sample_id("Chess", CHESS_0, 0)], "Asked.")
+    assert list(freshness().values()) == ["was built under other exclusions"]
 
     built.write("New/train-0.parquet", [make_row(30)])
     built.write(CHESS_0, [make_row(31)])

@@ -128,7 +128,8 @@ def test_the_release_of_a_purge_has_checks_and_figures_of_its_own(ui, launch, bu
     store, sample = str(built.store), sample_id("Maze & Co", MAZE, 0)
     ui.tick()
     exclude(store, [], [sample], "Asked.")
-    assert ui.tick() == 0
+    assert (ui.tick(), ui.tick()) == (1, 0)
+    assert failed(ui) == {"reject_rate": "FAILED", "release_freshness": "FAILED"}
     assert (figure(ui, "exclusions", "samples"), figure(ui, "exclusions", "purged")) == (1, 0)
     assert unsynced(ui.instance)["split_manifest", None] == "STALE"
 
@@ -170,6 +171,19 @@ def test_a_failed_run_does_not_show_one_releases_checks_beside_another(ui, built
     assert ui.checks()["row_accounting"][1].startswith("12 accepted")
 
 
+def test_freshness_follows_an_exclusion_that_a_failed_run_shows_and_its_undoing(ui, built):
+    store, samples = str(built.store), [sample_id("Maze & Co", MAZE, 0)]
+    ui.tick()
+    exclude(store, [], samples, "Asked.")
+
+    assert len(ui.materialize(precision="float8")) == 1
+
+    assert "is stale" in ui.checks()["release_freshness"][1]
+    exclude(store, [], samples, "", undo=True)
+    assert (ui.tick(), ui.tick()) == (1, 0)
+    assert "is up to date" in ui.checks()["release_freshness"][1]
+
+
 def test_a_purge_that_publishes_nothing_is_counted_too(ui, built):
     store = str(built.store)
     exclude(store, [], [sample_id("Maze & Co", MAZE, 0)], "Asked.")
@@ -178,7 +192,8 @@ def test_a_purge_that_publishes_nothing_is_counted_too(ui, built):
     ui.tick()
 
     assert purge(store, apply=True).successor == release
-    assert (ui.tick(), figure(ui, "exclusions", "purged"), unsynced(ui.instance)) == (0, 1, {})
+    assert (ui.tick(), figure(ui, "exclusions", "purged"), unsynced(ui.instance)) == (1, 1, {})
+    assert ui.checks()["release_freshness"][1] == f"Release {release} is up to date."
 
     rest = [sample_id("Chess", shard, row) for shard in (CHESS_0, CHESS_1) for row in range(4)]
     exclude(store, [], rest, "Asked.")
