@@ -38,7 +38,7 @@ from mm_assets.store.exclusions import Exclusions
 from mm_assets.store.last_build import LAST_ATTEMPT, LAST_BUILD, save_settings
 from mm_assets.store.records import WhoAndWhen
 from mm_assets.store.releases import Gate, Provenance, current_id, readable_current
-from mm_assets.store.rollbacks import end_hold
+from mm_assets.store.rollbacks import end_hold, undone_by
 from mm_assets.store.store import Store
 
 
@@ -242,6 +242,12 @@ class Build:
         self.release, self.contracts, store = release, dict(release.contracts), self.inputs.store
         if release.release == current_id(store):
             save_settings(store, LAST_BUILD, self._resolved)
+            if hold := undone_by(store, release.release):
+                self.progress.say(
+                    f"Release {release.release} was rolled back, and is now current again, since "
+                    "the data and the settings are still those that made it. To go back, run "
+                    f'"mm-assets rollback {hold.release}".'
+                )
             end_hold(store)
             end_draft(self.inputs)
 

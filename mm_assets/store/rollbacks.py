@@ -1,8 +1,9 @@
 """The record of each rollback, and the hold that the last one puts on the automation."""
 
 import re
+from contextlib import suppress
 
-from mm_assets.store.records import WhoAndWhen, seal
+from mm_assets.store.records import Damaged, WhoAndWhen, seal
 from mm_assets.store.store import Store
 
 _FOLDER = "rollbacks"
@@ -34,6 +35,15 @@ def read_rollbacks(store: Store) -> list[Rollback]:
 
 def read_hold(store: Store) -> Rollback | None:
     return None if store.read(_HOLD) is None else store.read_record(Rollback, _HOLD)
+
+
+def undone_by(store: Store, release: str) -> Rollback | None:
+    """The hold, if a rollback has taken this release out of use."""
+    with suppress(Damaged):  # A build by hand is the way out of a damaged hold too.
+        hold = read_hold(store)
+        if hold and hold.release != release:
+            return hold if any(one.previous == release for one in read_rollbacks(store)) else None
+    return None
 
 
 def end_hold(store: Store) -> None:

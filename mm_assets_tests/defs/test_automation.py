@@ -14,13 +14,14 @@ from mm_assets.defs.history import sync
 from mm_assets.defs.history.instance import open_instance
 from mm_assets.errors import MMAssetsError
 from mm_assets.io.digests import settled_stamp
+from mm_assets.lineage.rollback import roll_back
 from mm_assets.sources.shard_file import ShardFile
 from mm_assets.store.last_build import resume_settings
 from mm_assets.store.releases import current_id
 from mm_assets.store.store import Store
 from mm_assets_tests.kit.corpus import make_row
 from mm_assets_tests.kit.hub import REPOSITORY, Hub
-from mm_assets_tests.kit.orchestration import DEFAULT, QUIET, run
+from mm_assets_tests.kit.orchestration import DEFAULT, QUIET, errors, run
 from mm_assets_tests.kit.project import CHESS_1, MAZE
 
 CLOSING = ["cache_release", "dataset_card"]
@@ -184,6 +185,20 @@ def test_each_sensor_and_schedule_answers_dagster_with_a_request_or_a_reason(bui
         (built.folder / "mm-assets.toml").write_text("sorce = 'moved'\n")
         with pytest.raises(dg.Failure, match="Did you mean 'source'"):
             schedule("rebuild_on_schedule")
+
+
+def test_a_run_that_a_tick_asked_for_before_a_rollback_does_not_undo_it(instance, built):
+    store = Store(built.store)
+    first = current_id(store)
+    built.build(system_prompt="Draw.", settle_seconds=0)
+    built.write(MAZE, [make_row(30)])
+    request = tick(instance)
+    roll_back(store.location, first)
+
+    result = launch(instance, request)
+
+    assert "waits until someone builds by hand" in errors(instance, result)[0]
+    assert current_id(store) == first
 
 
 def test_the_audit_job_notices_a_stale_release_and_fails_on_a_flipped_byte(instance, built):

@@ -49,6 +49,22 @@ def test_a_rollback_is_recorded_and_holds_the_automation_until_a_build(project, 
     assert f"rolled {two[1]} back to {two[0]}: Bad shard" in listing
 
 
+@pytest.mark.slow
+def test_a_build_says_when_it_brings_back_a_release_that_was_rolled_back(project, two):
+    def build():
+        done = CliRunner().invoke(app, ["build", "--store", str(project.store)])
+        assert done.exit_code == 0
+        return done.stderr
+
+    assert f"would publish {two[1]} again" in run(project, "rollback", two[0])
+
+    assert f"Release {two[1]} was rolled back, and is now current again" in (said := build())
+    assert f'"mm-assets rollback {two[0]}"' in said
+    roll_back(str(project.store), two[0])
+    project.write(CHESS_0, project.rows[CHESS_0][1:])
+    assert "rolled back" not in build()
+
+
 def test_the_sensor_rebuilds_on_an_exclusion_which_no_rollback_undoes_unasked(project, two):
     exclude(str(project.store), [], [open_cache(project.store)[0]["sample_id"]], "Wrong")
     assert dg.AssetKey("cache_release") in tick(project).asset_selection

@@ -27,3 +27,9 @@ def rollback(
     else:
         say(f"Release {done.release} is current, in place of {done.previous}.", style="bold green")
         say("The automation waits until someone builds by hand.")
+        if done.previous not in (None, done.release):
+            say(
+                f"A build would publish {done.previous} again from the data and settings that made "
+                "it, since a rollback changes neither.",
+                style="yellow",
+            )
