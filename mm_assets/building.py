@@ -30,8 +30,8 @@ def build(
     """Builds what is stale and publishes a release, or stops after the stage `until`.
 
     `resolve` gives the settings, and is asked again after a wait for another build, whose settings
-    may stay. With `history`, Dagster is told of the outcome last, which also writes the pages that
-    its UI links to and runs the checks that only warn.
+    may stay. With `history`, Dagster is told of the outcome last, which also runs the checks that
+    only warn.
     """
     resolved = resolve()
     with ExitStack() as stack:

@@ -1,4 +1,4 @@
-"""One self-contained HTML page that shows what a model would be trained on."""
+"""Shows what a model would be trained on: in one HTML file, in a browser, and as a card."""
 
 from mm_assets.report.choice import Choice
 from mm_assets.report.page import Report, write_report

@@ -49,8 +49,8 @@ class Census:
     configs: Sequence[Counts]
     media: Mapping[str, int]
     """As `MediaCounts.summary`."""
-    duplicates: int
-    """As the build counts them, whether or not they are left out."""
+    duplicates: int | None
+    """As the build counts them, whether or not they are left out. Format 1 did not count."""
     left_out: pa.Table
 
 
@@ -79,11 +79,11 @@ def take_census(subject: Subject) -> Census:
     return Census(total, configs, {name: media[name] for name in _MEDIA}, duplicates, absent)
 
 
-def _listed(subject: Subject) -> tuple[Listed, pa.Table, int]:
+def _listed(subject: Subject) -> tuple[Listed, pa.Table, int | None]:
     """With the rows that are left out, and the number of duplicates."""
     if provenance := subject.provenance:
         contents = Contents(subject.store, provenance.release)
-        return contents.places(), contents.left_out(), provenance.summary.get("duplicates", 0)
+        return contents.places(), contents.left_out(), provenance.summary.get("duplicates")
     if not subject.partitions:
         return [], REJECTS.empty_table(), 0
     selection = select(subject.inputs, subject.partitions)

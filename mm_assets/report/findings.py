@@ -90,6 +90,9 @@ def _of_splits(listing: Listing, leaks: Leaks | None) -> Iterator[Finding]:
     elif leaks.found:
         detail = "A question, or its picture or clip, is also in train."
         yield Finding("warning", f"Leaks in {len(leaks.found):,} of {held_out}", detail, "leaks")
+    elif leaks.unconfirmed:
+        detail = "The source is out of reach, so near-copies could not be looked for."
+        yield Finding("note", f"No exact copy of the {held_out} is in train", detail, "leaks")
     else:
         detail = f"No question, picture or clip of the {held_out} is in train."
         yield Finding("fine", "No leak found", detail, "leaks")
@@ -107,7 +110,7 @@ def _of_samples(subject: Subject, census: Census) -> Iterator[Finding]:
     if census.duplicates and not subject.inputs.settings.drop_duplicates:
         detail = "drop_duplicates=true leaves them out."
         yield Finding("note", counted(census.duplicates, "repeated sample"), detail)
-    else:
+    elif census.duplicates is not None:
         yield Finding(
             "fine", "No sample is repeated", "All differ in their text, pictures or clips."
         )

@@ -33,7 +33,8 @@ class Listing:
         self.subject, self.partitions = subject, subject.validated
         self.places = RowPlaces(subject.inputs, self.partitions)
         facts = [partition.facts for partition in self.partitions]
-        lengths = {one.path: one.first_row + one.rows for one in facts}
+        in_order = sorted(facts, key=lambda one: (one.path, one.first_row))
+        lengths = {one.path: one.first_row + one.rows for one in in_order}
         *starts, self.size = np.cumsum([0, *lengths.values()]).tolist()
         self._paths, self._shard_starts = pa.array(lengths, pa.string()), np.array(starts)
         by_path = dict(zip(lengths, starts, strict=True))

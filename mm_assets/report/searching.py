@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from mm_assets.errors import MMAssetsError
+from mm_assets.errors import MMAssetsError, SettingsError
 from mm_assets.pipeline.choosing import where
 from mm_assets.report.choice import Choice
 from mm_assets.report.listing import KINDS, Listing
@@ -20,6 +20,7 @@ from mm_assets.threads import once
 from mm_assets.wording import counted
 
 _ID = re.compile(r"[0-9a-f]{8,24}")
+_PLACE = ["dataset", "config", "shard", "row"]
 _REMEMBERED = 8
 _MOST_CHARACTERS = 200_000_000
 _CONDITION_SECONDS = 30.0
@@ -65,11 +66,13 @@ class Search:
         if choice.ids:
             fitting &= reduce(np.logical_or, map(self._with_id, choice.ids))
         if choice.where:
-            rejects = np.count_nonzero(fitting[listing.positions["rejects"]])
-            fitting &= self._holding(choice.where) & ~listing.hidden
-            if rejects:
-                left = counted(int(rejects), "rejected row")
-                gaps.append(f"The condition was not tested on {left}: only samples have columns.")
+            holding, untested = self._holding(choice.where)
+            if count := np.count_nonzero(untested & fitting):
+                gaps.append(
+                    f"The condition was not tested on {counted(int(count), 'rejected row')}. Such "
+                    "a row has only the columns dataset, config, shard and row."
+                )
+            fitting &= holding
         if text := " ".join((choice.text or "").split()):
             saying, unread = self._saying(text, scope)
             if count := np.count_nonzero(unread & fitting):
@@ -117,12 +120,27 @@ class Search:
     def _with_id(self, start: str) -> np.ndarray:
         return self._having("sample_id", lambda ids: pc.starts_with(ids, start.strip().lower()))
 
-    def _test(self, condition: str) -> np.ndarray:
-        subject = self.listing.subject
-        if not subject.partitions:
-            return self.listing.flags([])
-        holds = where.holds(subject.store, subject.partitions, condition, _CONDITION_SECONDS)
-        return self.listing.flags([self._tokenized()[holds]])
+    def _test(self, condition: str) -> tuple[np.ndarray, np.ndarray]:
+        """The rows that meet it, and the rejected rows if it names a column that they lack."""
+        listing, subject = self.listing, self.listing.subject
+        holding, rejects = listing.flags([]), listing.positions["rejects"]
+        if subject.partitions:
+            holds = where.holds(subject.store, subject.partitions, condition, _CONDITION_SECONDS)
+            holding[self._tokenized()[holds]] = True
+        holding &= ~listing.hidden
+        try:
+            holding[rejects] = where.holds_in(self._places(), condition, _PLACE, _CONDITION_SECONDS)
+        except SettingsError:
+            return holding, listing.flags([rejects])
+        return holding, listing.flags([])
+
+    def _places(self) -> pa.Table:
+        """Of the rejected rows."""
+        rejects, shards = self.listing.tables["rejects"], [p.shard for p in self.listing.partitions]
+        own = pc.index_in(rejects["shard"], pa.array([one.path for one in shards]))
+        datasets = pa.array([one.dataset for one in shards]).take(own)
+        configs = pa.array([one.config for one in shards]).take(own)
+        return pa.table([datasets, configs, rejects["shard"], rejects["row"]], _PLACE)
 
     @once
     def _tokenized(self) -> np.ndarray:

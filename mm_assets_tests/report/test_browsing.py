@@ -106,6 +106,9 @@ def test_every_row_is_reached_by_turning_pages_from_the_index(shared, browser):
         ({"split": "test"}, [], [], []),
         ({"reason": "where", "text": "is 52"}, [], [], [52]),
         ({"where": "n BETWEEN 48 AND 52"}, [48, 49], [], [51, 52]),
+        ({"where": "row BETWEEN 49 AND 51"}, [49], [50], [51]),
+        ({"where": "config = 'default' AND shard LIKE 's%' AND row < 2"}, [1], [0], []),
+        ({"where": "row = 10 AND sequence_length IS NULL"}, [], [], []),
     ],
 )
 def test_a_search_covers_rows_of_every_kind(browser, query, samples, rejects, left_out):
@@ -250,6 +253,29 @@ def test_dagsters_links_open_before_and_after_a_release(tmp_path):
     assert (release in page, "lenght" in page) == (True, True)
 
 
+def test_a_file_of_which_only_some_partitions_are_built_is_shown_rightly(tmp_path):
+    chats = Chats(tmp_path).write(SQUARES, map(squared, range(60)))
+    chats.run_steps("tokenized_rows", [SQUARES], partition_rows=16)
+    browser = Browser(chats)
+    assert "File's SHA-256" not in words(browser.get(f"/last-build/rows/{id_of(1)}"))
+
+    *_, last = chats.run_steps("validated_rows", partition_rows=16).partitions
+    chats.run_steps("tokenized_rows", [last], partition_rows=16)
+
+    assert browser.places("/last-build/rejects") == squares(*range(0, 60, 10))
+    assert browser.places("/last-build/samples", text="59 squared") == squares(59)
+
+
+def test_a_comparison_follows_a_release_that_is_published_again(shared, own):
+    settings = SETTINGS | {"max_sequence_length": 100_000, "drop_duplicates": False}
+    release, browser = own.build(**settings)["release"], Browser(own)
+    assert "max_reject_fraction" not in words(browser.get("/diff", old=shared.release))
+
+    assert own.build(**settings, max_reject_fraction=0.3)["release"] == release
+
+    assert "max_reject_fraction" in words(browser.get("/diff", old=shared.release))
+
+
 def test_it_only_reads_and_answers_only_for_its_own_pages(own, monkeypatch):
     def files():
         return {path: path.stat().st_mtime_ns for path in own.folder.rglob("*")}
@@ -299,7 +325,24 @@ def test_a_search_says_which_rows_it_could_not_look_at(tmp_path):
     browser = Browser(chats)
 
     assert "1 rejected row was not searched" in words(browser.get("/current/samples", text="lost"))
-    assert "not tested on 1 rejected row" in words(browser.get("/current/samples", where="row = 0"))
+    for condition, is_said in (("images = 0", True), ("dataset = 'default'", False)):
+        page = words(browser.get("/current/rejects", where=condition))
+        assert ("not tested on 1 rejected row" in page) == is_said
+        assert ("1 rejected row fits" in page) != is_said
+
+
+def test_the_overview_rules_out_no_leak_that_it_could_not_look_for(tmp_path):
+    chats = Chats(tmp_path).write("train.json", [said("<image>Who?", "Jo.", images=["3.png"])])
+    chats.write("test.json", [said("<image>What?", "That.", images=["copy.jpg"])])
+    chats.picture("3.png").convert("RGB").save(chats.source / "copy.jpg", quality=95)
+    chats.build(split_unit="group")
+    assert "Leaks in 1 of 1 held-out row" in words(Browser(chats).get("/current"))
+
+    shutil.rmtree(chats.source)
+    shutil.rmtree(chats.store / "scratch")
+
+    page = words(Browser(chats).get("/current"))
+    assert ("No leak found" in page, "near-copies could not be looked for" in page) == (False, True)
 
 
 def test_a_search_finds_tool_calls_and_metadata(tmp_path):
@@ -350,6 +393,8 @@ def test_a_store_of_an_older_format_is_searched(tmp_path, frozen):
     assert len(browser.places("/current/samples", where="sequence_length > 0")) == len(items)
     assert browser.get(f"/current/rows/{items[0]['sample_id']}").find(".//mark") is not None
     assert {*marks(browser.get("/current/samples", text="FIGURE 0?"))} == {"figure 0?"}
+    # Format 1 did not count repeats.
+    assert ("No sample is repeated" in words(browser.get("/current"))) == (frozen == SECOND)
 
 
 def test_a_report_shows_as_many_samples_as_are_asked_for_or_all(tmp_path):

@@ -39,7 +39,7 @@ def report(
         str | None, Option(metavar="NAME", help="Show rows rejected or left out for it.")
     ] = None,
     where: Annotated[
-        str | None, Option(metavar="SQL", help="Show samples that meet this condition.")
+        str | None, Option(metavar="SQL", help="Show rows that meet this condition.")
     ] = None,
     samples: Annotated[int | None, Option(min=1, metavar="N", help="How many to show.")] = None,
     as_json: JsonOption = False,

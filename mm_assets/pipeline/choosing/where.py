@@ -51,13 +51,20 @@ def holds(
     store: Store, partitions: Sequence[PartitionState], where: str, seconds: float | None = None
 ) -> np.ndarray:
     """For each sample of these partitions. DuckDB is stopped after `seconds`."""
-    import duckdb
-
     kept: dict[str, bool] = {}
     tables = [_columns(store, partition, where.casefold(), kept) for partition in partitions]
     table = pa.concat_tables(tables, promote_options="default")
     table = pa.table({n: _typed(table[n]) if kept.get(n) else table[n] for n in table.column_names})
-    with _explained(where, [*kept, *_BUILT_IN]), duckdb.connect(config=_CONFIG) as database:  # type: ignore[arg-type]
+    return holds_in(table, where, [*kept, *_BUILT_IN], seconds)
+
+
+def holds_in(
+    table: pa.Table, where: str, columns: Sequence[str], seconds: float | None
+) -> np.ndarray:
+    """For each row of the table. An error offers these `columns`."""
+    import duckdb
+
+    with _explained(where, columns), duckdb.connect(config=_CONFIG) as database:  # type: ignore[arg-type]
         # So that `random() < 0.1` picks the same samples each time.
         database.execute("SELECT setseed(0)").fetchall()
         (timer := threading.Timer(seconds or threading.TIMEOUT_MAX, database.interrupt)).start()

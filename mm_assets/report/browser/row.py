@@ -115,7 +115,8 @@ def _as_sample(listing: Listing, entry: Entry, sought: str | None) -> dict[str, 
 def _file_digest(subject: Subject, entry: Entry) -> str | None:
     """A partition of a shard that is cut knows only its own rows' digest."""
     facts = entry.partition.facts
-    if not any(one.number and one.shard.path == facts.path for one in subject.validated):
+    every = subject.partitions if subject.provenance else subject.inputs.partitions
+    if not any(one.number and one.shard.path == facts.path for one in every):
         return facts.sha256
     return subject.provenance.shard_digests.get(facts.path) if subject.provenance else None
 

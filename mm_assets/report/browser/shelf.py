@@ -33,7 +33,7 @@ class Shelf:
         self._lock, self._exclusions = threading.Lock(), list[str]()
         self._released = lru_cache(_RELEASES)(self._open_release)
         self._last_build = lru_cache(1)(self._open_last_build)
-        self.diff = lru_cache(1)(self._diff)
+        self._compared = lru_cache(1)(self._compare)
 
     def release_id(self, name: str) -> str:
         try:
@@ -64,9 +64,15 @@ class Shelf:
             if (subject := self.open(name)[0]).partitions:
                 subject.vocabulary()
 
+    def diff(self, old: str, new: str) -> Diff:
+        return self._compared(old, new, (self._edition(old), self._edition(new)))
+
+    def _edition(self, release: str) -> int:
+        """The same release may be published again, with other settings or a source that moved."""
+        return hash(self.store.read(releases.provenance_name(release)))
+
     def _release(self, release: str) -> Search:
-        # The same release may be published again, from a source that has moved.
-        return self._released(release, hash(self.store.read(releases.provenance_name(release))))
+        return self._released(release, self._edition(release))
 
     def _open_release(self, release: str, _state: Hashable) -> Search:
         return Search(Listing(find_subject(self.store, release, None)))
@@ -76,5 +82,5 @@ class Shelf:
         search = self._release(subject.release) if subject.release else Search(Listing(subject))
         return subject, search
 
-    def _diff(self, old: str, new: str) -> Diff:
+    def _compare(self, old: str, new: str, _state: Hashable) -> Diff:
         return diff(self.store.location, old, new)
