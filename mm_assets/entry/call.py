@@ -12,6 +12,7 @@ from mm_assets import building
 from mm_assets.cli.bars import progress_bars
 from mm_assets.cli.commands.build import print_result, say_kept
 from mm_assets.cli.output import say
+from mm_assets.entry.interrupts import losing_no_interrupt
 from mm_assets.entry.ranks import on_one_rank
 from mm_assets.entry.result import BuildResult
 from mm_assets.entry.unchecked import leaving_none_unchecked
@@ -58,9 +59,10 @@ def call(source: Any, keywords: dict[str, Any], until: str | None, quiet: bool) 
                 with explained_disk_errors(settings.store):
                     flags["source"] = store_rows(splits, settings, progress)
                 stack.enter_context(leaving_none_unchecked(settings, flags["source"]))
+            stack.enter_context(losing_no_interrupt())
             result = building.build(partial(build_settings, flags), until=until, progress=progress)
-        if result["run_id"]:
-            _free_models()
+            if result["run_id"]:
+                _free_models()
         if not quiet:
             print_result(result, settings, first, partial(IN_PYTHON.reword, store=settings.store))
         return {**result, "source": flags.get("source")}
