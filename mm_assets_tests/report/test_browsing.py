@@ -312,8 +312,9 @@ def test_it_only_reads_and_answers_only_for_its_own_pages(own, monkeypatch):
     assert files() == before
 
 
-def test_a_condition_that_never_ends_is_stopped(browser, monkeypatch):
-    monkeypatch.setattr("mm_assets.report.searching._CONDITION_SECONDS", 0.1)
+@pytest.mark.parametrize("seconds", [1e-9, 0.1], ids=["before the query starts", "while it runs"])
+def test_a_condition_that_never_ends_is_stopped(browser, monkeypatch, seconds):
+    monkeypatch.setattr("mm_assets.report.searching._CONDITION_SECONDS", seconds)
     endless = "(SELECT sum(hash(range)) FROM range(10000000000000)) > 0"
     assert "too long" in words(browser.get("/current/samples", 400, where=endless))
 

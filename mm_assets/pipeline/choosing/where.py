@@ -67,16 +67,33 @@ def holds_in(
     with _explained(where, columns), duckdb.connect(config=_CONFIG) as database:  # type: ignore[arg-type]
         # So that `random() < 0.1` picks the same samples each time.
         database.execute("SELECT setseed(0)").fetchall()
-        (timer := threading.Timer(seconds or threading.TIMEOUT_MAX, database.interrupt)).start()
         try:
-            found = database.from_arrow(table).select(parse(where)).to_arrow_table()
+            with _interrupting(database, seconds):
+                found = database.from_arrow(table).select(parse(where)).to_arrow_table()
         except duckdb.InterruptException:
             raise SettingsError(f"Setting where ({where}) takes too long to work out.") from None
-        finally:
-            timer.cancel()
     if found.schema.types != [pa.bool_()] or found.num_rows != table.num_rows:
         raise SettingsError(f"Setting where must be true or false of each sample: {where}")
     return found[0].fill_null(False).to_numpy()
+
+
+@contextmanager
+def _interrupting(database: Any, seconds: float | None) -> Iterator[None]:
+    """Again and again, since DuckDB forgets an interrupt that comes before its query starts."""
+    ended = threading.Event()
+
+    def interrupt() -> None:
+        pause = seconds
+        while not ended.wait(pause):
+            database.interrupt()
+            pause = 0.05
+
+    (thread := threading.Thread(target=interrupt)).start()
+    try:
+        yield
+    finally:
+        ended.set()
+        thread.join()
 
 
 def _columns(
