@@ -20,6 +20,7 @@ from mm_assets.lineage.traced_media import (
     unplaced_media,
 )
 from mm_assets.pipeline.inputs import PartitionState
+from mm_assets.pipeline.places import RowPlaces
 from mm_assets.pipeline.splits import UNIT_COLUMNS
 from mm_assets.sources import identity
 from mm_assets.store import releases
@@ -84,6 +85,7 @@ class Trace:
     dataset: str
     config: str
     row: int
+    place: str
     layout: str | None
     source: Origin
     overlay: Origin | None
@@ -197,6 +199,7 @@ def _follow(store: Store, release: Release, row: dict[str, Any], absent_from: st
         dataset=partition.dataset,
         config=partition.config,
         row=row["row"],
+        place=RowPlaces.in_release(contents).of(partition.shard, row["row"]),
         layout=partition.layout,
         source=source,
         overlay=overlay,

@@ -138,7 +138,7 @@ def require_samples(inputs: Inputs, partitions: Sequence[PartitionState]) -> Non
     (reason, count), *others = reasons.most_common()
     rejects = merged_rejects(inputs.store, partitions)
     (first,) = rejects.filter(pc.equal(rejects["reason"], reason)).slice(0, 1).to_pylist()
-    place = RowPlaces(inputs, partitions).of(first["shard"], first["row"])
+    place = RowPlaces.in_work(inputs, partitions).of(first["shard"], first["row"])
     lines = [
         f"{reason} rejects {count:,} of {counted(rows, 'row')}. {way_out(inputs, reason)}",
         f"The first is {place}: {first['detail'].rstrip('.')}.",

@@ -31,7 +31,7 @@ class Listing:
 
     def __init__(self, subject: Subject) -> None:
         self.subject, self.partitions = subject, subject.validated
-        self.places = RowPlaces(subject.inputs, self.partitions)
+        self.places = RowPlaces.in_work(subject.inputs, self.partitions)
         facts = [partition.facts for partition in self.partitions]
         in_order = sorted(facts, key=lambda one: (one.path, one.first_row))
         lengths = {one.path: one.first_row + one.rows for one in in_order}

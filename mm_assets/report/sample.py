@@ -6,6 +6,7 @@ from typing import Any
 import pyarrow.compute as pc
 
 from mm_assets.errors import SettingsError, StoreError
+from mm_assets.pipeline.places import RowPlaces
 from mm_assets.pipeline.progress import Progress
 from mm_assets.pipeline.rejects import merged_rejects
 from mm_assets.report import transcript
@@ -25,6 +26,7 @@ class ShownSample:
     """None for unreleased work."""
     shard: str
     row: int
+    place: str
     tokens: int
     taught_tokens: int
     metadata: dict[str, Any]
@@ -43,7 +45,7 @@ def find_sample(store: str, sample_id: str, release: str | None, progress: Progr
     subject = find_subject(Store.existing(store), release, progress)
     subject.require_tokenized()
     columns = ["sample_id", "row", "sequence_length", "supervised_tokens"]
-    matches = []
+    matches, places = [], RowPlaces.in_work(subject.inputs, subject.partitions)
     for partition in subject.partitions:
         table = read_table(subject.store, partition.file("samples"), columns)
         found = pc.indices_nonzero(pc.starts_with(table[0], start).combine_chunks()).to_pylist()
@@ -53,7 +55,7 @@ def find_sample(store: str, sample_id: str, release: str | None, progress: Progr
     if not matches:
         rejects = merged_rejects(subject.store, subject.partitions)
         for row in rejects.filter(pc.starts_with(rejects["sample_id"], start)).to_pylist()[:1]:
-            where = f"{row['shard']}, row {row['row']}"
+            where = places.of(row["shard"], row["row"])
             raise StoreError(f"{where} was rejected as {row['reason']}: {row['detail']}")
         raise StoreError(
             f'No sample has the id {sample_id}. "mm-assets trace" also searches older releases.'
@@ -64,7 +66,7 @@ def find_sample(store: str, sample_id: str, release: str | None, progress: Progr
     if subject.provenance:
         left_out = Contents(subject.store, subject.provenance.release).left_out()
         for row in left_out.filter(pc.field("sample_id") == facts["sample_id"]).to_pylist():
-            where = f"{row['shard']}, row {row['row']}"
+            where = places.of(row["shard"], row["row"])
             raise StoreError(f"{where} is left out as {row['reason']}: {row['detail']}")
     tokens, (vocabulary, problem) = subject.tokens(partition), subject.vocabulary()
     record = tokens.record(index)
@@ -74,6 +76,7 @@ def find_sample(store: str, sample_id: str, release: str | None, progress: Progr
         subject.release,
         partition.shard.path,
         record["row"],
+        places.of(partition.shard.path, record["row"]),
         facts["sequence_length"],
         facts["supervised_tokens"],
         record["metadata"],

@@ -134,6 +134,19 @@ def test_a_rejected_row_is_named_by_its_index_in_its_split():
         build(rows(0, 0)[:1])
 
 
+def test_the_commands_name_a_row_by_its_index_in_its_split():
+    old = build([row(seed) for seed in range(9)], **SMALL)
+    new = build([row(seed) for seed in (0, 2, 3, 4, 5, 6, 7, 8, 9)], **SMALL)
+    assert new.partitions > 1
+    Path("9.png").write_bytes(png(9))
+    last = open_cache(new, "all")[8]["sample_id"]
+    added, removed = command("diff", old.release, "--store=cache").split("Removed")
+    assert "row 1 of train (" in removed
+    for asked in (["trace", last], ["trace", "--image=9.png"], ["show", last]):
+        assert "row 8 of train (" in command(*asked, "--store=cache")
+    assert "row 8 of train (" in added
+
+
 def test_a_call_does_only_what_its_edit_needs_and_gc_follows():
     def splits(**changes):
         train = [row(seed, **changes) if seed == 4 else row(seed) for seed in range(9)]

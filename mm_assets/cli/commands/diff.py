@@ -64,7 +64,7 @@ def _print_samples(title: str, samples: Sequence[Any], said: Callable[[Any], str
     breakdown = f" ({', '.join(f'{count:,} {what}' for what, count in kinds)})" if kinds else ""
     say(f"{title}: {counted(len(samples), 'sample')}{breakdown}")
     for sample in samples[:_SHOWN]:
-        say(f"  {sample.sample_id}  {sample.shard}, row {sample.row}: {said(sample)}")
+        say(f"  {sample.sample_id}  {sample.place}: {said(sample)}")
     if len(samples) > _SHOWN:
         say(f"  and {len(samples) - _SHOWN:,} more, which --json lists")
 

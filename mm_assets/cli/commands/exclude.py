@@ -56,8 +56,8 @@ def exclude(
         say(f"These releases list excluded samples, and do not open: {some(done.refused)}.")
     if done.near_copies:
         say("These near-copies stay, unless you exclude them too:", style="yellow")
-        rows = [[one.sample_id, one.shard, one.row, one.sha256] for one in done.near_copies]
-        print_table(["sample", "shard", "row", "sha256"], rows)
+        rows = [[one.sample_id, one.place, one.sha256] for one in done.near_copies]
+        print_table(["sample", "row", "sha256"], rows)
     if done.unsearched:
         say(
             f"Near-copies could not be looked for in {some(done.unsearched)}. That takes the "

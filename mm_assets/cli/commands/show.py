@@ -39,7 +39,7 @@ def show(
 
 def print_sample(shown: "ShownSample", brief: bool = False) -> None:
     """`brief` leaves out the middle of each long run of text."""
-    say(f"Sample {shown.sample_id}: {shown.shard}, row {shown.row}", style="bold")
+    say(f"Sample {shown.sample_id}: {shown.place}", style="bold")
     taught = f"{shown.taught_tokens:,} taught and marked {_OPEN}so{_CLOSE}"
     say(f"{counted(shown.tokens, 'token')}, {taught}. Content {shown.content_id[:16]}.")
     if shown.metadata:

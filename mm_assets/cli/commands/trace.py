@@ -62,8 +62,7 @@ def _print_sightings(found: "Sightings") -> None:
     rows = [
         [
             s.sample_id,
-            s.shard,
-            s.row,
+            s.place,
             s.match,
             s.sha256,
             ", ".join(f"{r} ({state})" for r, state in s.releases.items()),
@@ -71,7 +70,7 @@ def _print_sightings(found: "Sightings") -> None:
         for s in found.samples
     ]
     if rows:
-        print_table(["sample", "shard", "row", "match", "sha256", "releases"], rows)
+        print_table(["sample", "row", "match", "sha256", "releases"], rows)
     else:
         say("No release holds it.")
     if found.withdrawn:
@@ -95,7 +94,7 @@ def _print(found: "Trace") -> None:
     say(f"{kind} {found.sample_id} of release {found.release}", style="bold")
     if why := found.rejected or found.left_out:
         _section("Reason", f"{why.reason}: {why.detail}")
-    where = f"{found.source.path}, row {found.row} (config {found.config}, layout {found.layout})"
+    where = f"{found.place} (config {found.config}, layout {found.layout})"
     _section("Source", where, *_origin(found.source))
     if overlay := found.overlay:
         adds = f"{overlay.path}, which adds {counted(len(overlay.columns), 'column')}"

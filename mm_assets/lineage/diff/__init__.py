@@ -28,6 +28,7 @@ class Presence:
     sample_id: str
     shard: str
     row: int
+    place: str
     split: str
     rejected: str | None
     """The reason, if the other release rejects the row or leaves it out."""
@@ -38,6 +39,7 @@ class Change:
     sample_id: str
     shard: str
     row: int
+    place: str
     aspects: list[str]
     """Of `text`, `images`, `videos`, `pixels`, `tokens`, a model's aspect, and `recomputed`."""
 
@@ -47,6 +49,7 @@ class Move:
     sample_id: str
     shard: str
     row: int
+    place: str
     old: str
     new: str
 
@@ -130,7 +133,7 @@ def diff(store: str, old: str, new: str) -> Diff:
 
     def only_in(side: Compared, other: Compared, matched: np.ndarray) -> Samples[Presence]:
         def presence(number: int) -> Presence:
-            _, shard, _ = where = side.where(number)
+            _, shard, *_ = where = side.where(number)
             # A reject has no content id, so it is the same row only where no row has shifted.
             still = shard not in pairs.shifted and side.rows[shard] == other.rows.get(shard)
             reason = other.reason(where[0]) if still else None

@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from mm_assets.io.digests import digest_json
+from mm_assets.pipeline.places import RowPlaces
 from mm_assets.store import releases
 from mm_assets.store.contents import Contents
 from mm_assets.store.description import FeatureSet
@@ -45,6 +46,7 @@ class Compared:
         self.indexes, self.splits = np.concatenate(indexes), np.concatenate(splits)
         self.starts = np.cumsum([0, *map(len, indexes)])
         self.rows = {one.shard: one.first_row + one.rows for one in self.partitions}
+        self._places = RowPlaces.in_release(contents)
         self._addresses = lru_cache(1)(self._read_addresses)
 
     def all_but(self, samples: np.ndarray) -> np.ndarray:
@@ -56,10 +58,12 @@ class Compared:
         numbers = np.arange(len(self.partitions), dtype=np.int32)
         return numbers.repeat(np.diff(self.starts))[samples]
 
-    def where(self, sample: int) -> tuple[str, str, int]:
+    def where(self, sample: int) -> tuple[str, str, int, str]:
+        """Its id, its shard, its row, and those two in words."""
         number = int(self.starts.searchsorted(sample, "right")) - 1
         (ids, rows), index = self._addresses(number), self.indexes[sample]
-        return ids[index], self.partitions[number].shard, rows[index]
+        shard, row = self.partitions[number].shard, rows[index]
+        return ids[index], shard, row, self._places.of(shard, row)
 
     def reason(self, sample_id: str) -> str | None:
         """For which this release rejects that row, or leaves it out."""

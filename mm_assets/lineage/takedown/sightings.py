@@ -19,6 +19,7 @@ from mm_assets.pipeline.inputs import Inputs, PartitionState
 from mm_assets.pipeline.matching.clips import clip_thumbnails, is_of_a_clip
 from mm_assets.pipeline.matching.pictures import PictureIndex
 from mm_assets.pipeline.matching.stored import pictures_in, stored_pictures
+from mm_assets.pipeline.places import RowPlaces
 from mm_assets.pipeline.recorded import RecordedInputs, recorded_partitions
 from mm_assets.settings import Settings
 from mm_assets.sources.carried import carrying_rows
@@ -49,6 +50,7 @@ class Sighting:
     sample_id: str
     shard: str
     row: int
+    place: str
     sha256: str
     match: str
     """`same file`, `same pixels`, `frame`, `in base64`, `near-copy`, `excluded near-copy` or
@@ -151,9 +153,9 @@ class PictureSearch:
         inputs, partitions = RecordedInputs(contents), recorded_partitions(contents)
         own = {one.receipts["validated_rows"].spec.key: one for one in partitions}
         new = {key: one for key, one in own.items() if key not in self._seen}
-        index = self._index(inputs, new.values())
+        index, places = self._index(inputs, new.values()), RowPlaces.in_release(contents)
         for key, partition in new.items():
-            self._seen[key] = list(self._in(inputs, partition, index, exclusions))
+            self._seen[key] = list(self._in(inputs, partition, index, exclusions, places))
         if here := [one for key in own for one in self._seen[key]]:
             wanted = pc.field("sample_id").isin([one.sample_id for one in here])
             tables = contents.manifest(["sample_id", "split"]), contents.left_out()
@@ -210,7 +212,12 @@ class PictureSearch:
         return PictureIndex(sketches, lambda _: self._thumbnails)
 
     def _in(
-        self, inputs: Inputs, partition: PartitionState, index: PictureIndex, exclusions: Exclusions
+        self,
+        inputs: Inputs,
+        partition: PartitionState,
+        index: PictureIndex,
+        exclusions: Exclusions,
+        places: RowPlaces,
     ) -> Iterator[Sighting]:
         store, files, shard = self._store, dict(partition.files()), partition.shard
         stored, same = stored_pictures(inputs, partition), set(self.pixels.values())
@@ -224,7 +231,7 @@ class PictureSearch:
 
         def sighting(row: int, sha256: str, match: str) -> Sighting:
             id_ = sample_id(shard.config, shard.path, row)
-            return Sighting(id_, shard.path, row, sha256, match)
+            return Sighting(id_, shard.path, row, places.of(shard.path, row), sha256, match)
 
         def exactly(sha256: str, pixels: str) -> str | None:
             return (
