@@ -144,10 +144,10 @@ class LocalFiles:
         try:
             # Only a build that died leaves temporary files, and they may be what fills the disk.
             clear_drafts(self.local_folder)
-            # On a full disk the lock must still be had, for `gc`.
-            (self.local_folder / _HOLDER).unlink(missing_ok=True)
-            with contextlib.suppress(OSError):
+            try:
                 self.write(_HOLDER, holder.encode())
+            except OSError:  # On a full disk the lock must still be had, for `gc`.
+                (self.local_folder / _HOLDER).unlink(missing_ok=True)
             yield
         finally:
             lock.release()
