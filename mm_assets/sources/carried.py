@@ -39,7 +39,7 @@ def carrying_rows(store: Store, rows: FileRef) -> Iterator[tuple[int, list[str]]
 def carried_ids(conversation: str) -> Iterator[list[str]]:
     """The digest of each file in that JSON, and then its `pixels_ids`."""
     for data in carried_files(conversation):
-        yield [digest_bytes(data), *pixels_ids(data, Settings().max_image_pixels)]
+        yield [digest_bytes(data), *pixels_ids(data, Settings())]
 
 
 def carried_files(text: str) -> list[bytes]:
@@ -71,10 +71,10 @@ def _within(url: re.Match[str]) -> bytes:
     return data if isinstance(data, bytes) else b""
 
 
-def pixels_ids(data: bytes, max_pixels: int) -> list[str]:
+def pixels_ids(data: bytes, settings: Settings) -> list[str]:
     """Under each value of `decode`, since an exclusion may be from a build with either."""
     with suppress(RowRejected):
-        return _of_clip(data) if is_clip(data) else _of_image(data, max_pixels)
+        return _of_clip(data) if is_clip(data) else _of_image(data, settings)
     return []
 
 
@@ -84,12 +84,18 @@ def _of_clip(data: bytes) -> list[str]:
     return [str(kind_named("video").describe(io.BytesIO(data), clip, Settings()).pixels_sha256)]
 
 
-def _of_image(data: bytes, max_pixels: int) -> list[str]:
+def _of_image(data: bytes, settings: Settings) -> list[str]:
     require_library("pillow", "13.0", "Checking an image in metadata against the exclusions")
     # Not through `describe`, whose sketch needs a library that the reader alone lacks.
     from mm_assets.sources.pictures import decoding, sketches
     from mm_assets.sources.pictures.options import pillow_options
 
-    with pillow_options(), decoding.memory_turn(decoding.allowed_size(data, max_pixels)):
-        modes = ("visual", "plain")
-        return [sketches.pixels_digest(decoding.decode_image(data, mode)) for mode in modes]
+    def digest(mode: str) -> str | None:
+        image = decoding.decode_image(data, mode)
+        # Without its transparency, any drawing in one colour is a blank, and so like any other.
+        is_blank = mode != settings.decode and image.getcolors(1)
+        return None if is_blank else sketches.pixels_digest(image)
+
+    most = max(settings.max_image_pixels, Settings().max_image_pixels)
+    with pillow_options(), decoding.memory_turn(decoding.allowed_size(data, most)):
+        return list(filter(None, map(digest, ("visual", "plain"))))

@@ -331,6 +331,18 @@ def test_a_copy_of_a_purged_image_leaves_the_shards_after_a_change_of_decode(alo
     assert copy.getvalue() not in held()[1]
 
 
+def test_purging_a_black_image_spares_a_black_drawing_on_a_clear_ground():
+    (drawing := Image.new("RGBA", (12, 12))).paste((0, 0, 0, 255), (2, 2, 9, 5))
+    drawing.save(file := io.BytesIO(), "PNG")
+    Image.new("RGB", drawing.size).save("black.png")
+    spelled = base64.b64encode(file.getvalue()).decode()
+    rows = [row(0, image="black.png"), row(1, image=drawing), row(2, thumbnail=spelled), row(3)]
+    build(rows, ignore_fields=["thumbnail"], keep_columns=["seed", "thumbnail"])
+    exclude("cache", ["black.png"], [], "a placeholder")
+    purge("cache", apply=True)
+    assert seeds("cache") == seeds(build(rows)) == [1, 2, 3]
+
+
 def test_a_purged_image_in_metadata_leaves_the_shards_and_the_samples():
     Path("1.png").write_bytes(small := png(1, (12, 12)))
     spelled = base64.b64encode(small).decode()

@@ -23,9 +23,11 @@ class Eraser:
     def __init__(self, excluded: Mapping[str, Exclusion], settings: Settings, memo: Memo) -> None:
         """`excluded` is as `Exclusions.by_digest` gives it."""
         self._excluded = {d: one for d, one in excluded.items() if one.kind != "sample"}
-        self._kinds, self._memo = {one.kind for one in self._excluded.values()}, memo
-        self._max_pixels = max(settings.max_image_pixels, Settings().max_image_pixels)
-        self._sought = digest_json([sorted(self._excluded), self._max_pixels])
+        self._kinds = {one.kind for one in self._excluded.values()}
+        self._settings, self._memo = settings, memo
+        self._sought = digest_json(
+            [sorted(self._excluded), settings.decode, settings.max_image_pixels]
+        )
 
     def __bool__(self) -> bool:
         return bool(self._excluded)
@@ -44,7 +46,7 @@ class Eraser:
         if (sha256 := digest_bytes(data)) in self._excluded:
             return sha256, self._excluded[sha256]
         is_sought = ("video" if is_clip(data) else "image") in self._kinds
-        ids = pixels_ids(data, self._max_pixels) if is_sought else []
+        ids = pixels_ids(data, self._settings) if is_sought else []
         return sha256, next(filter(None, map(self._excluded.get, ids)), None)
 
 
