@@ -337,10 +337,11 @@ def test_purging_a_black_image_spares_a_black_drawing_on_a_clear_ground():
     Image.new("RGB", drawing.size).save("black.png")
     spelled = base64.b64encode(file.getvalue()).decode()
     rows = [row(0, image="black.png"), row(1, image=drawing), row(2, thumbnail=spelled), row(3)]
-    build(rows, ignore_fields=["thumbnail"], keep_columns=["seed", "thumbnail"])
+    settings = {"ignore_fields": ["thumbnail"], "keep_columns": ["seed", "thumbnail"]}
+    build(rows, **settings)
     exclude("cache", ["black.png"], [], "a placeholder")
     purge("cache", apply=True)
-    assert seeds("cache") == seeds(build(rows)) == [1, 2, 3]
+    assert seeds("cache") == seeds(build(rows, **settings)) == [1, 2, 3]
 
 
 def test_a_purged_image_in_metadata_leaves_the_shards_and_the_samples():
