@@ -102,7 +102,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description="A GRPO step from the cache and from pixels.")
     parser.add_argument("--generations", type=int, default=2)
     parser.add_argument("--tokens", type=int, default=64, help="Of each completion.")
-    parser.add_argument("--rounds", type=int, default=1)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--no-tiling", dest="tiling", action="store_false")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:

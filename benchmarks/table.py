@@ -20,9 +20,9 @@ from mm_assets.threads import core_count
 
 _PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
 _RUNS = (
-    "training --rows 1 --rounds 1 --ways cache pixels",
+    "training --rows 1 --ways cache pixels",
     "grpo",
-    "smolvlm --rounds 1",
+    "smolvlm",
     "feeding",
     "text_rows",
     "first_build",
