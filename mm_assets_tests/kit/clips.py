@@ -12,7 +12,8 @@ from PIL import Image
 
 _BITS = 16
 _QUICK = {
-    "libx264": {"preset": "veryfast"},
+    # With AVX-512, x264 otherwise writes other bytes each time.
+    "libx264": {"preset": "veryfast", "x264opts": "cpu-independent=1"},
     "libx265": {"preset": "ultrafast", "x265-params": "log-level=none:pools=none"},
     "libvpx-vp9": {"deadline": "realtime", "cpu-used": "8"},
     "libsvtav1": {"preset": "12", "svtav1-params": "lp=1"},
@@ -120,5 +121,17 @@ def spoil(path, keyframe):
         packet = bytes([one for one in clip.demux(video=0) if one.is_keyframe][keyframe])
     data = Path(path).read_bytes()
     pieces = (packet[start : start + 24] for start in range(len(packet) // 2, len(packet), 8))
-    piece = next(one for one in pieces if data.count(one) == 1)
-    Path(path).write_bytes(data.replace(piece, b"\x00\x00\x03\x00\x00\x03" * 4))
+    unique = (one for one in pieces if data.count(one) == 1)
+    spoilt = (data.replace(one, b"\x00\x00\x03\x00\x00\x03" * 4) for one in unique)
+    # By chance, some damage is a valid stream.
+    Path(path).write_bytes(next(filter(_shows_damage, spoilt)))
+
+
+def _shows_damage(data):
+    with av.open(io.BytesIO(data)) as clip:
+        codec = clip.streams.video[0].codec_context
+        codec.options, codec.thread_count = {"err_detect": "explode"}, 1
+        try:
+            return any(one.is_corrupt for one in clip.decode(video=0))
+        except av.FFmpegError:
+            return True
