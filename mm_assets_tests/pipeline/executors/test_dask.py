@@ -176,7 +176,7 @@ def test_notes_counts_and_bugs_come_back(cluster, chats):
         pool.submit(chores.chatter).result()
         with pytest.raises(KeyError) as bug:
             pool.submit(chores.fail).result()
-    progress.tick()
+    progress.finish()
     assert heard.positions["stage"].done == 7
     assert heard.notes in (["Worker a: halfway"], ["Worker b: halfway"])
     assert "chores.py" in bug.value.__notes__[0]

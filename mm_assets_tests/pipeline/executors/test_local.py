@@ -39,7 +39,7 @@ def test_processes_report_and_are_replaced_and_end_with_their_pool(tmp_path, mon
             pool.submit(chores.crash, on_device=True).result()
         [running] = wait_until(lambda: chores.started_in(tmp_path))
     assert has_ended(running)
-    progress.tick()
+    progress.finish()
     assert heard.positions["stage"].done == 7
     assert heard.notes == ["halfway", *["The worker on cpu died (status -11)."] * 2]
     assert "chores.py" in bug.value.__notes__[0]
